@@ -1,7 +1,7 @@
 """The one line that shards a model."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from shardwise.comm.connect import check_request, connect
 from shardwise.cost import parse_bytes
 from shardwise.drivers.hooks import HookDriver
 from shardwise.drivers.programs import ProgramDriver
-from shardwise.errors import PlanError, UsageError
+from shardwise.errors import ShardwiseError, UsageError
 from shardwise.flow.schedules import Schedule
 from shardwise.layout import Mesh
 from shardwise.plan import PIPELINE, Plan
@@ -29,6 +29,7 @@ from shardwise.run.run import Run
 from shardwise.run.stepping import is_distributed
 from shardwise.store import intake
 from shardwise.store.axes import Axes
+from shardwise.store.origin import Origin
 from shardwise.store.planned import PlannedStore
 from shardwise.store.store import Store
 from shardwise.sync import Policy, policies
@@ -48,6 +49,8 @@ def distribute(
     memory: str | int | None = None,
     recompute: bool | None = None,
     precision: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    init: Callable[[nn.Module], object] | None = None,
     sync: Policy | str | None = None,
     seed: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -69,6 +72,9 @@ def distribute(
             a graph strategy recomputes as few as let it fit.
         precision: "fp32", "bf16" or "fp16": the type to compute in, with fp32 master weights.
             By default the model's own types.
+        weights: Safetensors to load straight into the shards: a file, or a folder as `export` writes it.
+        init: For a model built on `meta`: initialises one module, as for `Module.apply`.
+            By default the model's own way.
         sync: How replicas agree over a slow link: a policy from `sw.sync`, or the preset "high_bandwidth"
             or "low_bandwidth".
         seed: For dropout and the like. By default it follows from the state of rank 0's generator.
@@ -98,21 +104,29 @@ def distribute(
         intake.check_alike(comm, facts, "Build the same model on every rank.")
         if isinstance(plan, Plan) and plan.is_solved:
             solving.check_suits(plan, model)
-    except (UsageError, PlanError):
+        seed = comm.exchange(default_seed(facts) if seed is None else seed, "distribute()")[0]
+        device = _choose_device(model, comm)
+        origin = Origin(model, weights, init, seed, comm)
+    except ShardwiseError:
         comm.close()
         raise
 
-    device = _choose_device(model, comm)
-    _move(model, optimizers, device, precision)
-    seed = comm.exchange(default_seed(facts) if seed is None else seed, "distribute()")[0]
+    intake.move(model, optimizers, device, precision)
     compute_dtype, randomness = _COMPUTE_DTYPES[precision], Randomness(seed, comm.rank, device)
     if isinstance(plan, Outline) or plan.is_solved:
         resting = Plan(Mesh.of(dp=1, fsdp=comm.world_size), True, True, True)
-        planned = PlannedStore(model, optimizers, resting, Axes(comm, None, None, None), device, None)
+        planned = PlannedStore(model, optimizers, origin, resting, Axes(comm, None, None, None), device, None)
         steps = PlannedSteps(ProgramDriver(planned), plan, request, optimizers, compute_dtype, randomness)
         return Run(steps, optimizers, randomness)
     store = Store(
-        model, optimizers, plan, Axes.open(comm, plan.mesh, device, timeout), device, compute_dtype, policy
+        model,
+        optimizers,
+        origin,
+        plan,
+        Axes.open(comm, plan.mesh, device, timeout),
+        device,
+        compute_dtype,
+        policy,
     )
     control = comm.split(0)  # Its small messages must not queue behind the parameters.
     assert control is not None
@@ -204,19 +218,3 @@ def _choose_device(model: nn.Module, comm: Communicator) -> torch.device:
     """The backend's own, except that a CPU backend also serves a model that is already on a GPU."""
     current = next(model.parameters()).device
     return current if comm.device.type == "cpu" and current.type == "cuda" else comm.device
-
-
-def _move(
-    model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device, precision: str | None
-) -> None:
-    def convert(tensor: torch.Tensor) -> torch.Tensor:
-        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-        return tensor.to(device, torch.float32 if precision and is_half else None)
-
-    model.to(device)
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = convert(tensor.data)
-    for state in (state for optimizer in optimizers for state in optimizer.state.values()):
-        state.update(
-            {key: convert(v) for key, v in state.items() if isinstance(v, torch.Tensor) and key != "step"}
-        )

@@ -16,6 +16,7 @@ from shardwise.errors import UsageError
 from shardwise.plan import Plan
 from shardwise.store import buckets, retired
 from shardwise.store.axes import Axes
+from shardwise.store.origin import Origin
 from shardwise.store.placed import Placed
 from shardwise.store.share import Share
 from shardwise.store.units import Unit
@@ -67,8 +68,25 @@ def facts_of(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> d
     return facts | {f"buffer {name}": describe(b.dtype, b.shape) for name, b in model.named_buffers()}
 
 
+def move(
+    model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], device: torch.device, precision: str | None
+) -> None:
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+        return tensor.to(device, torch.float32 if precision and is_half else None)
+
+    model.to(device)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = convert(tensor.data)
+    for state in (state for optimizer in optimizers for state in optimizer.state.values()):
+        state.update(
+            {key: convert(v) for key, v in state.items() if isinstance(v, torch.Tensor) and key != "step"}
+        )
+
+
 def settle(
     units: Iterable[Unit],
+    origin: Origin,
     axes: Axes,
     plan: Plan,
     optimizers: Sequence[torch.optim.Optimizer],

@@ -15,6 +15,7 @@ from shardwise.store import buckets, intake, retired
 from shardwise.store.axes import Axes
 from shardwise.store.buckets import Finish, Split
 from shardwise.store.holding import Holding
+from shardwise.store.origin import Origin
 from shardwise.store.placed import Placed
 from shardwise.store.share import Share
 from shardwise.store.store import Store, Wholes
@@ -26,7 +27,7 @@ class PlannedStore(Store):
     """What the data-parallel Store does with a whole parameter, this does with the piece that a rank
     computes with. Until it is given a plan, it holds rows of everything, as ZeRO-3 does."""
 
-    def _settle(self, optimizers: Sequence[Optimizer]) -> bool:
+    def _settle(self, optimizers: Sequence[Optimizer], origin: Origin) -> bool:
         comm = self.axes.everyone
         self._groups: dict[tuple[Mesh, tuple[int, ...], tuple[int, ...]], Communicator | None] = {}
         self._stale: set[Share] = set()

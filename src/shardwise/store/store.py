@@ -14,6 +14,7 @@ from shardwise.store import buckets, grouping, intake, policy_state
 from shardwise.store.axes import Axes
 from shardwise.store.buckets import Finish, Split
 from shardwise.store.gradients import Gradients
+from shardwise.store.origin import Origin
 from shardwise.store.policy_state import PolicyState as PolicyState
 from shardwise.store.share import Share, find_shares
 from shardwise.store.syncing import Syncing
@@ -40,6 +41,7 @@ class Store:
         self,
         model: nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
+        origin: Origin,
         plan: Plan,
         axes: Axes,
         device: torch.device,
@@ -53,7 +55,7 @@ class Store:
         self._optimizers = optimizers
         self._compute_dtype = compute_dtype if plan.shards_parameters else None
 
-        in_common = self._settle(optimizers)
+        in_common = self._settle(optimizers, origin)
         buckets.broadcast(axes.everyone, [buffer.data for buffer in model.buffers()], root=0)()
 
         self.syncing = Syncing(sync, model, self.units, optimizers, axes, self.gradients) if sync else None
@@ -167,12 +169,12 @@ class Store:
         if self.team.world_size > 1:
             buckets.broadcast(self.team, [b.data for b in persistent_buffers(self.model).values()], root)()
 
-    def _settle(self, optimizers: Sequence[torch.optim.Optimizer]) -> bool:
+    def _settle(self, optimizers: Sequence[torch.optim.Optimizer], origin: Origin) -> bool:
         """Brings the state to rest. Returns whether the ranks keep one copy of it between them."""
         common, shards = None, self.axes.shards
         if shards and self.device.type == "cpu":
             common = shards.share(intake.bytes_to_share(self.shares))
-        intake.settle(self.units, self.axes, self.plan, optimizers, common)
+        intake.settle(self.units, origin, self.axes, self.plan, optimizers, common)
         return common is not None
 
     def _assemble(self, unit: Unit, dtype_of: Callable[[Share], torch.dtype], private: bool) -> Fetch:
