@@ -14,6 +14,8 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.checkpoint import writing
+from shardwise.checkpoint.held import Held
+from shardwise.checkpoint.planners import BoxSavePlanner
 from shardwise.checkpoint.reading import open_newest
 from shardwise.checkpoint.tensor_file import BLOCK
 from tests.checkpoint.legs import assert_same, on_threads, snapshot, trained
@@ -48,6 +50,16 @@ def test_torchs_own_loader_takes_our_reader():
     dcp.load(state, storage_reader=open_newest(FORMAT_1).reader, no_dist=True)
 
     assert state["model/weight"].flatten().tolist() == [-0.5, 0, 1.5, 2, 3.5, 4]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_torchs_own_saver_takes_our_planner_and_writer(tmp_path):
+    tensors = {"matrix": torch.rand(3, 2).t(), "scalar": torch.tensor(3), "empty": torch.ones(0, 2)}
+    parts = {"storage_writer": writing.ShardWriter(tmp_path, {}, 1), "planner": BoxSavePlanner(spread=True)}
+
+    dcp.save({name: Held.whole(tensor) for name, tensor in tensors.items()}, **parts, no_dist=True)
+
+    assert_same({name: open_newest(tmp_path).whole(name) for name in tensors}, tensors)
 
 
 def test_replicas_are_written_once_and_share_the_work(tmp_path):

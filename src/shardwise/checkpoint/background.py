@@ -2,14 +2,17 @@
 
 import threading
 import warnings
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from shardwise.checkpoint.writing import Draft
 from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.world import current_world
 from shardwise.errors import CheckpointError, ShardwiseWarning
+
+if TYPE_CHECKING:
+    from shardwise.checkpoint.writing import Draft
 
 
 class Background:
@@ -24,11 +27,11 @@ class Background:
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def start(self, draft: Draft, keep: int) -> None:
+    def start(self, draft: "Draft") -> None:
         assert self._thread is None
-        self._buffer = draft.copy_into(self._buffer)
+        self._buffer = draft.planner.copy_into(self._buffer)  # Kept, to spare the next its page faults.
         self._thread = threading.Thread(
-            target=self._write, args=(draft, keep), name="shardwise-save", daemon=False
+            target=self._write, args=(draft,), name="shardwise-save", daemon=False
         )
         self._thread.start()
         self._closers.append(self.wait)  # A script that just ends must not lose the save, or its error.
@@ -43,9 +46,9 @@ class Background:
         if error and report:
             raise error
 
-    def _write(self, draft: Draft, keep: int) -> None:
+    def _write(self, draft: "Draft") -> None:
         try:
-            draft.write(self._comm, keep)
+            draft.write(self._comm)
         except CheckpointError as error:
             self._error = CheckpointError(f"The last save, in the background, failed. {error}")
             self._error.__cause__ = error.__cause__

@@ -10,21 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from shardwise.checkpoint import folder as folders
-from shardwise.checkpoint.held import Cover, Form, Held, assign, window
+from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.reading import open_newest
 from shardwise.checkpoint.tensor_file import CODES, widest_first, write_tensors
-from shardwise.checkpoint.together import together
+from shardwise.checkpoint.together import EXPORT, together
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 
-LABEL = "export()"
 LARGEST_FILE = 5 << 30
 
-_TAG = (1 << 22) - 1  # Out of the way of the script's own messages.
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors|model\.safetensors\.index\.json")
 _CONFIGS = ("config.json", "generation_config.json")
@@ -63,10 +60,11 @@ def export_held(
     largest_file: int = LARGEST_FILE,
 ) -> None:
     """Rank 0 collects one tensor at a time, and writes it."""
-    offers = comm.exchange({name: held.offer() for name, held in tensors.items()}, LABEL)
-    covers = assign(offers, spread=False)
-    files = _split(listing, {name: cover.form for name, cover in covers.items()}, largest_file)
-    wholes = _in_order(listing, files, lambda name: _collect(comm, covers[name], tensors.get(name)))
+    from shardwise.checkpoint.collecting import Collector  # It imports torch.distributed.checkpoint.
+
+    collector = Collector(comm, tensors)
+    files = _split(listing, collector.forms, largest_file)
+    wholes = _in_order(listing, files, collector.whole)
 
     def write() -> None:
         try:
@@ -75,23 +73,7 @@ def export_held(
         finally:
             collections.deque(wholes, maxlen=0)  # The others send all their parts, whatever the disk does.
 
-    together(comm, LABEL, write)
-
-
-def _collect(comm: Communicator, cover: Cover, held: Held | None) -> Tensor:
-    """The whole tensor on rank 0, and an empty one elsewhere."""
-    # No rank runs ahead, so none waits for longer than rank 0 takes to write one tensor.
-    comm.barrier()
-    whole = torch.empty(cover.form.shape if comm.rank == 0 else 0, dtype=cover.form.dtype, device="cpu")
-    for part in cover.parts:
-        mine = held.part(part.box).cpu() if held and part.rank == comm.rank else None
-        if comm.rank == 0 and mine is not None:
-            window(whole, part.start, part.size).copy_(mine)
-        elif comm.rank == 0:
-            comm.recv(window(whole, part.start, part.size), part.rank, tag=_TAG)
-        elif mine is not None:
-            comm.send(mine, 0, tag=_TAG)
-    return whole
+    together(comm, EXPORT, write)
 
 
 def _split(listing: Listing, forms: Mapping[str, Form], largest: int) -> dict[str, dict[str, Form]]:

@@ -15,24 +15,24 @@ from shardwise.checkpoint import folder as folders
 from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.manifest import Damage, Manifest, Shard, shard_name
 from shardwise.checkpoint.tensor_file import BLOCK
-from shardwise.checkpoint.together import by_first, together
+from shardwise.checkpoint.together import LOAD, by_first, together
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning
 from shardwise.layout import chunk
 
-LABEL = "load()"
 _REMEDY = "Check the path and its permissions."
 _IN_CACHE = 1 << 19  # Bytes to check at a time, so that they are still in the processor's cache.
 
 
 class Checkpoint:
     def __init__(self, path: Path, manifest: Manifest) -> None:
-        # Importing torch.distributed.checkpoint takes a fifth of a second, which only a load should cost.
-        from shardwise.checkpoint.engine import BoxPlanner, ShardReader
+        # Importing torch.distributed.checkpoint takes a fifth of a second, which only its users should pay.
+        from shardwise.checkpoint.planners import BoxLoadPlanner
+        from shardwise.checkpoint.reader import ShardReader
 
         self.path, self.values, self.world_size = path, manifest.values, len(manifest.shards)
         self.forms: dict[str, Form] = {name: entry.form for name, entry in manifest.tensors.items()}
-        self.reader, self._planner = ShardReader(path, manifest), BoxPlanner()
+        self.reader, self._planner = ShardReader(path, manifest), BoxLoadPlanner()
         self._metadata = self.reader.read_metadata()
 
     def fill(self, name: str, held: Held) -> None:
@@ -53,7 +53,7 @@ def open_newest(folder: Path, comm: Communicator | None = None) -> Checkpoint | 
     rank, size = (comm.rank, comm.world_size) if comm else (0, 1)
 
     def on_all(task: Callable[[], Any]) -> list[Any]:
-        return together(comm, LABEL, task) if comm else [task()]
+        return together(comm, LOAD, task) if comm else [task()]
 
     def candidates() -> list[str]:
         with folders.explained(f"read {folder}", _REMEDY):
@@ -72,12 +72,12 @@ def open_newest(folder: Path, comm: Communicator | None = None) -> Checkpoint | 
         return None
 
     damaged = []
-    for name in by_first(comm, LABEL, candidates) if comm else candidates():
+    for name in by_first(comm, LOAD, candidates) if comm else candidates():
         path = folder / name
         if damage := next(filter(None, on_all(functools.partial(examine, path))), None):
             damaged.append(f"{path} is damaged: {damage}.")
             continue
-        if comm and len(set(comm.exchange(manifests[path].digest, LABEL))) > 1:
+        if comm and len(set(comm.exchange(manifests[path].digest, LOAD))) > 1:
             raise CheckpointError(
                 f"The ranks found different checkpoints as {path.name}. Give all of them one shared folder."
             )

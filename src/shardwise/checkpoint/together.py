@@ -8,6 +8,9 @@ from shardwise.comm.communicator import Communicator
 from shardwise.comm.wording import name_ranks
 from shardwise.errors import CheckpointError, CollectiveMismatch, RankLost, RankTimeout, ShardwiseError
 
+SAVE, LOAD, EXPORT = "save()", "load()", "export()"
+"""The labels by which errors name these calls."""
+
 
 def together(comm: Communicator, label: str, task: Callable[[], Any]) -> list[Any]:
     """Every rank's result of `task`, which must be JSON. If it raises on any rank, all raise alike."""

@@ -1,28 +1,36 @@
-"""Writes a checkpoint: each rank one file, then rank 0 the manifest."""
+"""Writes a checkpoint with `torch.distributed.checkpoint`: each rank one file, then rank 0 the manifest."""
 
+import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import torch
 from torch import Tensor
+from torch.distributed.checkpoint import SavePlan, SavePlanner, StorageWriter
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
 from shardwise.checkpoint import folder as folders
-from shardwise.checkpoint.held import Form, Held, assign
+from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.manifest import Entry, Manifest, Piece, Shard, shard_name
+from shardwise.checkpoint.planners import BoxSavePlanner, forms_in
 from shardwise.checkpoint.tensor_file import widest_first, write_tensors
-from shardwise.checkpoint.together import by_first, together
+from shardwise.checkpoint.together import SAVE, by_first, together
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
-LABEL = "save()"
 _REMEDY = "Earlier checkpoints are intact. Check the path, its permissions and the free space."
 _NOT_SHARED = "All ranks must save to one folder, on a file system that they share."
 
 
 class Draft:
-    """A checkpoint that the ranks have shared out among them. Every rank must make the same calls."""
+    """The steps of torch's `save`, over our communicator, with a pause between planning and writing.
+
+    docs/checkpoints.md says why that function cannot take them itself. Every rank must make the same calls.
+    """
 
     def __init__(
         self,
@@ -31,80 +39,92 @@ class Draft:
         tensors: Mapping[str, Held],
         values: dict[str, Any],
         *,
+        keep: int,
         spread: bool = True,
     ) -> None:
-        """Of the ranks that hold the same box, one writes it: the first, unless the work is `spread`.
-
-        Only rank 0's `values` count.
-        """
-        self._folder, self._values = folder, values
-        offers = comm.exchange({name: held.offer() for name, held in tensors.items()}, LABEL)
-        self._covers = assign(offers, spread=spread)
-        self._parts = {
-            _key(name, part.start): tensors[name].part(part.box)
-            for name, cover in self._covers.items()
-            for part in cover.parts
-            if part.rank == comm.rank
-        }
-        self._forms = widest_first(
-            {k: Form(part.dtype, tuple(part.shape)) for k, part in self._parts.items()}
+        """Only rank 0's `values` count."""
+        self.planner, self._writer = BoxSavePlanner(spread=spread), ShardWriter(folder, values, keep)
+        plans, self._metadata = self.planner.share_out(comm, tensors, SAVE)
+        files = by_first(
+            comm, SAVE, lambda: [plan.storage_data for plan in self._writer.prepare_global_plan(plans)]
         )
+        self._plan = self.planner.finish_plan(replace(plans[comm.rank], storage_data=files[comm.rank]))
+        self._path = (folder / files[comm.rank]).parent
 
-        def begin() -> str:
-            with folders.explained(f"save to {folder}", _REMEDY):
-                return folders.begin_draft(folder).name
+    def write(self, comm: Communicator) -> None:
+        def write_data() -> list[Any]:
+            [result] = self._writer.write_data(self._plan, self.planner).wait()
+            return [result.index.fqn, result.size_in_bytes, result.storage_data]
 
-        self._path = folder / by_first(comm, LABEL, begin)
-
-    def copy_into(self, buffer: Tensor | None) -> Tensor:
-        """Lets training go on. Returns the buffer used, which spares the next save its page faults."""
-        sizes = [form.nbytes for form in self._forms.values()]
-        if buffer is None or len(buffer) < sum(sizes):
-            pinned = any(part.is_cuda for part in self._parts.values())
-            # With room to spare, since the random and the user's state vary a little in size.
-            size = sum(sizes) + (1 << 16)
-            buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        for (key, form), room in zip(self._forms.items(), buffer[: sum(sizes)].split(sizes), strict=True):
-            self._parts[key] = room.view(form.dtype).view(form.shape).copy_(self._parts[key])
-        return buffer
-
-    def write(self, comm: Communicator, keep: int) -> None:
         try:
-            receipts = together(comm, LABEL, lambda: self._write_shard(comm.rank))
-            by_first(comm, LABEL, lambda: self._commit(receipts, keep))
+            receipts = together(comm, SAVE, write_data)
+            results = [[WriteResult(MetadataIndex(file), *rest)] for file, *rest in receipts]
+            by_first(comm, SAVE, lambda: self._writer.finish(self._metadata, results))
         except CheckpointError:
             folders.discard(self._path)
             raise
 
-    def _write_shard(self, rank: int) -> dict[str, Any]:
+
+class ShardWriter(StorageWriter):
+    """Adds one checkpoint to `folder`. Torch's own writer pickles, and neither checksums nor prunes."""
+
+    def __init__(self, folder: Path, values: dict[str, Any], keep: int) -> None:
+        self._folder, self._values, self._keep = folder, values, keep
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        """Gives each rank its file, in a new hidden folder."""
+        with folders.explained(f"save to {self._folder}", _REMEDY):
+            draft = folders.begin_draft(self._folder).name
+        return [replace(plan, storage_data=f"{draft}/{shard_name(rank)}") for rank, plan in enumerate(plans)]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """The one result is the file's, which has checksums even if it has no pieces."""
+        items = {f"{item.index.fqn}{list(item.index.offset or ())}": item for item in plan.items}
+        parts = {key: cast(Tensor, planner.resolve_data(item)) for key, item in items.items()}
+        forms = widest_first({key: Form(part.dtype, tuple(part.shape)) for key, part in parts.items()})
+        path = self._folder / plan.storage_data
         with folders.explained(f"save to {self._folder}", _REMEDY):
             # A network file system may not show rank 0's folder yet. Rank 0 will check that it is the same.
-            self._path.mkdir(parents=True, exist_ok=True)
-            parts = (self._parts[key] for key in self._forms)
-            written = write_tensors(self._path / shard_name(rank), self._forms, parts)
-        offsets = dict(zip(self._forms, written.offsets, strict=True))
-        return {"shard": [written.size, written.checksums], "offsets": offsets}
+            path.parent.mkdir(parents=True, exist_ok=True)
+            written = write_tensors(path, forms, (parts[key] for key in forms))
+        pieces = [
+            [items[key].index.fqn, offset, items[key].index.offset, form.shape]
+            for (key, form), offset in zip(forms.items(), written.offsets, strict=True)
+        ]
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(
+            [WriteResult(MetadataIndex(plan.storage_data), written.size, [written.checksums, pieces])]
+        )
+        return done
 
-    def _commit(self, receipts: list[dict[str, Any]], keep: int) -> None:
-        tensors = {
-            name: Entry(
-                form,
-                [Piece(p.rank, receipts[p.rank]["offsets"][_key(name, p.start)], *p[2:]) for p in parts],
-            )
-            for name, (form, parts) in self._covers.items()
-        }
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        draft = (self._folder / results[0][0].index.fqn).parent
+        shards, tensors = [], {name: Entry(form, []) for name, form in forms_in(metadata).items()}
         with folders.explained(f"save to {self._folder}", _REMEDY):
-            for rank in range(len(receipts)):
-                if not (self._path / shard_name(rank)).exists():
+            for rank, [result] in enumerate(results):
+                if not (draft / shard_name(rank)).exists():
                     raise CheckpointError(f"Rank {rank}'s file is not in {self._folder}. {_NOT_SHARED}")
-            Manifest([Shard(*each["shard"]) for each in receipts], tensors, self._values).write(self._path)
-            folders.commit(self._path)
+                checksums, pieces = result.storage_data
+                shards.append(Shard(result.size_in_bytes, checksums))
+                for name, *place in pieces:
+                    tensors[name].pieces.append(Piece(rank, *place))
+            Manifest(shards, tensors, self._values).write(draft)
+            folders.commit(draft)
         try:
-            folders.prune(self._folder, keep)
+            folders.prune(self._folder, self._keep)
         except OSError as error:
             message = f"The checkpoint is saved, but an old one could not be removed: {error}"
             warnings.warn(message, ShardwiseWarning, stacklevel=1)
 
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        """A writer serves one checkpoint."""
 
-def _key(name: str, start: tuple[int, ...]) -> str:
-    return f"{name}{list(start)}"
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """A rank's plan says all that it needs to know."""
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from shardwise.checkpoint import export, reading, writing
+from shardwise.checkpoint import export, reading
 from shardwise.checkpoint.background import Background
 from shardwise.checkpoint.folder import as_path
 from shardwise.checkpoint.reading import Checkpoint
-from shardwise.checkpoint.together import together
+from shardwise.checkpoint.together import EXPORT, LOAD, SAVE, together
 from shardwise.drivers.driver import Driver
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.run.randomness import Randomness, script_generators
@@ -42,22 +42,24 @@ class Saver:
     def save(
         self, path: str | os.PathLike[str], state: Mapping[str, Any], *, background: bool, keep: int
     ) -> None:
+        from shardwise.checkpoint.writing import Draft  # It imports torch.distributed.checkpoint.
+
         folder = as_path(path)
         _check_state(state)
         if type(keep) is not int or keep < 1:
             raise UsageError(f"keep must be a positive integer, not {keep!r}.")
-        self._begin(writing.LABEL)
+        self._begin(SAVE)
         self._store.synchronise()
         packer = Packer()
         values = self._pack(packer, state)
         # Replicas that train apart differ in their optimizer state, which must not be mixed.
-        draft = writing.Draft(self._comm, folder, packer.tensors, values, spread=not self._store.is_apart)
+        draft = Draft(self._comm, folder, packer.tensors, values, keep=keep, spread=not self._store.is_apart)
         if background:
             self._background = self._background or Background(self._comm)
-            self._background.start(draft, keep)
+            self._background.start(draft)
             self._comm.barrier()  # With memory in common, a rank that went on could change another's part.
         else:
-            draft.write(self._comm, keep)
+            draft.write(self._comm)
         if self._roster.step_is_due:
             warnings.warn(
                 "run.save came between a backward and its step. A checkpoint holds no gradients, so a run "
@@ -71,7 +73,7 @@ class Saver:
     ) -> dict[str, Any] | None:
         folder = as_path(path)
         _check_state(state)
-        self._begin(reading.LABEL)
+        self._begin(LOAD)
         if (checkpoint := reading.open_newest(folder, self._comm)) is not None:
             return self._restore(checkpoint, state)
         if missing_ok:
@@ -82,7 +84,7 @@ class Saver:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         folder = as_path(path)
-        self._begin(export.LABEL)
+        self._begin(EXPORT)
         self._store.synchronise()
         packer = Packer()
         listing = export.Listing(**self._model.pack(packer, self._comm.rank)["export"])
@@ -128,7 +130,7 @@ class Saver:
                 "misfits": packer.misfits,
             }
 
-        notes = together(self._comm, writing.LABEL, pack)
+        notes = together(self._comm, SAVE, pack)
         if len({len(note["optimizers"]) for note in notes}) > 1:
             raise UsageError(
                 "The ranks have different numbers of optimizers. Pass them all to sw.distribute."
@@ -167,10 +169,10 @@ class Saver:
             self._roster.note_load(checkpoint, pairs)
             policy.extend(read_policy(self._store, shares, checkpoint))
 
-        together(comm, reading.LABEL, check)
-        together(comm, reading.LABEL, restore_state)
+        together(comm, LOAD, check)
+        together(comm, LOAD, restore_state)
         try:
-            together(comm, reading.LABEL, restore_run)
+            together(comm, LOAD, restore_run)
         except CheckpointError as error:
             message = f"{error} The model and its optimizer are partly loaded: load again before training."
             raise CheckpointError(message) from error.__cause__

@@ -1,63 +1,21 @@
-"""Our files and our boxes, as a storage reader and a planner of `torch.distributed.checkpoint`.
-
-Torch works out which stored pieces overlap which boxes. Its own reader is not used: it unpickles.
-"""
+"""Our files, for `torch.distributed.checkpoint` to load from. Its own reader unpickles."""
 
 import io
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import LoadPlan, LoadPlanner, ReadItem, StorageReader
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    TensorProperties,
-    TensorStorageMetadata,
-)
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.metadata import Metadata, TensorProperties, TensorStorageMetadata
 from torch.futures import Future
 
-from shardwise.checkpoint.held import Form, Held, Shape, window
+from shardwise.checkpoint.held import Form, window
 from shardwise.checkpoint.manifest import Manifest, shard_name
+from shardwise.checkpoint.planners import chunk_at
 from shardwise.checkpoint.tensor_file import BLOCK, memory_of
 from shardwise.errors import CheckpointError
-
-
-class BoxPlanner(LoadPlanner):
-    """Loads a state dict whose values are `Held`."""
-
-    def set_up_planner(
-        self, state_dict: Mapping[str, Held], metadata: Any = None, is_coordinator: bool = False
-    ) -> None:
-        self._targets, self._stored = state_dict, metadata.state_dict_metadata
-
-    def create_local_plan(self) -> LoadPlan:
-        items = []
-        for name, held in self._targets.items():
-            chunks = [_chunk(box.start, box.size) for box in held.boxes]
-            items += create_read_items_for_chunk_list(name, self._stored[name], chunks)
-        return LoadPlan(items)
-
-    def resolve_tensor(self, read_item: ReadItem) -> Tensor:
-        assert read_item.dest_index.index is not None
-        box = self._targets[read_item.dest_index.fqn].part(read_item.dest_index.index)
-        return window(box, read_item.dest_offsets, read_item.lengths)
-
-    def commit_tensor(self, read_item: ReadItem, tensor: Tensor) -> None:
-        """It was read in place."""
-
-    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
-        raise AssertionError("A checkpoint of ours holds no pickles.")
-
-    def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
-        return global_plan
-
-    def finish_plan(self, central_plan: LoadPlan) -> LoadPlan:
-        return central_plan
 
 
 class ShardReader(StorageReader):
@@ -72,7 +30,7 @@ class ShardReader(StorageReader):
                 name: TensorStorageMetadata(
                     TensorProperties(form.dtype),
                     torch.Size(form.shape),
-                    [_chunk(piece.start, piece.size) for piece in pieces],
+                    [chunk_at(piece.start, piece.size) for piece in pieces],
                 )
                 for name, (form, pieces) in self._tensors.items()
             }
@@ -119,10 +77,6 @@ class ShardReader(StorageReader):
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return False
-
-
-def _chunk(start: Shape, size: Shape) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(start), torch.Size(size))
 
 
 def _fill(tensor: Tensor, file: io.BufferedReader) -> None:
