@@ -62,7 +62,6 @@ def test_bad_strategies(text, message):
         ({"timeout": -1}, "positive number of seconds"),
         ({"model": nn.ReLU()}, "with parameters"),
         ({"model": nn.LazyLinear(3)}, "Run one batch"),
-        ({"model": nn.Linear(2, 2, device="meta")}, "meta device"),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardwise._torch.stand_in import hold_place
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.wording import contrast
@@ -32,8 +33,6 @@ def check_model(model: nn.Module) -> None:
             raise UsageError(
                 f"{name} has no shape yet. Run one batch through the model before distributing it."
             )
-        if tensor.is_meta:
-            raise UsageError(f"{name} is on the meta device, and has no values. Build the model on the CPU.")
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter or parameter.layout is not torch.strided:
             raise UsageError(
@@ -57,24 +56,35 @@ def check_alike(comm: Communicator, facts: dict[str, str], remedy: str, label: s
 
 
 def facts_of(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, str]:
+    """What the ranks must agree on. Raises for optimizer state that has no values to agree on."""
     first_names = {id(parameter): name for name, parameter in model.named_parameters()}
     facts = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         tie = "" if first_names[id(parameter)] == name else f" tied to {first_names[id(parameter)]}"
         frozen = "" if parameter.requires_grad else ", frozen"
-        state = [key for optimizer in optimizers for key in _tensor_state(optimizer, parameter)]
-        stepped = f", optimizer state {state}" if state else ""
-        facts[f"parameter {name}"] = describe(parameter.dtype, parameter.shape) + tie + frozen + stepped
-    return facts | {f"buffer {name}": describe(b.dtype, b.shape) for name, b in model.named_buffers()}
+        state = [item for optimizer in optimizers for item in _tensor_state(optimizer, parameter).items()]
+        if any(value.is_meta for _, value in state):
+            raise UsageError(
+                f"The optimizer has made its state for {name} on the meta device, where it has no values. "
+                "Build the optimizer after sw.distribute."
+            )
+        stepped = f", optimizer state {[key for key, _ in state]}" if state else ""
+        facts[f"parameter {name}"] = _form(parameter) + tie + frozen + stepped
+    return facts | {f"buffer {name}": _form(buffer) for name, buffer in model.named_buffers()}
 
 
 def move(
     model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], device: torch.device, precision: str | None
 ) -> None:
+    """A parameter on meta arrives with its shape and type, but takes no memory until it is settled."""
+
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         is_half = tensor.dtype in (torch.float16, torch.bfloat16)
         return tensor.to(device, torch.float32 if precision and is_half else None)
 
+    for parameter in model.parameters():
+        if parameter.is_meta:
+            hold_place(parameter, convert)
     model.to(device)
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = convert(tensor.data)
@@ -95,29 +105,34 @@ def settle(
     """Works unit by unit, so that the memory of each is given back before the next is touched."""
     offset = 0
     for unit in units:
-        take_from_first(unit, axes.everyone, optimizers)
+        take_from_first(unit, origin, axes.everyone, optimizers)
         for share in unit.shares:
             share.zero = plan.shards_optimizer + plan.shards_gradients + plan.shards_parameters
             share.lay_out(axes)
             if share.resting is None:
+                share.parameter.data = origin.take(share.parameter)
                 continue
-            original = share.local.contiguous()
             if share.counts is None or (common is None and not plan.shards_parameters):
-                share.whole = original
+                share.whole = origin.take(share.parameter).contiguous()
             elif common is not None:
                 share.whole = common[offset : offset + share.nbytes].view(share.dtype).view(share.shape).data
-                share.mine(share.whole).copy_(share.mine(original))
+                share.mine(share.whole).copy_(origin.take(share.parameter, share.rows))
             offset += padded(share.nbytes)
-            local = share.mine(original).clone() if share.whole is None else share.window(share.whole)
+            local = (
+                origin.take(share.parameter, share.rows) if share.whole is None else share.window(share.whole)
+            )
             retired.replace(share, share.resting(local))
     for optimizer in optimizers:
         retired.adopt(optimizer)
 
 
-def take_from_first(unit: Unit, comm: Communicator, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+def take_from_first(
+    unit: Unit, origin: Origin, comm: Communicator, optimizers: Sequence[torch.optim.Optimizer]
+) -> None:
     """Gives every rank the first one's parameters and optimizer state, and no gradients."""
+    built = [share.local for share in unit.shares if not origin.provides(share.parameter)]
     values = [v for s in unit.shares for o in optimizers for v in _tensor_state(o, s.parameter).values()]
-    buckets.broadcast(comm, [share.local for share in unit.shares] + values, root=0)()
+    buckets.broadcast(comm, built + values, root=0)()
     for share in unit.shares:
         share.parameter.grad = None
 
@@ -128,6 +143,10 @@ def bytes_to_share(shares: Iterable[Share]) -> int:
 
 def padded(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _form(tensor: Tensor) -> str:
+    return describe(tensor.dtype, tensor.shape) + (" on meta" if tensor.is_meta else "")
 
 
 def _tensor_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:

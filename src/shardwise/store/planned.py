@@ -33,13 +33,14 @@ class PlannedStore(Store):
         self._stale: set[Share] = set()
         self._arriving: dict[Share, Finish] = {}
         for unit in self.units:
-            intake.take_from_first(unit, comm, optimizers)
+            intake.take_from_first(unit, origin, comm, optimizers)
             for share in unit.shares:
                 rows = (0,) if share.shape else ()
                 rest = Rest(tuple(share.shape), (Replicate(),), (0,), rows, 3 * len(rows))
                 share.holding = Holding(rest, Mesh.of(fsdp=comm.world_size), comm)
                 share.resting = lambda local, share=share: Placed.of(local, share.holding)
-                retired.replace(share, share.resting(_compact(share.part_of(share.local))))
+                mine = slice(share.holding.rows.start, share.holding.rows.stop) if rows else None
+                retired.replace(share, share.resting(origin.take(share.parameter, mine)))
         for optimizer in optimizers:
             retired.adopt(optimizer)
         return False

@@ -1,0 +1,100 @@
+"""Finds the files that `weights=` stands for."""
+
+import json
+import os
+import re
+from pathlib import Path, PurePosixPath
+
+from shardwise.errors import CheckpointError
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def find(weights: str | os.PathLike[str]) -> dict[Path, list[str] | None]:
+    """Each file, with the tensors that an index expects of it."""
+    if not os.fspath(weights):
+        raise CheckpointError("weights= is empty. Give a safetensors file, or a folder that holds some.")
+    path = Path(weights).expanduser()
+    if not path.exists():
+        is_file_name = path.suffix in (".safetensors", ".json", *_PICKLES)
+        if not isinstance(weights, str) or is_file_name or not _HUB_NAME.fullmatch(weights):
+            raise CheckpointError(
+                f"There is no {path}. Give weights= a safetensors file, or a folder of them."
+            )
+        path = _download(weights)
+    if path.is_dir():
+        path = _choose(path)
+    return _parts(path) if path.suffix == ".json" else {path: None}
+
+
+def refuse_pickle(path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is a pickle, which can run code and cannot be read by rows. Convert it with "
+        "safetensors.torch.save_file(torch.load(path), 'model.safetensors'), or with save_pretrained."
+    )
+
+
+def _choose(folder: Path) -> Path:
+    for pattern in (_SINGLE, _INDEX, "*.safetensors.index.json", "*.safetensors"):
+        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise CheckpointError(
+                f"{folder} holds both {found[0].name} and {found[1].name}, and no {_INDEX}. "
+                "Give weights= one file, or restore the index."
+            )
+    if pickles := sorted(path for path in folder.iterdir() if path.suffix in _PICKLES):
+        raise refuse_pickle(max(pickles, key=lambda path: path.stat().st_size))
+    raise CheckpointError(
+        f"{folder} holds no safetensors. weights= takes what run.export or save_pretrained wrote. "
+        "For what run.save wrote, use run.load."
+    )
+
+
+def _parts(index: Path) -> dict[Path, list[str] | None]:
+    try:
+        places = {
+            key: PurePosixPath(name) for key, name in json.loads(index.read_bytes())["weight_map"].items()
+        }
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise CheckpointError(
+            f"{index} is not an index of safetensors ({error!r}): it must be JSON whose weight_map gives "
+            "each tensor's file. Download or export it again."
+        ) from None
+    parts: dict[Path, list[str]] = {}
+    for key, place in places.items():
+        # Links are followed, since Hugging Face's cache consists of them.
+        if place.is_absolute() or ".." in place.parts:
+            raise CheckpointError(
+                f"{index} puts {key} in {place}, outside its folder. Keep the parts beside the index."
+            )
+        parts.setdefault(index.parent / place, []).append(key)
+    if absent := next((path for path in parts if not path.is_file()), None):
+        raise CheckpointError(f"There is no {absent}, which {index.name} lists. Download or export it again.")
+    return dict(parts)
+
+
+def _download(name: str) -> Path:
+    """Every rank asks, and the library's locks let one on each host do the work."""
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise CheckpointError(
+            f"There is no {name} in {Path.cwd()}. To download it from Hugging Face, install huggingface_hub."
+        ) from None
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=[_SINGLE, _INDEX, "model*-of-*.safetensors"]))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"There is no {name} in {Path.cwd()}, and Hugging Face did not give it ({type(error).__name__}: "
+            f"{reason}). Check the path or the name."
+        ) from error
+    if not any(folder.glob("*.safetensors")):
+        raise CheckpointError(
+            f"{name} has no {_SINGLE} on Hugging Face. Convert it with from_pretrained and save_pretrained."
+        )
+    return folder
