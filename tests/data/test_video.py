@@ -84,6 +84,23 @@ def test_every_frame_is_found_in_any_container(tmp_path, name, codec):
     assert numbers(clips) == [[first, first + 1] for first in range(19)]
 
 
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [("a.ts", "mpeg4", {}), ("a.mp4", "libx264", {"x264-params": "intra-refresh=1"})],
+)
+def test_a_seek_that_misses_the_key_frame_gives_no_made_up_picture(tmp_path, name, codec, options):
+    scene = np.random.default_rng(0).integers(0, 256, (24, 60, 3), np.uint8).repeat(4, 0).repeat(4, 1)
+    with av.open(tmp_path / name, "w") as container:
+        stream = container.add_stream(codec, 25, options, width=128, height=96, gop_size=10, max_b_frames=0)
+        for left in range(0, 100, 2):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(scene[:, left : left + 128].copy())))
+        container.mux(stream.encode())
+    clips = sw.data.VideoClips(tmp_path / name, sequence_length=1)
+    with av.open(tmp_path / name) as container:
+        for (clip, _), frame in zip(clips, container.decode(video=0), strict=True):
+            assert np.array_equal(clip[0].permute(1, 2, 0), frame.to_ndarray(format="rgb24"))
+
+
 def test_bounds_and_padding(video):
     assert numbers(listed(video, "0.3 0.8", sequence_length=3, pad_mode="edge")) == [[3, 4, 5], [6, 7, 7]]
     assert numbers(listed(video, "1.85", sequence_length=1)) == [[18], [19]]

@@ -12,6 +12,7 @@ import numpy.typing as npt
 from shardwise.data.files.cache import Numbers, cached_numbers
 from shardwise.data.files.finding import unreadable
 from shardwise.data.video.containers import is_cut_off
+from shardwise.errors import DataError
 
 _MOST_PIXELS = 8192 * 8192
 
@@ -35,12 +36,12 @@ class Video:
 
     def read(self, numbers: range) -> npt.NDArray[np.uint8]:
         """Upright RGB, of shape (T, 3, H, W)."""
-        # Some containers' seeks land beyond the frame that was asked for.
-        for earlier in (0, 32, 256) if self._can_seek else ():
-            if earlier < numbers.start and len(
-                frames := self._decode(numbers, numbers.start - earlier)
-            ) == len(numbers):
-                return np.stack(frames)
+        # Some containers' seeks land beyond the frame that was asked for, or beyond its key frame.
+        starts = [numbers.start - back for back in (0, 32, 256) if self._can_seek and back < numbers.start]
+        for start in starts:
+            with contextlib.suppress(DataError):  # A decoder may refuse what it finds there.
+                if len(frames := self._decode(numbers, start)) == len(numbers):
+                    return np.stack(frames)
         if len(frames := self._decode(numbers, None)) < len(numbers):
             raise unreadable(self.path, ValueError(f"frame {numbers[len(frames)]:,} is missing or damaged"))
         return np.stack(frames)
@@ -53,11 +54,13 @@ class Video:
         with _opened(self.path) as (container, stream):
             if seek_to is not None:
                 container.seek(int(self._stamps[seek_to]), stream=stream)
+            is_anchored = seek_to is None  # Before a key frame, some decoders make up what they lack.
             for count, frame in enumerate(container.decode(stream)):
+                is_anchored = is_anchored or frame.key_frame
                 stamp = frame.pts if self._can_seek else count
                 if stamp is None or stamp < wanted[len(found)]:
                     continue
-                if stamp > wanted[len(found)] or frame.is_corrupt:
+                if stamp > wanted[len(found)] or frame.is_corrupt or not is_anchored:
                     break
                 size = size or {"width": frame.width, "height": frame.height}
                 pixels = frame.to_ndarray(format="rgb24", **size)
