@@ -9,7 +9,7 @@ import torch
 from shardwise.data.files.finding import Path, class_folders
 from shardwise.data.files.lists import read_list
 from shardwise.data.images.picture import Picture
-from shardwise.data.images.transform import ImageTransform, Pixels
+from shardwise.data.images.transform import ImageTransform, Planes
 from shardwise.data.reader import Reader, Shortcut
 from shardwise.errors import UsageError
 
@@ -56,7 +56,7 @@ class ImageFiles(Reader):
         if type(transform := self.transform) is not ImageTransform:
             return None
 
-        def finish(samples: list[tuple[Pixels, int]]) -> list[torch.Tensor]:
+        def finish(samples: list[tuple[Planes, int]]) -> list[torch.Tensor]:
             crops, labels = zip(*samples, strict=True)
             return [transform.normalise(crops), torch.tensor(labels)]
 
@@ -68,6 +68,6 @@ class ImageFiles(Reader):
         image = torch.from_numpy(np.array(Picture(self.files[index]).pixels().transpose(2, 0, 1), order="C"))
         return self.transform(image) if self.transform else image, self.labels[index]
 
-    def _crop(self, index: int, transform: ImageTransform) -> Pixels:
+    def _crop(self, index: int, transform: ImageTransform) -> Planes:
         picture = Picture(self.files[index])
         return transform.crop(picture.height, picture.width, picture.pixels)

@@ -14,6 +14,8 @@ from shardwise.errors import UsageError
 
 Pixels = npt.NDArray[np.uint8]
 """Of shape (H, W, 3)."""
+Planes = npt.NDArray[np.uint8]
+"""Of shape (3, H, W), and contiguous: only then does NumPy vectorise their conversion to floats."""
 
 _ATTEMPTS = 10
 _CENTRE = 0.875  # As when resizing to 256 and cutting out 224.
@@ -60,7 +62,7 @@ class ImageTransform:
         pixels = image.permute(1, 2, 0).numpy(force=True)
         return self.normalise([self.crop(image.shape[1], image.shape[2], lambda *_: pixels)])[0]
 
-    def crop(self, height: int, width: int, decode: Callable[[int, int], Pixels]) -> Pixels:
+    def crop(self, height: int, width: int, decode: Callable[[int, int], Pixels]) -> Planes:
         """`decode(n, rows)` gives the image. It may make it n times smaller, and stop after `rows`."""
         if self._augments:
             coin, *dice = torch.rand(3 + 2 * _ATTEMPTS, dtype=torch.float64).tolist()
@@ -74,21 +76,17 @@ class ImageTransform:
         down, across = pixels.shape[0] / height, pixels.shape[1] / width
         part = pixels[round(top * down) : round((top + rows) * down)]
         part = part[:, round(left * across) : round((left + columns) * across)]
-        # torch's vectorised kernel wants uint8 with the channels last.
-        resized = F.interpolate(
-            torch.from_numpy(part.copy()[None].transpose(0, 3, 1, 2)),
-            self.size,
-            mode="bilinear",
-            antialias=True,
-        )
-        crop: Pixels = resized.numpy()[0].transpose(1, 2, 0)
-        return crop[:, ::-1] if self._flips and coin < 0.5 else crop
+        # torch's vectorised kernel wants the channels last, which it tells by all four strides. With NumPy's
+        # zero for a new axis, it takes as long again to reorder its output.
+        image = torch.from_numpy(part.copy().reshape(1, *part.shape).transpose(0, 3, 1, 2))
+        crop: Planes = F.interpolate(image, self.size, mode="bilinear", antialias=True).numpy()[0]
+        return (crop[:, :, ::-1] if self._flips and coin < 0.5 else crop).copy()
 
-    def normalise(self, crops: Sequence[Pixels]) -> torch.Tensor:
+    def normalise(self, crops: Sequence[Planes]) -> torch.Tensor:
         """One by one, so that each is still in the processor's cache for the arithmetic."""
         batch = memory.empty((len(crops), 3, self.size, self.size), torch.float32)
         for image, crop in zip(batch.numpy(), crops, strict=True):
-            np.copyto(image, crop.transpose(2, 0, 1))
+            np.copyto(image, crop)
             image *= self._gain
             image += self._offset
         return batch
