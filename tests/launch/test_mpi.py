@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from shardwise.comm.cores import usable_cores
 from shardwise.errors import UsageError
-from shardwise.launch.environment import usable_cores
 from shardwise.launch.hostfile import Hostfile
 from tests.launch.jobs import Shell, needs_mpi
 from tests.netns import network

@@ -31,14 +31,19 @@ def address_towards(host: str) -> str:
             f"GLOO_SOCKET_IFNAME names {name!r}, but no such interface has an IPv4 address here."
         )
     try:
-        family, _, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # Picks a route, and sends nothing.
-            return str(probe.getsockname()[0])
+        return route_to(host)
     except OSError as error:
         raise UsageError(
             f"There is no route to {host!r} ({error}). Set GLOO_SOCKET_IFNAME to the cluster's interface."
         ) from None
+
+
+def route_to(host: str) -> str:
+    """This host's address on the way to `host`, by IPv4 if it has both. Raises OSError if there is no way."""
+    family, _, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)  # Picks a route, and sends nothing.
+        return str(probe.getsockname()[0])
 
 
 def is_loopback(address: str) -> bool:

@@ -3,6 +3,7 @@
 import datetime
 import os
 import socket
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,13 +57,16 @@ class Job:
         return str(store.host) if isinstance(store, dist.TCPStore) else socket.gethostname()
 
 
-def loopback_store(size: int, seconds: float, port: int = 0) -> dist.TCPStore:
+def loopback_store(seconds: float, port: int = 0) -> dist.TCPStore:
     """A store's server that listens on loopback alone. Left to itself, it listens on every interface."""
-    listener = socket.create_server((LOOPBACK, port))
-    port, timeout = listener.getsockname()[1], datetime.timedelta(seconds=seconds)
-    return dist.TCPStore(
-        LOOPBACK, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    listener = socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return _tcp_store(LOOPBACK, port, seconds, is_master=True, master_listen_fd=listener.detach())
+
+
+def _tcp_store(host: str, port: int, seconds: float, **options: Any) -> dist.TCPStore:
+    timeout, has_libuv = datetime.timedelta(seconds=seconds), sys.platform != "win32"
+    return dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False, use_libuv=has_libuv, **options)
 
 
 def _agent_hosts_store() -> bool:
@@ -72,11 +76,11 @@ def _agent_hosts_store() -> bool:
 def _open_store(launch: Launch, seconds: float) -> dist.Store:
     host, port = launch.meeting_point
     if host and _agent_hosts_store():
-        return _join(launch, host, port, seconds)
+        return _tcp_store(host, port, seconds)
     if host and port:
         if launch.rank == 0:
             return _serve(launch, host, port, seconds)
-        return _join(launch, LOOPBACK if launch.on_one_host else host, port, seconds)
+        return _tcp_store(LOOPBACK if launch.on_one_host else host, port, seconds)
 
     remedy = "Set MASTER_ADDR and MASTER_PORT to a free port on rank 0's host"
     if launch.launcher == "torchrun":
@@ -86,7 +90,7 @@ def _open_store(launch: Launch, seconds: float) -> dist.Store:
     world = load_mpi().COMM_WORLD
     if launch.rank > 0:
         host, port = world.bcast(None)
-        return _join(launch, host, port, seconds)
+        return _tcp_store(host, port, seconds)
     name = socket.gethostname()
     host = host or (address_towards(name) if "GLOO_SOCKET_IFNAME" in os.environ else name)
     server = _serve(launch, host, port, seconds)
@@ -96,15 +100,8 @@ def _open_store(launch: Launch, seconds: float) -> dist.Store:
 
 def _serve(launch: Launch, host: str, port: int, seconds: float) -> dist.TCPStore:
     if not launch.on_one_host:
-        timeout = datetime.timedelta(seconds=seconds)
-        return dist.TCPStore(
-            host, port, launch.size, True, timeout, wait_for_workers=False, multi_tenant=True
-        )
+        return _tcp_store(host, port, seconds, is_master=True, multi_tenant=True)
     try:
-        return loopback_store(launch.size, seconds, port)
+        return loopback_store(seconds, port)
     except OSError as error:
         raise UsageError(f"Cannot listen on port {port} ({error}). Choose another MASTER_PORT.") from None
-
-
-def _join(launch: Launch, host: str, port: int, seconds: float) -> dist.TCPStore:
-    return dist.TCPStore(host, port, launch.size, False, datetime.timedelta(seconds=seconds))

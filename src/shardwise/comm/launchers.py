@@ -41,10 +41,8 @@ class Launch:
             return host, port
         step = _number("SLURM_JOB_ID") * 97 + _number("SLURM_STEP_ID")
         # The first name of a list such as "gpu[03-07,09],cpu1".
-        first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", "")).split(",")[
-            0
-        ]
-        return host or first_node, port or 20_000 + step % 10_000
+        nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
+        return host or nodes.partition(",")[0], port or 20_000 + step % 10_000
 
 
 def launched() -> Launch:

@@ -1,11 +1,10 @@
 """This rank's place in the job, found without waiting for the other ranks."""
 
-import os
-
 import torch
 import torch.distributed as dist
 
 from shardwise.comm import DEFAULT_TIMEOUT
+from shardwise.comm.cores import usable_cores
 from shardwise.comm.launchers import launched
 from shardwise.comm.world import current_world, has_joined
 
@@ -25,6 +24,5 @@ def global_place() -> tuple[int, int]:
 
 def decoding_threads() -> int:
     """This rank's share of the host's cores. torch's own count will not do alone: torchrun sets it to 1."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     neighbours = current_world(DEFAULT_TIMEOUT).local_size if has_joined() else 1
-    return min(_MOST_THREADS, max(torch.get_num_threads(), cores // neighbours))
+    return min(_MOST_THREADS, max(torch.get_num_threads(), usable_cores() // neighbours))

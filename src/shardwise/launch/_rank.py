@@ -1,5 +1,6 @@
 """One rank of `spawn`. As a program: python -m shardwise.launch._rank FOLDER PARENT_PID."""
 
+import contextlib
 import io
 import marshal
 import os
@@ -70,17 +71,17 @@ def _serialise(outcome: Outcome) -> bytes:
         except Exception:
             outcome.error = RankFailed(text)
     try:
-        data = dumps(outcome)
+        return dumps(outcome)
     except Exception as error:
         return pickle.dumps(
             Outcome(error=RankFailed(f"A rank's result cannot be pickled: {error}. Return plain data."))
         )
-    return data
 
 
 def _end_with(parent: psutil.Process) -> None:
-    while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-        time.sleep(0.5)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
     os._exit(1)
 
 

@@ -170,10 +170,11 @@ class _Overseer:
         """Asks the ranks to stop, and gives them the time to save."""
         if verdict is Verdict.REGROUP and not self._signal:
             _say(f"Another launcher {self._peers.reason}. The ranks are asked to stop, and will start again.")
-        ranks.ask_to_stop(self._signal or signal.SIGTERM)
-        # After a signal the supervisor keeps the time.
-        if not ranks.wait(None if self._signal else self._job.grace):
-            _say(f"Killing the ranks, which are still running {self._job.grace:g} s after SIGTERM.")
+        request = self._signal or signal.SIGTERM
+        ranks.ask_to_stop(request)
+        # After a signal the keeper keeps the time.
+        if not ranks.wait(None if self._signal and supervisor.HAS_KEEPER else self._job.grace):
+            _say(f"Killing the ranks, which are still running {self._job.grace:g} s after {request.name}.")
             ranks.kill()
         failures.show_own_errors(self._folder)
         if verdict is Verdict.STOP and not self._signal:

@@ -17,7 +17,7 @@ from shardwise.launch.failures import Failure
 from shardwise.launch.hostfile import Hostfile
 from shardwise.launch.job import WORKER, Job
 from shardwise.launch.mpirun import mpirun_command
-from shardwise.launch.supervisor import STOP_SIGNALS
+from shardwise.launch.supervisor import STOP_SIGNALS, pass_signal
 
 _TICK = 0.05
 _ORPHANED = 10.0
@@ -59,7 +59,7 @@ def _watch(child: Popen[bytes], folder: Path, exits_on_failure: bool, all_local:
         if not received:  # A second would make mpirun leave without tidying up.
             received.append(number)
             if number != signal.SIGTERM or exits_on_failure or not _ask_ranks_to_stop(child):
-                child.send_signal(number)
+                pass_signal(child, number)
 
     for number in STOP_SIGNALS:
         signal.signal(number, pass_on)

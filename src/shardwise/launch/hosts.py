@@ -1,6 +1,5 @@
 """The hosts of a job and where they meet, as torchrun's flags describe them."""
 
-import ipaddress
 import os
 import socket
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from shardwise.comm.addresses import LOOPBACK, is_loopback, route_to
 from shardwise.errors import UsageError
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400}  # As torchrun's.
@@ -19,7 +19,7 @@ class Hosts:
     least: int = 1
     most: int = 1
     backend: str = "static"
-    address: str = "127.0.0.1"
+    address: str = LOOPBACK
     port: int = 0  # Any that is free.
     node_rank: int = 0
     run_id: str | None = None
@@ -87,11 +87,11 @@ class Hosts:
 
     def own_address(self) -> str | None:
         """The address at which the other hosts can reach this one, if that can be told."""
-        return self.local_address or _route_to(self.address)
+        return self.local_address or _outward_address(self.address)
 
     def environment(self) -> dict[str, str]:
         """Points Gloo at the right interface. It would go by the host's name, which often means loopback."""
-        address = _route_to(self.local_address or self.address)
+        address = _outward_address(self.local_address or self.address)
         if "GLOO_SOCKET_IFNAME" not in os.environ:
             for interface, entries in psutil.net_if_addrs().items():
                 if any(entry.address == address for entry in entries):
@@ -109,16 +109,13 @@ def is_local(address: str, port: int = 0) -> bool:
     return True
 
 
-def _route_to(address: str) -> str | None:
-    """This host's address on the way to `address`, unless that is loopback or there is no way."""
+def _outward_address(towards: str) -> str | None:
+    """None if the way is by loopback, or there is none."""
     try:
-        family, kind, _, _, place = socket.getaddrinfo(address, 9, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(place)  # Picks a route, and sends nothing.
-            own: str = probe.getsockname()[0]
+        own = route_to(towards)
     except OSError:
         return None
-    return None if ipaddress.ip_address(own).is_loopback else own
+    return None if is_loopback(own) else own
 
 
 def _parse_count(text: str) -> tuple[int, int]:

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from types import ModuleType
 
+from shardwise.comm.cores import usable_cores
 from shardwise.errors import UsageError
 from shardwise.launch.direct import run_mpi, run_threads
-from shardwise.launch.environment import usable_cores
 from shardwise.launch.hostfile import Hostfile
 from shardwise.launch.hosts import Hosts
 from shardwise.launch.job import Job

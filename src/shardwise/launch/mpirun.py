@@ -6,8 +6,9 @@ import shutil
 import sysconfig
 from pathlib import Path
 
+from shardwise.comm.cores import usable_cores
 from shardwise.errors import BackendUnavailable
-from shardwise.launch.environment import loopback_environment, usable_cores
+from shardwise.launch.environment import loopback_environment
 
 # Ranks on other hosts inherit nothing from this shell but what is named.
 _FORWARDED = ("UCX_", "OMPI_", "NCCL_", "SHARDWISE_", "GLOO_", "TORCH_", "OMP_", "THP_", "MALLOC_", "PYTHON")

@@ -13,6 +13,7 @@ import psutil
 
 from shardwise.launch import failures, linux
 from shardwise.launch.failures import Failure
+from shardwise.launch.supervisor import pass_signal
 
 TICK = 0.05
 
@@ -53,7 +54,7 @@ class Ranks:
                 if not hasattr(os, "killpg") or (
                     number == signal.SIGTERM and linux.catches(process.pid, number)
                 ):
-                    process.send_signal(number)
+                    pass_signal(process, number)
                 else:
                     os.killpg(process.pid, number)
                 psutil.Process(process.pid).resume()  # A stopped rank cannot act on a signal.

@@ -1,11 +1,10 @@
 """Elastic's rendezvous handler for a job's hosts."""
 
 import os
-import socket
 import uuid
 from typing import Any
 
-from torch.distributed import PrefixStore, TCPStore
+from torch.distributed import PrefixStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousInfo,
@@ -15,6 +14,7 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
+from shardwise.comm.job import loopback_store
 from shardwise.errors import UsageError
 from shardwise.launch.hosts import Hosts, is_local
 
@@ -78,21 +78,16 @@ class _Numbered(StaticTCPRendezvous):
 
 
 class _Loopback(StaticTCPRendezvous):
-    """One host. A TCPStore listens on every interface unless it is handed a socket."""
+    """One host, on which nothing need listen to the network."""
 
     def next_rendezvous(self) -> RendezvousInfo:
         try:
-            # The socket stays open from here on, so no other job can take its port.
-            listener = socket.create_server((self.master_addr, self.master_port), backlog=socket.SOMAXCONN)
+            store = loopback_store(self.timeout.total_seconds(), self.master_port)
         except OSError as error:
             raise UsageError(
                 f"Cannot listen on {self.master_addr}:{self.master_port}: {os.strerror(error.errno or 0)}. "
                 "Leave out --master-port to get a free port."
             ) from None
-        port, self.master_port = listener.getsockname()[1], 0  # A later round takes any.
-        store = TCPStore(
-            self.master_addr, port, is_master=True, timeout=self.timeout, master_listen_fd=listener.detach()
-        )
-        return RendezvousInfo(
-            PrefixStore(self.run_id, store), 0, 1, RendezvousStoreInfo(self.master_addr, port)
-        )
+        self.master_port = 0  # A later round takes any.
+        place = RendezvousStoreInfo(store.host, store.port)
+        return RendezvousInfo(PrefixStore(self.run_id, store), 0, 1, place)

@@ -108,7 +108,7 @@ def _in_processes(
             outer = {key: value for key, value in os.environ.items() if key not in ("RANK", "WORLD_SIZE")}
             commands = [(mpirun_command(ranks, argv, settings), outer)]
         else:
-            store = loopback_store(ranks, timeout)
+            store = loopback_store(timeout)
             commands = [
                 (argv, {**os.environ, **settings, **_place(rank, ranks, store.port)}) for rank in range(ranks)
             ]

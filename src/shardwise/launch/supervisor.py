@@ -22,6 +22,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import Popen
 
 import psutil
 
@@ -33,13 +34,16 @@ GRACE = 30  # Seconds that ranks have to end by themselves after a signal, by de
 _ORPHANED_GRACE = 2  # With the front gone, only enough for mpirun to stop other hosts and tidy up.
 _TICK = 0.05
 
+HAS_KEEPER = hasattr(os, "fork")
+"""Without one the launcher is a single process, and must itself keep the time after a signal."""
+
 STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
 
 
 def supervise(work: Callable[[Path], int], grace: float) -> int:
     """Calls `work` with a temporary folder, and returns its exit status once nothing of it is left."""
     with _swept(Path(tempfile.mkdtemp(prefix="shardwise-"))) as folder:
-        if not hasattr(os, "fork"):
+        if not HAS_KEEPER:
             return work(folder)
         requests, to_keeper = os.pipe()
 
@@ -58,11 +62,17 @@ def supervise(work: Callable[[Path], int], grace: float) -> int:
 
 def sweep_orphans() -> None:
     """For `work` to call once its ranks have ended: kills what they left, which the keeper has adopted."""
-    if sys.platform == "linux":
+    if HAS_KEEPER and sys.platform == "linux":
         keeper, work = psutil.Process(os.getppid()), psutil.Process()
         for process in _descendants(keeper, sparing={work}):
             with suppress(psutil.Error):
                 process.kill()
+
+
+def pass_signal(process: Popen[bytes], number: int) -> None:
+    """Windows can send no Ctrl-C to one process, and need not: all of a console's processes get it."""
+    if sys.platform != "win32" or number == signal.SIGTERM:
+        process.send_signal(number)
 
 
 def _keep(work: int, requests: int, grace: float) -> int:

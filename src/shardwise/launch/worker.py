@@ -91,6 +91,7 @@ def _run(script: Script, folder: Path, rank: int, is_main: bool = True) -> Failu
             _report(folder, rank, failure)
             if not isinstance(error, SystemExit):
                 _reported.append(error)
+                sys.last_value = error  # As Python sets it. Exit handlers then wait for no other rank.
                 from_script = error.__traceback__ and error.__traceback__.tb_next
                 sys.excepthook(type(error), error.with_traceback(from_script), from_script)
         return failure

@@ -54,7 +54,7 @@ def _replace(latest: Path, entry: Path, write: Callable[[BinaryIO], object]) -> 
 
     Another host's may be in use: hosts may share the cache, and yet each have its own file at one path.
     """
-    with contextlib.suppress(FileNotFoundError, ValueError):
+    with contextlib.suppress(OSError, ValueError):  # Windows keeps a file that is open.
         entry.with_suffix(latest.read_text()).unlink()
     latest.write_text(entry.suffix)
     draft = latest.with_suffix(".draft")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import re
 from collections.abc import Iterator
 
@@ -89,7 +88,10 @@ class Picture:
 def _read_if_jpeg(path: str) -> bytes | None:
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.readall() if os.pread(file.fileno(), 3, 0) == b"\xff\xd8\xff" else None
+            if file.read(3) != b"\xff\xd8\xff":
+                return None
+            file.seek(0)
+            return file.readall()
     except OSError as error:
         raise unreadable(path, error) from None
 
