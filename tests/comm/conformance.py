@@ -296,6 +296,16 @@ def tagged_messages(comm):
 
 
 @check
+def complex_numbers_are_summed(comm):
+    size = comm.world_size
+    whole, piece = torch.full((size, 3), 1 + 2j, device=comm.device), torch.zeros(3, device=comm.device) * 1j
+    comm.reduce_scatter(piece, whole)
+    comm.all_reduce(whole, "avg")
+    assert piece.tolist() == [size * (1 + 2j)] * 3
+    torch.testing.assert_close(whole, torch.full_like(whole, 1 + 2j))
+
+
+@check
 def bytes_are_counted(comm):
     size = comm.world_size
     with comm.split(0) as inner:

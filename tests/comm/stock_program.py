@@ -1,8 +1,10 @@
 """A torch.distributed program for 3 ranks that never imports Shardwise. Arguments: BACKEND FOLDER."""
 
 import copy
+import datetime
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -30,6 +32,13 @@ def collectives(rank):
     for work in dist.batch_isend_irecv(moves):
         work.wait()
     assert result == everyones[rank - 1]
+    late = dist.irecv(result, (rank - 1) % 3)
+    with pytest.raises(TimeoutError, match="did not complete"):
+        late.wait(datetime.timedelta(milliseconds=10))
+    dist.barrier()
+    dist.send(-mine, (rank + 1) % 3)
+    assert late.wait(datetime.timedelta(seconds=60))
+    assert result == -everyones[rank - 1]
     objects = [None] * 3
     dist.all_gather_object(objects, "x" * rank)
     assert objects == ["", "x", "xx"]

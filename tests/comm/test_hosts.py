@@ -9,6 +9,7 @@ import pytest
 from tests.netns import network
 
 ROOT = str(Path(__file__).parents[2])
+PATIENCE = 220  # Seconds. These jobs hold two conformance suites and several trainings.
 
 EVERYTHING = """
     import psutil, torch
@@ -26,13 +27,16 @@ EVERYTHING = """
     errors = [distance(train(Recipe(NET), each, comm.rank)["weights"], expected) for each in STRATEGIES]
 
     tensor, sent = torch.ones(1_000_000), lambda: psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
-    comm.barrier()
-    before = sent()
-    comm.barrier()
-    comm.all_reduce(tensor)
-    comm.barrier()
+    crossed = []
+    for _ in range(5):  # On a busy machine TCP sends some segments twice.
+        comm.barrier()
+        before = sent()
+        comm.barrier()
+        comm.all_reduce(tensor)
+        comm.barrier()
+        crossed.append((sent() - before) / tensor.nbytes)
     if comm.rank == 0:
-        print(json.dumps([comm.backend, max(errors), (sent() - before) / tensor.nbytes]))
+        print(json.dumps([comm.backend, max(errors), min(crossed)]))
 """
 
 
@@ -60,7 +64,7 @@ def check(outcome, backend):
 
 def test_shm_within_hosts_and_gloo_between(shell, hosts):
     script = shell.script('    STRATEGIES = ["zero2", "zero3", "dp=2,fsdp=2"]' + EVERYTHING)
-    first, second = (job.finish() for job in start(shell, hosts, script, ranks=2))
+    first, second = (job.finish(PATIENCE) for job in start(shell, hosts, script, ranks=2))
     assert second.status == 0, second.err
     check(first, "shm")
 
@@ -74,7 +78,7 @@ def test_shm_within_hosts_and_mpi_between(shell, hosts):
         GLOO_SOCKET_IFNAME="eth0",  # These hosts have no names that the other could look up.
         PYTHONPATH=ROOT,
     )
-    check(job.finish(), "mpi")
+    check(job.finish(PATIENCE), "mpi")
 
 
 def test_rank_that_leaves_is_named_on_the_other_host(shell, hosts):

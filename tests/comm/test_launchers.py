@@ -11,6 +11,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.comm.launchers import launched
+from shardwise.comm.mpi_runtime import started_by_mpi
 from shardwise.launch.mpirun import mpirun_command
 
 SCRIPT = """
@@ -87,6 +88,15 @@ def test_variables_of_srun(script, expected_loss):
     step["MASTER_PORT"] = str(free_port())
     environments = [step | {"SLURM_PROCID": str(rank)} for rank in range(2)]
     assert output_of([[sys.executable, script]] * 2, environments) == [2, expected_loss, ["127.0.0.1"]]
+
+
+def test_ranks_of_a_launcher_under_srun_are_not_mpis(monkeypatch):
+    for name, value in {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "PMIX_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert started_by_mpi()
+    monkeypatch.setenv("RANK", "5")
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    assert not started_by_mpi()
 
 
 def test_slurm_batch_script_is_one_process(monkeypatch):

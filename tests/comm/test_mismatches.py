@@ -133,5 +133,9 @@ def test_device_engine_checks_out_of_band_and_raises_at_a_later_call():
 
     with pytest.raises(sw.CollectiveMismatch) as caught:
         sw.spawn(task, 2, "gloo", timeout=60)
-    assert re.search(r"rank 1 called all_reduce\(int32\[4\]\) at test_mismatches.py:\d+", str(caught.value))
-    assert re.search(r"rank 0 called all_reduce\(float32\[4\]\) at test_mismatches.py:\d+", str(caught.value))
+    assert re.search(
+        r"rank 1 called all_reduce\(int32\[4\]\) on the GPU at test_mismatches.py:\d+", str(caught.value)
+    )
+    assert re.search(
+        r"rank 0 called all_reduce\(float32\[4\]\) on the GPU at test_mismatches.py:\d+", str(caught.value)
+    )

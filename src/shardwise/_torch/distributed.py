@@ -50,11 +50,13 @@ class NativeCollectives:
         self._backend = backend
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> Any:
-        return self._backend.allreduce([tensor], _options(dist.AllreduceOptions, reduceOp=REDUCE_OPS[op]))
+        return self._backend.allreduce(
+            [_real(tensor)], _options(dist.AllreduceOptions, reduceOp=REDUCE_OPS[op])
+        )
 
     def reduce(self, tensor: torch.Tensor, root: int, op: str) -> Any:
         return self._backend.reduce(
-            [tensor], _options(dist.ReduceOptions, reduceOp=REDUCE_OPS[op], rootRank=root)
+            [_real(tensor)], _options(dist.ReduceOptions, reduceOp=REDUCE_OPS[op], rootRank=root)
         )
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> Any:
@@ -62,7 +64,7 @@ class NativeCollectives:
 
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: str) -> Any:
         options = _options(dist.ReduceScatterOptions, reduceOp=REDUCE_OPS[op])
-        return self._backend._reduce_scatter_base(output, input, options)
+        return self._backend._reduce_scatter_base(_real(output), _real(input), options)
 
     def all_gather(self, output: torch.Tensor, input: torch.Tensor) -> Any:
         return self._backend._allgather_base(output, input, _options(c10d.AllgatherOptions))
@@ -71,6 +73,11 @@ class NativeCollectives:
         self, output: torch.Tensor, input: torch.Tensor, received: list[int], sent: list[int]
     ) -> Any:
         return self._backend.alltoall_base(output, input, received, sent, _options(dist.AllToAllOptions))
+
+
+def _real(flat: torch.Tensor) -> torch.Tensor:
+    """NCCL has no complex types, and torch makes up for that in only some collectives."""
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
 def _options(kind: Callable[[], Any], **fields: object) -> Any:

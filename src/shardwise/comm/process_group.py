@@ -1,5 +1,6 @@
 """Our communicators as torch.distributed process groups, for DTensor, DDP, FSDP2 and checkpoints."""
 
+import concurrent.futures
 import datetime
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from shardwise.comm.group import Group
 from shardwise.comm.job import Job
 from shardwise.comm.lane import Handle, Queued
 from shardwise.comm.world import current_world, has_joined
-from shardwise.errors import UsageError
+from shardwise.errors import RankTimeout, UsageError
 
 
 def create(backend: str, name: str, ranks: Sequence[int], timeout: float, job: Job | None) -> "ProcessGroup":
@@ -57,6 +58,13 @@ class _Work(dist.Work):
         self._future.set_result(self._result)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        """torch spells no timeout as zero. After one the call goes on, and may be waited for again."""
+        if timeout and self._handles:
+            last, seconds = self._handles[-1], timeout.total_seconds()
+            if concurrent.futures.wait([last.future], seconds).not_done:
+                raise RankTimeout(
+                    f"{last.ticket} did not complete within {seconds:g} s. Wait again, or for longer."
+                )
         for handle in self._handles:
             handle.wait()
         self._future.wait()
@@ -224,5 +232,7 @@ def _collect(tensors: Sequence[Tensor]) -> tuple[Tensor, list[int], Callable[[],
     def spread() -> None:
         for tensor, piece in zip(tensors, flat.split(counts), strict=True):
             tensor.detach().copy_(piece.view_as(tensor))
+        if flat.is_cuda:  # This may be a lane's thread, for whose stream the caller's does not wait.
+            torch.cuda.current_stream(flat.device).synchronize()
 
     return flat, counts, spread

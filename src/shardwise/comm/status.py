@@ -6,17 +6,21 @@ connection means that the rank is gone; silence, that it is stopped or cut off.
 
 import contextlib
 import enum
+import functools
 import json
 import os
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from shardwise.comm.concurrency import at_once
+
 Message: TypeAlias = dict[str, Any]
 
-_PATIENCE = 1.0
+_PATIENCE = 3.0 if sys.platform == "win32" else 1.0  # Windows takes 2 s to refuse a connection.
 _LONGEST_MESSAGE = 1 << 24
 _AT_ONCE = 32
 
@@ -51,7 +55,6 @@ class StatusLine:
             return Absent.SILENT
 
     def survey(self, ranks: Iterable[int], question: Message) -> dict[int, Message | Absent]:
-        """Asks many ranks at once. Plain threads, since executors refuse work while Python exits."""
         answers: dict[int, Message | Absent] = dict.fromkeys(ranks, Absent.SILENT)
         order = list(answers)
 
@@ -60,17 +63,7 @@ class StatusLine:
                 answers[rank] = self.ask(rank, question)
 
         shares = [order[start::_AT_ONCE] for start in range(min(len(order), _AT_ONCE))]
-        threads = []
-        for share in shares:
-            thread = threading.Thread(target=ask_each, args=(share,), daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:  # Python 3.12 starts no thread while it exits.
-                ask_each(share)
-            else:
-                threads.append(thread)
-        for thread in threads:
-            thread.join()
+        at_once(functools.partial(ask_each, share) for share in shares)
         return answers
 
     def close(self) -> None:

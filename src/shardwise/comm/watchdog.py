@@ -15,11 +15,14 @@ from typing import Protocol
 
 from shardwise import errors
 from shardwise.comm import diagnosis
+from shardwise.comm.concurrency import at_once
 from shardwise.comm.status import Absent, Message, StatusLine
 from shardwise.comm.tickets import Ticket, Wait
 from shardwise.comm.wording import user_line
 
 _TICK = 0.25
+_ROUNDS_TO_EXPLAIN = 12  # Of the patrol. Seconds would run out on a busy host before it had looked.
+_SILENT_SECONDS = 10.0  # After so long, a rank that is leaving takes a silent one for gone, not for busy.
 _SUSPECTS = 4  # A waiting rank asks after this many others, so that a large job is not flooded.
 
 
@@ -49,6 +52,7 @@ class Watchdog:
         self._others = [peer for peer in range(size) if peer != rank]
         self._owner = threading.get_ident()
         self._failing = threading.Lock()
+        self._rounds = 0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._patrol, name="shardwise-watchdog", daemon=True)
         self._thread.start()
@@ -63,10 +67,7 @@ class Watchdog:
         try:
             yield
         except RuntimeError as error:
-            # A broken connection is seen at once; why it broke takes the patrol a moment.
-            deadline = time.monotonic() + 12 * _TICK
-            while self.failure is None and ticket.group not in self.abandoned and time.monotonic() < deadline:
-                time.sleep(0.01)
+            self._await_cause(ticket)
             self.check()
             raise errors.ShardwiseError(f"rank {self.rank} failed in {ticket}: {error}") from error
         finally:
@@ -86,10 +87,10 @@ class Watchdog:
 
     def linger(self, group: str, ranks: Sequence[int], timeout: float) -> None:
         """Returns once none of `ranks` is still inside a call of `group` that this rank has made."""
-        deadline = time.monotonic() + timeout
+        started = time.monotonic()
         busy = [rank for rank in ranks if rank != self.rank]
-        while busy and self.failure is None and time.monotonic() < deadline:
-            busy = [rank for rank in busy if self._is_receiving(self.line.ask(rank, {}), group)]
+        while busy and self.failure is None and (waited := time.monotonic() - started) < timeout:
+            busy = [rank for rank in busy if self._may_be_receiving(rank, group, waited)]
             time.sleep(0.002 if busy else 0)
 
     def outlast(self, timeout: float) -> None:
@@ -104,8 +105,18 @@ class Watchdog:
         self._thread.join()
         self.line.close()
 
-    def _is_receiving(self, status: Message | Absent, group: str) -> bool:
-        return not isinstance(status, Absent) and any(
+    def _await_cause(self, ticket: Ticket) -> None:
+        """A broken connection is seen at once; why it broke takes the patrol a moment."""
+        last_round, deadline = self._rounds + _ROUNDS_TO_EXPLAIN, time.monotonic() + ticket.timeout + 1
+        while self.failure is None and self._rounds < last_round and time.monotonic() < deadline:
+            if ticket.group in self.abandoned or self._stopped.wait(0.01):
+                return
+
+    def _may_be_receiving(self, rank: int, group: str, waited: float) -> bool:
+        status = self.line.ask(rank, {})
+        if isinstance(status, Absent):
+            return status is Absent.SILENT and waited < _SILENT_SECONDS
+        return any(
             series.startswith(group) and self.issued.get(series, 0) >= number
             for series, number in status["waits"]
         )
@@ -137,11 +148,16 @@ class Watchdog:
                 for wait in list(self.waits):
                     if wait.ranks and time.monotonic() - wait.since > _TICK and self.failure is None:
                         self._examine(wait)
+                self._rounds += 1
         except Exception as error:  # A fault on the GPU, say. Unwatched, the job could hang.
             self.fail(errors.ShardwiseError(f"rank {self.rank} can no longer check its calls: {error!r}"))
-        if self.failure is not None:
-            for watched in list(self.watched):
-                watched.abort()
+        if self.failure is None:
+            return
+        if self.examiners:
+            # The script may be stuck behind the GPU, or read a spoilt result before its next call raises.
+            print(f"shardwise: {self.failure}", file=sys.stderr, flush=True)
+        # Aborting one NCCL communicator waits for the kernels of the others, which end only in their turn.
+        at_once(watched.abort for watched in list(self.watched))
 
     def _examine(self, wait: Wait) -> None:
         ticket = wait.ticket

@@ -35,7 +35,11 @@ class MpiEngine(MessageEngine[_Transfers]):
                 f"The mpi backend needs ranks that MPI started, but MPI sees {world.size} of this job's "
                 f"{group.world.size}. Launch with `shardwise run --backend mpi` or mpirun."
             )
-        self._comm = world.Create_group(world.group.Incl(group.ranks))
+        everyone = world.Get_group()
+        members = everyone.Incl(group.ranks)
+        self._comm = world.Create_group(members)
+        members.Free()  # mpi4py leaves that to its caller.
+        everyone.Free()
 
     def post(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> _Transfers:
         transfers = _Transfers([], [], (sends, recvs))

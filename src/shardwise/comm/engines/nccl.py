@@ -2,10 +2,13 @@
 
 Each call runs on a stream of ours, and waiting on it only makes the current stream wait. No call
 blocks the host, so calls are checked out of band, by a `Ledger`.
+
+A call's kernel runs until its peers have launched theirs, and much else on a GPU waits for every running
+kernel: loading one, freeing memory, connecting ranks. So the ranks must launch their calls, of all
+communicators and messages included, in an order that would not deadlock if each call blocked.
 """
 
 import datetime
-import sys
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +27,7 @@ from shardwise.comm.ledger import Ledger
 from shardwise.comm.reduction import accumulator, divide
 from shardwise.comm.staging import Staged, apart_from, as_bytes, check_plain
 from shardwise.comm.tickets import Ticket, Wait, serving
+from shardwise.comm.world import post_and_collect
 from shardwise.errors import UsageError
 
 _Started = tuple[dist.Work, Callable[[], object] | None]
@@ -39,6 +43,7 @@ class NcclEngine:
         self._native = NativeCollectives(backend)
         self._flights: deque[_Flight] = deque()
         self._wait: Wait | None = None
+        self._connected: set[str] = set()
         self._streams = defaultdict[str, Any](lambda: torch.cuda.Stream(device, priority=-1))
 
     @classmethod
@@ -61,7 +66,7 @@ class NcclEngine:
 
     def launch(self, call: Call, output: Tensor, input: Tensor) -> "_Flight":
         self._check(output, input)
-        ticket = self._group.issue(call.text)
+        ticket = self._group.issue(f"{call.text} on the GPU")  # It would never meet a call in host memory.
         self.ledger.record(ticket)
 
         def start() -> _Started:
@@ -110,8 +115,6 @@ class NcclEngine:
             waits.add(self._wait)
 
     def abort(self) -> None:
-        # The script may be stuck behind the GPU, or read a spoilt result before its next call raises.
-        print(f"shardwise: {self._group.watchdog.failure}", file=sys.stderr, flush=True)
         self._backend.abort()
 
     def close(self, finish: bool) -> None:
@@ -130,20 +133,30 @@ class NcclEngine:
     def _fly(self, ticket: Ticket, start: Callable[[], _Started], tensors: tuple[Tensor, ...]) -> "_Flight":
         """Staging, the operation and its finishing touches all go on a stream of ours."""
         while self._flights and self._flights[0].is_completed():
-            self._flights.popleft()
+            self._flights.popleft().tensors = ()  # Its handle may not be waited on until much later.
         stream = None
         if self.device.type == "cuda":
             stream = self._streams[ticket.series]
             stream.wait_stream(torch.cuda.current_stream(self.device))
-        # The first operation connects the ranks, and blocks until all have come.
         others = [rank for rank in ticket.ranks if rank != self._group.world.rank]
         with torch.cuda.stream(stream), self._group.watchdog.waiting(ticket, others):
+            if ticket.series not in self._connected:
+                self._meet(ticket)
             work, then = start()
             work.wait()
             if then:
                 then()
-        self._flights.append(_Flight(ticket, stream.record_event() if stream else None, tensors))
+        self._flights.append(_Flight(ticket, self.device, stream.record_event() if stream else None, tensors))
         return self._flights[-1]
+
+    def _meet(self, ticket: Ticket) -> None:
+        """NCCL connects ranks in their first call, where nothing can free one whose peers never come."""
+        group = self._group
+        ranks = sorted({group.world.rank, *ticket.ranks})
+        post_and_collect(
+            group.store, ticket.series, group.world.rank, ranks, None, lambda _: group.watchdog.check()
+        )
+        self._connected.add(ticket.series)
 
     def _check(self, *tensors: Tensor) -> None:
         for tensor in tensors:
@@ -218,15 +231,13 @@ class NcclEngine:
 
 
 def has_a_gpu_each(group: Group) -> bool:
-    index = _gpu_index(group)
-    mine = str(torch.cuda.get_device_properties(index).uuid) if index < torch.cuda.device_count() else None
-    gpus = group.introduce("gpu", mine)
-    return None not in gpus and len(set(gpus)) == group.size
+    mine = torch.cuda.get_device_properties(_gpu_index(group)).uuid
+    return len(set(group.introduce("gpu", str(mine)))) == group.size
 
 
 def _gpu_index(group: Group) -> int:
-    # A scheduler may show each rank its own GPU alone.
-    return group.world.local_rank if torch.cuda.device_count() > 1 else 0
+    # A scheduler may show each rank only its own GPUs.
+    return group.world.local_rank % torch.cuda.device_count()
 
 
 def _widen(tensor: Tensor, op: str) -> tuple[Tensor, str]:
@@ -245,13 +256,14 @@ class _Flight:
     """The handle of a launched operation."""
 
     ticket: Ticket
+    device: torch.device
     done: torch.cuda.Event | None
     tensors: tuple[Tensor, ...]
     """Kept from the allocator until their own stream waits for ours."""
 
     def wait(self) -> None:
         if self.done:
-            self.done.wait()
+            torch.cuda.current_stream(self.device).wait_event(self.done)
         self.tensors = ()
 
     def is_completed(self) -> bool:

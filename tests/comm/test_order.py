@@ -1,0 +1,40 @@
+"""Training would not deadlock if every call to NCCL blocked, as any of them may come to.
+
+Gloo stands in for NCCL, and makes each call block until its peers have made theirs.
+"""
+
+import datetime
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardwise as sw
+from shardwise._torch.distributed import gloo_backend
+from shardwise.comm import communicator
+from shardwise.comm.engines import open_engines
+from shardwise.comm.engines.nccl import NcclEngine
+from tests.training.models import NET
+from tests.training.parity import Recipe, assert_parity
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def blocking(monkeypatch):
+    """A crew of four ranks, all of whose communicators have the NCCL engine."""
+
+    def with_stand_in(group, backend):
+        host, _ = open_engines(group, backend)
+        store, timeout = dist.PrefixStore("native", group.store), datetime.timedelta(seconds=60)
+        native = gloo_backend(store, group.rank, group.size, group.world.address, timeout)
+        return host, NcclEngine(group, native, torch.device("cpu"))
+
+    monkeypatch.setattr(communicator, "open_engines", with_stand_in)
+    return SimpleNamespace(run=lambda task: sw.spawn(task, 4, "threads"))
+
+
+@pytest.mark.parametrize("strategy", ["dp=2,fsdp=2", "fsdp=2,tp=2"])
+def test_collectives_of_several_communicators(blocking, strategy):
+    assert_parity(blocking, Recipe(NET, epochs=1, clip=0.5), strategy)
