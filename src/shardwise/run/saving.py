@@ -87,8 +87,10 @@ class Saver:
         self._begin(EXPORT)
         self._store.synchronise()
         packer = Packer()
-        listing = export.Listing(**self._model.pack(packer, self._comm.rank)["export"])
-        export.export_held(self._comm, folder, listing, packer.tensors)
+        listings = together(
+            self._comm, EXPORT, lambda: self._model.pack(packer, self._comm.rank).get("export")
+        )
+        export.export_held(self._comm, folder, export.Listing(**listings[0]), packer.tensors)
 
     def close(self) -> None:
         """Waits for a save in the background."""

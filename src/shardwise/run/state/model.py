@@ -1,20 +1,17 @@
 """A model's parameters, buffers and extra state, under the names that it has on one device."""
 
-import copy
-import sys
 import warnings
 from dataclasses import asdict
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shardwise._torch.autograd import persistent_buffers
-from shardwise.checkpoint.export import Listing
 from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.reading import Checkpoint
 from shardwise.checkpoint.values import below, decode
 from shardwise.errors import CheckpointError, ShardwiseWarning
+from shardwise.run.state.listing import list_export
 from shardwise.run.state.packing import Packer, held_like
 from shardwise.store.share import Share, plain_name
 from shardwise.store.store import Store
@@ -32,7 +29,7 @@ class ModelState:
         return {share.plain_name: share for share in self._store.shares}
 
     def pack(self, packer: Packer, rank: int) -> dict[str, Any]:
-        """Buffers and extra state are rank 0's, which all ranks start from."""
+        """Buffers and extra state are rank 0's, which all ranks start from. So is the export's listing."""
         model, shares, buffers = self._store.model, self.shares(), self._buffers()
         packer.tensors |= {_PREFIX + name: held_like(share, share.local) for name, share in shares.items()}
         entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
@@ -47,12 +44,15 @@ class ModelState:
             id(value): below("extra", key) for key, value in extras.items() if isinstance(value, Tensor)
         }
         keys = {key: names[id(value)] for key, value in entries.items() if id(value) in names}
-        listing = Listing(keys, [key for key in entries if key not in keys], _configs(model))
 
         flags = {name: share.parameter.requires_grad for name, share in shares.items()}
         changed = {name: flag for name, flag in flags.items() if flag != self._at_first.get(name)}
         self._forget(changed)
-        return {"extra": encoded, "requires_grad": changed, "export": asdict(listing)}
+        values = {"extra": encoded, "requires_grad": changed}
+        if rank == 0:
+            trained = {_PREFIX + name for name in shares if self._at_first.get(name, True)}
+            values["export"] = asdict(list_export(model, entries, keys, trained))
+        return values
 
     def check(self, checkpoint: Checkpoint) -> None:
         """Raises unless `restore` will succeed."""
@@ -115,20 +115,3 @@ class ModelState:
 def _converts(saved: Form, ours: Form) -> bool:
     both_real = saved.dtype.is_floating_point and ours.dtype.is_floating_point
     return saved.shape == ours.shape and (saved.dtype == ours.dtype or both_real)
-
-
-def _configs(model: nn.Module) -> dict[str, str]:
-    """For a Hugging Face model, what `save_pretrained` writes beside the weights."""
-    inner: Any = dict(model.named_children()).get("_orig_mod", model)
-    library = sys.modules.get("transformers.modeling_utils")
-    if library is None or not isinstance(inner, library.PreTrainedModel):
-        return {}
-    config = copy.deepcopy(inner.config)
-    config.architectures = [type(inner).__name__]
-    config.dtype = next((p.dtype for p in inner.parameters() if p.is_floating_point()), torch.float32)
-    configs = {"config.json": config, "generation_config.json": getattr(inner, "generation_config", None)}
-    try:
-        return {name: each.to_json_string() for name, each in configs.items() if each is not None}
-    except (TypeError, ValueError) as error:  # No reason to lose the weights.
-        warnings.warn(f"Exports will lack config.json: {error}", ShardwiseWarning, stacklevel=1)
-        return {}
