@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 

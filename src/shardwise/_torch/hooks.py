@@ -1,6 +1,8 @@
 """The hooks that a script has put on tensors and modules."""
 
-from collections.abc import Callable
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,3 +24,17 @@ def gradient_hooks(tensor: Tensor) -> Hooks:
 
 def accumulation_hooks(tensor: Tensor) -> Hooks:
     return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+@contextlib.contextmanager
+def without_hooks(modules: Iterable[nn.Module], kind: type) -> Iterator[None]:
+    """Hides the forward hooks that are instances of `kind`."""
+    tables = [(vars(module), name) for module in modules for name in _ON_MODULES[:2]]
+    hidden = [(own, name, own[name]) for own, name in tables if own[name]]
+    for own, name, hooks in hidden:
+        own[name] = OrderedDict((key, hook) for key, hook in hooks.items() if not isinstance(hook, kind))
+    try:
+        yield
+    finally:
+        for own, name, hooks in hidden:
+            own[name] = hooks

@@ -40,7 +40,7 @@ def tied_embeddings(share: Share) -> list[nn.Embedding]:
     tables = [home for home in homes if isinstance(home, nn.Embedding)]
     plain = not any(table.sparse or table.scale_grad_by_freq for table in tables)
     # On a GPU, adding rows is not deterministic.
-    return tables if plain and len(tables) < len(homes) and share.local.is_cpu else []
+    return tables if plain and len(tables) < len(homes) and share.leaf.is_cpu else []
 
 
 def fork(parameter: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
+from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise.drivers.guard import Guard
 from shardwise.store.store import Store
 
@@ -71,7 +74,10 @@ class Hook:
     def __init__(self, method: Callable[..., Any] | None = None, *first: Any) -> None:
         self._method, self._first = method, first
 
+    @never_entered
     def __call__(self, *arguments: Any) -> Any:
+        if self._method and torch.compiler.is_dynamo_compiling():
+            return outside_the_graph(self, *arguments)
         return self._method(*self._first, *arguments) if self._method and not tracing.active else None
 
     def __reduce__(self) -> tuple[type["Hook"], tuple[()]]:

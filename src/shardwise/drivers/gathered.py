@@ -16,8 +16,8 @@ _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @contextlib.contextmanager
-def made_whole(driver: Driver, label: str) -> Iterator[None]:
-    """Puts private, ordinary parameters in the model, for reading."""
+def made_whole(driver: Driver, label: str, device: torch.device | None = None) -> Iterator[None]:
+    """Puts private, ordinary parameters in the model, for reading. By default they lie where they rest."""
     if driver.suspended:
         yield
         return
@@ -25,7 +25,7 @@ def made_whole(driver: Driver, label: str) -> Iterator[None]:
         raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")
     driver.check_model()
     driver.meet(label)
-    standins = {share: _stand_in(share, whole) for share, whole in driver.store.private_copies().items()}
+    standins = {s: _stand_in(s, whole.to(device)) for s, whole in driver.store.private_copies().items()}
     driver.part()
     for share, standin in standins.items():
         share.install(standin)
@@ -47,7 +47,7 @@ def gathered(driver: Driver) -> Iterator[None]:
         yield
         return
     store = driver.store
-    with made_whole(driver, "gathered()"):
+    with made_whole(driver, "gathered()", store.device):
         wholes = [getattr(*share.homes[0]) for share in store.shares]
         before = [_fingerprint(whole) for whole in wholes]
         yield

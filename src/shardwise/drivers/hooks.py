@@ -5,10 +5,11 @@ open one pass for the outermost module call, and another for `loss.backward()`.
 """
 
 import contextlib
+import functools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,9 +18,14 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from shardwise._torch import autograd
+from shardwise._torch.compiling import compiled_entry, outside_the_graph
+from shardwise._torch.hooks import without_hooks
 from shardwise.comm.communicator import Communicator
 from shardwise.drivers.driver import Driver, Hook, tracing
+from shardwise.drivers.norms import takes_statistics
+from shardwise.drivers.overriding import Forward, Override
 from shardwise.drivers.passes import Passes
+from shardwise.drivers.recomputing import recomputed
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.store.share import Share
 from shardwise.store.store import Store
@@ -35,6 +41,7 @@ class HookDriver(Driver):
         self._plain_backward: contextlib.ExitStack | None = None
         self._outermost: list[tuple[nn.Module, BaseException | None]] = []
         self._module_hooks: list[RemovableHandle] = []
+        self._overrides: list[Override] = []
 
         unit_of = {module: unit for unit in store.units for module in unit.modules}
         for module in store.model.modules():
@@ -46,6 +53,16 @@ class HookDriver(Driver):
                     module.register_load_state_dict_pre_hook(Hook(_shard_loaded)),
                 ]
         self._gradient_hooks = [handle for share in store.shares for handle in _watch(self, share)]
+        self._find_compiled()
+
+    def recompute(self, blocks: Iterable[nn.Module]) -> None:
+        self._overrides += [
+            Override(block, recomputed, compiled_entry(block) or "forward") for block in blocks
+        ]
+
+    def use_global_statistics(self, norms: dict[nn.Module, str]) -> None:
+        self.passes.norms.names = norms
+        self._overrides += [Override(norm, self._call_norm) for norm in norms]
 
     @contextlib.contextmanager
     def running(self, label: str, *, collect: bool) -> Iterator[None]:
@@ -77,19 +94,23 @@ class HookDriver(Driver):
     def check_model(self) -> None:
         self._recover()
         self.guard.check()
+        self._find_compiled()
 
     def close(self) -> None:
         super().close()
         # A whole model is an ordinary one again. A sharded one keeps the hooks that say why it cannot run.
         for handle in self._gradient_hooks + ([] if self.store.plan.shards_optimizer else self._module_hooks):
             handle.remove()
+        for override in reversed(self._overrides):
+            override.remove()
+        self.store.rejoin()
 
     def gradient_arriving(self, share: Share, gradient: Tensor | None) -> None:
         if (
             gradient is not None
             and not tracing.active
             and not isinstance(gradient, DTensor)
-            and autograd.accumulates(share.parameter)
+            and autograd.accumulates(share.leaf)
         ):
             self._on_backward(collect=True)
 
@@ -103,6 +124,43 @@ class HookDriver(Driver):
             )
         parameter.grad = None
         self.passes.deposit(share, gradient)
+
+    def _find_compiled(self) -> None:
+        """A script may compile its blocks at any time."""
+        for module in self.store.model.modules():
+            if (entry := compiled_entry(module)) and not isinstance(vars(module)[entry], Override):
+                self._overrides.append(Override(module, self._call_compiled, entry))
+
+    def _call_compiled(self, module: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Does our hooks' work beforehand, so that the compiler sees an ordinary block, in one graph."""
+        if torch.compiler.is_dynamo_compiling():  # It is inside a larger one.
+            return call(*args, **kwargs)
+        inner = list(module.modules())
+
+        def bare() -> Any:
+            with self.passes.lender.all_of(inner), without_hooks(inner, Hook):
+                return call(*args, **kwargs)
+
+        return self._in_a_pass(module, bare)
+
+    def _call_norm(self, norm: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if self.suspended or not takes_statistics(norm):
+            return forward(*args, **kwargs)
+        call = functools.partial(self.passes.norms.forward, norm, forward, *args, **kwargs)
+        return outside_the_graph(self._in_a_pass, norm, call)
+
+    def _in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any:
+        """Calls as though between the module's hooks."""
+        if tracing.active:
+            return call()
+        self._before(None, module, ())
+        try:
+            output = call()
+        except BaseException:
+            self._after(None, module, (), None)
+            raise
+        changed = self._after(None, module, (), output)
+        return output if changed is None else changed
 
     def _before(self, unit: Unit | None, module: nn.Module, _: object) -> None:
         if self.suspended:
@@ -141,12 +199,16 @@ class HookDriver(Driver):
                 leaf.register_hook(lambda _: self._on_backward())
         return output
 
+    @property
+    def _can_run_alone(self) -> bool:
+        return not (self.store.plan.shards_optimizer or self.passes.norms.need_others)
+
     def _begin_forward(self, module: nn.Module) -> None:
         if not self.passes.active:
-            self.guard.check()
+            self.check_model()
         with contextlib.ExitStack() as stack:
             if not self.passes.join_host():
-                alone = not self.store.plan.shards_optimizer
+                alone = self._can_run_alone
                 stack.enter_context(self.passes.running("the model's forward", collect=False, alone=alone))
             stack.enter_context(self.passes.forward())
             self._plain_forward = stack.pop_all()
@@ -158,7 +220,7 @@ class HookDriver(Driver):
         if self.guard.closed and not self.store.plan.shards_optimizer:
             return
         if not passes.active:
-            alone = passes.deferring and not self.store.plan.shards_optimizer
+            alone = passes.deferring and self._can_run_alone
             stack = contextlib.ExitStack()
             stack.enter_context(passes.running("loss.backward()", collect=True, refresh=False, alone=alone))
             self._plain_backward = stack
@@ -219,6 +281,7 @@ def _watch(driver: HookDriver, share: Share) -> list[RemovableHandle]:
         parameter.register_hook(hook(driver.gradient_arriving)),
         parameter.register_post_accumulate_grad_hook(hook(driver.gradient_arrived)),
     ]
+    autograd.carry_hooks(parameter, share.leaf)
     parameter.requires_grad_(trainable)
     return handles
 

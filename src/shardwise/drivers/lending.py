@@ -7,14 +7,15 @@ that in. So a weight may be read outside its module, and a tensor may leave a bl
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._torch import autograd
+from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise.drivers.attaching import Lent, attach, fork, tied_embeddings
 from shardwise.drivers.turns import Turns
 from shardwise.errors import UsageError
@@ -27,12 +28,13 @@ class Lender:
     def __init__(self, store: Store, turns: Turns, on_backward: Callable[[], None]) -> None:
         self.in_use: Counter[Unit] = Counter()
         self._store, self._turns, self._on_backward = store, turns, on_backward
+        self._is_open = False
         self._by_address: dict[int, Share] = {}
         self._attached: weakref.WeakValueDictionary[tuple[Share, bool], Tensor] = (
             weakref.WeakValueDictionary()
         )
         self._forks: dict[Share, tuple[Tensor, Tensor]] = {}
-        sharded = [share for share in store.shares if share.resting]
+        sharded = [share for share in store.shares if share.resting or store.offloads]
         self._by_parameter = {id(share.parameter): share for share in sharded}
         self._homes = {home: autograd.own_parameters(home) for share in sharded for home, _ in share.homes}
         self._embeddings = {share: tables for share in sharded if (tables := tied_embeddings(share))}
@@ -46,11 +48,13 @@ class Lender:
                 torch.autograd.graph.increment_version(share.whole)
         for home, table in self._homes.items():
             autograd.set_own_parameters(home, _Desk(home, table, self._lend))
+        self._is_open = True
         self._take_rows(True)
 
     def close(self) -> None:
         for home, table in self._homes.items():
             autograd.set_own_parameters(home, table)
+        self._is_open = False
         self._take_rows(False)
         self.in_use.clear()
         self._forks.clear()
@@ -58,6 +62,29 @@ class Lender:
         with ExitStack() as releases:  # One may raise, and the rest must still go.
             for unit in self._store.acquired:
                 releases.callback(self.release, unit)
+
+    @contextmanager
+    def all_of(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """Lends these modules all their parameters at once, as plain tensors in plain tables."""
+        desks = {m: desk for m in modules if isinstance(desk := autograd.own_parameters(m), _Desk)}
+        held = (self._by_parameter.get(id(p)) for home in desks for p in self._homes[home].values())
+        units = Counter({self._store.unit_of[share] for share in held if share})
+        self.in_use += units
+        plain: dict[int, Tensor] = {}  # Tied parameters stay one tensor.
+        try:
+            for home, desk in desks.items():
+                table = dict(desk.items())
+                for name, lent in table.items():
+                    if isinstance(lent, Lent):
+                        table[name] = plain.setdefault(id(self._homes[home][name]), lent.as_subclass(Tensor))
+                autograd.set_own_parameters(home, table)
+            self._take_rows(False)
+            yield
+        finally:
+            self._take_rows(self._is_open)
+            self.in_use -= units
+            for home, desk in desks.items():
+                autograd.set_own_parameters(home, desk)
 
     def release(self, unit: Unit) -> None:
         if wholes := self._store.lent(unit):
@@ -97,16 +124,21 @@ class Lender:
             for table in tables:
                 table.sparse = sparse
 
-    def _lend(self, parameter: Tensor | None, home: nn.Module | None) -> Tensor | None:
+    @never_entered
+    def _lend(self, parameter: Tensor | None, home: nn.Module | None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return outside_the_graph(self._lend, parameter, home)
         if (share := self._by_parameter.get(id(parameter))) is None:
             return parameter
         as_rows = home in self._embeddings.get(share, ())
         # As long as anyone holds a tied parameter, its other names must give the very same tensor.
         if (tensor := self._attached.get((share, as_rows))) is None:
             with torch.inference_mode(False):  # Which also turns gradients on.
+                if share.stand_in is not None:
+                    share.stand_in.requires_grad_(share.parameter.requires_grad)
                 if share in self._embeddings and share not in self._forks:
-                    self._forks[share] = fork(share.parameter)
-                source = self._forks[share][as_rows] if share in self._forks else share.parameter
+                    self._forks[share] = fork(share.leaf)
+                source = self._forks[share][as_rows] if share in self._forks else share.leaf
                 tensor = attach(source, self._whole(share))
             self._attached[share, as_rows] = tensor
         if tensor.dtype != share.dtype and not torch.is_autocast_enabled(tensor.device.type):

@@ -12,6 +12,7 @@ from torch import Tensor
 from shardwise._torch import autograd
 from shardwise.comm.communicator import Communicator
 from shardwise.drivers.lending import Lender
+from shardwise.drivers.norms import GlobalNorms
 from shardwise.drivers.turns import Turns
 from shardwise.errors import UsageError
 from shardwise.store.share import Share
@@ -42,6 +43,7 @@ class Passes:
         self.store = store
         self.turns = Turns(store, control, self._admit)
         self.lender = Lender(store, self.turns, on_backward)
+        self.norms = GlobalNorms(self.turns)
         self.compute_dtype = compute_dtype
         self.active = False
         self.collecting = False
@@ -127,7 +129,7 @@ class Passes:
         if unit not in self._awaited:
             # Backward has moved on. A unit that still waits for a parameter it never used would stay whole.
             for other, awaited in list(self._awaited.items()):
-                awaited -= {each for each in awaited if not autograd.is_in_this_backward(each.parameter)}
+                awaited -= {each for each in awaited if not autograd.is_in_this_backward(each.leaf)}
                 self._reduce_if_complete(other)
             self._awaited[unit] = {each for each in unit.shares if each.parameter.requires_grad}
         self._awaited[unit].discard(share)
@@ -163,6 +165,7 @@ class Passes:
     def _wind_down(self, collected: bool) -> None:
         self.active = self.collecting = False
         self._awaited.clear()
+        self.norms.take_sums()
         self.store.finish_refresh()
         if collected:
             self.deferred = self.deferring

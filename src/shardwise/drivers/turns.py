@@ -8,12 +8,16 @@ Usually all ask for the same thing, and a turn is one small exchange between hos
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from shardwise.comm.communicator import Communicator
+from shardwise.errors import UsageError
 from shardwise.store.store import Fetch, Store
 from shardwise.store.units import Unit
 
 # A request is [kind, model, subject], and the least is served first.
-_JOIN, _GATHER, _REDUCE, _MEET = range(4)
+_JOIN, _GATHER, _REDUCE, _SUM, _MEET = range(5)
 
 
 class Turns:
@@ -22,6 +26,7 @@ class Turns:
         self._store, self._everyone, self._admit = store, control, admit
         self._control = control
         self._label = ""
+        self._terms: Tensor | None = None
         # What follows depends only on what was served, so it is the same on every rank.
         self._host = self
         """Whose turns this model takes: its own, unless another's `loss_fn` has called it."""
@@ -63,6 +68,12 @@ class Turns:
             # Backward runs through the units from the last. Serving that first lets the slowest catch up.
             self._ask(_REDUCE, -unit.index, f"{sum(1 << place for place in held):x}")
 
+    def sum(self, terms: Tensor, name: str, count: int) -> tuple[Tensor, list[int]]:
+        """The sum of `terms`, which are doubles, and each `count`, over the ranks that come to `name`."""
+        self._terms = terms
+        result: tuple[Tensor, list[int]] = self._ask(_SUM, 0, [name, terms.shape, count])
+        return result
+
     def meet(self, note: Any = None) -> list[Any]:
         """Every rank's `note`, once all have come this far."""
         notes: list[Any] = self._ask(_MEET, 0, note)
@@ -88,7 +99,23 @@ class Turns:
             return fetch if asked else fetch()
         elif kind == _REDUCE:
             self._serve_reduction(self._store.units[-subject], notes, asked)
+        elif kind == _SUM:
+            return self._serve_sum(notes, asked)
         return notes
+
+    def _serve_sum(self, notes: list[Any], asked: bool) -> tuple[Tensor, list[int]]:
+        """A sum is served only when no rank can do anything else, so nobody is still on the way to it."""
+        names, shapes, counts = zip(*notes, strict=True)
+        if others := set(names) - {names[0]}:
+            raise UsageError(
+                f"One rank came to {names[0]}, and another to {min(others)}. BatchNorm with global "
+                "statistics needs the ranks to take one path through the model. Use batch_norm='local'."
+            )
+        total = torch.zeros(shapes[0], dtype=torch.float64, device=self._store.device)
+        if asked and self._terms is not None:
+            total, self._terms = total.copy_(self._terms), None
+        self._host._control.all_reduce(total)
+        return total, list(counts)
 
     def _serve_gather(self, index: int) -> Fetch:
         if self._ahead and self._ahead[0] == index:

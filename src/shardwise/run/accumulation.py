@@ -1,5 +1,6 @@
 """One `Run.backward`: the gradient of a weighted mean whose total weight is known only at the end."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -33,10 +34,20 @@ def accumulate(passes: Passes, parts: Sequence[Part | None], loss_scale: float) 
         # Whole gradients that stay whole anyway are reduced once, after the last part.
         for each in (passes, *passes.guests):
             each.eager = not each.deferring and (last or each.store.reduces_each_part)
-        if loss is not None and report is not None and (report.weight or loss.requires_grad):
-            passes.factor = 1 / loss_scale if report.weight else 0.0
-            wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-            (wide * (report.weight / (total or 1) * loss_scale)).backward()
+        if loss is not None and report is not None:
+            _backward(passes, loss, report, report.weight / (total or 1), loss_scale)
         if passes.eager:
             passes.reduce_the_rest()
     return tally
+
+
+def _backward(passes: Passes, loss: Tensor, report: Report, share: float, loss_scale: float) -> None:
+    # Rows that count for nothing themselves still move the other ranks' losses, through BatchNorm.
+    sums = [each for model in (passes, *passes.guests) for each in model.norms.take_sums()]
+    passes.factor = 1 / loss_scale if share or sums else 0.0
+    if sums and not share and not (loss.requires_grad and math.isfinite(report.value)):
+        torch.autograd.backward(sums, [torch.zeros_like(each) for each in sums])
+    elif share or loss.requires_grad:
+        (loss.to(torch.promote_types(loss.dtype, torch.float32)) * (share * loss_scale)).backward()
+    for model in (passes, *passes.guests):
+        model.norms.take_sums()  # Those of blocks that were recomputed.

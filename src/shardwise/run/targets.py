@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from shardwise._torch.compiling import never_entered, outside_the_graph
+
 _LOSSES: dict[Callable[..., Any], inspect.Signature] = {
     function: inspect.signature(function)
     for name in ("cross_entropy", "nll_loss", "linear_cross_entropy")
@@ -44,11 +46,16 @@ class TargetCounter(TorchFunctionMode):
         """The one mean over targets of which `loss` is a multiple, if it is."""
         return self._means.get(id(loss))
 
+    @never_entered
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.counts and func not in _LOSSES:
+            return func(*args, **kwargs or {})
+        if torch.compiler.is_dynamo_compiling():
+            return outside_the_graph(self.__torch_function__, func, types, args, kwargs)
         if func in _LOSSES:
             return self._count(func, _LOSSES[func].bind(*args, **kwargs or {}))
         result = func(*args, **kwargs or {})
-        if self.counts and isinstance(result, Tensor):
+        if isinstance(result, Tensor):
             name = getattr(func, "__name__", "").strip("_")
             self.summed |= self._unreduced and name == "sum" and result.is_floating_point()
             self._follow(name, [*args, *(kwargs or {}).values()], result)

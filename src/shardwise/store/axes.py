@@ -41,7 +41,7 @@ class Axes:
 
 def _device_mesh(comm: Communicator, mesh: Mesh, device: torch.device, timeout: float) -> DeviceMesh:
     if not dist.is_initialized():
-        _start_torch_distributed(comm, timeout)
+        _start_torch_distributed(comm, device, timeout)
     known = _meshes.setdefault(dist.group.WORLD, {})
     if (device.type, mesh) not in known:
         names, shape = zip(
@@ -52,13 +52,12 @@ def _device_mesh(comm: Communicator, mesh: Mesh, device: torch.device, timeout: 
     return known[device.type, mesh]
 
 
-def _start_torch_distributed(comm: Communicator, timeout: float) -> None:
+def _start_torch_distributed(comm: Communicator, device: torch.device, timeout: float) -> None:
     """DTensors need torch's default group. It outlives the run, as they do."""
-    if comm.backend == "nccl":
-        name = "nccl"
-    else:
-        torch_backends.register([comm.backend])
-        name = torch_backends.TORCH_NAMES[comm.backend]
+    name = "gloo" if comm.backend == "nccl" and device.type == "cpu" else comm.backend  # It is offloaded.
+    if name != "nccl":
+        torch_backends.register([name])
+        name = torch_backends.TORCH_NAMES[name]
     world = current_world(timeout)
     store = dist.PrefixStore(world.name_group(()), world.store)
     dist.init_process_group(

@@ -18,6 +18,7 @@ from shardwise.errors import UsageError
 from shardwise.store import buckets
 from shardwise.store.axes import Axes
 from shardwise.store.buckets import Split
+from shardwise.store.offloading import Departures
 from shardwise.store.placed import Placed, local_part
 from shardwise.store.share import Share
 
@@ -30,6 +31,7 @@ class Gradients:
         """This rank's parts of the sum."""
         self._set_aside: tuple[dict[Share, Tensor], dict[Share, Tensor]] = ({}, {})
         self._in_flight: deque[Iterator[None]] = deque()
+        self._departures = Departures()
         self._shares = shares
         self.axes = axes
         """A sync policy takes the replicas out while they train apart."""
@@ -41,7 +43,7 @@ class Gradients:
             if (gradient := share.parameter.grad) is None:
                 continue
             if _is_partial(share, gradient):
-                self.unreduced[share] = local_part(gradient).detach()
+                self.unreduced[share] = local_part(gradient).detach().to(share.leaf.device)
             else:
                 self._reduced[share] = _own_part(share, gradient).detach()
             share.parameter.grad = None
@@ -51,7 +53,7 @@ class Gradients:
         for share in self._shares:
             unreduced, reduced = self.unreduced.pop(share, None), self._reduced.pop(share, None)
             if deferred and share.partial and (unreduced is not None or reduced is not None):
-                unreduced = share.zeros() if unreduced is None else unreduced
+                unreduced = (share.zeros() if unreduced is None else unreduced).to(share.parameter.device)
                 if reduced is not None and self._counts_once(share):
                     share.mine(unreduced).add_(reduced)
                 share.parameter.grad = share.partial(unreduced)
@@ -60,7 +62,7 @@ class Gradients:
 
     def deposit(self, share: Share, gradient: Tensor, factor: float) -> None:
         """Adds `factor` times `gradient`, which becomes ours, to this rank's term."""
-        gradient = gradient.detach().to_dense()
+        gradient = gradient.detach().to_dense().to(share.leaf.device)
         if factor == 0:
             gradient.zero_()  # It may be NaN, as the gradient of a mean of nothing.
         elif factor != 1:
@@ -96,6 +98,7 @@ class Gradients:
     def drain(self) -> None:
         while self._in_flight:
             self._advance()
+        self._land()
 
     def set_aside(self) -> None:
         """Keeps the gradients so far apart from those to come, whose scale is not yet known."""
@@ -168,6 +171,15 @@ class Gradients:
             for finish in finishes:
                 finish()
         for share, total in sums.items():
+            if share.stand_in is None:
+                _accumulate(self._reduced, share, total)
+                continue
+            if share in self._departures:
+                self._land()
+            self._departures.send(share, total)
+
+    def _land(self) -> None:
+        for share, total in self._departures.arrived():
             _accumulate(self._reduced, share, total)
 
     def _split(self, share: Share, term: Tensor) -> Split:

@@ -40,6 +40,9 @@ class Share:
     """Under a graph strategy. `counts`, `rows` and `whole` are then about the piece that it computes with."""
     axes: Axes | None = None
     """Its own replicas and shards, under a graph strategy."""
+    stand_in: Tensor | None = None
+    """If it is offloaded, takes its gradients on the GPU. Autograd would hand them to a parameter in host
+    memory on another thread, which would then race with the GPU's for the ranks' turns."""
 
     def __post_init__(self) -> None:
         self.shape, self.dtype = self.parameter.shape, self.parameter.dtype
@@ -69,6 +72,11 @@ class Share:
     def local(self) -> Tensor:
         """This rank's part of the parameter, out of autograd's sight."""
         return local_part(self.parameter).data
+
+    @property
+    def leaf(self) -> Tensor:
+        """Where autograd leaves its gradient."""
+        return self.parameter if self.stand_in is None else self.stand_in
 
     @property
     def boxes(self) -> list[Box]:
@@ -114,9 +122,9 @@ class Share:
         )
 
     def zeros(self) -> Tensor:
-        if self.resting is None:
-            return torch.zeros_like(self.local)  # With the parameter's strides, which fused optimizers need.
-        return self.local.new_zeros(self.piece)
+        if self.resting is None:  # With the parameter's strides, which fused optimizers need.
+            return torch.zeros_like(self.local, device=self.leaf.device)
+        return self.local.new_zeros(self.piece, device=self.leaf.device)
 
 
 def plain_name(name: str) -> str:

@@ -10,7 +10,7 @@ from shardwise._torch.autograd import persistent_buffers, version
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import UsageError
 from shardwise.plan import Plan
-from shardwise.store import buckets, grouping, intake, policy_state
+from shardwise.store import buckets, grouping, intake, offloading, policy_state
 from shardwise.store.axes import Axes
 from shardwise.store.buckets import Finish, Split
 from shardwise.store.gradients import Gradients
@@ -47,15 +47,21 @@ class Store:
         device: torch.device,
         compute_dtype: torch.dtype | None,
         sync: Policy | None = None,
+        offload: bool = False,
     ) -> None:
         self.model, self.plan, self.axes, self.device = model, plan, axes, device
         self.shares = find_shares(model)
         self.units = find_units(model, self.shares)
         self.gradients = Gradients(self.shares, axes)
         self._optimizers = optimizers
-        self._compute_dtype = compute_dtype if plan.shards_parameters else None
+        self.home = torch.device("cpu") if offload else device
+        """Where the state rests. The model computes on `device`."""
+        self.offloads = self.home != device
+        self._compute_dtype = compute_dtype if plan.shards_parameters or self.offloads else None
 
         in_common = self._settle(optimizers, origin)
+        if self.offloads:
+            offloading.prepare(model, self.shares, device)
         buckets.broadcast(axes.everyone, [buffer.data for buffer in model.buffers()], root=0)()
 
         self.syncing = Syncing(sync, model, self.units, optimizers, axes, self.gradients) if sync else None
@@ -65,7 +71,7 @@ class Store:
 
         self.gathers = plan.shards_parameters and not in_common
         """Whether acquiring a unit needs the other ranks."""
-        self.copies = self.gathers or self._compute_dtype is not None
+        self.copies = self.gathers or self.offloads or self._compute_dtype is not None
         """Whether acquiring a unit takes memory."""
         self.goes_stale = plan.shards_optimizer and not plan.shards_parameters and not in_common
         """Whether the retained copies need the other ranks' rows after a step."""
@@ -86,11 +92,11 @@ class Store:
         """Whether gradients are reduced after every micro-batch, so as not to stay whole. A residual
         could not be corrected once the micro-batches' weights are known."""
         compresses = self.syncing and self.gradients.crossing and self.syncing.reducer.codec
-        return self.plan.shards_gradients and not compresses
+        return (self.plan.shards_gradients or self.offloads) and not compresses
 
     def fetch(self, unit: Unit) -> Fetch:
         """Starts to make a unit's parameters whole, in the types to compute with."""
-        return self._assemble(unit, self._lent_dtype, private=False)
+        return self._assemble(unit, self.device, self._lent_dtype, private=False)
 
     def acquire(self, unit: Unit, fetch: Fetch) -> None:
         wholes = fetch()
@@ -129,10 +135,10 @@ class Store:
             self._refreshing.popitem()[1]()
 
     def private_copies(self) -> Wholes:
-        """Every DTensor parameter as a whole tensor that this rank may keep and change."""
+        """Every sharded or offloaded parameter as a whole tensor that this rank may keep and change."""
         wholes: Wholes = {}
         for unit in self.units:
-            wholes |= self._assemble(unit, lambda share: share.dtype, private=True)()
+            wholes |= self._assemble(unit, self.home, lambda share: share.dtype, private=True)()
         return wholes
 
     def adopt(self, optimizer: torch.optim.Optimizer) -> None:
@@ -169,25 +175,35 @@ class Store:
         if self.team.world_size > 1:
             buckets.broadcast(self.team, [b.data for b in persistent_buffers(self.model).values()], root)()
 
+    def rejoin(self) -> None:
+        """Leaves an offloaded model in one place, as the run ends."""
+        if self.offloads:
+            offloading.move_buffers(self.model, self.home)
+
     def _settle(self, optimizers: Sequence[torch.optim.Optimizer], origin: Origin) -> bool:
         """Brings the state to rest. Returns whether the ranks keep one copy of it between them."""
         common, shards = None, self.axes.shards
-        if shards and self.device.type == "cpu":
+        if shards and self.home.type == "cpu":
             common = shards.share(intake.bytes_to_share(self.shares))
         intake.settle(self.units, origin, self.axes, self.plan, optimizers, common)
         return common is not None
 
-    def _assemble(self, unit: Unit, dtype_of: Callable[[Share], torch.dtype], private: bool) -> Fetch:
+    def _assemble(
+        self, unit: Unit, device: torch.device, dtype_of: Callable[[Share], torch.dtype], private: bool
+    ) -> Fetch:
+        if refreshed := self._refreshing.pop(unit, None):
+            refreshed()
         wholes: Wholes = {}
         splits = []
         for share in unit.shares:
-            if share.whole is not None and not (private and self.goes_stale and share.counts):
-                wholes[share] = share.whole.to(dtype_of(share), copy=private)
+            whole = share.local if self.offloads and share.resting is None else share.whole
+            if whole is not None and not (private and self.goes_stale and share.counts):
+                wholes[share] = offloading.brought(whole, device, dtype_of(share), copy=private)
             elif share.counts:
-                mine = share.local.to(dtype_of(share))
+                mine = offloading.brought(share.local, device, dtype_of(share))
                 wholes[share] = mine.new_empty(share.shape)
                 splits.append(Split(wholes[share], mine, share.counts))
-        finish = self._refreshing.pop(unit, None)
+        finish = None
         if splits:
             assert self.axes.shards is not None
             finish = buckets.all_gather(self.axes.shards, splits)

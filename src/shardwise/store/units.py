@@ -7,7 +7,7 @@ from torch import nn
 
 from shardwise.store.share import Share
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 # A unit should be worth a collective, and a small part of the model.
 _ENOUGH_BYTES = 4 << 20
@@ -43,14 +43,14 @@ def find_units(model: nn.Module, shares: Sequence[Share]) -> list[Unit]:
         """Modules, each with whether its children's parameters go with it."""
         # An item of a list is a block, unless it is a whole stage with a list of blocks of its own.
         # So is any other module that holds no list and is not much of the model.
-        has_list = any(isinstance(inner, _CONTAINERS) for inner in module.modules())
+        has_list = any(isinstance(inner, CONTAINERS) for inner in module.modules())
         small = size(module) <= total * _LARGE_PART
         if (listed and (small or not has_list)) or (small and not has_list):
             yield module, True
             return
         yield module, False
         for child in module.children():
-            yield from blocks(child, isinstance(module, _CONTAINERS))
+            yield from blocks(child, isinstance(module, CONTAINERS))
 
     units: list[Unit] = []
     unclaimed = dict(by_id)

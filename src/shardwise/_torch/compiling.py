@@ -1,0 +1,34 @@
+"""How `torch.compile` attaches to a module, and how to keep it out of a function."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch._C._dynamo import eval_frame
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def compiled_entry(module: nn.Module) -> str | None:
+    """The attribute that leads into compiled code, after `module.compile()` or `torch.compile`."""
+    own = vars(module)
+    if own.get("_compiled_call_impl") is not None:
+        return "_compiled_call_impl"
+    if "forward" not in own or "torch._dynamo" not in sys.modules:
+        return None
+    is_wrapper = isinstance(module, torch._dynamo.OptimizedModule)
+    return "forward" if is_wrapper or hasattr(own["forward"], "_torchdynamo_orig_callable") else None
+
+
+def never_entered(function: F) -> F:
+    """The compiler starts no graph in `function` or below it. It still traces a call from within a graph."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+@torch._disable_dynamo  # The public decorator imports the compiler, which takes seconds.
+def outside_the_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)

@@ -1,0 +1,47 @@
+"""Runs a module's `forward` through a function of ours, without changing its class."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+Forward = Callable[..., Any]
+
+
+class Override:
+    """Calls `around(module, forward, *args, **kwargs)`. A copy of the model gets the plain `forward`."""
+
+    def __init__(self, module: nn.Module, around: Forward, attribute: str = "forward") -> None:
+        self._module, self._around, self._attribute = module, around, attribute
+        self._inner, self._was_own = getattr(module, attribute), attribute in vars(module)
+        functools.update_wrapper(self, self._inner, updated=())  # Libraries read the signature.
+        vars(module)[attribute] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._module, self._inner, *args, **kwargs)
+
+    def remove(self) -> None:
+        own = vars(self._module)
+        if own.get(self._attribute) is not self:  # The script has wrapped it in turn.
+            self._around = _directly
+        elif self._was_own:
+            own[self._attribute] = self._inner
+        else:
+            del own[self._attribute]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_as_it_is, (self._inner,)) if self._was_own else (_class_forward, (self._module,))
+
+
+def _directly(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _as_it_is(forward: Forward) -> Forward:
+    return forward
+
+
+def _class_forward(module: nn.Module) -> Forward:
+    return types.MethodType(type(module).forward, module)

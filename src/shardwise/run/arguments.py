@@ -1,0 +1,140 @@
+"""The arguments of `distribute`, checked before anything is changed."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise import presets
+from shardwise.cost import parse_bytes
+from shardwise.errors import UsageError
+from shardwise.plan import PIPELINE, Plan
+from shardwise.presets import Outline
+from shardwise.run.stepping import is_distributed
+from shardwise.store import intake
+from shardwise.sync import Policy, policies
+
+Strategy = str | os.PathLike[str] | Plan
+
+_COMPUTE_DTYPES = {None: None, "fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Options:
+    """Those that must be the same on every rank."""
+
+    micro_batches: int | None
+    schedule: str | None
+    cuts: Sequence[str] | None
+    memory: str | int | None
+    recompute: bool | None
+    offload: bool
+    precision: str | None
+    batch_norm: str | None
+    sync: Policy | None
+
+    def __post_init__(self) -> None:
+        if self.micro_batches is not None and (
+            not isinstance(self.micro_batches, int) or self.micro_batches < 1
+        ):
+            raise UsageError(f"micro_batches must be a positive integer, not {self.micro_batches!r}.")
+        for name in ("recompute", "offload"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if self.precision not in tuple(_COMPUTE_DTYPES):
+            raise UsageError(f"Unknown precision {self.precision!r}. Use 'fp32', 'bf16' or 'fp16'.")
+        if self.batch_norm not in (None, "global", "local"):
+            raise UsageError(f"Unknown batch_norm {self.batch_norm!r}. Use 'global' or 'local'.")
+        if self.schedule is not None:
+            from shardwise.flow.schedules import Schedule
+
+            self.schedule = Schedule.named(self.schedule)
+        if self.cuts is not None:
+            self.cuts = (self.cuts,) if isinstance(self.cuts, str) else tuple(self.cuts)
+        if self.memory is not None:
+            self.memory = parse_bytes(self.memory)
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        return _COMPUTE_DTYPES[self.precision]
+
+
+def check_arguments(
+    model: object, optimizers: Sequence[object], strategy: object, seed: object, options: Options
+) -> None:
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise UsageError(
+            f"sw.distribute needs an nn.Module with parameters, and got a {type(model).__name__} without."
+        )
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            hint = " Pass the strategy as strategy=." if isinstance(optimizer, str) else ""
+            raise UsageError(
+                f"optimizer must be a torch optimizer or a list of them, not {optimizer!r}.{hint}"
+            )
+    if not isinstance(strategy, str | os.PathLike | Plan | None):
+        raise UsageError(f"strategy must be a name such as 'zero3', or a Plan, not {strategy!r}.")
+    presets.parse_strategy(strategy or "ddp", 1)  # A misspelling need not wait for the other ranks.
+    if options.precision and any(parameter.dtype == torch.float64 for parameter in model.parameters()):
+        raise UsageError(
+            f"precision={options.precision!r} needs fp32 master weights, not fp64. Call model.float() first."
+        )
+    if not isinstance(seed, int | None):
+        raise UsageError(f"seed must be an integer, not {seed!r}.")
+    intake.check_model(model)
+    if is_distributed(model.parameters()):
+        raise UsageError("This model is already distributed. Use its Run, or close that first.")
+
+
+def choose_plan(strategy: Strategy | None, world_size: int, options: Options) -> Plan | Outline:
+    launched, default = os.environ.get("SHARDWISE_STRATEGY"), "ddp" if options.sync else presets.DEFAULT
+    plan = presets.parse_strategy((launched or default) if strategy is None else strategy, world_size)
+    if launched and presets.parse_strategy(launched, world_size) != plan:
+        raise UsageError(
+            f"The script asks for strategy {str(strategy)!r}, but the launcher for {launched!r}. "
+            "Drop one of the two."
+        )
+    return plan
+
+
+def is_graph_strategy(plan: Plan | Outline) -> bool:
+    return isinstance(plan, Outline) or plan.is_solved
+
+
+def check_combination(plan: Plan | Outline, options: Options, ranks: int, device: torch.device) -> None:
+    """Refuses what a strategy cannot honour. One rank takes any argument, so that a script runs alone."""
+    is_graph, policy = is_graph_strategy(plan), options.sync
+    if policy and is_graph:
+        raise UsageError(
+            f"{policy} works on whole replicas, and the strategy {plan} splits the computation. "
+            "Use a data-parallel strategy, or drop sync=."
+        )
+    if policy and isinstance(plan, Plan):
+        policies.check_plan(policy, plan)
+    if options.offload and device.type != "cpu" and (is_graph or policy):
+        raise UsageError(
+            f"offload=True does not work with {policy or f'the strategy {plan}'}, which keeps its state on "
+            "the GPU. Use strategy='zero3' without sync=, or drop offload=."
+        )
+    if options.batch_norm == "local" and is_graph:
+        raise UsageError(
+            f"The strategy {plan} computes BatchNorm of the global batch. Drop batch_norm='local', or use a "
+            "data-parallel strategy."
+        )
+    is_open = isinstance(plan, Outline)
+    has_pipeline = is_open and (plan.mesh is None or plan.mesh.names[0] == PIPELINE)
+    honoured = {
+        "schedule": has_pipeline,
+        "cuts": has_pipeline,
+        "memory": is_open,
+        "recompute": is_open or not is_graph,
+    }
+    for name, is_honoured in honoured.items():
+        if getattr(options, name) and not is_honoured and ranks > 1:
+            raise UsageError(
+                f"{name}= is for the planner to use, and the strategy {plan} leaves it no such choice. "
+                f"Drop it, or use strategy='auto'{' or an axis pp' if name in ('schedule', 'cuts') else ''}."
+            )
