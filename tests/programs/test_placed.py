@@ -35,6 +35,11 @@ def write_to_a_contiguous_copy(model, backward):
     model[0].weight.data.T.contiguous().zero_()
 
 
+def write_to_a_reshaped_copy(model, backward):
+    model[0].weight.data.T.reshape(-1).zero_()
+    model[2].weight.data.reshape(-1)[::2].zero_()
+
+
 def compare(model, backward):
     weight = model[2].weight.data
     other = weight.clone()
@@ -70,6 +75,7 @@ CHANGES = [
     rebind_an_alias,
     convert_to_what_it_is,
     write_to_a_contiguous_copy,
+    write_to_a_reshaped_copy,
     compare,
     initialise,
     lbfgs,

@@ -1,4 +1,4 @@
-"""Lets a run act just before any optimizer steps its parameters, however and whenever that was built."""
+"""Lets a run act around any optimizer's step on its parameters, however and whenever that was built."""
 
 import functools
 import inspect
@@ -12,8 +12,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardwise.drivers.driver import Driver
 from shardwise.errors import UsageError
-from shardwise.store import retired
+from shardwise.run.noise import CommonNoise
+from shardwise.store import elementwise, retired, whole_state
 from shardwise.store.loss_scale import LossScale
+from shardwise.store.rows import Rows
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Stepping:
@@ -24,11 +28,11 @@ class Stepping:
         self._driver = driver
         self._overflowed: bool | None = None
         """The verdict on the gradients at hand, until a step has used it."""
+        self._noise: CommonNoise | None = None
         self.syncing = driver.store.syncing
-        _install_hook()
-        if self.syncing:
-            _install_post_hook()
+        _install_hooks()
         _owners.update((id(share.parameter), self) for share in driver.store.shares)
+        _join(driver)
 
     def judge_gradients(self) -> None:
         """Looks for overflow, before clipping can hide it. The norm is global, so all ranks decide alike."""
@@ -51,6 +55,21 @@ class Stepping:
         if self.loss_scale and overflowed is not None:
             self.loss_scale.update(overflowed=overflowed)
 
+    def share_noise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        store = self._driver.store
+        if store.team.world_size == 1:
+            return args, kwargs
+        noise = self._noise = CommonNoise(store.team, store.device)
+        closures = tuple(noise.outside(each) if callable(each) else each for each in args[1:2])
+        if callable(kwargs.get("closure")):
+            kwargs = kwargs | {"closure": noise.outside(kwargs["closure"])}
+        return (args[0], *closures, *args[2:]), kwargs
+
+    def end_noise(self) -> None:
+        noise, self._noise = self._noise, None
+        if noise:
+            noise.end()
+
     def close(self) -> None:
         for share in self._driver.store.shares:
             _owners.pop(id(share.parameter), None)
@@ -63,20 +82,38 @@ def is_distributed(parameters: Iterable[Tensor]) -> bool:
     return any(id(parameter) in _owners for parameter in parameters)
 
 
+def _join(driver: Driver) -> None:
+    weak = weakref.ref(driver)  # A copy of a weight must not keep the run alive.
+
+    def is_running() -> bool:
+        return (driver := weak()) is not None and driver.active
+
+    def is_apart() -> bool:
+        return (driver := weak()) is not None and driver.store.is_apart
+
+    for share in driver.store.shares:
+        if isinstance(share.parameter, Rows):
+            share.parameter.join(share.name, is_running, is_apart)
+
+
 @functools.cache
-def _install_hook() -> None:
+def _install_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
-
-
-@functools.cache
-def _install_post_hook() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _owners_of(parameters: Iterable[Tensor]) -> list[Stepping]:
+    return list(dict.fromkeys(filter(None, (_owners.get(id(parameter)) for parameter in parameters))))
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     retired.adopt(optimizer)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    owners = dict.fromkeys(filter(None, (_owners.get(id(parameter)) for parameter in parameters)))
+    parameters = _parameters(optimizer)
+    owners = _owners_of(parameters)
     if any(owner.corrects_gradients for owner in owners):
         for parameter in parameters:
             if id(parameter) not in _owners and parameter.grad is not None:
@@ -93,13 +130,28 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         owner.before_step(optimizer)
         if owner.syncing and not _is_inner_step():
             owner.syncing.before_step(optimizer)
+    if owners and elementwise.is_known(optimizer):
+        return (elementwise.stand_in(optimizer), *args[1:]), kwargs
+    if owners and _may_draw(optimizer) and not _is_inner_step():
+        return owners[0].share_noise(args, kwargs)
+    return None
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    for owner in dict.fromkeys(filter(None, (_owners.get(id(parameter)) for parameter in parameters))):
+    if not _owners:
+        return
+    owners = _owners_of(_parameters(optimizer))
+    if owners and not elementwise.is_known(optimizer):
+        whole_state.shard(optimizer)
+    if owners and _may_draw(optimizer) and not _is_inner_step():
+        owners[0].end_noise()
+    for owner in owners:
         if owner.syncing and not _is_inner_step():
             owner.syncing.after_step()
+
+
+def _may_draw(optimizer: Optimizer) -> bool:
+    return not type(optimizer).__module__.startswith("torch.optim.")
 
 
 def _is_inner_step() -> bool:

@@ -1,7 +1,8 @@
-"""Which part of a parameter each rank holds under a solved plan."""
+"""Which part of a parameter each rank holds."""
 
 import math
 from functools import cached_property
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -10,8 +11,26 @@ from shardwise.layout import Box, Mesh, Shard, chunk, local_boxes, local_shape
 from shardwise.plan import Rest, stage_mesh
 
 
+class Parts(Protocol):
+    """How the ranks have a tensor between them. Two are equal if every rank has the same part of both."""
+
+    shape: tuple[int, ...]
+    boxes: list[Box]
+    is_first: bool
+
+    def part_of(self, whole: Tensor) -> Tensor: ...
+
+    def gather(self, local: Tensor) -> Tensor: ...
+
+    def combine(self, own: Tensor, op: Literal["sum", "max"]) -> None:
+        """An all-reduce over ranks that have every part between them."""
+
+    def agree(self, whole: Tensor) -> None:
+        """Gives the first rank's values to all that must have the same."""
+
+
 class Holding:
-    """A rank computes with a piece of the parameter. Between steps it holds some rows of that piece."""
+    """Under a solved plan, a rank computes with a piece of the parameter, and holds some rows of that."""
 
     def __init__(self, rest: Rest, mesh: Mesh, comm: Communicator) -> None:
         self.rest, self.shape, self.comm = rest, rest.shape, comm
@@ -54,6 +73,12 @@ class Holding:
             for start, size, local_start in boxes:
                 whole[_slices(start, size)] = part.view(shape)[_slices(local_start, size)]
         return whole
+
+    def combine(self, own: Tensor, op: Literal["sum", "max"]) -> None:
+        self.comm.all_reduce(own, op)
+
+    def agree(self, whole: Tensor) -> None:
+        self.comm.broadcast(whole)
 
     @cached_property
     def _sources(self) -> list[tuple[tuple[int, ...], list[Box]]]:

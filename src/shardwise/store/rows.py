@@ -1,0 +1,130 @@
+"""The DTensor that parameters rest as under the data-parallel strategies.
+
+It has DTensor's type and layout, for the ecosystem's sake, and computes as a `Placed`. DTensor's own rules
+refuse plain operands and many uneven shapes, and leave a norm as a partial result.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise._torch import dtensor
+from shardwise._torch.autograd import in_backward
+from shardwise._torch.distributed import REDUCE_OPS
+from shardwise._torch.operators import Operator
+from shardwise._torch.subclass import allow_foreach
+from shardwise.errors import UsageError
+from shardwise.layout import Box, chunk
+from shardwise.store.parted import on_wholes
+from shardwise.store.placed import Placed
+
+
+class RowHolding:
+    """The mesh's last axis deals out the rows. Its groups outlive the run, as the tensors do."""
+
+    def __init__(self, wrapper: dtensor.Wrapper) -> None:
+        self.wrapper, self.shape = wrapper, tuple(wrapper.shape)
+        self._mesh, self._axis = wrapper.mesh, wrapper.mesh.ndim - 1
+        self._ranks, rank = self._mesh.size(self._axis), self._mesh.get_local_rank(self._axis)
+        self.is_first = bool(self.shape) or rank == 0
+        self._rows = chunk(self.shape[0], self._ranks, rank) if self.shape else range(1)
+        corner = (0,) * len(self.shape)
+        start, size = (self._rows.start, *corner[1:]), (len(self._rows), *self.shape[1:])
+        box = Box(start, size, corner) if self.shape else Box((), (), ())
+        self.boxes = [box] if all(box.size) else []
+
+        self.name = "a parameter"
+        self.is_running: Callable[[], bool] = lambda: False
+        """Whether the model is running. The ranks are then not in step, and may wait for one another."""
+        self.is_apart: Callable[[], bool] = lambda: False
+        """Whether a sync policy has parted the replicas."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RowHolding) and self._mesh is other._mesh and self.shape == other.shape
+
+    def __hash__(self) -> int:
+        return hash(self.shape)
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        return whole[self._rows.start : self._rows.stop] if self.shape else whole
+
+    def gather(self, local: Tensor) -> Tensor:
+        if not self.shape:
+            return local.clone()
+        most = len(chunk(self.shape[0], self._ranks, 0))
+        own = local.new_empty((most, *self.shape[1:]), device=self._mesh.device_type)
+        own[: len(local)] = local
+        joined = own.new_empty((most * self._ranks, *self.shape[1:]))
+        dist.all_gather_single(_bytes(joined), _bytes(own), self._group(self._axis))
+        return joined[: self.shape[0]].to(local.device)
+
+    def combine(self, own: Tensor, op: Literal["sum", "max"]) -> None:
+        staged = own.to(self._mesh.device_type)
+        dist.all_reduce(staged, REDUCE_OPS[op], self._group(self._axis))
+        own.copy_(staged)
+
+    def agree(self, whole: Tensor) -> None:
+        staged = whole.to(self._mesh.device_type)
+        for axis in [self._axis] if self.is_apart() else range(self._mesh.ndim):
+            dist.broadcast(_bytes(staged), group=self._group(axis), group_src=0)
+        whole.copy_(staged)
+
+    def _group(self, axis: int) -> dist.ProcessGroup:
+        if self.is_running():
+            raise UsageError(
+                f"The loss uses {self.name}, or a copy of it, through a reference that was taken outside the "
+                "step. Read it from the model inside the loss_fn of run.backward."
+            )
+        return self._mesh.get_group(axis)
+
+
+class Rows(Placed, dtensor.Subclass):  # type: ignore[misc]
+    to_local = DTensor.to_local
+
+    def full_tensor(self) -> Tensor:  # type: ignore[override]
+        return _Gather.apply(self)  # type: ignore[no-any-return]
+
+    def join(self, name: str, is_running: Callable[[], bool], is_apart: Callable[[], bool]) -> None:
+        """Makes it a parameter of a run. Tensors that are made from it know that too."""
+        holding = self._row_holding
+        holding.name, holding.is_running, holding.is_apart = name, is_running, is_apart
+        self._is_in_store = True
+
+    def unwrap(self) -> tuple[Tensor, dtensor.Wrapper]:
+        return self._contents.local, self._row_holding.wrapper
+
+    @property
+    def _row_holding(self) -> RowHolding:
+        assert isinstance(self._contents.holding, RowHolding)
+        return self._contents.holding
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if DTensor in types:  # A stock one may lie in any way, so its own rules apply.
+            return DTensor.__torch_dispatch__(op, types, args, kwargs)
+        if in_backward() and torch.Tag.pointwise in op.tags:  # A penalty's gradient must join whole ones.
+            return on_wholes(op, args, kwargs or {})
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Rows) -> Tensor:
+        return rows._whole().detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+allow_foreach(Rows)
+dtensor.Wrapper.subclass = lambda wrapper: functools.partial(Rows.of, holding=RowHolding(wrapper))
