@@ -67,7 +67,18 @@ def broadcast(form: Form, root: int, size: int) -> Call:
 
 
 @_cached
-def reduce_scatter(piece: Form, whole: Form, op: str, rows: Counts | None, rank: int, size: int) -> Call:
+def reduce_scatter(
+    piece_dtype: torch.dtype,
+    piece_shape: torch.Size,
+    dtype: torch.dtype,
+    shape: torch.Size,
+    op: str,
+    rows: Counts | None,
+    rank: int,
+    size: int,
+) -> Call:
+    """The forms come unpacked, which makes the look-up quicker."""
+    piece, whole = (piece_dtype, piece_shape), (dtype, shape)
     check_operator(op, whole[0])
     counts, _ = _pieces("reduce_scatter", piece, whole, rows, rank, size)
     text = _text("reduce_scatter", describe(*whole), op=op, counts=rows)

@@ -4,19 +4,22 @@ import contextlib
 import functools
 import json
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 
+from shardwise._torch.profiling import is_profiling
 from shardwise.comm import calls, diagnosis
 from shardwise.comm.calls import Call, Counts
 from shardwise.comm.engines import open_engines
 from shardwise.comm.engines.base import Disagreement
 from shardwise.comm.group import Group
-from shardwise.comm.lane import Handle, Lane
+from shardwise.comm.lane import Handle, Lane, Launched
 from shardwise.comm.mailbox import Mailbox
-from shardwise.comm.staging import NOTHING, Staged, is_flat
+from shardwise.comm.spans import Activity, Span
+from shardwise.comm.staging import NOTHING, Staged, are_flat
 from shardwise.comm.tickets import Ticket, serving
 from shardwise.comm.wording import user_line
 from shardwise.errors import UsageError
@@ -42,6 +45,9 @@ class Communicator:
         self.device = self._accelerator.device if self._accelerator else torch.device("cpu")
         self._prepared = functools.lru_cache(maxsize=1024)(self._host.prepare)
         self._lane = Lane(group.watchdog, idle_seconds=2.0)
+        self.onlookers = self._lane.onlookers
+        self._blocked = Activity.WAITING if group.size > 1 else Activity.OWN
+        self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._mailbox = Mailbox(group, self._host)
         self._children: list[Communicator] = []
         group.world.closers.append(self._close)
@@ -64,7 +70,8 @@ class Communicator:
 
     def barrier(self, *, async_op: bool = False) -> Handle | None:
         if self._accelerator and not async_op:
-            self._accelerator.drain()
+            with self._span("the GPU's calls"):
+                self._accelerator.drain()
         return self._collective(calls.named("barrier()", "barrier"), NOTHING, NOTHING, async_op)
 
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum", *, async_op: bool = False) -> Handle | None:
@@ -91,8 +98,10 @@ class Communicator:
         async_op: bool = False,
     ) -> Handle | None:
         """Reduces `input` over the ranks, and leaves each rank its piece. `output` may be that piece."""
-        piece, whole = (output.dtype, output.shape), (input.dtype, input.shape)
-        call = calls.reduce_scatter(piece, whole, op, _rows(counts), self.rank, self.world_size)
+        rows = None if counts is None else _rows(counts)
+        call = calls.reduce_scatter(
+            output.dtype, output.shape, input.dtype, input.shape, op, rows, self.rank, self.world_size
+        )
         return self._collective(call, output, input, async_op)
 
     def all_gather(
@@ -165,15 +174,17 @@ class Communicator:
 
     def send(self, tensor: torch.Tensor, dst: int, tag: int = 0, *, async_op: bool = False) -> Handle | None:
         self._check_address("dst", dst, tag)
-        if self._accelerator and self._accelerator.takes(tensor):
-            return _finish(self._accelerator.transfer(tensor, self.rank, dst, tag), async_op)
-        return self._mailbox.send(tensor, dst, tag, async_op)
+        with self._span(text := f"send(dst={dst}, tag={tag})", async_op):
+            if self._accelerator and self._accelerator.takes(tensor):
+                return self._finish(self._accelerator.transfer(tensor, self.rank, dst, tag), text, async_op)
+            return self._mailbox.send(tensor, dst, tag, async_op)
 
     def recv(self, tensor: torch.Tensor, src: int, tag: int = 0, *, async_op: bool = False) -> Handle | None:
         self._check_address("src", src, tag)
-        if self._accelerator and self._accelerator.takes(tensor):
-            return _finish(self._accelerator.transfer(tensor, src, self.rank, tag), async_op)
-        return self._mailbox.recv(tensor, src, tag, async_op)
+        with self._span(text := f"recv(src={src}, tag={tag})", async_op):
+            if self._accelerator and self._accelerator.takes(tensor):
+                return self._finish(self._accelerator.transfer(tensor, src, self.rank, tag), text, async_op)
+            return self._mailbox.recv(tensor, src, tag, async_op)
 
     def exchange(self, value: Any, label: str = "exchange()") -> list[Any]:
         """Every rank's `value`, which must be JSON. The ranks must agree on `label`, and errors show it."""
@@ -209,7 +220,14 @@ class Communicator:
         if self._accelerator:
             return None
         call = calls.named(f"share({size})")
-        return self._in_turn(call, lambda: self._host.share(call.digest, size))
+        memory = self._in_turn(call, lambda: self._host.share(call.digest, size))
+        if memory is not None:
+            self._shared.add(memory.untyped_storage())
+        return memory
+
+    def has_shared(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` is a view of what `share` gave."""
+        return tensor.untyped_storage() in self._shared
 
     def close(self) -> None:
         """Finishes pending calls, then releases this communicator and its subgroups. Also done at exit."""
@@ -227,16 +245,25 @@ class Communicator:
     def _collective(
         self, call: Call, output: torch.Tensor, input: torch.Tensor, async_op: bool
     ) -> Handle | None:
+        if not (async_op or self._lane.last or self._accelerator) and are_flat(output, input):
+            # A small call takes microseconds, of which each Python call is a part worth saving.
+            ticket = self._group.issue(call.text)
+            if self.onlookers.watches or is_profiling():
+                with Span(self.onlookers, self._blocked, call.text):
+                    self._perform(ticket, call, output, input)
+            else:
+                self._perform(ticket, call, output, input)
+            return None
+        with self._span(call.text, async_op):
+            return self._stage(call, output, input, async_op)
+
+    def _stage(self, call: Call, output: torch.Tensor, input: torch.Tensor, async_op: bool) -> Handle | None:
         if (
             self._accelerator
             and call.method != "barrier"
             and any(map(self._accelerator.takes, (input, output)))
         ):
-            return _finish(self._accelerator.launch(call, output, input), async_op)
-        direct = not async_op and self._lane.last is None
-        if direct and is_flat(input) and (output is input or is_flat(output)):
-            self._perform(self._issue(call), call, output, input)
-            return None
+            return self._finish(self._accelerator.launch(call, output, input), call.text, async_op)
 
         # A GPU's tensor is read now, on the caller's stream. Others wait for the calls before this one.
         source = Staged(input, read=not input.is_cpu, on_host=True)
@@ -249,10 +276,24 @@ class Communicator:
             self._perform(ticket, call, target.flat, source.flat)
             target.write_back()
 
-        if direct:
+        if async_op:
+            return self._lane.submit(ticket, task)
+        if self._lane.last:
+            self._lane.submit(ticket, task).wait()
+        else:
             task()
-            return None
-        return _finish(self._lane.submit(ticket, task), async_op)
+        return None
+
+    def _finish(self, flight: Handle, text: str, async_op: bool) -> Handle | None:
+        if async_op:
+            return Launched(flight, text, self.onlookers)
+        flight.wait()
+        return None
+
+    def _span(self, text: str, async_op: bool = False) -> Span:
+        if async_op:
+            return Span(self.onlookers, Activity.OWN, text, "start ")
+        return Span(self.onlookers, self._blocked, text)
 
     def _issue(self, call: Call) -> Ticket:
         ticket = self._group.issue(call.text)
@@ -270,14 +311,15 @@ class Communicator:
     def _in_turn(self, call: Call, task: Callable[[], T]) -> T:
         """Runs a blocking call once the asynchronous ones before it are done."""
         ticket = self._issue(call)
-        if last := self._lane.last:
-            with self._group.watchdog.waiting(ticket, ()):
-                last.future.exception()
-        serving.ticket = ticket
-        try:
-            return task()
-        except BaseException as error:
-            self._handle(ticket, error)
+        with Span(self.onlookers, self._blocked, call.text, "meet for "):
+            if last := self._lane.last:
+                with self._group.watchdog.waiting(ticket, ()):
+                    last.future.exception()
+            serving.ticket = ticket
+            try:
+                return task()
+            except BaseException as error:
+                self._handle(ticket, error)
 
     def _handle(self, ticket: Ticket, error: BaseException) -> NoReturn:
         if not isinstance(error, Disagreement):
@@ -343,10 +385,3 @@ class Communicator:
 
 def _rows(counts: Sequence[int] | None) -> Counts | None:
     return None if counts is None else tuple(map(operator.index, counts))
-
-
-def _finish(handle: Handle, async_op: bool) -> Handle | None:
-    if async_op:
-        return handle
-    handle.wait()
-    return None

@@ -1,5 +1,6 @@
 """Runs asynchronous calls in order on a thread, so that they progress while the caller computes."""
 
+import math
 import queue
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import Protocol
 
 import torch
 
+from shardwise.comm.spans import Activity, Onlookers, Span, onlookers_of
 from shardwise.comm.tickets import Ticket, serving
 from shardwise.comm.watchdog import Watchdog
 from shardwise.comm.wording import user_line
@@ -33,16 +35,36 @@ class Queued:
 
     def wait(self) -> None:
         self.waited = True
-        if not self.future.done():
-            for ticket in self._lane.pending.copy():
-                ticket.needed_since = min(ticket.needed_since, time.monotonic())
-            # The lane names the ranks that it waits for. This mark says that the caller is stuck with it.
-            with self._lane.watchdog.waiting(self.ticket, ()):
-                self.future.exception()
+        with Span(self._lane.onlookers, Activity.WAITING, self.ticket.text, "wait for "):
+            if not self.future.done():
+                self._block()
         self.future.result()
 
     def is_completed(self) -> bool:
         return self.future.done()
+
+    def _block(self) -> None:
+        for ticket in reversed(self._lane.pending.copy()):
+            if ticket.needed_since < math.inf:  # Then so are all before it.
+                break
+            ticket.needed_since = time.monotonic()
+        # The lane names the ranks that it waits for. This mark says that the caller is stuck with it.
+        with self._lane.watchdog.waiting(self.ticket, ()):
+            self.future.exception()
+
+
+class Launched:
+    """A call that runs on a GPU, and needs no lane."""
+
+    def __init__(self, flight: Handle, text: str, onlookers: Onlookers) -> None:
+        self._flight, self._text, self._onlookers = flight, text, onlookers
+
+    def wait(self) -> None:
+        with Span(self._onlookers, Activity.WAITING, self._text, "wait for "):
+            self._flight.wait()
+
+    def is_completed(self) -> bool:
+        return self._flight.is_completed()
 
 
 class Lane:
@@ -53,7 +75,7 @@ class Lane:
         self.last: Queued | None = None
         """The newest call, until it has ended."""
         self.pending: deque[Ticket] = deque()
-        self.watchdog = watchdog
+        self.watchdog, self.onlookers = watchdog, onlookers_of(watchdog)
         self._tasks: queue.SimpleQueue[tuple[Queued, Callable[[], object]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._running = False

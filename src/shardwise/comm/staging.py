@@ -1,26 +1,32 @@
 """Engines move flat, contiguous tensors. This gives them one for any tensor."""
 
 import torch
+from torch import Tensor, strided
 
 from shardwise.errors import UsageError
 
 NOTHING = torch.empty(0)
 
 
-def is_flat(tensor: torch.Tensor) -> bool:
-    """Whether a host engine can take `tensor` as it is."""
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and tensor.stride() == (1,)
-        and not (tensor.requires_grad or tensor.dtype.is_complex)
-    )
+def are_flat(output: Tensor, input: Tensor) -> bool:
+    """Whether a host engine can take the two, which have one dtype, as they are."""
+    for tensor in (input,) if output is input else (input, output):
+        if (
+            not (
+                type(tensor) is Tensor
+                and tensor.is_cpu
+                and tensor.layout is strided
+                and tensor.stride() == (1,)
+            )
+            or tensor.requires_grad
+        ):
+            return False
+    return not input.dtype.is_complex
 
 
-def check_plain(tensor: torch.Tensor) -> torch.Tensor:
+def check_plain(tensor: Tensor) -> Tensor:
     plain = tensor.detach()
-    if type(plain) is not torch.Tensor or plain.layout is not torch.strided or plain.is_meta:
+    if type(plain) is not Tensor or plain.layout is not strided or plain.is_meta:
         raise UsageError(
             f"Collectives take plain dense tensors, not a {type(plain).__name__} with layout "
             f"{plain.layout} on {plain.device}. Convert it first, with to_local() or to_dense()."
@@ -31,9 +37,9 @@ def check_plain(tensor: torch.Tensor) -> torch.Tensor:
 class Staged:
     """`flat` holds a tensor's elements in order: a view where possible, else a copy."""
 
-    def __init__(self, tensor: torch.Tensor, *, read: bool, on_host: bool) -> None:
+    def __init__(self, tensor: Tensor, *, read: bool, on_host: bool) -> None:
         plain = check_plain(tensor)
-        self._original: torch.Tensor | None = None
+        self._original: Tensor | None = None
         moves = on_host and not plain.is_cpu
         if plain.is_contiguous() and not (moves or plain.is_conj() or plain.is_neg()):
             self.flat = plain.as_strided((plain.numel(),), (1,))
@@ -54,22 +60,22 @@ class Staged:
             self._original.copy_(self.flat.view(self._original.shape))
 
 
-def apart_from(output: torch.Tensor, input: torch.Tensor, own_offset: int | None) -> torch.Tensor:
+def apart_from(output: Tensor, input: Tensor, own_offset: int | None) -> Tensor:
     """`input`, copied if it overlaps `output` in any way but as a rank's own piece and its whole."""
     gap = input.data_ptr() - output.data_ptr()
     overlaps = -input.nbytes < gap < output.nbytes
     return input.clone() if overlaps and gap != own_offset else input
 
 
-def to_tensor(data: bytes) -> torch.Tensor:
+def to_tensor(data: bytes) -> Tensor:
     if not data:
         return torch.empty(0, dtype=torch.uint8)
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def to_bytes(tensor: torch.Tensor) -> bytes:
+def to_bytes(tensor: Tensor) -> bytes:
     return tensor.numpy().tobytes()
 
 
-def as_bytes(flat: torch.Tensor) -> torch.Tensor:
+def as_bytes(flat: Tensor) -> Tensor:
     return flat.view(torch.uint8)
