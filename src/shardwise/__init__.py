@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from shardwise.run.distribute import distribute
     from shardwise.run.loss import Loss
     from shardwise.run.run import Run
+    from shardwise.run.summary.figures import Summary
 
 __all__ = [
     "BackendUnavailable",
@@ -44,6 +45,7 @@ __all__ = [
     "Run",
     "ShardwiseError",
     "ShardwiseWarning",
+    "Summary",
     "UsageError",
     "connect",
     "data",
@@ -63,6 +65,7 @@ _LAZY = {
     "distribute": "run.distribute",
     "Loss": "run.loss",
     "Run": "run.run",
+    "Summary": "run.summary.figures",
 }
 
 _SUBPACKAGES = ("data", "planner", "rules", "sync")

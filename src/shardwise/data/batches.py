@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class Batches:
         device: torch.device,
         on_deal: Callable[[bool], None],
         collate_whole: bool = False,
+        fetching: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         kinds.check_dataset(dataset, sharded=sharded)
         check_choice("on_error", on_error, ("raise", "skip"))
@@ -67,7 +69,7 @@ class Batches:
         )
         key, shuffle_seed = (seed, comm.rank if sharded else 0), seed if shuffle else None
         self._source = open_source(dataset, self._assembly, workers, key, shuffle_seed, on_error == "skip")
-        self._comm, self._on_deal = comm, on_deal
+        self._comm, self._on_deal, self._fetching = comm, on_deal, fetching
         self._is_sharded = sharded and comm.world_size > 1
         self._settings = {
             "sharded": self._is_sharded,
@@ -116,13 +118,16 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         epoch = self._epoch
         while self._epoch == epoch:
-            try:
-                batch = self._advance()
-            except BaseException:
-                self._drop_feed()  # Another `for` tries the same step again.
-                raise
-            if batch is not None:
-                yield self._assembly.deliver(batch)
+            with self._fetching():
+                try:
+                    batch = self._advance()
+                except BaseException:
+                    self._drop_feed()  # Another `for` tries the same step again.
+                    raise
+                if batch is None:
+                    continue
+                batch = self._assembly.deliver(batch)
+            yield batch
 
     def whole_epoch(self) -> Iterator[Any]:
         """Every batch of the current epoch, without moving the position. If sharded, only our own."""

@@ -4,8 +4,8 @@ import contextlib
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -16,22 +16,26 @@ from shardwise.drivers.gathered import gathered, made_whole
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
 from shardwise.run.eager import EagerSteps
-from shardwise.run.graphs.steps import PlannedSteps
 from shardwise.run.joining import join_rows
 from shardwise.run.loss import LossFn, Tally
 from shardwise.run.randomness import Randomness
 from shardwise.run.saving import Saver
 from shardwise.run.stepping import Stepping
 from shardwise.run.stopping import Stopper
+from shardwise.run.summary.figures import Summary
+from shardwise.run.summary.meter import Meter
 from shardwise.run.wishing import PatientStopper
 from shardwise.store.loss_scale import LossScale
+
+if TYPE_CHECKING:  # It brings the planner, of which a data-parallel script has no need.
+    from shardwise.run.graphs.steps import PlannedSteps
 
 
 class Run:
     """Made by `distribute`. Every rank must make the same calls, except to `print` and `close`."""
 
     def __init__(
-        self, steps: EagerSteps | PlannedSteps, optimizers: Sequence[Optimizer], randomness: Randomness
+        self, steps: "EagerSteps | PlannedSteps", optimizers: Sequence[Optimizer], randomness: Randomness
     ) -> None:
         driver, store = steps.driver, steps.driver.store
         self.comm = store.axes.everyone
@@ -46,6 +50,7 @@ class Run:
         self._stepping = Stepping(driver, loss_scale, steps.corrects_gradients)
         self._saver = Saver(driver, optimizers, loss_scale, randomness)
         self._stopper = PatientStopper(store.syncing) if store.syncing else Stopper(self.comm)
+        self._meter = Meter(store, optimizers, plain_loops=isinstance(steps, EagerSteps))
         self._warned = False
         driver.owner = self  # The model's hooks keep its run alive, even if the script drops it.
 
@@ -88,17 +93,19 @@ class Run:
             sharded=sharded,
             on_error=on_error,
             workers=workers,
-            collate_whole=isinstance(self._steps, PlannedSteps),
+            collate_whole=not isinstance(self._steps, EagerSteps),
             comm=self.comm,
             device=self.device,
             on_deal=lambda uneven: setattr(self._driver, "uneven_shares", uneven),
+            fetching=self._meter.fetching,
         )
 
     def backward(self, loss_fn: LossFn, batch: Any) -> Tensor:
         """Adds the gradient of the global batch's loss to the parameters', and returns that loss."""
         if self._driver.suspended:
             raise UsageError("run.backward cannot train inside run.gathered(). Call it outside.")
-        tally = self._steps.backward(loss_fn, batch, self.loss_scale)
+        with self._meter.backward():
+            tally = self._steps.backward(loss_fn, batch, self.loss_scale)
         if self._store.is_apart and not tally.weight:  # The batch is with the other replicas.
             self.metrics, result = {}, torch.zeros((), device=self.device)
         else:
@@ -112,12 +119,14 @@ class Run:
 
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> Tensor:
         """The loss of all `batches` taken as one, in eval mode and without gradients."""
-        source = batches.whole_epoch() if isinstance(batches, Batches) else batches
-        return self._conclude(self._steps.evaluate(loss_fn, source))
+        with self._meter.aside("evaluate()"):
+            source = batches.whole_epoch() if isinstance(batches, Batches) else batches
+            return self._conclude(self._steps.evaluate(loss_fn, source))
 
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`fn(model, batch)` for the global batch, without gradients. Every rank gets all the rows."""
-        return self._steps.predict(fn, batch)
+        with self._meter.aside("predict()"):
+            return self._steps.predict(fn, batch)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's rows of `tensor`, in rank order, whatever their counts."""
@@ -134,14 +143,16 @@ class Run:
         self._store.gradients.scale((max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
-    def gathered(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def gathered(self) -> Iterator[None]:
         """A context in which the model is whole on every rank. Writes to its parameters are kept."""
-        return gathered(self._driver)
+        with self._meter.aside("gathered()"), gathered(self._driver):
+            yield
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the model's `state_dict()`, as plain whole tensors."""
         is_private = any(share.resting for share in self._store.shares) and not self._driver.suspended
-        with made_whole(self._driver, "full_state_dict()"):
+        with self._meter.aside("full_state_dict()"), made_whole(self._driver, "full_state_dict()"):
             state = self._model.state_dict()
             # Gathered parameters are copies already. All else is the model's own memory.
             fresh = (
@@ -167,7 +178,8 @@ class Run:
 
         `state` maps names to objects with a `state_dict`, or to plain values.
         """
-        self._saver.save(path, state or {}, background=background, keep=keep)
+        with self._meter.aside("save()"):
+            self._saver.save(path, state or {}, background=background, keep=keep)
 
     def load(
         self,
@@ -180,15 +192,21 @@ class Run:
 
         Objects in `state` are restored in place. Returns the plain values, or None if there is no checkpoint.
         """
-        return self._saver.load(path, state or {}, missing_ok=missing_ok)
+        with self._meter.aside("load()"):
+            return self._saver.load(path, state or {}, missing_ok=missing_ok)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the model's weights into the folder `path`, as ordinary safetensors."""
-        self._saver.export(path)
+        with self._meter.aside("export()"):
+            self._saver.export(path)
 
     def should_stop(self, wish: bool = False) -> bool:
         """True on all ranks at the same step, once any wishes it or a SIGTERM has come."""
         return self._stopper.should_stop(wish)
+
+    def summary(self) -> Summary:
+        """Where the steps' time has gone, and each rank's traffic and memory. Every rank gets the same."""
+        return self._meter.summary()
 
     def print(self, *values: object, **options: Any) -> None:
         """Prints once, not once for each rank."""
@@ -205,7 +223,7 @@ class Run:
     def __exit__(self, error_type: object, *_: object) -> None:
         with contextlib.ExitStack() as closing:  # Each is closed even if an earlier one raises.
             closing.callback(self.comm.__exit__, error_type)
-            for part in (self._stepping, self._driver, self._stopper, self._saver):
+            for part in (self._meter, self._stepping, self._driver, self._stopper, self._saver):
                 closing.callback(part.close)
             if self._store.syncing:
                 self._store.syncing.close(error_type is None)
