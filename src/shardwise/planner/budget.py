@@ -16,6 +16,7 @@ import numpy as np
 
 from shardwise.cost import Fabric
 from shardwise.plan import Prediction
+from shardwise.planner.forms import Forms
 from shardwise.planner.ilp import Minimum
 from shardwise.planner.seeding import Search, Solved
 from shardwise.planner.simulation import Moment, Peak, Simulator
@@ -64,8 +65,8 @@ class Budgeting:
         self._ceiling, self._content = np.inf, False
         self._recomputing: float | None = None
         self._moments: list[Moment] = []
-        self._memory = (np.zeros(search.folding.figures),) * 2
-        self._certifying = (0.0, self._memory)
+        self._forms = Forms(simulator)
+        self._certifying = (0.0, self._forms)
 
     @property
     def seconds(self) -> float:
@@ -119,7 +120,7 @@ class Budgeting:
     def certify(self) -> None:
         """A seeded search's bounds hold near the plans that it passed. This gives one near the best."""
         if self.best and not self.search.is_full and (self.binds or self.objective(self.best) < self.bound):
-            (price, self._memory), self.minimum, centre = self._certifying, None, self.best.solution
+            (price, self._forms), self.minimum, centre = self._certifying, None, self.best.solution
             modes = self._modes if price else self._modes[:1]
             self._note(price, [self.search.around(centre, self._weights(price, mode)) for mode in modes])
 
@@ -166,7 +167,8 @@ class Budgeting:
         if peak <= self._budget or peak_with_one >= peak:
             return False
         share = (peak - self._budget) / (peak - peak_with_one) / len(self.simulator.blocks[0])
-        return plain + min(share, 1) * (self._point(solution, True).seconds - plain) >= self.seconds
+        extra = solution.value(self.simulator.time_weights(True)) - plain
+        return plain + min(share, 1) * extra >= self.seconds
 
     def _recomputed(self, solution: Solution, simulator: Simulator, rank: int) -> int:
         @functools.cache
@@ -236,21 +238,23 @@ class Budgeting:
         least = min((solved.minimum for solved in solves), key=lambda minimum: minimum.bound)
         rent = price * self._budget
         if least.bound - rent > self.bound or self.minimum is None:
-            self.bound, self.minimum, self._certifying = least.bound - rent, least, (price, self._memory)
+            self.bound, self.minimum, self._certifying = least.bound - rent, least, (price, self._forms)
             self.lp_bound = min(solved.minimum.lp_objective for solved in solves) - rent
 
     def _watch(self, moment: Moment) -> None:
-        """Prices memory at one more moment. The mean over moments is no more than the peak either."""
+        """Prices memory at one more moment."""
         self._moments.append(moment)
-        plain, full = np.mean([self.simulator.memory_weights(each) for each in self._moments], axis=0)
-        self._memory = (plain, full)
+        forms = Forms(self.simulator, self._moments, may_choose=len(self._modes) > 1)
+        if forms.share != self._forms.share:
+            self._recomputing = None
+        self._forms = forms
 
     def _weights(self, price: float, recomputes: bool) -> Weights:
-        return replace(self.simulator.time_weights(recomputes), held=price * self._memory[recomputes])
+        return replace(self._forms.time(recomputes), held=price * self._forms.memory[recomputes])
 
     def _point(self, solution: Solution, recomputes: bool) -> Point:
-        seconds = solution.value(self.simulator.time_weights(recomputes))
-        return Point(solution, recomputes, seconds, float(solution.figures @ self._memory[recomputes]))
+        time, memory = self._forms.time(recomputes), self._forms.memory[recomputes]
+        return Point(solution, recomputes, solution.value(time), float(solution.figures @ memory))
 
     def _peak(self, point: Point) -> Peak:
         counts = (len(blocks) * point.recomputes for blocks in self.simulator.blocks)

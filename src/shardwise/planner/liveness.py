@@ -1,5 +1,7 @@
 """How many bytes one stage holds at each step of one micro-batch, under any solution."""
 
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -123,19 +125,11 @@ class Liveness:
         The second array is the part that a block's recomputation spares. Of views that may share memory
         only one counts, so the sum never exceeds the profile.
         """
-        folding, timeline, slots = self._folding, self.timeline, len(self._figure)
-        flow, last = folding.flow, np.array(timeline.last, int)
+        folding, timeline, flow = self._folding, self.timeline, self._folding.flow
         held, spared = np.zeros((2, folding.figures))
-        counted = set()
-        for slot in np.flatnonzero((2 * self._start[:slots] <= moment) & (moment <= 2 * last)).tolist():
-            root, spreads = self._root(slot)
-            if root in counted or spreads or (root != slot and self._is_weight[root]):
-                continue
-            counted.add(root)
+        for slot, block in self._surely_held(moment):
             held[self._figure[slot]] += self._scale[slot]
-            maker = flow.makers[value := timeline.values[slot]][0]
-            is_saved = not flow.ops[maker].backward and last[slot] >= timeline.passes[0].stop
-            if is_saved and flow.ops[maker].block and value in inner(flow, maker):
+            if block:
                 spared[self._figure[slot]] += self._scale[slot]
         step = timeline.steps[moment // 2]
         if moment % 2 == 0 and step.op >= 0:
@@ -144,9 +138,28 @@ class Liveness:
                 np.add.at(held, folding.offsets[-1] + np.array(folding.of_read[step.op], int), 1)
         return held, spared
 
+    def waiting_blocks(self, moment: int) -> int:
+        """How many of a stage's alike blocks still keep all that their recomputation would spare."""
+        counts = list(Counter(block for _, block in self._surely_held(moment) if block).values())
+        return counts.count(max(counts, default=0))
+
     def gradients_held(self, moment: int) -> Costs:
         held = np.bincount(self._gradients + GRADIENT, 2 * self._reduced < moment, self._folding.figures)
         return np.asarray(held, float)
+
+    def _surely_held(self, moment: int) -> Iterator[tuple[int, str]]:
+        """Slots that share no memory, each with the block whose recomputation spares it, or with ""."""
+        flow, timeline, slots = self._folding.flow, self.timeline, len(self._figure)
+        last, counted = np.array(timeline.last, int), set()
+        for slot in np.flatnonzero((2 * self._start[:slots] <= moment) & (moment <= 2 * last)).tolist():
+            root, spreads = self._root(slot)
+            if root in counted or spreads or (root != slot and self._is_weight[root]):
+                continue
+            counted.add(root)
+            maker = flow.makers[value := timeline.values[slot]][0]
+            op = flow.ops[maker]
+            is_saved = not op.backward and last[slot] >= timeline.passes[0].stop
+            yield slot, op.block if is_saved and op.block and value in inner(flow, maker) else ""
 
     def _root(self, slot: int) -> tuple[int, bool]:
         """The slot whose memory this one has if nothing is redistributed, and whether it may be larger."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.cost import Fabric
-from shardwise.flow.schedules import Action, Pass, Schedule, Timed, play
+from shardwise.flow.schedules import Pass, Schedule, Timed, play
 from shardwise.flow.stages import holders
 from shardwise.flow.timeline import Staging
 from shardwise.layout import Move
@@ -181,24 +181,41 @@ class Simulator:
     def memory_weights(self, moment: Moment) -> tuple[Costs, Costs]:
         """Memory at a moment as a linear form that is never too high: with no block recomputed, and all."""
         rank, actions = moment.rank, self.actions[moment.rank]
-        stages = self._stages(rank, 0)
-        reached = {
-            (a.stage, a.micro_batch): 2 * stages[a.stage].timeline.passes[a.kind].stop - 1
-            for a in actions[: moment.action]
-        }
+        stages, reached = self._stages(rank, 0), self._reached(moment)
         gradients = self._resting(rank, GRADIENT)
-        if moment.op is not None:
-            action: Action = actions[moment.action]
-            steps = stages[action.stage].timeline.steps
-            now = reached[action.stage, action.micro_batch] = 2 * [step.op for step in steps].index(moment.op)
-            if not (len(actions) > len(Pass) or self.pipeline.micro_batches > 1):
-                gradients = stages[action.stage].gradients_held(now)
+        if moment.op is not None and not (len(actions) > len(Pass) or self.pipeline.micro_batches > 1):
+            _, stage, micro_batch = actions[moment.action]
+            gradients = stages[stage].gradients_held(reached[stage, micro_batch])
         kept = self._resting(rank, OWN) + self._resting(rank, OPTIMIZER) + gradients
         spared = np.zeros_like(kept)
         for (stage, when), count in Counter((stage, when) for (stage, _), when in reached.items()).items():
             held, dropped = stages[stage].least_held(when)
             kept, spared = kept + count * held, spared + count * dropped
         return kept, kept - spared
+
+    def sparing_share(self, moment: Moment) -> float:
+        """The share of alike blocks that need recomputing to spare all that can be at a moment.
+
+        A block whose backward has begun spares nothing more. Where blocks or stages differ, this is 1.
+        """
+        if self.pipeline.ranks > 1 or not self.folding.is_uniform:
+            return 1.0
+        waiting = map(self._stages(0, 0)[0].waiting_blocks, set(self._reached(moment).values()))
+        return min(filter(None, waiting), default=len(self.blocks[0])) / len(self.blocks[0])
+
+    def _reached(self, moment: Moment) -> dict[tuple[int, int], int]:
+        """How far along its profile each stage of the rank has come with each micro-batch."""
+        stages, actions = self._stages(moment.rank, 0), self.actions[moment.rank]
+        reached = {
+            (a.stage, a.micro_batch): 2 * stages[a.stage].timeline.passes[a.kind].stop - 1
+            for a in actions[: moment.action]
+        }
+        if moment.op is not None:
+            _, stage, micro_batch = actions[moment.action]
+            reached[stage, micro_batch] = 2 * [step.op for step in stages[stage].timeline.steps].index(
+                moment.op
+            )
+        return reached
 
     def _resting(self, rank: int, figure: int) -> Costs:
         weights, stored = np.zeros(self.folding.figures), np.flatnonzero(self._held[rank])
