@@ -52,6 +52,17 @@ def test_the_ilp_equals_brute_force_and_the_lp_is_below_it(small, monkeypatch):
     assert fractional >= 3, "too few cases needed branching"
 
 
+def test_a_solver_out_of_time_still_gives_picks_and_a_true_bound(monkeypatch):
+    monkeypatch.setattr(ilp, "_MIP_SECONDS", 0.0)
+    gaps = 0
+    for seed in range(1, 30, 2):
+        terms = random_terms(seed)
+        found = ilp.minimise(copy.deepcopy(terms))
+        assert found.bound - 1e-6 <= every_total(terms).min() <= terms.value(found.picks) + 1e-9
+        gaps += terms.value(found.picks) > found.bound + 1e-3
+    assert gaps, "no case was cut short"
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_balancing_changes_no_total_and_its_bounds_hold(seed):
     terms = random_terms(seed)

@@ -88,7 +88,9 @@ def _narrow(terms: Terms, known: Sequence[Picks], gap: float, rounds: int) -> Mi
         return Minimum(best, bound, bound, "Bounded by its dual")
     if columns < _SMALL or not rounds:
         found = _solve(terms, integral=True)
-        return found._replace(picks=terms.guess(found.picks))  # Of equal options, the first.
+        picks = terms.guess(found.picks)  # Of equal options, the first.
+        is_worse = terms.value(picks) > value * (1 + _ROUNDING)  # as it may be, if HiGHS ran out of time
+        return found._replace(picks=best if is_worse else picks)
     slack = value - bound + _ROUNDING * abs(value)
     kept = {variable: np.flatnonzero(terms.excess(variable) <= slack) for variable in terms.unary}
     fewer = terms.within(kept)
@@ -109,24 +111,28 @@ def _solve(terms: Terms, *, integral: bool) -> Minimum:
     highs.passModel(model)
     ends = np.cumsum([len(costs) for costs in terms.unary.values()])
 
-    def run() -> np.ndarray:
+    def shares_found() -> np.ndarray | None:
         highs.run()
         if highs.getInfo().primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
-            status = highs.modelStatusToString(highs.getModelStatus())
-            raise PlanError(f"HiGHS found no plan: {status}. Try a seeded search, with radius=1.")
+            return None
         return np.array(highs.getSolution().col_value[: ends[-1]])
 
-    shares = run()
+    shares = shares_found()
     status = highs.modelStatusToString(highs.getModelStatus())
-    bound = relaxed = offset + highs.getInfo().objective_function_value / scale
+    if shares is None:
+        raise PlanError(f"HiGHS found no plan: {status}. Try a seeded search, with radius=1.")
+    # The objective of a point that is only feasible bounds nothing. No cost is negative, so the offset does.
+    is_optimal = highs.getModelStatus() == highspy.HighsModelStatus.kOptimal
+    bound = relaxed = offset + (highs.getInfo().objective_function_value / scale if is_optimal else 0.0)
     fractional = int(((shares > _INTEGRAL) & (shares < 1 - _INTEGRAL)).sum())
     if fractional and integral:
         kinds = np.full(len(shares), highspy.HighsVarType.kInteger, np.uint8)
         highs.changeColsIntegrality(len(shares), np.arange(len(shares), dtype=np.int32), kinds)
         highs.setOptionValue("presolve", "on")
         highs.setOptionValue("time_limit", highs.getRunTime() + _MIP_SECONDS)
-        shares = run()
-        bound = max(bound, offset + highs.getInfo().mip_dual_bound / scale)
+        # Time may run out before any whole solution. Then the LP's is rounded, and its bound shows the gap.
+        if (whole := shares_found()) is not None:
+            shares, bound = whole, max(bound, offset + highs.getInfo().mip_dual_bound / scale)
     picks = (int(own.argmax()) for own in np.split(shares, ends[:-1]))
     return Minimum(dict(zip(terms.unary, picks, strict=True)), bound, relaxed, status, fractional)
 
