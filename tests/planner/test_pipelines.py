@@ -1,8 +1,10 @@
 import pytest
+import torch
 
+import shardwise as sw
 from shardwise.errors import PlanError
 from shardwise.flow.schedules import Schedule
-from tests.planner.cases import blocks, peak, seconds, solve
+from tests.planner.cases import Block, Layers, blocks, mean_square, peak, seconds, solve
 
 
 def piped(schedule=None, **request):
@@ -44,3 +46,19 @@ def test_given_cuts_are_kept(layers):
 def test_bad_cuts_are_refused(cuts, message):
     with pytest.raises(PlanError, match=message):
         solve(blocks(depth=8), "pp=2", cuts=cuts)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "adds_up"),
+    [
+        (mean_square, True),
+        (lambda model, x: model(x).square().sum(0).mean(), False),
+        (lambda model, x: mean_square(model, x) / len(x), False),
+    ],
+    ids=["a mean", "a sum over rows", "their number"],
+)
+def test_a_batch_is_split_only_if_its_parts_add_up(loss_fn, adds_up):
+    with torch.device("meta"):
+        model, batch = Layers(Block(256, 256) for _ in range(2)), torch.empty(8, 1 << 16, 256)
+    plan = sw.planner.solve(model, loss_fn, batch, mesh="pp=2", cluster="h100").plan
+    assert (plan.micro_batches > 1) == adds_up

@@ -1,5 +1,6 @@
 """The planner as users call it. Torch is imported only to solve, so that a wrong argument fails at once."""
 
+import dataclasses
 import difflib
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -101,25 +102,25 @@ def solve(
         compute_dtype=getattr(torch, PRECISIONS[precision]) if precision and precision != "fp32" else None,
         optimizer_states=optimizer_states,
     )
-    planner, ranking = Planner(workload, machines, request), []
-    if given is None:
-        ranking = planner.rank(planner.meshes(devices or 1), progress)
-        given = best_of(ranking).mesh
-    outcome = planner.plan(given)
-    if ranking:
-        ranking[0] = (given, outcome.plan)
+
+    def planned(request: Request) -> Report:
+        planner, ranking = Planner(workload, machines, request), []
+        if given is None:
+            ranking = planner.rank(planner.meshes(devices or 1), progress)
+        outcome = planner.plan(given or best_of(ranking).mesh)
+        if ranking:
+            ranking[0] = (outcome.plan.mesh, outcome.plan)
+        title = type(model).__name__
+        return Report(
+            title, precision, machines, planner.budget, workload.coverage, ranking, outcome, workload
+        )
+
+    report = planned(request)
+    if micro_batches is None and (count := report.plan.micro_batches) > 1 and not workload.adds_up(count):
+        report = planned(dataclasses.replace(request, micro_batches=1))
     if relax:
-        _require_integral(outcome.plan)
-    return Report(
-        type(model).__name__,
-        precision,
-        machines,
-        planner.budget,
-        workload.coverage,
-        ranking,
-        outcome,
-        workload,
-    )
+        _require_integral(report.plan)
+    return report
 
 
 def _check_model(model: "nn.Module", cuts: Sequence[str]) -> None:

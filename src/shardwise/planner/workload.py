@@ -13,6 +13,7 @@ from shardwise.errors import CaptureError
 from shardwise.flow import Flow, Weighting, flow_of
 from shardwise.flow.repeat import lengthened, shortened
 from shardwise.flow.rows import RowSplit, split_rows, with_rows
+from shardwise.flow.weighting import adds_up
 from shardwise.graph import capture
 from shardwise.graph.target import traced_on
 from shardwise.rules import Coverage, decompose
@@ -68,9 +69,13 @@ class Workload:
 
     @property
     def divisible(self) -> bool:
-        """Whether micro-batches provably give the whole batch's result."""
+        """Whether the rows are independent and the loss ends in a mean. `adds_up` has the last word."""
         flow, split = self._split(self.rows)
         return split.independent and flow.weighting in (Weighting.TARGETS, Weighting.ROWS, Weighting.GIVEN)
+
+    def adds_up(self, micro_batches: int) -> bool:
+        """Whether so many micro-batches provably give the whole batch's result. It takes another capture."""
+        return self.divisible and adds_up(*self.at(1), self._flow_at(-(-self.rows // micro_batches)))
 
     @property
     def rows_interact(self) -> bool:
