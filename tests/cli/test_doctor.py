@@ -60,7 +60,7 @@ def test_a_broken_torch_is_a_finding(tmp_path, source, words):
 def test_a_missing_extra_gives_its_install_line():
     finding = host.check_extra("video", ["click", "not-installed"])
     assert (finding.status, finding.detail) == (Status.MISSING, "not-installed is not installed")
-    assert finding.remedy == "Run: pip install 'shardwise[video]'"
+    assert finding.remedy == "Run: pip install click not-installed"
 
 
 def test_huge_pages(tmp_path):

@@ -101,7 +101,7 @@ def test_a_custom_rule_is_loaded_and_checked(shardwise, tmp_path):
         ([""], "There is no operator"),
         (["add_"], "Name a functional form"),
         (["linalg_qr"], "has no rule"),
-        (["mm", "--json", "nowhere/report.json"], "there is no folder nowhere"),
+        (["mm", "--json", "nowhere/report.json"], "nowhere is not a folder"),
         (["--load", "absent.py"], "There is no file absent.py"),
         (["--load", "no_such_module"], "ModuleNotFoundError"),
         (["--load", "json"], "registered no rule"),

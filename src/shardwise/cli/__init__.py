@@ -7,11 +7,11 @@ from shardwise.cli.calibrate import calibrate
 from shardwise.cli.check import check
 from shardwise.cli.demo import demo
 from shardwise.cli.doctor import doctor
+from shardwise.cli.endings import Commands
 from shardwise.cli.export import export
 from shardwise.cli.plan import plan
 from shardwise.cli.rules import rules
 from shardwise.cli.run import run
-from shardwise.errors import ShardwiseError, UsageError
 
 _EXAMPLES = """\b
 Examples:
@@ -21,21 +21,18 @@ Examples:
 """
 
 
-class _Commands(click.Group):
-    """Shows our errors as a message with an exit status, not as a traceback."""
+def _show_version(ctx: click.Context, _: click.Parameter, is_asked: bool) -> None:
+    if is_asked:
+        from shardwise.cli.checkup.host import installation
 
-    def invoke(self, ctx: click.Context) -> object:
-        try:
-            return super().invoke(ctx)
-        except ShardwiseError as error:
-            click.echo(f"Error: {error}", err=True)
-            raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
-        except KeyboardInterrupt as error:
-            raise SystemExit(130) from error  # The cause tells a launcher that this rank is not to blame.
+        click.echo(f"shardwise {installation().detail}")
+        ctx.exit()
 
 
-@click.group(cls=_Commands, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="shardwise")
+@click.group(cls=Commands, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--version", is_flag=True, expose_value=False, callback=_show_version, help="Show the version and exit."
+)
 def main() -> None:
     """Train a single-device PyTorch script on any number of ranks."""
 

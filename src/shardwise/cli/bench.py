@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from shardwise.cli.benchmark.sweep import COLLECTIVES, DATATYPES, OPS, Sweep, parse_size
-from shardwise.cli.machine import available_memory
+from shardwise.cli.options import backend_option
 from shardwise.cli.ranks import RANK_BYTES, as_rank, check_size, count_devices, in_job, start_ranks
-from shardwise.comm import BACKENDS
+from shardwise.cost.host import available_memory
 from shardwise.errors import ShardwiseError
 
 _EXAMPLES = """\b
@@ -49,7 +49,7 @@ Examples:
     metavar="N",
     help="Ranks to start. Default: one per GPU, else one per core, from 2 to 8.",
 )
-@click.option("--backend", type=click.Choice(BACKENDS), help="Default: the fastest that fits.")
+@backend_option
 @click.option("--alloc", is_flag=True, help="Use tensors from comm.alloc, not ordinary ones.")
 def bench(ranks: int | None, backend: str | None, **flags: Any) -> None:
     """Time and verify collectives, in the manner of nccl-tests.

@@ -1,14 +1,12 @@
 """`shardwise calibrate`."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
+from shardwise.cli.options import OUTPUT_FILE, backend_option, ranks_option
 from shardwise.cli.ranks import as_rank, check_size, count_devices, in_job, start_ranks
-from shardwise.comm import BACKENDS
-from shardwise.errors import UsageError
 
 _EXAMPLES = """\b
 Examples:
@@ -19,36 +17,33 @@ Examples:
 
 
 @click.command(epilog=_EXAMPLES)
-@click.option(
-    "-n",
-    "--ranks",
-    type=click.IntRange(1),
-    metavar="N",
-    help="As many as you will train on. Default: one per GPU, else one per core, up to 8.",
-)
-@click.option("--backend", type=click.Choice(BACKENDS), help="Default: the fastest that fits.")
+@ranks_option
+@backend_option
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=OUTPUT_FILE,
     help="Write a cluster file, .toml or .json, in place of this machine's saved calibration.",
 )
 def calibrate(ranks: int | None, backend: str | None, output: Path | None) -> None:
     """Measure this machine, for --cluster local and strategy="auto".
 
-    It times operators and collectives with all ranks busy at once, so run it while the machine is idle.
+    It times operators and collectives with all ranks busy at once, so run it while the machine is idle,
+    with as many ranks as you will train on.
     Under mpirun, torchrun, srun or shardwise run it measures that job, and the network between its hosts.
     """
     if not in_job():
-        _check_writable(output)
+        _check_output(output)
         start_ranks(ranks or count_devices(backend)[0], backend)
     with as_rank():
         _calibrate(ranks, backend, output)
 
 
-def _check_writable(output: Path | None) -> None:
-    if output and not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise UsageError(f"Cannot write {output}: {output.parent} is not a folder that you can write to.")
+def _check_output(output: Path | None) -> None:
+    from shardwise.plan.text_files import check_writable
+
+    if output:
+        check_writable(output)
 
 
 def _calibrate(ranks: int | None, backend: str | None, output: Path | None) -> None:
@@ -63,7 +58,7 @@ def _calibrate(ranks: int | None, backend: str | None, output: Path | None) -> N
         check_size(ranks, comm.world_size)
         hosts = comm.exchange(host_identity())
         if comm.rank == 0:
-            _check_writable(output)
+            _check_output(output)
             display.announce(comm)
         cluster, unsteadiness = measure_cluster(comm, hosts)
         path = output or path_for(comm.backend, comm.device, cluster.devices_per_node)

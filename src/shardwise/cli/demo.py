@@ -2,8 +2,8 @@
 
 import click
 
+from shardwise.cli.options import backend_option, ranks_option
 from shardwise.cli.ranks import as_rank, check_size, count_devices, in_job, start_ranks
-from shardwise.comm import BACKENDS
 
 _EXAMPLES = """\b
 Examples:
@@ -13,16 +13,10 @@ Examples:
 
 
 @click.command(epilog=_EXAMPLES)
-@click.option(
-    "-n",
-    "--ranks",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Default: one per GPU, else one per core; more than 8 cores are shared among 8 ranks.",
-)
+@ranks_option
 @click.option("--strategy", metavar="S", help="ddp, zero1, zero2, zero3 (the default), or dp=2,fsdp=2.")
-@click.option("--backend", type=click.Choice(BACKENDS), help="Default: the fastest that fits.")
-@click.option("--steps", type=click.IntRange(1), default=300, metavar="N", help="Default: 300.")
+@backend_option
+@click.option("--steps", type=click.IntRange(1, 10**9), default=300, metavar="N", help="Default: 300.")
 def demo(ranks: int | None, strategy: str | None, backend: str | None, steps: int) -> None:
     """Train a small transformer on all local cores or GPUs.
 

@@ -1,21 +1,14 @@
-"""What this host has to offer, found without importing torch."""
+"""This process's memory and this host's GPUs, found without importing torch."""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 
+from shardwise.errors import ShardwiseError
+
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and WSL's.
-# A container sees its own control group at the root of the mount. Version 2, then version 1.
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def available_memory() -> int:
-    """The bytes that could be had without swapping, capped by a container's limit."""
-    limits = [path.read_text().strip() for path in map(Path, _MEMORY_LIMITS) if path.exists()]
-    return min([psutil.virtual_memory().available, *(int(each) for each in limits if each.isdecimal())])
 
 
 def own_memory() -> tuple[int, str]:
@@ -37,4 +30,7 @@ def count_gpus() -> int:
     if not has_gpu_driver():
         return 0
     question = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.run(question, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
+    answer = subprocess.run(question, capture_output=True)
+    if answer.returncode:
+        raise ShardwiseError("Torch failed as it counted the GPUs. To see why, run: shardwise doctor")
+    return int(answer.stdout.split()[-1])

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from shardwise.cli.options import OUTPUT_FILE
 from shardwise.errors import UsageError
 
 _EXAMPLES = """\b
@@ -15,7 +16,6 @@ Examples:
   shardwise plan train.py:build --mesh pp=2,dp=4 --json plan.json
 """
 _COUNT = click.IntRange(1, 1 << 24)
-_FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 
 
 @click.command(epilog=_EXAMPLES)
@@ -58,8 +58,8 @@ _FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 @click.option("--seeded/--full", default=None, help="The search. Default: seeded from three axes up.")
 @click.option("--radius", type=int, metavar="N", help="Of a seeded search, in axes. Default: 1.")
 @click.option("--lp", "relax", is_flag=True, help="Solve the LP relaxation, and fail if it is fractional.")
-@click.option("--json", "plan_path", type=_FILE, help="Save the plan, to run as a strategy.")
-@click.option("--html", "page_path", type=_FILE, help="Save the report as one page, with charts.")
+@click.option("--json", "plan_path", type=OUTPUT_FILE, help="Save the plan, to run as a strategy.")
+@click.option("--html", "page_path", type=OUTPUT_FILE, help="Save the report as one page, with charts.")
 def plan(
     model: str,
     cluster: str,
@@ -78,9 +78,10 @@ def plan(
     from shardwise.cli.planning.progress import working
     from shardwise.cli.planning.source import Sizes, source_of
     from shardwise.cost import load_cluster
-    from shardwise.plan.file import write_whole
+    from shardwise.plan.text_files import write_whole
     from shardwise.planner import solve
     from shardwise.planner.arguments import Arguments
+    from shardwise.planner.display.text import text_of
 
     options |= {"pins": _pins(options["pins"]), "cuts": options["cuts"] or None}
     arguments = Arguments(**options)
@@ -99,9 +100,6 @@ def plan(
         if page_path:
             progress.begin("Exploring time against memory")
             write_whole(report.html(), page_path)
-
-    from shardwise.planner.display.text import text_of
-
     click.echo(text_of(report, lambda line: click.style(line, bold=True)))
     for what, path in (("plan", plan_path), ("report", page_path)):
         if path:
@@ -122,14 +120,12 @@ def _pins(texts: tuple[str, ...]) -> dict[str, str]:
 
 
 def _check_outputs(paths: list[Path], model: str, cluster: str) -> None:
+    from shardwise.plan.text_files import check_writable, resolved
+
     read = (model, os.path.join(model, "config.json"), model.rpartition(":")[0], cluster)
-    taken = {os.path.realpath(os.path.expanduser(each)) for each in read if os.path.isfile(each)}
+    taken = set(filter(os.path.isfile, map(resolved, read)))
     for path in paths:
-        target = Path(os.path.realpath(path.expanduser()))
-        if str(target) in taken:
+        if resolved(path) in taken:
             raise UsageError(f"Cannot write {path}: this command already uses that file. Choose another.")
-        taken.add(str(target))
-        if not os.access(path, os.W_OK) and not (
-            target.parent.is_dir() and os.access(target.parent, os.W_OK)
-        ):
-            raise UsageError(f"Cannot write {path}: {path.parent} is not a folder that you can write to.")
+        taken.add(resolved(path))
+        check_writable(path)

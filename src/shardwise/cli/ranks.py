@@ -7,16 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from shardwise.cli.machine import available_memory, count_gpus
+from shardwise.cli.machine import count_gpus
 from shardwise.comm.launchers import launched
+from shardwise.cost.host import MOST_CPU_RANKS, available_memory
 from shardwise.cost.units import format_bytes
 from shardwise.errors import ShardwiseError, UsageError
 
 RANK_BYTES = 200 << 20
 """About what a process takes once it has imported torch."""
-
-# Beyond this, cores serve small work better as threads of a rank than as more ranks.
-_MOST_CPU_RANKS = 8
 
 
 def in_job() -> bool:
@@ -33,7 +31,7 @@ def count_devices(backend: str | None) -> tuple[int, bool]:
     from shardwise.launch.environment import usable_cores
 
     gpus = count_gpus() if backend in (None, "nccl") else 0
-    return gpus or min(usable_cores(), _MOST_CPU_RANKS), gpus > 0
+    return gpus or min(usable_cores(), MOST_CPU_RANKS), gpus > 0
 
 
 def start_ranks(ranks: int, backend: str | None, strategy: str | None = None) -> NoReturn:
@@ -70,3 +68,6 @@ def as_rank() -> Iterator[None]:
     except ShardwiseError as error:
         abort_at_exit()
         raise SystemExit(f"Error: {error}") from error
+    except OSError:
+        abort_at_exit()
+        raise

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from shardwise.cli.options import OUTPUT_FILE
 from shardwise.errors import ShardwiseError, UsageError
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def rules() -> None:
     multiple=True,
     help="Import this first. With no OP, check the rules that it registers.",
 )
-@click.option("--json", "path", type=click.Path(dir_okay=False, path_type=Path), help="Save the full report.")
+@click.option("--json", "path", type=OUTPUT_FILE, help="Save the full report.")
 def check(names: tuple[str, ...], dtensor: bool, sources: tuple[str, ...], path: Path | None) -> None:
     """Prove sharding rules by running them on simulated ranks.
 
@@ -55,13 +56,16 @@ def check(names: tuple[str, ...], dtensor: bool, sources: tuple[str, ...], path:
       shardwise rules check nansum mm
       shardwise rules check --load my_operator.py
     """
-    if path and not path.parent.is_dir():
-        raise UsageError(f"The report cannot be saved, because there is no folder {path.parent}. Create it.")
+    from shardwise.plan.text_files import check_writable, write_whole
+
+    if path:
+        check_writable(path)
     started = time.perf_counter()
     reports = _run(names, sources, dtensor)
     _show(reports, time.perf_counter() - started)
     if path:
-        _save(reports, path)
+        table = {report.operator: report.to_json() for report in reports}
+        write_whole(json.dumps(table, indent=1, allow_nan=False) + "\n", path)
     if any(report.incorrect for report in reports):
         sys.exit(1)
     # DTensor has rules that cannot be simulated here. One of ours that never ran must not pass for checked.
@@ -177,13 +181,3 @@ def _show_counterexample(operator: str, found: "Counterexample") -> None:
             click.echo(f"  operand {operand} on rank {rank}: {short(piece)}")
     if found.expected is not None:
         click.echo(f"  one device gives: {short(found.expected)}\n  the ranks give:   {short(found.got)}")
-
-
-def _save(reports: list["Report"], path: Path) -> None:
-    text = json.dumps({report.operator: report.to_json() for report in reports}, indent=1, allow_nan=False)
-    try:
-        path.write_text(f"{text}\n", encoding="utf-8")
-    except OSError as error:
-        raise UsageError(
-            f"The report cannot be saved to {path}: {error.strerror}. Choose another path."
-        ) from error

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from shardwise.comm import BACKENDS
+from shardwise.cli.options import backend_option
 from shardwise.errors import UsageError
 
 _EXAMPLES = """\b
@@ -46,7 +46,7 @@ def _either_spelling(name: str) -> str:
     help="Ranks on this host, or in all with --hostfile. Default: one per GPU, else one per core.",
 )
 @click.option("--strategy", metavar="S", help="ddp, zero1, zero2, zero3, or axes such as dp=2,fsdp=4.")
-@click.option("--backend", type=click.Choice(BACKENDS), help="Default: the fastest that fits.")
+@backend_option
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.option("--hostfile", type=Path, metavar="FILE", help="The hosts, for --backend mpi.")
 @click.option(

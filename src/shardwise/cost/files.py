@@ -4,8 +4,6 @@ import contextlib
 import json
 import re
 import tomllib
-import uuid
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from shardwise.cost.presets import PRESETS
 from shardwise.cost.schema import from_table
 from shardwise.cost.units import brief, format_bytes
 from shardwise.errors import UsageError
+from shardwise.plan.text_files import unique_keys, write_whole
 
 _LARGEST = 64 << 10
 _LONGEST_STEM = 60
@@ -30,18 +29,10 @@ def read_cluster(path: Path) -> Cluster:
 
 
 def write_cluster(cluster: Cluster, path: Path) -> None:
-    """As TOML if the name ends so, and otherwise as JSON. A reader never sees half a file."""
+    """As TOML if the name ends so, and otherwise as JSON."""
     table = cluster.to_json()
     text = "\n".join(_toml(table)) if path.suffix.lower() == ".toml" else json.dumps(table, indent=2)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text + "\n", encoding="utf-8")
-        draft.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    write_whole(text + "\n", path)
 
 
 def _toml(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -76,7 +67,7 @@ def _table(text: str, suffix: str) -> dict[str, Any]:
         raise UsageError(f"It is nested too deeply: a line has more than {_MOST_DOTS} dots.")
     is_json = suffix == ".json" or text.lstrip().startswith("{")
     try:
-        table = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+        table = json.loads(text, object_pairs_hook=unique_keys) if is_json else tomllib.loads(text)
     except RecursionError:
         raise UsageError("It is nested too deeply.") from None
     except ValueError as error:
@@ -85,13 +76,6 @@ def _table(text: str, suffix: str) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise UsageError(f"It must hold keys and values, not {brief(table)}.")
     return table
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON would keep the last of two values in silence."""
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key {brief(repeated[0])} appears twice")
-    return dict(pairs)
 
 
 def _cluster(table: Mapping[str, Any], name: str) -> Cluster:

@@ -2,22 +2,18 @@
 
 import os
 from dataclasses import astuple, replace
-from pathlib import Path
 
-import psutil
 import torch
 
 from shardwise.cost.cluster import Cluster
 from shardwise.cost.fabric import Link
+from shardwise.cost.host import MOST_CPU_RANKS, total_memory
 from shardwise.cost.presets import GIGA, MICRO, PRESETS
 from shardwise.cost.processor import Kernels, Peaks, Processor, Slowdown
 from shardwise.cost.saved import calibrations
 from shardwise.errors import UsageError
 
 _CPU = torch.device("cpu")
-_MOST_CPU_RANKS = 8
-# A container sees its own control group at the root of the mount. Version 2, then version 1.
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 # Rounded from calibrations of a server with AVX-512, all of whose cores were busy.
 _KERNELS = Kernels(
@@ -59,7 +55,7 @@ def this_machine() -> Cluster:
         backend, on, ranks, _ = saved[0]
         return local_cluster(backend, on, ranks, ranks)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    ranks = gpus or min(cores, _MOST_CPU_RANKS)
+    ranks = gpus or min(cores, MOST_CPU_RANKS)
     return local_cluster("nccl" if gpus else "shm", device, ranks, ranks)
 
 
@@ -98,7 +94,7 @@ def guessed(backend: str, device: torch.device, ranks: int, ranks_per_host: int)
     return Cluster(
         name="local (uncalibrated)",
         device="cpu",
-        memory=_host_memory() // ranks_per_host,
+        memory=total_memory() // ranks_per_host,
         devices_per_node=ranks_per_host,
         compute=replace(compute, bandwidth=min(compute.bandwidth, _HOST_BANDWIDTH / ranks_per_host)),
         link=_LINKS[backend],
@@ -122,8 +118,3 @@ def _guessed_gpus(model: str, memory: int, backend: str, per_host: int) -> Clust
 def _scaled(compute: Processor, cores: float) -> Processor:
     flops = Peaks(*(rate * cores for rate in astuple(compute.flops)))
     return replace(compute, flops=flops, bandwidth=compute.bandwidth * cores)
-
-
-def _host_memory() -> int:
-    limits = [path.read_text().strip() for path in map(Path, _MEMORY_LIMITS) if path.exists()]
-    return min([psutil.virtual_memory().total, *(int(each) for each in limits if each.isdecimal())])

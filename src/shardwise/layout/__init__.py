@@ -5,7 +5,7 @@ Importing this package does not import torch. The modules `local` and `execute`,
 
 from shardwise.layout.mesh import Mesh
 from shardwise.layout.placement import Layout, Partial, Placement, Replicate, Shard, chunk
-from shardwise.layout.search import Price, redistribution
+from shardwise.layout.search import redistribution
 from shardwise.layout.shapes import Box, canonical, check_layout, describe, fits, local_boxes, local_shape
 from shardwise.layout.steps import Move, Step
 
@@ -16,7 +16,6 @@ __all__ = [
     "Move",
     "Partial",
     "Placement",
-    "Price",
     "Replicate",
     "Shard",
     "Step",

@@ -1,20 +1,17 @@
 """Plan files. docs/planner.md describes the format."""
 
-import contextlib
 import dataclasses
 import json
 import os
-import uuid
-from collections import Counter
-from pathlib import Path
 from typing import Any
 
-from shardwise.errors import PlanError, UsageError
+from shardwise.errors import PlanError
 from shardwise.layout import Layout
 from shardwise.plan.plan import Plan, Rest
 from shardwise.plan.reading import FORMAT_VERSION, from_json
+from shardwise.plan.text_files import unique_keys, write_whole
 
-__all__ = ["from_json", "load", "save", "to_json", "write_whole"]
+__all__ = ["from_json", "load", "save", "to_json"]
 
 _LARGEST = 64 << 20
 
@@ -55,28 +52,6 @@ def to_json(plan: Plan) -> dict[str, Any]:
         "operators": {section: sequences[lines] for section, lines in plan.operators.items()},
         "sequences": list(map(list, sequences)),
     }
-
-
-def write_whole(text: str, path: str | os.PathLike[str]) -> None:
-    """A reader finds the old file or the new one, and never half of it."""
-    given = Path(os.path.expanduser(path))
-    target = Path(os.path.realpath(given))
-    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        if given.exists() and not given.is_file():  # a pipe or a device must not be replaced
-            given.write_text(text, encoding="utf-8")
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise UsageError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def _rest(rest: Rest) -> dict[str, Any]:
@@ -128,7 +103,7 @@ def _parsed(data: bytes) -> Any:
     try:
         text = data.decode(json.detect_encoding(data))  # which knows byte-order marks, and UTF-16 without one
         if text.strip():
-            return json.loads(text, object_pairs_hook=_unique)
+            return json.loads(text, object_pairs_hook=unique_keys)
         problem = "empty"
     except UnicodeDecodeError:
         problem = "not text in UTF-8 or UTF-16"
@@ -137,11 +112,3 @@ def _parsed(data: bytes) -> Any:
     except ValueError as error:
         problem = f"not valid JSON ({error})"
     raise PlanError(f"It is {problem}. Write a plan with `shardwise plan --json`.")
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON would keep the last of two values in silence."""
-    if len(table := dict(pairs)) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key[:80]!r} appears twice")
-    return table

@@ -12,6 +12,10 @@ PIPELINE = "pp"
 """The mesh axis of a pipeline. It is always the first, and layouts leave it out."""
 
 
+def pipeline_ranks(mesh: Mesh) -> int:
+    return mesh.shape[0] if mesh.names[0] == PIPELINE else 1
+
+
 def stage_mesh(mesh: Mesh) -> Mesh:
     """The ranks of one pipeline stage."""
     if mesh.names[0] != PIPELINE:
@@ -56,7 +60,9 @@ class Prediction:
 class Scope(enum.StrEnum):
     """Which plans a lower bound holds for."""
 
-    FULL = "full"  # all on this mesh that keep to the pins and treat repeated layers alike
+    # All on this mesh that keep to the pins, treat repeated layers alike, and take a number of micro-batches
+    # that the search would try.
+    FULL = "full"
     # Those within the radius of this one; or with its pipeline's stages and share of bubble; or, where
     # blocks differ, that recompute all or none.
     RESTRICTED = "restricted"
@@ -110,7 +116,7 @@ class Plan:
 
     @property
     def pipeline_ranks(self) -> int:
-        return self.mesh.shape[0] if self.mesh.names[0] == PIPELINE else 1
+        return pipeline_ranks(self.mesh)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         from shardwise.plan import file

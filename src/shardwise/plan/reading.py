@@ -4,18 +4,18 @@ import dataclasses
 import functools
 from typing import Any
 
+from shardwise.cost.cluster import Cluster
 from shardwise.errors import PlanError, UsageError
 from shardwise.layout import Layout, Mesh, Partial, Placement, Shard, check_layout, describe
 from shardwise.layout.placement import parse_placement
 from shardwise.plan.fields import Field
-from shardwise.plan.plan import PIPELINE, Plan, Prediction, Rest, Scope, Solver, stage_mesh
+from shardwise.plan.plan import PIPELINE, Plan, Prediction, Rest, Scope, Solver, pipeline_ranks, stage_mesh
 
 FORMAT_VERSION = 1
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 _MOST_RANKS = 1 << 20
 _MOST_AXES = 5
 _MOST_DIMS = 64
-_CLUSTER_DEPTH = 4
 _KEYS = (
     *("format_version", "mesh", "axes", "shards", "predicted", "solver", "micro_batches", "recompute"),
     *("cuts", "schedule", "cluster", "inputs", "parameters", "operators", "sequences"),
@@ -26,7 +26,7 @@ def from_json(table: Any) -> Plan:
     _check_version(table)
     fields = Field(table).record(*_KEYS)
     mesh = _mesh(fields["mesh"], fields["axes"])
-    stage, ranks = stage_mesh(mesh), mesh.shape[0] if mesh.names[0] == PIPELINE else 1
+    stage, ranks = stage_mesh(mesh), pipeline_ranks(mesh)
     shards = [
         each.flag() for each in fields["shards"].record("parameters", "gradients", "optimizer").values()
     ]
@@ -94,7 +94,7 @@ def _layout(mesh: Mesh, field: Field) -> Layout:
     return layout
 
 
-def _rest(mesh: Mesh, pipeline_ranks: int, field: Field) -> Rest:
+def _rest(mesh: Mesh, ranks: int, field: Field) -> Rest:
     fields = field.record("layout", *(each.name for each in dataclasses.fields(Rest)))
 
     def axis(index: Field) -> int:
@@ -106,7 +106,7 @@ def _rest(mesh: Mesh, pipeline_ranks: int, field: Field) -> Rest:
         summed=fields["summed"].distinct(axis),
         sharded=fields["sharded"].distinct(axis),
         zero=fields["zero"].whole(0, 3),
-        holders=fields["holders"].distinct(lambda rank: rank.whole(0, pipeline_ranks - 1)),
+        holders=fields["holders"].distinct(lambda rank: rank.whole(0, ranks - 1)),
     )
     try:
         check_layout(rest.shape, rest.compute, mesh)
@@ -132,22 +132,10 @@ def _operator(mesh: Mesh, field: Field) -> str:
 
 
 def _cluster(field: Field) -> dict[str, Any]:
-    """Its form alone. What each figure may be is for `Cluster.from_json`, which prices with it, to say."""
-
-    def figure(depth: int, each: Field) -> Any:
-        if isinstance(each.value, dict) and depth < _CLUSTER_DEPTH:
-            return each.named(functools.partial(figure, depth + 1))
-        if each.where.endswith(("['name']", "['device']")):
-            each.text()
-        elif not isinstance(each.value, bool):
-            each.number(0)
-        return each.value
-
-    table = field.named(functools.partial(figure, 1))
-    required = ("name", "device", "memory", "devices_per_node", "compute", "link", "network")
-    if missing := [key for key in required if key not in table]:
-        field.refuse(f"There is no {', '.join(missing)}.")
-    return table
+    try:
+        return Cluster.from_json(field.value).to_json()
+    except UsageError as error:
+        field.refuse(str(error))
 
 
 def _prediction(field: Field) -> Prediction:

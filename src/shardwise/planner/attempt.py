@@ -7,7 +7,7 @@ import time
 from shardwise.errors import PlanError
 from shardwise.flow.schedules import Schedule
 from shardwise.layout import Mesh
-from shardwise.plan import PIPELINE, Plan, Prediction, Scope, Solver, stage_mesh
+from shardwise.plan import Plan, Prediction, Scope, Solver, pipeline_ranks, stage_mesh
 from shardwise.planner.budget import Budgeting, Candidate
 from shardwise.planner.constraints import Constraints, Use, match_pins, parse_pin
 from shardwise.planner.meshes import check_mesh
@@ -34,7 +34,7 @@ class Attempt:
         self._constraints = Constraints(
             uses, match_pins(request.pins, problem.workload.aliases, inner), inputs
         )
-        self._axes, self._ranks = len(inner.shape), mesh.shape[0] if mesh.names[0] == PIPELINE else 1
+        self._axes, self._ranks = len(inner.shape), pipeline_ranks(mesh)
         seeded = request.seeded
         if seeded is None:
             seeded = request.radius is not None or (self._axes >= _SEEDED_FROM and not uses)

@@ -1,12 +1,11 @@
 """Plans one workload, on one mesh or on each that some devices can form."""
 
-import contextlib
-import gc
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from shardwise._gc import no_collection
 from shardwise.cost import Cluster
 from shardwise.errors import PlanError
 from shardwise.layout import Mesh
@@ -54,7 +53,7 @@ class Planner:
             attempt.started = time.perf_counter() - spent
         else:
             attempt = Attempt(self._problem, mesh, uses)
-        with _no_collection():
+        with no_collection():
             attempt.search()
             rivals = attempt.try_presets() if presets and not uses else {}
             plan, candidate = attempt.conclude()
@@ -95,7 +94,7 @@ class Planner:
         failed, seconds, _ = lead = min(map(_order, earlier), default=(3, 0, 0))
         ceiling = math.inf if failed else seconds
         try:
-            with _no_collection():
+            with no_collection():
                 attempt = Attempt(self._problem, mesh)
                 attempt.search(ROUGH, ceiling * _CONTENDS)
                 if attempt.preset_may_beat(ceiling):
@@ -121,15 +120,3 @@ def _order(entry: tuple[Mesh, Plan | PlanError]) -> tuple[int, float, int]:
         return (1, plan.smallest.peak_bytes, 0) if isinstance(plan, NothingFits) else (2, 0, 0)
     assert plan.predicted is not None
     return 0, float(f"{plan.predicted.step_seconds:.6g}"), len(mesh.shape)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """A search makes millions of small tuples and few cycles."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

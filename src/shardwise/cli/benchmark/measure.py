@@ -11,9 +11,9 @@ import torch
 from shardwise.cli.benchmark import patterns
 from shardwise.cli.benchmark.collectives import BY_NAME, Case, Collective
 from shardwise.cli.benchmark.sweep import DATATYPES, Sweep
-from shardwise.cli.machine import available_memory
 from shardwise.comm.addresses import host_identity
 from shardwise.comm.communicator import Communicator
+from shardwise.cost.host import available_memory
 
 
 @dataclass(frozen=True)

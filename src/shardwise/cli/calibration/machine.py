@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from shardwise.cli.calibration.compute import measure_processor
 from shardwise.cli.calibration.links import measure_link, of_whole_node
-from shardwise.cli.machine import available_memory
 from shardwise.comm.communicator import Communicator
 from shardwise.cost import Cluster, format_bytes
 from shardwise.cost.fabric import Link
+from shardwise.cost.host import available_memory
 from shardwise.cost.local import guessed
 from shardwise.errors import UsageError
 

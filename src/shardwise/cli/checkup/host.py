@@ -8,10 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from shardwise.cli.checkup.finding import Finding, Status
-from shardwise.cli.machine import available_memory
+from shardwise.cost.host import available_memory, total_memory
 from shardwise.cost.units import format_bytes
 from shardwise.launch.environment import usable_cores
 
@@ -20,13 +18,22 @@ _REQUIREMENT = re.compile(r"([\w.-]+).*;.*extra == ['\"]([\w.-]+)['\"].*")
 
 
 def basics() -> Iterator[Finding]:
-    yield Finding("shardwise", Status.OK, importlib.metadata.version("shardwise"))
+    yield installation()
     system = f"{platform.system()} {platform.machine()}"
     yield Finding("python", Status.OK, f"{platform.python_version()} on {system}, {sys.executable}")
     yield Finding("cores", Status.OK, f"{usable_cores()} usable of {os.cpu_count()}")
-    available, total = format_bytes(available_memory()), format_bytes(psutil.virtual_memory().total)
+    available, total = format_bytes(available_memory()), format_bytes(total_memory())
     yield Finding("memory", Status.OK, f"{available} available of {total}")
     yield huge_pages()
+
+
+def installation() -> Finding:
+    try:
+        return Finding("shardwise", Status.OK, importlib.metadata.version("shardwise"))
+    except importlib.metadata.PackageNotFoundError:
+        detail = f"runs from {Path(__file__).parents[2]}, but is not installed"
+        remedy = "So its extras go unchecked. In its clone, run: pip install ."
+        return Finding("shardwise", Status.MISSING, detail, remedy)
 
 
 def huge_pages(setting: Path = _HUGE_PAGES) -> Finding:
@@ -41,6 +48,8 @@ def huge_pages(setting: Path = _HUGE_PAGES) -> Finding:
 
 def extras() -> Iterator[Finding]:
     """Read from the package's metadata, so that a new extra needs no line here."""
+    if installation().status is not Status.OK:
+        return
     packages: dict[str, list[str]] = {}
     for requirement in importlib.metadata.requires("shardwise") or ():
         if (match := _REQUIREMENT.fullmatch(requirement)) and match[2] != "dev":
@@ -53,6 +62,6 @@ def check_extra(extra: str, packages: list[str]) -> Finding:
     try:
         versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
     except importlib.metadata.PackageNotFoundError as error:
-        remedy = f"Run: pip install 'shardwise[{extra}]'"
+        remedy = f"Run: pip install {' '.join(packages)}"
         return Finding(f"extra {extra}", Status.MISSING, f"{error.name} is not installed", remedy)
     return Finding(f"extra {extra}", Status.OK, ", ".join(versions))

@@ -1,15 +1,15 @@
 """Tells what kind of thing MODEL is, and reads what can be read of it without torch."""
 
-import contextlib
 import gc
 import importlib.util
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from shardwise._gc import no_collection
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:
@@ -45,10 +45,12 @@ class Config(NamedTuple):
     table: dict[str, Any]
 
     def build(self, sizes: Sizes) -> Step:
-        with _importing():
+        with no_collection():
             from shardwise.cli.planning import configs
 
-            return configs.step_of(configs.model_of(self.name, self.table), sizes)
+            step = configs.step_of(configs.model_of(self.name, self.table), sizes)
+            gc.freeze()  # Torch and transformers have made a million objects that last.
+        return step
 
 
 class Function(NamedTuple):
@@ -71,7 +73,7 @@ def source_of(model: str) -> Config | Function:
     if path.endswith(".py"):
         raise UsageError(f"Name the function that builds the model, as in {model}:build.")
     if not importlib.util.find_spec("transformers"):
-        raise UsageError("A config needs transformers. To get it, run: pip install 'shardwise[hf]'")
+        raise UsageError("A config needs transformers. To get it, run: pip install transformers")
     if os.path.isdir(path):
         path = os.path.join(path, "config.json")
     elif not os.path.exists(path):
@@ -124,14 +126,3 @@ def _inert(value: Any, depth: int) -> Any:
         kept = (key for key in value if "_implementation" not in key and key != "trust_remote_code")
         return {key: _inert(value[key], depth - 1) for key in kept}
     return value
-
-
-@contextlib.contextmanager
-def _importing() -> Iterator[None]:
-    """Torch and transformers make a million objects that last. Each collection would walk them all."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
