@@ -1,0 +1,73 @@
+"""A new torch may change any private name, so all that we use are in one package, `_torch`."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import shardwise as sw
+
+PACKAGE = Path(sw.__file__).parent
+PRIVATE = re.compile(r"_(?!_)[a-zA-Z]\w*")
+OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
+
+
+def nodes_of(source):
+    return list(ast.walk(ast.parse(source)))
+
+
+def defined(nodes):
+    """The names that our own classes and modules have."""
+    for node in nodes:
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(name, ast.Store()):
+                yield name
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
+def reached(nodes, ours):
+    """Private names that are imported from torch, or looked up on anything though they are not `ours`."""
+    for node in nodes:
+        match node:
+            case ast.Import() | ast.ImportFrom():
+                for alias in node.names:
+                    path = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                    if path[0] == "torch":
+                        yield from ((node.lineno, part) for part in path if PRIVATE.fullmatch(part))
+            case ast.Attribute(owner, name) | ast.Call(
+                ast.Name("getattr" | "hasattr" | "setattr"), [owner, ast.Constant(str(name)), *_]
+            ) if PRIVATE.fullmatch(name):
+                owner = ast.unparse(owner)
+                # Operators are named by torch's stable schema, as `aten._softmax` is.
+                is_foreign = name not in ours or owner.partition(".")[0] == "torch"
+                if is_foreign and not owner.endswith(("aten", "os", "sys")):
+                    yield node.lineno, name
+
+
+def test_no_private_name_of_torch_is_used_outside_its_package():
+    paths = (path for path in PACKAGE.rglob("*.py") if "_torch" not in path.relative_to(PACKAGE).parts)
+    files = {path.relative_to(PACKAGE): nodes_of(path.read_bytes()) for path in paths}
+    found = [
+        f"{path}:{line}: {name}"
+        for path, nodes in files.items()
+        for line, name in reached(nodes, {*defined(nodes), *OF_NAMED_TUPLES})
+    ]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch._dynamo",
+        "from torch.utils import _pytree",
+        "from torch.utils._pytree import tree_map",
+        "_C = torch._C",
+        "tensor._version",
+        "getattr(module, '_parameters')",
+    ],
+)
+def test_each_way_to_reach_one_is_seen(source):
+    nodes = nodes_of(source)
+    assert list(reached(nodes, set(defined(nodes))))
