@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from shardwise.errors import ShardwiseWarning, UsageError
+from shardwise.errors import UsageError
 from shardwise.graph import capture
 from shardwise.graph.random import dropout_mask, uniform
 from shardwise.layout.local import local_indices, take
@@ -169,8 +169,8 @@ def test_recomputation_draws_the_same_values(name, reentrant):
     assert_close(dict(recomputed.gradients), dict(plain.gradients))
 
 
-def test_pythons_own_generator_is_warned_of():
-    with pytest.warns(ShardwiseWarning, match="repeats the same draw"):
+def test_pythons_own_generator_is_refused():
+    with pytest.raises(CaptureError, match=r"random\.random, and every step would repeat"):
         capture(lambda model, x: square(model, x) * random.random(), mlp(), rows())
 
 

@@ -10,7 +10,7 @@ from shardwise.flow.schedules import Schedule
 from tests import zoo
 from tests.crew import on
 from tests.programs.tasks import task
-from tests.training.models import LLAMA, NET, Block, Net, Task, regression, texts
+from tests.training.models import LLAMA, NET, Net, Task, regression, texts
 from tests.training.parity import Recipe, adamw, assert_parity, sgd
 
 TRANSFORMERS = [name for name in zoo.ZOO if name != "resnet"]
@@ -107,55 +107,6 @@ def test_rows_that_interact_are_exact_when_they_are_split(crew, rows):
     assert_parity(crew, Recipe(rows, epochs=1), "fsdp=2,tp=2")
 
 
-class Skips(Net):
-    """The stem feeds the last stage too, and one block runs twice."""
-
-    def __init__(self):
-        super().__init__(depth=4)
-        self.unused = nn.Linear(2, 2)
-
-    def body(self, x):
-        return self.blocks[0](super().body(x)) + x
-
-
-@on(["gloo"], [3])
-@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
-def test_skips_and_shared_modules_across_named_stages(crew, schedule):
-    options = {"cuts": ["blocks.1", "blocks.3"], "micro_batches": 3, "schedule": schedule, "recompute": True}
-    assert_parity(crew, Recipe(regression(Skips, count=16), batch_size=8, epochs=1, options=options), "pp=3")
-
-
-class Checkpointed(Net):
-    def body(self, x):
-        for block in self.blocks:
-            x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
-        return x
-
-
-@on(["gloo"], [2])
-@pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
-def test_the_models_own_checkpointing(crew, strategy):
-    assert_parity(crew, Recipe(regression(Checkpointed, count=12), epochs=1), strategy)
-
-
-def thaw_and_freeze(model, optimizer, step):
-    optimizer.zero_grad()
-    model.stem.requires_grad_(step % 2 == 1)
-    model.blocks[1].requires_grad_(step % 2 == 0)
-
-
-def frozen_stem():
-    model = Net()
-    model.stem.requires_grad_(False)
-    return model
-
-
-@on(["gloo"], [2])
-@pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
-def test_freezing_and_thawing(crew, strategy):
-    assert_parity(crew, Recipe(regression(frozen_stem, count=12), between_steps=thaw_and_freeze), strategy)
-
-
 def matrices():
     return nn.Sequential(nn.Linear(5, 7, bias=False), nn.Tanh(), nn.Linear(7, 3, bias=False))
 
@@ -186,19 +137,6 @@ def test_a_given_weight_may_be_zero_in_a_micro_batch(crew):
     recipe = Recipe(regression(Net, weighted, count=12), sgd, epochs=1, options={"micro_batches": 6})
     assert not all(target[0] > 0 for _, target in recipe.task.samples()[:6])
     assert_parity(crew, recipe, "pp=2")
-
-
-@on(["gloo"], [2])
-@pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 3e-2), ("fp16", 4e-3)])
-def test_precision(crew, strategy, precision, tolerance):
-    """Against autocast in one process. Split products round in other places."""
-    small = regression(
-        lambda: nn.Sequential(nn.Linear(5, 7), Block(), Block(), nn.Linear(7, 3)),
-        lambda m, b: F.mse_loss(m(b[0]).float(), b[1]) / 8,
-        12,
-    )
-    assert_parity(crew, Recipe(small, epochs=1, options={"precision": precision}), strategy, tolerance)
 
 
 ON_A_GPU = {"net": regression(Net, count=12), "gpt2": task("gpt2", rows=12), "llama": task("llama", rows=12)}

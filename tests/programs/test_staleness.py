@@ -192,3 +192,30 @@ def test_endless_capturing_is_named():
 
     with pytest.warns(sw.ShardwiseWarning, match="captured anew 10 times in a row"):
         on_two_ranks(script)
+
+
+READERS = {
+    "no reader": (lambda names: 1.0, 1),
+    "its length and types": (lambda names: len(names) * isinstance(names[0], str), 1),
+    "a comparison": (lambda names: 1 + names.count("1 0"), None),
+    "native code": (lambda names: 1 + "".join(names).count("1"), None),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_list_of_names_takes_new_captures_only_if_they_are_read(name):
+    def script(comm):
+        (read, expected), captures = READERS[name], []
+        run, _, plain = start(comm, lambda: nn.Linear(5, 3))
+
+        def loss_fn(model, batch):
+            captures.append(None)
+            return squared_error(model, batch) * read(batch[2])
+
+        for step in range(3):
+            names = [f"{step} {row}" for row in range(4)]
+            loss = run.backward(loss_fn, (*share(comm, rows()), names[2 * comm.rank :][:2]))
+            torch.testing.assert_close(loss, squared_error(plain, rows()).detach() * read(names))
+        assert expected in (None, len(captures))
+
+    on_two_ranks(script)

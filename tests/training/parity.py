@@ -37,68 +37,131 @@ class Recipe:
     device: str = "cpu"
     """Where the ranks build the model. The oracle stays on the CPU."""
     options: dict = field(default_factory=dict)
+    drop_last: bool = False
+
+    def __call__(self, world):
+        model, samples = self.task.build(), self.task.samples()
+        model.to(self.device if world.strategy else "cpu")
+        optimizer = self.optimizer(model.parameters())
+        run = world.distribute(model, optimizer, **self.options)
+        batches = run.batches(samples, self.batch_size, drop_last=self.drop_last)
+        for step, batch in enumerate((batch for _ in range(self.epochs) for batch in batches), 1):
+            accumulating = step % self.accumulate
+            with run.no_sync() if self.no_sync and accumulating else contextlib.nullcontext():
+                if self.plain_loop and world.strategy:
+                    (loss := value_of(self.task.loss(model, batch))).backward()
+                    world.note("losses", run.gather(loss).mean())
+                else:
+                    world.note("losses", run.backward(self.task.loss, batch))
+            if accumulating:
+                continue
+            if self.clip and self.plain_loop:
+                world.note("norms", torch.nn.utils.clip_grad_norm_(model.parameters(), self.clip))
+            elif self.clip:
+                world.note("norms", run.clip_grad_norm(self.clip))
+            world.step(optimizer)
+            self.between_steps(model, optimizer, step)
 
 
 def whole(tensor):
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu().clone()
 
 
-def train(recipe, strategy=None, rank=0):
-    """With no strategy, this is the oracle, and uses nothing of ours."""
-    torch.manual_seed(rank)  # All ranks must start from rank 0's weights.
-    model, samples = recipe.task.build(), recipe.task.samples()
-    model.to(recipe.device if strategy else "cpu")
-    optimizer = recipe.optimizer(model.parameters())
-    run = strategy and sw.distribute(model, optimizer, strategy, timeout=60, **recipe.options)
-    trace = {"losses": [], "norms": [], "gradients": []}
+def value_of(loss):
+    return loss.value if isinstance(loss, sw.Loss) else loss
 
-    def batches():
-        if run:
-            return run.batches(samples, recipe.batch_size)
-        return [
-            default_collate(samples[at : at + recipe.batch_size])
-            for at in range(0, len(samples), recipe.batch_size)
-        ]
 
-    def backward(batch):
-        if run and not recipe.plain_loop:
-            return run.backward(recipe.task.loss, batch)
-        lowered = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
-            None if run else recipe.options.get("precision")
-        )
-        with torch.autocast("cpu", lowered, enabled=lowered is not None):
-            loss = recipe.task.loss(model, batch)
-        loss = loss.value if isinstance(loss, sw.Loss) else loss
+class Plain:
+    """The oracle: what `Run` does, in one plain process and with nothing of ours."""
+
+    no_sync = gathered = contextlib.nullcontext
+
+    def __init__(self, model, precision):
+        self._model, self._dtype = model, {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+
+    def batches(self, samples, size, drop_last=False, collate_fn=default_collate):
+        end = len(samples) - drop_last * (len(samples) % size)
+        return [collate_fn(samples[at : at + size]) for at in range(0, end, size)]
+
+    def backward(self, loss_fn, batch):
+        with torch.autocast("cpu", self._dtype) if self._dtype else contextlib.nullcontext():
+            loss = value_of(loss_fn(self._model, batch))
         loss.backward()
-        return run.gather(loss).mean() if run else loss
+        return loss
 
-    for step, batch in enumerate((batch for _ in range(recipe.epochs) for batch in batches()), 1):
-        accumulating = step % recipe.accumulate
-        with run.no_sync() if run and recipe.no_sync and accumulating else contextlib.nullcontext():
-            trace["losses"].append(whole(backward(batch)))
-        if accumulating:
-            continue
-        if recipe.clip and run and not recipe.plain_loop:
-            trace["norms"].append(whole(run.clip_grad_norm(recipe.clip)))
-        elif recipe.clip:
-            trace["norms"].append(whole(torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)))
-        trace["gradients"].append(
-            {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
-        )
+    def predict(self, fn, batch):
+        return torch.no_grad()(fn)(self._model, batch)
+
+    def clip_grad_norm(self, max_norm):
+        return torch.nn.utils.clip_grad_norm_(self._model.parameters(), max_norm)
+
+    def full_state_dict(self):
+        return self._model.state_dict()
+
+
+class World(contextlib.ExitStack):
+    """What a script runs in: one rank of `size`, or with no strategy a plain process in place of all."""
+
+    def __init__(self, strategy, rank, size):
+        super().__init__()
+        self.strategy, self.rank, self.size = strategy, rank, size
+        self._runs, self._optimizers = {}, {}
+        self._trace = {"losses": [], "norms": [], "gradients": [], "tensors": []}
+
+    def distribute(self, model, optimizer=None, **options):
+        if self.strategy:
+            run = self.enter_context(sw.distribute(model, optimizer, self.strategy, timeout=60, **options))
+        else:
+            run = Plain(model, options.get("precision"))
+        self._runs[model] = run
+        return run
+
+    def forget(self):
+        """Drops the models so far, as a job that ends does."""
+        self.close()
+        self._runs, self._optimizers = {}, {}
+
+    def note(self, kind, value):
+        """Keeps a tensor, or for "gradients" and "tensors" a mapping of them, to be compared."""
+        copy = whole(value) if torch.is_tensor(value) else {key: whole(each) for key, each in value.items()}
+        self._trace[kind].append(copy)
+
+    def step(self, optimizer):
+        self._optimizers[optimizer] = None
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        self.note("gradients", {n: p.grad for n, p in self._named() if id(p) in held and p.grad is not None})
         optimizer.step()
-        recipe.between_steps(model, optimizer, step)
 
-    state = run.full_state_dict() if run else model.state_dict()
-    trace["weights"] = {name: whole(value) for name, value in state.items()}
-    trace["optimizer"] = {
-        f"{name} {key}": whole(value)
-        for name, parameter in model.named_parameters()
-        for key, value in optimizer.state.get(parameter, {}).items()
-        if key != "step"
-    }
-    if run:
-        run.close()
-    return trace
+    def trace(self):
+        weights = {
+            _label(name, number): whole(value)
+            for number, run in enumerate(self._runs.values())
+            for name, value in run.full_state_dict().items()
+        }
+        state = {
+            _label(f"{name} {key}", number): whole(value)
+            for number, optimizer in enumerate(self._optimizers)
+            for name, parameter in self._named()
+            for key, value in optimizer.state.get(parameter, {}).items()
+            if key != "step" and torch.is_tensor(value)
+        }
+        return self._trace | {"weights": weights, "optimizer": state}
+
+    def _named(self):
+        for number, model in enumerate(self._runs):
+            yield from ((_label(name, number), parameter) for name, parameter in model.named_parameters())
+
+
+def _label(name, number):
+    return f"{name} #{number}" if number else name
+
+
+def train(script, strategy=None, rank=0, size=None):
+    """Runs a `Recipe`, or any function of a `World`. With no strategy, this is the oracle."""
+    torch.manual_seed(rank)  # All ranks must start from rank 0's weights.
+    with World(strategy, rank, size) as world:
+        script(world)
+        return world.trace()
 
 
 def distance(actual, expected):
@@ -114,16 +177,20 @@ def distance(actual, expected):
     return float((flat[0] - flat[1]).norm() / flat[1].norm().clamp(min=1e-30))
 
 
-def assert_parity(crew, recipe, strategy, tolerance=1e-5):
-    expected = train(recipe)
-    traces = crew.run(lambda comm: train(recipe, strategy, comm.rank))
+def assert_traces(traces, expected, tolerance=1e-5):
     for trace in traces:
         torch.testing.assert_close(trace, traces[0], rtol=0, atol=0)  # Replicas never drift.
     actual = traces[0]
     for kind in ("losses", "norms"):
         torch.testing.assert_close(actual[kind], expected[kind], rtol=tolerance, atol=0)
-    for gradients in zip(actual["gradients"], expected["gradients"], strict=True):
-        assert distance(*gradients) <= tolerance
+    for kind in ("gradients", "tensors"):
+        for pair in zip(actual[kind], expected[kind], strict=True):
+            assert distance(*pair) <= tolerance, kind
     for kind in ("weights", "optimizer"):
-        assert distance(actual[kind], expected[kind]) <= tolerance
+        assert distance(actual[kind], expected[kind]) <= tolerance, kind
+
+
+def assert_parity(crew, recipe, strategy, tolerance=1e-5):
+    expected = train(recipe)
+    assert_traces(crew.run(lambda comm: train(recipe, strategy, comm.rank)), expected, tolerance)
     return expected

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from shardwise.flow.blocks import find_blocks
-from shardwise.flow.flow import GRADIENT, TARGETS, UPDATE, Flow, Form, Op, Role, Weighting
+from shardwise.flow.flow import GRADIENT, PRODUCTS, TARGETS, UPDATE, Flow, Form, Op, Role, Weighting
 from shardwise.flow.weighting import weighting_of
 from shardwise.graph import Capture, Kind, Phase, origin
 from shardwise.layout import Partial, Placement, Replicate, Shard
@@ -21,7 +21,6 @@ from shardwise.rules import Site, Spec, Strategy, sites
 from shardwise.rules.call import name_of
 
 _R = Replicate()
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "convolution"}
 _IDENTITIES = {"alias", "detach"}
 
 
@@ -243,7 +242,7 @@ class _Builder:
             if origin(site.node).phase is Phase.BACKWARD:
                 saved.update(map(self._root, site.operands))
                 continue
-            if _name(site) in _PRODUCTS:
+            if _name(site) in PRODUCTS:
                 moved.update(map(self._root, site.operands))
             if any(s.split and any(isinstance(p, Partial) for p in s.outputs) for s in site.strategies):
                 moved.update(site.results)

@@ -2,10 +2,10 @@
 operator's choice, and every redistribution lies on an edge."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from shardwise.rules import Rule, Spec, Strategy
 from shardwise.rules.sizes import evaluate
@@ -40,6 +40,8 @@ TARGETS, UPDATE, GRADIENT = "targets", "update of ", "gradient of "
 WHOLE, SUMMED = 0, 1
 STORED = (Role.PARAMETER, Role.GRADIENT)
 
+PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "matmul", "convolution")
+
 
 @dataclass(frozen=True, eq=False)
 class Form:
@@ -53,6 +55,11 @@ class Form:
     rule: Rule | None = None
     is_view: bool = False
     portion: float = 1.0  # of the rule's work, where the rows were cut down after capture
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it is a matrix product or attention, forward or backward."""
+        return self.name.startswith((*PRODUCTS, "_scaled_dot_product"))
 
     def at(self, symbols: Mapping[str, int]) -> "Form":
         return replace(
@@ -75,10 +82,6 @@ class Op(NamedTuple):
     backward: bool
     anchor: int  # the forward operator that this one differentiates, or -1
     name: str = ""  # of an input or an output
-
-
-Assignment: TypeAlias = Sequence[tuple[int, ...]]
-"""For each operator and mesh axis, an index into the operator's strategies."""
 
 
 @dataclass(frozen=True, eq=False)

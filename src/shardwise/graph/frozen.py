@@ -10,6 +10,7 @@ import enum
 import functools
 import hashlib
 import numbers
+import random
 import sys
 import sysconfig
 import types
@@ -40,6 +41,7 @@ _PLAIN = (
     torch.dtype,
     torch.device,
 )
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _MOST_ITEMS, _DEEPEST = 1000, 12
 _LIBRARIES = (
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
@@ -57,6 +59,8 @@ class Snapshot:
     values: dict[Route, Any] = field(default_factory=dict)
     tensors: dict[Route, Tensor] = field(default_factory=dict)
     """These are inputs of the graph, so another of the same shape may take the place of each."""
+    generators: dict[Route, Any] = field(default_factory=dict)
+    """Python's and NumPy's, from which the step must not draw."""
 
     def difference(self, other: "Snapshot") -> str:
         """The first value in which two snapshots differ, as the step's code would name it."""
@@ -119,6 +123,10 @@ class _Walk:
             self.found.tensors[route] = value
         elif isinstance(value, np.ndarray):
             values[route] = (value.shape, value.dtype, hashlib.sha1(value.flat[: 1 << 20].tobytes()).digest())
+        elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+            self.found.generators[route] = value
+        elif isinstance(value, types.BuiltinMethodType) and isinstance(value.__self__, GENERATORS):
+            self.visit(value.__self__, (*route, ""))
         elif isinstance(value, nn.Module):
             self.modules(value, route, with_tensors=True)
         elif isinstance(value, types.FunctionType):

@@ -9,6 +9,7 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
+from shardwise.graph.labels import Unread
 from shardwise.graph.tree import leaves
 
 
@@ -27,6 +28,7 @@ class Guards:
 
     leaves: Mapping[str, Any]
     conditions: tuple[sympy.Basic, ...]
+    reads_labels: bool = False  # whether the step used any list of plain values
     # Evaluating the conditions takes milliseconds, and a run meets the same sizes again and again.
     _verdicts: dict[tuple[int, ...], str | None] = field(default_factory=dict, repr=False, compare=False)
 
@@ -96,6 +98,8 @@ def _bind(shape: torch.Size, pattern: tuple[int | sympy.Expr, ...], sizes: dict[
 
 
 def _same(value: Any, expected: Any) -> bool:
+    if isinstance(expected, Unread):
+        return type(value) is expected.kind
     if type(value) is not type(expected):
         return False
     if isinstance(value, np.ndarray):

@@ -1,21 +1,16 @@
 """Rewrites torch's random operators in terms of the pure ones in `random`."""
 
 import math
-import pickle
-import random
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from shardwise._torch.threads import cpu_generator
 from shardwise._torch.tracing import OpOverload, named_arguments
-from shardwise.errors import ShardwiseWarning
 from shardwise.graph.diagnosis import Untraceable
 from shardwise.graph.random import dropout_mask, uniform
 
@@ -38,27 +33,6 @@ def counting_sites() -> Iterator[None]:
         yield
     finally:
         generator.set_state(before)
-
-
-@contextmanager
-def watching_other_generators() -> Iterator[None]:
-    """Warns of draws from Python's and NumPy's generators, which the graph would hold as constants.
-
-    Only a warning, since the draw may have been a data loader's, in another thread.
-    """
-
-    def states() -> bytes:
-        return pickle.dumps((random.getstate(), np.random.get_state()))
-
-    before = states()
-    yield
-    if states() != before:
-        warnings.warn(
-            "`random` or `numpy.random` was used during capture. If that was the step, every later step "
-            'repeats the same draw: use `torch.rand` instead, or strategy="zero3".',
-            ShardwiseWarning,
-            stacklevel=1,
-        )
 
 
 def _next_site() -> int:

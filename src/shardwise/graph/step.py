@@ -12,8 +12,10 @@ from shardwise._torch.tracing import Fakes, Tape
 from shardwise.graph.backward import differentiate
 from shardwise.graph.composites import composites_for
 from shardwise.graph.diagnosis import Untraceable, explain
+from shardwise.graph.draws import refusing_global_draws
 from shardwise.graph.guards import Guards, TensorGuard, frozen
-from shardwise.graph.keying import counting_sites, watching_other_generators
+from shardwise.graph.keying import counting_sites
+from shardwise.graph.labels import Labels, Unread
 from shardwise.graph.purify import purify
 from shardwise.graph.record import Capture, Input, Kind
 from shardwise.graph.recorder import NoBypass, Recorder, Source
@@ -43,16 +45,20 @@ def capture(
         symbolic: Lets the sizes of the batch's tensors vary, as far as `Capture.accepts` allows.
         device: The target. By default the model's device, or the CPU for a model on `meta`.
     """
-    step = _Step(loss_fn, model, batch, gradients, symbolic, target_of(model, device))
-    try:
-        with tracing.TURN, torch.inference_mode(False), torch.set_grad_enabled(gradients):
-            with counting_sites(), watching_other_generators(), composites_for(step.target):
-                traced = tracing.trace(step.run, step.fakes)
-            return step.record(*purify(traced, step.inputs, step.fakes))
-    except Warning:  # one that the user's filters made an error
-        raise
-    except Exception as error:
-        raise explain(error) from error
+    target, labels = target_of(model, device), Labels()
+    while True:
+        step = _Step(loss_fn, model, batch, gradients, symbolic, target, labels)
+        try:
+            with tracing.TURN, torch.inference_mode(False), torch.set_grad_enabled(gradients):
+                with counting_sites(), refusing_global_draws(), composites_for(target):
+                    traced = tracing.trace(step.run, step.fakes)
+                if not labels.must_trace_again(failed=False):
+                    return step.record(*purify(traced, step.inputs, step.fakes))
+        except Warning:  # one that the user's filters made an error
+            raise
+        except Exception as error:
+            if not labels.must_trace_again(failed=True):
+                raise explain(error) from error
 
 
 class _Step:
@@ -66,6 +72,7 @@ class _Step:
         gradients: bool,
         symbolic: bool,
         target: torch.device,
+        labels: Labels,
     ) -> None:
         self.target = target
         self.fakes = Fakes(symbolic)
@@ -73,6 +80,7 @@ class _Step:
         self._loss_fn = loss_fn
         self._model = model
         self._batch = batch
+        self._labels = labels
         self._with_gradients = gradients
         self._symbolic = symbolic
         self._device = traced_on(target)
@@ -115,8 +123,9 @@ class _Step:
 
     def _feed(self, recorder: Recorder, path: str, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
-            self._guards[path] = frozen(leaf)
-            return leaf
+            given = self._labels.stand_in(path, leaf)
+            self._guards[path] = frozen(leaf) if given is leaf else Unread(type(leaf))
+            return given
         # Broadcasting and contiguity treat 0 and 1 apart, so torch never lets them vary.
         sizes = [
             self.fakes.size(f"batch_{len(self._guards)}_{dim}", size)
@@ -151,7 +160,9 @@ class _Step:
             gradients=MappingProxyType(nodes["gradient"]),
             updates=MappingProxyType(nodes["update"]),
             result=result,
-            guards=Guards(MappingProxyType(self._guards), tuple(self.fakes.assumptions())),
+            guards=Guards(
+                MappingProxyType(self._guards), tuple(self.fakes.assumptions()), bool(self._labels.read)
+            ),
             training=MappingProxyType({name: each.training for name, each in self._model.named_modules()}),
             device=self.target,
         )

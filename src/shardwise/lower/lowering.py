@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise.errors import CaptureError, PlanError
 from shardwise.flow import Flow, Form, Op, Role
-from shardwise.flow.flow import STORED
+from shardwise.flow.flow import STORED, UPDATE
 from shardwise.flow.schedules import Schedule
 from shardwise.flow.timeline import RECEIVE, SEND, Staging, Step, Timeline
 from shardwise.layout import Layout, Mesh, Partial, local_shape
@@ -24,8 +24,6 @@ from shardwise.rules.local import tensors_in
 
 Chosen = tuple[Strategy, ...]
 """An operator's strategy on each axis."""
-
-_HEAVY = ("mm", "addmm", "bmm", "baddbmm", "matmul", "convolution", "_scaled_dot_product")
 
 
 class Router(Protocol):
@@ -65,6 +63,7 @@ def lower(
             op.name: (stage, op.form.tensors[0]) for op, _, stage in located if op.form.role is Role.OUTPUT
         },
         trained=tuple(sinks),
+        carried=_carried(flow, staging),
     )
 
 
@@ -192,7 +191,19 @@ def _compute(form: Form, strategies: Chosen, mesh: Mesh, place: int) -> does.Com
         output = call(*pieces)
         return (output,) if isinstance(output, Tensor) else tensors_in(output)
 
-    return does.Compute(function, form.name, form.is_view, form.name.startswith(_HEAVY))
+    return does.Compute(function, form.name, form.is_view, form.is_heavy)
+
+
+def _carried(flow: Flow, staging: Staging) -> tuple[str, ...]:
+    located = list(zip(flow.ops, staging.stages, strict=True))
+    reads = {(op.name, stage) for op, stage in located if op.form.role is Role.INPUT}
+    writes = {op.name.removeprefix(UPDATE): (op, at) for op, at in located if op.name.startswith(UPDATE)}
+    late = (
+        name
+        for name, stage in reads
+        if name in writes and (writes[name][0].backward or writes[name][1] != stage)
+    )
+    return tuple(sorted(set(late))) if staging.count > 1 else ()
 
 
 def _is_shared(plan: Plan, name: str) -> bool:

@@ -105,3 +105,5 @@ class Program:
     """The stage that makes each output."""
     trained: tuple[str, ...]
     """The parameters that get a gradient, on whichever rank."""
+    carried: tuple[str, ...]
+    """The buffers that a stage would read for the next micro-batch before this one had finished with them."""

@@ -13,8 +13,6 @@ from shardwise.layout import Placement, Shard
 from shardwise.planner.folding import Variable, weights_behind
 from shardwise.planner.space import Allowed
 
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "matmul", "convolution", "_scaled_dot_product")
-
 Test = Callable[[Sequence[Placement]], bool]
 """Whether a strategy's placements will do."""
 
@@ -23,7 +21,7 @@ class TensorAxis:
     def __init__(self, flow: Flow) -> None:
         self._flow, self._behind = flow, weights_behind(flow)
         shapes = {name: spec.shape for name, spec in flow.parameters.items()}
-        products = {index: op for index, op in enumerate(flow.ops) if op.form.name.startswith(_PRODUCTS)}
+        products = {index: op for index, op in enumerate(flow.ops) if op.form.is_heavy}
         read = {self._behind.get(value) for op in products.values() for value in op.operands}
         self._matrices = {name for name in read if name and len(shapes[name]) > 1}
         looked_up = {self._behind.get(op.operands[0]) for op in flow.ops if op.form.name == "embedding"}
@@ -51,14 +49,14 @@ class TensorAxis:
         op = self._flow.ops[index]
         if op.form.role is not Role.COMPUTE:
             return None
-        if op.form.name.startswith((*_PRODUCTS, "embedding")):
+        if op.form.is_heavy or op.form.name.startswith("embedding"):
             names = map(self._behind.get, op.operands)
             held = [
                 at for at, name in enumerate(names) if name in self._matrices or name in self._vocabularies
             ]
             if held:
                 return lambda placements: splits(placements[at] for at in held)
-            return splits if op.form.name.startswith(_PRODUCTS) else None
+            return splits if op.form.is_heavy else None
         if index in self._loss:
             for at, spec in enumerate(op.form.tensors):
                 if spec.ndim > 1 and spec.shape[-1:] in self._words:

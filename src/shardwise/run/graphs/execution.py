@@ -1,5 +1,7 @@
 """One call of a function on a global batch: its micro-batches, their inputs, and what comes out."""
 
+import functools
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ from shardwise._torch.autograd import version
 from shardwise.data.rows import deal
 from shardwise.drivers.executor import Part, Scale
 from shardwise.drivers.programs import ProgramDriver
+from shardwise.errors import ShardwiseWarning
 from shardwise.flow import Weighting
 from shardwise.flow.flow import GRADIENT, TARGETS, UPDATE
 from shardwise.graph import Kind
@@ -115,11 +118,26 @@ class Execution:
         for index, (each, batch) in enumerate(zip(self._batches, pieces, strict=True)):
             key = torch.tensor((seed + index) % 2**63, device=self._driver.store.device)
             each.part.inputs.update(fixed[each.graph] | batch, seed=key)
-        self._driver.run([each.part for each in self._batches], state, scale)
-        # One's new value may be another's old memory.
-        values = [self._everywhere(self._batches[0], UPDATE + name, state[name]).clone() for name in written]
-        for name, value in zip(written, values, strict=True):
+        for wave in self._waves():
+            parts = [self._batches[index].part for index in wave]
+            self._driver.run(parts, state, scale and functools.partial(_counting_from, wave.start, scale))
+            # One's new value may be another's old memory.
+            state = {n: self._everywhere(self._batches[0], UPDATE + n, state[n]).clone() for n in written}
+        for name, value in state.items():
             self._given[name].data.copy_(value)
+
+    def _waves(self) -> list[range]:
+        """The micro-batches that may be in the pipeline together."""
+        count, carried = len(self._batches), self._batches[0].part.program.carried
+        if count == 1 or not carried:
+            return [range(count)]
+        warnings.warn(
+            f"Each micro-batch needs {carried[0]} as the one before left it in another stage or in backward, "
+            "so they pass through the pipeline one at a time. Use and change it in one stage's forward pass.",
+            ShardwiseWarning,
+            stacklevel=1,
+        )
+        return [range(index, index + 1) for index in range(count)]
 
     def _check_alike(self, checksums: Checksums) -> None:
         facts = {f"the step's graph{' again' * at}": graph.digest for at, graph in enumerate(self._inputs)}
@@ -158,7 +176,8 @@ class Execution:
                 total = torch.cat(terms)[rows.start : rows.stop] if has_rows else torch.stack(terms).sum(0)
                 if tensor.requires_grad:
                     tensors.append(tensor)
-                    totals.append(total * factor)
+                    total = total * factor
+                    totals.append(torch.empty_like(tensor).copy_(total) if _is_sharded(tensor) else total)
         if tensors:  # In one pass, since they may come from one computation.
             torch.autograd.backward(tensors, totals)
 
@@ -175,11 +194,15 @@ class Execution:
         return report_on(result, rows, None, [])
 
 
+def _counting_from(first: int, scale: Scale, index: int) -> float:
+    return scale(first + index)
+
+
 def _is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
 def _plain(tensor: Any) -> Tensor:
-    """Another distributed model, such as a teacher, is gathered for the step."""
+    """Another distributed model, such as a teacher or a critic, is gathered for the step."""
     plain: Tensor = tensor.detach().full_tensor() if _is_sharded(tensor) else tensor.detach().contiguous()
     return plain

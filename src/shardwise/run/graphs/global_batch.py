@@ -66,9 +66,9 @@ class GlobalBatch:
 
         return self._with(rows, outlined)
 
-    def form(self) -> int:
-        """Equal for batches that differ only in their tensors' sizes and values."""
-        found = leaves(self.outline(range(self.rows)), "batch").items()
+    def form(self, with_lists: bool) -> int:
+        """Equal for batches that differ only in their tensors' sizes and values, and perhaps in their lists."""
+        found = leaves(self.outline(range(self.rows if with_lists else 0)), "batch").items()
         return hash(repr([(path, (v.dtype, v.ndim) if isinstance(v, Tensor) else v) for path, v in found]))
 
     def joined(self) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.distributed.tensor import DTensor
 
 from shardwise.cost import Cluster
 from shardwise.drivers.driver import while_tracing
@@ -20,6 +21,7 @@ from shardwise.flow import Flow, Form, flow_of
 from shardwise.flow.flow import STORED
 from shardwise.flow.stages import stages_of
 from shardwise.graph import Capture, Kind, capture
+from shardwise.graph.draws import refusing_draws_from
 from shardwise.graph.frozen import Snapshot, snapshot, spelt
 from shardwise.graph.record import MODEL_STATE
 from shardwise.graph.tree import map_leaves
@@ -123,6 +125,10 @@ class Routine:
     def __post_init__(self) -> None:
         self._first = dict(self.frozen.values)
 
+    @property
+    def reads_labels(self) -> bool:
+        return any(each.step.guards.reads_labels for each in self.graphs)
+
     def suits(self, now: Snapshot) -> bool:
         """The script may undo a capture's side effects, as by emptying a list that a hook fills."""
         return now.values in (self.frozen.values, self._first)
@@ -163,13 +169,13 @@ class Routines:
         casts = torch.autocast(self._device.type, self._compute_dtype)
         function = casts(call.function) if self._compute_dtype else call.function
         varies = bool(current) and not (steady and call.is_first)
-        with while_tracing():
+        with while_tracing(), refusing_draws_from(call.now.generators):
             step = capture(function, self._model, batch, gradients=call.routine.gradients, symbolic=varies)
         graphs[:] = [Graph(step, call.now), *graphs[: _MOST_ROUTINES - 1]]
         after = snapshot(call.function, self._model, self._device)
         for routine in self._known:
             routine.frozen.follow(call.now, after)
-        call.now = Snapshot(after.values, after.tensors | call.now.tensors)
+        call.now = Snapshot(after.values, after.tensors | call.now.tensors, after.generators)
         return graphs[0]
 
     def _warn_if_endless(self, cause: str) -> None:
@@ -211,10 +217,10 @@ def _check_supported(step: Capture) -> None:
                 f"{each.name} was changed in place while the model ran, which a sharded parameter cannot "
                 "keep. Change it between steps, make it a buffer, or use strategy='ddp'."
             )
-        if hasattr(each.tensor, "full_tensor") and step.gradients.get(each.name) is not None:
+        if isinstance(each.tensor, DTensor) and step.gradients.get(each.name) is not None:
             raise UsageError(
-                "loss_fn sends gradients into another sharded model, which a graph cannot train too. "
-                "Freeze that model, put both in one nn.Module, or use a data-parallel strategy."
+                "loss_fn sends gradients into a model that ZeRO has sharded, which a graph cannot train too. "
+                "Freeze that model, or give both the same strategy."
             )
 
 

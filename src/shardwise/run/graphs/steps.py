@@ -145,8 +145,10 @@ class PlannedSteps:
         """The planner's number was exact for the function that it saw. It must be shown to be for each."""
         if (plan.micro_batches == 1 and not plan.cuts) or whole.rows == 1:
             return 1
-        if (form := whole.form()) not in (known := call.routine.micro_batches):
+        routine = call.routine
+        if (form := whole.form(routine.reads_labels)) not in (known := routine.micro_batches):
             is_exact = self._is_divisible(plan, call, whole)
+            form = whole.form(routine.reads_labels)  # Judging may have captured the first graph.
             known[form] = plan.micro_batches if is_exact else self._in_doubt(plan, call)
         return known[form]
 
