@@ -14,7 +14,7 @@ from shardwise.cli.comparison import tensors
 from shardwise.cli.comparison.notes import Gap, Moment, Notes, Undecided
 from shardwise.cli.comparison.report import describe
 from shardwise.cli.comparison.verdict import judge
-from tests.cli.commands import TIMEOUT, assert_refused, execute, started
+from tests.cli.commands import TIMEOUT, assert_refused, execute, shardwise, started
 from tests.examples.test_finetune_text import SCRIPT, TEXT, folder  # noqa: F401
 
 CHECK = [sys.executable, "-P", "-c", "from shardwise.cli.check import check; check()"]
@@ -185,6 +185,68 @@ def test_a_small_late_fault_is_found_at_its_step_and_parameter(check):
     assert "In all" not in result.stdout
 
 
+@pytest.mark.slow
+def test_a_replica_that_strays_is_caught_although_rank_0_is_right(check):
+    script = """
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run = sw.distribute(model, optimizer, "ddp")
+        optimizer.param_groups[0]["lr"] /= 1 + run.rank
+        run.backward(loss_fn, next(iter(run.batches(data, 8))))
+        optimizer.step()
+    """
+    assert_says(check(script), 1, "at step 1 of SGD.", "different values of 0.weight, and 3 other weights.")
+
+
+GRAPHED = """
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv, self.out, self.drop = nn.Linear(4, 12), nn.Linear(4, 4), nn.Dropout(0.3)
+
+        def forward(self, x):
+            q, k, v = self.qkv(x).unflatten(2, (3, 2, 2)).permute(2, 0, 3, 1, 4)
+            heads = F.scaled_dot_product_attention(q, k, v, dropout_p=0.3)
+            return x + self.drop(self.out(heads.transpose(1, 2).flatten(2)))
+
+    def after(run, step):
+        if run.rank == 0:
+            run.plan.save("plan.json")
+        if step == 1 and sys.argv[1:] == ["fault"] and run.world_size > 1:
+            with torch.no_grad():
+                model[2].out.weight.mul_(1.01)
+
+    model = nn.Sequential(nn.Unflatten(1, (2, 4)), Block(), Block(), nn.Flatten(), nn.Linear(8, 1))
+    train(model, after=after)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["tp=2", "auto"])
+def test_a_graph_strategy_passes(check, strategy, tmp_path):
+    assert_says(check(GRAPHED, "--strategy", strategy), 0, "in 3 steps", "Dropout was")
+    assert not (tmp_path / "plan.json").exists()
+
+
+@pytest.mark.slow
+def test_a_pipeline_agrees_up_to_a_planted_fault(check):
+    result = check(GRAPHED, "--strategy", "pp=2", arguments=["fault"])
+    assert_says(result, 1, "at step 2 of AdamW.", "The weight 2.out.weight differs")
+
+
+@pytest.mark.slow
+def test_a_plan_file_passes_and_is_not_overwritten(check, tmp_path):
+    (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(GRAPHED))
+    seeded = "import runpy, torch; torch.manual_seed(0); runpy.run_path('train.py')"
+    (tmp_path / "seeded.py").write_text(seeded)
+    result = shardwise("run", "-n", 2, "--strategy", "tp=2", "seeded.py", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    plan = (tmp_path / "plan.json").read_text()
+
+    assert_says(check(GRAPHED, "--strategy", "plan.json"), 0, "in 3 steps")
+    assert (tmp_path / "plan.json").read_text() == plan
+
+
 def test_the_text_example_passes_and_saves_nothing(folder, tmp_path):  # noqa: F811
     (tmp_path / "text.txt").write_text(TEXT * 12, encoding="utf-8")
     flags = ["--model", folder, "--block-size", 32, "--batch-size", 7, "--lr", 0.01, "--output", "out"]
@@ -343,7 +405,7 @@ def test_another_number_of_steps_is_a_difference():
     [
         (gap(1), {"rows": [8, 8]}, {"rows": [8]}, "got 16 rows between them"),
         (gap(1), {"digest": 1}, {"digest": 2}, "other inputs"),
-        (gap(1), {"drifted": ["w"]}, {}, "different values of w"),
+        (gap(1), {"drifted": ["w"]}, {}, "on only some of the ranks"),
         (gap(1, name="SGD.param_groups[0]['params'][0]"), {}, {}, "in no distributed model"),
         (gap(1, "loss"), {}, {}, "sw.Loss"),
         (gap(1, "weight"), {"rates": [0.2]}, {"rates": [0.1]}, "learning rate is [0.2] on 2 ranks"),
@@ -355,6 +417,13 @@ def test_the_likely_cause_follows_the_evidence(fault, many, one, words):
     report = describe(judge(2, notes([], **many), notes([fault], **one), None), 1)
     assert words in re.sub(r"\s+", " ", report)
     assert report.count("Likely cause") == 1
+
+
+def test_batch_norm_is_blamed_only_where_its_statistics_are_local():
+    for is_local in (True, False):
+        many, one = notes([]), notes([gap(1)])
+        many.has_local_statistics, one.batch_norm = is_local, "Module 1"
+        assert ("BatchNorm" in describe(judge(2, many, one, None), 1)) == is_local
 
 
 def test_measures_of_a_tensor_of_many_pieces():

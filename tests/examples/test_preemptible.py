@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 from safetensors.torch import load_file
 
+from tests.examples.checking import assert_check_passes
 from tests.training.parity import distance
 
 ROOT = Path(__file__).parents[2]
@@ -48,3 +50,9 @@ def test_a_job_that_runs_out_of_time_is_queued_again_and_ends_as_an_unbroken_one
     assert "Finished at step 256" in resumed
     actual, expected = (load_file(tmp_path / name / "model.safetensors") for name in ("broken", "unbroken"))
     assert distance(actual, expected) < 1e-4
+
+
+@pytest.mark.slow
+def test_check_passes_it_and_keeps_its_saves_to_itself(tmp_path):
+    assert_check_passes(tmp_path, ROOT / "examples/preemptible.py", "--save-every", 1)
+    assert not list(tmp_path.iterdir())

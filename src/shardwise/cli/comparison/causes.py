@@ -15,10 +15,11 @@ def _evident(verdict: Verdict, step: Step) -> Iterator[str]:
     kinds = {gap.kind for gap in step.faults}
     if verdict.many.has_sync_policy:
         yield "A sync policy departs from the single-device result by design. Check without it."
-    if stray := next((gap.name for gap in step.faults if ".param_groups[" in gap.name), None):
+    names = [*(gap.name for gap in step.faults), *step.drifted]
+    if stray := next((name for name in names if ".param_groups[" in name), None):
         yield f"{stray} is in no distributed model, so each rank trains its own. Distribute its model."
-    elif drifted := [name for each in verdict.steps for moment in each.many for name in moment.drifted]:
-        yield f"The ranks hold different values of {drifted[0]}. Change weights alike on every rank."
+    elif step.drifted and not verdict.many.has_sync_policy:
+        yield "The script changes weights, gradients or the optimizer's settings on only some of the ranks."
     if "weight" in kinds and many.rates != one.rates:
         yield f"The learning rate is {many.rates} on {ranks} ranks, and {one.rates} on one."
     if not kinds & {"loss", "gradient"}:
@@ -33,11 +34,11 @@ def _evident(verdict: Verdict, step: Step) -> Iterator[str]:
             f"The {ranks} ranks got other inputs than one rank did: other samples, other padding, or other "
             "random draws. Use run.batches, and seed any noise or augmentation by the sample."
         )
-    if verdict.one.batch_norm:
+    if verdict.one.batch_norm and verdict.many.has_local_statistics:
         yield (
             f"{verdict.one.batch_norm} is a BatchNorm, which under a data-parallel strategy takes its "
-            "statistics from each rank's own rows. Use strategy 'auto', GroupNorm or LayerNorm, "
-            "or put it in eval mode."
+            "statistics from each rank's own rows. Pass sw.distribute batch_norm='global', "
+            "or use strategy 'auto'."
         )
     if verdict.many.has_plain_loop and len(set(many.rows)) > 1:
         yield (

@@ -71,6 +71,8 @@ class Notes:
     has_dropout: bool = False
     has_plain_loop: bool = False
     has_sync_policy: bool = False
+    has_local_statistics: bool = False
+    """Whether a BatchNorm would see only its own rank's rows."""
     batch_norm: str | None = None
     """The first that ran in training mode."""
     idle_optimizers: list[str] = field(default_factory=list)

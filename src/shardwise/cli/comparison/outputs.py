@@ -15,11 +15,18 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from shardwise.plan import file as plan_file
 from shardwise.run.run import Run
 
 # Each function, and the place of the path among its arguments.
-_WRITERS = [(Run, "save", 1), (Run, "export", 1), (torch, "save", 1), (safetensors.torch, "save_file", 1)]
-_READERS = [(Run, "load", 1), (torch, "load", 0), (safetensors.torch, "load_file", 0)]
+_WRITERS = [
+    (Run, "save", 1),
+    (Run, "export", 1),
+    (plan_file, "save", 1),
+    (torch, "save", 1),
+    (safetensors.torch, "save_file", 1),
+]
+_READERS = [(Run, "load", 1), (plan_file, "load", 0), (torch, "load", 0), (safetensors.torch, "load_file", 0)]
 
 
 def redirect(folder: Path) -> None:

@@ -59,7 +59,7 @@ def _conclusion(verdict: Verdict) -> list[str]:
     if not verdict.differs:
         count = sum(bool(step.gaps("gradient")) for step in verdict.steps)
         return [f"Same: {ranks} ranks agree with one, up to rounding, in {_count(count, 'step')}."]
-    if verdict.steps and (step := verdict.steps[-1]).faults:
+    if verdict.steps and (step := verdict.steps[-1]).differs:
         causes = [_wrap(f"Likely cause: {cause}") for cause in likely_causes(verdict, step)]
         return [f"Different: {ranks} ranks first depart from one at {step.name}.", *_faults(step), *causes]
     assert verdict.parting is not None
@@ -84,6 +84,9 @@ def _faults(step: Step) -> Iterator[str]:
             stands_out = relative([worst]) > 2 * relative([first])
             most = f" Worst of all, {worst.name} {_differs(worst)}." if stands_out else ""
             yield f"    In all, {len(faults)} of {len(step.gaps(kind))} {_COLUMNS[kind]} differ.{most}"
+    if drifted := step.drifted:
+        others = f", and {_count(len(drifted) - 1, 'other weight')}" * (len(drifted) > 1)
+        yield f"  The ranks hold different values of {drifted[0]}{others}."
 
 
 def _differs(gap: Gap) -> str:

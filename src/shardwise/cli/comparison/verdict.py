@@ -52,6 +52,15 @@ class Step:
     def name(self) -> str:
         return self.one[0].step
 
+    @property
+    def drifted(self) -> list[str]:
+        """Only rank 0's weights are compared with one rank's, so the others' must equal them."""
+        return [name for moment in self.many for name in moment.drifted]
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.faults or self.drifted)
+
     def gaps(self, kind: str) -> list[Gap]:
         return [gap for moment in self.one for gap in moment.gaps if gap.kind == kind]
 
@@ -62,13 +71,13 @@ class Verdict:
     many: Notes
     one: Notes
     steps: list[Step]
-    """Up to the first with a fault."""
+    """Up to the first that differs."""
     parting: tuple[str, str] | None = None
     """If the script took another course on N ranks than on one, what each did."""
 
     @property
     def differs(self) -> bool:
-        return self.parting is not None or bool(self.steps[-1].faults)
+        return self.parting is not None or self.steps[-1].differs
 
 
 def relative(gaps: Iterable[Gap]) -> float:
@@ -90,7 +99,7 @@ def judge(ranks: int, many: Notes, one: Notes, nudged: Notes | None) -> Verdict:
     verdict = Verdict(ranks, many, one, [])
     for place, (theirs, ours) in enumerate(itertools.zip_longest(many.moments, one.moments)):
         step = verdict.steps[-1] if verdict.steps else None
-        if step and step.faults and not (ours and ours.step == step.name):
+        if step and step.differs and not (ours and ours.step == step.name):
             break
         if theirs is None or ours is None or theirs.event != ours.event:
             verdict.parting = theirs.event if theirs else "ends", ours.event if ours else "ends"

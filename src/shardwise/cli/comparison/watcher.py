@@ -74,6 +74,8 @@ class Watcher:
         def distribute(model: nn.Module, optimizer: Any = None, *args: Any, **options: Any) -> Run:
             run: Run = original(model, optimizer, *args, **options)
             self._notes.has_sync_policy |= options.get("sync") is not None
+            if run.plan and not run.plan.is_solved and options.get("batch_norm") != "global":
+                self._notes.has_local_statistics = True
             self._start(run, model, optimizer if isinstance(optimizer, list | tuple) else [optimizer])
             return run
 

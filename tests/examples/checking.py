@@ -1,0 +1,7 @@
+from tests.cli.commands import shardwise
+
+
+def assert_check_passes(cwd, script, *arguments):
+    result = shardwise("check", script, *arguments, cwd=cwd, HF_HUB_OFFLINE="1")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "2 ranks agree with one, up to rounding, in 3 steps" in result.stdout
