@@ -15,7 +15,7 @@ from shardwise._torch.distributed import gloo_backend
 from shardwise.comm import communicator
 from shardwise.comm.engines import open_engines
 from shardwise.comm.engines.nccl import NcclEngine
-from tests.training.models import NET
+from tests.training.models import NET, Net, regression
 from tests.training.parity import Recipe, assert_parity
 
 pytestmark = pytest.mark.slow
@@ -38,3 +38,15 @@ def blocking(monkeypatch):
 @pytest.mark.parametrize("strategy", ["dp=2,fsdp=2", "fsdp=2,tp=2"])
 def test_collectives_of_several_communicators(blocking, strategy):
     assert_parity(blocking, Recipe(NET, epochs=1, clip=0.5), strategy)
+
+
+class Tied(Net):
+    def __init__(self):
+        super().__init__(depth=4)
+        self.blocks[-1].load_state_dict(self.blocks[0].state_dict(keep_vars=True), assign=True)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
+def test_messages_that_cross_in_a_pipeline(blocking, schedule):
+    options = {"schedule": schedule, "micro_batches": 3}
+    assert_parity(blocking, Recipe(regression(Tied, count=12), epochs=1, options=options), "fsdp=2,pp=2")

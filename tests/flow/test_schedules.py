@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from shardwise.errors import PlanError, UsageError
-from shardwise.flow.schedules import Action, Pass, Schedule, play
+from shardwise.flow.schedules import Action, Pass, Schedule, play, receipts
 
 
 @pytest.mark.parametrize("schedule", Schedule)
@@ -53,3 +53,21 @@ def test_names():
     assert {Schedule.named(name) for name in ("ZeroBubble", "zero_bubble")} == {Schedule.ZERO_BUBBLE}
     with pytest.raises(UsageError, match="gpipe, 1f1b"):
         Schedule.named("dualpipe")
+
+
+@pytest.mark.parametrize("schedule", Schedule)
+def test_every_schedule_ends_even_if_sending_blocks(schedule):
+    depth = 2 if schedule is Schedule.INTERLEAVED else 1
+    for ranks, count in itertools.product(range(2, 6), range(1, 12)):
+        lists = schedule.actions(ranks, ranks * depth, count)
+        expected, calls = receipts(play(lists)), [[] for _ in lists]
+        for own, actions in zip(calls, lists, strict=True):
+            for action in actions:
+                own += expected[action]  # A message is named after the action that needs it.
+                target = action.stage + (1 if action.kind is Pass.FORWARD else -1)
+                if action.kind is not Pass.WEIGHTS and 0 <= target < ranks * depth:
+                    own.append(action._replace(stage=target))
+        while any(calls):
+            heads = [own[0] for own in calls if own]
+            assert len(set(heads)) < len(heads), "no send meets its receipt"
+            calls = [own[1:] if own and heads.count(own[0]) == 2 else own for own in calls]

@@ -66,7 +66,14 @@ class Executor:
         self._frames: dict[tuple[int, int], _Frame] = {}
         self._ahead: tuple[does.Loans, Callable[[], list[Tensor]]] | None = None
         self._sending: list[Handle | None] = []
+        self._arriving: dict[Action, list[tuple[Tensor, Handle | None]]] = {}
         self._reduced: set[str] = set()
+
+    def expect(self, action: Action, part: Part) -> None:
+        """Starts to receive what a later action needs."""
+        for task, *_ in part.program.passes[action.stage][action.kind]:
+            if isinstance(task, does.Receive):
+                self._arriving[action] = self._receive(task, action, async_op=True)
 
     def perform(self, action: Action, part: Part) -> None:
         key, passes = (action.stage, action.micro_batch), part.program.passes[action.stage]
@@ -139,15 +146,22 @@ class Executor:
                     self._sending.append(
                         link.send(torch.zeros_like(each) if is_void else each, peer, async_op=True)
                     )
-            case does.Receive(pieces):
-                link, peer = self._link(action, sending=False)
-                tensors = [
-                    torch.empty(each.shape, dtype=each.dtype, device=self._store.device) for each in pieces
-                ]
-                for each in tensors:
-                    link.recv(each, peer)
-                return tensors
+            case does.Receive():
+                arriving = self._arriving.pop(action, None) or self._receive(task, action, async_op=False)
+                for _, handle in arriving:
+                    if handle:
+                        handle.wait()
+                return [tensor for tensor, _ in arriving]
         return ()
+
+    def _receive(
+        self, task: does.Receive, action: Action, async_op: bool
+    ) -> list[tuple[Tensor, Handle | None]]:
+        link, peer = self._link(action, sending=False)
+        tensors = (
+            torch.empty(each.shape, dtype=each.dtype, device=self._store.device) for each in task.pieces
+        )
+        return [(tensor, link.recv(tensor, peer, async_op=async_op)) for tensor in tensors]
 
     def _move(self, task: does.Move, piece: Tensor) -> Any:
         mesh, groups = self._links.mesh, self._links.groups

@@ -16,7 +16,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.drivers.driver import Driver, Hook
 from shardwise.drivers.executor import Executor, Links, Part, Scale
 from shardwise.errors import UsageError
-from shardwise.flow.schedules import Action, Pass, Schedule, play
+from shardwise.flow.schedules import Action, Pass, Schedule, play, receipts
 from shardwise.plan import Plan, stage_mesh
 from shardwise.store.planned import PlannedStore
 
@@ -87,11 +87,15 @@ class ProgramDriver(Driver):
         """Runs the micro-batches, and with a `scale` backward too. Their gradients stay in the Store."""
         plan, store = self.plan, self.store
         assert plan is not None
-        lists = _actions(plan.schedule, plan.pipeline_ranks, len(plan.cuts) + 1, len(parts), bool(scale))
+        lists, expected = _actions(
+            plan.schedule, plan.pipeline_ranks, len(plan.cuts) + 1, len(parts), bool(scale)
+        )
         executor = Executor(store, self._links, state, len(parts), scale)
         store.refresh()
         with torch.no_grad(), torch.autocast(store.device.type, enabled=False), below_autograd():
             for action in lists[self.comm.rank // self._links.mesh.size]:
+                for later in expected[action] if self.comm.overlaps else ():
+                    executor.expect(later, parts[later.micro_batch])
                 executor.perform(action, parts[action.micro_batch])
             executor.finish({name for part in parts for name in part.program.trained})
         store.finish_refresh()
@@ -117,7 +121,6 @@ class _Alone:
 @functools.lru_cache(maxsize=64)
 def _actions(
     schedule: str | None, ranks: int, stages: int, micro_batches: int, train: bool
-) -> list[list[Action]]:
+) -> tuple[list[list[Action]], dict[Action, list[Action]]]:
     lists = Schedule(schedule or Schedule.ONE_F_ONE_B).actions(ranks, stages, micro_batches, train=train)
-    play(lists)  # Raises on every rank if they would deadlock.
-    return lists
+    return lists, receipts(play(lists))  # Raises on every rank if they would deadlock.

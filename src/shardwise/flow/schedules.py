@@ -98,25 +98,20 @@ def play(
     done: set[Action] = set()
     links: dict[tuple[Pass, int], deque[tuple[Action, float]]] = defaultdict(deque)  # by the receiving rank
 
-    def neighbour(action: Action, way: int) -> Action | None:
-        stage = action.stage + (way if action.kind is Pass.FORWARD else -way)
-        passes_on = action.kind is not Pass.WEIGHTS and 0 <= stage <= last
-        return Action(action.kind, stage, action.micro_batch) if passes_on else None
-
     def advance(rank: int) -> bool:
         if len(timed[rank]) == len(lists[rank]):
             return False
         action, link = lists[rank][len(timed[rank])], None
         if action.kind is not Pass.FORWARD and action._replace(kind=Pass(action.kind - 1)) not in done:
             return False
-        if sender := neighbour(action, -1):
+        if sender := _neighbour(action, -1, last):
             link = links[action.kind, rank]
             if not link or link[0][0] != sender:
                 return False
         start = max(link.popleft()[1] if link else 0.0, timed[rank][-1].end if timed[rank] else 0.0)
         timed[rank].append(Timed(action, start, end := start + seconds(action)))
         done.add(action)
-        if receiver := neighbour(action, +1):
+        if receiver := _neighbour(action, +1, last):
             links[action.kind, receiver.stage % ranks].append((action, end + transit(action)))
         return True
 
@@ -130,3 +125,26 @@ def play(
     if stuck:
         raise PlanError(f"The pipeline's schedule would deadlock: {'; '.join(stuck)}. Use another schedule.")
     return timed
+
+
+def receipts(timed: Sequence[Sequence[Timed]]) -> dict[Action, list[Action]]:
+    """Before each action, those of its rank whose messages are to be asked for.
+
+    A message is asked for as it is sent, in one order of all the ranks' actions. So none would wait for ever
+    even if sending blocked, as on a GPU it may.
+    """
+    order = sorted((each.end, rank, each.action) for rank, own in enumerate(timed) for each in own)
+    last = max(action.stage for _, _, action in order)
+    sent: dict[int, list[Action]] = defaultdict(list)  # by the receiving rank
+    before = {}
+    for _, rank, action in order:
+        before[action] = sent.pop(rank, [])
+        if receiver := _neighbour(action, +1, last):
+            sent[receiver.stage % len(timed)].append(receiver)
+    return before
+
+
+def _neighbour(action: Action, way: int, last_stage: int) -> Action | None:
+    stage = action.stage + (way if action.kind is Pass.FORWARD else -way)
+    passes_on = action.kind is not Pass.WEIGHTS and 0 <= stage <= last_stage
+    return Action(action.kind, stage, action.micro_batch) if passes_on else None
