@@ -42,7 +42,8 @@ def compiled(comm, task, strategy, compile, *, before=True, plain_loop=False, ba
     optimizer = sgd(model.parameters())
     called = compile(model, counting) if before else None
     with sw.distribute(model, optimizer, strategy, **options) as run:
-        called = (called if before else compile(model, counting)) or model
+        called = called if before else compile(model, counting)
+        called = model if called is None else called
         batches = run.batches(task.samples(), 6)
         for batch in [*batches, *batches]:
             if plain_loop:
