@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from shardwise.errors import UsageError
+from shardwise.errors import CaptureError, UsageError
 from shardwise.graph import capture
 from shardwise.graph.random import dropout_mask, uniform
 from shardwise.layout.local import local_indices, take

@@ -104,9 +104,8 @@ def test_no_rank_ever_holds_much_more_than_its_share(width, folder):
         lambda c: train_under_cap(c, width, "zero3", allowance, folder), RANKS, "gloo"
     ):
         above = {phase: round((mark - interpreter) / 1e6) for phase, mark in marks.items()}
-        print(
-            f"share {share / 1e6:.0f}, bound {allowance / 1e6:.0f}, interpreter {interpreter / 1e6:.0f} MB: {above}"
-        )
+        limits = f"share {share / 1e6:.0f}, bound {allowance / 1e6:.0f}, interpreter {interpreter / 1e6:.0f}"
+        print(f"{limits} MB: {above}")
         assert marks["start-up"] - interpreter < count * 4 / 2
         assert max(marks.values()) - interpreter <= allowance
 

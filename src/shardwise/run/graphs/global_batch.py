@@ -67,7 +67,7 @@ class GlobalBatch:
         return self._with(rows, outlined)
 
     def form(self, with_lists: bool) -> int:
-        """Equal for batches that differ only in their tensors' sizes and values, and perhaps in their lists."""
+        """Equal for batches that differ only in tensor sizes and values, and perhaps in their lists."""
         found = leaves(self.outline(range(self.rows if with_lists else 0)), "batch").items()
         return hash(repr([(path, (v.dtype, v.ndim) if isinstance(v, Tensor) else v) for path, v in found]))
 
