@@ -59,7 +59,7 @@ class Subclass(DTensor):
         return self.unwrap()[1].spec(self.dtype)
 
     @property
-    def __tensor_flatten__(self) -> NoReturn:  # type: ignore[override]
+    def __tensor_flatten__(self) -> NoReturn:
         """Or else `Module.to` and the compiler would take it apart, and put a stock DTensor together."""
         raise AttributeError("__tensor_flatten__")
 

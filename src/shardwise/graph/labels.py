@@ -40,7 +40,8 @@ class Labels:
             self.read.add(item[1])
             return value
 
-        return _class_for(type(value))(use)
+        kind: type = type(value)
+        return _class_for(kind)(use)
 
     def must_trace_again(self, *, failed: bool) -> bool:
         """Native code refuses a stand-in without asking it anything, so a failure may be any list's."""

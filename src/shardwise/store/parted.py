@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ class Parted(Tensor):
         if isinstance(value, Parted) and value.holding == holding:
             return value._contents.local
         if hasattr(value, "full_tensor"):
-            value = value.detach().full_tensor()
+            value = cast(Any, value.detach()).full_tensor()
         return holding.part_of(value.expand(holding.shape)) if value.ndim else value
 
     def _whole(self) -> Tensor:
@@ -104,7 +104,7 @@ def _lead(operands: Sequence[Any], written: Sequence[Any]) -> Parted | None:
     A new tensor is whole if a plain one goes into it, since that may be this rank's own data.
     """
     sized = [each for each in operands if isinstance(each, Tensor) and each.ndim]
-    deciding = written or sized or [each for each in operands if isinstance(each, Parted)]
+    deciding: Sequence[Any] = written or sized or [each for each in operands if isinstance(each, Parted)]
     if not deciding or not all(map(_is_laid, deciding)):
         return None
     lead: Parted = deciding[0]

@@ -83,11 +83,11 @@ class RowHolding:
         return self._mesh.get_group(axis)
 
 
-class Rows(Placed, dtensor.Subclass):  # type: ignore[misc]
+class Rows(Placed, dtensor.Subclass):
     to_local = DTensor.to_local
 
     def full_tensor(self) -> Tensor:  # type: ignore[override]
-        return _Gather.apply(self)  # type: ignore[no-any-return]
+        return _Gather.apply(self)  # type: ignore[no-any-return, no-untyped-call]
 
     def join(self, name: str, is_running: Callable[[], bool], is_apart: Callable[[], bool]) -> None:
         """Makes it a parameter of a run. Tensors that are made from it know that too."""
@@ -118,7 +118,7 @@ class _Gather(torch.autograd.Function):
         return rows._whole().detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         return gradient
 
 

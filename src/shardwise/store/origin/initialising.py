@@ -47,7 +47,7 @@ class Initialisation:
             self._construct(is_all=init is None)
             if init:
                 self._lock(lambda tensor: id(tensor) in self._sources)
-                self._model.apply(functools.partial(self._call, init))  # type: ignore[arg-type]
+                self._model.apply(functools.partial(self._call, init))
                 self._absorb(self._paths)
             if added := [name for name, _ in self._model.named_parameters() if name not in names]:
                 raise UsageError(f"Initialising the model added {some(added)}. Add that in its constructor.")
