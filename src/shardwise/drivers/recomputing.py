@@ -1,7 +1,7 @@
 """`recompute=True`: each block keeps only its inputs, and runs again in backward (Chen et al., 2016).
 
 torch's checkpoint does that, and restores the generators and autocast. This adds what it leaves to the
-model's author: the second run sees arguments and buffers as the first did, and changes neither again.
+model's author: the second run sees arguments, buffers and modes as the first did, and changes none again.
 """
 
 import contextlib
@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from shardwise._torch import autograd
+from shardwise._torch.modes import function_modes
 from shardwise.drivers.overriding import Forward
 from shardwise.store.units import CONTAINERS
 
@@ -53,11 +55,12 @@ def recomputed(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any)
 def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
     # A cache among the arguments will hold the block's results, so the graph must not hold the cache.
     unused, as_given = [(args, kwargs)], _snapshot((args, kwargs), _DEPTH)
+    modes = [(mode, _snapshot(mode, 2)) for mode in function_modes()]
     buffers: _Buffers = []
 
     def run(*_: Tensor) -> Any:
         args, kwargs = unused[0] if unused else _snapshot(as_given, _DEPTH)
-        with _recording(block, buffers) if unused else _rewound(buffers):
+        with _recording(block, buffers) if unused else _rewound(buffers), _entered_again(modes):
             unused.clear()
             return forward(*args, **kwargs)
 
@@ -109,4 +112,15 @@ def _rewound(buffers: _Buffers) -> Iterator[None]:
         for module, name, value in buffers:
             stack.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, value.clone())
+        yield
+
+
+@contextlib.contextmanager
+def _entered_again(modes: list[tuple[TorchFunctionMode, TorchFunctionMode]]) -> Iterator[None]:
+    """Puts its snapshot in place of each mode that has been left. A compiled block is guarded by them."""
+    in_force = function_modes()
+    with contextlib.ExitStack() as stack:
+        for mode, snapshot in modes:
+            if mode not in in_force:
+                stack.enter_context(_snapshot(snapshot, 2))
         yield
