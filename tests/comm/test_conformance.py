@@ -64,3 +64,18 @@ def test_more_than_two_to_the_31_elements(backend):
         return [tuple(map(int, part.aminmax())) for part in (tensor[:half], tensor[half:-1], tensor[-1:])]
 
     assert sw.spawn(task, 2, backend) == [[(2, 2), (3, 3), (30, 30)]] * 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@on(["shm"], [2])
+def test_a_result_waits_for_earlier_kernels_of_the_callers_cuda_stream(crew):
+    def overtaken(comm):
+        message = torch.full((1024,), float(comm.rank), device="cuda")
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**9 * comm.rank)
+            earlier = message.clone()
+            (comm.recv if comm.rank else comm.send)(message, 1 - comm.rank, async_op=True).wait()
+            return float(earlier.mean()), float(message.mean())
+
+    assert crew.run(overtaken) == [(0, 0), (1, 0)]

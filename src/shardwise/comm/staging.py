@@ -1,5 +1,7 @@
 """Engines move flat, contiguous tensors. This gives them one for any tensor."""
 
+import contextlib
+
 import torch
 from torch import Tensor, strided
 
@@ -45,6 +47,7 @@ class Staged:
             self.flat = plain.as_strided((plain.numel(),), (1,))
             return
         self._original = plain
+        self._stream = torch.cuda.current_stream(plain.device) if moves and plain.is_cuda else None
         # torch keeps pinned blocks in a pool of its own, so this allocates only the first time.
         device = "cpu" if on_host else plain.device
         self.flat = torch.empty(plain.numel(), dtype=plain.dtype, device=device, pin_memory=moves)
@@ -56,7 +59,10 @@ class Staged:
             self.flat.view(self._original.shape).copy_(self._original)
 
     def write_back(self) -> None:
-        if self._original is not None:
+        if self._original is None:
+            return
+        # A lane's thread has another stream than the caller, whose kernels may still be using the tensor.
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             self._original.copy_(self.flat.view(self._original.shape))
 
 

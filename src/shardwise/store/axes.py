@@ -67,3 +67,11 @@ def _start_torch_distributed(comm: Communicator, device: torch.device, timeout: 
         world_size=comm.world_size,
         timeout=datetime.timedelta(seconds=timeout),
     )
+
+    def destroy(finish: bool) -> None:
+        # It waits for the group's calls, which after a failure may never end.
+        if finish and world.watchdog.failure is None and dist.is_initialized():
+            dist.destroy_process_group()
+
+    if name == "nccl":  # torch warns of one that is left, and may hang in its destructor.
+        world.closers.append(destroy)
