@@ -122,10 +122,43 @@ def test_a_base_that_is_not_to_be_had_elsewhere_is_written_too(pretrained, adapt
     assert_loads_as(tmp_path / "split", expected)
 
 
-def test_an_adapter_spares_its_base_and_is_not_laid_over_a_later_export(pretrained, tmp_path):
+@pytest.mark.parametrize("weights", ["pretrained", "tuned", None])
+def test_a_base_built_on_meta_is_written_unless_it_got_its_own_weights(pretrained, weights, tmp_path):
+    torch.manual_seed(1)
+    llama().save_pretrained(tmp_path / "tuned")
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "pretrained")
+    with torch.device("meta"):
+        model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(config), lora())
+
+    def init(module):
+        for parameter in module.parameters(recurse=False):
+            torch.nn.init.normal_(parameter, std=0.1)
+
+    with sw.distribute(model, weights=weights and tmp_path / weights, init=init) as run:
+        run.export(tmp_path / "live")
+        assert_loads_as(tmp_path / "live", logits(model))
+    assert (tmp_path / "live/base").exists() == (weights != "pretrained")
+
+
+def prefixed(base):
+    return peft.get_peft_model(base, peft.PrefixTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"))
+
+
+@pytest.mark.parametrize("adapt", [wrapped, thawed, prefixed])
+def test_an_export_spares_the_base_models_own_folder(pretrained, adapt, tmp_path):
+    before = {path: path.read_bytes() for path in (tmp_path / "pretrained").iterdir()}
+
+    with (
+        sw.distribute(adapt(pretrained())) as run,
+        pytest.raises(sw.UsageError, match="holds the base model"),
+    ):
+        run.export(tmp_path / "pretrained")
+
+    assert {path: path.read_bytes() for path in (tmp_path / "pretrained").iterdir()} == before
+
+
+def test_an_adapter_is_not_laid_over_a_later_export(pretrained, tmp_path):
     with sw.distribute(wrapped(pretrained())) as run:
-        with pytest.raises(sw.UsageError, match="holds the base model"):
-            run.export(tmp_path / "pretrained")
         run.export(tmp_path / "model")
     with sw.distribute(pretrained()) as run:
         run.export(tmp_path / "model")
@@ -134,8 +167,7 @@ def test_an_adapter_spares_its_base_and_is_not_laid_over_a_later_export(pretrain
 
 
 def test_an_adapter_of_another_kind_is_kept_whole_with_a_warning(pretrained, tmp_path):
-    config = peft.PrefixTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")
-    model = peft.get_peft_model(pretrained(), config)
+    model = prefixed(pretrained())
     pretrained().save_pretrained(tmp_path / "model")
 
     with sw.distribute(model) as run, pytest.warns(sw.ShardwiseWarning, match="from_pretrained cannot load"):

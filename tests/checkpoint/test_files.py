@@ -76,6 +76,20 @@ def test_replicas_are_written_once_and_share_the_work(tmp_path):
     assert min(counts) >= 2 * 40 * 40
 
 
+def test_a_rank_with_nothing_to_write_saves_in_the_background(tmp_path):
+    """Replicas that train apart leave all the writing to the first."""
+    tensors = {"weight": Held.whole(torch.ones(2))}
+
+    def script(comm):
+        draft = writing.Draft(comm, tmp_path, tensors, {}, keep=1, spread=False)
+        draft.planner.copy_into(None)
+        draft.write(comm)
+
+    on_threads(2, script)
+
+    assert open_newest(tmp_path).whole("weight").tolist() == [1, 1]
+
+
 def test_damage_is_found_in_any_block_by_any_number_of_ranks(tmp_path):
     model = nn.Linear(BLOCK // 4, 3, bias=False)
     with sw.distribute(model) as run:

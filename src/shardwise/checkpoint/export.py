@@ -46,6 +46,7 @@ class Listing:
     adapter: dict[str, str] = field(default_factory=dict)
     """As `keys`, for a PEFT adapter. `keys` and `configs` are then its base's, or empty if that is stock."""
     adapter_config: dict[str, Any] = field(default_factory=dict)
+    """With an obstacle, only the name of the base."""
     obstacle: str = ""
     """What keeps a PEFT model from being exported as an adapter."""
 
@@ -142,14 +143,17 @@ def _texts(target: Path, listing: Listing, files: Mapping[Path, _File]) -> dict[
         config = listing.adapter_config
         if listing.keys:
             config = config | {"base_model_name_or_path": str(target / home), "revision": None}
-        elif Path(config["base_model_name_or_path"]).resolve() == target.resolve():
-            raise UsageError(f"{target} holds the base model that this adapter needs. Choose another folder.")
         texts[Path(_ADAPTER_CONFIG)] = json.dumps(config, indent=2) + "\n"
     return texts
 
 
 def _write(target: Path, listing: Listing, files: Mapping[Path, _File], wholes: Iterator[Tensor]) -> None:
     """An earlier export in `target` is replaced only once all of this one is on disk."""
+    source = listing.adapter_config.get("base_model_name_or_path")
+    if source and Path(source).resolve() == target.resolve():
+        raise UsageError(
+            f"{target} holds the base model, which this export would remove. Choose another folder."
+        )
     texts, home = _texts(target, listing, files), target / _home(listing)
     drafts = {path: target / path.with_name(f".{path.name}.partial") for path in (*files, *texts)}
     with folders.explained(f"export to {target}", "Check the path, its permissions and the free space."):

@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Set
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,22 +29,31 @@ class _Obstacle(Exception):
 
 
 def list_export(
-    model: nn.Module, entries: Mapping[str, Any], keys: dict[str, str], trained: Set[str]
+    model: nn.Module, entries: Mapping[str, Any], keys: dict[str, str], trained: Set[str], source: str | None
 ) -> Listing:
-    """`keys` names the tensors of the `state_dict()`'s `entries`. Those in `trained` may have moved."""
+    """`keys` names the tensors of the `state_dict()`'s `entries`. Those in `trained` may have moved.
+
+    `source` is that of the model's `Origin`.
+    """
     inner = dict(model.named_children()).get("_orig_mod", model)
     left_out = [key for key in entries if key not in keys]
     if "peft" not in sys.modules or not getattr(inner, "peft_config", None):
         return Listing(keys, left_out, _configs(inner))
     try:
-        return _adapter_listing(inner, {key: entries[key] for key in keys}, keys, trained, left_out)
+        return _adapter_listing(inner, {key: entries[key] for key in keys}, keys, trained, left_out, source)
     except Exception as error:  # No reason to lose the weights.
         reason = str(error) if isinstance(error, _Obstacle) else f"PEFT raised {error!r}"
-        return Listing(keys, left_out, obstacle=reason)
+        base = {"base_model_name_or_path": getattr(inner, "name_or_path", None)}
+        return Listing(keys, left_out, adapter_config=base, obstacle=reason)
 
 
 def _adapter_listing(
-    model: Any, entries: Mapping[str, Tensor], keys: dict[str, str], trained: Set[str], left_out: list[str]
+    model: Any,
+    entries: Mapping[str, Tensor],
+    keys: dict[str, str],
+    trained: Set[str],
+    left_out: list[str],
+    source: str | None,
 ) -> Listing:
     """For a `PeftModel`, or a model that has had an adapter put into it."""
     peft = sys.modules["peft"]
@@ -72,7 +82,7 @@ def _adapter_listing(
         settings["auto_mapping"] = {"base_model_class": kind, "parent_library": library}
     if settings.get("init_lora_weights", True) not in _PLAIN_INITS:
         settings["init_lora_weights"] = True
-    elif not also_trained and _is_stock(base):
+    elif not also_trained and _is_stock(base, source):
         return Listing({}, left_out, {}, adapter, settings)
     return Listing(base_keys, left_out, _configs(base), adapter, settings)
 
@@ -98,10 +108,12 @@ def _base_keys(keys: Mapping[str, str], prefix: str) -> Iterator[tuple[str, str]
             yield _WRAPPED.sub("", key).removeprefix(prefix), name
 
 
-def _is_stock(base: Any) -> bool:
+def _is_stock(base: Any, source: str | None) -> bool:
     """Whether `from_pretrained` can get these frozen weights from where the script got them."""
     if not getattr(base, "name_or_path", None):
         return False
+    if source is not None and not (source and Path(source).resolve() == Path(base.name_or_path).resolve()):
+        return False  # Only its configuration came from there.
     if any(getattr(module, "track_running_stats", False) for module in base.modules()):
         return False  # Those move even if nothing is trained.
     try:

@@ -51,7 +51,7 @@ class ModelState:
         values = {"extra": encoded, "requires_grad": changed}
         if rank == 0:
             trained = {_PREFIX + name for name in shares if self._at_first.get(name, True)}
-            values["export"] = asdict(list_export(model, entries, keys, trained))
+            values["export"] = asdict(list_export(model, entries, keys, trained, self._store.source))
         return values
 
     def check(self, checkpoint: Checkpoint) -> None:

@@ -35,11 +35,14 @@ class Origin:
         self._sources: dict[int, Source] = {}
         """By the `id` of a parameter or buffer, as are the drafts."""
         self._drafts: dict[int, Draft] = {}
+        self.source: str | None = None
+        """The name of the weights, "" if they are initialised here, or None if the model brought its own."""
         requests = together(comm, LABEL, lambda: self._open(model, weights, init))
         if len(set(requests)) > 1:
             deeds = contrast((rank, f"with {request}") for rank, request in enumerate(requests))
             raise UsageError(f"The ranks differ in their first values: {deeds}. Give all of them the same.")
         if init or weights is not None or any(t.is_meta for t in (*model.parameters(), *model.buffers())):
+            self.source = os.fspath(weights or "")
             self._prepare(model, init, seed)
 
     def provides(self, parameter: Tensor) -> bool:
