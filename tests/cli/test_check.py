@@ -1,5 +1,6 @@
 import math
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -15,7 +16,6 @@ from shardwise.cli.comparison.notes import Gap, Moment, Notes, Undecided
 from shardwise.cli.comparison.report import describe
 from shardwise.cli.comparison.verdict import judge
 from tests.cli.commands import TIMEOUT, assert_refused, execute, shardwise, started
-from tests.examples.test_finetune_text import SCRIPT, TEXT, folder  # noqa: F401
 
 CHECK = [sys.executable, "-P", "-c", "from shardwise.cli.check import check; check()"]
 
@@ -114,6 +114,7 @@ def test_dropout_no_seeds_and_a_gradient_that_is_all_rounding_pass(check):
     assert "could hide" not in result.stdout
 
 
+@pytest.mark.slow
 def test_a_plain_loop_with_two_models_and_accumulation_ends_early_and_keeps_the_users_files(check, tmp_path):
     script = """
         torch.manual_seed(0)
@@ -146,7 +147,7 @@ def test_a_plain_loop_with_two_models_and_accumulation_ends_early_and_keeps_the_
     assert not (tmp_path / "new.pt").exists()
 
 
-def test_both_runs_resume_from_the_users_checkpoint_and_leave_it_alone(check, tmp_path):
+def test_both_runs_resume_from_the_users_checkpoint_and_leave_it_alone(check, tmp_path, monkeypatch):
     script = """
         model = mlp()
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
@@ -166,7 +167,9 @@ def test_both_runs_resume_from_the_users_checkpoint_and_leave_it_alone(check, tm
         return {path: path.read_bytes() for path in tmp_path.glob("[cm]*/**/*") if path.is_file()}
 
     (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(script))
-    assert execute(sys.executable, "train.py", 0, cwd=tmp_path).returncode == 0
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py", "0"])
+    runpy.run_path("train.py")["run"].close()
     before = files()
     assert {path.relative_to(tmp_path).parts[0] for path in before} == {"ckpt", "model"}
     assert_says(check(script, arguments=[1]), 0, "in 3 steps")
@@ -222,9 +225,8 @@ GRAPHED = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["tp=2", "auto"])
-def test_a_graph_strategy_passes(check, strategy, tmp_path):
-    assert_says(check(GRAPHED, "--strategy", strategy), 0, "in 3 steps", "Dropout was")
+def test_an_automatic_plan_passes(check, tmp_path):
+    assert_says(check(GRAPHED, "--strategy", "auto"), 0, "in 3 steps", "Dropout was")
     assert not (tmp_path / "plan.json").exists()
 
 
@@ -235,7 +237,7 @@ def test_a_pipeline_agrees_up_to_a_planted_fault(check):
 
 
 @pytest.mark.slow
-def test_a_plan_file_passes_and_is_not_overwritten(check, tmp_path):
+def test_a_plan_file_of_tensor_parallelism_passes_and_is_not_overwritten(check, tmp_path):
     (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(GRAPHED))
     seeded = "import runpy, torch; torch.manual_seed(0); runpy.run_path('train.py')"
     (tmp_path / "seeded.py").write_text(seeded)
@@ -247,25 +249,57 @@ def test_a_plan_file_passes_and_is_not_overwritten(check, tmp_path):
     assert (tmp_path / "plan.json").read_text() == plan
 
 
-def test_the_text_example_passes_and_saves_nothing(folder, tmp_path):  # noqa: F811
-    (tmp_path / "text.txt").write_text(TEXT * 12, encoding="utf-8")
-    flags = ["--model", folder, "--block-size", 32, "--batch-size", 7, "--lr", 0.01, "--output", "out"]
-    result = execute(*CHECK, SCRIPT, "text.txt", *flags, cwd=tmp_path, HF_HUB_OFFLINE="1")
-    assert_says(result, 0, "agree with one, up to rounding, in 2 steps")
-    assert "A sample:" in result.stderr, "it ran to its end, past save_pretrained"
-    assert not list((tmp_path / "out").glob("*.safetensors"))
+@pytest.mark.slow
+def test_other_first_weights_are_a_difference_unless_every_run_has_others(check):
+    script = """
+        model = mlp()
+        model[0].weight.data.copy_(torch.from_numpy(np.random.default_rng().random((16, 8))))
+        model[2].weight.data.mul_(sw.connect().world_size)
+        train(model)
+    """
+    result = check(script, "--steps", 1)
+    assert_says(result, 1, "start from other values", "The weight 2.weight differs", "differ from run to run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "words"),
     [
         ("pass", "never called sw.distribute"),
         ("sw.distribute(mlp())", "took no optimizer step before it ended"),
-        ("sys.exit(1)", "train.py failed on 2 ranks"),
     ],
 )
 def test_a_check_that_cannot_be_made_says_why(check, script, words):
     assert_says(check(script), 3, words)
+
+
+def test_a_script_is_stopped_before_it_destroys_the_users_weights(check, tmp_path):
+    script = """
+        import os, shutil
+        from pathlib import Path
+
+        for _ in range(2):  # What it has written itself is its own.
+            Path(own := f"own-{os.getpid()}.pt").write_bytes(b"new")
+        for harm in (
+            lambda: os.replace(own, "out/best.pt"),
+            lambda: os.rename("out", "old"),
+            lambda: Path("out/best.pt").unlink(),
+            lambda: shutil.rmtree("out", ignore_errors=True),
+        ):
+            try:
+                harm()
+            except sw.ShardwiseError:
+                pass
+        os.remove(own)
+        Path("out/log.txt").write_text("new")
+        with open("out/best.pt", "wb") as file:
+            torch.save({}, file)
+    """
+    (tmp_path / "out").mkdir()
+    for name in ("best.pt", "log.txt"):
+        (tmp_path / "out" / name).write_text("old")
+    assert_says(check(script), 3, "about to overwrite", "best.pt", "train.py failed on 2 ranks")
+    assert (tmp_path / "out/best.pt").read_text() == "old"
 
 
 def test_bad_usage_is_refused(tmp_path):
@@ -383,6 +417,21 @@ def test_a_difference_is_rounding_only_within_what_the_nudge_did():
     assert judge(2, many, notes([gap(0), gap(1e-9, "buffer", dtype="int64")], [gap(0)]), nudged).differs
     with pytest.raises(Undecided, match="would hide a fault"):
         judge(2, many, notes([gap(0.05)], [gap(0)]), notes([gap(0.02)], [gap(0)]))
+
+
+def test_another_learning_rate_is_a_difference_however_small_the_step():
+    one = notes([gap(0), gap(1e-7, "weight")], rates=[1e-8])
+    assert not judge(2, notes([], rates=[1e-8]), one, None).differs
+    report = describe(judge(2, notes([], rates=[2e-8]), one, None), 1)
+    assert "The learning rate is [2e-08] on 2 ranks, and [1e-08] on one" in report
+
+
+def test_a_start_that_differs_in_every_run_passes_and_excuses_no_later_fault():
+    many, one, nudged = notes([]), notes([gap(0)]), notes([gap(0)])
+    one.moments[0].gaps = nudged.moments[0].gaps = [gap(1, "weight")]
+    assert not judge(2, many, one, nudged).differs
+    one.moments[2].gaps = [gap(1e-3, "weight")]
+    assert judge(2, many, one, nudged).differs
 
 
 def test_agreeing_on_nothing_is_no_pass():

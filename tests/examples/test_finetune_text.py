@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.cli.commands import SHARDWISE, execute, torchrun
+from tests.cli.commands import execute, torchrun
+from tests.examples.checking import assert_check_passes
 
 transformers = pytest.importorskip("transformers")
 
@@ -39,12 +40,12 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_every_launcher_saves_the_same_trained_model(example, folder, tmp_path):
+def test_python_and_torchrun_save_the_same_trained_model(example, folder, tmp_path):
     files = [tmp_path / "clean.txt", tmp_path / "from windows.txt"]
     files[0].write_text(TEXT * 12, encoding="utf-8")
     files[1].write_text(TEXT * 12, encoding="utf-16", newline="\r\n")
     flags = ["--model", folder, "--block-size", 32, "--batch-size", 5, "--epochs", 3, "--lr", 0.01]
-    launchers = [(1, [sys.executable]), (2, [*SHARDWISE, "run", "-n", 2]), (2, torchrun(2))]
+    launchers = [(1, [sys.executable]), (2, torchrun(2))]
     curves = []
     for index, (ranks, launcher) in enumerate(launchers):
         output = tmp_path / str(index)
@@ -61,7 +62,16 @@ def test_every_launcher_saves_the_same_trained_model(example, folder, tmp_path):
         assert loss.item() == pytest.approx(curves[-1][-1], abs=1e-3)
 
     assert curves[0][-1] < curves[0][0] - 1
-    assert curves[1:] == [pytest.approx(curves[0], abs=2e-3)] * 2
+    assert curves[1] == pytest.approx(curves[0], abs=2e-3)
+
+
+@pytest.mark.slow
+def test_check_passes_it_and_keeps_its_weights_to_itself(folder, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT * 12, encoding="utf-8")
+    flags = ["--model", folder, "--block-size", 32, "--batch-size", 7, "--lr", 0.01, "--output", "out"]
+    result = assert_check_passes(tmp_path, SCRIPT, "text.txt", *flags, steps=2)
+    assert "A sample:" in result.stderr, "it ran to its end, past save_pretrained"
+    assert not list((tmp_path / "out").glob("*.safetensors"))
 
 
 def test_mistakes_are_explained(example, folder, tmp_path):

@@ -20,7 +20,7 @@ def _evident(verdict: Verdict, step: Step) -> Iterator[str]:
         yield f"{stray} is in no distributed model, so each rank trains its own. Distribute its model."
     elif step.drifted and not verdict.many.has_sync_policy:
         yield "The script changes weights, gradients or the optimizer's settings on only some of the ranks."
-    if "weight" in kinds and many.rates != one.rates:
+    if step.rates_differ:
         yield f"The learning rate is {many.rates} on {ranks} ranks, and {one.rates} on one."
     if not kinds & {"loss", "gradient"}:
         return

@@ -41,6 +41,8 @@ def _remarks(verdict: Verdict, steps: int) -> Iterator[str]:
             "The script does not seed torch, so the check did, alike on every rank. If it makes or shuffles "
             "its own data, it must do so too."
         )
+    if verdict.has_random_start:
+        yield "The first weights differ from run to run, so all runs took those of the first."
     if skipped := sum(step.many[0].overflowed or step.one[0].overflowed for step in verdict.steps):
         yield f"Not compared: {_count(skipped, 'step')} whose gradients overflowed in fp16."
     if verdict.differs:
@@ -62,6 +64,12 @@ def _conclusion(verdict: Verdict) -> list[str]:
     if verdict.steps and (step := verdict.steps[-1]).differs:
         causes = [_wrap(f"Likely cause: {cause}") for cause in likely_causes(verdict, step)]
         return [f"Different: {ranks} ranks first depart from one at {step.name}.", *_faults(step), *causes]
+    if gap := verdict.other_start:
+        return [
+            f"Different: {ranks} ranks start from other values than one.",
+            f"  The {gap.kind} {gap.name} {_differs(gap)}.",
+            "Likely cause: The script seeds, initialises or loads the model by the number of ranks.",
+        ]
     assert verdict.parting is not None
     many, one = verdict.parting
     return [
@@ -84,6 +92,8 @@ def _faults(step: Step) -> Iterator[str]:
             stands_out = relative([worst]) > 2 * relative([first])
             most = f" Worst of all, {worst.name} {_differs(worst)}." if stands_out else ""
             yield f"    In all, {len(faults)} of {len(step.gaps(kind))} {_COLUMNS[kind]} differ.{most}"
+    if step.rates_differ:
+        yield "  The learning rate differs."
     if drifted := step.drifted:
         others = f", and {_count(len(drifted) - 1, 'other weight')}" * (len(drifted) > 1)
         yield f"  The ranks hold different values of {drifted[0]}{others}."

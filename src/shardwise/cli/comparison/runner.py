@@ -10,7 +10,7 @@ def main(folder: Path, role: str, steps: int, words: list[str]) -> None:
         del sys.path[0]  # Or the files here would stand in for the script's own modules.
     os.dup2(2, 1)  # Standard output is the report's.
 
-    from shardwise.cli.comparison import chance, outputs, sides
+    from shardwise.cli.comparison import chance, guard, outputs, sides
     from shardwise.cli.comparison.watcher import Watcher
     from shardwise.launch.script import Script
 
@@ -18,6 +18,7 @@ def main(folder: Path, role: str, steps: int, words: list[str]) -> None:
     chance.seed_everything()
     chance.turn_off_dropout(side.notes)
     outputs.redirect(side.outputs)
+    guard.protect_weights((folder / "began").stat().st_mtime_ns)
     Watcher(side).install()
 
     script = Script.decode(words)

@@ -98,7 +98,7 @@ class Following(Side):
             self._has_parted = True
             return
         # Whether fp16 overflows depends on how the sums are split, so the runs may rightly disagree.
-        compares = moment.kind != "start" and not (lead.overflowed or moment.overflowed)
+        compares = not (lead.overflowed or moment.overflowed)
         # A script may accumulate over more calls on fewer ranks. Then only the gradients correspond.
         if compares and len(lead.losses) == len(moment.losses) > 0:
             ours, theirs = (torch.tensor(m.losses, dtype=torch.float64, device="cpu") for m in (moment, lead))

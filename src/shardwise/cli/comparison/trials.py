@@ -18,6 +18,7 @@ _RUNNER = str(Path(__file__).with_name("runner.py"))
 def compare(script: Script, ranks: int, strategy: str | None, backend: str | None, steps: int) -> Verdict:
     script.check()
     with tempfile.TemporaryDirectory(prefix="shardwise-check-") as folder:
+        Path(folder, "began").touch()  # The time, as coarsely as files are stamped with it.
 
         def run(role: Role, ranks: int, backend: str | None, purpose: str = "") -> Notes:
             where = "one rank" if ranks == 1 else f"{ranks} ranks"

@@ -36,6 +36,8 @@ _BLIND = 0.5
 """An allowance of this much of the gradients would let any fault through."""
 _NEGLIGIBLE = 1e-7
 """Of all a step's gradients. One that is zero on paper is all rounding, and may be exactly 0 in two runs."""
+_OTHER_START = 0.01
+"""First values are computed, as by `orthogonal_`, so they may differ a little with the number of threads."""
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Step:
     many: list[Moment] = field(default_factory=list)
     one: list[Moment] = field(default_factory=list)
     faults: list[Gap] = field(default_factory=list)
+    rates_differ: bool = False
+    """Early in a warm-up, the whole step may be smaller than a weight's rounding."""
     allowance: float = 0.0
     """The relative error that would have passed in the gradients, taken as one vector."""
 
@@ -59,7 +63,7 @@ class Step:
 
     @property
     def differs(self) -> bool:
-        return bool(self.faults or self.drifted)
+        return bool(self.faults or self.drifted or self.rates_differ)
 
     def gaps(self, kind: str) -> list[Gap]:
         return [gap for moment in self.one for gap in moment.gaps if gap.kind == kind]
@@ -74,10 +78,14 @@ class Verdict:
     """Up to the first that differs."""
     parting: tuple[str, str] | None = None
     """If the script took another course on N ranks than on one, what each did."""
+    other_start: Gap | None = None
+    """The first tensor to which `distribute` gave other values on N ranks than on one."""
+    has_random_start: bool = False
+    """Whether two runs on one rank started from other values too, so that the ranks are not to blame."""
 
     @property
     def differs(self) -> bool:
-        return self.parting is not None or self.steps[-1].differs
+        return bool(self.parting or self.other_start or self.steps[-1].differs)
 
 
 def relative(gaps: Iterable[Gap]) -> float:
@@ -105,6 +113,11 @@ def judge(ranks: int, many: Notes, one: Notes, nudged: Notes | None) -> Verdict:
             verdict.parting = theirs.event if theirs else "ends", ours.event if ours else "ends"
             break
         if ours.kind == "start":
+            unrepeatable = {gap.name for gap in _far_apart(nudged.moments[place])} if nudged else set()
+            verdict.has_random_start |= bool(unrepeatable)
+            verdict.other_start = next((g for g in _far_apart(ours) if g.name not in unrepeatable), None)
+            if verdict.other_start:
+                break
             continue
         if step is None or step.name != ours.step:
             verdict.steps.append(step := Step())
@@ -119,8 +132,16 @@ def judge(ranks: int, many: Notes, one: Notes, nudged: Notes | None) -> Verdict:
     return verdict
 
 
+def _far_apart(start: Moment) -> list[Gap]:
+    return [gap for gap in start.gaps if gap.distance > _OTHER_START * gap.size]
+
+
 def _judge_moment(step: Step, one: Notes, noise: dict[tuple[str, str], float], nudged: Moment | None) -> None:
     ours = step.one[-1]
+    rates = itertools.zip_longest(step.many[0].rates, step.one[0].rates, fillvalue=math.inf)
+    step.rates_differ = not all(
+        math.isclose(*pair, rel_tol=ROUNDING[one.precision].computed) for pair in rates
+    )
     gradients = [gap for gap in ours.gaps if gap.kind == "gradient"]
     total = math.hypot(*(gap.size for gap in gradients))
 
@@ -164,8 +185,9 @@ def _why_noisy(one: Notes, ours: Moment, nudged: Moment) -> str:
 def _noise(nudged: Notes) -> dict[tuple[str, str], float]:
     """The most that the nudge moved each tensor in any step. One draw may be small by chance."""
     noise: dict[tuple[str, str], float] = defaultdict(float)
-    for gap in (gap for moment in nudged.moments for gap in moment.gaps if math.isfinite(gap.distance)):
-        noise[gap.kind, gap.name] = max(noise[gap.kind, gap.name], gap.distance)
+    for gap in (gap for moment in nudged.moments if moment.kind != "start" for gap in moment.gaps):
+        if math.isfinite(gap.distance):
+            noise[gap.kind, gap.name] = max(noise[gap.kind, gap.name], gap.distance)
     return noise
 
 
