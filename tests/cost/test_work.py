@@ -10,7 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from shardwise.cost import load_cluster, local_cluster, work_of
 from shardwise.graph import capture
-from shardwise.rules import Call, decompose
+from shardwise.rules.call import Call
+from shardwise.rules.decomposition import decompose
 from tests import zoo
 from tests.rules.calls import aten, call_of, x
 

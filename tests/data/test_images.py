@@ -274,5 +274,5 @@ def test_a_missing_extra_gives_its_install_line(monkeypatch, reader, module, ext
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delattr(sw.data, extra, raising=False)
-    with pytest.raises(sw.UsageError, match=rf"pip install 'shardwise\[{extra}\]'"):
+    with pytest.raises(sw.UsageError, match=f"pip install .*{module.replace('_', '-')}"):
         getattr(sw.data, reader)

@@ -1,6 +1,6 @@
 from shardwise.flow import flow_of
 from shardwise.graph import capture
-from shardwise.rules import decompose
+from shardwise.rules.decomposition import decompose
 
 
 def traced(model, loss_fn, batch):

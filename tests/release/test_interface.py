@@ -15,7 +15,9 @@ import click
 import shardwise as sw
 from shardwise.cli import main
 from shardwise.data.batches import Batches
+from shardwise.data.reader import Reader
 from shardwise.plan import Prediction, Rest, Solver
+from shardwise.run.summary.figures import Figures, Memory
 
 RECORD = Path(__file__).with_name("interface.txt")
 RETURNED = {
@@ -23,8 +25,23 @@ RETURNED = {
     "Plan.parameters[name]": Rest,
     "Plan.predicted": Prediction,
     "Plan.solver": Solver,
+    "Summary.memory": Memory,
+    "Summary.ranks[rank]": Figures,
 }
-NOT_MADE_BY_USERS = {sw.Communicator, sw.Plan, sw.Run, sw.planner.Report, *RETURNED.values()}
+NOT_MADE_BY_USERS = {
+    *(sw.Communicator, sw.Plan, sw.Run, sw.Summary, sw.planner.Report, sw.rules.Call, sw.rules.Share),
+    *RETURNED.values(),
+}
+# Members without an underscore that only the package's other modules use, and that may change.
+INTERNAL = {
+    Batches: {"whole_epoch"},
+    Reader: {"decodes_in_parallel", "shortcut"},
+    sw.Communicator: {"has_shared", "onlookers"},
+    sw.Summary: {"of"},
+    sw.data.ImageTransform: {"crop", "normalise"},
+    sw.rules.Call: {"at", "bind", "of", "of_node", "replacing", "result_positions"},
+    sw.sync.Policy: {"parts_replicas"},
+}
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__"}
 
 
@@ -55,8 +72,10 @@ def members(kind):
     for base in reversed(kind.__mro__):
         if base.__module__.startswith("shardwise."):
             found |= dict.fromkeys([*inspect.get_annotations(base), *assigned_in(base)]) | vars(base)
+    internal = set().union(*(INTERNAL.get(base, ()) for base in kind.__mro__))
+    assert internal <= found.keys()
     for name, member in sorted(found.items()):
-        if name in PROTOCOLS or not name.startswith("_"):
+        if name in PROTOCOLS or not (name.startswith("_") or name in internal):
             is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
             yield name + (signature(getattr(kind, name)) if is_method else "")
 

@@ -5,12 +5,20 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from torch.distributed.tensor import DTensor
 
 import shardwise as sw
 
 PACKAGE = Path(sw.__file__).parent
 PRIVATE = re.compile(r"_(?!_)[a-zA-Z]\w*")
 OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
+OF_HUGGING_FACE = {
+    *("_distributed", "_init_weights"),
+    *("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"),
+}
+# We may have the same names, as `_parameters`. On anything but `self` they are taken for torch's.
+OF_TORCH = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(DTensor), *dir(torch.optim.Optimizer)}
 
 
 def nodes_of(source):
@@ -41,7 +49,8 @@ def reached(nodes, ours):
             ) if PRIVATE.fullmatch(name):
                 owner = ast.unparse(owner)
                 # Operators are named by torch's stable schema, as `aten._softmax` is.
-                is_foreign = name not in ours or owner.partition(".")[0] == "torch"
+                is_doubtful = owner.partition(".")[0] == "torch" or (name in OF_TORCH and owner != "self")
+                is_foreign = name not in ours or is_doubtful
                 if is_foreign and not owner.endswith(("aten", "os", "sys")):
                     yield node.lineno, name
 
@@ -49,10 +58,13 @@ def reached(nodes, ours):
 def test_no_private_name_of_torch_is_used_outside_its_package():
     paths = (path for path in PACKAGE.rglob("*.py") if "_torch" not in path.relative_to(PACKAGE).parts)
     files = {path.relative_to(PACKAGE): nodes_of(path.read_bytes()) for path in paths}
+    ours = {path.parent: OF_NAMED_TUPLES | OF_HUGGING_FACE for path in files}
+    for path, nodes in files.items():  # A subclass may be in another module of the package.
+        ours[path.parent].update(defined(nodes))
     found = [
         f"{path}:{line}: {name}"
         for path, nodes in files.items()
-        for line, name in reached(nodes, {*defined(nodes), *OF_NAMED_TUPLES})
+        for line, name in reached(nodes, ours[path.parent])
     ]
     assert found == []
 
@@ -66,6 +78,7 @@ def test_no_private_name_of_torch_is_used_outside_its_package():
         "_C = torch._C",
         "tensor._version",
         "getattr(module, '_parameters')",
+        "self._parameters = module._parameters",
     ],
 )
 def test_each_way_to_reach_one_is_seen(source):

@@ -2,7 +2,9 @@
 
 import torch
 
-from shardwise.rules import Call, rule_for, strategies
+from shardwise.rules.call import Call
+from shardwise.rules.registry import rule_for
+from shardwise.rules.strategy import strategies
 
 aten = torch.ops.aten
 

@@ -10,8 +10,10 @@ from torch import fx
 from shardwise.graph import Capture
 from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard
 from shardwise.layout.local import assemble, take
-from shardwise.rules import Call, Site, Strategy, conflict, layouts, local_call, sites
-from shardwise.rules.local import tensors_in
+from shardwise.rules.call import Call
+from shardwise.rules.local import local_call, tensors_in
+from shardwise.rules.propagation import Site, sites
+from shardwise.rules.strategy import Strategy, conflict, layouts
 
 R = Replicate()
 

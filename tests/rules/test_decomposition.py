@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from shardwise.graph import Phase, capture, origin
 from shardwise.layout import Mesh, Shard
-from shardwise.rules import decompose
+from shardwise.rules.decomposition import decompose
 from tests.rules.calls import x
 from tests.rules.simulate import simulate
 

@@ -10,7 +10,9 @@ from torch.testing import assert_close
 
 from shardwise.graph import capture, origin
 from shardwise.layout import Mesh, Partial, Replicate, Shard
-from shardwise.rules import decompose, registered, sites
+from shardwise.rules.decomposition import decompose
+from shardwise.rules.propagation import sites
+from shardwise.rules.registry import registered
 from tests import zoo
 from tests.rules.simulate import simulate
 

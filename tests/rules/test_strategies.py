@@ -8,8 +8,8 @@ import torch
 from shardwise.errors import UsageError
 from shardwise.graph.random import dropout_mask
 from shardwise.layout import Mesh
-from shardwise.rules import Split, conflict, layouts, local_call, strategies
-from shardwise.rules.local import tensors_in
+from shardwise.rules.local import local_call, tensors_in
+from shardwise.rules.strategy import Split, conflict, layouts, strategies
 from shardwise.validate.trial import Sample, Trial
 from tests.rules.calls import aten, named, rule_of, x
 

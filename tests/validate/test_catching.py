@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from shardwise.rules import parse, register, registered, unregister
+from shardwise.rules.notation import parse
 from shardwise.rules.ops.terms import elementwise
+from shardwise.rules.registry import register, registered, unregister
 from shardwise.validate import Status, check
 from tests.rules.calls import aten, x
 

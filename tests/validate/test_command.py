@@ -10,7 +10,7 @@ import torch
 from click.testing import CliRunner
 
 from shardwise.cli import main
-from shardwise.rules import registered, unregister
+from shardwise.rules.registry import registered, unregister
 
 GATE = """
 import torch

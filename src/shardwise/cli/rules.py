@@ -101,7 +101,7 @@ def _run(names: Sequence[str], sources: Sequence[str], dtensor: bool) -> list["R
 
 def _load(sources: Sequence[str]) -> list[str]:
     """Runs the user's files and modules. Returns the operators that they give rules to."""
-    from shardwise.rules import registered
+    from shardwise.rules.registry import registered
 
     before = registered()
     for source in sources:

@@ -24,7 +24,8 @@ _LAZY = {
     "TextBlocks": "text",
     "VideoClips": "video.clips",
 }
-_OF_EXTRAS = ("PIL", "simplejpeg", "google", "google_crc32c", "av")
+_EXTRAS = {"images": "pillow simplejpeg", "tfrecord": "google-crc32c protobuf", "video": "av"}
+_MODULES_OF_EXTRAS = ("PIL", "simplejpeg", "google", "google_crc32c", "av")
 
 if not TYPE_CHECKING:
 
@@ -34,12 +35,10 @@ if not TYPE_CHECKING:
         try:
             return getattr(importlib.import_module(f"shardwise.data.{_LAZY[name]}"), name)
         except ModuleNotFoundError as error:
-            if str(error.name).partition(".")[0] not in _OF_EXTRAS:
+            if str(error.name).partition(".")[0] not in _MODULES_OF_EXTRAS:
                 raise
-            extra = _LAZY[name].partition(".")[0]
-            raise UsageError(
-                f"{name} needs {error.name}. To get it, run: pip install 'shardwise[{extra}]'"
-            ) from None
+            packages = _EXTRAS[_LAZY[name].partition(".")[0]]
+            raise UsageError(f"{name} needs {error.name}. To get it, run: pip install {packages}") from None
 
     def __dir__() -> list[str]:
         return __all__

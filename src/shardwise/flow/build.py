@@ -17,8 +17,9 @@ from shardwise.flow.flow import GRADIENT, PRODUCTS, TARGETS, UPDATE, Flow, Form,
 from shardwise.flow.weighting import weighting_of
 from shardwise.graph import Capture, Kind, Phase, origin
 from shardwise.layout import Partial, Placement, Replicate, Shard
-from shardwise.rules import Site, Spec, Strategy, sites
-from shardwise.rules.call import name_of
+from shardwise.rules.call import Spec, name_of
+from shardwise.rules.propagation import Site, sites
+from shardwise.rules.strategy import Strategy
 
 _R = Replicate()
 _IDENTITIES = {"alias", "detach"}

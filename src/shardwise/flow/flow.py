@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from shardwise.rules import Rule, Spec, Strategy
+from shardwise.rules.call import Spec
+from shardwise.rules.rule import Rule
 from shardwise.rules.sizes import evaluate
+from shardwise.rules.strategy import Strategy
 
 
 class Role(enum.StrEnum):

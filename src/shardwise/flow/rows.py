@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from shardwise.flow.flow import UPDATE, Flow, Form, Role
 from shardwise.layout import Partial, Placement, Shard
-from shardwise.rules import Spec, Strategy
+from shardwise.rules.call import Spec
+from shardwise.rules.strategy import Strategy
 
 _COUNTING = ("arange", "linspace", "eye")  # these tell a row where in the batch it is
 

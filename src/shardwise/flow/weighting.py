@@ -9,8 +9,8 @@ from torch import fx
 from shardwise.flow.flow import Flow, Op, Role, Weighting
 from shardwise.flow.rows import RowSplit
 from shardwise.layout import Partial
-from shardwise.rules import Site
 from shardwise.rules.call import name_of
+from shardwise.rules.propagation import Site
 
 _SCALING = {"mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "neg", "_to_copy", "alias", "clone"}
 _ADDING = {"add.Tensor", "sub.Tensor"}

@@ -1,12 +1,12 @@
 """The command line that starts ranks through Open MPI's `mpirun`."""
 
-import importlib.util
 import os
 import shutil
 import sysconfig
 from pathlib import Path
 
 from shardwise.comm.cores import usable_cores
+from shardwise.comm.mpi_runtime import MPI_INSTALL, has_mpi
 from shardwise.errors import BackendUnavailable
 from shardwise.launch.environment import loopback_environment
 
@@ -44,8 +44,8 @@ def _one_host_settings(ranks: int) -> dict[str, str]:
 
 def find_mpirun() -> str:
     """The `mpirun` of this Python's environment, activated or not, else the system's."""
-    if importlib.util.find_spec("mpi4py") is None:
-        raise BackendUnavailable("The mpi backend needs mpi4py. Install it: pip install 'shardwise[mpi]'")
+    if not has_mpi():
+        raise BackendUnavailable(f"The mpi backend needs mpi4py. To get it, {MPI_INSTALL}")
     found = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or shutil.which("mpirun")
     if found is None:
         raise BackendUnavailable(

@@ -19,8 +19,9 @@ from shardwise.lower import program as does
 from shardwise.lower.ordering import started_early, with_frees
 from shardwise.lower.program import Instruction, Program
 from shardwise.plan import Plan, stage_mesh
-from shardwise.rules import Spec, Strategy, local_call
-from shardwise.rules.local import tensors_in
+from shardwise.rules.call import Spec
+from shardwise.rules.local import local_call, tensors_in
+from shardwise.rules.strategy import Strategy
 
 Chosen = tuple[Strategy, ...]
 """An operator's strategy on each axis."""

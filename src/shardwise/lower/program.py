@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.layout import Layout, Step
-from shardwise.rules import Spec
+from shardwise.rules.call import Spec
 
 Loans: TypeAlias = tuple[tuple[str, torch.dtype], ...]
 """Parameters that travel together, each in the type to compute with."""

@@ -18,7 +18,8 @@ from shardwise.flow.blocks import within
 from shardwise.flow.flow import STORED
 from shardwise.layout import Layout, Partial, Placement, Replicate, Shard
 from shardwise.plan import Rest
-from shardwise.rules import Spec, Strategy
+from shardwise.rules.call import Spec
+from shardwise.rules.strategy import Strategy
 
 # The Store moves a weight better than a redistribution can, in a bucket and early. And gradients are
 # summed in full precision, after their cast.

@@ -21,7 +21,7 @@ from shardwise.plan import PIPELINE, stage_mesh
 from shardwise.planner.folding import Folding, Link, Stored, Variable
 from shardwise.planner.storage import StateSeconds, Storage, Traffic
 from shardwise.planner.terms import Costs
-from shardwise.rules import Spec
+from shardwise.rules.call import Spec
 from shardwise.rules.strategy import clash
 
 Choice = tuple[int, ...]

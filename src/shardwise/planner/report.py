@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shardwise.flow.schedules import Timed
     from shardwise.planner.planning import Outcome
     from shardwise.planner.workload import Workload
-    from shardwise.rules import Coverage
+    from shardwise.rules.decomposition import Coverage
 
 
 class Collective(NamedTuple):

@@ -13,7 +13,7 @@ from shardwise.layout import Shard
 from shardwise.planner.folding import Variable
 from shardwise.planner.options import Catalogue, Choice, Option
 from shardwise.planner.terms import Costs, Picks, Terms
-from shardwise.rules import Spec
+from shardwise.rules.call import Spec
 
 TIE = 1e-12  # seconds: of two free ways, the one that changes no layout wins
 

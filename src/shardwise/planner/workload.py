@@ -16,7 +16,7 @@ from shardwise.flow.rows import RowSplit, split_rows, with_rows
 from shardwise.flow.weighting import adds_up
 from shardwise.graph import capture
 from shardwise.graph.target import traced_on
-from shardwise.rules import Coverage, decompose
+from shardwise.rules.decomposition import Coverage, decompose
 
 
 class Workload:

@@ -1,34 +1,15 @@
-"""Sharding rules: what may be split in each operator, and what each rank then runs."""
+"""Sharding rules: what may be split in each operator, and what each rank then runs.
+
+`__all__` is what a user needs to write one. The three other names apply the rules to a graph, and may change.
+"""
 
 from shardwise.rules import ops as _ops  # noqa: F401  (fills the registry)
-from shardwise.rules.call import Call, Spec
-from shardwise.rules.decomposition import Coverage, decompose
-from shardwise.rules.local import Share, local_call
+from shardwise.rules.call import Call
+from shardwise.rules.decomposition import decompose as decompose
+from shardwise.rules.local import Share
+from shardwise.rules.local import local_call as local_call
 from shardwise.rules.notation import parse
-from shardwise.rules.propagation import Site, sites
-from shardwise.rules.registry import register, registered, replicated, rule_for, unregister
-from shardwise.rules.rule import Rule
-from shardwise.rules.strategy import Split, Strategy, conflict, layouts, strategies
+from shardwise.rules.propagation import sites as sites
+from shardwise.rules.registry import register
 
-__all__ = [
-    "Call",
-    "Coverage",
-    "Rule",
-    "Share",
-    "Site",
-    "Spec",
-    "Split",
-    "Strategy",
-    "conflict",
-    "decompose",
-    "layouts",
-    "local_call",
-    "parse",
-    "register",
-    "registered",
-    "replicated",
-    "rule_for",
-    "sites",
-    "strategies",
-    "unregister",
-]
+__all__ = ["Call", "Share", "parse", "register"]

@@ -11,9 +11,9 @@ from shardwise._torch.operators import Operator, mutates
 from shardwise._torch.opinfo import quietly
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Replicate
-from shardwise.rules import Call, Strategy, layouts, registered
-from shardwise.rules.call import name_of
-from shardwise.rules.registry import find
+from shardwise.rules.call import Call, name_of
+from shardwise.rules.registry import find, registered
+from shardwise.rules.strategy import Strategy, layouts
 from shardwise.validate.claims import Claims, RuleClaims
 from shardwise.validate.kinds import kind_of
 from shardwise.validate.recording import parts_of

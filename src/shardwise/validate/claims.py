@@ -8,8 +8,11 @@ from torch import Tensor
 
 from shardwise.layout import Mesh, Placement, Replicate
 from shardwise.layout.local import local_shape
-from shardwise.rules import Call, Split, Strategy, local_call, rule_for, strategies
+from shardwise.rules.call import Call
+from shardwise.rules.local import local_call
+from shardwise.rules.registry import rule_for
 from shardwise.rules.rule import Rule
+from shardwise.rules.strategy import Split, Strategy, strategies
 
 _SHAPE_ARGUMENTS = ("size", "input_size", "input_sizes")
 

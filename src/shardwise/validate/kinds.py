@@ -4,9 +4,9 @@ import torch
 from torch import Generator
 
 from shardwise.layout import Partial, Placement, Replicate, Shard
-from shardwise.rules import Strategy
 from shardwise.rules.call import name_of
 from shardwise.rules.local import tensors_in
+from shardwise.rules.strategy import Strategy
 from shardwise.validate import data
 from shardwise.validate.claims import Claims
 from shardwise.validate.trial import Sample, holds_indices

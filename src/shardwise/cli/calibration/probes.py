@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.cli.calibration.timing import TimedGraph
 from shardwise.graph import capture
-from shardwise.rules import decompose
+from shardwise.rules.decomposition import decompose
 
 # Tracing patches torch for the whole process, and ranks may be threads.
 _TRACING = threading.Lock()

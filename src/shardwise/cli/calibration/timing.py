@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from shardwise.comm.communicator import Communicator
 from shardwise.cost import Work, work_of
-from shardwise.rules import Call
+from shardwise.rules.call import Call
 
 Times = NDArray[np.float64]
 
