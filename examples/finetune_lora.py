@@ -24,12 +24,14 @@ from torch.nn.utils.rnn import pad_sequence
 import shardwise as sw
 
 try:
+    import jinja2
     import peft
     import transformers
 except ImportError:
     sys.exit("This example needs transformers and PEFT. Run: pip install 'shardwise[hf]' peft")
 
 IGNORED = -100
+ROLES = ("system", "user", "assistant", "tool")
 
 
 def main():
@@ -117,7 +119,9 @@ def load(name):
 def read_chats(path, tokenizer, max_length):
     """The tokens of each conversation's prompt and reply. Every tenth conversation is held out."""
     try:
-        lines = path.read_bytes().splitlines()
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        sys.exit(f"{path} is not UTF-8, as JSON Lines must be. Save it as UTF-8.")
     except OSError as error:
         sys.exit(f"Cannot read {path}: {error.strerror}.")
     chats = []
@@ -126,7 +130,9 @@ def read_chats(path, tokenizer, max_length):
             continue
         try:
             chats.append(chat := tokenize(json.loads(line)["messages"], tokenizer))
-        except (ValueError, LookupError, TypeError) as error:
+        except json.JSONDecodeError as error:
+            sys.exit(f"{path}, line {number}, column {error.colno} is not JSON: {error.msg}. See --help.")
+        except (ValueError, LookupError, TypeError, jinja2.TemplateError) as error:
             sys.exit(f"{path}, line {number} is not a conversation: {error!r}. See --help for the format.")
         if (length := sum(map(len, chat))) > max_length:
             sys.exit(f"{path}, line {number} has {length} tokens. Shorten it, or raise --max-length.")
@@ -136,6 +142,11 @@ def read_chats(path, tokenizer, max_length):
 
 
 def tokenize(messages, tokenizer):
+    for message in messages:  # A template would print another role as it stands, or drop the message.
+        if message["role"] not in ROLES:
+            raise ValueError(f"the role {message['role']!r} is none of {', '.join(ROLES)}")
+        if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
+            raise ValueError(f"a message of the {message['role']} has no text as its content")
     if len(messages) < 2 or messages[-1]["role"] != "assistant":
         raise ValueError("it must end with the assistant's reply to something")
     prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, tokenize=False)

@@ -92,10 +92,17 @@ def test_mistakes_are_explained(example, folder, chats):
     first = chats.read_text().splitlines()[0]
     for text, words in {
         first: "at least two conversations",
-        f"{first}\n\nHello": "line 3 is not a conversation",
+        f"{first}\n\nHello": "line 3, column 1 is not JSON",
+        first.replace("messages", "turns"): "line 1 is not a conversation",
+        first.replace("user", "User"): "the role 'User' is none of",
+        first.replace('"Arr"', "null"): "assistant has no text",
+        first.replace("content", "text", 1): "user has no text",
         first.replace("assistant", "user"): "must end with the assistant's reply",
         first.replace("Arr", "r" * 100): "raise --max-length",
     }.items():
         chats.write_text(text)
         with pytest.raises(SystemExit, match=words):
             example.read_chats(chats, tokenizer, 100)
+    chats.write_text(first, encoding="utf-16")
+    with pytest.raises(SystemExit, match="Save it as UTF-8"):
+        example.read_chats(chats, tokenizer, 100)
