@@ -296,3 +296,11 @@ def test_a_damaged_record_is_skipped_on_request(tmp_path):
     source = batches(records(tmp_path, data), 4, on_error="skip")
     with pytest.warns(sw.ShardwiseWarning, match=r"a\.tfrecord, record 1"):
         assert (plain(list(source)), source.skipped) == ([{"n": [[0], [2], [3]]}], 1)
+
+
+def test_the_cache_may_be_named_from_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("SHARDWISE_CACHE", "~/cache")
+    records(tmp_path, numbered([0]))
+    assert list((tmp_path / "home/cache").glob("*-index.*"))

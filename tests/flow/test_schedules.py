@@ -4,6 +4,7 @@ import pytest
 
 from shardwise.errors import PlanError, UsageError
 from shardwise.flow.schedules import Action, Pass, Schedule, play, receipts
+from shardwise.plan.plan import SCHEDULES
 
 
 @pytest.mark.parametrize("schedule", Schedule)
@@ -71,3 +72,7 @@ def test_every_schedule_ends_even_if_sending_blocks(schedule):
             heads = [own[0] for own in calls if own]
             assert len(set(heads)) < len(heads), "no send meets its receipt"
             calls = [own[1:] if own and heads.count(own[0]) == 2 else own for own in calls]
+
+
+def test_plan_files_and_the_command_know_every_schedule():
+    assert tuple(Schedule) == SCHEDULES

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 
 from shardwise.errors import UsageError
-from shardwise.layout import Partial, Replicate, Shard, canonical
-from shardwise.layout.local import assemble, local_indices, local_shape, take
+from shardwise.layout import Partial, Replicate, Shard, canonical, local_shape
+from shardwise.layout.local import assemble, local_indices, take
 from tests.layout.strategies import mesh_of, placed
 
 

@@ -8,7 +8,8 @@ from torch.profiler import ProfilerActivity, profile
 from shardwise.cost import parse_bytes
 from shardwise.plan import Scope
 from shardwise.planner.constraints import Use
-from shardwise.planner.planning import NothingFits, Planner, Request, best_of
+from shardwise.planner.planning import Planner, best_of
+from shardwise.planner.request import NothingFits, Request
 from shardwise.planner.simulation import Moment
 from shardwise.planner.workload import Workload
 from tests.planner.cases import H100, Block, Layers, blocks, from_zoo, mean_square, peak, seconds, solve

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from shardwise.cli.benchmark.sweep import COLLECTIVES, DATATYPES, OPS, Sweep, parse_size
-from shardwise.cli.options import backend_option
+from shardwise.cli.benchmark.sweep import COLLECTIVES, DATATYPES, OPS, Sweep
+from shardwise.cli.options import backend_option, parse_size
 from shardwise.cli.ranks import RANK_BYTES, as_rank, check_size, count_devices, in_job, start_ranks
 from shardwise.cost.host import available_memory
 from shardwise.errors import ShardwiseError

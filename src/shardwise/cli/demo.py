@@ -14,7 +14,7 @@ Examples:
 
 @click.command(epilog=_EXAMPLES)
 @ranks_option
-@click.option("--strategy", metavar="S", help="ddp, zero1, zero2, zero3 (the default), or dp=2,fsdp=2.")
+@click.option("--strategy", metavar="S", help="As for shardwise run. Default: zero3.")
 @backend_option
 @click.option("--steps", type=click.IntRange(1, 10**9), default=300, metavar="N", help="Default: 300.")
 def demo(ranks: int | None, strategy: str | None, backend: str | None, steps: int) -> None:

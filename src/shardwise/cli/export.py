@@ -4,7 +4,7 @@ import warnings
 
 import click
 
-from shardwise.cli.benchmark.sweep import parse_size
+from shardwise.cli.options import parse_size
 from shardwise.errors import ShardwiseWarning
 
 _EXAMPLES = """\b

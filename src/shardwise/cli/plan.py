@@ -8,6 +8,7 @@ import click
 
 from shardwise.cli.options import OUTPUT_FILE
 from shardwise.errors import UsageError
+from shardwise.plan.plan import SCHEDULES
 
 _EXAMPLES = """\b
 Examples:
@@ -51,7 +52,7 @@ _COUNT = click.IntRange(1, 1 << 24)
 @click.option("--recompute/--no-recompute", default=None, help="Every block, or none. Default: as needed.")
 @click.option(
     "--schedule",
-    type=click.Choice(["gpipe", "1f1b", "interleaved", "zero-bubble"], case_sensitive=False),
+    type=click.Choice(SCHEDULES, case_sensitive=False),
     help="Of a pipeline. Default: the quickest.",
 )
 @click.option("--cut", "cuts", multiple=True, metavar="MODULE", help="Begin a stage here. Repeatable.")
@@ -81,7 +82,6 @@ def plan(
     from shardwise.plan.text_files import write_whole
     from shardwise.planner import solve
     from shardwise.planner.arguments import Arguments
-    from shardwise.planner.display.text import text_of
 
     options |= {"pins": _pins(options["pins"]), "cuts": options["cuts"] or None}
     arguments = Arguments(**options)
@@ -100,6 +100,8 @@ def plan(
         if page_path:
             progress.begin("Exploring time against memory")
             write_whole(report.html(), page_path)
+    from shardwise.planner.display.text import text_of  # Only now, since it brings torch.
+
     click.echo(text_of(report, lambda line: click.style(line, bold=True)))
     for what, path in (("plan", plan_path), ("report", page_path)):
         if path:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from shardwise.cli.machine import count_gpus
+from shardwise.comm.cores import usable_cores
 from shardwise.comm.launchers import launched
 from shardwise.cost.host import MOST_CPU_RANKS, available_memory
 from shardwise.cost.units import format_bytes
@@ -28,8 +29,6 @@ def in_job() -> bool:
 
 def count_devices(backend: str | None) -> tuple[int, bool]:
     """The default number of ranks, and whether they will be on GPUs."""
-    from shardwise.launch.environment import usable_cores
-
     gpus = count_gpus() if backend in (None, "nccl") else 0
     return gpus or min(usable_cores(), MOST_CPU_RANKS), gpus > 0
 

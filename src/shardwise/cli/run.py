@@ -45,7 +45,11 @@ def _either_spelling(name: str) -> str:
     metavar="N",
     help="Ranks on this host, or in all with --hostfile. Default: one per GPU, else one per core.",
 )
-@click.option("--strategy", metavar="S", help="ddp, zero1, zero2, zero3, or axes such as dp=2,fsdp=4.")
+@click.option(
+    "--strategy",
+    metavar="S",
+    help="ddp, zero1, zero2, zero3, auto, axes such as fsdp=4,tp=2, or a plan's file.",
+)
 @backend_option
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.option("--hostfile", type=Path, metavar="FILE", help="The hosts, for --backend mpi.")

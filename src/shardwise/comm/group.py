@@ -9,9 +9,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardwise.comm.roll_call import post_and_collect
 from shardwise.comm.tickets import Ticket, serving
 from shardwise.comm.wording import user_line
-from shardwise.comm.world import World, post_and_collect
+from shardwise.comm.world import World
 from shardwise.errors import RankLost, UsageError
 
 _CLOSED = "This communicator is closed. Make a new one with sw.connect or sw.distribute."

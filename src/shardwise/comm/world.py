@@ -3,13 +3,12 @@
 import atexit
 import contextlib
 import hashlib
-import json
 import os
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from shardwise.comm.addresses import LOOPBACK, address_towards, host_identity, is_loopback
 from shardwise.comm.job import Job
 from shardwise.comm.mpi_runtime import abort_at_exit
+from shardwise.comm.roll_call import post_and_collect
 from shardwise.comm.watchdog import Watchdog
 from shardwise.comm.wording import name_ranks
 from shardwise.errors import RankTimeout, ShardwiseError
@@ -82,24 +82,6 @@ class World:
         # On its own host, the master's name often resolves to loopback. There, aim at another host.
         outside = [other for other in self._roll_call("address", address) if not is_loopback(other)]
         return address_towards(outside[0]) if outside and is_loopback(address) else address
-
-
-def post_and_collect(
-    store: dist.Store,
-    topic: str,
-    rank: int,
-    ranks: Sequence[int],
-    value: object,
-    pause: Callable[[Callable[[], list[int]]], None],
-) -> list[Any]:
-    """Every rank's `value`. `pause` is called, with a way to list the missing ranks, until all are in."""
-    keys = [f"{topic}/{member}" for member in ranks]
-    store.set(f"{topic}/{rank}", json.dumps(value))
-    started = time.monotonic()
-    while not store.check(keys):
-        pause(lambda: [member for member, key in zip(ranks, keys, strict=True) if not store.check([key])])
-        time.sleep(min(0.05, 2e-4 + (time.monotonic() - started) / 10))
-    return [json.loads(raw) for raw in store.multi_get(keys)]
 
 
 class _Current(threading.local):

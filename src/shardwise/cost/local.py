@@ -5,6 +5,7 @@ from dataclasses import astuple, replace
 
 import torch
 
+from shardwise.comm.cores import usable_cores
 from shardwise.cost.cluster import Cluster
 from shardwise.cost.fabric import Link
 from shardwise.cost.host import MOST_CPU_RANKS, total_memory
@@ -54,8 +55,7 @@ def this_machine() -> Cluster:
     if saved := calibrations(device, _CPU):
         backend, on, ranks, _ = saved[0]
         return local_cluster(backend, on, ranks, ranks)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    ranks = gpus or min(cores, MOST_CPU_RANKS)
+    ranks = gpus or min(usable_cores(), MOST_CPU_RANKS)
     return local_cluster("nccl" if gpus else "shm", device, ranks, ranks)
 
 

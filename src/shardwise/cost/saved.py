@@ -11,6 +11,7 @@ import torch
 
 from shardwise.cost.cluster import Cluster
 from shardwise.cost.files import read_cluster
+from shardwise.data.files.places import cache_folder as cache_folder
 from shardwise.errors import UsageError
 
 
@@ -42,11 +43,6 @@ def calibrations(*devices: torch.device) -> list[Saved]:
         if (name := re.fullmatch(r"([a-z]+)-([1-9]\d*)", path.stem))
     ]
     return sorted(found, key=lambda each: each.path.stat().st_mtime, reverse=True)
-
-
-def cache_folder() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardwise")
-    return Path(os.path.expanduser(os.environ.get("SHARDWISE_CACHE") or cache))
 
 
 def _folder(device: torch.device) -> Path:

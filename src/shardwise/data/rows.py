@@ -98,16 +98,20 @@ def deal(rows: int, parts: int, index: int) -> range:
     return range(index * each + min(index, extra), (index + 1) * each + min(index + 1, extra))
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    def move(field: Any) -> Any:
+def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    def visit(field: Any) -> Any:
         if isinstance(field, Rows):
-            return Rows(to_device(row, device) for row in field)
-        return field.to(device) if isinstance(field, Tensor) else field
+            return Rows(map_tensors(change, row) for row in field)
+        return change(field) if isinstance(field, Tensor) else field
 
+    return map_fields(visit, batch)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
     is_there = all(
         f.device == device if isinstance(f, Tensor) else not isinstance(f, Rows) for f in fields_of(batch)
     )
-    return batch if is_there else map_fields(move, batch)
+    return batch if is_there else map_tensors(lambda tensor: tensor.to(device), batch)
 
 
 def _cut(field: Any, rows: range) -> Any:

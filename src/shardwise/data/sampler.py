@@ -47,11 +47,8 @@ class ShardSampler(Sampler[list[int]]):
             shard_id, num_shards = _complete(shard_id, num_shards)
         self.size, self.batch_size = integer("size", size, 0), integer("batch_size", batch_size)
         self.shard_id, self.num_shards = integer("shard_id", shard_id, 0), integer("num_shards", num_shards)
-        self._pads, self._sticks, self._policy = (
-            pad_last_batch,
-            stick_to_shard,
-            str(last_batch_policy).lower(),
-        )
+        self._pads, self._sticks = pad_last_batch, stick_to_shard
+        self._policy = str(last_batch_policy).lower()
         self._shuffle, self._seed = shuffle, integer("seed", seed, None)
         check_choice("last_batch_policy", self._policy, ("fill", "partial", "drop"))
         if shard_id >= num_shards:

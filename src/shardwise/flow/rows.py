@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from shardwise.flow.flow import UPDATE, Flow, Form, Role
+from shardwise.flow.flow import STORED, UPDATE, Flow, Form, Role
 from shardwise.layout import Partial, Placement, Shard
 from shardwise.rules.call import Spec
 from shardwise.rules.strategy import Strategy
@@ -56,7 +56,7 @@ def with_rows(flow: Flow, split: RowSplit, rows: int, fewer: int) -> Flow:
 
 
 def _strategy_with(form: Form, place: int, shard: Placement) -> int | None:
-    if form.role in (Role.PARAMETER, Role.GRADIENT):
+    if form.role in STORED:
         return None
     return next((i for i, each in enumerate(form.strategies) if each.placements[place] == shard), None)
 

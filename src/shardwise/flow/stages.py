@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwise.errors import PlanError
 from shardwise.flow.blocks import within
-from shardwise.flow.flow import Flow, Role
+from shardwise.flow.flow import STORED, Flow, Role
 
 
 def stages_of(flow: Flow, cuts: Sequence[str]) -> list[int]:
@@ -45,7 +45,7 @@ def holders(flow: Flow, stages: Sequence[int], ranks: int) -> dict[str, tuple[in
     """The pipeline ranks that need each parameter. One that nothing uses yet is held by all."""
     found: dict[str, set[int]] = {name: set() for name in flow.parameters}
     for op, stage in zip(flow.ops, stages, strict=True):
-        if op.form.role in (Role.PARAMETER, Role.GRADIENT):
+        if op.form.role in STORED:
             found[op.name].add(stage % ranks)
     return {name: tuple(sorted(held or range(ranks))) for name, held in found.items()}
 

@@ -66,7 +66,7 @@ class Staging:
         writer = _Writer(flow)
         writer.add_pass(onward[stage], forward, onward[stage + 1])
         writer.forget(
-            v for index in forward if flow.ops[index].block in recompute for v in inner(flow, index)
+            v for index in forward if flow.ops[index].block in recompute for v in spared_results(flow, index)
         )
         writer.add_pass(back[stage + 1], [index for index in backward if index in urgent], back[stage])
         writer.add_pass((), [index for index in backward if index not in urgent], ())
@@ -116,7 +116,7 @@ class _Writer:
             self._add(index, self._flow.ops[index].operands, self._flow.ops[index].results, again=True)
 
 
-def inner(flow: Flow, index: int) -> list[int]:
+def spared_results(flow: Flow, index: int) -> list[int]:
     """The results of a forward operator that recomputing its block does not keep: all but its outputs."""
     op = flow.ops[index]
     return [

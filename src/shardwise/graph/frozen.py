@@ -237,13 +237,9 @@ class _Walk:
 def _unwrapped(found: Any, owner: Any, name: str) -> Any:
     if isinstance(found, types.MemberDescriptorType):  # one of `__slots__`
         return getattr(owner, name, None)
-    return (
-        found.fget
-        if isinstance(found, property)
-        else found.__func__
-        if isinstance(found, staticmethod | classmethod)
-        else found
-    )
+    if isinstance(found, property):
+        return found.fget
+    return found.__func__ if isinstance(found, staticmethod | classmethod) else found
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 import os
 import socket
 
-from shardwise.comm.cores import usable_cores as usable_cores
+from shardwise.comm.cores import usable_cores
 
 _ALLOCATOR = {
     # Torch then backs large tensors with huge pages. Without them, page faults on

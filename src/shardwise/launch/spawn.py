@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -26,9 +25,10 @@ from shardwise.comm.connect import check_request, connect
 from shardwise.comm.job import Job, loopback_store
 from shardwise.comm.world import acting_as
 from shardwise.errors import RankLost, UsageError
-from shardwise.launch._rank import Outcome, attempt, dumps
 from shardwise.launch.environment import loopback_environment, rank_environment
+from shardwise.launch.failures import killed_by
 from shardwise.launch.mpirun import mpirun_command
+from shardwise.launch.spawned import Outcome, attempt, dumps
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ def _in_processes(
     with tempfile.TemporaryDirectory(prefix="shardwise-") as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         (folder / "task").write_bytes(pickle.dumps((sys.path, task)))
-        argv = [sys.executable, "-m", "shardwise.launch._rank", name, str(os.getpid())]
+        argv = [sys.executable, "-m", "shardwise.launch.spawned", name, str(os.getpid())]
         settings = loopback_environment() | rank_environment(ranks) | {"SHARDWISE_BACKEND": backend or ""}
         if backend == "mpi":
             outer = {key: value for key, value in os.environ.items() if key not in ("RANK", "WORLD_SIZE")}
@@ -181,7 +181,5 @@ def _read_outcome(folder: Path, rank: int, status: int | None, backend: str | No
         text = f"A rank died, and mpirun ended the job with status {status}. Its output above names the rank."
         return Outcome(error=RankLost(text), when=math.inf)
     else:
-        ending = (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        )
+        ending = killed_by(-status) if status < 0 else f"exited with status {status}"
     return Outcome(error=RankLost(f"rank {rank} {ending}. Look at its output above."), when=when)

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Generator, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from shardwise.errors import UsageError
-from shardwise.layout.local import held_items, join, split
+from shardwise.layout.local import extremes, held_items, join, split
 from shardwise.layout.mesh import Mesh
-from shardwise.layout.placement import Partial, Placement, Replicate, Shard
+from shardwise.layout.placement import Partial, PartialOp, Placement, Replicate, Shard
 from shardwise.layout.shapes import Shape, describe, local_shape, shard_size
 from shardwise.layout.steps import Move, Step
 
-Op = Literal["sum", "avg", "max", "min"]
 Transfer = Generator[Any, None, Tensor]
 """A redistribution under way. It yields what each collective returns."""
 
@@ -28,14 +27,14 @@ class Group(Protocol):
     @property
     def world_size(self) -> int: ...
 
-    def all_reduce(self, tensor: Tensor, /, op: Op = ..., *, async_op: bool = ...) -> Any: ...
+    def all_reduce(self, tensor: Tensor, /, op: PartialOp = ..., *, async_op: bool = ...) -> Any: ...
 
     def reduce_scatter(
         self,
         output: Tensor,
         input: Tensor,
         /,
-        op: Op = ...,
+        op: PartialOp = ...,
         *,
         counts: Sequence[int] | None = ...,
         async_op: bool = ...,
@@ -241,7 +240,7 @@ def _flat(tensor: Tensor) -> Tensor:
     return flat.view(torch.uint8) if flat.dtype == torch.bool else flat
 
 
-def _op(partial: Partial, piece: Tensor) -> Op:
+def _op(partial: Partial, piece: Tensor) -> PartialOp:
     if partial.op == "avg" and not (piece.is_floating_point() or piece.is_complex()):
         raise UsageError(
             f"A partial average of {piece.dtype} would be rounded. Use a partial sum, or floats."
@@ -252,11 +251,4 @@ def _op(partial: Partial, piece: Tensor) -> Op:
 
 def _identity(partial: Partial, dtype: torch.dtype) -> float:
     """The value that changes nothing under the partial's reduction."""
-    if partial.op == "sum":
-        return -0.0
-    if dtype == torch.bool:
-        return partial.op == "min"
-    low, high = (
-        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    )
-    return low if partial.op == "max" else high
+    return -0.0 if partial.op == "sum" else extremes(dtype)[partial.op != "max"]

@@ -5,6 +5,7 @@ earlier ones left, so putting the tensor together runs from the last axis to the
 settles both nested shards and mixed partials: under `(P(sum), P(max))` the tensor is a sum of maxima.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,9 +14,7 @@ from torch import Tensor
 from shardwise.errors import UsageError
 from shardwise.layout.mesh import Mesh
 from shardwise.layout.placement import Layout, Partial, Placement, Replicate, Shard, chunk
-from shardwise.layout.shapes import check_layout, local_shape
-
-__all__ = ["assemble", "held_items", "join", "local_indices", "local_shape", "split", "take"]
+from shardwise.layout.shapes import check_layout
 
 
 def local_indices(size: int, dim: int, layout: Layout, mesh: Mesh, rank: int) -> Tensor:
@@ -89,3 +88,10 @@ def held_items(tensor: Tensor, shard: Shard, parts: int, index: int) -> Tensor:
 def _items(tensor: Tensor, shard: Shard) -> Tensor:
     items = tensor.shape[shard.dim] // (shard.groups * shard.block)
     return torch.unflatten(tensor, shard.dim, (shard.groups, items, shard.block))
+
+
+def extremes(dtype: torch.dtype) -> tuple[float, float]:
+    """The identities of max and of min."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return -math.inf, math.inf
+    return (False, True) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

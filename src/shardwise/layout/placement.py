@@ -6,6 +6,8 @@ from typing import Literal, TypeAlias, cast
 
 from shardwise.errors import UsageError
 
+PartialOp: TypeAlias = Literal["sum", "avg", "max", "min"]
+
 
 def chunk(size: int, parts: int, index: int) -> range:
     """Part `index` of `size` items. As in DTensor, parts are rounded up, so the last may be empty."""
@@ -42,7 +44,7 @@ class Shard:
 class Partial:
     """The tensor is the reduction by `op` of the whole-shaped pieces that the ranks hold."""
 
-    op: Literal["sum", "avg", "max", "min"] = "sum"
+    op: PartialOp = "sum"
 
     def __str__(self) -> str:
         return f"P({self.op})"
@@ -62,4 +64,4 @@ def parse_placement(text: str) -> Placement:
     dim, groups, block, op = match.groups()
     if dim:
         return Shard(int(dim), int(groups or 1), int(block or 1))
-    return Partial(cast("Literal['sum']", op)) if op else Replicate()
+    return Partial(cast(PartialOp, op)) if op else Replicate()

@@ -3,8 +3,8 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from torch import Tensor
 
@@ -75,7 +75,7 @@ class _Writer:
         chosen: Sequence[Chosen],
         timeline: Timeline,
         router: Router,
-        calls: Any,
+        calls: Callable[[Form, Chosen], does.Compute],
         mesh: Mesh,
         place: int,
         alone: set[str],

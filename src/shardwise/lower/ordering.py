@@ -18,9 +18,10 @@ def started_early(instructions: list[Instruction], slots: Iterator[int]) -> list
     out: list[Instruction] = []
     for each in instructions:
         move = each.action
-        is_collective = isinstance(move, Move) and any(step.move in _BACKGROUND for step in move.steps)
         if not (
-            isinstance(move, Move) and is_collective and (found := _earlier_place(out, each.operands[0]))
+            isinstance(move, Move)
+            and any(step.move in _BACKGROUND for step in move.steps)
+            and (found := _earlier_place(out, each.operands[0]))
         ):
             out.append(each)
             continue
@@ -56,6 +57,5 @@ def with_frees(passes: list[list[Instruction]]) -> list[list[Instruction]]:
         needed.update(frees)
         return each._replace(frees=frees, unread=unread)
 
-    return [[marked(each) for each in reversed(instructions)][::-1] for instructions in reversed(passes)][
-        ::-1
-    ]
+    backwards = [[marked(each) for each in reversed(instructions)] for instructions in reversed(passes)]
+    return [instructions[::-1] for instructions in reversed(backwards)]

@@ -10,6 +10,8 @@ from shardwise.layout import Layout, Mesh, Shard
 
 PIPELINE = "pp"
 """The mesh axis of a pipeline. It is always the first, and layouts leave it out."""
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
+"""The values of `flow.schedules.Schedule`, for those who cannot wait for torch."""
 
 
 def pipeline_ranks(mesh: Mesh) -> int:

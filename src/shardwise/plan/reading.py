@@ -9,10 +9,19 @@ from shardwise.errors import PlanError, UsageError
 from shardwise.layout import Layout, Mesh, Partial, Placement, Shard, check_layout, describe
 from shardwise.layout.placement import parse_placement
 from shardwise.plan.fields import Field
-from shardwise.plan.plan import PIPELINE, Plan, Prediction, Rest, Scope, Solver, pipeline_ranks, stage_mesh
+from shardwise.plan.plan import (
+    PIPELINE,
+    SCHEDULES,
+    Plan,
+    Prediction,
+    Rest,
+    Scope,
+    Solver,
+    pipeline_ranks,
+    stage_mesh,
+)
 
 FORMAT_VERSION = 1
-SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 _MOST_RANKS = 1 << 20
 _MOST_AXES = 5
 _MOST_DIMS = 64

@@ -61,7 +61,8 @@ def solve(
     import torch
 
     from shardwise.flow.schedules import Schedule
-    from shardwise.planner.planning import Planner, Request, best_of
+    from shardwise.planner.planning import Planner, best_of
+    from shardwise.planner.request import Request
     from shardwise.planner.workload import Workload
 
     arguments = Arguments(

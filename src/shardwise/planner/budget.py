@@ -16,8 +16,8 @@ import numpy as np
 
 from shardwise.cost import Fabric
 from shardwise.plan import Prediction
-from shardwise.planner.forms import Forms
 from shardwise.planner.ilp import Minimum
+from shardwise.planner.linear_costs import LinearCosts
 from shardwise.planner.seeding import Search, Solved
 from shardwise.planner.simulation import Moment, Peak, Simulator
 from shardwise.planner.space import Solution, Weights
@@ -65,8 +65,8 @@ class Budgeting:
         self._ceiling, self._content = np.inf, False
         self._recomputing: float | None = None
         self._moments: list[Moment] = []
-        self._forms = Forms(simulator)
-        self._certifying = (0.0, self._forms)
+        self._costs = LinearCosts(simulator)
+        self._certifying = (0.0, self._costs)
 
     @property
     def seconds(self) -> float:
@@ -120,7 +120,7 @@ class Budgeting:
     def certify(self) -> None:
         """A seeded search's bounds hold near the plans that it passed. This gives one near the best."""
         if self.best and not self.search.is_full and (self.binds or self.objective(self.best) < self.bound):
-            (price, self._forms), self.minimum, centre = self._certifying, None, self.best.solution
+            (price, self._costs), self.minimum, centre = self._certifying, None, self.best.solution
             modes = self._modes if price else self._modes[:1]
             self._note(price, [self.search.around(centre, self._weights(price, mode)) for mode in modes])
 
@@ -238,22 +238,22 @@ class Budgeting:
         least = min((solved.minimum for solved in solves), key=lambda minimum: minimum.bound)
         rent = price * self._budget
         if least.bound - rent > self.bound or self.minimum is None:
-            self.bound, self.minimum, self._certifying = least.bound - rent, least, (price, self._forms)
+            self.bound, self.minimum, self._certifying = least.bound - rent, least, (price, self._costs)
             self.lp_bound = min(solved.minimum.lp_objective for solved in solves) - rent
 
     def _watch(self, moment: Moment) -> None:
         """Prices memory at one more moment."""
         self._moments.append(moment)
-        forms = Forms(self.simulator, self._moments, may_choose=len(self._modes) > 1)
-        if forms.share != self._forms.share:
+        costs = LinearCosts(self.simulator, self._moments, may_choose=len(self._modes) > 1)
+        if costs.share != self._costs.share:
             self._recomputing = None
-        self._forms = forms
+        self._costs = costs
 
     def _weights(self, price: float, recomputes: bool) -> Weights:
-        return replace(self._forms.time(recomputes), held=price * self._forms.memory[recomputes])
+        return replace(self._costs.time(recomputes), held=price * self._costs.memory[recomputes])
 
     def _point(self, solution: Solution, recomputes: bool) -> Point:
-        time, memory = self._forms.time(recomputes), self._forms.memory[recomputes]
+        time, memory = self._costs.time(recomputes), self._costs.memory[recomputes]
         return Point(solution, recomputes, solution.value(time), float(solution.figures @ memory))
 
     def _peak(self, point: Point) -> Peak:

@@ -14,7 +14,7 @@ from shardwise.layout import Mesh, Partial, Placement, Replicate, Shard
 from shardwise.layout.placement import parse_placement
 from shardwise.planner.folding import Folding, Variable
 from shardwise.planner.space import Allowed
-from shardwise.planner.tensor import TensorAxis, splits
+from shardwise.planner.tensor_parallel import TensorAxis, splits
 
 Pin = tuple[Placement | None, ...]
 """A layout in which None leaves an axis to the solver."""

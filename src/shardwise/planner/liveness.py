@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shardwise.flow import Role
 from shardwise.flow.flow import STORED
-from shardwise.flow.timeline import SEND, Timeline, inner
+from shardwise.flow.timeline import SEND, Timeline, spared_results
 from shardwise.planner.folding import GATHERED, GRADIENT, PIECE, Folding
 from shardwise.planner.space import Solution
 from shardwise.planner.terms import Costs
@@ -159,7 +159,7 @@ class Liveness:
             maker = flow.makers[value := timeline.values[slot]][0]
             op = flow.ops[maker]
             is_saved = not op.backward and last[slot] >= timeline.passes[0].stop
-            yield slot, op.block if is_saved and op.block and value in inner(flow, maker) else ""
+            yield slot, op.block if is_saved and op.block and value in spared_results(flow, maker) else ""
 
     def _root(self, slot: int) -> tuple[int, bool]:
         """The slot whose memory this one has if nothing is redistributed, and whether it may be larger."""

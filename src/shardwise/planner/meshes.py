@@ -44,9 +44,9 @@ def check_devices(devices: object) -> None:
         raise UsageError(f"The planner takes 1 to {MOST_DEVICES:,} devices, not {devices!r}.")
 
 
-def meshes_of(devices: int, *, axes: int = 3, stages: int = 1) -> list[Mesh]:
-    """Every mesh of up to `axes` axes, the simplest first. The first may be a pipeline of up to `stages`."""
-    shapes = sorted(_factorings(devices, axes), key=len) if devices > 1 else [(1,)]
+def meshes_of(devices: int, *, stages: int = 1) -> list[Mesh]:
+    """Every mesh of up to three axes, the simplest first. The first may be a pipeline of up to `stages`."""
+    shapes = sorted(_factorings(devices, 3), key=len) if devices > 1 else [(1,)]
     flat = [Mesh(tuple(_NAMES[: len(shape)]), shape) for shape in shapes]
     piped = [Mesh((PIPELINE, *_NAMES[: len(s) - 1]), s) for s in shapes if 1 < s[0] <= stages]
     return flat + piped

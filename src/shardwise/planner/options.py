@@ -94,7 +94,7 @@ class Catalogue:
         self._options: dict[tuple[Form, Stored | None, Choice], list[Option]] = {}
 
     def options(self, variable: Variable, choice: Choice) -> list[Option]:
-        """None if the strategies conflict. A parameter has one for each way to shard its state."""
+        """Empty if the strategies conflict. A parameter has one for each way to shard its state."""
         if (key := (variable.form, variable.stored, choice)) not in self._options:
             self._options[key] = self._work_out(*key)
         return self._options[key]

@@ -15,11 +15,10 @@ from shardwise.planner.budget import Budgeting, Candidate
 from shardwise.planner.constraints import Use
 from shardwise.planner.meshes import meshes_of
 from shardwise.planner.problem import Problem
-from shardwise.planner.request import NothingFits, Request
+from shardwise.planner.request import NothingFits
+from shardwise.planner.request import Request as Request
 from shardwise.planner.seeding import ROUGH
 from shardwise.planner.workload import Workload
-
-__all__ = ["NothingFits", "Outcome", "Planner", "Request", "best_of"]
 
 _NEARLY_IDEAL = 1.15  # The ideal sends nothing, so other meshes could gain far less than this.
 _CONTENDS = 1.1  # A mesh that is sure to be this much slower than another gets no more than a first plan.

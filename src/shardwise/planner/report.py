@@ -1,35 +1,21 @@
 """A plan, and the figures that explain it."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from shardwise.cost import Cluster
 from shardwise.errors import PlanError
-from shardwise.layout import Mesh, Move
+from shardwise.layout import Mesh
 from shardwise.plan import Plan, Prediction
+from shardwise.planner.collectives import Collective, collectives_of
 
 if TYPE_CHECKING:
     from shardwise.flow.schedules import Timed
     from shardwise.planner.planning import Outcome
     from shardwise.planner.workload import Workload
     from shardwise.rules.decomposition import Coverage
-
-
-class Collective(NamedTuple):
-    """All the collectives of one kind in one step, summed over the stages of a pipeline."""
-
-    carries: str  # "activations", "parameters" or "gradients"
-    move: Move
-    axes: tuple[str, ...]
-    fabric: str
-    calls: int
-    bytes: float  # that the busiest rank sends
-    seconds: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,43 +64,7 @@ class Report:
     @functools.cached_property
     def collectives(self) -> list[Collective]:
         """The slowest first. Small parameters that share a bucket are counted one by one."""
-        candidate = self._outcome.candidate
-        solution, simulator = candidate.solution, candidate.simulator
-        catalogue, folding = solution.catalogue, simulator.folding
-        totals: dict[tuple[str, Move, tuple[int, ...]], np.ndarray] = defaultdict(lambda: np.zeros(3))
-        crossings = simulator.runs(candidate.recomputed)[1] * simulator.pipeline.micro_batches
-        for link, count in zip(folding.links, crossings, strict=True):
-            source = catalogue.layout(folding.variables[link.maker], solution.options[link.maker], link.made)
-            target = catalogue.layout(
-                folding.variables[link.reader], solution.options[link.reader], link.read
-            )
-            is_gradient = folding.variables[link.reader].stored is not None
-            for step in catalogue.grid.steps(link.spec, source, target):
-                if not step.move.is_local:
-                    sent = step.elements * link.spec.dtype.itemsize
-                    seconds = catalogue.grid.fabric(step.axis).seconds(step.move, sent) * link.surcharge
-                    carries = (
-                        "gradients" if is_gradient else "parameters" if link.surcharge > 1 else "activations"
-                    )
-                    totals[carries, step.move, (step.axis,)] += count * np.array([1, sent, seconds])
-        for variable, option in zip(folding.variables, solution.options, strict=True):
-            for move, axes, count, size, seconds in option.traffic:
-                carries = "parameters" if move is Move.ALL_GATHER else "gradients"
-                totals[carries, move, axes] += len(variable.names) * count * np.array([1, size, seconds])
-        names = catalogue.grid.mesh.names
-        found = [
-            Collective(
-                carries,
-                move,
-                tuple(names[a] for a in axes),
-                catalogue.grid.fabric(*axes).name,
-                round(n),
-                *rest,
-            )
-            for (carries, move, axes), total in totals.items()
-            for n, *rest in [total.tolist()]
-        ]
-        return sorted(found, key=lambda each: -each.seconds)
+        return collectives_of(self._outcome.candidate)
 
     @functools.cached_property
     def memory_timeline(self) -> dict[str, list[float]]:

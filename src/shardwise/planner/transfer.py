@@ -69,12 +69,12 @@ def layouts_of(solution: Solution, holders: Mapping[str, tuple[int, ...]]) -> di
     }
 
 
-def laid_over(plan: Plan, flow: Flow, optimizer_states: int = 2) -> Solution:
+def laid_over(plan: Plan, flow: Flow) -> Solution:
     """`plan` as a solution of `flow`, unfolded. Every rank gets the same, and no parameter moves."""
     assert plan.cluster is not None
     cluster, folding = Cluster.from_json(plan.cluster), Folding(flow, fold=False, rests=plan.parameters)
     grid = Grid.of(cluster, plan.mesh)
-    spaces = Spaces(Catalogue(folding, grid, cluster, plan.micro_batches, optimizer_states))
+    spaces = Spaces(Catalogue(folding, grid, cluster, plan.micro_batches, optimizer_states=2))
     recorded = dict(_matches(plan, flow))
 
     def menu(variable: Variable) -> Menu:
@@ -103,19 +103,12 @@ def laid_over(plan: Plan, flow: Flow, optimizer_states: int = 2) -> Solution:
 
 def _as_it_rests(form: Form, rest: Rest) -> tuple[Allowed, ...]:
     values = [strategy.outputs[0] for strategy in form.strategies]
-    return tuple(
-        Allowed(
-            (
-                values.index(placement)
-                if isinstance(placement, Shard)
-                else SUMMED
-                if axis in rest.summed
-                else WHOLE,
-            ),
-            (rest.zero * (axis in rest.sharded),),
-        )
-        for axis, placement in enumerate(rest.compute)
-    )
+    allowed = []
+    for axis, placement in enumerate(rest.compute):
+        unsplit = SUMMED if axis in rest.summed else WHOLE
+        strategy = values.index(placement) if isinstance(placement, Shard) else unsplit
+        allowed.append(Allowed((strategy,), (rest.zero if axis in rest.sharded else 0,)))
+    return tuple(allowed)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -127,10 +120,8 @@ def _like(form: Form, texts: tuple[str, ...], axes: int) -> list[tuple[Allowed, 
         return tuple(i for i in every if _BLOCKS.sub("", own[i]) == _BLOCKS.sub("", text)) or every
 
     exact = tuple(Allowed((own.index(text),) if text in own else alike(text)) for text in texts)
-    return [
-        *[exact, tuple(Allowed(alike(text)) for text in texts)] * (len(texts) == axes),
-        (Allowed(every),) * axes,
-    ]
+    similar, anything = tuple(Allowed(alike(text)) for text in texts), (Allowed(every),) * axes
+    return [exact, similar, anything] if len(texts) == axes else [anything]
 
 
 def _matches(plan: Plan, flow: Flow) -> Iterator[tuple[int, tuple[str, ...]]]:

@@ -1,8 +1,8 @@
 """The training step to be planned, at each size of micro-batch."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class Workload:
         def flow_at(rows: int) -> Flow:
             part = take_rows(batch, range(rows))
             # A model that counts its layers for itself cannot be shortened, and says so by failing.
-            with shortened(model) as stacks, contextlib.suppress(*[CaptureError] * bool(stacks)):
+            with shortened(model) as stacks, suppress(CaptureError) if stacks else nullcontext():
                 flow: Flow | None = traced(part)
                 for stack in stacks:
                     flow = flow and lengthened(flow, stack)

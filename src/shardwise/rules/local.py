@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import UsageError
-from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard
-from shardwise.layout.local import local_indices, local_shape
+from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard, local_shape
+from shardwise.layout.local import extremes, local_indices
 from shardwise.rules.call import Spec, leaves, mapped
 from shardwise.rules.rule import Rule
 from shardwise.rules.sizes import is_symbolic
@@ -155,13 +155,6 @@ def _identities(share: Share, *pieces: Tensor) -> Any:
         return torch.full(shape, value, dtype=spec.dtype, device=device)
 
     return mapped(identity, share.call.output)
-
-
-def extremes(dtype: torch.dtype) -> tuple[float, float]:
-    """The identities of max and of min."""
-    if dtype.is_floating_point or dtype.is_complex:
-        return -math.inf, math.inf
-    return (False, True) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def tensors_in(output: Any) -> list[Tensor]:

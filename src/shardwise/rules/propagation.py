@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor, fx
 
 from shardwise._torch.operators import parameters
+from shardwise._torch.tracing import named_arguments
 from shardwise.layout import Partial, Placement, Shard
 from shardwise.rules.call import Call, Spec, leaves
 from shardwise.rules.registry import replicated, rule_for
@@ -61,7 +62,7 @@ def sites(graph: fx.Graph) -> list[Site]:
 
 def _site(node: fx.Node, rule: Rule) -> Site:
     call = rule.call
-    named = dict(zip((p.name for p in parameters(call.op)), node.args, strict=False)) | node.kwargs
+    named = named_arguments(call.op, node.args, node.kwargs)
     given = leaves([named.get(p.name) for p in parameters(call.op)])
     operands = tuple(n for n in given if isinstance(n, fx.Node) and isinstance(n.meta["val"], Tensor))
     items = {user.args[1]: user for user in node.users if user.target is operator.getitem}

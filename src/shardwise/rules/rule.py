@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
+from shardwise.layout.placement import PartialOp
 from shardwise.rules.call import Call
 from shardwise.rules.sizes import Size, evaluate
 
-PartialOp: TypeAlias = Literal["sum", "avg", "max", "min"]
 Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
 
 # For each kind of passage, what a partial operand becomes in the results.

@@ -8,9 +8,10 @@ from typing import get_args
 import torch
 
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, Shard
+from shardwise.layout.placement import PartialOp
 from shardwise.layout.shapes import fits
 from shardwise.rules.call import Spec
-from shardwise.rules.rule import PASSAGES, Dims, PartialOp, Passage, Rule
+from shardwise.rules.rule import PASSAGES, Dims, Passage, Rule
 from shardwise.rules.sizes import Size, evaluate, product, quotient
 
 _R = Replicate()
@@ -85,9 +86,8 @@ def split_for(dims: Dims | None, shard: Shard) -> Split | None:
 
 def layouts(axes: Sequence[Strategy]) -> tuple[list[Layout], list[Layout]]:
     """The layouts of the operands and of the results, under one strategy for each mesh axis."""
-    return list(zip(*(s.inputs for s in axes), strict=True)), list(
-        zip(*(s.outputs for s in axes), strict=True)
-    )
+    inputs, outputs = [s.inputs for s in axes], [s.outputs for s in axes]
+    return list(zip(*inputs, strict=True)), list(zip(*outputs, strict=True))
 
 
 def conflict(rule: Rule, axes: Sequence[Strategy], mesh: Mesh) -> str | None:

@@ -6,8 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from shardwise.layout import Mesh, Placement, Replicate
-from shardwise.layout.local import local_shape
+from shardwise.layout import Mesh, Placement, Replicate, local_shape
 from shardwise.rules.call import Call
 from shardwise.rules.local import local_call
 from shardwise.rules.registry import rule_for

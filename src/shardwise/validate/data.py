@@ -7,8 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from shardwise.layout import Layout, Mesh, Partial, Placement
-from shardwise.layout.local import split
-from shardwise.rules.local import extremes
+from shardwise.layout.local import extremes, split
 
 # The plainest come first, so that a counterexample is easy to read.
 FLAVOURS = ("ties", "nan", "infinite", "given", "wide", "lopsided")

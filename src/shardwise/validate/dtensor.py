@@ -7,9 +7,9 @@ from torch.distributed import tensor as theirs
 
 from shardwise._torch import dtensor_rules
 from shardwise.layout import Mesh, Partial, Placement, Replicate, Shard
+from shardwise.layout.placement import PartialOp
 from shardwise.layout.shapes import fits
 from shardwise.rules.call import Call
-from shardwise.rules.rule import PartialOp
 from shardwise.rules.strategy import Strategy
 from shardwise.validate.claims import plain_calls
 from shardwise.validate.search import combinations, is_safe

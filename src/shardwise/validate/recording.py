@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import importlib.util
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from shardwise._torch import opinfo
 from shardwise._torch.operators import Operator, mutates
-from shardwise.errors import UsageError
 from shardwise.rules.call import mapped, name_of
 from shardwise.rules.local import tensors_in
 from shardwise.validate import corpus
@@ -71,8 +69,6 @@ def kept(value: Any) -> Any:
 
 @functools.cache
 def _entries() -> list[opinfo.Entry]:
-    if importlib.util.find_spec("expecttest") is None:
-        raise UsageError("Torch's OpInfo samples need the expecttest package. Run: pip install expecttest")
     with warnings.catch_warnings(action="ignore"):
         return opinfo.entries()
 

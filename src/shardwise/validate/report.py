@@ -36,7 +36,7 @@ class Missing:
 
     strategy: str
     call: str
-    kind: str | None  # why it may be left out, as a key of `kinds.KINDS`
+    kind: str | None  # why it may be left out, as one of `kinds.KINDS`
 
 
 @dataclass

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.operators import Operator, parameters
+from shardwise._torch.tracing import named_arguments
 from shardwise.errors import UsageError
 from shardwise.rules.call import Call, leaves, name_of
 from shardwise.rules.local import tensors_in
@@ -40,7 +41,7 @@ def samples_for(op: Operator) -> list[Sample]:
 
 
 def _sample(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Sample:
-    given = dict(zip((p.name for p in parameters(op)), args, strict=False)) | kwargs
+    given = named_arguments(op, args, kwargs)
     operands = tuple(map(kept, tensors_in([given.get(p.name) for p in parameters(op)])))
     args, kwargs = Call.of(op, args, kwargs, None).bind(operands)
     return Sample(Call.of(op, args, kwargs, op(*args, **kwargs)), operands)

@@ -10,8 +10,8 @@ import torch
 from torch import Generator
 
 from shardwise.layout import Mesh, Partial, Placement, Replicate, Shard, chunk
+from shardwise.layout.placement import PartialOp
 from shardwise.rules.call import Call, Spec, name_of
-from shardwise.rules.rule import PartialOp
 from shardwise.rules.strategy import Strategy, admits
 from shardwise.validate.claims import Claims, plain_calls, shape_argument
 from shardwise.validate.trial import Sample, Trial, holds_indices, trials

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.operators import Operator, parameters
+from shardwise._torch.operators import Operator
 from shardwise._torch.opinfo import cpu_kernels
+from shardwise._torch.tracing import named_arguments
 from shardwise.rules.call import mapped
 
 NEEDS_GPU = frozenset(
@@ -30,7 +31,7 @@ def standing_in() -> AbstractContextManager[None]:
 
 
 def _attend(op: Operator, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    named = dict(zip((p.name for p in parameters(op)), args, strict=False)) | kwargs
+    named = named_arguments(op, args, kwargs)
     described = op(*mapped(lambda x: x.to("meta") if isinstance(x, Tensor) else x, args), **kwargs)
     output = mapped(lambda x: torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, Tensor) else x, described)
     values = _backward(args[0], named) if "out" in named else _forward(named)

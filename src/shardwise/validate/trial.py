@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from shardwise.layout import Layout, Mesh, Partial, Replicate
-from shardwise.layout.local import assemble, local_shape
+from shardwise.layout import Layout, Mesh, Partial, Replicate, local_shape
+from shardwise.layout.local import assemble
 from shardwise.layout.shapes import fits
 from shardwise.rules.call import Call, Spec, name_of
 from shardwise.rules.local import tensors_in

@@ -1,11 +1,7 @@
 """What to measure, from the flags of nccl-tests. What cannot work is refused before any rank starts."""
 
-import re
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Self
-
-import click
 
 from shardwise.cost.units import format_bytes
 from shardwise.errors import UsageError
@@ -23,21 +19,9 @@ DATATYPES = {
 }
 """From the names of nccl-tests to torch's."""
 
-_SIZE = re.compile(r"(\d{1,30}(?:\.\d+)?) ?(?:([KMGT])i?)?B?", re.IGNORECASE)
 _SMALLEST, _LARGEST = 8, 64 << 20
 _MOST_SIZES = 10_000
 _COPIES = 3  # The input, the output, and as much again for a backend to stage them.
-
-
-def parse_size(text: str) -> int:
-    """Bytes. K, M, G and T are powers of 1,024."""
-    if not (match := _SIZE.fullmatch(text.strip())):
-        raise click.BadParameter(f"{text!r} is not a size. Write it as 8, 4K, 64M or 1G.")
-    number, unit = match.groups(" ")
-    size = int(Decimal(number) * 1024 ** " KMGT".index(unit.upper()))
-    if size == 0:
-        raise click.BadParameter("a size must be one byte or more.")
-    return size
 
 
 @dataclass(frozen=True)

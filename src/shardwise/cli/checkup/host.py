@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardwise.cli.checkup.finding import Finding, Status
+from shardwise.comm.cores import usable_cores
 from shardwise.cost.host import available_memory, total_memory
 from shardwise.cost.units import format_bytes
-from shardwise.launch.environment import usable_cores
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _REQUIREMENT = re.compile(r"([\w.-]+).*;.*extra == ['\"]([\w.-]+)['\"].*")

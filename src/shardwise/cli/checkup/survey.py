@@ -15,9 +15,9 @@ from typing import Any
 from shardwise.cli.checkup import host
 from shardwise.cli.checkup.finding import Finding, Status
 from shardwise.cli.machine import has_gpu_driver
+from shardwise.comm.cores import usable_cores
 from shardwise.cost.units import format_bytes
 from shardwise.errors import ShardwiseError
-from shardwise.launch.environment import usable_cores
 
 _PROBE = "shardwise.cli.checkup.probe"
 _GRACE = 5  # Seconds for a launcher to stop its ranks and tidy up.

@@ -25,9 +25,9 @@ from shardwise.comm.engines.base import only, place
 from shardwise.comm.group import Group
 from shardwise.comm.ledger import Ledger
 from shardwise.comm.reduction import accumulator, divide
+from shardwise.comm.roll_call import post_and_collect
 from shardwise.comm.staging import Staged, apart_from, as_bytes, check_plain
 from shardwise.comm.tickets import Ticket, Wait, serving
-from shardwise.comm.world import post_and_collect
 from shardwise.errors import UsageError
 
 _Started = tuple[dist.Work, Callable[[], object] | None]

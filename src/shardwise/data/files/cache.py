@@ -13,6 +13,7 @@ import numpy.typing as npt
 from filelock import FileLock
 
 from shardwise.data.files.finding import unreadable
+from shardwise.data.files.places import cache_folder
 from shardwise.errors import DataError
 
 Numbers = npt.NDArray[np.int64]
@@ -24,7 +25,7 @@ def cached(source: str, kind: str, write: Callable[[BinaryIO], object]) -> str:
         status = os.stat(source)
     except OSError as error:
         raise unreadable(source, error) from None
-    family = _folder() / f"{_digest(os.path.realpath(source))}-{kind}"
+    family = cache_folder() / f"{_digest(os.path.realpath(source))}-{kind}"
     entry = Path(f"{family}.{_digest((status.st_size, status.st_mtime_ns, status.st_ctime_ns))}")
     if entry.exists():
         return str(entry)
@@ -64,11 +65,6 @@ def _replace(latest: Path, entry: Path, write: Callable[[BinaryIO], object]) -> 
         draft.replace(entry)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return Path(os.environ.get("SHARDWISE_CACHE") or caches / "shardwise").absolute()
 
 
 def _digest(value: object) -> str:

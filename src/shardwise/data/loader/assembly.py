@@ -3,7 +3,6 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from shardwise._torch.loading import collate_with
 from shardwise.data import memory
 from shardwise.data.loader.seeding import Seeding
 from shardwise.data.reader import Collate
-from shardwise.data.rows import Rows, count_rows, deal, emptied, map_fields, mark_rows, take_rows
+from shardwise.data.rows import count_rows, deal, emptied, map_tensors, mark_rows, take_rows
 from shardwise.errors import UsageError
 
 users_code = threading.RLock()
@@ -68,12 +67,12 @@ class Assembly:
                 "The collate_fn gave None, and a rank that left out a batch would fall out of step. Let the "
                 "dataset raise an error for a bad sample, and pass on_error='skip'."
             )
-        return _map_tensors(_pinned, batch) if self.device.type == "cuda" else batch
+        return map_tensors(_pinned, batch) if self.device.type == "cuda" else batch
 
     def deliver(self, batch: Any) -> Any:
         """From pinned memory the copy is only queued, and the script goes on."""
         is_cuda = self.device.type == "cuda"
-        return _map_tensors(lambda tensor: tensor.to(self.device, non_blocking=is_cuda), batch)
+        return map_tensors(lambda tensor: tensor.to(self.device, non_blocking=is_cuda), batch)
 
 
 def collate(samples: list[Any]) -> Any:
@@ -105,12 +104,3 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 def _can_pin(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.layout == torch.strided
-
-
-def _map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
-    def visit(field: Any) -> Any:
-        if isinstance(field, Rows):
-            return Rows(_map_tensors(change, row) for row in field)
-        return change(field) if isinstance(field, Tensor) else field
-
-    return map_fields(visit, batch)

@@ -27,13 +27,8 @@ class Stream:
     def __init__(
         self, dataset: Any, assembly: Assembly, workers: Workers, *, key: object, skips: bool
     ) -> None:
-        self._dataset, self._assembly, self._workers, self._key, self._skips = (
-            dataset,
-            assembly,
-            workers,
-            key,
-            skips,
-        )
+        self._dataset, self._assembly, self._workers = dataset, assembly, workers
+        self._key, self._skips = key, skips
         self._gives_batches = kinds.gives_batches(dataset)
         self.size = _length(dataset)
         self._has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")

@@ -104,15 +104,7 @@ def _layouts(report: Report) -> Markup:
             return tag("span" if at else "code", row[at])
         stage, _, sharded = row[2 + len(axes)].partition(" on ")
         is_gathered = stage == "ZeRO-3" and axes[at - 2] in sharded.split(",")
-        kind = (
-            "stored"
-            if is_gathered
-            else "whole"
-            if row[at] == "R"
-            else "rows"
-            if row[at][:2] == "S0"
-            else "other"
-        )
+        kind = "stored" if is_gathered else {"R": "whole", "S0": "rows"}.get(row[at][:2], "other")
         return tag("span", row[at], class_=f"chip {kind}")
 
     return _section(tables.layouts(report), cell=cell, wide=True)

@@ -11,8 +11,8 @@ from shardwise.layout import Mesh, Shard
 from shardwise.plan import Plan, Prediction, Rest, Scope, Solver, stage_mesh
 from shardwise.planner.display.layers import fold, ranges
 from shardwise.planner.display.words import amount, duration, plural, sizes
-from shardwise.planner.planning import NothingFits
 from shardwise.planner.report import Report
+from shardwise.planner.request import NothingFits
 
 Row = Sequence[str]
 

@@ -55,13 +55,13 @@ def _gradients(share: Share, grad: torch.Tensor, *args: Any) -> tuple[Any, ...]:
     return *others, bias if counts else torch.zeros_like(bias)
 
 
+_SMOOTH = {1: "upsample_linear1d", 2: "upsample_bilinear2d upsample_bicubic2d", 3: "upsample_trilinear3d"}
+
 for _rank in (1, 2, 3):
     _image = "... " + "_ " * _rank
     _one, _two = f"{_image} -> {_image}", f"{_image}, {_image} -> {_image}"
     _nearest = f"upsample_nearest{_rank}d _upsample_nearest_exact{_rank}d"
-    _smooth = ["upsample_linear1d", "upsample_bilinear2d upsample_bicubic2d", "upsample_trilinear3d"][
-        _rank - 1
-    ]
+    _smooth = _SMOOTH[_rank]
     define(_nearest, f"{_one}; moves self")
     define(_smooth, f"{_one}; linear self")
     for _name in f"{_nearest} {_smooth}".split():

@@ -1,4 +1,4 @@
-"""One rank of `spawn`. As a program: python -m shardwise.launch._rank FOLDER PARENT_PID."""
+"""One rank of `spawn`. As a program: python -m shardwise.launch.spawned FOLDER PARENT_PID."""
 
 import contextlib
 import io
@@ -107,6 +107,6 @@ def main(folder: Path, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    from shardwise.launch import _rank  # So that an Outcome is pickled under a name that the parent has.
+    from shardwise.launch import spawned  # So that an Outcome is pickled under a name that the parent has.
 
-    _rank.main(Path(sys.argv[1]), int(sys.argv[2]))
+    spawned.main(Path(sys.argv[1]), int(sys.argv[2]))

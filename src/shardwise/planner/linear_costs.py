@@ -8,7 +8,7 @@ from shardwise.planner.simulation import Moment, Simulator
 from shardwise.planner.space import Weights
 
 
-class Forms:
+class LinearCosts:
     def __init__(
         self, simulator: Simulator, moments: Sequence[Moment] = (), *, may_choose: bool = False
     ) -> None:
