@@ -1,0 +1,47 @@
+"""The names that a fragment of the manual takes for granted."""
+
+import sys
+
+import torch
+from torch.utils.data import DataLoader
+
+import shardwise as sw
+from shardwise.layout import Mesh, Replicate, Shard
+from tests import zoo
+
+_MAKERS = {
+    "sys": lambda _: sys,
+    "torch": lambda _: torch,
+    "sw": lambda _: sw,
+    "DataLoader": lambda _: DataLoader,
+    "build_model": lambda _: lambda: zoo.llama().model,
+    "model": lambda names: names["build_model"](),
+    "optimizer": lambda names: torch.optim.AdamW(names["model"].parameters()),
+    "scheduler": lambda names: torch.optim.lr_scheduler.LinearLR(names["optimizer"]),
+    "loss_fn": lambda _: zoo.own_loss,
+    "dataset": lambda _: [{"input_ids": row, "labels": row} for row in zoo.text(70)["input_ids"]],
+    "batch": lambda _: zoo.text(64, 8),
+    "other_batch": lambda _: zoo.text(5, 6),
+    "epochs": lambda _: 2,
+    "run": lambda names: sw.distribute(names["model"], names["optimizer"]),
+    "batches": lambda names: names["run"].batches(names["dataset"], 32),
+    # For the pages on layouts and rules.
+    "rank": lambda names: names.comm.rank,
+    "mesh": lambda names: Mesh.of(ranks=names.comm.world_size),
+    "groups": lambda names: [names.comm],
+    "shape": lambda names: (names.comm.world_size, 3),
+    "source": lambda _: (Shard(0),),
+    "target": lambda _: (Replicate(),),
+    "piece": lambda _: torch.ones(1, 3),
+}
+
+
+class Prelude(dict):
+    """Globals that are made as they are first read, since a fragment may want its model undistributed."""
+
+    def __init__(self, comm):
+        self.comm = comm
+
+    def __missing__(self, name):
+        self[name] = _MAKERS[name](self)
+        return self[name]
