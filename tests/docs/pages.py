@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
@@ -65,6 +66,10 @@ def blocks_of(page):
             language, *marks = shlex.split(token.info) or [""]
             marks = dict(mark.partition("=")[::2] for mark in marks)
             yield Block(page, token.map[0] + 1, language, marks, token.content)
+
+
+def each(blocks):
+    return pytest.mark.parametrize("block", list(blocks), ids=str)
 
 
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]

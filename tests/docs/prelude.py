@@ -3,18 +3,26 @@
 import sys
 
 import torch
+import transformers
 from torch.utils.data import DataLoader
 
 import shardwise as sw
-from shardwise.layout import Mesh, Replicate, Shard
+from shardwise.layout import Mesh, Replicate, Shard, redistribution
 from tests import zoo
+
+
+def build_model():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=zoo.VOCABULARY, use_cache=False, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
 
 _MAKERS = {
     "sys": lambda _: sys,
     "torch": lambda _: torch,
     "sw": lambda _: sw,
     "DataLoader": lambda _: DataLoader,
-    "build_model": lambda _: lambda: zoo.llama().model,
+    "build_model": lambda _: build_model,
     "model": lambda names: names["build_model"](),
     "optimizer": lambda names: torch.optim.AdamW(names["model"].parameters()),
     "scheduler": lambda names: torch.optim.lr_scheduler.LinearLR(names["optimizer"]),
@@ -28,8 +36,9 @@ _MAKERS = {
     # For the pages on layouts and rules.
     "rank": lambda names: names.comm.rank,
     "mesh": lambda names: Mesh.of(ranks=names.comm.world_size),
-    "groups": lambda names: [names.comm],
+    "comm": lambda names: names.comm,
     "shape": lambda names: (names.comm.world_size, 3),
+    "redistribution": lambda _: redistribution,
     "source": lambda _: (Shard(0),),
     "target": lambda _: (Replicate(),),
     "piece": lambda _: torch.ones(1, 3),

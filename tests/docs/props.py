@@ -5,8 +5,8 @@ import shutil
 from PIL import Image
 
 from shardwise.presets import parse_strategy
-from tests import zoo
 from tests.docs.pages import ROOT
+from tests.docs.prelude import build_model
 
 _SCRIPT = """\
 import torch
@@ -37,7 +37,7 @@ _MAKERS = {
     "train.py": lambda folder: (folder / "train.py").write_text(_SCRIPT),
     '"photos"': _photos,
     "ckpt/save-000012": _checkpoint,
-    'weights="model': lambda folder: zoo.llama().model.save_pretrained(folder / "model"),
+    'weights="model': lambda folder: build_model().save_pretrained(folder / "model"),
     'strategy="plan.json"': lambda folder: parse_strategy("zero3", 4).save(folder / "plan.json"),
 }
 

@@ -10,26 +10,24 @@ import pytest
 from shardwise.cli import main
 from shardwise.cost import load_cluster
 from shardwise.presets import parse_strategy
-from tests.docs.pages import BLOCKS, ROOT, RUNNABLE
+from tests.docs.pages import BLOCKS, ROOT, RUNNABLE, each
 
-FENCES = {
-    "python": [(), ("ranks",), ("each-line",), ("each-line", "ranks"), ("alone",), ("file",), ("skip",)],
-    "diff": [("file",)],
-    "sh": [(), ("skip",)],
-    "console": [(), ("skip",)],
-    "toml": [()],
-    "json": [()],
-    "text": [()],
+MARKS = {
+    "python": {"four-ranks", "each-line", "alone", "file", "skip"},
+    "diff": {"file"},
+    "sh": {"skip"},
+    "console": {"skip"},
+    "toml": set(),
+    "json": set(),
+    "text": set(),
 }
 
 
-def each(blocks):
-    return pytest.mark.parametrize("block", list(blocks), ids=str)
-
-
-def test_every_fence_is_known():
-    unknown = [block for block in BLOCKS if tuple(sorted(block.marks)) not in FENCES.get(block.language, ())]
-    assert list(map(str, unknown)) == [], "CONTRIBUTING.md lists the fences."
+@each(BLOCKS)
+def test_the_fence_is_known(block):
+    assert block.language in MARKS, "CONTRIBUTING.md lists the fences."
+    assert block.marks.keys() <= MARKS[block.language]
+    assert block.language != "diff" or "file" in block.marks
 
 
 @each(block for block in BLOCKS if "skip" in block.marks)

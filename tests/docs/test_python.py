@@ -9,7 +9,8 @@ import torch
 
 import shardwise as sw
 from tests.cli.commands import execute
-from tests.docs.pages import RUNNABLE
+from tests.crew import on
+from tests.docs.pages import RUNNABLE, each
 from tests.docs.prelude import Prelude
 from tests.docs.props import set_out
 
@@ -26,23 +27,27 @@ def run_on_rank(comm, block, source, folder):
                 value.close()
 
 
-@pytest.mark.parametrize(
-    ("crew", "block"),
-    [
-        pytest.param(("shm", int(block.marks.get("ranks", 2))), block, id=str(block))
-        for block in BLOCKS
-        if "alone" not in block.marks
-    ],
-    indirect=["crew"],
-)
-def test_on_ranks(crew, block, tmp_path):
-    set_out(tmp_path, block.text)
+def run_on(crew, block, folder):
+    set_out(folder, block.text)
     for source in block.text.splitlines() if "each-line" in block.marks else [block.text]:
-        crew.run(run_on_rank, block, source, tmp_path)
+        crew.run(run_on_rank, block, source, folder)
+
+
+@on(["shm"], [2])
+@each(block for block in BLOCKS if not block.marks.keys() & {"alone", "four-ranks"})
+def test_on_two_ranks(crew, block, tmp_path):
+    run_on(crew, block, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("block", [block for block in BLOCKS if "alone" in block.marks], ids=str)
+@on(["shm"], [4])
+@each(block for block in BLOCKS if "four-ranks" in block.marks)
+def test_on_four_ranks(crew, block, tmp_path):
+    run_on(crew, block, tmp_path)
+
+
+@pytest.mark.slow
+@each(block for block in BLOCKS if "alone" in block.marks)
 def test_alone(block, tmp_path):
     (tmp_path / "block.py").write_text(block.text, encoding="utf-8")
     result = execute(sys.executable, "block.py", cwd=tmp_path)

@@ -1,5 +1,6 @@
 """Runs each page's commands as they are written, in order, in one empty folder."""
 
+import math
 import os
 import re
 import sys
@@ -11,7 +12,7 @@ from tests.cli.commands import execute
 from tests.docs.pages import RUNNABLE, name_of
 from tests.docs.props import set_out
 
-NUMBER = re.compile(r"(\d+\.\d+)")
+DECIMAL = re.compile(r"\d+\.\d+")
 VARIABLES = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "HF_HUB_OFFLINE": "1"}
 
 
@@ -37,13 +38,14 @@ def shows(shown, printed):
         return not printed
     if shown[0] == "...":
         return any(shows(shown[1:], printed[at:]) for at in range(len(printed) + 1))
-    is_alike = bool(printed) and parts(printed[0]) == pytest.approx(parts(shown[0]), rel=1e-3)
-    return is_alike and shows(shown[1:], printed[1:])
+    return bool(printed) and are_alike(shown[0], printed[0].rstrip()) and shows(shown[1:], printed[1:])
 
 
-def parts(line):
-    """Decimals become numbers, since another machine may round their last digit differently."""
-    return [float(part) if at % 2 else part for at, part in enumerate(NUMBER.split(line.rstrip()))]
+def are_alike(one, other):
+    """Another machine may round a decimal's last digit differently."""
+    pairs = zip(DECIMAL.findall(one), DECIMAL.findall(other), strict=True)
+    has_same_words = DECIMAL.split(one) == DECIMAL.split(other)
+    return has_same_words and all(math.isclose(float(a), float(b), rel_tol=1e-3) for a, b in pairs)
 
 
 def test_output_is_compared_up_to_rounding():
