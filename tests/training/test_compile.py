@@ -7,6 +7,7 @@ import shardwise as sw
 from tests.crew import on
 from tests.training.models import Net, Task, llama, regression, rows, squared_error, texts
 from tests.training.parity import Recipe, distance, sgd, train
+from tests.training.test_norms import GLOBAL, Normed
 
 
 def in_place(blocks, **options):
@@ -78,10 +79,21 @@ def blocks(way):
         ("zero3", wrapped, {}),
         ("zero3", in_place, {"recompute": True}),
         ("zero3", wrapped, {"before": False, "recompute": True}),
+        ("zero3", by_forward, {"before": False, "recompute": True}),
     ],
 )
 def test_all_blocks_share_one_whole_graph(crew, strategy, way, options):
     assert check(crew, NET, strategy, blocks(way), **options) == 1
+
+
+@on(["gloo"], [2])
+@pytest.mark.parametrize("is_whole", [False, True], ids=["blocks", "model"])
+def test_a_break_in_a_recomputed_graph_changes_no_buffer_twice(crew, is_whole):
+    def compile(model, backend):
+        in_place([model] if is_whole else model.blocks, backend=backend)
+
+    task = regression(Normed, count=12)
+    check(crew, task, "zero3", compile, before=False, recompute=True, **GLOBAL)
 
 
 @pytest.mark.slow

@@ -68,6 +68,9 @@ RECIPES = {
     "a rank's loss is NaN": Recipe(Task(Normed, labelled, weighted), options=GLOBAL),
     "second derivatives": Recipe(regression(Normed, with_gradient_penalty), epochs=1, options=GLOBAL),
     "recomputed": Recipe(regression(Normed), options={"recompute": True, **GLOBAL}),
+    "recomputed, and a rank's loss is NaN": Recipe(
+        Task(Normed, labelled, weighted), epochs=1, options={"recompute": True, **GLOBAL}
+    ),
     "plain loop": Recipe(
         regression(Normed, count=12), plain_loop=True, accumulate=2, no_sync=True, options=GLOBAL
     ),

@@ -2,8 +2,10 @@
 
 import dataclasses
 import gc
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,7 +13,7 @@ from torch import nn
 import shardwise as sw
 from shardwise.drivers.recomputing import find_blocks
 from tests.crew import on
-from tests.training.models import LLAMA, NET, Net, llama, regression, rows, squared_error, texts
+from tests.training.models import LLAMA, NET, Block, Net, llama, regression, rows, squared_error, texts
 from tests.training.parity import STRATEGIES, Recipe, assert_parity, train
 
 RECOMPUTE = {"recompute": True}
@@ -54,6 +56,70 @@ def test_dropout_draws_the_same_masks_again(crew, precision):
     again = dataclasses.replace(kept, options=kept.options | RECOMPUTE)
     traces = [crew.run(lambda comm, recipe=recipe: train(recipe, "zero3")) for recipe in (kept, again)]
     torch.testing.assert_close(*traces, rtol=0, atol=0)
+
+
+class Restless(Block):
+    """Each call computes another function than the last."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.lengths, self.count, self.memory = 0, [], torch.ones(()), torch.ones(20_000)
+        self.own = torch.Generator().manual_seed(0)
+        self.numpys, self.pythons = np.random.default_rng(0), random.Random(0)
+
+    def forward(self, x):
+        self.calls += 1
+        self.lengths.append(0)
+        noise = random.random() + np.random.rand() + self.numpys.random() + self.pythons.random()
+        noise += torch.rand((), generator=self.own) + self.count.add_(1) + self.memory[0] + self.training
+        self.memory = self.memory + 1
+        return super().forward(x * noise / (self.calls + len(self.lengths)))
+
+
+def restless():
+    random.seed(0), np.random.seed(0)
+    model = Net()
+    model.blocks = nn.ModuleList(Restless() for _ in range(3))
+    return model
+
+
+def in_both_modes(model, batch):
+    return squared_error(model.eval(), batch) + squared_error(model.train(), batch)
+
+
+def with_other_weights(model, batch):
+    others = {name: 1.5 * parameter for name, parameter in model.named_parameters()}
+    return squared_error(lambda x: torch.func.functional_call(model, others, x), batch)
+
+
+@on(["gloo"], [2])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+@pytest.mark.parametrize(("build", "loss"), [(restless, in_both_modes), (Net, with_other_weights)])
+def test_the_second_run_sees_what_the_first_did(crew, strategy, build, loss):
+    assert_parity(crew, Recipe(regression(build, loss, count=12), epochs=1, options=RECOMPUTE), strategy)
+
+
+def test_what_a_block_keeps_does_not_hold_earlier_steps():
+    class Keeping(Block):
+        def forward(self, x):
+            self.entropy = self.up(x).exp()
+            self.all = [self.entropy]
+            inputs.add(x.untyped_storage())
+            return super().forward(x)
+
+    inputs = weakref.WeakSet()
+    model = nn.Sequential(nn.Linear(5, 7), Keeping(), Block(), Block(), nn.Linear(7, 3))
+    with sw.distribute(model, **RECOMPUTE) as run:
+        for batch in run.batches(rows(8), 2):
+            run.backward(squared_error, batch)
+    assert len(inputs) <= 1
+
+
+def test_a_block_that_changes_its_input_is_told():
+    model = Net()
+    model.blocks[1] = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(7, 7))
+    with sw.distribute(model, **RECOMPUTE) as run, pytest.raises(sw.UsageError, match="inplace=False"):
+        run.backward(squared_error, next(iter(run.batches(rows(2), 2))))
 
 
 def activations(recompute):

@@ -22,6 +22,11 @@ def compiled_entry(module: nn.Module) -> str | None:
     return "forward" if is_wrapper or hasattr(own["forward"], "_torchdynamo_orig_callable") else None
 
 
+def uncompiled_module(module: nn.Module) -> nn.Module:
+    """The one that `torch.compile` was given."""
+    return module if (inner := module._modules.get("_orig_mod")) is None else inner
+
+
 def never_entered(function: F) -> F:
     """The compiler starts no graph in `function` or below it. It still traces a call from within a graph."""
     skip = eval_frame._FrameAction.SKIP

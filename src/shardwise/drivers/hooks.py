@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from shardwise._torch import autograd
-from shardwise._torch.compiling import compiled_entry, outside_the_graph
+from shardwise._torch.compiling import compiled_entry, outside_the_graph, uncompiled_module
 from shardwise._torch.hooks import without_hooks
 from shardwise.comm.communicator import Communicator
 from shardwise.drivers.driver import Driver, Hook, tracing
@@ -42,6 +42,7 @@ class HookDriver(Driver):
         self._outermost: list[tuple[nn.Module, BaseException | None]] = []
         self._module_hooks: list[RemovableHandle] = []
         self._overrides: list[Override] = []
+        self._recomputing: dict[nn.Module, Override] = {}
 
         unit_of = {module: unit for unit in store.units for module in unit.modules}
         for module in store.model.modules():
@@ -56,9 +57,9 @@ class HookDriver(Driver):
         self._find_compiled()
 
     def recompute(self, blocks: Iterable[nn.Module]) -> None:
-        self._overrides += [
-            Override(block, recomputed, compiled_entry(block) or "forward") for block in blocks
-        ]
+        for block in blocks:
+            self._recomputing[block] = Override(block, recomputed, compiled_entry(block) or "forward")
+            self._overrides.append(self._recomputing[block])
 
     def use_global_statistics(self, norms: dict[nn.Module, str]) -> None:
         self.passes.norms.names = norms
@@ -130,6 +131,10 @@ class HookDriver(Driver):
         for module in self.store.model.modules():
             if (entry := compiled_entry(module)) and not isinstance(vars(module)[entry], Override):
                 self._overrides.append(Override(module, self._call_compiled, entry))
+                # Recomputing goes outside, or a break in the graph would leave all the block uncompiled.
+                if inside := self._recomputing.pop(uncompiled_module(module), None):
+                    inside.remove()
+                    self.recompute([module])
 
     def _call_compiled(self, module: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Does our hooks' work beforehand, so that the compiler sees an ordinary block, in one graph."""

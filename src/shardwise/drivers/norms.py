@@ -98,11 +98,13 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, terms: Tensor, turns: Turns, name: str, own: int, counts: list[int]) -> Tensor:
         total, counts[:] = turns.sum(terms, name, own)
         ctx.given = turns, name, own, counts
+        ctx.save_for_backward(terms)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
         turns, name, own, counts = ctx.given
+        _ = ctx.saved_tensors  # A rank whose backward pass starts here must recompute as the others have.
         again: list[int] = []
         total = _Sum.apply(gradient, turns, f"the backward pass of {name}", own, again)  # type: ignore[no-untyped-call]
         if again != counts:

@@ -1,11 +1,12 @@
 """`recompute=True`: each block keeps only its inputs, and runs again in backward (Chen et al., 2016).
 
 torch's checkpoint does that, and restores the generators and autocast. This adds what it leaves to the
-model's author: the second run sees arguments, buffers and modes as the first did, and changes none again.
+model's author: the second run sees arguments, state and modes as the first did, and changes none again.
 """
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,12 +18,11 @@ from torch.utils.checkpoint import checkpoint
 from shardwise._torch import autograd
 from shardwise._torch.modes import function_modes
 from shardwise.drivers.overriding import Forward
+from shardwise.drivers.rewinding import Past
+from shardwise.errors import UsageError
 from shardwise.store.units import CONTAINERS
 
 _DEPTH = 6  # From the arguments to a cache, its layers, and their tensors, with levels to spare.
-_SMALL_BYTES = 1 << 16
-
-_Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -47,8 +47,16 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 def recomputed(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    if torch.compiler.is_compiling():  # The compiler takes care of side effects itself.
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    if torch.compiler.is_compiling():
+        return checkpoint(functools.partial(_traced, block, forward), *args, use_reentrant=False, **kwargs)
+    return _recomputed(block, forward, args, kwargs)
+
+
+def _traced(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler takes care of side effects itself, unless the graph breaks. Then it calls a plain
+    checkpoint, which saves only the inputs of ours, and so stops running again before the block begins."""
+    if torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
     return _recomputed(block, forward, args, kwargs)
 
 
@@ -56,16 +64,26 @@ def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> A
     # A cache among the arguments will hold the block's results, so the graph must not hold the cache.
     unused, as_given = [(args, kwargs)], _snapshot((args, kwargs), _DEPTH)
     modes = [(mode, _snapshot(mode, 2)) for mode in function_modes()]
-    buffers: _Buffers = []
+    leaves = autograd.tree_leaves((args, kwargs))
+    past = Past(block, leaves)
 
     def run(*_: Tensor) -> Any:
         args, kwargs = unused[0] if unused else _snapshot(as_given, _DEPTH)
-        with _recording(block, buffers) if unused else _rewound(buffers), _entered_again(modes):
+        with past.first_run() if unused else past.again(), _entered_again(modes):
             unused.clear()
             return forward(*args, **kwargs)
 
-    tensors = [leaf for leaf in autograd.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    return checkpoint(run, *tensors, use_reentrant=False)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    versions = list(map(autograd.version, tensors))
+    output = checkpoint(run, *tensors, use_reentrant=False)
+    if versions != list(map(autograd.version, tensors)) and any(
+        isinstance(leaf, Tensor) and leaf.requires_grad for leaf in autograd.tree_leaves(output)
+    ):
+        raise UsageError(
+            f"A {type(block).__name__} changes its input in place, so recompute=True cannot run it again. "
+            "Write `x = x + y` for `x += y` there, and inplace=False for an activation that comes first."
+        )
+    return output
 
 
 def _snapshot(value: Any, depth: int) -> Any:
@@ -85,34 +103,6 @@ def _snapshot(value: Any, depth: int) -> Any:
     if twin is not value:
         vars(twin).update({name: _snapshot(item, depth - 1) for name, item in vars(value).items()})
     return twin
-
-
-@contextlib.contextmanager
-def _recording(block: nn.Module, kept: _Buffers) -> Iterator[None]:
-    """Keeps the earlier value of each buffer that may change."""
-    before = [
-        (module, name, buffer, autograd.version(buffer), buffer.detach().clone())
-        for module in block.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    yield
-    # BatchNorm's kernels write to its statistics unseen, but those are small.
-    kept += [
-        (module, name, value)
-        for module, name, buffer, version, value in before
-        if value.nbytes <= _SMALL_BYTES
-        or getattr(module, name) is not buffer
-        or autograd.version(buffer) != version
-    ]
-
-
-@contextlib.contextmanager
-def _rewound(buffers: _Buffers) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for module, name, value in buffers:
-            stack.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value.clone())
-        yield
 
 
 @contextlib.contextmanager

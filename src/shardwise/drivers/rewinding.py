@@ -1,0 +1,165 @@
+"""Lets a block run again as it first did: with the same buffers, attributes, parameters and random numbers.
+
+torch's checkpoint restores only its own default generators. Whatever else had moved on would give the
+gradient of another function, with no error.
+"""
+
+import contextlib
+import copy
+import functools
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch import autograd
+from shardwise._torch.stand_in import own_buffers
+
+_TABLES = frozenset(vars(nn.Module())) - {"training"}
+_SCALARS = (bool, int, float, str, type(None))
+_SMALL_BYTES = 1 << 16
+_SHORT = 64
+_AS_IT_IS = object()
+"""Stands for an object that is not kept, since it may hold the graphs of all earlier steps."""
+
+
+class Past:
+    """A block's state at the start of its first run."""
+
+    def __init__(self, block: nn.Module, arguments: Iterable[Any]) -> None:
+        self._modules = {module: _State.of(module) for module in block.modules()}
+        attributes = (value for module in self._modules for value in vars(module).values())
+        sources = filter(None, map(_source, (random, np.random, *arguments, *attributes)))
+        self._sources = [(source, source.get()) for source in sources]
+
+    @contextlib.contextmanager
+    def first_run(self) -> Iterator[None]:
+        """Afterwards, only what has changed takes memory."""
+        yield
+        for state in self._modules.values():
+            for value in (*state.attributes.values(), *state.buffers.values()):
+                if isinstance(value, _Kept):
+                    value.settle()
+        self._sources = [
+            (s, then) for s, then in self._sources if pickle.dumps(s.get()) != pickle.dumps(then)
+        ]
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        """What is changed inside is changed back."""
+        with contextlib.ExitStack() as stack:
+            for source, then in self._sources:
+                stack.callback(source.set, source.get())
+                source.set(then)
+            for module, state in self._modules.items():
+                now = _attributes(module)
+                stack.callback(_set_attributes, module, now)
+                _set_attributes(module, _revived(state.attributes, now))
+                buffers = dict(own_buffers(module).items())
+                stack.callback(_set_buffers, module, buffers)
+                _set_buffers(module, _revived(state.buffers, buffers))
+                if state.parameters:  # They are others after `torch.func.functional_call`.
+                    table = autograd.own_parameters(module)
+                    stack.callback(table.update, _parameters(module))
+                    table.update(state.parameters)
+            yield
+
+
+class _State(NamedTuple):
+    attributes: dict[str, Any]
+    buffers: dict[str, Any]
+    parameters: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_State":
+        attributes = {name: _keep(value) for name, value in _attributes(module).items()}
+        buffers = {name: None if each is None else _Kept(each) for name, each in own_buffers(module).items()}
+        return cls(attributes, buffers, _parameters(module))
+
+
+class _Kept:
+    """A tensor's values, without its graph."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._requires_grad, self._version = tensor.requires_grad, autograd.version(tensor)
+        self._alias: Tensor | None = tensor.detach()
+        self._values = self._alias.clone()
+        self._is_copy = True
+
+    def settle(self) -> None:
+        alias, self._alias = self._alias, None
+        assert alias is not None
+        # BatchNorm's kernels write to its statistics unseen, but those are small.
+        is_small = alias.numel() * alias.itemsize <= _SMALL_BYTES
+        if not is_small and autograd.version(alias) == self._version:
+            self._values, self._is_copy = alias, False
+
+    def revive(self) -> Tensor:
+        tensor = self._values.detach().requires_grad_(self._requires_grad)
+        return tensor.clone() if self._is_copy else tensor
+
+
+class _Source(NamedTuple):
+    """Of random numbers."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _source(value: Any) -> _Source | None:
+    if value is random or type(value) is random.Random:
+        return _Source(value.getstate, value.setstate)
+    if value is np.random or type(value) is np.random.RandomState:
+        return _Source(functools.partial(value.get_state, legacy=False), value.set_state)
+    if type(value) is np.random.Generator:
+        bits = value.bit_generator
+        return _Source(lambda: bits.state, functools.partial(setattr, bits, "state"))
+    return _Source(value.get_state, value.set_state) if type(value) is torch.Generator else None
+
+
+def _keep(value: Any) -> Any:
+    if isinstance(value, _SCALARS):
+        return value
+    if type(value) is Tensor:
+        return _Kept(value)
+    if type(value) in (list, tuple, set, dict) and len(value) <= _SHORT:
+        items = value.values() if type(value) is dict else value
+        if all(isinstance(item, _SCALARS) for item in items):
+            return copy.copy(value)
+    return _AS_IT_IS
+
+
+def _revived(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    def revive(value: Any) -> Any:
+        if isinstance(value, _Kept):
+            return value.revive()
+        return value.copy() if type(value) in (list, set, dict) else value
+
+    values = {name: now.get(name, value) if value is _AS_IT_IS else value for name, value in then.items()}
+    return {name: revive(value) for name, value in values.items() if value is not _AS_IT_IS}
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _TABLES}
+
+
+def _set_attributes(module: nn.Module, values: dict[str, Any]) -> None:
+    own = vars(module)
+    for name in own.keys() - values.keys() - _TABLES:
+        del own[name]
+    own.update(values)
+
+
+def _set_buffers(module: nn.Module, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        own_buffers(module)[name] = value
+
+
+def _parameters(module: nn.Module) -> dict[str, Any]:
+    """As they stand in the table, without being lent."""
+    table = autograd.own_parameters(module)
+    return dict(dict.items(table)) if isinstance(table, dict) else {}
