@@ -391,6 +391,7 @@ USES = {
         nn.init.trunc_normal_(model.cube),
         model.head.reset_parameters(),
     ),
+    "products of lists": lambda model: torch._foreach_mm([model.frozen.weight], [model.frozen.weight]),
     "scaler": unscale,
     "inference mode": in_inference_mode,
 }
@@ -409,6 +410,29 @@ def test_stock_code_between_steps(crew, name):
         run.close()
         assert all(isinstance(p, DTensor) for p in model.parameters())
         assert_close(*outcomes)
+
+    crew.run(task)
+
+
+@on(["gloo"], [4])
+def test_clipping_two_models_that_lie_differently(crew):
+    def task(comm):
+        first, second = (start(comm, strategy) for strategy in ("zero3", "dp=2,fsdp=2"))
+        with first[0], second[0]:
+            ours, plain = ([*first[at].parameters(), *second[at].parameters()] for at in (1, 2))
+            assert_close(*(nn.utils.clip_grad_norm_(each, 0.01, foreach=True) for each in (ours, plain)))
+
+    crew.run(task)
+
+
+@on(["gloo"], [3])
+def test_a_step_from_a_gradient_hook_is_refused(crew):
+    def task(comm):
+        run, model, _, backward = start(comm, "ddp")
+        optimizer = optim.SGD([model.cube])
+        model.cube.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        with pytest.raises(sw.UsageError, match="during the backward pass"), run:
+            backward()
 
     crew.run(task)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from shardwise._torch import autograd
 from shardwise.drivers.driver import Driver
 from shardwise.errors import UsageError
 from shardwise.run.noise import CommonNoise
@@ -45,6 +46,11 @@ class Stepping:
             self.judge_gradients()
 
     def before_step(self, optimizer: Optimizer) -> None:
+        if self._driver.active and autograd.in_backward():
+            raise UsageError(
+                "optimizer.step() was called during the backward pass, by a hook, when the gradients were "
+                "not yet summed over the ranks. Call it after backward."
+            )
         self._driver.store.adopt(optimizer)
         self.finish_gradients()
         overflowed, self._overflowed = self._overflowed, None

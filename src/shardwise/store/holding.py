@@ -17,6 +17,8 @@ class Parts(Protocol):
     shape: tuple[int, ...]
     boxes: list[Box]
     is_first: bool
+    team: object
+    """The same for all tensors that `combine` over the same ranks."""
 
     def part_of(self, whole: Tensor) -> Tensor: ...
 
@@ -34,6 +36,7 @@ class Holding:
 
     def __init__(self, rest: Rest, mesh: Mesh, comm: Communicator) -> None:
         self.rest, self.shape, self.comm = rest, rest.shape, comm
+        self.team: object = comm
         self._mesh = stage_mesh(mesh)
         # A scalar has no empty part, so every stage keeps it.
         self.holders = rest.holders if rest.shape else tuple(range(mesh.size // self._mesh.size))

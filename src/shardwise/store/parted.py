@@ -24,7 +24,8 @@ _LOCAL = {"_to_copy", "_pin_memory", "clone", "copy_", "fill_", "zero_", "masked
 }
 _BLIND = {"is_pinned", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
 """Operators that read no values."""
-_REDUCING = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "equal")
+_MIXING = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm", "equal")
+"""Operators that are not elementwise, though their name or their tag suggests it."""
 _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
 View = Callable[[Tensor], Tensor]
@@ -87,7 +88,7 @@ def handler(op: Operator) -> Handler:
         return _unscale
     if name in _BLIND and not written_places(op):
         return lambda op, args, kwargs: op(args[0]._contents.local, *args[1:], **kwargs)
-    if torch.Tag.nondeterministic_seeded in op.tags or name in _REDUCING:
+    if torch.Tag.nondeterministic_seeded in op.tags or name in _MIXING:
         return on_wholes
     if name.startswith("_foreach_") or name in _FUSED:
         return _on_lists
@@ -152,7 +153,7 @@ def _on_lists(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _are_split_alike(tensors: Sequence[Any]) -> bool:
     """Whether one collective serves them all."""
-    return all(_is_laid(each) and type(each) is type(tensors[0]) for each in tensors)
+    return all(map(_is_laid, tensors)) and len({id(each.holding.team) for each in tensors}) == 1
 
 
 def _counted(tensor: Parted) -> Tensor:

@@ -30,6 +30,7 @@ class RowHolding:
     def __init__(self, wrapper: dtensor.Wrapper) -> None:
         self.wrapper, self.shape = wrapper, tuple(wrapper.shape)
         self._mesh, self._axis = wrapper.mesh, wrapper.mesh.ndim - 1
+        self.team: object = self._mesh
         self._ranks, rank = self._mesh.size(self._axis), self._mesh.get_local_rank(self._axis)
         self.is_first = bool(self.shape) or rank == 0
         self._rows = chunk(self.shape[0], self._ranks, rank) if self.shape else range(1)
