@@ -161,6 +161,11 @@ def test_the_seed_follows_from_the_generator():
     assert not torch.equal(draw(0), draw(1))
 
 
+def test_two_like_models_start_differently():
+    twins = [on_meta(nn.Linear, 3, 3) for _ in range(2)]
+    assert not torch.equal(*(first_values(twin, seed=None)["weight"] for twin in twins))
+
+
 @on(["threads"], [2])
 def test_what_is_built_already_keeps_the_first_ranks_values(crew):
     def job(comm):
@@ -257,6 +262,13 @@ def test_a_constructors_own_initialisation_is_not_dropped_in_silence():
     with pytest.warns(ShardwiseWarning, match=r"Own\._init_weights was not run") as caught:
         first_values(on_meta(lambda: Own(nn.Linear(2, 2))))
     assert caught[0].filename == __file__
+
+
+def test_a_constructors_own_write_is_not_dropped_in_silence():
+    model = on_meta(lambda: nn.Transformer(8, 2, 1, 1, 16, batch_first=True))
+    nn.init.zeros_(model.decoder.norm.weight)
+    with pytest.warns(ShardwiseWarning, match=r"written to decoder\.norm\.weight is lost"):
+        first_values(model)
 
 
 @on(["gloo", "shm"], [3])

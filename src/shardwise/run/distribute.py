@@ -98,7 +98,9 @@ def distribute(
             from shardwise.run import planned  # The planner takes a while to import.
 
             planned.check_suits(plan, model)
-        seed = comm.exchange(default_seed(facts) if seed is None else seed, "distribute()")[0]
+        if seed is None:
+            seed = default_seed(facts, is_on_meta=any(each.is_meta for each in model.parameters()))
+        seed = comm.exchange(seed, "distribute()")[0]
         origin = Origin(model, weights, init, seed, comm)
     except ShardwiseError:
         comm.close()

@@ -14,9 +14,12 @@ import torch
 from shardwise._torch.threads import cpu_generator
 
 
-def default_seed(model: object) -> int:
+def default_seed(model: object, *, is_on_meta: bool) -> int:
     """Repeats whenever the script's own seed does, but differs between a script's models."""
-    return zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr(model).encode())
+    seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr(model).encode())
+    if is_on_meta:  # Building it for real would have drawn, so a second one like it must start elsewhere.
+        torch.rand((), generator=cpu_generator(), device="cpu")
+    return seed
 
 
 class Randomness:

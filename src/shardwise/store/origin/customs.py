@@ -47,6 +47,16 @@ def unread_method(modules: Iterable[nn.Module]) -> str | None:
     return None
 
 
+def stock_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """Torch's own, whose constructors reset them once, outside the models and adapters of other libraries."""
+    if is_pretrained(module) or hasattr(type(module), "adapter_layer_names"):
+        return
+    if type(module).__module__.startswith("torch.nn."):
+        yield module
+    for child in module.children():
+        yield from stock_modules(child)
+
+
 def is_pretrained(module: nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)

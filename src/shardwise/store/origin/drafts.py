@@ -47,12 +47,16 @@ class Draft:
     def __init__(self, name: str, like: Tensor, desk: Desk, start: Callable[[], Tensor] | None) -> None:
         self.name, self.device, self._desk, self._start = name, desk.comm.device, desk, start
         self.like = torch.empty(like.shape, dtype=like.dtype, device="meta")
-        self.is_locked = self.is_written = False
+        self.is_locked, self.writes = False, 0
         self.is_complete = start is not None
         """Up to date only while it is closed."""
         self._has_nan = like.is_floating_point() or like.is_complex()
         self._whole: Tensor | None = None
         self._part: Tensor | None = None
+
+    @property
+    def is_written(self) -> bool:
+        return self.writes > 0
 
     def open(self) -> Tensor:
         if self._whole is None:
@@ -61,7 +65,7 @@ class Draft:
         return self._whole
 
     def note_write(self, replaces_all: bool) -> None:
-        self.is_written = True
+        self.writes += 1
         self.is_complete |= replaces_all
 
     def after_operator(self) -> None:

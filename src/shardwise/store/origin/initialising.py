@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.autograd import own_parameters, tree_leaves
+from shardwise._torch.autograd import own_parameters, tree_leaves, version
 from shardwise._torch.stand_in import StandIn, own_buffers
 from shardwise._torch.threads import cpu_generator
 from shardwise.comm.communicator import Communicator
@@ -80,13 +80,24 @@ class Initialisation:
                 self._call(functools.partial(self._sparing_ties, reset), module)
         self._absorb(self._paths)
         unread = customs.unread_method(module for module in self._paths if module in needy)
-        if is_all and unread and not self._sources and self._comm.rank == 0:
+        lost = f"{unread} was not run" if unread else self._lost_writes()
+        if is_all and lost and not self._sources and self._comm.rank == 0:
             warnings.warn(
-                f"{unread} was not run: a model on meta gets each module's reset_parameters(). "
+                f"{lost}: a model on meta gets each module's reset_parameters(). "
                 "Pass init= to add what its constructor does after that.",
                 ShardwiseWarning,
                 stacklevel=8,
             )
+
+    def _lost_writes(self) -> str | None:
+        """A tensor on meta has no values, but still counts the writes that it was given."""
+        drafts = {
+            self._drafts[id(home.original)]: home.original
+            for module in customs.stock_modules(self._model)
+            for home in self._homes[module]
+        }
+        names = [d.name for d, tensor in drafts.items() if tensor.is_meta and 0 < d.writes < version(tensor)]
+        return f"What was written to {some(names)} is lost" if names else None
 
     def _sparing_ties(self, reset: Callable[[], object], module: nn.Module) -> None:
         """A tied parameter keeps what its first module gave it, so the others reset a spare one."""
