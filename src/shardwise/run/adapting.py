@@ -29,6 +29,12 @@ def adapt(driver: HookDriver, options: Options) -> None:
             f"{local[0]} is a BatchNorm, which will see only its own rank's rows. For the single-device "
             "result pass batch_norm='global'. To accept this, pass batch_norm='local'."
         )
+    for name, module in model.named_modules() if ranks > 1 else ():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            _warn(
+                f"{name or 'The model'} has max_norm, so each rank rewrites the rows that it looks up, and "
+                "their weights drift apart. Drop max_norm, and call renorm_ on the weight after each step."
+            )
     if options.recompute:
         driver.recompute(blocks := find_blocks(model))
         if not blocks:
