@@ -63,10 +63,14 @@ def classification(**options):
 
 def by_hand(model, batch):
     counted = batch[1] != -100
-    if len(counted) == 1 and not counted.any():
-        return sw.Loss(torch.tensor(0.0), weight=0)
     total = (model(batch[0])[:, 0].square() * counted).sum()
     return sw.Loss(total / counted.sum(), weight=counted.sum())  # NaN on a rank with no counted row.
+
+
+def by_hand_or_nothing(model, batch):
+    if (batch[1] == -100).all():
+        return sw.Loss(torch.tensor(0.0), weight=0)
+    return by_hand(model, batch)
 
 
 def next_token(model, batch):

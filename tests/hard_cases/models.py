@@ -101,11 +101,12 @@ class Hoarding(Net):
 class Convolving(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second = nn.Conv2d(1, 5, 2), nn.Conv2d(5, 3, 2)
+        self.first, self.second, self.third = nn.Conv2d(1, 5, 2), nn.Conv2d(5, 4, 2), nn.Conv2d(4, 3, 2)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, x):
-        return self.second(self.first((x[:, :, None] * x[:, None])[:, None]).tanh()).mean((2, 3))
+        image = (x[:, :, None] * x[:, None])[:, None]
+        return self.third(self.second(self.first(image).tanh()).tanh()).mean((2, 3))
 
 
 def tied():

@@ -86,7 +86,17 @@ TABLE = {
         "label smoothing": Case(
             Recipe(habits.classification(label_smoothing=0.1), batch_size=5, options={"micro_batches": 2})
         ),
+        "label smoothing with class weights": Case(
+            Recipe(
+                habits.classification(label_smoothing=0.1, weight=torch.tensor([1, 3, 0.5])),
+                batch_size=5,
+                options={"micro_batches": 2},
+            )
+        ),
         "a given weight": Case(Recipe(Task(models.small, habits.labelled, habits.by_hand), batch_size=5)),
+        "a constant with no weight": Case(
+            Recipe(Task(models.small, habits.labelled, habits.by_hand_or_nothing), batch_size=5), DATA
+        ),
         "mixed types in a block": recipe(models.mixed, clip=0.1),
         "channels last": recipe(models.Convolving, optimizer=lambda p: adamw(p, fused=True)),
         "names that the loss reads": Case(Recipe(Task(models.small, habits.named, habits.by_name), epochs=1)),

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import fx
@@ -20,7 +21,8 @@ _REDUCING = {"mean", "mean.dim", "sum", "sum.dim_IntList"}
 def weighting_of(loss: fx.Node, sites: Mapping[fx.Node, Site]) -> tuple[Weighting, fx.Node | None]:
     """How to weight the loss, and the node that counts the targets of its cross-entropy, if it has one."""
     terms = _terms(loss, sites)
-    if len(terms) == 1 and (count := _count(terms[0])):
+    count = _count(terms[0])
+    if count and all(_is_smoothing(term, count.all_input_nodes[0]) for term in terms[1:]):
         return Weighting.TARGETS, count
     if count := next(filter(None, map(_count, sites)), None):
         return Weighting.MIXED, count
@@ -88,3 +90,24 @@ def _count(node: fx.Node) -> fx.Node | None:
         return None
     total, count = (part.all_input_nodes[0] for part in parts)
     return parts[1] if total is count and str(total.target).startswith("aten.nll_loss") else None
+
+
+def _is_smoothing(node: fx.Node, nll: fx.Node) -> bool:
+    """Whether `node` is a mean over the same targets as `nll`, as torch writes it for `label_smoothing`."""
+    _, target, weight, _, ignore_index = nll.args
+    ignored = "eq", _spelt(target, 0), ignore_index
+    match _spelt(node, 4):
+        case ("div", ("sum", ("masked_fill", _, mask, 0)), ("sum", ("bitwise_not", same))):
+            return weight is None and mask == same == ignored
+        case ("div", ("sum", ("masked_fill", _, mask, 0)), ("sum", ("masked_fill", (*taken,), same, 0))):
+            return taken[:2] == ["gather", _spelt(weight, 0)] and mask == same == ignored
+    return False
+
+
+def _spelt(value: Any, depth: int) -> Any:
+    """The operators that led to a value, as nested tuples of a name and arguments, without the views."""
+    while isinstance(value, fx.Node) and str(value.target) == "aten.view.default":
+        value = value.args[0]
+    if not (depth and isinstance(value, fx.Node) and str(value.target).startswith("aten.")):
+        return value
+    return str(value.target).split(".")[1], *(_spelt(each, depth - 1) for each in value.args)

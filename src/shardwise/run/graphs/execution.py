@@ -12,7 +12,7 @@ from shardwise._torch.autograd import version
 from shardwise.data.rows import deal
 from shardwise.drivers.executor import Part, Scale
 from shardwise.drivers.programs import ProgramDriver
-from shardwise.errors import ShardwiseWarning
+from shardwise.errors import PlanError, ShardwiseWarning
 from shardwise.flow import Weighting
 from shardwise.flow.flow import GRADIENT, TARGETS, UPDATE
 from shardwise.graph import Kind
@@ -55,15 +55,20 @@ class Execution:
         checksums: Checksums,
     ) -> None:
         self._driver, self._comm, self._plan, self._whole = driver, driver.comm, plan, whole
-        self._batches = []
-        for rows in (deal(whole.rows, count, index) for index in range(count)):
-            outline = whole.outline(rows)
-            graph = call.graph(outline, steady=whole.rows % count == 0)
-            program = graph.program(outline, plan, self._comm.rank, self._comm.overlaps)
-            self._batches.append(_MicroBatch(rows, outline, graph, Part(program)))
-        graphs = dict.fromkeys(each.graph for each in self._batches)
-        self._inputs = {graph: graph.inputs(driver.store.model, call.now) for graph in graphs}
+        dealt = [deal(whole.rows, count, index) for index in range(count)]
+        outlines = [whole.outline(rows) for rows in dealt]
+        graphs = [call.graph(outline, steady=whole.rows % count == 0) for outline in outlines]
+        self._inputs = {graph: graph.inputs(driver.store.model, call.now) for graph in dict.fromkeys(graphs)}
         self._given = {name: tensor for own in self._inputs.values() for name, tensor in own.items()}
+        rank, early = self._comm.rank, self._comm.overlaps
+        try:
+            self._batches = [
+                _MicroBatch(rows, outline, graph, Part(graph.program(outline, plan, rank, early)))
+                for rows, outline, graph in zip(dealt, outlines, graphs, strict=True)
+            ]
+        except PlanError:
+            self._check_alike(checksums)  # The plan may fit the other ranks' graphs, and they are waiting.
+            raise
         self._check_alike(checksums)
 
     def backward(self, seed: int, loss_scale: float) -> Tally:
