@@ -14,10 +14,21 @@ os.environ["SHARDWISE_CACHE"] = _CACHE.name
 
 
 @pytest.fixture(scope="session")
-def crew(request):
-    crew = Crew(*request.param)
-    yield crew
-    crew.stop()
+def _crews():
+    """The crew that is up. pytest's own cache drops it after each test that also has plain parameters."""
+    crews = {}
+    yield crews
+    for crew in crews.values():
+        crew.stop()
+
+
+@pytest.fixture
+def crew(request, _crews):
+    if request.param not in _crews:
+        while _crews:
+            _crews.popitem()[1].stop()
+        _crews[request.param] = Crew(*request.param)
+    return _crews[request.param]
 
 
 @pytest.fixture

@@ -56,8 +56,11 @@ def run_with(fault, backend, folder, timeout):
             comm.all_reduce(tensor, async_op=True).wait() if comm.rank else comm.all_reduce(tensor)
         except sw.ShardwiseError as error:
             report = [type(error).__name__, str(error), time.monotonic() - started]
-            (folder / f"error{comm.rank}").write_text(json.dumps(report))
-            time.sleep(0.5)  # mpirun ends the other ranks with the first.
+            (draft := folder / f"draft{comm.rank}").write_text(json.dumps(report))
+            draft.rename(folder / f"error{comm.rank}")
+            # mpirun ends the other ranks with the first.
+            while len(list(folder.glob("error*"))) < 2 and time.monotonic() < started + 30:
+                time.sleep(0.05)
             raise
 
     segments = set(os.listdir("/dev/shm"))

@@ -193,7 +193,7 @@ def an_optimizer_restored_from_its_state_dict(world):
 
 def clipping(clip):
     def script(world):
-        run, model, optimizer = begin(world, lambda: Net(depth=0))
+        run, model, optimizer = begin(world, lambda: Net(depth=1))
         for _ in steps(world, run, optimizer):
             if (norm := clip(list(model.parameters()))) is not None:
                 assert norm > 0.1, "the clipping must bite"

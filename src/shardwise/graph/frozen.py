@@ -61,6 +61,7 @@ class Snapshot:
     """These are inputs of the graph, so another of the same shape may take the place of each."""
     generators: dict[Route, Any] = field(default_factory=dict)
     """Python's and NumPy's, from which the step must not draw."""
+    scalers: list[torch.amp.GradScaler] = field(default_factory=list)
 
     def difference(self, other: "Snapshot") -> str:
         """The first value in which two snapshots differ, as the step's code would name it."""
@@ -143,6 +144,8 @@ class _Walk:
         elif callable(value) and not hasattr(value, "__dict__"):  # such as `Tensor.sum`
             values[route] = repr(value)
         else:
+            if isinstance(value, torch.amp.GradScaler):
+                self.found.scalers.append(value)
             if isinstance(value, type) and issubclass(value, torch.autograd.Function):
                 self._names_below[route] = set(_OF_AUTOGRAD)
             self._objects.append((value, route, set()))

@@ -145,6 +145,10 @@ class Routines:
         self._captures_in_a_row *= self._has_captured
         self._has_captured = False
         now = snapshot(function, self._model, self._device)
+        if now.scalers:
+            for scaler in now.scalers:  # Its first call makes its state, which a capture would leave fake.
+                scaler.scale(torch.zeros((), device=self._device))
+            now = snapshot(function, self._model, self._device)
         alike = [each for each in self._known if each.gradients == gradients]
         routine = next((each for each in alike if each.suits(now)), None)
         if routine:
