@@ -18,7 +18,7 @@ from shardwise.cli.calibration.compute import DeviceProbe
 from shardwise.cli.calibration.timing import Stopwatch, TimedGraph, in_rounds
 from shardwise.cost.local import guessed
 from shardwise.graph import capture
-from shardwise.rules import decompose
+from shardwise.rules.decomposition import decompose
 
 RANKS = 2
 

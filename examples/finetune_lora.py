@@ -1,4 +1,4 @@
-"""Teaches a chat model your conversations, with LoRA. Needs: pip install 'shardwise[hf]' peft
+"""Teaches a chat model your conversations, with LoRA. Needs: pip install transformers peft
 
 Each line of the file is one conversation, which ends with the reply to learn:
 
@@ -28,7 +28,7 @@ try:
     import peft
     import transformers
 except ImportError:
-    sys.exit("This example needs transformers and PEFT. Run: pip install 'shardwise[hf]' peft")
+    sys.exit("This example needs transformers and PEFT. Run: pip install transformers peft")
 
 IGNORED = -100
 ROLES = ("system", "user", "assistant", "tool")
@@ -44,7 +44,7 @@ def main():
     )
     model = peft.get_peft_model(base, config)
     adapter = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(adapter, lr=args.lr, fused=True)
+    optimizer = torch.optim.AdamW(adapter, lr=args.lr)
 
     run = sw.distribute(model, optimizer)  # The frozen base is sharded too, and gets no gradients.
     make_batches = functools.partial(run.batches, batch_size=args.batch_size, collate_fn=collate)

@@ -1,4 +1,4 @@
-"""Fine-tunes a Hugging Face language model on your own text files. Needs: pip install 'shardwise[hf]'
+"""Fine-tunes a Hugging Face language model on your own text files. Needs: pip install transformers
 
 The same file runs on one device or on many:
 
@@ -19,7 +19,7 @@ import shardwise as sw
 try:
     import transformers
 except ImportError:
-    sys.exit("This example needs transformers. Run: pip install 'shardwise[hf]'")
+    sys.exit("This example needs transformers. Run: pip install transformers")
 
 
 def main():
@@ -27,7 +27,7 @@ def main():
     torch.manual_seed(args.seed)
     tokenizer, model = load(args.model, args.block_size)
     training_set, validation_set = make_blocks(args.files, tokenizer, args.block_size, args.encoding)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
     run = sw.distribute(model, optimizer)
     batches = run.batches(training_set, args.batch_size, shuffle=True, seed=args.seed)

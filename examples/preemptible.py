@@ -25,7 +25,7 @@ def main():
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 3))
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters())
     run = sw.distribute(model, optimizer)
     batches = run.batches(spirals(8192), batch_size=64, shuffle=True)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=args.epochs * len(batches))

@@ -1,4 +1,4 @@
-"""Trains a ResNet on your own images. Needs: pip install 'shardwise[images]'
+"""Trains a ResNet on your own images. Needs: pip install pillow simplejpeg
 
 Put each class in a folder of its own: photos/cats/1.jpg, photos/dogs/2.png and so on. The same file runs on
 one device or on many:
@@ -26,7 +26,7 @@ def main():
     classes, training_set, validation_set = load_images(args.folder, args.size)
     torch.manual_seed(args.seed)
     model = resnet18(len(classes), args.width)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0.05, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0.05)
 
     run = sw.distribute(model, optimizer)
     on_error = "skip" if args.skip_corrupt else "raise"

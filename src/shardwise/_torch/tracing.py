@@ -1,6 +1,5 @@
 """Fake tensors, `make_fx` and the dispatcher, as far as capture needs them."""
 
-import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,8 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from shardwise._gc import no_collection
+
 __all__ = [
     "NO_FAKE_KERNEL",
     "READS_VALUE",
@@ -34,7 +35,6 @@ __all__ = [
     "backward_number",
     "fake_device",
     "forward_number",
-    "has_hooks",
     "imitate",
     "is_fake",
     "is_mutable",
@@ -117,7 +117,7 @@ def trace(function: Callable[[Tape], Sequence[Any]], fakes: Fakes) -> fx.GraphMo
     with (
         TURN,
         _compiling(),
-        _no_collection(),
+        no_collection(),  # Almost all that a trace allocates lives to its end.
         _no_logged_tracebacks(),
         _use_lazy_graph_module(True),  # nothing runs the graph's Python source, so do not generate it
         torch.autograd.grad_mode._force_original_view_tracking(
@@ -129,18 +129,6 @@ def trace(function: Callable[[Tape], Sequence[Any]], fakes: Fakes) -> fx.GraphMo
         enable_python_dispatcher(),
     ):
         return proxy_tensor.make_fx(lambda: list(function(Tape())))()
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Almost all that a trace allocates lives to its end, so the collector would search in vain."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @contextmanager
@@ -245,10 +233,6 @@ def imitate(real: Tensor, fake: Tensor) -> None:
         fake.requires_grad_()
         for hook in (real._backward_hooks or {}).values():
             fake.register_hook(hook)
-
-
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
 
 
 def attention_operators() -> tuple[OpOverload, OpOverload, OpOverload]:

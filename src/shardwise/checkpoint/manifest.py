@@ -82,7 +82,7 @@ class Manifest:
         if type(version) is int and version > VERSION:
             raise CheckpointError(
                 f"{folder} has format version {version}, and this Shardwise reads up to {VERSION}. "
-                "Upgrade it: pip install --upgrade shardwise"
+                "Upgrade Shardwise."
             )
         try:
             contents = document["contents"]

@@ -11,7 +11,7 @@ import torch
 
 from shardwise.cost.cluster import Cluster
 from shardwise.cost.files import read_cluster
-from shardwise.data.files.places import cache_folder as cache_folder
+from shardwise.data.files.places import cache_folder
 from shardwise.errors import UsageError
 
 

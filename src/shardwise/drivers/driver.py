@@ -10,6 +10,7 @@ import torch
 
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise.drivers.guard import Guard
+from shardwise.errors import UsageError
 from shardwise.store.store import Store
 
 
@@ -49,6 +50,11 @@ class Driver(abc.ABC):
 
     def close(self) -> None:
         self.guard.closed = True
+
+
+def check_idle(is_running: bool, label: str) -> None:
+    if is_running:
+        raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")
 
 
 class _Tracing(threading.local):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch import autograd
-from shardwise.drivers.driver import Driver
+from shardwise.drivers.driver import Driver, check_idle
 from shardwise.errors import UsageError
 from shardwise.store import retired
 from shardwise.store.share import Share
@@ -21,8 +21,7 @@ def made_whole(driver: Driver, label: str, device: torch.device | None = None) -
     if driver.suspended:
         yield
         return
-    if driver.active:
-        raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")
+    check_idle(driver.active, label)
     driver.check_model()
     driver.meet(label)
     standins = {s: _stand_in(s, whole.to(device)) for s, whole in driver.store.private_copies().items()}

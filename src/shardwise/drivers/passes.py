@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwise._torch import autograd
 from shardwise.comm.communicator import Communicator
+from shardwise.drivers.driver import check_idle
 from shardwise.drivers.lending import Lender
 from shardwise.drivers.norms import GlobalNorms
 from shardwise.drivers.turns import Turns
@@ -72,8 +73,7 @@ class Passes:
 
         Where a sync policy has parted the replicas, each makes it `apart` from the others.
         """
-        if self.active:
-            raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")
+        check_idle(self.active, label)
         store = self.store
         if not alone:
             self.turns.begin(label, apart=apart)

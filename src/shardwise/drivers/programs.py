@@ -13,7 +13,7 @@ from torch import nn
 
 from shardwise._torch.subclass import below_autograd
 from shardwise.comm.communicator import Communicator
-from shardwise.drivers.driver import Driver, Hook
+from shardwise.drivers.driver import Driver, Hook, check_idle
 from shardwise.drivers.executor import Executor, Links, Part, Scale
 from shardwise.errors import UsageError
 from shardwise.flow.schedules import Action, Pass, Schedule, play, receipts
@@ -73,8 +73,7 @@ class ProgramDriver(Driver):
 
     @contextlib.contextmanager
     def running(self, label: str) -> Iterator[None]:
-        if self._active:
-            raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")
+        check_idle(self._active, label)
         if not self.suspended:
             self.check_model()
         self._active = True

@@ -26,7 +26,7 @@ _IDENTITIES = {"alias", "detach"}
 
 
 def flow_of(capture: Capture) -> Flow:
-    """`capture` must have been through `rules.decompose`."""
+    """`capture` must have been through `decompose`."""
     return _Builder(capture).build()
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from shardwise._torch import tracing
+from shardwise._torch.hooks import gradient_hooks
 from shardwise.graph.diagnosis import Untraceable
 from shardwise.graph.record import Kind, Phase
 from shardwise.graph.recorder import Recorder, Source
@@ -79,7 +80,7 @@ def _check(source: Source, leaf: Tensor, gradient: Tensor) -> None:
             f"a gradient flows into {name}, of shape {list(leaf.shape)}, which was computed before the step",
             "Compute it inside `loss_fn`, or detach it",
         )
-    if leaf is source.real and source.input.kind is not Kind.OUTSIDE and tracing.has_hooks(leaf):
+    if leaf is source.real and source.input.kind is not Kind.OUTSIDE and gradient_hooks(leaf):
         raise Untraceable(
             f"{name} has a gradient hook and is read other than through the model",
             "Read it from the model that `loss_fn` is given",

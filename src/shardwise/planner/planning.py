@@ -15,8 +15,7 @@ from shardwise.planner.budget import Budgeting, Candidate
 from shardwise.planner.constraints import Use
 from shardwise.planner.meshes import meshes_of
 from shardwise.planner.problem import Problem
-from shardwise.planner.request import NothingFits
-from shardwise.planner.request import Request as Request
+from shardwise.planner.request import NothingFits, Request
 from shardwise.planner.seeding import ROUGH
 from shardwise.planner.workload import Workload
 

@@ -21,10 +21,9 @@ from shardwise.run.loss import LossFn, Tally
 from shardwise.run.randomness import Randomness
 from shardwise.run.saving import Saver
 from shardwise.run.stepping import Stepping
-from shardwise.run.stopping import Stopper
+from shardwise.run.stopping import PatientStopper, Stopper
 from shardwise.run.summary.figures import Summary
 from shardwise.run.summary.meter import Meter
-from shardwise.run.wishing import PatientStopper
 from shardwise.store.loss_scale import LossScale
 
 if TYPE_CHECKING:  # It brings the planner, of which a data-parallel script has no need.

@@ -12,7 +12,7 @@ from shardwise.checkpoint.background import Background
 from shardwise.checkpoint.folder import as_path
 from shardwise.checkpoint.reading import Checkpoint
 from shardwise.checkpoint.together import EXPORT, LOAD, SAVE, together
-from shardwise.drivers.driver import Driver
+from shardwise.drivers.driver import Driver, check_idle
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.run.randomness import Randomness, script_generators
 from shardwise.run.state import optimizers
@@ -104,8 +104,7 @@ class Saver:
         if driver.suspended:
             raise UsageError(f"run.{label} cannot work inside run.gathered(). Call it outside.")
         driver.check_model()
-        if driver.active:
-            raise UsageError(f"run.{label} was called while the model was running. Call it outside loss_fn.")
+        check_idle(driver.active, f"run.{label}")
         driver.meet(label)
         if self._background:
             self._background.wait()

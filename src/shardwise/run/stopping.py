@@ -2,6 +2,7 @@
 
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.termination import Listener
+from shardwise.store.syncing import Syncing
 
 
 class Stopper:
@@ -28,3 +29,15 @@ class Stopper:
         if self._listener:
             self._listener.close()
             self._listener = None
+
+
+class PatientStopper(Stopper):
+    """Keeps a wish until a sync policy lets the ranks meet, which may not be at every step."""
+
+    def __init__(self, syncing: Syncing) -> None:
+        super().__init__(syncing.axes.everyone)
+        self._syncing = syncing
+
+    def should_stop(self, wish: bool, *, meet: bool = True) -> bool:
+        super().should_stop(wish, meet=False)
+        return super().should_stop(False, meet=meet and self._syncing.may_meet(self._wished))

@@ -91,6 +91,11 @@ class Placed(Parted):
 allow_foreach(Placed)
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a `Placed` or a DTensor."""
+    return hasattr(tensor, "full_tensor")
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """What this rank holds of any tensor."""
     if not isinstance(tensor, Placed):

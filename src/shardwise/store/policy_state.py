@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from shardwise._torch.dtensor import local_part
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import ShardwiseWarning
-from shardwise.store import buckets, inner
-from shardwise.store.inner import States
+from shardwise.store import buckets, replica_states
+from shardwise.store.replica_states import States
 from shardwise.store.share import Share
 from shardwise.store.syncing import Syncing
 
@@ -58,7 +58,7 @@ def collect(syncing: Syncing) -> PolicyState:
     for name, value in reducer.codec.memory.items() if reducer.codec else ():
         add(_MEMORY, shares[name], "", value)
     if syncing.team is not syncing.axes.everyone:
-        for share, table in inner.states(syncing.optimizers, shares.values()).items():
+        for share, table in replica_states.states(syncing.optimizers, shares.values()).items():
             for key, value in table.items():
                 add(_OPTIMIZER, share, key, value)
     return state
@@ -85,10 +85,10 @@ def restore(
         for piece in pieces[_OPTIMIZER]:
             states.setdefault(piece.share, {})[piece.key] = piece.tensor
         stepped = set().union(*syncing.axes.everyone.exchange([share.name for share in states], "load()"))
-        inner.forget(optimizers, {syncing.shares[name] for name in stepped} - states.keys())
+        replica_states.forget(optimizers, {syncing.shares[name] for name in stepped} - states.keys())
     else:
         states = _mean_states(syncing.axes.everyone, syncing.shares, pieces[_OPTIMIZER])
-    inner.restore(optimizers, states)
+    replica_states.restore(optimizers, states)
     syncing.optimizers.update(dict.fromkeys(optimizers))
 
 
@@ -102,7 +102,7 @@ def restore_without_policy(
     if state.values:
         _warn_of_loss(state, "a run without sync=")
         means = _mean_states(comm, shares, _sort(shares, inherited)[_OPTIMIZER])
-        inner.restore(optimizers, means)
+        replica_states.restore(optimizers, means)
 
 
 def _sort(shares: Mapping[str, Share], inherited: Sequence[dict[str, Tensor]]) -> dict[str, list[_Piece]]:

@@ -15,7 +15,7 @@ from shardwise.store.axes import Axes
 from shardwise.store.buckets import Finish, Split
 from shardwise.store.gradients import Gradients
 from shardwise.store.origin import Origin
-from shardwise.store.policy_state import PolicyState as PolicyState
+from shardwise.store.policy_state import PolicyState
 from shardwise.store.share import Share, find_shares
 from shardwise.store.syncing import Syncing
 from shardwise.store.units import Unit, find_units

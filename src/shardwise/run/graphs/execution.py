@@ -21,6 +21,7 @@ from shardwise.run.graphs.global_batch import GlobalBatch, checksum
 from shardwise.run.graphs.routines import Call, Graph, splits_classes
 from shardwise.run.loss import Report, Tally, report_on
 from shardwise.store import intake
+from shardwise.store.placed import is_sharded
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ class Execution:
         for graph, tensors in self._inputs.items():
             buffers = graph.step.inputs_of(Kind.BUFFER)
             for name, tensor in tensors.items():
-                if name not in buffers and not _is_sharded(tensor):
+                if name not in buffers and not is_sharded(tensor):
                     what = f"{graph.label(name)}, of shape {list(tensor.shape)}"
                     facts[what] = f"checksum {checksums.of(name, tensor)}"
         remedy = (
@@ -182,7 +183,7 @@ class Execution:
                 if tensor.requires_grad:
                     tensors.append(tensor)
                     total = total * factor
-                    totals.append(torch.empty_like(tensor).copy_(total) if _is_sharded(tensor) else total)
+                    totals.append(torch.empty_like(tensor).copy_(total) if is_sharded(tensor) else total)
         if tensors:  # In one pass, since they may come from one computation.
             torch.autograd.backward(tensors, totals)
 
@@ -203,11 +204,7 @@ def _counting_from(first: int, scale: Scale, index: int) -> float:
     return scale(first + index)
 
 
-def _is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")
-
-
 def _plain(tensor: Any) -> Tensor:
     """Another distributed model, such as a teacher or a critic, is gathered for the step."""
-    plain: Tensor = tensor.detach().full_tensor() if _is_sharded(tensor) else tensor.detach().contiguous()
+    plain: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach().contiguous()
     return plain

@@ -31,8 +31,8 @@ from shardwise.lower.program import Program
 from shardwise.plan import Plan
 from shardwise.planner.options import Choice, Grid
 from shardwise.planner.transfer import laid_over
-from shardwise.rules import decompose
 from shardwise.rules.call import describe_value
+from shardwise.rules.decomposition import decompose
 from shardwise.rules.sizes import evaluate
 
 _MOST_ROUTINES, _MOST_PROGRAMS = 8, 128

@@ -12,11 +12,12 @@ from torch.optim import SGD, Optimizer
 
 from shardwise.comm.communicator import Communicator
 from shardwise.cost import Cluster, local_cluster
-from shardwise.cost.saved import cache_folder
+from shardwise.data.files.places import cache_folder
 from shardwise.errors import PlanError, ShardwiseError, ShardwiseWarning
 from shardwise.plan import Plan, file, stage_mesh
 from shardwise.planner.constraints import Use
-from shardwise.planner.planning import Planner, Request
+from shardwise.planner.planning import Planner
+from shardwise.planner.request import Request
 from shardwise.planner.workload import Workload
 from shardwise.presets import Outline
 from shardwise.run.graphs.routines import digest_of
@@ -125,7 +126,6 @@ def _tolerating(what: str) -> Iterator[None]:
 def _planner_version() -> str:
     """Changes with any of the code that a plan comes from."""
     package = Path(__file__).parents[2]
-    sources = sorted(
-        path for part in ("planner", "flow", "cost", "rules") for path in (package / part).rglob("*.py")
-    )
+    parts = "planner", "flow", "cost", "rules", "plan", "layout"
+    sources = sorted(path for part in parts for path in (package / part).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

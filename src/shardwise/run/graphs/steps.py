@@ -18,7 +18,7 @@ from shardwise.errors import CaptureError, ShardwiseWarning, UsageError
 from shardwise.flow import Flow
 from shardwise.flow.weighting import adds_up
 from shardwise.plan import Plan
-from shardwise.planner.planning import Request
+from shardwise.planner.request import Request
 from shardwise.planner.workload import Workload, aliases_of
 from shardwise.presets import Outline
 from shardwise.run.eager import evaluating

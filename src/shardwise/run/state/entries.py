@@ -15,7 +15,8 @@ from shardwise.checkpoint.reading import Checkpoint
 from shardwise.checkpoint.tensor_file import bytes_of
 from shardwise.checkpoint.values import below, decode, tensors_in
 from shardwise.errors import CheckpointError, ShardwiseWarning
-from shardwise.run.state.packing import Packer, held_in, is_sharded, read_replicated
+from shardwise.run.state.packing import Packer, held_in, read_replicated
+from shardwise.store.placed import is_sharded
 from shardwise.store.share import Share
 
 

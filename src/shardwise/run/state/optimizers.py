@@ -12,7 +12,8 @@ from shardwise.checkpoint.reading import Checkpoint
 from shardwise.checkpoint.tensor_file import bytes_of
 from shardwise.checkpoint.values import below, decode
 from shardwise.errors import CheckpointError
-from shardwise.run.state.packing import Packer, is_sharded, read_like, read_replicated
+from shardwise.run.state.packing import Packer, read_like, read_replicated
+from shardwise.store.placed import is_sharded
 from shardwise.store.share import Share
 
 Saved = dict[str, Any]

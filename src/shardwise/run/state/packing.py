@@ -15,15 +15,11 @@ from shardwise.checkpoint.held import Held
 from shardwise.checkpoint.reading import Checkpoint
 from shardwise.checkpoint.values import encode
 from shardwise.errors import UsageError
-from shardwise.store.placed import Placed, local_part
+from shardwise.store.placed import Placed, is_sharded, local_part
 from shardwise.store.share import Share
 
 Likeness = Callable[[str, Tensor], Share | None]
 """Given a tensor and its name, the parameter that it may lie like."""
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")
 
 
 def held_like(share: Share, local: Tensor) -> Held:

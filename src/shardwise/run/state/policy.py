@@ -8,8 +8,9 @@ from torch import Tensor
 from shardwise.checkpoint.reading import Checkpoint
 from shardwise.checkpoint.values import decode, encode
 from shardwise.run.state.packing import Packer, held_like, read_local
+from shardwise.store.policy_state import PolicyState
 from shardwise.store.share import Share
-from shardwise.store.store import PolicyState, Store
+from shardwise.store.store import Store
 
 
 def pack_policy(store: Store, shares: Mapping[str, Share], packer: Packer) -> Any:
