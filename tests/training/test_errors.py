@@ -166,6 +166,7 @@ def use_after_close(model, run):
 
 
 MISUSES = {
+    "SparseAdam cannot": lambda model, run: torch.optim.SparseAdam(model.parameters()).step(),
     "head.weight was added or replaced": replace_a_layer,
     "was given other storage": convert,
     "head.weight was given other storage": rebind_data,

@@ -166,6 +166,15 @@ def test_two_like_models_start_differently():
     assert not torch.equal(*(first_values(twin, seed=None)["weight"] for twin in twins))
 
 
+def test_two_like_models_drop_out_differently():
+    def mask(model):
+        with sw.distribute(model) as run:
+            return run.predict(lambda model, batch: model(batch), torch.ones(1, 3)) == 0
+
+    twins = [nn.Sequential(nn.Linear(3, 64), nn.Dropout()) for _ in range(2)]
+    assert not torch.equal(*map(mask, twins))
+
+
 @on(["threads"], [2])
 def test_what_is_built_already_keeps_the_first_ranks_values(crew):
     def job(comm):

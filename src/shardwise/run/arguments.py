@@ -135,6 +135,6 @@ def check_combination(plan: Plan | Outline, options: Options, ranks: int, device
     for name, is_honoured in honoured.items():
         if getattr(options, name) and not is_honoured and ranks > 1:
             raise UsageError(
-                f"{name}= is for the planner to use, and the strategy {plan} leaves it no such choice. "
+                f"{name}= is for the planner to use, and this strategy leaves it no such choice. "
                 f"Drop it, or use strategy='auto'{' or an axis pp' if name in ('schedule', 'cuts') else ''}."
             )

@@ -74,7 +74,7 @@ def distribute(
             By default the model's own way.
         sync: How replicas agree over a slow link: a policy from `sw.sync`, or the preset "high_bandwidth"
             or "low_bandwidth".
-        seed: For dropout and the like. By default it follows from the state of rank 0's generator.
+        seed: For dropout and the like. By default it follows from rank 0's generator and model.
         timeout: Seconds that a rank waits for the others before it says who is missing.
     """
     given: Any = optimizer or []
@@ -92,15 +92,12 @@ def distribute(
         settings = {name: str(value) for name, value in ({"strategy": plan} | vars(options)).items()}
         intake.check_alike(comm, settings, "Pass sw.distribute the same arguments on every rank.")
         arguments.check_combination(plan, options, comm.world_size, device)
-        facts = intake.facts_of(model, optimizers)
-        intake.check_alike(comm, facts, "Build the same model on every rank.")
+        intake.check_alike(comm, intake.facts_of(model, optimizers), "Build the same model on every rank.")
         if arguments.is_graph_strategy(plan):
             from shardwise.run import planned  # The planner takes a while to import.
 
             planned.check_suits(plan, model)
-        if seed is None:
-            seed = default_seed(facts, is_on_meta=any(each.is_meta for each in model.parameters()))
-        seed = comm.exchange(seed, "distribute()")[0]
+        seed = comm.exchange(default_seed(model) if seed is None else seed, "distribute()")[0]
         origin = Origin(model, weights, init, seed, comm)
     except ShardwiseError:
         comm.close()

@@ -10,14 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from shardwise._torch.threads import cpu_generator
 
 
-def default_seed(model: object, *, is_on_meta: bool) -> int:
+def default_seed(model: nn.Module) -> int:
     """Repeats whenever the script's own seed does, but differs between a script's models."""
-    seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr(model).encode())
-    if is_on_meta:  # Building it for real would have drawn, so a second one like it must start elsewhere.
+    parameters = dict(model.named_parameters())
+    forms = [(name, parameter.shape) for name, parameter in parameters.items()]
+    # Like models that were all built before the first was distributed differ only in their values.
+    matrices = [each for each in parameters.values() if each.ndim > 1 and each.numel() and not each.is_meta]
+    glimpses = [matrix[(0,) * matrix.ndim].item() for matrix in matrices[:2] + matrices[-2:]]
+    seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr((forms, glimpses)).encode())
+    if any(parameter.is_meta for parameter in parameters.values()):
+        # Building it for real would have drawn, so a second one like it must start elsewhere.
         torch.rand((), generator=cpu_generator(), device="cpu")
     return seed
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -120,6 +121,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     retired.adopt(optimizer)
     parameters = _parameters(optimizer)
     owners = _owners_of(parameters)
+    if owners and isinstance(optimizer, torch.optim.SparseAdam):
+        raise UsageError("Gradients are made dense to be summed, so SparseAdam cannot step them. Use Adam.")
     if any(owner.corrects_gradients for owner in owners):
         for parameter in parameters:
             if id(parameter) not in _owners and parameter.grad is not None:
