@@ -177,7 +177,9 @@ TABLE = {
         "generating 2 and 5 tokens": Case(scripts.generating_different_lengths, slow=True),
         "evaluating 7 samples": Case(scripts.evaluating_seven_samples),
         "training through another method": recipe(Net, habits.through_another_method),
-        "predicting with another method": Case(scripts.predicting_with_another_method),
+        "predicting with another method": Case(
+            scripts.predicting_with_another_method, refused={PIPELINE: r"inside `with run\.gathered"}
+        ),
     },
     "randomness": {
         "dropout": Case(lifetimes.dropout, tolerance=None),

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from shardwise.graph import Phase, capture, origin
 from shardwise.layout import Mesh, Shard
 from shardwise.rules.decomposition import decompose
+from shardwise.rules.local import local_call
+from shardwise.rules.propagation import sites
 from tests.rules.calls import x
 from tests.rules.simulate import simulate
 
@@ -115,3 +117,14 @@ def test_only_an_index_that_counts_through_every_element_is_skipped(rows, column
         return y.sum() * (picked.cumsum(-1) if gathers else picked).sin().sum()
 
     assert bool(prepare(head)[2].gathers) == gathers
+
+
+def test_an_operator_with_no_rule_may_be_given_any_strides():
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))
+    step = capture(lambda model, x: model(x).sum(), model, torch.ones(2, 4))
+    (site,) = (
+        each for each in sites(step.graph) if "weight_norm_interface_backward" in str(each.node.target)
+    )
+    run = local_call(site.rule, site.strategies[:1], Mesh.of(tp=1), 0)
+    gradient, *rest = torch.rand(4, 3).T, torch.rand(3, 4), torch.rand(3, 1), torch.rand(3, 1)
+    assert_close(run(gradient, *rest), run(gradient.contiguous(), *rest))

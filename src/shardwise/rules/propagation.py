@@ -39,7 +39,8 @@ def sites(graph: fx.Graph) -> list[Site]:
     for node in graph.nodes:
         if call := Call.of_node(node):
             if (key := repr(call)) not in rules:
-                rules[key] = rule_for(call) or replicated(call)
+                # Some kernels misread other strides than were traced, and nothing has tried this one.
+                rules[key] = rule_for(call) or replace(replicated(call), dense=True)
             found.append(_site(node, rules[key]))
     splits = _spread_splits(found)
     offered: dict[fx.Node | None, set[Placement]] = collections.defaultdict(set)
