@@ -127,7 +127,7 @@ def convert(model, run):
 
 
 def rebind_data(model, run):
-    model.head.weight.data = model.head.weight.data * 2
+    model.head.weight.data = model.head.weight.data[:1]
     run.backward(squared_error, BATCH)
 
 
@@ -169,7 +169,7 @@ MISUSES = {
     "SparseAdam cannot": lambda model, run: torch.optim.SparseAdam(model.parameters()).step(),
     "head.weight was added or replaced": replace_a_layer,
     "was given other storage": convert,
-    "head.weight was given other storage": rebind_data,
+    "cannot be converted or resized": rebind_data,
     "head.weight was changed in place": write_while_running,
     "head.bias was changed in place": write_through_data,
     "head.bias was replaced, resized": replace_while_gathered,

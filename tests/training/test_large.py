@@ -66,7 +66,8 @@ def train_under_cap(comm, width, strategy, allowance, folder):
     """The interpreter's memory, and the high-water mark after each phase."""
     # What a run takes whatever the model's size: code, threads and their buffers.
     list(life(on_meta(8, 1), strategy, folder / "tiny", comm.rank))
-    interpreter, cap = status("VmRSS"), status("VmData") + allowance
+    # The cap is on addresses, of which aligning a tensor to huge pages takes more than it touches.
+    interpreter, cap = status("VmRSS"), status("VmData") + allowance * 3 // 2
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     return interpreter, {
         phase: status("VmHWM") for phase in life(on_meta(width), strategy, folder, comm.rank)

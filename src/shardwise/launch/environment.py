@@ -3,15 +3,14 @@
 import os
 import socket
 
+from shardwise.comm import heap
 from shardwise.comm.cores import usable_cores
 
 _ALLOCATOR = {
     # Torch then backs large tensors with huge pages. Without them, page faults on
     # freshly allocated buffers take a large part of every step.
     "THP_MEM_ALLOC_ENABLE": "1",
-    # glibc then keeps freed blocks for the next step, instead of returning them to the kernel.
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+    **heap.KEEPING,
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.comm import DEFAULT_TIMEOUT
+from shardwise.comm import DEFAULT_TIMEOUT, heap
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import check_request, connect
 from shardwise.drivers import norms
@@ -21,6 +21,7 @@ from shardwise.run.arguments import Options
 from shardwise.run.eager import EagerSteps
 from shardwise.run.randomness import Randomness, default_seed
 from shardwise.run.run import Run
+from shardwise.run.thrift import is_crowded
 from shardwise.store import intake
 from shardwise.store.axes import Axes
 from shardwise.store.origin import Origin
@@ -104,6 +105,8 @@ def distribute(
         raise
 
     home = torch.device("cpu") if offload else device
+    if home.type == "cpu" and is_crowded(model, plan, comm):
+        heap.stop_keeping()
     intake.move(model, optimizers, home, precision)
     for norm in norms.find_norms(model):
         norms.make_plain(norm)
