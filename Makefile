@@ -1,5 +1,10 @@
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
+
+# Tests start many processes, each of which would compile our source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint
 
@@ -7,10 +12,10 @@ demo: .venv/.base
 	$(BIN)/shardwise demo
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: test
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

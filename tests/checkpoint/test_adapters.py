@@ -78,6 +78,7 @@ def injected(base):
     return base
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapt", [wrapped, named, injected])
 def test_over_a_pretrained_base_only_the_adapter_is_written(pretrained, adapt, tmp_path):
     pretrained().save_pretrained(tmp_path / "live")  # An earlier export, which must not show through.
@@ -111,6 +112,7 @@ def pissa(base):
     return peft.get_peft_model(base, lora(init_lora_weights="pissa"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapt", [from_scratch, thawed, resized, pissa])
 def test_a_base_that_is_not_to_be_had_elsewhere_is_written_too(pretrained, adapt, tmp_path):
     expected = train_and_export(lambda: adapt(pretrained()), tmp_path / "live")

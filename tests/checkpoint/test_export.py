@@ -33,6 +33,7 @@ def command(*arguments):
     return CliRunner().invoke(main, ["export", *map(str, arguments)])
 
 
+@pytest.mark.slow
 @on(["shm", "gloo"], [2])
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_both_ways_give_the_models_own_state_dict(crew, strategy, tmp_path):

@@ -47,6 +47,7 @@ def relay(course, legs, folder, crew_of=lambda ranks: Crew("threads", ranks)):
     assert_matches(joined(traces), expected)
 
 
+@pytest.mark.slow
 def test_any_layout_resumes_any_other(crews, tmp_path):
     relay(Course(), LEGS, tmp_path / "ckpt", crews.get)
 

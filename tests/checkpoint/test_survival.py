@@ -22,6 +22,7 @@ def assert_unbroken(shell, steps):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kills", [3, pytest.param(20, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
 def test_ranks_are_killed_at_random_moments(shell, kills):
     steps = 2 * kills + 2  # More than the doomed rounds can take between them.
@@ -60,6 +61,7 @@ class Fleet:
             pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_a_job_grows_from_two_hosts_to_three_and_shrinks_again(shell, number):
     with network(3) as hosts:

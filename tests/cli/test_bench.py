@@ -30,6 +30,7 @@ def table_of(result):
     return [line.split() for line in result.stdout.splitlines() if not line.startswith("#")]
 
 
+@pytest.mark.slow
 def test_starts_its_own_ranks_and_prints_the_columns_of_nccl_tests():
     flags = "all -b 4K -e 4M -f 32 -n 2 -w 1 -g 2 --backend shm --alloc"
     result = shardwise("bench", *flags.split())

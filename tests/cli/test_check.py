@@ -67,6 +67,7 @@ def assert_says(result, status, *phrases):
         assert phrase in said
 
 
+@pytest.mark.slow
 def test_per_rank_batch_norm_is_caught(check):
     result = check("train(mlp(nn.BatchNorm1d(16)))", "--strategy", "ddp")
     assert_says(
@@ -82,6 +83,7 @@ def test_per_rank_batch_norm_is_caught(check):
     assert "The weight" not in result.stdout, "the optimizer is not to blame"
 
 
+@pytest.mark.slow
 def test_dropout_no_seeds_and_a_gradient_that_is_all_rounding_pass(check):
     """The key's bias has no gradient on paper, and AdamW makes a full step of what rounding leaves."""
     script = """
@@ -147,6 +149,7 @@ def test_a_plain_loop_with_two_models_and_accumulation_ends_early_and_keeps_the_
     assert not (tmp_path / "new.pt").exists()
 
 
+@pytest.mark.slow
 def test_both_runs_resume_from_the_users_checkpoint_and_leave_it_alone(check, tmp_path, monkeypatch):
     script = """
         model = mlp()
@@ -273,6 +276,7 @@ def test_a_check_that_cannot_be_made_says_why(check, script, words):
     assert_says(check(script), 3, words)
 
 
+@pytest.mark.slow
 def test_a_script_is_stopped_before_it_destroys_the_users_weights(check, tmp_path):
     script = """
         import os, shutil

@@ -34,6 +34,7 @@ def test_learns_and_reports_in_plain_lines_when_piped(tmp_path):
     assert result.stdout.partition("The model writes:")[2].strip().startswith("The")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_nothing(tmp_path):
     ours, theirs = pty.openpty()
     variables = {"TMPDIR": str(tmp_path), "TERM": "xterm", "PYTHONUTF8": "1"}

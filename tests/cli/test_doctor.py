@@ -16,6 +16,7 @@ def report_of(result):
     return {subject.strip(): (status, words) for status, subject, words in entries}
 
 
+@pytest.mark.slow
 def test_tries_every_backend():
     result = shardwise("doctor", CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stdout
@@ -28,6 +29,7 @@ def test_tries_every_backend():
     assert re.search("pip install|nvidia-smi", report["nccl"][1])
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_a_broken_backend_and_a_missing_one_that_was_asked_for_both_fail(tmp_path):
     (tmp_path / "mpi4py.py").write_text("raise ImportError('libmpi.so is gone')")

@@ -75,6 +75,7 @@ def test_a_full_disk_is_named():
         assert written_to(full, "doctor") == ("Error: [Errno 28] No space left on device\n", 1)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_command_in_silence(tmp_path):
     (tmp_path / "slow.py").write_text("import time; print('loading', flush=True); time.sleep(600)")
     command = [*SHARDWISE, "plan", "slow.py:build", "--mesh", 2, "--cluster", "a100"]

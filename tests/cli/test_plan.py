@@ -119,6 +119,7 @@ class Page(HTMLParser):
         return sum(tag == name and kind in (None, own.get("class")) for tag, own in self.tags)
 
 
+@pytest.mark.slow
 def test_a_config_is_planned_reported_and_saved(folder):
     # As Notepad saves it.
     (folder / "llama/config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": 8}), "utf-8-sig")
@@ -146,6 +147,7 @@ def test_a_config_is_planned_reported_and_saved(folder):
     assert not re.search(r"url\(|@import|\b(nan|inf)\b", (folder / "plan.html").read_text(encoding="utf-8"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "batch"), [("bert", "4×16"), ("t5", "4×16"), ("vit", "4×3×16×16"), ("resnet", "4×3×224×224")]
 )
@@ -238,6 +240,7 @@ def test_a_config_that_cannot_be_planned_is_refused(config, words, folder):
     assert not (folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_code_that_a_config_names_is_passed_over_where_transformers_has_its_own(folder):
     kernels = dict.fromkeys(["attn_implementation", "_attn_implementation_internal"], "someone/kernel")
     config = LLAMA | kernels | {"auto_map": {"AutoConfig": "code.Own", "AutoModelForCausalLM": "code.Own"}}
@@ -247,6 +250,7 @@ def test_code_that_a_config_names_is_passed_over_where_transformers_has_its_own(
     assert not (folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_name_is_looked_up_in_the_hubs_cache(folder):
     repository = folder / "hub/models--someone--tiny"
     (repository / "refs").mkdir(parents=True)
@@ -269,6 +273,7 @@ def test_what_is_assumed_of_a_function_is_said():
     assert "built with real weights" in planned("models.py:reads_values --mesh 2")[1].stderr
 
 
+@pytest.mark.slow
 def test_the_flags_reach_the_solver():
     pins = "--pin 0.weight=S0,* --pin 4.weight=R,S1 --inputs R,S0"
     saved, result = planned(f"models.py:step --mesh a=2,b=2 {pins} --micro-batches 2 --radius 1 --lp")
@@ -285,6 +290,7 @@ def test_the_flags_reach_the_solver():
     assert planned("models.py:step --mesh 2x2x2 --full")[0].solver.radius is None
 
 
+@pytest.mark.slow
 def test_a_budget_marks_the_presets_that_do_not_fit_and_says_what_would():
     refusal = plan("models.py:step --mesh 4 --memory 1KiB")
     assert_refused(refusal, "The smallest budget that would do", status=1)
@@ -310,6 +316,7 @@ def test_devices_ranks_the_meshes_and_plans_the_best(folder):
     assert {"x=4", "x=2,y=2", "pp=2,x=2"} <= set(meshes) <= set(Page(folder / "plan.html").texts)
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress():
     ours, theirs = pty.openpty()
     command = [*SHARDWISE, "plan", "models.py:step", "--devices", 2, "--cluster", "a100"]

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -40,6 +41,20 @@ def dawdle(comm):
     time.sleep(TIMEOUT + 3)
 
 
+def abandoned_since(segments):
+    """The new shared memory that stays with no process mapping it. Other tests may be running."""
+    for _ in range(50):
+        new = set(os.listdir("/dev/shm")) - segments
+        for pid in psutil.pids() if new else ():
+            with contextlib.suppress(OSError):
+                maps = Path(f"/proc/{pid}/maps").read_text()
+                new = {name for name in new if name not in maps}
+        if not new:
+            break
+        time.sleep(0.1)
+    return new
+
+
 def run_with(fault, backend, folder, timeout):
     """Rank 1 of 3 suffers `fault`. Returns the others' errors, and how long each took to come."""
 
@@ -70,10 +85,11 @@ def run_with(fault, backend, folder, timeout):
         for path in folder.glob("pid*"):
             with contextlib.suppress(psutil.NoSuchProcess):
                 assert psutil.Process(int(path.read_text())).status() == psutil.STATUS_ZOMBIE
-    assert set(os.listdir("/dev/shm")) <= segments
+    assert not abandoned_since(segments)
     return [json.loads((folder / f"error{rank}").read_text()) for rank in (0, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "fault"),
     [("shm", kill), ("gloo", kill), ("shm", close_and_carry_on)]
@@ -88,6 +104,7 @@ def test_lost_rank_is_named_within_five_seconds(backend, fault, tmp_path):
         assert seconds < 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "fault", "finding"),
     [(backend, stop, "rank 1 did not answer") for backend in ("shm", "gloo", "mpi")]
@@ -107,6 +124,7 @@ def test_stalled_rank_is_named_at_the_timeout(backend, fault, finding, tmp_path)
         assert TIMEOUT - 0.5 < seconds < TIMEOUT + 5
 
 
+@pytest.mark.slow
 def test_killed_mpi_rank_ends_the_job(capfd):
     def task(comm):
         comm.barrier()
@@ -118,7 +136,7 @@ def test_killed_mpi_rank_ends_the_job(capfd):
     with pytest.raises(sw.RankLost, match="output above names the rank"):
         sw.spawn(task, 2, "mpi", timeout=100)
     assert re.search(r"rank 1 .*signal 9", capfd.readouterr().err, re.DOTALL)
-    assert set(os.listdir("/dev/shm")) <= segments
+    assert not abandoned_since(segments)
 
 
 def test_slow_rank_is_no_fault():
@@ -137,6 +155,7 @@ def test_rank_that_never_joins_is_named():
         sw.spawn(task, 2, "threads")
 
 
+@pytest.mark.slow
 def test_interrupted_call_cannot_be_retried_out_of_step():
     def task(comm):
         def interrupt(*_):
@@ -178,6 +197,7 @@ def test_message_may_be_posted_long_before_it_is_needed():
     assert sw.spawn(task, 2, "threads") == [1, 1]
 
 
+@pytest.mark.slow
 def test_stock_ddp_raises_when_a_rank_leaves():
     def task(comm):
         torch.distributed.init_process_group("shm")

@@ -8,6 +8,8 @@ import pytest
 
 from tests.netns import network
 
+pytestmark = pytest.mark.slow
+
 ROOT = str(Path(__file__).parents[2])
 PATIENCE = 220  # Seconds. These jobs hold two conformance suites and several trainings.
 

@@ -66,12 +66,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["shm", "gloo", "mpi", "threads"])
 def test_shardwise_run(script, expected_loss, backend):
     command = [sys.executable, "-m", "shardwise", "run", "-n2", "--backend", backend, script]
     assert output_of([command]) == [2, expected_loss, ["127.0.0.1"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("environment", [{}, {"OWN_GROUP": "1", "GLOO_SOCKET_IFNAME": "lo"}])
 def test_torchrun(script, expected_loss, environment):
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -79,10 +81,12 @@ def test_torchrun(script, expected_loss, environment):
     assert output_of([command], [environment]) == [2, expected_loss, ["127.0.0.1"]]
 
 
+@pytest.mark.slow
 def test_mpirun(script, expected_loss):
     assert output_of([mpirun_command(2, [sys.executable, script], {})]) == [2, expected_loss, ["127.0.0.1"]]
 
 
+@pytest.mark.slow
 def test_variables_of_srun(script, expected_loss):
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NODELIST": "localhost"}
     step["MASTER_PORT"] = str(free_port())
@@ -122,6 +126,7 @@ def test_bad_variables(monkeypatch, rank, message):
         launched()
 
 
+@pytest.mark.slow
 def test_exception_on_one_rank_ends_a_job_of_plain_mpirun():
     code = "import time, shardwise as sw; time.sleep(600 / sw.connect('mpi').rank)"
     command = mpirun_command(2, [sys.executable, "-c", code], {})
@@ -130,6 +135,7 @@ def test_exception_on_one_rank_ends_a_job_of_plain_mpirun():
     assert "ZeroDivisionError" in result.stderr
 
 
+@pytest.mark.slow
 def test_shm_needs_no_room_in_dev_shm():
     shrink = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=4k none /dev/shm && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*shrink, "true"], capture_output=True).returncode:

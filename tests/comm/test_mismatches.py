@@ -111,6 +111,7 @@ def receive_against_a_barrier(comm):
     return str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "task", "call"),
     [(backend, cross_groups, "all_reduce") for backend in BACKENDS]
@@ -123,6 +124,7 @@ def test_ranks_that_wait_for_each_other_do_not_wait_for_the_timeout(backend, tas
         )
 
 
+@pytest.mark.slow
 def test_device_engine_checks_out_of_band_and_raises_at_a_later_call():
     def task(comm):
         inner = with_device_engine_on_gloo(comm)

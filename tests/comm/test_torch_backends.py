@@ -9,12 +9,14 @@ import pytest
 PROGRAM = str(Path(__file__).with_name("stock_program.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["shm", "mpi"])
 def test_stock_program(shell, backend):
     outcome = shell.run("-n3", "--backend", backend, PROGRAM, backend, "checkpoint")
     assert (outcome.status, outcome.out) == (0, f"{backend}\n" * 3), outcome.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", None])
 def test_being_installed_leaves_other_backends_alone(backend):
     code = f"""

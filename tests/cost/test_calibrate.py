@@ -82,6 +82,7 @@ def test_ranks_with_different_patience_run_the_same_rounds_and_get_the_same_time
     assert all(np.array_equal(first, other) for other in others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", ["aa", "ab", "abab"])
 def test_the_links_that_a_job_has_are_measured_and_no_others(hosts):
     per_host = hosts.count("a")

@@ -59,6 +59,7 @@ def test_the_links_crossed(shape, axes, name, size, rate):
     assert bandwidth(found) == pytest.approx(rate, rel=1e-3)
 
 
+@pytest.mark.slow
 @seeded
 @given(groups())
 def test_placement_equals_walking_through_the_ranks(group):

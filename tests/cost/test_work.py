@@ -47,6 +47,7 @@ def attention_calls(queries, keys, causal, device):
     return [call for call in calls_in(step) if "scaled_dot_product" in str(call.op)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "resnet"])
 def test_a_whole_step_has_the_flops_that_torch_counts_in_eager(name):
     case = zoo.ZOO[name](dropout=True)  # With dropout, attention is plain products, which torch can count.
@@ -57,6 +58,7 @@ def test_a_whole_step_has_the_flops_that_torch_counts_in_eager(name):
     assert sum(work_of(call).flops for call in calls_in(step)) == counter.get_total_flops() > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "t5", "vit", "resnet", "mixtral"])
 def test_a_view_is_exactly_what_shares_its_operands_memory(name):
     case = zoo.ZOO[name](dropout=False)

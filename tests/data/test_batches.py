@@ -27,6 +27,7 @@ def two_epochs(source):
         yield from source
 
 
+@pytest.mark.slow
 @seeded
 @given(
     st.integers(1, 40), st.integers(1, 9), st.data(), st.integers(-5, 2**70), st.sampled_from([None, 0, 3])

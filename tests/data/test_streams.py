@@ -106,6 +106,7 @@ def test_a_stream_skips_errors_unless_they_end_it():
         list(batches((flawed[index] for index in range(6)), 2, on_error="skip"))
 
 
+@pytest.mark.slow
 @seeded
 @given(
     st.lists(st.integers(0, 30), min_size=2, max_size=3).filter(any),

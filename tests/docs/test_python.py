@@ -14,6 +14,8 @@ from tests.docs.pages import RUNNABLE, each
 from tests.docs.prelude import Prelude
 from tests.docs.props import set_out
 
+pytestmark = pytest.mark.slow
+
 BLOCKS = [block for block in RUNNABLE if block.language == "python" and "file" not in block.marks]
 
 
@@ -39,14 +41,12 @@ def test_on_two_ranks(crew, block, tmp_path):
     run_on(crew, block, tmp_path)
 
 
-@pytest.mark.slow
 @on(["shm"], [4])
 @each(block for block in BLOCKS if "four-ranks" in block.marks)
 def test_on_four_ranks(crew, block, tmp_path):
     run_on(crew, block, tmp_path)
 
 
-@pytest.mark.slow
 @each(block for block in BLOCKS if "alone" in block.marks)
 def test_alone(block, tmp_path):
     (tmp_path / "block.py").write_text(block.text, encoding="utf-8")

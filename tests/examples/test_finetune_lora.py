@@ -67,6 +67,7 @@ def assert_trains_and_exports(example, chats, *flags, **variables):
     assert not (output / "base").exists()
 
 
+@pytest.mark.slow
 def test_the_export_replies_as_the_trained_model_did(example, folder, chats):
     flags = ["--model", folder, "--batch-size", 3, "--epochs", 4, "--lr", 0.01, "--report-every", 7]
     assert_trains_and_exports(example, chats, *flags, HF_HUB_OFFLINE="1")

@@ -29,6 +29,7 @@ def deep(name):
     return type(model)(model.config), zoo.own_loss, zoo.text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["alternating", "gpt2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("llama", "bert"))],

@@ -11,6 +11,7 @@ from tests.flow.flows import traced
 from tests.planner.cases import H100, from_zoo, mean_square, solve
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama", "vit"])
 def test_fewer_rows_are_as_if_captured(name):
     case = zoo.ZOO[name]()

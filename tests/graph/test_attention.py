@@ -29,6 +29,7 @@ def products(graph):
     return [tuple(node.meta["val"].shape[1:]) for node in nodes]
 
 
+@pytest.mark.slow
 @without_gpu
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_masked_models_use_efficient_attention(name):
@@ -38,6 +39,7 @@ def test_masked_models_use_efficient_attention(name):
     assert (LENGTH, LENGTH) not in products(graph)
 
 
+@pytest.mark.slow
 @without_gpu
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_a_half_precision_decoder_uses_flash_and_holds_no_square_tensor(symbolic):

@@ -57,6 +57,7 @@ def pairs(model, batch):
     return (model(batch[0]) @ model(batch[1]).T).sum() / batch[1].shape[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "example", "accepted"),
     [

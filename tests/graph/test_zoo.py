@@ -18,6 +18,7 @@ def captured(name):
     return case, capture(case.loss_fn, case.model, case.batch())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
 def test_replay_equals_eager_on_new_data(name):
     case, graph = captured(name)
@@ -92,6 +93,7 @@ def test_tied_weights_are_one_input():
     assert "lm_head.weight" not in graph.gradients
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "resnet"])
 def test_a_model_on_meta_gives_the_same_graph(name):
     case, graph = captured(name)
@@ -128,6 +130,7 @@ def test_evaluation_has_no_backward_dropout_or_updates(name):
     assert_close(graph.replay(case.model, case.batch()).loss, case.loss_fn(case.model, case.batch()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_hugging_face_checkpointing_recomputes_the_same_dropout(reentrant):
@@ -141,6 +144,7 @@ def test_hugging_face_checkpointing_recomputes_the_same_dropout(reentrant):
     assert all(module.startswith("transformer.h.") for module in again - {""})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "bert", "vit"])
 def test_one_symbolic_graph_serves_other_sizes(name):
     case = ZOO[name]()

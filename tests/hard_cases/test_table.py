@@ -14,7 +14,6 @@ ROWS = {f"{kind}: {name}": case for kind, cases in TABLE.items() for name, case 
 CASES = {name: case for name, case in ROWS.items() if isinstance(case, Case)}
 ELSEWHERE = {name: case for name, case in ROWS.items() if name not in CASES}
 
-# A graph strategy costs a capture and a plan for each case, so its second backend is marked slow.
 CREWS = {
     ("shm", 3): DATA[:4],
     ("gloo", 3): DATA[:4] + GRAPH,
@@ -29,7 +28,7 @@ def settings():
         for name, case in CASES.items():
             for strategy in strategies:
                 if strategy in case.strategies and crew[1] in case.ranks:
-                    is_slow = case.slow or (strategy in GRAPH and crew[0] == "gloo")
+                    is_slow = case.slow or strategy != "zero3"
                     label = f"{name}-{strategy}-{crew[0]}{crew[1]}"
                     yield pytest.param(crew, name, strategy, id=label, marks=[pytest.mark.slow] * is_slow)
 

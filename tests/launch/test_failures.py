@@ -2,9 +2,12 @@
 
 import signal
 
+import pytest
+
 from tests.launch.jobs import Shell
 
 
+@pytest.mark.slow
 def test_the_rank_at_fault_is_shown_and_not_its_peers(shell: Shell) -> None:
     # The peer's Gloo error comes first, since the connection closes while the exception unwinds.
     script = shell.script("""
@@ -106,6 +109,7 @@ def test_our_own_error_shows_only_the_users_frames_and_only_once(shell: Shell) -
     assert outcome.err.endswith("2 more ranks failed in the same way.\n")
 
 
+@pytest.mark.slow
 def test_a_ranks_exit_status_is_the_launchers_even_if_a_thread_holds_it_up(shell: Shell) -> None:
     script = shell.script("""
         import threading

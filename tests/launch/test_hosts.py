@@ -9,6 +9,8 @@ import pytest
 from tests.launch.jobs import Launcher, Outcome, Shell
 from tests.netns import Host, network
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def hosts() -> Iterator[list[Host]]:

@@ -67,6 +67,7 @@ def test_a_killed_rank_is_named(shell: Shell) -> None:
     assert "out-of-memory" in outcome.err
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_a_hostfile_spreads_ranks_and_settings_over_hosts(shell: Shell) -> None:
     script = shell.script("""

@@ -83,6 +83,7 @@ def test_ranks_train_on_gloo_and_resume_after_a_restart(shell: Shell, elsewhere:
     assert json.loads(two.out) == ["gloo", pytest.approx(json.loads(one.out)[1], rel=1e-5)]
 
 
+@pytest.mark.slow
 def test_a_launcher_of_one_process_keeps_the_grace_period(shell: Shell, elsewhere: dict[str, str]) -> None:
     script = shell.script("""
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -8,6 +8,8 @@ import pytest
 from tests.launch.jobs import Shell
 from tests.netns import Host, network
 
+pytestmark = pytest.mark.slow
+
 FAILS_TWICE = """
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     print(attempt, rank)

@@ -26,6 +26,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "target"),
     [
@@ -78,6 +79,7 @@ def test_ranks_get_torchruns_environment_and_the_flags(shell: Shell) -> None:
         assert "TORCH_CPP_LOG_LEVEL" not in seen
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_listen_on_loopback_only(shell: Shell) -> None:
     script = shell.script("""
         import torch, torch.distributed as dist

@@ -19,6 +19,7 @@ WITH_CHILDREN = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gloo", pytest.param("mpi", marks=needs_mpi)])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
 def test_nothing_outlives_the_launcher(shell: Shell, backend: str, number: int) -> None:
@@ -32,6 +33,7 @@ def test_nothing_outlives_the_launcher(shell: Shell, backend: str, number: int) 
     assert outcome.err == ""
 
 
+@pytest.mark.slow
 def test_sigterm_lets_ranks_save_and_shows_a_save_that_fails(shell: Shell) -> None:
     script = shell.script("""
         signal.signal(signal.SIGTERM, lambda *_: mark(f"stop {rank}"))

@@ -12,6 +12,7 @@ from tests.training.models import NET
 from tests.training.parity import Recipe, distance, train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["threads", None])
 def test_results_come_in_rank_order(backend):
     offset = torch.tensor(10)
@@ -20,6 +21,7 @@ def test_results_come_in_rank_order(backend):
     assert len({pid for _, pid in results}) == (1 if backend == "threads" else 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["threads", "shm", "mpi"])
 def test_exception_reaches_the_caller_and_frees_the_others(backend):
     def task(comm):
@@ -34,6 +36,7 @@ def test_exception_reaches_the_caller_and_frees_the_others(backend):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("rank ")]
 
 
+@pytest.mark.slow
 def test_two_groups_of_threads_train_at_once():
     recipes = {2: Recipe(NET), 3: Recipe(NET, batch_size=4)}
     expected = {ranks: train(recipe)["weights"] for ranks, recipe in recipes.items()}

@@ -1,8 +1,11 @@
 """`--backend threads`."""
 
+import pytest
+
 from tests.launch.jobs import Shell
 
 
+@pytest.mark.slow
 def test_ranks_share_a_process_but_not_their_globals_and_one_can_fail(shell: Shell) -> None:
     script = shell.script("""
         import shardwise as sw
@@ -26,6 +29,7 @@ def test_ranks_share_a_process_but_not_their_globals_and_one_can_fail(shell: She
     assert outcome.err.endswith("ValueError: bad batch\n")
 
 
+@pytest.mark.slow
 def test_a_healthy_job_is_silent(shell: Shell) -> None:
     outcome = shell.run("-n", "2", "--backend", "threads", shell.script("sys.exit(0)"))
 

@@ -78,6 +78,7 @@ def slow_first_axis(move, axis, elements):
     return elements * (50, 1, 1)[axis]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(placed(layouts=3), st.sampled_from([None, slow_first_axis]))
 def test_any_redistribution_keeps_the_tensor(case, price):
@@ -86,6 +87,7 @@ def test_any_redistribution_keeps_the_tensor(case, price):
     check(mesh, [(shape, a, b, redistribution(shape, a, b, mesh, price)) for a, b in pairs])
 
 
+@pytest.mark.slow
 def test_every_move_that_the_search_may_take_keeps_the_tensor():
     shape, mesh = (18, 3), mesh_of(2, 2)
     placements = [R, S0, S1, Shard(0, groups=3), Shard(0, block=2), *PARTIALS]
@@ -100,6 +102,7 @@ def test_every_move_that_the_search_may_take_keeps_the_tensor():
     check(mesh, routes)
 
 
+@pytest.mark.slow
 def test_between_processes():
     shape, mesh = (6, 1, 5), mesh_of(2)
     layouts = [(each,) for each in (R, S0, S1, Shard(2), Shard(0, block=2), *PARTIALS)]
@@ -107,6 +110,7 @@ def test_between_processes():
     check(mesh, [(shape, a, b, redistribution(shape, a, b, mesh)) for a, b in pairs], backend="gloo")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [

@@ -50,6 +50,7 @@ def test_a_data_parallel_plan_comes_back_equal(strategy, tmp_path):
     assert Plan.load(tmp_path / "plan.json") == plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -151,6 +152,7 @@ def test_a_wrong_field_is_named(table, path, value, words):
         file.from_json(changed(table, path, value))
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_any_change_gives_a_plan_that_can_be_saved_or_a_plan_error(table, data):

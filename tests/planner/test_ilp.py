@@ -35,6 +35,7 @@ def every_total(terms):
     return functools.reduce(np.add, parts, terms.constant)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("small", [0, 2000], ids=["narrowed", "at once"])
 def test_the_ilp_equals_brute_force_and_the_lp_is_below_it(small, monkeypatch):
     monkeypatch.setattr(ilp, "_SMALL", small)

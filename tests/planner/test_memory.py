@@ -73,6 +73,7 @@ def test_recomputation_can_be_demanded_or_forbidden():
     assert not solve(blocks(), "4", recompute=False, memory=peak(always)).plan.recompute
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["4", "pp=2,x=2"])
 def test_the_smallest_budget_that_is_named_fits(mesh):
     workload = blocks(rows=4)

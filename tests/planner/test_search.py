@@ -65,6 +65,7 @@ def test_three_axes_are_seeded_and_come_close_to_the_full_search():
     assert full.lower_bound <= seeded.objective <= 1.02 * full.objective
 
 
+@pytest.mark.slow
 def test_a_larger_radius_is_no_worse_where_memory_binds():
     memory = int(0.8 * peak(solve(blocks(), "2x4")))
     first, second = (solve(blocks(), "2x4", radius=r, memory=memory, micro_batches=1).plan for r in (1, 2))
@@ -108,6 +109,7 @@ def test_a_full_search_leaves_the_seeds_alone(mesh):
     assert (planner.seeds.entries, planner.seeds.hits) == ({}, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["8", "2x8", "2x2x4", "pp=2,x=4"])
 @pytest.mark.parametrize("share", [2, 0.7])
 def test_no_preset_that_fits_is_quicker(mesh, share):
@@ -119,6 +121,7 @@ def test_no_preset_that_fits_is_quicker(mesh, share):
     assert outcome.plan.solver.lower_bound <= outcome.plan.solver.objective * SLACK
 
 
+@pytest.mark.slow
 def test_nor_is_one_that_fits_only_with_many_micro_batches():
     ddp = solve(narrow(), "8", (Use.DDP,), micro_batches=16, recompute=False)
     outcome = solve(narrow(), "8", presets=True, memory=peak(ddp))
@@ -126,6 +129,7 @@ def test_nor_is_one_that_fits_only_with_many_micro_batches():
     assert seconds(outcome) <= seconds(ddp) * SLACK
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", [narrow, wide])
 def test_a_ranking_is_led_by_a_plan_that_no_preset_beats(workload):
     planner = Planner(workload(), H100)
@@ -167,6 +171,7 @@ def test_one_device_has_a_plan():
     assert plan.predicted.seconds["redistribution"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", [narrow, wide])
 def test_stopping_early_finds_nearly_the_best_mesh(workload):
     planner = Planner(workload(), H100)

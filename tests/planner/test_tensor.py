@@ -35,6 +35,7 @@ def first_operands(plan, *operators):
     return {line.partition(": ")[2][:2] for line in lines if line.startswith(operators)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MEGATRON)
 def test_the_zoo_gets_megatrons_layout(name):
     plan = split(from_zoo(name))

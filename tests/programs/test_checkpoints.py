@@ -12,6 +12,7 @@ from tests.crew import on
 from tests.training.models import regression
 
 
+@pytest.mark.slow
 def test_any_strategy_resumes_any_other(tmp_path):
     """`auto` plans again for each number of ranks."""
     legs = [
@@ -27,6 +28,7 @@ def test_any_strategy_resumes_any_other(tmp_path):
     relay(Course(), legs, tmp_path / "ckpt")
 
 
+@pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
 def test_the_same_strategy_resumes_to_the_bit(crew, strategy, tmp_path):

@@ -61,6 +61,7 @@ def test_a_gradient_hook_counts_from_when_it_is_added_and_sees_the_whole_batch()
     on_two_ranks(script)
 
 
+@pytest.mark.slow
 def test_what_only_the_solving_rank_captured_does_not_set_it_apart():
     def centred(model, batch):
         return F.mse_loss(model(batch[0] - batch[0].mean(0)), batch[1])

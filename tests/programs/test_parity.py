@@ -22,6 +22,7 @@ def even(task, **options):
     return Recipe(task, adamw, batch_size=4, epochs=1, clip=0.5, options=options)
 
 
+@pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_the_zoo_under_auto(crew, name):
@@ -41,6 +42,7 @@ def test_uneven_targets_and_a_last_batch_of_one_row(crew, strategy):
     assert_parity(crew, Recipe(LLAMA, epochs=1, clip=0.5), strategy)
 
 
+@pytest.mark.slow
 @on(["shm", "gloo", "mpi", "threads"], [3])
 @pytest.mark.parametrize("strategy", ["tp=3", "pp=3"])
 def test_sizes_that_do_not_divide_with_accumulation(crew, strategy):
@@ -94,6 +96,7 @@ def contrastive(model, batch):
     return F.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
 
 
+@pytest.mark.slow
 @on(["shm"], [2, 3])
 @pytest.mark.parametrize("strategy", ["auto", "pp=*"])
 @pytest.mark.parametrize("rows", [regression(normalised, count=12), regression(Net, contrastive, count=12)])

@@ -127,6 +127,7 @@ def random_plan(seed, task, rows, mesh):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [*range(7), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(7, 21))]
 )

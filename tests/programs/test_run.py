@@ -26,6 +26,7 @@ def with_metric(model, batch):
     return sw.Loss(squared_error(model, batch), metrics={"size": batch[1].abs().mean()})
 
 
+@pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_evaluate_predict_and_gathered(crew, strategy):
@@ -143,6 +144,7 @@ def dropped():
     )
 
 
+@pytest.mark.slow
 def test_dropout_is_the_same_on_any_mesh():
     state = dropped().state_dict()
 
@@ -172,6 +174,7 @@ def one_step(comm, strategy, build=Net, **options):
     return run.plan
 
 
+@pytest.mark.slow
 def test_a_plan_is_cached_and_can_be_saved(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path))
     plan, other = on_two_ranks(lambda comm: one_step(comm, "tp=2"))

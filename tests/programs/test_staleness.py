@@ -36,6 +36,7 @@ def share(comm, batch):
     return tuple(each.tensor_split(2)[comm.rank] for each in batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
 def test_fifty_lengths_take_three_captures_and_one_plan(strategy):
     def script(comm):
@@ -77,6 +78,7 @@ class Scaled(Net):
         return super().forward(x) * self.gain * (2 if self.training else 3)
 
 
+@pytest.mark.slow
 def test_nothing_that_was_frozen_goes_stale():
     def script(comm):
         run, model, plain = start(comm, Scaled)
@@ -141,6 +143,7 @@ def test_a_global_is_watched():
     on_two_ranks(script)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
 @pytest.mark.parametrize("teaching", [None, "ddp", "zero3"])
 def test_outside_tensors_are_inputs_and_get_their_gradients(strategy, teaching):
@@ -202,6 +205,7 @@ READERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", READERS)
 def test_a_list_of_names_takes_new_captures_only_if_they_are_read(name):
     def script(comm):

@@ -55,6 +55,7 @@ def reached(nodes, ours):
                     yield node.lineno, name
 
 
+@pytest.mark.slow
 def test_no_private_name_of_torch_is_used_outside_its_package():
     paths = (path for path in PACKAGE.rglob("*.py") if "_torch" not in path.relative_to(PACKAGE).parts)
     files = {path.relative_to(PACKAGE): nodes_of(path.read_bytes()) for path in paths}

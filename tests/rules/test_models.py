@@ -39,6 +39,7 @@ def run_and_compare(case, original, mesh, pins, *, batch=None, symbols=None, **o
     return prepared, outcome
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropout", [False, True])
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_every_operator_has_a_rule(name, dropout):
@@ -63,6 +64,7 @@ def test_the_decomposed_graph_equals_eager(name):
     assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dropout", "ranks"), [(False, 2), (True, 4)])  # 5 rows on 4 ranks leave one empty
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_data_parallelism_gathers_nothing(name, dropout, ranks):
@@ -115,6 +117,7 @@ GPT2_PINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "pins", "mesh"),
     [
@@ -136,6 +139,7 @@ def test_tensor_parallelism_gathers_nothing(build, pins, mesh):
             assert outcome.layouts[prepared.gradients[each.name]][1] == shard
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "resnet"])
 def test_a_symbolic_graph_serves_other_sizes_and_gains_no_guard(name):
     case = zoo.ZOO[name](dropout=name == "gpt2")

@@ -31,6 +31,7 @@ def method_of(sync, scatters=False):
 METHODS = [Compress("bf16"), Compress("int8"), Compress("topk", ratio=0.05), Compress("powersgd", rank=2)]
 
 
+@pytest.mark.slow
 @replicated
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 @pytest.mark.parametrize("sync", ["high_bandwidth", Exact(min_group_bytes=1 << 20), AsyncSGD(0)], ids=str)
@@ -38,6 +39,7 @@ def test_exact_policies_equal_one_process(crew, sync, strategy):
     check(crew, sim.synchronous(optimizer=adam, clip=0.5), sync, strategy, adam, clip=0.5)
 
 
+@pytest.mark.slow
 @replicated
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero3"])
 @pytest.mark.parametrize("sync", METHODS, ids=str)
@@ -63,6 +65,7 @@ def test_compress_after_a_warm_up_with_adam_clipping_and_micro_batches(crew, str
     check(crew, expected, Compress("topk", ratio=0.01, warmup=2), strategy, adam, clip=0.5, micro_batches=2)
 
 
+@pytest.mark.slow
 @replicated
 @pytest.mark.parametrize("sync", [*METHODS, LocalSGD(2, compress=Compress("int8")), AsyncSGD(2)], ids=str)
 def test_the_grouping_does_not_change_a_bit(crew, sync):

@@ -35,6 +35,7 @@ def random(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 def test_what_is_left_out_arrives_later(crew, sync):
     gradients, (weight,) = crew.run(lambda comm: delivered(sync, [random(50, 40)], [1.0] + [0.0] * 60))[0]
     first, total = gradients[0][0], sum(gradient for (gradient,) in gradients)
@@ -70,6 +71,7 @@ def test_a_model_of_small_vectors(crew, sync):
     torch.testing.assert_close(gradients, weights, rtol=2**-7, atol=0)
 
 
+@pytest.mark.slow
 def test_layouts_and_dtypes(crew, sync):
     def job(comm):
         kernel = random(40, 6, 3, 3).contiguous(memory_format=torch.channels_last)

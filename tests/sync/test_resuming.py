@@ -48,6 +48,7 @@ def resume_and_carry_on(comm, folder, sync, strategy, built_later=False):
     return results
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize(
     ("sync", "strategy", "built_later"),
@@ -74,6 +75,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [*LAYOUTS, ((3, "ddp"), (2, "zero3"))], ids=str)
 @pytest.mark.parametrize("sync", [Compress("topk", ratio=0.2), Compress("powersgd", rank=8)], ids=str)
 def test_no_residual_is_lost_on_another_layout(tmp_path, sync, before, after):
@@ -107,6 +109,7 @@ def test_no_residual_is_lost_on_another_layout(tmp_path, sync, before, after):
     assert_near(results[0], flat(model.parameters()), 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), LAYOUTS, ids=str)
 def test_both_optimizers_carry_over_to_another_layout(tmp_path, before, after):
     def job(layout, saving):
@@ -182,6 +185,7 @@ def test_ranks_that_never_close_their_run_end_equal(sync):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sync", "last"), [(LocalSGD(4), 4), (AsyncSGD(3), 5)], ids=str)
 def test_the_wish_of_one_shard_stops_a_hybrid_mesh(sync, last):
     def job(comm):

@@ -78,6 +78,7 @@ def traffic(tmp_path_factory):
     return measure(tmp_path_factory.mktemp("wire"), SAVINGS, mbit=100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", SAVINGS)
 def test_fewer_bytes_cross_the_wire_and_all_counts_agree(traffic, sync):
     result = traffic[sync]

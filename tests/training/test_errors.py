@@ -75,6 +75,7 @@ def test_missing_backend_is_no_fallback():
         sw.connect("nccl")
 
 
+@pytest.mark.slow
 def test_missing_mpi_gives_the_install_line():
     code = "import sys; sys.modules['mpi4py'] = None; import shardwise; shardwise.connect('mpi')"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=100)

@@ -83,6 +83,7 @@ def _backing_file(parameter):
     raise AssertionError("unmapped")
 
 
+@pytest.mark.slow
 @on(["gloo"], [2, 3])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_state_follows_the_preset_table(crew, strategy):
@@ -104,6 +105,7 @@ def test_hybrid_shards_over_its_own_axis(crew):
         assert held == [MODEL // 2, MODEL // 2, MODEL]
 
 
+@pytest.mark.slow
 @on(["shm"], [2, 3])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_shm_holds_no_more(crew, strategy):

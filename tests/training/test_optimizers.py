@@ -236,6 +236,7 @@ def test_state_that_was_made_whole_ends_up_sharded(crew):
     assert {f"{index} mean" for index in (0, 2, 3, 5, 6)} <= sharded
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize("name", ["Adafactor", "LBFGS", "Lamb", "Shampoo"])
 def test_state_resumes_on_other_ranks(crew, tmp_path, name):

@@ -130,6 +130,7 @@ def assert_trains_alike(results, model):
     torch.testing.assert_close(results[0][1], last, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @on(["gloo", "shm"], [3])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_model_on_meta_trains_as_if_one_process_had_built_it(crew, strategy):
@@ -280,6 +281,7 @@ def test_a_constructors_own_write_is_not_dropped_in_silence():
         first_values(model)
 
 
+@pytest.mark.slow
 @on(["gloo", "shm"], [3])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_loaded_weights_train_as_in_one_process(crew, strategy, tmp_path):
@@ -305,6 +307,7 @@ def mixtral():
     return zoo.Case(hf.MixtralForCausalLM(config), zoo.text)
 
 
+@pytest.mark.slow
 @on(["threads"], [3])
 @pytest.mark.parametrize("case", [zoo.gpt2, zoo.llama, zoo.bert, zoo.t5, zoo.vit, mixtral])
 def test_what_save_pretrained_or_export_wrote_is_loaded(crew, case, tmp_path):

@@ -34,12 +34,14 @@ def test_presets(crew, strategy, recipe):
     assert all(norm > recipe.clip for norm in expected["norms"]), "the clipping must bite"
 
 
+@pytest.mark.slow
 @on([*CPU, "mpi", "threads"], [4])
 @each_recipe
 def test_hybrid(crew, recipe):
     assert_parity(crew, recipe, "dp=2,fsdp=2")
 
 
+@pytest.mark.slow
 @on(["mpi", "threads"], [1, 2, 3])
 @each_strategy
 def test_other_backends(crew, strategy):
@@ -87,6 +89,7 @@ def large():
     return nn.Sequential(nn.Linear(5, 1201), nn.Tanh(), nn.Linear(1201, 1103), nn.Tanh(), nn.Linear(1103, 3))
 
 
+@pytest.mark.slow
 @on(CPU, [3])
 @each_strategy
 def test_large_tensors(crew, strategy):
@@ -116,6 +119,7 @@ def dropping():
     return nn.Sequential(nn.Linear(5, 64), nn.Dropout(0.5), nn.Linear(64, 3))
 
 
+@pytest.mark.slow
 @on([*CPU, "threads"], [3])
 @each_strategy
 def test_one_seed_gives_the_same_bits(crew, strategy):

@@ -42,6 +42,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow
 @on(["shm", "gloo"], [3])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
@@ -49,6 +50,7 @@ def test_parity(crew, strategy, recipe):
     assert_parity(crew, recipe, strategy)
 
 
+@pytest.mark.slow
 @on(["gloo", "threads"], [2])
 @pytest.mark.parametrize("precision", [None, "bf16"])
 def test_dropout_draws_the_same_masks_again(crew, precision):

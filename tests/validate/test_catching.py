@@ -62,6 +62,7 @@ WRONG = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_rule_is_caught(ruled, fault):
     op, rule, strategy = WRONG[fault]

@@ -54,16 +54,19 @@ def test_dtensor_wrongly_passes_a_partial_sum_through_nansum(shardwise, tmp_path
     assert "nan" in str(found["pieces"])
 
 
+@pytest.mark.slow
 def test_dtensor_is_not_blamed_for_a_rule_that_is_right(shardwise):
     assert shardwise("mm", "--dtensor").exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_composite_function_is_checked_through_its_parts(shardwise):
     result = shardwise("nanmean")
     assert result.exit_code == 0
     assert {"nansum", "div.Tensor"} <= set(result.output.split())
 
 
+@pytest.mark.slow
 def test_a_part_without_a_rule_is_not_passed_over(shardwise, tmp_path):
     shardwise("linalg_det", "--json", "report.json")
     assert json.loads((tmp_path / "report.json").read_text())["_linalg_det"]["status"] == "no rule"
@@ -76,6 +79,7 @@ def test_a_rule_that_never_ran_fails_the_command_even_beside_one_that_did(shardw
     assert "Nothing was checked for unrun.gate" in result.output
 
 
+@pytest.mark.slow
 def test_a_gpu_operator_is_not_called_validated(shardwise):
     result = shardwise("_scaled_dot_product_efficient_attention")
     assert "Operators: 1 stand-in." in result.output

@@ -6,6 +6,8 @@ import torch
 from shardwise.validate import check, recording
 from tests.rules.calls import aten
 
+pytestmark = pytest.mark.slow
+
 
 def test_one_operator_runs_few_of_the_entries():
     recording._recorded.cache_clear()

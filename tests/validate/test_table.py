@@ -12,6 +12,7 @@ from shardwise.validate.stand_ins import NEEDS_GPU
 MANUAL = Path(__file__).parents[2] / "docs" / "rules.md"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_no_rule_is_incorrect_and_nothing_missing_goes_unexplained():
     reports = {op: check(op) for op in select()}
