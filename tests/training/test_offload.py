@@ -55,9 +55,8 @@ def test_nccl(crew, recipe):
 
 def held(comm, folder, precision):
     """The most that the GPU held, as a part of the model's size."""
-    torch.ones(8, 8, device="cuda", requires_grad=True).matrix_power(
-        2
-    ).sum().backward()  # cuBLAS's workspaces.
+    square = torch.ones(8, 8, device="cuda", requires_grad=True)
+    (square @ square).sum().backward()  # Makes cuBLAS's workspaces.
     with torch.device("meta"):
         model = nn.Sequential(
             nn.Linear(5, WIDTH), *(nn.Linear(WIDTH, WIDTH) for _ in range(DEPTH)), nn.Linear(WIDTH, 3)

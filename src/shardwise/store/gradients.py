@@ -91,7 +91,7 @@ class Gradients:
             deque(itertools.chain(*reductions), maxlen=0)
             return
         # Whole gradients that are to be freed wait for no more than one unit.
-        if self.crossing or any(share.zero >= 2 for share in shares):
+        if self.crossing or any(share.zero >= 2 or share.stand_in is not None for share in shares):
             self._advance()
         self._in_flight.extend(reductions)
 
