@@ -2,9 +2,10 @@
 
     python benchmarks/overhead.py [--steps 2000] [--tensors 100] [--rounds 7] [SETTING...]
 
-A small model trains on 2 ranks, with `run.batches`, clipping and rows of varying lengths. The second tenth
-of the steps is compared with the last. Then models of `--tensors` tiny tensors, and of ten times as many,
-take turns at a step with the same models undistributed. The difference is the overhead.
+A small model trains on 2 ranks, with `run.batches`, clipping and rows of varying lengths. Its memory after a
+tenth of the steps is compared with that at the end, and it then takes turns with a young run, so that the
+machine's drift hits both alike. Then models of `--tensors` tiny tensors, and of ten times as many, take turns
+at a step with the same models undistributed. The difference is the overhead.
 """
 
 import argparse
@@ -47,24 +48,34 @@ def pad(samples):
     return nn.utils.rnn.pad_sequence(samples, batch_first=True)
 
 
-def endure(strategy, steps):
-    """The median step and the resident memory, early and late."""
+def training(strategy):
+    """Takes a step whenever it is asked for one, and yields its seconds."""
     model, optimizer = build(4)
     samples = [torch.ones(length, WIDTH) for length in LENGTHS for _ in range(25)]
     with sw.distribute(model, optimizer, strategy) as run:
         batches = run.batches(samples, ROWS, shuffle=True, collate_fn=pad)
-        stream, tenths = itertools.chain.from_iterable(itertools.repeat(batches)), []
-        for _ in range(10):
-            stamps = [time.perf_counter()]
-            for batch in itertools.islice(stream, steps // 10):
-                run.backward(loss_fn, batch)
-                run.clip_grad_norm(1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                stamps.append(time.perf_counter())
-            seconds = statistics.median(end - start for start, end in itertools.pairwise(stamps))
-            tenths.append((seconds, psutil.Process().memory_info().rss))
-    return tenths[1], tenths[-1]
+        started = time.perf_counter()
+        for batch in itertools.chain.from_iterable(itertools.repeat(batches)):
+            run.backward(loss_fn, batch)
+            run.clip_grad_norm(1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield time.perf_counter() - started
+            started = time.perf_counter()
+
+
+def endure(strategy, steps):
+    """The median step and the resident memory, early and late."""
+
+    def resident_after(run, count):
+        list(itertools.islice(run, count))
+        return psutil.Process().memory_info().rss
+
+    with contextlib.closing(training(strategy)) as old, contextlib.closing(training(strategy)) as young:
+        resident = resident_after(old, steps // 10), resident_after(old, steps - steps // 10)
+        resident_after(young, steps // 20)
+        turns = [(next(young), next(old)) for _ in range(steps // 10)]
+    return list(zip(map(statistics.median, zip(*turns, strict=True)), resident, strict=True))
 
 
 def stepper(stack, tensors, strategy):
