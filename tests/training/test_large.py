@@ -100,6 +100,8 @@ def test_no_rank_ever_holds_much_more_than_its_share(width, folder):
     allowance = int(1.2 * share) + 2 * unit + activations
     if psutil.virtual_memory().available < RANKS * (allowance + 2**29):
         pytest.skip(f"needs {RANKS * (allowance + 2**29) / 1e9:.0f} GB of free memory")
+    if shutil.disk_usage(folder).free < 1.1 * count * STATE_BYTES:  # The checkpoint and the export.
+        pytest.skip(f"needs {1.1 * count * STATE_BYTES / 1e9:.0f} GB of free disk")
 
     for interpreter, marks in sw.spawn(
         lambda c: train_under_cap(c, width, "zero3", allowance, folder), RANKS, "gloo"
