@@ -5,11 +5,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import settings
+from torch.utils.data import IterableDataset
 
 import shardwise as sw
 from shardwise.data.batches import Batches
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
 
 
 def shared(name):

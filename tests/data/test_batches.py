@@ -6,20 +6,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler
 
 import shardwise as sw
 from shardwise.data.loader.assembly import Assembly
 from shardwise.data.order import shuffled
-from tests.data.helpers import batches, errors_on, joined, lists, on_ranks, saved, seeded
-
-
-class Stream(IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __iter__(self):
-        return iter(self.samples)
+from tests.data.helpers import Stream, batches, errors_on, joined, lists, on_ranks, saved, seeded
 
 
 def two_epochs(source):

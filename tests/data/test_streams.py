@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import shardwise as sw
 from tests.crew import on
-from tests.data.helpers import batches, errors_on, joined, lists, on_ranks, saved, seeded
-from tests.data.test_batches import Flawed, Stream
+from tests.data.helpers import Stream, batches, errors_on, joined, lists, on_ranks, saved, seeded
+from tests.data.test_batches import Flawed
 
 
 class Counter(IterableDataset):

@@ -12,8 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import shardwise as sw
-from tests.data.helpers import batches, joined, lists, on_ranks
-from tests.data.test_batches import Stream
+from tests.data.helpers import Stream, batches, joined, lists, on_ranks
 
 
 class Made:

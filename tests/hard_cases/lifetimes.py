@@ -10,10 +10,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 import shardwise as sw
 from shardwise.data.order import shuffled
+from tests.data.helpers import Stream
 from tests.hard_cases.habits import faint
 from tests.hard_cases.models import Rotating, small
 from tests.hard_cases.scripts import begin, fit, poisoned, poisons, share
@@ -92,14 +93,6 @@ def built_on_meta(world):
                 model = Rotating()
             run, _, optimizer = begin(world, lambda: model, weights=path)
     fit(world, run, optimizer)
-
-
-class Stream(IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __iter__(self):
-        return iter(self.samples)
 
 
 def streams_of_3_and_5_batches(world):

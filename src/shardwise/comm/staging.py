@@ -83,5 +83,5 @@ def to_bytes(tensor: Tensor) -> bytes:
     return tensor.numpy().tobytes()
 
 
-def as_bytes(flat: Tensor) -> Tensor:
-    return flat.view(torch.uint8)
+def as_bytes(contiguous: Tensor) -> Tensor:
+    return contiguous.view(-1).view(torch.uint8)

@@ -18,6 +18,7 @@ from shardwise._torch.autograd import in_backward
 from shardwise._torch.distributed import REDUCE_OPS
 from shardwise._torch.operators import Operator
 from shardwise._torch.subclass import allow_foreach
+from shardwise.comm.staging import as_bytes
 from shardwise.errors import UsageError
 from shardwise.layout import Box, chunk
 from shardwise.store.parted import on_wholes
@@ -61,7 +62,7 @@ class RowHolding:
         own = local.new_empty((most, *self.shape[1:]), device=self._mesh.device_type)
         own[: len(local)] = local
         joined = own.new_empty((most * self._ranks, *self.shape[1:]))
-        dist.all_gather_single(_bytes(joined), _bytes(own), self._group(self._axis))
+        dist.all_gather_single(as_bytes(joined), as_bytes(own), self._group(self._axis))
         return joined[: self.shape[0]].to(local.device)
 
     def combine(self, own: Tensor, op: Literal["sum", "max"]) -> None:
@@ -72,7 +73,7 @@ class RowHolding:
     def agree(self, whole: Tensor) -> None:
         staged = whole.to(self._mesh.device_type)
         for axis in [self._axis] if self.is_apart() else range(self._mesh.ndim):
-            dist.broadcast(_bytes(staged), group=self._group(axis), group_src=0)
+            dist.broadcast(as_bytes(staged), group=self._group(axis), group_src=0)
         whole.copy_(staged)
 
     def _group(self, axis: int) -> dist.ProcessGroup:
@@ -121,10 +122,6 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
         return gradient
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
 
 
 allow_foreach(Rows)

@@ -201,7 +201,7 @@ class NcclEngine:
             return self._native.all_gather(as_bytes(output), as_bytes(input)), None
         padded = input.new_empty(len(counts), max(counts))
         padded[self._group.rank, : input.numel()] = input
-        work = self._native.all_gather(as_bytes(padded.view(-1)), as_bytes(padded[self._group.rank]))
+        work = self._native.all_gather(as_bytes(padded), as_bytes(padded[self._group.rank]))
         return work, lambda: torch.cat(
             [row[:count] for row, count in zip(padded, counts, strict=True)], out=output
         )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.communicator import Communicator
+from shardwise.comm.staging import as_bytes
 from shardwise.layout import chunk
 
 
@@ -79,7 +80,7 @@ class Draft:
         if self._has_nan:
             self.is_complete = not whole.isnan().any()
         comm = self._desk.comm
-        mine = _bytes(whole).split(self._counts())[comm.rank]
+        mine = as_bytes(whole).split(self._counts())[comm.rank]
         # On the host, since the parameters may be going to rest there.
         self._part = mine.to("cpu", copy=comm.world_size > 1)
 
@@ -97,13 +98,9 @@ class Draft:
         if part is None:
             return torch.full_like(self.like, math.nan if self._has_nan else 0, device=self.device)
         whole = torch.empty_like(self.like, device=self.device)
-        self._desk.comm.all_gather(_bytes(whole), part.to(self.device), counts=self._counts())
+        self._desk.comm.all_gather(as_bytes(whole), part.to(self.device), counts=self._counts())
         return whole
 
     def _counts(self) -> list[int]:
         ranks = self._desk.comm.world_size
         return [len(chunk(self.like.nbytes, ranks, rank)) for rank in range(ranks)]
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
