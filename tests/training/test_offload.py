@@ -1,12 +1,15 @@
 """`offload=True`: the state rests in host memory."""
 
 import dataclasses
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 import shardwise as sw
+from shardwise.store import offloading
+from shardwise.store.gradients import Gradients
 from shardwise.store.placed import local_part
 from tests.crew import on
 from tests.training.models import LLAMA, NET, Net, regression, rows, squared_error
@@ -53,14 +56,51 @@ def test_nccl(crew, recipe):
     assert_parity(crew, recipe, "zero3")
 
 
+def deep(width):
+    with torch.device("meta"):
+        blocks = [nn.Linear(width, width) for _ in range(DEPTH)]
+        return nn.Sequential(nn.Linear(5, width), *blocks, nn.Linear(width, 3))
+
+
+def held_by_a_stand_in(comm, strategy, micro_batches):
+    """As `held`, where "cpu:0" stands in for the GPU. Counts the weights and gradients that are there."""
+    there, peak, deposit = weakref.WeakSet(), 0, Gradients.deposit
+
+    def counted(tensor):
+        nonlocal peak
+        there.add(tensor.untyped_storage())
+        peak = max(peak, sum(storage.nbytes() for storage in there))
+        return tensor
+
+    def brought(tensor, device, dtype, copy=False):
+        return counted(tensor.to(dtype, copy=True))
+
+    def send(self, share, gradient):
+        self._copies[share] = counted(gradient).clone(), torch.cpu.Event()
+
+    model = deep(64)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardwise.run.distribute._choose_device", lambda *_: torch.device("cpu", 0))
+        patch.setattr(offloading, "brought", brought)
+        patch.setattr(offloading.Departures, "send", send)
+        patch.setattr(Gradients, "deposit", lambda self, s, g, factor: deposit(self, s, counted(g), factor))
+        with sw.distribute(model, strategy=strategy, micro_batches=micro_batches, **OFFLOAD) as run:
+            for batch in run.batches(rows(12), 6):
+                run.backward(squared_error, batch)
+    return peak / (DEPTH * 64 * 64 * 4)
+
+
+@on(["gloo"], [3])
+@pytest.mark.parametrize(("strategy", "micro_batches"), [("ddp", 1), ("ddp", 2), ("zero1", 1), ("zero2", 1)])
+def test_blocks_leave_the_device_after_use(crew, strategy, micro_batches):
+    assert 1 / DEPTH < max(crew.run(held_by_a_stand_in, strategy, micro_batches)) < 1 / 4
+
+
 def held(comm, folder, precision):
     """The most that the GPU held, as a part of the model's size."""
     square = torch.ones(8, 8, device="cuda", requires_grad=True)
     (square @ square).sum().backward()  # Makes cuBLAS's workspaces.
-    with torch.device("meta"):
-        model = nn.Sequential(
-            nn.Linear(5, WIDTH), *(nn.Linear(WIDTH, WIDTH) for _ in range(DEPTH)), nn.Linear(WIDTH, 3)
-        )
+    model = deep(WIDTH)
     optimizer = torch.optim.AdamW(model.parameters())
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
