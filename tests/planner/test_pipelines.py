@@ -4,7 +4,9 @@ import torch
 import shardwise as sw
 from shardwise.errors import PlanError
 from shardwise.flow.schedules import Schedule
+from shardwise.planner.workload import Workload
 from tests.planner.cases import Block, Layers, blocks, mean_square, peak, seconds, solve
+from tests.zoo import ZOO
 
 
 def piped(schedule=None, **request):
@@ -62,3 +64,10 @@ def test_a_batch_is_split_only_if_its_parts_add_up(loss_fn, adds_up):
         model, batch = Layers(Block(256, 256) for _ in range(2)), torch.empty(8, 1 << 16, 256)
     plan = sw.planner.solve(model, loss_fn, batch, mesh="pp=2", cluster="h100").plan
     assert (plan.micro_batches > 1) == adds_up
+
+
+@pytest.mark.parametrize("name", ["llama", "vit"])
+def test_the_parts_of_a_transformers_batch_add_up(name):
+    case = ZOO[name]()
+    workload = Workload.of(case.model, case.loss_fn, case.batch(4), device="cuda")
+    assert workload.adds_up(2)

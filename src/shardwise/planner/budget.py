@@ -24,7 +24,7 @@ from shardwise.planner.space import Solution, Weights
 
 _CLOSE_ENOUGH = 0.002
 _LADDER = (0.1, 1.0, 10.0, 1000.0)  # prices of all the memory, as multiples of the step's time
-_MOST_PRICES, _MOST_MOMENTS = 8, 3
+_MOST_PRICES, _MOST_MOMENTS, _MOST_INTERPOLATIONS = 8, 3, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -271,22 +271,20 @@ class Budgeting:
         return self.bound >= self._ceiling or self.objective(self.best) <= close
 
 
-def _first_fit(excess: Callable[[int], float], least: int, most: int) -> int:
-    """The least count with no excess, or else `most`. Each count tried takes a new timeline, so this
-    extrapolates what one block saves before it bisects."""
-    if excess(least) <= 0 or least == most:
-        return least
-    if excess(most) > 0:
-        return most
-    low, high = least + 1, most
-    if excess(low) <= 0:
+def _first_fit(excess: Callable[[int], float], low: int, high: int) -> int:
+    """The least count with no excess, or else `high`. Each count tried takes a new timeline, and blocks
+    mostly save alike, so this interpolates before it bisects."""
+    if excess(low) <= 0 or low == high:
         return low
-    if (saving := excess(least) - excess(low)) > 0:
-        guess = min(least + math.ceil(excess(least) / saving), most)
-        for count in (guess, guess - 1):
-            if low < count < high:
-                low, high = (low, count) if excess(count) <= 0 else (count, high)
-    return bisect.bisect_left(range(high), True, low + 1, key=lambda count: excess(count) <= 0)
+    if excess(high) > 0:
+        return high
+    tries = 0
+    while high - low > 1:
+        tries += 1
+        share = excess(low) / (excess(low) - excess(high)) if tries <= _MOST_INTERPOLATIONS else 0.5
+        count = min(low + math.ceil(share * (high - low)), high - 1)
+        low, high = (low, count) if excess(count) <= 0 else (count, high)
+    return high
 
 
 def _differences(one: Solution, other: Solution) -> Iterator[list[int]]:

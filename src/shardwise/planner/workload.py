@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise._gc import no_collection
 from shardwise.data.rows import count_rows, take_rows
 from shardwise.errors import CaptureError
 from shardwise.flow import Flow, Weighting, flow_of
@@ -26,11 +27,14 @@ class Workload:
         rows: int,
         aliases: Mapping[str, list[str]],
         optimizer_states: int = 2,
+        forward_at: Callable[[int], Flow] | None = None,
     ) -> None:
-        """`flow_at` captures the step for a number of rows. `aliases` has all names of each parameter."""
+        """`flow_at` captures the step for a number of rows, and `forward_at` may capture only its forward
+        pass. `aliases` has all names of each parameter."""
         self.rows, self.aliases, self.optimizer_states = rows, aliases, optimizer_states
         self.coverage: Coverage | None = None
         self._flow_at = functools.cache(flow_at)
+        self._forward_at = forward_at or self._flow_at
         self._split = functools.cache(self._new_split)
 
     @classmethod
@@ -46,25 +50,28 @@ class Workload:
     ) -> "Workload":
         """For planning alone. Only the distinct layers are traced, and the model may be on `meta`."""
         autocast = torch.autocast(traced_on(torch.device(device)).type, compute_dtype, bool(compute_dtype))
+        training = torch.enable_grad()(autocast(loss_fn))  # A forward pass alone takes the same path.
 
-        def traced(part: Any) -> Flow:
-            step, workload.coverage = decompose(
-                capture(autocast(loss_fn), model, part, device=device), split_classes=True
-            )
+        def traced(part: Any, backward: bool) -> Flow:
+            captured = capture(training, model, part, gradients=backward, device=device)
+            step, coverage = decompose(captured, split_classes=True)
+            workload.coverage = coverage if backward else workload.coverage
             return flow_of(step)
 
-        def flow_at(rows: int) -> Flow:
+        @no_collection()
+        def flow_at(rows: int, backward: bool = True) -> Flow:
             part = take_rows(batch, range(rows))
             # A model that counts its layers for itself cannot be shortened, and says so by failing.
             with shortened(model) as stacks, suppress(CaptureError) if stacks else nullcontext():
-                flow: Flow | None = traced(part)
+                flow: Flow | None = traced(part, backward)
                 for stack in stacks:
                     flow = flow and lengthened(flow, stack)
                 if flow:
                     return flow
-            return traced(part)
+            return traced(part, backward)
 
-        workload = cls(flow_at, count_rows(batch), aliases_of(model), optimizer_states)
+        forward_at = functools.partial(flow_at, backward=False)
+        workload = cls(flow_at, count_rows(batch), aliases_of(model), optimizer_states, forward_at)
         return workload
 
     @property
@@ -75,7 +82,7 @@ class Workload:
 
     def adds_up(self, micro_batches: int) -> bool:
         """Whether so many micro-batches provably give the whole batch's result. It takes another capture."""
-        return self.divisible and adds_up(*self.at(1), self._flow_at(-(-self.rows // micro_batches)))
+        return self.divisible and adds_up(*self.at(1), self._forward_at(-(-self.rows // micro_batches)))
 
     @property
     def rows_interact(self) -> bool:
