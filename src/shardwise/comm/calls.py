@@ -29,18 +29,18 @@ class Call:
     method: str
     """The engine's method that does the work, given `(output, input, *arguments)`."""
     arguments: tuple[Any, ...]
-    reduces: Form | None
-    """The input of an all-reduce or a reduce-scatter."""
+    whole: Form | None
+    """The larger tensor of an all-reduce, a reduce-scatter or an all-gather."""
     own_offset: int | None
     """How many bytes after the output the input starts, if the call is made in place."""
 
 
 @_cached
 def named(
-    text: str, method: str = "", *arguments: Any, reduces: Form | None = None, own_offset: int | None = 0
+    text: str, method: str = "", *arguments: Any, whole: Form | None = None, own_offset: int | None = 0
 ) -> Call:
     digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
-    return Call(text, digest, method, arguments, reduces, own_offset)
+    return Call(text, digest, method, arguments, whole, own_offset)
 
 
 def describe(dtype: torch.dtype, shape: tuple[object, ...]) -> str:
@@ -50,7 +50,7 @@ def describe(dtype: torch.dtype, shape: tuple[object, ...]) -> str:
 @_cached
 def all_reduce(dtype: torch.dtype, shape: torch.Size, op: str) -> Call:
     check_operator(op, dtype)
-    return named(_text("all_reduce", describe(dtype, shape), op=op), "all_reduce", op, reduces=(dtype, shape))
+    return named(_text("all_reduce", describe(dtype, shape), op=op), "all_reduce", op, whole=(dtype, shape))
 
 
 @_cached
@@ -83,7 +83,7 @@ def reduce_scatter(
     counts, _ = _pieces("reduce_scatter", piece, whole, rows, rank, size)
     text = _text("reduce_scatter", describe(*whole), op=op, counts=rows)
     return named(
-        text, "reduce_scatter", counts, op, reduces=whole, own_offset=-sum(counts[:rank]) * whole[0].itemsize
+        text, "reduce_scatter", counts, op, whole=whole, own_offset=-sum(counts[:rank]) * whole[0].itemsize
     )
 
 
@@ -94,6 +94,7 @@ def all_gather(whole: Form, piece: Form, rows: Counts | None, rank: int, size: i
         _text("all_gather", shown, counts=rows),
         "all_gather",
         counts,
+        whole=whole,
         own_offset=sum(counts[:rank]) * whole[0].itemsize,
     )
 

@@ -5,6 +5,7 @@ There are three routes. A small tensor is copied whole to the board, and needs o
 """
 
 import struct
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 import torch
@@ -39,8 +40,9 @@ class ShmEngine(Engine):
         self._freed = 0
 
     def prepare(self, call: Call) -> Step:
-        if call.reduces and call.reduces[1].numel() * call.reduces[0].itemsize <= _SMALL_BYTES:
-            return self._small_reduction(call, call.reduces[0], call.reduces[1].numel())
+        if call.whole and call.whole[1].numel() * call.whole[0].itemsize <= _SMALL_BYTES:
+            small = self._small_gather if call.method == "all_gather" else self._small_reduction
+            return small(call, call.whole[0], call.whole[1].numel())
         return super().prepare(call)
 
     def begin(self, digest: int) -> None:
@@ -108,25 +110,48 @@ class ShmEngine(Engine):
         del self._board, self._outgoing, self._incoming, self._attach, self._view
 
     def _small_reduction(self, call: Call, dtype: torch.dtype, numel: int) -> Step:
-        """At this size slicing and dispatch cost more than the sum, so all that can be is settled here."""
         *pieces, op = call.arguments
-        counts = pieces[0] if pieces else None
-        board, group, digest, size = self._board, self.group, call.digest, numel * dtype.itemsize
-        sent = size * len(self.peers) if counts is None else size - counts[self.rank] * dtype.itemsize
-        sides = []
-        for side in (0, 1):
-            slots = [slot[:numel] for slot in board.slots(side, dtype)]
-            parts = slots if counts is None else [slot.split(counts)[self.rank] for slot in slots]
+        counts, size = pieces[0] if pieces else None, numel * dtype.itemsize
+
+        def reduction(slots: list[Tensor]) -> Callable[..., object]:
+            parts = [slot[:numel].split(counts)[self.rank] if counts else slot[:numel] for slot in slots]
             is_plain = self.size == 2 and op == "sum"
-            reduce = partial(torch.add, *parts) if is_plain else partial(fold, parts=parts, op=op)
-            sides.append((slots[self.rank].data_ptr(), reduce))
+            return partial(torch.add, *parts) if is_plain else partial(fold, parts=parts, op=op)
+
+        sent = size - counts[self.rank] * dtype.itemsize if counts else size * len(self.peers)
+        return self._small_step(call, dtype, reduction, size, sent)
+
+    def _small_gather(self, call: Call, dtype: torch.dtype, numel: int) -> Step:
+        (counts,) = call.arguments
+
+        def joining(slots: list[Tensor]) -> Callable[..., object]:
+            return partial(torch.cat, [slot[:count] for slot, count in zip(slots, counts, strict=True)])
+
+        size = counts[self.rank] * dtype.itemsize
+        return self._small_step(call, dtype, joining, size, size * len(self.peers))
+
+    def _small_step(
+        self,
+        call: Call,
+        dtype: torch.dtype,
+        combining: Callable[[list[Tensor]], Callable[..., object]],
+        size: int,
+        sent: int,
+    ) -> Step:
+        """Posts `size` bytes of input, and calls what `combining` made of the ranks' slots with `out=`.
+
+        Slicing and dispatch cost more here than the data does, so all that can be is settled beforehand.
+        """
+        board, group, digest = self._board, self.group, call.digest
+        both = [board.slots(side, dtype) for side in (0, 1)]
+        sides = [(slots[self.rank].data_ptr(), combining(slots)) for slots in both]
 
         def step(output: Tensor, input: Tensor) -> None:
-            slot, reduce = sides[board.side]
+            slot, combine = sides[board.side]
             segments.copy(slot, input.data_ptr(), size)
             board.digest = digest
             board.arrive()
-            reduce(out=output)
+            combine(out=output)
             group.sent += sent
 
         return step
