@@ -1,9 +1,11 @@
 """Each mistake gets a short error that says what to do."""
 
+import os
 import subprocess
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.utils.data import default_collate
@@ -51,6 +53,12 @@ def test_bad_strategies(text, message):
         parse_strategy(text, 3)
 
 
+def with_a_sparse_buffer():
+    model = Net()
+    model.register_buffer("edges", torch.eye(3).to_sparse())
+    return model
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -62,6 +70,7 @@ def test_bad_strategies(text, message):
         ({"timeout": -1}, "positive number of seconds"),
         ({"model": nn.ReLU()}, "with parameters"),
         ({"model": nn.LazyLinear(3)}, "Run one batch"),
+        ({"model": with_a_sparse_buffer()}, "The buffer edges is sparse"),
     ],
 )
 def test_bad_arguments(arguments, message):
@@ -177,6 +186,7 @@ MISUSES = {
     "its rows or its fields": lambda model, run: run.backward(squared_error, [torch.ones(2), torch.ones(3)]),
     "in no distributed model": step_a_stranger,
     "cannot be trained inside": train_while_gathered,
+    "no storage to save": lambda model, run: safetensors.torch.save_model(model, os.devnull),
     "This run is closed": use_after_close,
     "already sharded": lambda model, run: sw.distribute(model),
     r"mean loss.*not shape \[2, 3\]": lambda model, run: run.backward(lambda m, batch: m(batch[0]), BATCH),

@@ -23,7 +23,10 @@ class Guard:
         known = {id(share.parameter) for share in self._marks}
         for name, parameter in self._store.model.named_parameters():
             if id(parameter) not in known:
-                raise UsageError(f"{name} was added or replaced after sw.distribute. Change the model first.")
+                raise UsageError(
+                    f"{name} was added or replaced after sw.distribute. Change the model first, or if "
+                    "torch.func.functional_call replaced it, call that inside the loss_fn of run.backward."
+                )
         for share, before in self._marks.items():
             if (now := _Mark.of(share)) == before:
                 continue

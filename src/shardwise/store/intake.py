@@ -33,6 +33,12 @@ def check_model(model: nn.Module) -> None:
             raise UsageError(
                 f"{name} has no shape yet. Run one batch through the model before distributing it."
             )
+    for name, buffer in model.named_buffers():
+        if buffer.layout is not torch.strided:
+            raise UsageError(
+                f"The buffer {name} is sparse, so it can be neither sent nor saved. Make it a plain "
+                "attribute that is the same on every rank, or make it dense."
+            )
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter or parameter.layout is not torch.strided:
             raise UsageError(

@@ -76,6 +76,12 @@ class Placed(Parted):
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise UsageError("A sharded tensor cannot be pickled. Use run.save, or save run.full_state_dict().")
 
+    def storage(self) -> NoReturn:
+        """safetensors asks for it."""
+        raise UsageError(
+            "A sharded tensor has no storage to save. Use run.export, or save inside `with run.gathered():`."
+        )
+
     def __format__(self, spec: str) -> str:
         return repr(self) if self.ndim else format(self._whole(), spec)
 
