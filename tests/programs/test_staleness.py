@@ -171,6 +171,22 @@ def test_outside_tensors_are_inputs_and_get_their_gradients(strategy, teaching):
     on_two_ranks(script)
 
 
+def test_a_write_that_torch_does_not_see_cannot_part_the_ranks():
+    def script(comm):
+        run, _, _ = start(comm)
+        noise, batch = torch.zeros(()), share(comm, rows())
+
+        def loss_fn(model, batch):
+            return squared_error(model, batch) + noise
+
+        run.backward(loss_fn, batch)
+        noise.data.fill_(comm.rank)
+        with pytest.raises(sw.UsageError, match="differ in noise"):
+            run.backward(loss_fn, batch)
+
+    on_two_ranks(script)
+
+
 def test_what_differs_between_ranks_is_refused():
     def script(comm):
         run, _, _ = start(comm)

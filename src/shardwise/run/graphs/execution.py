@@ -23,6 +23,8 @@ from shardwise.run.loss import Report, Tally, report_on
 from shardwise.store import intake
 from shardwise.store.placed import is_sharded
 
+_ALWAYS_READ_BYTES = 1 << 18
+
 
 @dataclass(frozen=True)
 class _MicroBatch:
@@ -33,12 +35,15 @@ class _MicroBatch:
 
 
 class Checksums:
-    """Of the tensors that every rank must hold alike. Each is read again only once it has changed."""
+    """Of the tensors that every rank must hold alike. A large one, or one on a GPU, is read again only
+    once torch has seen it change, which it does not after a write through `.data` or NumPy."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[Tensor, int, str]] = {}
 
     def of(self, name: str, tensor: Tensor) -> str:
+        if tensor.is_cpu and tensor.nbytes <= _ALWAYS_READ_BYTES:
+            return checksum(tensor)
         known = self._known.get(name)
         if not known or known[0] is not tensor or known[1] != version(tensor):
             known = self._known[name] = (tensor, version(tensor), checksum(tensor))
