@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise.errors import ShardwiseWarning, UsageError
-from shardwise.graph import Kind, capture, origin
+from shardwise.graph import Kind, capture, provenance
 from tests.graph.parity import assert_captures, assert_replays, gradients_of, mlp, operators, rows, square
 
 
@@ -183,7 +183,7 @@ def test_checkpointed_weights_get_their_gradients(reentrant):
         return checkpoint(model, x.detach().requires_grad_(), use_reentrant=reentrant).square().mean()
 
     graph = assert_captures(loss_fn, mlp(nn.BatchNorm1d(6).requires_grad_(False)), rows())
-    products = [origin(node) for node in graph.graph.nodes if node.target is torch.ops.aten.mm.default]
+    products = [provenance(node) for node in graph.graph.nodes if node.target is torch.ops.aten.mm.default]
     assert {(found.module, found.recomputed) for found in products} == {("0", False), ("3", False)}
 
 

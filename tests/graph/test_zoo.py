@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from torch.testing import assert_close
 
-from shardwise.graph import Kind, Phase, capture, origin
+from shardwise.graph import Kind, Phase, capture, provenance
 from tests.graph.parity import assert_replays, operators
 from tests.zoo import ZOO, own_loss
 
@@ -37,8 +37,8 @@ def test_the_graph_is_pure_and_annotated(name):
         assert node.op == "call_function"
         assert "val" in node.meta
         assert not str(node.target).partition(".")[2].partition(".")[0].endswith("_")
-        assert origin(node).module in modules
-        phases.append(origin(node).phase)
+        assert provenance(node).module in modules
+        phases.append(provenance(node).phase)
     forward = phases.count(Phase.FORWARD)
     assert phases[:forward] == [Phase.FORWARD] * forward
 
@@ -56,11 +56,11 @@ def test_backward_nodes_point_at_their_forward_nodes(name):
     }
     checked = 0
     for node in list(graph.graph.nodes)[:-1]:
-        found = origin(node)
+        found = provenance(node)
         if found.phase is Phase.BACKWARD and str(node.target) in pairs:
             assert str(found.forward.target) in pairs[str(node.target)]
-            assert origin(found.forward).phase is Phase.FORWARD
-            assert origin(found.forward).module == found.module
+            assert provenance(found.forward).phase is Phase.FORWARD
+            assert provenance(found.forward).module == found.module
             checked += 1
     assert checked > 5
 
@@ -68,7 +68,7 @@ def test_backward_nodes_point_at_their_forward_nodes(name):
 def test_nodes_name_their_modules():
     _, graph = captured("gpt2")
     products = [
-        origin(node).module for node in graph.graph.nodes if node.target is torch.ops.aten.addmm.default
+        provenance(node).module for node in graph.graph.nodes if node.target is torch.ops.aten.addmm.default
     ]
     layers = ["attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"]
     assert products == [f"transformer.h.{block}.{layer}" for block in (0, 1) for layer in layers]
@@ -126,7 +126,7 @@ def test_evaluation_has_no_backward_dropout_or_updates(name):
     assert not graph.gradients
     assert not graph.updates
     assert not graph.inputs_of(Kind.SEED)
-    assert all(origin(node).phase is Phase.FORWARD for node in list(graph.graph.nodes)[:-1])
+    assert all(provenance(node).phase is Phase.FORWARD for node in list(graph.graph.nodes)[:-1])
     assert_close(graph.replay(case.model, case.batch()).loss, case.loss_fn(case.model, case.batch()))
 
 
@@ -139,7 +139,7 @@ def test_hugging_face_checkpointing_recomputes_the_same_dropout(reentrant):
     case.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     graph = capture(case.loss_fn, case.model, case.batch())
     assert_close(dict(graph.replay(case.model, case.batch(), seed=3).gradients), dict(plain.gradients))
-    again = {origin(node).module for node in list(graph.graph.nodes)[:-1] if origin(node).recomputed}
+    again = {provenance(node).module for node in list(graph.graph.nodes)[:-1] if provenance(node).recomputed}
     assert "transformer.h.0.attn.c_attn" in again
     assert all(module.startswith("transformer.h.") for module in again - {""})
 

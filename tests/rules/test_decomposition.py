@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from shardwise.graph import Phase, capture, origin
+from shardwise.graph import Phase, capture, provenance
 from shardwise.layout import Mesh, Shard
 from shardwise.rules.decomposition import decompose
 from shardwise.rules.local import local_call
@@ -78,7 +78,9 @@ def test_batch_norm_takes_global_statistics(options):
     prepared, coverage, outcome = prepare(lambda y: y.flatten(1)[:, ::2].sin().sum(), model, x(4, 2, 3, 2))
     assert len(coverage.decomposed) == 2
     assert outcome.gathers == []
-    inside = [origin(n) for n in prepared.graph.nodes if n.op == "call_function" and origin(n).module == "1"]
+    inside = [
+        provenance(n) for n in prepared.graph.nodes if n.op == "call_function" and provenance(n).module == "1"
+    ]
     assert {each.phase for each in inside} == {Phase.FORWARD, Phase.BACKWARD}
     assert all(each.forward.graph is prepared.graph for each in inside if each.forward)
 

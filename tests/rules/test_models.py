@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from torch.testing import assert_close
 
-from shardwise.graph import capture, origin
+from shardwise.graph import capture, provenance
 from shardwise.layout import Mesh, Partial, Replicate, Shard
 from shardwise.rules.decomposition import decompose
 from shardwise.rules.propagation import sites
@@ -71,7 +71,7 @@ def test_data_parallelism_gathers_nothing(name, dropout, ranks):
     case, original = captured(name, dropout)
     prepared, outcome = run_and_compare(case, original, Mesh.of(dp=ranks), {"batch*": (Shard(0),)})
     # Mixtral sorts the whole batch's tokens by expert.
-    assert [pair for pair in outcome.gathers if ".experts" not in origin(pair[1]).module] == []
+    assert [pair for pair in outcome.gathers if ".experts" not in provenance(pair[1]).module] == []
     if name != "mixtral":
         assert {outcome.layouts[node] for node in prepared.gradients.values()} <= {(Partial(),), (R,)}
         # The count of targets, and batch norm's statistics.

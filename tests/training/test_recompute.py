@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.drivers.recomputing import find_blocks
+from shardwise.drivers.recomputing import recomputable_blocks
 from tests.crew import on
 from tests.training.models import LLAMA, NET, Block, Net, llama, regression, rows, squared_error, texts
 from tests.training.parity import STRATEGIES, Recipe, assert_parity, train
@@ -154,9 +154,9 @@ def test_activations_are_not_kept():
 
 def test_blocks_are_the_items_of_lists():
     model = llama()
-    assert find_blocks(model) == list(model.model.layers)
+    assert recomputable_blocks(model) == list(model.model.layers)
     stages = nn.Sequential(nn.Linear(5, 7), nn.Sequential(*Net().blocks))
-    assert find_blocks(stages) == list(stages[1])
+    assert recomputable_blocks(stages) == list(stages[1])
 
 
 def test_a_model_with_no_blocks_is_told():

@@ -12,6 +12,8 @@ __all__ = ["tree_leaves", "tree_map_only"]
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+"""The attributes in which every module keeps its tables and hooks."""
 
 
 def in_backward() -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -34,6 +34,11 @@ def never_entered(function: F) -> F:
     return function
 
 
-@torch._disable_dynamo  # The public decorator imports the compiler, which takes seconds.
+def uncompiled(function: F) -> F:
+    """As `torch.compiler.disable`, which would import the compiler at once, and that takes seconds."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+@uncompiled
 def outside_the_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)

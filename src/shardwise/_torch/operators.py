@@ -1,12 +1,15 @@
 """Operators as the dispatcher knows them: their names, schemas and symbolic arguments."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._pytree import tree_leaves
 
 Operator: TypeAlias = OpOverload
 
@@ -28,8 +31,31 @@ def parameters(op: Operator) -> tuple[Parameter, ...]:
     )
 
 
-def mutates(op: Operator) -> bool:
-    return bool(op._schema.is_mutable)
+def named_arguments(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by their names in the schema, defaults included."""
+    formal = parameters(op)
+    defaults = {each.name: each.default for each in formal if not each.required}
+    return defaults | {each.name: value for each, value in zip(formal, args, strict=False)} | kwargs
+
+
+def mutates(op: object) -> bool:
+    return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def written_arguments(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors, and the lists of them, that this call writes to."""
+    given = (args[at] if at < len(args) else kwargs.get(name) for at, name in _written_places(op))
+    return [each for each in given if each is not None]
+
+
+def written_tensors(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    return [each for each in tree_leaves(written_arguments(op, args, kwargs)) if isinstance(each, Tensor)]
+
+
+@functools.cache
+def _written_places(op: Operator) -> list[tuple[int, str]]:
+    formal = enumerate(op._schema.arguments)
+    return [(at, each.name) for at, each in formal if each.alias_info and each.alias_info.is_write]
 
 
 def overloads(target: object) -> list[Operator]:

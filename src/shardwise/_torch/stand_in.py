@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise._torch.autograd import NO_TORCH_FUNCTION, carry_hooks
-from shardwise._torch.subclass import written_places
+from shardwise._torch.operators import written_tensors
 
 aten = torch.ops.aten
 _OVERWRITING = (
@@ -84,8 +84,7 @@ class StandIn(Tensor):
         if overwrites and isinstance(first, cls) and first.backing.is_locked:
             return first
 
-        targets = [kwargs[at] if isinstance(at, str) else args[at] for at in written_places(func)]
-        written = [each for each in tree_leaves(targets) if isinstance(each, cls)]
+        written = [each for each in written_tensors(func, args, kwargs) if isinstance(each, cls)]
 
         def unwrap(each: StandIn) -> Tensor:
             is_scratch = each.backing.is_locked and any(each is target for target in written)

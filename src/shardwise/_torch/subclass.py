@@ -42,15 +42,6 @@ def allow_foreach(cls: Any) -> None:
         types.append(cls)
 
 
-def written_places(op: Operator) -> list[int | str]:
-    """The position or keyword of each argument that `op` writes to."""
-    return [
-        each.name if each.kwarg_only else at
-        for at, each in enumerate(op._schema.arguments)
-        if each.alias_info is not None and each.alias_info.is_write
-    ]
-
-
 def below_autograd() -> Any:
     """A context in which operators skip autograd altogether, and a view does not keep its base alive."""
     return torch._C._AutoDispatchBelowADInplaceOrView()

@@ -37,14 +37,11 @@ __all__ = [
     "forward_number",
     "imitate",
     "is_fake",
-    "is_mutable",
-    "named_arguments",
     "overriding",
     "run_backward",
     "tensor_tables",
     "trace",
     "untraced",
-    "written_arguments",
 ]
 
 READS_VALUE = (fake_tensor.DataDependentOutputException, GuardOnDataDependentSymNode)
@@ -178,30 +175,6 @@ def is_fake(tensor: Tensor) -> bool:
 def fake_device(tensor: Tensor) -> torch.device | None:
     """The device that a fake tensor claims, without a trip through every mode. None for a real one."""
     return tensor.fake_device if isinstance(tensor, fake_tensor.FakeTensor) else None
-
-
-def is_mutable(op: object) -> bool:
-    return isinstance(op, OpOverload) and op._schema.is_mutable
-
-
-def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call by their names in the schema, defaults included."""
-    formal = op._schema.arguments
-    defaults = {each.name: each.default_value for each in formal if each.has_default_value()}
-    return defaults | {each.name: value for each, value in zip(formal, args, strict=False)} | kwargs
-
-
-def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that this call writes to."""
-    if not op._schema.is_mutable:
-        return []
-    given = named_arguments(op, args, kwargs)
-    written: list[Any] = []
-    for each in op._schema.arguments:
-        if each.alias_info is not None and each.alias_info.is_write:
-            value = given.get(each.name)
-            written += value if isinstance(value, list | tuple) else [value]
-    return [tensor for tensor in written if isinstance(tensor, Tensor)]
 
 
 def run_backward(loss: Tensor) -> None:

@@ -25,7 +25,7 @@ from shardwise.store.units import CONTAINERS
 _DEPTH = 6  # From the arguments to a cache, its layers, and their tensors, with levels to spare.
 
 
-def find_blocks(model: nn.Module) -> list[nn.Module]:
+def recomputable_blocks(model: nn.Module) -> list[nn.Module]:
     """The items of the model's lists. Where there are none, the innermost modules that have children."""
 
     def size(module: nn.Module) -> int:

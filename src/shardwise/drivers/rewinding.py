@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from shardwise._torch import autograd
 from shardwise._torch.stand_in import own_buffers
 
-_TABLES = frozenset(vars(nn.Module())) - {"training"}
 _SCALARS = (bool, int, float, str, type(None))
 _SMALL_BYTES = 1 << 16
 _SHORT = 64
@@ -144,12 +143,12 @@ def _revived(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _TABLES}
+    return {name: value for name, value in vars(module).items() if name not in autograd.MODULE_INTERNALS}
 
 
 def _set_attributes(module: nn.Module, values: dict[str, Any]) -> None:
     own = vars(module)
-    for name in own.keys() - values.keys() - _TABLES:
+    for name in own.keys() - values.keys() - autograd.MODULE_INTERNALS:
         del own[name]
     own.update(values)
 

@@ -15,7 +15,7 @@ from torch import fx
 from shardwise.flow.blocks import find_blocks
 from shardwise.flow.flow import GRADIENT, PRODUCTS, TARGETS, UPDATE, Flow, Form, Op, Role, Weighting
 from shardwise.flow.weighting import weighting_of
-from shardwise.graph import Capture, Kind, Phase, origin
+from shardwise.graph import Capture, Kind, Phase, provenance
 from shardwise.layout import Partial, Placement, Replicate, Shard
 from shardwise.rules.call import Spec, name_of
 from shardwise.rules.propagation import Site, sites
@@ -37,7 +37,7 @@ class _Builder:
         self._inputs = {each.node: each for each in capture.inputs}
         self._parameters = {name: each.node for name, each in capture.inputs_of(Kind.PARAMETER).items()}
         self._makers = {node: site for site in self._sites.values() for node in site.results if node}
-        self._blocks = find_blocks(origin(node).module for node in self._sites)
+        self._blocks = find_blocks(provenance(node).module for node in self._sites)
         self._same = self._duplicates()
         self._skipped = set(self._same)
         self._offered = self._placements()
@@ -57,7 +57,9 @@ class _Builder:
             weighting = Weighting.GIVEN
         sinks = self._sinks()
         nodes = [node for node in capture.graph.nodes if node.op != "output"]
-        turn = next((at for at, node in enumerate(nodes) if origin(node).phase is Phase.BACKWARD), len(nodes))
+        turn = next(
+            (at for at, node in enumerate(nodes) if provenance(node).phase is Phase.BACKWARD), len(nodes)
+        )
         for node in nodes[:turn]:
             self._visit(node, sinks)
         self._enter("", backward=False)
@@ -82,7 +84,7 @@ class _Builder:
         computes = site and not (self._is_lazy(site) or node in self._skipped or node in self._made)
         if not (computes or node in sinks):
             return
-        where = origin(node)
+        where = provenance(node)
         if node not in self._inputs:
             self._enter(where.module, backward=where.phase is Phase.BACKWARD, forward=where.forward)
         if site and computes:
@@ -213,7 +215,7 @@ class _Builder:
             if _name(site) in _IDENTITIES:
                 same[node] = same.get(site.operands[0], site.operands[0])
             elif _name(site) == "_to_copy":
-                where = origin(node)
+                where = provenance(node)
                 key = (id(site.rule), site.operands, self._blocks[where.module] or where.module, where.phase)
                 if (first := casts.setdefault(key, node)) is not node:
                     same[node] = first
@@ -240,7 +242,7 @@ class _Builder:
         saved: set[fx.Node] = set()
         moved: set[fx.Node | None] = set()
         for site in self._sites.values():
-            if origin(site.node).phase is Phase.BACKWARD:
+            if provenance(site.node).phase is Phase.BACKWARD:
                 saved.update(map(self._root, site.operands))
                 continue
             if _name(site) in PRODUCTS:

@@ -1,6 +1,6 @@
 """A training step as one graph of pure operators."""
 
-from shardwise.graph.record import Capture, Input, Kind, Origin, Phase, Replay, origin
+from shardwise.graph.record import Capture, Input, Kind, Phase, Provenance, Replay, provenance
 from shardwise.graph.step import capture
 
-__all__ = ["Capture", "Input", "Kind", "Origin", "Phase", "Replay", "capture", "origin"]
+__all__ = ["Capture", "Input", "Kind", "Phase", "Provenance", "Replay", "capture", "provenance"]

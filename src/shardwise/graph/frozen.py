@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch.autograd import MODULE_INTERNALS
 from shardwise._torch.hooks import gradient_hooks, module_hooks
 
 Route = tuple[Hashable, ...]
@@ -48,7 +49,6 @@ _LIBRARIES = (
     str(Path(torch.__file__).parents[1]),
     str(Path(__file__).parents[1]),
 )
-_BUILT_IN = set(vars(nn.Module())) - {"training"}
 # Methods that run without being named.
 _IMPLICIT = ("__call__", "__getitem__", "__getattr__", "__float__")
 _OF_AUTOGRAD = ("forward", "setup_context", "backward")
@@ -160,7 +160,7 @@ class _Walk:
             for kind, hooks in module_hooks(module).items():
                 self._each(enumerate(h for h in hooks if not _is_ours(type(h))), (*here, kind))
             for name, value in own.items():
-                if name not in _BUILT_IN and (with_tensors or not isinstance(value, Tensor)):
+                if name not in MODULE_INTERNALS and (with_tensors or not isinstance(value, Tensor)):
                     if name == "config" and id(value) not in self.seen:
                         self._names |= set(getattr(value, "__dict__", ()))
                     self.visit(value, (*here, name))

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.operators import named_arguments
 from shardwise._torch.threads import cpu_generator
-from shardwise._torch.tracing import OpOverload, named_arguments
+from shardwise._torch.tracing import OpOverload
 from shardwise.graph.diagnosis import Untraceable
 from shardwise.graph.random import dropout_mask, uniform
 

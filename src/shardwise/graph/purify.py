@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardwise._torch import tracing
+from shardwise._torch.operators import mutates, written_tensors
 from shardwise._torch.tracing import Fakes, OpOverload, Tape
 from shardwise.graph.diagnosis import Untraceable
-from shardwise.graph.record import Input, Kind, Origin, origin
+from shardwise.graph.record import Input, Kind, Provenance, provenance
 
 aten = torch.ops.aten
 
@@ -26,25 +27,25 @@ def purify(traced: fx.GraphModule, inputs: Sequence[Input], fakes: Fakes) -> tup
     inputs = [*inputs, *_lift_constants(traced, fakes)]
     _move_to_front([each.node for each in inputs], graph)
     # The second trace costs as much as the first, and most transformers mutate nothing.
-    if any(tracing.is_mutable(node.target) for node in graph.nodes):
+    if any(mutates(node.target) for node in graph.nodes):
         graph, inputs = _functionalize(graph, inputs, fakes)
     for node in list(graph.nodes):
-        if tracing.is_mutable(node.target):
+        if mutates(node.target):
             raise Untraceable(f"{node.target} writes in place and has no pure form", "Return a new tensor")
         if node.target in _IDENTITIES or (node.target is aten.clone.default and _keeps_strides(node)):
             node.replace_all_uses_with(node.args[0])
     graph.eliminate_dead_code(_has_effect)
     alive = set(graph.nodes)
     for node in graph.nodes:
-        if origin(node).forward not in alive:
-            node.meta["origin"] = replace(origin(node), forward=None)
+        if provenance(node).forward not in alive:
+            node.meta["provenance"] = replace(provenance(node), forward=None)
     return graph, inputs
 
 
 def _claim_the_rest(graph: fx.Graph) -> None:
     """The tracer writes some nodes only when they are returned: sizes, and views of updated tensors."""
     for node in graph.nodes:
-        node.meta.setdefault("origin", Origin(""))
+        node.meta.setdefault("provenance", Provenance(""))
 
 
 def _keeps_strides(node: fx.Node) -> bool:
@@ -67,13 +68,13 @@ def _lift_constants(traced: fx.GraphModule, fakes: Fakes) -> list[Input]:
         tensor = attrgetter(node.target)(traced)
         if not isinstance(tensor, Tensor) or tracing.is_fake(tensor):
             raise Untraceable(
-                f"module {origin(node).module!r} uses a value that no operator produced",
+                f"module {provenance(node).module!r} uses a value that no operator produced",
                 "Compute it with torch's operators",
             )
         with traced.graph.inserting_before(node):
             placeholder = traced.graph.placeholder(f"constant_{index}")
         placeholder.meta.update(
-            origin=origin(node), val=fakes.tensor(tensor.shape, tensor.dtype, tensor.device)
+            provenance=provenance(node), val=fakes.tensor(tensor.shape, tensor.dtype, tensor.device)
         )
         node.replace_all_uses_with(placeholder)
         traced.graph.erase_node(node)
@@ -96,7 +97,7 @@ def _functionalize(graph: fx.Graph, inputs: list[Input], fakes: Fakes) -> tuple[
         values = [each.node.meta["val"] for each in inputs]
         for each, value in zip(inputs, values, strict=True):
             node = tape.add_input(each.node.name, value)
-            node.meta["origin"] = origin(each.node)
+            node.meta["provenance"] = provenance(each.node)
             renewed.append(replace(each, node=node))
         return torch.func.functionalize(_Retrace(graph, tape).run)(*values)
 
@@ -107,7 +108,7 @@ def _functionalize(graph: fx.Graph, inputs: list[Input], fakes: Fakes) -> tuple[
 
 
 class _Retrace(fx.Interpreter):
-    """Runs a graph under the tracer, and hands each node's origin to the nodes that it becomes."""
+    """Runs a graph under the tracer, and hands each node's provenance to the nodes that it becomes."""
 
     def __init__(self, graph: fx.Graph, tape: Tape) -> None:
         super().__init__(nn.Module(), graph=graph)
@@ -116,8 +117,8 @@ class _Retrace(fx.Interpreter):
         self._written = {
             tensor.untyped_storage()
             for node in graph.nodes
-            if tracing.is_mutable(node.target)
-            for tensor in tracing.written_arguments(node.target, *_values(node))
+            if mutates(node.target)
+            for tensor in written_tensors(node.target, *_values(node))
         }
 
     def run_node(self, n: fx.Node) -> Any:
@@ -126,11 +127,11 @@ class _Retrace(fx.Interpreter):
             return result
         if n.op == "placeholder" and n.meta["val"].untyped_storage() in self._written:
             result = result.clone()  # the new value is an output, so the input itself stays as it was
-        found = replace(origin(n), forward=self._became.get(origin(n).forward))
+        found = replace(provenance(n), forward=self._became.get(provenance(n).forward))
         for node in reversed(self._tape.graph.nodes):
-            if "origin" in node.meta:
+            if "provenance" in node.meta:
                 break
-            node.meta["origin"] = found
+            node.meta["provenance"] = found
             # A write to a view becomes views, the work itself, and then a scatter into the base.
             if isinstance(node.target, OpOverload) and not (n in self._became and node.target.is_view):
                 self._became[n] = node

@@ -37,7 +37,7 @@ class Phase(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """Where a node came from."""
 
     module: str  # as in `named_modules()`; empty for the model itself and for `loss_fn`
@@ -46,9 +46,9 @@ class Origin:
     recomputed: bool = False  # forward work that the model's own checkpointing repeats in backward
 
 
-def origin(node: fx.Node) -> Origin:
-    """The origin of any node of a captured graph."""
-    found: Origin = node.meta["origin"]
+def provenance(node: fx.Node) -> Provenance:
+    """The provenance of any node of a captured graph."""
+    found: Provenance = node.meta["provenance"]
     return found
 
 

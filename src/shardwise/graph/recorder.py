@@ -1,4 +1,4 @@
-"""Watches each operator on its way to the tracer: finds inputs, keys randomness, notes origins."""
+"""Watches each operator on its way to the tracer: finds inputs, keys randomness, notes provenance."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -10,10 +10,11 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import tracing
+from shardwise._torch.operators import written_tensors
 from shardwise._torch.tracing import Fakes, OpOverload, Tape, TorchDispatchMode
 from shardwise.graph import keying
 from shardwise.graph.diagnosis import Untraceable, is_refusal
-from shardwise.graph.record import MODEL_STATE, Input, Kind, Origin, Phase
+from shardwise.graph.record import MODEL_STATE, Input, Kind, Phase, Provenance
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class Recorder(TorchDispatchMode):
 
     def add(self, kind: Kind, names: Sequence[str], fake: Tensor, real: Tensor | None = None) -> Source:
         node = self._tape.add_input(names[0], fake)
-        node.meta["origin"] = Origin(names[0].rpartition(".")[0] if kind in MODEL_STATE else "")
+        node.meta["provenance"] = Provenance(names[0].rpartition(".")[0] if kind in MODEL_STATE else "")
         held = real if kind is Kind.OUTSIDE else None
         requires_grad = real is not None and real.requires_grad
         source = Source(Input(kind, tuple(names), node, requires_grad, held), fake, real)
@@ -88,43 +89,43 @@ class Recorder(TorchDispatchMode):
         if op is not torch.ops.aten.lift_fresh.default:
             args = self.faked(args)
             kwargs = {name: self.faked(value) for name, value in kwargs.items()}
-        self._written.update(each.untyped_storage() for each in tracing.written_arguments(op, args, kwargs))
+        self._written.update(each.untyped_storage() for each in written_tensors(op, args, kwargs))
         if keying.is_random(op, args, kwargs):
             result = keying.keyed(op, args, kwargs, self._seed)
         else:
             result = op(*args, **kwargs)
-        self.note_origins()
+        self.note_provenance()
         return result
 
-    def note_origins(self) -> None:
-        """Gives an origin to the nodes that have none yet."""
+    def note_provenance(self) -> None:
+        """Gives a provenance to the nodes that have none yet."""
         fresh = []
         for node in reversed(self._tape.graph.nodes):
-            if "origin" not in node.meta:
+            if "provenance" not in node.meta:
                 fresh.append(node)
             elif node.op != "placeholder":
                 break
         if not fresh:
             return
-        found = self._origin()
+        found = self._provenance()
         for node in fresh:
-            node.meta["origin"] = found
+            node.meta["provenance"] = found
         number = tracing.forward_number()
         if number > self._numbers[-1] and (found.phase is Phase.FORWARD or found.recomputed):
             self._numbers.append(number)
             self._makers.append(next((n for n in fresh if isinstance(n.target, OpOverload)), fresh[0]))
 
-    def _origin(self) -> Origin:
+    def _provenance(self) -> Provenance:
         module = self.running[-1] if self.running else ""
         if self.phase is Phase.FORWARD:
-            return Origin(module)
+            return Provenance(module)
         if self.running or torch.is_grad_enabled():
-            return Origin(module, Phase.BACKWARD, recomputed=True)
+            return Provenance(module, Phase.BACKWARD, recomputed=True)
         number = tracing.backward_number()
         # An operator may make several autograd nodes, and only its last was noted.
         index = len(self._numbers) if number is None else bisect.bisect_left(self._numbers, number)
         maker = self._makers[index] if index < len(self._makers) else None
-        return Origin(maker.meta["origin"].module if maker else "", Phase.BACKWARD, maker)
+        return Provenance(maker.meta["provenance"].module if maker else "", Phase.BACKWARD, maker)
 
 
 _LEAVES_TORCH = ("a tensor's values leave torch, for NumPy or a list", "Compute with torch's operators")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from shardwise._torch.decompositions import Table, example, torch_decompositions, trace
-from shardwise.graph import Capture, origin
+from shardwise.graph import Capture, provenance
 from shardwise.graph.tree import map_leaves
 from shardwise.rules.call import Call, Spec, name_of
 from shardwise.rules.expansions import expansion
@@ -62,7 +62,7 @@ def decompose(capture: Capture, *, split_classes: bool = False) -> tuple[Capture
         elif not rule:
             replicated[name_of(call.op)] += 1
     graph.eliminate_dead_code(lambda node: node.op != "call_function" or node.meta.get("val") is None)
-    _relink_origins(graph, {old: successors.get(new, new) for old, new in copies.items()})
+    _relink_provenance(graph, {old: successors.get(new, new) for old, new in copies.items()})
     return _on(graph, capture, copies), Coverage(dict(decomposed), dict(replicated))
 
 
@@ -119,12 +119,14 @@ def _splice(node: fx.Node, inner: fx.Graph) -> fx.Node:
     return next(result for result in output if isinstance(result, fx.Node))
 
 
-def _relink_origins(graph: fx.Graph, successors: Mapping[fx.Node, fx.Node]) -> None:
+def _relink_provenance(graph: fx.Graph, successors: Mapping[fx.Node, fx.Node]) -> None:
     alive = set(graph.nodes)
     for node in alive:
-        if node.op != "output" and (forward := origin(node).forward):
+        if node.op != "output" and (forward := provenance(node).forward):
             successor = successors.get(forward)
-            node.meta["origin"] = replace(origin(node), forward=successor if successor in alive else None)
+            node.meta["provenance"] = replace(
+                provenance(node), forward=successor if successor in alive else None
+            )
 
 
 def _on(graph: fx.Graph, capture: Capture, copies: Mapping[fx.Node, fx.Node]) -> Capture:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, fx
 
-from shardwise._torch.operators import parameters
-from shardwise._torch.tracing import named_arguments
+from shardwise._torch.operators import named_arguments, parameters
 from shardwise.layout import Partial, Placement, Shard
 from shardwise.rules.call import Call, Spec, leaves
 from shardwise.rules.registry import replicated, rule_for

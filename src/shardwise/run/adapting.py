@@ -6,7 +6,7 @@ from torch import nn
 
 from shardwise.drivers.hooks import HookDriver
 from shardwise.drivers.norms import find_norms
-from shardwise.drivers.recomputing import find_blocks
+from shardwise.drivers.recomputing import recomputable_blocks
 from shardwise.errors import ShardwiseWarning
 from shardwise.run.arguments import Options
 
@@ -36,7 +36,7 @@ def adapt(driver: HookDriver, options: Options) -> None:
                 "their weights drift apart. Drop max_norm, and call renorm_ on the weight after each step."
             )
     if options.recompute:
-        driver.recompute(blocks := find_blocks(model))
+        driver.recompute(blocks := recomputable_blocks(model))
         if not blocks:
             _warn("recompute=True saves nothing, since the model has no blocks. Group its layers in modules.")
 

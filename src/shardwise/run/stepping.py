@@ -17,7 +17,7 @@ from shardwise.errors import UsageError
 from shardwise.run.noise import CommonNoise
 from shardwise.store import elementwise, retired, whole_state
 from shardwise.store.loss_scale import LossScale
-from shardwise.store.rows import Rows
+from shardwise.store.row_sharded import RowSharded
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -99,7 +99,7 @@ def _join(driver: Driver) -> None:
         return (driver := weak()) is not None and driver.store.is_apart
 
     for share in driver.store.shares:
-        if isinstance(share.parameter, Rows):
+        if isinstance(share.parameter, RowSharded):
             share.parameter.join(share.name, is_running, is_apart)
 
 

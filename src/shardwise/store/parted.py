@@ -13,8 +13,8 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from shardwise._torch.operators import Operator
-from shardwise._torch.subclass import tree_leaves, tree_map, wrapper, written_places
+from shardwise._torch.operators import Operator, mutates, written_arguments, written_tensors
+from shardwise._torch.subclass import tree_map, wrapper
 from shardwise.errors import UsageError
 from shardwise.store.holding import Parts
 
@@ -86,7 +86,7 @@ def handler(op: Operator) -> Handler:
         return _total
     if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
         return _unscale
-    if name in _BLIND and not written_places(op):
+    if name in _BLIND and not mutates(op):
         return lambda op, args, kwargs: op(args[0]._contents.local, *args[1:], **kwargs)
     if torch.Tag.nondeterministic_seeded in op.tags or name in _MIXING:
         return on_wholes
@@ -115,13 +115,8 @@ def _lead(operands: Sequence[Any], written: Sequence[Any]) -> Parted | None:
     return lead if shapes <= {lead.shape} or torch.broadcast_shapes(*shapes) == lead.shape else None
 
 
-def _written(op: Operator, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    given = dict(enumerate(args)) | kwargs
-    return [given[place] for place in written_places(op) if place in given]
-
-
 def _on_parts(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    written = _written(op, args, kwargs)
+    written = written_arguments(op, args, kwargs)
     if (lead := _lead([*args, *kwargs.values()], written)) is None:
         return on_wholes(op, args, kwargs)
     result = op(*map(lead.part_of, args), **{key: lead.part_of(value) for key, value in kwargs.items()})
@@ -136,7 +131,9 @@ def _on_lists(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         at for at, each in enumerate(args) if isinstance(each, list | tuple) and len(each) == len(args[0])
     ]
     columns = list(zip(*(args[at] for at in places), strict=True))
-    written = [each for each in _written(op, args, kwargs) if isinstance(each, list | tuple) and each]
+    written = [
+        each for each in written_arguments(op, args, kwargs) if isinstance(each, list | tuple) and each
+    ]
     leads = []
     for index, column in enumerate(columns):
         # A fused optimizer counts its steps in plain scalars, which all ranks keep alike.
@@ -219,7 +216,7 @@ def on_wholes(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         return seen.setdefault(id(value), value._seen_in(wholes[contents]))
 
     result = op(*tree_map(whole, tuple(args)), **tree_map(whole, kwargs))
-    written = tree_leaves(_written(op, args, kwargs))
+    written = written_tensors(op, args, kwargs)
     # The ranks' generators may differ. A plain operand may too, and then the result is this rank's own.
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     if is_random and not written and isinstance(result, Tensor) and isinstance(args[0], Parted):

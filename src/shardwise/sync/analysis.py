@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardwise.cost.units import format_bytes
 from shardwise.errors import PlanError, ShardwiseWarning
 from shardwise.sync.link import Link
 from shardwise.sync.policies import LocalSGD, Policy
@@ -73,7 +74,7 @@ class Analysis:
         rows = [("group", "tensors", "elements", "size", "sent", "parameters")]
         for index, group in enumerate(self.groups):
             span = " .. ".join(dict.fromkeys([group.names[0], group.names[-1]]))
-            sizes = f"{group.numel:,}", _size(group.nbytes), _size(group.cost)
+            sizes = f"{group.numel:,}", format_bytes(group.nbytes), format_bytes(group.cost)
             rows.append((str(index), str(len(group.entries)), *sizes, span))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
@@ -137,11 +138,3 @@ def check_cover(groups: Sequence[Group], sizes: dict[str, int]) -> None:
                 f"The groups do not cover {name} once: it has {sizes.get(name, 'no')} elements, and "
                 f"{places[name]} groups hold {held.get(name, 0)} of them. Please report this."
             )
-
-
-def _size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if nbytes < 1024:
-            return f"{nbytes:.4g} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.4g} GiB"

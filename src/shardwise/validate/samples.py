@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.operators import Operator, parameters
-from shardwise._torch.tracing import named_arguments
+from shardwise._torch.operators import Operator, named_arguments, parameters
 from shardwise.errors import UsageError
 from shardwise.rules.call import Call, leaves, name_of
 from shardwise.rules.local import tensors_in

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.operators import Operator
+from shardwise._torch.operators import Operator, named_arguments
 from shardwise._torch.opinfo import cpu_kernels
-from shardwise._torch.tracing import named_arguments
 from shardwise.rules.call import mapped
 
 NEEDS_GPU = frozenset(

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardwise._torch import autograd
-from shardwise._torch.profiling import uncompiled
+from shardwise._torch.compiling import uncompiled
 from shardwise.comm.spans import Activity, Span
 from shardwise.drivers.driver import Hook
 from shardwise.run.summary import memory

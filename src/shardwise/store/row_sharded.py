@@ -85,7 +85,7 @@ class RowHolding:
         return self._mesh.get_group(axis)
 
 
-class Rows(Placed, dtensor.Subclass):
+class RowSharded(Placed, dtensor.Subclass):
     to_local = DTensor.to_local
 
     def full_tensor(self) -> Tensor:  # type: ignore[override]
@@ -116,7 +116,7 @@ class Rows(Placed, dtensor.Subclass):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rows: Rows) -> Tensor:
+    def forward(context: Any, rows: RowSharded) -> Tensor:
         return rows._whole().detach()
 
     @staticmethod
@@ -124,5 +124,5 @@ class _Gather(torch.autograd.Function):
         return gradient
 
 
-allow_foreach(Rows)
-dtensor.Wrapper.subclass = lambda wrapper: functools.partial(Rows.of, holding=RowHolding(wrapper))
+allow_foreach(RowSharded)
+dtensor.Wrapper.subclass = lambda wrapper: functools.partial(RowSharded.of, holding=RowHolding(wrapper))
