@@ -107,6 +107,8 @@ class HookDriver(Driver):
         self.store.rejoin()
 
     def gradient_arriving(self, share: Share, gradient: Tensor | None) -> None:
+        if self.passes.collecting and not self._plain_backward:
+            return  # `Run.backward` has seen to everything, and asking autograd is slow.
         if (
             gradient is not None
             and not tracing.active
