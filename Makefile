@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 # Tests start many processes, each of which would compile our source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-newest lint
 
 demo: .venv/.base
 	$(BIN)/shardwise demo
@@ -16,6 +16,12 @@ test: .venv/.dev
 
 test-all: test
 	$(PYTEST) -m slow
+
+# CI has the oldest torch that the project declares. This takes the newest.
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --upgrade --editable '.[dev]' torch
+	.venv-newest/bin/pytest --numprocesses $(JOBS) tests/*/test_parity.py tests/cli/test_demo.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

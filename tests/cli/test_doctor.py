@@ -1,9 +1,12 @@
 import importlib.util
 import re
+import tomllib
+from pathlib import Path
 
 import psutil
 import pytest
 
+from shardwise._requirements import EXTRAS, TORCH
 from shardwise.cli.checkup import host
 from shardwise.cli.checkup.finding import Status
 from tests.cli.commands import assert_refused, shardwise
@@ -12,7 +15,7 @@ from tests.launch.jobs import needs_mpi
 
 def report_of(result):
     """For each subject, its status and all that is said of it."""
-    entries = re.findall(r"^(ok|missing|broken) +(.{11}) (.*(?:\n {20}.*)?)", result.stdout, re.MULTILINE)
+    entries = re.findall(r"^(ok|missing|broken) +(.{14}) (.*(?:\n {23}.*)?)", result.stdout, re.MULTILINE)
     return {subject.strip(): (status, words) for status, subject, words in entries}
 
 
@@ -39,7 +42,7 @@ def test_a_broken_backend_and_a_missing_one_that_was_asked_for_both_fail(tmp_pat
     report = report_of(result)
     assert report["mpi"][0] == "broken"
     assert "libmpi.so is gone" in report["mpi"][1]
-    assert "pip install mpi4py" in report["mpi"][1]
+    assert 'pip install "mpi4py' in report["mpi"][1]
     assert "shm" not in report
 
 
@@ -59,10 +62,22 @@ def test_a_broken_torch_is_a_finding(tmp_path, source, words):
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
-def test_a_missing_extra_gives_its_install_line():
-    finding = host.check_extra("video", ["click", "not-installed"])
-    assert (finding.status, finding.detail) == (Status.MISSING, "not-installed is not installed")
-    assert finding.remedy == "Run: pip install click not-installed"
+@pytest.mark.parametrize(
+    ("name", "detail"), [("not-installed", "is not installed"), ("psutil", "is older than 100.1")]
+)
+def test_a_missing_or_old_extra_gives_its_install_line(monkeypatch, name, detail):
+    monkeypatch.setitem(EXTRAS, "video", {"click": "8", name: "100.1"})
+    finding = host.check_extra("video")
+    assert finding.status is Status.MISSING
+    assert re.fullmatch(f"{name} .*{detail}", finding.detail)
+    assert finding.remedy == f'Run: pip install "click>=8" "{name}>=100.1"'
+
+
+def test_install_lines_ask_for_what_the_project_declares():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    ours = {extra: [f"{name}>={oldest}" for name, oldest in own.items()] for extra, own in EXTRAS.items()}
+    assert ours == {extra: own for extra, own in project["optional-dependencies"].items() if extra != "dev"}
+    assert TORCH in project["dependencies"]
 
 
 def test_huge_pages(tmp_path):

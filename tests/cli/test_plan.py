@@ -207,7 +207,7 @@ def test_a_wrong_argument_fails_before_torch_is_imported(line, words):
         ("models.py:nothing", "has no function 'nothing'"),
         ("models.py:broken", "raised KeyError: 'width'"),
         ("models.py:needy", "needs 'width'"),
-        ("models.py:number", "returned a int"),
+        ("models.py:number", "returned an object of type int"),
         ("models.py:recurrent", "Cannot tell what a LSTM reads"),
         ("models.py:fixed --batch 16", "--batch 16 cannot change"),
     ],

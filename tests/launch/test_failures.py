@@ -1,9 +1,14 @@
 """A failed job shows its root cause, once, and nothing of the launcher."""
 
 import signal
+from pathlib import Path
 
 import pytest
+import torch
 
+import shardwise as sw
+from shardwise.launch.tracebacks import format_error
+from shardwise.layout import chunk
 from tests.launch.jobs import Shell
 
 
@@ -107,6 +112,20 @@ def test_our_own_error_shows_only_the_users_frames_and_only_once(shell: Shell) -
     assert outcome.err.count("  File ") == outcome.err.count("Unknown strategy 'zero4'") == 1
     assert 'parse_strategy("zero4", 3)' in outcome.err
     assert outcome.err.endswith("2 more ranks failed in the same way.\n")
+
+
+def test_a_mistake_in_the_loss_shows_no_frame_of_ours_but_a_surprise_in_our_code_does() -> None:
+    def shown(call) -> str:
+        with pytest.raises((RuntimeError, TypeError)) as caught:
+            call()
+        return format_error(caught.value)
+
+    package = str(Path(sw.__file__).parent)
+    with sw.distribute(torch.nn.Linear(4, 2)) as run:
+        mistake = shown(lambda: run.backward(lambda model, x: model(x[:, :3]).mean(), torch.ones(2, 4)))
+    assert "model(x[:, :3])" in mistake
+    assert package not in mistake
+    assert package in shown(lambda: chunk(None, 2, 0))
 
 
 @pytest.mark.slow

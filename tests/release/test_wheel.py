@@ -1,6 +1,7 @@
 """What users install. The wheel is built from the sdist, so a file that either lacks is missed."""
 
 import importlib.metadata
+import shlex
 import sys
 import tarfile
 import tomllib
@@ -97,8 +98,8 @@ def test_the_demo_trains_with_no_extra(commands, tmp_path):
 @pytest.mark.parametrize(
     ("line", "status", "words"),
     [
-        ("plan gpt2 --mesh 2 --cluster h100", 2, "pip install transformers"),
-        ("run -n 2 --backend mpi -m this", 1, "pip install mpi4py"),
+        ("plan gpt2 --mesh 2 --cluster h100", 2, 'pip install "transformers>='),
+        ("run -n 2 --backend mpi -m this", 1, 'pip install "mpi4py>='),
     ],
 )
 def test_a_command_names_the_extra_that_it_lacks(commands, line, status, words, tmp_path):
@@ -116,6 +117,4 @@ for name in ("ImageFiles", "TFRecords", "VideoClips"):
 """
     lines = succeed(commands / "python", "-c", script, cwd=tmp_path).splitlines()
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert [line.split() for line in lines] == [
-        [Requirement(each).name for each in extras[extra]] for extra in ("images", "tfrecord", "video")
-    ]
+    assert list(map(shlex.split, lines)) == [extras[extra] for extra in ("images", "tfrecord", "video")]

@@ -6,6 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 
+from shardwise._requirements import REINSTALL_TORCH
 from shardwise.comm import BACKENDS, DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.engines.nccl import has_a_gpu_each
@@ -51,7 +52,7 @@ def check_available(backend: str) -> str:
     if backend == "nccl" and not dist.is_nccl_available():
         raise BackendUnavailable(
             f"The nccl backend needs a CUDA build of torch, and this is {torch.__version__}. "
-            "To get one, run: pip install --force-reinstall torch"
+            f"To get one, run: {REINSTALL_TORCH}"
         )
     if backend == "nccl" and not torch.cuda.is_available():
         raise BackendUnavailable(

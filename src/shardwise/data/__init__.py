@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from shardwise._requirements import install_line
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ _LAZY = {
     "TextBlocks": "text",
     "VideoClips": "video.clips",
 }
-_EXTRAS = {"images": "pillow simplejpeg", "tfrecord": "google-crc32c protobuf", "video": "av"}
 _MODULES_OF_EXTRAS = ("PIL", "simplejpeg", "google", "google_crc32c", "av")
 
 if not TYPE_CHECKING:
@@ -37,8 +37,8 @@ if not TYPE_CHECKING:
         except ModuleNotFoundError as error:
             if str(error.name).partition(".")[0] not in _MODULES_OF_EXTRAS:
                 raise
-            packages = _EXTRAS[_LAZY[name].partition(".")[0]]
-            raise UsageError(f"{name} needs {error.name}. To get it, run: pip install {packages}") from None
+            extra = _LAZY[name].partition(".")[0]
+            raise UsageError(f"{name} needs the {extra} extra. Run: {install_line(extra)}") from None
 
     def __dir__() -> list[str]:
         return __all__

@@ -10,6 +10,7 @@ from shardwise.errors import RankLost, ShardwiseError
 
 _LAUNCHER = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_PACKAGE, "<", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")))
 
 # Torch reports a dead peer as a plain RuntimeError, so only the words tell.
 _PEER_GONE = re.compile(
@@ -28,7 +29,7 @@ def is_consequence(error: BaseException) -> bool:
 
 
 def format_error(error: BaseException) -> str:
-    """The traceback that `python` would print, less our internals where the error is one of ours."""
+    """The traceback that `python` would print, less our internals unless it arose in them by surprise."""
     summary = TracebackException.from_exception(error)
     while summary.stack and summary.stack[0].filename.startswith(_LAUNCHER):
         del summary.stack[0]
@@ -38,6 +39,8 @@ def format_error(error: BaseException) -> str:
         if summary.__cause__ is not None and not _keep_user_frames(summary.__cause__):
             summary.__cause__ = None
         summary.__suppress_context__ = True
+    else:
+        _drop_our_callers(summary, isinstance(error, SyntaxError))
     return "".join(summary.format())
 
 
@@ -50,10 +53,22 @@ def format_crash(dump: str) -> str:
 
 def _keep_user_frames(summary: TracebackException) -> bool:
     frames = [frame for frame in summary.stack if not frame.filename.startswith(_PACKAGE)]
-    while frames and _is_plumbing(frames[-1]):
-        frames.pop()
+    for end in (0, -1):
+        while frames and _is_plumbing(frames[end]):
+            del frames[end]
     summary.stack[:] = frames
     return bool(frames)
+
+
+def _drop_our_callers(summary: TracebackException, ends_in_users_code: bool) -> None:
+    """Takes out the frames in which we only called the user's code, or passed a call of its on to torch."""
+    frames = summary.stack
+    users = [at for at, frame in enumerate(frames) if not frame.filename.startswith(_LIBRARIES)]
+    last = len(frames) if ends_in_users_code else max(users, default=-1)
+    ours = {at for at, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)}
+    if any(at > last and frames[at].name != "__torch_function__" for at in ours):
+        ours = {at for at in ours if at < last}
+    frames[:] = [frame for at, frame in enumerate(frames) if at not in ours]
 
 
 def _is_plumbing(frame: FrameSummary) -> bool:

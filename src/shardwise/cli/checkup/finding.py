@@ -24,6 +24,6 @@ class Finding(NamedTuple):
 def show(finding: Finding) -> None:
     """Lines are never wrapped, so that a command in them can be copied. Click drops colour in a pipe."""
     status = click.style(f"{finding.status.name.lower():<8}", fg=finding.status.value)
-    click.echo(f"{status} {finding.subject:<11} {finding.detail}")
+    click.echo(f"{status} {finding.subject:<14} {finding.detail}")
     if finding.remedy:
-        click.echo(f"{'':<20} {finding.remedy}")
+        click.echo(f"{'':<23} {finding.remedy}")

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from shardwise._requirements import EXTRAS, install_line
 from shardwise.cli.checkup.finding import Finding, Status
 from shardwise.comm.cores import usable_cores
 from shardwise.cost.host import available_memory, total_memory
 from shardwise.cost.units import format_bytes
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-_REQUIREMENT = re.compile(r"([\w.-]+).*;.*extra == ['\"]([\w.-]+)['\"].*")
 
 
 def basics() -> Iterator[Finding]:
@@ -32,7 +32,7 @@ def installation() -> Finding:
         return Finding("shardwise", Status.OK, importlib.metadata.version("shardwise"))
     except importlib.metadata.PackageNotFoundError:
         detail = f"runs from {Path(__file__).parents[2]}, but is not installed"
-        remedy = "So its extras go unchecked. In its clone, run: pip install ."
+        remedy = "In its clone, run: pip install ."
         return Finding("shardwise", Status.MISSING, detail, remedy)
 
 
@@ -47,21 +47,21 @@ def huge_pages(setting: Path = _HUGE_PAGES) -> Finding:
 
 
 def extras() -> Iterator[Finding]:
-    """Read from the package's metadata, so that a new extra needs no line here."""
-    if installation().status is not Status.OK:
-        return
-    packages: dict[str, list[str]] = {}
-    for requirement in importlib.metadata.requires("shardwise") or ():
-        if (match := _REQUIREMENT.fullmatch(requirement)) and match[2] != "dev":
-            packages.setdefault(match[2], []).append(match[1])
-    for extra, names in packages.items():
-        yield check_extra(extra, names)
+    return map(check_extra, EXTRAS)
 
 
-def check_extra(extra: str, packages: list[str]) -> Finding:
-    try:
-        versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
-    except importlib.metadata.PackageNotFoundError as error:
-        remedy = f"Run: pip install {' '.join(packages)}"
-        return Finding(f"extra {extra}", Status.MISSING, f"{error.name} is not installed", remedy)
-    return Finding(f"extra {extra}", Status.OK, ", ".join(versions))
+def check_extra(extra: str) -> Finding:
+    subject, remedy, found = f"extra {extra}", f"Run: {install_line(extra)}", []
+    for name, oldest in EXTRAS[extra].items():
+        try:
+            version = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            return Finding(subject, Status.MISSING, f"{name} is not installed", remedy)
+        if _numbers(version) < _numbers(oldest):
+            return Finding(subject, Status.MISSING, f"{name} {version} is older than {oldest}", remedy)
+        found.append(f"{name} {version}")
+    return Finding(subject, Status.OK, ", ".join(found))
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", version)]

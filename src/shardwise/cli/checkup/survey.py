@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from shardwise._requirements import REINSTALL_TORCH
 from shardwise.cli.checkup import host
 from shardwise.cli.checkup.finding import Finding, Status
 from shardwise.cli.machine import has_gpu_driver
@@ -48,7 +49,7 @@ def _gpus(facts: dict[str, Any]) -> Finding:
     if not has_gpu_driver():
         return Finding("GPUs", Status.MISSING, "none, so ranks run on the CPU")
     if not facts["gpu_build"]:
-        remedy = "Run: pip install --force-reinstall torch"
+        remedy = f"Run: {REINSTALL_TORCH}"
         return Finding("GPUs", Status.MISSING, "there is a driver, but this torch is for CPUs only", remedy)
     remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
     return Finding("GPUs", Status.MISSING, "there is a driver, but torch sees no GPU", remedy)

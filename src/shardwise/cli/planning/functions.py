@@ -39,7 +39,7 @@ def step_of(path: Path, name: str, sizes: Sizes) -> Step:
         case (nn.Module() as model, loss_fn, batch) if callable(loss_fn):
             _check_sizes(name, batch, sizes, arguments)
             return Step(model, loss_fn, batch)
-    raise UsageError(f"{name} returned a {type(made).__name__}. {_REMEDY}, or a model alone.")
+    raise UsageError(f"{name} returned an object of type {type(made).__name__}. {_REMEDY}, or a model alone.")
 
 
 def _imported(path: Path) -> object:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise._gc import no_collection
+from shardwise._requirements import install_line
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:
@@ -72,13 +73,13 @@ def source_of(model: str) -> Config | Function:
         return Function(Path(file), function)
     if path.endswith(".py"):
         raise UsageError(f"Name the function that builds the model, as in {model}:build.")
+    if not os.path.exists(path) and (not _HUB_NAME.fullmatch(model) or model.endswith(".json")):
+        raise UsageError(f"There is no file or folder {model}. {_KINDS}")
     if not importlib.util.find_spec("transformers"):
-        raise UsageError("A config needs transformers. To get it, run: pip install transformers")
+        raise UsageError(f"A config needs the hf extra. Run: {install_line('hf')}")
     if os.path.isdir(path):
         path = os.path.join(path, "config.json")
     elif not os.path.exists(path):
-        if not _HUB_NAME.fullmatch(model) or model.endswith(".json"):
-            raise UsageError(f"There is no file or folder {model}. {_KINDS}")
         path = _downloaded(model)
     return Config(model, _read(path))
 

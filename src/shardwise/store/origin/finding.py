@@ -83,7 +83,8 @@ def _download(name: str) -> Path:
         from huggingface_hub import snapshot_download
     except ImportError:
         raise CheckpointError(
-            f"There is no {name} in {Path.cwd()}. To download it from Hugging Face, install huggingface_hub."
+            f"There is no {name} in {Path.cwd()}. To download it from Hugging Face, run: "
+            "pip install huggingface_hub"
         ) from None
     try:
         folder = Path(snapshot_download(name, allow_patterns=[_SINGLE, _INDEX, "model*-of-*.safetensors"]))
