@@ -53,7 +53,7 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_nothing(tmp_path):
     os.close(theirs)
 
     assert process.returncode == 130
-    assert b"Traceback" not in screen
+    assert b"Traceback" not in screen, screen.decode(errors="replace")
     assert screen.rfind(b"\x1b[?25h") > screen.rfind(b"\x1b[?25l"), "the cursor is still hidden"
     assert len(family) > 2
     assert not [member for member in family if member.is_running()]

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 import warnings
 import weakref
 
@@ -385,6 +386,23 @@ def inexact_weighting_warns_once(comm, strategy):
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
 def test_run(crew, strategy, function):
     crew.run(function, strategy)
+
+
+@on(["shm"], [2])
+def test_backward_runs_no_weak_references_callback_to_swallow_a_ctrl_c(crew):
+    def task(comm):
+        called = set()
+        with sw.distribute(Net()) as run:
+            gc.collect()
+            sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_qualname))
+            try:
+                run.backward(squared_error, default_collate(rows(2)))
+            finally:
+                sys.setprofile(None)
+        assert "Lender._lend" in called
+        assert not [name for name in called if name.startswith("Weak") and name.endswith("remove")]
+
+    crew.run(task)
 
 
 def test_print_prints_once(capfd):

@@ -30,9 +30,8 @@ class Lender:
         self._store, self._turns, self._on_backward = store, turns, on_backward
         self._is_open = False
         self._by_address: dict[int, Share] = {}
-        self._attached: weakref.WeakValueDictionary[tuple[Share, bool], Tensor] = (
-            weakref.WeakValueDictionary()
-        )
+        # Not a WeakValueDictionary: its callbacks run all through backward, and would swallow a Ctrl-C.
+        self._attached: dict[tuple[Share, bool], weakref.ref[Tensor]] = {}
         self._forks: dict[Share, tuple[Tensor, Tensor]] = {}
         sharded = [share for share in store.shares if share.resting or store.offloads]
         self._by_parameter = {id(share.parameter): share for share in sharded}
@@ -132,7 +131,8 @@ class Lender:
             return parameter
         as_rows = home in self._embeddings.get(share, ())
         # As long as anyone holds a tied parameter, its other names must give the very same tensor.
-        if (tensor := self._attached.get((share, as_rows))) is None:
+        earlier = self._attached.get((share, as_rows))
+        if (tensor := earlier and earlier()) is None:
             with torch.inference_mode(False):  # Which also turns gradients on.
                 if share.stand_in is not None:
                     share.stand_in.requires_grad_(share.parameter.requires_grad)
@@ -140,7 +140,7 @@ class Lender:
                     self._forks[share] = fork(share.leaf)
                 source = self._forks[share][as_rows] if share in self._forks else share.leaf
                 tensor = attach(source, self._whole(share))
-            self._attached[share, as_rows] = tensor
+            self._attached[share, as_rows] = weakref.ref(tensor)
         if tensor.dtype != share.dtype and not torch.is_autocast_enabled(tensor.device.type):
             return tensor.to(share.dtype)  # The model has asked for full precision here.
         return tensor
