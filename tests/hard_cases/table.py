@@ -178,7 +178,12 @@ TABLE = {
         "evaluating 7 samples": Case(scripts.evaluating_seven_samples),
         "training through another method": recipe(Net, habits.through_another_method),
         "predicting with another method": Case(
-            scripts.predicting_with_another_method, refused={PIPELINE: r"inside `with run\.gathered"}
+            scripts.predicting_with_another_method,
+            refused={PIPELINE: r"inside `with run\.gathered"},
+            ranks=(3, 4),
+        ),
+        "predicting with a method that passes every cut": Case(
+            scripts.predicting_with_another_method, ranks=(2,)
         ),
     },
     "randomness": {

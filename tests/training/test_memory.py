@@ -39,9 +39,8 @@ def local(tensor):
 
 def live_storages():
     gc.collect()
-    return [
-        thing.untyped_storage() for thing in gc.get_objects() if type(thing) in (torch.Tensor, nn.Parameter)
-    ]
+    tensors = (thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, nn.Parameter))
+    return [tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided]
 
 
 def bytes_behind(tensors, storages):
