@@ -132,7 +132,7 @@ class Lender:
         as_rows = home in self._embeddings.get(share, ())
         # As long as anyone holds a tied parameter, its other names must give the very same tensor.
         earlier = self._attached.get((share, as_rows))
-        if (tensor := earlier and earlier()) is None:
+        if (tensor := earlier() if earlier else None) is None:
             with torch.inference_mode(False):  # Which also turns gradients on.
                 if share.stand_in is not None:
                     share.stand_in.requires_grad_(share.parameter.requires_grad)
