@@ -3,24 +3,25 @@ import re
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from shardwise.cost import parse_bytes
+from shardwise.flow.schedules import Schedule
 from shardwise.plan import Scope
 from shardwise.planner.constraints import Use
 from shardwise.planner.planning import Planner, best_of
 from shardwise.planner.request import NothingFits, Request
 from shardwise.planner.simulation import Moment
 from shardwise.planner.workload import Workload
+from tests.allocator import measured_peak
 from tests.planner.cases import H100, Block, Layers, blocks, from_zoo, mean_square, peak, seconds, solve
 
 
-def measured_peak(step):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        step()
-    events = [each for each in recorded.profiler.kineto_results.events() if each.name() == "[memory]"]
-    changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
-    return torch.tensor(changes).cumsum(0).max().item()
+def one_block_repeated():
+    with torch.device("meta"):
+        model = Layers(Block(256, 1024) for _ in range(4))
+        for layer in model.layers:
+            layer.up.weight, layer.down.weight = model.layers[0].parameters()
+        return Workload.of(model, mean_square, torch.empty(8, 256), device="cuda")
 
 
 @pytest.mark.parametrize(("rows", "width"), [(2048, 32), (4, 256)], ids=["activations", "gradients"])
@@ -34,26 +35,33 @@ def test_the_simulated_peak_is_what_torch_allocates(rows, width):
 
 
 @pytest.mark.parametrize(
-    ("workload", "mesh", "uses", "micro_batches"),
+    ("workload", "mesh", "uses", "micro_batches", "schedule"),
     [
-        (blocks, "2x4", (), 1),
-        (blocks, "4", (Use.ZERO3,), 2),
-        (blocks, "pp=2,x=2", (), 4),
-        (lambda: from_zoo("llama"), "2", (Use.TENSOR,), 1),
-        (lambda: from_zoo("gpt2"), "2", (Use.ZERO3,), 1),
+        (blocks, "2x4", (), 1, None),
+        (blocks, "4", (Use.ZERO3,), 2, None),
+        *((blocks, "pp=2,x=2", (), 4, schedule) for schedule in Schedule),
+        (one_block_repeated, "pp=2", (), 2, Schedule.INTERLEAVED),
+        (lambda: from_zoo("llama"), "2", (Use.TENSOR,), 1, None),
+        (lambda: from_zoo("gpt2"), "2", (Use.ZERO3,), 1, None),
     ],
 )
-def test_linear_memory_is_never_above_the_simulated(workload, mesh, uses, micro_batches):
-    candidate = solve(workload(), mesh, uses, micro_batches=micro_batches).candidate
+def test_linear_memory_is_never_above_the_simulated(workload, mesh, uses, micro_batches, schedule):
+    candidate = solve(workload(), mesh, uses, micro_batches=micro_batches, schedule=schedule).candidate
     simulator, solution = candidate.simulator, candidate.solution
     for rank, own in enumerate(simulator.blocks):
         peaks = [simulator.peak(solution, rank, count) for count in (0, len(own))]
         timeline = simulator.memory_timeline(solution, rank, 0)
         assert sum(timeline.values()).max() <= peaks[0].total + 1
-        for moment in [*(each.moment for each in peaks), Moment(rank, len(simulator.actions[rank]), None)]:
+        between = [Moment(rank, action, None) for action in range(len(simulator.actions[rank]) + 1)]
+        for moment in [*(each.moment for each in peaks), *between]:
             for weights, simulated in zip(simulator.memory_weights(moment), peaks, strict=True):
                 assert solution.figures @ weights <= simulated.total + 1
         assert solution.figures @ simulator.memory_weights(peaks[0].moment)[0] >= 0.8 * peaks[0].total
+
+
+def test_stages_of_one_rank_share_the_gradient_of_a_parameter_that_they_share():
+    plan = solve(one_block_repeated(), "pp=2", micro_batches=2, schedule=Schedule.INTERLEAVED).plan
+    assert plan.predicted.bytes["gradients"] == plan.predicted.bytes["parameters"] == 2 * 256 * 1024 * 4
 
 
 def test_a_bound_is_restricted_if_some_of_unlike_blocks_may_be_recomputed():

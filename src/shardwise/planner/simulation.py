@@ -76,22 +76,19 @@ class Simulator:
         stages = self._stages(rank, recomputed)
         profiles = {stage: liveness.profile(solution) for stage, liveness in stages.items()}
         resting = {kind: self._resting(rank, kind) @ solution.figures for kind in (OWN, GRADIENT, OPTIMIZER)}
-        # With several passes, the gradients of the first are there throughout the rest.
-        accumulates = len(self.actions[rank]) > len(Pass) or self.pipeline.micro_batches > 1
 
         @functools.cache
-        def extremes(stage: int, kind: Pass) -> tuple[int, Costs, Costs]:
+        def extremes(stage: int, kind: Pass, room: float) -> tuple[int, Costs, Costs]:
             """When a pass holds most, how much more than at its start, and how much more at its end."""
-            steps, table = stages[stage].timeline.passes[kind], np.array(profiles[stage])
-            table[-1] *= not accumulates
-            table = np.pad(table, ((0, 0), (1, 0)))[:, 2 * steps.start : 2 * steps.stop + 1]
-            at = int(table.sum(0).argmax())
-            return steps.start + max(at - 1, 0) // 2, table[:, at] - table[:, 0], table[:, -1] - table[:, 0]
+            steps = stages[stage].timeline.passes[kind]
+            growth = _growth(profiles[stage], steps, room)
+            at = int(growth.sum(0).argmax())
+            return steps.start + max(at - 1, 0) // 2, growth[:, at], growth[:, -1]
 
-        held = np.array([0, 0, resting[GRADIENT] * accumulates])
+        held = np.zeros(3)
         most, where = np.array([0, 0, resting[GRADIENT]]), Moment(rank, len(self.actions[rank]), None)
-        for index, (kind, stage, _) in enumerate(self.actions[rank]):
-            step, rise, change = extremes(stage, kind)
+        for index, (kind, stage, micro_batch) in enumerate(self.actions[rank]):
+            step, rise, change = extremes(stage, kind, 0 if micro_batch else resting[GRADIENT] - held[-1])
             if (held + rise).sum() > most.sum():
                 later = stages[stage].timeline.steps[step : stages[stage].timeline.passes[kind].stop]
                 op = next((each.op for each in later if each.op >= 0 and not each.again), None)
@@ -103,15 +100,14 @@ class Simulator:
     def memory_timeline(self, solution: Solution, rank: int, recomputed: int) -> dict[str, Costs]:
         """A rank's bytes by kind, at each step of each of its actions."""
         stages, held, parts = self._stages(rank, recomputed), np.zeros((3, 1)), []
-        tables = {s: np.pad(np.array(each.profile(solution)), ((0, 0), (1, 0))) for s, each in stages.items()}
+        profiles = {stage: liveness.profile(solution) for stage, liveness in stages.items()}
         resting = {kind: self._resting(rank, kind) @ solution.figures for kind in (OWN, GRADIENT, OPTIMIZER)}
-        for kind, stage, _ in self.actions[rank]:
-            steps = stages[stage].timeline.passes[kind]
-            table = tables[stage][:, 2 * steps.start : 2 * steps.stop + 1]
-            parts.append(held + table[:, 1::2] - table[:, :1])
-            held = held + table[:, -1:] - table[:, :1]
+        for kind, stage, micro_batch in self.actions[rank]:
+            room = 0 if micro_batch else resting[GRADIENT] - held[-1, 0]
+            growth = _growth(profiles[stage], stages[stage].timeline.passes[kind], room)
+            parts.append(held + growth[:, 1::2])
+            held = held + growth[:, -1:]
         kinds = Profile(*np.concatenate([*parts, held], 1))._asdict()
-        kinds["gradients"] = np.minimum(kinds["gradients"], resting[GRADIENT])
         flat = np.ones_like(kinds["gradients"])
         kinds |= {"parameters": resting[OWN] * flat, "optimizer": resting[OPTIMIZER] * flat}
         return {kind: kinds[kind] for kind in MEMORY_KINDS}
@@ -180,12 +176,12 @@ class Simulator:
 
     def memory_weights(self, moment: Moment) -> tuple[Costs, Costs]:
         """Memory at a moment as a linear form that is never too high: with no block recomputed, and all."""
-        rank, actions = moment.rank, self.actions[moment.rank]
+        rank = moment.rank
         stages, reached = self._stages(rank, 0), self._reached(moment)
         gradients = self._resting(rank, GRADIENT)
-        if moment.op is not None and not (len(actions) > len(Pass) or self.pipeline.micro_batches > 1):
-            _, stage, micro_batch = actions[moment.action]
-            gradients = stages[stage].gradients_held(reached[stage, micro_batch])
+        if moment.action < len(self.actions[rank]):
+            made = (liveness.gradients_held(reached.get((stage, 0), 0)) for stage, liveness in stages.items())
+            gradients = np.minimum(gradients, sum(made))
         kept = self._resting(rank, OWN) + self._resting(rank, OPTIMIZER) + gradients
         spared = np.zeros_like(kept)
         for (stage, when), count in Counter((stage, when) for (stage, _), when in reached.items()).items():
@@ -229,3 +225,15 @@ class Simulator:
 
     def _new_liveness(self, stage: int, recompute: frozenset[str]) -> Liveness:
         return Liveness(self.folding, self.staging.timeline(stage, recompute), overlaps=self._overlaps)
+
+
+def _growth(profile: Profile, steps: range, room: float) -> Costs:
+    """By kind, how many more bytes a pass holds at each moment than at its start.
+
+    Gradients grow by `room` at most: later micro-batches add to those of the first, as do stages that share
+    a parameter.
+    """
+    table = np.pad(np.array(profile), ((0, 0), (1, 0)))[:, 2 * steps.start : 2 * steps.stop + 1]
+    growth = table - table[:, :1]
+    growth[-1] = np.minimum(growth[-1], room)
+    return np.asarray(growth, float)
