@@ -7,26 +7,20 @@ import torch
 
 from shardwise.rules.notation import parse
 from shardwise.rules.ops.terms import elementwise
-from shardwise.rules.registry import register, registered, unregister
+from shardwise.rules.registry import register
 from shardwise.validate import Status, check
 from tests.rules.calls import aten, x
 
 
 @pytest.fixture
-def ruled():
+def ruled(own_rules):
     """Gives an operator a rule for the length of one test, and checks it."""
-    before, touched = registered(), []
 
     def give(op, rule, **options):
-        touched.append(op)
         register(op, rule, **options)
         return check(op)
 
-    yield give
-    for op in touched:
-        unregister(op)
-        if op in before:
-            register(op, before[op].rule, samples=before[op].samples)
+    return give
 
 
 def scalar_result(clauses):

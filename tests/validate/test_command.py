@@ -10,7 +10,6 @@ import torch
 from click.testing import CliRunner
 
 from shardwise.cli import main
-from shardwise.rules.registry import registered, unregister
 
 GATE = """
 import torch
@@ -25,15 +24,13 @@ sw.rules.register(gate, "{rule}")
 
 
 @pytest.fixture
-def shardwise(tmp_path, monkeypatch):
+def shardwise(tmp_path, monkeypatch, own_rules):
     """Runs the command in this process, where torch is imported only once."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    before, threads = registered(), torch.get_num_threads()
+    threads = torch.get_num_threads()
     yield lambda *args: CliRunner().invoke(main, ["rules", "check", *args])
     torch.set_num_threads(threads)
-    for op in registered().keys() - before.keys():
-        unregister(op)
 
 
 def test_nansum_is_correct_and_complete(shardwise, tmp_path):

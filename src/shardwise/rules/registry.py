@@ -55,12 +55,6 @@ def register(op: object, rule: str | Family, *, samples: Iterable[Sequence[Any]]
     _TABLE[targets[0]] = Entry(rule, tuple(map(tuple, samples)))
 
 
-def unregister(op: object) -> None:
-    """Takes an operator's rule away, so that it is decomposed or replicated."""
-    for target in find(op):
-        _TABLE.pop(target, None)
-
-
 def registered() -> Mapping[Operator, Entry]:
     return dict(_TABLE)
 
