@@ -18,6 +18,7 @@ from shardwise.checkpoint.held import Held
 from shardwise.checkpoint.planners import BoxSavePlanner
 from shardwise.checkpoint.reading import open_newest
 from shardwise.checkpoint.tensor_file import BLOCK
+from tests.allocator import measured_peak
 from tests.checkpoint.legs import assert_same, on_threads, snapshot, trained
 from tests.crew import on
 from tests.training.parity import adamw
@@ -114,13 +115,13 @@ def test_no_rank_takes_more_memory_than_a_tensor_beyond_its_share(crew, tmp_path
             run.backward(lambda model, x: model(x).sum(), torch.ones(1, 1024))
             optimizer.step()
             optimizer.zero_grad()
-            with torch.profiler.profile(profile_memory=True) as profile:
+
+            def save_export_and_load():
                 run.save(tmp_path / "ckpt")
                 run.export(tmp_path / "model")
                 run.load(tmp_path / "ckpt")
-        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        return max(torch.tensor(changes).cumsum(0).tolist())
+
+            return measured_peak(save_export_and_load)
 
     # The whole state is 96 MiB. A load makes this rank's 32 MiB of moments anew, having freed the old.
     assert max(crew.run(script)) <= 36 << 20
