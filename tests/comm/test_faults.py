@@ -5,6 +5,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -145,6 +147,34 @@ def test_slow_rank_is_no_fault():
         return comm.exchange(comm.rank)
 
     assert sw.spawn(task, 2, "threads") == [[0, 1]] * 2
+
+
+ASKED_WHILE_COLLECTING = """
+import gc, sys, time
+import shardwise as sw
+
+def finalise(*_):  # Needs the interpreter's list of threads, as starting or ending any thread does.
+    sys._current_frames()
+
+def nap(seconds):  # In a new frame each time, for which an object must be made.
+    time.sleep(seconds)
+
+def task(comm):
+    if comm.rank:
+        gc.callbacks.append(finalise)
+        gc.set_threshold(1, 10**9)
+        for _ in range(1500):
+            nap(0.001)
+        gc.callbacks.remove(finalise)
+    comm.barrier()
+
+sw.spawn(task, 2, "threads")
+assert gc.isenabled()
+"""
+
+
+def test_rank_that_is_asked_where_it_is_does_not_freeze_in_the_collector():
+    subprocess.run([sys.executable, "-c", ASKED_WHILE_COLLECTING], check=True, timeout=60)
 
 
 def test_rank_that_never_joins_is_named():

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from shardwise import errors
+from shardwise._gc import no_collection
 from shardwise.comm import diagnosis
 from shardwise.comm.concurrency import at_once
 from shardwise.comm.status import Absent, Message, StatusLine
@@ -131,7 +132,9 @@ class Watchdog:
             return examiner(question) if examiner else {}
         waits = list(self.waits)
         own = [wait for wait in waits if wait.thread == self._owner]
-        frame = sys._current_frames().get(self._owner)
+        # Python 3.11 may collect in this call, with its list of threads locked, and deadlock (gh-106883).
+        with no_collection():
+            frame = sys._current_frames().get(self._owner)
         return {
             "issued": dict(self.issued),
             "closed": list(self.closed),
