@@ -22,7 +22,9 @@ def test_the_rank_at_fault_is_shown_and_not_its_peers(shell: Shell) -> None:
             raise ValueError("bad batch")
         if rank == 0:
             atexit.register(mark, "peer failed")
+            mark("connected")
             dist.barrier()
+        wait_for("connected")  # One rank may be through Gloo's handshake while the other is still in it.
         atexit.register(print, "exit handlers ran")
         try:
             step()
