@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.checkpoint.legs import Course, assert_matches, oracle
+from tests.checkpoint.survivor import PHASES
 from tests.netns import network
 
 ROOT = Path(__file__).parents[2]
@@ -23,8 +24,9 @@ def assert_unbroken(shell, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
-def test_ranks_are_killed_at_random_moments(shell, kills):
+@pytest.mark.timeout(900)
+def test_ranks_are_killed_at_random_moments(shell):
+    kills = int(os.environ.get("SHARDWISE_TEST_KILLS", len(PHASES)))
     steps = 2 * kills + 2  # More than the doomed rounds can take between them.
     job = shell.start("-n", "2", "--max-restarts", str(kills), SCRIPT, str(steps), str(kills), **VARIABLES)
     outcome = job.finish(timeout=800)
@@ -62,7 +64,7 @@ class Fleet:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_job_grows_from_two_hosts_to_three_and_shrinks_again(shell, number):
     with network(3) as hosts:
         fleet = Fleet(shell, hosts, steps=11)
