@@ -3,7 +3,6 @@
 import importlib.metadata
 import shlex
 import sys
-import tarfile
 import tomllib
 import venv
 import zipfile
@@ -49,8 +48,7 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
     succeed(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", folder, cwd=ROOT)
     [sdist] = folder.glob("*.tar.gz")
-    with tarfile.open(sdist) as archive:
-        archive.extractall(folder, filter="data")
+    succeed("tar", "-xf", sdist, cwd=folder)
     return folder / sdist.name.removesuffix(".tar.gz")
 
 
