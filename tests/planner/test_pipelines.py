@@ -56,8 +56,11 @@ def test_bad_cuts_are_refused(cuts, message):
         (mean_square, True),
         (lambda model, x: model(x).square().sum(0).mean(), False),
         (lambda model, x: mean_square(model, x) / len(x), False),
+        (lambda model, x: (2 * mean_square(model, x) + 1).double() / 3 - model(x).mean(0).mean(), True),
+        (lambda model, x: torch.nn.functional.mse_loss(mean_square(model, x), x.new_ones(())), False),
+        (lambda model, x: (mean_square(model, x).sqrt() * x.new_ones(3)).mean(), False),
     ],
-    ids=["a mean", "a sum over rows", "their number"],
+    ids=["a mean", "a sum over rows", "their number", "scaled means", "a loss on a mean", "a root inside"],
 )
 def test_a_batch_is_split_only_if_its_parts_add_up(loss_fn, adds_up):
     with torch.device("meta"):

@@ -55,6 +55,11 @@ def with_rows(flow: Flow, split: RowSplit, rows: int, fewer: int) -> Flow:
     return replace(flow, ops=tuple(ops))
 
 
+def takes_terms(form: Form, places: list[int]) -> bool:
+    """Whether an operator is linear in these operands together, and so takes the terms of their sums."""
+    return form.rule is None or any(all(s.inputs[at] == Partial() for at in places) for s in form.strategies)
+
+
 def _strategy_with(form: Form, place: int, shard: Placement) -> int | None:
     if form.role in STORED:
         return None
@@ -63,13 +68,15 @@ def _strategy_with(form: Form, place: int, shard: Placement) -> int | None:
 
 def _totals_mix_rows(flow: Flow, chosen: dict[int, int]) -> bool:
     """Whether forward applies a total over all rows to each of them, as BatchNorm does, or does more with
-    totals than add them up, as a loss on a covariance does. `Weighting` judges what is done to scalars."""
+    totals than add them up, as a loss on a covariance does. `adds_up` judges what is done to scalars."""
     totals: set[int] = set()
     for index, op in enumerate(flow.ops):
         if op.backward:
             break
         if places := [place for place, value in enumerate(op.operands) if value in totals]:
-            if index in chosen or not _is_linear(op.form, places):
+            if index in chosen or not takes_terms(
+                op.form, [at for at in places if op.form.tensors[at].shape]
+            ):
                 return True
             totals.update(op.results)
         elif index in chosen:
@@ -79,12 +86,6 @@ def _totals_mix_rows(flow: Flow, chosen: dict[int, int]) -> bool:
                         return True
                     totals.add(value)
     return False
-
-
-def _is_linear(form: Form, places: list[int]) -> bool:
-    """Whether an operator takes the terms of a sum for those of these operands that are not scalars."""
-    places = [place for place in places if form.tensors[place].shape]
-    return form.rule is None or any(all(s.inputs[at] == Partial() for at in places) for s in form.strategies)
 
 
 def _shrunk(form: Form, strategy: int, rows: int, fewer: int) -> Form:

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from shardwise.flow.flow import Flow, Op, Role, Weighting
-from shardwise.flow.rows import RowSplit
+from shardwise.flow.rows import RowSplit, takes_terms
 from shardwise.layout import Partial
 from shardwise.rules.call import name_of
 from shardwise.rules.propagation import Site
@@ -38,17 +38,33 @@ def weighting_of(loss: fx.Node, sites: Mapping[fx.Node, Site]) -> tuple[Weightin
 def adds_up(whole: Flow, split: RowSplit, part: Flow) -> bool:
     """Whether a loss that ends in a mean is made up of those of its micro-batches, such as `part`.
 
-    It is not if it sums the rows first, or computes with their number.
+    It is not if it sums the rows first, computes with their number, or does more with a mean than scale it.
     """
     if whole.weighting is Weighting.GIVEN:
         return True
     behind = _behind_loss(whole)
-    for index in behind.keys() & split.strategies.keys() if whole.weighting is Weighting.ROWS else ():
-        form = behind[index].form
-        joins_rows = any(isinstance(p, Partial) for p in form.strategies[split.strategies[index]].outputs)
-        if joins_rows and form.rule and form.rule.reduction != "mean":
-            return False
+    if whole.weighting is Weighting.ROWS and not _is_mean_of_rows(behind, split):
+        return False
     return _numbers(behind.values()) == _numbers(_behind_loss(part).values())
+
+
+def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit) -> bool:
+    means: set[int] = set()
+    for index, op in sorted(ops.items()):
+        form = op.form
+        if places := [place for place, value in enumerate(op.operands) if value in means]:
+            # Adding a constant to each part spoils a sum, but not a mean.
+            is_affine = form.name in _ADDING | _REDUCING or (form.name in _SCALING and places == [0])
+            if not (is_affine or takes_terms(form, places)):
+                return False
+            means.update(op.results)
+        elif (strategy := split.strategies.get(index)) is not None and any(
+            isinstance(placement, Partial) for placement in form.strategies[strategy].outputs
+        ):
+            if form.rule and form.rule.reduction != "mean":
+                return False
+            means.update(op.results)
+    return True
 
 
 def _behind_loss(flow: Flow) -> dict[int, Op]:
