@@ -1,6 +1,9 @@
 """The ways in which a step can reach a value, each of which a snapshot must see."""
 
+import argparse
+import dataclasses
 import fractions
+import sys
 import types
 
 import pytest
@@ -37,10 +40,18 @@ class Reversal(torch.autograd.Function):
 
 class Table:
     def __init__(self, value):
-        self._values = {"gain": value}
+        self._values, self._factor = {"gain": value}, 1
 
     def __getitem__(self, key):
         return self._values[key]
+
+    def __rmul__(self, other):
+        return other * self._factor
+
+
+@dataclasses.dataclass(slots=True)
+class Fields:
+    unnamed: int
 
 
 class Tagged(dict):
@@ -114,6 +125,40 @@ def a_module_loaded_from_a_path(model, value):
     return lambda model, batch: model(batch) * config.gain
 
 
+def a_name_that_is_worked_out(model, value):
+    arguments, term = argparse.Namespace(weight_of_error=value), "error"
+    return lambda model, batch: model(batch) * getattr(arguments, f"weight_of_{term}")
+
+
+def all_attributes_in_a_helper(model, value):
+    def total(settings):
+        return sum(vars(settings).values())
+
+    settings = types.SimpleNamespace(unnamed=value)
+    return lambda model, batch: model(batch) * total(settings)
+
+
+def all_fields(model, value):
+    settings = Fields(value)
+    return lambda model, batch: model(batch, **dataclasses.asdict(settings))
+
+
+def an_operator(model, value):
+    table = Table(0)
+    table._factor = value
+    return lambda model, batch: model(batch) * table
+
+
+def an_import_inside(model, value):
+    def loss_fn(model, batch):
+        from tests.programs.test_frozen import IMPORTED
+
+        return model(batch) * IMPORTED
+
+    sys.modules[__name__].IMPORTED = value
+    return loss_fn
+
+
 def installed_code(model, value):
     def loss_fn(self, model, batch):
         return model(batch) * self.gain
@@ -137,6 +182,11 @@ def installed_code(model, value):
         a_fraction,
         a_builtin_method,
         a_module_loaded_from_a_path,
+        a_name_that_is_worked_out,
+        all_attributes_in_a_helper,
+        all_fields,
+        an_operator,
+        an_import_inside,
         installed_code,
     ],
 )
@@ -164,6 +214,7 @@ def test_a_trainers_own_progress_is_no_change():
 
         @torch.autocast("cpu", enabled=False)
         def loss(self, model, batch):
+            batch = batch * getattr(self.optimizer, "gain", 1)
             return model(batch).sum() * self.optimizer.defaults["lr"] * self.scheduler.gamma
 
     trainer, seen = Trainer(), []

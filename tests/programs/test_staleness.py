@@ -130,6 +130,21 @@ def test_nothing_that_was_frozen_goes_stale():
     on_two_ranks(script)
 
 
+def test_a_flag_that_the_step_sets_is_warned_of():
+    def script(comm):
+        def loss_fn(model, batch):
+            teacher.eval()
+            factor, state.is_ready = 1 if state.is_ready else 2, True
+            return squared_error(model, batch) * factor
+
+        state, teacher = types.SimpleNamespace(is_ready=False), nn.Dropout()
+        start(comm)[0].backward(loss_fn, share(comm, rows()))
+
+    with pytest.warns(sw.ShardwiseWarning, match="sets the flag") as caught:
+        on_two_ranks(script)
+    assert all("state.is_ready" in str(each.message) for each in caught if "flag" in str(each.message))
+
+
 def test_a_global_is_watched():
     def script(comm):
         run, _, plain = start(comm)

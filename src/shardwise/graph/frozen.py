@@ -2,10 +2,11 @@
 
 Two calls with equal snapshots trace to the same graph, as far as can be told without running them. Library
 code is taken not to change. Of other objects, only named attributes are read. A name in the script's own code
-counts everywhere, and one in a library's function only for what that belongs to or closes over.
+counts everywhere, and one in a library's function only for what that belongs to or closes over. Code that
+works names out, as with `vars`, may read any setting of the script's own objects.
 """
 
-import dis
+import argparse
 import enum
 import functools
 import hashlib
@@ -16,7 +17,7 @@ import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from torch import Tensor, nn
 
 from shardwise._torch.autograd import MODULE_INTERNALS
 from shardwise._torch.hooks import gradient_hooks, module_hooks
+from shardwise.graph.bytecode import names_in, operands_of, reflects
 
 Route = tuple[Hashable, ...]
 """How a value was reached."""
@@ -50,7 +52,13 @@ _LIBRARIES = (
     str(Path(__file__).parents[1]),
 )
 # Methods that run without being named.
-_IMPLICIT = ("__call__", "__getitem__", "__getattr__", "__float__")
+_ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow")
+_IMPLICIT = (
+    *("__call__", "__getitem__", "__getattr__", "__contains__", "__iter__", "__torch_function__"),
+    *("__float__", "__int__", "__index__", "__bool__", "__neg__", "__lt__", "__le__", "__gt__", "__ge__"),
+    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
+)
+_SETTINGS = (*_PLAIN, Tensor, tuple, list, dict)
 _OF_AUTOGRAD = ("forward", "setup_context", "backward")
 
 
@@ -68,6 +76,11 @@ class Snapshot:
         return spelt(
             next(r for r in (*self.values, *other.values) if self.values.get(r) != other.values.get(r))
         )
+
+    def flags_flipped(self, after: "Snapshot") -> list[str]:
+        """Other than a module's mode, which a step sets before it calls the module."""
+        flags = (r for r, value in self.values.items() if isinstance(value, tuple) and value[:1] == (bool,))
+        return [spelt(r) for r in flags if r[-1] != "training" and after.values.get(r) != self.values[r]]
 
     def follow(self, before: "Snapshot", after: "Snapshot") -> None:
         """Takes on what another capture changed by its side effects, such as a count of its calls."""
@@ -102,6 +115,8 @@ class _Walk:
         self.seen: dict[int, Route] = {}
         self._names = set(_IMPLICIT)
         self._names_below: dict[Route, set[str]] = {}
+        self._reflecting: set[Hashable] = set()
+        """The roots of the routes at which there is code that works out the names that it reads."""
         self._objects: list[tuple[Any, Route, set[str]]] = []
 
     def visit(self, value: Any, route: Route) -> None:
@@ -179,7 +194,8 @@ class _Walk:
             is_growing = False
             for value, route, done in self._objects:
                 scopes = (self._names_below.get(route[:end], ()) for end in range(len(route) + 1))
-                if names := self._names.union(*scopes) - done:
+                settings = _settings_of(value) if self._reflecting & {"loss_fn", route[0]} else ()
+                if names := self._names.union(*scopes, settings) - done:
                     done |= names
                     is_growing = True
                     self._read(value, route, names)
@@ -199,7 +215,7 @@ class _Walk:
 
     def _name_below(self, route: Route, function: Any) -> None:
         if isinstance(function, types.FunctionType):
-            self._names_below.setdefault(route, set()).update(_names_in(function.__code__))
+            self._names_below.setdefault(route, set()).update(names_in(function.__code__))
 
     def _function(self, function: types.FunctionType, route: Route) -> None:
         code = self.found.values[route] = function.__code__
@@ -209,13 +225,17 @@ class _Walk:
         if code.co_filename.startswith(_LIBRARIES):
             self._name_below(route, function)
         else:
-            self._names |= _names_in(code)
+            self._names |= names_in(code)
+            if reflects(code):
+                self._reflecting.add(route[0])
+            modules = ((name, sys.modules.get(name)) for name in operands_of(code, "IMPORT_NAME"))
+            self._each(((name, each) for name, each in modules if each and not _is_library(each)), route)
             if vars(function):
                 self._objects.append((function, (*route, ""), set()))
             self._each(
                 (
                     (name, function.__globals__[name])
-                    for name in _globals_in(code)
+                    for name in operands_of(code, "LOAD_GLOBAL")
                     if name in function.__globals__
                 ),
                 route,
@@ -245,20 +265,19 @@ def _unwrapped(found: Any, owner: Any, name: str) -> Any:
     return found.__func__ if isinstance(found, staticmethod | classmethod) else found
 
 
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    """Strings count too, for `getattr`."""
-    strings = (each for each in code.co_consts if isinstance(each, str))
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return frozenset(code.co_names).union(strings, *inner)
-
-
-@functools.lru_cache(maxsize=1024)
-def _globals_in(code: types.CodeType) -> dict[str, None]:
-    names = dict.fromkeys(each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        names |= _globals_in(inner) if isinstance(inner, types.CodeType) else {}
-    return names
+def _settings_of(value: Any) -> set[str]:
+    """The attributes that hold data, in a namespace, a dataclass, or anything of the script's own."""
+    is_record = isinstance(value, argparse.Namespace | types.SimpleNamespace) or is_dataclass(value)
+    kind = value if isinstance(value, type | types.ModuleType) else type(value)
+    if not is_record and _is_library(kind):
+        return set()
+    owners = (value, *(value if isinstance(value, type) else type(value)).__mro__)
+    return {
+        name
+        for owner in owners
+        for name, found in getattr(owner, "__dict__", {}).items()
+        if not name.startswith("__") and isinstance(_unwrapped(found, value, name), _SETTINGS)
+    }
 
 
 def _is_library(value: Any) -> bool:

@@ -177,6 +177,13 @@ class Routines:
             step = capture(function, self._model, batch, gradients=call.routine.gradients, symbolic=varies)
         graphs[:] = [Graph(step, call.now), *graphs[: _MOST_ROUTINES - 1]]
         after = snapshot(call.function, self._model, self._device)
+        for flag in call.now.flags_flipped(after):
+            warnings.warn(
+                f"The step sets the flag {flag}, and later steps will repeat what this one did before that. "
+                'If it chooses what is computed, set it between steps, or use strategy="zero3".',
+                ShardwiseWarning,
+                stacklevel=1,
+            )
         for routine in self._known:
             routine.frozen.follow(call.now, after)
         call.now = Snapshot(after.values, after.tensors | call.now.tensors, after.generators)
