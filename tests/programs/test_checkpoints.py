@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 
 import shardwise as sw
 from tests import zoo
@@ -39,6 +40,37 @@ def test_the_same_strategy_resumes_to_the_bit(crew, strategy, tmp_path):
         assert_same(broken, leg(course, strategy, None, 5))
 
     crew.run(compare)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:run.save came between")
+def test_a_resumed_run_keeps_its_plan_unless_the_job_has_changed(tmp_path):
+    """Solved for one row, a pipeline would have one micro-batch for good, and other dropout masks."""
+
+    def leg(comm, counts, *, load=True, save=False, frozen=False, **options):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Dropout(0.3)) for _ in range(6)))
+        model[0].requires_grad_(not frozen)
+        with sw.distribute(model, strategy="pp=2", seed=1, **options) as run:
+            if load:
+                run.load(tmp_path)
+            shares = (torch.ones(count, 256).tensor_split(2)[comm.rank] for count in counts)
+            losses = [run.backward(lambda m, x: m(x).square().mean(), each).item() for each in shares]
+            if save:
+                run.save(tmp_path)
+            return losses, run.plan
+
+    def script(comm):
+        losses, plan = leg(comm, [512, 1, 512], load=False)
+        assert plan.micro_batches > 1
+        leg(comm, [512], load=False, save=True)
+        leg(comm, [], save=True)  # One that takes no step still hands the plan on.
+        assert leg(comm, [1, 512]) == (losses[1:], plan)
+        assert leg(comm, [1], frozen=True)[1].micro_batches == 1
+        assert leg(comm, [1], memory="1GiB")[1].micro_batches == 1
+        assert leg(comm, [1024])[1].predicted != plan.predicted
+
+    sw.spawn(script, 2, "threads", timeout=120)
 
 
 @on(["gloo"], [2])

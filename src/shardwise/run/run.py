@@ -47,7 +47,8 @@ class Run:
         self._steps, self._driver, self._store, self._model = steps, driver, store, store.model
         loss_scale = LossScale() if steps.compute_dtype == torch.float16 else None
         self._stepping = Stepping(driver, loss_scale, steps.corrects_gradients)
-        self._saver = Saver(driver, optimizers, loss_scale, randomness)
+        planned = None if isinstance(steps, EagerSteps) else steps
+        self._saver = Saver(driver, optimizers, loss_scale, randomness, planned)
         self._stopper = PatientStopper(store.syncing) if store.syncing else Stopper(self.comm)
         self._meter = Meter(store, optimizers, plain_loops=isinstance(steps, EagerSteps))
         self._warned = False

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
@@ -24,6 +24,9 @@ from shardwise.run.state.policy import pack_policy, read_policy
 from shardwise.run.state.roster import Roster
 from shardwise.store.loss_scale import LossScale
 
+if TYPE_CHECKING:
+    from shardwise.run.graphs.steps import PlannedSteps
+
 
 class Saver:
     def __init__(
@@ -32,9 +35,10 @@ class Saver:
         optimizers: Sequence[Optimizer],
         loss_scale: LossScale | None,
         randomness: Randomness,
+        planned: "PlannedSteps | None",
     ) -> None:
         self._driver, self._store, self._comm = driver, driver.store, driver.store.axes.everyone
-        self._loss_scale, self._randomness = loss_scale, randomness
+        self._loss_scale, self._randomness, self._planned = loss_scale, randomness, planned
         self._model = ModelState(self._store)
         self._roster = Roster(optimizers, self._model.shares, lambda: randomness.calls["backward"])
         self._background: Background | None = None
@@ -113,7 +117,7 @@ class Saver:
         """Fills `packer` with this rank's tensors, and returns the manifest's values."""
         rank, shares = self._comm.rank, self._model.shares()
         sections = {name: Entries(name, shares) for name in ("state", "run")}
-        values: dict[str, Any] = {}
+        values: dict[str, Any] = {"plan": self._planned and self._planned.state_dict()}
 
         def pack() -> dict[str, Any]:
             found = self._roster.find(state.values())
@@ -185,6 +189,8 @@ class Saver:
         self._randomness.load_state_dict(entries.read(checkpoint, "randomness", 0))
         if self._loss_scale and (scale := entries.read(checkpoint, "loss_scale", 0)):
             self._loss_scale.load_state_dict(scale)
+        if self._planned:
+            self._planned.load_state_dict(checkpoint.values.get("plan"))
         # Generators that were equal stay so. Where they differed, a rank that is new keeps its own.
         for name, generator in script_generators(self._store.device).items():
             saved = checkpoint.values["run"].get(name, {"values": []})["values"]

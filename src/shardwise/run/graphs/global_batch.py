@@ -96,6 +96,12 @@ class GlobalBatch:
         return {path: (value, id(value) in split) for path, value in found if isinstance(value, Tensor)}
 
     @property
+    def elements(self) -> int:
+        """Of the tensors that have rows, on all ranks together."""
+        split = itertools.compress(self._fields, self._split)
+        return self.rows * sum(tensor.shape[1:].numel() for tensor in split)
+
+    @property
     def own_rows(self) -> range:
         return self._held[self._comm.rank]
 

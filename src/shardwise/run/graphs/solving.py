@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -14,12 +15,13 @@ from shardwise.comm.communicator import Communicator
 from shardwise.cost import Cluster, local_cluster
 from shardwise.data.files.places import cache_folder
 from shardwise.errors import PlanError, ShardwiseError, ShardwiseWarning
-from shardwise.plan import Plan, file, stage_mesh
+from shardwise.plan import Plan, stage_mesh
 from shardwise.planner.constraints import Use
 from shardwise.planner.planning import Planner
 from shardwise.planner.request import Request
 from shardwise.planner.workload import Workload
 from shardwise.presets import Outline
+from shardwise.run.graphs.precedent import Precedent, problem_of
 from shardwise.run.graphs.routines import digest_of
 
 _USES = {"dp": Use.DDP, "fsdp": Use.ZERO3, "tp": Use.TENSOR}
@@ -32,19 +34,33 @@ def find_plan(
     outline: Outline,
     request: Request,
     workload: Callable[[bool], Workload],
-) -> Plan:
-    """`workload` is told whether a cross-entropy's classes may be split."""
+    elements: int,
+    earlier: Precedent | None,
+) -> Precedent:
+    """`workload` is told whether a cross-entropy's classes may be split. Its batch has `elements`."""
+
+    def found() -> Precedent:
+        ranks = comm.world_size
+        cluster = local_cluster(comm.backend, device, ranks, comm.ranks_on_host)
+        # Writing a softmax out costs passes over the logits, which pays only if its classes are then split.
+        ways = (False, True) if outline.mesh is None else ("tp" in outline.mesh.names,)
+        workloads = list(map(workload, ways))
+        job = comm.backend, device.type, ranks, comm.ranks_on_host, outline, request
+        problem = problem_of(workloads[0].at(1)[0], *job)
+        if earlier and earlier.holds(problem, elements, request.memory or cluster.memory):
+            return earlier
+        return Precedent.of(_cached(ranks, cluster, outline, request, workloads), problem, elements)
+
     note: dict[str, object] = {}
     if comm.rank == 0:
         try:
-            cluster = local_cluster(comm.backend, device, comm.world_size, comm.ranks_on_host)
-            note["plan"] = file.to_json(_cached(comm.world_size, cluster, outline, request, workload))
+            note = asdict(found())
         except ShardwiseError as error:
             note["error"] = str(error)
-    note = comm.exchange(note, "planning")[0]
-    if "error" in note:
-        raise PlanError(note["error"])
-    return file.from_json(note["plan"])
+    told = comm.exchange(note, "planning")[0]
+    if "error" in told:
+        raise PlanError(told["error"])
+    return Precedent(**told)
 
 
 def check_suits(plan: Plan, model: nn.Module) -> None:
@@ -76,12 +92,8 @@ def states_kept(optimizers: list[Optimizer]) -> int:
     )
 
 
-def _cached(
-    ranks: int, cluster: Cluster, outline: Outline, request: Request, workload: Callable[[bool], Workload]
-) -> Plan:
-    # Writing a softmax out costs passes over the logits, which pays only if its classes are then split.
-    ways = (False, True) if outline.mesh is None else ("tp" in outline.mesh.names,)
-    workloads = {digest_of(each.at(1)[0]): each for each in map(workload, ways)}
+def _cached(ranks: int, cluster: Cluster, outline: Outline, request: Request, ways: list[Workload]) -> Plan:
+    workloads = {digest_of(each.at(1)[0]): each for each in ways}
     states = next(iter(workloads.values())).optimizer_states
     key = repr([_planner_version(), ranks, cluster, outline, request, states, list(workloads)])
     path = cache_folder() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

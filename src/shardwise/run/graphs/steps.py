@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from shardwise.run.eager import evaluating
 from shardwise.run.graphs import solving
 from shardwise.run.graphs.execution import Checksums, Execution
 from shardwise.run.graphs.global_batch import GlobalBatch
+from shardwise.run.graphs.precedent import Precedent
 from shardwise.run.graphs.routines import Call, Routines, splits_classes
 from shardwise.run.loss import LossFn, Tally, measure
 from shardwise.run.randomness import Randomness
@@ -54,6 +56,8 @@ class PlannedSteps:
         self._routines = Routines(self._model, self._store.device, compute_dtype)
         self.corrects_gradients = False
         self._checksums = Checksums()
+        self._precedent: Precedent | None = None
+        """Of the plan in force, or until there is one, of the checkpoint that was loaded."""
 
     @property
     def plan(self) -> Plan | None:
@@ -90,6 +94,13 @@ class PlannedSteps:
         """A program reduces its gradients as it goes. The result is the same."""
         return contextlib.nullcontext()
 
+    def state_dict(self) -> dict[str, Any] | None:
+        return asdict(self._precedent) if self._precedent else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if self.plan is None:
+            self._precedent = Precedent(**state) if state else None
+
     def _evaluate(self, loss_fn: LossFn, whole: GlobalBatch) -> list[Any]:
         if self.driver.suspended:
             with evaluating(self._model), self._eagerly("evaluate()"):
@@ -119,6 +130,8 @@ class PlannedSteps:
     def _prepare(self, loss_fn: LossFn, whole: GlobalBatch, *, gradients: bool) -> Execution:
         call = self._routines.find(loss_fn, gradients)
         plan = self._planned(call, whole)
+        if self._precedent and gradients:
+            self._precedent.elements = max(self._precedent.elements, whole.elements)
         count = min(self._request.micro_batches or self._exact_micro_batches(plan, call, whole), whole.rows)
         return Execution(self.driver, plan, call, whole, count, self._checksums)
 
@@ -129,7 +142,10 @@ class PlannedSteps:
         if isinstance(plan, Outline):
             call.graph(whole.outline(range(whole.rows)))  # On every rank, so that all raise if it cannot be.
             common, workload = list(call.routine.graphs), functools.partial(self._workload, call, whole)
-            plan = solving.find_plan(self._comm, self._store.device, plan, self._request, workload)
+            self._precedent = solving.find_plan(
+                self._comm, self._store.device, plan, self._request, workload, whole.elements, self._precedent
+            )
+            plan = self._precedent.read()
             call.routine.graphs[:] = common  # The solving rank's own would make its later choices differ.
         with torch.inference_mode(False):  # A first call in that mode must leave a model that can train.
             self.driver.take_up(plan)
