@@ -1,7 +1,7 @@
 PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal --instafail
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal --quiet --instafail
 
 # Tests start many processes, each of which would compile our source anew.
 unexport PYTHONDONTWRITEBYTECODE
