@@ -8,6 +8,7 @@ from torch import nn
 import shardwise as sw
 from tests import zoo
 from tests.checkpoint.legs import Course, assert_same, joined, leg
+from tests.checkpoint.test_export import command
 from tests.checkpoint.test_resume import noisy, relay
 from tests.crew import on
 from tests.training.models import regression
@@ -31,7 +32,7 @@ def test_any_strategy_resumes_any_other(tmp_path):
 
 @pytest.mark.slow
 @on(["shm"], [2])
-@pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
+@pytest.mark.parametrize("strategy", ["tp=2", "pp=2", "auto"])
 def test_the_same_strategy_resumes_to_the_bit(crew, strategy, tmp_path):
     course = Course(regression(noisy, count=16), background=True)
 
@@ -74,6 +75,7 @@ def test_a_resumed_run_keeps_its_plan_unless_the_job_has_changed(tmp_path):
 
 
 @on(["gloo"], [2])
+@pytest.mark.filterwarnings("ignore:run.save came between")
 def test_fused_heads_are_exported_and_loaded_in_their_own_order(crew, tmp_path):
     def script(comm):
         model = zoo.gpt2().model
@@ -81,6 +83,7 @@ def test_fused_heads_are_exported_and_loaded_in_their_own_order(crew, tmp_path):
             run.save(tmp_path / "ckpt")
             loss = run.backward(zoo.own_loss, zoo.text(size=2))
             run.export(tmp_path / "model")
+            run.save(tmp_path / "planned")
             with torch.no_grad():
                 model.transformer.h[0].attn.c_attn.weight.zero_()
             run.load(tmp_path / "ckpt")
@@ -90,3 +93,5 @@ def test_fused_heads_are_exported_and_loaded_in_their_own_order(crew, tmp_path):
     exported, expected = load_file(tmp_path / "model" / "model.safetensors"), zoo.gpt2().model.state_dict()
     assert "transformer.h.0.attn.c_attn.weight" in exported
     assert all(torch.equal(tensor, expected[name]) for name, tensor in exported.items())
+    assert command(tmp_path / "planned", tmp_path / "offline").exit_code == 0
+    assert_same(load_file(tmp_path / "offline" / "model.safetensors"), exported)

@@ -18,7 +18,7 @@ from shardwise.planner.request import Request
 from shardwise.planner.space import Allowed, Solution, Spaces
 from shardwise.planner.transfer import layouts_of
 from shardwise.planner.workload import Workload
-from tests.crew import Crew
+from tests.crew import Crew, on
 from tests.training.models import Task
 from tests.training.parity import Recipe, assert_parity
 
@@ -127,12 +127,23 @@ def random_plan(seed, task, rows, mesh):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed", [*range(7), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(7, 21))]
-)
-def test_a_random_plan_gives_the_single_device_result(seed):
-    mesh = Mesh.of(**MESHES[seed % len(MESHES)])
+def assert_right(crew, seed):
     task, rows = random_task(seed)
-    plan = random_plan(seed, task, rows, mesh)
-    assert_parity(Crew("threads", mesh.size), Recipe(task, batch_size=rows, epochs=1, clip=1.0), plan, 1e-11)
+    plan = random_plan(seed, task, rows, mesh_of(seed))
+    assert_parity(crew, Recipe(task, batch_size=rows, epochs=1, clip=1.0), plan, 1e-11)
+
+
+def mesh_of(seed):
+    return Mesh.of(**MESHES[seed % len(MESHES)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(21))
+def test_a_random_plan_gives_the_single_device_result(seed):
+    assert_right(Crew("threads", mesh_of(seed).size), seed)
+
+
+@on(["gloo"], [4])
+@pytest.mark.parametrize("seed", [seed for seed in range(21, 35) if mesh_of(seed).size == 4])
+def test_on_processes_whose_collectives_start_early(crew, seed):
+    assert_right(crew, seed)
