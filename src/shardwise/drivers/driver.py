@@ -48,6 +48,11 @@ class Driver(abc.ABC):
     def has_deferred(self) -> bool:
         return False
 
+    @property
+    def handouts(self) -> int:
+        """Rises, alike on all ranks, when the script is given gradients that were not summed over them."""
+        return 0
+
     def close(self) -> None:
         self.guard.closed = True
 

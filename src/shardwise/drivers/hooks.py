@@ -83,6 +83,10 @@ class HookDriver(Driver):
     def has_deferred(self) -> bool:
         return self.passes.deferred
 
+    @property
+    def handouts(self) -> int:
+        return self.passes.handouts
+
     def meet(self, label: str, note: Any = None) -> list[Any]:
         return self.passes.turns.begin(label, note)
 
@@ -109,13 +113,12 @@ class HookDriver(Driver):
     def gradient_arriving(self, share: Share, gradient: Tensor | None) -> None:
         if self.passes.collecting and not self._plain_backward:
             return  # `Run.backward` has seen to everything, and asking autograd is slow.
-        if (
-            gradient is not None
-            and not tracing.active
-            and not isinstance(gradient, DTensor)
-            and autograd.accumulates(share.leaf)
-        ):
+        if gradient is None or tracing.active or isinstance(gradient, DTensor):
+            return
+        if autograd.accumulates(share.leaf):
             self._on_backward(collect=True)
+        else:
+            self.passes.handed_out = True
 
     def gradient_arrived(self, share: Share, parameter: Tensor) -> None:
         if (gradient := parameter.grad) is None or not self.passes.collecting:

@@ -57,6 +57,10 @@ class Passes:
         """Whether the user has asked to leave gradients unreduced."""
         self.deferred = False
         """Whether some rank may hold such gradients."""
+        self.handed_out = False
+        """Whether `autograd.grad` has given the script this rank's own term of a parameter's gradient."""
+        self.handouts = 0
+        """In how many passes it did so on any rank. All ranks count alike."""
         self.host: Passes | None = None
         self.guests: list[Passes] = []
         """Other models that the last `loss_fn` called, such as a teacher. Their passes end with this one."""
@@ -91,7 +95,8 @@ class Passes:
             if collect and not self.deferring:
                 self.reduce_the_rest()
             if not alone:
-                self.turns.end()
+                self.handouts += any(self.turns.end(self.handed_out))
+                self.handed_out = False
 
     @contextlib.contextmanager
     def hosting(self, label: str, *, collect: bool) -> Iterator[None]:

@@ -48,11 +48,12 @@ class Turns:
         self._host, self._models = self, [self]
         return self._control.exchange(note, label)
 
-    def end(self) -> None:
+    def end(self, note: Any = None) -> list[Any]:
         """Ends a pass. No rank returns until all have finished reading the parameters."""
-        self.meet()
+        notes = self.meet(note)
         self._next[self._label, *self._recent] = None
         self._drop_ahead()
+        return notes
 
     def invite(self, model: int) -> None:
         """Brings another model into this pass on every rank, also on those that will never call it."""

@@ -121,7 +121,8 @@ def distribute(
     assert control is not None
     driver = HookDriver(store, control, options.compute_dtype)
     adapt(driver, options)
-    return Run(EagerSteps(driver, micro_batches or 1, randomness), optimizers, randomness)
+    watches_norms = batch_norm == "global" and comm.world_size > 1
+    return Run(EagerSteps(driver, micro_batches or 1, randomness, watches_norms), optimizers, randomness)
 
 
 def _choose_device(model: nn.Module, comm: Communicator) -> torch.device:

@@ -1,5 +1,6 @@
 """The global loss: a weighted mean over parts of the global batch, one for each rank and micro-batch."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -40,8 +41,32 @@ class Report(NamedTuple):
     is_double: bool
 
 
-def measure(loss_fn: LossFn, model: nn.Module, batch: Any, rows: int) -> tuple[Tensor, Report]:
-    with TargetCounter() as counter:
+def check_function(caller: str, fn: object) -> None:
+    """Judges by the signature, so that a TypeError from inside the function stays the script's own."""
+    if not callable(fn):
+        found = f"a {type(fn).__name__}"
+    else:
+        try:  # A decorator may supply arguments of its own.
+            signature = inspect.signature(
+                fn.forward if isinstance(fn, nn.Module) else fn, follow_wrapped=False
+            )
+        except (TypeError, ValueError):  # Some builtins have none.
+            return
+        try:
+            signature.bind(None, None)
+            return
+        except TypeError:
+            found = f"one of ({', '.join(signature.parameters)})"
+    raise UsageError(
+        f"{caller} takes a function of (model, batch), not {found}. It runs the model itself, so pass "
+        "`lambda model, batch: ...`, and bind any other arguments with functools.partial."
+    )
+
+
+def measure(
+    loss_fn: LossFn, model: nn.Module, batch: Any, rows: int, counter: TargetCounter | None = None
+) -> tuple[Tensor, Report]:
+    with counter or TargetCounter() as counter:
         result = loss_fn(model, batch)
     value = _as_loss(result).value
     if mean := counter.mean_behind(value):

@@ -17,7 +17,7 @@ from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
 from shardwise.run.eager import EagerSteps
 from shardwise.run.joining import join_rows
-from shardwise.run.loss import LossFn, Tally
+from shardwise.run.loss import LossFn, Tally, check_function
 from shardwise.run.randomness import Randomness
 from shardwise.run.saving import Saver
 from shardwise.run.stepping import Stepping
@@ -102,6 +102,7 @@ class Run:
 
     def backward(self, loss_fn: LossFn, batch: Any) -> Tensor:
         """Adds the gradient of the global batch's loss to the parameters', and returns that loss."""
+        check_function("run.backward", loss_fn)
         if self._driver.suspended:
             raise UsageError("run.backward cannot train inside run.gathered(). Call it outside.")
         with self._meter.backward():
@@ -119,12 +120,14 @@ class Run:
 
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> Tensor:
         """The loss of all `batches` taken as one, in eval mode and without gradients."""
+        check_function("run.evaluate", loss_fn)
         with self._meter.aside("evaluate()"):
             source = batches.whole_epoch() if isinstance(batches, Batches) else batches
             return self._conclude(self._steps.evaluate(loss_fn, source))
 
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`fn(model, batch)` for the global batch, without gradients. Every rank gets all the rows."""
+        check_function("run.predict", fn)
         with self._meter.aside("predict()"):
             return self._steps.predict(fn, batch)
 

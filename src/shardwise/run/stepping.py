@@ -31,6 +31,7 @@ class Stepping:
         self._overflowed: bool | None = None
         """The verdict on the gradients at hand, until a step has used it."""
         self._noise: CommonNoise | None = None
+        self._handouts_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self.syncing = driver.store.syncing
         _install_hooks()
         _owners.update((id(share.parameter), self) for share in driver.store.shares)
@@ -54,6 +55,7 @@ class Stepping:
             )
         self._driver.store.adopt(optimizer)
         self.finish_gradients()
+        self.check_assigned(optimizer)
         overflowed, self._overflowed = self._overflowed, None
         if overflowed:
             # An optimizer passes over a parameter that has no gradient.
@@ -61,6 +63,13 @@ class Stepping:
                 share.parameter.grad = None
         if self.loss_scale and overflowed is not None:
             self.loss_scale.update(overflowed=overflowed)
+
+    def check_assigned(self, optimizer: Optimizer) -> None:
+        """Compares the ranks' gradients, but only once after each use of `autograd.grad`."""
+        handouts, store = self._driver.handouts, self._driver.store
+        if handouts != self._handouts_seen.get(optimizer, 0) and store.team.world_size > 1:
+            store.gradients.check_alike(store.team, _parameters(optimizer))
+            self._handouts_seen[optimizer] = handouts
 
     def share_noise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         store = self._driver.store
@@ -155,6 +164,7 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     if owners and _may_draw(optimizer) and not _is_inner_step():
         owners[0].end_noise()
     for owner in owners:
+        owner.check_assigned(optimizer)  # A closure's gradients come during the step.
         if owner.syncing and not _is_inner_step():
             owner.syncing.after_step()
 

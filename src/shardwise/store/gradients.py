@@ -14,12 +14,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise._torch.autograd import is_sole_user
+from shardwise.comm.communicator import Communicator
 from shardwise.errors import UsageError
 from shardwise.store import buckets
 from shardwise.store.axes import Axes
 from shardwise.store.buckets import Split
 from shardwise.store.offloading import Departures
-from shardwise.store.placed import Placed, local_part
+from shardwise.store.placed import Placed, is_sharded, local_part
+from shardwise.store.row_sharded import Deferred
 from shardwise.store.share import Share
 
 
@@ -56,7 +58,7 @@ class Gradients:
                 unreduced = (share.zeros() if unreduced is None else unreduced).to(share.parameter.device)
                 if reduced is not None and self._counts_once(share):
                     share.mine(unreduced).add_(reduced)
-                share.parameter.grad = share.partial(unreduced)
+                share.parameter.grad = Deferred.mark(share.partial(unreduced))
             elif reduced is not None:
                 share.parameter.grad = share.resting(reduced) if share.resting else reduced
 
@@ -136,6 +138,20 @@ class Gradients:
             shards.all_reduce(squares)
         return squares.sqrt()
 
+    def check_alike(self, team: Communicator, parameters: Sequence[Tensor]) -> None:
+        """Raises on every rank if a whole gradient differs between them by more than rounding."""
+        wanted = set(map(id, parameters))
+        shares = [share for share in self._shares if id(share.parameter) in wanted]
+        everyones = team.exchange([_sums(share.parameter.grad) for share in shares], "optimizer.step()")
+        for share, sums in zip(shares, zip(*everyones, strict=True), strict=True):
+            sizes, totals = zip(*sums, strict=True)
+            if any(max(each) - min(each) > 1e-5 * max(sizes) for each in (sizes, totals)):
+                raise UsageError(
+                    f"The gradient of {share.name} differs between the ranks, since torch.autograd.grad "
+                    "gives that of each rank's own rows. Use run.backward(loss_fn, batch), or average each "
+                    "with run.comm.all_reduce(gradient, 'avg') before assigning it."
+                )
+
     def scale(self, factor: Tensor) -> None:
         for share in self._shares:
             if share.parameter.grad is not None:
@@ -203,6 +219,14 @@ def _accumulate(totals: dict[Share, Tensor], share: Share, term: Tensor) -> None
         totals[share].add_(term)
     else:
         totals[share] = term
+
+
+def _sums(gradient: Tensor | None) -> tuple[float, float]:
+    """Of the magnitudes and of the values. A sharded gradient has no copy on another shard to differ from."""
+    if gradient is None or is_sharded(gradient):
+        return 0.0, 0.0
+    values = gradient.detach().to_dense()
+    return values.abs().sum(dtype=torch.float64).item(), values.real.sum(dtype=torch.float64).item()
 
 
 def _is_partial(share: Share, gradient: Tensor) -> bool:

@@ -21,7 +21,7 @@ from shardwise._torch.subclass import allow_foreach
 from shardwise.comm.staging import as_bytes
 from shardwise.errors import UsageError
 from shardwise.layout import Box, chunk
-from shardwise.store.parted import on_wholes
+from shardwise.store.parted import aten, on_wholes
 from shardwise.store.placed import Placed
 
 
@@ -107,11 +107,50 @@ class RowSharded(Placed, dtensor.Subclass):
 
     @classmethod
     def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if Deferred in types:
+            return Deferred.__torch_dispatch__(op, types, args, kwargs)
         if DTensor in types:  # A stock one may lie in any way, so its own rules apply.
             return DTensor.__torch_dispatch__(op, types, args, kwargs)
         if in_backward() and torch.Tag.pointwise in op.tags:  # A penalty's gradient must join whole ones.
             return on_wholes(op, args, kwargs or {})
         return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+class Deferred(DTensor):
+    """A gradient that is still to be summed. It computes by DTensor's rules, and explains their refusals."""
+
+    @classmethod
+    def mark(cls, partial: DTensor) -> DTensor:
+        partial.__class__ = cls
+        return partial
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.detach().copy_(value.detach())  # torch's own would leave the local tensor as it was.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        refusal = UsageError(
+            f"{op} cannot be applied to a gradient that no_sync() has left unreduced. Make the step's last "
+            "backward pass outside no_sync(), and edit the gradients after that."
+        )
+        # DTensor would fill each term of the sum.
+        if (op is aten.fill_.Scalar and args[1] != 0) or torch.Tag.nondeterministic_seeded in op.tags:
+            raise refusal
+        try:
+            result = DTensor.__torch_dispatch__(op, types, args, kwargs)
+        except (dist.DistError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            raise refusal from error
+        return cls.mark(result) if op.is_view and type(result) is DTensor else result  # Such as `.data`.
 
 
 class _Gather(torch.autograd.Function):
@@ -125,4 +164,5 @@ class _Gather(torch.autograd.Function):
 
 
 allow_foreach(RowSharded)
+allow_foreach(Deferred)
 dtensor.Wrapper.subclass = lambda wrapper: functools.partial(RowSharded.of, holding=RowHolding(wrapper))

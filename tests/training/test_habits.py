@@ -1,0 +1,158 @@
+"""Habits from one device that cannot be honoured as they stand, and what the script is told of each."""
+
+import copy
+import functools
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import default_collate
+
+import shardwise as sw
+from tests.crew import on
+from tests.training.models import Net, rows, squared_error
+
+pytestmark = on(["gloo"], [2])
+each_strategy = pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3"])
+
+
+def begin(comm, strategy):
+    """A run, its model and optimizer, this rank's rows, and a plain twin with the gradients of all rows."""
+    model = Net(depth=1)
+    plain, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    run = sw.distribute(model, optimizer, strategy)
+    plain.load_state_dict(run.full_state_dict())
+    squared_error(plain, default_collate(rows(8))).backward()
+    return run, model, optimizer, default_collate(rows(8)[4 * comm.rank :][:4]), plain
+
+
+def assert_stepped_alike(run, optimizer, plain):
+    optimizer.step()
+    torch.optim.SGD(plain.parameters(), lr=0.1).step()
+    assert_close(run.full_state_dict(), plain.state_dict())
+
+
+def own_gradients(model, batch):
+    return torch.autograd.grad(squared_error(model, batch), list(model.parameters()))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero3", "tp=2"])
+def test_what_is_no_function_of_model_and_batch_is_refused(crew, strategy):
+    def train(comm):
+        run, model, _, batch, _ = begin(comm, strategy)
+        with run:
+            for call, given in ((run.backward, batch), (run.evaluate, [batch]), (run.predict, batch)):
+                for wrong in (torch.ones(()), model, lambda batch: 0, lambda model, batch, scale: 0):
+                    with pytest.raises(sw.UsageError, match=r"takes a function of \(model, batch\)"):
+                        call(wrong, given)
+
+    crew.run(train)
+
+
+def test_a_type_error_inside_the_function_is_the_scripts(crew):
+    def train(comm):
+        def scaled(model, batch, scale):
+            return squared_error(model, batch) * scale
+
+        run, _, _, batch, _ = begin(comm, "ddp")
+        with run:
+            run.backward(functools.partial(scaled, scale=2), batch)
+            run.backward(functools.wraps(scaled)(lambda *given: scaled(*given, 2)), batch)
+            with pytest.raises(TypeError, match="scale"):
+                run.backward(lambda model, batch: scaled(model, batch), batch)
+
+    crew.run(train)
+
+
+@each_strategy
+@pytest.mark.parametrize("in_closure", [False, True])
+def test_stepping_by_a_ranks_own_gradients_is_refused(crew, strategy, in_closure):
+    def train(comm):
+        def assign():
+            for parameter, gradient in zip(model.parameters(), own_gradients(model, batch), strict=True):
+                parameter.grad = gradient * 0.5
+
+        run, model, optimizer, batch, _ = begin(comm, strategy)
+        with run, pytest.raises(sw.UsageError, match=r"autograd\.grad.*run\.backward"):
+            optimizer.step(assign if in_closure else assign())
+
+    crew.run(train)
+
+
+@each_strategy
+def test_own_gradients_may_be_averaged_or_only_looked_at(crew, strategy):
+    def train(comm):
+        run, model, optimizer, batch, plain = begin(comm, strategy)
+        with run:
+            for parameter, gradient in zip(model.parameters(), own_gradients(model, batch), strict=True):
+                run.comm.all_reduce(gradient, "avg")
+                parameter.grad = gradient
+            assert_stepped_alike(run, optimizer, plain)
+        run, model, optimizer, batch, plain = begin(comm, strategy)
+        with run:
+            run.backward(squared_error, batch)
+            own_gradients(model, batch)
+            for parameter in (*model.parameters(), *plain.parameters()):
+                parameter.grad = parameter.grad - parameter.grad.mean()
+            assert_stepped_alike(run, optimizer, plain)
+
+    crew.run(train)
+
+
+@each_strategy
+def test_an_edit_of_deferred_gradients_is_right_or_names_the_remedy(crew, strategy):
+    def train(comm):
+        run, model, optimizer, batch, plain = begin(comm, strategy)
+        with run:
+            with run.no_sync():
+                run.backward(squared_error, batch)
+            weight = model.stem.weight
+            for edit in (
+                lambda: nn.utils.clip_grad_value_(model.parameters(), 0.01),
+                lambda: weight.grad.add_(weight.data),
+                lambda: weight.grad.fill_(1),
+                lambda: weight.grad.data.clamp_(-0.01, 0.01),
+            ):
+                with pytest.raises(sw.UsageError, match=r"outside no_sync\(\)"):
+                    edit()
+            for each in (model, plain):
+                each.stem.weight.grad.data.mul_(3)
+                each.head.weight.grad.data = copy.deepcopy(each.head.weight.grad).data * 2
+                nn.utils.clip_grad_norm_(each.parameters(), 0.05)
+            assert_stepped_alike(run, optimizer, plain)
+
+    crew.run(train)
+
+
+class Functional(nn.Linear):
+    def forward(self, x):
+        return F.batch_norm(super().forward(x), torch.zeros(3), torch.ones(3), None, None, self.training)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_functional_batch_norm_gets_one_warning(crew, training):
+    def train(comm):
+        model = nn.Sequential(nn.BatchNorm1d(5), Functional(5, 3).train(training))
+        with warnings.catch_warnings(record=True) as caught, sw.distribute(model, batch_norm="global") as run:
+            warnings.simplefilter("always")
+            for batch in run.batches(rows(16), 8):
+                run.backward(squared_error, batch)
+        return sum("F.batch_norm" in str(each.message) for each in caught)
+
+    assert crew.run(train) == [int(training)] * 2
+
+
+def test_watching_for_it_keeps_a_compiled_block_in_one_graph(crew):
+    def train(comm):
+        graphs = []
+        model = nn.Sequential(Functional(5, 3), nn.BatchNorm1d(3))
+        model[0].compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        with sw.distribute(model, batch_norm="global") as run:
+            for batch in run.batches(rows(24), 8):
+                run.backward(squared_error, batch)
+        return len(graphs)
+
+    assert crew.run(train) == [1, 1]
