@@ -12,6 +12,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.drivers.recomputing import recomputable_blocks
+from shardwise.drivers.rewinding import Past
 from tests.crew import on
 from tests.training.models import LLAMA, NET, Block, Net, llama, regression, rows, squared_error, texts
 from tests.training.parity import STRATEGIES, Recipe, assert_parity, train
@@ -99,6 +100,49 @@ def with_other_weights(model, batch):
 @pytest.mark.parametrize(("build", "loss"), [(restless, in_both_modes), (Net, with_other_weights)])
 def test_the_second_run_sees_what_the_first_did(crew, strategy, build, loss):
     assert_parity(crew, Recipe(regression(build, loss, count=12), epochs=1, options=RECOMPUTE), strategy)
+
+
+class Quantising(Block):
+    """Updates a large codebook unseen by autograd, as a VQ-VAE does."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("book", torch.ones(20_000))
+
+    def forward(self, x):
+        self.book.data.mul_(0.5)
+        return super().forward(x * self.book[0].clone())
+
+
+@on(["threads"], [2])
+def test_a_large_buffer_may_be_written_through_data(crew):
+    def build():
+        return nn.Sequential(nn.Linear(5, 7), Quantising(), Quantising(), Quantising(), nn.Linear(7, 3))
+
+    assert_parity(crew, Recipe(regression(build, count=12), epochs=1, options=RECOMPUTE), "zero3")
+
+
+@pytest.mark.parametrize(
+    ("make", "is_shared"),
+    [
+        pytest.param(lambda table: table.fill_diagonal_(torch.nan), True, id="NaN"),
+        pytest.param(lambda table: table.t()[::2], True, id="strided"),
+        pytest.param(lambda table: table.bool(), True, id="bool"),
+        pytest.param(lambda table: table.to(torch.complex128), True, id="complex"),
+        pytest.param(lambda table: table.cfloat().conj(), False, id="conjugate"),
+        pytest.param(lambda table: table.to_sparse(), False, id="sparse"),
+        pytest.param(lambda table: table.to("meta"), False, id="meta"),
+    ],
+)
+def test_a_large_buffer_that_is_known_to_be_unchanged_is_not_copied(make, is_shared):
+    block = nn.Module()
+    block.register_buffer("table", table := make(torch.ones(300, 300)))
+    past = Past(block, [])
+    with past.first_run():
+        pass
+    with past.again():
+        assert (block.table.shape, block.table.layout) == (table.shape, table.layout)
+        assert not is_shared or block.table.data_ptr() == table.data_ptr()
 
 
 def test_what_a_block_keeps_does_not_hold_earlier_steps():

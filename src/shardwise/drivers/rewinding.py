@@ -92,14 +92,26 @@ class _Kept:
     def settle(self) -> None:
         alias, self._alias = self._alias, None
         assert alias is not None
-        # BatchNorm's kernels write to its statistics unseen, but those are small.
-        is_small = alias.numel() * alias.itemsize <= _SMALL_BYTES
-        if not is_small and autograd.version(alias) == self._version:
+        if alias.numel() * alias.itemsize <= _SMALL_BYTES or autograd.version(alias) != self._version:
+            return
+        if _is_surely_same(alias, self._values):  # A write through `.data` leaves the version as it was.
             self._values, self._is_copy = alias, False
 
     def revive(self) -> Tensor:
         tensor = self._values.detach().requires_grad_(self._requires_grad)
         return tensor.clone() if self._is_copy else tensor
+
+
+def _is_surely_same(tensor: Tensor, copied: Tensor) -> bool:
+    """Bit for bit, so that a NaN equals itself. A needless False only costs memory."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    if not is_plain or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
+    try:
+        return torch.equal(tensor.view(bits), copied.view(bits))
+    except RuntimeError:  # It is nested, on meta, a lazy conjugate or the like.
+        return False
 
 
 class _Source(NamedTuple):
