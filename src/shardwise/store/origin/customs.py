@@ -48,10 +48,12 @@ def unread_method(modules: Iterable[nn.Module]) -> str | None:
 
 
 def stock_modules(module: nn.Module) -> Iterator[nn.Module]:
-    """Torch's own, whose constructors reset them once, outside the models and adapters of other libraries."""
+    """Those that torch's constructors reset once, in torch's way: its own, and subclasses that leave that
+    to it. Not those in the models and adapters of other libraries."""
     if is_pretrained(module) or hasattr(type(module), "adapter_layer_names"):
         return
-    if type(module).__module__.startswith("torch.nn."):
+    makers = (type(module), _torch_reset(module))
+    if any(str(getattr(maker, "__module__", "")).startswith("torch.nn.") for maker in makers):
         yield module
     for child in module.children():
         yield from stock_modules(child)

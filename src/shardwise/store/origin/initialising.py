@@ -75,12 +75,15 @@ class Initialisation:
         self._lock(lambda tensor: id(tensor) in self._sources or not tensor.is_meta)
         lacking = {m for m in self._paths if self._is_blank(m) or self._stray_attributes(m)}
         needy = {module for module in self._paths if not lacking.isdisjoint(module.modules())}
+        own_writes: dict[str, int] = {}
         for module, reset in customs.resets(self._model, self._is_blank):
             if module in needy:
                 self._call(functools.partial(self._sparing_ties, reset), module)
+                for home in self._homes[module]:
+                    own_writes[self._name(module, home.attribute)] = self._drafts[id(home.original)].writes
         self._absorb(self._paths)
         unread = customs.unread_method(module for module in self._paths if module in needy)
-        lost = f"{unread} was not run" if unread else self._lost_writes()
+        lost = f"{unread} was not run" if unread else self._lost_writes(own_writes)
         if is_all and lost and not self._sources and self._comm.rank == 0:
             warnings.warn(
                 f"{lost}: a model on meta gets each module's reset_parameters(). "
@@ -89,15 +92,36 @@ class Initialisation:
                 stacklevel=8,
             )
 
-    def _lost_writes(self) -> str | None:
-        """A tensor on meta has no values, but still counts the writes that it was given."""
-        drafts = {
-            self._drafts[id(home.original)]: home.original
-            for module in customs.stock_modules(self._model)
-            for home in self._homes[module]
-        }
-        names = [d.name for d, tensor in drafts.items() if tensor.is_meta and 0 < d.writes < version(tensor)]
+    def _lost_writes(self, own_writes: Mapping[str, int]) -> str | None:
+        """A tensor on meta has no values, but still counts the writes that it was given.
+        `own_writes` has, by name, each draft's count just after the reset of that module."""
+        modules = list(customs.stock_modules(self._model))
+        assigned = set(self._assigned(modules, own_writes))
+        drafts = {self._drafts[id(h.original)]: h.original for module in modules for h in self._homes[module]}
+        names = [
+            d.name for d, t in drafts.items() if t.is_meta and (0 < d.writes < version(t) or d in assigned)
+        ]
         return f"What was written to {some(names)} is lost" if names else None
+
+    def _assigned(self, modules: list[nn.Module], own_writes: Mapping[str, int]) -> Iterator[Draft]:
+        """The parameters that were handed to torch's layers, whose constructors write to all that they make.
+
+        A layer that was deep-copied or moved to meta counts no writes either. So it takes a parameter that
+        does count some: in the same layer, or anywhere for the frozen table of `Embedding.from_pretrained`.
+        """
+        left_to_layer = [
+            (module, parameter, draft)
+            for module in modules
+            for name, parameter in ((h.attribute, h.original) for h in self._homes[module])
+            if isinstance(parameter, nn.Parameter)
+            and (draft := self._drafts[id(parameter)]).name == self._name(module, name)
+            and 0 < draft.writes == own_writes.get(draft.name)
+        ]
+        built = {module for module, parameter, _ in left_to_layer if version(parameter)}
+        for module, parameter, draft in left_to_layer:
+            is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag) and not parameter.requires_grad
+            if not version(parameter) and (module in built or (is_table and built)):
+                yield draft
 
     def _sparing_ties(self, reset: Callable[[], object], module: nn.Module) -> None:
         """A tied parameter keeps what its first module gave it, so the others reset a spare one."""
