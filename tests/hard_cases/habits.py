@@ -99,6 +99,18 @@ def faint(model, batch):
     return squared_error(model, batch) / 64
 
 
+def faint_in(dtype):
+    """`faint`, but at least twice that if a product is rounded to another type, as a graph runs it."""
+    telling = 1 + 2**-9 + 2**-12  # fp16 drops the last term, and bf16 the last two.
+    rounded = torch.tensor(telling).to(dtype).item()
+
+    def loss_fn(model, batch):
+        product = F.linear(torch.ones_like(batch[0][:, :1]), torch.full((1, 1), telling))
+        return faint(model, batch) * (1 + 2**12 * (product.float() - rounded).abs().mean())
+
+    return loss_fn
+
+
 def with_autocast(model, batch):
     with torch.autocast("cpu", torch.bfloat16):
         hidden = model[:4](batch[0])

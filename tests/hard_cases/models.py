@@ -244,6 +244,16 @@ class Exact(nn.Sequential):
         return super().forward(x) * (self.exact - 256)
 
 
+def computing_in(dtype, model):
+    def check(layer, inputs, output):
+        assert output.dtype == dtype
+
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(check)
+    return model
+
+
 class Rotating(nn.Sequential):
     """Its table is in no `state_dict`."""
 

@@ -38,7 +38,9 @@ def recipe(build, loss=None, *, plain_loop=True, refused=None, **options):
 
 
 def lowered(build, precision, tolerance):
-    task = regression(build, habits.faint)
+    """The tolerance would let fp32 pass, so the model and the loss both check the type."""
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    task = regression(lambda: models.computing_in(dtype, build()), habits.faint_in(dtype))
     return Case(Recipe(task, epochs=1, options={"precision": precision}), tolerance=tolerance)
 
 
