@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,13 @@ class Fleet:
         while json.loads(first.read(1)[0]) != {"done": step}:
             pass
 
+    def wait_for_save(self, number):
+        """One in the background may end any time after its step."""
+        deadline = time.monotonic() + 120
+        while not (self.shell.folder / "ckpt" / f"save-{number:06}").exists():
+            assert time.monotonic() < deadline, f"Save {number} was never committed."
+            time.sleep(0.05)
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -75,6 +83,7 @@ def test_a_job_grows_from_two_hosts_to_three_and_shrinks_again(shell, number):
         third = fleet.start(2)
         assert json.loads(first.read(1)[0]) == {"world": 3, "step": 3}
         fleet.advance(first, 6)
+        fleet.wait_for_save(2)  # The first was at step 3, to grow. This one is at step 4.
 
         # A host that is warned loses nothing. One that is not, the steps since the last save.
         for process in reversed(second.family()) if number == signal.SIGKILL else [second.process]:
