@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+import types
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shardwise as sw
+from shardwise.run.summary import stopwatch
 from tests.comm.test_conformance import with_device_engine_on_gloo
 from tests.crew import on
 from tests.training.models import Net, rows, squared_error
@@ -57,22 +59,37 @@ def alone(script):
     return sw.spawn(script, 1, "threads")[0]
 
 
+def longer_naps():
+    """Load adds the same to a step whatever the nap, so a longer one outgrows it. A fault in the books
+    grows with the nap, and fails at every length."""
+    yield from (NAP * 4**power for power in range(4))
+    pytest.fail("However long one rank naps, the summary does not show that the other waits for it.")
+
+
+def waits_for(quick, slow, nap):
+    """Whether the nap shows as the quick rank's waiting: not as its work, nor as the other's waiting."""
+    elsewhere = max(quick.compute_seconds + quick.data_seconds, slow.waiting_seconds)
+    return quick.waiting_seconds > nap / 2 > elsewhere
+
+
 @on(["shm", "gloo"], [2])
 @pytest.mark.parametrize("strategy", ["ddp", "zero3", "pp=2"])
 def test_the_others_wait_for_a_slow_rank(crew, strategy):
-    def script(comm):
+    def script(comm, nap):
         run, model, optimizer = start(strategy)
         with run:
-            optimizer.register_step_pre_hook(lambda *_: time.sleep(NAP * comm.rank))
+            optimizer.register_step_pre_hook(lambda *_: time.sleep(nap * comm.rank))
             train(run, model, optimizer, run.batches(rows(4 * STEPS), 4))
             return run.summary()
 
-    summary, again = crew.run(script)
-    quick, slow = summary.ranks
-    assert summary == again
+    for nap in longer_naps():
+        summary, again = crew.run(script, nap)
+        quick, slow = summary.ranks
+        assert summary == again
+        assert slow.compute_seconds >= nap
+        if waits_for(quick, slow, nap):
+            break
     assert (summary.steps, summary.slowest_rank) == (STEPS, 1)
-    assert slow.compute_seconds >= NAP
-    assert quick.waiting_seconds > slow.waiting_seconds
     assert slow.step_seconds == slow.compute_seconds + slow.waiting_seconds + slow.data_seconds
     assert "Rank 1 is the slowest" in str(summary)
 
@@ -81,34 +98,39 @@ def test_the_others_wait_for_a_slow_rank(crew, strategy):
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("ours", [False, True])
 def test_a_slow_dataset_shows_as_data(crew, ours, plain):
-    def script(comm):
+    def script(comm, nap):
         run, model, optimizer = start()
         with run:
-            dataset = Sleepy(2 * (STEPS + 1), NAP * (comm.rank == 0))
+            dataset = Sleepy(2 * (STEPS + 1), nap * (comm.rank == 0))
             batches = run.batches(dataset, 2, workers=0) if ours else DataLoader(dataset, 1)
             train(
                 run, model, optimizer, (b for _, b in zip(range(STEPS), batches, strict=False)), plain=plain
             )
             return run.summary()
 
-    summary = crew.run(script)[0]
-    slow, quick = summary.ranks
+    for nap in longer_naps():
+        summary = crew.run(script, nap)[0]
+        slow, quick = summary.ranks
+        assert slow.data_seconds >= nap
+        if waits_for(quick, slow, nap):
+            break
     assert (summary.steps, summary.slowest_rank) == (STEPS, 0)
-    assert slow.data_seconds >= NAP > quick.data_seconds
-    assert quick.waiting_seconds > slow.waiting_seconds
 
 
-def test_the_first_step_and_what_is_no_step_are_left_out(tmp_path):
+def test_the_first_step_and_what_is_no_step_are_left_out(tmp_path, monkeypatch):
+    naps = []  # They alone move the clock.
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: sum(naps)))
+
     class Slow:
         def state_dict(self):
-            time.sleep(3 * NAP)
+            naps.append(60)
             return {}
 
         def load_state_dict(self, state):
             pass
 
     def slowly(model, batch):
-        time.sleep(3 * NAP)
+        naps.append(60)
         return squared_error(model, batch)
 
     def script(comm):
@@ -120,15 +142,16 @@ def test_the_first_step_and_what_is_no_step_are_left_out(tmp_path):
             run.evaluate(slowly, [batch])
             run.save(tmp_path, {"slow": Slow()})
             with run.gathered():
-                time.sleep(3 * NAP)
+                naps.append(60)
                 run.evaluate(squared_error, [batch])
             with torch.no_grad():
                 slowly(model.eval(), batch)
+            naps.append(1)
             train(run, model.train(), optimizer, [batch])
             return run.summary()
 
     summary = alone(script)
-    assert summary.step_seconds < 3 * NAP <= summary.first_step_seconds
+    assert (summary.first_step_seconds, summary.step_seconds) == (60, 1)
     assert (summary.steps, summary.slowest_rank, summary.waiting_seconds, summary.bytes_sent) == (2, 0, 0, 0)
 
 
