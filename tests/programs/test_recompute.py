@@ -1,0 +1,30 @@
+"""`recompute=True` under a graph strategy."""
+
+import torch
+from torch import nn
+
+import shardwise as sw
+from tests.allocator import measured_peak
+from tests.crew import on
+
+
+def block():
+    return nn.Sequential(nn.Linear(16, 256), nn.Tanh(), nn.Linear(256, 16))
+
+
+def peak(comm, recompute):
+    model, batch = nn.Sequential(*(block() for _ in range(8))), torch.ones(512, 16)
+    with sw.distribute(model, strategy="tp=2", recompute=recompute, micro_batches=1) as run:
+
+        def step():
+            run.backward(lambda model, batch: model(batch).square().mean(), batch)
+            model.zero_grad()
+
+        step()
+        return measured_peak(step)
+
+
+@on(["shm"], [2])
+def test_recomputing_lowers_the_allocated_peak(crew):
+    for kept, recomputed in zip(crew.run(peak, False), crew.run(peak, True), strict=True):
+        assert recomputed < 0.6 * kept
