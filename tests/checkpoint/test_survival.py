@@ -45,8 +45,8 @@ def test_ranks_are_killed_at_random_moments(shell):
 class Fleet:
     """Launchers of one rank each, which the test holds at a step while it changes the hosts."""
 
-    def __init__(self, shell, hosts, steps):
-        self.shell, self.hosts, self.steps = shell, hosts, steps
+    def __init__(self, shell, hosts, strategy, steps):
+        self.shell, self.hosts, self.strategy, self.steps = shell, hosts, strategy, steps
         self.allow(0)
 
     def allow(self, step):
@@ -55,7 +55,7 @@ class Fleet:
     def start(self, index):
         quick = "last_call_timeout=1,keep_alive_interval=2"
         flags = ["-n", "1", "--nnodes", "2:3", "--rdzv-endpoint", self.hosts[0].address, "--rdzv-conf", quick]
-        arguments = (*flags, "--backend", "gloo", SCRIPT, str(self.steps))
+        arguments = (*flags, "--backend", "gloo", "--strategy", self.strategy, SCRIPT, str(self.steps))
         return self.shell.start(*arguments, prefix=self.hosts[index].prefix, **VARIABLES)
 
     def advance(self, first, step):
@@ -72,10 +72,10 @@ class Fleet:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_job_grows_from_two_hosts_to_three_and_shrinks_again(shell, number):
+@pytest.mark.parametrize(("number", "strategy"), [(signal.SIGTERM, "auto"), (signal.SIGKILL, "zero3")])
+def test_a_job_grows_from_two_hosts_to_three_and_shrinks_again(shell, number, strategy):
     with network(3) as hosts:
-        fleet = Fleet(shell, hosts, steps=11)
+        fleet = Fleet(shell, hosts, strategy, steps=11)
         first, second = fleet.start(0), fleet.start(1)
         assert json.loads(first.read(1)[0]) == {"world": 2, "step": 0}
         fleet.advance(first, 3)
