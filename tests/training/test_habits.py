@@ -118,6 +118,8 @@ def test_an_edit_of_deferred_gradients_is_right_or_names_the_remedy(crew, strate
             ):
                 with pytest.raises(sw.UsageError, match=r"outside no_sync\(\)"):
                     edit()
+            with pytest.raises(sw.UsageError, match="its own shape, type and device"):
+                weight.grad.data = weight.grad.data.double()
             for each in (model, plain):
                 each.stem.weight.grad.data.mul_(3)
                 each.head.weight.grad.data = copy.deepcopy(each.head.weight.grad).data * 2

@@ -130,6 +130,11 @@ class Deferred(DTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise UsageError(
+                "A gradient that no_sync() has left unreduced cannot be converted or resized. Give it data "
+                "of its own shape, type and device."
+            )
         self.detach().copy_(value.detach())  # torch's own would leave the local tensor as it was.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
