@@ -74,9 +74,8 @@ def _totals_mix_rows(flow: Flow, chosen: dict[int, int]) -> bool:
         if op.backward:
             break
         if places := [place for place, value in enumerate(op.operands) if value in totals]:
-            if index in chosen or not takes_terms(
-                op.form, [at for at in places if op.form.tensors[at].shape]
-            ):
+            not_scalar = [place for place in places if op.form.tensors[place].shape]
+            if index in chosen or not takes_terms(op.form, not_scalar):
                 return True
             totals.update(op.results)
         elif index in chosen:

@@ -2,24 +2,20 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise._torch.compiling import never_entered
 from shardwise.data.rows import count_rows, deal, take_rows, to_device
 from shardwise.drivers.hooks import HookDriver
-from shardwise.errors import ShardwiseWarning
 from shardwise.plan import Plan
 from shardwise.run.accumulation import Part, accumulate
 from shardwise.run.joining import join_results
 from shardwise.run.loss import LossFn, Report, Tally, measure
 from shardwise.run.randomness import Randomness
-from shardwise.run.targets import TargetCounter
+from shardwise.run.stray_norms import NormWatcher, warn_of_stray_norm
 
 
 class EagerSteps:
@@ -79,17 +75,11 @@ class EagerSteps:
         def forward(rows: range) -> tuple[Tensor, Report]:
             with self._passes.forward():
                 own = batch if len(rows) == total else take_rows(batch, rows)
-                watcher = _NormWatcher() if self._watches_norms and not self.driver.suspended else None
+                watcher = NormWatcher() if self._watches_norms and not self.driver.suspended else None
                 measured = measure(loss_fn, self._store.model, own, len(rows), watcher)
             if watcher and watcher.saw_one and not self._warned:
-                self._warned = True
-                warnings.warn(
-                    "F.batch_norm was called outside the model's BatchNorm modules, where "
-                    "batch_norm='global' does not reach, so it sees only its own rank's rows. For the "
-                    "single-device result make it an nn.BatchNorm of the model, or use a graph strategy.",
-                    ShardwiseWarning,
-                    stacklevel=1,
-                )
+                self._warned = True  # The watch goes on, since another mode would compile blocks anew.
+                warn_of_stray_norm()
             return measured
 
         parts = (deal(total, self._micro_batches, index) for index in range(self._micro_batches))
@@ -99,18 +89,6 @@ class EagerSteps:
     def _inference(self, label: str) -> Iterator[None]:
         with self.driver.running(label, collect=False), self._randomness.stream(label), torch.no_grad():
             yield
-
-
-class _NormWatcher(TargetCounter):
-    """Notices batch statistics that no global norm has taken over. A second mode would slow every call."""
-
-    saw_one = False
-
-    @never_entered
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.batch_norm and not torch.compiler.is_dynamo_compiling() and kwargs["training"]:
-            self.saw_one = True
-        return TargetCounter.__torch_function__(self, func, types, args, kwargs)
 
 
 @contextlib.contextmanager
