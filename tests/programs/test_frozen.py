@@ -6,6 +6,7 @@ import fractions
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -143,6 +144,11 @@ def all_fields(model, value):
     return lambda model, batch: model(batch, **dataclasses.asdict(settings))
 
 
+def nested_fields(model, value):
+    settings = Fields(Fields(np.array([value])))
+    return lambda model, batch: model(batch, **dataclasses.asdict(settings))
+
+
 def an_operator(model, value):
     table = Table(0)
     table._factor = value
@@ -185,6 +191,7 @@ def installed_code(model, value):
         a_name_that_is_worked_out,
         all_attributes_in_a_helper,
         all_fields,
+        nested_fields,
         an_operator,
         an_import_inside,
         installed_code,
@@ -214,7 +221,7 @@ def test_a_trainers_own_progress_is_no_change():
 
         @torch.autocast("cpu", enabled=False)
         def loss(self, model, batch):
-            batch = batch * getattr(self.optimizer, "gain", 1)
+            batch = batch * getattr(self.optimizer, "gain", batch[0])
             return model(batch).sum() * self.optimizer.defaults["lr"] * self.scheduler.gamma
 
     trainer, seen = Trainer(), []

@@ -130,14 +130,15 @@ def test_nothing_that_was_frozen_goes_stale():
     on_two_ranks(script)
 
 
-def test_a_flag_that_the_step_sets_is_warned_of():
+@pytest.mark.parametrize("before", [{"is_ready": False}, {"is_ready": None}, {}], ids=str)
+def test_a_flag_that_the_step_sets_is_warned_of(before):
     def script(comm):
         def loss_fn(model, batch):
             teacher.eval()
-            factor, state.is_ready = 1 if state.is_ready else 2, True
+            factor, state.is_ready = 1 if getattr(state, "is_ready", False) else 2, True
             return squared_error(model, batch) * factor
 
-        state, teacher = types.SimpleNamespace(is_ready=False), nn.Dropout()
+        state, teacher = types.SimpleNamespace(**before), nn.Dropout()
         start(comm)[0].backward(loss_fn, share(comm, rows()))
 
     with pytest.warns(sw.ShardwiseWarning, match="sets the flag") as caught:

@@ -8,7 +8,8 @@ from types import CodeType
 
 _REFLECTING = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
 # The arguments of `getattr(some.thing, "name", default)`. In any other form, the name counts as worked out.
-_LITERAL = re.compile(r"LOAD_\w+ (LOAD_ATTR )*LOAD_CONST ((LOAD|BUILD)_\w+ )?(PRE)?CALL")
+_OBJECT = r"(LOAD|BUILD)_\w+ (LOAD_ATTR |LOAD_(CONST|SMALL_INT) BINARY_(SUBSCR|OP) )*"
+_LITERAL = re.compile(rf"{_OBJECT}LOAD_CONST ({_OBJECT})?(PRE)?CALL")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -58,7 +58,7 @@ _IMPLICIT = (
     *("__float__", "__int__", "__index__", "__bool__", "__neg__", "__lt__", "__le__", "__gt__", "__ge__"),
     *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
 )
-_SETTINGS = (*_PLAIN, Tensor, tuple, list, dict)
+_DATA = (*_PLAIN, Tensor, np.ndarray, tuple, list, dict)
 _OF_AUTOGRAD = ("forward", "setup_context", "backward")
 
 
@@ -70,6 +70,8 @@ class Snapshot:
     generators: dict[Route, Any] = field(default_factory=dict)
     """Python's and NumPy's, from which the step must not draw."""
     scalers: list[torch.amp.GradScaler] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+    """Those that the script's own code spells out."""
 
     def difference(self, other: "Snapshot") -> str:
         """The first value in which two snapshots differ, as the step's code would name it."""
@@ -79,8 +81,8 @@ class Snapshot:
 
     def flags_flipped(self, after: "Snapshot") -> list[str]:
         """Other than a module's mode, which a step sets before it calls the module."""
-        flags = (r for r, value in self.values.items() if isinstance(value, tuple) and value[:1] == (bool,))
-        return [spelt(r) for r in flags if r[-1] != "training" and after.values.get(r) != self.values[r]]
+        flags = dict.fromkeys([*self._flags(), *(r for r in after._flags() if r[-1] in after.names)])
+        return [spelt(r) for r in flags if r[-1] != "training" and after.values.get(r) != self.values.get(r)]
 
     def follow(self, before: "Snapshot", after: "Snapshot") -> None:
         """Takes on what another capture changed by its side effects, such as a count of its calls."""
@@ -88,6 +90,9 @@ class Snapshot:
             if self.values.get(route) == before.values.get(route) != after.values.get(route):
                 self.values.pop(route, None)
                 self.values.update({route: after.values[route]} if route in after.values else {})
+
+    def _flags(self) -> list[Route]:
+        return [r for r, value in self.values.items() if isinstance(value, tuple) and value[:1] == (bool,)]
 
 
 def spelt(route: Route) -> str:
@@ -226,6 +231,7 @@ class _Walk:
             self._name_below(route, function)
         else:
             self._names |= names_in(code)
+            self.found.names.update(names_in(code), code.co_freevars)
             if reflects(code):
                 self._reflecting.add(route[0])
             modules = ((name, sys.modules.get(name)) for name in operands_of(code, "IMPORT_NAME"))
@@ -266,18 +272,28 @@ def _unwrapped(found: Any, owner: Any, name: str) -> Any:
 
 
 def _settings_of(value: Any) -> set[str]:
-    """The attributes that hold data, in a namespace, a dataclass, or anything of the script's own."""
-    is_record = isinstance(value, argparse.Namespace | types.SimpleNamespace) or is_dataclass(value)
-    kind = value if isinstance(value, type | types.ModuleType) else type(value)
-    if not is_record and _is_library(kind):
+    """The attributes of a record that hold data, or further records."""
+    if not _is_record(value):
         return set()
     owners = (value, *(value if isinstance(value, type) else type(value)).__mro__)
     return {
         name
         for owner in owners
         for name, found in getattr(owner, "__dict__", {}).items()
-        if not name.startswith("__") and isinstance(_unwrapped(found, value, name), _SETTINGS)
+        if not name.startswith("__") and _is_setting(_unwrapped(found, value, name))
     }
+
+
+def _is_setting(value: Any) -> bool:
+    is_code = callable(value) or isinstance(value, types.ModuleType)
+    return isinstance(value, _DATA) or (not is_code and _is_record(value))
+
+
+def _is_record(value: Any) -> bool:
+    """A namespace, a dataclass, or anything of the script's own."""
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace) or is_dataclass(value):
+        return not _is_ours(type(value))
+    return not _is_library(value if isinstance(value, type | types.ModuleType) else type(value))
 
 
 def _is_library(value: Any) -> bool:
