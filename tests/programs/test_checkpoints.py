@@ -1,11 +1,14 @@
 """Checkpoints pass between graph strategies and any other."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
+from shardwise.run.graphs.precedent import Precedent
 from tests import zoo
 from tests.checkpoint.legs import Course, assert_same, joined, leg
 from tests.checkpoint.test_export import command
@@ -69,9 +72,18 @@ def test_a_resumed_run_keeps_its_plan_unless_the_job_has_changed(tmp_path):
         assert leg(comm, [1, 512]) == (losses[1:], plan)
         assert leg(comm, [1], frozen=True)[1].micro_batches == 1
         assert leg(comm, [1], memory="1GiB")[1].micro_batches == 1
+        assert leg(comm, [1], precision="bf16")[1].micro_batches == 1
         assert leg(comm, [1024])[1].predicted != plan.predicted
 
     sw.spawn(script, 2, "threads", timeout=120)
+
+
+def test_a_plan_is_kept_for_a_larger_batch_only_with_room_to_spare():
+    plan = sw.Plan.load(Path(__file__).parents[1] / "plan" / "format-1.json")
+    precedent, budget = Precedent.of(plan, "job", elements=100), plan.predicted.peak_bytes
+    assert precedent.holds("job", 100, budget)
+    assert not precedent.holds("job", 140, budget)
+    assert precedent.holds("job", 140, 2 * budget)
 
 
 @on(["gloo"], [2])

@@ -35,11 +35,13 @@ class Precedent:
         if problem != self.problem or elements > _GROWTH * self.elements:
             return False
         predicted = self.read().predicted
-        return predicted is not None and predicted.peak_bytes <= budget
+        growth = max(elements / self.elements, 1)  # As though all memory grew with the batch.
+        return predicted is not None and predicted.peak_bytes * growth <= budget
 
 
 def problem_of(flow: Flow, *settings: object) -> str:
     """A digest of what a plan is for, less the batch's sizes and the machine's speed."""
     modules = [name for name, _ in itertools.groupby(op.module for op in flow.ops if not op.backward)]
-    text = repr([modules, dict(flow.parameters), sorted(flow.trainable), settings])
+    dtypes = sorted({str(spec.dtype) for op in flow.ops for spec in op.form.tensors})
+    text = repr([modules, dtypes, dict(flow.parameters), sorted(flow.trainable), settings])
     return hashlib.sha256(text.encode()).hexdigest()[:32]
