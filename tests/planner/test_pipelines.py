@@ -59,8 +59,13 @@ def test_bad_cuts_are_refused(cuts, message):
         (lambda model, x: (2 * mean_square(model, x) + 1).double() / 3 - model(x).mean(0).mean(), True),
         (lambda model, x: torch.nn.functional.mse_loss(mean_square(model, x), x.new_ones(())), False),
         (lambda model, x: (mean_square(model, x).sqrt() * x.new_ones(3)).mean(), False),
+        (lambda model, x: sw.Loss(model(x).sum() / (x > 0).sum().clamp(min=1), (x > 0).sum()), True),
+        (lambda model, x: sw.Loss(mean_square(model, x).sqrt(), len(x)), False),
     ],
-    ids=["a mean", "a sum over rows", "their number", "scaled means", "a loss on a mean", "a root inside"],
+    ids=[
+        *("a mean", "a sum over rows", "their number", "scaled means", "a loss on a mean", "a root inside"),
+        *("a sum over its weight", "a root with a weight"),
+    ],
 )
 def test_a_batch_is_split_only_if_its_parts_add_up(loss_fn, adds_up):
     with torch.device("meta"):

@@ -1,7 +1,7 @@
 """Reads off a graph what its loss is the mean of."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,20 +39,21 @@ def adds_up(whole: Flow, split: RowSplit, part: Flow) -> bool:
     """Whether a loss that ends in a mean is made up of those of its micro-batches, such as `part`.
 
     It is not if it sums the rows first, computes with their number, or does more with a mean than scale it.
+    Where a weight is given, a sum may be divided by anything, which is taken to be that weight.
     """
     if whole.weighting is Weighting.GIVEN:
-        return True
+        return _is_mean_of_rows(_behind_loss(whole, _all_but_divisor), split, is_weighted=True)
     behind = _behind_loss(whole)
     if whole.weighting is Weighting.ROWS and not _is_mean_of_rows(behind, split):
         return False
     return _numbers(behind.values()) == _numbers(_behind_loss(part).values())
 
 
-def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit) -> bool:
+def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit, *, is_weighted: bool = False) -> bool:
     means: set[int] = set()
     for index, op in sorted(ops.items()):
-        form = op.form
-        if places := [place for place, value in enumerate(op.operands) if value in means]:
+        form, operands = op.form, _all_but_divisor(op) if is_weighted else op.operands
+        if places := [place for place, value in enumerate(operands) if value in means]:
             # Adding a constant to each part spoils a sum, but not a mean.
             is_affine = form.name in _ADDING | _REDUCING or (form.name in _SCALING and places == [0])
             if not (is_affine or takes_terms(form, places)):
@@ -61,18 +62,24 @@ def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit) -> bool:
         elif (strategy := split.strategies.get(index)) is not None and any(
             isinstance(placement, Partial) for placement in form.strategies[strategy].outputs
         ):
-            if form.rule and form.rule.reduction != "mean":
+            if form.rule and form.rule.reduction != "mean" and not is_weighted:
                 return False
             means.update(op.results)
     return True
 
 
-def _behind_loss(flow: Flow) -> dict[int, Op]:
+def _all_but_divisor(op: Op) -> Sequence[int]:
+    return op.operands[:1] if op.form.name == "div.Tensor" else op.operands
+
+
+def _behind_loss(
+    flow: Flow, through: Callable[[Op], Sequence[int]] = lambda op: op.operands
+) -> dict[int, Op]:
     found: dict[int, Op] = {}
     wanted: set[int] = set()
     for index, op in reversed(list(enumerate(flow.ops))):
         if (op.form.role is Role.OUTPUT and op.name == "loss") or wanted.intersection(op.results):
-            wanted.update(op.operands)
+            wanted.update(through(op))
             found[index] = op
     return found
 
