@@ -142,7 +142,8 @@ def test_the_patterns_stay_exact_on_many_ranks(dtype, op, combine):
     [
         ("-b 8 -e 40", (8, 16, 32)),
         ("--minbytes 1k --maxbytes 1MiB --stepfactor 32", (1 << 10, 1 << 15, 1 << 20)),
-        ("-b 1K -e 3K -i 1KB", (1024, 2048, 3072)),
+        ("-b 1K -e 3K -i 1K", (1024, 2048, 3072)),
+        ("-b 1KB -e 2KB", (1000, 2000)),
         ("-b 1M -e 2M -f 1", (1 << 20, 2 << 20)),
         ("-b 1.5G", (3 << 29,)),
         ("-e 4", (4,)),
@@ -159,7 +160,7 @@ def test_sizes(flags, sizes):
         ("-e 1G -i 1", "Use a larger -i"),
         ("-b 2M -e 1M", "above -e"),
         ("-b lots", "is not a size"),
-        ("-b 0", "one byte or more"),
+        ("-b 0", "at least one byte"),
         ("-f 2 -i 8", "Give one of the two"),
         ("broadcast -g 2 -r 2", "Use 0 to 1"),
         ("-r first", "is not a rank"),

@@ -1,14 +1,13 @@
 """Options that several commands take."""
 
 import re
-from decimal import Decimal
 from pathlib import Path
 
 import click
 
 from shardwise.comm import BACKENDS
-
-_SIZE = re.compile(r"(\d{1,30}(?:\.\d+)?) ?(?:([KMGT])i?)?B?", re.IGNORECASE)
+from shardwise.cost.units import parse_bytes
+from shardwise.errors import UsageError
 
 OUTPUT_FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 
@@ -25,11 +24,8 @@ ranks_option = click.option(
 
 
 def parse_size(text: str) -> int:
-    """Bytes. K, M, G and T are powers of 1,024."""
-    if not (match := _SIZE.fullmatch(text.strip())):
-        raise click.BadParameter(f"{text!r} is not a size. Write it as 8, 4K, 64M or 1G.")
-    number, unit = match.groups(" ")
-    size = int(Decimal(number) * 1024 ** " KMGT".index(unit.upper()))
-    if size == 0:
-        raise click.BadParameter("a size must be one byte or more.")
-    return size
+    """Bytes. A bare K, M, G or T is a power of 1,024, as in nccl-tests."""
+    try:
+        return parse_bytes(re.sub(r"(?i)([KMGT])i?$", r"\1iB", text.strip()))
+    except UsageError as error:
+        raise click.BadParameter(str(error)) from None
