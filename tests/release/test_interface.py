@@ -14,6 +14,7 @@ import click
 
 import shardwise as sw
 from shardwise.cli import main
+from shardwise.comm.torch_backends import register
 from shardwise.data.batches import Batches
 from shardwise.data.reader import Reader
 from shardwise.plan import Prediction, Rest, Solver
@@ -51,7 +52,9 @@ def test_the_interface_is_as_recorded():
 
 def interface():
     returned = (line for name, kind in RETURNED.items() for line in described(f"sw.{name}", kind))
-    return "".join(f"{line}\n" for line in (*described("sw", sw), *returned, *flags("shardwise", main)))
+    backends = described("shardwise.comm.torch_backends.register", register)
+    lines = *described("sw", sw), *returned, *backends, *flags("shardwise", main)
+    return "".join(f"{line}\n" for line in lines)
 
 
 def described(name, value):

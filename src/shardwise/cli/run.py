@@ -38,6 +38,7 @@ def _either_spelling(name: str) -> str:
 )
 @click.option(
     "-n",
+    "--ranks",
     "--nproc-per-node",
     "ranks",
     type=_ranks,
