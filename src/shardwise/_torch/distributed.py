@@ -43,6 +43,20 @@ def nccl_backend(store: dist.Store, rank: int, size: int, timeout: datetime.time
     return nccl(store, rank, size, options)
 
 
+class HostProcessGroup(dist.ProcessGroup):
+    """A base for groups written in Python, which answers to the private names that torch calls them by."""
+
+    def _allgather_base(self, *args: Any, **kwargs: Any) -> Any:
+        return self.all_gather_single(*args, **kwargs)
+
+    def _reduce_scatter_base(self, *args: Any, **kwargs: Any) -> Any:
+        return self.reduce_scatter_single(*args, **kwargs)
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
+
+
 class NativeCollectives:
     """A c10d backend's own collectives, all asynchronous."""
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._torch.distributed import REDUCE_OPS
+from shardwise._torch.distributed import REDUCE_OPS, HostProcessGroup
 from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import check_available
@@ -81,7 +81,7 @@ class _Work(dist.Work):
         return self._result
 
 
-class ProcessGroup(dist.ProcessGroup):
+class ProcessGroup(HostProcessGroup):
     """The method names and their lists of one tensor are torch's."""
 
     def __init__(self, comm: Communicator, backend_name: str) -> None:
@@ -179,9 +179,7 @@ class ProcessGroup(dist.ProcessGroup):
         raise UsageError(f"The {self._backend_name} backend cannot receive from any rank. Pass src=.")
 
     allreduce_coalesced = allreduce
-    _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
@@ -202,10 +200,6 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
 
 
 def _is_async(opts: Any) -> bool:
