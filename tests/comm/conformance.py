@@ -329,6 +329,7 @@ def bad_arguments_are_refused(comm):
         "one count of rows": lambda: comm.all_gather(ones(2), ones(2), counts=[1] * 9),
         "must pass the whole tensor": lambda: comm.gather(None, ones(2), comm.rank),
         "plain dense tensors": lambda: comm.all_reduce(ones(2).to_sparse()),
+        "not a float": lambda: comm.all_reduce(3.0),
         "dst=-1 is not a rank": lambda: comm.send(ones(2), -1),
     }
     for message, call in cases.items():

@@ -147,6 +147,31 @@ def test_a_functional_batch_norm_gets_one_warning(crew, training):
     assert crew.run(train) == [int(training)] * 2
 
 
+class Standardised(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, F.batch_norm(self.weight[None], None, None, training=True)[0], self.bias)
+
+
+def test_standardising_weights_gets_none(crew):
+    def train(comm):
+        model = nn.Sequential(nn.BatchNorm1d(5), Standardised(5, 3))
+        with warnings.catch_warnings(record=True) as caught, sw.distribute(model, batch_norm="global") as run:
+            warnings.simplefilter("always")
+            run.backward(squared_error, next(iter(run.batches(rows(8), 8))))
+        return [str(each.message) for each in caught]
+
+    assert crew.run(train) == [[], []]
+
+
+def test_clipping_as_torch_spells_it_is_refused(crew):
+    def train(comm):
+        model = nn.Linear(5, 3)
+        with sw.distribute(model) as run, pytest.raises(sw.UsageError, match="largest norm alone"):
+            run.clip_grad_norm(model.parameters())
+
+    crew.run(train)
+
+
 def test_watching_for_it_keeps_a_compiled_block_in_one_graph(crew):
     def train(comm):
         graphs = []

@@ -46,7 +46,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise CheckpointError(
             f"{folder} is not a folder. Give the path that run.save was given. "
-            "To start from a file of weights, load it into the model before sw.distribute."
+            "To start from a file of weights, pass it to sw.distribute as weights=."
         )
     if _is_ours(folder):
         return [folder]

@@ -75,17 +75,17 @@ class Communicator:
         return self._collective(calls.named("barrier()", "barrier"), NOTHING, NOTHING, async_op)
 
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum", *, async_op: bool = False) -> Handle | None:
-        return self._collective(calls.all_reduce(tensor.dtype, tensor.shape, op), tensor, tensor, async_op)
+        return self._collective(calls.all_reduce(*_form(tensor), op), tensor, tensor, async_op)
 
     def reduce(
         self, tensor: torch.Tensor, root: int = 0, op: str = "sum", *, async_op: bool = False
     ) -> Handle | None:
         """As `all_reduce`, but only the root's tensor changes."""
-        call = calls.reduce((tensor.dtype, tensor.shape), root, op, self.world_size)
+        call = calls.reduce(_form(tensor), root, op, self.world_size)
         return self._collective(call, tensor, tensor, async_op)
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0, *, async_op: bool = False) -> Handle | None:
-        call = calls.broadcast((tensor.dtype, tensor.shape), root, self.world_size)
+        call = calls.broadcast(_form(tensor), root, self.world_size)
         return self._collective(call, tensor, tensor, async_op)
 
     def reduce_scatter(
@@ -99,9 +99,7 @@ class Communicator:
     ) -> Handle | None:
         """Reduces `input` over the ranks, and leaves each rank its piece. `output` may be that piece."""
         rows = None if counts is None else _rows(counts)
-        call = calls.reduce_scatter(
-            output.dtype, output.shape, input.dtype, input.shape, op, rows, self.rank, self.world_size
-        )
+        call = calls.reduce_scatter(*_form(output), *_form(input), op, rows, self.rank, self.world_size)
         return self._collective(call, output, input, async_op)
 
     def all_gather(
@@ -113,7 +111,7 @@ class Communicator:
         async_op: bool = False,
     ) -> Handle | None:
         """Joins the ranks' inputs in rank order. `input` may be this rank's piece of `output`."""
-        whole, piece = (output.dtype, output.shape), (input.dtype, input.shape)
+        whole, piece = _form(output), _form(input)
         call = calls.all_gather(whole, piece, _rows(counts), self.rank, self.world_size)
         return self._collective(call, output, input, async_op)
 
@@ -168,7 +166,7 @@ class Communicator:
                     f"all_to_all: rank {self.rank} expects {output_counts} rows, but the ranks send it "
                     f"{list(arriving)}. Correct output_counts, or leave it out."
                 )
-        forms = (output.dtype, output.shape), (input.dtype, input.shape)
+        forms = _form(output), _form(input)
         call = calls.all_to_all(*forms, table, self.rank, self.world_size)
         return self._collective(call, output, input, async_op)
 
@@ -339,10 +337,8 @@ class Communicator:
         counts: Sequence[int] | None,
     ) -> tuple[Call, torch.Tensor]:
         whole = whole if self.rank == root else None
-        form = None if whole is None else (whole.dtype, whole.shape)
-        call = calls.rooted(
-            name, form, (piece.dtype, piece.shape), root, _rows(counts), self.rank, self.world_size
-        )
+        form = None if whole is None else _form(whole)
+        call = calls.rooted(name, form, _form(piece), root, _rows(counts), self.rank, self.world_size)
         return call, piece.new_empty(0) if whole is None else whole
 
     def _check_address(self, role: str, peer: int, tag: int) -> None:
@@ -381,6 +377,12 @@ class Communicator:
         self._host.close()
         if self._accelerator:
             self._accelerator.close(finish and self._group.watchdog.failure is None)
+
+
+def _form(tensor: torch.Tensor) -> calls.Form:
+    if not isinstance(tensor, torch.Tensor):
+        raise UsageError(f"A collective takes tensors, not a {type(tensor).__name__}. Try comm.exchange.")
+    return tensor.dtype, tensor.shape
 
 
 def _rows(counts: Sequence[int] | None) -> Counts | None:

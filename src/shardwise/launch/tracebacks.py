@@ -11,6 +11,7 @@ from shardwise.errors import RankLost, ShardwiseError
 _LAUNCHER = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, "<", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")))
+_PASSING_ON = ("__torch_function__", "__torch_dispatch__")
 
 # Torch reports a dead peer as a plain RuntimeError, so only the words tell.
 _PEER_GONE = re.compile(
@@ -66,7 +67,7 @@ def _drop_our_callers(summary: TracebackException, ends_in_users_code: bool) -> 
     users = [at for at, frame in enumerate(frames) if not frame.filename.startswith(_LIBRARIES)]
     last = len(frames) if ends_in_users_code else max(users, default=-1)
     ours = {at for at, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)}
-    if any(at > last and frames[at].name != "__torch_function__" for at in ours):
+    if any(at > last and frames[at].name not in _PASSING_ON for at in ours):
         ours = {at for at in ours if at < last}
     frames[:] = [frame for at, frame in enumerate(frames) if at not in ours]
 

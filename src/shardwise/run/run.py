@@ -5,6 +5,7 @@ import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -141,6 +142,11 @@ class Run:
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
         """Scales the gradients so that their global 2-norm is at most `max_norm`. Returns it as it was."""
+        if not isinstance(max_norm, Real | Tensor):
+            raise UsageError(
+                f"run.clip_grad_norm takes the largest norm alone, not a {type(max_norm).__name__}: "
+                "write run.clip_grad_norm(1.0). It clips all of the model's gradients."
+            )
         self._stepping.finish_gradients()
         norm = self._store.gradients.norm()
         self._store.gradients.scale((max_norm / (norm + 1e-6)).clamp(max=1.0))

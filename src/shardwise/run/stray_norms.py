@@ -19,7 +19,9 @@ class NormWatcher(TargetCounter):
     @never_entered
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm and not torch.compiler.is_dynamo_compiling() and kwargs["training"]:
-            self.saw_one = True
+            values, running_mean = args[:2]
+            standardises_weights = running_mean is None and values.ndim == 3 and len(values) == 1
+            self.saw_one |= not standardises_weights
         return TargetCounter.__torch_function__(self, func, types, args, kwargs)
 
 
