@@ -1,7 +1,7 @@
 import pytest
 
+from shardwise._words import duration
 from shardwise.planner.display.layers import fold
-from shardwise.planner.display.words import duration
 
 
 def names(looks):

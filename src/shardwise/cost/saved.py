@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
+from shardwise._places import cache_folder
 from shardwise.cost.cluster import Cluster
 from shardwise.cost.files import read_cluster
-from shardwise.data.files.places import cache_folder
 from shardwise.errors import UsageError
 
 

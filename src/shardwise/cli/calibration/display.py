@@ -6,6 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from shardwise._words import plural
 from shardwise.comm.communicator import Communicator
 from shardwise.cost import Cluster, format_bytes
 from shardwise.cost.fabric import Link
@@ -15,7 +16,7 @@ _UNSTEADY = 0.15
 
 
 def announce(comm: Communicator) -> None:
-    ranks = f"{comm.world_size} rank{'s' * (comm.world_size > 1)}"
+    ranks = plural(comm.world_size, "rank")
     print(
         f"Measuring {ranks} on {comm.device.type}, backend {comm.backend}, for about half a minute.",
         flush=True,

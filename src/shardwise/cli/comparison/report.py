@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator
 
+from shardwise._words import plural
 from shardwise.cli.comparison.causes import likely_causes
 from shardwise.cli.comparison.notes import Gap
 from shardwise.cli.comparison.verdict import Step, Verdict, relative
@@ -44,7 +45,7 @@ def _remarks(verdict: Verdict, steps: int) -> Iterator[str]:
     if verdict.has_random_start:
         yield "The first weights differ from run to run, so all runs took those of the first."
     if skipped := sum(step.many[0].overflowed or step.one[0].overflowed for step in verdict.steps):
-        yield f"Not compared: {_count(skipped, 'step')} whose gradients overflowed in fp16."
+        yield f"Not compared: {plural(skipped, 'step')} whose gradients overflowed in fp16."
     if verdict.differs:
         return
     if not many.was_stopped:
@@ -60,7 +61,7 @@ def _conclusion(verdict: Verdict) -> list[str]:
     ranks = verdict.ranks
     if not verdict.differs:
         count = sum(bool(step.gaps("gradient")) for step in verdict.steps)
-        return [f"Same: {ranks} ranks agree with one, up to rounding, in {_count(count, 'step')}."]
+        return [f"Same: {ranks} ranks agree with one, up to rounding, in {plural(count, 'step')}."]
     if verdict.steps and (step := verdict.steps[-1]).differs:
         causes = [_wrap(f"Likely cause: {cause}") for cause in likely_causes(verdict, step)]
         return [f"Different: {ranks} ranks first depart from one at {step.name}.", *_faults(step), *causes]
@@ -95,7 +96,7 @@ def _faults(step: Step) -> Iterator[str]:
     if step.rates_differ:
         yield "  The learning rate differs."
     if drifted := step.drifted:
-        others = f", and {_count(len(drifted) - 1, 'other weight')}" * (len(drifted) > 1)
+        others = f", and {plural(len(drifted) - 1, 'other weight')}" * (len(drifted) > 1)
         yield f"  The ranks hold different values of {drifted[0]}{others}."
 
 
@@ -103,10 +104,6 @@ def _differs(gap: Gap) -> str:
     if math.isinf(gap.distance):
         return "differs in shape, or is NaN or infinite in only one run"
     return f"differs by {100 * gap.distance / gap.size:.3g}%" if gap.size else "is zero on one rank only"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _wrap(text: str) -> str:

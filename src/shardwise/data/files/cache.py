@@ -12,8 +12,8 @@ import numpy as np
 import numpy.typing as npt
 from filelock import FileLock
 
+from shardwise._places import cache_folder
 from shardwise.data.files.finding import unreadable
-from shardwise.data.files.places import cache_folder
 from shardwise.errors import DataError
 
 Numbers = npt.NDArray[np.int64]

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwise._words import duration
 from shardwise.cost import format_bytes
 from shardwise.flow.schedules import Timed
 from shardwise.plan import Prediction
 from shardwise.planner.display.markup import Markup, tag
-from shardwise.planner.display.words import duration
 
 _WIDTH, _HEIGHT = 520, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 18, 16, 42

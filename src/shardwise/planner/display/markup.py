@@ -2,7 +2,7 @@
 
 import html
 
-from shardwise.planner.display.words import printable
+from shardwise._words import printable
 
 
 class Markup(str):

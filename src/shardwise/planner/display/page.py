@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
 
+from shardwise._words import duration
 from shardwise.cost import format_bytes
 from shardwise.plan import stage_mesh
 from shardwise.planner.display import charts, tables
 from shardwise.planner.display.markup import Markup, tag
 from shardwise.planner.display.tables import Row, Table
-from shardwise.planner.display.words import duration
 from shardwise.planner.report import Report
 
 _HEAD = Markup(

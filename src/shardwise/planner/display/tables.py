@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shardwise._words import amount, duration, plural, sizes
 from shardwise.cost import format_bytes
 from shardwise.errors import PlanError
 from shardwise.layout import Mesh, Shard
 from shardwise.plan import Plan, Prediction, Rest, Scope, Solver, stage_mesh
 from shardwise.planner.display.layers import fold, ranges
-from shardwise.planner.display.words import amount, duration, plural, sizes
 from shardwise.planner.report import Report
 from shardwise.planner.request import NothingFits
 

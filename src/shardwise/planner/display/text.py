@@ -3,10 +3,10 @@
 import textwrap
 from collections.abc import Callable, Iterator
 
+from shardwise._words import duration, printable
 from shardwise.cost import format_bytes
 from shardwise.planner.display import tables
 from shardwise.planner.display.tables import Table
-from shardwise.planner.display.words import duration, printable
 from shardwise.planner.report import Report
 
 _WIDTH = 100

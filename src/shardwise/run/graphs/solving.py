@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.optim import SGD, Optimizer
 
+from shardwise._places import cache_folder
 from shardwise.comm.communicator import Communicator
 from shardwise.cost import Cluster, local_cluster
-from shardwise.data.files.places import cache_folder
 from shardwise.errors import PlanError, ShardwiseError, ShardwiseWarning
 from shardwise.plan import Plan, stage_mesh
 from shardwise.planner.constraints import Use
