@@ -72,7 +72,7 @@ def test_commands_parse(block):
     "command",
     [
         "shardwise train",
-        "shardwise run --ranks 2 train.py",
+        "shardwise run --workers 2 train.py",
         "shardwise run --strategy zero4 train.py",
         "shardwise rules check --loud",
         "srun -N 2 shardwise bench --backend ucx",
