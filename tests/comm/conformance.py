@@ -330,6 +330,8 @@ def bad_arguments_are_refused(comm):
         "must pass the whole tensor": lambda: comm.gather(None, ones(2), comm.rank),
         "plain dense tensors": lambda: comm.all_reduce(ones(2).to_sparse()),
         "not a float": lambda: comm.all_reduce(3.0),
+        "not a list": lambda: comm.send([1, 2], 0),
+        "not a NoneType": lambda: comm.recv(None, 0),
         "dst=-1 is not a rank": lambda: comm.send(ones(2), -1),
     }
     for message, call in cases.items():

@@ -155,7 +155,7 @@ class Communicator:
         `counts` are the rows that this rank sends to each. The ranks trade them first, which blocks even
         an asynchronous call. `output_counts`, if given, are checked against the rows that arrive.
         """
-        table = None
+        forms, table = (_form(output), _form(input)), None
         if counts is not None or output_counts is not None:
             rows = _rows(counts) or (len(input) // self.world_size,) * self.world_size
             calls.check_counts("all_to_all", rows, self.world_size)
@@ -166,19 +166,18 @@ class Communicator:
                     f"all_to_all: rank {self.rank} expects {output_counts} rows, but the ranks send it "
                     f"{list(arriving)}. Correct output_counts, or leave it out."
                 )
-        forms = _form(output), _form(input)
         call = calls.all_to_all(*forms, table, self.rank, self.world_size)
         return self._collective(call, output, input, async_op)
 
     def send(self, tensor: torch.Tensor, dst: int, tag: int = 0, *, async_op: bool = False) -> Handle | None:
-        self._check_address("dst", dst, tag)
+        self._check_message(tensor, "dst", dst, tag)
         with self._span(text := f"send(dst={dst}, tag={tag})", async_op):
             if self._accelerator and self._accelerator.takes(tensor):
                 return self._finish(self._accelerator.transfer(tensor, self.rank, dst, tag), text, async_op)
             return self._mailbox.send(tensor, dst, tag, async_op)
 
     def recv(self, tensor: torch.Tensor, src: int, tag: int = 0, *, async_op: bool = False) -> Handle | None:
-        self._check_address("src", src, tag)
+        self._check_message(tensor, "src", src, tag)
         with self._span(text := f"recv(src={src}, tag={tag})", async_op):
             if self._accelerator and self._accelerator.takes(tensor):
                 return self._finish(self._accelerator.transfer(tensor, src, self.rank, tag), text, async_op)
@@ -341,7 +340,8 @@ class Communicator:
         call = calls.rooted(name, form, _form(piece), root, _rows(counts), self.rank, self.world_size)
         return call, piece.new_empty(0) if whole is None else whole
 
-    def _check_address(self, role: str, peer: int, tag: int) -> None:
+    def _check_message(self, tensor: torch.Tensor, role: str, peer: int, tag: int) -> None:
+        _form(tensor)
         calls.check_rank(role, peer, self.world_size)
         if peer == self.rank:
             raise UsageError(f"{role}={peer} is this rank itself. Use copy_() instead of a message.")
@@ -381,7 +381,7 @@ class Communicator:
 
 def _form(tensor: torch.Tensor) -> calls.Form:
     if not isinstance(tensor, torch.Tensor):
-        raise UsageError(f"A collective takes tensors, not a {type(tensor).__name__}. Try comm.exchange.")
+        raise UsageError(f"This call takes tensors, not a {type(tensor).__name__}. Try comm.exchange.")
     return tensor.dtype, tensor.shape
 
 
