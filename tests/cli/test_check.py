@@ -311,6 +311,7 @@ def test_bad_usage_is_refused(tmp_path):
     assert_refused(execute(*CHECK), "Name the script")
     assert_refused(execute(*CHECK, "trian.py", cwd=tmp_path), "Did you mean train.py?")
     assert_refused(execute(*CHECK, "--strategy", "zero4", "train.py", cwd=tmp_path), "Unknown strategy")
+    assert_refused(execute(*CHECK, "--strategy", "tp=4", "train.py", cwd=tmp_path), "needs 4 ranks")
     assert_refused(execute(*CHECK, "-n", 1, "train.py", cwd=tmp_path), "not in the range")
 
 

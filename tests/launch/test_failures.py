@@ -130,6 +130,19 @@ def test_a_mistake_in_the_loss_shows_no_frame_of_ours_but_a_surprise_in_our_code
     assert package in shown(lambda: chunk(None, 2, 0))
 
 
+def test_a_mistake_on_a_thread_shows_no_frame_of_ours(shell: Shell) -> None:
+    script = shell.script("""
+        import torch
+        torch.ones(2, 3) @ torch.ones(2, 3)
+    """)
+
+    outcome = shell.run("-n", "2", "--backend", "threads", script)
+
+    assert outcome.status == 1
+    assert "torch.ones(2, 3) @ torch.ones(2, 3)" in outcome.err
+    assert str(Path(sw.__file__).parent) not in outcome.err
+
+
 @pytest.mark.slow
 def test_a_ranks_exit_status_is_the_launchers_even_if_a_thread_holds_it_up(shell: Shell) -> None:
     script = shell.script("""

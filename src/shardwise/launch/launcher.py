@@ -48,8 +48,8 @@ def launch(
                 f"{hostfile} does not give every host's slots. Add 'slots=N' to each, or pass -n."
             )
         ranks = entries.slots
-    if strategy is not None:
-        parse_strategy(strategy, 1)  # Its spelling, before anything slow.
+    if strategy is not None:  # Before anything slow. Where the ranks are not counted yet, only its spelling.
+        parse_strategy(strategy, ranks if isinstance(ranks, int) and hosts.most == 1 else 1)
 
     def work(folder: Path) -> int:
         count = ranks if isinstance(ranks, int) else _count(ranks)

@@ -11,15 +11,12 @@ from shardwise.cli.comparison.verdict import Verdict, judge, needs_noise
 from shardwise.launch.launcher import launch
 from shardwise.launch.script import Script
 from shardwise.launch.supervisor import STOP_SIGNALS
-from shardwise.presets import parse_strategy
 
 _RUNNER = str(Path(__file__).with_name("runner.py"))
 
 
 def compare(script: Script, ranks: int, strategy: str | None, backend: str | None, steps: int) -> Verdict:
     script.check()
-    if strategy is not None:
-        parse_strategy(strategy, ranks)
     with tempfile.TemporaryDirectory(prefix="shardwise-check-") as folder:
         Path(folder, "began").touch()  # The time, as coarsely as files are stamped with it.
 
