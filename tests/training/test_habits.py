@@ -152,15 +152,21 @@ class Standardised(nn.Linear):
         return F.linear(x, F.batch_norm(self.weight[None], None, None, training=True)[0], self.bias)
 
 
-def test_standardising_weights_gets_none(crew):
+class OneRow(nn.Linear):
+    def forward(self, x):
+        return F.batch_norm(super().forward(x).T[None], None, None, training=True)[0].T
+
+
+@pytest.mark.parametrize(("layer", "count"), [(Standardised, 0), (OneRow, 1)])
+def test_standardising_weights_gets_none_but_data_in_one_row_does(crew, layer, count):
     def train(comm):
-        model = nn.Sequential(nn.BatchNorm1d(5), Standardised(5, 3))
+        model = nn.Sequential(nn.BatchNorm1d(5), layer(5, 3))
         with warnings.catch_warnings(record=True) as caught, sw.distribute(model, batch_norm="global") as run:
             warnings.simplefilter("always")
             run.backward(squared_error, next(iter(run.batches(rows(8), 8))))
-        return [str(each.message) for each in caught]
+        return ["F.batch_norm" in str(each.message) for each in caught]
 
-    assert crew.run(train) == [[], []]
+    assert crew.run(train) == [[True] * count] * 2
 
 
 def test_clipping_as_torch_spells_it_is_refused(crew):

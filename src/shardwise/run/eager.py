@@ -75,7 +75,8 @@ class EagerSteps:
         def forward(rows: range) -> tuple[Tensor, Report]:
             with self._passes.forward():
                 own = batch if len(rows) == total else take_rows(batch, rows)
-                watcher = NormWatcher() if self._watches_norms and not self.driver.suspended else None
+                watches = self._watches_norms and not self.driver.suspended
+                watcher = NormWatcher(self._store.model) if watches else None
                 measured = measure(loss_fn, self._store.model, own, len(rows), watcher)
             if watcher and watcher.saw_one and not self._warned:
                 self._warned = True  # The watch goes on, since another mode would compile blocks anew.
