@@ -40,7 +40,7 @@ def calibrate(ranks: int | None, backend: str | None, output: Path | None) -> No
 
 
 def _check_output(output: Path | None) -> None:
-    from shardwise.plan.text_files import check_writable
+    from shardwise._files import check_writable
 
     if output:
         check_writable(output)

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from shardwise._files import unique_keys, write_whole
 from shardwise.cost.cluster import Cluster
 from shardwise.cost.presets import PRESETS
 from shardwise.cost.schema import from_table
 from shardwise.cost.units import brief, format_bytes
 from shardwise.errors import UsageError
-from shardwise.plan.text_files import unique_keys, write_whole
 
 _LARGEST = 64 << 10
 _LONGEST_STEM = 60

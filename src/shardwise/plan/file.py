@@ -5,11 +5,11 @@ import json
 import os
 from typing import Any
 
+from shardwise._files import unique_keys, write_whole
 from shardwise.errors import PlanError
 from shardwise.layout import Layout
 from shardwise.plan.plan import Plan, Rest
 from shardwise.plan.reading import FORMAT_VERSION, from_json
-from shardwise.plan.text_files import unique_keys, write_whole
 
 __all__ = ["from_json", "load", "save", "to_json"]
 
