@@ -10,6 +10,7 @@ import argparse
 import gc
 import itertools
 import os
+import random
 import statistics
 import time
 
@@ -139,8 +140,9 @@ def compete(comm, case, rounds):
         contestants[f"auto in {cap >> 20} MiB"] = ours(*given, "auto", memory=cap)
 
     times = {name: [] for name in contestants}
-    for _ in range(WARM_UP + rounds):
-        for name, contestant in contestants.items():
+    for turn in range(WARM_UP + rounds):
+        # In a fixed order each would always find the caches and the heap as the same rival left them.
+        for name, contestant in random.Random(turn).sample(list(contestants.items()), len(contestants)):
             comm.barrier()
             started = time.perf_counter()
             contestant.step()
