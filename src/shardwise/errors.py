@@ -38,7 +38,7 @@ class PlanError(ShardwiseError):
 
 
 class DataError(ShardwiseError):
-    """A sample or a file of data cannot be read."""
+    """A sample or a file of data cannot be read, or does not suit the model."""
 
 
 class CheckpointError(ShardwiseError):

@@ -332,6 +332,11 @@ def bad_arguments_are_refused(comm):
         "not a float": lambda: comm.all_reduce(3.0),
         "not a list": lambda: comm.send([1, 2], 0),
         "not a NoneType": lambda: comm.recv(None, 0),
+        "counts must be a list": lambda: comm.all_gather(ones(2), ones(2), counts=8),
+        "exchange takes JSON": lambda: comm.exchange(ones(2)),
+        "number of elements": lambda: comm.alloc((2, 3)),
+        "a dtype such as": lambda: comm.alloc(4, "float32"),
+        "number of bytes": lambda: comm.share(ones(2)),
         "dst=-1 is not a rank": lambda: comm.send(ones(2), -1),
     }
     for message, call in cases.items():

@@ -261,6 +261,15 @@ def test_bad_transforms(options):
         sw.data.ImageTransform(**options)
 
 
+def test_a_list_of_transforms_and_a_slice_are_refused(tmp_path):
+    (tmp_path / "cat").mkdir()
+    Image.new("RGB", (4, 4)).save(tmp_path / "cat/1.png")
+    with pytest.raises(sw.UsageError, match=r"function of \(image\), not a list"):
+        sw.data.ImageFiles(tmp_path, transform=[torch.neg])
+    with pytest.raises(sw.UsageError, match="Subset"):
+        sw.data.ImageFiles(tmp_path)[:1]
+
+
 @pytest.mark.parametrize(
     ("reader", "module", "extra"),
     [

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import shardwise as sw
 from shardwise.launch.tracebacks import format_error
@@ -128,6 +129,25 @@ def test_a_mistake_in_the_loss_shows_no_frame_of_ours_but_a_surprise_in_our_code
     assert "model(x[:, :3])" in mistake
     assert package not in mistake
     assert package in shown(lambda: chunk(None, 2, 0))
+
+
+def overwritten(scores):
+    return scores.sigmoid().mul_(2).mean()
+
+
+@pytest.mark.parametrize(
+    ("criterion", "words"),
+    [
+        (lambda scores: F.cross_entropy(scores, torch.tensor([1, 7])), "Target 7 is out of bounds"),
+        (lambda scores: F.cross_entropy(scores, torch.tensor([1, 7]), torch.ones(2)), "Target 7 is out"),
+        (lambda scores: F.cross_entropy(scores, [1, 0]), "must be Tensor, not list"),
+        (overwritten, "modified by an inplace operation"),
+    ],
+)
+def test_torchs_complaint_of_a_loss_shows_no_frame_of_ours(criterion, words) -> None:
+    with sw.distribute(torch.nn.Linear(4, 2)) as run, pytest.raises(Exception, match=words) as caught:
+        run.backward(lambda model, x: criterion(model(x)), torch.ones(2, 4))
+    assert str(Path(sw.__file__).parent) not in format_error(caught.value)
 
 
 def test_a_mistake_on_a_thread_shows_no_frame_of_ours(shell: Shell) -> None:

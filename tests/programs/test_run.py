@@ -244,6 +244,20 @@ def test_mistakes_are_named_on_every_rank(strategy, options, error, message):
     on_two_ranks(script)
 
 
+def test_a_label_out_of_range_is_named():
+    def loss_fn(model, batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    def script(comm):
+        with (
+            sw.distribute(nn.Linear(5, 4), strategy="tp=2") as run,
+            pytest.raises(sw.DataError, match="labels"),
+        ):
+            run.backward(loss_fn, (torch.ones(2, 5), torch.tensor([1, 7])))
+
+    on_two_ranks(script)
+
+
 def test_rows_that_interact_are_kept_whole_with_a_warning():
     def build():
         return nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))

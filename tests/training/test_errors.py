@@ -68,6 +68,8 @@ def with_a_sparse_buffer():
         ({"precision": "half"}, "Use 'fp32', 'bf16' or 'fp16'"),
         ({"micro_batches": 0}, "positive integer"),
         ({"timeout": -1}, "positive number of seconds"),
+        ({"cuts": 1}, "names of the modules"),
+        ({"model": sgd(Net().parameters())}, "the model first"),
         ({"model": nn.ReLU()}, "with parameters"),
         ({"model": nn.LazyLinear(3)}, "Run one batch"),
         ({"model": with_a_sparse_buffer()}, "The buffer edges is sparse"),
@@ -76,6 +78,24 @@ def with_a_sparse_buffer():
 def test_bad_arguments(arguments, message):
     with pytest.raises(sw.UsageError, match=message):
         sw.distribute(**{"model": Net(), **arguments})
+
+
+def test_other_wrong_arguments():
+    with pytest.raises(sw.UsageError, match=r"function of \(comm\), not one of \(\)"):
+        sw.spawn(lambda: 0, 2)
+    with pytest.raises(sw.PlanError, match="not a NoneType"):
+        sw.Plan.load(None)
+    with sw.distribute(model := Net()) as run:
+        with pytest.raises(sw.UsageError, match="path comes first"):
+            run.save(model.state_dict(), "checkpoints")
+        with pytest.raises(sw.UsageError, match="True or False"):
+            run.should_stop(torch.ones(2) > 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_refused():
+    with pytest.raises(sw.UsageError, match="1 is TorchScript"):
+        sw.distribute(nn.Sequential(nn.ReLU(), torch.jit.script(nn.Linear(2, 2))))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL is there")

@@ -45,9 +45,42 @@ def test_what_is_no_function_of_model_and_batch_is_refused(crew, strategy):
         run, model, _, batch, _ = begin(comm, strategy)
         with run:
             for call, given in ((run.backward, batch), (run.evaluate, [batch]), (run.predict, batch)):
-                for wrong in (torch.ones(()), model, lambda batch: 0, lambda model, batch, scale: 0):
+                criteria = (nn.MSELoss(), F.cross_entropy)
+                for wrong in (torch.ones(()), model, lambda batch: 0, lambda model, batch, by: 0, *criteria):
                     with pytest.raises(sw.UsageError, match=r"takes a function of \(model, batch\)"):
                         call(wrong, given)
+
+    crew.run(train)
+
+
+def with_its_own_backward(model, batch):
+    (loss := squared_error(model, batch)).backward()
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "message"),
+    [
+        (with_its_own_backward, r"Leave loss.backward\(\) out"),
+        (lambda model, batch: squared_error(model, batch).detach(), "no trainable parameter"),
+        (lambda model, batch: sw.Loss(squared_error(model, batch), metrics=torch.ones(2)), "need names"),
+    ],
+)
+def test_a_loss_that_cannot_be_used_is_refused(crew, loss_fn, message):
+    def train(comm):
+        run, _, _, batch, _ = begin(comm, "zero3")
+        with run, pytest.raises(sw.UsageError, match=message):
+            run.backward(loss_fn, batch)
+
+    crew.run(train)
+
+
+def test_evaluating_what_is_no_batches_is_refused(crew):
+    def train(comm):
+        with sw.distribute(Net(depth=1)) as run:
+            for wrong in (None, torch.ones(2, 5), {"x": torch.ones(2, 5)}):
+                with pytest.raises(sw.UsageError, match=r"\[batch\]"):
+                    run.evaluate(squared_error, wrong)
 
     crew.run(train)
 

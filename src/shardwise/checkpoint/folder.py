@@ -21,8 +21,12 @@ _FILE = re.compile(r"manifest\.json|rank-[0-9]{5,}\.safetensors")
 
 def as_path(path: object) -> Path:
     """Absolute, since the script may change its directory while a save runs in the background."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise UsageError(f"The path must name a folder, and {path!r} does not.")
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(
+            f"The path comes first and must name a folder, which a {type(path).__name__} does not."
+        )
+    if not os.fspath(path):
+        raise UsageError("The path must name a folder, and is empty.")
     if re.match(r"[a-z][a-z0-9]+://", os.fsdecode(path)):
         raise UsageError(f"{path} is a URL. Give a folder that all ranks can reach, or mount the bucket.")
     return Path(os.fsdecode(path)).expanduser().absolute()

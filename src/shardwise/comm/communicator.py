@@ -6,6 +6,7 @@ import json
 import operator
 import weakref
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, NoReturn, Self, TypeVar
 
 import torch
@@ -185,7 +186,10 @@ class Communicator:
 
     def exchange(self, value: Any, label: str = "exchange()") -> list[Any]:
         """Every rank's `value`, which must be JSON. The ranks must agree on `label`, and errors show it."""
-        call, note = calls.named(label), json.dumps(value, separators=(",", ":")).encode()
+        try:
+            call, note = calls.named(label), json.dumps(value, separators=(",", ":")).encode()
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"exchange takes JSON. {error}. Use .item() or .tolist() first.") from None
         notes = self._in_turn(call, lambda: self._host.meet(call.digest, note))
         return [json.loads(note) for note in notes]
 
@@ -206,14 +210,18 @@ class Communicator:
 
     def alloc(self, numel: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """An uninitialised tensor of the kind that this backend moves fastest. Ranks may call it alone."""
-        if numel < 0:
-            raise UsageError(f"alloc needs a number of elements, zero or more, not {numel}.")
+        if not isinstance(numel, Integral) or numel < 0:
+            raise UsageError(f"alloc needs a number of elements, zero or more, not {numel!r}.")
+        if not isinstance(dtype, torch.dtype):
+            raise UsageError(f"alloc needs a dtype such as torch.float32, not {dtype!r}.")
         if self._accelerator:
             return torch.empty(numel, dtype=dtype, device=self.device)
         return self._host.alloc(numel, dtype)
 
     def share(self, size: int) -> torch.Tensor | None:
         """`size` bytes that every rank sees, or None where the ranks have no memory in common."""
+        if not isinstance(size, Integral) or size < 0:
+            raise UsageError(f"share needs a number of bytes, zero or more, not {size!r}.")
         if self._accelerator:
             return None
         call = calls.named(f"share({size})")
@@ -386,4 +394,7 @@ def _form(tensor: torch.Tensor) -> calls.Form:
 
 
 def _rows(counts: Sequence[int] | None) -> Counts | None:
-    return None if counts is None else tuple(map(operator.index, counts))
+    try:
+        return None if counts is None else tuple(map(operator.index, counts))
+    except TypeError:
+        raise UsageError(f"counts must be a list of each rank's number of rows, not {counts!r}.") from None

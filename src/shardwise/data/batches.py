@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwise.data.arguments import check_choice, integer
+from shardwise.data.arguments import check_callable, check_choice, integer
 from shardwise.data.loader import agreement, kinds
 from shardwise.data.loader.agreement import Outlook, Peers
 from shardwise.data.loader.assembly import Assembly
@@ -48,6 +48,8 @@ class Batches:
         fetching: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         kinds.check_dataset(dataset, sharded=sharded)
+        if collate_fn is not None:
+            check_callable("collate_fn=", collate_fn, "samples")
         check_choice("on_error", on_error, ("raise", "skip"))
         batch_size, seed = integer("batch_size", batch_size), integer("seed", seed, None)
         workers = None if workers is None else integer("workers", workers, 0)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
+from shardwise.errors import UsageError
+
 Collate = Callable[[list[Any]], Any]
 
 
@@ -33,6 +35,11 @@ class Reader(Dataset[Any], ABC):
     def _read(self, index: int) -> Any: ...
 
     def __getitem__(self, index: Any) -> Any:
+        if not hasattr(index, "__index__"):
+            raise UsageError(
+                f"{type(self).__name__} takes one integer as an index, not a {type(index).__name__}. "
+                "For a part of it, use torch.utils.data.Subset."
+            )
         return self._read(range(len(self))[index])
 
     def shortcut(self) -> Shortcut | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise._torch.autograd import is_sole_user
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.lane import Handle
+from shardwise.errors import DataError
 from shardwise.flow.flow import UPDATE
 from shardwise.flow.schedules import Action, Pass
 from shardwise.layout import Mesh, execute
@@ -86,7 +87,13 @@ class Executor:
             for slot in frees:
                 del slots[slot]
             if type(task) is does.Compute:
-                slots.update(zip(fills, task.function(*operands), strict=True))
+                try:
+                    slots.update(zip(fills, task.function(*operands), strict=True))
+                except IndexError as error:  # A capture sees no values, so this comes to light only now.
+                    raise DataError(
+                        f"The step failed in {task.name}: {str(error).rstrip('.')}. Check the batch's labels "
+                        "and token ids against the model's numbers of classes and embeddings."
+                    ) from None
             else:
                 # A tensor that stays in its slot must look shared, so that nothing overwrites it.
                 operands = operands if frees else [each.detach() for each in operands]

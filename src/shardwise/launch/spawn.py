@@ -24,6 +24,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import check_request, connect
 from shardwise.comm.job import Job, loopback_store
 from shardwise.comm.world import acting_as
+from shardwise.data.arguments import check_callable
 from shardwise.errors import RankLost, UsageError
 from shardwise.launch.environment import loopback_environment, rank_environment
 from shardwise.launch.failures import killed_by
@@ -51,6 +52,7 @@ def spawn(
     """
     if not isinstance(ranks, int) or ranks < 1:
         raise UsageError(f"spawn needs a number of ranks, one or more, not {ranks!r}.")
+    check_callable("spawn", fn, "comm")
     check_request(backend, timeout)
     outcomes = (
         _in_threads(fn, ranks, timeout)

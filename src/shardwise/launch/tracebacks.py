@@ -62,14 +62,19 @@ def _keep_user_frames(summary: TracebackException) -> bool:
 
 
 def _drop_our_callers(summary: TracebackException, ends_in_users_code: bool) -> None:
-    """Takes out the frames in which we only called the user's code, or passed a call of its on to torch."""
+    """Takes out the frames in which we only ran the user's code or its backward, or passed on its call."""
     frames = summary.stack
     users = [at for at, frame in enumerate(frames) if not frame.filename.startswith(_LIBRARIES)]
     last = len(frames) if ends_in_users_code else max(users, default=-1)
     ours = {at for at, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)}
+    last = max([last, *(at for at, frame in enumerate(frames) if _starts_backward(frame))])
     if any(at > last and frames[at].name not in _PASSING_ON for at in ours):
         ours = {at for at in ours if at < last}
     frames[:] = [frame for at, frame in enumerate(frames) if at not in ours]
+
+
+def _starts_backward(frame: FrameSummary) -> bool:
+    return frame.name == "backward" and frame.filename.endswith(os.path.join("torch", "_tensor.py"))
 
 
 def _is_plumbing(frame: FrameSummary) -> bool:

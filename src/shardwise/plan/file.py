@@ -21,6 +21,8 @@ def save(plan: Plan, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Plan:
+    if not isinstance(path, str | os.PathLike):
+        raise PlanError(f"Plan.load takes the path of a plan file, not a {type(path).__name__}.")
     try:
         return from_json(_parsed(_bytes(path)))
     except PlanError as error:

@@ -82,6 +82,11 @@ def solve(
         relax=relax,
     )
     given, machines = arguments.given_mesh, load_cluster(cluster)
+    if not (isinstance(model, torch.nn.Module) and callable(loss_fn)):
+        raise UsageError(
+            "solve takes an nn.Module, a function of (model, batch) and a batch, in that order, not a "
+            f"{type(model).__name__} and a {type(loss_fn).__name__}. The model may be built on meta."
+        )
     _check_model(model, cuts or ())
     request = Request(
         memory=arguments.budget,

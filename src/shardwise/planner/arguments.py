@@ -46,8 +46,20 @@ class Arguments:
                 raise UsageError(f"{name} must be a whole number, at least {least}, not {value!r}.")
         if self.seeded is False and self.radius is not None:
             raise UsageError("A radius is for a seeded search. Drop it, or do not ask for a full search.")
-        if isinstance(self.cuts, str):
-            raise UsageError(f"cuts must be a list of modules' names, such as [{self.cuts!r}].")
+        for name in ("recompute", "seeded", "relax"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise UsageError(f"{name} must be True or False, not {value!r}.")
+        if self.cuts is not None and not _is_list_of_names(self.cuts):
+            raise UsageError(
+                f"cuts must be a list of modules' names, such as ['layers.8'], not {self.cuts!r}."
+            )
+        if not isinstance(self.pins, Mapping | None):
+            raise UsageError(
+                f"pins must map globs to layouts, as in {{'*.weight': 'S0'}}, not {self.pins!r}."
+            )
+        for layout in ("" if self.inputs is None else self.inputs, *(self.pins or {}).values()):
+            if not isinstance(layout, str | list | tuple):
+                raise UsageError(f"A layout is text, such as 'S0' or 'R,S1', not {layout!r}.")
         if (mesh := self.given_mesh) and (self.schedule or self.cuts) and mesh.names[0] != PIPELINE:
             raise UsageError(f"The mesh {mesh} has no pipeline to schedule or cut. Give it an axis named pp.")
         if (budget := self.budget) and budget < _SMALLEST_BUDGET and not str(self.memory)[-1].isalpha():
@@ -64,3 +76,7 @@ class Arguments:
     @property
     def budget(self) -> int | None:
         return None if self.memory is None else cost.parse_bytes(self.memory)
+
+
+def _is_list_of_names(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.drivers.passes import Passes
+from shardwise.errors import UsageError
 from shardwise.run.loss import Report, Tally
 
 Part = Callable[[], tuple[Tensor, Report]]
@@ -47,7 +48,20 @@ def _backward(passes: Passes, loss: Tensor, report: Report, share: float, loss_s
     passes.factor = 1 / loss_scale if share or sums else 0.0
     if sums and not share and not (loss.requires_grad and math.isfinite(report.value)):
         torch.autograd.backward(sums, [torch.zeros_like(each) for each in sums])
-    elif share or loss.requires_grad:
-        (loss.to(torch.promote_types(loss.dtype, torch.float32)) * (share * loss_scale)).backward()
+    elif loss.requires_grad:
+        try:
+            (loss.to(torch.promote_types(loss.dtype, torch.float32)) * (share * loss_scale)).backward()
+        except RuntimeError as error:
+            if "through the graph a second time" not in str(error):
+                raise
+            raise UsageError(
+                "Part of the loss has been through backward already. Leave loss.backward() out of loss_fn, "
+                "since run.backward calls it, and detach what an earlier step computed."
+            ) from None
+    elif share:
+        raise UsageError(
+            "The loss depends on no trainable parameter. Unfreeze one, call run.backward outside "
+            "torch.no_grad(), and return the loss without .detach() or .item()."
+        )
     for model in (passes, *passes.guests):
         model.norms.take_sums()  # Those of blocks that were recomputed.

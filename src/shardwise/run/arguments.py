@@ -1,7 +1,7 @@
 """The arguments of `distribute`, checked before anything is changed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,6 +52,8 @@ class Options:
             from shardwise.flow.schedules import Schedule
 
             self.schedule = Schedule.named(self.schedule)
+        if not isinstance(self.cuts, Iterable | None):
+            raise UsageError(f"cuts must be the names of the modules that begin stages, not {self.cuts!r}.")
         if self.cuts is not None:
             self.cuts = (self.cuts,) if isinstance(self.cuts, str) else tuple(self.cuts)
         if self.memory is not None:
@@ -65,10 +67,10 @@ class Options:
 def check_arguments(
     model: object, optimizers: Sequence[object], strategy: object, seed: object, options: Options
 ) -> None:
-    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
-        raise UsageError(
-            f"sw.distribute needs an nn.Module with parameters, and got a {type(model).__name__} without."
-        )
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"sw.distribute takes the model first, an nn.Module, not a {type(model).__name__}.")
+    if next(model.parameters(), None) is None:
+        raise UsageError(f"sw.distribute needs a model with parameters, and {type(model).__name__} has none.")
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
             hint = " Pass the strategy as strategy=." if isinstance(optimizer, str) else ""
@@ -76,7 +78,10 @@ def check_arguments(
                 f"optimizer must be a torch optimizer or a list of them, not {optimizer!r}.{hint}"
             )
     if not isinstance(strategy, str | os.PathLike | Plan | None):
-        raise UsageError(f"strategy must be a name such as 'zero3', or a Plan, not {strategy!r}.")
+        hint = " Pass its .plan." if hasattr(strategy, "plan") else ""
+        raise UsageError(
+            f"strategy must be a name such as 'zero3', or a Plan, not a {type(strategy).__name__}.{hint}"
+        )
     presets.parse_strategy(strategy or "ddp", 1)  # A misspelling need not wait for the other ranks.
     if options.precision and any(parameter.dtype == torch.float64 for parameter in model.parameters()):
         raise UsageError(

@@ -1,6 +1,5 @@
 """The global loss: a weighted mean over parts of the global batch, one for each rank and micro-batch."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from shardwise.data.arguments import check_callable
 from shardwise.errors import UsageError
 from shardwise.run.targets import TargetCounter
 
@@ -42,25 +42,10 @@ class Report(NamedTuple):
 
 
 def check_function(caller: str, fn: object) -> None:
-    """Judges by the signature, so that a TypeError from inside the function stays the script's own."""
-    if not callable(fn):
-        found = f"a {type(fn).__name__}"
-    else:
-        try:  # A decorator may supply arguments of its own.
-            signature = inspect.signature(
-                fn.forward if isinstance(fn, nn.Module) else fn, follow_wrapped=False
-            )
-        except (TypeError, ValueError):  # Some builtins have none.
-            return
-        try:
-            signature.bind(None, None)
-            return
-        except TypeError:
-            found = f"one of ({', '.join(signature.parameters)})"
-    raise UsageError(
-        f"{caller} takes a function of (model, batch), not {found}. It runs the model itself, so pass "
-        "`lambda model, batch: ...`, and bind any other arguments with functools.partial."
-    )
+    remedy = "It runs the model itself, so pass `lambda model, batch: ...`. "
+    if getattr(fn, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss"):
+        raise UsageError(f"{caller} takes a function of (model, batch), not a criterion. {remedy}".strip())
+    check_callable(caller, fn, "model", "batch", remedy=remedy)
 
 
 def measure(
@@ -97,6 +82,11 @@ def _as_loss(result: Tensor | Loss) -> Loss:
         )
         raise UsageError(
             f"loss_fn must return the mean loss, a tensor of one element or sw.Loss, not {found}."
+        )
+    if not isinstance(loss.metrics, Mapping | None):
+        raise UsageError(
+            f"The metrics of sw.Loss need names, as in {{'accuracy': value}}, and a "
+            f"{type(loss.metrics).__name__} has none."
         )
     return loss
 

@@ -122,6 +122,13 @@ class Run:
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> Tensor:
         """The loss of all `batches` taken as one, in eval mode and without gradients."""
         check_function("run.evaluate", loss_fn)
+        if isinstance(batches, Tensor | Mapping) or not (
+            isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+        ):
+            raise UsageError(
+                f"run.evaluate takes batches, not a {type(batches).__name__}. "
+                "Pass run.batches(dataset, ...), or for a single one, [batch]."
+            )
         with self._meter.aside("evaluate()"):
             source = batches.whole_epoch() if isinstance(batches, Batches) else batches
             return self._conclude(self._steps.evaluate(loss_fn, source))
@@ -211,6 +218,8 @@ class Run:
 
     def should_stop(self, wish: bool = False) -> bool:
         """True on all ranks at the same step, once any wishes it or a SIGTERM has come."""
+        if isinstance(wish, Tensor) and wish.numel() != 1:
+            raise UsageError(f"run.should_stop takes True or False, not {wish.numel()} values. Use .any().")
         return self._stopper.should_stop(wish)
 
     def summary(self) -> Summary:

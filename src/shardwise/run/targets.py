@@ -53,7 +53,13 @@ class TargetCounter(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return outside_the_graph(self.__torch_function__, func, types, args, kwargs)
         if func in _LOSSES:
-            return self._count(func, _LOSSES[func].bind(*args, **kwargs or {}))
+            call = _LOSSES[func].bind(*args, **kwargs or {})
+            call.apply_defaults()
+            is_mean = self._count(call.arguments)
+            loss = func(*call.args, **call.kwargs)
+            if is_mean:
+                self._means[id(loss)] = Mean(loss, self.counts[-1], ())
+            return loss
         result = func(*args, **kwargs or {})
         if isinstance(result, Tensor):
             name = getattr(func, "__name__", "").strip("_")
@@ -61,9 +67,10 @@ class TargetCounter(TorchFunctionMode):
             self._follow(name, [*args, *(kwargs or {}).values()], result)
         return result
 
-    def _count(self, func: Callable[..., Tensor], call: inspect.BoundArguments) -> Tensor:
-        call.apply_defaults()
-        given = call.arguments
+    def _count(self, given: dict[str, Any]) -> bool:
+        """Notes a loss's arguments, and returns whether it is a mean."""
+        if not (isinstance(given["target"], Tensor) and isinstance(given["weight"], Tensor | None)):
+            return False  # Torch will refuse it, in its own words.
         count = _counted_targets(given["target"], given["weight"], given["ignore_index"])
         self.counts.append(count)
         self.summed |= given["reduction"] == "sum"
@@ -72,10 +79,7 @@ class TargetCounter(TorchFunctionMode):
         is_mean = given["reduction"] == "mean" and not is_legacy
         if is_mean and not count:
             given["reduction"] = "sum"  # Zero, where the mean of nothing would be NaN.
-        loss = func(*call.args, **call.kwargs)
-        if is_mean:
-            self._means[id(loss)] = Mean(loss, count, ())
-        return loss
+        return is_mean
 
     def _follow(self, name: str, operands: list[Any], result: Tensor) -> None:
         means = [self._means[id(operand)] for operand in operands if id(operand) in self._means]
@@ -102,4 +106,5 @@ def _counted_targets(target: Tensor, class_weights: Tensor | None, ignored: int 
     counted = target != (-100 if ignored is None else ignored)
     if class_weights is None:
         return int(counted.sum())
-    return float(class_weights.detach()[target[counted].long()].sum(dtype=torch.float64))
+    classes = target[counted].long().clamp(0, class_weights.numel() - 1)  # Torch refuses any other.
+    return float(class_weights.detach().flatten()[classes].sum(dtype=torch.float64))

@@ -33,6 +33,12 @@ def check_model(model: nn.Module) -> None:
             raise UsageError(
                 f"{name} has no shape yet. Run one batch through the model before distributing it."
             )
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
+            raise UsageError(
+                f"{name or 'The model'} is TorchScript, in which no hook runs. "
+                "Use the module that it was made from, with torch.compile for speed."
+            )
     for name, buffer in model.named_buffers():
         if buffer.layout is not torch.strided:
             raise UsageError(

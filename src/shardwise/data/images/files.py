@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardwise.data.arguments import check_callable
 from shardwise.data.files.finding import Path, class_folders
 from shardwise.data.files.lists import read_list
 from shardwise.data.images.picture import Picture
@@ -36,6 +37,8 @@ class ImageFiles(Reader):
         transform: Callable[[torch.Tensor], Any] | None = None,
         encoding: str | None = None,
     ) -> None:
+        if transform is not None:
+            check_callable("transform=", transform, "image")
         self.transform = transform
         self.classes: list[str] | None = None
         """The folders' names, by label."""

@@ -22,6 +22,8 @@ _IN_MEMORY = (list, tuple, range, Tensor, np.ndarray, TensorDataset)
 
 
 def check_dataset(dataset: Any, *, sharded: bool) -> None:
+    if isinstance(dataset, type):
+        raise UsageError(f"run.batches needs a dataset, not its class. Pass {dataset.__name__}(...).")
     name = type(dataset).__name__
     has_names = isinstance(dataset, Mapping) and 0 not in dataset
     has_samples = is_indexed(dataset) or isinstance(dataset, Iterable)

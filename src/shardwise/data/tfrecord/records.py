@@ -37,6 +37,8 @@ class TFRecords(Reader):
         defaults: Mapping[str, Any] | None = None,
         raw: bool = False,
     ) -> None:
+        if not isinstance(features, Iterable | None):
+            raise UsageError(f"features must be a list of the names to keep, not {features!r}.")
         self.files = find_files(paths, ignoring=(".idx", ".json"))
         indexes = list(map(_index_beside, self.files)) if index is None else find_files(index)
         if len(indexes) != len(self.files):

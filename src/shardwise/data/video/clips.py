@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise.data.arguments import check_choice, integer
+from shardwise.data.arguments import check_callable, check_choice, integer
 from shardwise.data.files.finding import Path, Paths, absolute, class_folders, find_files
 from shardwise.data.files.lists import Entry, read_list
 from shardwise.data.reader import Reader
@@ -58,6 +58,8 @@ class VideoClips(Reader):
         step = span if step is None else integer("step", step)
         check_choice("file_list_format", file_list_format, ("timestamps", "frames"))
         check_choice("pad_mode", pad_mode, ("none", "constant", "edge"))
+        if transform is not None:
+            check_callable("transform=", transform, "clip")
         self._pad_mode, self.transform = pad_mode, transform
         entries, self.classes = _find(root, file_list, file_list_format, encoding)
         self.files, self.labels = [entry.file for entry in entries], [entry.label for entry in entries]
