@@ -2,7 +2,7 @@
 
 Every case has sequences of 8,192 tokens, in bf16, on H100s of 80 GiB.
 
-python benchmarks/planner.py [--limit SECONDS] [PATTERN...]
+python benchmarks/planner.py [--rounds N] [--limit SECONDS] [PATTERN...]
 """
 
 import argparse
@@ -86,11 +86,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", help="run only the cases that match one of these expressions")
     parser.add_argument("--limit", type=float, default=300, help="seconds after which a case is stopped")
+    parser.add_argument("--rounds", type=int, default=1, help="runs of each case; the median one is shown")
     options = parser.parse_args()
-    print(f"{'':44} target     wall      CPU      RSS   search       step      peak    gap  bound       mesh")
+    runs = {case: [] for case in CASES if any(re.search(each, case) for each in options.patterns or [""])}
     with tempfile.TemporaryDirectory() as folder:
-        for case, target in CASES.items():
-            if any(re.search(each, case) for each in options.patterns or [""]):
-                wall, processor, peak, plan = measure(case, Path(folder), options.limit)
-                figures = f"{target:>6} {wall:6.1f} s {processor:6.1f} s {peak / 1e9:5.2f} GB"
-                print(f"{case:44}", figures, described(plan) if plan else "no plan", flush=True)
+        for case in [*runs] * options.rounds:
+            runs[case].append(measure(case, Path(folder), options.limit))
+    print(f"{'':44} target     wall      CPU      RSS   search       step      peak    gap  bound       mesh")
+    for case, own in runs.items():
+        wall, processor, peak, plan = sorted(own, key=lambda run: run[0])[len(own) // 2]
+        figures = f"{CASES[case]:>6} {wall:6.1f} s {processor:6.1f} s {peak / 1e9:5.2f} GB"
+        print(f"{case:44}", figures, described(plan) if plan else "no plan")

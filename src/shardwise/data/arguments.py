@@ -1,4 +1,4 @@
-"""Checks that the readers, the sampler and the loader share."""
+"""Checks of arguments: numbers, choices and the functions that users hand over."""
 
 import inspect
 from collections.abc import Collection
