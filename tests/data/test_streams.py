@@ -201,12 +201,22 @@ def column(source):
     return [batch["x"].tolist() for batch in source]
 
 
+def test_threads_that_read_one_cursor_are_told_to_build_a_stream_each():
+    rows = iter(range(1000))
+    for message in errors_on(2, lambda comm: list(batches(Stream(rows), 6, comm))):
+        assert "build the stream on each" in message
+
+
 def test_hugging_face_datasets(table):
     from datasets.distributed import split_dataset_by_node
 
-    expected = lists(batches(range(40), 6))
-    for dataset in (table, table.with_format("torch"), table.to_iterable_dataset(4)):
-        assert joined(on_ranks(2, lambda comm, d=dataset: column(batches(d.take(40), 6, comm)))) == expected
+    def read(comm):
+        # A stream keeps its cursor in the object, so each thread needs its own.
+        kinds = (table, table.with_format("torch"), table.to_iterable_dataset(4))
+        return [column(batches(dataset.take(40), 6, comm)) for dataset in kinds]
+
+    for shares in zip(*on_ranks(2, read), strict=True):
+        assert joined(shares) == lists(batches(range(40), 6))
     with pytest.raises(sw.UsageError, match="split_dataset_by_node"):
         batches(split_dataset_by_node(table.to_iterable_dataset(4), 0, 2), 6)
     assert "not the same" in errors_on(2, lambda comm: list(batches(table.shard(2, comm.rank), 6, comm)))[0]

@@ -14,12 +14,14 @@ _REMEDY = (
     "Give every rank the same dataset, in the same order, and run.batches will split it. "
     "If each rank has its own part, pass sharded=True."
 )
+_ON_THREADS = "These ranks are threads: build the stream on each, or they may take rows from one another."
 _REREADINGS = 24
 
 
 class Peers(Protocol):
     rank: int
     world_size: int
+    backend: str
 
     def exchange(self, value: Any, label: str) -> list[Any]: ...
 
@@ -93,16 +95,17 @@ def agree_on_own_streams(comm: Peers, own: Outlook) -> Outlook:
 def agree_on_one_stream(comm: Peers, own: Outlook, step: int) -> Outlook:
     """All ranks must have read the same. The marks are rank 0's, since floats may differ a little."""
     outlooks = [Outlook(*theirs) for theirs in comm.exchange(own._replace(form=None), "run.batches()")]
+    remedy = f"{_REMEDY} {_ON_THREADS}" if comm.backend == "threads" else _REMEDY
     for ahead, marks in enumerate(zip(*(each.marks for each in outlooks), strict=False)):
         if others := _unlike_first(list(marks)):
             raise UsageError(
-                f"The stream's batch {step + ahead:,} is not the same on {others} as on rank 0. {_REMEDY}"
+                f"The stream's batch {step + ahead:,} is not the same on {others} as on rank 0. {remedy}"
             )
     steps = min(each.steps for each in outlooks)
     ended = [rank for rank, each in enumerate(outlooks) if each.reaches_end and each.steps == steps]
     if 0 < len(ended) < len(outlooks):
         raise UsageError(
-            f"The stream ends after {step + steps:,} batches only on {name_ranks(ended)}. {_REMEDY}"
+            f"The stream ends after {step + steps:,} batches only on {name_ranks(ended)}. {remedy}"
         )
     return Outlook(steps, bool(ended), outlooks[0].marks, None)
 
