@@ -100,8 +100,35 @@ def test_a_hostfile_spreads_ranks_and_settings_over_hosts(shell: Shell) -> None:
     threads = [str(max(1, usable_cores() // ranks)) for ranks in (1, 2, 2)]
     assert [each[1:] for each in seen] == [["put_zcopy", "WARN", "fsdp=3", count] for count in threads]
     assert outcome.status == 1
-    assert outcome.err.startswith("Rank 2 on there failed:\nTraceback")
+    # mpirun may put a warning of its own first, when ssh starts before mpirun can set its process group.
+    assert outcome.err.count("Rank 2 on there failed:\nTraceback") == 1
     assert outcome.err.count("ValueError: far away") == 1
+
+
+@pytest.mark.slow
+@needs_mpi
+def test_the_status_is_1_when_a_peer_notices_a_lost_rank_before_mpirun_does(shell: Shell) -> None:
+    script = shell.script("""
+        import psutil
+        from mpi4py import MPI
+        MPI.COMM_WORLD.barrier()
+        if rank == 1:
+            for connection in psutil.Process().net_connections("tcp"):
+                if connection.raddr and connection.raddr.ip != connection.laddr.ip:
+                    os.close(connection.fd)
+            time.sleep(600)
+        MPI.COMM_WORLD.barrier()
+    """)
+    with network(2) as (here, there):
+        (shell.folder / "hosts.txt").write_text(f"{here.address} slots=1\n{there.address} slots=1\n")
+        outcome = shell.start(
+            *("--backend", "mpi", "--hostfile", "hosts.txt", script),
+            prefix=here.prefix,
+            PRTE_MCA_plm_ssh_agent=str(shell.login_to(there)),
+        ).finish()
+
+    assert outcome.status == 1, outcome.err
+    assert "Socket closed" in outcome.err
 
 
 @pytest.mark.parametrize(

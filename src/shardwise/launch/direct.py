@@ -21,6 +21,7 @@ from shardwise.launch.supervisor import STOP_SIGNALS, pass_signal
 
 _TICK = 0.05
 _ORPHANED = 10.0
+_PEER_LOST = 14  # MPI_ERR_UNKNOWN, with which Open MPI aborts a rank whose peer's socket has closed.
 
 
 def run_mpi(job: Job, hostfile: Hostfile | None, folder: Path) -> int:
@@ -39,7 +40,8 @@ def run_mpi(job: Job, hostfile: Hostfile | None, folder: Path) -> int:
         crashes = [path for path in folder.glob("*.crash") if path.stat().st_size]
         who, crash = (f"Rank {crashes[0].stem}", crashes[0]) if crashes else ("A rank", folder / "none")
         return failures.show([failures.unreported(who, 128 - mpirun.returncode, crash, time.time())])
-    return mpirun.returncode
+    # That abort may reach mpirun before the news of the failure on another host that caused it.
+    return 1 if hostfile and mpirun.returncode == _PEER_LOST else mpirun.returncode
 
 
 def run_threads(job: Job, folder: Path) -> int:
