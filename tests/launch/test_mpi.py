@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import venv
@@ -101,7 +102,8 @@ def test_a_hostfile_spreads_ranks_and_settings_over_hosts(shell: Shell) -> None:
     assert [each[1:] for each in seen] == [["put_zcopy", "WARN", "fsdp=3", count] for count in threads]
     assert outcome.status == 1
     # mpirun may put a warning of its own first, when ssh starts before mpirun can set its process group.
-    assert outcome.err.count("Rank 2 on there failed:\nTraceback") == 1
+    err = re.sub(r"\A\[\S+\] plm:ssh: Warning: setpgid.*\n", "", outcome.err)
+    assert err.startswith("Rank 2 on there failed:\nTraceback")
     assert outcome.err.count("ValueError: far away") == 1
 
 

@@ -40,7 +40,7 @@ def run_mpi(job: Job, hostfile: Hostfile | None, folder: Path) -> int:
         crashes = [path for path in folder.glob("*.crash") if path.stat().st_size]
         who, crash = (f"Rank {crashes[0].stem}", crashes[0]) if crashes else ("A rank", folder / "none")
         return failures.show([failures.unreported(who, 128 - mpirun.returncode, crash, time.time())])
-    # That abort may reach mpirun before the news of the failure on another host that caused it.
+    # A surviving rank's abort may reach mpirun before the news of the failure on another host.
     return 1 if hostfile and mpirun.returncode == _PEER_LOST else mpirun.returncode
 
 

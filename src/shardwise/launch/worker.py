@@ -18,6 +18,7 @@ from shardwise.launch.failures import Failure
 from shardwise.launch.script import Script
 from shardwise.launch.tracebacks import format_error, is_consequence
 
+_FORWARDING = 1.0  # Seconds for mpirun to bring a traceback from another host.
 _reported: list[BaseException] = []
 
 
@@ -50,6 +51,8 @@ def _as_mpi_rank(script: Script, folder: Path) -> None:
     if failure := _run(script, folder, rank):
         if folder.exists():
             time.sleep(3 * failures.SETTLE)  # The launcher ends the job, without mpirun's commentary.
+        else:
+            time.sleep(_FORWARDING)  # Once this rank is gone, a peer's abort may end the job at once.
         # A normal exit would wait in MPI_Finalize for ranks that are waiting for this one.
         _exit_now(failure.status)
 
