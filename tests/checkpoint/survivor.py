@@ -58,7 +58,7 @@ def arm(kills):
     assassin.lie_in_wait("training", sw.Run, "backward", 23_000)
     assassin.lie_in_wait("saving", writing, "write_tensors", 4000)
     assassin.lie_in_wait("committing", folder, "commit", 180)
-    assassin.lie_in_wait("pruning", folder, "_remove", 200)
+    assassin.lie_in_wait("pruning", folder, "remove", 200)
     assassin.lie_in_wait("loading", sw.Run, "load", 150_000)
 
 

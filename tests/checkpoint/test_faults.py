@@ -214,10 +214,16 @@ def test_pruning_keeps_the_newest_and_all_that_is_not_ours(saves, tmp_path):
     theirs = ["save-000001/notes.txt", "save-000003/manifest.json", "log.txt"]
     for name in theirs:
         (saves / name).write_text("mine")
-    shutil.copytree(elsewhere, saves / ".saving-0123456789abcdef")  # As a crash leaves it.
+    draft = shutil.copytree(elsewhere, saves / ".saving-0123456789abcdef")  # As a crash left it, long ago.
+    for path in (*draft.iterdir(), draft):
+        os.utime(path, (0, 0))
 
     with trained() as (run, _, _):
-        for _ in range(3):
+        run.load(saves / "save-000002")
+        run.save(saves, keep=9)
+    with trained() as (run, _, _):
+        run.load(saves)
+        for _ in range(2):
             run.save(saves, keep=2)
 
     ours = [f"save-00000{n}/{name}" for n in (5, 6) for name in ("manifest.json", "rank-00000.safetensors")]

@@ -362,3 +362,28 @@ def test_live_gradients_are_left_alone_and_warned_of_only_if_unused(tmp_path):
             run.save(tmp_path)
         run.load(tmp_path)
         assert model.stem.weight.grad is None
+
+
+@pytest.mark.filterwarnings("ignore:run.save came between")
+@pytest.mark.parametrize(("first", "second"), [("zero3", "ddp"), ("ddp", "tp=2"), ("tp=2", "zero2")])
+def test_a_save_in_mid_accumulation_keeps_the_gradients(tmp_path, first, second):
+    course = Course()
+
+    def part(strategy, folder, places):
+        model, optimizer, _ = course.build()
+        with sw.distribute(model, optimizer, strategy) as run:
+            run.load(folder, missing_ok=True)
+            batches = list(run.batches(course.samples(), 4))
+            for place in places:
+                with run.no_sync():
+                    run.backward(course.loss, batches[place])
+            if places[-1] == 2:
+                optimizer.step()
+            run.save(folder)
+            return snapshot(run, model, optimizer)
+
+    expected = part(None, tmp_path / "alone", [0, 1, 2])
+    on_threads(2, lambda _: part(first, tmp_path / "broken", [0, 1]))
+
+    for actual in on_threads(2, lambda _: part(second, tmp_path / "broken", [2])):
+        torch.testing.assert_close(actual, expected)

@@ -85,6 +85,16 @@ def accumulates(leaf: Tensor) -> bool:
         return False
 
 
+def leaves_behind(tensor: Tensor) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from `tensor` would add to."""
+    nodes, seen = [tensor.grad_fn], set()
+    for node in nodes:
+        if node and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return [leaf for node in seen if isinstance(leaf := getattr(node, "variable", None), Tensor)]
+
+
 def is_sole_user(tensor: Tensor) -> bool:
     """Whether no other tensor shares the storage of this one."""
     storage = tensor.untyped_storage()  # Which is itself a user.

@@ -26,6 +26,11 @@ def accumulation_hooks(tensor: Tensor) -> Hooks:
     return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
+def hook_tables(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The hooks that run before its gradient is accumulated, and after, by their handles' ids."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
 @contextlib.contextmanager
 def without_hooks(modules: Iterable[nn.Module], kind: type) -> Iterator[None]:
     """Hides the forward hooks that are instances of `kind`."""

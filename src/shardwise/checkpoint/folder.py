@@ -1,22 +1,27 @@
-"""The folder that holds a run's checkpoints, one numbered subfolder each.
+"""The folder that holds checkpoints, one numbered subfolder each. Several jobs may write to it at once.
 
 A save is written under a hidden name, and one rename makes it a checkpoint.
 """
 
 import contextlib
 import errno
+import itertools
 import os
 import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from shardwise.checkpoint import manifest, tensor_file
+from shardwise.comm.addresses import host_identity
 from shardwise.errors import CheckpointError, UsageError
 
 _SAVED = re.compile(r"save-([0-9]{6,})")
-_DRAFT = re.compile(r"\.saving-[0-9a-f]{16}")
+_DRAFT = re.compile(r"\.saving-[0-9a-f]{16}(?:-(?P<host>[0-9a-f]{16})-(?P<process>[0-9]{1,9}))?")
 _FILE = re.compile(r"manifest\.json|rank-[0-9]{5,}\.safetensors")
+_STALE_SECONDS = 3600
 
 
 def as_path(path: object) -> Path:
@@ -41,8 +46,18 @@ def explained(doing: str, remedy: str) -> Iterator[None]:
         raise CheckpointError(f"Cannot {doing}: {error.strerror or error}{culprit}. {remedy}") from error
 
 
+def is_checkpoint(folder: Path) -> bool:
+    """By what its files say of themselves: a name proves nothing."""
+    for path in _files_in(folder):
+        with path.open("rb") as file:
+            head = file.read(128)
+        if manifest.FORMAT.encode() in head or tensor_file.SIGNATURE in head:
+            return True
+    return False
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Newest first, damaged or not. If `folder` is itself a checkpoint, just that."""
+    """The numbered ones, newest first, damaged or not."""
     try:
         folder.lstat()
     except FileNotFoundError:  # After any other error, starting afresh could cost the whole run.
@@ -52,51 +67,53 @@ def checkpoints_in(folder: Path) -> list[Path]:
             f"{folder} is not a folder. Give the path that run.save was given. "
             "To start from a file of weights, pass it to sw.distribute as weights=."
         )
-    if _is_ours(folder):
-        return [folder]
     # Empty ones too: pruning leaves none that is the newest, so something else has taken its files.
-    found = [path for _, path in _numbered(folder) if path.is_dir()]
-    if not found and (folder / ".metadata").exists():
-        raise CheckpointError(
-            f"{folder} was written by torch.distributed.checkpoint, whose metadata is a pickle and could run "
-            "code. If you trust it, load it into the model with torch, before sw.distribute."
-        )
-    return found
+    return [path for path in _numbered(folder) if path.is_dir()]
 
 
 def begin_draft(folder: Path) -> Path:
-    if folder.is_dir() and _is_ours(folder):
+    if is_checkpoint(folder):
         raise UsageError(f"{folder} is itself a checkpoint. Save to the folder above it, or to a new one.")
     folder.mkdir(parents=True, exist_ok=True)
-    for path in folder.iterdir():
-        if _DRAFT.fullmatch(path.name):  # Left by a crash, and taking room that this save may need.
-            discard(path)
     # Random, so that a rank which outlived its job cannot write into a later save.
-    draft = folder / f".saving-{secrets.token_hex(8)}"
+    draft = folder / f".saving-{secrets.token_hex(8)}-{host_identity()}-{os.getpid()}"
     draft.mkdir()
+    now = draft.stat().st_mtime  # By the file server's clock.
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):  # Its job may commit it meanwhile.
+            if _is_left_by_a_crash(path, now):  # It takes room that this save may need.
+                remove(path)
     return draft
 
 
-def commit(draft: Path) -> None:
-    last = max((number for number, _ in _numbered(draft.parent)), default=0)
+def commit(draft: Path) -> Path:
+    """Returns the checkpoint that the draft has become."""
     flush_folder(draft)
-    draft.rename(draft.with_name(f"save-{last + 1:06}"))
+    last = max(map(_number_of, _numbered(draft.parent)), default=0)
+    for number in itertools.count(last + 1):
+        try:
+            checkpoint = draft.rename(draft.with_name(f"save-{number:06}"))
+            break
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):  # Else another job has taken the number.
+                raise
     flush_folder(draft.parent)
-
-
-def prune(folder: Path, keep: int) -> None:
-    ours = [path for _, path in _numbered(folder) if not path.is_symlink() and _is_ours(path)]
-    for path in ours[keep:]:
-        _remove(path)
-    for _, path in _numbered(folder):
+    for path in _numbered(draft.parent):
         with contextlib.suppress(OSError):
             path.rmdir()  # Only if it is empty, as a crash in an earlier pruning may have left it.
+    return checkpoint
 
 
-def discard(draft: Path) -> None:
-    with contextlib.suppress(OSError):
-        if not draft.is_symlink():
-            _remove(draft)
+def remove(checkpoint: Path) -> None:
+    """Follows no link. Anything that somebody else has put in it stays, and so then does the folder."""
+    if checkpoint.is_symlink():
+        return
+    with contextlib.suppress(FileNotFoundError):  # Two runs that resumed from it may both prune it.
+        # The manifest goes last, so that what a crash leaves can still be told to be this run's.
+        for path in sorted(_files_in(checkpoint), key=lambda path: path.name == manifest.NAME):
+            path.unlink(missing_ok=True)
+        if not any(checkpoint.iterdir()):
+            checkpoint.rmdir()
 
 
 def flush_folder(folder: Path) -> None:
@@ -112,30 +129,24 @@ def flush_folder(folder: Path) -> None:
             raise
 
 
-def _remove(checkpoint: Path) -> None:
-    """Anything that somebody else has put in it stays, and so then does the folder."""
-    for path in _files_in(checkpoint):
-        path.unlink(missing_ok=True)
-    if not any(checkpoint.iterdir()):
-        checkpoint.rmdir()
+def _is_left_by_a_crash(path: Path, now: float) -> bool:
+    """Whether it is a draft whose process has ended, or, since other hosts' cannot be seen, is long idle."""
+    if not (name := _DRAFT.fullmatch(path.name)):
+        return False
+    if name["host"] == host_identity() and not psutil.pid_exists(int(name["process"])):
+        return True
+    return now - max(each.lstat().st_mtime for each in (path, *_files_in(path))) > _STALE_SECONDS
 
 
-def _numbered(folder: Path) -> list[tuple[int, Path]]:
-    matches = ((_SAVED.fullmatch(path.name), path) for path in folder.iterdir())
-    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+def _numbered(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.iterdir() if _SAVED.fullmatch(path.name)), key=_number_of)[::-1]
+
+
+def _number_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("save-"))
 
 
 def _files_in(checkpoint: Path) -> list[Path]:
     if not checkpoint.is_dir():
         return []
     return sorted(path for path in checkpoint.iterdir() if _FILE.fullmatch(path.name) and path.is_file())
-
-
-def _is_ours(checkpoint: Path) -> bool:
-    """By what the files say of themselves: a name proves nothing."""
-    for path in _files_in(checkpoint):
-        with path.open("rb") as file:
-            head = file.read(128)
-        if manifest.FORMAT.encode() in head or tensor_file.SIGNATURE in head:
-            return True
-    return False

@@ -75,26 +75,34 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        document = _parse(folder / NAME)
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
-            raise Damage(f"{NAME} is not a Shardwise manifest")
-        version = document.get("format_version")
-        if type(version) is int and version > VERSION:
-            raise CheckpointError(
-                f"{folder} has format version {version}, and this Shardwise reads up to {VERSION}. "
-                "Upgrade Shardwise."
-            )
+        digest, contents = verified(folder)
         try:
-            contents = document["contents"]
-            if version != VERSION or document["sha256"] != _digest(contents):
-                raise Damage(f"{NAME} was altered: its checksum does not match")
             shards = [Shard(shard["bytes"], shard["crc32"]) for shard in contents["shards"]]
             if any(len(checksums) != -(-size // BLOCK) for size, checksums in shards):
                 raise ValueError("a shard lacks checksums")
             tensors = {name: _entry(name, fields, shards) for name, fields in contents["tensors"].items()}
-            return cls(shards, tensors, contents["values"], document["sha256"])
+            return cls(shards, tensors, contents["values"], digest)
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise Damage(f"{NAME} is malformed ({error!r})") from None
+
+
+def verified(folder: Path) -> tuple[str, Any]:
+    """The digest of a checkpoint's manifest, and the contents that match it."""
+    document = _parse(folder / NAME)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise Damage(f"{NAME} is not a Shardwise manifest")
+    version = document.get("format_version")
+    if type(version) is int and version > VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {version}, and this Shardwise reads up to {VERSION}. "
+            "Upgrade Shardwise."
+        )
+    try:
+        if version != VERSION or document["sha256"] != _digest(document["contents"]):
+            raise Damage(f"{NAME} was altered: its checksum does not match")
+    except (KeyError, RecursionError) as error:
+        raise Damage(f"{NAME} is malformed ({error!r})") from None
+    return document["sha256"], document["contents"]
 
 
 def _parse(path: Path) -> Any:

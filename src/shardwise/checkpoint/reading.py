@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardwise.checkpoint import folder as folders
 from shardwise.checkpoint.held import Form, Held
+from shardwise.checkpoint.lineage import History
 from shardwise.checkpoint.manifest import Damage, Manifest, Shard, shard_name
 from shardwise.checkpoint.tensor_file import BLOCK
 from shardwise.checkpoint.together import LOAD, by_first, together
@@ -48,16 +49,37 @@ class Checkpoint:
         return tensor
 
 
-def open_newest(folder: Path, comm: Communicator | None = None) -> Checkpoint | None:
-    """None if there is no checkpoint. With `comm`, the ranks share the checking, and all decide alike."""
+def open_newest(
+    folder: Path,
+    comm: Communicator | None = None,
+    history: History | None = None,
+    suits: Callable[[Checkpoint], bool] = lambda _: True,
+) -> Checkpoint | None:
+    """None if there is no checkpoint. With `comm`, the ranks share the checking, and all decide alike.
+
+    Where several runs have saved to `folder`, it is the one in `history`, or else the only one that `suits`.
+    """
     rank, size = (comm.rank, comm.world_size) if comm else (0, 1)
 
     def on_all(task: Callable[[], Any]) -> list[Any]:
         return together(comm, LOAD, task) if comm else [task()]
 
+    def fits(path: Path) -> bool:
+        try:
+            return suits(Checkpoint(path, Manifest.read(path)))
+        except Damage:
+            return True
+
     def candidates() -> list[str]:
         with folders.explained(f"read {folder}", _REMEDY):
-            return [str(path.relative_to(folder)) for path in folders.checkpoints_in(folder)]
+            paths = (history or History()).candidates(folder, fits)
+            if not paths and (folder / ".metadata").exists():
+                raise CheckpointError(
+                    f"{folder} was written by torch.distributed.checkpoint, whose metadata is a pickle and "
+                    "could run code. If you trust it, load it into the model with torch, before "
+                    "sw.distribute."
+                )
+        return [str(path.relative_to(folder)) for path in paths]
 
     manifests: dict[Path, Manifest] = {}
 

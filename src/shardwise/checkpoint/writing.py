@@ -1,9 +1,10 @@
 """Writes a checkpoint with `torch.distributed.checkpoint`: each rank one file, then rank 0 the manifest."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from torch.futures import Future
 
 from shardwise.checkpoint import folder as folders
 from shardwise.checkpoint.held import Form, Held
+from shardwise.checkpoint.lineage import History
 from shardwise.checkpoint.manifest import Entry, Manifest, Piece, Shard, shard_name
 from shardwise.checkpoint.planners import BoxSavePlanner, forms_in
 from shardwise.checkpoint.tensor_file import widest_first, write_tensors
@@ -39,11 +41,13 @@ class Draft:
         tensors: Mapping[str, Held],
         values: dict[str, Any],
         *,
-        keep: int,
+        keep: int | None,
         spread: bool = True,
+        history: History | None = None,
     ) -> None:
-        """Only rank 0's `values` count."""
-        self.planner, self._writer = BoxSavePlanner(spread=spread), ShardWriter(folder, values, keep)
+        """Only rank 0's `values` and `history` count. With `keep` None, nothing is pruned."""
+        self.planner = BoxSavePlanner(spread=spread)
+        self._writer = ShardWriter(folder, values, keep, history)
         plans, self._metadata = self.planner.share_out(comm, tensors, SAVE)
         files = by_first(
             comm, SAVE, lambda: [plan.storage_data for plan in self._writer.prepare_global_plan(plans)]
@@ -61,15 +65,19 @@ class Draft:
             results = [[WriteResult(MetadataIndex(file), *rest)] for file, *rest in receipts]
             by_first(comm, SAVE, lambda: self._writer.finish(self._metadata, results))
         except CheckpointError:
-            folders.discard(self._path)
+            with contextlib.suppress(OSError):
+                folders.remove(self._path)
             raise
 
 
 class ShardWriter(StorageWriter):
     """Adds one checkpoint to `folder`. Torch's own writer pickles, and neither checksums nor prunes."""
 
-    def __init__(self, folder: Path, values: dict[str, Any], keep: int) -> None:
+    def __init__(
+        self, folder: Path, values: dict[str, Any], keep: int | None, history: History | None = None
+    ) -> None:
         self._folder, self._values, self._keep = folder, values, keep
+        self._history = history or History()
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         """Gives each rank its file, in a new hidden folder."""
@@ -108,10 +116,11 @@ class ShardWriter(StorageWriter):
                 shards.append(Shard(result.size_in_bytes, checksums))
                 for name, *place in pieces:
                     tensors[name].pieces.append(Piece(rank, *place))
-            Manifest(shards, tensors, self._values).write(draft)
-            folders.commit(draft)
+            lineage = self._history.next_in(self._folder)
+            Manifest(shards, tensors, self._values | {"lineage": asdict(lineage)}).write(draft)
+            checkpoint = folders.commit(draft)
         try:
-            folders.prune(self._folder, self._keep)
+            self._history.saved(checkpoint, self._keep)
         except OSError as error:
             message = f"The checkpoint is saved, but an old one could not be removed: {error}"
             warnings.warn(message, ShardwiseWarning, stacklevel=1)

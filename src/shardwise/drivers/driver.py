@@ -10,7 +10,9 @@ import torch
 
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise.drivers.guard import Guard
+from shardwise.drivers.unreduced import UnreducedLeaves
 from shardwise.errors import UsageError
+from shardwise.store.share import Share
 from shardwise.store.store import Store
 
 
@@ -23,6 +25,8 @@ class Driver(abc.ABC):
         self.suspended = False
         """Whether the model is whole, and needs no driving."""
         self.uneven_shares = False
+        self.unreduced: UnreducedLeaves | None = None
+        """Set if the gradient that autograd leaves on a tensor outside the Store would be wrong."""
         self.owner: object = None
 
     @property
@@ -40,6 +44,9 @@ class Driver(abc.ABC):
 
     def check_model(self) -> None:
         self.guard.check()
+
+    def disown(self, share: Share) -> None:
+        self.store.disown(share)
 
     def flush(self) -> None:
         """Reduces the gradients that were deferred."""

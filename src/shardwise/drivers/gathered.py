@@ -10,9 +10,8 @@ from shardwise._torch import autograd
 from shardwise.drivers.driver import Driver, check_idle
 from shardwise.errors import UsageError
 from shardwise.store import retired
+from shardwise.store.drift import checksum
 from shardwise.store.share import Share
-
-_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @contextlib.contextmanager
@@ -69,8 +68,7 @@ def gathered(driver: Driver) -> Iterator[None]:
 
 def _fingerprint(whole: Tensor) -> tuple[int, int]:
     """A write through `.data` leaves the version alone, so the sum of the bits counts too."""
-    bits = whole.data.reshape(-1).view(_SAME_WIDTH.get(whole.element_size(), torch.int64))
-    return autograd.version(whole), sum(int(piece.sum()) for piece in bits.split(1 << 20))
+    return autograd.version(whole), int(checksum(whole))
 
 
 def _stand_in(share: Share, whole: Tensor) -> nn.Parameter:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from shardwise._torch import autograd
 from shardwise.errors import UsageError
+from shardwise.store import wrappers
 from shardwise.store.placed import local_part
 from shardwise.store.share import Share
 from shardwise.store.store import Store
@@ -14,15 +15,17 @@ class Guard:
         self.closed = False
         self._store = store
         self._marks = {share: _Mark.of(share) for share in store.shares}
+        self.known = {id(share.parameter) for share in store.shares}
 
     def check(self) -> None:
         if self.closed:
             raise UsageError(
                 "This run is closed, and its model stays sharded. Take run.full_state_dict() before closing."
             )
-        known = {id(share.parameter) for share in self._marks}
+        wrappers.check_unwrapped([self._store.model])
         for name, parameter in self._store.model.named_parameters():
-            if id(parameter) not in known:
+            if id(parameter) not in self.known:
+                wrappers.check_unwrapped(self._store.model.modules())
                 raise UsageError(
                     f"{name} was added or replaced after sw.distribute. Change the model first, or if "
                     "torch.func.functional_call replaced it, call that inside the loss_fn of run.backward."

@@ -8,33 +8,39 @@ import contextlib
 import functools
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import RemovableHandle
 
 from shardwise._torch import autograd
 from shardwise._torch.compiling import compiled_entry, outside_the_graph, uncompiled_module
 from shardwise._torch.hooks import without_hooks
 from shardwise.comm.communicator import Communicator
 from shardwise.drivers.driver import Driver, Hook, tracing
+from shardwise.drivers.gradient_hooks import OurHook, check_hooks, uncheck_hooks
 from shardwise.drivers.norms import takes_statistics
 from shardwise.drivers.overriding import Forward, Override
 from shardwise.drivers.passes import Passes
 from shardwise.drivers.recomputing import recomputed
+from shardwise.drivers.unreduced import UnreducedLeaves
 from shardwise.errors import ShardwiseWarning, UsageError
+from shardwise.store import wrappers
 from shardwise.store.share import Share
 from shardwise.store.store import Store
 from shardwise.store.units import Unit
 
 
 class HookDriver(Driver):
-    def __init__(self, store: Store, control: Communicator, compute_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, store: Store, control: Communicator, compute_dtype: torch.dtype | None, micro_batches: int
+    ) -> None:
         super().__init__(store)
+        if control.world_size > 1 or compute_dtype == torch.float16 or micro_batches > 1:
+            self.unreduced = UnreducedLeaves()
         self.passes = Passes(store, control, compute_dtype, self._on_backward)
         self._warned = False
         self._plain_forward: contextlib.ExitStack | None = None
@@ -53,7 +59,7 @@ class HookDriver(Driver):
                     module.register_forward_hook(Hook(self._after, unit), always_call=True),
                     module.register_load_state_dict_pre_hook(Hook(_shard_loaded)),
                 ]
-        self._gradient_hooks = [handle for share in store.shares for handle in _watch(self, share)]
+        self._gradient_hooks = {share: _watch(self, share) for share in (*store.shares, *store.outside)}
         self._find_compiled()
 
     def recompute(self, blocks: Iterable[nn.Module]) -> None:
@@ -100,11 +106,19 @@ class HookDriver(Driver):
         self._recover()
         self.guard.check()
         self._find_compiled()
+        if self.unreduced is not None:
+            check_hooks(self._gradient_hooks)
+
+    def disown(self, share: Share) -> None:
+        super().disown(share)
+        self._unwatch(share)
 
     def close(self) -> None:
         super().close()
+        for share in list(self._gradient_hooks):
+            self._unwatch(share)
         # A whole model is an ordinary one again. A sharded one keeps the hooks that say why it cannot run.
-        for handle in self._gradient_hooks + ([] if self.store.plan.shards_optimizer else self._module_hooks):
+        for handle in [] if self.store.plan.shards_optimizer else self._module_hooks:
             handle.remove()
         for override in reversed(self._overrides):
             override.remove()
@@ -116,6 +130,8 @@ class HookDriver(Driver):
         if gradient is None or tracing.active or isinstance(gradient, DTensor):
             return
         if autograd.accumulates(share.leaf):
+            if not share.homes:  # Another model's loss may use it, and not call this one.
+                self.passes.join_host()
             self._on_backward(collect=True)
         else:
             self.passes.handed_out = True
@@ -130,6 +146,11 @@ class HookDriver(Driver):
             )
         parameter.grad = None
         self.passes.deposit(share, gradient)
+
+    def _unwatch(self, share: Share) -> None:
+        uncheck_hooks([share])
+        for handle in self._gradient_hooks.pop(share):
+            handle.remove()
 
     def _find_compiled(self) -> None:
         """A script may compile its blocks at any time."""
@@ -179,6 +200,7 @@ class HookDriver(Driver):
             self._on_backward()
         else:
             self._recover()
+            wrappers.check_caller(module, self.guard.known)
             if self._outermost:
                 if module is self._outermost[0][0]:
                     self._outermost.append((module, sys.exception()))
@@ -235,6 +257,8 @@ class HookDriver(Driver):
             stack.enter_context(passes.running("loss.backward()", collect=True, refresh=False, alone=alone))
             self._plain_backward = stack
             autograd.after_backward(self._end_backward)
+            if self.unreduced is not None:
+                self.unreduced.look()
         if collect and not passes.collecting:
             raise UsageError(
                 "backward() was called inside a forward pass or an evaluation. Use run.backward."
@@ -273,23 +297,11 @@ def _watch(driver: HookDriver, share: Share) -> list[RemovableHandle]:
     parameter = share.parameter
     if not (parameter.is_floating_point() or parameter.is_complex()):
         return []
-    # The garbage collector cannot see a cycle through a tensor's hooks, so these hold nothing.
-    weak_share = weakref.ref(share)
-
-    def hook(method: Callable[[Share, Any], None]) -> Any:
-        weak_method = weakref.WeakMethod(method)
-
-        def call(tensor: Tensor) -> None:
-            if (method := weak_method()) and (share := weak_share()):
-                method(share, tensor)
-
-        return unserializable_hook(call)
-
     trainable = parameter.requires_grad
     parameter.requires_grad_(True)  # A frozen parameter takes no hooks, but may be thawed later.
     handles = [
-        parameter.register_hook(hook(driver.gradient_arriving)),
-        parameter.register_post_accumulate_grad_hook(hook(driver.gradient_arrived)),
+        parameter.register_hook(OurHook(driver.gradient_arriving, share)),
+        parameter.register_post_accumulate_grad_hook(OurHook(driver.gradient_arrived, share)),
     ]
     autograd.carry_hooks(parameter, share.leaf)
     parameter.requires_grad_(trainable)

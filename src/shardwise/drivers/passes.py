@@ -21,7 +21,7 @@ from shardwise.store.store import Store
 from shardwise.store.units import Unit
 
 
-class _Rank(threading.local):
+class _Rank:
     """This rank's distributed models. All ranks make them in one order, so their numbers agree."""
 
     def __init__(self) -> None:
@@ -30,7 +30,12 @@ class _Rank(threading.local):
         self.host: Passes | None = None
 
 
-_rank = _Rank()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.rank = _Rank()
+
+
+_thread = _Thread()
 
 
 class Passes:
@@ -66,8 +71,9 @@ class Passes:
         """Other models that the last `loss_fn` called, such as a teacher. Their passes end with this one."""
         self._visits = contextlib.ExitStack()
         self._awaited: dict[Unit, set[Share]] = {}
-        self._models, self._number = _rank.models, next(_rank.numbers)
-        self._models[self._number] = self
+        self._rank = _thread.rank  # On a GPU, autograd calls back from another thread.
+        self._number = next(self._rank.numbers)
+        self._rank.models[self._number] = self
 
     @contextlib.contextmanager
     def running(
@@ -80,7 +86,8 @@ class Passes:
         check_idle(self.active, label)
         store = self.store
         if not alone:
-            self.turns.begin(label, apart=apart)
+            digests = store.drift.digests_if_due(store.team) if collect else None
+            store.drift.check(store.team, self.turns.begin(label, digests, apart=apart))
         # A write through `.data` leaves no trace, so any pass may be the first since a step.
         if refresh and store.goes_stale:
             store.refresh()
@@ -102,18 +109,18 @@ class Passes:
     def hosting(self, label: str, *, collect: bool) -> Iterator[None]:
         """A pass around the user's own function, which may call other distributed models."""
         with self.running(label, collect=collect, apart=collect), self._visits:
-            outer, _rank.host, self.guests = _rank.host, self, []
+            outer, self._rank.host, self.guests = self._rank.host, self, []
             try:
                 yield
                 if not collect:
                     self.turns.meet()  # Another rank may have yet to invite a guest.
             finally:
-                _rank.host = outer
+                self._rank.host = outer
 
     def join_host(self) -> bool:
         """Takes part in the pass of the model whose `loss_fn` is calling this one, if there is one."""
-        if _rank.host and not self.active:
-            _rank.host.turns.invite(self._number)
+        if self._rank.host and not self.active:
+            self._rank.host.turns.invite(self._number)
         return self.host is not None
 
     @contextlib.contextmanager
@@ -153,7 +160,7 @@ class Passes:
         self.deferring = deferring
 
     def _admit(self, number: int) -> Turns:
-        guest = self._models[number]
+        guest = self._rank.models[number]
         collect, trains = self.collecting, any(share.parameter.requires_grad for share in guest.store.shares)
         if collect and trains and guest.store.team.world_size != self.store.team.world_size:
             raise UsageError(

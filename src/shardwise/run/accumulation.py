@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shardwise.drivers.passes import Passes
+from shardwise.drivers.hooks import HookDriver
 from shardwise.errors import UsageError
 from shardwise.run.loss import Report, Tally
 
@@ -14,12 +14,12 @@ Part = Callable[[], tuple[Tensor, Report]]
 """The forward pass of one micro-batch."""
 
 
-def accumulate(passes: Passes, parts: Sequence[Part | None], loss_scale: float) -> Tally:
+def accumulate(driver: HookDriver, parts: Sequence[Part | None], loss_scale: float) -> Tally:
     """Runs each part forward and backward. Every rank has as many; one without rows is None.
 
     All but the last are divided by a guess at the total weight, and corrected once it is known.
     """
-    tally, total = Tally(), 0.0
+    passes, tally, total = driver.passes, Tally(), 0.0
     if len(parts) > 1:
         passes.store.gradients.set_aside()
     for index, part in enumerate(parts, 1):
@@ -36,21 +36,25 @@ def accumulate(passes: Passes, parts: Sequence[Part | None], loss_scale: float) 
         for each in (passes, *passes.guests):
             each.eager = not each.deferring and (last or each.store.reduces_each_part)
         if loss is not None and report is not None:
-            _backward(passes, loss, report, report.weight / (total or 1), loss_scale)
+            _backward(driver, loss, report, report.weight / (total or 1), loss_scale)
         if passes.eager:
             passes.reduce_the_rest()
     return tally
 
 
-def _backward(passes: Passes, loss: Tensor, report: Report, share: float, loss_scale: float) -> None:
+def _backward(driver: HookDriver, loss: Tensor, report: Report, share: float, loss_scale: float) -> None:
+    passes = driver.passes
     # Rows that count for nothing themselves still move the other ranks' losses, through BatchNorm.
     sums = [each for model in (passes, *passes.guests) for each in model.norms.take_sums()]
     passes.factor = 1 / loss_scale if share or sums else 0.0
     if sums and not share and not (loss.requires_grad and math.isfinite(report.value)):
         torch.autograd.backward(sums, [torch.zeros_like(each) for each in sums])
     elif loss.requires_grad:
+        scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * (share * loss_scale)
+        if driver.unreduced is not None:
+            driver.unreduced.watch(scaled)
         try:
-            (loss.to(torch.promote_types(loss.dtype, torch.float32)) * (share * loss_scale)).backward()
+            scaled.backward()
         except RuntimeError as error:
             if "through the graph a second time" not in str(error):
                 raise

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -13,9 +14,11 @@ from shardwise.cost import parse_bytes
 from shardwise.errors import UsageError
 from shardwise.plan import PIPELINE, Plan
 from shardwise.presets import Outline
-from shardwise.run.stepping import is_distributed
-from shardwise.store import intake
-from shardwise.sync import Policy, policies
+from shardwise.run.stepping import is_distributed, is_owned, parameters_of
+from shardwise.store import intake, retired
+from shardwise.store.placed import is_sharded
+from shardwise.store.share import Share
+from shardwise.sync import Exact, Policy, policies
 
 Strategy = str | os.PathLike[str] | Plan
 
@@ -65,7 +68,7 @@ class Options:
 
 
 def check_arguments(
-    model: object, optimizers: Sequence[object], strategy: object, seed: object, options: Options
+    model: object, optimizers: Sequence[Any], strategy: object, seed: object, options: Options
 ) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"sw.distribute takes the model first, an nn.Module, not a {type(model).__name__}.")
@@ -92,6 +95,34 @@ def check_arguments(
     intake.check_model(model)
     if is_distributed(model.parameters()):
         raise UsageError("This model is already distributed. Use its Run, or close that first.")
+    held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    if optimizers and trains and held.isdisjoint(map(id, model.parameters())):
+        raise UsageError(
+            "The optimizer holds none of the model's parameters, so the model would not train. Build it from "
+            "this model's parameters(), after any copy or replacement. If only other tensors are to train, "
+            "freeze the model with requires_grad_(False)."
+        )
+
+
+def find_outside(model: nn.Module, optimizers: Sequence[Optimizer], policy: Policy | None) -> list[Share]:
+    """The optimizers' parameters that are in no distributed model, such as a learned temperature.
+
+    Under a policy that gives up the exact result there are none, and stepping one is refused.
+    """
+    if policy and not isinstance(policy, Exact):
+        return []
+    seen, found = set(map(id, model.parameters())), []
+    for number, optimizer in enumerate(optimizers):
+        retired.adopt(optimizer)
+        for place, parameter in enumerate(parameters_of(optimizer)):
+            if not (
+                id(parameter) in seen or is_owned(parameter) or is_sharded(parameter) or parameter.is_meta
+            ):
+                seen.add(id(parameter))
+                name = f"optimizer[{number}].params[{place}]"
+                found.append(Share(name, cast(nn.Parameter, parameter)))
+    return found
 
 
 def choose_plan(strategy: Strategy | None, world_size: int, options: Options) -> Plan | Outline:

@@ -15,7 +15,7 @@ from shardwise.drivers import norms
 from shardwise.drivers.hooks import HookDriver
 from shardwise.errors import ShardwiseError
 from shardwise.plan import Plan
-from shardwise.run import arguments
+from shardwise.run import arguments, stepping
 from shardwise.run.adapting import adapt
 from shardwise.run.arguments import Options
 from shardwise.run.eager import EagerSteps
@@ -23,7 +23,7 @@ from shardwise.run.randomness import Randomness, default_seed
 from shardwise.run.run import Run
 from shardwise.run.thrift import is_crowded
 from shardwise.store import intake
-from shardwise.store.axes import Axes
+from shardwise.store.axes import Axes, start_torch_distributed
 from shardwise.store.origin import Origin
 from shardwise.store.store import Store
 from shardwise.sync import Policy, policies
@@ -52,7 +52,8 @@ def distribute(
     """Shards `model` in place, on its device and from rank 0's weights. Every rank must call it.
 
     Args:
-        optimizer: One, a list, or none. It keeps working, as does one built afterwards.
+        optimizer: One, a list, or none. It keeps working, as does one built afterwards. Its parameters
+            outside the model, such as a learned temperature, are trained and saved too.
         strategy: "ddp", "zero1", "zero2", "zero3" (or "fsdp"), axes such as "fsdp=*,tp=2,pp=2", "auto",
             or a `Plan` or its file. By default the launcher's `--strategy`, else "zero3", or "ddp" if
             there is a `sync`.
@@ -93,7 +94,9 @@ def distribute(
         settings = {name: str(value) for name, value in ({"strategy": plan} | vars(options)).items()}
         intake.check_alike(comm, settings, "Pass sw.distribute the same arguments on every rank.")
         arguments.check_combination(plan, options, comm.world_size, device)
-        intake.check_alike(comm, intake.facts_of(model, optimizers), "Build the same model on every rank.")
+        outside = arguments.find_outside(model, optimizers, policy)
+        facts = intake.facts_of(model, optimizers, outside)
+        intake.check_alike(comm, facts, "Build the same model on every rank.")
         if arguments.is_graph_strategy(plan):
             from shardwise.run import planned  # The planner takes a while to import.
 
@@ -104,6 +107,7 @@ def distribute(
         comm.close()
         raise
 
+    stepping.release(model.parameters())
     home = torch.device("cpu") if offload else device
     if home.type == "cpu" and is_crowded(model, plan, comm):
         heap.stop_keeping()
@@ -111,15 +115,20 @@ def distribute(
     for norm in norms.find_norms(model):
         norms.make_plain(norm)
     randomness = Randomness(seed, comm.rank, device)
+    start_torch_distributed(comm, home, timeout)
     if arguments.is_graph_strategy(plan):
-        steps = planned.planned_steps(model, optimizers, origin, plan, comm, device, options, randomness)
+        steps = planned.planned_steps(
+            model, optimizers, outside, origin, plan, comm, device, options, randomness
+        )
         return Run(steps, optimizers, randomness)
     assert isinstance(plan, Plan)
-    axes = Axes.open(comm, plan.mesh, home, timeout)
-    store = Store(model, optimizers, origin, plan, axes, device, options.compute_dtype, policy, offload)
+    axes = Axes.open(comm, plan.mesh, home)
+    store = Store(
+        model, optimizers, outside, origin, plan, axes, device, options.compute_dtype, policy, offload
+    )
     control = comm.split(0)  # Its small messages must not queue behind the parameters.
     assert control is not None
-    driver = HookDriver(store, control, options.compute_dtype)
+    driver = HookDriver(store, control, options.compute_dtype, micro_batches or 1)
     adapt(driver, options)
     watches_norms = batch_norm == "global" and comm.world_size > 1
     return Run(EagerSteps(driver, micro_batches or 1, randomness, watches_norms), optimizers, randomness)

@@ -26,10 +26,6 @@ class EagerSteps:
         self._passes, self._store = driver.passes, driver.store
         self._micro_batches, self._randomness = micro_batches, randomness
         self._watches_norms, self._warned = watches_norms, False
-        self.corrects_gradients = bool(
-            self._store.axes.mesh is not None or self.compute_dtype == torch.float16 or micro_batches > 1
-        )
-        """Whether a gradient that autograd leaves outside the model would be wrong."""
 
     @property
     def plan(self) -> Plan:
@@ -37,7 +33,7 @@ class EagerSteps:
 
     def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> Tally:
         with self.driver.running("backward()", collect=True), self._randomness.stream("backward"):
-            tally = accumulate(self._passes, self._split(loss_fn, batch), loss_scale)
+            tally = accumulate(self.driver, self._split(loss_fn, batch), loss_scale)
         for store in (each.store for each in (self._passes, *self._passes.guests)):
             store.level_buffers(root=tally.first_rank if store.is_apart == self._store.is_apart else 0)
             if store.syncing:

@@ -19,6 +19,7 @@ from shardwise.run.randomness import Randomness
 from shardwise.store.axes import Axes
 from shardwise.store.origin import Origin
 from shardwise.store.planned import PlannedStore
+from shardwise.store.share import Share
 
 
 def check_suits(plan: Plan | Outline, model: nn.Module) -> None:
@@ -29,6 +30,7 @@ def check_suits(plan: Plan | Outline, model: nn.Module) -> None:
 def planned_steps(
     model: nn.Module,
     optimizers: list[Optimizer],
+    outside: list[Share],
     origin: Origin,
     plan: Plan | Outline,
     comm: Communicator,
@@ -45,5 +47,6 @@ def planned_steps(
         cuts=None if options.cuts is None else tuple(options.cuts),
     )
     resting = Plan(Mesh.of(dp=1, fsdp=comm.world_size), True, True, True)
-    store = PlannedStore(model, optimizers, origin, resting, Axes(comm, None, None, None), device, None)
+    axes = Axes(comm, None, None, None)
+    store = PlannedStore(model, optimizers, outside, origin, resting, axes, device, None)
     return PlannedSteps(ProgramDriver(store), plan, request, optimizers, options.compute_dtype, randomness)

@@ -47,9 +47,9 @@ class Run:
         """The global means of the metrics from the last `backward` or `evaluate`."""
         self._steps, self._driver, self._store, self._model = steps, driver, store, store.model
         loss_scale = LossScale() if steps.compute_dtype == torch.float16 else None
-        self._stepping = Stepping(driver, loss_scale, steps.corrects_gradients)
+        self._stepping = Stepping(driver, loss_scale)
         planned = None if isinstance(steps, EagerSteps) else steps
-        self._saver = Saver(driver, optimizers, loss_scale, randomness, planned)
+        self._saver = Saver(driver, optimizers, self._stepping, randomness, planned)
         self._stopper = PatientStopper(store.syncing) if store.syncing else Stopper(self.comm)
         self._meter = Meter(store, optimizers, plain_loops=isinstance(steps, EagerSteps))
         self._warned = False
@@ -190,7 +190,7 @@ class Run:
         background: bool = False,
         keep: int = 3,
     ) -> None:
-        """Adds a checkpoint to the folder `path`, and removes all but the newest `keep`.
+        """Adds a checkpoint to the folder `path`, and removes all but this run's newest `keep`.
 
         `state` maps names to objects with a `state_dict`, or to plain values.
         """

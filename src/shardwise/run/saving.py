@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from shardwise.checkpoint import export, reading
 from shardwise.checkpoint.background import Background
 from shardwise.checkpoint.folder import as_path
+from shardwise.checkpoint.lineage import History
 from shardwise.checkpoint.reading import Checkpoint
-from shardwise.checkpoint.together import EXPORT, LOAD, SAVE, together
+from shardwise.checkpoint.together import EXPORT, LOAD, SAVE, by_first, together
 from shardwise.drivers.driver import Driver, check_idle
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.run.randomness import Randomness, script_generators
@@ -19,10 +20,11 @@ from shardwise.run.state import optimizers
 from shardwise.run.state.entries import Entries
 from shardwise.run.state.model import ModelState
 from shardwise.run.state.optimizers import Named, Saved
+from shardwise.run.state.outside import OutsideState
 from shardwise.run.state.packing import Packer
 from shardwise.run.state.policy import pack_policy, read_policy
 from shardwise.run.state.roster import Roster
-from shardwise.store.loss_scale import LossScale
+from shardwise.run.stepping import Stepping
 
 if TYPE_CHECKING:
     from shardwise.run.graphs.steps import PlannedSteps
@@ -33,14 +35,16 @@ class Saver:
         self,
         driver: Driver,
         optimizers: Sequence[Optimizer],
-        loss_scale: LossScale | None,
+        stepping: Stepping,
         randomness: Randomness,
         planned: "PlannedSteps | None",
     ) -> None:
         self._driver, self._store, self._comm = driver, driver.store, driver.store.axes.everyone
-        self._loss_scale, self._randomness, self._planned = loss_scale, randomness, planned
+        self._stepping, self._randomness, self._planned = stepping, randomness, planned
+        self._optimizers, self._loss_scale = optimizers, stepping.loss_scale
         self._model = ModelState(self._store)
-        self._roster = Roster(optimizers, self._model.shares, lambda: randomness.calls["backward"])
+        self._roster = Roster(optimizers, self._model.shares, self._store.gradients)
+        self._history = History()
         self._background: Background | None = None
 
     def save(
@@ -53,21 +57,37 @@ class Saver:
         if type(keep) is not int or keep < 1:
             raise UsageError(f"keep must be a positive integer, not {keep!r}.")
         self._begin(SAVE)
+        self._stepping.finish_gradients()
         self._store.synchronise()
+        if self._store.is_apart:
+            self._store.drift.forget_steps()
+        stepped = (named.optimizer for named in self._roster.find(state.values()))
+        drift = self._store.drift.find_difference(dict.fromkeys((*self._optimizers, *stepped)), SAVE)
         packer = Packer()
         values = self._pack(packer, state)
-        # Replicas that train apart differ in their optimizer state, which must not be mixed.
-        draft = Draft(self._comm, folder, packer.tensors, values, keep=keep, spread=not self._store.is_apart)
-        if background:
+        draft = Draft(
+            self._comm,
+            folder,
+            packer.tensors,
+            values,
+            keep=None if drift else keep,  # The older ones may be from before the ranks drifted apart.
+            spread=not (drift or self._store.is_apart),  # Replicas that differ must not be mixed.
+            history=self._history,
+        )
+        if background and not drift:
             self._background = self._background or Background(self._comm)
             self._background.start(draft)
             self._comm.barrier()  # With memory in common, a rank that went on could change another's part.
         else:
             draft.write(self._comm)
+        if drift:
+            raise UsageError(
+                f"{drift} The first replica's state is saved in {folder}, and no older checkpoint is removed."
+            )
         if self._roster.step_is_due:
             warnings.warn(
-                "run.save came between a backward and its step. A checkpoint holds no gradients, so a run "
-                "that resumes here would lose those batches. Save after optimizer.step().",
+                "run.save came between a backward and its step, so the checkpoint holds the gradients too. A "
+                "run that resumes from it must go on from that point, and not repeat those batches.",
                 ShardwiseWarning,
                 stacklevel=3,
             )
@@ -78,8 +98,11 @@ class Saver:
         folder = as_path(path)
         _check_state(state)
         self._begin(LOAD)
-        if (checkpoint := reading.open_newest(folder, self._comm)) is not None:
-            return self._restore(checkpoint, state)
+        checkpoint = reading.open_newest(folder, self._comm, self._history, self._model.suits)
+        if checkpoint is not None:
+            plain, found = self._restore(checkpoint, state), checkpoint.path
+            by_first(self._comm, LOAD, lambda: self._history.loaded(found, by_name=found == folder))
+            return plain
         if missing_ok:
             return None
         raise CheckpointError(
@@ -122,10 +145,12 @@ class Saver:
         def pack() -> dict[str, Any]:
             found = self._roster.find(state.values())
             values["model"] = self._model.pack(packer, rank)
+            self._model.pack_gradients(packer, self._roster.awaiting_step())
             values["policy"] = pack_policy(self._store, shares, packer)
             own = {
                 "randomness": self._randomness,
                 "loss_scale": self._loss_scale,
+                "outside": OutsideState(self._store, self._optimizers),
                 **script_generators(self._store.device),
             }
             return {
@@ -182,6 +207,9 @@ class Saver:
             message = f"{error} The model and its optimizer are partly loaded: load again before training."
             raise CheckpointError(message) from error.__cause__
         self._store.load_policy_state(*policy, optimizers=[named.optimizer for named, _ in pairs])
+        self._store.drift.forget_steps()
+        if self._roster.awaiting_step():
+            self._stepping.judge_gradients()
         return plain
 
     def _restore_own(self, checkpoint: Checkpoint) -> None:
@@ -189,6 +217,10 @@ class Saver:
         self._randomness.load_state_dict(entries.read(checkpoint, "randomness", 0))
         if self._loss_scale and (scale := entries.read(checkpoint, "loss_scale", 0)):
             self._loss_scale.load_state_dict(scale)
+        if "outside" in checkpoint.values["run"]:
+            OutsideState(self._store, self._optimizers).load_state_dict(
+                entries.read(checkpoint, "outside", 0)
+            )
         if self._planned:
             self._planned.load_state_dict(checkpoint.values.get("plan"))
         # Generators that were equal stay so. Where they differed, a rank that is new keeps its own.

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,18 +16,17 @@ from shardwise._torch import autograd
 from shardwise.drivers.driver import Driver
 from shardwise.errors import UsageError
 from shardwise.run.noise import CommonNoise
-from shardwise.store import elementwise, retired, whole_state
+from shardwise.store import elementwise, retired, whole_state, wrappers
 from shardwise.store.loss_scale import LossScale
 from shardwise.store.row_sharded import RowSharded
+from shardwise.store.share import Share
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Stepping:
-    def __init__(self, driver: Driver, loss_scale: LossScale | None, corrects_gradients: bool) -> None:
+    def __init__(self, driver: Driver, loss_scale: LossScale | None) -> None:
         self.loss_scale = loss_scale
-        self.corrects_gradients = corrects_gradients
-        """Whether a gradient that autograd leaves outside the model would be wrong."""
         self._driver = driver
         self._overflowed: bool | None = None
         """The verdict on the gradients at hand, until a step has used it."""
@@ -34,13 +34,15 @@ class Stepping:
         self._handouts_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self.syncing = driver.store.syncing
         _install_hooks()
-        _owners.update((id(share.parameter), self) for share in driver.store.shares)
+        wrappers.refuse_new_wrappers(is_distributed)
+        _owners.update((id(share.parameter), self) for share in self._shares())
+        _rank.open_runs.add(self)
         _join(driver)
 
     def judge_gradients(self) -> None:
         """Looks for overflow, before clipping can hide it. The norm is global, so all ranks decide alike."""
         if self.loss_scale and not self._driver.has_deferred:
-            self._overflowed = not self._driver.store.gradients.norm().isfinite()
+            self._overflowed = not self._driver.store.gradients.are_finite()
 
     def finish_gradients(self) -> None:
         if self._driver.has_deferred:
@@ -54,13 +56,14 @@ class Stepping:
                 "not yet summed over the ranks. Call it after backward."
             )
         self._driver.store.adopt(optimizer)
+        self._driver.store.drift.note_step(optimizer)
         self.finish_gradients()
         self.check_assigned(optimizer)
         overflowed, self._overflowed = self._overflowed, None
         if overflowed:
             # An optimizer passes over a parameter that has no gradient.
-            for share in self._driver.store.shares:
-                share.parameter.grad = None
+            for parameter in (*(share.parameter for share in self._shares()), *parameters_of(optimizer)):
+                parameter.grad = None
         if self.loss_scale and overflowed is not None:
             self.loss_scale.update(overflowed=overflowed)
 
@@ -68,7 +71,7 @@ class Stepping:
         """Compares the ranks' gradients, but only once after each use of `autograd.grad`."""
         handouts, store = self._driver.handouts, self._driver.store
         if handouts != self._handouts_seen.get(optimizer, 0) and store.team.world_size > 1:
-            store.gradients.check_alike(store.team, _parameters(optimizer))
+            store.gradients.check_alike(store.team, parameters_of(optimizer))
             self._handouts_seen[optimizer] = handouts
 
     def share_noise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -86,16 +89,58 @@ class Stepping:
         if noise:
             noise.end()
 
+    def check_reduced(self, others: Sequence[Tensor], *, beside_ours: bool) -> None:
+        """Refuses to step a tensor that no run holds, if its gradient came from this model's loss."""
+        if (unreduced := self._driver.unreduced) is None:
+            return
+        for tensor in others:
+            if tensor.grad is not None and (beside_ours or tensor in unreduced):
+                raise UsageError(
+                    f"The optimizer holds a parameter of shape {list(tensor.shape)} that is in no "
+                    "distributed model, so its gradient is not the global one. Make it an attribute of the "
+                    "model before sw.distribute, or, without sync=, pass this optimizer too: "
+                    "sw.distribute(model, [optimizer, other])."
+                )
+        unreduced.suspect(others)
+
+    def is_in_model(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._driver.guard.known
+
+    def disown(self, parameter: Tensor) -> None:
+        self._driver.disown(next(each for each in self._driver.store.outside if each.parameter is parameter))
+
     def close(self) -> None:
-        for share in self._driver.store.shares:
+        _rank.open_runs.discard(self)
+        for share in self._shares():
             _owners.pop(id(share.parameter), None)
+
+    def _shares(self) -> list[Share]:
+        return [*self._driver.store.shares, *self._driver.store.outside]
+
+
+class _Rank(threading.local):
+    def __init__(self) -> None:
+        self.open_runs: weakref.WeakSet[Stepping] = weakref.WeakSet()
 
 
 _owners: weakref.WeakValueDictionary[int, Stepping] = weakref.WeakValueDictionary()
+_rank = _Rank()
+
+
+def is_owned(parameter: Tensor) -> bool:
+    """Whether a run reduces its gradient, be it in that run's model or outside."""
+    return id(parameter) in _owners
 
 
 def is_distributed(parameters: Iterable[Tensor]) -> bool:
-    return any(id(parameter) in _owners for parameter in parameters)
+    return any((owner := _owners.get(id(each))) and owner.is_in_model(each) for each in parameters)
+
+
+def release(parameters: Iterable[Tensor]) -> None:
+    """One optimizer may hold two models. Until the second is distributed, the first run has taken it in."""
+    for parameter in parameters:
+        if owner := _owners.pop(id(parameter), None):
+            owner.disown(parameter)
 
 
 def _join(driver: Driver) -> None:
@@ -118,7 +163,7 @@ def _install_hooks() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -128,18 +173,13 @@ def _owners_of(parameters: Iterable[Tensor]) -> list[Stepping]:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     retired.adopt(optimizer)
-    parameters = _parameters(optimizer)
+    parameters = parameters_of(optimizer)
     owners = _owners_of(parameters)
     if owners and isinstance(optimizer, torch.optim.SparseAdam):
         raise UsageError("Gradients are made dense to be summed, so SparseAdam cannot step them. Use Adam.")
-    if any(owner.corrects_gradients for owner in owners):
-        for parameter in parameters:
-            if id(parameter) not in _owners and parameter.grad is not None:
-                raise UsageError(
-                    f"The optimizer holds a parameter of shape {list(parameter.shape)} that is in "
-                    "no distributed model, so its gradient is not the global one. Make it an attribute of "
-                    "the model before sw.distribute."
-                )
+    if others := [parameter for parameter in parameters if not is_owned(parameter)]:
+        for run in {*owners, *_rank.open_runs}:
+            run.check_reduced(others, beside_ours=run in owners)
     for owner in owners:
         if owner.loss_scale and any(map(callable, (*args[1:], kwargs.get("closure")))):
             raise UsageError(
@@ -158,7 +198,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not _owners:
         return
-    owners = _owners_of(_parameters(optimizer))
+    owners = _owners_of(parameters_of(optimizer))
     if owners and not elementwise.is_known(optimizer):
         whole_state.shard(optimizer)
     if owners and _may_draw(optimizer) and not _is_inner_step():

@@ -28,20 +28,18 @@ class Axes:
     mesh: DeviceMesh | None
 
     @classmethod
-    def open(cls, comm: Communicator, mesh: Mesh, device: torch.device, timeout: float) -> "Axes":
+    def open(cls, comm: Communicator, mesh: Mesh, device: torch.device) -> "Axes":
         def along(axis: int) -> Communicator | None:
             peers = mesh.peers(comm.rank, axis)
             if len(peers) == 1:
                 return None
             return comm if len(peers) == comm.world_size else comm.split(peers[0])
 
-        device_mesh = _device_mesh(comm, mesh, device, timeout) if comm.world_size > 1 else None
+        device_mesh = _device_mesh(mesh, device) if comm.world_size > 1 else None
         return cls(comm, along(0), along(1), device_mesh)
 
 
-def _device_mesh(comm: Communicator, mesh: Mesh, device: torch.device, timeout: float) -> DeviceMesh:
-    if not dist.is_initialized():
-        _start_torch_distributed(comm, device, timeout)
+def _device_mesh(mesh: Mesh, device: torch.device) -> DeviceMesh:
     known = _meshes.setdefault(dist.group.WORLD, {})
     if (device.type, mesh) not in known:
         names, shape = zip(
@@ -52,8 +50,13 @@ def _device_mesh(comm: Communicator, mesh: Mesh, device: torch.device, timeout: 
     return known[device.type, mesh]
 
 
-def _start_torch_distributed(comm: Communicator, device: torch.device, timeout: float) -> None:
-    """DTensors need torch's default group. It outlives the run, as they do."""
+def start_torch_distributed(comm: Communicator, device: torch.device, timeout: float) -> None:
+    """Starts torch's default group, which outlives the run.
+
+    DTensors need it, and under any strategy the script and its libraries may ask it for their rank.
+    """
+    if comm.world_size == 1 or dist.is_initialized():
+        return
     name = "gloo" if comm.backend == "nccl" and device.type == "cpu" else comm.backend  # It is offloaded.
     if name != "nccl":
         torch_backends.register([name])

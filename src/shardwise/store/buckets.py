@@ -96,13 +96,13 @@ class _Transfers:
 
 
 def _buckets(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> Iterator[list[T]]:
-    small: dict[torch.dtype, list[T]] = {}
+    small: dict[tuple[torch.dtype, torch.device], list[T]] = {}
     for item in items:
         tensor = tensor_of(item)
         if tensor.nbytes >= _ALONE_BYTES[tensor.device.type]:
             yield [item]
         else:
-            small.setdefault(tensor.dtype, []).append(item)
+            small.setdefault((tensor.dtype, tensor.device), []).append(item)
     yield from small.values()
 
 

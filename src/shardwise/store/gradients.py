@@ -26,7 +26,7 @@ from shardwise.store.share import Share
 
 
 class Gradients:
-    def __init__(self, shares: Sequence[Share], axes: Axes) -> None:
+    def __init__(self, shares: Sequence[Share], outside: Sequence[Share], axes: Axes) -> None:
         self.unreduced: dict[Share, Tensor] = {}
         """This rank's terms of the sum, in the parameters' shapes."""
         self._reduced: dict[Share, Tensor] = {}
@@ -34,25 +34,28 @@ class Gradients:
         self._set_aside: tuple[dict[Share, Tensor], dict[Share, Tensor]] = ({}, {})
         self._in_flight: deque[Iterator[None]] = deque()
         self._departures = Departures()
-        self._shares = shares
+        self._shares, self._outside = shares, outside
+        self.passes = 0
+        """How many backward passes have ended."""
         self.axes = axes
         """A sync policy takes the replicas out while they train apart."""
         self.crossing: Callable[[dict[Share, Tensor]], Iterator[None]] | None = None
         """A sync policy's own sum, in place, over the replicas or else the shards. It pauses as it goes."""
 
     def take_over(self) -> None:
-        for share in self._shares:
+        for share in (*self._shares, *self._outside):
             if (gradient := share.parameter.grad) is None:
                 continue
             if _is_partial(share, gradient):
                 self.unreduced[share] = local_part(gradient).detach().to(share.leaf.device)
             else:
-                self._reduced[share] = _own_part(share, gradient).detach()
+                self._reduced[share] = own_part(share, gradient).detach()
             share.parameter.grad = None
 
     def hand_back(self, *, deferred: bool) -> None:
         self.restore(1.0)
-        for share in self._shares:
+        self.passes += 1
+        for share in (*self._shares, *self._outside):
             unreduced, reduced = self.unreduced.pop(share, None), self._reduced.pop(share, None)
             if deferred and share.partial and (unreduced is not None or reduced is not None):
                 unreduced = (share.zeros() if unreduced is None else unreduced).to(share.parameter.device)
@@ -117,9 +120,9 @@ class Gradients:
                 _accumulate(later, *earlier.popitem())
 
     def norm(self) -> Tensor:
-        """The 2-norm of all gradients, between passes. Every rank gets the same bits."""
+        """The 2-norm of the model's gradients, between passes. Every rank gets the same bits."""
         parts = [
-            (share, _own_part(share, share.parameter.grad))
+            (share, own_part(share, share.parameter.grad))
             for share in self._shares
             if share.parameter.grad is not None
         ]
@@ -138,10 +141,15 @@ class Gradients:
             shards.all_reduce(squares)
         return squares.sqrt()
 
+    def are_finite(self) -> bool:
+        """Every rank gets the same answer."""
+        others = [share.parameter.grad for share in self._outside]
+        return all(each.isfinite().all() for each in (self.norm(), *others) if each is not None)
+
     def check_alike(self, team: Communicator, parameters: Sequence[Tensor]) -> None:
         """Raises on every rank if a whole gradient differs between them by more than rounding."""
         wanted = set(map(id, parameters))
-        shares = [share for share in self._shares if id(share.parameter) in wanted]
+        shares = [share for share in (*self._shares, *self._outside) if id(share.parameter) in wanted]
         everyones = team.exchange([_sums(share.parameter.grad) for share in shares], "optimizer.step()")
         for share, sums in zip(shares, zip(*everyones, strict=True), strict=True):
             sizes, totals = zip(*sums, strict=True)
@@ -237,7 +245,7 @@ def _is_partial(share: Share, gradient: Tensor) -> bool:
     )
 
 
-def _own_part(share: Share, gradient: Tensor) -> Tensor:
+def own_part(share: Share, gradient: Tensor) -> Tensor:
     if share.resting is None and not isinstance(gradient, DTensor):
         return gradient
     if isinstance(gradient, Placed) and gradient.holding == share.holding:

@@ -48,6 +48,11 @@ class Holding:
         self.boxes = self._boxes(comm.rank)
         self.is_first = self._is_first(comm.rank)
         """Whether this is the first of the ranks that hold the same part."""
+        place = self._mesh.coordinates(comm.rank % self._mesh.size)
+        self.part = str([self.holders, self.is_held, [(axis, place[axis]) for axis in self._split_axes]])
+        """Equal on the ranks that hold the same part."""
+        parts = math.prod(self._mesh.shape[axis] for axis in self._split_axes)
+        self.has_replicas = parts < len(self.holders) * self._mesh.size
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Holding) and self._key == other._key)
@@ -88,10 +93,14 @@ class Holding:
         ranks = range(self.comm.world_size)
         return [(self._local_shape(r), self._boxes(r) if self._is_first(r) else []) for r in ranks]
 
+    @cached_property
+    def _split_axes(self) -> list[int]:
+        along = enumerate(self.rest.compute)
+        return [axis for axis, each in along if isinstance(each, Shard) or axis in self.rest.sharded]
+
     @property
     def _is_everywhere(self) -> bool:
-        is_split = self.rest.sharded or any(isinstance(each, Shard) for each in self.rest.compute)
-        return not is_split and len(self.holders) * self._mesh.size == self.comm.world_size
+        return not self._split_axes and len(self.holders) * self._mesh.size == self.comm.world_size
 
     def _piece(self, rank: int) -> tuple[int, ...]:
         stage, place = divmod(rank, self._mesh.size)
@@ -122,11 +131,8 @@ class Holding:
 
     def _is_first(self, rank: int) -> bool:
         stage, place = divmod(rank, self._mesh.size)
-        along = enumerate(zip(self.rest.compute, self._mesh.coordinates(place), strict=True))
-        return stage == self.holders[0] and all(
-            index == 0 or isinstance(placement, Shard) or axis in self.rest.sharded
-            for axis, (placement, index) in along
-        )
+        along = enumerate(self._mesh.coordinates(place))
+        return stage == self.holders[0] and all(at == 0 or axis in self._split_axes for axis, at in along)
 
 
 def _slices(start: tuple[int, ...], size: tuple[int, ...]) -> tuple[slice, ...]:

@@ -15,7 +15,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.comm.wording import contrast
 from shardwise.errors import UsageError
 from shardwise.plan import Plan
-from shardwise.store import buckets, retired
+from shardwise.store import buckets, retired, wrappers
 from shardwise.store.axes import Axes
 from shardwise.store.origin import Origin
 from shardwise.store.placed import Placed
@@ -26,6 +26,7 @@ _ALIGNMENT = 64
 
 
 def check_model(model: nn.Module) -> None:
+    wrappers.check_unwrapped(model.modules())
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if isinstance(tensor, DTensor | Placed):
             raise UsageError(f"{name} is already sharded. Distribute a model once, or build it again.")
@@ -67,11 +68,14 @@ def check_alike(comm: Communicator, facts: dict[str, str], remedy: str, label: s
     raise UsageError(f"The ranks have the same parameters, but in different orders. {remedy}")
 
 
-def facts_of(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, str]:
+def facts_of(
+    model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], outside: Sequence[Share]
+) -> dict[str, str]:
     """What the ranks must agree on. Raises for optimizer state that has no values to agree on."""
-    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    others = [(share.name, share.parameter) for share in outside]
+    first_names = {id(parameter): name for name, parameter in (*model.named_parameters(), *others)}
     facts = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
+    for name, parameter in (*model.named_parameters(remove_duplicate=False), *others):
         tie = "" if first_names[id(parameter)] == name else f" tied to {first_names[id(parameter)]}"
         frozen = "" if parameter.requires_grad else ", frozen"
         state = [item for optimizer in optimizers for item in _tensor_state(optimizer, parameter).items()]

@@ -6,7 +6,7 @@ refuse plain operands and many uneven shapes, and leave a norm as a partial resu
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -17,10 +17,12 @@ from shardwise._torch import dtensor
 from shardwise._torch.autograd import in_backward
 from shardwise._torch.distributed import REDUCE_OPS
 from shardwise._torch.operators import Operator
+from shardwise._torch.parallel import READ_BY_FULLY_SHARD
 from shardwise._torch.subclass import allow_foreach
 from shardwise.comm.staging import as_bytes
 from shardwise.errors import UsageError
 from shardwise.layout import Box, chunk
+from shardwise.store import wrappers
 from shardwise.store.parted import aten, on_wholes
 from shardwise.store.placed import Placed
 
@@ -168,6 +170,12 @@ class _Gather(torch.autograd.Function):
         return gradient
 
 
+def _refuse_fully_shard(_: RowSharded) -> NoReturn:
+    """It would take our DTensors for those of tensor parallelism, and fail on their mesh."""
+    raise wrappers.refusal("fully_shard")
+
+
+setattr(RowSharded, READ_BY_FULLY_SHARD, property(_refuse_fully_shard))
 allow_foreach(RowSharded)
 allow_foreach(Deferred)
 dtensor.Wrapper.subclass = lambda wrapper: functools.partial(RowSharded.of, holding=RowHolding(wrapper))

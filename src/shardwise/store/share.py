@@ -23,7 +23,8 @@ class Share:
     name: str
     parameter: nn.Parameter
     homes: list[tuple[nn.Module, str]] = field(default_factory=list)
-    """The modules that hold it, and under which attribute. A tied parameter has several."""
+    """The modules that hold it, and under which attribute. A tied parameter has several, and one outside
+    the model has none."""
 
     counts: tuple[int, ...] | None = None
     """If it is split along dimension 0, each rank's number of rows."""
@@ -52,7 +53,7 @@ class Share:
         if axes.mesh is None:
             return
         self.partial = Wrapper(axes.mesh, [Partial()] * axes.mesh.ndim, self.shape, self.dtype)
-        if axes.shards is None:
+        if axes.shards is None or not self.homes:
             return
         # A scalar cannot be split. It still becomes a DTensor, since optimizers cannot mix the two kinds.
         if self.shape:

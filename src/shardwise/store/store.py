@@ -13,6 +13,7 @@ from shardwise.plan import Plan
 from shardwise.store import buckets, grouping, intake, offloading, policy_state
 from shardwise.store.axes import Axes
 from shardwise.store.buckets import Finish, Split
+from shardwise.store.drift import DriftCheck
 from shardwise.store.gradients import Gradients
 from shardwise.store.origin import Origin
 from shardwise.store.policy_state import PolicyState
@@ -41,6 +42,7 @@ class Store:
         self,
         model: nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
+        outside: Sequence[Share],
         origin: Origin,
         plan: Plan,
         axes: Axes,
@@ -52,7 +54,10 @@ class Store:
         self.model, self.plan, self.axes, self.device = model, plan, axes, device
         self.shares = find_shares(model)
         self.units = find_units(model, self.shares)
-        self.gradients = Gradients(self.shares, axes)
+        self.outside = list(outside)
+        """The optimizers' parameters that are not the model's. Every rank keeps them whole."""
+        self.gradients = Gradients(self.shares, self.outside, axes)
+        self.drift = DriftCheck([*self.shares, *outside], axes)
         self._optimizers = optimizers
         self.home = torch.device("cpu") if offload else device
         """Where the state rests. The model computes on `device`."""
@@ -68,6 +73,11 @@ class Store:
         self.syncing = Syncing(sync, model, self.units, optimizers, axes, self.gradients) if sync else None
         if self.syncing:
             self.units = grouping.join(self.units, self.shares, self.syncing.analysis)
+        if outside:
+            self.units.append(Unit(len(self.units), self.outside, []))
+            intake.take_from_first(self.units[-1], origin, axes.everyone, optimizers)
+            for share in outside:
+                share.lay_out(axes)
         self.unit_of = {share: unit for unit in self.units for share in unit.shares}
 
         self.gathers = plan.shards_parameters and not in_common
@@ -141,6 +151,11 @@ class Store:
         for unit in self.units:
             wholes |= self._assemble(unit, self.home, lambda share: share.dtype, private=True)()
         return wholes
+
+    def disown(self, share: Share) -> None:
+        """Gives up a parameter outside the model, whose own model is now to be distributed."""
+        self.outside.remove(share)
+        self.drift.shares.remove(share)
 
     def adopt(self, optimizer: torch.optim.Optimizer) -> None:
         """Lays an optimizer's state as the parameters lie, where they may have moved."""

@@ -8,9 +8,10 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
+from shardwise._torch.autograd import leaves_behind
 from shardwise._torch.hooks import accumulation_hooks, gradient_hooks
 from shardwise.data.rows import deal
 from shardwise.drivers.gathered import made_whole
@@ -33,10 +34,9 @@ from shardwise.run.randomness import Randomness
 
 _DOUBT = (
     "The rows of a batch may interact in this step, or its loss may not be their mean, "
-    "or a parameter's hook may need the whole gradient"
+    "or a parameter's hook may need the whole gradient, so it is not split into micro-batches. "
+    "Pass micro_batches= to split it all the same."
 )
-_KEPT_WHOLE = "so it is not split into micro-batches. Pass micro_batches= to split it all the same."
-_SPLIT_AS_SAVED = "so the plan's micro-batches may change the result. Pass micro_batches=1 to be exact."
 
 
 class PlannedSteps:
@@ -54,7 +54,6 @@ class PlannedSteps:
         self._strategy, self._request, self._optimizers = strategy, request, list(optimizers)
         self._randomness = randomness
         self._routines = Routines(self._model, self._store.device, compute_dtype)
-        self.corrects_gradients = False
         self._checksums = Checksums()
         self._precedent: Precedent | None = None
         """Of the plan in force, or until there is one, of the checkpoint that was loaded."""
@@ -67,6 +66,8 @@ class PlannedSteps:
         with self.driver.running("backward()"):
             whole = self._join(batch, "backward()")
             _check_trainable(self._model, whole)
+            if (digests := self._store.drift.digests_if_due(self._comm)) is not None:
+                self._store.drift.check(self._comm, self._comm.exchange(digests, "backward()"))
             execution = self._prepare(loss_fn, whole, gradients=True)
             return execution.backward(self._randomness.key("backward"), loss_scale)
 
@@ -165,7 +166,9 @@ class PlannedSteps:
         if (form := whole.form(routine.reads_labels)) not in (known := routine.micro_batches):
             is_exact = self._is_divisible(plan, call, whole)
             form = whole.form(routine.reads_labels)  # Judging may have captured the first graph.
-            known[form] = plan.micro_batches if is_exact else self._in_doubt(plan, call)
+            known[form] = plan.micro_batches if is_exact else 1
+            if routine.gradients and not is_exact:
+                warnings.warn(_DOUBT, ShardwiseWarning, stacklevel=1)
         return known[form]
 
     def _is_divisible(self, plan: Plan, call: Call, whole: GlobalBatch) -> bool:
@@ -180,13 +183,6 @@ class PlannedSteps:
             *workload.at(1), call.flow(first, splits_classes(plan), steady=whole.rows % count == 0)
         )
 
-    def _in_doubt(self, plan: Plan, call: Call) -> int:
-        as_saved = self._strategy is plan and plan.micro_batches > 1
-        if call.routine.gradients or as_saved:
-            message = f"{_DOUBT}, {_SPLIT_AS_SAVED if as_saved else _KEPT_WHOLE}"
-            warnings.warn(message, ShardwiseWarning, stacklevel=1)
-        return plan.micro_batches if as_saved else 1
-
 
 def _check_trainable(model: nn.Module, whole: GlobalBatch) -> None:
     for name, parameter in model.named_parameters():
@@ -196,17 +192,8 @@ def _check_trainable(model: nn.Module, whole: GlobalBatch) -> None:
                 "Remove it, and do its work after run.backward."
             )
     for path, (tensor, has_rows) in whole.tensors().items():
-        if has_rows and _comes_from_parameters(tensor):
+        if has_rows and any(isinstance(leaf, nn.Parameter) for leaf in leaves_behind(tensor)):
             raise UsageError(
                 f"{path} was computed from parameters, which would get only this rank's part of their "
                 "gradient. Put them in the model and compute it inside loss_fn, or detach it."
             )
-
-
-def _comes_from_parameters(tensor: Tensor) -> bool:
-    nodes, seen = [tensor.grad_fn], set()
-    for node in nodes:
-        if node and node not in seen:
-            seen.add(node)
-            nodes += [earlier for earlier, _ in node.next_functions]
-    return any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in seen)

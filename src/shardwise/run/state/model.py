@@ -1,6 +1,7 @@
 """A model's parameters, buffers and extra state, under the names that it has on one device."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -12,11 +13,12 @@ from shardwise.checkpoint.reading import Checkpoint
 from shardwise.checkpoint.values import below, decode
 from shardwise.errors import CheckpointError, ShardwiseWarning
 from shardwise.run.state.listing import list_export
-from shardwise.run.state.packing import Packer, held_like
+from shardwise.run.state.packing import Packer, held_like, read_like
+from shardwise.store.gradients import own_part
 from shardwise.store.share import Share, plain_name
 from shardwise.store.store import Store
 
-_PREFIX, _EXTRA = "model/", "_extra_state"
+_PREFIX, _GRADIENT, _EXTRA = "model/", "gradient/", "_extra_state"
 
 
 class ModelState:
@@ -54,30 +56,28 @@ class ModelState:
             values["export"] = asdict(list_export(model, entries, keys, trained, self._store.source))
         return values
 
+    def pack_gradients(self, packer: Packer, names: Iterable[str]) -> None:
+        shares = self.shares()
+        for name in names:
+            gradient = shares[name].parameter.grad
+            assert gradient is not None
+            packer.tensors[_GRADIENT + name] = held_like(shares[name], own_part(shares[name], gradient))
+
+    def suits(self, checkpoint: Checkpoint) -> bool:
+        return not self._differences(checkpoint)
+
     def check(self, checkpoint: Checkpoint) -> None:
         """Raises unless `restore` will succeed."""
-        saved = {
-            name.removeprefix(_PREFIX): f for name, f in checkpoint.forms.items() if name.startswith(_PREFIX)
-        }
-        ours = {name: Form(held.local.dtype, held.shape) for name, held in self._targets().items()}
-        extras, owners = checkpoint.values["model"]["extra"], self._owners_of_extras()
-        differences = [
-            f"{name} is {saved[name]} there, and {form} here"
-            for name, form in ours.items()
-            if name in saved and not _converts(saved[name], form)
-        ]
-        there, here = saved | extras, ours | owners
-        differences += [f"it lacks {name}" for name in here if name not in there]
-        differences += [f"this model lacks {name}" for name in there if name not in here]
-        if differences:
+        if differences := self._differences(checkpoint):
             more = f"; and {len(differences) - 3} more differences" if len(differences) > 3 else ""
             raise CheckpointError(
                 f"{checkpoint.path} is of another model: {'; '.join(differences[:3])}{more}. "
                 "Build the model that was saved, or give this run a folder of its own."
             )
-        for name, form in ours.items():
-            if saved[name].dtype != form.dtype and saved[name].dtype.itemsize >= form.dtype.itemsize:
-                message = f"{name} was saved as {saved[name]}, and is rounded to the model's {form}."
+        for name, form in self._forms().items():
+            saved = checkpoint.forms[_PREFIX + name]
+            if saved.dtype != form.dtype and saved.dtype.itemsize >= form.dtype.itemsize:
+                message = f"{name} was saved as {saved}, and is rounded to the model's {form}."
                 warnings.warn(message, ShardwiseWarning, stacklevel=1)
                 break
 
@@ -87,12 +87,31 @@ class ModelState:
             owner.set_extra_state(decode(saved["extra"][key], checkpoint.whole))
         for name, held in self._targets().items():
             checkpoint.fill(_PREFIX + name, held)
-        for share in shares.values():
+        for name, share in shares.items():
             share.parameter.grad = None  # It belongs to the weights that are gone.
+            if _GRADIENT + name in checkpoint.forms:
+                share.parameter.grad = read_like(checkpoint, _GRADIENT + name, share).to(share.dtype)
         # What the script froze before it began is its own choice. What the run did since will not recur.
         for name, flag in saved["requires_grad"].items():
             shares[name].parameter.requires_grad_(flag)
         self._forget(saved["requires_grad"])
+
+    def _differences(self, checkpoint: Checkpoint) -> list[str]:
+        saved = {
+            name.removeprefix(_PREFIX): f for name, f in checkpoint.forms.items() if name.startswith(_PREFIX)
+        }
+        ours = self._forms()
+        differences = [
+            f"{name} is {saved[name]} there, and {form} here"
+            for name, form in ours.items()
+            if name in saved and not _converts(saved[name], form)
+        ]
+        there, here = saved | checkpoint.values["model"]["extra"], ours | self._owners_of_extras()
+        differences += [f"it lacks {name}" for name in here if name not in there]
+        return differences + [f"this model lacks {name}" for name in there if name not in here]
+
+    def _forms(self) -> dict[str, Form]:
+        return {name: Form(held.local.dtype, held.shape) for name, held in self._targets().items()}
 
     def _forget(self, changed: dict[str, bool]) -> None:
         self._at_first = {name: flag for name, flag in self._at_first.items() if name not in changed}

@@ -13,32 +13,39 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardwise.checkpoint.reading import Checkpoint
 from shardwise.errors import CheckpointError, ShardwiseWarning
 from shardwise.run.state.optimizers import Named, Saved
+from shardwise.run.stepping import parameters_of
 from shardwise.store import retired
+from shardwise.store.gradients import Gradients
 from shardwise.store.share import Share
 
 
 class Roster:
     def __init__(
-        self,
-        given: Sequence[Optimizer],
-        shares: Callable[[], Mapping[str, Share]],
-        count_backwards: Callable[[], int],
+        self, given: Sequence[Optimizer], shares: Callable[[], Mapping[str, Share]], gradients: Gradients
     ) -> None:
-        self._given, self._shares, self._count_backwards = given, shares, count_backwards
+        self._given, self._shares, self._gradients = given, shares, gradients
         self._stepped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         """For each optimizer that has stepped, whether it is one of this model's."""
         self._unclaimed: list[Saved] = []
         """What the last load had no optimizer for."""
-        self._backwards_at_step = 0
+        self._passes_at_step: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         with _lock:
             _install_hook()
             _rosters.add(self)
 
     @property
     def step_is_due(self) -> bool:
-        """Whether there are gradients that no step has used yet."""
-        has_gradients = any(share.parameter.grad is not None for share in self._shares().values())
-        return has_gradients and self._count_backwards() != self._backwards_at_step
+        """Whether there are gradients, and no optimizer has stepped since they came."""
+        return not self._stepped_last() and bool(self.awaiting_step())
+
+    def awaiting_step(self) -> list[str]:
+        """The parameters whose gradients no step has used since the last backward pass."""
+        used = {id(parameter) for optimizer in self._stepped_last() for parameter in parameters_of(optimizer)}
+        return [
+            name
+            for name, share in self._shares().items()
+            if share.parameter.grad is not None and id(share.parameter) not in used
+        ]
 
     def find(self, state: Iterable[Any]) -> list[Named]:
         """Those given to `distribute`, in `state` or behind its schedulers, and any that has stepped."""
@@ -73,7 +80,7 @@ class Roster:
         self._unclaimed = [s for s in checkpoint.values["optimizers"] if id(s) not in claimed and s["state"]]
         with _lock:
             self._stepped |= {named.optimizer: True for named, _ in pairs}
-        self._backwards_at_step = self._count_backwards()
+        self._passes_at_step.clear()
 
     def close(self) -> None:
         with _lock:
@@ -92,7 +99,11 @@ class Roster:
                 )
             self._stepped[optimizer] = named.trains_model()
         if self._stepped[optimizer]:
-            self._backwards_at_step = self._count_backwards()
+            self._passes_at_step[optimizer] = self._gradients.passes
+
+    def _stepped_last(self) -> list[Optimizer]:
+        with _lock:
+            return [each for each, passes in self._passes_at_step.items() if passes == self._gradients.passes]
 
     def _named(self, optimizer: Optimizer) -> Named:
         retired.adopt(optimizer)

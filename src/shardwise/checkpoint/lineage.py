@@ -1,0 +1,194 @@
+"""Which checkpoints in a folder are a run's own, so that it prunes and resumes from no other run's.
+
+[Note: lineage] Every `Run` takes a random id, and a new one at each `load`. A checkpoint is the n-th save
+under one id, and records for each id how many of its saves led up to it. That is a vector clock: it grows
+with the restarts and not with the saves, and stays true when the checkpoints in between are pruned.
+"""
+
+import contextlib
+import datetime
+import functools
+import secrets
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from shardwise.checkpoint import folder as folders
+from shardwise.checkpoint import manifest
+from shardwise.errors import CheckpointError, ShardwiseWarning
+
+_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Lineage:
+    run: str
+    ancestors: Mapping[str, int]
+    """For each id, how many of its saves led up to this checkpoint, itself included."""
+    abandoned: Mapping[str, int] = field(default_factory=dict)
+    """The same for the saves that a run left behind when it went back to an earlier one."""
+
+    @property
+    def id(self) -> tuple[str, int]:
+        return self.run, self.ancestors[self.run]
+
+    def descends_from(self, other: "Lineage") -> bool:
+        run, count = other.id
+        return self.ancestors.get(run, 0) >= count
+
+    def supersedes(self, other: "Lineage") -> bool:
+        run, count = other.id
+        return self.id != other.id and (self.descends_from(other) or self.abandoned.get(run, 0) >= count)
+
+    def abandoning(self, others: Iterable["Lineage"]) -> "Lineage":
+        abandoned = dict(self.abandoned)
+        for run, count in (other.id for other in others):
+            abandoned[run] = max(count, abandoned.get(run, 0))
+        return replace(self, abandoned=abandoned)
+
+
+class History:
+    """What one `Run` has saved and loaded. Only rank 0's is used."""
+
+    def __init__(self) -> None:
+        self._head = _begin(Lineage("", {}))
+        self._written: dict[Path, Lineage] = {}
+        self._named: set[tuple[str, int]] = set()
+        """The checkpoints that were loaded by name. The script would ask for them again after a restart."""
+        self._examined: set[Path] = set()
+        """The folders whose abandoned checkpoints are known."""
+        self._warned: set[Path] = set()
+
+    def next_in(self, folder: Path) -> Lineage:
+        """The lineage of a checkpoint that is about to be added to `folder`."""
+        head = self._head
+        if folder.resolve() not in self._examined:
+            # The run that this one resumed may have saved here again, after the checkpoint that was loaded.
+            self._examined.add(folder.resolve())
+            found = filter(None, _survey(folder).values())
+            head = head.abandoning(each for each in found if each.run in head.ancestors)
+        self._head = replace(head, ancestors={**head.ancestors, head.run: head.id[1] + 1})
+        return self._head
+
+    def saved(self, checkpoint: Path, keep: int | None) -> None:
+        """Prunes the folder of a checkpoint that was just committed, unless `keep` is None."""
+        folder, head = checkpoint.parent, self._head
+        self._written[checkpoint.resolve()] = head
+        found = {path: lineage for path, lineage in _survey(folder).items() if lineage}
+        own_runs = {each.run for each in self._written.values()}
+        line = [path for path, each in found.items() if head.descends_from(each)]
+        # Counted apart, so that checkpoints which were passed over never displace the one that was loaded.
+        left_behind = [path for path, each in found.items() if each.run in own_runs and path not in line]
+        for path in (*line[keep:], *left_behind[keep:]) if keep else ():
+            if found[path].id not in self._named:
+                folders.remove(path)
+                self._written.pop(path.resolve(), None)
+        others = [path for path, each in found.items() if path not in line and not head.supersedes(each)]
+        if others and folder.resolve() not in self._warned:
+            self._warned.add(folder.resolve())
+            warnings.warn(
+                f"{folder} also holds checkpoints of another run, such as {others[0].name}, which this one "
+                "will not remove. To resume, you may have to name a checkpoint, such as "
+                f"{checkpoint.name}. Give each run a folder of its own.",
+                ShardwiseWarning,
+                stacklevel=1,
+            )
+
+    def loaded(self, checkpoint: Path, *, by_name: bool) -> None:
+        found: dict[Path, Lineage | None] = {}
+        with contextlib.suppress(OSError):  # A checkpoint may be readable where its folder is not.
+            found = _survey(checkpoint.parent)
+        start = found.get(checkpoint) or _read(checkpoint) or _begin(Lineage("", {}))
+        later = [each for each in found.values() if each and each.supersedes(start)]
+        self._head = _begin(start).abandoning([*later, *self._written.values()])
+        self._examined = {checkpoint.parent.resolve()} if checkpoint in found else set()
+        if by_name:
+            self._named.add(start.id)
+
+    def candidates(self, folder: Path, fits: Callable[[Path], bool]) -> list[Path]:
+        """What to load from `folder`, and then what to fall back to. Raises if the run meant is unclear."""
+        if folders.is_checkpoint(folder):
+            return [folder]
+        found = _survey(folder)
+        own = {path: self._written[path.resolve()] for path in found if path.resolve() in self._written}
+        own = {path: lineage for path, lineage in own.items() if found[path] in (None, lineage)}
+        if own:  # Whatever is unreadable beside them is then another run's.
+            found = {path: lineage for path, each in found.items() if (lineage := own.get(path, each))}
+        newest = next(iter(own.values()), None) or _newest(folder, found, fits)
+        line: list[Path] = []
+        unrecorded = False
+        for path, each in found.items():
+            # Checkpoints that record no lineage can only be taken in the order of their numbers.
+            if each is None or (newest and newest.descends_from(each)) or (unrecorded and _is_bare(each)):
+                line.append(path)
+                unrecorded = unrecorded or (each is not None and _is_bare(each))
+        return line
+
+
+def _begin(start: Lineage) -> Lineage:
+    run = secrets.token_hex(8)
+    return Lineage(run, {**start.ancestors, run: 0}, start.abandoned)
+
+
+def _newest(
+    folder: Path, found: Mapping[Path, Lineage | None], fits: Callable[[Path], bool]
+) -> Lineage | None:
+    """The checkpoint that no other supersedes. Of several, the only one that fits the model."""
+    known = {path: lineage for path, lineage in found.items() if lineage}
+    ends: dict[tuple[str, int], Path] = {}
+    for path, lineage in known.items():
+        if not any(other.supersedes(lineage) for other in known.values()):
+            ends.setdefault(lineage.id, path)
+    paths = list(ends.values())
+    if len(paths) > 1:
+        paths = list(filter(fits, paths)) or paths[:1]
+    if len(paths) > 1:
+        listing = "".join(f"\n  {path}, saved {_time_of(path)}" for path in paths[:_LISTED])
+        raise CheckpointError(
+            f"{folder} holds the checkpoints of {len(paths)} runs, and it is unclear which is meant. Give "
+            f"the path of one, or move the others away. The newest of each run:{listing}"
+        )
+    return known[paths[0]] if paths else None
+
+
+def _time_of(checkpoint: Path) -> str:
+    return f"{datetime.datetime.fromtimestamp((checkpoint / manifest.NAME).stat().st_mtime):%Y-%m-%d %X}"
+
+
+def _survey(folder: Path) -> dict[Path, Lineage | None]:
+    """The numbered checkpoints, newest first. One whose manifest cannot be read has None."""
+    found: dict[Path, Lineage | None] = {}
+    bare: list[Lineage] = []
+    for path in reversed(folders.checkpoints_in(folder)):
+        if (lineage := _read(path)) and _is_bare(lineage):
+            # It is newer than those before it, but may be of another run, so they are not its ancestors.
+            bare.append(lineage := lineage.abandoning(bare))
+        found[path] = lineage
+    return dict(reversed(found.items()))
+
+
+def _is_bare(lineage: Lineage) -> bool:
+    """Whether its checkpoint records no lineage, and so goes by the manifest's digest."""
+    return lineage.run.startswith("sha256:")
+
+
+def _read(checkpoint: Path) -> Lineage | None:
+    try:
+        status = (checkpoint / manifest.NAME).stat()
+        return _parse(checkpoint, (status.st_ino, status.st_size, status.st_mtime_ns))
+    except OSError:
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(checkpoint: Path, _version: object) -> Lineage | None:
+    try:
+        digest, contents = manifest.verified(checkpoint)
+        if (recorded := contents["values"].get("lineage")) is None:
+            return Lineage(f"sha256:{digest}", {f"sha256:{digest}": 1})
+        lineage = Lineage(**recorded)
+        counts = [lineage.id[1], *lineage.ancestors.values(), *lineage.abandoned.values()]
+        return lineage if all(type(count) is int for count in counts) else None
+    except (manifest.Damage, CheckpointError, LookupError, TypeError, AttributeError):
+        return None  # Loading it will say what is wrong.
