@@ -221,6 +221,7 @@ def test_what_needs_the_model_fails_before_it_is_traced(line, words, monkeypatch
     ("config", "words"),
     [
         ("", "not valid JSON"),
+        ("{\0}\0", "line 1 has a NUL. Save it as UTF-8"),
         ("[]", "names no model_type"),
         ("[" * 100_000, "nested more than"),
         ({"model_type": "novel"}, "no model of type 'novel'"),

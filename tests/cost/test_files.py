@@ -95,9 +95,15 @@ def test_units_need_neither_torch_nor_numpy():
 
 @pytest.mark.parametrize("text", [TOML, JSON], ids=["toml", "json"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_people_save_them(load, text, newline, encoding):
     assert load(text.replace("\n", newline).encode(encoding), "cluster.txt") == OURS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_no_other_encoding_is_guessed(load, encoding):
+    with pytest.raises(UsageError, match=r"not text in .*: line \d has .* Save it as UTF-8"):
+        load(TOML.encode(encoding))
 
 
 def test_text_pasted_from_a_page_and_counts_written_by_a_program(load):
@@ -163,6 +169,7 @@ MALFORMED = {
     '{"a": ' + "[" * 60000: "nested too deeply",
     "a = " + "[" * 60000: "nested too deeply",
     "a." * 30000 + "a = 1": "nested too deeply",
+    f"[{'k' * 9000}]\n" * 2: "twice",
     "#" * 70000: "larger than the limit of 64 KiB",
     b"\x89PNG\x81\x8d\x00": "not text",
 }

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwise as sw
+from shardwise import _text
 from shardwise.data import text
-from shardwise.data.files import decoding
 from tests.data.helpers import seeded
 
 TEXT = "Café “naïve”\n\n    # costs €3.\n"
@@ -18,7 +18,7 @@ def read(folder, data, **options):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_any_byte_order_mark_and_line_ending_reads_like_clean_text(tmp_path, encoding, newline):
     data = ("\ufeff" + TEXT.replace("\n\n", "\n \n").replace("\n", newline)).encode(encoding)
     assert read(tmp_path, data) == read(tmp_path, data, encoding="cp1252") == TEXT.replace("\n\n", "\n \n")
@@ -28,9 +28,14 @@ def test_any_byte_order_mark_and_line_ending_reads_like_clean_text(tmp_path, enc
     ("data", "options"),
     [
         (TEXT.encode("cp1252"), {"encoding": "cp1252"}),
-        (TEXT.encode("utf-16-le"), {}),
-        (TEXT.encode("utf-16-le"), {"encoding": "utf-16"}),
-        (TEXT.encode("utf-16-be"), {"encoding": "UTF16"}),
+        (TEXT.encode("utf-16-le"), {"encoding": "utf-16-le"}),
+        (TEXT.encode("utf-16-be"), {"encoding": "UTF_16_BE"}),
+        (TEXT.encode("utf-16"), {"encoding": "utf-16"}),
+        (TEXT.encode("utf-32"), {"encoding": "utf-32"}),
+        (f"\ufeff{TEXT}".encode("utf-32-be"), {"encoding": "utf-32"}),
+        (f"\ufeff{TEXT}".encode("utf-32-le"), {"encoding": "utf-32-le"}),
+        (TEXT.encode("utf-7"), {"encoding": "utf-7"}),
+        (TEXT.encode("mac_roman"), {"encoding": "mac_roman"}),
         (TEXT.replace("costs", "\ufeffcosts").encode(), {}),
         (TEXT.encode() + b"\x1a", {}),
         (TEXT.replace("é", "e\u0301").encode(), {"tidy": True}),
@@ -42,13 +47,17 @@ def test_other_forms_read_like_clean_text(tmp_path, data, options):
     assert read(tmp_path, data, **options) == TEXT
 
 
+def test_an_encodings_name_means_what_it_means_in_python(tmp_path):
+    assert read(tmp_path, b"\x80\x81\xe9", encoding="latin-1") == "\x80\x81é"  # On the web it is cp1252.
+
+
 @seeded
 @given(st.text("ae \n\r€😀\u0301"), st.sampled_from(["utf-8", "utf-16"]), st.integers(4, 9), st.booleans())
 def test_reading_in_pieces_changes_nothing(tmp_path_factory, content, encoding, size, tidy):
     folder, data = tmp_path_factory.mktemp("text"), f"{content}.".encode(encoding)
     expected = read(folder, data, tidy=tidy)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "_CHUNK", size)
+        patch.setattr(_text, "_CHUNK", size)
         patch.setattr(text, "_PIECE", size)
         assert read(folder, data, tidy=tidy) == expected
 
@@ -57,10 +66,16 @@ def test_reading_in_pieces_changes_nothing(tmp_path_factory, content, encoding, 
     ("data", "options", "message"),
     [
         (b"", {}, "has 0 tokens"),
-        (b"\x89PNG\r\n\x1a\n\0\0", {}, "line 1: byte 0x89 is not utf-8"),
-        (b"a\r\n\x7fELF\2\1\1\0\0", {}, "line 2: .* binary"),
-        (b"a\r\rCaf\xe9", {}, "line 3: .* cp1252"),
+        (b"\x89PNG\r\n\x1a\n\0\0", {}, "not text in utf-8: line 1 has the byte 0x89"),
+        (b"a\r\n\x7fELF\2\1\1\0\0", {}, "line 2 has a NUL"),
+        (b"a\r\rCaf\xe9", {}, "line 3 .* cp1252"),
         (TEXT.encode("utf-16")[:-1], {}, "line 3"),
+        (TEXT.encode("utf-16-le"), {}, "encoding="),
+        (b"a\0b\0", {}, "NUL.* encoding="),
+        (TEXT.encode("utf-16-be"), {"encoding": "utf-16"}, "encoding=.* utf-16-be"),
+        (TEXT.encode("utf-32"), {}, "encoding=.* utf-32"),
+        (f"\ufeff{TEXT}".encode("utf-32-be"), {}, "encoding=.* utf-32"),
+        (b"Caf\xe9", {"encoding": "ascii"}, "not text in ascii"),
         (b"plain", {"encoding": "ansi-ish"}, "no encoding 'ansi-ish'"),
         (b"plain", {"encoding": "zip"}, "no encoding 'zip'"),
     ],

@@ -157,7 +157,7 @@ def test_what_is_missing_comes_with_its_install_line(shell: Shell, present: list
     assert remedy in line
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_hostfile_is_read_however_it_was_saved(tmp_path: Path, encoding: str, newline: str) -> None:
     text = newline.join(["# Salle Émile", "", "node1\tslots = 4 ", " me@node2 slots=2 max_slots=8 # Old"])

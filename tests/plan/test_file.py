@@ -74,7 +74,7 @@ def test_every_schedule_can_be_read():
     assert set(reading.SCHEDULES) == set(Schedule)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(encoding, tmp_path):
     (tmp_path / "plan.json").write_text(FORMAT_1.read_text(), encoding, newline="\r\n")
     assert Plan.load(tmp_path / "plan.json") == Plan.load(FORMAT_1)
@@ -86,6 +86,7 @@ def test_a_file_saved_on_windows_reads_the_same(encoding, tmp_path):
         (codecs.BOM_UTF8 + b"\r\n", "empty"),
         (b'{"format_version": 1, "mesh": {', "not valid JSON"),
         (b"\x80\x04\x95pickle", "not text"),
+        ("{}".encode("utf-16-le"), "line 1 has a NUL. Save it as UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
         (b'{"format_version": 1, "format_version": 1}', "appears twice"),
         (b'{"format_version": ' + b"9" * 10_000 + b"}", "not valid JSON"),

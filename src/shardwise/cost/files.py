@@ -1,6 +1,5 @@
 """Cluster files, in TOML or JSON."""
 
-import contextlib
 import json
 import re
 import tomllib
@@ -9,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from shardwise._files import unique_keys, write_whole
+from shardwise._text import NotText, TooLarge, read_text, shortened
 from shardwise.cost.cluster import Cluster
 from shardwise.cost.presets import PRESETS
 from shardwise.cost.schema import from_table
-from shardwise.cost.units import brief, format_bytes
+from shardwise.cost.units import brief
 from shardwise.errors import UsageError
 
 _LARGEST = 64 << 10
@@ -46,17 +46,13 @@ def _toml(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 
 def _text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST + 1)
+        return read_text(path, _LARGEST).replace("\N{NO-BREAK SPACE}", " ")
     except OSError as error:
         raise UsageError(f"{error.strerror}.") from None
-    if len(data) > _LARGEST:
-        raise UsageError(f"It is larger than the limit of {format_bytes(_LARGEST)}.")
-    # JSON's detector knows byte-order marks, and UTF-16 without one. The other is Windows' "ANSI".
-    for encoding in (json.detect_encoding(data), "cp1252"):
-        with contextlib.suppress(UnicodeDecodeError):
-            return re.sub("\r\n?", "\n", data.decode(encoding)).replace("\N{NO-BREAK SPACE}", " ")
-    raise UsageError("It is not text. Save it as UTF-8.")
+    except TooLarge as cause:
+        raise UsageError(f"It is {cause}. Check the path.") from None
+    except NotText as cause:
+        raise UsageError(f"It is {cause}. Save it as UTF-8.") from None
 
 
 def _table(text: str, suffix: str) -> dict[str, Any]:
@@ -72,7 +68,8 @@ def _table(text: str, suffix: str) -> dict[str, Any]:
         raise UsageError("It is nested too deeply.") from None
     except ValueError as error:
         hint = ' A value with a unit needs quotes, as in "80GB".' if _BARE_UNIT.search(text) else ""
-        raise UsageError(f"It is not valid {'JSON' if is_json else 'TOML'}: {error}.{hint}") from None
+        kind = "JSON" if is_json else "TOML"
+        raise UsageError(f"It is not valid {kind}: {shortened(str(error))}.{hint}") from None
     if not isinstance(table, dict):
         raise UsageError(f"It must hold keys and values, not {brief(table)}.")
     return table

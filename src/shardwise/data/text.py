@@ -29,7 +29,7 @@ class TextBlocks(Reader):
         paths: Files, folders or patterns.
         tokenizer: One from Hugging Face, tiktoken or SentencePiece, or any function from text to token ids.
         separator: The token that follows each file. By default the tokenizer's `eos_token_id`, if it has one.
-        encoding: Of files that are neither UTF-8 nor UTF-16.
+        encoding: Of files with no byte-order mark. By default UTF-8.
         tidy: Also evens out what cannot be seen: blanks at the ends of lines and files, and how accents are
             encoded.
     """

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from shardwise._files import unique_keys, write_whole
+from shardwise._text import NotText, TooLarge, read_text
 from shardwise.errors import PlanError
 from shardwise.layout import Layout
 from shardwise.plan.plan import Plan, Rest
@@ -24,7 +25,7 @@ def load(path: str | os.PathLike[str]) -> Plan:
     if not isinstance(path, str | os.PathLike):
         raise PlanError(f"Plan.load takes the path of a plan file, not a {type(path).__name__}.")
     try:
-        return from_json(_parsed(_bytes(path)))
+        return from_json(_parsed(path))
     except PlanError as error:
         raise PlanError(f"Plan file {os.fspath(path)}: {error}") from None
 
@@ -90,25 +91,17 @@ def _text(table: dict[str, Any]) -> str:
     return written(table, 2) + "\n"
 
 
-def _bytes(path: str | os.PathLike[str]) -> bytes:
+def _parsed(path: str | os.PathLike[str]) -> Any:
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(_LARGEST + 1)
-    except OSError as error:
-        raise PlanError(f"{error.strerror}.") from None
-    if len(data) > _LARGEST:
-        raise PlanError(f"It is larger than the limit of {_LARGEST >> 20} MiB.")
-    return data
-
-
-def _parsed(data: bytes) -> Any:
-    try:
-        text = data.decode(json.detect_encoding(data))  # which knows byte-order marks, and UTF-16 without one
-        if text.strip():
+        if (text := read_text(os.path.expanduser(path), _LARGEST)).strip():
             return json.loads(text, object_pairs_hook=unique_keys)
         problem = "empty"
-    except UnicodeDecodeError:
-        problem = "not text in UTF-8 or UTF-16"
+    except OSError as error:
+        raise PlanError(f"{error.strerror}.") from None
+    except NotText as cause:
+        raise PlanError(f"It is {cause}. Save it as UTF-8.") from None
+    except TooLarge as cause:
+        problem = str(cause)
     except RecursionError:
         problem = "nested too deeply"
     except ValueError as error:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise._gc import no_collection
 from shardwise._requirements import install_line
+from shardwise._text import NotText, TooLarge, read_text
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:
@@ -99,13 +100,11 @@ def _downloaded(name: str) -> str:
 
 def _read(path: str) -> dict[str, Any]:
     try:
-        with open(path, "rb") as file:
-            data = file.read(_LARGEST + 1)
-        if len(data) > _LARGEST:
-            raise UsageError(f"{path} is larger than a config may be, {_LARGEST >> 20} MiB. {_KINDS}")
-        table = _inert(json.loads(data), _DEEPEST)  # which knows byte-order marks and UTF-16
-    except UsageError:
-        raise
+        table = _inert(json.loads(read_text(path, _LARGEST)), _DEEPEST)
+    except TooLarge as cause:
+        raise UsageError(f"{path} is {cause} for a config. {_KINDS}") from None
+    except NotText as cause:
+        raise UsageError(f"{path} is {cause}. Save it as UTF-8. {_KINDS}") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. {_KINDS}") from None
     except RecursionError:

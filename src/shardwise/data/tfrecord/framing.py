@@ -5,7 +5,6 @@ A record is its length (8 bytes), a checksum of that (4), the payload, and a che
 
 import array
 import functools
-import gzip
 import os
 import struct
 import zlib
@@ -15,9 +14,11 @@ from typing import Any, BinaryIO
 import google_crc32c
 import numpy as np
 
+from shardwise._text import quoted
 from shardwise.data.files.cache import Numbers, cached, cached_numbers
 from shardwise.data.files.decoding import read_lines
 from shardwise.data.files.finding import unreadable
+from shardwise.data.tfrecord.compression import compression_of, inflating
 from shardwise.errors import DataError
 
 _HEADER, _FOOTER = 12, 4
@@ -65,8 +66,8 @@ def locate(path: str, index: str | None) -> tuple[str, Numbers]:
     except OSError as error:
         raise unreadable(path, error) from None
     plain = path
-    if start.startswith(b"\x1f\x8b") and start[8:] != checksum(start[:8]):
-        plain = cached(path, "content", functools.partial(_inflate, path, size))
+    if (compression := compression_of(start)) and start[8:] != checksum(start[:8]):
+        plain = cached(path, "content", functools.partial(_inflate, path, compression, size))
         size = os.path.getsize(plain)
     if index:
         return plain, _read_index(index, path, size)
@@ -81,7 +82,7 @@ def _length_in(header: bytes, path: str, number: int) -> int:
         cause = (
             "The file is damaged"
             if number
-            else "This is no TFRecord file, plain or gzipped, or it is damaged"
+            else "This is no TFRecord file, plain, GZIP or ZLIB, or it is damaged"
         )
         raise DataError(f"{path}, record {number:,}: the checksum of its length does not match. {cause}.")
     if length > _LONGEST_RECORD:
@@ -106,23 +107,23 @@ def _scan(plain: str, path: str, size: int) -> Numbers:
     return np.array(offsets)
 
 
-def _inflate(path: str, size: int, output: BinaryIO) -> None:
+def _inflate(path: str, compression: str, size: int, output: BinaryIO) -> None:
     """Records can be read in any order only from a plain copy."""
     room = max(_ANY_INFLATION_UP_TO, _MOST_INFLATION * size)
-    for piece in _inflated_pieces(path, room):
+    for piece in _inflated_pieces(path, compression, room):
         output.write(piece)
 
 
-def _inflated_pieces(path: str, room: int) -> Iterator[bytes]:
+def _inflated_pieces(path: str, compression: str, room: int) -> Iterator[bytes]:
     number = 0
     try:
-        with gzip.open(path) as file:
+        with open(path, "rb") as packed, inflating(packed, compression) as file:
             while header := file.read(_HEADER):
                 left = _length_in(header, path, number) + _FOOTER
                 if (room := room - _HEADER - left) < 0:
                     raise DataError(
                         f"{path}, record {number:,}: the file inflates to over {_MOST_INFLATION} times its "
-                        "size, so it may be a decompression bomb. If you trust it, gunzip it first."
+                        "size, so it may be a decompression bomb. If you trust it, decompress it first."
                     )
                 yield header
                 while left:
@@ -134,19 +135,21 @@ def _inflated_pieces(path: str, room: int) -> Iterator[bytes]:
     except EOFError:
         raise _cut_off(path, number) from None
     except (OSError, zlib.error) as error:
-        raise DataError(f"{path}, record {number:,}: its gzip data is damaged ({error}).") from None
+        raise DataError(f"{path}, record {number:,}: its {compression} data is damaged ({error}).") from None
 
 
 def _read_index(index: str, path: str, size: int) -> Numbers:
     """DALI's format: a line of `offset size` for each record."""
     remedy = "Write the index again, or delete it and one is made."
     offsets = array.array("q", [0])
-    for number, line in read_lines(index):
+    for number, line in read_lines(index, None, remedy=remedy):
         fields = line.translate(_PUNCTUATION).split()
-        if not fields or line.startswith("#"):
+        if not fields or line.lstrip().startswith("#"):
             continue
         if len(fields) != 2 or not all(field.isdecimal() and len(field) < 19 for field in fields):
-            raise DataError(f"{index}, line {number:,}: {line[:80]!r} is not `offset size`. {remedy}")
+            raise DataError(
+                f"{index}, line {number:,}: {quoted(line.strip())} is not `offset size`. {remedy}"
+            )
         offset, length = map(int, fields)
         if offset != offsets[-1] or not 0 <= length - _HEADER - _FOOTER <= min(
             _LONGEST_RECORD, size - offset

@@ -20,7 +20,7 @@ class TFRecords(Reader):
     lists of a `SequenceExample` come beside its context, each as a list of such values.
 
     Args:
-        paths: Files, folders or patterns, plain or gzipped.
+        paths: Files, folders or patterns, plain or compressed with GZIP or ZLIB.
         index: DALI's `.idx` files, in the same order. By default one that lies beside its file is used, or
             else an index is built and cached.
         features: The names to keep. By default, all.
