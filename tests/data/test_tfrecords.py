@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 import struct
+import zlib
 
 import google_crc32c
 import numpy as np
@@ -128,7 +129,7 @@ RECORDS = st.tuples(
 
 
 @seeded
-@given(st.lists(RECORDS, max_size=4), st.booleans(), st.sampled_from([bytes, gzip.compress]))
+@given(st.lists(RECORDS, max_size=4), st.booleans(), st.sampled_from([bytes, gzip.compress, zlib.compress]))
 def test_what_is_written_reads_back(tmp_path_factory, written, packed, pack):
     data = pack(framed(*(example(*record, packed) for record in written)))
     assert plain(list(records(tmp_path_factory.mktemp("records"), data))) == [a | b for a, b in written]
@@ -199,11 +200,24 @@ def test_any_payload_parses_or_is_refused(tmp_path_factory, at, patch):
         (lambda: gzip.compress(checked(struct.pack("<Q", 2**29))), "decompression bomb"),
         (lambda: gzip.compress(numbered(range(99)))[:-40], "the file ends"),
         (lambda: gzip.compress(numbered(range(99)))[:-8] + bytes(8), "gzip data is damaged"),
+        (lambda: zlib.compress(framed(bytes(1 << 25))) * 3, "decompression bomb"),
+        (lambda: zlib.compress(numbered(range(99)))[:-40], "the file ends"),
+        (lambda: zlib.compress(numbered(range(99)))[:-2], "the file ends"),
+        (lambda: zlib.compress(numbered(range(99)))[:-4] + bytes(4), "zlib data is damaged"),
     ],
 )
 def test_bad_files_are_refused_when_opened(tmp_path, data, message):
     with pytest.raises(sw.DataError, match=message):
         records(tmp_path, data())
+
+
+def test_zlib_files(tmp_path):
+    payloads = [np.random.default_rng(0).bytes(200_000), bytes(300_000), b""]
+    for level, window in [(0, 15), (1, 9), (9, 15)]:
+        data = zlib.compress(framed(*payloads), level, window)
+        assert list(records(tmp_path, data + data, raw=True)) == payloads * 2
+    alike = bytes(0x9C78)  # The length with which its file begins is also zlib's header.
+    assert list(records(tmp_path, framed(alike), raw=True)) == [alike]
 
 
 def test_dalis_indexes_are_used_and_checked(tmp_path):
@@ -216,6 +230,7 @@ def test_dalis_indexes_are_used_and_checked(tmp_path):
         (lines[::2], "line 2: .* stale"),
         ([*lines, f"{3 * size} {size}"], "line 4: .* stale"),
         ([f"0 {10**17}"], "line 1: .* stale"),
+        (["\0" * 100], "line 1 has a NUL. Write the index again"),
         (["0 -5"], "line 1: .* not `offset size`"),
         ([f"0 {size + 1}\n{size + 1} {size - 1}\n", lines[2]], "record 0: .* stale"),
     ]:
@@ -237,6 +252,14 @@ def test_the_index_is_cached_until_the_file_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path / "a.tfrecord"))
     with pytest.raises(sw.DataError, match="Set SHARDWISE_CACHE"):
         records(tmp_path, numbered([0]))
+
+
+def test_the_copy_of_a_private_file_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "a.tfrecord").touch(0o600)
+    records(tmp_path, gzip.compress(numbered([0])))
+    (copy,) = (tmp_path / "cache").glob("*-content.*")
+    assert copy.stat().st_mode & 0o777 == 0o600
 
 
 def test_hosts_that_share_a_cache_keep_each_others_entries(tmp_path, monkeypatch):

@@ -33,7 +33,7 @@ def cached(source: str, kind: str, write: Callable[[BinaryIO], object]) -> str:
         family.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{family}-lock"):
             if not entry.exists():
-                _replace(Path(f"{family}-{_digest(socket.gethostname())}"), entry, write)
+                _replace(Path(f"{family}-{_digest(socket.gethostname())}"), entry, write, status.st_mode)
     except OSError as error:
         raise DataError(
             f"Cannot keep the {kind} of {source} in {family.parent}: {error.strerror}. "
@@ -50,16 +50,19 @@ def cached_numbers(source: str, kind: str, compute: Callable[[], Numbers]) -> Nu
         raise DataError(f"The {kind} of {source} is damaged. Delete {entry}, and it is made again.") from None
 
 
-def _replace(latest: Path, entry: Path, write: Callable[[BinaryIO], object]) -> None:
+def _replace(latest: Path, entry: Path, write: Callable[[BinaryIO], object], mode: int) -> None:
     """Makes `entry`, and removes the one that this host made before it, whose suffix `latest` holds.
 
     Another host's may be in use: hosts may share the cache, and yet each have its own file at one path.
+    An entry may be a copy of the data, so it has no more permissions than `mode`, the source's.
     """
     with contextlib.suppress(OSError, ValueError):  # Windows keeps a file that is open.
         entry.with_suffix(latest.read_text()).unlink()
     latest.write_text(entry.suffix)
     draft = latest.with_suffix(".draft")
     try:
+        draft.unlink(missing_ok=True)
+        draft.touch(mode & 0o044 | 0o600)
         with draft.open("wb") as file:
             write(file)
         draft.replace(entry)
