@@ -487,6 +487,7 @@ def pickled(path):
         (pickled, r"pytorch_model\.bin is a pickle"),
         (lambda path: path.unlink(), "holds no safetensors"),
         (lambda path: (path.unlink(), path.parent.rmdir()), "There is no"),
+        (index({"head.bias": "x" * 100_000}), r"There is no .{,1010}, which"),
         (index({"head.bias": "../part.safetensors"}), "outside its folder"),
         (index({"head.bias": "other.safetensors"}), r"There is no \S+other.safetensors, which"),
         (index({"tail.bias": "part.safetensors"}), "lacks tail.bias, against what its index says"),

@@ -5,9 +5,11 @@ import os
 import re
 from pathlib import Path, PurePosixPath
 
+from shardwise._text import UnreadableText, read_text, shortened
 from shardwise.errors import CheckpointError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_LARGEST_INDEX = 256 << 20  # A line for each tensor: a million take 100 MB.
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -56,24 +58,29 @@ def _choose(folder: Path) -> Path:
 
 def _parts(index: Path) -> dict[Path, list[str] | None]:
     try:
-        places = {
-            key: PurePosixPath(name) for key, name in json.loads(index.read_bytes())["weight_map"].items()
-        }
+        listed = json.loads(read_text(index, _LARGEST_INDEX))["weight_map"]
+        places = {key: PurePosixPath(name) for key, name in listed.items()}
+    except UnreadableText as cause:
+        raise CheckpointError(f"{index} is {cause}. Download or export it again.") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise CheckpointError(
-            f"{index} is not an index of safetensors ({error!r}): it must be JSON whose weight_map gives "
-            "each tensor's file. Download or export it again."
+            f"{index} is not an index of safetensors ({shortened(repr(error))}): it must be JSON whose "
+            "weight_map gives each tensor's file. Download or export it again."
         ) from None
     parts: dict[Path, list[str]] = {}
     for key, place in places.items():
         # Links are followed, since Hugging Face's cache consists of them.
         if place.is_absolute() or ".." in place.parts:
             raise CheckpointError(
-                f"{index} puts {key} in {place}, outside its folder. Keep the parts beside the index."
+                f"{index} puts {shortened(key)} in {shortened(str(place))}, outside its folder. Keep the "
+                "parts beside the index."
             )
         parts.setdefault(index.parent / place, []).append(key)
-    if absent := next((path for path in parts if not path.is_file()), None):
-        raise CheckpointError(f"There is no {absent}, which {index.name} lists. Download or export it again.")
+    if absent := next((path for path in parts if not os.path.isfile(path)), None):
+        raise CheckpointError(
+            f"There is no {shortened(str(absent), 1000)}, which {index.name} lists. "
+            "Download or export it again."
+        )
     return dict(parts)
 
 
