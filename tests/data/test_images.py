@@ -31,10 +31,10 @@ def encoded(image, format, **options):
     return buffer.getvalue()
 
 
-def read(folder, data, transform=None):
+def read(folder, data, transform=None, **options):
     (folder / "class").mkdir(exist_ok=True)
     (folder / "class" / "image.jpg").write_bytes(data)
-    return sw.data.ImageFiles(folder, transform=transform)[0][0]
+    return sw.data.ImageFiles(folder, transform=transform, **options)[0][0]
 
 
 def tensor(image):
@@ -45,15 +45,12 @@ def tensor(image):
 def test_public_files():
     folder = shared("public-files/images")
     notes = (folder.parent / "SOURCES.md").read_text()
-    dataset = sw.data.ImageFiles(folder.parent)
+    dataset = sw.data.ImageFiles(folder.parent, extensions=["jpg", "jpeg", "mpo", "png"], max_value=255)
     assert len(dataset) == len(list(folder.iterdir()))
     for file, (image, _) in zip(dataset.files, dataset, strict=True):
         name = file.rpartition("/")[2]
         shape, mean = re.search(rf"## images/{name}.*?RGB: \((.*?)\), mean \[(.*?)\]", notes, re.S).groups()
         assert (image.dtype, str(image.permute(1, 2, 0).shape)) == (torch.uint8, f"torch.Size([{shape}])")
-        if name == "i_trns.png":  # Its 16-bit values are all below 256, which is black.
-            assert image.max() == 0
-            continue
         assert image.float().mean((1, 2)).tolist() == pytest.approx(
             list(map(float, mean.split(","))), abs=0.06
         )
@@ -85,6 +82,79 @@ def test_other_colour_modes(tmp_path, mode, format):
 def test_16_bits_are_scaled_and_not_clipped(tmp_path, format):
     data = encoded(Image.fromarray(np.array([[0, 0x1234, 0xFFFF]], np.uint16)), format)
     assert read(tmp_path, data).tolist() == [[[0, 0x12, 0xFF]]] * 3
+
+
+def grey(values, dtype, format="TIFF", **options):
+    return encoded(Image.fromarray(np.array([values], dtype)), format, **options)
+
+
+def retagged(tiff, tag, old, new):
+    """Pillow writes neither signed TIFFs of 8 or 16 bits, nor inverted ones as they are."""
+    entry = struct.pack("<HHI", tag, 3, 1)
+    assert entry + struct.pack("<H", old) in tiff
+    return tiff.replace(entry + struct.pack("<H", old), entry + struct.pack("<H", new))
+
+
+def signed(values, bits):
+    unsigned = np.array(values, f"i{bits // 8}").view(f"u{bits // 8}")
+    return retagged(grey(unsigned, unsigned.dtype, tiffinfo={339: 1}), 339, 1, 2)
+
+
+def colour_16(values):
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", len(values), 1, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"\0" + np.repeat(values, 3).astype(">u2").tobytes()),
+        b"IEND",
+    ]
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+SCALES = {
+    "int32": (grey([0, 100, 255], np.int32), None, [0, 100, 255]),
+    "dark int32": (grey([0, 1, 2], np.int32), None, [0, 1, 2]),
+    "int16": (signed([0, 100, 255], 16), None, [0, 100, 255]),
+    "int8": (signed([0, 100, 127], 8), None, [0, 100, 127]),
+    "floats": (grey([0, 100 / 255, 1], np.float32), None, [0, 100, 255]),
+    "black": (grey([0, 0], np.uint16), None, [0, 0]),
+    "white is zero": (retagged(grey([0, 0xFFFF], np.uint16), 262, 1, 0), None, [255, 0]),
+    "colour": (colour_16([0, 0x1234, 0xFFFF]), None, [0, 0x12, 0xFF]),
+    "16 bits in int32": (grey([0, 0x1234, 0xFFFF], np.int32), 0xFFFF, [0, 0x12, 0xFF]),
+    "8 bits in 16": (grey([0, 100, 255], np.uint16, "PNG"), 255, [0, 100, 255]),
+    "12 bits in 16": (grey([0, 0x123, 0xFFF], np.uint16), 0xFFF, [0, 0x12, 0xFF]),
+    "8 bits in floats": (grey([0, 100, 255], np.float32), 255, [0, 100, 255]),
+    "small floats": (grey([0, 0.005, 0.01], np.float32), 0.02, [0, 63, 127]),
+    "dark colour": (colour_16([0, 0x0234]), 0xFFFF, [0, 2]),
+}
+
+
+@pytest.mark.parametrize(("data", "max_value", "levels"), SCALES.values(), ids=SCALES)
+def test_the_scale_comes_from_the_type_or_from_max_value(tmp_path, data, max_value, levels):
+    options = {"max_value": max_value} if max_value else {}
+    if options:
+        with pytest.raises(sw.DataError, match=r"image\.jpg: .*max_value="):
+            read(tmp_path, data)
+    assert read(tmp_path, data, **options).tolist() == [[levels]] * 3
+
+
+def test_values_that_no_scale_fits_are_refused(tmp_path):
+    drawing = Image.new("RGBA", (2, 1))
+    drawing.putpixel((0, 0), (0, 0, 0, 255))
+    for data, options, words in [
+        (encoded(drawing, "PNG"), {}, "lies in its transparency"),
+        (signed([-5, 100], 8), {}, "from -5 to 100"),
+        (signed([-1000, 100], 16), {"max_value": 4095}, "from -1000 to 100"),
+        (grey([0, np.nan], np.float32), {}, "from nan"),
+        (grey([0, 4096], np.uint16), {"max_value": 4095}, "4096 where white would be 4095"),
+        (colour_16([0, 4095]), {"max_value": 4095}, "keeps the upper 8"),
+    ]:
+        with pytest.raises(sw.DataError, match=words):
+            read(tmp_path, data, **options)
+    assert torch.equal(read(tmp_path, JPEG, max_value=4095), read(tmp_path, JPEG))
+    with pytest.raises(sw.UsageError, match="max_value must be a positive number"):
+        read(tmp_path, JPEG, max_value=0)
 
 
 def bomb(side):
@@ -174,8 +244,34 @@ def test_class_folders_in_byte_order_without_clutter(folder):
     with pytest.raises(sw.DataError, match="Cannot list"):
         sw.data.ImageFiles(folder / "absent")
     (folder / "stray.jpg").write_bytes(JPEG)
-    with pytest.warns(sw.ShardwiseWarning, match=r"stray\.jpg"):
+    with pytest.raises(sw.DataError, match=r"no label: 1, such as stray\.jpg"):
         sw.data.ImageFiles(folder)
+
+
+@pytest.mark.parametrize(("name", "extension"), [("scan.SGI", ".sgi"), ("download", "")])
+def test_a_file_that_may_be_an_image_is_not_left_out_in_silence(folder, name, extension):
+    (folder / "B" / "README").touch()
+    photo().save(folder / "B" / "known.tga")
+    assert len(sw.data.ImageFiles(folder)) == 6
+    (folder / "B" / "README").unlink()
+    photo().save(folder / "B" / name, "SGI")
+    with pytest.raises(sw.DataError, match=f"B/{name}.* extensions="):
+        sw.data.ImageFiles(folder)
+    ((image, label),) = sw.data.ImageFiles(folder, extensions=[extension])
+    assert (image.tolist(), label) == (tensor(photo()).tolist(), 0)
+    with pytest.raises(sw.UsageError, match="takes a list"):
+        sw.data.ImageFiles(folder, extensions="jpg")
+
+
+def test_folders_that_would_give_wrong_labels(tmp_path):
+    for name in ("train/cat", "train/dog", "val/cat"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "1.jpg").write_bytes(JPEG)
+    with pytest.raises(sw.DataError, match=r"splits of the data.* train, val"):
+        sw.data.ImageFiles(tmp_path)
+    (tmp_path / "train" / "bird").symlink_to(tmp_path / "not mounted")
+    with pytest.raises(sw.DataError, match="bird leads nowhere"):
+        sw.data.ImageFiles(tmp_path / "train")
 
 
 @pytest.mark.parametrize(("height", "width"), [(96, 128), (1200, 800)])

@@ -42,7 +42,6 @@ SAVED = {
     "crlf": rows("{name} {label}\r\n") + "\x1a",
     "cr": rows("{name} {label}\r"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 unmarked": CLEAN.encode("utf-16-be"),
     "tabs": rows("{name}\t{label}\t\n"),
     "aligned": rows("  {name:40}{label}  \n"),
     "commas": rows("{name}, {label}\n"),
@@ -53,9 +52,17 @@ SAVED = {
     "decomposed": unicodedata.normalize("NFD", CLEAN),
     "floats": rows("{name},{label}.0\n"),
     "comments": "# made in 2024\n\n" + rows("{name} {label}\n \n#cats/old.jpg 1\n# {name} 5\n"),
+    "prose in a comment": "# Images, sorted by name\n# file list\n" + CLEAN,
+    "header in a comment": "# path,label\n" + CLEAN,
     "header": "filename label\n" + CLEAN,
     "header twice": "file,label\n" + rows("{name},{label}\nfile,label\n"),
-    "title": "My pets\n\nBild;Klasse\n" + rows("{name};{label}\n"),
+    "title": "My pets;\n\n" + rows("{name};{label}\n"),
+    "title and header": "My pets, by class\nImages, all of them\nBild;Label\n" + rows("{name};{label}\n"),
+    "any title for the name": "photo label\n" + CLEAN,
+    "id first": "id,label,path\n" + rows('{row},{label},"{name}"\n'),
+    "pandas with tabs": "\tlabel\tpath\n" + rows("{row}\t{label}\t{name}\n"),
+    "empty first cells": "note\tfold\tlabel\tpath\n" + rows("\t7\t{label}\t{name}\n"),
+    "other names": "owner_name,photo,url,label\n" + rows('Ann,"{name}",http://example.org/a.jpg,{label}\n'),
     "pandas": ",image_path,label\n" + rows('{row},"{name}",{label}\n'),
     "a column of y": "image,x,y,category_id,label\n" + rows('"{name}",7,8,9,{label}\n'),
     "class names": "path,class,class_id\n" + rows('"{name}",pet,{label}\n'),
@@ -86,10 +93,17 @@ def test_roots_absolute_names_and_encodings(tmp_path):
         ("a.jpg,cat\na.jpg,0", "line 1: .* a whole number for the label"),
         ("a.jpg 0\nand so on", "line 2"),
         ("a.jpg 0.5", "line 1: the label 0.5"),
+        ("a.jpg;1.000", "line 1: .* write '1.000' without a point"),
         ("a.jpg 0 1", "line 1: 'a.jpg 0 1' is not `name label`"),
-        ("file,category,target\na.jpg,0,1", "line 1: the label may be 'category' or 'target'"),
+        ("file,category,target\na.jpg,0,1", "line 2: the label may be 'category' or 'target'"),
         ("file,label\n# nothing yet", "lists no file"),
-        (b"a.jpg 0\r\n\xe9.jpg 1", "line 2: byte 0xe9 .* cp1252"),
+        (b"a.jpg 0\r\n\xe9.jpg 1", "line 2 has the byte 0xe9.* cp1252"),
+        ("a.jpg 0".encode("utf-16-le"), "line 1 has a NUL.* encoding="),
+        ("path\tfold\tlabel\na.jpg\t3\t", "line 2: the label '' is not a whole number"),
+        ("path fold label width\na.jpg 0 640", "line 2: it has fewer fields"),
+        ("path,fold,label\na.jpg,1,000,0", "line 2: it has more fields"),
+        ("id,label,path\n#7,0,a.jpg", "line 2: it may be a comment or an entry"),
+        ("Once upon a time\n" * 200, "line 101: 'Once upon"),
         ("a.jpg 0\n" + "x" * 70_000, "line 2: over 65,536"),
     ],
     ids=lambda value: str(value)[:20],
@@ -98,6 +112,75 @@ def test_a_faulty_list_names_line_and_cause(tmp_path, content, message):
     touch(tmp_path, "a.jpg")
     with pytest.raises(sw.DataError, match=message):
         entries(tmp_path, content)
+
+
+UNCERTAIN = [
+    (
+        "mask_path,image_path,label\nm.png,a.jpg,1",
+        "name may be 'mask_path' or 'image_path'",
+        "image_path label",
+    ),
+    ("photo,mask_path,label\na.jpg,m.png,1", "name may be 'photo' or 'mask_path'", "photo label"),
+    ("mask,photo,label\nm.png,a.jpg,1", "name may be 'mask' or 'photo'", "photo label"),
+    ("path,fold\na.jpg,1", "surely the label. The columns are 'path', 'fold'", "path fold"),
+    ("filename,width\na.jpg,1", "surely the label. The columns are 'filename', 'width'", "filename width"),
+    ("filename width\na.jpg 1", "surely the label. The columns are 'filename', 'width'", "filename width"),
+    ("Bild;Klasse\na.jpg;1", "surely the label. The columns are 'Bild', 'Klasse'", "Bild Klasse"),
+    ("# path,fold\na.jpg,1", "surely the label. The columns are 'path', 'fold'", "path fold"),
+    ("Image Path,FOLD\na.jpg,1", "surely the label", "image_path fold"),
+    ("path,fold,grade\na.jpg,4,1", "surely the label", "path grade"),
+    ("image,x,y\na.jpg,1,8", "surely the label", "image x"),
+    ("path,class,class_id\na.jpg,1,8", "label may be 'class' or 'class_id'", "path class"),
+]
+
+
+@pytest.mark.parametrize(("content", "message", "columns"), UNCERTAIN, ids=lambda each: each[:24])
+def test_uncertain_columns_are_named_and_can_be_chosen(tmp_path, content, message, columns):
+    touch(tmp_path, "a.jpg", "m.png")
+    with pytest.raises(sw.DataError, match=f"line 2: .*{message}.* columns="):
+        entries(tmp_path, content)
+    assert entries(tmp_path, content, columns=columns.split()) == [("a.jpg", 1)]
+
+
+def test_columns_that_the_list_lacks(tmp_path):
+    touch(tmp_path, "a.jpg")
+    for content, message in [
+        ("path,fold\na.jpg,1", "'path', 'grade'. The line above has 'path', 'fold'"),
+        ("path,fold,size\na.jpg,1,2", "'path', 'grade'. The line above has 'path', 'fold', 'size'"),
+        ("a.jpg,1", "no header above it"),
+        ("path,grade,grade\na.jpg,1,2", "different titles"),
+    ]:
+        with pytest.raises(sw.DataError, match=message):
+            entries(tmp_path, content, columns=("path", "grade"))
+    for columns in ("ab", ["path"], ("path", "path"), (0, 1), ("path", "label", "start")):
+        with pytest.raises(sw.UsageError, match="columns takes the titles"):
+            entries(tmp_path, "a.jpg,1", columns=columns)
+    with pytest.raises(sw.UsageError, match="Pass file_list="):
+        sw.data.ImageFiles(tmp_path, columns=("path", "label"))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "x" * 60_000 + ".jpg 1",
+        "a.jpg 1." + "5" * 60_000,
+        "path," + "t," * 20_000 + "t\na.jpg,1",
+        "path," + "\x01" * 60_000 + "\na.jpg,1",
+    ],
+    ids=["name", "label", "titles", "title"],
+)
+def test_a_message_quotes_only_a_little(tmp_path, content):
+    touch(tmp_path, "a.jpg")
+    with pytest.raises(sw.DataError) as caught:
+        entries(tmp_path, content)
+    assert len(str(caught.value)) < 600
+
+
+def test_a_huge_list_is_refused_unread(tmp_path):
+    with (tmp_path / "list").open("wb") as file:
+        file.truncate(5 << 30)
+    with pytest.raises(sw.DataError, match="larger than the limit of 4 GiB"):
+        sw.data.ImageFiles(file_list=tmp_path / "list")
 
 
 def test_the_files_that_exist_decide_where_a_name_ends(tmp_path):
@@ -142,6 +225,9 @@ def test_a_header_finds_start_and_end(tmp_path, text, unit):
         ("path,label,end\na.mp4,0,3", "timestamps", "line 2: .* 'end'"),
         ("path,label,start_ms,end_ms\na.mp4,0,0,300", "timestamps", "line 2: .* 'start_ms'"),
         ("path,label,start_frame,end_frame\na.mp4,0,0,9", "timestamps", "'start_frame'.* file_list_format"),
+        ("path,label,from,start,end\na.mp4,0,1,2,3", "timestamps", "start may be 'from' or 'start'"),
+        ("path,width,height\na.mp4,64,48", "timestamps", "surely the label.* columns="),
+        ("Film,Breite,Tiefe\na.mp4,64,48", "timestamps", "surely the label.* columns="),
         ("a.mp4\t0\t1,000\t2,000", "frames", "line 1: .* '1,000'"),
         ("a.mp4;0;1.000;2.000", "frames", "line 1: .* '1.000'"),
         ("a.mp4,0,n/a,3", "timestamps", "line 1: 'a.mp4,0,n/a,3' is not `name label"),
@@ -169,7 +255,7 @@ def test_whatever_csv_writes_reads_back(tmp_path_factory, listed, delimiter, quo
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(
             [("name", "label")] * has_header + listed
         )
-    assert entries(folder, (folder / "written").read_bytes()) == listed
+    assert entries(folder, (folder / "written").read_bytes(), encoding=encoding) == listed
 
 
 @seeded

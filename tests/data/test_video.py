@@ -115,6 +115,31 @@ def test_bounds_and_padding(video):
             listed(video, bounds, sequence_length=1, **options)
 
 
+def test_columns_choose_the_label_and_the_bounds(video):
+    (table := video.parent / "table").write_text(f"von,bis,film,fold,action\n0.3,0.5,{video.name},1,5\n")
+    part = sw.data.VideoClips(file_list=table, sequence_length=1, columns=("film", "action", "von", "bis"))
+    whole = sw.data.VideoClips(file_list=table, sequence_length=1, columns=("film", "fold"))
+    assert (numbers(part), part.labels, len(whole), whole.labels) == ([[3], [4]], [5], 20, [1])
+
+
+def test_a_video_of_an_unlisted_type_is_not_left_out_in_silence(tmp_path):
+    write(tmp_path / "run" / "a.webm", frames=2)
+    (tmp_path / "run" / "poster.jpg").touch()
+    assert len(sw.data.VideoClips(tmp_path, sequence_length=1)) == 2
+    write(tmp_path / "run" / "b.ivf", frames=3)
+    with pytest.raises(sw.DataError, match=r"run/b\.ivf.* extensions="):
+        sw.data.VideoClips(tmp_path, sequence_length=1)
+    assert len(sw.data.VideoClips(tmp_path, sequence_length=1, extensions=["webm", "ivf"])) == 5
+
+
+def test_a_video_that_is_shorter_than_a_clip_is_left_out_only_on_request(tmp_path):
+    write(tmp_path / "run" / "a.webm", frames=4)
+    write(tmp_path / "walk" / "b.webm", frames=2)
+    with pytest.raises(sw.DataError, match=r"b\.webm with 2\. Pass pad_mode="):
+        sw.data.VideoClips(tmp_path, sequence_length=3)
+    assert numbers(sw.data.VideoClips(tmp_path, sequence_length=3, pad_mode="none")) == [[0, 1, 2]]
+
+
 def test_class_folders_in_batches(tmp_path):
     write(tmp_path / "walk" / "a: 1.MKV", frames=4)
     write(tmp_path / "run" / "b.webm", frames=6)

@@ -3,11 +3,9 @@
 import glob
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
-from shardwise.errors import DataError, ShardwiseWarning, UsageError
+from shardwise.errors import DataError, UsageError
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -22,13 +20,6 @@ _CLUTTER = {
     "desktop.ini",
     "_success",
 }
-
-
-@dataclass
-class Labelled:
-    files: list[str]
-    labels: list[int]
-    classes: list[str] | None = None
 
 
 def absolute(path: Path) -> str:
@@ -56,40 +47,13 @@ def find_files(paths: Paths, *, ignoring: tuple[str, ...] = ()) -> list[str]:
     return found
 
 
-def class_folders(root: Path, extensions: str, noun: str) -> Labelled:
-    """Each folder in `root` is a class. Labels follow their names, sorted by bytes, as in DALI."""
-    root, suffixes = absolute(root), tuple(f".{extension}" for extension in extensions.split())
-    entries = _entries(root)
-    folders = [entry for entry in entries if entry.is_dir()]
-    found = Labelled([], [], [folder.name for folder in folders])
-    for label, folder in enumerate(folders):
-        files = [file for file in walk(folder.path) if file.lower().endswith(suffixes)]
-        found.files += files
-        found.labels += [label] * len(files)
-    if not found.files:
-        raise DataError(
-            f"{root} has no {noun}s in class folders, as in {os.path.join(root, 'cats', '1' + suffixes[0])}. "
-            "Name the folder that holds the classes, or pass file_list=."
-        )
-    if strays := [
-        entry.name for entry in entries if entry.is_file() and entry.name.lower().endswith(suffixes)
-    ]:
-        warnings.warn(
-            f"The {noun}s in {root} that are in no class folder are left out: {len(strays):,}, "
-            f"such as {strays[0]}.",
-            ShardwiseWarning,
-            stacklevel=3,
-        )
-    return found
-
-
 def walk(path: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
     """The files at or under `path`. Links are followed, unless they lead back up."""
     if not os.path.isdir(path):
         if not _is_clutter(os.path.basename(path)):
             yield path
     elif (real := os.path.realpath(path)) not in above:
-        for entry in _entries(path):
+        for entry in entries_of(path):
             if entry.is_dir():
                 yield from walk(entry.path, above | {real})
             elif entry.is_file() or entry.is_symlink():  # A broken link is reported when it is read.
@@ -111,7 +75,7 @@ def _matches(pattern: str) -> list[str]:
     ]
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def entries_of(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             return sorted((e for e in entries if not _is_clutter(e.name)), key=lambda e: os.fsencode(e.name))

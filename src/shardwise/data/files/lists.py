@@ -1,7 +1,7 @@
 """DALI's file lists, `name label [start [end]]`, as people and spreadsheets save them.
 
 A name may hold spaces, commas and digits, so a line is read from the right, and the files that exist decide
-between its readings.
+between its readings. Under a header with other columns, a line is a row of that table and nothing else.
 """
 
 import csv
@@ -9,18 +9,20 @@ import functools
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from shardwise._text import quoted, shortened
 from shardwise.data.files.decoding import read_lines
 from shardwise.data.files.finding import Path, absolute
-from shardwise.data.files.headers import BadLine, Header, read_header
-from shardwise.errors import DataError
+from shardwise.data.files.headers import NUMBER, BadLine, Header, listed
+from shardwise.errors import DataError, UsageError
 
 _DELIMITERS = ("\t", ";", ",", "|", None)  # None is any run of blanks.
-_NUMBER = re.compile(r"[+-]?(\d{1,18}(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}  # noqa: RUF001
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_PATH = re.compile(r"\.(?=\d*[a-zA-Z])\w{1,16}$|[/\\]")
+_MOST_TITLES = 100  # Lines above the first entry, other than comments.
 
 
 class Entry(NamedTuple):
@@ -30,12 +32,22 @@ class Entry(NamedTuple):
     line: int
 
 
+class _Table(NamedTuple):
+    header: Header
+    delimiter: str | None
+
+
 def read_list(
-    path: Path, root: Path | None, encoding: str | None, *, bounds: str | None = None
+    path: Path,
+    root: Path | None,
+    encoding: str | None,
+    *,
+    bounds: str | None = None,
+    columns: Sequence[str] | None = None,
 ) -> Iterator[Entry]:
     """Names are relative to `root`, or else to the list. `bounds` is the unit of start and end, if any."""
     path = absolute(path)
-    parser = _Parser(os.path.dirname(path) if root is None else absolute(root), bounds)
+    parser = _Parser(os.path.dirname(path) if root is None else absolute(root), bounds, columns)
     for number, line in read_lines(path, encoding):
         try:
             entry = parser.parse(line, number)
@@ -47,69 +59,101 @@ def read_list(
         raise DataError(f"{path} lists no file. Each line should be {parser.form}.")
 
 
+def check_list_arguments(file_list: Path | None, columns: object, extensions: object, most: int) -> None:
+    if file_list is not None and extensions is not None:
+        raise UsageError("extensions= chooses files in class folders. With file_list=, leave it out.")
+    if columns is None:
+        return
+    if file_list is None:
+        raise UsageError("columns= chooses columns of a list. Pass file_list= too, or leave it out.")
+    is_titles = isinstance(columns, list | tuple) and all(isinstance(title, str) for title in columns)
+    if not (
+        isinstance(columns, list | tuple) and is_titles and 2 <= len(set(columns)) == len(columns) <= most
+    ):
+        form = "name and the label" if most == 2 else "name, the label, and any start and end"
+        raise UsageError(
+            f"columns takes the titles of the {form}, such as ('path', 'label'), not {columns!r}."
+        )
+
+
 class _Parser:
-    def __init__(self, folder: str, bounds: str | None) -> None:
+    def __init__(self, folder: str, bounds: str | None, columns: Sequence[str] | None) -> None:
         self.form = "`name label [start [end]]`" if bounds else "`name label`"
         self.has_entries = False
         self._folder, self._bounds, self._most_numbers = folder, bounds, 3 if bounds else 1
+        self._columns = columns
         self._delimiters = list(_DELIMITERS)
-        self._headers: dict[str | None, Header] = {}  # By their delimiters.
+        self._table: _Table | None = None
+        self._titles: list[str] = []  # The lines so far that are neither an entry nor a known header.
         self._listing = functools.cache(_listing)  # One call for a folder, not one for each of its files.
 
     def parse(self, line: str, number: int) -> Entry | None:
-        if not line.strip(',;|\t "'):
+        if not line.strip().strip(',;|\t "'):
             return None  # A spreadsheet's empty row.
-        readings = self._readings(line)
+        is_comment, doubt = line.strip().lstrip('"').startswith(("#", "//")), None
+        try:
+            readings = self._readings(line)
+        except BadLine as cause:
+            readings, doubt = [], cause
         if not readings:
-            if not (line.lstrip('"').startswith(("#", "//")) or self._is_preamble(line)):
-                raise BadLine(self._diagnose(line))
+            if is_comment:
+                self._read_comment(line)
+            elif not self._is_preamble(line):
+                raise doubt or BadLine(self._diagnose(line))
             return None
         if len(readings) > 1:
-            names = " or ".join(repr(os.path.basename(file)) for file, _ in readings)
+            names = " or ".join(quoted(os.path.basename(file)) for file, _ in readings)
             raise BadLine(f"the name may be {names}, and both exist. Put it in quotes.")
         file, (label, *bounds) = readings[0]
+        if is_comment and self._has_other_columns() and not self._starts_with_file(line):
+            raise BadLine("it may be a comment or an entry. Delete it, or the mark at its start.")
+        if not self.has_entries:
+            self._check_titles()
         if not float(label).is_integer():
-            raise BadLine(f"the label {label} is not a whole number. Each line should be {self.form}.")
-        self._check_bounds(line, bounds)
+            raise BadLine(
+                f"the label {shortened(label)} is not a whole number. Each line should be {self.form}."
+            )
+        for count in filter(_THOUSANDS.fullmatch, [label, *bounds] if self._bounds == "frames" else [label]):
+            raise BadLine(
+                f"labels and frames are whole numbers, so write {count!r} without a point or comma."
+            )
         self.has_entries = True
         whole = int(label) if label.lstrip("+-").isdigit() else int(float(label))
         return Entry(file, whole, tuple(float(bound.replace(",", ".")) for bound in bounds), number)
 
-    def _check_bounds(self, line: str, bounds: list[str]) -> None:
-        for bound in filter(_THOUSANDS.fullmatch, bounds if self._bounds == "frames" else ()):
-            raise BadLine(f"frames are whole numbers, so write {bound!r} without a point or comma.")
-        for delimiter, header in self._headers.items():
-            for column, cell in enumerate(_cells(line, delimiter) if header.doubtful else ()):
-                if column in header.doubtful and re.fullmatch(r"[\d.,:]*\d", cell):
-                    raise BadLine(
-                        f"the column {header.doubtful[column]!r} would be ignored. Remove it, or have "
-                        f"columns 'start' and 'end', in the unit of file_list_format={self._bounds!r}."
-                    )
+    def _has_other_columns(self) -> bool:
+        """Where the columns are the usual ones, reading from the right forgives more."""
+        return self._table is not None and not self._table.header.is_usual
+
+    def _starts_with_file(self, line: str) -> bool:
+        return bool(self._table and self._locate(_cells(line, self._table.delimiter)[0]))
 
     def _readings(self, line: str) -> list[tuple[str, list[str]]]:
-        for delimiter in self._delimiters:
+        for delimiter in self._delimiters[:1] if self._has_other_columns() else self._delimiters:
             splits = self._splits(line, delimiter)
             if found := [(file, numbers) for name, numbers in splits if (file := self._locate(name))]:
                 if delimiter != self._delimiters[0]:
-                    self._delimiters.sort(key=lambda other: other != delimiter)
+                    self._prefer(delimiter)
                 return found
         return []
 
+    def _prefer(self, delimiter: str | None) -> None:
+        self._delimiters.sort(key=lambda other: other != delimiter)
+
     def _splits(self, line: str, delimiter: str | None) -> Iterator[tuple[str, list[str]]]:
         """The ways to read the line as a name and numbers."""
-        if header := self._headers.get(delimiter):
-            cells = _cells(line, delimiter)
-            name, *fields = [cells[column] if column < len(cells) else "" for column in header.columns]
-            while fields and not fields[-1]:
-                fields.pop()
-            candidates = [[name, *fields]]
+        if self._table and self._has_other_columns():
+            header, row = self._table.header, _cells(line, self._table.delimiter)
+            if self._table.delimiter is None and not header.may_end_after(len(row)):
+                raise BadLine(f"it has fewer fields than the header's {len(header.cells)}. Fill them in.")
+            candidates = [header.fields(row, self._locate)]
         else:
-            line = line.rstrip(",;|\t ") if delimiter else line
+            line = line.strip().rstrip(",;|\t ") if delimiter else line.strip()
             splits = (line.rsplit(delimiter, count) for count in range(1, self._most_numbers + 1))
             candidates = [split for count, split in enumerate(splits, start=1) if len(split) > count]
         for name, *fields in candidates:
             numbers = [_unquoted(field) for field in fields]
-            if numbers and _NUMBER.fullmatch(numbers[0]) and all(map(_is_number, numbers[1:])):
+            if NUMBER.fullmatch(numbers[0]) and all(map(_is_number, numbers[1:])):
                 yield name.strip(), numbers
 
     def _locate(self, name: str) -> str | None:
@@ -124,29 +168,83 @@ class _Parser:
 
     def _is_preamble(self, line: str) -> bool:
         """Whether the line is a header or a title. One with a file's name in it is a faulty entry instead."""
-        delimiter = next((each for each in _DELIMITERS if each and each in line), None)
-        cells = _cells(line, delimiter)
-        if any(re.search(r"\.\w*[a-zA-Z]\w*$|[/\\]", cell) or self._locate(cell) for cell in cells):
-            return False
-        if not (header := read_header(cells, self._bounds)):
-            return not self.has_entries and not _NUMBER.fullmatch(cells[-1])
-        # Where the columns are the usual ones, reading from the right forgives more.
-        self._headers = {} if header.columns == list(range(len(cells))) else {delimiter: header}
-        return True
+        table = self._as_table(line)
+        cells, is_header = table.header.cells, table.header.names_a_column
+        if not (is_header and self._columns):
+            if any(_PATH.search(cell) or self._locate(cell) for cell in cells):
+                return False
+            if NUMBER.fullmatch(cells[-1]) or (self._table and any(map(NUMBER.fullmatch, cells))):
+                return False
+        if self.has_entries:  # Lists that were joined end to end.
+            is_header = is_header and table.header.names_both
+        elif table.delimiter is None and not table.header.names_both:
+            is_header = False  # "All my images" is no header, unless the entries are separated by blanks too.
+        if is_header:
+            self._table = table
+            self._prefer(table.delimiter)
+        elif not self.has_entries:
+            self._titles.append(line)
+        return (is_header or not self.has_entries) and len(self._titles) <= _MOST_TITLES
+
+    def _read_comment(self, line: str) -> None:
+        """NumPy writes a header as a comment, such as `# path,fold`. Prose has blanks between its words."""
+        if not (self.has_entries or self._table):
+            header, delimiter = self._as_table(text := line.strip().lstrip("# "))
+            if delimiter and header.names_a_column and not any(" " in cell for cell in header.cells):
+                self._is_preamble(text)
+
+    def _as_table(self, line: str) -> _Table:
+        """By the delimiter that gives a header if there is one, since a title may hold another delimiter."""
+        delimiters = [each for each in _DELIMITERS if each and each in line] or _DELIMITERS[-1:]
+        tables = [
+            _Table(Header(_cells(line, each), self._bounds, self._columns), each) for each in delimiters
+        ]
+        return max(tables, key=lambda table: table.header.names_both)
+
+    def _check_titles(self) -> None:
+        """The first entry was read as `name label`, which a header that we do not understand may deny."""
+        if self._table:
+            return
+        if self._columns:
+            raise BadLine(self._no_header())
+        for line in reversed(self._titles):
+            header, delimiter = self._as_table(line)
+            if header.is_usual:
+                return
+            if (delimiter is not None or self._delimiters[0] is None) and any(header.cells[1:]):
+                raise BadLine(f"{header.doubt('label')} If that line is no header, put # before it.")
+
+    def _no_header(self) -> str:
+        last = self._as_table(self._titles[-1]).header.cells if self._titles else []
+        found = f" The line above has {listed(last)}." if last else ""
+        return f"no header above it has the titles {listed(self._columns or ())}.{found} Correct columns=."
 
     def _diagnose(self, line: str) -> str:
-        has_file = any(self._locate(_cells(line, delimiter)[0]) for delimiter in self._delimiters)
+        if self._columns and not self._table:
+            return self._no_header()
+        if self._table and self._has_other_columns():
+            name, label, *_ = self._table.header.fields(_cells(line, self._table.delimiter), self._locate)
+            if self._locate(name) and not NUMBER.fullmatch(label):
+                return f"the label {quoted(label)} is not a whole number. Correct it, or pass other columns=."
+            has_file = bool(self._locate(name))
+        else:
+            has_file = any(self._locate(_cells(line.strip(), each)[0]) for each in self._delimiters)
         for delimiter in () if has_file else self._delimiters:
             for name, _ in self._splits(line, delimiter):
-                return f"{self._folder} has no file {_unquoted(name)!r}. Correct it, or pass root=."
-        return f"{line[:80]!r} is not {self.form}, with plain numbers, and a whole number for the label."
+                return f"{self._folder} has no file {quoted(_unquoted(name))}. Correct it, or pass root=."
+        hint = " For a table of other columns, pass columns=." if self._titles and not self._table else ""
+        return (
+            f"{quoted(line.strip())} is not {self.form}, with plain numbers, and a whole number for the "
+            f"label.{hint}"
+        )
 
 
 def _is_number(bound: str) -> bool:
-    return bool(_NUMBER.fullmatch(bound.replace(",", ".")))  # It may have a decimal comma.
+    return bool(NUMBER.fullmatch(bound.replace(",", ".")))  # It may have a decimal comma.
 
 
 def _cells(line: str, delimiter: str | None) -> list[str]:
+    line = line if delimiter else re.sub(r"\s", " ", line.strip())
     cells = next(csv.reader([line], delimiter=delimiter or " ", skipinitialspace=True))
     return [cell.strip() for cell in cells]
 

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from shardwise.data.files.finding import unreadable
 from shardwise.data.images import jpeg
+from shardwise.data.images.depth import to_rgb
 from shardwise.data.images.transform import Pixels
 
 _MOST_SCANS = 500  # Each is a pass over the whole image. Encoders write about ten.
@@ -30,8 +31,8 @@ _UPRIGHT = {
 class Picture:
     """Its size is known before a JPEG is decoded, so that the decoder may be asked for less."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, max_value: float | None = None) -> None:
+        self._path, self._max_value = path, max_value
         self._jpeg = _read_if_jpeg(path)
         size = jpeg.plain_size(self._jpeg) if self._jpeg else None
         if size and size[0] * size[1] <= _most_pixels():
@@ -53,7 +54,7 @@ class Picture:
             if self._jpeg and image.info.get("progressive") and self._jpeg.count(b"\xff\xda") > _MOST_SCANS:
                 raise ValueError(f"it has over {_MOST_SCANS} scans, and may be a decompression bomb")
             if not self._jpeg or image.mode not in ("RGB", "L"):
-                self._jpeg, self._decoded = None, _rgb(image)
+                self._jpeg, self._decoded = None, to_rgb(image, self._max_value)
             # After decoding, since Pillow turns a TIFF itself.
             self._stored_size, self._turn = image.size, _UPRIGHT.get(_orientation(image), _AS_STORED)
 
@@ -65,7 +66,7 @@ class Picture:
             if _LOST_PIXELS.search(str(error)):
                 raise unreadable(self._path, error) from None
         with self._opened() as image:  # Pillow puts up with harmless faults, such as stray bytes.
-            return _rgb(image)
+            return to_rgb(image, None)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Image.Image]:
@@ -98,16 +99,6 @@ def _read_if_jpeg(path: str) -> bytes | None:
 
 def _most_pixels() -> float:
     return Image.MAX_IMAGE_PIXELS or np.inf
-
-
-def _rgb(image: Image.Image) -> Pixels:
-    if image.mode.startswith(("I", "F")):  # Deep grey, which Pillow would clip instead of scaling.
-        grey, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= grey.min() <= grey.max() <= white:
-            raise ValueError(f"its values are not within 0 to {white}, so their scale is unknown")
-        grey = (grey * 255).round() if image.mode == "F" else grey >> 8
-        return np.repeat(grey.astype(np.uint8)[..., None], 3, axis=2)
-    return np.asarray((image.convert("RGBA") if "transparency" in image.info else image).convert("RGB"))
 
 
 def _orientation(image: Image.Image) -> int:

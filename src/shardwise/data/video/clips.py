@@ -4,20 +4,20 @@ import bisect
 import functools
 import itertools
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from shardwise.data.arguments import check_callable, check_choice, integer
-from shardwise.data.files.finding import Path, Paths, absolute, class_folders, find_files
-from shardwise.data.files.lists import Entry, read_list
+from shardwise.data.files.classes import class_folders
+from shardwise.data.files.finding import Path, Paths, absolute, find_files
+from shardwise.data.files.lists import Entry, check_list_arguments, read_list
 from shardwise.data.reader import Reader
 from shardwise.data.video.frames import Video
 from shardwise.errors import DataError, UsageError
 
-_EXTENSIONS = "mp4 m4v mov mkv webm avi mpg mpeg ts mts wmv flv ogv 3gp"
 _ROUNDING = 1e-6  # Seconds.
 
 
@@ -33,9 +33,12 @@ class VideoClips(Reader):
         step: The distance between clips' starts. By default `sequence_length * stride`.
         file_list_format: Whether start and end are "timestamps", in seconds, or "frames".
         pad_mode: "constant" keeps a video's last, short clips and fills them with black, and "edge" with
-            their last frame. With "none" they are left out.
+            their last frame. With "none" they are left out. So they are by default, but a video that
+            gives no clip at all is then an error.
         transform: Is given the clip's tensor.
-        encoding: Of a list that is neither UTF-8 nor UTF-16.
+        encoding: Of a list with no byte-order mark. By default UTF-8.
+        columns: The titles of the name, the label, and any start and end in the list's header.
+        extensions: Of the files to read in class folders. All others are then left out.
     """
 
     decodes_in_parallel = True
@@ -49,19 +52,27 @@ class VideoClips(Reader):
         stride: int = 1,
         step: int | None = None,
         file_list_format: str = "timestamps",
-        pad_mode: str = "none",
+        pad_mode: str | None = None,
         transform: Callable[[torch.Tensor], Any] | None = None,
         encoding: str | None = None,
+        columns: Sequence[str] | None = None,
+        extensions: Iterable[str] | None = None,
     ) -> None:
+        check_list_arguments(file_list, columns, extensions, 4)
         self._length, self._stride = integer("sequence_length", sequence_length), integer("stride", stride)
         span = self._length * self._stride
         step = span if step is None else integer("step", step)
         check_choice("file_list_format", file_list_format, ("timestamps", "frames"))
-        check_choice("pad_mode", pad_mode, ("none", "constant", "edge"))
+        check_choice("pad_mode", pad_mode, (None, "none", "constant", "edge"))
         if transform is not None:
             check_callable("transform=", transform, "clip")
         self._pad_mode, self.transform = pad_mode, transform
-        entries, self.classes = _find(root, file_list, file_list_format, encoding)
+        self.classes: list[str] | None = None
+        if file_list is not None:
+            folder = None if root is None else absolute(cast(Path, root))
+            entries = list(read_list(file_list, folder, encoding, bounds=file_list_format, columns=columns))
+        else:
+            entries, self.classes = _find(root, extensions)
         self.files, self.labels = [entry.file for entry in entries], [entry.label for entry in entries]
 
         self._videos = list(map(functools.cache(Video), self.files))
@@ -69,13 +80,19 @@ class VideoClips(Reader):
             _frames_of(video, entry, file_list, file_list_format == "frames")
             for video, entry in zip(self._videos, entries, strict=True)
         ]
-        room = span if pad_mode == "none" else 1
+        room = 1 if pad_mode in ("constant", "edge") else span
         self._firsts = [range(frames.start, frames.stop - room + 1, step) for frames in self._frames]
         self._starts = [0, *itertools.accumulate(map(len, self._firsts))]
         if not len(self):
             raise DataError(
                 f"A clip spans {span} frames, and the longest video has {max(map(len, self._frames))}. "
                 "Lower sequence_length or stride, or pass pad_mode='constant'."
+            )
+        if pad_mode is None and (short := [at for at, firsts in enumerate(self._firsts) if not firsts]):
+            raise DataError(
+                f"A clip spans {span} frames, and {len(short):,} of the videos have fewer, such as "
+                f"{self.files[short[0]]} with {len(self._frames[short[0]])}. Pass pad_mode='edge' or "
+                "'constant' to keep them, or 'none' to leave them out."
             )
 
     def __len__(self) -> int:
@@ -94,16 +111,14 @@ class VideoClips(Reader):
         return self.transform(clip) if self.transform else clip, self.labels[entry]
 
 
-def _find(
-    root: Any, file_list: Path | None, unit: str, encoding: str | None
-) -> tuple[list[Entry], list[str] | None]:
-    if file_list is not None:
-        return list(read_list(file_list, root, encoding, bounds=unit)), None
+def _find(root: Any, extensions: Iterable[str] | None) -> tuple[list[Entry], list[str] | None]:
     if root is None:
         raise UsageError("VideoClips needs a folder of class folders, files, or file_list=.")
     if not (isinstance(root, str | os.PathLike) and os.path.isdir(absolute(root))):
+        if extensions is not None:
+            raise UsageError("extensions= chooses files in class folders. Put the extension in the pattern.")
         return [Entry(file, 0, (), 0) for file in find_files(root)], None
-    found = class_folders(root, _EXTENSIONS, "video")
+    found = class_folders(root, "video", extensions)
     return [Entry(*each, (), 0) for each in zip(found.files, found.labels, strict=True)], found.classes
 
 
