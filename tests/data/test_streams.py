@@ -45,7 +45,7 @@ def test_a_stream_with_state_is_not_replayed():
     assert lists(source) == [[12, 13, 14], [15, 16, 17], [18, 19]]
 
 
-def test_a_replay_in_another_order_is_noticed():
+def test_a_replay_in_another_order_is_refused():
     class Shuffler(IterableDataset):
         """Its order depends on how often it was read before, which a restart forgets."""
 
@@ -59,8 +59,10 @@ def test_a_replay_in_another_order_is_noticed():
     next(iter(source))
     resumed = batches(Shuffler(), 4)
     resumed.load_state_dict(saved(source))
-    with pytest.warns(sw.ShardwiseWarning, match="repeated or missed"):
+    with pytest.raises(sw.DataError, match=r"repeated or missed.* batches\.epoch = 1"):
         next(iter(resumed))
+    resumed.epoch = 1
+    assert sorted(itertools.chain(*lists(resumed))) == list(range(20))
 
 
 @pytest.mark.filterwarnings("error::shardwise.ShardwiseWarning")

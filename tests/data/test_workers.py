@@ -79,6 +79,83 @@ def test_a_dataset_that_seeds_itself_keeps_its_numbers():
         assert lists(batches(Made(from_own_seed), 1, workers=2)) == [[from_own_seed(i)] for i in range(12)]
 
 
+LATE = {name: DRAWS[name] for name in ("dropout", "random", "numpy")} | {
+    "beta": lambda _: torch.distributions.Beta(0.4, 0.4).sample().item()
+}
+
+
+def late(name):
+    return lambda index: LATE[name](index) if index in (7, 30) else 0.0
+
+
+def global_states():
+    return [
+        torch.get_rng_state().tolist(),
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*without workers")
+@pytest.mark.parametrize("workers", [None, 3])
+@pytest.mark.parametrize("name", LATE)
+def test_a_dataset_that_first_draws_in_a_later_batch_is_seeded_all_the_same(name, workers):
+    dataset, states = Made(late(name), 40), global_states()
+    assert lists(batches(dataset, 2, workers=workers)) == lists(batches(dataset, 2, workers=0))
+    assert global_states() == states
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_a_stream_that_first_draws_in_a_later_batch_is_refused(name):
+    with pytest.raises(sw.UsageError, match=r"after its first batch.* workers=0"):
+        list(batches(map(late(name), range(40)), 2))
+
+
+def test_a_late_draw_that_may_have_changed_the_scripts_numbers_is_refused():
+    with pytest.raises(sw.UsageError, match="workers=0"):
+        [np.random.rand() for _ in batches(Made(lambda index: np.random.rand() if index else 0.0), 1)]
+    with pytest.raises(sw.UsageError, match="workers=0"):
+        list(batches(Made(lambda index: from_own_seed(10**9 + index) if index else 0.0), 1))
+
+
+@pytest.mark.parametrize(
+    ("is_stream", "every", "workers", "uses_threads"),
+    [
+        (False, 1, None, False),
+        (False, 1000, None, True),
+        (False, 1, 1, True),
+        (True, 1000, None, False),
+        (True, 1, 1, True),
+    ],
+)
+def test_a_script_that_draws_keeps_its_numbers(is_stream, every, workers, uses_threads):
+    def make(index):
+        return torch.tensor([index, threading.current_thread() is not threading.main_thread()])
+
+    np.random.seed(0)
+    source = batches(map(make, range(60)) if is_stream else Made(make, 60), 1, workers=workers)
+    rows, numbers = [], []
+    for step, batch in enumerate(source):
+        rows += batch.tolist()
+        numbers += [] if step % every else [np.random.rand()]
+    assert numbers == np.random.RandomState(0).rand(len(numbers)).tolist()
+    assert ([index for index, _ in rows], rows[-1][1]) == (list(range(60)), uses_threads)
+
+
+def test_threads_stay_on_in_a_training_loop():
+    def make(index):
+        return torch.full((2,), float(threading.current_thread() is not threading.main_thread()))
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout())
+    with sw.distribute(model) as run:
+        seen = []
+        for batch in run.batches(Made(make), 2):
+            run.backward(lambda model, rows: model(rows).mean(), batch)
+            seen.append(batch.max().item())
+    assert seen == [0, 1, 1, 1, 1, 1]
+
+
 def test_threads_draw_beside_the_script_without_disturbing_it():
     expected = lists(batches(Made(DRAWS["torch"], 200), 2, workers=0))
     torch.manual_seed(0)

@@ -70,7 +70,15 @@ class Batches:
             device=device,
         )
         key, shuffle_seed = (seed, comm.rank if sharded else 0), seed if shuffle else None
-        self._source = open_source(dataset, self._assembly, workers, key, shuffle_seed, on_error == "skip")
+        self._source = open_source(
+            dataset,
+            self._assembly,
+            workers,
+            key,
+            shuffle_seed,
+            skips=on_error == "skip",
+            shares_process=comm.world_size > 1 and comm.backend == "threads",
+        )
         self._comm, self._on_deal, self._fetching = comm, on_deal, fetching
         self._is_sharded = sharded and comm.world_size > 1
         self._settings = {

@@ -15,20 +15,36 @@ from shardwise.errors import UsageError
 
 
 def open_source(
-    dataset: Any, assembly: Assembly, threads: int | None, key: object, shuffle_seed: int | None, skips: bool
+    dataset: Any,
+    assembly: Assembly,
+    threads: int | None,
+    key: object,
+    shuffle_seed: int | None,
+    *,
+    skips: bool,
+    shares_process: bool,
 ) -> Source:
-    asked_for = threads is not None
+    asked_for, has_collate_fn = threads is not None, assembly.collate_fn is not None
+    is_indexed, watches = kinds.is_indexed(dataset), has_collate_fn or kinds.runs_users_code(dataset)
     if threads is None:
-        threads = _default_threads(dataset, assembly.collate_fn is not None, assembly.device)
-    if kinds.is_indexed(dataset):
-        workers = Workers(threads, assembly.device, asked_for=asked_for)
+        # Ranks that are threads share the global generators, so none could tell who has drawn.
+        threads = (
+            0 if watches and shares_process else _default_threads(dataset, has_collate_fn, assembly.device)
+        )
+    workers = Workers(
+        threads if is_indexed else min(threads, 1),
+        assembly.device,
+        asked_for=asked_for,
+        watches=watches,
+        can_repeat=is_indexed,
+    )
+    if is_indexed:
         return Indexed(dataset, assembly, workers, key=key, shuffle_seed=shuffle_seed, skips=skips)
     if shuffle_seed is not None:
         raise UsageError(
             f"shuffle=True needs a length and an index, and a {type(dataset).__name__} is a stream. Let it "
             "shuffle itself, as with dataset.shuffle(seed=0) from Hugging Face, and leave shuffle out."
         )
-    workers = Workers(min(threads, 1), assembly.device, asked_for=asked_for)
     return Stream(dataset, assembly, workers, key=key, skips=skips)
 
 

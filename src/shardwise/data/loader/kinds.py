@@ -14,6 +14,7 @@ from torch.utils.data import (
     TensorDataset,
 )
 
+from shardwise.data.images.transform import ImageTransform
 from shardwise.data.reader import Reader, Shortcut
 from shardwise.data.sampler import ShardSampler
 from shardwise.errors import UsageError
@@ -66,6 +67,13 @@ def is_thread_safe(dataset: Any) -> bool:
 def may_draw(dataset: Any) -> bool:
     """Whether reading a sample may draw random numbers."""
     return not is_thread_safe(dataset) or any(getattr(leaf, "transform", None) for leaf in _leaves(dataset))
+
+
+def runs_users_code(dataset: Any) -> bool:
+    transforms = (getattr(leaf, "transform", None) for leaf in _leaves(dataset))
+    return not is_thread_safe(dataset) or any(
+        each and type(each) is not ImageTransform for each in transforms
+    )
 
 
 def decodes_in_parallel(dataset: Any) -> bool:

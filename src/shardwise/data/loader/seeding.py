@@ -9,6 +9,7 @@ import hashlib
 import os
 import pickle
 import random
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, Self
@@ -28,8 +29,36 @@ _METHODS = (
 _TAKE_A_GENERATOR = {getattr(torch, name) for name in _FUNCTIONS.split()} | {
     getattr(torch.Tensor, name) for name in _METHODS.split()
 }
+# These draw too, but from the global generator: dropout, torch.nn.init, and those behind torch.distributions.
+_UNSEEDED = re.compile(r"dropout|rrelu|gumbel_softmax|standard_gamma|dirichlet|binomial|(uniform|normal)_$")
 
 _borrowing = threading.RLock()  # Ranks may be threads of one process.
+
+
+class UnseededDraw(BaseException):
+    """Stops a thread before it draws from the script's generator. `except Exception` does not catch it."""
+
+
+class GlobalStates:
+    """NumPy's and Python's global generators as they are now, and the seed of torch's."""
+
+    def __init__(self) -> None:
+        with _borrowing:
+            self._states, self._torch_seed = _other_states(), cpu_generator().initial_seed()
+        self._pickled = pickle.dumps(self._states)
+
+    def have_moved(self) -> bool:
+        now = GlobalStates()
+        return (now._pickled, now._torch_seed) != (self._pickled, self._torch_seed)
+
+    def was_torch_seeded(self) -> bool:
+        return GlobalStates()._torch_seed != self._torch_seed
+
+    def restore(self) -> None:
+        """Not torch's, from which the script draws all the time."""
+        with _borrowing:
+            random.setstate(self._states[0])
+            np.random.set_state(self._states[1])
 
 
 class Seeding(TorchFunctionMode):
@@ -49,10 +78,20 @@ class Seeding(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # A DataLoader's forked workers inherit the mode, and must keep the seeds that it gives them.
-        if func in _TAKE_A_GENERATOR and _uses_cpu_generator(args, kwargs) and os.getpid() == self._process:
-            self.drew = True
-            return self._draw(func, args, kwargs)
+        is_seeded = func in _TAKE_A_GENERATOR
+        if (
+            (is_seeded or _is_unseeded(func, args, kwargs))
+            and _uses_cpu_generator(args, kwargs)
+            and os.getpid() == self._process
+        ):
+            if is_seeded:
+                self.drew = True
+                return self._draw(func, args, kwargs)
+            self._before_unseeded_draw()
         return func(*args, **kwargs)
+
+    def _before_unseeded_draw(self) -> None:
+        raise UnseededDraw
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs | {"generator": self._generator})
@@ -97,6 +136,9 @@ class BorrowedSeeding(Seeding):
             if others != pickle.dumps(_other_states()) or self._expected != self._torch_state():
                 self.needed = self.drew = True
 
+    def _before_unseeded_draw(self) -> None:
+        self.needed = self.drew = True
+
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.needed = self.needed or self._expected != self._torch_state()  # As after `torch.manual_seed`.
         result = func(*args, **kwargs)
@@ -109,6 +151,13 @@ class BorrowedSeeding(Seeding):
 
 def _other_states() -> tuple[Any, Any]:
     return random.getstate(), np.random.get_state(legacy=False)
+
+
+def _is_unseeded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not _UNSEEDED.search(getattr(func, "__name__", "")):
+        return False
+    is_off = kwargs.get("training", kwargs.get("train")) is False or any(each is False for each in args[2:3])
+    return not is_off and kwargs.get("p") != 0
 
 
 def _uses_cpu_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -54,12 +54,12 @@ class Stream:
         steps = self._pass(epoch, place, ahead, restores=False)
         first = next(steps)
         if place.get("next") and not are_alike(first.mark, place["next"]):
-            warnings.warn(  # No error, since the order may be right, and only the augmentation another.
+            steps.close()
+            raise DataError(
                 f"Read again up to the position, the {type(self._dataset).__name__} gives other samples than "
-                "before, so some may be repeated or missed in this epoch. Draw its random numbers from "
-                "torch's generator, or seed its own in a set_epoch method.",
-                ShardwiseWarning,
-                stacklevel=2,
+                "before, so some would be repeated or missed. Resume with the same data, and draw its random "
+                "numbers from the global generators, or seed its own in a set_epoch method. To begin this "
+                f"epoch again instead, set batches.epoch = {epoch} after loading."
             )
         yield first
         yield from steps

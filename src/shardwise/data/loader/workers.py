@@ -1,6 +1,14 @@
-"""Runs the reading of batches ahead of the script, on threads where that is safe."""
+"""Runs the reading of batches ahead of the script, on threads where that is safe.
+
+[Note: global generators] A thread cannot seed NumPy's or Python's global generator for each sample, and the
+user's code may begin to use one at any sample. So while threads run such code, the generators must stand
+still. If one has moved, either the script or a thread drew. The batches that are not yet handed out are then
+read again on the script's thread, which is right in both cases, and shows which of the two it was. A stream's
+batches cannot be read again. It stays on the script's thread from then on, and is refused if it draws there.
+"""
 
 import collections
+import concurrent.futures
 import functools
 import itertools
 import warnings
@@ -11,46 +19,52 @@ import torch
 
 from shardwise._torch.loading import compute_serially
 from shardwise.data.loader.pool import Pool
-from shardwise.data.loader.seeding import BorrowedSeeding, Seeding
-from shardwise.errors import ShardwiseWarning
+from shardwise.data.loader.seeding import BorrowedSeeding, GlobalStates, Seeding, UnseededDraw
+from shardwise.errors import ShardwiseWarning, UsageError
 
 T = TypeVar("T")
 Task = Callable[[Seeding], T]
 
+_QUIET_BATCHES = 16  # Without a draw, before threads start again. It doubles each time that they must stop.
+
 
 class Workers:
-    """The first batch is read on the script's thread. It shows whether the others must be, too."""
+    """The first batch is read on the script's thread. It shows whether the others must be, too.
 
-    def __init__(self, threads: int, device: torch.device, *, asked_for: bool) -> None:
+    Args:
+        watches: Whether the tasks run the user's code, which may use a global generator.
+        can_repeat: Whether a task may run twice. A stream's may not.
+    """
+
+    def __init__(
+        self, threads: int, device: torch.device, *, asked_for: bool, watches: bool, can_repeat: bool
+    ) -> None:
         self._threads, self._device, self._asked_for = threads, device, asked_for
-        self._is_proven = False
+        self._watches, self._can_repeat = watches, can_repeat
+        self._trials = 1  # How many more batches are read on the script's thread.
+        self._quiet_batches = _QUIET_BATCHES
+        self._script_drew = self._thread_drew = self._has_warned = False
+        self._is_unexplained = False  # A generator moved while a thread read a stream.
 
     def run(self, tasks: Iterator[Task[T]], key: object, ahead: int) -> Generator[T, None, None]:
         """The tasks' results, in order. `ahead` of them are kept ready, beside those in the making."""
-        ready = []
-        while not (self._threads and self._is_proven):
-            if (task := next(tasks, None)) is None:
+        while True:
+            ready = []
+            while self._trials or not self._threads:
+                if (task := next(tasks, None)) is None:
+                    return
+                ready = [self._run_here(task, key)]
+                if self._trials or not self._threads:
+                    yield from self._hand_out(ready)
+            if not (yield from self._run_ahead(ready, tasks, key, ahead)):
                 return
-            ready = [self._run_here(task, key)]
-            if not self._threads:
-                yield ready.pop()
 
-        pool = Pool(self._threads, functools.partial(_prepare_thread, self._device))
-        futures = (pool.submit(functools.partial(task, Seeding(key))) for task in tasks)
-        try:
-            pending = collections.deque(itertools.islice(futures, self._threads + ahead))
-            while ready:
-                yield ready.pop()
-            while pending:
-                pending[0].result()
-                pending.extend(itertools.islice(futures, 1))
-                yield pending.popleft().result()
-        finally:
-            pool.close()
-
-    def _run_here(self, task: Task[T], key: object) -> T:
-        seeding = BorrowedSeeding(key)
+    def _run_here(self, task: Task[T], key: object, seeding: BorrowedSeeding | None = None) -> T:
+        seeding = seeding or BorrowedSeeding(key)
         result = task(seeding)
+        self._trials = max(0, self._trials - 1)
+        if seeding.needed and self._is_unexplained:
+            raise _late_draw()
         if seeding.needed and self._threads:
             self._threads = 0
             if self._asked_for:
@@ -60,8 +74,96 @@ class Workers:
                     ShardwiseWarning,
                     stacklevel=2,
                 )
-        self._is_proven = True
         return result
+
+    def _hand_out(self, ready: list[T]) -> Iterator[T]:
+        """With no thread running, a generator that moves meanwhile is the script's doing."""
+        while ready:
+            states = GlobalStates() if self._watches and (self._threads or self._thread_drew) else None
+            yield ready.pop(0)
+            if states and states.have_moved():
+                self._note_draw_by_script()
+
+    def _run_ahead(
+        self, ready: list[T], tasks: Iterator[Task[T]], key: object, ahead: int
+    ) -> Generator[T, None, bool]:
+        """Returns whether the threads had to stop before the last task."""
+        states = GlobalStates() if self._watches else None
+        pool = Pool(self._threads, functools.partial(_prepare_thread, self._device))
+        started = ((task, pool.submit(functools.partial(task, Seeding(key)))) for task in tasks)
+        try:
+            pending = collections.deque(itertools.islice(started, self._threads + ahead))
+            while ready:
+                yield ready.pop()
+            while pending:
+                if isinstance(pending[0][1].exception(), UnseededDraw) or (states and states.have_moved()):
+                    break
+                pending[0][1].result()
+                pending.extend(itertools.islice(started, 1))
+                yield pending.popleft()[1].result()
+            else:
+                return False
+            if self._can_repeat:
+                concurrent.futures.wait([future for _, future in pending])
+                yield from self._repeat([task for task, _ in pending], key, states)
+            else:
+                self._is_unexplained, self._threads = True, self._threads if self._asked_for else 0
+                while pending:
+                    if isinstance(pending[0][1].exception(), UnseededDraw):
+                        raise _late_draw()
+                    yield pending.popleft()[1].result()
+            self._trials = self._quiet_batches
+            self._quiet_batches *= 2
+            if self._asked_for and self._threads:  # With workers=, threads go on beside a script that draws.
+                self._watches = False
+            return True
+        finally:
+            pool.close()
+
+    def _repeat(self, tasks: list[Task[T]], key: object, states: GlobalStates | None) -> Iterator[T]:
+        """Reads all of them before the script goes on, so that it finds its generators as it left them."""
+        ready, failure = [], None
+        seedings = [BorrowedSeeding(key) for _ in tasks]
+        for task, seeding in zip(tasks, seedings, strict=True):
+            try:
+                ready.append(self._run_here(task, key, seeding))
+            except Exception as error:  # It waits until its batch is due.
+                failure = error
+                break
+        if states and states.have_moved():
+            if not any(seeding.needed for seeding in seedings):
+                self._note_draw_by_script()
+            elif self._script_drew or states.was_torch_seeded():
+                raise _late_draw()
+            else:
+                states.restore()
+                self._thread_drew = True
+        yield from self._hand_out(ready)
+        if failure:
+            raise failure
+
+    def _note_draw_by_script(self) -> None:
+        if self._thread_drew:  # Then the two may have drawn at once, and taken each other's numbers.
+            raise _late_draw()
+        is_regular = self._script_drew and self._trials
+        self._script_drew, self._trials = True, self._quiet_batches
+        if is_regular and self._threads > 1 and not (self._asked_for or self._has_warned):
+            self._has_warned = True
+            warnings.warn(
+                "The script uses NumPy's or Python's global random generator between batches, so data is "
+                "read without threads, which is slower. Give the script a generator of its own, or if the "
+                f"transform and collate_fn never use those, pass workers={self._threads}.",
+                ShardwiseWarning,
+                stacklevel=2,
+            )
+
+
+def _late_draw() -> UsageError:
+    return UsageError(
+        "The dataset or collate_fn began to use a global random generator after its first batch, while it "
+        "was read on a thread. Its random numbers, or the script's, would then differ between ranks and "
+        "runs. Pass workers=0, or draw from torch.rand and its kin."
+    )
 
 
 def _prepare_thread(device: torch.device) -> None:
