@@ -104,7 +104,7 @@ def make_blocks(files, tokenizer, size, encoding=None):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path, help="plain text files, or folders of them")
-    parser.add_argument("--encoding", help="of files that are neither UTF-8 nor UTF-16, such as cp1252")
+    parser.add_argument("--encoding", help="of unmarked files that are not UTF-8, such as cp1252")
     for flag, default, meaning in [
         ("--model", "distilbert/distilgpt2", "a name on the Hugging Face Hub, or a folder"),
         ("--output", Path("finetuned"), "the folder to save to"),

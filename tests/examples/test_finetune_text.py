@@ -84,7 +84,7 @@ def test_mistakes_are_explained(example, folder, tmp_path):
     with pytest.raises(SystemExit, match="no file at"):
         example.make_blocks([tmp_path / "a"], tokenizer, 32)
     (tmp_path / "a").write_text(TEXT, encoding="cp1252")
-    with pytest.raises(SystemExit, match=r"line 1: .* name its encoding"):
+    with pytest.raises(SystemExit, match=r"line 1 has .* name its encoding"):
         example.make_blocks([tmp_path / "a"], tokenizer, 32)
     with pytest.raises(SystemExit, match="fills one block"):
         example.make_blocks([tmp_path / "a"], tokenizer, 32, "cp1252")
