@@ -72,7 +72,7 @@ DAMAGE = {
     "manifest.json was altered": lambda s: edit(s / "manifest.json", lambda d: d.replace(b"0.01", b"0.02")),
     "is not JSON": lambda save: (save / "manifest.json").write_text("[" * 100_000),
     "is not a Shardwise manifest": lambda save: (save / "manifest.json").write_text("[]"),
-    "is larger than 1 GiB": lambda save: os.truncate(save / "manifest.json", 2 << 30),
+    "is larger than the limit of 1 GiB": lambda save: os.truncate(save / "manifest.json", 2 << 30),
 }
 
 

@@ -132,12 +132,12 @@ def test_a_video_of_an_unlisted_type_is_not_left_out_in_silence(tmp_path):
     assert len(sw.data.VideoClips(tmp_path, sequence_length=1, extensions=["webm", "ivf"])) == 5
 
 
-def test_a_video_that_is_shorter_than_a_clip_is_left_out_only_on_request(tmp_path):
+def test_a_video_that_is_shorter_than_a_clip_is_named(tmp_path):
     write(tmp_path / "run" / "a.webm", frames=4)
     write(tmp_path / "walk" / "b.webm", frames=2)
-    with pytest.raises(sw.DataError, match=r"b\.webm with 2\. Pass pad_mode="):
-        sw.data.VideoClips(tmp_path, sequence_length=3)
-    assert numbers(sw.data.VideoClips(tmp_path, sequence_length=3, pad_mode="none")) == [[0, 1, 2]]
+    with pytest.warns(sw.ShardwiseWarning, match=r"b\.webm with 2\. They give no clip"):
+        clips = sw.data.VideoClips(tmp_path, sequence_length=3)
+    assert numbers(clips) == [[0, 1, 2]]
 
 
 def test_class_folders_in_batches(tmp_path):

@@ -408,3 +408,54 @@ def test_backward_runs_no_weak_references_callback_to_swallow_a_ctrl_c(crew):
 def test_print_prints_once(capfd):
     sw.spawn(lambda comm: sw.distribute(Net()).print("hello", comm.world_size), 3, "threads")
     assert capfd.readouterr().out == "hello 3\n"
+
+
+def pack(samples):
+    return torch.cat(samples)[None]
+
+
+def mean_embedding(model, ids):
+    return model(ids).mean()
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), [("zero3", 1), ("zero3", 2), ("tp=2", 2)])
+def test_micro_batches_of_a_packed_row_are_refused(strategy, ranks):
+    def script(_):
+        with sw.distribute(nn.Embedding(40, 4), strategy=strategy, micro_batches=8) as run:
+            packed = next(iter(run.batches(list(torch.arange(40).split(5)), 8, collate_fn=pack)))
+            with pytest.raises(sw.UsageError, match="micro_batches=8 splits a batch by its rows"):
+                run.backward(mean_embedding, packed)
+
+    sw.spawn(script, ranks, "threads", timeout=60)
+
+
+def test_micro_batches_of_one_row_are_refused_only_at_first_and_if_it_may_be_packed():
+    with sw.distribute(nn.Embedding(40, 4), micro_batches=8) as run:
+        with pytest.raises(sw.UsageError, match="a single row"):
+            run.backward(mean_embedding, torch.arange(40)[None])
+        assert run.backward(mean_embedding, next(iter(run.batches(torch.arange(40)[None], 1)))).isfinite()
+        assert run.backward(mean_embedding, torch.arange(40)[None]).isfinite()
+
+
+class SplitByTorch(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        dist = torch.distributed
+        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        return iter(range(rank, 16, size))
+
+
+def ids_seen(comm, strategy, dataset):
+    with sw.distribute(nn.Linear(4, 4), strategy=strategy) as run:
+        return [each for ids in run.batches(dataset, 4, sharded=True) for each in run.gather(ids).tolist()]
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "tp=2"])
+def test_a_stream_may_ask_torch_for_its_rank(strategy):
+    """New ranks, in which no earlier run has started torch's group."""
+    for ids in sw.spawn(lambda comm: ids_seen(comm, strategy, SplitByTorch()), 2, "threads", timeout=60):
+        assert sorted(ids) == list(range(16))
+
+
+def test_a_sharded_stream_that_is_the_same_on_all_ranks_is_refused():
+    with pytest.raises(sw.UsageError, match="gives ranks 0 and 1 the same samples"):
+        sw.spawn(lambda comm: ids_seen(comm, "zero3", iter(range(16))), 2, "threads", timeout=60)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from shardwise._text import UnreadableText, read_text, shortened
 from shardwise.checkpoint.held import Form, Shape
 from shardwise.checkpoint.tensor_file import BLOCK
 from shardwise.errors import CheckpointError
@@ -83,7 +84,7 @@ class Manifest:
             tensors = {name: _entry(name, fields, shards) for name, fields in contents["tensors"].items()}
             return cls(shards, tensors, contents["values"], digest)
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            raise Damage(f"{NAME} is malformed ({error!r})") from None
+            raise Damage(f"{NAME} is malformed ({shortened(repr(error))})") from None
 
 
 def verified(folder: Path) -> tuple[str, Any]:
@@ -108,10 +109,10 @@ def verified(folder: Path) -> tuple[str, Any]:
 def _parse(path: Path) -> Any:
     if not path.is_file():
         raise Damage(f"{NAME} is missing")
-    if path.stat().st_size > LARGEST:
-        raise Damage(f"{NAME} is larger than {LARGEST >> 30} GiB")
     try:
-        return json.loads(path.read_bytes())  # From bytes, it follows a byte-order mark.
+        return json.loads(read_text(path, LARGEST))
+    except UnreadableText as error:
+        raise Damage(f"{NAME} is {error}") from None
     except (ValueError, RecursionError) as error:
         raise Damage(f"{NAME} is cut short or is not JSON ({error})") from None
 

@@ -15,7 +15,7 @@ from shardwise.data.loader.assembly import Assembly
 from shardwise.data.loader.choice import open_source
 from shardwise.data.loader.source import Feed, Place, Step
 from shardwise.data.reader import Collate
-from shardwise.data.rows import deal, emptied
+from shardwise.data.rows import Deal, deal, emptied
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
 _WINDOW = 8
@@ -43,7 +43,7 @@ class Batches:
         workers: int | None,
         comm: Peers,
         device: torch.device,
-        on_deal: Callable[[bool], None],
+        on_deal: Callable[[Deal], None],
         collate_whole: bool = False,
         fetching: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
@@ -206,7 +206,8 @@ class Batches:
             return None
 
         step = self._feed.take() or Step(self._blank, 0, self._place)
-        self._on_deal(self._is_uneven(step))
+        samples = None if self._gives_batches else len(range(step.rows)[self._assembly.own(step.rows)])
+        self._on_deal(Deal(self._is_uneven(step), samples))
         self._steps_left -= 1
         if not (self._steps_left or self._reaches_end):
             self._plan(self._feed, step.after, self._step + 1)
@@ -230,7 +231,7 @@ class Batches:
         if known is not None:
             outlook = Outlook(known, True, [], outlook.form)
         if self._is_sharded:
-            outlook = agreement.agree_on_own_streams(self._comm, outlook)
+            outlook = agreement.agree_on_own_streams(self._comm, outlook, step)
             if upcoming and isinstance(upcoming[0], Step):
                 self._blank = emptied(upcoming[0].batch)
             elif self._blank is None:

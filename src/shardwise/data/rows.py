@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,15 @@ from shardwise.errors import UsageError
 class Rows(list[Any]):
     """A list with an entry for each row, such as images of different sizes. Any other list of tensors is
     a list of fields."""
+
+
+class Deal(NamedTuple):
+    """What is known of the last batch from `run.batches`, which its tensors do not show."""
+
+    is_uneven: bool = False
+    """Whether the ranks got different numbers of samples."""
+    samples: int | None = None
+    """How many this rank got. A `collate_fn` may have packed them into fewer rows."""
 
 
 def mark_rows(batch: Any, count: int) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardwise._torch.compiling import never_entered, outside_the_graph
+from shardwise.data.rows import Deal
 from shardwise.drivers.guard import Guard
 from shardwise.drivers.unreduced import UnreducedLeaves
 from shardwise.errors import UsageError
@@ -24,7 +25,7 @@ class Driver(abc.ABC):
         self.guard = Guard(store)
         self.suspended = False
         """Whether the model is whole, and needs no driving."""
-        self.uneven_shares = False
+        self.last_deal = Deal()
         self.unreduced: UnreducedLeaves | None = None
         """Set if the gradient that autograd leaves on a tensor outside the Store would be wrong."""
         self.owner: object = None

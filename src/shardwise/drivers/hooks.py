@@ -269,7 +269,7 @@ class HookDriver(Driver):
     def _plain_factor(self) -> float:
         if self.passes.compute_dtype == torch.float16:
             raise UsageError("precision='fp16' must scale the loss. Use run.backward(loss_fn, batch).")
-        if self.uneven_shares and not self._warned:
+        if self.last_deal.is_uneven and not self._warned:
             self._warned = True
             warnings.warn(
                 "The ranks got different numbers of rows, but loss.backward() weights them equally. "

@@ -6,12 +6,29 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from shardwise.drivers.driver import Driver
 from shardwise.drivers.hooks import HookDriver
 from shardwise.errors import UsageError
 from shardwise.run.loss import Report, Tally
 
 Part = Callable[[], tuple[Tensor, Report]]
 """The forward pass of one micro-batch."""
+
+
+def check_divisible(driver: Driver, micro_batches: int, to_split: int, in_all: int) -> None:
+    """For a run's first batch, with the most rows that a rank splits. A later one may just be short.
+
+    One sample to a row, as with many ranks and a small batch, is as far as any batch can be split.
+    """
+    if to_split != 1:
+        return
+    samples = driver.store.team.exchange(driver.last_deal.samples, "backward()")
+    if None in samples or sum(samples) > in_all:
+        raise UsageError(
+            f"micro_batches={micro_batches} splits a batch by its rows, and this one has a single row, as a "
+            "packed batch does. Pack the samples into several rows, or drop micro_batches= and save memory "
+            "with recompute=True or a smaller batch."
+        )
 
 
 def accumulate(driver: HookDriver, parts: Sequence[Part | None], loss_scale: float) -> Tally:

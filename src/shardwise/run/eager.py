@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwise.data.rows import count_rows, deal, take_rows, to_device
 from shardwise.drivers.hooks import HookDriver
 from shardwise.plan import Plan
-from shardwise.run.accumulation import Part, accumulate
+from shardwise.run.accumulation import Part, accumulate, check_divisible
 from shardwise.run.joining import join_results
 from shardwise.run.loss import LossFn, Report, Tally, measure
 from shardwise.run.randomness import Randomness
@@ -32,6 +32,9 @@ class EagerSteps:
         return self._store.plan
 
     def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> Tally:
+        if self._micro_batches > 1 and not self._randomness.calls["backward"]:
+            rows = self._store.team.exchange(count_rows(batch), "backward()")
+            check_divisible(self.driver, self._micro_batches, max(rows), sum(rows))
         with self.driver.running("backward()", collect=True), self._randomness.stream("backward"):
             tally = accumulate(self.driver, self._split(loss_fn, batch), loss_scale)
         for store in (each.store for each in (self._passes, *self._passes.guests)):

@@ -97,7 +97,7 @@ class Run:
             collate_whole=not isinstance(self._steps, EagerSteps),
             comm=self.comm,
             device=self.device,
-            on_deal=lambda uneven: setattr(self._driver, "uneven_shares", uneven),
+            on_deal=lambda deal: setattr(self._driver, "last_deal", deal),
             fetching=self._meter.fetching,
         )
 

@@ -85,9 +85,19 @@ def agree_on_lost_steps(comm: Peers, upcoming: list[Step | Exception], limit: in
     return Outlook(min(theirs[1] for theirs in everyones), ends, [], None)
 
 
-def agree_on_own_streams(comm: Peers, own: Outlook) -> Outlook:
+def agree_on_own_streams(comm: Peers, own: Outlook, step: int) -> Outlook:
     """There is a step for as long as any rank has rows."""
-    outlooks = [Outlook(*theirs) for theirs in comm.exchange(own._replace(marks=[]), "run.batches()")]
+    shown = own._replace(marks=[]) if step else own
+    outlooks = [Outlook(*theirs) for theirs in comm.exchange(shown, "run.batches()")]
+    first = outlooks[0].marks
+    same = [rank for rank, each in enumerate(outlooks) if each.marks == first]
+    # Samples that are all alike, as a benchmark's are, show nothing.
+    if len(same) > 1 and any(mark != first[0] for mark in first):
+        raise UsageError(
+            f"With sharded=True each rank needs its own data, but the stream gives {name_ranks(same)} the "
+            "same samples. Leave out sharded=True, or split the stream by run.rank. Before sw.distribute, "
+            "torch.distributed does not know the rank."
+        )
     form = next((each.form for each in (own, *outlooks) if each.form), None)
     return Outlook(max(each.steps for each in outlooks), all(each.reaches_end for each in outlooks), [], form)
 

@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from shardwise.data.files.finding import Path, Paths, absolute, find_files
 from shardwise.data.files.lists import Entry, check_list_arguments, read_list
 from shardwise.data.reader import Reader
 from shardwise.data.video.frames import Video
-from shardwise.errors import DataError, UsageError
+from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
 _ROUNDING = 1e-6  # Seconds.
 
@@ -33,8 +34,7 @@ class VideoClips(Reader):
         step: The distance between clips' starts. By default `sequence_length * stride`.
         file_list_format: Whether start and end are "timestamps", in seconds, or "frames".
         pad_mode: "constant" keeps a video's last, short clips and fills them with black, and "edge" with
-            their last frame. With "none" they are left out. So they are by default, but a video that
-            gives no clip at all is then an error.
+            their last frame. With "none" they are left out.
         transform: Is given the clip's tensor.
         encoding: Of a list with no byte-order mark. By default UTF-8.
         columns: The titles of the name, the label, and any start and end in the list's header.
@@ -52,7 +52,7 @@ class VideoClips(Reader):
         stride: int = 1,
         step: int | None = None,
         file_list_format: str = "timestamps",
-        pad_mode: str | None = None,
+        pad_mode: str = "none",
         transform: Callable[[torch.Tensor], Any] | None = None,
         encoding: str | None = None,
         columns: Sequence[str] | None = None,
@@ -63,7 +63,7 @@ class VideoClips(Reader):
         span = self._length * self._stride
         step = span if step is None else integer("step", step)
         check_choice("file_list_format", file_list_format, ("timestamps", "frames"))
-        check_choice("pad_mode", pad_mode, (None, "none", "constant", "edge"))
+        check_choice("pad_mode", pad_mode, ("none", "constant", "edge"))
         if transform is not None:
             check_callable("transform=", transform, "clip")
         self._pad_mode, self.transform = pad_mode, transform
@@ -80,7 +80,7 @@ class VideoClips(Reader):
             _frames_of(video, entry, file_list, file_list_format == "frames")
             for video, entry in zip(self._videos, entries, strict=True)
         ]
-        room = 1 if pad_mode in ("constant", "edge") else span
+        room = span if pad_mode == "none" else 1
         self._firsts = [range(frames.start, frames.stop - room + 1, step) for frames in self._frames]
         self._starts = [0, *itertools.accumulate(map(len, self._firsts))]
         if not len(self):
@@ -88,11 +88,13 @@ class VideoClips(Reader):
                 f"A clip spans {span} frames, and the longest video has {max(map(len, self._frames))}. "
                 "Lower sequence_length or stride, or pass pad_mode='constant'."
             )
-        if pad_mode is None and (short := [at for at, firsts in enumerate(self._firsts) if not firsts]):
-            raise DataError(
+        if short := [at for at, firsts in enumerate(self._firsts) if not firsts]:
+            warnings.warn(
                 f"A clip spans {span} frames, and {len(short):,} of the videos have fewer, such as "
-                f"{self.files[short[0]]} with {len(self._frames[short[0]])}. Pass pad_mode='edge' or "
-                "'constant' to keep them, or 'none' to leave them out."
+                f"{self.files[short[0]]} with {len(self._frames[short[0]])}. They give no clip. To keep "
+                "them, pass pad_mode='edge' or 'constant'.",
+                ShardwiseWarning,
+                stacklevel=2,
             )
 
     def __len__(self) -> int:

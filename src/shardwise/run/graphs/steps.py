@@ -23,6 +23,7 @@ from shardwise.plan import Plan
 from shardwise.planner.request import Request
 from shardwise.planner.workload import Workload, aliases_of
 from shardwise.presets import Outline
+from shardwise.run.accumulation import check_divisible
 from shardwise.run.eager import evaluating
 from shardwise.run.graphs import solving
 from shardwise.run.graphs.execution import Checksums, Execution
@@ -66,6 +67,8 @@ class PlannedSteps:
         with self.driver.running("backward()"):
             whole = self._join(batch, "backward()")
             _check_trainable(self._model, whole)
+            if (count := self._request.micro_batches or 1) > 1 and not self._randomness.calls["backward"]:
+                check_divisible(self.driver, count, whole.rows, whole.rows)
             if (digests := self._store.drift.digests_if_due(self._comm)) is not None:
                 self._store.drift.check(self._comm, self._comm.exchange(digests, "backward()"))
             execution = self._prepare(loss_fn, whole, gradients=True)
