@@ -228,6 +228,7 @@ def test_the_index_is_cached_until_the_file_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWISE_CACHE", str(cache := tmp_path / "cache"))
     before = records(tmp_path, numbered(range(3)))
     (entry,) = cache.glob("*-index.*")
+    assert entry.stat().st_mode & 0o077 == 0
     made = entry.stat().st_mtime_ns
     assert (len(sw.data.TFRecords(tmp_path / "a.tfrecord")), entry.stat().st_mtime_ns) == (3, made)
     assert len(records(tmp_path, numbered([1000] * 5))) == 5

@@ -25,7 +25,8 @@ def cached(source: str, kind: str, write: Callable[[BinaryIO], object]) -> str:
         status = os.stat(source)
     except OSError as error:
         raise unreadable(source, error) from None
-    family = cache_folder() / f"{_digest(os.path.realpath(source))}-{kind}"
+    user = os.getuid() if hasattr(os, "getuid") else None  # Users who share a cache have their own entries.
+    family = cache_folder() / f"{_digest((user, os.path.realpath(source)))}-{kind}"
     entry = Path(f"{family}.{_digest((status.st_size, status.st_mtime_ns, status.st_ctime_ns))}")
     if entry.exists():
         return str(entry)
@@ -60,7 +61,8 @@ def _replace(latest: Path, entry: Path, write: Callable[[BinaryIO], object]) -> 
     latest.write_text(entry.suffix)
     draft = latest.with_suffix(".draft")
     try:
-        with draft.open("wb") as file:
+        # It may be a whole copy of a file that other users cannot read.
+        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             write(file)
         draft.replace(entry)
     finally:
