@@ -7,6 +7,7 @@ connection means that the rank is gone; silence, that it is stopped or cut off.
 import contextlib
 import enum
 import functools
+import hmac
 import json
 import os
 import socket
@@ -47,7 +48,7 @@ class StatusLine:
         address, port, secret = self.cards[rank]
         try:
             with socket.create_connection((address, port), _PATIENCE) as connection:
-                _write(connection, {**question, "secret": secret})
+                _write(connection, question, secret)
                 return _read(connection)
         except ConnectionRefusedError:
             return Absent.GONE
@@ -75,17 +76,18 @@ class StatusLine:
         while self._listener.fileno() >= 0:
             with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as connection:
                 connection.settimeout(_PATIENCE)
-                question = _read(connection)
-                if question.get("secret") == self._secret:
-                    _write(connection, self._answer(question))
+                _write(connection, self._answer(_read(connection, self._secret)))
 
 
-def _write(connection: socket.socket, message: Message) -> None:
-    connection.sendall(json.dumps(message).encode() + b"\n")
+def _write(connection: socket.socket, message: Message, secret: str = "") -> None:
+    connection.sendall(f"{secret}{json.dumps(message)}\n".encode())
 
 
-def _read(connection: socket.socket) -> Message:
+def _read(connection: socket.socket, secret: str = "") -> Message:
+    """Parses nothing from a sender that does not start with `secret`."""
     with connection.makefile("rb") as stream:
+        if not hmac.compare_digest(stream.read(len(secret)), secret.encode()):
+            raise ValueError("not from this job")
         message = json.loads(stream.readline(_LONGEST_MESSAGE))
     if not isinstance(message, dict):
         raise ValueError("not a status message")

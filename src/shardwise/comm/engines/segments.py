@@ -22,6 +22,7 @@ SUPPORTED = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 ORDERED = platform.machine() in ("x86_64", "AMD64")
 """Whether other cores see this one's loads and stores in program order, so that flags need no `fence`."""
 
+_NAME = "shardwise"
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
@@ -67,12 +68,13 @@ def create(size: int, *, dense: bool = False) -> Segment:
     """A zeroed segment. Its pages appear as they are touched; if `dense`, at once, and as huge pages."""
     size = max(size, 1)
     try:
-        descriptor = os.memfd_create("shardwise")
+        descriptor = os.memfd_create(_NAME)
     except OSError as error:
         raise BackendUnavailable(
             f"Cannot make a shared segment ({error}). Each takes a file descriptor: raise `ulimit -n`, "
             "or use backend='gloo'."
         ) from None
+    os.fchmod(descriptor, 0o600)
     os.ftruncate(descriptor, size)
     buffer = _map(descriptor, size)
     address, key = ctypes.addressof(buffer), Key(os.getpid(), descriptor, os.fstat(descriptor).st_ino, size)
@@ -96,6 +98,13 @@ def attach(key: Key) -> torch.Tensor:
             "run as different users or without /proc: then use backend='gloo'."
         ) from None
     try:
+        # The key came from a peer, and any file that this user has open could be at that path.
+        status, name = os.fstat(descriptor), os.readlink(f"/proc/self/fd/{descriptor}")
+        if (name, status.st_ino, status.st_size) != (f"/memfd:{_NAME} (deleted)", key.inode, key.size):
+            raise BackendUnavailable(
+                f"Descriptor {key.descriptor} of process {key.process} is not the shared segment that a rank "
+                "announced. Either that rank has died, or something else writes to the job's store."
+            )
         return _wrap(_map(descriptor, key.size))
     finally:
         os.close(descriptor)
