@@ -32,9 +32,7 @@ def test_more_ranks_than_cores_run_unbound_and_off_the_network(shell: Shell) -> 
     )
 
     assert [json.loads(line) for line in job.read(3)] == [[3, cores, "1", "1", "mpi"]] * 3
-    # Open MPI 5 cannot confine mpirun's own control port.
-    exposed = {owner.name() for owner, on_loopback in job.listeners() if not on_loopback}
-    assert exposed <= {"mpirun", "prterun", "prte"}
+    assert {on_loopback for _, on_loopback in job.listeners()} == {True}
 
     shell.touch("done")
     outcome = job.finish()

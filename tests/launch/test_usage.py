@@ -25,6 +25,7 @@ MISTAKES = {
     "--nnodes 2 --node-rank 2 train.py": "Number the hosts from 0",
     "--nnodes 2 --standalone train.py": "--standalone means one host",
     "--nnodes 2 --rdzv_endpoint localhost:port train.py": "Write HOST or HOST:PORT",
+    "--nnodes 2 --rdzv-backend etcd-v2 --rdzv-endpoint localhost train.py": "Use static or c10d",
     "--rdzv-conf timeout train.py": "Write KEY=VALUE",
     "--hostfile hosts train.py": "Add --backend mpi",
     "--backend mpi --hostfile hosts train.py": "Cannot read the hostfile",

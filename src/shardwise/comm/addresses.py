@@ -48,3 +48,29 @@ def route_to(host: str) -> str:
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
+
+
+def means_loopback(host: str) -> bool:
+    """Whether `host` is loopback on every machine, unlike a name that only this one resolves to it."""
+    try:
+        return is_loopback(host)
+    except ValueError:
+        name = host.lower().rstrip(".")
+        return name in ("localhost.localdomain", "ip6-localhost") or name.rpartition(".")[2] == "localhost"
+
+
+def local_addresses(host: str) -> list[str]:
+    """The addresses of `host` at which this machine could listen."""
+    try:
+        entries = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    found = []
+    for family, *_, place in entries:
+        try:
+            with socket.socket(family) as probe:
+                probe.bind(place)
+        except OSError:
+            continue
+        found.append(socket.getnameinfo(place, socket.NI_NUMERICHOST)[0])  # With its %interface, if any.
+    return list(dict.fromkeys(found))

@@ -1,19 +1,23 @@
 """A rank, its job, and the store at which the job's ranks first meet."""
 
-import datetime
+import json
 import os
 import socket
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 
 from shardwise._torch.distributed import default_store
-from shardwise.comm.addresses import LOOPBACK, address_towards
+from shardwise.comm.addresses import LOOPBACK, address_towards, host_identity
 from shardwise.comm.launchers import Launch, launched
 from shardwise.comm.mpi_runtime import MPI_INSTALL, has_mpi, load_mpi
+from shardwise.comm.stores import join_store, serve_store
 from shardwise.errors import BackendUnavailable, RankTimeout, UsageError
+
+# The variables that are the same on all ranks of a job, and differ between jobs.
+_JOB_NAMES = {"srun": ("SLURM_JOB_ID", "SLURM_STEP_ID"), "mpirun": ("PMIX_NAMESPACE",)}
+_NOTE_BYTES = 512  # Holds any host name and port.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Job:
             return cls(0, 1, dist.HashStore())
         try:
             store = _open_store(launch, timeout)
+            if not _agent_hosts_store():
+                _claim_rank(launch, store)
         except dist.DistError as error:
             raise RankTimeout(
                 f"rank {launch.rank} cannot open the job's meeting point, which rank 0 hosts: {error}. "
@@ -57,51 +63,55 @@ class Job:
         return str(store.host) if isinstance(store, dist.TCPStore) else socket.gethostname()
 
 
-def loopback_store(seconds: float, port: int = 0) -> dist.TCPStore:
-    """A store's server that listens on loopback alone. Left to itself, it listens on every interface."""
-    listener = socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
-    return _tcp_store(LOOPBACK, port, seconds, is_master=True, master_listen_fd=listener.detach())
-
-
-def _tcp_store(host: str, port: int, seconds: float, **options: Any) -> dist.TCPStore:
-    timeout, has_libuv = datetime.timedelta(seconds=seconds), sys.platform != "win32"
-    return dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False, use_libuv=has_libuv, **options)
-
-
 def _agent_hosts_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _open_store(launch: Launch, seconds: float) -> dist.Store:
+def _open_store(launch: Launch, seconds: float) -> dist.TCPStore:
     host, port = launch.meeting_point
     if host and _agent_hosts_store():
-        return _tcp_store(host, port, seconds)
+        return join_store(host, port, seconds)
     if host and port:
         if launch.rank == 0:
             return _serve(launch, host, port, seconds)
-        return _tcp_store(LOOPBACK if launch.on_one_host else host, port, seconds)
+        return join_store(LOOPBACK if launch.on_one_host else host, port, seconds)
 
     remedy = "Set MASTER_ADDR and MASTER_PORT to a free port on rank 0's host"
     if launch.launcher == "torchrun":
         raise UsageError(f"RANK is set, but the ranks have no meeting point. {remedy}.")
     if not has_mpi():
         raise BackendUnavailable(f"Ranks meet through mpi4py, which is missing. {remedy}, or {MPI_INSTALL}")
-    world = load_mpi().COMM_WORLD
+    # Not mpi4py's lower-case `bcast`, which unpickles what it receives.
+    world, note = load_mpi().COMM_WORLD, bytearray(_NOTE_BYTES)
     if launch.rank > 0:
-        host, port = world.bcast(None)
-        return _tcp_store(host, port, seconds)
+        world.Bcast(note)
+        host, port = json.loads(note)
+        return join_store(host, port, seconds)
     name = socket.gethostname()
     host = host or (address_towards(name) if "GLOO_SOCKET_IFNAME" in os.environ else name)
     server = _serve(launch, host, port, seconds)
-    world.bcast((server.host, server.port))
+    world.Bcast(bytearray(json.dumps([server.host, server.port]).encode().ljust(_NOTE_BYTES)))
     return server
 
 
 def _serve(launch: Launch, host: str, port: int, seconds: float) -> dist.TCPStore:
-    if not launch.on_one_host:
-        return _tcp_store(host, port, seconds, is_master=True, multi_tenant=True)
     try:
-        return loopback_store(seconds, port)
+        return serve_store(LOOPBACK if launch.on_one_host else host, port, seconds)
     except OSError as error:
         raise UsageError(f"Cannot listen on port {port} ({error}). Choose another MASTER_PORT.") from None
+
+
+def _claim_rank(launch: Launch, store: dist.TCPStore) -> None:
+    """Of two jobs that were given one port, the second's ranks reach the first's store. They stop here."""
+    job = json.dumps([launch.size, *map(os.environ.get, _JOB_NAMES.get(launch.launcher, ()))])
+    process = f"{host_identity()}/{os.getpid()}"
+    if launch.rank == 0:
+        store.set("shardwise/job", job)
+    if (
+        store.get("shardwise/job").decode() != job
+        or store.compare_set(f"shardwise/rank/{launch.rank}", "", process).decode() != process
+    ):
+        raise UsageError(
+            f"Another job meets at {store.host}:{store.port}, or another process is rank {launch.rank} of "
+            "this one. Give each job its own MASTER_PORT, and each process its own rank of one world size."
+        )

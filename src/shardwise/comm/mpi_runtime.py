@@ -12,6 +12,9 @@ from shardwise.errors import BackendUnavailable
 
 MPI_INSTALL = f"run: {install_line('mpi')}"
 
+WITHOUT_TCP = {"OMPI_MCA_btl": "^tcp"}
+"""For one host. Its ranks talk through shared memory, but Open MPI would still listen on every interface."""
+
 
 def started_by_mpi() -> bool:
     """Not so the ranks of a launcher that srun or mpirun started, though they inherit its variables."""
@@ -25,6 +28,9 @@ def has_mpi() -> bool:
 
 @functools.cache
 def load_mpi() -> ModuleType:
+    if launched().on_one_host:
+        for name, value in WITHOUT_TCP.items():
+            os.environ.setdefault(name, value)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

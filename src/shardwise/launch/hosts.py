@@ -1,15 +1,15 @@
 """The hosts of a job and where they meet, as torchrun's flags describe them."""
 
 import os
-import socket
 from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import urlsplit
 
 import psutil
 
-from shardwise.comm.addresses import LOOPBACK, is_loopback, route_to
+from shardwise.comm.addresses import LOOPBACK, is_loopback, local_addresses, means_loopback, route_to
 from shardwise.errors import UsageError
+from shardwise.launch.environment import loopback_environment
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400}  # As torchrun's.
 
@@ -54,6 +54,8 @@ class Hosts:
         if count == 1:
             # With nobody to meet, a cluster script's addresses would only open a port to the network.
             return cls(port=master_port or 0, run_id=rdzv_id)
+        if rdzv_backend not in _DEFAULT_PORTS:
+            raise UsageError(f"Unknown --rdzv-backend {rdzv_backend!r}. Use static or c10d.")
         if standalone:
             raise UsageError(f"--standalone means one host, but --nnodes is {nnodes}. Leave one of them out.")
 
@@ -65,12 +67,12 @@ class Hosts:
                 f"{count} hosts need a place to meet. Give each --master-addr HOST and its own --node-rank, "
                 "or give all --rdzv-backend c10d --rdzv-endpoint HOST:PORT."
             )
-        if rdzv_backend == "static" and node_rank is None and not is_local(address):
+        if rdzv_backend == "static" and node_rank is None and not local_addresses(address):
             raise UsageError(
                 f"This host is not {address}, so it needs a --node-rank from 1 to {count - 1}. "
                 "With --rdzv-backend c10d the hosts are numbered for you."
             )
-        port = port or master_port or _DEFAULT_PORTS.get(rdzv_backend, 2379)
+        port = port or master_port or _DEFAULT_PORTS[rdzv_backend]
         return cls(least, count, rdzv_backend, address, port, node_rank or 0, rdzv_id, options, local_addr)
 
     @property
@@ -91,22 +93,14 @@ class Hosts:
 
     def environment(self) -> dict[str, str]:
         """Points Gloo at the right interface. It would go by the host's name, which often means loopback."""
+        if means_loopback(self.local_address or self.address):
+            return loopback_environment()
         address = _outward_address(self.local_address or self.address)
         if "GLOO_SOCKET_IFNAME" not in os.environ:
             for interface, entries in psutil.net_if_addrs().items():
                 if any(entry.address == address for entry in entries):
                     return {"GLOO_SOCKET_IFNAME": interface}
         return {}
-
-
-def is_local(address: str, port: int = 0) -> bool:
-    """Whether this host could listen at `address`."""
-    try:
-        family, *_, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(place, family=family).close()
-    except OSError:
-        return False
-    return True
 
 
 def _outward_address(towards: str) -> str | None:

@@ -1,17 +1,32 @@
-"""The command line that starts ranks through Open MPI's `mpirun`."""
+"""Starts ranks through Open MPI's `mpirun`."""
 
 import os
 import shutil
 import sysconfig
+import threading
 from pathlib import Path
+from subprocess import Popen
+from typing import Any
 
+from shardwise.comm.addresses import local_addresses
 from shardwise.comm.cores import usable_cores
-from shardwise.comm.mpi_runtime import MPI_INSTALL, has_mpi
+from shardwise.comm.mpi_runtime import MPI_INSTALL, WITHOUT_TCP, has_mpi
 from shardwise.errors import BackendUnavailable
 from shardwise.launch.environment import loopback_environment
+from shardwise.launch.rebinding import keep_on_loopback
 
 # Ranks on other hosts inherit nothing from this shell but what is named.
 _FORWARDED = ("UCX_", "OMPI_", "NCCL_", "SHARDWISE_", "GLOO_", "TORCH_", "OMP_", "THP_", "MALLOC_", "PYTHON")
+
+
+def start_mpirun(
+    ranks: int, argv: list[str], environment: dict[str, str], hostfile: Path | None = None, **options: Any
+) -> Popen[bytes]:
+    """Starts `mpirun_command`, with `options` for Popen. On one host, mpirun too listens on loopback only."""
+    mpirun = Popen(mpirun_command(ranks, argv, environment, hostfile), **options)
+    if _is_one_host(hostfile):
+        threading.Thread(target=keep_on_loopback, args=[mpirun.pid], daemon=True).start()
+    return mpirun
 
 
 def mpirun_command(
@@ -21,10 +36,12 @@ def mpirun_command(
     command = [find_mpirun(), "-n", str(ranks), "--allow-run-as-root", "--oversubscribe"]
     # By default a rank is bound to one core, which all its threads would have to share.
     command += ["--bind-to", "none"]
-    if hostfile is None:
-        environment = loopback_environment() | _one_host_settings(ranks) | environment
-    else:
+    if hostfile is not None:
         command += ["--hostfile", str(hostfile)]
+    if _is_one_host(hostfile):
+        # Inside a scheduler's allocation, mpirun would start a daemon on each of its hosts.
+        command += ["--mca", "ras", "^slurm,pbs,tm,lsf,gridengine"]
+        environment = loopback_environment() | _one_host_settings(ranks) | environment
     for name in sorted(os.environ):
         if name.startswith(_FORWARDED) and name not in environment:
             command += ["-x", name]
@@ -33,9 +50,14 @@ def mpirun_command(
     return command + argv
 
 
+def _is_one_host(hostfile: Path | None) -> bool:
+    lines = hostfile.read_text().splitlines() if hostfile else []
+    names = {line.split()[0] for line in lines if line.strip()}
+    return len(names) < 2 and all(map(local_addresses, names))
+
+
 def _one_host_settings(ranks: int) -> dict[str, str]:
-    # Ranks talk through shared memory, but the TCP transport would listen on every interface regardless.
-    settings = {"OMPI_MCA_btl": "^tcp"}
+    settings = dict(WITHOUT_TCP)
     # Open MPI yields by itself once ranks outnumber slots, but it knows nothing of a container's quota.
     if ranks > usable_cores():
         settings["OMPI_MCA_mpi_yield_when_idle"] = "1"

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from enum import StrEnum
 
 from torch.distributed import DistError, PrefixStore, Store
-from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousStateError
 
 from shardwise.launch.failures import SETTLE, Failure
 
@@ -131,7 +131,10 @@ class Peers:
 
     def _look_out(self) -> None:
         assert self._count_newcomers is not None
-        self.newcomers = self._count_newcomers()
+        try:
+            self.newcomers = self._count_newcomers()
+        except RendezvousStateError as error:
+            self.lost = [Failure("The rendezvous", f"cannot go on: {error}")]
 
     def _adopt(self, text: bytes) -> None:
         verdict, _, self.reason = text.decode().partition(" ")

@@ -1,6 +1,7 @@
 """Calls a function on several ranks, as threads or as processes, and collects what it returns."""
 
 import contextlib
+import functools
 import math
 import os
 import pickle
@@ -22,13 +23,14 @@ from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.addresses import LOOPBACK
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import check_request, connect
-from shardwise.comm.job import Job, loopback_store
+from shardwise.comm.job import Job
+from shardwise.comm.stores import serve_store
 from shardwise.comm.world import acting_as
 from shardwise.data.arguments import check_callable
 from shardwise.errors import RankLost, UsageError
 from shardwise.launch.environment import loopback_environment, rank_environment
 from shardwise.launch.failures import killed_by
-from shardwise.launch.mpirun import mpirun_command
+from shardwise.launch.mpirun import start_mpirun
 from shardwise.launch.spawned import Outcome, attempt, dumps
 
 T = TypeVar("T")
@@ -106,18 +108,18 @@ def _in_processes(
         (folder / "task").write_bytes(pickle.dumps((sys.path, task)))
         argv = [sys.executable, "-m", "shardwise.launch.spawned", name, str(os.getpid())]
         settings = loopback_environment() | rank_environment(ranks) | {"SHARDWISE_BACKEND": backend or ""}
+        starts: list[Callable[..., subprocess.Popen[Any]]]
         if backend == "mpi":
             outer = {key: value for key, value in os.environ.items() if key not in ("RANK", "WORLD_SIZE")}
-            commands = [(mpirun_command(ranks, argv, settings), outer)]
+            starts = [functools.partial(start_mpirun, ranks, argv, settings, env=outer)]
         else:
-            store = loopback_store(timeout)
-            commands = [
-                (argv, {**os.environ, **settings, **_place(rank, ranks, store.port)}) for rank in range(ranks)
-            ]
+            store = serve_store(LOOPBACK, 0, timeout)
+            places = (os.environ | settings | _place(rank, ranks, store.port) for rank in range(ranks))
+            starts = [functools.partial(subprocess.Popen, argv, env=place) for place in places]
         processes = []
         stack.callback(_end_ranks, folder)
-        for command, environment in commands:
-            processes.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL))
+        for start in starts:
+            processes.append(start(stdin=subprocess.DEVNULL))
             stack.callback(_end, processes[-1])
         _watch(
             lambda: None in [process.poll() for process in processes],
