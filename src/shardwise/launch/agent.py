@@ -102,7 +102,7 @@ class _Overseer:
         """Whether the job can go on with other hosts."""
         self._signal: signal.Signals | None = None
         self._notice = self._announce_wait()
-        self.handler = rendezvous_handler(hosts, self._regroups)
+        self.handler = rendezvous_handler(hosts)
 
     def prepare(self, store: Store, node: int, nodes: int, world_size: int) -> None:
         self._notice.cancel()

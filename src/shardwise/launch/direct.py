@@ -16,7 +16,7 @@ from shardwise.launch.environment import loopback_environment, rank_environment
 from shardwise.launch.failures import Failure
 from shardwise.launch.hostfile import Hostfile
 from shardwise.launch.job import WORKER, Job
-from shardwise.launch.mpirun import mpirun_command
+from shardwise.launch.mpirun import start_mpirun
 from shardwise.launch.supervisor import STOP_SIGNALS, pass_signal
 
 _TICK = 0.05
@@ -28,7 +28,7 @@ def run_mpi(job: Job, hostfile: Hostfile | None, folder: Path) -> int:
     environment = rank_environment(job.ranks) | job.environment()
     environment.pop("OMP_NUM_THREADS", None)  # Each rank works it out for its own host.
     clean_copy = hostfile.write(folder / "hostfile") if hostfile else None
-    mpirun = Popen(mpirun_command(job.ranks, job.command(folder), environment, clean_copy))
+    mpirun = start_mpirun(job.ranks, job.command(folder), environment, clean_copy)
     if (status := _watch(mpirun, folder, exits_on_failure=False, all_local=hostfile is None)) is not None:
         return status
     # No rank here saw it coming. mpirun has named the rank; a signal it passes on as 128 + N.
