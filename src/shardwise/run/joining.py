@@ -1,9 +1,8 @@
 """Joins the ranks' rows."""
 
-import pickle
+import itertools
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from shardwise.comm.staging import to_bytes, to_tensor
 from shardwise.comm.wording import contrast
 from shardwise.data.rows import fields_of, map_fields, mark_rows
 from shardwise.errors import UsageError
+from shardwise.run.messages import Reader, Writer
 
 
 def join_rows(comm: Communicator, tensor: Tensor, device: torch.device) -> Tensor:
@@ -49,7 +49,8 @@ def join_results(comm: Communicator, result: Any, rows: int, device: torch.devic
                 "For a mean, use run.evaluate."
             )
     outline = map_fields(lambda field: torch.empty(0) if isinstance(field, Tensor) else field, result)
-    outlines = [outline for present, outline in everyones(comm, (rows, outline), "predict()") if present]
+    everyone = everyones(comm, outline if rows else None, "result", "predict()", device)
+    outlines = list(itertools.compress(everyone, comm.exchange(rows, "predict()")))
     if not outlines:
         raise UsageError("No rank had a row to predict for. Pass a batch that is not empty.")
     if len({tuple(map(type, fields_of(outline))) for outline in outlines}) > 1:
@@ -65,10 +66,31 @@ def join_results(comm: Communicator, result: Any, rows: int, device: torch.devic
     return map_fields(join, outlines[0])
 
 
-def everyones(comm: Communicator, value: object, label: str) -> list[Any]:
-    """Every rank's `value`, which need not be JSON."""
-    data = to_tensor(cloudpickle.dumps(value))
-    counts = comm.exchange(len(data), label)
-    joined = data.new_empty(sum(counts))
-    comm.all_gather(joined, data, counts=counts)
-    return [pickle.loads(to_bytes(piece)) for piece in joined.split(counts)]
+def everyones(comm: Communicator, value: object, name: str, label: str, device: torch.device) -> list[Any]:
+    """Every rank's `value`, which errors call `name`. If it fails on one rank, it raises on all."""
+    note: int | str
+    try:
+        message = Writer(value, name)
+        note = len(message.data)
+    except UsageError as error:
+        note = f"{label} cannot send rank {comm.rank}'s {name} to the other ranks: {error}"
+    counts = _raise_any(comm.exchange(note, label))
+    joined = torch.empty(sum(counts), dtype=torch.uint8)
+    comm.all_gather(joined, to_tensor(message.data), counts=counts)
+
+    reader, found, problem = Reader(message.classes, device), [], None
+    try:
+        for piece in joined.split(counts):
+            found.append(reader.read(to_bytes(piece)))
+    except UsageError as error:
+        problem = f"In {label}, rank {comm.rank} cannot read rank {len(found)}'s {name}: {error}"
+    _raise_any(comm.exchange(problem, label))
+    return found
+
+
+def _raise_any(notes: list[Any]) -> list[Any]:
+    """A note that is a string is a rank's error."""
+    for note in notes:
+        if isinstance(note, str):
+            raise UsageError(note)
+    return notes

@@ -36,7 +36,8 @@ class GlobalBatch:
         """Every rank makes one, from its own rows or from None. No tensor moves yet."""
         self._comm, self._device = comm, device
         own = 0 if batch is None else count_rows(batch)
-        forms = {path: _form(value, own) for path, value in _named_fields(batch).items()} if own else {}
+        fields = {} if batch is None else _named_fields(batch)
+        forms = {path: _form(value, own) for path, value in fields.items() if own or not has_rows(value)}
         notes = comm.exchange([batch is not None, own, forms], label)
         self.exists = any(given for given, *_ in notes)
         self.counts: list[int] = [count for _, count, _ in notes]
@@ -45,17 +46,35 @@ class GlobalBatch:
             return
         kinds = _agreed({rank: theirs for rank, (_, count, theirs) in enumerate(notes) if count})
         if not all(self.counts):  # A rank with no rows need not know their form.
-            blank = own and to_device(take_rows(batch, range(0)), torch.device("cpu"))
-            blanks = itertools.compress(everyones(comm, blank, label), self.counts)
-            batch = batch if own else next(blanks)
+            batch = self._with_form(batch, kinds, [theirs for *_, theirs in notes], label)
         self._batch = to_device(batch, device)
         self._fields = fields_of(self._batch)
-        self._split = [kind.startswith(_ROWS) for kind in kinds]
+        self._split = [kind.startswith(_ROWS) for kind in kinds.values()]
         self._lists = {
-            at: _joined(everyones(comm, self._fields[at], label))
-            for at, kind in enumerate(kinds)
+            at: _joined(everyones(comm, self._fields[at], path, label, device))
+            for at, (path, kind) in enumerate(kinds.items())
             if kind == _LIST
         }
+
+    def _with_form(self, batch: Any, kinds: dict[str, str], forms: list[dict[str, str]], label: str) -> Any:
+        """`batch`, or on a rank with no rows, another's without its rows.
+
+        A value that every rank already has is not sent, so it may be any object.
+        """
+        common = {
+            path
+            for path, kind in kinds.items()
+            if kind.startswith(_SHARED) and all(theirs.get(path) == kind for theirs in forms)
+        }
+
+        def replace_common(whole: Any, by: Callable[[str], Any]) -> Any:
+            paths = iter(kinds)
+            return map_fields(lambda value: by(path) if (path := next(paths)) in common else value, whole)
+
+        has_own = self.counts[self._comm.rank] > 0
+        blank = replace_common(take_rows(batch, range(0)), lambda _: torch.empty(0)) if has_own else None
+        blanks = itertools.compress(everyones(self._comm, blank, "batch", label, self._device), self.counts)
+        return batch if has_own else replace_common(next(blanks), _named_fields(batch).__getitem__)
 
     def outline(self, rows: range) -> Any:
         """These rows of the global batch, with tensors that have only a shape."""
@@ -197,7 +216,7 @@ def checksum(tensor: Tensor) -> str:
     return hashlib.blake2b(data.data, digest_size=4).hexdigest()
 
 
-def _agreed(forms: Mapping[int, dict[str, str]]) -> list[str]:
+def _agreed(forms: Mapping[int, dict[str, str]]) -> dict[str, str]:
     first = next(iter(forms.values()))
     for path in dict.fromkeys(itertools.chain(*forms.values())):
         if len(own := {each.get(path, "nothing") for each in forms.values()}) > 1:
@@ -210,7 +229,7 @@ def _agreed(forms: Mapping[int, dict[str, str]]) -> list[str]:
             raise UsageError(f"The ranks' batches cannot be joined at {path}: {contrast(deeds)}. {remedy}.")
     if any(list(each) != list(first) for each in forms.values()):
         raise UsageError("The ranks' batches have their fields in different orders. Build them alike.")
-    return list(first.values())
+    return first
 
 
 def _joined(parts: list[Any]) -> Any:
