@@ -266,19 +266,27 @@ def test_optimizer_state_on_meta_is_refused():
         sw.distribute(model, torch.optim.Adagrad(model.parameters()))
 
 
-def test_a_constructors_own_initialisation_is_not_dropped_in_silence():
+@on(["threads"], [2])
+def test_a_constructors_own_initialisation_is_not_dropped_in_silence(crew):
     class Own(nn.Sequential):
         def _init_weights(self, module): ...
 
-    with pytest.warns(ShardwiseWarning, match=r"Own\._init_weights was not run") as caught:
-        first_values(on_meta(lambda: Own(nn.Linear(2, 2))))
-    assert caught[0].filename == __file__
+    def build():
+        return Own(nn.Linear(2, 2))
+
+    def job(comm):
+        model = on_meta(build)
+        with pytest.raises(UsageError, match=r"Own\._init_weights was not run.*init=lambda module: None"):
+            first_values(model)
+        return first_values(model, init=lambda module: None)
+
+    assert_equal(crew.run(job), tensors(built(build)))
 
 
 def test_a_constructors_own_write_is_not_dropped_in_silence():
     model = on_meta(lambda: nn.Transformer(8, 2, 1, 1, 16, batch_first=True))
     nn.init.zeros_(model.decoder.norm.weight)
-    with pytest.warns(ShardwiseWarning, match=r"written to decoder\.norm\.weight is lost"):
+    with pytest.raises(UsageError, match=r"written to decoder\.norm\.weight is lost"):
         first_values(model)
 
 
@@ -296,7 +304,7 @@ def assigned():
 
 @pytest.mark.parametrize("layer", [assigned, Zeroed, lambda: nn.Embedding.from_pretrained(ones())])
 def test_values_that_a_layer_was_given_are_not_dropped_in_silence(layer):
-    with pytest.warns(ShardwiseWarning, match=r"written to 1\.weight is lost"):
+    with pytest.raises(UsageError, match=r"written to 1\.weight is lost"):
         first_values(on_meta(lambda: nn.Sequential(nn.Linear(4, 4), layer())))
 
 
@@ -350,7 +358,7 @@ UNHARMED = {
 
 
 @pytest.mark.parametrize("build", UNHARMED.values(), ids=UNHARMED)
-def test_a_model_that_loses_nothing_gets_no_warning(build):
+def test_a_model_that_loses_nothing_is_accepted(build):
     model = on_meta(build)
     with warnings.catch_warnings(action="error", category=ShardwiseWarning):
         first_values(model)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from shardwise._torch.autograd import own_parameters, tree_leaves, version
 from shardwise._torch.stand_in import StandIn, own_buffers
 from shardwise._torch.threads import cpu_generator
 from shardwise.comm.communicator import Communicator
-from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
+from shardwise.errors import ShardwiseError, UsageError
 from shardwise.store.origin import customs
 from shardwise.store.origin.drafts import Desk, Draft
 from shardwise.store.origin.files import Source, some
@@ -84,12 +83,11 @@ class Initialisation:
         self._absorb(self._paths)
         unread = customs.unread_method(module for module in self._paths if module in needy)
         lost = f"{unread} was not run" if unread else self._lost_writes(own_writes)
-        if is_all and lost and not self._sources and self._comm.rank == 0:
-            warnings.warn(
-                f"{lost}: a model on meta gets each module's reset_parameters(). "
-                "Pass init= to add what its constructor does after that.",
-                ShardwiseWarning,
-                stacklevel=8,
+        if is_all and lost and not self._sources:
+            raise UsageError(
+                f"{lost}: a model on meta gets only each module's reset_parameters(), so it would start from "
+                "other values than one process does. Pass init= to add what its constructor does after that, "
+                "or init=lambda module: None to accept torch's defaults."
             )
 
     def _lost_writes(self, own_writes: Mapping[str, int]) -> str | None:
