@@ -6,8 +6,9 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 import shardwise as sw
-from tests.checkpoint.legs import on_threads
-from tests.checkpoint.test_export import command
+from tests import zoo
+from tests.checkpoint.legs import assert_same, on_threads
+from tests.checkpoint.test_export import command, files_in
 from tests.training.models import LLAMA, llama, texts
 
 peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
@@ -81,11 +82,12 @@ def injected(base):
 @pytest.mark.slow
 @pytest.mark.parametrize("adapt", [wrapped, named, injected])
 def test_over_a_pretrained_base_only_the_adapter_is_written(pretrained, adapt, tmp_path):
-    pretrained().save_pretrained(tmp_path / "live")  # An earlier export, which must not show through.
+    with sw.distribute(pretrained()) as run:
+        run.export(tmp_path / "live")  # It must not show through.
 
     expected = train_and_export(lambda: adapt(pretrained()), tmp_path / "live")
 
-    assert names_in(tmp_path / "live") - {"generation_config.json"} == ADAPTER
+    assert names_in(tmp_path / "live") == ADAPTER
     assert_loads_as(tmp_path / "live", expected)
     assert command(tmp_path / "ckpt", tmp_path / "offline").exit_code == 0
     for name in ADAPTER:
@@ -112,8 +114,22 @@ def pissa(base):
     return peft.get_peft_model(base, lora(init_lora_weights="pissa"))
 
 
+def edited(base):
+    base.model.layers[1].mlp.up_proj.weight.data[3] += 1
+    return peft.get_peft_model(base, lora())
+
+
+def reconfigured(base):
+    return wrapped(type(base).from_pretrained(base.name_or_path, rms_norm_eps=0.01))
+
+
+def merged_before(base):
+    torch.manual_seed(1)
+    return wrapped(peft.get_peft_model(base, lora(init_lora_weights=False)).merge_and_unload())
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("adapt", [from_scratch, thawed, resized, pissa])
+@pytest.mark.parametrize("adapt", [from_scratch, thawed, resized, pissa, edited, reconfigured, merged_before])
 def test_a_base_that_is_not_to_be_had_elsewhere_is_written_too(pretrained, adapt, tmp_path):
     expected = train_and_export(lambda: adapt(pretrained()), tmp_path / "live")
 
@@ -148,15 +164,136 @@ def prefixed(base):
 
 @pytest.mark.parametrize("adapt", [wrapped, thawed, prefixed])
 def test_an_export_spares_the_base_models_own_folder(pretrained, adapt, tmp_path):
-    before = {path: path.read_bytes() for path in (tmp_path / "pretrained").iterdir()}
+    before = files_in(tmp_path / "pretrained")
 
     with (
         sw.distribute(adapt(pretrained())) as run,
-        pytest.raises(sw.UsageError, match="holds the base model"),
+        pytest.raises(sw.CheckpointError, match=r"this run started from.*pretrained-new"),
     ):
         run.export(tmp_path / "pretrained")
 
-    assert {path: path.read_bytes() for path in (tmp_path / "pretrained").iterdir()} == before
+    assert files_in(tmp_path / "pretrained") == before
+    assert list((tmp_path / "pretrained-new").glob("*.safetensors"))
+
+
+def test_an_adapter_that_overwrites_its_base_brings_a_copy(pretrained, tmp_path):
+    model = peft.get_peft_model(pretrained(), lora(init_lora_weights=False))
+    expected = logits(model)
+
+    with sw.distribute(model) as run:
+        run.export(tmp_path / "pretrained", overwrite=True)
+
+    assert_loads_as(tmp_path / "pretrained", expected)
+
+
+def test_an_adapter_that_goes_on_from_its_export_keeps_the_base_there(tmp_path):
+    with sw.distribute(from_scratch(None)) as run:
+        run.export(tmp_path / "model")
+    model, before = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "model"), files_in(tmp_path)
+    expected = logits(model)
+
+    with sw.distribute(model) as run:
+        run.export(tmp_path / "model")
+
+    assert files_in(tmp_path).keys() == before.keys()
+    assert_loads_as(tmp_path / "model", expected)
+
+
+@pytest.mark.parametrize("change", ["in the run", "on disk", "removed"])
+def test_a_base_is_compared_with_its_files_as_they_are_at_the_export(pretrained, change, tmp_path):
+    model = peft.get_peft_model(pretrained(), lora(init_lora_weights=False))
+    with sw.distribute(model) as run:
+        with run.gathered():
+            model.get_input_embeddings().weight.data[-1] += change == "in the run"
+            expected = logits(model)
+        run.save(tmp_path / "ckpt")
+    if change != "in the run":
+        (tmp_path / "pretrained/model.safetensors").unlink()
+    if change == "on disk":
+        llama().save_pretrained(tmp_path / "pretrained")
+
+    assert command(tmp_path / "ckpt", tmp_path / "model").exit_code == 0
+
+    assert names_in(tmp_path / "model") == ADAPTER | {"base"}
+    assert_loads_as(tmp_path / "model", expected)
+
+
+def in_half(folder):
+    llama().save_pretrained(folder)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    base.config.update({"use_cache": False, "pad_token_id": 2})
+    return peft.get_peft_model(base, lora())
+
+
+def without_prefix(folder):
+    zoo.gpt2().model.transformer.save_pretrained(folder)
+    base = transformers.GPT2LMHeadModel.from_pretrained(folder)
+    return peft.get_peft_model(base, lora(target_modules=["c_attn"], fan_in_fan_out=True))
+
+
+def with_experts(folder):
+    zoo.mixtral().model.save_pretrained(folder)
+    return peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), lora())
+
+
+def with_a_new_head(folder):
+    llama().save_pretrained(folder)
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    return peft.get_peft_model(base, lora(task_type="SEQ_CLS"))
+
+
+@pytest.mark.parametrize("build", [in_half, without_prefix, with_experts, with_a_new_head])
+def test_a_base_that_only_loading_has_changed_is_not_written(build, tmp_path):
+    with sw.distribute(build(tmp_path / "pretrained"), precision="bf16") as run:
+        run.export(tmp_path / "model")
+
+    assert names_in(tmp_path / "model") == ADAPTER
+
+
+def test_a_base_from_the_hub_is_found_in_its_cache(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub/models--owner--name", "0" * 40
+    llama().save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    base = transformers.AutoModelForCausalLM.from_pretrained("owner/name", local_files_only=True)
+
+    with sw.distribute(peft.get_peft_model(base, lora())) as run:
+        run.export(tmp_path / "model")
+
+    assert names_in(tmp_path / "model") == ADAPTER
+
+
+@pytest.mark.parametrize("when", ["before", "inside gathered"])
+def test_a_merged_model_has_the_base_models_keys(pretrained, when, tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return peft.get_peft_model(
+            pretrained(), lora(init_lora_weights=False, modules_to_save=["model.norm"])
+        )
+
+    build().merge_and_unload().save_pretrained(tmp_path / "expected")
+    models = [build(), build()]
+
+    def script(comm):
+        model = models[comm.rank]
+        if when == "before":
+            model.merge_and_unload()
+        with sw.distribute(model) as run:
+            if when != "before":
+                with run.gathered():
+                    model.merge_and_unload()
+            run.save(tmp_path / "ckpt")
+            run.export(tmp_path / "live")
+
+    on_threads(2, script)
+
+    assert command(tmp_path / "ckpt", tmp_path / "offline").exit_code == 0
+    for folder in (tmp_path / "live", tmp_path / "offline"):
+        assert names_in(folder) == names_in(tmp_path / "expected")
+        assert_same(
+            load_file(folder / "model.safetensors"), load_file(tmp_path / "expected/model.safetensors")
+        )
 
 
 def test_an_adapter_is_not_laid_over_a_later_export(pretrained, tmp_path):
@@ -170,7 +307,8 @@ def test_an_adapter_is_not_laid_over_a_later_export(pretrained, tmp_path):
 
 def test_an_adapter_of_another_kind_is_kept_whole_with_a_warning(pretrained, tmp_path):
     model = prefixed(pretrained())
-    pretrained().save_pretrained(tmp_path / "model")
+    with sw.distribute(pretrained()) as run:
+        run.export(tmp_path / "model")
 
     with sw.distribute(model) as run, pytest.warns(sw.ShardwiseWarning, match="from_pretrained cannot load"):
         run.export(tmp_path / "model")

@@ -1,6 +1,7 @@
 """Exports load without Shardwise."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
+from shardwise.checkpoint.manifest import Manifest
+from shardwise.checkpoint.reading import open_newest
 from shardwise.cli import main
 from tests.checkpoint.legs import Course, assert_same, on_threads, trained
 from tests.crew import on
@@ -58,6 +61,10 @@ def test_both_ways_give_the_models_own_state_dict(crew, strategy, tmp_path):
     Mixed().load_state_dict(load_file(offline))
 
 
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def test_from_pretrained_takes_an_export_whole_or_split(tmp_path):
     from transformers import AutoModelForCausalLM
 
@@ -89,27 +96,111 @@ def test_from_pretrained_takes_an_export_whole_or_split(tmp_path):
     check()
 
 
-def test_a_folder_that_cannot_be_written_is_every_ranks_error(tmp_path):
-    (tmp_path / "file").write_text("mine")
+class Counting(nn.Linear):
+    """With extra state of the kind that `make` gives, and entries that a hook adds and replaces."""
 
+    def __init__(self, make=lambda count: count, count=0):
+        super().__init__(3, 5)
+        self.state = make(count)
+        self.register_state_dict_post_hook(self.amend)
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+    @staticmethod
+    def amend(module, state, *rest):
+        state.update(weight=state["weight"].detach(), doubled=2 * state["bias"], version="2")
+
+
+@on(["gloo"], [3])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3", "auto"])
+def test_every_key_of_a_state_dict_is_kept(crew, strategy, tmp_path):
     def script(_):
-        with trained() as (run, _, _):
-            with pytest.raises(sw.CheckpointError, match=r"Cannot export to .*file"):
-                run.export(tmp_path / "file")
-            run.export(tmp_path / "model")
+        torch.manual_seed(0)
+        with sw.distribute(Counting(count=7), strategy=strategy) as run:
+            run.save(tmp_path / "ckpt")
+            run.export(tmp_path / "live")
 
-    on_threads(2, script)
+    crew.run(script)
 
-    assert (tmp_path / "file").read_text() == "mine"
-    assert "stem.weight" in load_file(tmp_path / "model/model.safetensors")
+    assert command(tmp_path / "ckpt", tmp_path / "offline").exit_code == 0
+    torch.manual_seed(0)
+    expected = dict(Counting(count=7).state_dict())
+    others = {key: expected.pop(key) for key in ("_extra_state", "version")}
+    for folder in (tmp_path / "live", tmp_path / "offline"):
+        assert_same(load_file(folder / "model.safetensors"), expected)
+        assert json.loads((folder / "extra_state.json").read_text()) == others
 
 
-def test_entries_that_a_hook_makes_are_named_as_left_out(tmp_path):
-    model = nn.Linear(2, 2)
-    model.register_state_dict_post_hook(lambda _, state, *rest: state.update(version="2"))
-
-    with sw.distribute(model) as run, pytest.warns(sw.ShardwiseWarning, match="export lacks version"):
+@pytest.mark.filterwarnings("ignore:.*which the model does not use")
+@pytest.mark.parametrize("make", [int, torch.tensor, lambda n: {"seen": (n, torch.full((2,), n))}])
+def test_weights_bring_their_extra_state(make, tmp_path):
+    with sw.distribute(Counting(make, 7)) as run:
         run.export(tmp_path)
+    model = Counting(make)
+
+    sw.distribute(model, weights=tmp_path).close()
+
+    assert_same(model.state, make(7))
+
+
+def test_an_entry_that_no_file_can_hold_is_an_error_once_the_weights_are_written(tmp_path):
+    model = nn.Linear(2, 2)
+    model.register_state_dict_post_hook(lambda _, state, *rest: state.update(lock=object()))
+
+    with sw.distribute(model, strategy="ddp") as run:
+        run.save(tmp_path / "ckpt")
+        with pytest.raises(sw.CheckpointError, match=r"not complete\. It lacks lock"):
+            run.export(tmp_path)
+
+    assert_same(load_file(tmp_path / "model.safetensors"), {"weight": model.weight, "bias": model.bias})
+
+
+def test_a_checkpoint_of_the_first_release_is_exported_whole(tmp_path):
+    source = Path(__file__).parent / "format-1"
+    checkpoint = open_newest(source)
+
+    assert command(source, tmp_path).exit_code == 0
+
+    expected = {key: checkpoint.whole(f"model/{key}") for key in ("weight", "bias")}
+    assert_same(load_file(tmp_path / "model.safetensors"), expected)
+
+
+def step(operation, *arguments):
+    return {"keys": {"weight": "made"}, "conversions": {"made": [operation, list(arguments), {}]}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({"stem": "../outside"}, 1),
+        ({"configs": {"../outside.json": "{}", "sitecustomize.py": ""}}, 0),
+        ({"a_later_addition": 1}, 0),
+        (step("save", {"$tensor": "model/weight"}, "outside"), 1),
+        (step("clone", "outside"), 1),
+        (step("clone", {"$tensor": "made"}), 1),
+        (step("view", {"$tensor": "model/weight"}, 1000), 1),
+        ({"pretrained": {"model/absent": ["file", "key"]}}, 1),
+    ],
+)
+def test_a_manifest_chooses_no_file_and_no_code(changes, status, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with sw.distribute(nn.Linear(2, 2)) as run:
+        run.save("ckpt")
+    folder = open_newest(tmp_path / "ckpt").path
+    manifest = Manifest.read(folder)
+    manifest.values["model"]["export"] |= changes
+    (folder / "manifest.json").unlink()
+    manifest.write(folder)
+
+    result = command("ckpt", "model")
+
+    assert (result.exit_code, "is malformed" in result.output) == (status, bool(status))
+    written = {str(path) for path in Path().rglob("*") if path.parts[0] != "ckpt"}
+    assert written == (set() if status else {"model", "model/model.safetensors"})
 
 
 def test_the_command_explains_a_missing_or_damaged_checkpoint(tmp_path):

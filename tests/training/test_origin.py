@@ -429,6 +429,15 @@ def test_base_models_and_old_names_load_as_from_pretrained_does(tmp_path):
     )
 
 
+def test_weights_that_differ_in_one_row_are_not_tied(tmp_path):
+    model = nn.Sequential(nn.Embedding(64, 8), nn.Linear(8, 64, bias=False))
+    model[1].weight.data.copy_(model[0].weight)[-1] += 1
+    path = save(model, tmp_path / "model.safetensors")
+    model[1].weight = model[0].weight
+    with pytest.raises(CheckpointError, match=r"different values for 0\.weight and 1\.weight"):
+        sw.distribute(model, weights=path)
+
+
 def test_init_gives_only_what_the_files_lack(tmp_path):
     def init(module):
         habits(module)

@@ -15,7 +15,7 @@ _TAG = (1 << 22) - 1  # Out of the way of the script's own messages.
 
 
 class Collector:
-    """Every rank must make the same calls."""
+    """Every rank builds one. Rank 0 then asks for tensors in any order, while the others `serve`."""
 
     def __init__(self, comm: Communicator, tensors: Mapping[str, Held]) -> None:
         self._comm, self._planner = comm, BoxSavePlanner(spread=False)
@@ -27,19 +27,33 @@ class Collector:
                 self._items[item.index.fqn].append((holder, item))
 
     def whole(self, name: str) -> Tensor:
-        """The tensor on rank 0, and an empty one elsewhere."""
-        comm, form = self._comm, self.forms[name]
-        # No rank runs ahead, so none waits for longer than rank 0 takes to write one tensor.
-        comm.barrier()
-        whole = torch.empty(form.shape if comm.rank == 0 else 0, dtype=form.dtype, device="cpu")
+        form = self.forms[name]
+        whole = torch.empty(form.shape, dtype=form.dtype, device="cpu")
+        self._request(name)
         for holder, item in self._items[name]:
-            if comm.rank == 0:
-                assert item.tensor_data is not None
-                room = window(whole, item.tensor_data.chunk.offsets, item.tensor_data.chunk.sizes)
-                if holder == 0:
-                    room.copy_(self._planner.resolve_data(item))
-                else:
-                    comm.recv(room, holder, tag=_TAG)
-            elif comm.rank == holder:
-                comm.send(self._planner.resolve_data(item).cpu(), 0, tag=_TAG)
+            assert item.tensor_data is not None
+            room = window(whole, item.tensor_data.chunk.offsets, item.tensor_data.chunk.sizes)
+            if holder == 0:
+                room.copy_(self._planner.resolve_data(item))
+            else:
+                self._comm.recv(room, holder, tag=_TAG)
         return whole
+
+    def keep_alive(self) -> None:
+        """Starts the other ranks' timeouts anew, while rank 0 works alone."""
+        self._request("")
+
+    def finish(self) -> None:
+        self._request(None)
+
+    def serve(self) -> None:
+        """Returns when rank 0 calls `finish`."""
+        while (name := self._request(None)) is not None:
+            for holder, item in self._items.get(name, ()):
+                if holder == self._comm.rank:
+                    self._comm.send(self._planner.resolve_data(item).cpu(), 0, tag=_TAG)
+
+    def _request(self, name: str | None) -> str | None:
+        """Rank 0's `name`. No rank runs ahead, so none waits for longer than one tensor takes to write."""
+        requested: str | None = self._comm.exchange(name, EXPORT)[0]
+        return requested

@@ -1,202 +1,232 @@
 """Weights as ordinary safetensors, named and split as Hugging Face's libraries expect."""
 
-import collections
-import contextlib
+import functools
 import json
-import os
-import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from shardwise.checkpoint import folder as folders
+from shardwise.checkpoint import conversions, export_folder, provenance
+from shardwise.checkpoint import export_names as names
+from shardwise.checkpoint.export_folder import Contents
+from shardwise.checkpoint.export_listing import Listing
 from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.reading import open_newest
-from shardwise.checkpoint.tensor_file import CODES, widest_first, write_tensors
+from shardwise.checkpoint.tensor_file import CODES, has_same_bits, widest_first
+from shardwise.checkpoint.tensor_reader import Entry, read_header
 from shardwise.checkpoint.together import EXPORT, together
+from shardwise.checkpoint.values import below
 from shardwise.comm.communicator import Communicator
-from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
+from shardwise.errors import (
+    CheckpointError,
+    CollectiveMismatch,
+    RankLost,
+    RankTimeout,
+    ShardwiseWarning,
+    UsageError,
+)
 
 LARGEST_FILE = 5 << 30
 
-_INDEX = "model.safetensors.index.json"
-_CONFIGS = ("config.json", "generation_config.json")
-_ADAPTER, _ADAPTER_CONFIG, _BASE = "adapter_model.safetensors", "adapter_config.json", "base"
-# What loaders would take in place of a new export, or lay over it.
-_RIVALS = re.compile(
-    r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors|model\.safetensors\.index\.json"
-    r"|adapter_model\.safetensors|adapter_config\.json"
-)
+_File = Mapping[str, str]
+"""Each key's tensor, in the order of writing."""
 
 
-@dataclass
-class Listing:
-    """What a model's export consists of."""
-
-    keys: dict[str, str] = field(default_factory=dict)
-    """For each key of its `state_dict()`, a tensor's name. Tied keys share one, and each gets a copy."""
-    left_out: list[str] = field(default_factory=list)
-    """The other keys."""
-    configs: dict[str, str] = field(default_factory=dict)
-    """The text of the files that `from_pretrained` needs."""
-    adapter: dict[str, str] = field(default_factory=dict)
-    """As `keys`, for a PEFT adapter. `keys` and `configs` are then its base's, or empty if that is stock."""
-    adapter_config: dict[str, Any] = field(default_factory=dict)
-    """With an obstacle, only the name of the base."""
-    obstacle: str = ""
-    """What keeps a PEFT model from being exported as an adapter."""
-
-
-def export_checkpoint(source: Path, target: Path, largest_file: int = LARGEST_FILE) -> Path:
+def export_checkpoint(
+    source: Path, target: Path, largest_file: int = LARGEST_FILE, *, overwrite: bool = False
+) -> Path:
     """Exports the newest checkpoint in `source`, one tensor in memory at a time. Returns which that was."""
     if (checkpoint := open_newest(source)) is None:
         raise CheckpointError(f"There is no checkpoint in {source}. Give the path that run.save was given.")
     try:
-        listing = Listing(**checkpoint.values["model"]["export"])
-        files = _files(listing, checkpoint.forms, largest_file)
-    except (LookupError, TypeError, AttributeError) as error:
+        export = _Export(checkpoint.values["model"], checkpoint.forms, checkpoint.whole, largest_file)
+    except UsageError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"The manifest of {checkpoint.path} is malformed ({error!r}).") from None
-    _write(target, listing, files, _in_order(files, checkpoint.whole))
+    export.write(target, overwrite, lambda: None)
     return checkpoint.path
 
 
 def export_held(
     comm: Communicator,
     target: Path,
-    listing: Listing,
+    values: Mapping[str, Any],
     tensors: Mapping[str, Held],
-    largest_file: int = LARGEST_FILE,
+    *,
+    overwrite: bool,
 ) -> None:
-    """Rank 0 collects one tensor at a time, and writes it."""
+    """Rank 0 collects one tensor at a time, and writes it. Its `values` are a manifest's for the model."""
     from shardwise.checkpoint.collecting import Collector  # It imports torch.distributed.checkpoint.
 
     collector = Collector(comm, tensors)
-    files = _files(listing, collector.forms, largest_file)
-    wholes = _in_order(files, collector.whole)
 
     def write() -> None:
         try:
-            if comm.rank == 0:
-                _write(target, listing, files, wholes)
-        finally:
-            collections.deque(wholes, maxlen=0)  # The others send all their parts, whatever the disk does.
+            export = _Export(values, collector.forms, collector.whole, LARGEST_FILE)
+            export.write(target, overwrite, collector.keep_alive)
+        except (CollectiveMismatch, RankLost, RankTimeout):
+            raise
+        except Exception:
+            collector.finish()
+            raise
+        collector.finish()
 
-    together(comm, EXPORT, write)
-
-
-class _File(NamedTuple):
-    forms: dict[str, Form]
-    """By key, in the order of writing."""
-    names: Mapping[str, str]
-    """Each key's tensor."""
+    together(comm, EXPORT, write if comm.rank == 0 else collector.serve)
 
 
-def _files(listing: Listing, forms: Mapping[str, Form], largest: int) -> dict[Path, _File]:
-    """By their paths within the export. A tensor larger than a file should be gets one to itself."""
+class _Export:
+    """Building it checks the listing against the tensors, and touches no file."""
 
-    def form_of(key: str, name: str) -> Form:
-        if (form := forms[name]).dtype not in CODES:
-            raise UsageError(f"{key} is {form}, which safetensors cannot hold. Use run.full_state_dict().")
-        return form
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        forms: Mapping[str, Form],
+        fetch: Callable[[str], Tensor],
+        largest: int,
+    ) -> None:
+        self._listing = listing = Listing.from_json(values["export"])
+        self._fetch, self._steps = fetch, listing.conversions or {}
+        self._forms = {**forms, **conversions.forms_after(self._steps, listing.keys.values(), forms)}
+        self._home = Path(names.BASE if listing.adapter else "")
+        """Of the model's own files."""
+        self._model = self._split(largest)
+        self._model_texts = {self._home / name: str(text) for name, text in listing.configs.items()}
+        if len(self._model) > 1:
+            self._model_texts[self._home / f"{listing.stem}.safetensors.index.json"] = self._index()
 
-    groups: list[dict[str, Form]] = [{}] if listing.keys else []
-    size = 0
-    for key, name in listing.keys.items():
-        form = form_of(key, name)
-        if size and size + form.nbytes > largest:
-            groups.append({})
-            size = 0
-        groups[-1][key] = form
-        size += form.nbytes
-    files = {}
-    for number, group in enumerate(groups, 1):
-        stem = f"model-{number:05}-of-{len(groups):05}" if len(groups) > 1 else "model"
-        files[_home(listing) / f"{stem}.safetensors"] = _File(widest_first(group), listing.keys)
-    if listing.adapter:  # PEFT reads one file, however large.
-        group = {key: form_of(key, name) for key, name in listing.adapter.items()}
-        files[Path(_ADAPTER)] = _File(widest_first(group), listing.adapter)
-    return files
+        encoded = values["extra"] | values.get("computed", {})
+        self._values = {key: encoded[key] for key in listing.left_out if key in encoded}
+        self._lacking = [key for key in listing.left_out if key not in encoded]
+        prefixes = tuple(f"{below('extra', key)}/" for key in self._values)
+        inside = {name: name for name in forms if f"{name}/".startswith(prefixes)}
+        others = {names.ADAPTER: listing.adapter, names.TENSORS_IN_VALUES: inside}  # PEFT reads one file.
+        self._others = {Path(name): self._file(keys) for name, keys in others.items() if keys}
 
+        base = listing.adapter_config.get("base_model_name_or_path")
+        self._base = [Path(base)] if base else []
+        self._pretrained = {name: (Path(path), str(key)) for name, (path, key) in listing.pretrained.items()}
+        if unknown := self._pretrained.keys() - set(listing.keys.values()):
+            raise LookupError(min(unknown))
+        self._sources = [*map(Path, listing.sources), *self._base]
 
-def _home(listing: Listing) -> Path:
-    """Of the model's own files. Beside its adapter, a base would pass for the result wherever PEFT is not."""
-    return Path(_BASE if listing.adapter and listing.keys else "")
-
-
-def _in_order(files: Mapping[Path, _File], fetch: Callable[[str], Tensor]) -> Iterator[Tensor]:
-    return (fetch(file.names[key]) for file in files.values() for key in file.forms)
-
-
-def _texts(target: Path, listing: Listing, files: Mapping[Path, _File]) -> dict[Path, str]:
-    home = _home(listing)
-    texts = {home / name: listing.configs[name] for name in _CONFIGS if name in listing.configs}
-    if len(parts := {path.name: file.forms for path, file in files.items() if path.name != _ADAPTER}) > 1:
-        total = sum(form.nbytes for forms in parts.values() for form in forms.values())
-        places = {key: name for name, forms in parts.items() for key in forms}
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        texts[home / _INDEX] = json.dumps(index, indent=2) + "\n"
-    if listing.adapter:
-        config = listing.adapter_config
-        if listing.keys:
-            config = config | {"base_model_name_or_path": str(target / home), "revision": None}
-        texts[Path(_ADAPTER_CONFIG)] = json.dumps(config, indent=2) + "\n"
-    return texts
-
-
-def _write(target: Path, listing: Listing, files: Mapping[Path, _File], wholes: Iterator[Tensor]) -> None:
-    """An earlier export in `target` is replaced only once all of this one is on disk."""
-    source = listing.adapter_config.get("base_model_name_or_path")
-    if source and Path(source).resolve() == target.resolve():
-        raise UsageError(
-            f"{target} holds the base model, which this export would remove. Choose another folder."
+    def write(self, target: Path, overwrite: bool, keep_alive: Callable[[], None]) -> None:
+        contents = functools.partial(self._contents, overwrite=overwrite)
+        export_folder.place(target, contents, self._sources, overwrite, keep_alive)
+        lacking = ", ".join(self._lacking[:5])
+        faults = (
+            [f"It lacks {lacking}: a state_dict() may hold only tensors and plain values"] if lacking else []
         )
-    texts, home = _texts(target, listing, files), target / _home(listing)
-    drafts = {path: target / path.with_name(f".{path.name}.partial") for path in (*files, *texts)}
-    with folders.explained(f"export to {target}", "Check the path, its permissions and the free space."):
-        home.mkdir(parents=True, exist_ok=True)
+        if not self._base_is_pretrained:
+            faults += map(str, self._listing.faults)
+        if faults:
+            raise CheckpointError(
+                f"The weights are in {target}, but the export is not complete. {'. '.join(faults)}. "
+                "Mend that and call run.export, after run.load if need be, or take run.full_state_dict()."
+            )
+        if self._listing.obstacle:
+            warnings.warn(
+                f"from_pretrained cannot load this export, since {self._listing.obstacle}. It holds the PEFT "
+                "model's whole state_dict(): use load_state_dict, or call model.save_pretrained inside "
+                "run.gathered().",
+                ShardwiseWarning,
+                stacklevel=1,
+            )
+
+    def _contents(self, folder: Path, overwrite: bool) -> Contents:
+        listing, files, texts = self._listing, dict(self._others), {}
+        base = [*self._base, *(path for path, _ in self._pretrained.values())]
+        # An adapter that replaces its own base must bring a copy.
+        replaces_base = overwrite and any(folder.resolve() in (p.resolve(), p.resolve().parent) for p in base)
+        has_model = bool(self._model) and (replaces_base or not self._base_is_pretrained)
+        if has_model:
+            files, texts = self._model | files, dict(self._model_texts)
+        if self._values:
+            texts[Path(names.VALUES)] = _json(self._values)
+        if listing.adapter:
+            moved = {"base_model_name_or_path": str(folder / self._home), "revision": None}
+            texts[Path(names.ADAPTER_CONFIG)] = _json(listing.adapter_config | (moved if has_model else {}))
+
+        def write_weights(draft: Path) -> None:
+            tensors = self._tensors([name for file in files.values() for name in file.values()])
+            for path, file in files.items():
+                forms = {key: self._forms[name] for key, name in file.items()}
+                beside = {each.name: text for each, text in texts.items() if each.parent == path.parent}
+                converted = listing.conversions is not None and path in self._model
+                provenance.write_weights(
+                    draft / path, forms, (next(tensors) for _ in file), beside, converted
+                )
+
+        # With a config.json, `from_pretrained` would build the model that it describes.
+        unwanted = [Path(names.CONFIG)] if listing.adapter or listing.obstacle else []
+        needs = base if listing.adapter and not has_model else []
+        return Contents(list(files), texts, write_weights, unwanted, needs)
+
+    @functools.cached_property
+    def _base_is_pretrained(self) -> bool:
+        """Whether an adapter's base has the values that `from_pretrained` would give it."""
+        paths = {path for path, _ in self._pretrained.values()}
         try:
-            for path, (forms, _) in files.items():
-                drafts[path].unlink(missing_ok=True)
-                write_tensors(drafts[path], forms, (next(wholes) for _ in forms), checksums=False)
-            for path, text in texts.items():
-                with drafts[path].open("wb") as file:
-                    file.write(text.encode())
-                    file.flush()
-                    os.fsync(file.fileno())
-            # The index goes first and comes back last, so it never lists files of two exports.
-            (home / _INDEX).unlink(missing_ok=True)
-            for path, draft in drafts.items():
-                draft.replace(target / path)
-        finally:
-            for draft in drafts.values():
-                with contextlib.suppress(OSError):
-                    draft.unlink()
-        if listing.adapter or listing.obstacle:  # `from_pretrained` would build the model that it describes.
-            (target / "config.json").unlink(missing_ok=True)
-        for folder in {target, home}:
-            for path in folder.iterdir():
-                if _RIVALS.fullmatch(path.name) and path.relative_to(target) not in drafts:
-                    path.unlink()
-            folders.flush_folder(folder)
-    _warn(listing)
+            if not paths or self._values or not all(path.is_file() for path in paths):
+                return False
+            files = {path: read_header(path).entries for path in paths}
+        except (OSError, ValueError, CheckpointError):
+            return False
+        pairs = zip(self._pretrained.values(), self._tensors(list(self._pretrained)), strict=True)
+        return all(
+            key in files[path] and _was_read_from(ours, files[path][key]) for (path, key), ours in pairs
+        )
+
+    def _tensors(self, wanted: list[str]) -> Iterator[Tensor]:
+        return conversions.replay(self._steps, wanted, self._fetch)
+
+    def _split(self, largest: int) -> dict[Path, _File]:
+        """The model's files. A tensor larger than a file should be gets one to itself."""
+        groups: list[dict[str, str]] = [{}] if self._listing.keys else []
+        size = 0
+        for key, name in self._listing.keys.items():
+            if size and size + self._forms[name].nbytes > largest:
+                groups.append({})
+                size = 0
+            groups[-1][key] = name
+            size += self._forms[name].nbytes
+        files = {}
+        for number, group in enumerate(groups, 1):
+            part = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
+            files[self._home / f"{self._listing.stem}{part}.safetensors"] = self._file(group)
+        return files
+
+    def _file(self, keys: Mapping[str, str]) -> _File:
+        forms = {key: self._forms[name] for key, name in keys.items()}
+        for key, form in forms.items():
+            if form.dtype not in CODES:
+                raise UsageError(
+                    f"{key} is {form}, which safetensors cannot hold. Use run.full_state_dict()."
+                )
+        return {key: keys[key] for key in widest_first(forms)}
+
+    def _index(self) -> str:
+        total = sum(self._forms[name].nbytes for name in self._listing.keys.values())
+        places = {key: path.name for path, file in self._model.items() for key in file}
+        return _json({"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _warn(listing: Listing) -> None:
-    if listing.obstacle:
-        warnings.warn(
-            f"from_pretrained cannot load this export, since {listing.obstacle}. It holds the PEFT model's "
-            "whole state_dict(): use load_state_dict, or call model.save_pretrained inside run.gathered().",
-            ShardwiseWarning,
-            stacklevel=1,
-        )
-    if listing.left_out:
-        warnings.warn(
-            f"The export lacks {', '.join(listing.left_out[:5])}: of a state_dict(), it holds only "
-            "parameters, buffers and extra state that is a tensor. For all of it, use run.full_state_dict().",
-            ShardwiseWarning,
-            stacklevel=1,
-        )
+def _was_read_from(tensor: Tensor, entry: Entry) -> bool:
+    """Whether it has the entry's values, or those that they round to when a model is loaded in 16 bits."""
+    if tuple(tensor.shape) != entry.shape:
+        return False
+    types = [tensor.dtype, *([torch.bfloat16, torch.float16] if tensor.is_floating_point() else [])]
+    rest = tensor.reshape(-1)
+    for block in entry.blocks():
+        ours, rest = rest[: len(block)], rest[len(block) :]
+        if not (types := [each for each in types if has_same_bits(block.to(each).to(ours.dtype), ours)]):
+            return False
+    return True
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, indent=2) + "\n"

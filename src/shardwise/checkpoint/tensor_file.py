@@ -19,7 +19,7 @@ from shardwise.checkpoint.held import Form
 BLOCK = 16 << 20
 """Bytes under one checksum. Any number of ranks can then share the checking of a file."""
 
-_METADATA = {"writer": "shardwise", "format": "pt"}
+METADATA = {"writer": "shardwise", "format": "pt"}
 SIGNATURE = b'{"__metadata__":{"writer":"shardwise"'
 
 CODES = {
@@ -65,13 +65,21 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return memory_of(tensor.detach().resolve_conj().resolve_neg().cpu().contiguous())
 
 
+def has_same_bits(one: Tensor, other: Tensor) -> bool:
+    """Of flat tensors. `torch.equal` takes no float8, and finds NaN unlike itself."""
+    return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+
+
 def widest_first(forms: Mapping[str, Form]) -> dict[str, Form]:
     """The order in which every tensor is aligned, although the format allows no gaps."""
     return dict(sorted(forms.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
 def write_tensors(
-    path: Path, forms: Mapping[str, Form], tensors: Iterable[Tensor], *, checksums: bool = True
+    path: Path,
+    forms: Mapping[str, Form],
+    tensors: Iterable[Tensor],
+    metadata: Mapping[str, str] | None = None,
 ) -> Written:
     """Creates `path` with `tensors`, which come in the order of `forms`. Returns once it is on disk."""
     written = Written()
@@ -84,13 +92,12 @@ def write_tensors(
                 room = BLOCK - written.size % BLOCK
                 piece, data = data[:room], data[room:]
                 file.write(piece)
-                if checksums:
-                    written.checksums[-1] = zlib.crc32(piece, written.checksums[-1])
+                written.checksums[-1] = zlib.crc32(piece, written.checksums[-1])
                 written.size += len(piece)
                 if not written.size % BLOCK:
                     _start_flushing(file.fileno(), written.size - BLOCK)
 
-        append(memoryview(_header(forms)))
+        append(memoryview(_header(forms, metadata or {})))
         for _, tensor in zip(forms, tensors, strict=True):
             written.offsets.append(written.size)
             append(bytes_of(tensor))
@@ -99,8 +106,8 @@ def write_tensors(
     return written
 
 
-def _header(forms: Mapping[str, Form]) -> bytes:
-    entries: dict[str, Any] = {"__metadata__": _METADATA}
+def _header(forms: Mapping[str, Form], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": {**METADATA, **metadata}}
     end = 0
     for name, form in forms.items():
         code, shape = (CODES[form.dtype], form.shape) if form.dtype in CODES else ("U8", (form.nbytes,))

@@ -211,10 +211,14 @@ class Run:
         with self._meter.aside("load()"):
             return self._saver.load(path, state or {}, missing_ok=missing_ok)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model's weights into the folder `path`, as ordinary safetensors."""
+    def export(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Writes the model's weights into the folder `path`, as ordinary safetensors.
+
+        An earlier export there is replaced. If the folder holds another model, or the weights that this run
+        started from, it writes beside the folder and then raises, unless `overwrite` is true.
+        """
         with self._meter.aside("export()"):
-            self._saver.export(path)
+            self._saver.export(path, overwrite=overwrite)
 
     def should_stop(self, wish: bool = False) -> bool:
         """True on all ranks at the same step, once any wishes it or a SIGTERM has come."""

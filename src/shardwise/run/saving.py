@@ -86,15 +86,21 @@ class Saver:
             f"There is no checkpoint in {folder}. Check the path, or pass missing_ok=True to start afresh."
         )
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: str | os.PathLike[str], *, overwrite: bool) -> None:
         folder = as_path(path)
+        if type(overwrite) is not bool:
+            raise UsageError(f"overwrite must be True or False, not {overwrite!r:.80}.")
         self._begin(EXPORT)
         self._store.synchronise()
-        packer = Packer()
-        listings = together(
-            self._comm, EXPORT, lambda: self._model.pack(packer, self._comm.rank).get("export")
-        )
-        export.export_held(self._comm, folder, export.Listing(**listings[0]), packer.tensors)
+        packer, rank = Packer(), self._comm.rank
+        values: dict[str, Any] = {}
+
+        def pack() -> list[str]:
+            values.update(self._model.pack(packer, rank))
+            return packer.misfits
+
+        packer.gather_misfits(together(self._comm, EXPORT, pack), rank)
+        export.export_held(self._comm, folder, values, packer.tensors, overwrite=overwrite)
 
     def close(self) -> None:
         """Waits for a save in the background."""

@@ -59,7 +59,7 @@ class Store:
         self.offloads = self.home != device
         self._compute_dtype = compute_dtype if plan.shards_parameters or self.offloads else None
 
-        self.source = origin.source
+        self.origin_paths = origin.paths
         in_common = self._settle(optimizers, origin)
         if self.offloads:
             offloading.prepare(model, self.shares, device)

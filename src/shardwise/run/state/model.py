@@ -1,22 +1,24 @@
 """A model's parameters, buffers and extra state, under the names that it has on one device."""
 
+import contextlib
 import warnings
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise._torch.autograd import persistent_buffers
 from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.reading import Checkpoint
 from shardwise.checkpoint.values import below, decode
-from shardwise.errors import CheckpointError, ShardwiseWarning
-from shardwise.run.state.listing import list_export
+from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
+from shardwise.run.state.listing import Lister
 from shardwise.run.state.packing import Packer, held_like
+from shardwise.store.origin.extra_state import EXTRA, owners_of_extras
 from shardwise.store.share import Share, plain_name
 from shardwise.store.store import Store
 
-_PREFIX, _EXTRA = "model/", "_extra_state"
+_PREFIX = "model/"
 
 
 class ModelState:
@@ -24,6 +26,7 @@ class ModelState:
         self._store = store
         self._at_first = {name: share.parameter.requires_grad for name, share in self.shares().items()}
         """Whether each parameter began trainable. One whose flag has changed since is left out."""
+        self._lister = Lister(store.model, store.origin_paths)
 
     def shares(self) -> dict[str, Share]:
         return {share.plain_name: share for share in self._store.shares}
@@ -33,17 +36,22 @@ class ModelState:
         model, shares, buffers = self._store.model, self.shares(), self._buffers()
         packer.tensors |= {_PREFIX + name: held_like(share, share.local) for name, share in shares.items()}
         entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
-        extras = {key: value for key, value in entries.items() if key.rpartition(".")[2] == _EXTRA}
+        extras = {key: value for key, value in entries.items() if key.rpartition(".")[2] == EXTRA}
         encoded, tensors = packer.pack(extras, "extra", lambda *_: None)
         if rank == 0:
             packer.add_whole({_PREFIX + name: buffer for name, buffer in buffers.items()} | tensors)
 
         names = {id(share.parameter): _PREFIX + name for name, share in shares.items()}
         names |= {id(buffer): _PREFIX + name for name, buffer in buffers.items()}
-        names |= {
-            id(value): below("extra", key) for key, value in extras.items() if isinstance(value, Tensor)
+        others = {
+            key: value for key, value in entries.items() if id(value) not in names and key not in extras
         }
-        keys = {key: names[id(value)] for key, value in entries.items() if id(value) in names}
+        computed = _pack_computed(packer, others, shares.values(), rank)
+        keys = {
+            key: names.get(id(value), below("extra", key))
+            for key, value in entries.items()
+            if isinstance(value, Tensor) and (key in computed or key not in others)
+        }
 
         flags = {name: share.parameter.requires_grad for name, share in shares.items()}
         changed = {name: flag for name, flag in flags.items() if flag != self._at_first.get(name)}
@@ -51,7 +59,8 @@ class ModelState:
         values = {"extra": encoded, "requires_grad": changed}
         if rank == 0:
             trained = {_PREFIX + name for name in shares if self._at_first.get(name, True)}
-            values["export"] = asdict(list_export(model, entries, keys, trained, self._store.source))
+            values["export"] = self._lister.list(entries, keys, trained).as_json()
+            values["computed"] = computed
         return values
 
     def check(self, checkpoint: Checkpoint) -> None:
@@ -60,7 +69,7 @@ class ModelState:
             name.removeprefix(_PREFIX): f for name, f in checkpoint.forms.items() if name.startswith(_PREFIX)
         }
         ours = {name: Form(held.local.dtype, held.shape) for name, held in self._targets().items()}
-        extras, owners = checkpoint.values["model"]["extra"], self._owners_of_extras()
+        extras, owners = checkpoint.values["model"]["extra"], owners_of_extras(self._store.model)
         differences = [
             f"{name} is {saved[name]} there, and {form} here"
             for name, form in ours.items()
@@ -83,7 +92,7 @@ class ModelState:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         saved, shares = checkpoint.values["model"], self.shares()
-        for key, owner in self._owners_of_extras().items():
+        for key, owner in owners_of_extras(self._store.model).items():
             owner.set_extra_state(decode(saved["extra"][key], checkpoint.whole))
         for name, held in self._targets().items():
             checkpoint.fill(_PREFIX + name, held)
@@ -93,6 +102,7 @@ class ModelState:
         for name, flag in saved["requires_grad"].items():
             shares[name].parameter.requires_grad_(flag)
         self._forget(saved["requires_grad"])
+        self._lister.add_sources(saved["export"].get("sources", ()))
 
     def _forget(self, changed: dict[str, bool]) -> None:
         self._at_first = {name: flag for name, flag in self._at_first.items() if name not in changed}
@@ -104,12 +114,22 @@ class ModelState:
     def _buffers(self) -> dict[str, Tensor]:
         return {plain_name(name): buffer for name, buffer in persistent_buffers(self._store.model).items()}
 
-    def _owners_of_extras(self) -> dict[str, nn.Module]:
-        return {
-            plain_name(f"{path}.{_EXTRA}".lstrip(".")): module
-            for path, module in self._store.model.named_modules(remove_duplicate=False)
-            if type(module).get_extra_state is not nn.Module.get_extra_state
-        }
+
+def _pack_computed(
+    packer: Packer, entries: Mapping[str, Any], shares: Iterable[Share], rank: int
+) -> dict[str, Any]:
+    """The entries that a hook or an override of `state_dict` has made, which only an export needs.
+    One that a checkpoint cannot hold is left out, so that it cannot fail a save."""
+    by_shape = {share.shape: share for share in shares}
+    computed = {}
+    for key, value in entries.items():
+        with contextlib.suppress(UsageError):
+            computed[key], tensors = packer.pack(
+                value, below("extra", key), lambda _, t: by_shape.get(t.shape)
+            )
+            if rank == 0:
+                packer.add_whole(tensors)
+    return computed
 
 
 def _converts(saved: Form, ours: Form) -> bool:

@@ -1,6 +1,7 @@
 """A model's own way to initialise itself, by the customs of torch, transformers and PEFT."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 
 Reset = Callable[[], object]
 
-_UNREAD = ("_init_weights", "init_weights", "initialize_weights")
+_UNREAD = ("_init_weights", "init_weights", "_initialize_weights", "initialize_weights")
 
 
 def resets(model: nn.Module, is_blank: Callable[[nn.Module], bool]) -> Iterator[tuple[nn.Module, Reset]]:
@@ -62,6 +63,24 @@ def stock_modules(module: nn.Module) -> Iterator[nn.Module]:
 def is_pretrained(module: nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def is_diffusers(module: nn.Module) -> bool:
+    library = sys.modules.get("diffusers.models.modeling_utils")
+    return library is not None and isinstance(module, library.ModelMixin)
+
+
+def loaded_from(model: nn.Module) -> list[str]:
+    """The folders from which `from_pretrained` gave the model, or parts of it, their weights."""
+    module: Any
+    names = set()
+    for module in model.modules():
+        # A model that took only its configuration from a folder has that name too, but no such record.
+        if is_pretrained(module) and hasattr(module, "_weight_conversions"):
+            names.add(module.name_or_path)
+        elif is_diffusers(module) and not any(each.is_meta for each in module.parameters()):
+            names.add(getattr(module, "config", {}).get("_name_or_path"))
+    return sorted(os.fspath(name) for name in names if name and os.path.isdir(name))
 
 
 def _torch_reset(module: nn.Module) -> Reset | None:

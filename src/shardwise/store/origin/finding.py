@@ -5,15 +5,18 @@ import os
 import re
 from pathlib import Path, PurePosixPath
 
+from shardwise.checkpoint.export_names import STEMS, TENSORS_IN_VALUES, VALUES
+from shardwise.checkpoint.tensor_reader import refuse_pickle
 from shardwise.errors import CheckpointError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_USUAL = [f"{stem}.safetensors{ending}" for stem in STEMS for ending in ("", ".index.json")]
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def find(weights: str | os.PathLike[str]) -> dict[Path, list[str] | None]:
-    """Each file, with the tensors that an index expects of it."""
+def locate(weights: str | os.PathLike[str]) -> Path:
+    """A file or a folder on this host."""
     if not os.fspath(weights):
         raise CheckpointError("weights= is empty. Give a safetensors file, or a folder that holds some.")
     path = Path(weights).expanduser()
@@ -24,20 +27,18 @@ def find(weights: str | os.PathLike[str]) -> dict[Path, list[str] | None]:
                 f"There is no {path}. Give weights= a safetensors file, or a folder of them."
             )
         path = _download(weights)
+    return path
+
+
+def files_of(path: Path) -> dict[Path, list[str] | None]:
+    """Each file, with the tensors that an index expects of it."""
     if path.is_dir():
         path = _choose(path)
     return _parts(path) if path.suffix == ".json" else {path: None}
 
 
-def refuse_pickle(path: Path) -> CheckpointError:
-    return CheckpointError(
-        f"{path} is a pickle, which can run code and cannot be read by rows. Convert it with "
-        "safetensors.torch.save_file(torch.load(path), 'model.safetensors'), or with save_pretrained."
-    )
-
-
 def _choose(folder: Path) -> Path:
-    for pattern in (_SINGLE, _INDEX, "*.safetensors.index.json", "*.safetensors"):
+    for pattern in (*_USUAL, "*.safetensors.index.json", "*.safetensors"):
         found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
         if len(found) == 1:
             return found[0]
@@ -87,7 +88,8 @@ def _download(name: str) -> Path:
             "pip install huggingface_hub"
         ) from None
     try:
-        folder = Path(snapshot_download(name, allow_patterns=[_SINGLE, _INDEX, "model*-of-*.safetensors"]))
+        wanted = [*_USUAL, *(f"{stem}*-of-*.safetensors" for stem in STEMS), VALUES, TENSORS_IN_VALUES]
+        folder = Path(snapshot_download(name, allow_patterns=wanted))
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(

@@ -7,10 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise._torch.autograd import persistent_buffers
+from shardwise.checkpoint.tensor_file import has_same_bits
+from shardwise.checkpoint.tensor_reader import Entry
 from shardwise.comm.calls import describe
 from shardwise.errors import CheckpointError
 from shardwise.store.origin import customs, pretrained
-from shardwise.store.origin.files import Entry, Source, Weights, some
+from shardwise.store.origin.extra_state import owners_of_extras
+from shardwise.store.origin.files import Source, Weights, some
 from shardwise.store.share import plain_name
 
 _PEFT = re.compile(r"^base_model\.model\.|\b(base_layer|original_module|modules_to_save\.[^.]+)\.")
@@ -23,12 +26,13 @@ def match(model: nn.Module, files: Weights, may_lack: bool) -> tuple[dict[int, S
     bare = {name: _PEFT.sub("", name.removeprefix(path)) for name in state if name.startswith(path)}
     entries = {plain_name(key): entry for key, entry in files.entries.items()}
     offers = {key: pretrained.Offer(entry, [key]) for key, entry in entries.items()}
-    if inner is not None and not (files.is_export and entries.keys() <= state.keys() | bare.values()):
+    extras = owners_of_extras(model).keys()
+    if inner is not None and not (files.has_own_keys and entries.keys() <= {*state, *bare.values(), *extras}):
         offers = pretrained.translate(inner, entries, {short: state[name] for name, short in bare.items()})
 
     sources: dict[int, Source] = {}
     first_names: dict[int, str] = {}
-    used: set[str] = set()
+    used = set(extras)
     for name, tensor in state.items():
         first_names.setdefault(id(tensor), name)
         if offer := offers.get(name) or offers.get(bare.get(name, name)):
@@ -98,9 +102,10 @@ def _check_suits(files: Weights, name: str, tensor: Tensor, source: Source) -> N
 
 
 def _differ(one: Source, other: Source) -> bool:
-    if isinstance(one, Entry) and isinstance(other, Entry):
-        return one.dtype == other.dtype and one.sample != other.sample
-    return False
+    """Every value counts: a training may have changed only the rows of a few tokens."""
+    if one == other or not (isinstance(one, Entry) and isinstance(other, Entry)) or one.dtype != other.dtype:
+        return False
+    return not all(map(has_same_bits, one.blocks(), other.blocks()))
 
 
 def _without(names: Iterable[str], patterns: Iterable[str]) -> list[str]:

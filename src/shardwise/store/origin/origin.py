@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,7 +12,9 @@ from shardwise.checkpoint.together import together
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.wording import contrast
 from shardwise.errors import ShardwiseWarning, UsageError
+from shardwise.store.origin import customs
 from shardwise.store.origin.drafts import Draft
+from shardwise.store.origin.extra_state import read_extras
 from shardwise.store.origin.files import Source, Weights
 from shardwise.store.origin.initialising import Initialisation
 from shardwise.store.origin.matching import match
@@ -35,15 +38,17 @@ class Origin:
         self._sources: dict[int, Source] = {}
         """By the `id` of a parameter or buffer, as are the drafts."""
         self._drafts: dict[int, Draft] = {}
-        self.source: str | None = None
-        """The name of the weights, "" if they are initialised here, or None if the model brought its own."""
+        self._extras: list[tuple[nn.Module, Any]] = []
+        self.paths = [os.path.realpath(path) for path in customs.loaded_from(model)]
+        """The files and folders that the model's weights were read from, here or by `from_pretrained`."""
         requests = together(comm, LABEL, lambda: self._open(model, weights, init))
         if len(set(requests)) > 1:
             deeds = contrast((rank, f"with {request}") for rank, request in enumerate(requests))
             raise UsageError(f"The ranks differ in their first values: {deeds}. Give all of them the same.")
         if init or weights is not None or any(t.is_meta for t in (*model.parameters(), *model.buffers())):
-            self.source = os.fspath(weights or "")
             self._prepare(model, init, seed)
+        if weights is not None:
+            together(comm, LABEL, self._set_extras)
 
     def provides(self, parameter: Tensor) -> bool:
         """If not, the parameter has its values already."""
@@ -79,9 +84,16 @@ class Origin:
             return f"{request} and no weights="
         files = Weights(weights)
         self._sources, remark = match(model, files, may_lack=init is not None)
+        self._extras = read_extras(model, files)
+        read = {files.path, *(entry.path for entry in files.entries.values())}
+        self.paths += sorted({os.path.realpath(path) for path in read})
         if remark and self._comm.rank == 0:
             warnings.warn(remark, ShardwiseWarning, stacklevel=6)
         return f"{request} and weights of fingerprint {files.fingerprint}"
+
+    def _set_extras(self) -> None:
+        for module, state in self._extras:
+            module.set_extra_state(state)
 
     def _prepare(self, model: nn.Module, init: Callable[[nn.Module], object] | None, seed: int) -> None:
         work = Initialisation(model, self._sources, self._comm)

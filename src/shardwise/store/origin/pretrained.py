@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.store.origin.files import Entry, Source
+from shardwise.checkpoint.tensor_reader import Entry
+from shardwise.store.origin.files import Source
 
 Convert = Callable[[Callable[[Entry], Tensor]], dict[str, Tensor]]
 

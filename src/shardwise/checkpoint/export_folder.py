@@ -1,0 +1,260 @@
+"""Puts an export into its folder, or beside it, without losing anything that no export wrote.
+
+The files are written in a hidden subfolder, and moved into place once all are on disk. A lock on the folder
+is held throughout, so that two exports take turns.
+"""
+
+import contextlib
+import itertools
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwise.checkpoint import export_names as names
+from shardwise.checkpoint import provenance
+from shardwise.checkpoint.folder import flush_folder
+from shardwise.errors import CheckpointError, ShardwiseError
+
+_LOCK, _DRAFT = ".exporting.lock", re.compile(r"\.exporting-[0-9a-f]{16}")
+_LONGEST_WAIT = 1800
+"""Seconds to wait for another export into the same folder."""
+_OVERWRITE = "Pass overwrite=True (--overwrite) to replace what is there, or choose another folder."
+_ELSEWHERE = "Choose another folder."
+
+
+@dataclass(frozen=True)
+class Contents:
+    """An export's files, by their paths within its folder."""
+
+    weights: Sequence[Path]
+    texts: Mapping[Path, str]
+    write_weights: Callable[[Path], None]
+    """Writes them all under the folder that it is given."""
+    unwanted: Sequence[Path] = ()
+    """What would keep this export from loading, apart from other weights."""
+    needs: Sequence[Path] = ()
+    """The files or folder of an adapter's base, if that is not among `weights`."""
+
+
+class _Refusal(Exception):
+    """Why the export cannot go into the folder, and a remedy."""
+
+
+def place(
+    target: Path,
+    contents_for: Callable[[Path], Contents],
+    sources: Sequence[Path],
+    overwrite: bool,
+    keep_alive: Callable[[], None],
+) -> None:
+    """Raises unless the export ends up in `target`. `sources` are the weights that the run started from."""
+    is_new = not os.path.lexists(target)
+    try:
+        with _explained(f"Cannot export to {target}"), _locked(target, keep_alive):
+            _Replacement(target, contents_for(target), sources, overwrite, keep_alive).run()
+    except _Refusal as refusal:
+        reason, remedy = refusal.args
+        refused = f"Cannot export to {target}, since {reason}"
+        with _explained(f"{refused}. Nor could the export be written elsewhere"):
+            beside = _make_beside(target)
+            try:
+                _Replacement(beside, contents_for(beside), (), False, keep_alive).run()
+            finally:
+                _remove_if_empty(beside)
+        raise CheckpointError(f"{refused}. The export is in {beside} instead. {remedy}") from None
+    finally:
+        if is_new:
+            _remove_if_empty(target)
+
+
+class _Replacement:
+    def __init__(
+        self,
+        folder: Path,
+        contents: Contents,
+        sources: Sequence[Path],
+        overwrite: bool,
+        keep_alive: Callable[[], None],
+    ) -> None:
+        self._folder, self._contents, self._sources = folder, contents, sources
+        self._overwrite, self._keep_alive = overwrite, keep_alive
+        self._paths = [*contents.weights, *contents.texts]
+        self._homes = sorted({folder, *(folder / path.parent for path in self._paths)})
+        self._intact: set[tuple[int, ...]] = set()
+        """The status of the weights that were found to be an export's, so that each is read once."""
+
+    def run(self) -> None:
+        try:
+            self._displaced()
+        except PermissionError as error:
+            raise _Refusal(f"{error.filename} cannot be read", _ELSEWHERE) from None
+        draft = self._folder / f".exporting-{secrets.token_hex(8)}"
+        try:
+            for path in self._paths:
+                (draft / path.parent).mkdir(parents=True, exist_ok=True)
+            self._contents.write_weights(draft)
+            for path, text in self._contents.texts.items():
+                with (draft / path).open("xb") as file:
+                    file.write(text.encode())
+                    file.flush()
+                    os.fsync(file.fileno())
+            displaced = self._displaced()  # Again, since other programs do not know of the lock.
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        with _explained(
+            f"Cannot export to {self._folder}. The files that are not yet in place are in {draft}"
+        ):
+            self._commit(draft, displaced)
+        shutil.rmtree(draft, ignore_errors=True)
+
+    def _commit(self, draft: Path, displaced: set[Path]) -> None:
+        """The JSON files go first and come back last, so that no loader joins the files of two exports, and
+        so that after a crash each file that is left is still known as an export's."""
+        old_weights = {path for path in displaced if names.WEIGHTS.fullmatch(path.name)}
+        for path in sorted(displaced - old_weights, key=lambda path: path.name in names.CONFIGS):
+            path.unlink(missing_ok=True)
+        for home in self._homes:
+            home.mkdir(exist_ok=True)
+        for path in self._contents.weights:
+            (draft / path).replace(self._folder / path)
+        for path in old_weights - {self._folder / path for path in self._contents.weights}:
+            path.unlink(missing_ok=True)
+        for path in self._contents.texts:
+            if not (self._folder / path).exists():
+                (draft / path).replace(self._folder / path)
+        for home in self._homes:
+            flush_folder(home)
+
+    def _displaced(self) -> set[Path]:
+        """What must go. Raises a `_Refusal` if some of it may not."""
+        odd = {home for home in self._homes[1:] if home.is_symlink() or home.is_file()}
+        homes = [home for home in self._homes if home.is_dir() and home not in odd]
+        present = [path for home in homes for path in sorted(home.iterdir())]
+        weights = [path for path in present if names.WEIGHTS.fullmatch(path.name)]
+        exported = provenance.written_with(weights)
+        named = {self._folder / path for path in (*self._paths, *self._contents.unwanted)}
+        rivals = [path for path in present if path in named or names.ENTRY_POINTS.fullmatch(path.name)]
+        same = {path for path in rivals if self._is_as_ours(path)}
+        # With several files of weights, an index that stayed would list those of two exports for a while.
+        staying = {p for p in same if len(self._contents.weights) == 1 or p.name in names.CONFIGS}
+        displaced = {*odd, *weights, *exported, *rivals} - staying
+
+        holders = [path.parent for path in present if _is_weights(path)]
+        if not self._overwrite and _among(self._sources, [*holders, *displaced]):
+            raise _Refusal("it holds the weights that this run started from", _OVERWRITE)
+        if _among(self._contents.needs, [*homes, *displaced]):
+            raise _Refusal("the adapter names it as its base model", _ELSEWHERE)
+        if folders := sorted(path for path in displaced if path.is_dir() and not path.is_symlink()):
+            raise _Refusal(f"it has a folder named {folders[0].name}", _ELSEWHERE)
+        if self._overwrite:
+            return displaced
+        intact = {path for path in weights if self._is_intact(path)}
+        if foreign := displaced - exported - same - intact:
+            listed = sorted(str(path.relative_to(self._folder)) for path in foreign)
+            more = f" and {len(listed) - 5} more" if len(listed) > 5 else ""
+            reason = (
+                f"it holds {', '.join(listed[:5])}{more}, which no export wrote, or which has changed since"
+            )
+            raise _Refusal(reason, _OVERWRITE)
+        return displaced
+
+    def _is_as_ours(self, path: Path) -> bool:
+        text = self._contents.texts.get(path.relative_to(self._folder))
+        return text is not None and provenance.digest_of(path) == provenance.digest(text.encode())
+
+    def _is_intact(self, path: Path) -> bool:
+        status = path.lstat()
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if stamp not in self._intact and provenance.is_intact(path, self._keep_alive):
+            self._intact.add(stamp)
+        return stamp in self._intact
+
+
+def _is_weights(path: Path) -> bool:
+    return path.suffix == ".safetensors" or bool(names.WEIGHTS.fullmatch(path.name))
+
+
+def _among(wanted: Sequence[Path], paths: Sequence[Path]) -> bool:
+    """Whether a file or folder is in both, by whatever way it is reached."""
+
+    def identities(some: Sequence[Path]) -> set[tuple[int, int]]:
+        found = set()
+        for path in set(some):
+            with contextlib.suppress(OSError, ValueError):
+                found.add(((status := path.stat()).st_dev, status.st_ino))
+        return found
+
+    return bool(identities(wanted) & identities(paths))
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, keep_alive: Callable[[], None]) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # It imports asyncio.
+
+    lock, deadline = FileLock(folder / _LOCK), time.monotonic() + _LONGEST_WAIT
+    while not lock.is_locked:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=1)
+        except Timeout:
+            if time.monotonic() > deadline:
+                raise _Refusal("another export to it does not end", "End that one first.") from None
+        except NotImplementedError:  # The file system has no locks.
+            break
+        except OSError as error:
+            reason = "it is a file" if os.path.isfile(folder) else f"it cannot be written ({error.strerror})"
+            raise _Refusal(reason, _ELSEWHERE) from None
+        keep_alive()
+    try:
+        for path in folder.iterdir():
+            if lock.is_locked and _DRAFT.fullmatch(path.name):  # Left by a crash, and taking room.
+                shutil.rmtree(path, ignore_errors=True)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            (folder / _LOCK).unlink()
+        lock.release()
+
+
+def _make_beside(target: Path) -> Path:
+    """A new folder, beside `target` if one can be made there."""
+    target = target.resolve() if target.name == ".." else target
+
+    def make_in(parent: Path, name: str) -> Path:
+        for number in itertools.count(1):
+            path = parent / (f"{name}-new" if number == 1 else f"{name}-new-{number}")
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                break
+        return path
+
+    with contextlib.suppress(OSError):
+        return make_in(target.parent, target.name)
+    with contextlib.suppress(OSError):
+        return make_in(Path.cwd(), target.name[:40])
+    return Path(tempfile.mkdtemp(prefix=f"{target.name[:40]}-new-"))
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+@contextlib.contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except ShardwiseError:  # A rank's timeout is an OSError too.
+        raise
+    except OSError as error:
+        culprit = f" ({error.filename})" if error.filename else ""
+        raise CheckpointError(
+            f"{failure}: {error.strerror or error}{culprit}. Check the permissions and the free space."
+        ) from error
