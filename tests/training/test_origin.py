@@ -266,19 +266,27 @@ def test_optimizer_state_on_meta_is_refused():
         sw.distribute(model, torch.optim.Adagrad(model.parameters()))
 
 
-def test_a_constructors_own_initialisation_is_not_dropped_in_silence():
+@on(["threads"], [2])
+def test_a_constructors_own_initialisation_is_not_dropped_in_silence(crew):
     class Own(nn.Sequential):
         def _init_weights(self, module): ...
 
-    with pytest.warns(ShardwiseWarning, match=r"Own\._init_weights was not run") as caught:
-        first_values(on_meta(lambda: Own(nn.Linear(2, 2))))
-    assert caught[0].filename == __file__
+    def build():
+        return Own(nn.Linear(2, 2))
+
+    def job(comm):
+        model = on_meta(build)
+        with pytest.raises(UsageError, match=r"Own\._init_weights was not run.*init=lambda module: None"):
+            first_values(model)
+        return first_values(model, init=lambda module: None)
+
+    assert_equal(crew.run(job), tensors(built(build)))
 
 
 def test_a_constructors_own_write_is_not_dropped_in_silence():
     model = on_meta(lambda: nn.Transformer(8, 2, 1, 1, 16, batch_first=True))
     nn.init.zeros_(model.decoder.norm.weight)
-    with pytest.warns(ShardwiseWarning, match=r"written to decoder\.norm\.weight is lost"):
+    with pytest.raises(UsageError, match=r"written to decoder\.norm\.weight is lost"):
         first_values(model)
 
 
@@ -296,7 +304,7 @@ def assigned():
 
 @pytest.mark.parametrize("layer", [assigned, Zeroed, lambda: nn.Embedding.from_pretrained(ones())])
 def test_values_that_a_layer_was_given_are_not_dropped_in_silence(layer):
-    with pytest.warns(ShardwiseWarning, match=r"written to 1\.weight is lost"):
+    with pytest.raises(UsageError, match=r"written to 1\.weight is lost"):
         first_values(on_meta(lambda: nn.Sequential(nn.Linear(4, 4), layer())))
 
 
@@ -350,7 +358,7 @@ UNHARMED = {
 
 
 @pytest.mark.parametrize("build", UNHARMED.values(), ids=UNHARMED)
-def test_a_model_that_loses_nothing_gets_no_warning(build):
+def test_a_model_that_loses_nothing_is_accepted(build):
     model = on_meta(build)
     with warnings.catch_warnings(action="error", category=ShardwiseWarning):
         first_values(model)
@@ -419,6 +427,15 @@ def test_base_models_and_old_names_load_as_from_pretrained_does(tmp_path):
     assert_equal(
         [first_values(on_meta(type(plain), plain.config), weights=tmp_path / "base")], tensors(plain)
     )
+
+
+def test_weights_that_differ_in_one_row_are_not_tied(tmp_path):
+    model = nn.Sequential(nn.Embedding(64, 8), nn.Linear(8, 64, bias=False))
+    model[1].weight.data.copy_(model[0].weight)[-1] += 1
+    path = save(model, tmp_path / "model.safetensors")
+    model[1].weight = model[0].weight
+    with pytest.raises(CheckpointError, match=r"different values for 0\.weight and 1\.weight"):
+        sw.distribute(model, weights=path)
 
 
 def test_init_gives_only_what_the_files_lack(tmp_path):

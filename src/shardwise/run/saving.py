@@ -58,11 +58,7 @@ class Saver:
             raise UsageError(f"keep must be a positive integer, not {keep!r}.")
         self._begin(SAVE)
         self._stepping.finish_gradients()
-        self._store.synchronise()
-        if self._store.is_apart:
-            self._store.drift.forget_steps()
-        stepped = (named.optimizer for named in self._roster.find(state.values()))
-        drift = self._store.drift.find_difference(dict.fromkeys((*self._optimizers, *stepped)), SAVE)
+        drift = self._level_and_compare(state, SAVE)
         packer = Packer()
         values = self._pack(packer, state)
         draft = Draft(
@@ -109,15 +105,23 @@ class Saver:
             f"There is no checkpoint in {folder}. Check the path, or pass missing_ok=True to start afresh."
         )
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: str | os.PathLike[str], *, overwrite: bool) -> None:
         folder = as_path(path)
+        if type(overwrite) is not bool:
+            raise UsageError(f"overwrite must be True or False, not {overwrite!r:.80}.")
         self._begin(EXPORT)
-        self._store.synchronise()
-        packer = Packer()
-        listings = together(
-            self._comm, EXPORT, lambda: self._model.pack(packer, self._comm.rank).get("export")
-        )
-        export.export_held(self._comm, folder, export.Listing(**listings[0]), packer.tensors)
+        drift = self._level_and_compare({}, EXPORT)
+        packer, rank = Packer(), self._comm.rank
+        values: dict[str, Any] = {}
+
+        def pack() -> list[str]:
+            values.update(self._model.pack(packer, rank))
+            return packer.misfits
+
+        packer.gather_misfits(together(self._comm, EXPORT, pack), rank)
+        export.export_held(self._comm, folder, values, packer.tensors, overwrite=overwrite)
+        if drift:
+            raise UsageError(f"{drift} The weights are exported to {folder} all the same.")
 
     def close(self) -> None:
         """Waits for a save in the background."""
@@ -135,6 +139,14 @@ class Saver:
         driver.meet(label)
         if self._background:
             self._background.wait()
+
+    def _level_and_compare(self, state: Mapping[str, Any], label: str) -> str | None:
+        """Makes replicas that train apart equal. Returns how the ranks differ where they should not."""
+        self._store.synchronise()
+        if self._store.is_apart:
+            self._store.drift.forget_steps()
+        stepped = (named.optimizer for named in self._roster.find(state.values()))
+        return self._store.drift.find_difference(dict.fromkeys((*self._optimizers, *stepped)), label)
 
     def _pack(self, packer: Packer, state: Mapping[str, Any]) -> dict[str, Any]:
         """Fills `packer` with this rank's tensors, and returns the manifest's values."""
