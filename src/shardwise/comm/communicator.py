@@ -22,6 +22,7 @@ from shardwise.comm.mailbox import Mailbox
 from shardwise.comm.spans import Activity, Span
 from shardwise.comm.staging import NOTHING, Staged, are_flat
 from shardwise.comm.tickets import Ticket, serving
+from shardwise.comm.watchdog import Watchdog
 from shardwise.comm.wording import user_line
 from shardwise.errors import UsageError
 
@@ -385,6 +386,32 @@ class Communicator:
         self._host.close()
         if self._accelerator:
             self._accelerator.close(finish and self._group.watchdog.failure is None)
+
+
+class IndependentCommunicator(Communicator):
+    """A copy of a communicator of all ranks, for host memory, that goes on when the original fails or closes.
+
+    A fault ends all the communicators of a watchdog, so this one has a watchdog to itself.
+    """
+
+    def __init__(self, original: Communicator) -> None:
+        group, world = original._group, original._group.world
+        assert group.size == world.size
+        watchdog = Watchdog(world.rank, world.size, world.address)
+        try:
+            cards = original.exchange([world.rank, watchdog.line.card], "split()")
+            watchdog.line.cards = [card for _, card in sorted(cards)]
+            backend = "shm" if original.backend == "nccl" else original.backend
+            super().__init__(group.subgroup(range(group.size), watchdog), backend)
+        except BaseException:
+            watchdog.close()
+            raise
+
+    def _release(self, finish: bool) -> None:
+        try:
+            super()._release(finish)
+        finally:
+            self._group.watchdog.close()
 
 
 def _form(tensor: torch.Tensor) -> calls.Form:

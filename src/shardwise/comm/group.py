@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from shardwise.comm.roll_call import post_and_collect
 from shardwise.comm.tickets import Ticket, serving
+from shardwise.comm.watchdog import Watchdog
 from shardwise.comm.wording import user_line
 from shardwise.comm.world import World
 from shardwise.errors import RankLost, UsageError
@@ -28,9 +29,11 @@ _yield: Callable[[], object] = (
 
 
 class Group:
-    def __init__(self, world: World, ranks: Sequence[int], timeout: float) -> None:
+    def __init__(
+        self, world: World, ranks: Sequence[int], timeout: float, watchdog: Watchdog | None = None
+    ) -> None:
         self.world = world
-        self.watchdog = world.watchdog
+        self.watchdog = watchdog or world.watchdog
         self.ranks = tuple(ranks)
         """The members' ranks in the job. Everywhere else, a rank is an index into this."""
         self.rank, self.size = self.ranks.index(world.rank), len(self.ranks)
@@ -44,8 +47,9 @@ class Group:
     def bytes_sent(self) -> int:
         return self.sent + sum(group.bytes_sent for group in self._subgroups)
 
-    def subgroup(self, members: Iterable[int]) -> "Group":
-        self._subgroups.append(Group(self.world, [self.ranks[member] for member in members], self.timeout))
+    def subgroup(self, members: Iterable[int], watchdog: Watchdog | None = None) -> "Group":
+        ranks = [self.ranks[member] for member in members]
+        self._subgroups.append(Group(self.world, ranks, self.timeout, watchdog or self.watchdog))
         return self._subgroups[-1]
 
     def by_host(self) -> list[list[int]]:
