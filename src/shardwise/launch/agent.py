@@ -22,7 +22,7 @@ from torch.distributed.elastic.rendezvous import (
 
 from shardwise._torch.elastic import OverseenAgent, withdraw
 from shardwise.errors import RankLost
-from shardwise.launch import failures, supervisor
+from shardwise.launch import failures, saves, supervisor
 from shardwise.launch.environment import loopback_environment, rank_environment
 from shardwise.launch.failures import SETTLE, Failure
 from shardwise.launch.hosts import Hosts
@@ -139,6 +139,7 @@ class _Overseer:
                 signal.signal(number, signal.SIG_DFL)
         if again and not self._signal:
             supervisor.sweep_orphans()
+            saves.report_unfinished(self._folder)
             failures.clear(self._folder)
             self._notice = self._announce_wait()
             return True
@@ -184,7 +185,8 @@ class _Overseer:
     def _wind_up(self, ranks: Ranks, verdict: Verdict) -> bool:
         """Finds out why the round failed, and shows it."""
         unknown = Failure("Another host", "failed. Look at its output", consequence=True)
-        status = failures.show(self._peers.exchange(ranks.find_cause_and_stop()) or [unknown])
+        found = ranks.find_cause_and_stop(self._job.grace)
+        status = failures.show(self._peers.exchange(found) or [unknown])
         # Hosts that the user has numbered cannot be replaced.
         can_meet = self._peers.reachable and (self._regroups or self._peers.all_answered)
         if verdict is Verdict.FAIL or not can_meet or self._signal:

@@ -11,7 +11,7 @@ from subprocess import Popen, TimeoutExpired
 import psutil
 
 from shardwise.errors import RankLost
-from shardwise.launch import failures, linux
+from shardwise.launch import failures, linux, saves
 from shardwise.launch.environment import loopback_environment, rank_environment
 from shardwise.launch.failures import Failure
 from shardwise.launch.hostfile import Hostfile
@@ -29,7 +29,8 @@ def run_mpi(job: Job, hostfile: Hostfile | None, folder: Path) -> int:
     environment.pop("OMP_NUM_THREADS", None)  # Each rank works it out for its own host.
     clean_copy = hostfile.write(folder / "hostfile") if hostfile else None
     mpirun = Popen(mpirun_command(job.ranks, job.command(folder), environment, clean_copy))
-    if (status := _watch(mpirun, folder, exits_on_failure=False, all_local=hostfile is None)) is not None:
+    status = _watch(mpirun, folder, job.grace, exits_on_failure=False, all_local=hostfile is None)
+    if status is not None:
         return status
     # No rank here saw it coming. mpirun has named the rank; a signal it passes on as 128 + N.
     if mpirun.returncode < 0:
@@ -47,20 +48,25 @@ def run_mpi(job: Job, hostfile: Hostfile | None, folder: Path) -> int:
 def run_threads(job: Job, folder: Path) -> int:
     environment = os.environ | rank_environment(job.ranks) | loopback_environment() | job.environment()
     process = Popen(job.command(folder), env=environment)
-    if (status := _watch(process, folder, exits_on_failure=True)) is not None:
+    if (status := _watch(process, folder, job.grace, exits_on_failure=True)) is not None:
         return status
     crash = failures.crash_file(folder, 0)
     return failures.show([failures.unreported("The ranks' process", process.returncode, crash, time.time())])
 
 
-def _watch(child: Popen[bytes], folder: Path, exits_on_failure: bool, all_local: bool = False) -> int | None:
+def _watch(
+    child: Popen[bytes], folder: Path, grace: float, exits_on_failure: bool, all_local: bool = False
+) -> int | None:
     """Waits for `child`, and returns the exit status. None: it failed, and no rank reported why."""
     received: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
         if not received:  # A second would make mpirun leave without tidying up.
             received.append(number)
-            if number != signal.SIGTERM or exits_on_failure or not _ask_ranks_to_stop(child):
+            if exits_on_failure:
+                pass_signal(child, number)
+            elif number != signal.SIGTERM or not _ask_ranks_to_stop(child):
+                saves.wait(folder, grace)  # mpirun would allow them a second.
                 pass_signal(child, number)
 
     for number in STOP_SIGNALS:
@@ -78,6 +84,8 @@ def _watch(child: Popen[bytes], folder: Path, exits_on_failure: bool, all_local:
         failures.show_own_errors(folder)
         return 128 + received[0]
 
+    if child.poll() is None:
+        saves.wait(folder, grace)
     deadline = time.monotonic() + failures.SETTLE
     while child.poll() is None and time.monotonic() < deadline:
         if not exits_on_failure and not all(

@@ -23,7 +23,7 @@ class Job:
         """Runs a rank that reports its failure in `folder`."""
         mode = {"mpi": "mpi", "threads": f"threads={self.ranks}"}.get(self.backend or "", "process")
         # -P: a file in the user's directory must not shadow a module that the worker imports.
-        return [sys.executable, "-P", "-m", WORKER, mode, str(folder), *self.script.encode()]
+        return [sys.executable, "-P", "-m", WORKER, mode, str(folder), str(self.grace), *self.script.encode()]
 
     def environment(self) -> dict[str, str]:
         """What the launcher's flags tell the ranks."""

@@ -11,7 +11,7 @@ from subprocess import Popen
 
 import psutil
 
-from shardwise.launch import failures, linux
+from shardwise.launch import failures, linux, saves
 from shardwise.launch.failures import Failure
 from shardwise.launch.supervisor import pass_signal
 
@@ -73,8 +73,9 @@ class Ranks:
             with suppress(psutil.Error):
                 member.kill()
 
-    def find_cause_and_stop(self) -> list[Failure]:
-        """The round is lost, so the ranks get only a moment: first to say why, then to end."""
+    def find_cause_and_stop(self, grace: float) -> list[Failure]:
+        """The round is lost. A save gets `grace`, and the ranks a moment: first to say why, then to end."""
+        saves.wait(self._folder, grace)
         deadline = time.monotonic() + failures.SETTLE
         while self.failed and self.running and not self._cause_has_exited() and time.monotonic() < deadline:
             time.sleep(TICK)

@@ -26,15 +26,18 @@ from shardwise.comm.job import Job, loopback_store
 from shardwise.comm.world import acting_as
 from shardwise.data.arguments import check_callable
 from shardwise.errors import RankLost, UsageError
+from shardwise.launch import saves
 from shardwise.launch.environment import loopback_environment, rank_environment
 from shardwise.launch.failures import killed_by
 from shardwise.launch.mpirun import mpirun_command
 from shardwise.launch.spawned import Outcome, attempt, dumps
+from shardwise.launch.supervisor import GRACE
 
 T = TypeVar("T")
 
 _GRACE_SECONDS = 5.0
 """After one rank fails, how long the others have to notice and end by themselves."""
+_MORE_TIME = "To wait for it however long it takes, use the run in a `with` block."
 
 
 def spawn(
@@ -115,13 +118,20 @@ def _in_processes(
                 (argv, {**os.environ, **settings, **_place(rank, ranks, store.port)}) for rank in range(ranks)
             ]
         processes = []
+        stack.callback(saves.report_unfinished, folder, _MORE_TIME)
         stack.callback(_end_ranks, folder)
         for command, environment in commands:
             processes.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL))
             stack.callback(_end, processes[-1])
+        stack.callback(saves.wait, folder, GRACE)
+
+        def has_failed(rank: int) -> bool:
+            status = processes[rank].returncode
+            return status is not None and (status != 0 or not (folder / str(rank)).exists())
+
         _watch(
             lambda: None in [process.poll() for process in processes],
-            lambda: any(p.returncode for p in processes),
+            lambda: any(map(has_failed, range(len(processes)))),
         )
         statuses = [process.poll() for process in processes] * (ranks // len(processes))
         stack.close()

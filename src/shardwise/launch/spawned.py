@@ -18,9 +18,12 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from shardwise.comm import pending_saves
 from shardwise.comm.connect import connect
 from shardwise.comm.launchers import launched
+from shardwise.comm.world import current_world
 from shardwise.errors import RankFailed, RankLost
+from shardwise.launch.supervisor import GRACE
 
 
 @dataclass
@@ -82,25 +85,31 @@ def _end_with(parent: psutil.Process) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
+    pending_saves.wait(GRACE)
     os._exit(1)
 
 
 def main(folder: Path, parent: int) -> None:
     threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
     (folder / f"{os.getpid()}.process").write_text(repr(psutil.Process().create_time()))
+    pending_saves.mark_in(folder)
     sys.path[:], pickled = pickle.loads((folder / "task").read_bytes())
 
     def task() -> Any:
         fn, backend, timeout = pickle.loads(pickled)
         with connect(backend, timeout=timeout) as comm:
-            return fn(comm)
+            result = fn(comm)
+        # Not left to the exit handler: the caller must hear of a last save or message that fails.
+        current_world(timeout).leave(finish=True)
+        return result
 
     rank = launched().rank
     outcome = attempt(rank, task)
     (folder / f"{rank}.part").write_bytes(_serialise(outcome))
     (folder / f"{rank}.part").rename(folder / str(rank))
     if outcome.error:
-        # No clean-up: it could wait for ranks that will never come.
+        pending_saves.wait(GRACE)
+        # No other clean-up: it could wait for ranks that will never come.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)

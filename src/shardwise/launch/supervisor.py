@@ -27,7 +27,7 @@ from subprocess import Popen
 import psutil
 
 from shardwise.errors import ShardwiseError, UsageError
-from shardwise.launch import linux
+from shardwise.launch import linux, saves
 from shardwise.launch.failures import killed_by
 
 GRACE = 30  # Seconds that ranks have to end by themselves after a signal, by default, as under torchrun.
@@ -147,6 +147,8 @@ def _swept(folder: Path) -> Iterator[Path]:
                 with suppress(psutil.Error):
                     process.kill()
             psutil.wait_procs(left, timeout=0.1)
+        with suppress(OSError):  # After a hang-up there is nowhere to print.
+            saves.report_unfinished(folder)
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
+from shardwise.comm import pending_saves, termination
 from shardwise.errors import RankFailed
-from shardwise.launch import failures, linux
+from shardwise.launch import failures, linux, saves
 from shardwise.launch.environment import rank_environment
 from shardwise.launch.failures import Failure
 from shardwise.launch.script import Script
@@ -22,16 +23,17 @@ _FORWARDING = 1.0  # Seconds for mpirun to bring a traceback from another host.
 _reported: list[BaseException] = []
 
 
-def main(mode: str, folder_name: str, *words: str) -> None:
+def main(mode: str, folder_name: str, grace: str, *words: str) -> None:
     script, folder = Script.decode(list(words)), Path(folder_name)
     linux.die_with_parent()
     _write_lines_at_once()
     _house_multiprocessing(folder)
+    pending_saves.mark_in(folder)
     script.enter()
     if mode == "process":
         _as_process(script, folder)
     elif mode == "mpi":
-        _as_mpi_rank(script, folder)
+        _as_mpi_rank(script, folder, float(grace))
     else:
         _as_threads(script, folder, int(mode.removeprefix("threads=")))
 
@@ -43,22 +45,28 @@ def _as_process(script: Script, folder: Path) -> None:
         sys.exit(failure.status)
 
 
-def _as_mpi_rank(script: Script, folder: Path) -> None:
+def _as_mpi_rank(script: Script, folder: Path, grace: float) -> None:
     rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
     # Only here is it known how many cores this host has, and how many ranks share them.
     os.environ.update(rank_environment(int(os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"])))
     _record_crashes(folder, rank)
     if failure := _run(script, folder, rank):
-        if folder.exists():
-            time.sleep(3 * failures.SETTLE)  # The launcher ends the job, without mpirun's commentary.
-        else:
-            time.sleep(_FORWARDING)  # Once this rank is gone, a peer's abort may end the job at once.
-        # A normal exit would wait in MPI_Finalize for ranks that are waiting for this one.
-        _exit_now(failure.status)
+        _fail_mpi_job(folder, failure, grace)
+
+
+def _fail_mpi_job(folder: Path, failure: Failure, grace: float) -> NoReturn:
+    has_saved = pending_saves.wait(grace)  # Once this rank is gone, mpirun kills the others.
+    if folder.exists():
+        time.sleep(3 * failures.SETTLE)  # The launcher ends the job, without mpirun's commentary.
+    else:
+        if not has_saved:
+            saves.say_unfinished()
+        time.sleep(_FORWARDING)  # Once this rank is gone, a peer's abort may end the job at once.
+    # A normal exit would wait in MPI_Finalize for ranks that are waiting for this one.
+    _exit_now(failure.status)
 
 
 def _as_threads(script: Script, folder: Path, ranks: int) -> None:
-    from shardwise.comm import termination
     from shardwise.launch.spawn import spawn
 
     def run_rank(rank: int) -> None:
@@ -68,6 +76,7 @@ def _as_threads(script: Script, folder: Path, ranks: int) -> None:
     # KeyboardInterrupt reaches only the main thread, which is none of the ranks.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     termination.take_over()
+    termination.defer_signals()
     _record_crashes(folder, 0)
     try:
         spawn(lambda comm: run_rank(comm.rank), ranks, backend="threads")
