@@ -101,7 +101,7 @@ class Saver:
         self._roster.close()
         background, self._background = self._background, None
         if background:
-            background.wait()
+            background.close()
 
     def _begin(self, label: str) -> None:
         driver = self._driver
