@@ -103,6 +103,53 @@ def test_ranks_of_a_launcher_under_srun_are_not_mpis(monkeypatch):
     assert not started_by_mpi()
 
 
+def variables(text):
+    return dict(pair.split("=") for pair in text.split())
+
+
+# What srun gives the one helper that another launcher starts on a node, and the rank 5 of 8 on that node.
+HELPER = "SLURM_PROCID=1 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2"
+TASK = "SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NUM_NODES=2"
+HYDRA = "PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4"
+OPEN_MPI = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 PMIX_RANK=5"
+
+
+@pytest.mark.parametrize(
+    ("environment", "launcher"),
+    [
+        pytest.param(HYDRA, "mpiexec", id="Hydra"),
+        pytest.param(f"{HELPER} {HYDRA}", "mpiexec", id="Hydra in Slurm"),
+        pytest.param(f"{HELPER} {OPEN_MPI} PMI_RANK=1 PMI_SIZE=2", "mpirun", id="Open MPI in Slurm"),
+        pytest.param(f"{HELPER} RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", "torchrun", id="torchrun in Slurm"),
+        pytest.param(f"{TASK} PMI_RANK=5 PMI_SIZE=8", "srun", id="srun with PMI-2"),
+        pytest.param(f"{TASK} PMIX_RANK=5 PMI_RANK=0 PMI_SIZE=1", "srun", id="srun from a shell of srun's"),
+        pytest.param("PMI_RANK=5 PMI_SIZE=8 PMI_LOCAL_RANK=1", "mpiexec", id="another PMI"),
+    ],
+)
+def test_the_innermost_launcher_gives_the_ranks(monkeypatch, environment, launcher):
+    for name, value in variables(environment).items():
+        monkeypatch.setenv(name, value)
+    launch = launched()
+    assert (launch.launcher, launch.rank, launch.size) == (launcher, 5, 8)
+    assert (launch.local_rank, launch.on_one_host) == (1, False)
+
+
+@pytest.mark.parametrize("environment", ["PMIX_RANK=5", f"{HELPER} PMI_ID=5 MPI_LOCALNRANKS=4"])
+def test_a_rank_of_a_job_of_unknown_size_does_not_train_alone(monkeypatch, environment):
+    for name, value in variables(environment).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(sw.UsageError, match="each rank would train alone"):
+        launched()
+
+
+@pytest.mark.slow
+def test_variables_of_hydra_on_one_node_of_slurm(script, expected_loss):
+    job = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1 PMI_SIZE=2 MPI_LOCALNRANKS=2"
+    job += f" MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()}"
+    environments = [variables(f"{job} PMI_RANK={rank} MPI_LOCALRANKID={rank}") for rank in range(2)]
+    assert output_of([[sys.executable, script]] * 2, environments) == [2, expected_loss, ["127.0.0.1"]]
+
+
 def test_slurm_batch_script_is_one_process(monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "0")
     monkeypatch.setenv("SLURM_NTASKS", "8")

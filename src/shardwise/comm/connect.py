@@ -9,12 +9,12 @@ import torch.distributed as dist
 from shardwise._requirements import REINSTALL_TORCH
 from shardwise.comm import BACKENDS, DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
-from shardwise.comm.engines.nccl import has_a_gpu_each
+from shardwise.comm.engines.nccl import assign_gpus
 from shardwise.comm.engines.segments import SUPPORTED as SHM_SUPPORTED
 from shardwise.comm.group import Group
 from shardwise.comm.mpi_runtime import has_mpi, load_mpi, started_by_mpi
 from shardwise.comm.tickets import serving
-from shardwise.comm.world import current_world
+from shardwise.comm.world import World, current_world
 from shardwise.errors import BackendUnavailable, UsageError
 
 
@@ -30,7 +30,7 @@ def connect(backend: str | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> 
     world = current_world(timeout)
     group = Group(world, range(world.size), timeout)
     if backend is None:
-        backend = "threads" if world.job.shared is not None else os.environ.get("SHARDWISE_BACKEND")
+        backend = _launchers_backend(world)
         backend = check_available(backend) if backend else _fastest(group)
     return Communicator(group, backend)
 
@@ -62,12 +62,27 @@ def check_available(backend: str) -> str:
     return backend
 
 
+def check_cpu_is_meant(backend: str | None) -> None:
+    """For a model that is about to train on the CPU, after `connect(backend)`: refuses to leave GPUs idle."""
+    world = current_world(DEFAULT_TIMEOUT)
+    if not (backend or _launchers_backend(world)) and world.gpus and world.gpus.obstacle:
+        on_cpu = "shm" if SHM_SUPPORTED else "gloo"
+        raise UsageError(
+            f"The job sees a GPU, but the model would train on the CPU. {world.gpus.obstacle}. "
+            f"To train on the CPU, pass backend={on_cpu!r} or --backend {on_cpu}. "
+            "To let ranks share a GPU, move the model there before sw.distribute."
+        )
+
+
+def _launchers_backend(world: World) -> str | None:
+    return "threads" if world.job.shared is not None else os.environ.get("SHARDWISE_BACKEND")
+
+
 def _fastest(group: Group) -> str:
     world = group.world
-    if torch.cuda.is_available() and dist.is_nccl_available():
-        serving.ticket = group.issue("connect()", "/choice")
-        if has_a_gpu_each(group):
-            return "nccl"
+    serving.ticket = group.issue("connect()", "/choice")
+    if assign_gpus(group).indices is not None:
+        return "nccl"
     if world.local_size < world.size and started_by_mpi() and has_mpi():
         return "mpi"
     return "shm" if SHM_SUPPORTED else "gloo"

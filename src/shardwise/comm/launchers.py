@@ -1,24 +1,44 @@
 """Reads this process's place in a job from the variables that its launcher set. It needs no torch."""
 
+import contextlib
 import os
 import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardwise.errors import UsageError
 
-# The variables that give the rank and the world size. A launcher may run inside one further down.
-_VARIABLES = {
-    "torchrun": ("RANK", "WORLD_SIZE"),
-    "mpirun": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+
+class _Variables(NamedTuple):
+    launcher: str
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str = ""
+    required: tuple[str, ...] = ()
+    """Besides the rank and the size."""
+
+
+# A launcher may run inside one further down, whose variables its ranks then inherit.
+_LAUNCHERS = (
+    _Variables("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    _Variables(
+        "mpirun",
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    # Hydra, the mpiexec of MPICH and Intel MPI. In Slurm it starts a proxy on each node with srun, so that
+    # Slurm's variables count nodes. srun may set PMI_RANK too, but not MPI_LOCALNRANKS.
+    _Variables("mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", ("MPI_LOCALNRANKS",)),
     # Not SLURM_NTASKS: a batch script has that too, and runs as one process.
-    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    "mpiexec": ("PMI_RANK", "PMI_SIZE"),
-}
-_LOCAL_SIZES = {
-    "torchrun": "LOCAL_WORLD_SIZE",
-    "mpirun": "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "mpiexec": "MPI_LOCALNRANKS",
-}
+    _Variables("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    # Others, such as Cray's. Inside a step of srun these may be left over from an outer one.
+    _Variables("mpiexec", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,12 +46,9 @@ class Launch:
     launcher: str
     rank: int
     size: int
-
-    @property
-    def on_one_host(self) -> bool:
-        if self.launcher == "srun":
-            return os.environ.get("SLURM_STEP_NUM_NODES") == "1"
-        return os.environ.get(_LOCAL_SIZES.get(self.launcher, "")) == str(self.size)
+    local_rank: int | None = None
+    """Among the ranks that the launcher started on this host, if it says."""
+    on_one_host: bool = False
 
     @property
     def meeting_point(self) -> tuple[str, int]:
@@ -46,15 +63,52 @@ class Launch:
 
 
 def launched() -> Launch:
-    for launcher, (rank, size) in _VARIABLES.items():
-        if rank in os.environ and size in os.environ:
-            if _number(rank) >= _number(size):
-                raise UsageError(
-                    f"{rank}={_number(rank)} is no rank of a job of {size}={_number(size)}. "
-                    "Unset both, or start the script with `shardwise run`."
-                )
-            return Launch(launcher, _number(rank), _number(size))
-    return Launch("python", 0, 1)
+    names = next((each for each in _LAUNCHERS if _are_set(each.rank, each.size, *each.required)), None)
+    # With -pmi-port, Hydra gives no size, and any variables of Slurm's are still its proxy's.
+    if (names is None or names.launcher == "srun") and _are_set("PMI_ID", "MPI_LOCALNRANKS"):
+        raise _no_size("PMI_ID", "Leave out mpiexec's -pmi-port")
+    if names is None:
+        if os.environ.get("PMIX_RANK", "0") != "0":
+            raise _no_size("PMIX_RANK", "Start the job with mpirun, srun or `shardwise run`")
+        return Launch("python", 0, 1)
+    rank, size = _number(names.rank), _number(names.size)
+    if rank >= size:
+        raise UsageError(
+            f"{names.rank}={rank} is no rank of a job of {names.size}={size}. "
+            "Unset both, or start the script with `shardwise run`."
+        )
+    if names.launcher == "srun":
+        on_one_host = os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+    else:
+        on_one_host = os.environ.get(names.local_size) == str(size)
+    # Scripts write LOCAL_RANK=-1 for "none".
+    local_rank = int(text) if (text := os.environ.get(names.local_rank, "").strip()).isdecimal() else None
+    return Launch(names.launcher, rank, size, local_rank, on_one_host)
+
+
+_Watcher = Callable[[], AbstractContextManager[object]]
+_watchers: dict[int, _Watcher] = {}
+
+
+def watch_joining(size: int, watcher: _Watcher) -> None:
+    """For the launcher of `size` ranks: gives the context in which this rank is to wait for the others."""
+    _watchers[size] = watcher
+
+
+def joining(size: int) -> AbstractContextManager[object]:
+    """A job of another size is not the launcher's, but one that the script has made of some of its ranks."""
+    return _watchers.get(size, contextlib.nullcontext)()
+
+
+def _no_size(name: str, remedy: str) -> UsageError:
+    return UsageError(
+        f"{name}={os.environ[name]} says that this process is a rank of a job, but nothing gives the job's "
+        f"size, so each rank would train alone. {remedy}, or set RANK and WORLD_SIZE."
+    )
+
+
+def _are_set(*names: str) -> bool:
+    return all(name in os.environ for name in names)
 
 
 def _number(name: str) -> int:

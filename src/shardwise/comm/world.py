@@ -14,7 +14,9 @@ from typing import Any
 import torch.distributed as dist
 
 from shardwise.comm.addresses import LOOPBACK, address_towards, host_identity, is_loopback
+from shardwise.comm.gpus import Assignment
 from shardwise.comm.job import Job
+from shardwise.comm.launchers import joining, launched
 from shardwise.comm.mpi_runtime import abort_at_exit
 from shardwise.comm.roll_call import post_and_collect
 from shardwise.comm.watchdog import Watchdog
@@ -29,6 +31,8 @@ class World:
         self.store = dist.PrefixStore("shardwise", job.store)
         self.closers: list[Callable[[bool], None]] = []
         """For each open communicator, its `close`, which takes whether to finish pending work."""
+        self.gpus: Assignment | None = None
+        """Made when a backend first needs it."""
         self._timeout = timeout
         self._groups: Counter[tuple[int, ...]] = Counter()
         self._process = os.getpid()
@@ -37,10 +41,6 @@ class World:
         self.address = self._find_address()
         self.watchdog = Watchdog(self.rank, self.size, self.address)
         self.watchdog.line.cards = self._roll_call("card", self.watchdog.line.card)
-
-    @property
-    def local_rank(self) -> int:
-        return self.hosts[: self.rank].count(self.hosts[self.rank])
 
     @property
     def local_size(self) -> int:
@@ -98,7 +98,10 @@ def current_world(timeout: float, job: Job | None = None) -> World:
     if _of_thread.world is not None:
         return _of_thread.world
     if _of_process is None or (job and (job.rank, job.size) != (_of_process.rank, _of_process.size)):
-        _of_process = World(job or Job.discover(timeout), timeout)
+        with joining(
+            job.size if job else dist.get_world_size() if dist.is_initialized() else launched().size
+        ):
+            _of_process = World(job or Job.discover(timeout), timeout)
         atexit.register(_leave_at_exit, _of_process)
     return _of_process
 

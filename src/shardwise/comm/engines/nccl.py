@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._torch.distributed import NativeCollectives, nccl_backend
-from shardwise.comm import calls
+from shardwise.comm import calls, gpus
 from shardwise.comm.calls import Call, Counts
 from shardwise.comm.engines.base import only, place
 from shardwise.comm.group import Group
@@ -48,13 +48,10 @@ class NcclEngine:
 
     @classmethod
     def open(cls, group: Group) -> "NcclEngine":
-        world, visible = group.world, torch.cuda.device_count()
-        if not has_a_gpu_each(group):
-            raise UsageError(
-                f"NCCL needs a GPU for each rank, but {world.local_size} ranks on this host see {visible}. "
-                "Start fewer ranks, or use backend='shm' to run on the CPU."
-            )
-        index = _gpu_index(group)
+        indices, obstacle = assign_gpus(group)
+        if indices is None:
+            raise UsageError(f"{obstacle}. Or use backend='shm' to run on the CPU.")
+        index = indices[group.world.rank]
         torch.cuda.set_device(index)
         # The watchdog names the late rank. NCCL's own clock, which only ends the process, must be slower.
         timeout = datetime.timedelta(seconds=group.timeout + 60)
@@ -104,6 +101,7 @@ class NcclEngine:
 
     def audit(self) -> None:
         """Compares ledgers, and shows the watchdog the oldest operation that the GPU has not finished."""
+        self._select_device()
         self.ledger.audit()
         waits = self._group.watchdog.waits
         oldest = next((flight.ticket for flight in self._flights.copy() if not flight.is_completed()), None)
@@ -115,6 +113,7 @@ class NcclEngine:
             waits.add(self._wait)
 
     def abort(self) -> None:
+        self._select_device()
         self._backend.abort()
 
     def close(self, finish: bool) -> None:
@@ -129,6 +128,11 @@ class NcclEngine:
             self._group.wait(flight.is_completed, ())
         self.ledger.audit()
         self._group.watchdog.check()
+
+    def _select_device(self) -> None:
+        """For the watchdog's threads. A new thread is on GPU 0, where any CUDA call would open a context."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def _fly(self, ticket: Ticket, start: Callable[[], _Started], tensors: tuple[Tensor, ...]) -> "_Flight":
         """Staging, the operation and its finishing touches all go on a stream of ours."""
@@ -230,14 +234,13 @@ class NcclEngine:
         place(output, total)
 
 
-def has_a_gpu_each(group: Group) -> bool:
-    mine = torch.cuda.get_device_properties(_gpu_index(group)).uuid
-    return len(set(group.introduce("gpu", str(mine)))) == group.size
-
-
-def _gpu_index(group: Group) -> int:
-    # A scheduler may show each rank only its own GPUs.
-    return group.world.local_rank % torch.cuda.device_count()
+def assign_gpus(group: Group) -> gpus.Assignment:
+    """Made once for the job, by a group of all its ranks, so that a rank keeps its GPU in every subgroup."""
+    world = group.world
+    if world.gpus is None:
+        assert group.ranks == tuple(range(world.size))
+        world.gpus = gpus.assign([gpus.View(*view) for view in group.introduce("gpus", gpus.own_view())])
+    return world.gpus
 
 
 def _widen(tensor: Tensor, op: str) -> tuple[Tensor, str]:
@@ -260,6 +263,8 @@ class _Flight:
     done: torch.cuda.Event | None
     tensors: tuple[Tensor, ...]
     """Kept from the allocator until their own stream waits for ours."""
+    _has_ended: bool = False
+    """Once seen, CUDA is not asked again: a query from another thread breaks a CUDA graph's capture."""
 
     def wait(self) -> None:
         if self.done:
@@ -267,4 +272,5 @@ class _Flight:
         self.tensors = ()
 
     def is_completed(self) -> bool:
-        return self.done is None or bool(self.done.query())
+        self._has_ended = self._has_ended or self.done is None or bool(self.done.query())
+        return self._has_ended

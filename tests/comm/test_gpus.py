@@ -1,0 +1,66 @@
+"""The choice of each rank's GPU. It is a function of what the ranks see, so no GPU is needed."""
+
+import pytest
+
+from shardwise.comm.gpus import View, assign
+from tests.launch.jobs import Shell
+
+A, B = ["a0", "a1"], ["b0", "b1"]  # The GPUs of two hosts.
+
+
+@pytest.mark.parametrize(
+    ("views", "indices"),
+    [
+        pytest.param([View(A, 0), View(B, 0), View(A, 1), View(B, 1)], [0, 0, 1, 1], id="two hosts"),
+        pytest.param([View(A, 1), View(A, 0)], [1, 0], id="the launcher's order"),
+        pytest.param([View(["a0"], 0), View(["a1"], 1)], [0, 0], id="each is shown its own"),
+        pytest.param([View(A), View(B), View(A)], [0, 0, 1], id="no local ranks"),
+        pytest.param([View(A, 0), View(A, 0)], [0, 1], id="two launchers on a host"),
+        pytest.param([View(A, 0), View(B, 1), View(A, 2), View(B, 3)], [0, 0, 1, 1], id="a socket's own"),
+    ],
+)
+def test_each_rank_gets_its_own(views, indices):
+    assert assign(views) == (indices, "")
+
+
+@pytest.mark.parametrize(
+    ("views", "obstacle"),
+    [
+        ([View(A, 0), View(A, 1), View(A, 2)], "ranks 0 and 2 would share one: the 3 ranks see 2 in all"),
+        ([View(A, 0), View([])], "No GPU is visible to rank 1"),
+        ([View(A, 0, has_nccl=False)], "no NCCL"),
+    ],
+)
+def test_what_keeps_ranks_off_their_gpus_is_named(views, obstacle):
+    assignment = assign(views)
+    assert assignment.indices is None
+    assert obstacle in assignment.obstacle
+
+
+def test_no_gpu_is_no_obstacle():
+    assert assign([View([], has_nccl=False)] * 2) == (None, "")
+
+
+@pytest.mark.slow
+def test_a_model_is_not_left_on_the_cpu_beside_a_gpu_unless_that_is_asked_for(shell: Shell):
+    script = shell.script("""
+        import types, torch, shardwise as sw
+        from unittest.mock import patch
+
+        one_gpu = patch.multiple(  # All that is asked of CUDA here.
+            torch.cuda,
+            is_available=lambda: True,
+            device_count=lambda: 1,
+            get_device_properties=lambda index: types.SimpleNamespace(uuid="the only one"),
+        )
+        with one_gpu, patch.object(torch.distributed, "is_nccl_available", lambda: True):
+            assert sw.connect().backend == "shm"
+        sw.distribute(torch.nn.Linear(2, 2), backend="shm").print("asked for")
+        sw.distribute(torch.nn.Linear(2, 2))
+    """)
+
+    outcome = shell.run("-n", "2", script)
+
+    assert (outcome.status, outcome.out) == (1, "asked for\n"), outcome.err
+    for words in ("would train on the CPU", "ranks 0 and 1 would share one", "backend='shm'"):
+        assert words in outcome.err
