@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from shardwise.comm import DEFAULT_TIMEOUT, heap
 from shardwise.comm.communicator import Communicator
-from shardwise.comm.connect import check_request, connect
+from shardwise.comm.connect import check_cpu_is_meant, check_request, connect
 from shardwise.drivers import norms
 from shardwise.drivers.hooks import HookDriver
 from shardwise.errors import ShardwiseError
@@ -90,6 +90,8 @@ def distribute(
     comm = connect(backend, timeout=timeout)
     try:
         plan, device = arguments.choose_plan(strategy, comm.world_size, options), _choose_device(model, comm)
+        if device.type == "cpu":
+            check_cpu_is_meant(backend)
         settings = {name: str(value) for name, value in ({"strategy": plan} | vars(options)).items()}
         intake.check_alike(comm, settings, "Pass sw.distribute the same arguments on every rank.")
         arguments.check_combination(plan, options, comm.world_size, device)
