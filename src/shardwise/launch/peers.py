@@ -36,6 +36,8 @@ class Peers:
         self.reason = ""
         """What the launcher did that caused the verdict."""
         self.others_finished = self.all_answered = nodes == 1
+        self.exited: int | None = None
+        """A rank of any host that has exited with status 0. Setting it tells the other hosts."""
         self.newcomers = 0
         self.reachable = True
         self.lost: list[Failure] = []
@@ -123,6 +125,10 @@ class Peers:
         elif finished:
             self.others_finished = self._store.add("finished", int(not self._told_finished)) == self._nodes
             self._told_finished = True
+        if self._store.check(["exited"]):
+            self.exited = int(self._store.get("exited"))
+        elif self.exited is not None:
+            self._store.set("exited", str(self.exited))
         pulses = self._store.add(f"pulse/{self._neighbour}", 0)
         if pulses != self._pulses:
             self._pulses, self._heard = pulses, time.monotonic()
