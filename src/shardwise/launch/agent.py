@@ -22,7 +22,7 @@ from torch.distributed.elastic.rendezvous import (
 
 from shardwise._torch.elastic import OverseenAgent, withdraw
 from shardwise.errors import RankLost
-from shardwise.launch import failures, saves, supervisor
+from shardwise.launch import early_exits, failures, saves, supervisor
 from shardwise.launch.environment import loopback_environment, rank_environment
 from shardwise.launch.failures import SETTLE, Failure
 from shardwise.launch.hosts import Hosts
@@ -151,6 +151,14 @@ class _Overseer:
         peers = self._peers
         while True:
             ranks.look()
+            peers.exited = next(iter(ranks.succeeded), peers.exited)
+            # No rank that has joined can end until all have, so one that waits after an exit waits in vain.
+            if (
+                peers.exited is not None
+                and not ranks.failed
+                and (waiting := early_exits.joining(self._folder))
+            ):
+                ranks.failed[waiting[0]] = early_exits.failure(waiting[0], peers.exited)
             if self._signal:
                 verdict = Verdict.REGROUP if self._regroups else Verdict.STOP
                 peers.propose(verdict, f"was stopped by {self._signal.name}")

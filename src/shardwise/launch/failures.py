@@ -53,7 +53,7 @@ def read_reports(folder: Path) -> dict[int, Failure]:
 
 def clear(folder: Path) -> None:
     """Forgets a round's failures before the next."""
-    for path in (*folder.glob("*.json"), *folder.glob("*.crash")):
+    for path in (*folder.glob("*.json"), *folder.glob("*.crash"), *folder.glob("*.joining")):
         path.unlink()
 
 

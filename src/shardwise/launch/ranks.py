@@ -29,6 +29,10 @@ class Ranks:
     def all_running(self) -> bool:
         return len(self.running) == len(self._processes)
 
+    @property
+    def succeeded(self) -> list[int]:
+        return [rank for rank, process in self._processes.items() if process.returncode == 0]
+
     def look(self) -> None:
         last_alive, self._looked = self._looked, time.time()
         # Exits before reports: a rank that is seen dead has written all that it ever will.
@@ -80,8 +84,7 @@ class Ranks:
         while self.failed and self.running and not self._cause_has_exited() and time.monotonic() < deadline:
             time.sleep(TICK)
             self.look()
-        finished = [rank for rank, process in self._processes.items() if process.returncode == 0]
-        found = [_noting_early_exit(failure, finished) for failure in self.failed.values()]
+        found = [_noting_early_exit(failure, self.succeeded) for failure in self.failed.values()]
         self.kill(2)
         return found
 

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from shardwise.comm import pending_saves, termination
 from shardwise.errors import RankFailed
-from shardwise.launch import failures, linux, saves
+from shardwise.launch import early_exits, failures, linux, saves
 from shardwise.launch.environment import rank_environment
 from shardwise.launch.failures import Failure
 from shardwise.launch.script import Script
@@ -40,6 +40,7 @@ def main(mode: str, folder_name: str, grace: str, *words: str) -> None:
 
 def _as_process(script: Script, folder: Path) -> None:
     rank = int(os.environ["RANK"])
+    early_exits.mark_joining(folder, rank, int(os.environ["WORLD_SIZE"]))
     _record_crashes(folder, rank)
     if failure := _run(script, folder, rank):
         sys.exit(failure.status)
@@ -47,6 +48,14 @@ def _as_process(script: Script, folder: Path) -> None:
 
 def _as_mpi_rank(script: Script, folder: Path, grace: float) -> None:
     rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+    for name in ("RANK", "WORLD_SIZE"):  # Those of a launcher further out, which would win over mpirun's.
+        os.environ.pop(name, None)
+
+    def fail(failure: Failure) -> NoReturn:
+        _report(folder, rank, failure)
+        _fail_mpi_job(folder, failure, grace)
+
+    early_exits.watch_through_mpi(rank, int(os.environ["OMPI_COMM_WORLD_SIZE"]), fail)
     # Only here is it known how many cores this host has, and how many ranks share them.
     os.environ.update(rank_environment(int(os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"])))
     _record_crashes(folder, rank)
