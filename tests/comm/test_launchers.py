@@ -150,6 +150,14 @@ def test_variables_of_hydra_on_one_node_of_slurm(script, expected_loss):
     assert output_of([[sys.executable, script]] * 2, environments) == [2, expected_loss, ["127.0.0.1"]]
 
 
+@pytest.mark.slow
+def test_a_launcher_of_another_mpi_than_mpi4pys_is_refused():
+    command = [sys.executable, "-c", "import shardwise as sw; sw.connect(timeout=5)"]
+    environment = os.environ | variables("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2")
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=100)
+    assert "mpiexec started 2 ranks, but mpi4py's MPI sees 1" in result.stderr
+
+
 def test_slurm_batch_script_is_one_process(monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "0")
     monkeypatch.setenv("SLURM_NTASKS", "8")

@@ -88,6 +88,11 @@ def _open_store(launch: Launch, seconds: float) -> dist.Store:
     if not has_mpi():
         raise BackendUnavailable(f"Ranks meet through mpi4py, which is missing. {remedy}, or {MPI_INSTALL}")
     world = load_mpi().COMM_WORLD
+    if world.size != launch.size:
+        raise BackendUnavailable(
+            f"{launch.launcher} started {launch.size} ranks, but mpi4py's MPI sees {world.size}, so it is "
+            f"another MPI than the launcher's. {remedy}, or install an mpi4py for the launcher's MPI."
+        )
     if launch.rank > 0:
         host, port = world.bcast(None)
         return _tcp_store(host, port, seconds)
