@@ -214,6 +214,20 @@ def test_error_of_a_call_that_nobody_waited_for_is_raised_at_close():
         sw.spawn(task, 2, "threads")
 
 
+def test_error_of_a_message_that_was_only_polled_is_raised_at_close():
+    def task(comm):
+        if comm.rank == 0:
+            comm.send(torch.ones(4), 1)
+        else:
+            handle = comm.recv(torch.zeros(3), 0, async_op=True)
+            while not handle.is_completed():
+                time.sleep(0.01)
+        comm.barrier()
+
+    with pytest.raises(sw.CollectiveMismatch, match=r"float32\[4\]"):
+        sw.spawn(task, 2, "threads", timeout=60)
+
+
 def test_message_may_be_posted_long_before_it_is_needed():
     def task(outer):
         comm, message = sw.connect(timeout=2), torch.full((1,), outer.rank)

@@ -370,6 +370,8 @@ class Communicator:
             if finish and watchdog.failure is None:
                 for lane in (self._lane, *self._mailbox.outgoing.values()):
                     lane.finish()
+                for lane in self._mailbox.incoming.values():  # A message that has not come may never.
+                    lane.raise_unseen()
                 if self._accelerator:
                     self._accelerator.drain()
                 self._host.linger()

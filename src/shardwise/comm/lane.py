@@ -95,6 +95,9 @@ class Lane:
         """Waits for every call, and raises any error that nobody has waited for."""
         if last := self.last:
             last.wait()
+        self.raise_unseen()
+
+    def raise_unseen(self) -> None:
         for handle in self.failed:
             if not handle.waited:
                 handle.wait()
