@@ -11,6 +11,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import nn
@@ -23,10 +24,21 @@ _WRITERS = [
     (Run, "save", 1),
     (Run, "export", 1),
     (plan_file, "save", 1),
+    # These write from C++ or Rust, where `guard` cannot see it.
     (torch, "save", 1),
+    (torch.serialization, "save", 1),
+    (torch.export, "save", 1),
+    (torch.jit, "save", 1),
+    (torch.jit.ScriptModule, "save", 1),
+    (torch.jit.RecursiveScriptModule, "save", 1),
+    (safetensors.numpy, "save_file", 1),
     (safetensors.torch, "save_file", 1),
 ]
-_READERS = [(Run, "load", 1), (plan_file, "load", 0), (torch, "load", 0), (safetensors.torch, "load_file", 0)]
+_READERS = [
+    (Run, "load", 1),
+    *((home, "load", 0) for home in (plan_file, torch, torch.serialization, torch.export, torch.jit)),
+    *((home, "load_file", 0) for home in (safetensors.numpy, safetensors.torch)),
+]
 
 
 def redirect(folder: Path) -> None:

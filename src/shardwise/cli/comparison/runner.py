@@ -18,7 +18,7 @@ def main(folder: Path, role: str, steps: int, words: list[str]) -> None:
     chance.seed_everything()
     chance.turn_off_dropout(side.notes)
     outputs.redirect(side.outputs)
-    guard.protect_weights((folder / "began").stat().st_mtime_ns)
+    guard.protect(side.folder, (folder / "began").stat().st_mtime_ns)
     Watcher(side).install()
 
     script = Script.decode(words)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from shardwise.cli.comparison import guard
 from shardwise.cli.comparison.notes import MOST_PASSES, Notes, Role, Undecided
 from shardwise.cli.comparison.verdict import Verdict, judge, needs_noise
 from shardwise.launch.launcher import launch
@@ -25,7 +26,11 @@ def compare(script: Script, ranks: int, strategy: str | None, backend: str | Non
             click.echo(f"Running {script.name} on {where}{purpose}.", err=True)
             Path(folder, role).mkdir()
             runner = Script(_RUNNER, (folder, role, str(steps), *script.encode()))
-            if _launch(runner, ranks, strategy, backend):
+            try:
+                status = _launch(runner, ranks, strategy, backend)
+            finally:
+                guard.restore(Path(folder, role))
+            if status:
                 raise Undecided(
                     f"{script.name} failed on {where}, so nothing was compared. Mend the error above."
                 )
