@@ -144,7 +144,13 @@ def test_a_plain_loop_with_two_models_and_accumulation_ends_early_and_keeps_the_
     """
     torch.save(torch.nn.Linear(8, 8).state_dict(), tmp_path / "first.pt")
     before = (tmp_path / "first.pt").read_bytes()
-    assert_says(check(script), 0, "step 2 of RMSprop", "in 4 steps", "ended before it had taken 3 steps")
+    assert_says(
+        check(script),
+        0,
+        "step 2 of RMSprop",
+        "in 2 steps of SGD and 2 steps of RMSprop",
+        "ended before it had taken 3 steps",
+    )
     assert (tmp_path / "first.pt").read_bytes() == before
     assert not (tmp_path / "new.pt").exists()
 
@@ -304,6 +310,65 @@ def test_a_script_is_stopped_before_it_destroys_the_users_weights(check, tmp_pat
         (tmp_path / "out" / name).write_text("old")
     assert_says(check(script), 3, "about to overwrite", "best.pt", "train.py failed on 2 ranks")
     assert (tmp_path / "out/best.pt").read_text() == "old"
+    assert (tmp_path / "out/log.txt").read_text() == "old"
+
+
+@pytest.mark.slow
+def test_what_an_earlier_run_left_is_there_in_each_run_and_afterwards(check, tmp_path):
+    script = """
+        import os, shutil, safetensors.numpy
+        from pathlib import Path
+
+        comm = sw.connect()
+        assert Path("log.csv").read_text() == Path("plots/loss.txt").read_text() == "old"
+        comm.barrier()
+        Path("log.csv").write_text("new")
+        if comm.rank == 0:
+            shutil.rmtree("plots")
+            Path("draft").write_text("new")
+            os.replace("draft", "results.json")
+            traced = torch.jit.trace(nn.Linear(2, 2), torch.ones(2))
+            traced.save("traced.pt")
+            torch.jit.load("traced.pt")
+            safetensors.numpy.save_file({"w": np.ones(2)}, "w.safetensors")
+        train(mlp())
+    """
+    (tmp_path / "plots").mkdir()
+    names = ("log.csv", "plots/loss.txt", "results.json", "traced.pt", "w.safetensors")
+    for name in names:
+        (tmp_path / name).write_text("old")
+    assert_says(check(script, "--steps", 1), 0, "in 1 step of AdamW")
+    assert [(tmp_path / name).read_bytes() for name in names] == [b"old"] * len(names)
+
+
+SCHEDULED = """
+    model = mlp()
+    nn.init.zeros_(model[2].weight)  # As LoRA starts: no gradient reaches the first layer.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: {rate})
+    run = sw.distribute(model, optimizer)
+    for batch in run.batches(data, 8):
+        run.backward(lambda model, batch: {scale} * loss_fn(model, batch), batch)
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rate", "scale", "status", "words"),
+    [
+        ("1", 0, 3, "Every gradient was zero in 5 steps of AdamW"),  # Weight decay still moves the weights.
+        ("0", 1, 3, "No gradient moved a weight in 5 steps of AdamW"),
+        ("step / 100", 1, 0, "in 2 steps of AdamW. Later steps were not checked."),
+    ],
+    ids=["zero gradients", "zero rate", "warm-up"],
+)
+def test_a_pass_needs_a_gradient_that_moves_a_weight(check, rate, scale, status, words):
+    result = check(SCHEDULED.format(rate=rate, scale=scale), "--steps", 1)
+    assert_says(result, status, words)
+    assert ("Same" in result.stdout) == (status == 0)
 
 
 def test_bad_usage_is_refused(tmp_path):
@@ -444,6 +509,16 @@ def test_agreeing_on_nothing_is_no_pass():
         judge(2, notes([]), notes([gap(0, "weight")]), None)
     with pytest.raises(Undecided, match="NaN or infinite on one rank too"):
         judge(2, notes([]), notes([gap(0, is_finite=False)]), None)
+
+
+def test_steps_of_zeros_are_not_counted_and_no_optimizer_hides_behind_another():
+    zero = Gap("gradient", "w", "float32", 0.0, 0.0, 0.0)
+    many, one = notes([], [], optimizer="SGD"), notes([gap(0)], [zero], optimizer="SGD")
+    assert "in 1 step of SGD." in describe(judge(2, many, one, None), 2)
+    for moment in one.moments[3:]:
+        moment.optimizer = "Adam"
+    with pytest.raises(Undecided, match="Every gradient was zero in 1 step of Adam"):
+        judge(2, many, one, None)
 
 
 def test_another_number_of_steps_is_a_difference():

@@ -37,6 +37,7 @@ class Moment:
 
     kind: Literal["start", "gradients", "weights"]
     step: str = ""
+    optimizer: str = ""
     losses: list[float] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
     """How many rows each rank fed its model since the last step."""
@@ -44,6 +45,8 @@ class Moment:
     """Of those rows, in whatever order and on whichever rank."""
     rates: list[float] = field(default_factory=list)
     overflowed: bool = False
+    is_blank: bool = False
+    """Whether, on N ranks, all the gradients are zero or missing, or the step moved no weight."""
     drifted: list[str] = field(default_factory=list)
     """The parameters on whose values the ranks disagree among themselves."""
     gaps: list[Gap] = field(default_factory=list)

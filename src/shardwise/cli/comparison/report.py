@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 
 from shardwise._words import plural
@@ -44,10 +45,17 @@ def _remarks(verdict: Verdict, steps: int) -> Iterator[str]:
         )
     if verdict.has_random_start:
         yield "The first weights differ from run to run, so all runs took those of the first."
-    if skipped := sum(step.many[0].overflowed or step.one[0].overflowed for step in verdict.steps):
+    if skipped := sum(step.overflowed for step in verdict.steps):
         yield f"Not compared: {plural(skipped, 'step')} whose gradients overflowed in fp16."
     if verdict.differs:
         return
+    if blank := sum(not (step.counts or step.overflowed) for step in verdict.steps):
+        yield f"Not counted: {plural(blank, 'step')} whose gradients were all zero or missing."
+    gradients = [gap for step in verdict.steps for gap in step.gaps("gradient")]
+    trained = {gap.name for gap in gradients if gap.size}
+    if zeros := list(dict.fromkeys(gap.name for gap in gradients if gap.name not in trained)):
+        others = f" and of {plural(len(zeros) - 1, 'other weight')}" * (len(zeros) > 1)
+        yield f"The gradient of {zeros[0]}{others} was zero in every step."
     if not many.was_stopped:
         yield f"The script ended before it had taken {steps} steps."
     for name in many.idle_optimizers:
@@ -60,8 +68,10 @@ def _remarks(verdict: Verdict, steps: int) -> Iterator[str]:
 def _conclusion(verdict: Verdict) -> list[str]:
     ranks = verdict.ranks
     if not verdict.differs:
-        count = sum(bool(step.gaps("gradient")) for step in verdict.steps)
-        return [f"Same: {ranks} ranks agree with one, up to rounding, in {plural(count, 'step')}."]
+        counts = Counter(step.optimizer for step in verdict.steps if step.counts)
+        scope = " and ".join(f"{plural(count, 'step')} of {name}" for name, count in counts.items())
+        later = ["  Later steps were not checked. --steps N compares more."] * verdict.many.was_stopped
+        return [_wrap(f"Same: {ranks} ranks agree with one, up to rounding, in {scope}."), *later]
     if verdict.steps and (step := verdict.steps[-1]).differs:
         causes = [_wrap(f"Likely cause: {cause}") for cause in likely_causes(verdict, step)]
         return [f"Different: {ranks} ranks first depart from one at {step.name}.", *_faults(step), *causes]

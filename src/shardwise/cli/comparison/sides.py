@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,21 @@ from shardwise.cli.comparison.verdict import ROUNDING, coarsest
 from shardwise.comm.communicator import Communicator
 
 _PATIENCE = 5
-"""For a slower optimizer's sake, another may take up to this many times the steps that were asked for."""
+"""For the sake of an optimizer that is slower, or has yet to train, one may take up to this many times the
+steps that were asked for."""
+
+
+@dataclass
+class Progress:
+    """Of one optimizer."""
+
+    label: str
+    steps: int = 0
+    overflowed: int = 0
+    with_gradient: int = 0
+    """The steps that had a gradient other than zero, and did not overflow."""
+    has_moved: bool = False
+    """Whether any of those changed a weight. The first may not, if the learning rate warms up from 0."""
 
 
 class Entry(NamedTuple):
@@ -45,8 +60,8 @@ class Side(ABC):
         """Called before `moment` is added to the notes."""
 
     @abstractmethod
-    def is_done(self, steps: Sequence[int]) -> bool:
-        """Whether to stop the script, given each optimizer's steps so far."""
+    def is_done(self, optimizers: Sequence[Progress]) -> bool:
+        """Whether to stop the script."""
 
     def _shelf(self, folder: Path) -> Shelf:
         return Shelf(folder, len(self.notes.moments))
@@ -66,10 +81,14 @@ class Recorded(Side):
     def __init__(self, folder: Path, steps: int) -> None:
         super().__init__(folder)
         self._steps = steps
+        self._before: dict[str, int] = {}
+        """The checksums of the weights before the step that is under way."""
 
     def visit(self, moment: Moment, entries: Sequence[Entry], comm: Communicator) -> None:
-        shelf, sums = self._shelf(self.folder), {}
+        shelf, sums, has_gradient = self._shelf(self.folder), {}, False
         for entry in entries:
+            if entry.kind == "gradient" and entry.name not in self._before:
+                self._before[entry.name] = tensors.checksum(whole(entry.tensor))
             if (value := entry.value) is None:
                 continue
             value = whole(value)
@@ -77,11 +96,21 @@ class Recorded(Side):
                 shelf.put(entry.name, value)
             if entry.kind == "weight":
                 sums[entry.name] = tensors.checksum(value)
-        everyones = comm.exchange(sums, "shardwise check")
+            has_gradient = has_gradient or (entry.kind == "gradient" and bool(value.any()))
+        has_moved = any(self._before.get(name, after) != after for name, after in sums.items())
+        everyones, signs = zip(
+            *comm.exchange([sums, has_gradient or has_moved], "shardwise check"), strict=True
+        )
+        moment.is_blank = moment.kind != "start" and not any(signs)
+        if moment.kind == "weights":
+            self._before.clear()
         moment.drifted = [name for name in sums if any(each.get(name) != sums[name] for each in everyones)]
 
-    def is_done(self, steps: Sequence[int]) -> bool:
-        return bool(steps) and (min(steps) >= self._steps or max(steps) >= _PATIENCE * self._steps)
+    def is_done(self, optimizers: Sequence[Progress]) -> bool:
+        return bool(optimizers) and (
+            all(each.with_gradient >= self._steps and each.has_moved for each in optimizers)
+            or any(each.steps - each.overflowed >= _PATIENCE * self._steps for each in optimizers)
+        )
 
 
 class Following(Side):
@@ -116,7 +145,7 @@ class Following(Side):
             if recorded is not None and entry.value is not None and not entry.value.is_sparse:
                 tensors.overwrite(entry.value, self._adopted(entry, recorded))
 
-    def is_done(self, steps: Sequence[int]) -> bool:
+    def is_done(self, optimizers: Sequence[Progress]) -> bool:
         return self._has_parted or (
             self._lead.was_stopped and len(self.notes.moments) == len(self._lead.moments)
         )

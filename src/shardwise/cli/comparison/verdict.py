@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from shardwise._words import plural
 from shardwise.cli.comparison.notes import Gap, Moment, Notes, Undecided
 
 
@@ -55,6 +56,23 @@ class Step:
     @property
     def name(self) -> str:
         return self.one[0].step
+
+    @property
+    def optimizer(self) -> str:
+        return self.one[0].optimizer
+
+    @property
+    def overflowed(self) -> bool:
+        return self.many[0].overflowed or self.one[0].overflowed
+
+    @property
+    def counts(self) -> bool:
+        """Whether it had a gradient to compare. Zeros agree whatever is wrong."""
+        return any(gap.size for gap in self.gaps("gradient"))
+
+    @property
+    def has_moved(self) -> bool:
+        return any(moment.kind == "weights" and not moment.is_blank for moment in self.many)
 
     @property
     def drifted(self) -> list[str]:
@@ -124,12 +142,32 @@ def judge(ranks: int, many: Notes, one: Notes, nudged: Notes | None) -> Verdict:
         step.many.append(theirs)
         step.one.append(ours)
         _judge_moment(step, one, noise, nudged.moments[place] if nudged else None)
-    if not verdict.differs and not any(step.gaps("gradient") for step in verdict.steps):
+    if not verdict.differs:
+        for optimizer in dict.fromkeys(step.optimizer for step in verdict.steps):
+            _require_training([step for step in verdict.steps if step.optimizer == optimizer])
+    return verdict
+
+
+def _require_training(steps: list[Step]) -> None:
+    """Of one optimizer. Two runs that train nothing agree, but that is no pass."""
+    scope = f"{plural(len(steps), 'step')} of {steps[0].optimizer}"
+    if not any(step.gaps("gradient") for step in steps):
         raise Undecided(
-            "No step had gradients to compare: they were missing, or overflowed in fp16. "
+            f"No step had gradients to compare, in {scope}: they were missing, or overflowed in fp16. "
             "Call backward before optimizer.step, or pass more --steps."
         )
-    return verdict
+    if not any(step.counts for step in steps):
+        raise Undecided(
+            f"Every gradient was zero in {scope}, on one rank too, so nothing was trained or compared. "
+            "See that the loss depends on the weights, and that nothing clears the gradients between "
+            "backward and optimizer.step. If its training starts later, pass more --steps."
+        )
+    if not any(step.counts and step.has_moved for step in steps):
+        raise Undecided(
+            f"No gradient moved a weight in {scope}, so nothing was trained. The learning rate is "
+            f"{steps[-1].many[0].rates}: see that it is large enough for the weights' type, and that its "
+            "scheduler is stepped. If it warms up slowly, pass more --steps."
+        )
 
 
 def _far_apart(start: Moment) -> list[Gap]:

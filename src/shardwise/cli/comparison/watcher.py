@@ -6,7 +6,6 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -18,22 +17,13 @@ from shardwise.cli.comparison import chance, outputs, tensors
 from shardwise.cli.comparison.models import Models
 from shardwise.cli.comparison.notes import Moment, Notes
 from shardwise.cli.comparison.passes import Passes
-from shardwise.cli.comparison.sides import Entry, Side
+from shardwise.cli.comparison.sides import Entry, Progress, Side
 from shardwise.cli.comparison.verdict import coarsest
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import connect
 from shardwise.run.run import Run
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-@dataclass
-class _Progress:
-    """Of one optimizer."""
-
-    label: str
-    steps: int = 0
-    skipped: int = 0
 
 
 class _StepPrecision(TorchFunctionMode):
@@ -60,11 +50,13 @@ class Watcher:
         self._models = Models()
         self._passes = Passes(side, self._models, self._stop)
         self._runs: list[Run] = []
-        self._progress: dict[Optimizer, _Progress] = {}
+        self._progress: dict[Optimizer, Progress] = {}
         self._depth = 0
         """Of optimizer steps, since one optimizer may wrap another."""
         self._during_step = contextlib.ExitStack()
         self._skipped, self._overflowed = 0, False
+        self._has_gradient = False
+        """Whether the step that is under way has had one that counts."""
 
     def install(self) -> None:
         home = importlib.import_module("shardwise.run.distribute")
@@ -127,9 +119,8 @@ class Watcher:
         self._skipped, self._overflowed = skipped, skipped > self._skipped
         moment = self._moment(optimizer, Moment("gradients"))
         self._passes.conclude(moment, self._comm)
-        self._reach(
-            moment, self._models.trained_by(optimizer, self._progress_of(optimizer).label, "gradient")
-        )
+        progress = self._progress_of(optimizer)
+        self._reach(moment, self._models.trained_by(optimizer, progress.label, "gradient"), progress)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         self._depth -= 1
@@ -137,30 +128,41 @@ class Watcher:
             return
         self._during_step.close()
         moment, progress = self._moment(optimizer, Moment("weights")), self._progress_of(optimizer)
-        progress.steps += 1
-        progress.skipped += self._overflowed
         weights = self._models.trained_by(optimizer, progress.label, "weight")
-        self._reach(moment, [*weights, *self._models.buffers()])
+        self._reach(moment, [*weights, *self._models.buffers()], progress)
 
     def _moment(self, optimizer: Optimizer, moment: Moment) -> Moment:
         progress = self._progress_of(optimizer)
         moment.step, moment.overflowed = f"step {progress.steps + 1} of {progress.label}", self._overflowed
+        moment.optimizer = progress.label
         moment.rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
         return moment
 
-    def _progress_of(self, optimizer: Optimizer) -> _Progress:
+    def _progress_of(self, optimizer: Optimizer) -> Progress:
         if optimizer not in self._progress:
             alike = sum(type(other) is type(optimizer) for other in self._progress)
-            self._progress[optimizer] = _Progress(type(optimizer).__name__ + f"#{alike + 1}" * bool(alike))
+            self._progress[optimizer] = Progress(type(optimizer).__name__ + f"#{alike + 1}" * bool(alike))
         return self._progress[optimizer]
 
-    def _reach(self, moment: Moment, entries: Sequence[Entry]) -> None:
+    def _reach(self, moment: Moment, entries: Sequence[Entry], progress: Progress | None = None) -> None:
         self._side.visit(moment, entries, self._comm)
+        if progress:
+            self._count(moment, progress)
         self._notes.moments.append(moment)
         self._notes.idle_optimizers = [each.label for each in self._progress.values() if not each.steps]
         self._write_notes()
-        if self._side.is_done([each.steps - each.skipped for each in self._progress.values()]):
+        if self._side.is_done(list(self._progress.values())):
             self._stop()
+
+    def _count(self, moment: Moment, progress: Progress) -> None:
+        if moment.kind == "gradients":
+            self._has_gradient |= not (moment.is_blank or moment.overflowed)
+            return
+        progress.steps += 1
+        progress.overflowed += moment.overflowed
+        progress.with_gradient += self._has_gradient
+        progress.has_moved |= self._has_gradient and not moment.is_blank
+        self._has_gradient = False
 
     def _write_notes(self) -> None:
         if self._comm.rank == 0:
