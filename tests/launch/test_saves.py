@@ -54,7 +54,8 @@ def test_one_rank_raises_while_the_other_waits_for_it(shell: Shell, backend: str
 
     assert is_saved(shell.folder), outcome.err
     assert outcome.status == 1
-    assert outcome.err.endswith("ValueError: bad batch\n")
+    assert outcome.err.count("ValueError: bad batch") == 1
+    assert LOST not in outcome.err
 
 
 def test_one_rank_exits_while_the_other_goes_on_on_another_host(shell: Shell) -> None:

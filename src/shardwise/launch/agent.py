@@ -193,8 +193,13 @@ class _Overseer:
     def _wind_up(self, ranks: Ranks, verdict: Verdict) -> bool:
         """Finds out why the round failed, and shows it."""
         unknown = Failure("Another host", "failed. Look at its output", consequence=True)
-        found = ranks.find_cause_and_stop(self._job.grace)
+        found = ranks.find_cause()
+        # The other hosts wait only seconds for this one's failures, so a save must not come before those.
+        if not (is_saving := saves.are_under_way(self._folder)):
+            ranks.stop(self._job.grace)
         status = failures.show(self._peers.exchange(found) or [unknown])
+        if is_saving:
+            ranks.stop(self._job.grace)
         # Hosts that the user has numbered cannot be replaced.
         can_meet = self._peers.reachable and (self._regroups or self._peers.all_answered)
         if verdict is Verdict.FAIL or not can_meet or self._signal:

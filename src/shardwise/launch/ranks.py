@@ -77,16 +77,24 @@ class Ranks:
             with suppress(psutil.Error):
                 member.kill()
 
-    def find_cause_and_stop(self, grace: float) -> list[Failure]:
-        """The round is lost. A save gets `grace`, and the ranks a moment: first to say why, then to end."""
-        saves.wait(self._folder, grace)
+    def find_cause(self) -> list[Failure]:
+        """The round is lost, so the ranks get only a moment to say why."""
+        self._settle()
+        return [_noting_early_exit(failure, self.succeeded) for failure in self.failed.values()]
+
+    def stop(self, grace: float) -> None:
+        """Ends the ranks of a lost round, after at most `grace` seconds for a background save."""
+        if saves.are_under_way(self._folder):
+            saves.wait(self._folder, grace)
+            if not saves.are_under_way(self._folder):
+                self._settle()  # Only now do the failed rank's exit handlers run.
+        self.kill(2)
+
+    def _settle(self) -> None:
         deadline = time.monotonic() + failures.SETTLE
         while self.failed and self.running and not self._cause_has_exited() and time.monotonic() < deadline:
             time.sleep(TICK)
             self.look()
-        found = [_noting_early_exit(failure, self.succeeded) for failure in self.failed.values()]
-        self.kill(2)
-        return found
 
     def _alive(self) -> list[Popen[bytes]]:
         return [process for process in self._processes.values() if process.poll() is None]

@@ -12,17 +12,16 @@ from shardwise.comm.pending_saves import SUFFIX
 _MORE_GRACE = "If it needed more time, raise --grace."
 
 
+def are_under_way(folder: Path) -> bool:
+    return _may_finish(_markers(folder))
+
+
 def wait(folder: Path, seconds: float) -> None:
     """Returns once the saves that are under way now have ended or lost a rank, or after `seconds`."""
     markers, deadline = _markers(folder), time.monotonic() + seconds
-
-    def may_finish() -> bool:
-        left = [marker for marker in markers if marker.exists()]
-        return bool(left) and all(map(_has_writer, left))
-
-    if may_finish():
+    if _may_finish(markers):
         print(f"Waiting up to {seconds:g} s for a background save to finish.", file=sys.stderr, flush=True)
-    while may_finish() and time.monotonic() < deadline:
+    while _may_finish(markers) and time.monotonic() < deadline:
         time.sleep(0.02)
 
 
@@ -45,6 +44,11 @@ def say_unfinished(remedy: str = _MORE_GRACE) -> None:
 
 def _markers(folder: Path) -> list[Path]:
     return list(folder.glob(f"*{SUFFIX}"))
+
+
+def _may_finish(markers: list[Path]) -> bool:
+    left = [marker for marker in markers if marker.exists()]
+    return bool(left) and all(map(_has_writer, left))
 
 
 def _has_writer(marker: Path) -> bool:
