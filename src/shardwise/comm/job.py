@@ -83,6 +83,11 @@ def _open_store(launch: Launch, seconds: float) -> dist.TCPStore:
         raise BackendUnavailable(f"Ranks meet through mpi4py, which is missing. {remedy}, or {MPI_INSTALL}")
     # Not mpi4py's lower-case `bcast`, which unpickles what it receives.
     world, note = load_mpi().COMM_WORLD, bytearray(_NOTE_BYTES)
+    if world.size != launch.size:
+        raise BackendUnavailable(
+            f"{launch.launcher} started {launch.size} ranks, but mpi4py's MPI sees {world.size}, so it is "
+            f"another MPI than the launcher's. {remedy}, or install an mpi4py for the launcher's MPI."
+        )
     if launch.rank > 0:
         world.Bcast(note)
         host, port = json.loads(note)

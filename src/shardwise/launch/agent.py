@@ -22,7 +22,7 @@ from torch.distributed.elastic.rendezvous import (
 
 from shardwise._torch.elastic import OverseenAgent, withdraw
 from shardwise.errors import RankLost
-from shardwise.launch import failures, supervisor
+from shardwise.launch import early_exits, failures, saves, supervisor
 from shardwise.launch.environment import loopback_environment, rank_environment
 from shardwise.launch.failures import SETTLE, Failure
 from shardwise.launch.hosts import Hosts
@@ -139,6 +139,7 @@ class _Overseer:
                 signal.signal(number, signal.SIG_DFL)
         if again and not self._signal:
             supervisor.sweep_orphans()
+            saves.report_unfinished(self._folder)
             failures.clear(self._folder)
             self._notice = self._announce_wait()
             return True
@@ -150,6 +151,14 @@ class _Overseer:
         peers = self._peers
         while True:
             ranks.look()
+            peers.exited = next(iter(ranks.succeeded), peers.exited)
+            # No rank that has joined can end until all have, so one that waits after an exit waits in vain.
+            if (
+                peers.exited is not None
+                and not ranks.failed
+                and (waiting := early_exits.joining(self._folder))
+            ):
+                ranks.failed[waiting[0]] = early_exits.failure(waiting[0], peers.exited)
             if self._signal:
                 verdict = Verdict.REGROUP if self._regroups else Verdict.STOP
                 peers.propose(verdict, f"was stopped by {self._signal.name}")
@@ -184,7 +193,13 @@ class _Overseer:
     def _wind_up(self, ranks: Ranks, verdict: Verdict) -> bool:
         """Finds out why the round failed, and shows it."""
         unknown = Failure("Another host", "failed. Look at its output", consequence=True)
-        status = failures.show(self._peers.exchange(ranks.find_cause_and_stop()) or [unknown])
+        found = ranks.find_cause()
+        # The other hosts wait only seconds for this one's failures, so a save must not come before those.
+        if not (is_saving := saves.are_under_way(self._folder)):
+            ranks.stop(self._job.grace)
+        status = failures.show(self._peers.exchange(found) or [unknown])
+        if is_saving:
+            ranks.stop(self._job.grace)
         # Hosts that the user has numbered cannot be replaced.
         can_meet = self._peers.reachable and (self._regroups or self._peers.all_answered)
         if verdict is Verdict.FAIL or not can_meet or self._signal:
