@@ -1,5 +1,6 @@
 """The program that every rank of `shardwise run` starts as: the script, with its failure reported."""
 
+import contextlib
 import faulthandler
 import io
 import multiprocessing
@@ -24,7 +25,7 @@ _reported: list[BaseException] = []
 
 
 def main(mode: str, folder_name: str, grace: str, *words: str) -> None:
-    script, folder = Script.decode(list(words)), Path(folder_name)
+    script, folder = Script.decode(list(words)), _own_folder(folder_name)
     linux.die_with_parent()
     _write_lines_at_once()
     _house_multiprocessing(folder)
@@ -36,6 +37,14 @@ def main(mode: str, folder_name: str, grace: str, *words: str) -> None:
         _as_mpi_rank(script, folder, float(grace))
     else:
         _as_threads(script, folder, int(mode.removeprefix("threads=")))
+
+
+def _own_folder(name: str) -> Path:
+    """On another host the job's folder is missing, and any user there could make one of that name."""
+    with contextlib.suppress(OSError):
+        if not hasattr(os, "getuid") or os.lstat(name).st_uid == os.getuid():
+            return Path(name)
+    return Path(os.devnull, "missing")
 
 
 def _as_process(script: Script, folder: Path) -> None:
