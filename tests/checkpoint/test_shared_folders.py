@@ -142,6 +142,30 @@ def test_a_damaged_checkpoint_is_not_replaced_by_another_runs(tmp_path):
         damage(tmp_path, 2, file="manifest.json")
         with pytest.raises(sw.CheckpointError, match="no older checkpoint"):
             run.load(tmp_path)
+    with pytest.raises(sw.CheckpointError, match="of 2 runs"):
+        job(tmp_path, "", 0, load=tmp_path)
+
+
+def test_a_sweep_from_one_named_checkpoint_is_told_of_the_earlier_run(tmp_path):
+    job(tmp_path, "base", 1)
+    job(tmp_path, "a", 1, load=tmp_path / "save-000001")
+
+    with pytest.warns(sw.ShardwiseWarning, match="another run, such as save-000002"):
+        job(tmp_path, "b", 1, load=tmp_path / "save-000001")
+
+
+def test_a_restarted_job_that_goes_back_to_its_best_checkpoint_resumes(tmp_path):
+    last, best = tmp_path / "last", tmp_path / "best"
+    with start() as run:
+        run.save(best)
+        run.save(last)
+    job(last, "second", 2, load=last)
+    with start() as run, warnings.catch_warnings(action="error"):
+        run.load(last)
+        run.load(best)
+        run.save(last, {"of": "third"})
+
+    assert job(last, "", 0, load=last) == "third"
 
 
 def test_a_second_folder_follows_the_run_through_a_restart(tmp_path):

@@ -121,6 +121,8 @@ UNCERTAIN = [
         "image_path label",
     ),
     ("photo,mask_path,label\na.jpg,m.png,1", "name may be 'photo' or 'mask_path'", "photo label"),
+    ("image_id,mask_path,label\na.jpg,m.png,1", "name may be 'image_id' or 'mask_path'", "image_id label"),
+    ("image_id,mask_path,fold,label\na,a.jpg,3,1", "may be 'image_id' or 'mask_path'", "mask_path label"),
     ("mask,photo,label\nm.png,a.jpg,1", "name may be 'mask' or 'photo'", "photo label"),
     ("path,fold\na.jpg,1", "surely the label. The columns are 'path', 'fold'", "path fold"),
     ("filename,width\na.jpg,1", "surely the label. The columns are 'filename', 'width'", "filename width"),

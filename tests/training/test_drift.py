@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -33,7 +34,7 @@ def steps_until(message, comm, strategy, disturb, *, plain_loop=False, build=Net
 
 
 def lower_the_rate(rank, model, optimizer):
-    optimizer.param_groups[0]["lr"] = 0.000625 if rank == 1 else 0.0025
+    optimizer.param_groups[0]["lr"] = np.float64(0.000625) if rank == 1 else 0.0025
 
 
 def write_on(writer, name="head.bias", factor=1.01):
@@ -61,7 +62,7 @@ def test_learning_rates(crew, strategy, plain_loop):
 @on(["gloo"], [3])
 def test_a_setting_that_differs_for_one_step(crew):
     def disturb(rank, model, optimizer):
-        optimizer.param_groups[0]["betas"] = (0.9, 0.5 if rank == 2 else 0.999)
+        optimizer.param_groups[0]["betas"] = [0.9, np.float32(0.5) if rank == 2 else 0.999]
         optimizer.register_step_post_hook(lambda *_: optimizer.param_groups[0].update(betas=(0.9, 0.999)))
 
     message = r"betas\[1\] of AdamW's group 0: rank 2 with 0.5, but ranks 0 and 1 with 0.999"

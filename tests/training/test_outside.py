@@ -139,24 +139,91 @@ def test_they_resume_with_their_optimizer(tmp_path):
     assert_same(on_threads(2, lambda _: leg(1, tmp_path / "broken", 2)), unbroken)
 
 
-@on(["shm"], [2])
-@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
-@pytest.mark.parametrize(("plain_loop", "steps"), [(False, 0), (True, 1)])
-def test_an_optimizer_that_was_not_given_is_refused(crew, strategy, plain_loop, steps):
-    def script(_):
-        model, outside, loss_fn = parts()
-        other = sgd(outside.values())
-        with sw.distribute(model, sgd(model.parameters()), strategy) as run:
-            for step, batch in enumerate(run.batches(rows(8), 4)):
-                loss_fn(model, batch).backward() if plain_loop else run.backward(loss_fn, batch)
-                if step == steps:
-                    with pytest.raises(sw.UsageError, match=r"shape \[4, 3\].*pass this optimizer too"):
-                        other.step()
-                    return step
-                other.step()
-        return None
+def test_a_checkpoint_with_other_outside_parameters_is_refused(tmp_path):
+    for count in (1, 2):
+        with sw.distribute(
+            model := Net(), [sgd(model.parameters()), sgd(list(parts()[1].values())[:count])]
+        ) as run:
+            if count == 1:
+                run.save(tmp_path)
+                continue
+            with pytest.raises(sw.CheckpointError, match="other parameters outside the model"):
+                run.load(tmp_path)
 
-    assert crew.run(script) == [steps] * 2
+
+def in_the_loss(run, model, head, batch):
+    run.backward(lambda model, batch: F.mse_loss(head(model(batch[0])), batch[1]), batch)
+
+
+def in_a_plain_loss(run, model, head, batch):
+    F.mse_loss(head(model(batch[0])), batch[1]).backward()
+
+
+def as_a_probe(run, model, head, batch):
+    squared_error(model, batch).backward()
+    F.mse_loss(head(model(batch[0]).detach()), batch[1]).backward()
+
+
+def on_a_frozen_model(run, model, head, batch):
+    in_a_plain_loss(run, model.requires_grad_(False), head, batch)
+
+
+def reduced_by_hand(run, model, head, batch):
+    in_a_plain_loss(run, model, head, batch)
+    for parameter in head.parameters():
+        run.comm.all_reduce(parameter.grad, "avg")
+
+
+def steps_with_a_head(comm, strategy, backward):
+    """How many steps an optimizer that was not given takes before an error."""
+    torch.manual_seed(0)
+    model, head, steps = Net(), nn.Linear(3, 3), 0
+    other = sgd(head.parameters())
+    with sw.distribute(model, sgd(model.parameters()), strategy) as run:
+        try:
+            for batch in run.batches(rows(32), 4):
+                backward(run, model, head, batch)
+                other.step()
+                steps += 1
+        except sw.UsageError as error:
+            return steps, "pass this optimizer too" in str(error)
+    return steps, False
+
+
+@on(["shm"], [2])
+@pytest.mark.parametrize(
+    ("strategy", "backward", "outcome"),
+    [
+        *((strategy, in_the_loss, (0, True)) for strategy in ("ddp", "zero3")),
+        *(
+            (strategy, way, (1, True))
+            for strategy in ("ddp", "zero3")
+            for way in (in_a_plain_loss, as_a_probe)
+        ),
+        ("zero3", on_a_frozen_model, (1, True)),
+        ("zero3", reduced_by_hand, (8, False)),
+    ],
+)
+def test_an_optimizer_that_was_not_given_may_not_train_apart(crew, strategy, backward, outcome):
+    assert crew.run(steps_with_a_head, strategy, backward) == [outcome] * 2
+
+
+@on(["shm"], [2])
+def test_each_batch_may_have_a_perturbation_with_its_own_optimizer(crew):
+    def script(world):
+        model = Net()
+        run = world.distribute(model, optimizer := sgd(model.parameters()))
+        for inputs, targets in run.batches(rows(24), 4):
+            delta = torch.zeros_like(inputs, requires_grad=True)
+            attack = torch.optim.SGD([delta], lr=0.1, maximize=True)
+            for _ in range(2):
+                F.mse_loss(model(inputs + delta), targets, reduction="sum").backward()
+                attack.step()
+            optimizer.zero_grad()
+            run.backward(squared_error, (inputs + delta.detach(), targets))
+            world.step(optimizer)
+
+    assert_parity(crew, script, "zero3")
 
 
 @on(["shm"], [2])

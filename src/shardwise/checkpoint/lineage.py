@@ -8,17 +8,21 @@ with the restarts and not with the saves, and stays true when the checkpoints in
 import contextlib
 import datetime
 import functools
+import json
 import secrets
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from shardwise.checkpoint import folder as folders
 from shardwise.checkpoint import manifest
+from shardwise.checkpoint.tensor_reader import read_header
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
 _LISTED = 10
+_UNREADABLE = (OSError, manifest.Damage, CheckpointError, LookupError, TypeError, ValueError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,9 @@ class Lineage:
     @property
     def id(self) -> tuple[str, int]:
         return self.run, self.ancestors[self.run]
+
+    def all_saves(self) -> list[tuple[str, int]]:
+        return [(run, count) for run, count in (*self.ancestors.items(), *self.abandoned.items()) if count]
 
     def descends_from(self, other: "Lineage") -> bool:
         run, count = other.id
@@ -56,6 +63,8 @@ class History:
         self._written: dict[Path, Lineage] = {}
         self._named: set[tuple[str, int]] = set()
         """The checkpoints that were loaded by name. The script would ask for them again after a restart."""
+        self._overtaken: set[tuple[str, int]] = set()
+        """The later checkpoints that such a load went back from. They may be those of a job like this one."""
         self._examined: set[Path] = set()
         """The folders whose abandoned checkpoints are known."""
         self._warned: set[Path] = set()
@@ -84,12 +93,16 @@ class History:
             if found[path].id not in self._named:
                 folders.remove(path)
                 self._written.pop(path.resolve(), None)
-        others = [path for path, each in found.items() if path not in line and not head.supersedes(each)]
+        others = [
+            path
+            for path, each in found.items()
+            if path not in (*line, *left_behind) and (each.id in self._overtaken or not head.supersedes(each))
+        ]
         if others and folder.resolve() not in self._warned:
             self._warned.add(folder.resolve())
             warnings.warn(
                 f"{folder} also holds checkpoints of another run, such as {others[0].name}, which this one "
-                "will not remove. To resume, you may have to name a checkpoint, such as "
+                "will not remove. To resume either run, you may have to name its checkpoint, such as "
                 f"{checkpoint.name}. Give each run a folder of its own.",
                 ShardwiseWarning,
                 stacklevel=1,
@@ -101,10 +114,13 @@ class History:
             found = _survey(checkpoint.parent)
         start = found.get(checkpoint) or _read(checkpoint) or _begin(Lineage("", {}))
         later = [each for each in found.values() if each and each.supersedes(start)]
-        self._head = _begin(start).abandoning([*later, *self._written.values()])
+        # Whatever led up to the state that this load replaces is left behind too.
+        before = (Lineage(run, {run: count}) for run, count in self._head.all_saves())
+        self._head = _begin(start).abandoning([*later, *before])
         self._examined = {checkpoint.parent.resolve()} if checkpoint in found else set()
         if by_name:
             self._named.add(start.id)
+            self._overtaken |= {each.id for each in later}
 
     def candidates(self, folder: Path, fits: Callable[[Path], bool]) -> list[Path]:
         """What to load from `folder`, and then what to fall back to. Raises if the run meant is unclear."""
@@ -153,11 +169,11 @@ def _newest(
 
 
 def _time_of(checkpoint: Path) -> str:
-    return f"{datetime.datetime.fromtimestamp((checkpoint / manifest.NAME).stat().st_mtime):%Y-%m-%d %X}"
+    return f"{datetime.datetime.fromtimestamp(checkpoint.stat().st_mtime):%Y-%m-%d %X}"
 
 
 def _survey(folder: Path) -> dict[Path, Lineage | None]:
-    """The numbered checkpoints, newest first. One whose manifest cannot be read has None."""
+    """The numbered checkpoints, newest first. One whose lineage cannot be read has None."""
     found: dict[Path, Lineage | None] = {}
     bare: list[Lineage] = []
     for path in reversed(folders.checkpoints_in(folder)):
@@ -174,21 +190,25 @@ def _is_bare(lineage: Lineage) -> bool:
 
 
 def _read(checkpoint: Path) -> Lineage | None:
-    try:
+    """From the manifest, or if that is damaged, from the copy in rank 0's file."""
+    with contextlib.suppress(*_UNREADABLE):
         status = (checkpoint / manifest.NAME).stat()
-        return _parse(checkpoint, (status.st_ino, status.st_size, status.st_mtime_ns))
-    except OSError:
-        return None
+        return _in_manifest(checkpoint, (status.st_ino, status.st_size, status.st_mtime_ns))
+    with contextlib.suppress(*_UNREADABLE):
+        return _checked(json.loads(read_header(checkpoint / manifest.shard_name(0)).metadata["lineage"]))
+    return None  # Loading it will say what is wrong.
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(checkpoint: Path, _version: object) -> Lineage | None:
-    try:
-        digest, contents = manifest.verified(checkpoint)
-        if (recorded := contents["values"].get("lineage")) is None:
-            return Lineage(f"sha256:{digest}", {f"sha256:{digest}": 1})
-        lineage = Lineage(**recorded)
-        counts = [lineage.id[1], *lineage.ancestors.values(), *lineage.abandoned.values()]
-        return lineage if all(type(count) is int for count in counts) else None
-    except (manifest.Damage, CheckpointError, LookupError, TypeError, AttributeError):
-        return None  # Loading it will say what is wrong.
+def _in_manifest(checkpoint: Path, _version: object) -> Lineage:
+    digest, contents = manifest.verified(checkpoint)
+    if (recorded := contents["values"].get("lineage")) is None:
+        return Lineage(f"sha256:{digest}", {f"sha256:{digest}": 1})
+    return _checked(recorded)
+
+
+def _checked(fields: Any) -> Lineage:
+    lineage = Lineage(**fields)
+    if any(type(count) is not int for _, count in (lineage.id, *lineage.all_saves())):
+        raise ValueError("a count is not an integer")
+    return lineage

@@ -1,6 +1,7 @@
 """Writes a checkpoint with `torch.distributed.checkpoint`: each rank one file, then rank 0 the manifest."""
 
 import contextlib
+import json
 import os
 import warnings
 from collections.abc import Mapping
@@ -78,11 +79,13 @@ class ShardWriter(StorageWriter):
     ) -> None:
         self._folder, self._values, self._keep = folder, values, keep
         self._history = history or History()
+        self._lineage: dict[str, Any] | None = None
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         """Gives each rank its file, in a new hidden folder."""
         with folders.explained(f"save to {self._folder}", _REMEDY):
             draft = folders.begin_draft(self._folder).name
+            self._lineage = asdict(self._history.next_in(self._folder))
         return [replace(plan, storage_data=f"{draft}/{shard_name(rank)}") for rank, plan in enumerate(plans)]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -94,7 +97,9 @@ class ShardWriter(StorageWriter):
         with folders.explained(f"save to {self._folder}", _REMEDY):
             # A network file system may not show rank 0's folder yet. Rank 0 will check that it is the same.
             path.parent.mkdir(parents=True, exist_ok=True)
-            written = write_tensors(path, forms, (parts[key] for key in forms))
+            # A second copy, by which a checkpoint with a damaged manifest is still known as its run's.
+            metadata = {"lineage": json.dumps(self._lineage)} if self._lineage else {}
+            written = write_tensors(path, forms, (parts[key] for key in forms), metadata)
         pieces = [
             [items[key].index.fqn, offset, items[key].index.offset, form.shape]
             for (key, form), offset in zip(forms.items(), written.offsets, strict=True)
@@ -116,8 +121,7 @@ class ShardWriter(StorageWriter):
                 shards.append(Shard(result.size_in_bytes, checksums))
                 for name, *place in pieces:
                     tensors[name].pieces.append(Piece(rank, *place))
-            lineage = self._history.next_in(self._folder)
-            Manifest(shards, tensors, self._values | {"lineage": asdict(lineage)}).write(draft)
+            Manifest(shards, tensors, self._values | {"lineage": self._lineage}).write(draft)
             checkpoint = folders.commit(draft)
         try:
             self._history.saved(checkpoint, self._keep)

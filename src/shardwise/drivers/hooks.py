@@ -257,8 +257,6 @@ class HookDriver(Driver):
             stack.enter_context(passes.running("loss.backward()", collect=True, refresh=False, alone=alone))
             self._plain_backward = stack
             autograd.after_backward(self._end_backward)
-            if self.unreduced is not None:
-                self.unreduced.look()
         if collect and not passes.collecting:
             raise UsageError(
                 "backward() was called inside a forward pass or an evaluation. Use run.backward."

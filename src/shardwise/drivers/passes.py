@@ -86,8 +86,8 @@ class Passes:
         check_idle(self.active, label)
         store = self.store
         if not alone:
-            digests = store.drift.digests_if_due(store.team) if collect else None
-            store.drift.check(store.team, self.turns.begin(label, digests, apart=apart))
+            report = store.drift.report(store.team, is_due=collect and store.drift.is_due(store.team))
+            store.drift.check(store.team, self.turns.begin(label, report, apart=apart))
         # A write through `.data` leaves no trace, so any pass may be the first since a step.
         if refresh and store.goes_stale:
             store.refresh()

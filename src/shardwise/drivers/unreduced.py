@@ -1,4 +1,4 @@
-"""Finds tensors that train beside a distributed model, though nothing reduces their gradients."""
+"""Finds the tensors outside a model that get gradients from `Run.backward`, which scales them by rank."""
 
 from collections.abc import Iterable
 
@@ -29,10 +29,9 @@ class UnreducedLeaves:
             self._has_walked = True
             self._found.update((leaf, None) for leaf in autograd.leaves_behind(loss))
         elif self._suspects:
-            loss.register_hook(lambda _: self.look())
+            loss.register_hook(self._look)
 
-    def look(self) -> None:
-        """For a backward pass that is running."""
+    def _look(self, _: Tensor) -> None:
         for tensor in list(self._suspects):
             if tensor.requires_grad and autograd.accumulates(tensor):
                 self._found[tensor] = self._suspects.pop(tensor)

@@ -43,7 +43,9 @@ class Saver:
         self._stepping, self._randomness, self._planned = stepping, randomness, planned
         self._optimizers, self._loss_scale = optimizers, stepping.loss_scale
         self._model = ModelState(self._store)
-        self._roster = Roster(optimizers, self._model.shares, self._store.gradients)
+        self._roster = Roster(
+            optimizers, self._model.shares, self._store.gradients, lambda: randomness.calls["backward"]
+        )
         self._history = History()
         self._background: Background | None = None
 
@@ -162,7 +164,7 @@ class Saver:
             own = {
                 "randomness": self._randomness,
                 "loss_scale": self._loss_scale,
-                "outside": OutsideState(self._store, self._optimizers),
+                "outside": OutsideState(self._store, self._optimizers).state_dict(),
                 **script_generators(self._store.device),
             }
             return {
@@ -194,11 +196,13 @@ class Saver:
         pairs: list[tuple[Named, Saved]] = []
         plain: dict[str, Any] = {}
         policy: list[Any] = []
+        outside = OutsideState(self._store, self._optimizers)
 
         def check() -> None:
             self._model.check(checkpoint)
             pairs.extend(self._roster.pair(found, checkpoint))
             entries.check(checkpoint, state, comm.world_size)
+            outside.check(checkpoint)
 
         def restore_state() -> None:
             plain.update(entries.restore(checkpoint, state, comm.rank, comm.world_size))
@@ -207,6 +211,7 @@ class Saver:
             self._model.restore(checkpoint)
             for named, saved in pairs:
                 named.restore(checkpoint, saved)
+            outside.restore()
             self._restore_own(checkpoint)
             self._roster.note_load(checkpoint, pairs)
             policy.extend(read_policy(self._store, shares, checkpoint))
@@ -229,10 +234,6 @@ class Saver:
         self._randomness.load_state_dict(entries.read(checkpoint, "randomness", 0))
         if self._loss_scale and (scale := entries.read(checkpoint, "loss_scale", 0)):
             self._loss_scale.load_state_dict(scale)
-        if "outside" in checkpoint.values["run"]:
-            OutsideState(self._store, self._optimizers).load_state_dict(
-                entries.read(checkpoint, "outside", 0)
-            )
         if self._planned:
             self._planned.load_state_dict(checkpoint.values.get("plan"))
         # Generators that were equal stay so. Where they differed, a rank that is new keeps its own.

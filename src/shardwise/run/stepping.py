@@ -17,6 +17,7 @@ from shardwise.drivers.driver import Driver
 from shardwise.errors import UsageError
 from shardwise.run.noise import CommonNoise
 from shardwise.store import elementwise, retired, whole_state, wrappers
+from shardwise.store.drift import OUTSIDE_REMEDY
 from shardwise.store.loss_scale import LossScale
 from shardwise.store.row_sharded import RowSharded
 from shardwise.store.share import Share
@@ -89,17 +90,20 @@ class Stepping:
         if noise:
             noise.end()
 
-    def check_reduced(self, others: Sequence[Tensor], *, beside_ours: bool) -> None:
-        """Refuses to step a tensor that no run holds, if its gradient came from this model's loss."""
+    def check_reduced(self, optimizer: Optimizer, others: Sequence[Tensor], *, beside_ours: bool) -> None:
+        """Refuses to step a parameter that no run holds, if its gradient is known to be wrong.
+
+        Where that is not known, the drift check will show whether the ranks stay alike.
+        """
+        self._driver.store.drift.note_other_step(optimizer, others)
         if (unreduced := self._driver.unreduced) is None:
             return
         for tensor in others:
-            if tensor.grad is not None and (beside_ours or tensor in unreduced):
+            is_shared = isinstance(tensor, torch.nn.Parameter) or not tensor.ndim  # Else it may be per row.
+            if tensor.grad is not None and (beside_ours or (is_shared and tensor in unreduced)):
                 raise UsageError(
                     f"The optimizer holds a parameter of shape {list(tensor.shape)} that is in no "
-                    "distributed model, so its gradient is not the global one. Make it an attribute of the "
-                    "model before sw.distribute, or, without sync=, pass this optimizer too: "
-                    "sw.distribute(model, [optimizer, other])."
+                    f"distributed model, so its gradient is not the global one. {OUTSIDE_REMEDY}"
                 )
         unreduced.suspect(others)
 
@@ -179,7 +183,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         raise UsageError("Gradients are made dense to be summed, so SparseAdam cannot step them. Use Adam.")
     if others := [parameter for parameter in parameters if not is_owned(parameter)]:
         for run in {*owners, *_rank.open_runs}:
-            run.check_reduced(others, beside_ours=run in owners)
+            run.check_reduced(optimizer, others, beside_ours=run in owners)
     for owner in owners:
         if owner.loss_scale and any(map(callable, (*args[1:], kwargs.get("closure")))):
             raise UsageError(

@@ -1,4 +1,5 @@
-"""Notices ranks that have drifted apart: in their optimizers' settings, or in replicas of a parameter.
+"""Notices ranks that have drifted apart: in their optimizers' settings, in replicas of a parameter, or in
+parameters that they all train beside the model.
 
 Every few backward passes each rank adds a few digests to an exchange. Only if those differ do the ranks
 compare the values themselves.
@@ -8,18 +9,22 @@ import hashlib
 import itertools
 import json
 import math
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.wording import contrast, name_ranks
 from shardwise.errors import UsageError
 from shardwise.store.axes import Axes
+from shardwise.store.placed import is_sharded
 from shardwise.store.share import Share
 
 _INTERVAL = 4
@@ -39,6 +44,11 @@ _REPLICAS_REMEDY = (
     "Something changes it differently on each rank. Make every write to a parameter or its gradient on all "
     "ranks, from values that they share."
 )
+OUTSIDE_REMEDY = (
+    "Make it an attribute of the model before sw.distribute, or, without sync=, pass this optimizer too: "
+    "sw.distribute(model, [optimizer, other]). A tensor for a rank's own rows, such as a perturbation, must "
+    "be a plain tensor, not an nn.Parameter, and be made anew for each batch."
+)
 
 
 class DriftCheck:
@@ -48,21 +58,32 @@ class DriftCheck:
         self._settings: deque[dict[str, Any]] = deque(maxlen=64)
         """Those of each optimizer step since the last check."""
         self._sums: dict[Share, int] = {}
+        self._others = _OtherOptimizers()
 
     def note_step(self, optimizer: Optimizer) -> None:
         if self._axes.everyone.world_size > 1:
             self._steps += 1
             self._settings.append(_settings_of(optimizer))
+            self._others.model_steps += 1
 
-    def digests_if_due(self, team: Communicator) -> Any:
-        """For a backward pass to send to the team, and then to give everyone's to `check`."""
+    def note_other_step(self, optimizer: Optimizer, tensors: Sequence[Tensor]) -> None:
+        """For tensors that no run holds. The other ranks may not have this optimizer at all."""
+        if self._axes.everyone.world_size > 1:
+            self._others.note_step(optimizer, tensors)
+
+    def is_due(self, team: Communicator) -> bool:
+        """Counts a backward pass. All of the team get the same answer."""
         self._passes += 1
-        if team.world_size == 1 or self._passes % _INTERVAL != 2:
-            return None
-        return self._digests(team, self._passes // _INTERVAL % _SLICES)
+        return team.world_size > 1 and self._passes % _INTERVAL == 2
+
+    def report(self, team: Communicator, *, is_due: bool) -> Any:
+        """For a pass to send to the team, and then to give everyone's to `check`. Mostly None."""
+        if is_due:
+            return [self._digests(team, self._passes // _INTERVAL % _SLICES), self._others.sums()]
+        return [None, self._others.sums()] if self._others.is_due else None
 
     def check(self, team: Communicator, everyones: Sequence[Any]) -> None:
-        if None not in everyones and (difference := self._compare(team, everyones)):
+        if None not in everyones and (difference := self._difference(team, everyones)):
             raise UsageError(difference)
 
     def find_difference(self, optimizers: Iterable[Optimizer], label: str) -> str | None:
@@ -71,12 +92,16 @@ class DriftCheck:
         if comm.world_size == 1:
             return None
         self._settings.extend(map(_settings_of, optimizers))
-        return self._compare(comm, comm.exchange(self._digests(comm, None), label))
+        return self._difference(comm, comm.exchange([self._digests(comm, None), self._others.sums()], label))
 
     def forget_steps(self) -> None:
         """For when the ranks' pasts no longer matter, or may rightly differ."""
         self._steps = 0
         self._settings.clear()
+
+    def _difference(self, team: Communicator, everyones: Sequence[Any]) -> str | None:
+        digests, others = zip(*everyones, strict=True)
+        return (None if None in digests else self._compare(team, digests)) or _differing_other(others)
 
     def _digests(self, team: Communicator, slice_: int | None) -> dict[str, str]:
         """Ranks that have a key in common must have the same digest under it."""
@@ -149,6 +174,63 @@ class DriftCheck:
         return [{"the number of recent optimizer steps": self._steps}, *steps]
 
 
+class _OtherOptimizers:
+    """Those of tensors that no run holds. They are compared only where every rank has one of the same form,
+    so one rank may train a model of its own, and a script may reduce such gradients itself."""
+
+    def __init__(self) -> None:
+        self.model_steps = 0
+        self.is_due = False
+        self._steps = 0
+        self._first_seen = WeakTensorKeyDictionary()
+        self._stepped: dict[str, list[weakref.ref[Tensor]]] = {}
+
+    def note_step(self, optimizer: Optimizer, tensors: Sequence[Tensor]) -> None:
+        # A plain tensor may belong to this rank's rows, unless it has outlived a step of the model.
+        shared = [
+            tensor
+            for tensor in tensors
+            if not is_sharded(tensor)
+            and (
+                isinstance(tensor, nn.Parameter)
+                or self._first_seen.setdefault(tensor, self.model_steps) < self.model_steps
+            )
+        ]
+        if shared:
+            form = f"{type(optimizer).__name__} of {len(shared)} parameter{'s' * (len(shared) > 1)}"
+            self._stepped[f"{form}, the first of shape {list(shared[0].shape)}"] = list(
+                map(weakref.ref, shared)
+            )
+            self.is_due = self.is_due or self._steps % _INTERVAL == 0
+            self._steps += 1
+
+    def sums(self) -> dict[str, list[float]]:
+        """Of the values and of their magnitudes, for each optimizer that has stepped."""
+        self.is_due, sums = False, {}
+        for form, references in self._stepped.items():
+            if tensors := [each.detach() for ref in references if (each := ref()) is not None]:
+                sums[form] = [
+                    sum(
+                        float(each.sum(dtype=torch.promote_types(each.dtype, torch.float32)).real)
+                        for each in tensors
+                    ),
+                    sum(float(torch.linalg.vector_norm(each, 1)) for each in tensors),
+                ]
+        return sums
+
+
+def _differing_other(everyones: Sequence[dict[str, list[float]]]) -> str | None:
+    for form, (total, size) in everyones[0].items():
+        if all(form in theirs for theirs in everyones):
+            gaps = [abs(theirs[form][0] - total) + abs(theirs[form][1] - size) for theirs in everyones]
+            if ranks := [rank for rank, gap in enumerate(gaps) if gap > _ROUNDING[4] * size]:
+                return (
+                    f"An optimizer ({form}) steps what is in no distributed model, and that now differs on "
+                    f"{name_ranks(ranks)} from rank 0's. {OUTSIDE_REMEDY}"
+                )
+    return None
+
+
 def checksum(tensor: Tensor) -> Tensor:
     """The sum of its bits as integers, which does not depend on the order of adding."""
     bits = tensor.detach().reshape(-1).view(_SAME_WIDTH.get(tensor.element_size(), torch.int64))
@@ -166,14 +248,16 @@ def _settings_of(optimizer: Optimizer) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for number, group in enumerate(optimizer.param_groups):
         for key, option in group.items():
-            values = option if isinstance(option, tuple) else (option,)
+            values = option if isinstance(option, tuple | list) else (option,)
             for place, value in enumerate(values if key not in _PER_DEVICE else ()):
                 name = f"{key}[{place}]" if values is option else key
                 name = f"{name} of {type(optimizer).__name__}'s group {number}"
                 if type(value) is Tensor and value.numel() == 1:
                     settings[name] = value.detach().clone()
-                elif isinstance(value, int | float | str | None):
+                elif isinstance(value, int | str | None):
                     settings[name] = value
+                elif isinstance(value, Real):  # NumPy's scalars too.
+                    settings[name] = float(value)
     return settings
 
 

@@ -8,6 +8,8 @@ from shardwise._text import quoted
 from shardwise.data.files.classes import MEDIA
 
 _FILE = r"((file|image|img|video|clip)(name|file)?|name|.*(path|filename))s?"
+_SAMPLE = r"(image|img|video|clip)?(file)?(path|name)?s?"
+_SAMPLE_ID = r"(image|img|video|clip)id"
 _LABEL = r"label(s|id|idx|index)?"
 _CLASS = r"(label|class|target|category)(s|es|id|idx|index)?"
 _UNITS = {"timestamps": "(t|time|timestamp|s|secs?|seconds)?", "frames": "(frame|idx|index)?"}
@@ -115,6 +117,9 @@ class Header:
                 for column, cell in enumerate(row)
                 if column not in self._files and (_is_media(cell) or (not self._files and is_file(cell)))
             ]
+            # Beside `image_id`, a `mask_path` or the like is not surely the sample itself.
+            if not any(re.fullmatch(_SAMPLE, self._titles[column]) for column in self._files):
+                return sorted({*self._files, *self._titled(_SAMPLE_ID)})
         return sorted(self._files)
 
     def _label_columns(self, row: list[str]) -> list[int]:

@@ -69,8 +69,10 @@ class PlannedSteps:
             _check_trainable(self._model, whole)
             if (count := self._request.micro_batches or 1) > 1 and not self._randomness.calls["backward"]:
                 check_divisible(self.driver, count, whole.rows, whole.rows)
-            if (digests := self._store.drift.digests_if_due(self._comm)) is not None:
-                self._store.drift.check(self._comm, self._comm.exchange(digests, "backward()"))
+            if (drift := self._store.drift).is_due(self._comm):
+                drift.check(
+                    self._comm, self._comm.exchange(drift.report(self._comm, is_due=True), "backward()")
+                )
             execution = self._prepare(loss_fn, whole, gradients=True)
             return execution.backward(self._randomness.key("backward"), loss_scale)
 

@@ -21,13 +21,18 @@ from shardwise.store.share import Share
 
 class Roster:
     def __init__(
-        self, given: Sequence[Optimizer], shares: Callable[[], Mapping[str, Share]], gradients: Gradients
+        self,
+        given: Sequence[Optimizer],
+        shares: Callable[[], Mapping[str, Share]],
+        gradients: Gradients,
+        count_backwards: Callable[[], int],
     ) -> None:
         self._given, self._shares, self._gradients = given, shares, gradients
         self._stepped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         """For each optimizer that has stepped, whether it is one of this model's."""
         self._unclaimed: list[Saved] = []
         """What the last load had no optimizer for."""
+        self._count_backwards, self._backwards_at_step = count_backwards, 0
         self._passes_at_step: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         with _lock:
             _install_hook()
@@ -35,12 +40,14 @@ class Roster:
 
     @property
     def step_is_due(self) -> bool:
-        """Whether there are gradients, and no optimizer has stepped since they came."""
-        return not self._stepped_last() and bool(self.awaiting_step())
+        """Whether this run's own `backward` has left gradients, and no optimizer has stepped since."""
+        return self._count_backwards() != self._backwards_at_step and bool(self.awaiting_step())
 
     def awaiting_step(self) -> list[str]:
         """The parameters whose gradients no step has used since the last backward pass."""
-        used = {id(parameter) for optimizer in self._stepped_last() for parameter in parameters_of(optimizer)}
+        with _lock:
+            done = [each for each, passes in self._passes_at_step.items() if passes == self._gradients.passes]
+        used = {id(parameter) for optimizer in done for parameter in parameters_of(optimizer)}
         return [
             name
             for name, share in self._shares().items()
@@ -81,6 +88,7 @@ class Roster:
         with _lock:
             self._stepped |= {named.optimizer: True for named, _ in pairs}
         self._passes_at_step.clear()
+        self._backwards_at_step = self._count_backwards()
 
     def close(self) -> None:
         with _lock:
@@ -100,10 +108,7 @@ class Roster:
             self._stepped[optimizer] = named.trains_model()
         if self._stepped[optimizer]:
             self._passes_at_step[optimizer] = self._gradients.passes
-
-    def _stepped_last(self) -> list[Optimizer]:
-        with _lock:
-            return [each for each, passes in self._passes_at_step.items() if passes == self._gradients.passes]
+            self._backwards_at_step = self._count_backwards()
 
     def _named(self, optimizer: Optimizer) -> Named:
         retired.adopt(optimizer)
