@@ -14,11 +14,11 @@ import transformers as hf
 from torch import nn
 
 import shardwise as sw
-from shardwise.cli.calibration.compute import DeviceProbe
-from shardwise.cli.calibration.timing import Stopwatch, TimedGraph, in_rounds
 from shardwise.cost.local import guessed
 from shardwise.graph import capture
 from shardwise.rules.decomposition import decompose
+from shardwise.tools.calibrate.device import DeviceProbe
+from shardwise.tools.calibrate.timing import Stopwatch, TimedGraph, in_rounds
 
 RANKS = 2
 

@@ -26,9 +26,8 @@ from rich.table import Table
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import shardwise as sw
-from shardwise.cli.tiny_gpt import text, training
-from shardwise.cli.tiny_gpt.model import TinyGPT
-from shardwise.cli.tiny_gpt.training import next_token_loss
+from shardwise.tools import demo
+from shardwise.tools.demo import TinyGPT, next_token_loss
 from tests.netns import network
 from tests.sync.links import bytes_on_interface, limit
 
@@ -89,8 +88,8 @@ def compete(comm, name, batches, held_out, width, layers):
     """Yields the steps, seconds, bytes and validation loss so far, after each turn."""
     torch.manual_seed(0)
     model, judge = (TinyGPT(width, layers, heads=width // 32) for _ in range(2))
-    optimizer = training.make_optimizer(model)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: training._rate(step, len(batches)))
+    optimizer = demo.make_optimizer(model)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: demo._rate(step, len(batches)))
     backward, level_weights = CONTESTANTS[name](model, optimizer)
     steps, seconds, sent = 0, 0.0, 0
     for turn in batches.split(STEPS_A_TURN):
@@ -117,7 +116,7 @@ def as_rank(arguments):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=TIMEOUT))
     comm = sw.connect(timeout=TIMEOUT)
     size, length = map(int, arguments.batch.split("x"))
-    rows, held_out = (each.unfold(1, length + 1, length).flatten(0, 1) for each in text.datasets())
+    rows, held_out = (each.unfold(1, length + 1, length).flatten(0, 1) for each in demo.datasets())
     generator, needed = torch.Generator().manual_seed(0), arguments.steps * size
     order = torch.cat(
         [torch.randperm(len(rows), generator=generator) for _ in range(needed // len(rows) + 1)]

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Table
 
 import shardwise as sw
-from shardwise.cli.tiny_gpt import text, training
-from shardwise.cli.tiny_gpt.model import TinyGPT
+from shardwise.tools import demo
+from shardwise.tools.demo import TinyGPT
 
 SETTINGS = {"synchronous": None, **{f"AsyncSGD({s})": sw.sync.AsyncSGD(s) for s in (1, 2, 4, 8)}}
 TURNS, STEPS_A_TURN = 2, 32
@@ -24,16 +24,16 @@ def compete(comm, sync, stall):
     """Yields the seconds of each turn, which ends with the replicas equal."""
     torch.manual_seed(0)
     model = TinyGPT(width=64, layers=1, heads=2)
-    optimizer = training.make_optimizer(model)
+    optimizer = demo.make_optimizer(model)
     with sw.distribute(model, optimizer, "ddp", sync=sync) as run:
-        batches = iter(run.batches(text.datasets()[0], 2 * comm.world_size, shuffle=True))
+        batches = iter(run.batches(demo.datasets()[0], 2 * comm.world_size, shuffle=True))
         for _ in range(TURNS):
             comm.barrier()
             started = time.perf_counter()
             for step in range(STEPS_A_TURN):
                 if step % comm.world_size == comm.rank:
                     time.sleep(stall)
-                run.backward(training.next_token_loss, next(batches))
+                run.backward(demo.next_token_loss, next(batches))
                 optimizer.step()
                 optimizer.zero_grad()
             run.full_state_dict()

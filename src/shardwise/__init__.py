@@ -22,12 +22,12 @@ if TYPE_CHECKING:
     from shardwise import data, planner, rules, sync
     from shardwise.comm.communicator import Communicator
     from shardwise.comm.connect import connect
+    from shardwise.engine.loss import Loss
     from shardwise.launch.spawn import spawn
     from shardwise.plan import Plan
     from shardwise.run.distribute import distribute
-    from shardwise.run.loss import Loss
     from shardwise.run.run import Run
-    from shardwise.run.summary.figures import Summary
+    from shardwise.run.summary import Summary
 
 __all__ = [
     "BackendUnavailable",
@@ -63,9 +63,9 @@ _LAZY = {
     "spawn": "launch.spawn",
     "Plan": "plan",
     "distribute": "run.distribute",
-    "Loss": "run.loss",
+    "Loss": "engine.loss",
     "Run": "run.run",
-    "Summary": "run.summary.figures",
+    "Summary": "run.summary",
 }
 
 _SUBPACKAGES = ("data", "planner", "rules", "sync")

@@ -52,11 +52,11 @@ class Assassin:
 
 
 def arm(kills):
-    from shardwise.checkpoint import folder, writing
+    from shardwise.checkpoint import folder, save
 
     assassin = Assassin(kills)
     assassin.lie_in_wait("training", sw.Run, "backward", 23_000)
-    assassin.lie_in_wait("saving", writing, "write_tensors", 4000)
+    assassin.lie_in_wait("saving", save, "write_tensors", 4000)
     assassin.lie_in_wait("committing", folder, "commit", 180)
     assassin.lie_in_wait("pruning", folder, "remove", 200)
     assassin.lie_in_wait("loading", sw.Run, "load", 150_000)

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
+from shardwise.checkpoint.load import open_newest
 from shardwise.checkpoint.manifest import Manifest
-from shardwise.checkpoint.reading import open_newest
 from shardwise.cli import main
 from tests.checkpoint.legs import Course, assert_same, on_threads, trained
 from tests.crew import on

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
-from shardwise.checkpoint import writing
+from shardwise.checkpoint import save
+from shardwise.checkpoint.dcp import BoxSavePlanner
 from shardwise.checkpoint.held import Held
-from shardwise.checkpoint.planners import BoxSavePlanner
-from shardwise.checkpoint.reading import open_newest
+from shardwise.checkpoint.load import open_newest
 from shardwise.checkpoint.tensor_file import BLOCK
 from tests.allocator import measured_peak
 from tests.checkpoint.legs import assert_same, on_threads, snapshot, trained
@@ -56,7 +56,7 @@ def test_torchs_own_loader_takes_our_reader():
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_torchs_own_saver_takes_our_planner_and_writer(tmp_path):
     tensors = {"matrix": torch.rand(3, 2).t(), "scalar": torch.tensor(3), "empty": torch.ones(0, 2)}
-    parts = {"storage_writer": writing.ShardWriter(tmp_path, {}, 1), "planner": BoxSavePlanner(spread=True)}
+    parts = {"storage_writer": save.ShardWriter(tmp_path, {}, 1), "planner": BoxSavePlanner(spread=True)}
 
     dcp.save({name: Held.whole(tensor) for name, tensor in tensors.items()}, **parts, no_dist=True)
 
@@ -82,7 +82,7 @@ def test_a_rank_with_nothing_to_write_saves_in_the_background(tmp_path):
     tensors = {"weight": Held.whole(torch.ones(2))}
 
     def script(comm):
-        draft = writing.Draft(comm, tmp_path, tensors, {}, keep=1, spread=False)
+        draft = save.Draft(comm, tmp_path, tensors, {}, keep=1, spread=False)
         draft.planner.copy_into(None)
         draft.write(comm)
 
@@ -130,9 +130,9 @@ def test_no_rank_takes_more_memory_than_a_tensor_beyond_its_share(crew, tmp_path
 @on(["shm", "gloo"], [2])
 def test_a_background_save_holds_the_state_of_its_moment_while_training_goes_on(crew, tmp_path):
     def script(_):
-        gate, write = threading.Event(), writing.write_tensors
+        gate, write = threading.Event(), save.write_tensors
         with pytest.MonkeyPatch.context() as patch, trained() as (run, model, optimizer):
-            patch.setattr(writing, "write_tensors", lambda *given: gate.wait(60) and write(*given))
+            patch.setattr(save, "write_tensors", lambda *given: gate.wait(60) and write(*given))
             expected, seen = snapshot(run, model, optimizer), [torch.zeros(2)]
             run.save(tmp_path, {"seen": seen}, background=True)
 

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.checkpoint.reading import open_newest
+from shardwise.checkpoint.load import open_newest
 from shardwise.layout import Mesh, Replicate
-from shardwise.plan import Rest
-from shardwise.store.holding import Holding
-from shardwise.store.placed import Placed
+from shardwise.plan import ParamLayout
+from shardwise.state.shard_spec import PlannedSpec
+from shardwise.state.sharded_tensor import ShardedTensor
 from tests.checkpoint.legs import Course, assert_same, on_threads, trained, whole
 from tests.checkpoint.test_resume import relay
 from tests.training.models import regression
@@ -65,10 +65,10 @@ def test_parts_of_the_same_size_as_a_parameters_need_not_be_the_same_parts(tmp_p
 
     def script(_):
         with trained("tp=2", steps=0, course=Course(regression(small))) as (run, model, _):
-            rest = Rest((8, 8), (Replicate(),), (0,), (0,), 3)
+            rest = ParamLayout((8, 8), (Replicate(),), (0,), (0,), 3)
             reversed_ranks = run.comm.split(0, -run.rank)
-            holding = Holding(rest, Mesh.of(fsdp=2), reversed_ranks)
-            copied = {"2.weight": Placed.of(holding.part_of(values).clone(), holding)}
+            holding = PlannedSpec(rest, Mesh.of(fsdp=2), reversed_ranks)
+            copied = {"2.weight": ShardedTensor.of(holding.part_of(values).clone(), holding)}
             assert copied["2.weight"].to_local().shape == model[2].weight.to_local().shape
 
             run.save(tmp_path, {"copy": copied})

@@ -8,7 +8,7 @@ import pytest
 from torch import nn
 
 import shardwise as sw
-from shardwise.run.stopping import Stopper
+from shardwise.run.run import Stopper
 from tests.checkpoint.legs import on_threads
 from tests.crew import on
 from tests.launch.jobs import needs_mpi

@@ -13,11 +13,11 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import shardwise as sw
-from shardwise.checkpoint import reader
+from shardwise.checkpoint import dcp
 from shardwise.checkpoint.held import Held
-from shardwise.checkpoint.reading import open_newest
+from shardwise.checkpoint.load import open_newest
+from shardwise.checkpoint.save import Draft
 from shardwise.checkpoint.values import decode, encode
-from shardwise.checkpoint.writing import Draft
 from shardwise.layout import Box, Mesh, Replicate, Shard
 from shardwise.layout.local import take
 from shardwise.layout.shapes import local_boxes
@@ -106,7 +106,7 @@ def test_any_boxes_load_from_any_others(tmp_path_factory, saved, loaded):
     checkpoint = open_newest(folder)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "BLOCK", 100)  # So that a piece takes several reads.
+        patch.setattr(dcp, "BLOCK", 100)  # So that a piece takes several reads.
         for rank in range(loaded[0].size):
             for name, expected in (("all", tensor), ("last", -tensor)):
                 target = held(torch.zeros(SHAPE), *loaded, rank)

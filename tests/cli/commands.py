@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardwise.launch.environment import loopback_environment
+from shardwise.launch.job import loopback_environment
 
 TIMEOUT = 180
 SHARDWISE = [sys.executable, "-m", "shardwise"]

@@ -7,11 +7,10 @@ import torch
 
 import shardwise as sw
 from shardwise.cli.bench import bench
-from shardwise.cli.benchmark import patterns
-from shardwise.cli.benchmark.collectives import BY_NAME
-from shardwise.cli.benchmark.measure import measure
-from shardwise.cli.benchmark.sweep import COLLECTIVES, Sweep
 from shardwise.launch.mpirun import mpirun_command
+from shardwise.tools.bench import measure as patterns
+from shardwise.tools.bench.measure import BY_NAME, measure
+from shardwise.tools.bench.sweep import COLLECTIVES, Sweep
 from tests.cli.commands import SHARDWISE, assert_refused, execute, shardwise
 from tests.launch.jobs import needs_mpi
 
@@ -60,7 +59,7 @@ def test_one_wrong_element_on_one_rank_fails_the_command(tmp_path):
     (tmp_path / "faulty.py").write_text("""if True:
         import dataclasses
         from shardwise.cli import main
-        from shardwise.cli.benchmark.collectives import BY_NAME
+        from shardwise.tools.bench.measure import BY_NAME
 
         def all_reduce(case):
             case.comm.all_reduce(case.input)

@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardwise.cli.comparison import tensors
-from shardwise.cli.comparison.notes import Gap, Moment, Notes, Undecided
-from shardwise.cli.comparison.report import describe
-from shardwise.cli.comparison.verdict import judge
+from shardwise.tools.check import compare
+from shardwise.tools.check.notes import Gap, Moment, Notes, Undecided
+from shardwise.tools.check.report import describe
+from shardwise.tools.check.verdict import judge
 from tests.cli.commands import TIMEOUT, assert_refused, execute, shardwise, started
 
 CHECK = [sys.executable, "-P", "-c", "from shardwise.cli.check import check; check()"]
@@ -558,13 +558,13 @@ def test_batch_norm_is_blamed_only_where_its_statistics_are_local():
 def test_measures_of_a_tensor_of_many_pieces():
     generator = torch.Generator().manual_seed(0)
     ours = torch.rand(1500, 1500, generator=generator)
-    for theirs in (tensors.nudged(ours, 1e-3, generator), ours * 1.001):
+    for theirs in (compare.nudged(ours, 1e-3, generator), ours * 1.001):
         distance = (ours.double() - theirs).norm().item()
-        assert tensors.measure("weight", "w", ours, theirs).distance == pytest.approx(distance)
-        assert (tensors.sketch(ours) - tensors.sketch(theirs)).norm() < 2 * distance
-    noisy = tensors.nudged(ours, 1e-3, generator)
+        assert compare.measure("weight", "w", ours, theirs).distance == pytest.approx(distance)
+        assert (compare.sketch(ours) - compare.sketch(theirs)).norm() < 2 * distance
+    noisy = compare.nudged(ours, 1e-3, generator)
     distance = (ours - noisy).norm().item()
-    assert (tensors.sketch(ours) - tensors.sketch(noisy)).norm() == pytest.approx(distance, rel=0.1)
+    assert (compare.sketch(ours) - compare.sketch(noisy)).norm() == pytest.approx(distance, rel=0.1)
     ours[0, 0] = math.nan
-    assert tensors.measure("weight", "w", ours, ours.clone()).distance == 0
-    assert tensors.measure("weight", "w", ours, noisy).distance == math.inf
+    assert compare.measure("weight", "w", ours, ours.clone()).distance == 0
+    assert compare.measure("weight", "w", ours, noisy).distance == math.inf

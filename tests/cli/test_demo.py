@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.cli.tiny_gpt import text, training
-from shardwise.cli.tiny_gpt.model import TinyGPT
+from shardwise.tools import demo
+from shardwise.tools.demo import TinyGPT
 from tests.cli.commands import SHARDWISE, TIMEOUT, assert_refused, shardwise, started
 
 
@@ -26,7 +26,7 @@ def test_learns_and_reports_in_plain_lines_when_piped(tmp_path):
 
     losses = [float(loss) for loss in re.findall(r"step +\d+/20  loss (\S+)", result.stdout)]
     after, before = map(float, re.search(r"validation +loss (\S+), from (\S+)", result.stdout).groups())
-    assert before == pytest.approx(math.log(len(text.ALPHABET)), abs=0.5)
+    assert before == pytest.approx(math.log(len(demo.ALPHABET)), abs=0.5)
     assert after < before - 1
     assert losses[-1] < losses[0] - 1
     assert re.search(r"speed +[\d,]+ tokens/s", result.stdout)
@@ -61,15 +61,15 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_nothing(tmp_path):
 
 
 def test_the_losses_do_not_depend_on_the_ranks():
-    dataset, _ = text.datasets()
+    dataset, _ = demo.datasets()
 
     def losses(comm):
         torch.manual_seed(0)
         model = TinyGPT(width=16, layers=1, heads=2)
-        optimizer = training.make_optimizer(model)
+        optimizer = demo.make_optimizer(model)
         with sw.distribute(model, optimizer) as run:
             # Two steps to an epoch, so that the loop has to start another.
-            return [step.loss for step in training.train(run, optimizer, dataset[:70], steps=3)]
+            return [step.loss for step in demo.train(run, optimizer, dataset[:70], steps=3)]
 
     [alone], together = sw.spawn(losses, 1, "threads"), sw.spawn(losses, 3, "threads")
     assert len(alone) == 3
@@ -77,13 +77,13 @@ def test_the_losses_do_not_depend_on_the_ranks():
 
 
 def test_no_held_out_paragraph_is_trained_on():
-    trained_on, held_out = text.paragraphs()
+    trained_on, held_out = demo.paragraphs()
     assert len(held_out) > 50
     assert not set(trained_on) & set(held_out)
 
 
 def test_the_model_cannot_see_ahead():
-    model, tokens = TinyGPT(width=16, layers=2, heads=2), text.encode("while True: pass")[None]
+    model, tokens = TinyGPT(width=16, layers=2, heads=2), demo.encode("while True: pass")[None]
     torch.testing.assert_close(model(tokens)[:, :5], model(tokens[:, :5]))
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shardwise._requirements import EXTRAS, TORCH
-from shardwise.cli.checkup import host
-from shardwise.cli.checkup.finding import Status
+from shardwise._utils.requirements import EXTRAS, TORCH
+from shardwise.tools.doctor import findings
+from shardwise.tools.doctor.findings import Status
 from tests.cli.commands import assert_refused, shardwise
 from tests.launch.jobs import needs_mpi
 
@@ -67,7 +67,7 @@ def test_a_broken_torch_is_a_finding(tmp_path, source, words):
 )
 def test_a_missing_or_old_extra_gives_its_install_line(monkeypatch, name, detail):
     monkeypatch.setitem(EXTRAS, "video", {"click": "8", name: "100.1"})
-    finding = host.check_extra("video")
+    finding = findings.check_extra("video")
     assert finding.status is Status.MISSING
     assert re.fullmatch(f"{name} .*{detail}", finding.detail)
     assert finding.remedy == f'Run: pip install "click>=8" "{name}>=100.1"'
@@ -82,8 +82,8 @@ def test_install_lines_ask_for_what_the_project_declares():
 
 def test_huge_pages(tmp_path):
     setting = tmp_path / "enabled"
-    assert host.huge_pages(setting).status is Status.MISSING
+    assert findings.huge_pages(setting).status is Status.MISSING
     setting.write_text("always madvise [never]\n")
-    assert "echo madvise" in host.huge_pages(setting).remedy
+    assert "echo madvise" in findings.huge_pages(setting).remedy
     setting.write_text("always [madvise] never\n")
-    assert host.huge_pages(setting).status is Status.OK
+    assert findings.huge_pages(setting).status is Status.OK

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise.comm.engines.nccl import NcclEngine
+from shardwise.comm.transports.nccl import NcclEngine
 from tests.comm.conformance import CHECKS
 from tests.crew import on
 

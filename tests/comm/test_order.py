@@ -13,8 +13,8 @@ import torch.distributed as dist
 import shardwise as sw
 from shardwise._torch.distributed import gloo_backend
 from shardwise.comm import communicator
-from shardwise.comm.engines import open_engines
-from shardwise.comm.engines.nccl import NcclEngine
+from shardwise.comm.transports import open_engines
+from shardwise.comm.transports.nccl import NcclEngine
 from tests.training.models import NET, Net, regression
 from tests.training.parity import Recipe, assert_parity
 

@@ -8,15 +8,12 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.cli.calibration.fitting import fit
-from shardwise.cli.calibration.links import fit_link
-from shardwise.cli.calibration.machine import measure_cluster, measure_links
-from shardwise.cli.calibration.timing import Sample, in_rounds
 from shardwise.cost import Work, load_cluster, local_cluster
-from shardwise.cost.fabric import Efficiencies, Link
-from shardwise.cost.processor import Kernels, Slowdown
+from shardwise.cost.cluster import Efficiencies, Kernels, Link, Slowdown
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Move
+from shardwise.tools.calibrate.cluster import fit_link, measure_cluster, measure_links
+from shardwise.tools.calibrate.timing import Sample, fit, in_rounds
 from tests.cli.commands import assert_refused, shardwise
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwise.cost import load_cluster
-from shardwise.cost.fabric import spread_of
+from shardwise.cost.cluster import spread_of
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Move
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from shardwise._utils.units import parse_bandwidth, parse_flops, parse_seconds
 from shardwise.cost import Cluster, format_bytes, load_cluster, local_cluster, parse_bytes
 from shardwise.cost.files import write_cluster
-from shardwise.cost.units import parse_bandwidth, parse_flops, parse_seconds
 from shardwise.errors import UsageError
 
 H100 = load_cluster("h100")
@@ -89,7 +89,7 @@ def test_sizes_print_as_they_parse():
 
 
 def test_units_need_neither_torch_nor_numpy():
-    code = "import sys, shardwise.cost.units; assert not {'torch', 'numpy'} & set(sys.modules)"
+    code = "import sys, shardwise._utils.units; assert not {'torch', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
 
 

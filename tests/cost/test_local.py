@@ -10,8 +10,7 @@ import torch
 from shardwise.comm import BACKENDS
 from shardwise.cost import load_cluster, local_cluster
 from shardwise.cost.files import write_cluster
-from shardwise.cost.local import _guessed_gpus
-from shardwise.cost.saved import path_for
+from shardwise.cost.local import _guessed_gpus, path_for
 from shardwise.errors import UsageError
 
 CPU = torch.device("cpu")

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Subset
 
 import shardwise as sw
-from shardwise.data.images.picture import Picture
+from shardwise.data.images.decode import Picture
 from tests.data.helpers import batches, on_ranks, seeded, shared
 
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]

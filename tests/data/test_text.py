@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwise as sw
-from shardwise import _text
+from shardwise._utils import files
 from shardwise.data import text
 from tests.data.helpers import seeded
 
@@ -57,7 +57,7 @@ def test_reading_in_pieces_changes_nothing(tmp_path_factory, content, encoding, 
     folder, data = tmp_path_factory.mktemp("text"), f"{content}.".encode(encoding)
     expected = read(folder, data, tidy=tidy)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_text, "_CHUNK", size)
+        patch.setattr(files, "_CHUNK", size)
         patch.setattr(text, "_PIECE", size)
         assert read(folder, data, tidy=tidy) == expected
 

@@ -17,8 +17,7 @@ from torch.utils.data import DataLoader
 
 import shardwise as sw
 from shardwise.data.rows import take_rows
-from shardwise.data.tfrecord.columns import parse_together
-from shardwise.data.tfrecord.example import collate, parse
+from shardwise.data.tfrecord.example import collate, parse, parse_together
 from tests.data.helpers import batches, seeded, shared
 
 

@@ -4,7 +4,7 @@ import shutil
 
 from PIL import Image
 
-from shardwise.presets import parse_strategy
+from shardwise.plan.presets import parse_strategy
 from tests.docs.pages import ROOT
 from tests.docs.prelude import build_model
 

@@ -9,7 +9,7 @@ import pytest
 
 from shardwise.cli import main
 from shardwise.cost import load_cluster
-from shardwise.presets import parse_strategy
+from shardwise.plan.presets import parse_strategy
 from tests.docs.pages import BLOCKS, ROOT, RUNNABLE, each
 
 MARKS = {

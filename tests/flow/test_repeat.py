@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise.flow.blocks import find_blocks
-from shardwise.flow.repeat import lengthened, shortened
+from shardwise.graph.ir.ops import find_blocks
+from shardwise.graph.ir.repeat import lengthened, shortened
 from tests import zoo
 from tests.flow.flows import traced
 from tests.planner.cases import Block, Layers, mean_square

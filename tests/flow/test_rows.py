@@ -3,8 +3,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from shardwise.planner.planning import Planner
 from shardwise.planner.request import NothingFits
+from shardwise.planner.search import Planner
 from shardwise.planner.workload import Workload
 from tests import zoo
 from tests.flow.flows import traced

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from shardwise.errors import PlanError, UsageError
-from shardwise.flow.schedules import Action, Pass, Schedule, play, receipts
+from shardwise.graph.pipeline.schedules import Action, Pass, Schedule, play, receipts
 from shardwise.plan.plan import SCHEDULES
 
 

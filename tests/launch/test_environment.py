@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from shardwise.comm.cores import cpu_quota, usable_cores
-from shardwise.launch.environment import rank_environment
+from shardwise._utils.host import cpu_quota, usable_cores
+from shardwise.launch.job import rank_environment
 
 
 def test_ranks_share_the_cores_and_each_has_a_thread(monkeypatch: pytest.MonkeyPatch) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import shardwise as sw
-from shardwise.launch.tracebacks import format_error
+from shardwise.launch.failures import format_error
 from shardwise.layout import chunk
 from tests.launch.jobs import Shell
 
@@ -103,7 +103,7 @@ def test_a_crash_in_native_code_shows_the_python_stack(shell: Shell) -> None:
 def test_our_own_error_shows_only_the_users_frames_and_only_once(shell: Shell) -> None:
     script = shell.script("""
         import atexit
-        from shardwise.presets import parse_strategy
+        from shardwise.plan.presets import parse_strategy
         atexit.register(wait_for, "0", "1", "2")
         sys.excepthook = lambda *error, then=sys.excepthook: (mark(str(rank)), then(*error))
         parse_strategy("zero4", 3)

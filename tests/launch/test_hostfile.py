@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from shardwise.errors import UsageError
-from shardwise.launch.hostfile import Hostfile
+from shardwise.launch.hosts import Hostfile
 
 
 def test_a_huge_file_is_refused_unread(tmp_path: Path) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from shardwise.comm.cores import usable_cores
+from shardwise._utils.host import usable_cores
 from shardwise.errors import UsageError
-from shardwise.launch.hostfile import Hostfile
+from shardwise.launch.hosts import Hostfile
 from tests.launch.jobs import Shell, needs_mpi
 from tests.netns import network
 

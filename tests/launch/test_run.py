@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from shardwise.comm.cores import usable_cores
+from shardwise._utils.host import usable_cores
 from tests.launch.jobs import AWKWARD, Shell, needs_mpi
 
 IDENTITY = """

@@ -15,7 +15,7 @@ from shardwise.errors import UsageError
 from shardwise.layout import Partial, Replicate, Shard, Step, fits, local_shape, redistribution
 from shardwise.layout.execute import execute
 from shardwise.layout.local import assemble, split, take
-from shardwise.layout.steps import move_between
+from shardwise.layout.search import move_between
 from tests.layout.strategies import PARTIALS, mesh_of, placed
 
 R, S0, S1, SUM = Replicate(), Shard(0), Shard(1), Partial()

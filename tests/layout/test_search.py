@@ -10,7 +10,7 @@ from hypothesis import given, settings
 
 from shardwise.errors import UsageError
 from shardwise.layout import Partial, Replicate, Shard, canonical, fits, local_shape, redistribution
-from shardwise.layout.steps import elements_sent, move_between
+from shardwise.layout.search import elements_sent, move_between
 from tests.layout.strategies import PARTIALS, mesh_of, placed
 
 R, S0, S1, SUM, AVG, MAX = Replicate(), Shard(0), Shard(1), Partial(), Partial("avg"), Partial("max")

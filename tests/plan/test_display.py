@@ -1,7 +1,7 @@
 import pytest
 
-from shardwise._words import duration
-from shardwise.planner.display.layers import fold
+from shardwise._utils.units import duration
+from shardwise.planner.display.tables import fold
 
 
 def names(looks):

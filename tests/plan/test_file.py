@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import shardwise as sw
 from shardwise.cost import Cluster
-from shardwise.flow.schedules import Schedule
-from shardwise.plan import Plan, file, reading
-from shardwise.presets import parse_strategy
+from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.plan import Plan, file
+from shardwise.plan import file as reading
+from shardwise.plan.presets import parse_strategy
 from tests import zoo
 
 FORMAT_1 = Path(__file__).with_name("format-1.json")

@@ -7,9 +7,8 @@ import transformers as hf
 from torch import nn
 
 from shardwise.cost import load_cluster
-from shardwise.planner.meshes import parse_mesh
-from shardwise.planner.planning import Planner
-from shardwise.planner.request import Request
+from shardwise.planner.request import Request, parse_mesh
+from shardwise.planner.search import Planner
 from shardwise.planner.workload import Workload
 from tests import zoo
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise.flow import Role
+from shardwise.graph.ir import Role
 from shardwise.plan import Scope
 from shardwise.planner import ilp
 from shardwise.planner.space import Allowed, Spaces

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from shardwise.planner import ilp
+from shardwise.planner.ilp import Terms
 from shardwise.planner.space import Allowed, Spaces
-from shardwise.planner.terms import Terms
 from shardwise.planner.workload import Workload
 from tests.planner.cases import seconds, solve
 

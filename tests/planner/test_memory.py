@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from shardwise.cost import parse_bytes
-from shardwise.flow.schedules import Schedule
+from shardwise.graph.pipeline.schedules import Schedule
 from shardwise.plan import Scope
 from shardwise.planner.constraints import Use
-from shardwise.planner.planning import Planner, best_of
 from shardwise.planner.request import NothingFits, Request
+from shardwise.planner.search import Planner, best_of
 from shardwise.planner.simulation import Moment
 from shardwise.planner.workload import Workload
 from tests.allocator import measured_peak

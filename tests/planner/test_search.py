@@ -7,9 +7,8 @@ from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Replicate, Shard
 from shardwise.plan import Scope
 from shardwise.planner.constraints import Use
-from shardwise.planner.meshes import parse_mesh
-from shardwise.planner.planning import Planner, best_of
-from shardwise.planner.request import NothingFits, Request
+from shardwise.planner.request import NothingFits, Request, parse_mesh
+from shardwise.planner.search import Planner, best_of
 from shardwise.planner.simulation import Pipeline, Simulator
 from shardwise.planner.transfer import laid_over
 from tests.planner.cases import H100, blocks, peak, seconds, solve

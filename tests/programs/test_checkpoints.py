@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
-from shardwise.run.graphs.precedent import Precedent
+from shardwise.graph.execute.plan_cache import CachedPlan
 from tests import zoo
 from tests.checkpoint.legs import Course, assert_same, joined, leg
 from tests.checkpoint.test_export import command
@@ -80,7 +80,7 @@ def test_a_resumed_run_keeps_its_plan_unless_the_job_has_changed(tmp_path):
 
 def test_a_plan_is_kept_for_a_larger_batch_only_with_room_to_spare():
     plan = sw.Plan.load(Path(__file__).parents[1] / "plan" / "format-1.json")
-    precedent, budget = Precedent.of(plan, "job", elements=100), plan.predicted.peak_bytes
+    precedent, budget = CachedPlan.of(plan, "job", elements=100), plan.predicted.peak_bytes
     assert precedent.holds("job", 100, budget)
     assert not precedent.holds("job", 140, budget)
     assert precedent.holds("job", 140, 2 * budget)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributions import Independent, Normal
 
-from shardwise.graph.frozen import snapshot
+from shardwise.graph.trace.guards import snapshot
 
 SETTINGS = {}
 

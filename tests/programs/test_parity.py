@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise as sw
-from shardwise.flow.schedules import Schedule
+from shardwise.graph.pipeline.schedules import Schedule
 from tests import zoo
 from tests.crew import on
 from tests.programs.tasks import task

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardwise.cost import local_cluster
-from shardwise.flow.schedules import Schedule
+from shardwise.graph.pipeline.schedules import Schedule
 from shardwise.layout import Mesh
 from shardwise.planner.folding import Folding
 from shardwise.planner.options import Catalogue, Grid
-from shardwise.planner.planning import Planner
 from shardwise.planner.request import Request
+from shardwise.planner.search import Planner
 from shardwise.planner.space import Allowed, Solution, Spaces
 from shardwise.planner.transfer import layouts_of
 from shardwise.planner.workload import Workload

@@ -17,13 +17,13 @@ from shardwise.cli import main
 from shardwise.comm.torch_backends import register
 from shardwise.data.batches import Batches
 from shardwise.data.reader import Reader
-from shardwise.plan import Prediction, Rest, Solver
-from shardwise.run.summary.figures import Figures, Memory
+from shardwise.plan import ParamLayout, Prediction, Solver
+from shardwise.run.summary import Figures, Memory
 
 RECORD = Path(__file__).with_name("interface.txt")
 RETURNED = {
     "Run.batches()": Batches,
-    "Plan.parameters[name]": Rest,
+    "Plan.parameters[name]": ParamLayout,
     "Plan.predicted": Prediction,
     "Plan.solver": Solver,
     "Summary.memory": Memory,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardwise.errors import UsageError
-from shardwise.graph.random import dropout_mask
+from shardwise.graph.trace.rng import dropout_mask
 from shardwise.layout import Mesh
 from shardwise.rules.local import local_call, tensors_in
 from shardwise.rules.strategy import Split, conflict, layouts, strategies

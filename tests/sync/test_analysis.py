@@ -6,9 +6,8 @@ import pytest
 
 import shardwise as sw
 from shardwise.sync import Compress, Exact, LocalSGD
-from shardwise.sync.analysis import Entry, Group, analyse, check_cover
-from shardwise.sync.clock import Clock
-from shardwise.sync.link import Link
+from shardwise.sync.analysis import Entry, Group, Link, analyse, check_cover
+from shardwise.sync.local_sgd import Clock
 
 MIB = 1 << 20
 

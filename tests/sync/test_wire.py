@@ -14,8 +14,8 @@ ROOT = str(Path(__file__).parents[2])
 TRAFFIC = """
     import torch
     import shardwise as sw
-    from shardwise.cli.tiny_gpt.model import TinyGPT
-    from shardwise.cli.tiny_gpt.training import next_token_loss
+    from shardwise.tools.demo import TinyGPT
+    from shardwise.tools.demo import next_token_loss
     from shardwise.sync import AsyncSGD, Compress, LocalSGD
     from tests.sync.links import bytes_on_interface
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import shardwise as sw
-from shardwise.presets import parse_strategy
+from shardwise.plan.presets import parse_strategy
 from tests.crew import on
 from tests.training.models import Net, rows, squared_error
 from tests.training.parity import sgd

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.store import offloading
-from shardwise.store.gradients import Gradients
-from shardwise.store.placed import local_part
+from shardwise.state import offload
+from shardwise.state.grads import Gradients
+from shardwise.state.sharded_tensor import local_part
 from tests.crew import on
 from tests.training.models import LLAMA, NET, Net, regression, rows, squared_error
 from tests.training.parity import STRATEGIES, Recipe, adamw, assert_parity
@@ -81,8 +81,8 @@ def held_by_a_stand_in(comm, strategy, micro_batches):
     model = deep(64)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardwise.run.distribute._choose_device", lambda *_: torch.device("cpu", 0))
-        patch.setattr(offloading, "brought", brought)
-        patch.setattr(offloading.Departures, "send", send)
+        patch.setattr(offload, "brought", brought)
+        patch.setattr(offload.Departures, "send", send)
         patch.setattr(Gradients, "deposit", lambda self, s, g, factor: deposit(self, s, counted(g), factor))
         with sw.distribute(model, strategy=strategy, micro_batches=micro_batches, **OFFLOAD) as run:
             for batch in run.batches(rows(12), 6):

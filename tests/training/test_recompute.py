@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.drivers.recomputing import recomputable_blocks
-from shardwise.drivers.rewinding import Past
+from shardwise.eager.recompute import Past, recomputable_blocks
 from tests.crew import on
 from tests.training.models import LLAMA, NET, Block, Net, llama, regression, rows, squared_error, texts
 from tests.training.parity import STRATEGIES, Recipe, assert_parity, train

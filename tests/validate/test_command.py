@@ -115,7 +115,7 @@ def test_a_mistake_gets_its_remedy(shardwise, args, message):
 
 
 def test_checking_leaves_the_random_generators_alone(shardwise):
-    from shardwise.validate.recording import from_corpus
+    from shardwise.validate.samples import from_corpus
 
     from_corpus.cache_clear()
     before = torch.get_rng_state(), random.getstate()

@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from shardwise.validate import check, recording
+from shardwise.validate import check, samples
 from tests.rules.calls import aten
 
 pytestmark = pytest.mark.slow
 
 
 def test_one_operator_runs_few_of_the_entries():
-    recording._recorded.cache_clear()
-    assert len(recording.from_opinfo(aten.nansum.default)) > 16
-    assert recording._recorded.cache_info().currsize < len(recording._entries()) / 20
+    samples._recorded.cache_clear()
+    assert len(samples.from_opinfo(aten.nansum.default)) > 16
+    assert samples._recorded.cache_info().currsize < len(samples._entries()) / 20
 
 
 @pytest.mark.parametrize(
@@ -21,16 +21,16 @@ def test_one_operator_runs_few_of_the_entries():
     ids=str,
 )
 def test_entries_are_found_under_other_names(op):
-    assert recording.from_opinfo(op)
+    assert samples.from_opinfo(op)
 
 
 def test_a_report_is_the_same_whatever_ran_before():
     def after(*others):
-        recording._recorded.cache_clear()
+        samples._recorded.cache_clear()
         for op in others:
             torch.rand(3)
             check(op)
-        return recording.from_opinfo(aten.isnan.default), check(aten.isnan.default)
+        return samples.from_opinfo(aten.isnan.default), check(aten.isnan.default)
 
     with torch.random.fork_rng(devices=[]):
         (calls, report), (calls_later, report_later) = after(), after(aten.isinf.default, aten.nansum.default)

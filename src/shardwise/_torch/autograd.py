@@ -1,11 +1,17 @@
-"""The private parts of autograd and of nn.Module."""
+"""The private parts of autograd and of nn.Module, with their hooks and modes."""
 
-from collections.abc import Callable
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+# SECTION The private parts of autograd and of nn.Module.
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
@@ -99,3 +105,51 @@ def is_sole_user(tensor: Tensor) -> bool:
     """Whether no other tensor shares the storage of this one."""
     storage = tensor.untyped_storage()  # Which is itself a user.
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
+
+
+# SECTION The hooks that a script has put on tensors and modules.
+
+Hooks = list[Callable[..., Any]]
+
+_ON_MODULES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def module_hooks(module: nn.Module) -> dict[str, Hooks]:
+    """Those that run with the module, by kind."""
+    own = vars(module)
+    return {kind.strip("_"): list(own[kind].values()) for kind in _ON_MODULES if own[kind]}
+
+
+def gradient_hooks(tensor: Tensor) -> Hooks:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def accumulation_hooks(tensor: Tensor) -> Hooks:
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+def hook_tables(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The hooks that run before its gradient is accumulated, and after, by their handles' ids."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+@contextlib.contextmanager
+def without_hooks(modules: Iterable[nn.Module], kind: type) -> Iterator[None]:
+    """Hides the forward hooks that are instances of `kind`."""
+    tables = [(vars(module), name) for module in modules for name in _ON_MODULES[:2]]
+    hidden = [(own, name, own[name]) for own, name in tables if own[name]]
+    for own, name, hooks in hidden:
+        own[name] = OrderedDict((key, hook) for key, hook in hooks.items() if not isinstance(hook, kind))
+    try:
+        yield
+    finally:
+        for own, name, hooks in hidden:
+            own[name] = hooks
+
+
+# SECTION The `TorchFunctionMode`s that are in force.
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    """From the outermost inwards, without the one that `torch.device` enters."""
+    return [mode for mode in _get_current_function_mode_stack() if not isinstance(mode, DeviceContext)]

@@ -1,5 +1,6 @@
 """How `torch.compile` attaches to a module, and how to keep it out of a function."""
 
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -42,3 +43,8 @@ def uncompiled(function: F) -> F:
 @uncompiled
 def outside_the_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the traces of `torch.compile` and of activation checkpointing."""
+    return re.sub(r"\b(_orig_mod|_checkpoint_wrapped_module)\.", "", name)

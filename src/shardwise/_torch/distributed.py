@@ -1,14 +1,19 @@
-"""The private parts of torch.distributed."""
+"""The private parts of torch.distributed, and of its data-parallel wrappers."""
 
 import datetime
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+
+# SECTION The private parts of torch.distributed.
 
 REDUCE_OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -110,3 +115,35 @@ def distinct_mesh(device_type: str, shape: Sequence[int], names: tuple[str, ...]
     mesh = dist.init_device_mesh(device_type, tuple(shape), mesh_dim_names=names)
     vars(mesh).update(_thread_id=-next(_mesh_serials), _hash=None)
     return mesh
+
+
+# SECTION How to recognise torch's own data-parallel wrappers.
+
+READ_BY_FULLY_SHARD = "_fsdp_orig_uid"
+"""An attribute that `fully_shard` looks up on each parameter before it changes any."""
+
+_WRAPPERS = {
+    ("torch.nn.parallel", "DistributedDataParallel"): "DistributedDataParallel",
+    ("torch.nn.parallel", "DataParallel"): "DataParallel",
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"): "FullyShardedDataParallel",
+    ("torch.distributed.fsdp", "FSDPModule"): "fully_shard",
+    ("torch.distributed._composable.replicate", "DDP"): "replicate",
+}
+
+
+def wrapper_name(module: nn.Module) -> str | None:
+    """Imports nothing: a package that nobody has imported has made no wrapper."""
+    for (package, kind), name in _WRAPPERS.items():
+        if isinstance(module, getattr(sys.modules.get(package), kind, ())):
+            return name
+    return None
+
+
+def running_ddp() -> nn.Module | None:
+    """The `DistributedDataParallel` whose forward pass is running."""
+    running: nn.Module | None = DistributedDataParallel._get_active_ddp_module()
+    return running
+
+
+def is_data_parallel_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)

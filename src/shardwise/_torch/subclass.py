@@ -1,15 +1,18 @@
-"""What a tensor subclass that wraps another needs from the dispatcher."""
+"""Tensor subclasses that wrap another tensor, or take no memory."""
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from shardwise._torch.operators import Operator
+from shardwise._torch.autograd import NO_TORCH_FUNCTION, carry_hooks
+from shardwise._torch.operators import Operator, written_tensors
+
+# SECTION What a tensor subclass that wraps another needs from the dispatcher.
 
 __all__ = ["tree_leaves", "tree_map"]
 
@@ -45,3 +48,114 @@ def allow_foreach(cls: Any) -> None:
 def below_autograd() -> Any:
     """A context in which operators skip autograd altogether, and a view does not keep its base alive."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+# SECTION Tensors that take no memory: one whose values are fetched for each operator, and one that holds a
+# place.
+
+aten = torch.ops.aten
+_OVERWRITING = (
+    aten.copy_,
+    aten.fill_,
+    aten.zero_,
+    aten.normal_,
+    aten.uniform_,
+    aten.random_,
+    aten.bernoulli_,
+)
+
+
+class Backing(Protocol):
+    """Keeps the values of a contiguous tensor."""
+
+    name: str
+    device: torch.device
+    is_locked: bool
+    """Whether writes are to have no effect."""
+
+    def open(self) -> Tensor: ...
+
+    def note_write(self, replaces_all: bool) -> None: ...
+
+    def after_operator(self) -> None:
+        """From now on, nothing writes to what `open` returned."""
+
+
+class StandIn(Tensor):
+    """Some view of a backing. Unlike a meta tensor, it serves code that looks at values or at the device."""
+
+    backing: Backing
+    geometry: Tensor
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @staticmethod
+    def __new__(cls: Any, backing: Backing, geometry: Tensor) -> "StandIn":
+        """`geometry` is the same view of a meta tensor."""
+        where = geometry.shape, geometry.stride(), geometry.storage_offset()
+        made: StandIn = Tensor._make_wrapper_subclass(
+            cls, *where, dtype=geometry.dtype, device=backing.device
+        )
+        made.backing, made.geometry = backing, geometry
+        return made
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values.shape != self.shape:
+            raise ValueError(f"{self.backing.name} has shape {list(self.shape)}, not {list(values.shape)}")
+        self.detach().copy_(values.detach())
+
+    def full_tensor(self) -> Tensor:
+        return self.detach().clone()
+
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        if func.is_view:
+            views = func(first.geometry, *args[1:], **kwargs)
+            return tree_map_only(Tensor, lambda view: cls(first.backing, view), views)
+        if torch.Tag.inplace_view in func.tags:
+            raise ValueError(f"{func} would change a tensor's shape or storage, and not only its values")
+        overwrites = func.overloadpacket in _OVERWRITING
+        if overwrites and isinstance(first, cls) and first.backing.is_locked:
+            return first
+
+        written = [each for each in written_tensors(func, args, kwargs) if isinstance(each, cls)]
+
+        def unwrap(each: StandIn) -> Tensor:
+            is_scratch = each.backing.is_locked and any(each is target for target in written)
+            return each._values().clone() if is_scratch else each._values()
+
+        real_args, real_kwargs = tree_map_only(cls, unwrap, (args, kwargs))
+        result = func(*real_args, **real_kwargs)
+        for each in written:
+            if not each.backing.is_locked:
+                is_all = each.geometry.nbytes == each.geometry.untyped_storage().nbytes()
+                each.backing.note_write(is_all and (overwrites or each is kwargs.get("out")))
+        next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)).backing.after_operator()
+        return result
+
+    def _values(self) -> Tensor:
+        whole, view = self.backing.open(), self.geometry
+        empty = whole.new_empty(0, dtype=view.dtype)
+        return empty.set_(whole.untyped_storage(), view.storage_offset(), view.shape, view.stride())
+
+
+def hold_place(parameter: nn.Parameter, convert: Callable[[Tensor], Tensor]) -> None:
+    """Takes a parameter off the meta device, as one element repeated. `.data` cannot cross that border."""
+    element = convert(torch.zeros((), dtype=parameter.dtype, device="cpu"))
+    torch._C._swap_tensor_impl(
+        parameter, nn.Parameter(element.expand(parameter.shape), parameter.requires_grad)
+    )
+    carry_hooks(parameter, parameter)
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers

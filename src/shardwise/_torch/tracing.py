@@ -1,7 +1,8 @@
-"""Fake tensors, `make_fx` and the dispatcher, as far as capture needs them."""
+"""Fake tensors, `make_fx`, decompositions and the dispatcher, as far as capture needs them."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,17 +11,23 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch.distributions import Distribution
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shardwise._gc import no_collection
+from shardwise._torch.operators import Operator
+from shardwise._utils.gc import no_collection
+
+# SECTION Fake tensors, `make_fx` and the dispatcher, as far as capture needs them.
 
 __all__ = [
     "NO_FAKE_KERNEL",
@@ -221,3 +228,37 @@ def attention_operators() -> tuple[OpOverload, OpOverload, OpOverload]:
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """Where a module keeps its own parameters, its buffers and its other attributes."""
     return module._parameters, module._buffers, vars(module)
+
+
+# SECTION Torch's decompositions, and tracing a small function on a captured graph's fake values.
+
+Table = Mapping[Operator, Callable[..., Any]]
+
+
+def torch_decompositions() -> Table:
+    return {op: function for op, function in decomposition_table.items() if isinstance(op, Operator)}
+
+
+def trace_function(function: Callable[..., Any], values: Sequence[Any], table: Table) -> fx.Graph:
+    """The operators that `function(*values)` runs, with those in `table` decomposed.
+
+    Raises if it would have to assume something new about a symbolic size, because the capture's guards
+    are already fixed.
+    """
+    with TURN, contextlib.ExitStack() as stack:
+        if mode := detect_fake_mode(values):
+            stack.enter_context(mode)
+            if mode.shape_env:
+                stack.enter_context(mode.shape_env.error_on_new_guards())
+        else:
+            stack.enter_context(torch._subclasses.FakeTensorMode())
+        stack.enter_context(_use_lazy_graph_module(True))
+        stack.enter_context(enable_python_dispatcher())
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            graph: fx.Graph = make_fx(function, dict(table))(*values).graph
+    return graph
+
+
+def example(size: int | torch.SymInt) -> int:
+    """What a symbolic size was at capture. Reading it adds no guard."""
+    return size if isinstance(size, int) else int(size.node.hint)

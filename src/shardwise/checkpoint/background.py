@@ -13,12 +13,12 @@ from torch import Tensor
 
 from shardwise.comm import DEFAULT_TIMEOUT, termination
 from shardwise.comm.communicator import Communicator, IndependentCommunicator
-from shardwise.comm.pending_saves import PendingSave
+from shardwise.comm.termination import PendingSave
 from shardwise.comm.world import current_world
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
 if TYPE_CHECKING:
-    from shardwise.checkpoint.writing import Draft
+    from shardwise.checkpoint.save import Draft
 
 
 class Background:

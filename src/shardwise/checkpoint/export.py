@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint import conversions, export_folder, provenance
-from shardwise.checkpoint import export_names as names
+from shardwise.checkpoint import export_folder, export_listing
+from shardwise.checkpoint import export_listing as names
 from shardwise.checkpoint.export_folder import Contents
 from shardwise.checkpoint.export_listing import Listing
 from shardwise.checkpoint.held import Form, Held
-from shardwise.checkpoint.reading import open_newest
+from shardwise.checkpoint.load import open_newest
 from shardwise.checkpoint.tensor_file import CODES, has_same_bits, widest_first
 from shardwise.checkpoint.tensor_reader import Entry, read_header
 from shardwise.checkpoint.together import EXPORT, together
@@ -61,7 +61,7 @@ def export_held(
     overwrite: bool,
 ) -> None:
     """Rank 0 collects one tensor at a time, and writes it. Its `values` are a manifest's for the model."""
-    from shardwise.checkpoint.collecting import Collector  # It imports torch.distributed.checkpoint.
+    from shardwise.checkpoint.dcp import Collector  # It imports torch.distributed.checkpoint.
 
     collector = Collector(comm, tensors)
 
@@ -91,7 +91,7 @@ class _Export:
     ) -> None:
         self._listing = listing = Listing.from_json(values["export"])
         self._fetch, self._steps = fetch, listing.conversions or {}
-        self._forms = {**forms, **conversions.forms_after(self._steps, listing.keys.values(), forms)}
+        self._forms = {**forms, **export_listing.forms_after(self._steps, listing.keys.values(), forms)}
         self._home = Path(names.BASE if listing.adapter else "")
         """Of the model's own files."""
         self._model = self._split(largest)
@@ -157,7 +157,7 @@ class _Export:
                 forms = {key: self._forms[name] for key, name in file.items()}
                 beside = {each.name: text for each, text in texts.items() if each.parent == path.parent}
                 converted = listing.conversions is not None and path in self._model
-                provenance.write_weights(
+                export_folder.write_weights(
                     draft / path, forms, (next(tensors) for _ in file), beside, converted
                 )
 
@@ -182,7 +182,7 @@ class _Export:
         )
 
     def _tensors(self, wanted: list[str]) -> Iterator[Tensor]:
-        return conversions.replay(self._steps, wanted, self._fetch)
+        return export_listing.replay_conversion(self._steps, wanted, self._fetch)
 
     def _split(self, largest: int) -> dict[Path, _File]:
         """The model's files. A tensor larger than a file should be gets one to itself."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from shardwise._text import UnreadableText, read_text, shortened
+from shardwise._utils.files import UnreadableText, read_text, shortened
 from shardwise.checkpoint.held import Form, Shape
 from shardwise.checkpoint.tensor_file import BLOCK
 from shardwise.errors import CheckpointError

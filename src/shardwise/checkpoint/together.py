@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from shardwise import errors
+from shardwise._utils.wording import name_ranks
 from shardwise.comm.communicator import Communicator
-from shardwise.comm.wording import name_ranks
 from shardwise.errors import CheckpointError, CollectiveMismatch, RankLost, RankTimeout, ShardwiseError
 
 SAVE, LOAD, EXPORT = "save()", "load()", "export()"

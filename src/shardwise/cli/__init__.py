@@ -23,7 +23,7 @@ Examples:
 
 def _show_version(ctx: click.Context, _: click.Parameter, is_asked: bool) -> None:
     if is_asked:
-        from shardwise.cli.checkup.host import installation
+        from shardwise.tools.doctor.findings import installation
 
         click.echo(f"shardwise {installation().detail}")
         ctx.exit()

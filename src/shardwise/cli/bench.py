@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from shardwise.cli.benchmark.sweep import COLLECTIVES, DATATYPES, OPS, Sweep
+from shardwise._utils.host import available_memory
 from shardwise.cli.options import backend_option, parse_size
 from shardwise.cli.ranks import RANK_BYTES, as_rank, check_size, count_devices, in_job, start_ranks
-from shardwise.cost.host import available_memory
 from shardwise.errors import ShardwiseError
+from shardwise.tools.bench.sweep import COLLECTIVES, DATATYPES, OPS, Sweep
 
 _EXAMPLES = """\b
 Examples:
@@ -71,15 +71,14 @@ def bench(ranks: int | None, backend: str | None, **flags: Any) -> None:
 
 
 def _measure(sweep: Sweep, ranks: int | None, backend: str | None) -> None:
-    from shardwise.cli.benchmark import table
-    from shardwise.cli.benchmark.measure import measure, memory_per_rank
     from shardwise.comm.connect import connect
+    from shardwise.tools.bench.measure import measure, memory_per_rank, show
 
     with connect(backend) as comm:
         check_size(ranks, comm.world_size)
         sweep.check_ranks(comm.world_size)
         sweep.check_memory(memory_per_rank(comm))
-        wrong = sum(table.show(comm, sweep, name, measure(comm, sweep, name)) for name in sweep.collectives)
+        wrong = sum(show(comm, sweep, name, measure(comm, sweep, name)) for name in sweep.collectives)
         comm.barrier()  # The first rank to fail ends the job, so rank 0 must have printed by then.
     if wrong:
         raise ShardwiseError(

@@ -40,19 +40,19 @@ def calibrate(ranks: int | None, backend: str | None, output: Path | None) -> No
 
 
 def _check_output(output: Path | None) -> None:
-    from shardwise._files import check_writable
+    from shardwise._utils.files import check_writable
 
     if output:
         check_writable(output)
 
 
 def _calibrate(ranks: int | None, backend: str | None, output: Path | None) -> None:
-    from shardwise.cli.calibration import display
-    from shardwise.cli.calibration.machine import measure_cluster
     from shardwise.comm.addresses import host_identity
     from shardwise.comm.connect import connect
     from shardwise.cost.files import write_cluster
-    from shardwise.cost.saved import path_for
+    from shardwise.cost.local import path_for
+    from shardwise.tools.calibrate import display
+    from shardwise.tools.calibrate.cluster import measure_cluster
 
     with connect(backend) as comm:
         check_size(ranks, comm.world_size)

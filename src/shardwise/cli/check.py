@@ -35,9 +35,9 @@ def check(
     Everything after SCRIPT is passed to it untouched. The exit status is 0 if the two agree,
     1 if they differ, and 3 if the check could not be made.
     """
-    from shardwise.cli.comparison.report import describe
-    from shardwise.cli.comparison.trials import compare
     from shardwise.launch.script import Script
+    from shardwise.tools.check.report import describe
+    from shardwise.tools.check.trials import compare
 
     try:
         if not command:

@@ -32,19 +32,29 @@ def _train(ranks: int | None, strategy: str | None, backend: str | None, steps: 
     import torch
 
     import shardwise as sw
-    from shardwise.cli.tiny_gpt import display, text, training
-    from shardwise.cli.tiny_gpt.model import TinyGPT
+    from shardwise.tools.demo import (
+        TinyGPT,
+        conclude,
+        datasets,
+        follow,
+        introduce,
+        make_optimizer,
+        quote,
+        sample,
+        train,
+        validate,
+    )
 
     torch.manual_seed(0)
-    training_set, validation_set = text.datasets()
+    training_set, validation_set = datasets()
     model = TinyGPT()
-    optimizer = training.make_optimizer(model)
+    optimizer = make_optimizer(model)
 
     with sw.distribute(model, optimizer, strategy, backend=backend) as run:
         check_size(ranks, run.world_size)
-        display.introduce(run, model, training_set)
-        before = training.validate(run, validation_set)
-        last = display.follow(run, training.train(run, optimizer, training_set, steps), steps)
-        display.conclude(run, last, before, training.validate(run, validation_set))
+        introduce(run, model, training_set)
+        before = validate(run, validation_set)
+        last = follow(run, train(run, optimizer, training_set, steps), steps)
+        conclude(run, last, before, validate(run, validation_set))
         with run.gathered():
-            display.quote(run, training.sample(model, run.device))
+            quote(run, sample(model, run.device))

@@ -33,8 +33,8 @@ def doctor(required: tuple[str, ...], timeout: int) -> None:
     Each backend is tried for real, on two ranks. Exits with 1 if something is installed but does not
     work. Something optional that is missing is no failure.
     """
-    from shardwise.cli.checkup.finding import Status, show
-    from shardwise.cli.checkup.survey import survey
+    from shardwise.tools.doctor.findings import Status, show
+    from shardwise.tools.doctor.survey import survey
 
     failed = []
     for finding in survey(tuple(dict.fromkeys(required)) or BACKENDS, timeout):

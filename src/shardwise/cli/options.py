@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
+from shardwise._utils.units import parse_bytes
 from shardwise.comm import BACKENDS
-from shardwise.cost.units import parse_bytes
 from shardwise.errors import UsageError
 
 OUTPUT_FILE = click.Path(dir_okay=False, readable=False, path_type=Path)

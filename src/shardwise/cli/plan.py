@@ -76,12 +76,12 @@ def plan(
     MODEL is a Hugging Face name, a folder with a config.json, or file.py:function. The function returns a
     model, or (model, loss_fn, batch), and is given `batch` and `seq` if it takes them.
     """
-    from shardwise._files import write_whole
-    from shardwise.cli.planning.progress import working
-    from shardwise.cli.planning.source import Sizes, source_of
+    from shardwise._utils.files import write_whole
     from shardwise.cost import load_cluster
     from shardwise.planner import solve
-    from shardwise.planner.arguments import Arguments
+    from shardwise.planner.api import Arguments
+    from shardwise.tools.plan.progress import working
+    from shardwise.tools.plan.source import Sizes, source_of
 
     options |= {"pins": _pins(options["pins"]), "cuts": options["cuts"] or None}
     arguments = Arguments(**options)
@@ -122,7 +122,7 @@ def _pins(texts: tuple[str, ...]) -> dict[str, str]:
 
 
 def _check_outputs(paths: list[Path], model: str, cluster: str) -> None:
-    from shardwise._files import check_writable, resolved
+    from shardwise._utils.files import check_writable, resolved
 
     read = (model, os.path.join(model, "config.json"), model.rpartition(":")[0], cluster)
     taken = set(filter(os.path.isfile, map(resolved, read)))

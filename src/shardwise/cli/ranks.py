@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from shardwise.cli.machine import count_gpus
-from shardwise.comm.cores import usable_cores
+from shardwise._utils.host import MOST_CPU_RANKS, available_memory, count_gpus, usable_cores
+from shardwise._utils.units import format_bytes
 from shardwise.comm.launchers import launched
-from shardwise.cost.host import MOST_CPU_RANKS, available_memory
-from shardwise.cost.units import format_bytes
 from shardwise.errors import ShardwiseError, UsageError
 
 RANK_BYTES = 200 << 20

@@ -52,7 +52,7 @@ def check(names: tuple[str, ...], dtensor: bool, sources: tuple[str, ...], path:
       shardwise rules check nansum mm
       shardwise rules check --load my_operator.py
     """
-    from shardwise._files import check_writable, write_whole
+    from shardwise._utils.files import check_writable, write_whole
 
     if path:
         check_writable(path)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from shardwise.validate.report import Counterexample, Report, Status
+from shardwise.validate.checking import Counterexample, Report, Status
 
 _LISTED = 40  # with more operators than this, only those that need a word get a row
 _WIDEST = 240  # characters of one tensor in a counterexample

@@ -12,18 +12,18 @@ from typing import Any, NoReturn, Self, TypeVar
 import torch
 
 from shardwise._torch.profiling import is_profiling
-from shardwise.comm import calls, diagnosis
+from shardwise._utils.wording import user_line
+from shardwise.comm import calls
+from shardwise.comm.async_work import Handle, Launched, WorkerThread
 from shardwise.comm.calls import Call, Counts
-from shardwise.comm.engines import open_engines
-from shardwise.comm.engines.base import Disagreement
 from shardwise.comm.group import Group
-from shardwise.comm.lane import Handle, Lane, Launched
-from shardwise.comm.mailbox import Mailbox
+from shardwise.comm.p2p import Mailbox
 from shardwise.comm.spans import Activity, Span
 from shardwise.comm.staging import NOTHING, Staged, are_flat
 from shardwise.comm.tickets import Ticket, serving
-from shardwise.comm.watchdog import Watchdog
-from shardwise.comm.wording import user_line
+from shardwise.comm.transports import open_engines
+from shardwise.comm.transports.base import Disagreement
+from shardwise.comm.watchdog import Watchdog, mismatch
 from shardwise.errors import UsageError
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Communicator:
         self._host, self._accelerator = open_engines(group, backend)
         self.device = self._accelerator.device if self._accelerator else torch.device("cpu")
         self._prepared = functools.lru_cache(maxsize=1024)(self._host.prepare)
-        self._lane = Lane(group.watchdog, idle_seconds=2.0)
+        self._lane = WorkerThread(group.watchdog, idle_seconds=2.0)
         self.onlookers = self._lane.onlookers
         self._blocked = Activity.WAITING if group.size > 1 else Activity.OWN
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -334,7 +334,7 @@ class Communicator:
         # All ranks saw the disagreement before any data moved, so they are in step and can compare notes.
         ticket.line = ticket.line or user_line()
         deeds = (note.decode() for note in self._host.meet(0, str(ticket).encode()))
-        raise diagnosis.mismatch(ticket.number, dict(zip(self._group.ranks, deeds, strict=True))) from None
+        raise mismatch(ticket.number, dict(zip(self._group.ranks, deeds, strict=True))) from None
 
     def _rooted(
         self,

@@ -6,14 +6,14 @@ import os
 import torch
 import torch.distributed as dist
 
-from shardwise._requirements import REINSTALL_TORCH
+from shardwise._utils.requirements import REINSTALL_TORCH
 from shardwise.comm import BACKENDS, DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
-from shardwise.comm.engines.nccl import assign_gpus
-from shardwise.comm.engines.segments import SUPPORTED as SHM_SUPPORTED
 from shardwise.comm.group import Group
 from shardwise.comm.mpi_runtime import has_mpi, load_mpi, started_by_mpi
 from shardwise.comm.tickets import serving
+from shardwise.comm.transports.nccl import assign_gpus
+from shardwise.comm.transports.segments import SUPPORTED as SHM_SUPPORTED
 from shardwise.comm.world import World, current_world
 from shardwise.errors import BackendUnavailable, UsageError
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from shardwise._utils.wording import name_ranks
 from shardwise.comm.launchers import launched
-from shardwise.comm.wording import name_ranks
 
 
 class View(NamedTuple):

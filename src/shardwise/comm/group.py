@@ -9,10 +9,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardwise._utils.wording import user_line
 from shardwise.comm.roll_call import post_and_collect
 from shardwise.comm.tickets import Ticket, serving
 from shardwise.comm.watchdog import Watchdog
-from shardwise.comm.wording import user_line
 from shardwise.comm.world import World
 from shardwise.errors import RankLost, UsageError
 

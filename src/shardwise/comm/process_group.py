@@ -11,11 +11,11 @@ from torch import Tensor
 
 from shardwise._torch.distributed import REDUCE_OPS, HostProcessGroup
 from shardwise.comm import DEFAULT_TIMEOUT
+from shardwise.comm.async_work import Handle, Queued
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import check_available
 from shardwise.comm.group import Group
 from shardwise.comm.job import Job
-from shardwise.comm.lane import Handle, Queued
 from shardwise.comm.world import current_world, has_joined
 from shardwise.errors import RankTimeout, UsageError
 

@@ -1,16 +1,79 @@
-"""What a signal to end does to this process.
+"""What a signal to end does to this process, and the background saves that it waits for."""
 
-SIGTERM is a request to stop for as long as somebody listens for it. Otherwise it ends the process as usual,
-but only after its background saves.
-"""
-
+import contextlib
+import itertools
+import math
 import os
 import signal
+import socket
 import threading
+import time
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from shardwise.comm import pending_saves
+# SECTION This process's background saves, for which whatever ends the process waits first. It needs no torch.
+
+SAVE_MARKER_SUFFIX = ".saving"
+
+_pending: set["PendingSave"] = set()
+_numbers = itertools.count()
+_folder: Path | None = None
+
+
+class PendingSave:
+    """A save, from now until `end`."""
+
+    def __init__(self) -> None:
+        self._marker = (
+            _folder and _folder / f"{os.getpid()}-{next(_numbers)}@{socket.gethostname()}{SAVE_MARKER_SUFFIX}"
+        )
+        if self._marker:
+            with contextlib.suppress(OSError):  # The launcher is on another host.
+                self._marker.touch()
+        _pending.add(self)
+
+    def end(self) -> None:
+        if self._marker:
+            with contextlib.suppress(OSError):
+                self._marker.unlink()
+        _pending.discard(self)
+
+    def wait(self, deadline: float = math.inf) -> bool:
+        """Whether it ends in time.
+
+        It polls. A lock could deadlock in a signal handler, and after a Ctrl-C inside `Thread.join`,
+        Python 3.11 takes the thread for ended.
+        """
+        while self in _pending and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return self not in _pending
+
+
+def mark_saves_in(folder: Path) -> None:
+    """From now on each save has a file in `folder` while it lasts, for the launcher to see."""
+    global _folder
+    _folder = folder
+
+
+def has_pending_saves() -> bool:
+    return bool(_pending)
+
+
+def wait_for_saves(seconds: float = math.inf) -> bool:
+    """Whether the saves that are under way now end in time."""
+    deadline = time.monotonic() + seconds
+    return all(save.wait(deadline) for save in _pending.copy())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pending.clear)  # A child has none of the threads that write.
+
+
+# SECTION What a signal to end does to this process.
+#
+# SIGTERM is a request to stop for as long as somebody listens for it. Otherwise it ends the process as usual,
+# but only after its background saves.
 
 # Python's own handler of SIGINT raises, and a process that exits waits for its saves anyway.
 _DEFERRED = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGINT")]
@@ -47,7 +110,7 @@ def defer_signals() -> None:
 
 def stop_deferring() -> None:
     """A handler runs only between Python's instructions, so it would let native code outlive a signal."""
-    if not pending_saves.exist():
+    if not has_pending_saves():
         _replace(_on_deferred_signal, signal.SIG_DFL)
 
 
@@ -60,7 +123,7 @@ def _replace(old: Any, new: Any) -> None:
 def _give_back() -> None:
     if _is_main_thread() and signal.getsignal(signal.SIGTERM) is _on_signal:
         signal.signal(signal.SIGTERM, _former)
-        if pending_saves.exist():
+        if has_pending_saves():
             defer_signals()
 
 
@@ -80,7 +143,7 @@ def _on_deferred_signal(number: int, _: FrameType | None) -> None:
 
 
 def _die_after_saves(number: int) -> None:
-    pending_saves.wait()
+    wait_for_saves()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 

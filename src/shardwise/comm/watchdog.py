@@ -1,25 +1,212 @@
-"""Watches this rank's waits, so that none of them lasts for ever or ends unexplained.
-
-The first rank to find a fault tells all the others before it raises. They then raise the same error,
-instead of blaming the rank that found it for leaving.
-"""
+"""Watches this rank's waits, so that none of them lasts for ever or ends unexplained."""
 
 import contextlib
 import dataclasses
+import enum
+import functools
+import graphlib
+import hmac
+import json
+import os
+import socket
 import sys
 import threading
 import time
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from shardwise import errors
-from shardwise._gc import no_collection
-from shardwise.comm import diagnosis
-from shardwise.comm.concurrency import at_once
-from shardwise.comm.status import Absent, Message, StatusLine
+from shardwise._utils.gc import no_collection
+from shardwise._utils.wording import contrast, name_ranks, user_line
 from shardwise.comm.tickets import Ticket, Wait
-from shardwise.comm.wording import user_line
+from shardwise.errors import CollectiveMismatch, RankLost, RankTimeout
+
+# SECTION Runs blocking calls side by side, even while Python exits and executors refuse work.
+
+
+def at_once(tasks: Iterable[Callable[[], object]]) -> None:
+    threads = []
+    for task in tasks:
+        thread = threading.Thread(target=task, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts no thread while it exits.
+            task()
+        else:
+            threads.append(thread)
+    for thread in threads:
+        thread.join()
+
+
+# SECTION A side channel on which any rank can ask another how far it has come.
+#
+# Each rank answers on a port of its own, from a thread. Nothing is sent while a job runs well. A refused
+# connection means that the rank is gone; silence, that it is stopped or cut off.
+
+Message: TypeAlias = dict[str, Any]
+
+_PATIENCE = 3.0 if sys.platform == "win32" else 1.0  # Windows takes 2 s to refuse a connection.
+_LONGEST_MESSAGE = 1 << 24
+_AT_ONCE = 32
+
+
+class Absent(enum.Enum):
+    GONE = enum.auto()
+    SILENT = enum.auto()
+
+
+class StatusLine:
+    def __init__(self, address: str, answer: Callable[[Message], Message]) -> None:
+        self._answer = answer
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family, backlog=1024)
+        self._secret = os.urandom(16).hex()
+        self.card = [address, self._listener.getsockname()[1], self._secret]
+        """What another rank needs to reach this one."""
+        self.cards: Sequence[list[Any]] = ()
+        _listeners.add(self._listener)
+        self._thread = threading.Thread(target=self._serve, name="shardwise-status", daemon=True)
+        self._thread.start()
+
+    def ask(self, rank: int, question: Message) -> Message | Absent:
+        address, port, secret = self.cards[rank]
+        try:
+            with socket.create_connection((address, port), _PATIENCE) as connection:
+                _write(connection, question, secret)
+                return _read(connection)
+        except ConnectionRefusedError:
+            return Absent.GONE
+        except (OSError, ValueError):
+            return Absent.SILENT
+
+    def survey(self, ranks: Iterable[int], question: Message) -> dict[int, Message | Absent]:
+        answers: dict[int, Message | Absent] = dict.fromkeys(ranks, Absent.SILENT)
+        order = list(answers)
+
+        def ask_each(share: list[int]) -> None:
+            for rank in share:
+                answers[rank] = self.ask(rank, question)
+
+        shares = [order[start::_AT_ONCE] for start in range(min(len(order), _AT_ONCE))]
+        at_once(functools.partial(ask_each, share) for share in shares)
+        return answers
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake `accept`.
+        self._listener.close()
+
+    def _serve(self) -> None:
+        while self._listener.fileno() >= 0:
+            with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as connection:
+                connection.settimeout(_PATIENCE)
+                _write(connection, self._answer(_read(connection, self._secret)))
+
+
+def _write(connection: socket.socket, message: Message, secret: str = "") -> None:
+    connection.sendall(f"{secret}{json.dumps(message)}\n".encode())
+
+
+def _read(connection: socket.socket, secret: str = "") -> Message:
+    """Parses nothing from a sender that does not start with `secret`."""
+    with connection.makefile("rb") as stream:
+        if not hmac.compare_digest(stream.read(len(secret)), secret.encode()):
+            raise ValueError("not from this job")
+        message = json.loads(stream.readline(_LONGEST_MESSAGE))
+    if not isinstance(message, dict):
+        raise ValueError("not a status message")
+    return message
+
+
+# A forked child, such as a DataLoader worker, would keep a dead rank's port open.
+_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_listeners() -> None:
+    for listener in _listeners:
+        listener.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_listeners)
+
+
+# SECTION Turns what the ranks say of themselves into an error that names the ones at fault.
+
+Survey = Mapping[int, Message | Absent]
+
+
+def has_reached(status: Message, series: str, number: int) -> bool:
+    return bool(status["issued"].get(series, 0) >= number)
+
+
+def has_left(status: Message | Absent, ticket: Ticket) -> bool:
+    if isinstance(status, Absent):
+        return status is Absent.GONE
+    return ticket.group in status["closed"] and not has_reached(status, ticket.series, ticket.number)
+
+
+def lost(rank: int, ticket: Ticket, gone: set[int]) -> RankLost:
+    return RankLost(
+        f"{name_ranks(gone)} died or left while rank {rank} waited in {ticket}. Look at the output of "
+        f"{name_ranks(gone)}: a rank that leaves no traceback was killed, or reached its end early."
+    )
+
+
+def timed_out(rank: int, ticket: Ticket, survey: Survey) -> RankTimeout:
+    late = []
+    for peer, status in survey.items():
+        if isinstance(status, Absent):
+            late.append((peer, "did not answer (stopped, frozen or cut off)"))
+        elif not has_reached(status, ticket.series, ticket.number):
+            late.append((peer, f"did not arrive (now at {status['line']})"))
+    cause = contrast(late) if late else "every rank made the call, but no data moved"
+    return RankTimeout(
+        f"rank {rank} waited {ticket.timeout:g} s in {ticket}: {cause}. "
+        "If a wait this long is expected, raise timeout=."
+    )
+
+
+def deadlock(survey: Survey) -> dict[int, Message]:
+    """The calls of ranks that wait for each other in a circle, each for a call that the next has not made."""
+    statuses = {rank: status for rank, status in survey.items() if not isinstance(status, Absent)}
+    blocked = {rank: status["blocked"] for rank, status in statuses.items() if status["blocked"]}
+    awaited = {
+        rank: [
+            peer
+            for peer in call["ranks"]
+            if peer in blocked and not has_reached(statuses[peer], call["series"], call["number"])
+        ]
+        for rank, call in blocked.items()
+    }
+    try:
+        graphlib.TopologicalSorter(awaited).prepare()
+    except graphlib.CycleError as cycle:
+        return {rank: blocked[rank] for rank in cycle.args[1]}
+    return {}
+
+
+def deadlocked(calls: Mapping[int, Message]) -> CollectiveMismatch:
+    deeds = ((rank, f"called {call['text']} at {call['line']}") for rank, call in sorted(calls.items()))
+    return CollectiveMismatch(
+        f"{contrast(deeds)}, and each waits for the other. "
+        "Make these calls in the same order on every rank, or pass async_op=True."
+    )
+
+
+def mismatch(number: int, deeds: Mapping[int, str]) -> CollectiveMismatch:
+    return CollectiveMismatch(
+        f"call {number}: {contrast((rank, f'called {deed}') for rank, deed in deeds.items())}. "
+        "Every rank must make the same calls in the same order. Did one skip a call, or take an extra batch?"
+    )
+
+
+# SECTION Watches this rank's waits, so that none of them lasts for ever or ends unexplained.
+#
+# The first rank to find a fault tells all the others before it raises. They then raise the same error,
+# instead of blaming the rank that found it for leaving.
 
 _TICK = 0.25
 _ROUNDS_TO_EXPLAIN = 12  # Of the patrol. Seconds would run out on a busy host before it had looked.
@@ -166,10 +353,10 @@ class Watchdog:
         ticket = wait.ticket
         if time.monotonic() - max(wait.since, ticket.needed_since) > ticket.timeout:
             survey = self.line.survey((rank for rank in ticket.ranks if rank != self.rank), {})
-            gone = {rank for rank, status in survey.items() if diagnosis.has_left(status, ticket)}
+            gone = {rank for rank, status in survey.items() if has_left(status, ticket)}
             if wait in self.waits:
-                late = diagnosis.timed_out(self.rank, ticket, survey)
-                self.fail(diagnosis.lost(self.rank, ticket, gone) if gone else late)
+                late = timed_out(self.rank, ticket, survey)
+                self.fail(lost(self.rank, ticket, gone) if gone else late)
             return
 
         # Besides the ranks that hold this one up, look at the next few: they will hold it up later.
@@ -179,24 +366,24 @@ class Watchdog:
             status
             for rank, status in survey.items()
             if status is Absent.SILENT
-            or (isinstance(status, dict) and not diagnosis.has_reached(status, ticket.series, ticket.number))
+            or (isinstance(status, dict) and not has_reached(status, ticket.series, ticket.number))
         ]
         # A rank may leave once its part in a call is done, but not while another has yet to make that call.
         gone = {
             rank
             for rank, status in survey.items()
-            if diagnosis.has_left(status, ticket) and (rank in wait.ranks or absentees)
+            if has_left(status, ticket) and (rank in wait.ranks or absentees)
         }
         # It takes two looks, since the last words of a rank that left may still be on their way.
         if gone & wait.gone and wait in self.waits:
-            self.fail(diagnosis.lost(self.rank, ticket, gone))
+            self.fail(lost(self.rank, ticket, gone))
         wait.gone = gone
         if any(isinstance(status, dict) and status["blocked"] for status in absentees):
             self._look_for_deadlock()
 
     def _look_for_deadlock(self) -> None:
-        calls = diagnosis.deadlock(self.line.survey([self.rank, *self._others], {}))
+        calls = deadlock(self.line.survey([self.rank, *self._others], {}))
         # The answers were not taken at one instant, so the circle counts only if it is still there later.
         stands = calls and not self._stopped.wait(2 * _TICK)
-        if stands and diagnosis.deadlock(self.line.survey(calls, {})) == calls:
-            self.fail(diagnosis.deadlocked(calls))
+        if stands and deadlock(self.line.survey(calls, {})) == calls:
+            self.fail(deadlocked(calls))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardwise._utils.wording import name_ranks
 from shardwise.comm.addresses import LOOPBACK, address_towards, host_identity, is_loopback
 from shardwise.comm.gpus import Assignment
 from shardwise.comm.job import Job
@@ -20,7 +21,6 @@ from shardwise.comm.launchers import joining, launched
 from shardwise.comm.mpi_runtime import abort_at_exit
 from shardwise.comm.roll_call import post_and_collect
 from shardwise.comm.watchdog import Watchdog
-from shardwise.comm.wording import name_ranks
 from shardwise.errors import RankTimeout, ShardwiseError
 
 

@@ -1,20 +1,18 @@
 """What operators and collectives cost on a cluster.
 
-Names load on first use, so that `shardwise.cost.units` can be imported without torch or NumPy.
+Names load on first use, so that a cluster file can be checked before torch is imported.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardwise.cost.units import format_bytes, parse_bytes
+from shardwise._utils.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
-    from shardwise.cost.cluster import Cluster
-    from shardwise.cost.counting import work_of
-    from shardwise.cost.fabric import Fabric
+    from shardwise.cost.cluster import Cluster, Fabric, Work
     from shardwise.cost.loading import load_cluster
     from shardwise.cost.local import local_cluster
-    from shardwise.cost.processor import Work
+    from shardwise.cost.work import work_of
 
 __all__ = [
     "Cluster",
@@ -29,11 +27,11 @@ __all__ = [
 
 _HOMES = {
     "Cluster": "cluster",
-    "Fabric": "fabric",
-    "Work": "processor",
+    "Fabric": "cluster",
+    "Work": "cluster",
     "load_cluster": "loading",
     "local_cluster": "local",
-    "work_of": "counting",
+    "work_of": "work",
 }
 
 

@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 
 from shardwise.cost.cluster import Cluster
-from shardwise.cost.files import read_cluster
-from shardwise.cost.presets import PRESETS
+from shardwise.cost.files import PRESETS, read_cluster
 from shardwise.errors import UsageError
 
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from shardwise._requirements import install_line
+from shardwise._utils.requirements import install_line
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shardwise.data.sampler import ShardSampler
     from shardwise.data.text import TextBlocks
     from shardwise.data.tfrecord.records import TFRecords
-    from shardwise.data.video.clips import VideoClips
+    from shardwise.data.video import VideoClips
 
 __all__ = ["ImageFiles", "ImageTransform", "ShardSampler", "TFRecords", "TextBlocks", "VideoClips"]
 
@@ -23,7 +23,7 @@ _LAZY = {
     "ShardSampler": "sampler",
     "TFRecords": "tfrecord.records",
     "TextBlocks": "text",
-    "VideoClips": "video.clips",
+    "VideoClips": "video",
 }
 _MODULES_OF_EXTRAS = ("PIL", "simplejpeg", "google", "google_crc32c", "av")
 

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from shardwise._utils.host import usable_cores
 from shardwise.comm import DEFAULT_TIMEOUT
-from shardwise.comm.cores import usable_cores
 from shardwise.comm.launchers import launched
 from shardwise.comm.world import current_world, has_joined
 

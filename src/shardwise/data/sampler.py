@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import Sampler, default_collate
 
-from shardwise.data.arguments import check_choice, integer
+from shardwise._utils.arguments import check_choice, integer
 from shardwise.data.job import global_place
 from shardwise.data.order import shuffled
 from shardwise.data.reader import Collate

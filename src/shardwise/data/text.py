@@ -11,9 +11,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from shardwise.data.arguments import integer
-from shardwise.data.files.decoding import read_text
-from shardwise.data.files.finding import Paths, find_files
+from shardwise._utils.arguments import integer
+from shardwise.data.files.finding import Paths, find_files, read_text
 from shardwise.data.reader import Reader
 from shardwise.errors import DataError, UsageError
 

@@ -11,11 +11,10 @@ from subprocess import Popen, TimeoutExpired
 import psutil
 
 from shardwise.errors import RankLost
-from shardwise.launch import failures, linux, saves
-from shardwise.launch.environment import loopback_environment, rank_environment
+from shardwise.launch import failures, saves, supervisor
 from shardwise.launch.failures import Failure
-from shardwise.launch.hostfile import Hostfile
-from shardwise.launch.job import WORKER, Job
+from shardwise.launch.hosts import Hostfile
+from shardwise.launch.job import WORKER, Job, loopback_environment, rank_environment
 from shardwise.launch.mpirun import start_mpirun
 from shardwise.launch.supervisor import STOP_SIGNALS, pass_signal
 
@@ -110,7 +109,7 @@ def _ask_ranks_to_stop(mpirun: Popen[bytes]) -> bool:
     asked = False
     with suppress(psutil.Error):
         for process in psutil.Process(mpirun.pid).children():
-            if WORKER in process.cmdline() and linux.catches(process.pid, signal.SIGTERM):
+            if WORKER in process.cmdline() and supervisor.catches_signal(process.pid, signal.SIGTERM):
                 process.terminate()
                 asked = True
     return asked

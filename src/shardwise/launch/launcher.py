@@ -5,15 +5,14 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-from shardwise.comm.cores import usable_cores
+from shardwise._utils.host import usable_cores
 from shardwise.errors import UsageError
 from shardwise.launch.direct import run_mpi, run_threads
-from shardwise.launch.hostfile import Hostfile
-from shardwise.launch.hosts import Hosts
+from shardwise.launch.hosts import Hostfile, Hosts
 from shardwise.launch.job import Job
 from shardwise.launch.script import Script
 from shardwise.launch.supervisor import GRACE, supervise
-from shardwise.presets import parse_strategy
+from shardwise.plan.presets import parse_strategy
 
 _ELASTIC_RESTARTS = 3  # By default. A job that may shrink is meant to outlive a host.
 

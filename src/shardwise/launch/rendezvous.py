@@ -26,9 +26,9 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 )
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from shardwise._torch.rendezvous_state import JsonBackend
+from shardwise._torch.elastic import JsonBackend
 from shardwise.comm.addresses import local_addresses
-from shardwise.comm.stores import join_store, serve_store
+from shardwise.comm.job import join_store, serve_store
 from shardwise.errors import UsageError
 from shardwise.launch.hosts import Hosts
 

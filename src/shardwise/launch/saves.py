@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from shardwise.comm.pending_saves import SUFFIX
+from shardwise.comm.termination import SAVE_MARKER_SUFFIX
 
 _MORE_GRACE = "If it needed more time, raise --grace."
 
@@ -43,7 +43,7 @@ def say_unfinished(remedy: str = _MORE_GRACE) -> None:
 
 
 def _markers(folder: Path) -> list[Path]:
-    return list(folder.glob(f"*{SUFFIX}"))
+    return list(folder.glob(f"*{SAVE_MARKER_SUFFIX}"))
 
 
 def _may_finish(markers: list[Path]) -> bool:

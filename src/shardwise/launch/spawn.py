@@ -19,18 +19,17 @@ import torch
 import torch.distributed as dist
 
 from shardwise._torch.threads import isolated
+from shardwise._utils.arguments import check_callable
 from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.addresses import LOOPBACK
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import check_request, connect
-from shardwise.comm.job import Job
-from shardwise.comm.stores import serve_store
+from shardwise.comm.job import Job, serve_store
 from shardwise.comm.world import acting_as
-from shardwise.data.arguments import check_callable
 from shardwise.errors import RankLost, UsageError
 from shardwise.launch import saves
-from shardwise.launch.environment import loopback_environment, rank_environment
 from shardwise.launch.failures import killed_by
+from shardwise.launch.job import loopback_environment, rank_environment
 from shardwise.launch.mpirun import start_mpirun
 from shardwise.launch.spawned import Outcome, attempt, dumps
 from shardwise.launch.supervisor import GRACE

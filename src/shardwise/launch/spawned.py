@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from shardwise.comm import pending_saves
+from shardwise.comm import termination
 from shardwise.comm.connect import connect
 from shardwise.comm.launchers import launched
 from shardwise.comm.world import current_world
@@ -85,14 +85,14 @@ def _end_with(parent: psutil.Process) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
-    pending_saves.wait(GRACE)
+    termination.wait_for_saves(GRACE)
     os._exit(1)
 
 
 def main(folder: Path, parent: int) -> None:
     threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
     (folder / f"{os.getpid()}.process").write_text(repr(psutil.Process().create_time()))
-    pending_saves.mark_in(folder)
+    termination.mark_saves_in(folder)
     sys.path[:], pickled = pickle.loads((folder / "task").read_bytes())
 
     def task() -> Any:
@@ -108,7 +108,7 @@ def main(folder: Path, parent: int) -> None:
     (folder / f"{rank}.part").write_bytes(_serialise(outcome))
     (folder / f"{rank}.part").rename(folder / str(rank))
     if outcome.error:
-        pending_saves.wait(GRACE)
+        termination.wait_for_saves(GRACE)
         # No other clean-up: it could wait for ranks that will never come.
         sys.stdout.flush()
         sys.stderr.flush()

@@ -1,17 +1,9 @@
-"""Sees to it that nothing of a job outlives it, however the job or its launcher ends.
+"""Sees to it that nothing of a job outlives it, however the job or its launcher ends."""
 
-A process cannot tidy up after its own SIGKILL, so the launcher is three:
-
-    front    What the user started. It writes each signal that it gets into a pipe.
-    keeper   Reads that pipe, whose end means that the front was killed. It has a session of its own,
-             out of reach of a signal to the front's group. In the end it kills all below it.
-    work     Starts and watches the ranks. It may block anywhere, as in a rendezvous.
-
-The first two are forked before torch is imported, and cost next to nothing.
-"""
-
+import ctypes
 import math
 import os
+import re
 import select
 import shutil
 import signal
@@ -27,8 +19,50 @@ from subprocess import Popen
 import psutil
 
 from shardwise.errors import ShardwiseError, UsageError
-from shardwise.launch import linux, saves
+from shardwise.launch import saves
 from shardwise.launch.failures import killed_by
+
+# SECTION What only Linux offers: two ties between processes, and a look at their signal handlers.
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def die_with_parent() -> None:
+    """Has the kernel kill this process when the one that started it ends."""
+    if sys.platform == "linux":
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """Makes descendants that lose their parent children of this process, so that none gets away."""
+    if sys.platform == "linux":
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def catches_signal(pid: int, number: int) -> bool:
+    """Whether a process is known to have a handler for a signal."""
+    try:
+        mask = re.search(rb"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)
+    except OSError:
+        return False
+    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+# SECTION Sees to it that nothing of a job outlives it, however the job or its launcher ends.
+#
+# A process cannot tidy up after its own SIGKILL, so the launcher is three:
+#
+#     front    What the user started. It writes each signal that it gets into a pipe.
+#     keeper   Reads that pipe, whose end means that the front was killed. It has a session of its own,
+#              out of reach of a signal to the front's group. In the end it kills all below it.
+#     work     Starts and watches the ranks. It may block anywhere, as in a rendezvous.
+#
+# The first two are forked before torch is imported, and cost next to nothing.
 
 GRACE = 30  # Seconds that ranks have to end by themselves after a signal, by default, as under torchrun.
 _ORPHANED_GRACE = 2  # With the front gone, only enough for mpirun to stop other hosts and tidy up.
@@ -134,7 +168,7 @@ def _exit_status(wait_status: int) -> int:
 @contextmanager
 def _swept(folder: Path) -> Iterator[Path]:
     """On leaving, kills every process started inside the block and removes `folder`."""
-    linux.adopt_orphans()
+    adopt_orphans()
     # A shell that `exec`s the launcher hands over its children, such as the `tee` of its output.
     inherited = set(psutil.Process().children(recursive=True))
     try:

@@ -12,13 +12,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
-from shardwise.comm import pending_saves, termination
+from shardwise.comm import termination
+from shardwise.comm.termination import mark_saves_in, wait_for_saves
 from shardwise.errors import RankFailed
-from shardwise.launch import early_exits, failures, linux, saves
-from shardwise.launch.environment import rank_environment
-from shardwise.launch.failures import Failure
+from shardwise.launch import early_exits, failures, saves, supervisor
+from shardwise.launch.failures import Failure, format_error, is_consequence
+from shardwise.launch.job import rank_environment
 from shardwise.launch.script import Script
-from shardwise.launch.tracebacks import format_error, is_consequence
 
 _FORWARDING = 1.0  # Seconds for mpirun to bring a traceback from another host.
 _reported: list[BaseException] = []
@@ -26,10 +26,10 @@ _reported: list[BaseException] = []
 
 def main(mode: str, folder_name: str, grace: str, *words: str) -> None:
     script, folder = Script.decode(list(words)), _own_folder(folder_name)
-    linux.die_with_parent()
+    supervisor.die_with_parent()
     _write_lines_at_once()
     _house_multiprocessing(folder)
-    pending_saves.mark_in(folder)
+    mark_saves_in(folder)
     script.enter()
     if mode == "process":
         _as_process(script, folder)
@@ -73,7 +73,7 @@ def _as_mpi_rank(script: Script, folder: Path, grace: float) -> None:
 
 
 def _fail_mpi_job(folder: Path, failure: Failure, grace: float) -> NoReturn:
-    has_saved = pending_saves.wait(grace)  # Once this rank is gone, mpirun kills the others.
+    has_saved = wait_for_saves(grace)  # Once this rank is gone, mpirun kills the others.
     if folder.exists():
         time.sleep(3 * failures.SETTLE)  # The launcher ends the job, without mpirun's commentary.
     else:

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import UsageError
-from shardwise.layout.mesh import Mesh
-from shardwise.layout.placement import Layout, Partial, Placement, Replicate, Shard, chunk
+from shardwise.layout.placement import Layout, Mesh, Partial, Placement, Replicate, Shard, chunk
 from shardwise.layout.shapes import check_layout
 
 

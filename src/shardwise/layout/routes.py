@@ -12,11 +12,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.layout.mesh import Mesh
-from shardwise.layout.placement import Layout, Partial, Placement, Replicate, Shard
-from shardwise.layout.search import on_the_way
+from shardwise.layout.placement import Layout, Mesh, Partial, Placement, Replicate, Shard
+from shardwise.layout.search import Move, elements_sent, move_between, on_the_way
 from shardwise.layout.shapes import Shape, canonical, fits, local_shape
-from shardwise.layout.steps import Move, elements_sent, move_between
 
 Prices: TypeAlias = Callable[[Move, int, NDArray[np.float64]], NDArray[np.float64]]
 """As `Price`, for an array of sizes."""

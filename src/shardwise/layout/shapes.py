@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from shardwise.errors import UsageError
-from shardwise.layout.mesh import Mesh
-from shardwise.layout.placement import Layout, Placement, Replicate, Shard, chunk
+from shardwise.layout.placement import Layout, Mesh, Placement, Replicate, Shard, chunk
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -26,7 +26,7 @@ def stage_mesh(mesh: Mesh) -> Mesh:
 
 
 @dataclass(frozen=True)
-class Rest:
+class ParamLayout:
     """How one parameter lies. Axes are counted on the stage's mesh."""
 
     shape: tuple[int, ...]
@@ -98,7 +98,7 @@ class Plan:
     shards_parameters: bool
     shards_gradients: bool
     shards_optimizer: bool
-    parameters: Mapping[str, Rest] = field(default_factory=dict, repr=False)
+    parameters: Mapping[str, ParamLayout] = field(default_factory=dict, repr=False)
     inputs: Mapping[str, Layout] = field(default_factory=dict, repr=False)
     operators: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
     """For each module and phase, its operators in order, each with a strategy for every axis."""

@@ -13,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shardwise.flow import Flow, Form, Op, Role
-from shardwise.flow.blocks import within
-from shardwise.flow.flow import STORED
+from shardwise.graph.ir import Op, OpSignature, Role, StepIR
+from shardwise.graph.ir.ops import STORED, within
 from shardwise.layout import Layout, Partial, Placement, Replicate, Shard
-from shardwise.plan import Rest
+from shardwise.plan import ParamLayout
 from shardwise.rules.call import Spec
 from shardwise.rules.strategy import Strategy
 
@@ -41,7 +40,7 @@ class Stored(NamedTuple):
 
 @dataclass(eq=False)
 class Variable:
-    form: Form
+    form: OpSignature
     """For a parameter, its gradient's placements lead to its own."""
     stored: Stored | None = None
     ops: list[int] = field(default_factory=list)
@@ -67,11 +66,11 @@ class Link(NamedTuple):
 class Folding:
     def __init__(
         self,
-        flow: Flow,
+        flow: StepIR,
         *,
         fold: bool = True,
         marks: Mapping[str, Hashable] | None = None,
-        rests: Mapping[str, Rest] | None = None,
+        rests: Mapping[str, ParamLayout] | None = None,
     ) -> None:
         """Layers are not folded if their parameters have different `marks`. A parameter is offered the
         splits that its operators can use, and those in `rests`."""
@@ -94,13 +93,13 @@ class Folding:
         self.figures = int(self.offsets[-1]) + len(self.links)
         """How many figures of memory there are: the links have one each, after the variables'."""
 
-    def _number(self, key: Hashable, form: Form, stored: Stored | None = None) -> int:
+    def _number(self, key: Hashable, form: OpSignature, stored: Stored | None = None) -> int:
         if key not in self._numbers:
             self._numbers[key] = len(self.variables)
             self.variables.append(Variable(form, stored))
         return self._numbers[key]
 
-    def _add_parameters(self, rests: Mapping[str, Rest] | None) -> dict[str, int]:
+    def _add_parameters(self, rests: Mapping[str, ParamLayout] | None) -> dict[str, int]:
         flow, form_of, numbers = self.flow, functools.cache(_parameter_form), {}
         uses: dict[str, list[int]] = {name: [] for name in flow.parameters}
         for index, op in enumerate(flow.ops):
@@ -145,7 +144,7 @@ class Folding:
         return of_read
 
 
-def weights_behind(flow: Flow) -> dict[int, str]:
+def weights_behind(flow: StepIR) -> dict[int, str]:
     """The values that are a parameter, or a view of one."""
     behind: dict[int, str] = {}
     for op in flow.ops:
@@ -156,7 +155,7 @@ def weights_behind(flow: Flow) -> dict[int, str]:
     return behind
 
 
-def _rounded(flow: Flow) -> Iterator[int]:
+def _rounded(flow: StepIR) -> Iterator[int]:
     """The values that are a parameter's gradient in a narrower type than its own."""
     for sink in (op for op in flow.ops if op.form.role is Role.GRADIENT):
         op = sink
@@ -166,16 +165,16 @@ def _rounded(flow: Flow) -> Iterator[int]:
             op = flow.ops[flow.makers[value][0]]
 
 
-def _parameter_form(spec: Spec, use: Form | None, layout: Layout) -> Form:
+def _parameter_form(spec: Spec, use: OpSignature | None, layout: Layout) -> OpSignature:
     offered = [each.placements[0] for each in use.strategies] if use else []
     splits = [each for each in dict.fromkeys([*offered, *layout]) if isinstance(each, Shard)]
     pairs: list[tuple[Placement, Placement]] = [(Replicate(), Replicate()), (Partial(), Replicate())]
     pairs += zip(splits, splits, strict=True)
     strategies = tuple(Strategy((gradient,), (value,)) for gradient, value in pairs)
-    return Form(Role.PARAMETER, "parameter", (spec, spec), 1, strategies)
+    return OpSignature(Role.PARAMETER, "parameter", (spec, spec), 1, strategies)
 
 
-def _alike(flow: Flow, marks: Mapping[str, Hashable]) -> dict[int, tuple[int, int, Form]]:
+def _alike(flow: StepIR, marks: Mapping[str, Hashable]) -> dict[int, tuple[int, int, OpSignature]]:
     """A key for each operator of a repeated block. Those at one place in equal blocks get the same."""
     members = defaultdict(list)
     for index, op in enumerate(flow.ops):

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,17 +12,116 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.cost import Cluster, Fabric, Work, work_of
-from shardwise.flow import Form, Role
-from shardwise.flow.flow import SUMMED
+from shardwise.graph.ir import OpSignature, Role
+from shardwise.graph.ir.ops import SUMMED
 from shardwise.layout import Layout, Mesh, Move, Placement, Shard, Step, redistribution
 from shardwise.layout.routes import Layouts, Routes
+from shardwise.layout.search import elements_sent
 from shardwise.layout.shapes import Shape
 from shardwise.plan import PIPELINE, stage_mesh
 from shardwise.planner.folding import Folding, Link, Stored, Variable
-from shardwise.planner.storage import StateSeconds, Storage, Traffic
-from shardwise.planner.terms import Costs
+from shardwise.planner.ilp import Costs
 from shardwise.rules.call import Spec
 from shardwise.rules.strategy import clash
+
+# SECTION What it costs to keep a parameter, its gradient and its optimizer state, at each stage of ZeRO.
+
+Axes = tuple[int, ...]
+
+_BUCKET_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}  # Smaller parameters share a collective.
+
+
+class Traffic(NamedTuple):
+    """One of the collectives that the Store makes for a parameter."""
+
+    move: Move
+    axes: tuple[int, ...]
+    calls: int  # in a step
+    bytes: float
+    seconds: float
+
+
+class StateSeconds(NamedTuple):
+    """What one parameter's state takes in one step."""
+
+    gathers: float = 0.0
+    reductions: float = 0.0
+    optimizer: float = 0.0
+
+
+class Way(NamedTuple):
+    figures: tuple[float, ...]  # of memory, from OWN to PIECE
+    zero: int
+    sharded: Axes
+    state: StateSeconds
+    traffic: tuple[Traffic, ...]
+
+
+@dataclass(frozen=True)
+class Storage:
+    cluster: Cluster
+    fabric: Callable[..., Fabric]  # of some axes
+    passes: int
+    optimizer_states: int
+
+    def ways(self, stored: Stored, summed: Axes, piece: float, rows: float) -> Iterator[Way]:
+        """For a parameter that is computed with in pieces of so many elements and rows. Any of the axes
+        along which its gradient is `summed` can deal out those rows."""
+        yield self._way(stored, 0, (), summed, piece, piece)
+        # Of equal ways the first wins. ZeRO-1 saves time over ZeRO-2 only by reducing once for many passes.
+        stages = (3, 2, 1) if self.cluster.shared_memory else (2, 1, 3)
+        for count in range(len(summed) if stored.spec.shape else 0, 0, -1):
+            for sharded in itertools.combinations(summed, count):
+                replicated = tuple(axis for axis in summed if axis not in sharded)
+                own = piece and piece / rows * math.ceil(rows / self.fabric(*sharded).size)
+                yield from (self._way(stored, zero, sharded, replicated, piece, own) for zero in stages)
+
+    def _way(
+        self, stored: Stored, zero: int, sharded: Axes, replicated: Axes, piece: float, own: float
+    ) -> Way:
+        stream, passes, width = self.cluster.stream_seconds, self.passes, stored.spec.dtype.itemsize
+        travels = zero > 0 and not self.cluster.shared_memory
+        is_lent = travels and zero == 3  # gathered for each use, and not once a step
+        resident = piece if travels and not is_lent else own
+
+        narrowed = [dtype.itemsize for dtype in stored.fetches if dtype != stored.spec.dtype]
+        casting = passes * stream((own if is_lent else piece) * sum(width + each for each in narrowed))
+        fetches = (
+            [(dtype.itemsize, passes) for dtype in stored.fetches] if is_lent else [(width, 1)] * travels
+        )
+        gathers = [self._traffic(Move.ALL_GATHER, sharded, own, piece, *fetch) for fetch in fetches]
+
+        gradient = stepped = 0.0
+        reductions = []
+        if stored.trained:
+            gradient, stepped, often = (own, own, passes) if zero >= 2 else (piece, own, 1)
+            if sharded:
+                reductions.append(self._traffic(Move.REDUCE_SCATTER, sharded, piece, own, width, often))
+            if replicated:
+                reductions.append(self._traffic(Move.ALL_REDUCE, replicated, own, own, width, often))
+
+        state = StateSeconds(
+            _seconds(gathers) + casting,
+            _seconds(reductions) + stream(3 * gradient * width) * (passes - 1),
+            stream((3 + 2 * self.optimizer_states) * stepped * width),
+        )
+        held = (resident * width, gradient * width, stepped * width * self.optimizer_states)
+        return Way((*held, piece * is_lent, piece), zero, sharded, state, (*gathers, *reductions))
+
+    def _traffic(
+        self, move: Move, axes: Axes, before: float, after: float, width: int, calls: int
+    ) -> Traffic:
+        fabric = self.fabric(*axes)
+        share = min(1.0, max(before, after) * width / _BUCKET_BYTES[self.cluster.device])
+        sent = elements_sent(move, fabric.size, before, after, False) * width
+        return Traffic(move, axes, calls, sent, fabric.seconds(move, sent, calls=share))
+
+
+def _seconds(traffic: list[Traffic]) -> float:
+    return sum(each.calls * each.seconds for each in traffic)
+
+
+# SECTION What each variable can be on a mesh, and what each such option costs.
 
 Choice = tuple[int, ...]
 """An index into a form's strategies, for each axis."""
@@ -89,9 +188,9 @@ class Catalogue:
         # Plain tables: cached methods would make a cycle, and keep a sweep's catalogues in memory.
         self._layouts: dict[Shape, Layouts] = {}
         self._routes: dict[Spec, Routes] = {}
-        self._tables: dict[Form, list[tuple[Layouts, list[int]]]] = {}
+        self._tables: dict[OpSignature, list[tuple[Layouts, list[int]]]] = {}
         self._crossings: dict[tuple[Link, int, int], tuple[float, float]] = {}
-        self._options: dict[tuple[Form, Stored | None, Choice], list[Option]] = {}
+        self._options: dict[tuple[OpSignature, Stored | None, Choice], list[Option]] = {}
 
     def options(self, variable: Variable, choice: Choice) -> list[Option]:
         """Empty if the strategies conflict. A parameter has one for each way to shard its state."""
@@ -133,7 +232,7 @@ class Catalogue:
             self._routes[spec] = Routes(self.layouts(spec.shape), price)
         return self._routes[spec]
 
-    def _codes(self, form: Form) -> list[tuple[Layouts, list[int]]]:
+    def _codes(self, form: OpSignature) -> list[tuple[Layouts, list[int]]]:
         """For each of a form's tensors, its layouts, and the code of its placement in each strategy."""
         if form not in self._tables:
             tables = [self.layouts(spec.shape) for spec in form.tensors]
@@ -143,7 +242,7 @@ class Catalogue:
             ]
         return self._tables[form]
 
-    def _work_out(self, form: Form, stored: Stored | None, choice: Choice) -> list[Option]:
+    def _work_out(self, form: OpSignature, stored: Stored | None, choice: Choice) -> list[Option]:
         if any(_clash(form, *pair) for pair in itertools.combinations(choice, 2)):
             return []
         numbers, sizes = [], []
@@ -160,7 +259,7 @@ class Catalogue:
             return list(self._ways_to_store(option, stored))
         return [option._replace(seconds=self._seconds(form, option, sizes))]
 
-    def _seconds(self, form: Form, option: Option, sizes: Sequence[float]) -> float:
+    def _seconds(self, form: OpSignature, option: Option, sizes: Sequence[float]) -> float:
         if form.role is Role.BATCH:
             # Each rank starts with its own rows, and needs those of its peers on every other axis.
             axes = [a for a, i in enumerate(option.choice) if form.strategies[i].outputs != (Shard(0),)]
@@ -193,18 +292,18 @@ def _placements_by_shape(folding: Folding) -> dict[Shape, set[Placement]]:
 
 
 @functools.lru_cache(maxsize=1 << 18)
-def _clash(form: Form, one: int, other: int) -> bool:
+def _clash(form: OpSignature, one: int, other: int) -> bool:
     return clash(form.tensors, form.strategies[one], form.strategies[other]) is not None
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _holder(form: Form, strategy: int) -> tuple[int, int] | None:
+def _holder(form: OpSignature, strategy: int) -> tuple[int, int] | None:
     """The first tensor and dimension that a strategy splits. Two that split one factor have the same."""
     placements = enumerate(form.strategies[strategy].placements)
     return next(((place, each.dim) for place, each in placements if isinstance(each, Shard)), None)
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _work(form: Form) -> Work:
+def _work(form: OpSignature) -> Work:
     assert form.rule is not None
     return work_of(form.rule.call)

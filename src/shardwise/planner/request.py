@@ -1,14 +1,17 @@
-"""What a user asks of the planner, and the answer when it cannot be had."""
+"""What a user asks of the planner, and the meshes that can be planned."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardwise.cost import format_bytes
-from shardwise.errors import PlanError
-from shardwise.flow.schedules import Schedule
+from shardwise.errors import PlanError, UsageError
+from shardwise.graph.pipeline.schedules import Schedule
 from shardwise.layout import Mesh
-from shardwise.plan import Prediction
+from shardwise.plan import PIPELINE, Prediction, stage_mesh
+
+# SECTION What a user asks of the planner, and the answer when it cannot be had.
 
 
 @dataclass(frozen=True)
@@ -44,3 +47,56 @@ class NothingFits(PlanError):
 
     def __reduce__(self) -> tuple[type["NothingFits"], tuple[int, Mesh, Prediction]]:
         return NothingFits, (self.budget, self.mesh, self.smallest)
+
+
+# SECTION The meshes that can be planned.
+
+MOST_AXES = 4  # besides a pipeline's. A tensor has about ten times the layouts with each.
+MOST_DEVICES = 1 << 20
+_NAMES = "xyzw"
+_AXIS = re.compile(r"(?:([A-Za-z_]\w{0,31})\s*=\s*)?(\d{1,18})")
+
+
+def parse_mesh(text: str) -> Mesh:
+    """From "32x8", or with names, "pp=4,dp=8,tp=8". Only the name `pp` has a meaning."""
+    parts = re.split(r"\s*,\s*" if "=" in text else r"\s*[x×X*,]\s*", text.strip().strip("()[]"))
+    matches = [match for part in parts if (match := _AXIS.fullmatch(part))]
+    if len(matches) < len(parts):
+        raise UsageError(f"Cannot read the mesh {text[:80]!r}. Write sizes such as 32x8, or pp=4,dp=8,tp=8.")
+    unnamed = (*_NAMES, *(f"axis{at}" for at in range(len(_NAMES), len(matches))))
+    axes = [(match[1] or name, int(match[2])) for match, name in zip(matches, unnamed, strict=False)]
+    mesh = Mesh(*zip(*sorted(axes, key=lambda axis: axis[0] != PIPELINE), strict=True))
+    if mesh.names[0] == PIPELINE and mesh.shape[0] == 1:
+        mesh = stage_mesh(mesh)
+    check_mesh(mesh)
+    return mesh
+
+
+def check_mesh(mesh: Mesh) -> None:
+    if mesh.size > MOST_DEVICES or len(stage_mesh(mesh).shape) > MOST_AXES:
+        raise UsageError(
+            f"The mesh {mesh} has {mesh.size:,} devices on {len(mesh.shape)} axes. The planner takes up to "
+            f"{MOST_DEVICES:,} devices, on up to {MOST_AXES} axes and a pipeline."
+        )
+    if PIPELINE in mesh.names[1:]:
+        raise UsageError(f"In the mesh {mesh}, {PIPELINE} must be the first axis.")
+
+
+def check_devices(devices: object) -> None:
+    if not isinstance(devices, int) or not 1 <= devices <= MOST_DEVICES:
+        raise UsageError(f"The planner takes 1 to {MOST_DEVICES:,} devices, not {devices!r}.")
+
+
+def meshes_of(devices: int, *, stages: int = 1) -> list[Mesh]:
+    """Every mesh of up to three axes, the simplest first. The first may be a pipeline of up to `stages`."""
+    shapes = sorted(_factorings(devices, 3), key=len) if devices > 1 else [(1,)]
+    flat = [Mesh(tuple(_NAMES[: len(shape)]), shape) for shape in shapes]
+    piped = [Mesh((PIPELINE, *_NAMES[: len(s) - 1]), s) for s in shapes if 1 < s[0] <= stages]
+    return flat + piped
+
+
+def _factorings(number: int, most: int) -> Iterator[tuple[int, ...]]:
+    yield (number,)
+    small = [factor for factor in range(2, math.isqrt(number) + 1) if number % factor == 0]
+    for last in sorted({*small, *(number // factor for factor in small)}) if most > 1 else ():
+        yield from ((*first, last) for first in _factorings(number // last, most - 1))

@@ -15,10 +15,10 @@ import numpy as np
 
 from shardwise.cost import Cluster
 from shardwise.errors import PlanError
-from shardwise.flow import Flow, Form, Op, Role
-from shardwise.flow.flow import STORED, SUMMED, WHOLE
+from shardwise.graph.ir import Op, OpSignature, Role, StepIR
+from shardwise.graph.ir.ops import STORED, SUMMED, WHOLE
 from shardwise.layout import Mesh, Shard
-from shardwise.plan import Plan, Rest, Solver
+from shardwise.plan import ParamLayout, Plan, Solver
 from shardwise.planner.budget import Candidate
 from shardwise.planner.folding import Folding, Variable
 from shardwise.planner.ilp import estimate
@@ -51,7 +51,7 @@ def layouts_of(solution: Solution, holders: Mapping[str, tuple[int, ...]]) -> di
         option, shape = solution.options[at], folding.flow.parameters[name].shape
         compute = catalogue.layout(folding.variables[at], option, 1)
         summed = tuple(axis for axis, index in enumerate(option.choice) if index == SUMMED)
-        parameters[name] = Rest(shape, compute, summed, option.sharded, option.zero, holders[name])
+        parameters[name] = ParamLayout(shape, compute, summed, option.sharded, option.zero, holders[name])
     operators, inputs = defaultdict(list), {}
     for op, at in zip(folding.flow.ops, folding.of_op.tolist(), strict=True):
         if op.form.role is Role.BATCH:
@@ -69,7 +69,7 @@ def layouts_of(solution: Solution, holders: Mapping[str, tuple[int, ...]]) -> di
     }
 
 
-def laid_over(plan: Plan, flow: Flow) -> Solution:
+def laid_over(plan: Plan, flow: StepIR) -> Solution:
     """`plan` as a solution of `flow`, unfolded. Every rank gets the same, and no parameter moves."""
     assert plan.cluster is not None
     cluster, folding = Cluster.from_json(plan.cluster), Folding(flow, fold=False, rests=plan.parameters)
@@ -101,7 +101,7 @@ def laid_over(plan: Plan, flow: Flow) -> Solution:
     return space.solution(estimate(space.terms(ones)))
 
 
-def _as_it_rests(form: Form, rest: Rest) -> tuple[Allowed, ...]:
+def _as_it_rests(form: OpSignature, rest: ParamLayout) -> tuple[Allowed, ...]:
     values = [strategy.outputs[0] for strategy in form.strategies]
     allowed = []
     for axis, placement in enumerate(rest.compute):
@@ -112,7 +112,7 @@ def _as_it_rests(form: Form, rest: Rest) -> tuple[Allowed, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _like(form: Form, texts: tuple[str, ...], axes: int) -> list[tuple[Allowed, ...]]:
+def _like(form: OpSignature, texts: tuple[str, ...], axes: int) -> list[tuple[Allowed, ...]]:
     own = list(map(str, form.strategies))
     every = tuple(range(len(own)))
 
@@ -124,7 +124,7 @@ def _like(form: Form, texts: tuple[str, ...], axes: int) -> list[tuple[Allowed, 
     return [exact, similar, anything] if len(texts) == axes else [anything]
 
 
-def _matches(plan: Plan, flow: Flow) -> Iterator[tuple[int, tuple[str, ...]]]:
+def _matches(plan: Plan, flow: StepIR) -> Iterator[tuple[int, tuple[str, ...]]]:
     """Each operator that the plan has a line for, with the line's strategies."""
     sections = defaultdict(list)
     for index, op in enumerate(flow.ops):
@@ -144,11 +144,11 @@ def _aligned(ours: tuple[str, ...], theirs: tuple[str, ...]) -> list[tuple[int, 
 
 
 @functools.lru_cache(maxsize=4096)
-def _written(form: Form, choice: Choice) -> str:
+def _written(form: OpSignature, choice: Choice) -> str:
     return f"{_title(form)}: {' | '.join(str(form.strategies[index]) for index in choice)}"
 
 
-def _title(form: Form) -> str:
+def _title(form: OpSignature) -> str:
     return f"{form.name}({','.join(str(spec.ndim) for spec in form.tensors)})"
 
 

@@ -8,26 +8,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._gc import no_collection
+from shardwise._utils.gc import no_collection
 from shardwise.data.rows import count_rows, take_rows
 from shardwise.errors import CaptureError
-from shardwise.flow import Flow, Weighting, flow_of
-from shardwise.flow.repeat import lengthened, shortened
-from shardwise.flow.rows import RowSplit, split_rows, with_rows
-from shardwise.flow.weighting import adds_up
-from shardwise.graph import capture
-from shardwise.graph.target import traced_on
+from shardwise.graph.ir import StepIR, Weighting, build_ir
+from shardwise.graph.ir.batch_dim import RowSplit, adds_up, split_rows, with_rows
+from shardwise.graph.ir.repeat import lengthened, shortened
+from shardwise.graph.trace.capture import capture
+from shardwise.graph.trace.record import traced_on
 from shardwise.rules.decomposition import Coverage, decompose
 
 
 class Workload:
     def __init__(
         self,
-        flow_at: Callable[[int], Flow],
+        flow_at: Callable[[int], StepIR],
         rows: int,
         aliases: Mapping[str, list[str]],
         optimizer_states: int = 2,
-        forward_at: Callable[[int], Flow] | None = None,
+        forward_at: Callable[[int], StepIR] | None = None,
     ) -> None:
         """`flow_at` captures the step for a number of rows, and `forward_at` may capture only its forward
         pass. `aliases` has all names of each parameter."""
@@ -52,18 +51,18 @@ class Workload:
         autocast = torch.autocast(traced_on(torch.device(device)).type, compute_dtype, bool(compute_dtype))
         training = torch.enable_grad()(autocast(loss_fn))  # A forward pass alone takes the same path.
 
-        def traced(part: Any, backward: bool) -> Flow:
+        def traced(part: Any, backward: bool) -> StepIR:
             captured = capture(training, model, part, gradients=backward, device=device)
             step, coverage = decompose(captured, split_classes=True)
             workload.coverage = coverage if backward else workload.coverage
-            return flow_of(step)
+            return build_ir(step)
 
         @no_collection()
-        def flow_at(rows: int, backward: bool = True) -> Flow:
+        def flow_at(rows: int, backward: bool = True) -> StepIR:
             part = take_rows(batch, range(rows))
             # A model that counts its layers for itself cannot be shortened, and says so by failing.
             with shortened(model) as stacks, suppress(CaptureError) if stacks else nullcontext():
-                flow: Flow | None = traced(part, backward)
+                flow: StepIR | None = traced(part, backward)
                 for stack in stacks:
                     flow = flow and lengthened(flow, stack)
                 if flow:
@@ -88,11 +87,11 @@ class Workload:
     def rows_interact(self) -> bool:
         return self.rows > 1 and not self._split(self.rows)[1].independent
 
-    def at(self, micro_batches: int) -> tuple[Flow, RowSplit]:
+    def at(self, micro_batches: int) -> tuple[StepIR, RowSplit]:
         """The flow of the largest micro-batch, and how its rows split."""
         return self._split(-(-self.rows // micro_batches))
 
-    def _new_split(self, rows: int) -> tuple[Flow, RowSplit]:
+    def _new_split(self, rows: int) -> tuple[StepIR, RowSplit]:
         if rows == self.rows or self.rows_interact:
             flow = self._flow_at(rows)
             return flow, split_rows(flow, rows)

@@ -1,8 +1,9 @@
-"""Prepares a captured graph for sharding: afterwards each operator has a rule, or is known to lack one."""
+"""Prepares a captured graph for sharding: afterwards each operator has a rule, or is known to have none."""
 
 import collections
+import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
@@ -10,13 +11,217 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardwise._torch.decompositions import Table, example, torch_decompositions, trace
-from shardwise.graph import Capture, provenance
-from shardwise.graph.tree import map_leaves
+from shardwise._torch.tracing import Table, example, torch_decompositions, trace_function
+from shardwise.graph.trace.record import Capture, provenance
+from shardwise.graph.trace.tree import map_leaves
 from shardwise.rules.call import Call, Spec, name_of
-from shardwise.rules.expansions import expansion
-from shardwise.rules.idioms import skip_counting_index, unfold_batched_product
+from shardwise.rules.ops.losses import MEAN, SUM
+from shardwise.rules.ops.terms import axes
 from shardwise.rules.registry import registered, rule_for
+from shardwise.rules.sizes import Size, product
+
+# SECTION Operators written out as simpler ones, so that a reduction inside them can cross ranks.
+#
+# Each has a rule, but that rule must keep whole the dimension that it reduces.
+
+
+def expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., Any] | None:
+    """What to run in place of a node, with the same arguments. None if it should stay."""
+    match name_of(call.op):
+        case "nll_loss_forward" | "nll_loss2d_forward" if call["reduction"] == MEAN:
+            return functools.partial(_mean_nll_loss, call.op)
+        case "_native_batch_norm_legit_functional" if call["training"]:
+            return _tracking_batch_norm
+        case "_native_batch_norm_legit.no_stats" if call["training"]:
+            return lambda x, weight, bias, training, momentum, eps: _batch_norm(x, weight, bias, eps)[:3]
+        case "native_batch_norm_backward" if call["train"]:
+            return _batch_norm_backward
+        case "var.correction" | "std.correction" | "var_mean.correction" | "std_mean.correction":
+            return functools.partial(_spread, name_of(call.op)) if _spans_rows(call) else None
+        case "_log_softmax" if split_classes and any(_is_nll_loss(user) for user in node.users):
+            return _log_softmax
+        case "_log_softmax_backward_data" if split_classes and _is_nll_loss(node.all_input_nodes[0]):
+            return _log_softmax_backward
+    return None
+
+
+def _is_nll_loss(node: fx.Node) -> bool:
+    return str(node.target).startswith("aten.nll_loss")
+
+
+def _spans_rows(call: Call) -> bool:
+    """Whether a variance is taken over the first dimension, and has a degree of freedom left."""
+    spec = call["self"]
+    dims = axes(call["dim"], spec.ndim)
+    count = product(spec.shape[dim] for dim in dims)
+    return (
+        0 in dims and call["correction"] in (None, 0, 1) and count not in (0, 1) and not spec.dtype.is_complex
+    )
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    """Fused kernels compute in float32 at least."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _count(tensor: Tensor, dims: Sequence[int]) -> int:
+    return functools.reduce(lambda total, dim: total * tensor.shape[dim], dims[1:], tensor.shape[dims[0]])
+
+
+def _mean_nll_loss(op: Any, scores: Tensor, target: Tensor, weight: Any, _: int, ignore: int) -> Any:
+    # The sum of many half-precision losses may overflow where their mean does not.
+    if scores.dtype == torch.float16:
+        scores, weight = scores.float(), weight if weight is None else weight.float()
+    total, total_weight = op(scores, target, weight, SUM, ignore)
+    return total / total_weight, total_weight
+
+
+def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
+    return vector.reshape(-1, *[1] * (like.ndim - 2))
+
+
+def _batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, ...]:
+    dims = [0, *range(2, x.ndim)]
+    x = _wide(x)
+    mean = x.mean(dims)
+    centred = x - _per_channel(mean, x)
+    variance = (centred * centred).mean(dims)
+    rstd = (variance + eps).rsqrt()
+    y = centred * _per_channel(rstd if weight is None else rstd * weight, x)
+    return y if bias is None else y + _per_channel(bias, x), mean, rstd, variance
+
+
+def _tracking_batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
+    running_mean, running_var, _, momentum, eps = rest
+    y, mean, rstd, variance = _batch_norm(x, weight, bias, eps)
+    count = _count(x, [0, *range(2, x.ndim)])
+    unbiased = variance * count / (count - 1)
+    kept = 1 - momentum
+    return y, mean, rstd, kept * running_mean + momentum * mean, kept * running_var + momentum * unbiased
+
+
+def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    mean, rstd = rest[2:4]
+    dims = [0, *range(2, x.ndim)]
+    grad = _wide(grad)
+    normal = (_wide(x) - _per_channel(mean, x)) * _per_channel(rstd, x)
+    grad_weight, grad_bias = (grad * normal).sum(dims), grad.sum(dims)
+    count = _count(x, dims)
+    shared = _per_channel(grad_bias / count, x) + normal * _per_channel(grad_weight / count, x)
+    return (
+        (grad - shared) * _per_channel(rstd if weight is None else rstd * weight, x),
+        grad_weight,
+        grad_bias,
+    )
+
+
+def _spread(name: str, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    dims = axes(dim, x.ndim)
+    x = _wide(x)
+    mean = x.mean(dims, keepdim=True)
+    freedom = _count(x, dims) - (1 if correction is None else int(correction))
+    variance = (x - mean).square().sum(dims, keepdim=keepdim) / freedom
+    spread = variance.sqrt() if name.startswith("std") else variance
+    return (spread, mean if keepdim else mean.squeeze(dims)) if "mean" in name else spread
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    x = _wide(x)
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
+def _log_softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    grad = _wide(grad)
+    return grad - _wide(output).exp() * grad.sum(dim, keepdim=True)
+
+
+# SECTION Two patterns of several operators that hide a split, rewritten so that the rules can see it.
+
+aten = torch.ops.aten
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+
+
+def unfold_batched_product(node: fx.Node) -> bool:
+    """Restores the `matmul` that torch ran as view, `bmm`, view. Returns whether `node` was the last view.
+
+    The views fold batch and heads into one dimension, which two mesh axes cannot split separately.
+    """
+    if node.target not in _VIEWS or (product := node.all_input_nodes[0]).target is not aten.bmm.default:
+        return False
+    shape = _shape(node)
+    if len(shape) < 4 or shape[-2:] != _shape(product)[1:]:
+        return False
+    found = [_unfolded(operand, shape[:-2]) for operand in product.args]
+    if None in found:
+        return False
+    operands = [
+        _insert(node, aten.transpose.int, source, -2, -1) if transposed else source
+        for source, transposed in filter(None, found)
+    ]
+    node.target, node.args = aten.matmul.default, tuple(operands)
+    return True
+
+
+def _unfolded(node: object, batch: tuple[Size, ...]) -> tuple[fx.Node, bool] | None:
+    """The tensor whose `batch` dimensions were folded to make `node`, and whether it was then transposed."""
+    assert isinstance(node, fx.Node)
+    if node.target is aten.transpose.int and set(node.args[1:]) in ({1, 2}, {-1, -2}):
+        found = _unfolded(node.args[0], batch)
+        return found and (found[0], not found[1])
+    if node.target in _VIEWS and _shape(source := node.all_input_nodes[0]) == (*batch, *_shape(node)[1:]):
+        return source, False
+    return None
+
+
+def skip_counting_index(node: fx.Node) -> bool:
+    """Turns `x[arange(b)[:, None, None], arange(t)]` into `x[:, None]`. Returns whether `node` was that.
+
+    Hugging Face builds its attention masks so. An index could point anywhere, so it needs all of `x`.
+    """
+    if node.target is not aten.index.Tensor:
+        return False
+    source, indices = node.all_input_nodes[0], node.args[1]
+    assert isinstance(indices, list | tuple)
+    lengths, ndim = _shape(source), len(_shape(node))
+    if len(indices) != len(lengths) or 1 in lengths or not all(map(_counts_from_zero, indices)):
+        return False
+    dims = [
+        next((dim - len(_shape(i)) + ndim for dim, n in enumerate(_shape(i)) if n != 1), -1) for i in indices
+    ]
+    if dims != sorted(set(dims) - {-1}) or tuple(_shape(node)[dim] for dim in dims) != lengths:
+        return False
+    for dim in sorted(set(range(ndim)) - set(dims)):
+        source = _insert(node, aten.unsqueeze.default, source, dim)
+    node.target, node.args = aten.clone.default, (source,)
+    node.kwargs = {"memory_format": torch.contiguous_format}
+    return True
+
+
+def _counts_from_zero(node: object) -> bool:
+    if not isinstance(node, fx.Node):
+        return False
+    adds_zero = node.target is aten.add.Tensor and node.args[1] == 0
+    if adds_zero or node.target is aten.unsqueeze.default:
+        return _counts_from_zero(node.args[0])
+    return node.target is aten.arange.default
+
+
+def _shape(node: object) -> tuple[Size, ...]:
+    assert isinstance(node, fx.Node)
+    return Spec.of(node.meta["val"]).shape
+
+
+def _insert(before: fx.Node, op: object, source: fx.Node, *args: int) -> fx.Node:
+    assert callable(op)
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, (source, *args))
+    node.meta.update(before.meta, val=op(source.meta["val"], *args))
+    return node
+
+
+# SECTION Prepares a captured graph for sharding: afterwards each operator has a rule, or is known to lack
+# one.
 
 
 @dataclass(frozen=True)
@@ -78,7 +283,7 @@ def _traced(node: fx.Node, function: Callable[..., Any], table: Table) -> fx.Gra
         return [None if old is None else _like(new, old) for new, old in zip(output, before, strict=True)]
 
     try:
-        inner = trace(run, [source.meta["val"] for source in sources], table)
+        inner = trace_function(run, [source.meta["val"] for source in sources], table)
     except Exception:  # it reads values or needs a new guard; the coverage reports what stays unsplit
         return None
     inner.eliminate_dead_code()

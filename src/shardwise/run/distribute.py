@@ -1,32 +1,98 @@
 """The one line that shards a model."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.comm import DEFAULT_TIMEOUT, heap
+from shardwise._utils import host
+from shardwise._utils.host import total_memory
+from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import check_cpu_is_meant, check_request, connect
-from shardwise.drivers import norms
-from shardwise.drivers.hooks import HookDriver
-from shardwise.errors import ShardwiseError
+from shardwise.eager.batch_norm import find_norms, make_plain
+from shardwise.eager.engine import EagerEngine
+from shardwise.eager.recompute import recomputable_blocks
+from shardwise.eager.steps import EagerSteps
+from shardwise.engine.rng import Randomness, default_seed
+from shardwise.errors import ShardwiseError, ShardwiseWarning
+from shardwise.init import WeightSource
 from shardwise.plan import Plan
-from shardwise.run import arguments, stepping
-from shardwise.run.adapting import adapt
-from shardwise.run.arguments import Options
-from shardwise.run.eager import EagerSteps
-from shardwise.run.randomness import Randomness, default_seed
+from shardwise.plan.presets import StrategySpec
+from shardwise.run import config, optimizer_hooks
+from shardwise.run.config import Options
 from shardwise.run.run import Run
-from shardwise.run.thrift import is_crowded
-from shardwise.store import intake
-from shardwise.store.axes import Axes, start_torch_distributed
-from shardwise.store.origin import Origin
-from shardwise.store.store import Store
+from shardwise.state import sharded_state
+from shardwise.state.mesh import Axes, start_torch_distributed
+from shardwise.state.sharded_state import ShardedState
 from shardwise.sync import Policy, policies
+
+# SECTION What `recompute` and `batch_norm` ask of the model's modules under a data-parallel strategy.
+
+
+def adapt(driver: EagerEngine, options: Options) -> None:
+    model, ranks = driver.store.model, driver.store.axes.everyone.world_size
+    norms = {} if options.batch_norm == "local" else find_norms(model)
+    asked = {
+        norm: name for norm, name in norms.items() if options.batch_norm or isinstance(norm, nn.SyncBatchNorm)
+    }
+    if ranks > 1:
+        driver.use_global_statistics(asked)
+    if norms and (options.micro_batches or 1) > 1:
+        _warn(
+            f"{next(iter(norms.values()))} is a BatchNorm, whose statistics will be those of a micro-batch. "
+            "For the single-device result drop micro_batches=. To accept this, pass batch_norm='local'."
+        )
+    elif ranks > 1 and (local := [name for norm, name in norms.items() if norm not in asked]):
+        _warn(
+            f"{local[0]} is a BatchNorm, which will see only its own rank's rows. For the single-device "
+            "result pass batch_norm='global'. To accept this, pass batch_norm='local'."
+        )
+    for name, module in model.named_modules() if ranks > 1 else ():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            _warn(
+                f"{name or 'The model'} has max_norm, so each rank rewrites the rows that it looks up, and "
+                "their weights drift apart. Drop max_norm, and call renorm_ on the weight after each step."
+            )
+    if options.recompute:
+        driver.recompute(blocks := recomputable_blocks(model))
+        if not blocks:
+            _warn("recompute=True saves nothing, since the model has no blocks. Group its layers in modules.")
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, ShardwiseWarning, stacklevel=4)
+
+
+# SECTION Whether a model leaves a host so little room that memory matters more than speed.
+
+_COPIES = 4  # Of a trained weight: itself, its gradient, and Adam's two moments.
+_CROWDED = 1 / 4
+
+
+def is_crowded(model: nn.Module, plan: Plan | StrategySpec, comm: Communicator) -> bool:
+    state = sum(each.nbytes * (_COPIES if each.requires_grad else 1) for each in model.parameters())
+    is_sharded = isinstance(plan, StrategySpec) or plan.shards_optimizer or bool(plan.parameters)
+    share = state / comm.world_size if is_sharded else state
+    return share > _CROWDED * min([total_memory() / comm.ranks_on_host, *_process_limits()])
+
+
+def _process_limits() -> list[int]:
+    """Those of `ulimit -d` and `ulimit -v`, less what the process has mapped already."""
+    if not hasattr(psutil, "RLIMIT_DATA"):
+        return []
+    process = psutil.Process()
+    mapped = process.memory_info()
+    limits = ((psutil.RLIMIT_DATA, mapped.data), (psutil.RLIMIT_AS, mapped.vms))
+    return [most - used for kind, used in limits if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY]
+
+
+# SECTION The one line that shards a model.
 
 
 def distribute(
@@ -85,52 +151,52 @@ def distribute(
     options = Options(
         micro_batches, schedule, cuts, memory, recompute, offload, precision, batch_norm, policy
     )
-    arguments.check_arguments(model, optimizers, strategy, seed, options)
+    config.check_arguments(model, optimizers, strategy, seed, options)
     check_request(backend, timeout)
 
     comm = connect(backend, timeout=timeout)
     try:
-        plan, device = arguments.choose_plan(strategy, comm.world_size, options), _choose_device(model, comm)
+        plan, device = config.choose_plan(strategy, comm.world_size, options), _choose_device(model, comm)
         if device.type == "cpu":
             check_cpu_is_meant(backend)
         settings = {name: str(value) for name, value in ({"strategy": plan} | vars(options)).items()}
-        intake.check_alike(comm, settings, "Pass sw.distribute the same arguments on every rank.")
-        arguments.check_combination(plan, options, comm.world_size, device)
-        outside = arguments.find_outside(model, optimizers, policy)
-        facts = intake.facts_of(model, optimizers, outside)
-        intake.check_alike(comm, facts, "Build the same model on every rank.")
-        if arguments.is_graph_strategy(plan):
-            from shardwise.run import planned  # The planner takes a while to import.
+        sharded_state.check_alike(comm, settings, "Pass sw.distribute the same arguments on every rank.")
+        config.check_combination(plan, options, comm.world_size, device)
+        outside = config.find_outside(model, optimizers, policy)
+        facts = sharded_state.describe_model(model, optimizers, outside)
+        sharded_state.check_alike(comm, facts, "Build the same model on every rank.")
+        if config.is_graph_strategy(plan):
+            from shardwise.run import graph_setup  # The planner takes a while to import.
 
-            planned.check_suits(plan, model)
+            graph_setup.check_suits(plan, model)
         seed = comm.exchange(default_seed(model) if seed is None else seed, "distribute()")[0]
-        origin = Origin(model, weights, init, seed, comm)
+        origin = WeightSource(model, weights, init, seed, comm)
     except ShardwiseError:
         comm.close()
         raise
 
-    stepping.release(model.parameters())
+    optimizer_hooks.release_outside(model.parameters())
     home = torch.device("cpu") if offload else device
     if home.type == "cpu" and is_crowded(model, plan, comm):
-        heap.stop_keeping()
-    intake.move(model, optimizers, home, precision)
-    for norm in norms.find_norms(model):
-        norms.make_plain(norm)
+        host.stop_keeping_freed_blocks()
+    sharded_state.move_model(model, optimizers, home, precision)
+    for norm in find_norms(model):
+        make_plain(norm)
     randomness = Randomness(seed, comm.rank, device)
     start_torch_distributed(comm, home, timeout)
-    if arguments.is_graph_strategy(plan):
-        steps = planned.planned_steps(
+    if config.is_graph_strategy(plan):
+        steps = graph_setup.planned_steps(
             model, optimizers, outside, origin, plan, comm, device, options, randomness
         )
         return Run(steps, optimizers, randomness)
     assert isinstance(plan, Plan)
     axes = Axes.open(comm, plan.mesh, home)
-    store = Store(
+    store = ShardedState(
         model, optimizers, outside, origin, plan, axes, device, options.compute_dtype, policy, offload
     )
     control = comm.split(0)  # Its small messages must not queue behind the parameters.
     assert control is not None
-    driver = HookDriver(store, control, options.compute_dtype, micro_batches or 1)
+    driver = EagerEngine(store, control, options.compute_dtype, micro_batches or 1)
     adapt(driver, options)
     watches_norms = batch_norm == "global" and comm.world_size > 1
     return Run(EagerSteps(driver, micro_batches or 1, randomness, watches_norms), optimizers, randomness)

@@ -12,30 +12,75 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise.comm.communicator import Communicator
+from shardwise.comm.termination import Listener
 from shardwise.data.batches import Batches
-from shardwise.drivers.gathered import gathered, made_whole
+from shardwise.eager.steps import EagerSteps
+from shardwise.engine.gather import join_rows
+from shardwise.engine.gathered import gathered, made_whole
+from shardwise.engine.loss import LossAccumulator, LossFn, check_function
+from shardwise.engine.rng import Randomness
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
-from shardwise.run.eager import EagerSteps
-from shardwise.run.joining import join_rows
-from shardwise.run.loss import LossFn, Tally, check_function
-from shardwise.run.randomness import Randomness
-from shardwise.run.saving import Saver
-from shardwise.run.stepping import Stepping
-from shardwise.run.stopping import PatientStopper, Stopper
-from shardwise.run.summary.figures import Summary
-from shardwise.run.summary.meter import Meter
-from shardwise.store.loss_scale import LossScale
+from shardwise.run.checkpointing.saver import Saver
+from shardwise.run.meter import Meter
+from shardwise.run.optimizer_hooks import LossScale, OptimizerHooks
+from shardwise.run.summary import Summary
+from shardwise.state.replica_sync import ReplicaSync
 
-if TYPE_CHECKING:  # It brings the planner, of which a data-parallel script has no need.
-    from shardwise.run.graphs.steps import PlannedSteps
+if TYPE_CHECKING:
+    from shardwise.graph.execute.steps import GraphSteps
+
+
+# SECTION Lets all ranks stop at the same step.
+
+
+class Stopper:
+    """SIGTERM is left alone until the first question: a script that never asks must still die of it."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._listener: Listener | None = None
+        self._wished = self._agreed = False
+
+    def should_stop(self, wish: bool, *, meet: bool = True) -> bool:
+        """Without `meet`, the wish is only noted, and nothing waits for the other ranks.
+
+        Once true it stays so, which lets the script leave one loop after another.
+        """
+        self._listener = self._listener or Listener()
+        self._wished |= bool(wish) or self._listener.heard
+        if meet and not self._agreed:
+            self._agreed = any(self._comm.exchange(self._wished, "should_stop()"))
+        return self._agreed
+
+    def close(self) -> None:
+        """Gives SIGTERM back to its former handler."""
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+
+
+class PatientStopper(Stopper):
+    """Keeps a wish until a sync policy lets the ranks meet, which may not be at every step."""
+
+    def __init__(self, syncing: ReplicaSync) -> None:
+        super().__init__(syncing.axes.everyone)
+        self._syncing = syncing
+
+    def should_stop(self, wish: bool, *, meet: bool = True) -> bool:
+        super().should_stop(wish, meet=False)
+        return super().should_stop(False, meet=meet and self._syncing.may_meet(self._wished))
+
+
+# SECTION The user's handle on a distributed model.
 
 
 class Run:
     """Made by `distribute`. Every rank must make the same calls, except to `print` and `close`."""
 
     def __init__(
-        self, steps: "EagerSteps | PlannedSteps", optimizers: Sequence[Optimizer], randomness: Randomness
+        self, steps: "EagerSteps | GraphSteps", optimizers: Sequence[Optimizer], randomness: Randomness
     ) -> None:
         driver, store = steps.driver, steps.driver.store
         self.comm = store.axes.everyone
@@ -47,7 +92,7 @@ class Run:
         """The global means of the metrics from the last `backward` or `evaluate`."""
         self._steps, self._driver, self._store, self._model = steps, driver, store, store.model
         loss_scale = LossScale() if steps.compute_dtype == torch.float16 else None
-        self._stepping = Stepping(driver, loss_scale)
+        self._stepping = OptimizerHooks(driver, loss_scale)
         planned = None if isinstance(steps, EagerSteps) else steps
         self._saver = Saver(driver, optimizers, self._stepping, randomness, planned)
         self._stopper = PatientStopper(store.syncing) if store.syncing else Stopper(self.comm)
@@ -254,7 +299,7 @@ class Run:
         plan = self.plan or "not yet planned"
         return f"Run(rank {self.rank} of {self.world_size}, {plan}, on {self.comm.backend})"
 
-    def _conclude(self, tally: Tally) -> Tensor:
+    def _conclude(self, tally: LossAccumulator) -> Tensor:
         if tally.is_inexact() and not self._warned:
             self._warned = True
             warnings.warn(

@@ -1,6 +1,5 @@
 """Proves sharding rules by running them on simulated ranks."""
 
-from shardwise.validate.checking import check, select
-from shardwise.validate.report import Counterexample, Missing, Report, Status
+from shardwise.validate.checking import Counterexample, Missing, Report, Status, check, select
 
 __all__ = ["Counterexample", "Missing", "Report", "Status", "check", "select"]

@@ -1,8 +1,12 @@
 """Checks an operator's claims on all its samples."""
 
 import contextlib
+import enum
+import math
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
 from torch import Generator
@@ -11,17 +15,91 @@ from shardwise._torch.operators import Operator, mutates
 from shardwise._torch.opinfo import quietly
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Replicate
-from shardwise.rules.call import Call, name_of
+from shardwise.rules.call import Call, mapped, name_of
 from shardwise.rules.registry import find, registered
 from shardwise.rules.strategy import Strategy, layouts
 from shardwise.validate.claims import Claims, RuleClaims
-from shardwise.validate.kinds import kind_of
-from shardwise.validate.recording import parts_of
-from shardwise.validate.report import Counterexample, Missing, Report, Status
-from shardwise.validate.samples import samples_for
-from shardwise.validate.search import Search
-from shardwise.validate.stand_ins import NEEDS_GPU, standing_in
+from shardwise.validate.samples import NEEDS_GPU, parts_of, samples_for, standing_in
+from shardwise.validate.search import Search, kind_of
 from shardwise.validate.trial import ERRATIC_ON_NAN, Sample, Trial, first_line, trials
+
+# SECTION What checking one operator finds.
+
+
+class Status(enum.StrEnum):
+    VALIDATED = "validated"
+    INCORRECT = "incorrect"
+    STAND_IN = "stand-in"  # the kernel needs a GPU, so its definition ran in its place
+    NOTHING_CLAIMED = "nothing claimed"  # it ran, but only replicated
+    NOT_RUN = "not run"
+    NO_RULE = "no rule"  # a part of a composite function
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    """A claim that is false, on the smallest sample that shows it."""
+
+    strategy: str
+    call: str
+    problem: str
+    ranks: int = 0  # none if the rule itself failed
+    pieces: list[list[Any]] = field(default_factory=list)  # of each operand, on each rank
+    expected: Any = None
+    got: Any = None
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A strategy that held on every sample of its form, but is not claimed."""
+
+    strategy: str
+    call: str
+    kind: str | None  # why it may be left out, as one of `kinds.KINDS`
+
+
+@dataclass
+class Report:
+    operator: str
+    rule: str = ""  # for one of the samples
+    samples: int = 0
+    correct: int = 0  # pairs of a sample and a claimed strategy other than the replicated one
+    incorrect: list[Counterexample] = field(default_factory=list)
+    missing: list[Missing] = field(default_factory=list)
+    stand_in: bool = False
+    ruled: bool = True
+    note: str = ""
+
+    @property
+    def status(self) -> Status:
+        if not self.ruled:
+            return Status.NO_RULE
+        if self.incorrect:
+            return Status.INCORRECT
+        if not self.samples:
+            return Status.NOT_RUN
+        if not self.correct:
+            return Status.NOTHING_CLAIMED
+        return Status.STAND_IN if self.stand_in else Status.VALIDATED
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "status": str(self.status),
+            "rule": self.rule,
+            "samples": self.samples,
+            "correct": self.correct,
+            "incorrect": [{k: mapped(_number, v) for k, v in asdict(c).items()} for c in self.incorrect],
+            "missing": [asdict(missing) for missing in self.missing],
+            "note": self.note,
+        }
+
+
+def _number(value: Any) -> Any:
+    """JSON has no NaN, infinity or complex number."""
+    unusual = isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value))
+    return str(value) if unusual else value
+
+
+# SECTION Checks an operator's claims on all its samples.
 
 MESHES = [Mesh.of(ranks=2), Mesh.of(ranks=3)]
 

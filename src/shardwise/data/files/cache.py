@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 from filelock import FileLock
 
-from shardwise._places import cache_folder
+from shardwise._utils.files import cache_folder
 from shardwise.data.files.finding import unreadable
 from shardwise.errors import DataError
 

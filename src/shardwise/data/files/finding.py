@@ -1,11 +1,18 @@
-"""Turns the paths, patterns and folders that users name into lists of files, in the same order everywhere."""
+"""Finds, opens and decodes the files that users name."""
 
+import functools
 import glob
 import os
 import re
+import threading
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+from shardwise._utils.files import NotText, TooLarge, read_pieces
 from shardwise.errors import DataError, UsageError
+
+# SECTION Turns the paths, patterns and folders that users name into lists of files, in the same order
+# everywhere.
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -86,3 +93,93 @@ def entries_of(folder: str) -> list[os.DirEntry[str]]:
 def _is_clutter(name: str) -> bool:
     """What file managers, archivers, editors and notebooks leave behind."""
     return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _CLUTTER
+
+
+# SECTION The text of a corpus, a file list or an index, with errors that name the file and the remedy.
+
+_LARGEST_LIST = 4 << 30  # ImageNet-21k's 14 million names take 600 MB.
+_LONGEST_LINE = 1 << 16
+_NAME_THE_ENCODING = (
+    "If it is text, save it as UTF-8, or name its encoding with encoding=, such as cp1252, utf-16-le, "
+    "utf-16-be or utf-32."
+)
+
+
+def read_text(
+    path: str, encoding: str | None, *, limit: int | None = None, remedy: str = _NAME_THE_ENCODING
+) -> Iterator[str]:
+    """The text in pieces, with "\\n" for line endings. A byte-order mark outranks `encoding`."""
+    try:
+        "\n".encode(encoding or "utf-8")
+    except (LookupError, TypeError):
+        raise UsageError(f"There is no encoding {encoding!r}. Use a name such as utf-8 or cp1252.") from None
+    try:
+        yield from read_pieces(path, limit, encoding or "utf-8")
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except TooLarge as cause:
+        raise DataError(f"{path} is {cause}. Check the path, or split the data.") from None
+    except NotText as cause:
+        raise DataError(f"{path} is {cause}. {remedy}") from None
+
+
+def read_lines(
+    path: str, encoding: str | None, *, remedy: str = _NAME_THE_ENCODING
+) -> Iterator[tuple[int, str]]:
+    """The lines of a list or an index with their numbers, less the blank ones."""
+    number, rest = 1, ""
+    for text in read_text(path, encoding, limit=_LARGEST_LIST, remedy=remedy):
+        # Each line is followed by its run of line endings, so a file of nothing else is passed over quickly.
+        *parts, rest = re.split(r"(\n+)", rest + text)
+        for line, endings in zip([*parts[::2], rest], [*parts[1::2], ""], strict=True):
+            if len(line) > _LONGEST_LINE:
+                raise DataError(
+                    f"{path}, line {number:,}: over {_LONGEST_LINE:,} characters. Is this a list?"
+                )
+            if endings and line.strip():
+                yield number, line
+            number += len(endings)
+    if rest.strip():
+        yield number, rest
+
+
+# SECTION Open files that threads and forked workers can share.
+
+_MOST_OPEN = 128  # A process may often have only 1,024.
+
+_seeking = threading.Lock()
+
+
+def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
+    """For Windows, which has no `pread`, and no forked workers that would share the position."""
+    with _seeking:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, size)
+
+
+_read_at = getattr(os, "pread", _seek_and_read)
+
+
+class Handles:
+    def __init__(self) -> None:
+        self._open = functools.lru_cache(maxsize=_MOST_OPEN)(_Handle)
+
+    def read(self, paths: Iterable[str], offsets: Iterable[int], sizes: Iterable[int]) -> list[bytes]:
+        places = zip(map(self._open, paths), offsets, sizes, strict=True)
+        return [_read_at(handle.descriptor, size, offset) for handle, offset, size in places]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Handles, ()
+
+
+class _Handle:
+    """Closes when the last reader lets go, which may be after it has left the cache."""
+
+    descriptor = -1
+
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise.data.arguments import check_callable
+from shardwise._utils.arguments import check_callable
 from shardwise.data.files.classes import class_folders
 from shardwise.data.files.finding import Path
 from shardwise.data.files.lists import check_list_arguments, read_list
-from shardwise.data.images.picture import Picture
+from shardwise.data.images.decode import Picture
 from shardwise.data.images.transform import ImageTransform, Planes
 from shardwise.data.reader import Reader, Shortcut
 from shardwise.errors import UsageError

@@ -8,8 +8,8 @@ import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 
+from shardwise._utils.arguments import integer
 from shardwise.data import memory
-from shardwise.data.arguments import integer
 from shardwise.errors import UsageError
 
 Pixels = npt.NDArray[np.uint8]

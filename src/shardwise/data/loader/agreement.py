@@ -5,9 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from shardwise.comm.wording import contrast, name_ranks
-from shardwise.data.loader.marks import Mark, are_alike
-from shardwise.data.loader.source import Step
+from shardwise._utils.wording import contrast, name_ranks
+from shardwise.data.loader.source import Mark, Step, are_alike
 from shardwise.errors import DataError, UsageError
 
 _REMEDY = (

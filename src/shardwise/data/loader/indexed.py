@@ -7,9 +7,8 @@ from typing import Any
 
 from shardwise.data.loader import kinds
 from shardwise.data.loader.assembly import Assembly, users_code
-from shardwise.data.loader.marks import Mark, mark_of
 from shardwise.data.loader.seeding import BorrowedSeeding, Seeding
-from shardwise.data.loader.source import Place, Step, blame
+from shardwise.data.loader.source import Mark, Place, Step, blame, mark_of
 from shardwise.data.loader.workers import Workers
 from shardwise.data.order import shuffled
 from shardwise.errors import DataError

@@ -13,9 +13,8 @@ from torch.utils.data import IterableDataset
 
 from shardwise.data.loader import kinds
 from shardwise.data.loader.assembly import Assembly
-from shardwise.data.loader.marks import Mark, are_alike, mark_of
 from shardwise.data.loader.seeding import Seeding
-from shardwise.data.loader.source import Place, Step, blame
+from shardwise.data.loader.source import Mark, Place, Step, are_alike, blame, mark_of
 from shardwise.data.loader.workers import Workers
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 

@@ -1,28 +1,92 @@
-"""Runs the reading of batches ahead of the script, on threads where that is safe.
+"""Reads batches ahead of the script, on threads where that is safe."""
 
-[Note: global generators] A thread cannot seed NumPy's or Python's global generator for each sample, and the
-user's code may begin to use one at any sample. So while threads run such code, the generators must stand
-still. If one has moved, either the script or a thread drew. The batches that are not yet handed out are then
-read again on the script's thread, which is right in both cases, and shows which of the two it was. A stream's
-batches cannot be read again. It stays on the script's thread from then on, and is refused if it draws there.
-"""
-
+import atexit
 import collections
 import concurrent.futures
 import functools
 import itertools
+import queue
+import threading
+import time
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import torch
 
 from shardwise._torch.loading import compute_serially
-from shardwise.data.loader.pool import Pool
 from shardwise.data.loader.seeding import BorrowedSeeding, GlobalStates, Seeding, UnseededDraw
 from shardwise.errors import ShardwiseWarning, UsageError
 
+# SECTION Threads that cannot keep a process from ending.
+#
+# Python waits without limit for a ThreadPoolExecutor's, and a stream that is read ahead may wait for ever.
+
 T = TypeVar("T")
+
+_PATIENCE = 10.0  # Seconds.
+_pools: weakref.WeakSet["Pool"] = weakref.WeakSet()
+
+
+class Pool:
+    def __init__(self, threads: int, prepare: Callable[[], None]) -> None:
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._is_closed = False
+        self.threads = [
+            threading.Thread(target=self._work, args=(prepare,), name="shardwise-data", daemon=True)
+            for _ in range(threads)
+        ]
+        for thread in self.threads:
+            thread.start()
+        _pools.add(self)
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        if self._is_closed:
+            future.cancel()
+        self._tasks.put((future, task))
+        return future
+
+    def close(self) -> None:
+        """Cancels the tasks that have not begun, and does not wait for the others."""
+        self._is_closed = True
+        for _ in self.threads:
+            self._tasks.put(None)
+
+    def _work(self, prepare: Callable[[], None]) -> None:
+        prepare_once = functools.cache(prepare)  # If it fails, that is each task's error.
+        for future, task in iter(self._tasks.get, None):
+            if self._is_closed:
+                future.cancel()
+                continue
+            try:
+                prepare_once()
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(error)
+            del future, task  # Or an idle thread would keep a batch in memory.
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is inside torch when the interpreter ends aborts the process, so tasks may finish."""
+    pools, deadline = list(_pools), time.monotonic() + _PATIENCE
+    for pool in pools:
+        pool.close()
+    for thread in (thread for pool in pools for thread in pool.threads):
+        thread.join(max(0.0, deadline - time.monotonic()))
+
+
+# SECTION Runs the reading of batches ahead of the script, on threads where that is safe.
+#
+# [Note: global generators] A thread cannot seed NumPy's or Python's global generator for each sample, and the
+# user's code may begin to use one at any sample. So while threads run such code, the generators must stand
+# still. If one has moved, either the script or a thread drew. The batches that are not yet handed out are then
+# read again on the script's thread, which is right in both cases, and shows which of the two it was. A stream's
+# batches cannot be read again. It stays on the script's thread from then on, and is refused if it draws there.
+
 Task = Callable[[Seeding], T]
 
 _QUIET_BATCHES = 16  # Without a draw, before threads start again. It doubles each time that they must stop.

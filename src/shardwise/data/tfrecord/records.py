@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.data.files.finding import Paths, find_files, unreadable
-from shardwise.data.files.handles import Handles
+from shardwise.data.files.finding import Handles, Paths, find_files, unreadable
 from shardwise.data.reader import Reader, Shortcut
-from shardwise.data.tfrecord import columns, example, framing
+from shardwise.data.tfrecord import example, framing
+from shardwise.data.tfrecord.example import parse_together
 from shardwise.errors import DataError, UsageError
 
 
@@ -72,7 +72,7 @@ class TFRecords(Reader):
         )
 
     def _read_batch(self, indices: list[int]) -> Any:
-        return columns.parse_together(self._payloads(indices), self._wanted, self._defaults)
+        return parse_together(self._payloads(indices), self._wanted, self._defaults)
 
     def _payloads(self, indices: list[int]) -> list[bytes]:
         files = self._starts.searchsorted(at := np.array(indices), "right") - 1

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Iterator
 
-from shardwise._words import duration, printable
+from shardwise._utils.units import duration, printable
 from shardwise.cost import format_bytes
 from shardwise.planner.display import tables
 from shardwise.planner.display.tables import Table

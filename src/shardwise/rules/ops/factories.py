@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.graph.random import dropout_mask, uniform
+from shardwise.graph.trace.rng import dropout_mask, uniform
 from shardwise.rules.call import Call
 from shardwise.rules.local import Share
 from shardwise.rules.notation import parse

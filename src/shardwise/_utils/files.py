@@ -1,0 +1,159 @@
+"""Reads and writes the text files of users and of the cache."""
+
+import codecs
+import contextlib
+import os
+import re
+import reprlib
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import webencodings
+
+from shardwise.errors import UsageError
+
+# SECTION Turns the bytes of users' files into text. A byte-order mark is followed, and nothing is guessed.
+
+_CHUNK = 1 << 20
+_LONGEST_QUOTE = 120
+
+
+class UnreadableText(Exception):
+    """Its text is the cause. Whoever catches it knows the file and the remedy."""
+
+
+class TooLarge(UnreadableText):
+    def __init__(self, limit: int) -> None:
+        power, unit = next(each for each in ((30, "GiB"), (20, "MiB"), (10, "KiB")) if limit >> each[0])
+        super().__init__(f"larger than the limit of {limit >> power} {unit}")
+
+
+class NotText(UnreadableText):
+    def __init__(self, encoding: str, line: int, found: str) -> None:
+        super().__init__(f"not text in {encoding}: line {line:,} has {found}")
+
+
+def read_text(path: str | os.PathLike[str], limit: int) -> str:
+    """A whole file of at most `limit` bytes, in UTF-8 unless it has a byte-order mark."""
+    return "".join(read_pieces(path, limit))
+
+
+def read_pieces(path: str | os.PathLike[str], limit: int | None, encoding: str = "utf-8") -> Iterator[str]:
+    """The text, with "\\n" for line endings. `encoding` is Python's name for that of a file with no mark."""
+    codec = codecs.lookup(encoding)
+    decoder: codecs.IncrementalDecoder | webencodings.IncrementalDecoder
+    if codec.name.startswith("utf-32"):  # The web has no UTF-32, and would take its mark for UTF-16's.
+        decoder = codec.incrementaldecoder("strict")
+    else:
+        decoder = webencodings.IncrementalDecoder(webencodings.Encoding(codec.name, codec), "strict")
+
+    def used() -> str:
+        return (getattr(decoder, "encoding", None) or codec).name
+
+    line, held = 1, ""
+    for data in _chunks(path, limit):
+        try:
+            text = held + decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            before = held + error.object[: error.start].decode(used(), "replace")
+            line += _with_plain_endings(before).count("\n")
+            raise NotText(used(), line, f"the byte {error.object[error.start]:#04x}") from None
+        except UnicodeError:  # "utf-16" and "utf-32" leave the order of the bytes to a mark.
+            raise NotText(used(), line, "no byte-order mark") from None
+        # The end of a piece may be part of a line ending, or the Ctrl-Z with which DOS ends a file.
+        end = re.search(r"\r{0,2}\x1a?\Z" if data else r"\x1a?\Z", text[-3:])
+        held = end[0] if end else ""
+        text = _with_plain_endings(text.removesuffix(held))
+        if "\0" in text:  # It is valid in UTF-8, but comes from a binary file or from a wider encoding.
+            raise NotText(used(), line + text.partition("\0")[0].count("\n"), "a NUL")
+        line += text.count("\n")
+        yield text.replace("\ufeff", "")  # Files joined with `cat` have marks in the middle.
+
+
+def shortened(text: str, most: int = _LONGEST_QUOTE) -> str:
+    """Text from a file, short enough for a message."""
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
+
+
+def quoted(text: str) -> str:
+    return shortened(repr(shortened(text)), _LONGEST_QUOTE + 5)
+
+
+def _chunks(path: str | os.PathLike[str], limit: int | None) -> Iterator[bytes]:
+    """The last is empty. A pipe has no size, so the bytes are counted too."""
+    with open(path, "rb") as file:
+        size, count, data = os.fstat(file.fileno()).st_size, 0, None
+        while data != b"":
+            count += len(data := file.read(_CHUNK))
+            if limit is not None and max(size, count) > limit:
+                raise TooLarge(limit)
+            yield data
+
+
+def _with_plain_endings(text: str) -> str:
+    """Converting a file to Windows' endings twice leaves "\\r\\r\\n"."""
+    return re.sub(r"\r\r?\n", "\n", text).replace("\r", "\n") if "\r" in text else text
+
+
+# SECTION What plan files, cluster files and reports have in common.
+
+
+def write_whole(text: str, path: str | os.PathLike[str]) -> None:
+    """A reader finds the old file or the new one, and never half of it."""
+    target = resolved(path)
+    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        if _is_stream(path):
+            Path(path).expanduser().write_text(text, encoding="utf-8")
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise UsageError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """For a command to call before its work. A folder that is not there is more likely a slip than a wish."""
+    target = resolved(path)
+    if os.path.isdir(target):
+        raise UsageError(f"Cannot write {os.fspath(path)}: it is a folder. Name a file in it.")
+    if not _is_stream(path) and not (os.path.isdir(target.parent) and os.access(target.parent, os.W_OK)):
+        raise UsageError(
+            f"Cannot write {os.fspath(path)}: {target.parent} is not a folder that you can write to."
+        )
+
+
+def resolved(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`. JSON would keep the last of two values in silence."""
+    if len(table := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {reprlib.repr(key)} appears twice")
+    return table
+
+
+def _is_stream(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a pipe or a device, which must be written to and not replaced."""
+    path = os.path.expanduser(path)
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+# SECTION Where Shardwise keeps what it can make again: indexes, plans and calibrations.
+
+
+def cache_folder() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardwise")
+    return Path(os.path.expanduser(os.environ.get("SHARDWISE_CACHE") or cache)).absolute()

@@ -1,0 +1,122 @@
+"""This host's cores, memory, GPUs and allocator, found without importing torch."""
+
+import ctypes
+import math
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from shardwise.errors import ShardwiseError
+
+# SECTION How many of this host's cores a process may use. It needs no torch.
+
+
+def usable_cores() -> int:
+    """The cores that this process may use: its affinity, capped by a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Round down: threads beyond the quota get the whole group throttled.
+    return max(1, math.floor(min(cores, cpu_quota())))
+
+
+def cpu_quota(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> float:
+    """The tightest quota, in cores, on this process's control group or any above it."""
+    try:
+        lines = membership.read_text().splitlines()
+    except OSError:
+        return math.inf
+    quota = math.inf
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        # Version 2 has one hierarchy, which names no controller.
+        if not controllers or "cpu" in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            quota = min(quota, *(_quota_of(mount / controllers / each) for each in (group, *group.parents)))
+    return quota
+
+
+def _quota_of(group: Path) -> float:
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        try:
+            quota, period = (word for name in files for word in (group / name).read_text().split())
+        except OSError:
+            continue
+        if quota not in ("max", "-1"):
+            return int(quota) / int(period)
+    return math.inf
+
+
+# SECTION What this host has to offer, found without importing torch.
+
+MOST_CPU_RANKS = 8
+"""Beyond this, cores serve small work better as threads of a rank than as more ranks."""
+
+# A container sees its own control group at the root of the mount. Version 2, then version 1.
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def total_memory() -> int:
+    """In bytes, capped by a container's limit."""
+    limits = [path.read_text().strip() for path in map(Path, _MEMORY_LIMITS) if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(each) for each in limits if each.isdecimal())])
+
+
+def available_memory() -> int:
+    """The bytes that could be had without swapping."""
+    return min(psutil.virtual_memory().available, total_memory())
+
+
+# SECTION This process's memory and this host's GPUs, found without importing torch.
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and WSL's.
+
+
+def own_memory() -> tuple[int, str]:
+    """The bytes that this process holds, and the name of the measure.
+
+    PSS splits each shared page among its users, so it adds up over ranks. RSS would count it in each.
+    """
+    if sys.platform == "linux":
+        return psutil.Process().memory_full_info().pss, "PSS"
+    return psutil.Process().memory_info().rss, "RSS"
+
+
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, _GPU_DRIVERS))
+
+
+def count_gpus() -> int:
+    """The GPUs that torch can use. Another process asks, since this one may yet fork a launcher."""
+    if not has_gpu_driver():
+        return 0
+    question = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    answer = subprocess.run(question, capture_output=True)
+    if answer.returncode:
+        raise ShardwiseError("Torch failed as it counted the GPUs. To see why, run: shardwise doctor")
+    return int(answer.stdout.split()[-1])
+
+
+# SECTION How glibc's allocator treats freed blocks: it keeps them for speed, until memory is short.
+
+KEEP_FREED_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+"""The variables under which a step reuses the last one's blocks, and has no page faults."""
+
+_OPTIONS = {"MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_TRIM_THRESHOLD_": -1}  # Their numbers for `mallopt`.
+_LARGE = 128 << 10
+
+
+def stop_keeping_freed_blocks() -> None:
+    """From now on, large blocks go back to the kernel as they are freed. The user's own variables win.
+
+    A heap that keeps them fragments, and grows to about one and a half times what the tensors take.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    for name, option in _OPTIONS.items():
+        if os.environ.get(name, KEEP_FREED_BLOCKS[name]) == KEEP_FREED_BLOCKS[name]:
+            libc.mallopt(option, _LARGE)
+    libc.malloc_trim(0)

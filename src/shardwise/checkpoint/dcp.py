@@ -1,0 +1,295 @@
+"""Our planners and reader for `torch.distributed.checkpoint`."""
+
+import io
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import (
+    DefaultSavePlanner,
+    LoadPlan,
+    LoadPlanner,
+    ReadItem,
+    SavePlan,
+    StorageReader,
+)
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.futures import Future
+
+from shardwise.checkpoint.held import Form, Held, Shape, window
+from shardwise.checkpoint.manifest import Manifest, shard_name
+from shardwise.checkpoint.tensor_file import BLOCK, memory_of
+from shardwise.checkpoint.together import EXPORT
+from shardwise.comm.communicator import Communicator
+from shardwise.errors import CheckpointError
+
+# SECTION Our boxes, as planners of `torch.distributed.checkpoint`. Their state dicts map names to `Held`.
+#
+# Torch picks who writes a box that several ranks hold, and works out which stored pieces overlap which boxes.
+
+Offer = Mapping[str, Sequence[Any]]
+"""What a rank holds, as JSON: for each name a type, a shape, and each box's corner and size."""
+
+
+class BoxSavePlanner(DefaultSavePlanner):
+    def __init__(self, *, spread: bool) -> None:
+        """Of the ranks that hold the same box, one writes it: the first, unless the work is `spread`."""
+        super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=not spread)
+
+    def share_out(
+        self, comm: Communicator, tensors: Mapping[str, Held], label: str
+    ) -> tuple[list[SavePlan], Metadata]:
+        """The global plan, on every rank. The local ones travel as JSON, where torch would pickle them."""
+        self.set_up_planner(tensors)
+        return self.create_global_plan([_plan(offer) for offer in comm.exchange(self._offer, label)])
+
+    def set_up_planner(
+        self, state_dict: Mapping[str, Held], storage_meta: Any = None, is_coordinator: bool = False
+    ) -> None:
+        self._offer = {
+            name: [Form(held.local.dtype, held.shape).dtype_name, held.shape, [box[:2] for box in held.boxes]]
+            for name, held in state_dict.items()
+        }
+        self._parts = {
+            MetadataIndex(name, box.start): held.part(index)
+            for name, held in state_dict.items()
+            for index, box in enumerate(held.boxes)
+        }
+
+    def create_local_plan(self) -> SavePlan:
+        return _plan(self._offer)
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        forms = _agreed_forms([plan.planner_data for plan in all_plans])
+        plans, metadata = super().create_global_plan(all_plans)
+        stored = metadata.state_dict_metadata
+        for name, (dtype, shape) in forms.items():  # Nobody writes a tensor that has no elements.
+            stored.setdefault(name, TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), []))
+        return plans, metadata
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        self._parts = {item.index: self._parts[item.index] for item in new_plan.items}
+        return new_plan
+
+    def resolve_data(self, write_item: WriteItem) -> Tensor:
+        """A view, and no copy."""
+        return self._parts[write_item.index]
+
+    def copy_into(self, buffer: Tensor | None) -> Tensor:
+        """Moves the finished plan's parts to host memory. Returns the buffer: this one, if it has room."""
+        parts = sorted(self._parts.items(), key=lambda item: -item[1].element_size())  # To keep them aligned.
+        sizes = [part.nbytes for _, part in parts]
+        if buffer is None or len(buffer) < sum(sizes):
+            pinned = any(part.is_cuda for _, part in parts)
+            # With room to spare, since the random and the user's state vary a little in size.
+            size = sum(sizes) + (1 << 16)
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        for (index, part), room in zip(parts, buffer[: sum(sizes)].split(sizes), strict=True):
+            self._parts[index] = room.view(part.dtype).view(part.shape).copy_(part)
+        return buffer
+
+
+class BoxLoadPlanner(LoadPlanner):
+    """Loads a state dict whose values are `Held`."""
+
+    def set_up_planner(
+        self, state_dict: Mapping[str, Held], metadata: Any = None, is_coordinator: bool = False
+    ) -> None:
+        self._targets, self._stored = state_dict, metadata.state_dict_metadata
+
+    def create_local_plan(self) -> LoadPlan:
+        items = []
+        for name, held in self._targets.items():
+            chunks = [chunk_at(box.start, box.size) for box in held.boxes]
+            items += create_read_items_for_chunk_list(name, self._stored[name], chunks)
+        return LoadPlan(items)
+
+    def resolve_tensor(self, read_item: ReadItem) -> Tensor:
+        assert read_item.dest_index.index is not None
+        box = self._targets[read_item.dest_index.fqn].part(read_item.dest_index.index)
+        return window(box, read_item.dest_offsets, read_item.lengths)
+
+    def commit_tensor(self, read_item: ReadItem, tensor: Tensor) -> None:
+        """It was read in place."""
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        raise AssertionError("A checkpoint of ours holds no pickles.")
+
+    def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
+        return global_plan
+
+    def finish_plan(self, central_plan: LoadPlan) -> LoadPlan:
+        return central_plan
+
+
+def chunk_at(start: Sequence[int], size: Sequence[int]) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(start), torch.Size(size))
+
+
+def forms_in(metadata: Metadata) -> dict[str, Form]:
+    return {
+        name: Form(stored.properties.dtype, tuple(stored.size))
+        for name, stored in metadata.state_dict_metadata.items()
+        if isinstance(stored, TensorStorageMetadata)
+    }
+
+
+def _plan(offer: Offer) -> SavePlan:
+    items = []
+    for name, (dtype, shape, boxes) in offer.items():
+        properties = TensorProperties(Form.parse(dtype, shape).dtype)
+        for start, size in boxes:
+            data = TensorWriteData(chunk_at(start, size), properties, torch.Size(shape))
+            items.append(WriteItem(MetadataIndex(name, start), WriteItemType.SHARD, tensor_data=data))
+    return SavePlan(items, planner_data=offer)
+
+
+def _agreed_forms(offers: Sequence[Offer]) -> dict[str, Form]:
+    """Torch would take the first rank's word for a tensor's form, and for the size of a box at a corner."""
+    forms: dict[str, Form] = {}
+    distinct: dict[str, set[tuple[Shape, Shape]]] = {}
+    for rank, offer in enumerate(offers):
+        for name, (dtype, shape, boxes) in offer.items():
+            form = Form.parse(dtype, shape)
+            if form != (first := forms.setdefault(name, form)):
+                raise CheckpointError(
+                    f"{name} is {form} on rank {rank}, but {first} on an earlier rank. Keep the ranks alike."
+                )
+            distinct.setdefault(name, set()).update((tuple(start), tuple(size)) for start, size in boxes)
+    for name, form in forms.items():
+        if (held := sum(math.prod(size) for _, size in distinct[name])) != math.prod(form.shape):
+            raise CheckpointError(
+                f"The ranks hold {held} elements of {name}, which is {form}. Did every rank take each step?"
+            )
+    return forms
+
+
+# SECTION Our files, for `torch.distributed.checkpoint` to load from. Its own reader unpickles.
+
+
+class ShardReader(StorageReader):
+    """Reads a checkpoint whose checksums have been verified."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self._path, self._tensors = path, manifest.tensors
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return Metadata(
+            {
+                name: TensorStorageMetadata(
+                    TensorProperties(form.dtype),
+                    torch.Size(form.shape),
+                    [chunk_at(piece.start, piece.size) for piece in pieces],
+                )
+                for name, (form, pieces) in self._tensors.items()
+            }
+        )
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        for item in plan.items:
+            target = planner.resolve_tensor(item).detach()
+            self._read(item, target)
+            planner.commit_tensor(item, target)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _read(self, item: ReadItem, target: Tensor) -> None:
+        """Straight into `target` where it lies as the file does, and else a few rows at a time."""
+        assert item.storage_index.index is not None
+        form, pieces = self._tensors[item.storage_index.fqn]
+        piece = pieces[item.storage_index.index]
+        target, (first_row, *corner) = torch.atleast_1d(target), item.storage_offsets or [0]
+        row = Form(form.dtype, piece.size[1:])
+        with (self._path / shard_name(piece.rank)).open("rb") as file:
+            file.seek(piece.offset + first_row * row.nbytes)
+            if target.is_cpu and target.is_contiguous() and (target.dtype, target.shape[1:]) == row:
+                _fill(target, file)
+                return
+            for rows in target.split(max(1, BLOCK // row.nbytes)):
+                stored = torch.empty(len(rows), *row.shape, dtype=form.dtype, device="cpu")
+                _fill(stored, file)
+                rows.copy_(window(stored, (0, *corner), rows.shape))
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        """A reader serves one checkpoint."""
+
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kw: Any) -> None:
+        """The manifest has said it all."""
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+
+def _fill(tensor: Tensor, file: io.BufferedReader) -> None:
+    if file.readinto(memory_of(tensor)) != tensor.nbytes:
+        raise CheckpointError(f"{file.name} was cut short while it was being read. Load again.")
+
+
+# SECTION Brings the ranks' boxes together on rank 0, one tensor at a time.
+
+_TAG = (1 << 22) - 1  # Out of the way of the script's own messages.
+
+
+class Collector:
+    """Every rank builds one. Rank 0 then asks for tensors in any order, while the others `serve`."""
+
+    def __init__(self, comm: Communicator, tensors: Mapping[str, Held]) -> None:
+        self._comm, self._planner = comm, BoxSavePlanner(spread=False)
+        plans, metadata = self._planner.share_out(comm, tensors, EXPORT)
+        self.forms = forms_in(metadata)
+        self._items: dict[str, list[tuple[int, WriteItem]]] = {name: [] for name in self.forms}
+        for holder, plan in enumerate(plans):
+            for item in plan.items:
+                self._items[item.index.fqn].append((holder, item))
+
+    def whole(self, name: str) -> Tensor:
+        form = self.forms[name]
+        whole = torch.empty(form.shape, dtype=form.dtype, device="cpu")
+        self._request(name)
+        for holder, item in self._items[name]:
+            assert item.tensor_data is not None
+            room = window(whole, item.tensor_data.chunk.offsets, item.tensor_data.chunk.sizes)
+            if holder == 0:
+                room.copy_(self._planner.resolve_data(item))
+            else:
+                self._comm.recv(room, holder, tag=_TAG)
+        return whole
+
+    def keep_alive(self) -> None:
+        """Starts the other ranks' timeouts anew, while rank 0 works alone."""
+        self._request("")
+
+    def finish(self) -> None:
+        self._request(None)
+
+    def serve(self) -> None:
+        """Returns when rank 0 calls `finish`."""
+        while (name := self._request(None)) is not None:
+            for holder, item in self._items.get(name, ()):
+                if holder == self._comm.rank:
+                    self._comm.send(self._planner.resolve_data(item).cpu(), 0, tag=_TAG)
+
+    def _request(self, name: str | None) -> str | None:
+        """Rank 0's `name`. No rank runs ahead, so none waits for longer than one tensor takes to write."""
+        requested: str | None = self._comm.exchange(name, EXPORT)[0]
+        return requested

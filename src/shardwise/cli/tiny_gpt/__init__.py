@@ -1,1 +1,0 @@
-"""The demo's model, text and training loop, written against the public interface alone."""

@@ -1,0 +1,133 @@
+"""Runs asynchronous calls in order on a thread, so that they progress while the caller computes."""
+
+import math
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol
+
+import torch
+
+from shardwise._utils.wording import user_line
+from shardwise.comm.spans import Activity, Onlookers, Span, onlookers_of
+from shardwise.comm.tickets import Ticket, serving
+from shardwise.comm.watchdog import Watchdog
+
+
+class Handle(Protocol):
+    """An asynchronous call. It keeps its tensors alive; leave them alone until `wait` has returned."""
+
+    def wait(self) -> None:
+        """Returns once the result can be used, or raises the call's error."""
+
+    def is_completed(self) -> bool: ...
+
+
+class Queued:
+    def __init__(self, ticket: Ticket, lane: "WorkerThread") -> None:
+        self.ticket = ticket
+        self.future: Future[None] = Future()
+        self.waited = False
+        self._lane = lane
+
+    def wait(self) -> None:
+        self.waited = True
+        with Span(self._lane.onlookers, Activity.WAITING, self.ticket.text, "wait for "):
+            if not self.future.done():
+                self._block()
+        self.future.result()
+
+    def is_completed(self) -> bool:
+        return self.future.done()
+
+    def _block(self) -> None:
+        for ticket in reversed(self._lane.pending.copy()):
+            if ticket.needed_since < math.inf:  # Then so are all before it.
+                break
+            ticket.needed_since = time.monotonic()
+        # The lane names the ranks that it waits for. This mark says that the caller is stuck with it.
+        with self._lane.watchdog.waiting(self.ticket, ()):
+            self.future.exception()
+
+
+class Launched:
+    """A call that runs on a GPU, and needs no lane."""
+
+    def __init__(self, flight: Handle, text: str, onlookers: Onlookers) -> None:
+        self._flight, self._text, self._onlookers = flight, text, onlookers
+
+    def wait(self) -> None:
+        with Span(self._onlookers, Activity.WAITING, self._text, "wait for "):
+            self._flight.wait()
+
+    def is_completed(self) -> bool:
+        return self._flight.is_completed()
+
+
+class WorkerThread:
+    def __init__(self, watchdog: Watchdog, idle_seconds: float) -> None:
+        """The thread ends after `idle_seconds` without a call."""
+        self.failed: list[Queued] = []
+        self._idle_seconds = idle_seconds
+        self.last: Queued | None = None
+        """The newest call, until it has ended."""
+        self.pending: deque[Ticket] = deque()
+        self.watchdog, self.onlookers = watchdog, onlookers_of(watchdog)
+        self._tasks: queue.SimpleQueue[tuple[Queued, Callable[[], object]]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._running = False
+
+    def submit(self, ticket: Ticket, task: Callable[[], object]) -> Queued:
+        ticket.line = ticket.line or user_line()
+        with self._lock:
+            handle = self.last = Queued(ticket, self)
+            self.pending.append(ticket)
+            self._tasks.put((handle, task))
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._work, name="shardwise-lane", daemon=True).start()
+        return handle
+
+    def finish(self) -> None:
+        """Waits for every call, and raises any error that nobody has waited for."""
+        if last := self.last:
+            last.wait()
+        self.raise_unseen()
+
+    def raise_unseen(self) -> None:
+        for handle in self.failed:
+            if not handle.waited:
+                handle.wait()
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._perform()
+            except queue.Empty:
+                with self._lock:
+                    if self._tasks.empty():
+                        self._running = False
+                        return
+
+    def _perform(self) -> None:
+        handle, task = self._tasks.get(timeout=self._idle_seconds)
+        serving.ticket = handle.ticket
+        failure = None
+        try:
+            with torch.inference_mode():  # The only mode that may write to any tensor.
+                task()
+        except Exception as error:
+            failure = error
+            self.failed.append(handle)
+        del task  # Its tensors go now, not when the next task comes.
+        with self._lock:
+            self.pending.popleft()
+            if self.last is handle:
+                self.last = None
+        if failure is None:
+            handle.future.set_result(None)
+        else:
+            handle.future.set_exception(failure)

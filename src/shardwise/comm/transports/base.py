@@ -1,0 +1,167 @@
+"""What a transport for host memory must provide, and the collectives that follow from it."""
+
+import abc
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from shardwise.comm.calls import Call, Counts
+from shardwise.comm.group import Group
+from shardwise.comm.staging import apart_from, to_bytes, to_tensor
+from shardwise.layout import chunk
+
+# SECTION What an engine for host memory must provide, and the collectives that follow from it.
+
+Step = Callable[[Tensor, Tensor], None]
+
+NOTE_BYTES = 240
+"""A note up to this size travels with the digest, in one round."""
+
+
+class Disagreement(Exception):
+    """The ranks began different calls. Every rank raises it, before any output has changed."""
+
+
+class Engine(abc.ABC):
+    """All methods block. Tensors are flat, contiguous and in host memory, and counts are in elements.
+
+    A collective is `begin`, then one method of the form `(output, input, ...)`. Reductions combine the
+    ranks' parts in an order that depends on nothing but the group.
+    """
+
+    overlaps = False
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.rank, self.size = group.rank, group.size
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    @abc.abstractmethod
+    def greet(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
+        """Every rank's `length` and short `note`, once all have come with the same digest."""
+
+    @abc.abstractmethod
+    def reduce_scatter(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> None: ...
+
+    @abc.abstractmethod
+    def all_gather(self, output: Tensor, input: Tensor, counts: Counts) -> None: ...
+
+    @abc.abstractmethod
+    def all_to_all(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
+        """`longest` is the largest count between any two ranks."""
+
+    @abc.abstractmethod
+    def send(self, data: Tensor, peer: int, tag: int) -> None:
+        """May run beside a collective, and beside messages of another peer or tag."""
+
+    @abc.abstractmethod
+    def recv(self, data: Tensor, peer: int, tag: int) -> None: ...
+
+    def begin(self, digest: int) -> None:
+        self.greet(digest, 0, b"")
+
+    def meet(self, digest: int, note: bytes = b"") -> list[bytes]:
+        """Every rank's `note`, of any length."""
+        heads = self.greet(digest, len(note), note[:NOTE_BYTES])
+        lengths = tuple(length for length, _ in heads)
+        if max(lengths) <= NOTE_BYTES:
+            return [head for _, head in heads]
+        notes = torch.empty(sum(lengths), dtype=torch.uint8)
+        self.all_gather(notes, to_tensor(note), lengths)
+        return [to_bytes(piece) for piece in notes.split_with_sizes(lengths)]
+
+    def prepare(self, call: Call) -> Step:
+        """A function of `(output, input)` that performs `call`. It is kept, and used whenever that recurs."""
+        digest, method, arguments = call.digest, getattr(self, call.method), call.arguments
+
+        def step(output: Tensor, input: Tensor) -> None:
+            self.begin(digest)
+            method(output, apart_from(output, input, call.own_offset), *arguments)
+
+        return step
+
+    def barrier(self, output: Tensor, input: Tensor) -> None:
+        """`begin` has already met the others."""
+
+    def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
+        counts = even_counts(input.numel(), self.size)
+        mine = output.split_with_sizes(counts)[self.rank]
+        self.reduce_scatter(mine, input, counts, op)
+        self.all_gather(output, mine, counts)
+
+    def reduce(self, output: Tensor, input: Tensor, root: int, op: str) -> None:
+        counts = only(root, input.numel(), self.size)
+        self.reduce_scatter(output[: counts[self.rank]], input, counts, op)
+
+    def broadcast(self, output: Tensor, input: Tensor, root: int) -> None:
+        counts = only(root, input.numel(), self.size)
+        self.all_gather(output, input[: counts[self.rank]], counts)
+
+    def gather(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
+        received = counts if self.rank == root else only(root, 0, self.size)
+        self.all_to_all(output, input, received, only(root, input.numel(), self.size), max(counts))
+
+    def scatter(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
+        sent = counts if self.rank == root else only(root, 0, self.size)
+        self.all_to_all(output, input, only(root, output.numel(), self.size), sent, max(counts))
+
+    def alloc(self, numel: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(numel, dtype=dtype)
+
+    def share(self, digest: int, size: int) -> Tensor | None:
+        return None
+
+    def linger(self) -> None:
+        """Waits until this rank may close without cutting off what it has sent."""
+
+    def audit(self) -> None:
+        """Has nothing to do, since every call was checked as it began."""
+
+    def abort(self) -> None:
+        """Frees threads that are blocked inside the backend. Those that poll need no help."""
+
+    def close(self) -> None:
+        """Releases what the garbage collector would not."""
+
+
+def only(rank: int, count: int, size: int) -> Counts:
+    return tuple(count if member == rank else 0 for member in range(size))
+
+
+def even_counts(numel: int, parts: int) -> Counts:
+    return tuple(len(chunk(numel, parts, index)) for index in range(parts))
+
+
+def starts(counts: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate(counts, initial=0))
+
+
+def place(target: Tensor, source: Tensor) -> None:
+    """Copies, unless the two are one and the same."""
+    if target.data_ptr() != source.data_ptr():
+        target.copy_(source)
+
+
+# SECTION A group of one rank, on any backend.
+
+
+class SoloEngine(Engine):
+    def greet(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
+        return [(length, note)]
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> None:
+        place(output, input)
+
+    def all_gather(self, output: Tensor, input: Tensor, counts: Counts) -> None:
+        place(output, input)
+
+    def all_to_all(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
+        place(output, input)
+
+    def send(self, data: Tensor, peer: int, tag: int) -> NoReturn:
+        raise AssertionError("a lone rank has no peer")
+
+    recv = send

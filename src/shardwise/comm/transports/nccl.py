@@ -1,0 +1,340 @@
+"""Collectives on GPUs, through torch's NCCL backend."""
+
+import datetime
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._torch.distributed import NativeCollectives, nccl_backend
+from shardwise._utils.wording import user_line
+from shardwise.comm import calls, gpus
+from shardwise.comm.calls import Call, Counts
+from shardwise.comm.group import Group
+from shardwise.comm.reduction import accumulator, divide
+from shardwise.comm.roll_call import post_and_collect
+from shardwise.comm.staging import Staged, apart_from, as_bytes, check_plain
+from shardwise.comm.tickets import Ticket, Wait, serving
+from shardwise.comm.transports.base import only, place
+from shardwise.comm.watchdog import Absent, Message, mismatch
+from shardwise.errors import UsageError
+
+# SECTION Checks calls after the fact, for an engine that must launch them without meeting the other ranks
+# first.
+#
+# A rank writes each call into a book. From the watchdog's thread it compares the book with one neighbour's,
+# and since the neighbours form a ring, any disagreement lies between some two of them.
+
+_ENTRIES = 4096
+
+
+class _Entry(NamedTuple):
+    number: int
+    checksum: int  # Of all entries so far, so that a difference still shows once its entry is dropped.
+    deed: str
+
+
+@dataclass
+class _Book:
+    partner: int
+    entries: deque[_Entry] = field(default_factory=lambda: deque(maxlen=_ENTRIES))
+    agreed: int = 0
+
+
+class CallLog:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._books: dict[str, _Book] = {}
+        group.watchdog.examiners[group.name] = self._answer
+
+    def record(self, ticket: Ticket, terms: str | None = None) -> None:
+        """`terms` is what the ranks must agree on, where that is not the call's own text."""
+        ticket.line = user_line()
+        if ticket.series not in self._books:
+            me, ranks = self._group.world.rank, ticket.ranks
+            self._books[ticket.series] = _Book(ranks[ranks.index(me) - 1] if me in ranks else ranks[0])
+        entries = self._books[ticket.series].entries
+        checksum = zlib.crc32((terms or ticket.text).encode(), entries[-1].checksum if entries else 0)
+        entries.append(_Entry(ticket.number, checksum, str(ticket)))
+
+    def audit(self) -> None:
+        watchdog = self._group.watchdog
+        for series, book in list(self._books.items()):
+            mine = {entry.number: entry for entry in book.entries.copy() if entry.number > book.agreed}
+            if not mine or book.partner == watchdog.rank:
+                continue
+            answer = watchdog.line.ask(
+                book.partner, {"audit": self._group.name, "series": series, "after": book.agreed}
+            )
+            for number, checksum, deed in () if isinstance(answer, Absent) else answer.get("entries", ()):
+                if number not in mine:
+                    continue
+                if mine[number].checksum != checksum:
+                    watchdog.fail(mismatch(number, {watchdog.rank: mine[number].deed, book.partner: deed}))
+                    return
+                book.agreed = number
+
+    def _answer(self, question: Message) -> Message:
+        book = self._books.get(question["series"])
+        entries = book.entries.copy() if book else ()
+        return {"entries": [entry for entry in entries if entry.number > question["after"]]}
+
+
+# SECTION Collectives on GPUs, through torch's NCCL backend.
+#
+# Each call runs on a stream of ours, and waiting on it only makes the current stream wait. No call
+# blocks the host, so calls are checked out of band, by a `Ledger`.
+#
+# A call's kernel runs until its peers have launched theirs, and much else on a GPU waits for every running
+# kernel: loading one, freeing memory, connecting ranks. So the ranks must launch their calls, of all
+# communicators and messages included, in an order that would not deadlock if each call blocked.
+
+_Started = tuple[dist.Work, Callable[[], object] | None]
+"""A launched operation, and what remains to be done with its result."""
+
+
+class NcclEngine:
+    def __init__(self, group: Group, backend: Any, device: torch.device) -> None:
+        self.device = device
+        self.ledger = CallLog(group)
+        self._group = group
+        self._backend = backend
+        self._native = NativeCollectives(backend)
+        self._flights: deque[_Flight] = deque()
+        self._wait: Wait | None = None
+        self._connected: set[str] = set()
+        self._streams = defaultdict[str, Any](lambda: torch.cuda.Stream(device, priority=-1))
+
+    @classmethod
+    def open(cls, group: Group) -> "NcclEngine":
+        indices, obstacle = assign_gpus(group)
+        if indices is None:
+            raise UsageError(f"{obstacle}. Or use backend='shm' to run on the CPU.")
+        index = indices[group.world.rank]
+        torch.cuda.set_device(index)
+        # The watchdog names the late rank. NCCL's own clock, which only ends the process, must be slower.
+        timeout = datetime.timedelta(seconds=group.timeout + 60)
+        backend = nccl_backend(dist.PrefixStore("nccl", group.store), group.rank, group.size, timeout)
+        return cls(group, backend, torch.device("cuda", index))
+
+    def takes(self, tensor: Tensor) -> bool:
+        return tensor.device.type == self.device.type
+
+    def launch(self, call: Call, output: Tensor, input: Tensor) -> "_Flight":
+        self._check(output, input)
+        ticket = self._group.issue(f"{call.text} on the GPU")  # It would never meet a call in host memory.
+        self.ledger.record(ticket)
+
+        def start() -> _Started:
+            source = Staged(input, read=True, on_host=False)
+            target = source if output is input else Staged(output, read=False, on_host=False)
+            flat = apart_from(target.flat, source.flat, call.own_offset)
+            work, then = getattr(self, f"_{call.method}")(target.flat, flat, *call.arguments)
+
+            def finish() -> None:
+                if then:
+                    then()
+                target.write_back()
+
+            return work, finish
+
+        return self._fly(ticket, start, (output, input))
+
+    def transfer(self, tensor: Tensor, source: int, target: int, tag: int) -> "_Flight":
+        """NCCL matches a pair's messages in order, and has no tags. The ledger checks that those agree."""
+        self._check(tensor)
+        sending, form = source == self._group.rank, calls.describe(tensor.dtype, tensor.shape)
+        peer = target if sending else source
+        text = f"send({form}, dst={peer}, tag={tag})" if sending else f"recv({form}, src={peer}, tag={tag})"
+        ticket = self._group.issue(text, f"/{source}>{target}", peer)
+        self.ledger.record(ticket, f"{form} {tag}")
+
+        def start() -> _Started:
+            staged = Staged(tensor, read=sending, on_host=False)
+            if not sending:
+                return self._backend.recv([as_bytes(staged.flat)], peer, 0), staged.write_back
+            self._group.sent += tensor.nbytes
+            return self._backend.send([as_bytes(staged.flat)], peer, 0), None
+
+        return self._fly(ticket, start, (tensor,))
+
+    def audit(self) -> None:
+        """Compares ledgers, and shows the watchdog the oldest operation that the GPU has not finished."""
+        self._select_device()
+        self.ledger.audit()
+        waits = self._group.watchdog.waits
+        oldest = next((flight.ticket for flight in self._flights.copy() if not flight.is_completed()), None)
+        if self._wait and self._wait.ticket is not oldest:
+            waits.discard(self._wait)
+            self._wait = None
+        if oldest and not self._wait:
+            self._wait = Wait(oldest, [rank for rank in oldest.ranks if rank != self._group.world.rank])
+            waits.add(self._wait)
+
+    def abort(self) -> None:
+        self._select_device()
+        self._backend.abort()
+
+    def close(self, finish: bool) -> None:
+        if self._wait:
+            self._group.watchdog.waits.discard(self._wait)
+        (self._backend.shutdown if finish else self._backend.abort)()
+
+    def drain(self) -> None:
+        """Blocks the host until the GPU has finished every call."""
+        for flight in self._flights:
+            serving.ticket = flight.ticket
+            self._group.wait(flight.is_completed, ())
+        self.ledger.audit()
+        self._group.watchdog.check()
+
+    def _select_device(self) -> None:
+        """For the watchdog's threads. A new thread is on GPU 0, where any CUDA call would open a context."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def _fly(self, ticket: Ticket, start: Callable[[], _Started], tensors: tuple[Tensor, ...]) -> "_Flight":
+        """Staging, the operation and its finishing touches all go on a stream of ours."""
+        while self._flights and self._flights[0].is_completed():
+            self._flights.popleft().tensors = ()  # Its handle may not be waited on until much later.
+        stream = None
+        if self.device.type == "cuda":
+            stream = self._streams[ticket.series]
+            stream.wait_stream(torch.cuda.current_stream(self.device))
+        others = [rank for rank in ticket.ranks if rank != self._group.world.rank]
+        with torch.cuda.stream(stream), self._group.watchdog.waiting(ticket, others):
+            if ticket.series not in self._connected:
+                self._meet(ticket)
+            work, then = start()
+            work.wait()
+            if then:
+                then()
+        self._flights.append(_Flight(ticket, self.device, stream.record_event() if stream else None, tensors))
+        return self._flights[-1]
+
+    def _meet(self, ticket: Ticket) -> None:
+        """NCCL connects ranks in their first call, where nothing can free one whose peers never come."""
+        group = self._group
+        ranks = sorted({group.world.rank, *ticket.ranks})
+        post_and_collect(
+            group.store, ticket.series, group.world.rank, ranks, None, lambda _: group.watchdog.check()
+        )
+        self._connected.add(ticket.series)
+
+    def _check(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            check_plain(tensor)
+            if tensor.device != self.device:
+                raise UsageError(
+                    f"This rank's device is {self.device}, not {tensor.device}. Move the tensor there."
+                )
+
+    def _all_reduce(self, output: Tensor, input: Tensor, op: str) -> _Started:
+        total, native_op = _widen(input, op)
+        self._group.sent += 2 * total.nbytes * (self._group.size - 1) // self._group.size
+        return self._native.all_reduce(total, native_op), lambda: self._narrow(output, total, op)
+
+    def _reduce(self, output: Tensor, input: Tensor, root: int, op: str) -> _Started:
+        total, native_op = _widen(input, op)
+        if self._group.rank != root:
+            self._group.sent += total.nbytes
+            return self._native.reduce(total.clone(), root, native_op), None
+        return self._native.reduce(total, root, native_op), lambda: self._narrow(output, total, op)
+
+    def _broadcast(self, output: Tensor, input: Tensor, root: int) -> _Started:
+        if (self._group.rank + 1) % self._group.size != root:  # The last rank of the chain only receives.
+            self._group.sent += input.nbytes
+        return self._native.broadcast(as_bytes(input), root), None
+
+    def _reduce_scatter(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> _Started:
+        whole, native_op = _widen(input, op)
+        if len(set(counts)) > 1:
+            whole = torch.nn.utils.rnn.pad_sequence(
+                list(whole.split_with_sizes(counts)), batch_first=True
+            ).view(-1)
+        fits = whole.dtype == output.dtype and output.numel() == max(counts)
+        total = output if fits else whole.new_empty(max(counts))
+        self._group.sent += whole.nbytes - total.nbytes
+        work = self._native.reduce_scatter(total, whole, native_op)
+        return work, lambda: self._narrow(output, total[: output.numel()], op)
+
+    def _all_gather(self, output: Tensor, input: Tensor, counts: Counts) -> _Started:
+        self._group.sent += max(counts) * input.element_size() * (self._group.size - 1)
+        if len(set(counts)) == 1:
+            return self._native.all_gather(as_bytes(output), as_bytes(input)), None
+        padded = input.new_empty(len(counts), max(counts))
+        padded[self._group.rank, : input.numel()] = input
+        work = self._native.all_gather(as_bytes(padded), as_bytes(padded[self._group.rank]))
+        return work, lambda: torch.cat(
+            [row[:count] for row, count in zip(padded, counts, strict=True)], out=output
+        )
+
+    def _all_to_all(
+        self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int = 0
+    ) -> _Started:
+        size = input.element_size()
+        self._group.sent += input.nbytes - sent[self._group.rank] * size
+        splits = ([count * size for count in counts] for counts in (received, sent))
+        return self._native.all_to_all(as_bytes(output), as_bytes(input), *splits), None
+
+    def _gather(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> _Started:
+        size = self._group.size
+        received = counts if self._group.rank == root else only(root, 0, size)
+        return self._all_to_all(output, input, received, only(root, input.numel(), size))
+
+    def _scatter(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> _Started:
+        size = self._group.size
+        sent = counts if self._group.rank == root else only(root, 0, size)
+        return self._all_to_all(output, input, only(root, output.numel(), size), sent)
+
+    def _narrow(self, output: Tensor, total: Tensor, op: str) -> None:
+        if op == "avg" and not total.is_floating_point():
+            divide(total, self._group.size)
+        place(output, total)
+
+
+def assign_gpus(group: Group) -> gpus.Assignment:
+    """Made once for the job, by a group of all its ranks, so that a rank keeps its GPU in every subgroup."""
+    world = group.world
+    if world.gpus is None:
+        assert group.ranks == tuple(range(world.size))
+        world.gpus = gpus.assign([gpus.View(*view) for view in group.introduce("gpus", gpus.own_view())])
+    return world.gpus
+
+
+def _widen(tensor: Tensor, op: str) -> tuple[Tensor, str]:
+    """The tensor and operator with which NCCL gives the result that the other backends give."""
+    if tensor.is_floating_point():
+        return tensor, op
+    if tensor.dtype == torch.bool:
+        return tensor.to(torch.uint8), "max" if op in ("sum", "max") else "min"
+    if op == "avg":
+        return tensor.to(accumulator(tensor.dtype)), "sum"
+    return tensor.to(torch.int32) if tensor.dtype == torch.int16 else tensor, op
+
+
+@dataclass
+class _Flight:
+    """The handle of a launched operation."""
+
+    ticket: Ticket
+    device: torch.device
+    done: torch.cuda.Event | None
+    tensors: tuple[Tensor, ...]
+    """Kept from the allocator until their own stream waits for ours."""
+    _has_ended: bool = False
+    """Once seen, CUDA is not asked again: a query from another thread breaks a CUDA graph's capture."""
+
+    def wait(self) -> None:
+        if self.done:
+            torch.cuda.current_stream(self.device).wait_event(self.done)
+        self.tensors = ()
+
+    def is_completed(self) -> bool:
+        self._has_ended = self._has_ended or self.done is None or bool(self.done.query())
+        return self._has_ended

@@ -1,0 +1,374 @@
+"""Collectives between processes on one host, through shared memory."""
+
+import struct
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from shardwise.comm.calls import Call, Counts
+from shardwise.comm.group import Group
+from shardwise.comm.reduction import fold
+from shardwise.comm.transports import segments
+from shardwise.comm.transports.base import Disagreement, Engine, Step, even_counts, place, starts
+
+# SECTION The shared segment at which the ranks of one host meet.
+#
+# Each rank has a panel that it alone writes: a count of its arrivals, and two sides, each with a digest, a
+# note and a slot for data. Arrival k uses side k % 2. No rank can be two arrivals ahead of another, so a
+# side is never rewritten while it is being read, and one barrier a step is enough.
+
+SLOT_BYTES = 2 << 20
+
+# A panel's head, in 8-byte words.
+_ARRIVALS, _DIGESTS, _LENGTHS = 0, 1, 3
+_NOTE_OFFSETS = (128, 512)
+_HEAD_BYTES = 4096
+_GLANCES = range(100)  # A rank that is a few microseconds behind is not worth a function call.
+
+
+class ControlBlock:
+    def __init__(self, group: Group, memory: torch.Tensor) -> None:
+        self._group = group
+        panels = memory.view(group.size, -1).unbind()
+        self._bytes = [panel.numpy().data for panel in panels]
+        self._words = [panel.cast("q") for panel in self._bytes]
+        self._mine = self._words[group.rank]
+        self._theirs = [(peer, words) for peer, words in enumerate(self._words) if peer != group.rank]
+        self._slots = [[panel[_HEAD_BYTES:].view(2, -1)[side] for panel in panels] for side in (0, 1)]
+        self._arrivals = 0
+        self.side = 1
+        """The side that the next arrival uses."""
+        self.digest = 0
+
+    @staticmethod
+    def bytes_needed(ranks: int) -> int:
+        return ranks * (_HEAD_BYTES + 2 * SLOT_BYTES)
+
+    def slots(self, side: int, dtype: torch.dtype) -> list[torch.Tensor]:
+        return [slot.view(dtype) for slot in self._slots[side]]
+
+    def arrive(self) -> None:
+        """Publishes this rank's side, and returns once everyone's can be read."""
+        digest, place = self.digest, _DIGESTS + self.side
+        arrivals = self._arrivals = self._arrivals + 1
+        self.side ^= 1
+        self._mine[place] = digest
+        if not segments.ORDERED:
+            segments.fence()
+        self._mine[_ARRIVALS] = arrivals
+        agreed = True
+        for peer, words in self._theirs:
+            for _ in _GLANCES:
+                if words[_ARRIVALS] >= arrivals:
+                    break
+            else:
+                self._await(peer, words, arrivals)
+            if not segments.ORDERED:
+                segments.fence()
+            agreed &= words[place] == digest
+        if not agreed:
+            raise Disagreement
+
+    def trade(self, length: int, note: bytes) -> list[tuple[int, bytes]]:
+        """Arrives with a note, and returns everyone's."""
+        side, at = self.side, _NOTE_OFFSETS[self.side]
+        self._mine[_LENGTHS + side] = length << 8 | len(note)
+        self._bytes[self._group.rank][at : at + len(note)] = note
+        self.arrive()
+        sizes = (words[_LENGTHS + side] for words in self._words)
+        return [
+            (size >> 8, bytes(panel[at : at + (size & 255)]))
+            for size, panel in zip(sizes, self._bytes, strict=True)
+        ]
+
+    def _await(self, peer: int, words: memoryview, arrivals: int) -> None:
+        self._group.wait(lambda: words[_ARRIVALS] >= arrivals, (peer,))
+
+
+# SECTION Tagged messages through shared memory: a ring of frames for each ordered pair of ranks.
+
+_FRAMES = 4
+_FRAME_BYTES = 256 << 10
+_RING_HEAD_BYTES = 4096
+_RING_BYTES = _RING_HEAD_BYTES + _FRAMES * _FRAME_BYTES
+
+# A ring's head, in 8-byte words. The two counts have different writers, so a cache line each.
+_WRITTEN, _TAKEN, _LABELS = 0, 16, 32
+
+
+class Ring:
+    """One direction between two ranks. Several threads may use it, each for a tag of its own."""
+
+    def __init__(self, group: Group, memory: torch.Tensor, source: int, target: int) -> None:
+        self._group = group
+        self._peer = target if source == group.rank else source
+        ring = memory.view(group.size, group.size, _RING_BYTES)[source, target]
+        self._words = ring.numpy().data.cast("q")
+        self._frames = ring[_RING_HEAD_BYTES:].view(_FRAMES, -1)
+        self._lock = threading.Lock()
+        self._set_aside: defaultdict[int, deque[torch.Tensor]] = defaultdict(deque)
+
+    @staticmethod
+    def bytes_needed(ranks: int) -> int:
+        """For all pairs. Only the rings in use take up memory."""
+        return ranks * ranks * _RING_BYTES
+
+    def send(self, data: torch.Tensor, tag: int) -> None:
+        self._group.sent += data.numel()
+        for piece in data.split(_FRAME_BYTES):
+            self._group.wait(partial(self._put, piece, tag), [self._peer])
+
+    def recv(self, data: torch.Tensor, tag: int) -> None:
+        for piece in data.split(_FRAME_BYTES):
+            self._group.wait(partial(self._take, piece, tag), [self._peer])
+
+    def _put(self, piece: torch.Tensor, tag: int) -> bool:
+        words = self._words
+        with self._lock:
+            if words[_WRITTEN] - words[_TAKEN] == _FRAMES:
+                return False
+            segments.fence()
+            frame = words[_WRITTEN] % _FRAMES
+            self._frames[frame, : piece.numel()] = piece
+            words[_LABELS + 2 * frame], words[_LABELS + 2 * frame + 1] = tag, piece.numel()
+            segments.fence()
+            words[_WRITTEN] += 1
+        return True
+
+    def _take(self, piece: torch.Tensor, tag: int) -> bool:
+        words = self._words
+        with self._lock:
+            if self._set_aside.get(tag):
+                piece.copy_(self._set_aside[tag].popleft())
+                return True
+            while words[_TAKEN] < words[_WRITTEN]:
+                segments.fence()
+                frame = words[_TAKEN] % _FRAMES
+                found, size = words[_LABELS + 2 * frame], words[_LABELS + 2 * frame + 1]
+                if found == tag:
+                    piece.copy_(self._frames[frame, :size])
+                else:
+                    self._set_aside[found].append(self._frames[frame, :size].clone())
+                segments.fence()
+                words[_TAKEN] += 1
+                if found == tag:
+                    return True
+        return False
+
+
+# SECTION Collectives between processes on one host, through shared memory.
+#
+# There are three routes. A small tensor is copied whole to the board, and needs one barrier. Tensors from
+# `alloc` are read where they lie. Others pass through the board in chunks that stay in the cache.
+
+_SMALL_BYTES = 64 << 10
+_FOLD_BYTES = 1 << 20
+_WHEREABOUTS = struct.Struct("<5q")
+
+
+class ShmEngine(Engine):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        sizes = [ControlBlock.bytes_needed(self.size), Ring.bytes_needed(self.size)]
+        segment = segments.create(sum(sizes)) if self.rank == 0 else None
+        key = group.introduce("segment", segment and segment.key)[0]
+        board, rings = (segment.data if segment else segments.attach(segments.Key(*key))).split(sizes)
+        self._board = ControlBlock(group, board)
+        self._outgoing = {peer: Ring(group, rings, self.rank, peer) for peer in self.peers}
+        self._incoming = {peer: Ring(group, rings, peer, self.rank) for peer in self.peers}
+        # Other ranks' segments, and tensors in them. Both are forgotten when a rank frees one.
+        self._attach = lru_cache(maxsize=None)(segments.attach)
+        self._view = lru_cache(maxsize=1024)(self._map_view)
+        self._freed = 0
+
+    def prepare(self, call: Call) -> Step:
+        if call.whole and call.whole[1].numel() * call.whole[0].itemsize <= _SMALL_BYTES:
+            small = self._small_gather if call.method == "all_gather" else self._small_reduction
+            return small(call, call.whole[0], call.whole[1].numel())
+        return super().prepare(call)
+
+    def begin(self, digest: int) -> None:
+        self._board.digest = digest  # Every collective arrives at least once, which checks it.
+
+    def greet(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
+        self._board.digest = digest
+        return self._board.trade(length, note)
+
+    def barrier(self, output: Tensor, input: Tensor) -> None:
+        self._board.arrive()
+
+    def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
+        counts = even_counts(input.numel(), self.size)
+        start, stop = starts(counts)[self.rank : self.rank + 2]
+        if theirs := self._borrow(input):
+            self._reduce_borrowed(output[start:stop], theirs, start, op, give_back=True)
+            self.group.sent += input.nbytes + (self.size - 2) * output[start:stop].nbytes
+        else:
+            self._reduce_staged(output[start:stop], input, counts, op)
+            self._gather_staged(output, output[start:stop], counts)
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> None:
+        if theirs := self._borrow(input):
+            self._reduce_borrowed(output, theirs, sum(counts[: self.rank]), op, give_back=False)
+            self.group.sent += input.nbytes - output.nbytes
+        else:
+            self._reduce_staged(output, input, counts, op)
+
+    def all_gather(self, output: Tensor, input: Tensor, counts: Counts) -> None:
+        if output.nbytes > _SMALL_BYTES and (theirs := self._borrow(input, counts)):
+            for piece, source in zip(output.split_with_sizes(counts), theirs, strict=True):
+                place(piece, source)
+            self._board.arrive()
+            self.group.sent += input.nbytes * len(self.peers)
+        else:
+            self._gather_staged(output, input, counts)
+
+    def all_to_all(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
+        arriving, leaving = output.split_with_sizes(received), input.split_with_sizes(sent)
+        step = self._lane_length(input)
+        for at in range(0, max(longest, 1), step):
+            for piece, part in zip(arriving, self._deal(leaving, at, step), strict=True):
+                window = piece[at : at + step]
+                place(window, part[: window.numel()])
+
+    def send(self, data: Tensor, peer: int, tag: int) -> None:
+        self._outgoing[peer].send(data, tag)
+
+    def recv(self, data: Tensor, peer: int, tag: int) -> None:
+        self._incoming[peer].recv(data, tag)
+
+    def alloc(self, numel: int, dtype: torch.dtype) -> Tensor:
+        size = numel * dtype.itemsize
+        return segments.create(size, dense=True).data[:size].view(dtype)
+
+    def share(self, digest: int, size: int) -> Tensor:
+        segment = segments.create(size, dense=True) if self.rank == 0 else None
+        note = self.meet(digest, _WHEREABOUTS.pack(*segment.key, 0) if segment else b"")[0]
+        data = segment.data if segment else segments.attach(segments.Key(*_WHEREABOUTS.unpack(note)[:4]))
+        self._board.arrive()
+        return data[:size]
+
+    def close(self) -> None:
+        del self._board, self._outgoing, self._incoming, self._attach, self._view
+
+    def _small_reduction(self, call: Call, dtype: torch.dtype, numel: int) -> Step:
+        *pieces, op = call.arguments
+        counts, size = pieces[0] if pieces else None, numel * dtype.itemsize
+
+        def reduction(slots: list[Tensor]) -> Callable[..., object]:
+            parts = [slot[:numel].split(counts)[self.rank] if counts else slot[:numel] for slot in slots]
+            is_plain = self.size == 2 and op == "sum"
+            return partial(torch.add, *parts) if is_plain else partial(fold, parts=parts, op=op)
+
+        sent = size - counts[self.rank] * dtype.itemsize if counts else size * len(self.peers)
+        return self._small_step(call, dtype, reduction, size, sent)
+
+    def _small_gather(self, call: Call, dtype: torch.dtype, numel: int) -> Step:
+        (counts,) = call.arguments
+
+        def joining(slots: list[Tensor]) -> Callable[..., object]:
+            return partial(torch.cat, [slot[:count] for slot, count in zip(slots, counts, strict=True)])
+
+        size = counts[self.rank] * dtype.itemsize
+        return self._small_step(call, dtype, joining, size, size * len(self.peers))
+
+    def _small_step(
+        self,
+        call: Call,
+        dtype: torch.dtype,
+        combining: Callable[[list[Tensor]], Callable[..., object]],
+        size: int,
+        sent: int,
+    ) -> Step:
+        """Posts `size` bytes of input, and calls what `combining` made of the ranks' slots with `out=`.
+
+        Slicing and dispatch cost more here than the data does, so all that can be is settled beforehand.
+        """
+        board, group, digest = self._board, self.group, call.digest
+        both = [board.slots(side, dtype) for side in (0, 1)]
+        sides = [(slots[self.rank].data_ptr(), combining(slots)) for slots in both]
+
+        def step(output: Tensor, input: Tensor) -> None:
+            slot, combine = sides[board.side]
+            segments.copy(slot, input.data_ptr(), size)
+            board.digest = digest
+            board.arrive()
+            combine(out=output)
+            group.sent += sent
+
+        return step
+
+    def _reduce_staged(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> None:
+        pieces, step = input.split_with_sizes(counts), self._lane_length(input)
+        for at in range(0, max(*counts, 1), step):
+            window = output[at : at + step]
+            fold(window, [part[: window.numel()] for part in self._deal(pieces, at, step)], op)
+
+    def _lane_length(self, like: Tensor) -> int:
+        """A slot is divided into a lane for each rank."""
+        return SLOT_BYTES // self.size // 64 * 64 // like.element_size()
+
+    def _deal(self, pieces: tuple[Tensor, ...], at: int, step: int) -> list[Tensor]:
+        """Passes a chunk of piece `i` to rank `i`. Returns the lanes in which this rank's chunks lie."""
+        slots = self._board.slots(self._board.side, pieces[0].dtype)
+        for peer in self.peers:
+            chunk = pieces[peer][at : at + step]
+            slots[self.rank][peer * step : peer * step + chunk.numel()].copy_(chunk)
+            self.group.sent += chunk.nbytes
+        self._board.arrive()
+        lanes = [slot[self.rank * step :] for slot in slots]
+        lanes[self.rank] = pieces[self.rank][at:]
+        return lanes
+
+    def _gather_staged(self, output: Tensor, input: Tensor, counts: Counts) -> None:
+        pieces, step = output.split_with_sizes(counts), SLOT_BYTES // 2 // input.element_size()
+        for at in range(0, max(*counts, 1), step):
+            slots, chunk = self._board.slots(self._board.side, input.dtype), input[at : at + step]
+            slots[self.rank][: chunk.numel()].copy_(chunk)
+            self._board.arrive()
+            place(pieces[self.rank][at : at + step], chunk)
+            for peer in self.peers:
+                window = pieces[peer][at : at + step]
+                window.copy_(slots[peer][: window.numel()])
+        self.group.sent += input.nbytes * len(self.peers)
+
+    def _reduce_borrowed(
+        self, output: Tensor, inputs: list[Tensor], start: int, op: str, give_back: bool
+    ) -> None:
+        # A plain sum of two is one pass as it is. Anything more goes by chunks, to read memory once.
+        one_pass, numel = self.size == 2 and op != "avg" and not give_back, output.numel()
+        step = max(1, numel if one_pass else _FOLD_BYTES // output.element_size())
+        for at in range(0, numel, step):
+            window = output[at : at + step]
+            parts = [input[start + at : start + min(at + step, numel)] for input in inputs]
+            fold(window, parts, op)
+            for peer in self.peers if give_back else ():
+                parts[peer].copy_(window)
+        self._board.arrive()  # No rank may change its input while another reads it.
+
+    def _borrow(self, tensor: Tensor, counts: Counts | None = None) -> list[Tensor] | None:
+        """Every rank's `tensor`, if all of them lie in shared memory."""
+        found = segments.locate(tensor)
+        notes = self._board.trade(segments.freed(), _WHEREABOUTS.pack(*found[0], found[1]) if found else b"")
+        if (freed := sum(count for count, _ in notes)) != self._freed:
+            self._freed = freed
+            self._attach.cache_clear()
+            self._view.cache_clear()
+        lengths = counts or (tensor.numel(),) * self.size
+        if not all(note or not length for (_, note), length in zip(notes, lengths, strict=True)):
+            return None
+        return [
+            tensor if rank == self.rank else self._view(note, length, tensor.dtype)
+            for rank, ((_, note), length) in enumerate(zip(notes, lengths, strict=True))
+        ]
+
+    def _map_view(self, whereabouts: bytes, numel: int, dtype: torch.dtype) -> Tensor:
+        if not numel:
+            return torch.empty(0, dtype=dtype)
+        *key, offset = _WHEREABOUTS.unpack(whereabouts)
+        with torch.inference_mode(False):
+            return self._attach(segments.Key(*key))[offset : offset + numel * dtype.itemsize].view(dtype)

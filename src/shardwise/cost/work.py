@@ -1,0 +1,166 @@
+"""The work in one operator call: its flops, its memory traffic and the family of its kernel."""
+
+import math
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from shardwise.cost.cluster import Work
+from shardwise.rules.call import Call, Spec, mapped
+
+# SECTION The flops of products, convolutions and attention. Other operators are priced by their traffic.
+
+# The CPU's attention kernel skips masked keys only in whole blocks of this many.
+_CPU_KEY_BLOCK = 512
+
+
+def flops_of(name: str, call: Call) -> int:
+    """`name` is the operator's, without its namespace and overload."""
+    match name:
+        case "matmul" | "mv" | "addmv" | "dot" | "vdot":
+            return 2 * _numel(call.results[0]) * int(call.operands[-2].shape[-1])
+        case "addbmm":
+            return 2 * _numel(call["batch1"]) * int(call["batch2"].shape[-1])
+        case "_grouped_mm" | "grouped_mm_fallback":
+            return _grouped(*call.operands[:2])
+        case "grouped_mm_fallback_backward":
+            return 2 * _grouped(*call.operands[:2])
+        case "convolution_backward":  # torch's formula leaves the groups out of the weight's gradient
+            image = call["input"] if call["transposed"] else call["grad_output"]
+            return 2 * _numel(image) * int(math.prod(call["weight"].shape[1:]) * sum(call["output_mask"][:2]))
+        case _ if is_attention(name):  # torch's formulas ignore causal masks, and lack the CPU's kernel
+            return _attention(call, block=1)
+    return _by_torch(call)
+
+
+def wasted_flops(name: str, call: Call) -> int:
+    if is_attention(name) and "for_cpu" in name:
+        return _attention(call, _CPU_KEY_BLOCK) - _attention(call, block=1)
+    return 0
+
+
+def is_attention(name: str) -> bool:
+    return name.startswith("_scaled_dot_product_")
+
+
+def _numel(spec: Spec) -> int:
+    return int(math.prod(spec.shape))
+
+
+def _grouped(left: Spec, right: Spec) -> int:
+    """A 2-D operand is cut into the groups, so each of its elements meets only one of them."""
+    rows = left.shape[-2:] if right.ndim == 2 else left.shape
+    return 2 * int(math.prod(rows) * right.shape[-1])
+
+
+def _attention(call: Call, block: int) -> int:
+    *batch, queries, width = call["query"].shape
+    keys, value_width = call["key"].shape[-2], call["value"].shape[-1]
+    pairs = queries * keys
+    if call["is_causal"]:
+        # The queries in the n-th block see n blocks of keys. Those after the last whole block see one more.
+        blocks = min(queries, keys) // block
+        rest = (queries - blocks * block) * min(keys, (blocks + 1) * block)
+        pairs = block * block * blocks * (blocks + 1) // 2 + rest
+    # Backward computes the scores again, and then two gradients for each of the two products.
+    per_pair = 3 * width + 2 * value_width if "out" in call.named else width + value_width
+    return 2 * int(math.prod(batch) * pairs * per_pair)
+
+
+def _by_torch(call: Call) -> int:
+    """Torch's formula, or one that the operator's author gave to `register_flop_formula`."""
+    if (formula := flop_registry.get(call.op.overloadpacket)) is None:
+        return 0
+
+    def tensor(value: object) -> object:
+        return (
+            torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Spec) else value
+        )
+
+    args, kwargs = call.bind(mapped(tensor, call.operands))
+    return int(formula(*args, **kwargs, out_val=mapped(tensor, call.output)))
+
+
+# SECTION The work in one call: its flops, its memory traffic and the family of its kernel.
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_DTYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+# These alias their operand, though their schemas hide it from autograd.
+_HIDDEN_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+_LOOKUPS = _names(
+    "embedding index _unsafe_index index_select gather take nll_loss_forward nll_loss2d_forward"
+)
+_SHAPE_FROM_SELF = _names(
+    """
+    fill copy nll_loss_backward nll_loss2d_backward max_pool2d_with_indices_backward
+    max_pool3d_with_indices_backward avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward
+    """
+)
+# A backward operator is in the family of its forward one.
+_FAMILIES = {
+    "transcendental": _names(
+        "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos atan atan2 erf erfc erfinv"
+    ),
+    "fused": _names(
+        """
+        gelu silu sigmoid elu mish softplus glu log_sigmoid_forward logsumexp _softmax _safe_softmax
+        _log_softmax native_layer_norm native_group_norm _fused_rms_norm native_batch_norm native_dropout
+        _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+        """
+    ),
+    "reduction": _names("sum nansum mean prod amax amin max min var std var_mean linalg_vector_norm cumsum"),
+}
+_FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names}
+_FAMILY_OF |= {"tanh_backward": "plain", "sigmoid_backward": "plain"}  # these only multiply
+
+# `shardwise.graph.trace.rng` hashes in torch operators, over one int64 for each element.
+_HASH_BYTES, _HASH_LAUNCHES = 250, 50
+
+
+def work_of(call: Call) -> Work:
+    """`call` has plain numbers for its sizes, as from `Call.at`."""
+    namespace, name, *_ = str(call.op).split(".")
+    tensors = call.operands + call.results
+    if call.op.is_view or name in _HIDDEN_VIEWS:
+        return Work(0, True, (0.0,) * len(tensors))
+    if namespace == "shardwise" and name in ("dropout_mask", "uniform"):
+        passes = (*[0.0] * len(call.operands), _HASH_BYTES / call.results[0].dtype.itemsize)
+        return Work(0, False, passes, kernel="random", launches=_HASH_LAUNCHES)
+    flops = flops_of(name, call)
+    dtype = next((_DTYPES[each.dtype] for each in tensors if each.dtype in _DTYPES), "fp32")
+    return Work(
+        flops, False, _passes(name, call), dtype, _kernel(name, call, flops), wasted_flops(name, call)
+    )
+
+
+def _passes(name: str, call: Call) -> tuple[float, ...]:
+    reads, writes = [1.0] * len(call.operands), [0.0 if "empty" in name else 1.0] * len(call.results)
+    if name in _LOOKUPS:  # as much of the table is read as is written
+        reads[0], writes[0] = 0.0, 2.0
+    elif name in _SHAPE_FROM_SELF or name.endswith("_like") or name.startswith("new_"):
+        reads = [float(each != "self") for each in call.operand_names]
+    elif name == "convolution_backward":
+        of_input, of_weight, _ = map(float, call["output_mask"])
+        reads = [max(1.0, of_input + of_weight), of_weight, of_input]
+    return (*reads, *writes)
+
+
+def _kernel(name: str, call: Call, flops: int) -> str:
+    if is_attention(name):
+        return "attention"
+    if name in ("convolution", "convolution_backward"):
+        _, channels, *window = call["weight"].shape
+        if call["groups"] > 1 and channels == 1:
+            return "depthwise"
+        return "matmul" if math.prod([*window, *call["stride"]]) == 1 else "convolution"
+    if flops:
+        return "matmul"
+    if "pool" in name and not name.endswith("_backward"):
+        return "pooling"
+    if name == "pow" and call.named.get("exponent") not in (1, 2, 3, 0.5, -0.5, -1, -2):
+        return "transcendental"
+    return _FAMILY_OF.get(name) or _FAMILY_OF.get(name.partition("_backward")[0], "plain")

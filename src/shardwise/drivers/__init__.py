@@ -1,1 +1,0 @@
-"""Drivers decide when the Store acquires, releases and reduces."""

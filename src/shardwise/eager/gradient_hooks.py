@@ -1,0 +1,99 @@
+"""The hooks on a parameter's gradient: the driver's, and a check of the script's own.
+
+Autograd calls them with one term of the gradient: that of this rank's rows, or of one micro-batch. A hook
+that only reads, or that is linear, as a mask is, gives the single-device result. Any other is refused.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch import autograd
+from shardwise._torch.autograd import version
+from shardwise.errors import UsageError
+from shardwise.state.param import ShardedParam
+
+
+class OurHook:
+    """A hook of the driver's. It holds nothing, since the garbage collector cannot see a cycle through it."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, method: Callable[[ShardedParam, Any], None], share: ShardedParam) -> None:
+        self._method, self._share = weakref.WeakMethod(method), weakref.ref(share)
+
+    def __call__(self, tensor: Tensor) -> None:
+        if (method := self._method()) and (share := self._share()):
+            method(share, tensor)
+
+
+def check_hooks(shares: Iterable[ShardedParam]) -> None:
+    """Puts a check around each hook that has none yet."""
+    for share in shares:
+        before, after = autograd.hook_tables(share.parameter)
+        for table, kind in ((before, _GradientHook), (after, _AccumulationHook)):
+            if len(table) > 1 and not all(isinstance(each, OurHook | _Checked) for each in table.values()):
+                # Ours go last, since after them the gradient is no longer in `.grad`.
+                for key, hook in sorted(table.items(), key=lambda item: isinstance(item[1], OurHook)):
+                    del table[key]
+                    table[key] = hook if isinstance(hook, OurHook | _Checked) else kind(hook, share.name)
+
+
+def uncheck_hooks(shares: Iterable[ShardedParam]) -> None:
+    for table in (table for share in shares for table in autograd.hook_tables(share.parameter)):
+        table.update({key: each.hook for key, each in table.items() if isinstance(each, _Checked)})
+
+
+class _Checked:
+    __torch_unserializable__ = True
+
+    def __init__(self, hook: Callable[[Tensor], Any], name: str) -> None:
+        self.hook, self._name = hook, name
+
+    def refusal(self, deed: str) -> UsageError:
+        return UsageError(
+            f"A hook on {self._name} {deed}. It is given only one rank's or micro-batch's term of that, so "
+            "the result would not be one device's. Remove it, and change .grad after backward, as "
+            "clip_grad_value_ does."
+        )
+
+
+class _GradientHook(_Checked):
+    _is_linear = False
+
+    def __call__(self, gradient: Tensor | None) -> Any:
+        if gradient is None:
+            return None
+        before = version(gradient)
+        result = self.hook(gradient)
+        is_changed = (result is not None and result is not gradient) or version(gradient) != before
+        if is_changed and not self._is_linear:
+            # Small values show a threshold or added noise. Large ones show a clamp that has yet to bite.
+            scales = (1e-3, torch.finfo(gradient.dtype).max ** 0.25)
+            if not all(self._adds_up(gradient.to_dense(), scale) for scale in scales):
+                raise self.refusal("changes the gradient in a way that is not linear")
+            self._is_linear = True
+        return result
+
+    def _adds_up(self, like: Tensor, scale: float) -> bool:
+        generator = torch.Generator().manual_seed(0)
+        first, second = (scale * torch.randn(like.shape, generator=generator).to(like) for _ in range(2))
+        of_first, of_second, of_sum = map(self._apply, (first, second, first + second))
+        error, size = (of_first + of_second - of_sum).abs().max(), (of_first.abs() + of_second.abs()).max()
+        return bool(error <= 16 * torch.finfo(like.dtype).eps * size)
+
+    def _apply(self, gradient: Tensor) -> Tensor:
+        result = self.hook(gradient := gradient.clone())
+        return gradient if result is None else result
+
+
+class _AccumulationHook(_Checked):
+    def __call__(self, parameter: Tensor) -> None:
+        gradient = parameter.grad
+        before = None if gradient is None else version(gradient)
+        self.hook(parameter)
+        if parameter.grad is not gradient or (gradient is not None and version(gradient) != before):
+            raise self.refusal("changes the gradient after it is accumulated")

@@ -1,0 +1,283 @@
+"""`recompute=True`: activation checkpointing of a model's blocks."""
+
+import contextlib
+import copy
+import functools
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from shardwise._torch import autograd
+from shardwise._torch.autograd import function_modes
+from shardwise._torch.subclass import own_buffers
+from shardwise.eager.wrap_forward import Forward
+from shardwise.errors import UsageError
+from shardwise.state.param_group import CONTAINERS
+
+# SECTION Lets a block run again as it first did: with the same buffers, attributes, parameters and random
+# numbers.
+#
+# torch's checkpoint restores only its own default generators. Whatever else had moved on would give the
+# gradient of another function, with no error.
+
+_SCALARS = (bool, int, float, str, type(None))
+_SMALL_BYTES = 1 << 16
+_SHORT = 64
+_AS_IT_IS = object()
+"""Stands for an object that is not kept, since it may hold the graphs of all earlier steps."""
+
+
+class Past:
+    """A block's state at the start of its first run."""
+
+    def __init__(self, block: nn.Module, arguments: Iterable[Any]) -> None:
+        self._modules = {module: _State.of(module) for module in block.modules()}
+        attributes = (value for module in self._modules for value in vars(module).values())
+        sources = filter(None, map(_source, (random, np.random, *arguments, *attributes)))
+        self._sources = [(source, source.get()) for source in sources]
+
+    @contextlib.contextmanager
+    def first_run(self) -> Iterator[None]:
+        """Afterwards, only what has changed takes memory."""
+        yield
+        for state in self._modules.values():
+            for value in (*state.attributes.values(), *state.buffers.values()):
+                if isinstance(value, _Kept):
+                    value.settle()
+        self._sources = [
+            (s, then) for s, then in self._sources if pickle.dumps(s.get()) != pickle.dumps(then)
+        ]
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        """What is changed inside is changed back."""
+        with contextlib.ExitStack() as stack:
+            for source, then in self._sources:
+                stack.callback(source.set, source.get())
+                source.set(then)
+            for module, state in self._modules.items():
+                now = _attributes(module)
+                stack.callback(_set_attributes, module, now)
+                _set_attributes(module, _revived(state.attributes, now))
+                buffers = dict(own_buffers(module).items())
+                stack.callback(_set_buffers, module, buffers)
+                _set_buffers(module, _revived(state.buffers, buffers))
+                if state.parameters:  # They are others after `torch.func.functional_call`.
+                    table = autograd.own_parameters(module)
+                    stack.callback(table.update, _parameters(module))
+                    table.update(state.parameters)
+            yield
+
+
+class _State(NamedTuple):
+    attributes: dict[str, Any]
+    buffers: dict[str, Any]
+    parameters: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_State":
+        attributes = {name: _keep(value) for name, value in _attributes(module).items()}
+        buffers = {name: None if each is None else _Kept(each) for name, each in own_buffers(module).items()}
+        return cls(attributes, buffers, _parameters(module))
+
+
+class _Kept:
+    """A tensor's values, without its graph."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._requires_grad, self._version = tensor.requires_grad, autograd.version(tensor)
+        self._alias: Tensor | None = tensor.detach()
+        self._values = self._alias.clone()
+        self._is_copy = True
+
+    def settle(self) -> None:
+        alias, self._alias = self._alias, None
+        assert alias is not None
+        if alias.numel() * alias.itemsize <= _SMALL_BYTES or autograd.version(alias) != self._version:
+            return
+        if _is_surely_same(alias, self._values):  # A write through `.data` leaves the version as it was.
+            self._values, self._is_copy = alias, False
+
+    def revive(self) -> Tensor:
+        tensor = self._values.detach().requires_grad_(self._requires_grad)
+        return tensor.clone() if self._is_copy else tensor
+
+
+def _is_surely_same(tensor: Tensor, copied: Tensor) -> bool:
+    """Bit for bit, so that a NaN equals itself. A needless False only costs memory."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    if not is_plain or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
+    try:
+        return torch.equal(tensor.view(bits), copied.view(bits))
+    except RuntimeError:  # It is nested, on meta, a lazy conjugate or the like.
+        return False
+
+
+class _Source(NamedTuple):
+    """Of random numbers."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _source(value: Any) -> _Source | None:
+    if value is random or type(value) is random.Random:
+        return _Source(value.getstate, value.setstate)
+    if value is np.random or type(value) is np.random.RandomState:
+        return _Source(functools.partial(value.get_state, legacy=False), value.set_state)
+    if type(value) is np.random.Generator:
+        bits = value.bit_generator
+        return _Source(lambda: bits.state, functools.partial(setattr, bits, "state"))
+    return _Source(value.get_state, value.set_state) if type(value) is torch.Generator else None
+
+
+def _keep(value: Any) -> Any:
+    if isinstance(value, _SCALARS):
+        return value
+    if type(value) is Tensor:
+        return _Kept(value)
+    if type(value) in (list, tuple, set, dict) and len(value) <= _SHORT:
+        items = value.values() if type(value) is dict else value
+        if all(isinstance(item, _SCALARS) for item in items):
+            return copy.copy(value)
+    return _AS_IT_IS
+
+
+def _revived(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    def revive(value: Any) -> Any:
+        if isinstance(value, _Kept):
+            return value.revive()
+        return value.copy() if type(value) in (list, set, dict) else value
+
+    values = {name: now.get(name, value) if value is _AS_IT_IS else value for name, value in then.items()}
+    return {name: revive(value) for name, value in values.items() if value is not _AS_IT_IS}
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in autograd.MODULE_INTERNALS}
+
+
+def _set_attributes(module: nn.Module, values: dict[str, Any]) -> None:
+    own = vars(module)
+    for name in own.keys() - values.keys() - autograd.MODULE_INTERNALS:
+        del own[name]
+    own.update(values)
+
+
+def _set_buffers(module: nn.Module, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        own_buffers(module)[name] = value
+
+
+def _parameters(module: nn.Module) -> dict[str, Any]:
+    """As they stand in the table, without being lent."""
+    table = autograd.own_parameters(module)
+    return dict(dict.items(table)) if isinstance(table, dict) else {}
+
+
+# SECTION `recompute=True`: each block keeps only its inputs, and runs again in backward (Chen et al., 2016).
+#
+# torch's checkpoint does that, and restores the generators and autocast. This adds what it leaves to the
+# model's author: the second run sees arguments, state and modes as the first did, and changes none again.
+
+_DEPTH = 6  # From the arguments to a cache, its layers, and their tensors, with levels to spare.
+
+
+def recomputable_blocks(model: nn.Module) -> list[nn.Module]:
+    """The items of the model's lists. Where there are none, the innermost modules that have children."""
+
+    def size(module: nn.Module) -> int:
+        return sum(parameter.numel() for parameter in module.parameters())
+
+    def below(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            if next(child.children(), None) is None:
+                continue
+            runs = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            is_item = isinstance(parent, CONTAINERS) and size(child) <= half
+            inner = [] if runs and is_item else list(below(child))
+            yield from inner or ([child] if runs else [])
+
+    half = size(model) / 2
+    return list(dict.fromkeys(below(model)))
+
+
+def recomputed(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        return checkpoint(functools.partial(_traced, block, forward), *args, use_reentrant=False, **kwargs)
+    return _recomputed(block, forward, args, kwargs)
+
+
+def _traced(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler takes care of side effects itself, unless the graph breaks. Then it calls a plain
+    checkpoint, which saves only the inputs of ours, and so stops running again before the block begins."""
+    if torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    return _recomputed(block, forward, args, kwargs)
+
+
+def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+    # A cache among the arguments will hold the block's results, so the graph must not hold the cache.
+    unused, as_given = [(args, kwargs)], _snapshot((args, kwargs), _DEPTH)
+    modes = [(mode, _snapshot(mode, 2)) for mode in function_modes()]
+    leaves = autograd.tree_leaves((args, kwargs))
+    past = Past(block, leaves)
+
+    def run(*_: Tensor) -> Any:
+        args, kwargs = unused[0] if unused else _snapshot(as_given, _DEPTH)
+        with past.first_run() if unused else past.again(), _entered_again(modes):
+            unused.clear()
+            return forward(*args, **kwargs)
+
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    versions = list(map(autograd.version, tensors))
+    output = checkpoint(run, *tensors, use_reentrant=False)
+    if versions != list(map(autograd.version, tensors)) and any(
+        isinstance(leaf, Tensor) and leaf.requires_grad for leaf in autograd.tree_leaves(output)
+    ):
+        raise UsageError(
+            f"A {type(block).__name__} changes its input in place, so recompute=True cannot run it again. "
+            "Write `x = x + y` for `x += y` there, and inplace=False for an activation that comes first."
+        )
+    return output
+
+
+def _snapshot(value: Any, depth: int) -> Any:
+    """A copy of whatever a block may add to, such as a cache of keys and values, around the same tensors."""
+    if not depth or isinstance(value, Tensor) or callable(value):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(_snapshot(item, depth - 1) for item in value)
+    if type(value) is dict:
+        return {key: _snapshot(item, depth - 1) for key, item in value.items()}
+    if not hasattr(value, "__dict__"):
+        return value
+    try:
+        twin = copy.copy(value)
+    except (TypeError, copy.Error):  # A Python module, a file or the like.
+        return value
+    if twin is not value:
+        vars(twin).update({name: _snapshot(item, depth - 1) for name, item in vars(value).items()})
+    return twin
+
+
+@contextlib.contextmanager
+def _entered_again(modes: list[tuple[TorchFunctionMode, TorchFunctionMode]]) -> Iterator[None]:
+    """Puts its snapshot in place of each mode that has been left. A compiled block is guarded by them."""
+    in_force = function_modes()
+    with contextlib.ExitStack() as stack:
+        for mode, snapshot in modes:
+            if mode not in in_force:
+                stack.enter_context(_snapshot(snapshot, 2))
+        yield

@@ -1,0 +1,1 @@
+"""What the eager engine and the graph engine share."""

@@ -1,0 +1,250 @@
+"""The global loss: a weighted mean over the ranks and micro-batches."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from shardwise._torch.compiling import never_entered, outside_the_graph
+from shardwise._utils.arguments import check_callable
+from shardwise.errors import UsageError
+
+# SECTION Finds out whether a loss is a mean over targets, and over how many, by watching it being computed.
+
+_LOSSES: dict[Callable[..., Any], inspect.Signature] = {
+    function: inspect.signature(function)
+    for name in ("cross_entropy", "nll_loss", "linear_cross_entropy")
+    if (function := getattr(F, name, None))
+}
+
+# The operations after which a mean over targets is still one, by name and without underscores.
+_CONVERSIONS = {"float", "double", "to", "type", "type_as", "cpu", "cuda", "clone", "detach", "contiguous"}
+_IDENTITIES = _CONVERSIONS | {"view", "reshape", "squeeze", "unsqueeze", "mean", "sum", "neg", "negative"}
+_PRODUCTS = {"mul", "multiply", "rmul", "imul"}
+_QUOTIENTS = {"div", "divide", "true_divide", "truediv", "itruediv"}
+_SUMS = {"add", "radd", "iadd", "sub", "rsub", "isub"}
+
+
+class Mean(NamedTuple):
+    tensor: Tensor  # Holding it keeps its id from being reused.
+    targets: float
+    factors: tuple[float, ...]
+    """What it has been multiplied or divided by. Comparing the parts shows whether these are constants."""
+
+
+class TargetCounter(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: list[float] = []
+        """The counted targets of every cross-entropy or NLL that was computed."""
+        self.summed = False
+        """Whether one was summed, to be divided by nobody knows what."""
+        self._unreduced = False
+        self._means: dict[int, Mean] = {}
+
+    def mean_behind(self, loss: Tensor) -> Mean | None:
+        """The one mean over targets of which `loss` is a multiple, if it is."""
+        return self._means.get(id(loss))
+
+    @never_entered
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.counts and func not in _LOSSES:
+            return func(*args, **kwargs or {})
+        if torch.compiler.is_dynamo_compiling():
+            return outside_the_graph(self.__torch_function__, func, types, args, kwargs)
+        if func in _LOSSES:
+            call = _LOSSES[func].bind(*args, **kwargs or {})
+            call.apply_defaults()
+            is_mean = self._count(call.arguments)
+            loss = func(*call.args, **call.kwargs)
+            if is_mean:
+                self._means[id(loss)] = Mean(loss, self.counts[-1], ())
+            return loss
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor):
+            name = getattr(func, "__name__", "").strip("_")
+            self.summed |= self._unreduced and name == "sum" and result.is_floating_point()
+            self._follow(name, [*args, *(kwargs or {}).values()], result)
+        return result
+
+    def _count(self, given: dict[str, Any]) -> bool:
+        """Notes a loss's arguments, and returns whether it is a mean."""
+        if not (isinstance(given["target"], Tensor) and isinstance(given["weight"], Tensor | None)):
+            return False  # Torch will refuse it, in its own words.
+        count = _counted_targets(given["target"], given["weight"], given["ignore_index"])
+        self.counts.append(count)
+        self.summed |= given["reduction"] == "sum"
+        self._unreduced |= given["reduction"] == "none"
+        is_legacy = given.get("size_average") is not None or given.get("reduce") is not None
+        is_mean = given["reduction"] == "mean" and not is_legacy
+        if is_mean and not count:
+            given["reduction"] = "sum"  # Zero, where the mean of nothing would be NaN.
+        return is_mean
+
+    def _follow(self, name: str, operands: list[Any], result: Tensor) -> None:
+        means = [self._means[id(operand)] for operand in operands if id(operand) in self._means]
+        if not means:
+            return
+        self._means.pop(id(result), None)  # It may have been changed in place.
+        if len(means) > 1 or result.numel() != 1:
+            return
+        mean, leads = means[0], operands[0] is means[0].tensor
+        others = [
+            each for each in operands if each is not mean.tensor and isinstance(each, Tensor | int | float)
+        ]
+        if name in _PRODUCTS or (name in _QUOTIENTS and leads):
+            factors = (each.item() if isinstance(each, Tensor) else each for each in others)
+            self._means[id(result)] = Mean(result, mean.targets, (*mean.factors, *factors))
+        elif (name in _IDENTITIES and leads) or (name in _SUMS and not any(map(torch.is_tensor, others))):
+            self._means[id(result)] = mean._replace(tensor=result)
+
+
+def _counted_targets(target: Tensor, class_weights: Tensor | None, ignored: int | None) -> float:
+    """What torch divides by."""
+    if target.is_floating_point():  # Probabilities, with the classes along one dimension.
+        return target.numel() // max(1, target.shape[min(1, target.ndim - 1)])
+    counted = target != (-100 if ignored is None else ignored)
+    if class_weights is None:
+        return int(counted.sum())
+    classes = target[counted].long().clamp(0, class_weights.numel() - 1)  # Torch refuses any other.
+    return float(class_weights.detach().flatten()[classes].sum(dtype=torch.float64))
+
+
+# SECTION The global loss: a weighted mean over parts of the global batch, one for each rank and micro-batch.
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What a `loss_fn` returns to say more than its mean loss."""
+
+    value: Tensor
+    weight: float | Tensor | None = None
+    """How many things `value` is the mean of. By default the counted targets, or else the rows."""
+    metrics: Mapping[str, float | Tensor] | None = None
+    """Other means over the same things, for `Run.metrics`."""
+
+
+LossFn = Callable[[Any, Any], Tensor | Loss]
+
+_GIVEN, _TARGETS, _ROWS = "a given weight", "counted targets", "rows"
+
+
+class LocalLoss(NamedTuple):
+    """One part's loss, in a form that travels as JSON."""
+
+    value: float
+    weight: float
+    basis: str
+    premise: list[float] | None
+    """Numbers that must be equal in all parts for the weight to be exact, or None if nothing shows it."""
+    metrics: dict[str, float]
+    is_double: bool
+
+
+def check_function(caller: str, fn: object) -> None:
+    remedy = "It runs the model itself, so pass `lambda model, batch: ...`. "
+    if getattr(fn, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss"):
+        raise UsageError(f"{caller} takes a function of (model, batch), not a criterion. {remedy}".strip())
+    check_callable(caller, fn, "model", "batch", remedy=remedy)
+
+
+def measure(
+    loss_fn: LossFn, model: nn.Module, batch: Any, rows: int, counter: TargetCounter | None = None
+) -> tuple[Tensor, LocalLoss]:
+    with counter or TargetCounter() as counter:
+        result = loss_fn(model, batch)
+    value = _as_loss(result).value
+    if mean := counter.mean_behind(value):
+        return value, report_on(result, rows, mean.targets, list(mean.factors))
+    return value, report_on(
+        result, rows, None, None if counter.summed else [n / rows for n in counter.counts]
+    )
+
+
+def report_on(
+    result: Tensor | Loss, rows: int, targets: float | None, premise: list[float] | None
+) -> LocalLoss:
+    """Weights what `loss_fn` returned: as it says, or else by the `targets` of which it is the mean, or
+    else by its rows."""
+    loss = _as_loss(result)
+    weight, basis = (rows, _ROWS) if targets is None else (targets, _TARGETS)
+    if loss.weight is not None:
+        weight, basis, premise = _number("The weight of sw.Loss", loss.weight), _GIVEN, []
+        if not 0 <= weight < math.inf:
+            raise UsageError(f"The weight of sw.Loss is {weight}. Give a finite count, zero or more.")
+    metrics = {str(name): _number(f"Metric {name!r}", value) for name, value in (loss.metrics or {}).items()}
+    return LocalLoss(loss.value.item(), weight, basis, premise, metrics, loss.value.dtype == torch.float64)
+
+
+def _as_loss(result: Tensor | Loss) -> Loss:
+    loss = result if isinstance(result, Loss) else Loss(result)
+    if not isinstance(loss.value, Tensor) or loss.value.numel() != 1:
+        found = (
+            f"shape {list(loss.value.shape)}" if isinstance(loss.value, Tensor) else type(loss.value).__name__
+        )
+        raise UsageError(
+            f"loss_fn must return the mean loss, a tensor of one element or sw.Loss, not {found}."
+        )
+    if not isinstance(loss.metrics, Mapping | None):
+        raise UsageError(
+            f"The metrics of sw.Loss need names, as in {{'accuracy': value}}, and a "
+            f"{type(loss.metrics).__name__} has none."
+        )
+    return loss
+
+
+class LossAccumulator:
+    """Every rank adds the same reports in the same order, and so gets the same bits."""
+
+    def __init__(self) -> None:
+        self.weight = 0.0
+        self.first_rank = 0
+        """The first rank that had rows."""
+        self._reports: list[LocalLoss] = []
+
+    def add(self, rank: int, reports: Iterable[list[Any]]) -> None:
+        for report in (LocalLoss(*fields) for fields in reports):
+            if self._reports and report.basis != self._reports[0].basis:
+                raise UsageError(
+                    f"One part of the batch is weighted by {self._reports[0].basis} and another by "
+                    f"{report.basis}. Return sw.Loss(value, weight=...) on every path through loss_fn."
+                )
+            self.first_rank = min(self.first_rank, rank) if self._reports else rank
+            self._reports.append(report)
+            self.weight += report.weight
+
+    def loss(self, device: torch.device) -> Tensor:
+        if not self._reports:
+            raise UsageError("No rank had a row to compute the loss of. Pass a batch that is not empty.")
+        dtype = torch.float64 if self._reports[0].is_double else torch.float32
+        return torch.tensor(_mean((r.value, r.weight) for r in self._reports), dtype=dtype, device=device)
+
+    def metrics(self) -> dict[str, float]:
+        names = dict.fromkeys(name for report in self._reports for name in report.metrics)
+        return {
+            name: _mean((r.metrics[name], r.weight) for r in self._reports if name in r.metrics)
+            for name in names
+        }
+
+    def is_inexact(self) -> bool:
+        premises = [report.premise for report in self._reports if report.weight]
+        return len(premises) > 1 and any(premise is None or premise != premises[0] for premise in premises)
+
+
+def _mean(terms: Iterable[tuple[float, float]]) -> float:
+    counted = [(value, weight) for value, weight in terms if weight]
+    total = sum(weight for _, weight in counted)
+    return sum(value * (weight / total) for value, weight in counted) if counted else math.nan
+
+
+def _number(what: str, value: Any) -> float:
+    try:
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"{what} must be a single number, not {value!r}. Take its mean first.") from None

@@ -1,0 +1,125 @@
+"""The program driver: runs lowered instructions, in the order of a pipeline's schedule.
+
+A step with no pipeline is a schedule of one stage, so there is one executor for every plan.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._torch.subclass import below_autograd
+from shardwise.comm.communicator import Communicator
+from shardwise.engine.base import Engine, Hook, check_idle
+from shardwise.errors import UsageError
+from shardwise.graph.execute.executor import Executor, Links, Part, Scale
+from shardwise.graph.pipeline.schedules import Action, Pass, Schedule, play, receipts
+from shardwise.plan import Plan, stage_mesh
+from shardwise.state.planned_state import PlannedState
+
+
+class GraphEngine(Engine):
+    store: PlannedState
+
+    def __init__(self, store: PlannedState) -> None:
+        super().__init__(store)
+        self.comm = store.axes.everyone
+        self.plan: Plan | None = None
+        self._active = False
+        for module in store.model.modules():
+            if next(module.parameters(), None) is not None:
+                module.register_forward_pre_hook(Hook(self._refuse_plain_call), prepend=True)
+
+    @property
+    def active(self) -> bool:
+        return self._active
+
+    def meet(self, label: str, note: Any = None) -> list[Any]:
+        return self.comm.exchange(note, label)
+
+    def part(self) -> None:
+        """Nothing to wait for: outside a step, a rank reads only its own rows."""
+
+    def take_up(self, plan: Plan) -> None:
+        """Moves the Store to a plan's layouts, and connects the ranks that its programs join."""
+        self.store.move(plan)
+        mesh, ranks = stage_mesh(plan.mesh), plan.pipeline_ranks
+        holder, place = divmod(self.comm.rank, mesh.size)
+
+        def pair(first: int) -> Communicator | None:
+            """Each link has a communicator for each direction, so that no message waits behind another."""
+            return self.comm.split(place if (holder - first) % ranks < 2 else None, (holder - first) % ranks)
+
+        count = min(len(plan.cuts), ranks)  # The last rank has a link to the first only if stages wrap round.
+        pairs = {
+            (kind, first): pair(first) for kind in (Pass.FORWARD, Pass.BACKWARD) for first in range(count)
+        }
+        self._links = Links(
+            mesh,
+            # Apart from the Store's, whose collectives run in the background.
+            [
+                self._along(f"{holder} {mesh.peers(place, axis)[0]}", size)
+                for axis, size in enumerate(mesh.shape)
+            ],
+            {key: link for key, link in pairs.items() if link},
+            ranks,
+        )
+        self.across = self.comm.split(place) if ranks > 1 else None
+        """The ranks at this place in each stage."""
+        self.plan = plan
+
+    @contextlib.contextmanager
+    def running(self, label: str) -> Iterator[None]:
+        check_idle(self._active, label)
+        if not self.suspended:
+            self.check_model()
+        self._active = True
+        try:
+            yield
+        finally:
+            self._active = False
+
+    def run(self, parts: Sequence[Part], state: dict[str, torch.Tensor], scale: Scale | None) -> None:
+        """Runs the micro-batches, and with a `scale` backward too. Their gradients stay in the Store."""
+        plan, store = self.plan, self.store
+        assert plan is not None
+        lists, expected = _actions(
+            plan.schedule, plan.pipeline_ranks, len(plan.cuts) + 1, len(parts), bool(scale)
+        )
+        executor = Executor(store, self._links, state, len(parts), scale)
+        store.refresh()
+        with torch.no_grad(), torch.autocast(store.device.type, enabled=False), below_autograd():
+            for action in lists[self.comm.rank // self._links.mesh.size]:
+                for later in expected[action] if self.comm.overlaps else ():
+                    executor.expect(later, parts[later.micro_batch])
+                executor.perform(action, parts[action.micro_batch])
+            executor.finish({name for part in parts for name in part.program.trained})
+        store.finish_refresh()
+
+    def _along(self, color: str, size: int) -> Any:
+        return self.comm.split(color) if size > 1 else _Alone
+
+    def _refuse_plain_call(self, module: nn.Module, _: object) -> None:
+        if not self.suspended:
+            self.guard.check()
+            raise UsageError(
+                f"Under a graph strategy no rank can run a {type(module).__name__} by itself. Use "
+                "run.backward, run.evaluate or run.predict, or call it inside `with run.gathered():`."
+            )
+
+
+class _Alone:
+    """An axis of one rank, along which nothing moves."""
+
+    rank, world_size = 0, 1
+
+
+@functools.lru_cache(maxsize=64)
+def _actions(
+    schedule: str | None, ranks: int, stages: int, micro_batches: int, train: bool
+) -> tuple[list[list[Action]], dict[Action, list[Action]]]:
+    lists = Schedule(schedule or Schedule.ONE_F_ONE_B).actions(ranks, stages, micro_batches, train=train)
+    return lists, receipts(play(lists))  # Raises on every rank if they would deadlock.

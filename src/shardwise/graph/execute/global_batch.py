@@ -1,0 +1,230 @@
+"""The ranks' batches as one, which is what a graph strategy computes the loss of."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise._utils.wording import contrast
+from shardwise.comm.calls import describe
+from shardwise.comm.communicator import Communicator
+from shardwise.data.rows import Rows, count_rows, fields_of, has_rows, map_fields, take_rows, to_device
+from shardwise.engine.gather import everyones
+from shardwise.errors import UsageError
+from shardwise.graph.trace.tree import leaves
+from shardwise.layout import Layout, Mesh, Replicate, Shard, local_boxes
+from shardwise.layout.local import take
+
+_ROWS, _LIST, _SHARED = "rows of", "a list of rows", "one value for all rows,"
+
+
+class GlobalBatch:
+    def __init__(self, comm: Communicator, batch: Any, device: torch.device, label: str) -> None:
+        """Every rank makes one, from its own rows or from None. No tensor moves yet."""
+        self._comm, self._device = comm, device
+        own = 0 if batch is None else count_rows(batch)
+        fields = {} if batch is None else _named_fields(batch)
+        forms = {path: _form(value, own) for path, value in fields.items() if own or not has_rows(value)}
+        notes = comm.exchange([batch is not None, own, forms], label)
+        self.exists = any(given for given, *_ in notes)
+        self.counts: list[int] = [count for _, count, _ in notes]
+        self.rows = sum(self.counts)
+        if not self.rows:
+            return
+        kinds = _agreed({rank: theirs for rank, (_, count, theirs) in enumerate(notes) if count})
+        if not all(self.counts):  # A rank with no rows need not know their form.
+            batch = self._with_form(batch, kinds, [theirs for *_, theirs in notes], label)
+        self._batch = to_device(batch, device)
+        self._fields = fields_of(self._batch)
+        self._split = [kind.startswith(_ROWS) for kind in kinds.values()]
+        self._lists = {
+            at: _joined(everyones(comm, self._fields[at], path, label, device))
+            for at, (path, kind) in enumerate(kinds.items())
+            if kind == _LIST
+        }
+
+    def _with_form(self, batch: Any, kinds: dict[str, str], forms: list[dict[str, str]], label: str) -> Any:
+        """`batch`, or on a rank with no rows, another's without its rows.
+
+        A value that every rank already has is not sent, so it may be any object.
+        """
+        common = {
+            path
+            for path, kind in kinds.items()
+            if kind.startswith(_SHARED) and all(theirs.get(path) == kind for theirs in forms)
+        }
+
+        def replace_common(whole: Any, by: Callable[[str], Any]) -> Any:
+            paths = iter(kinds)
+            return map_fields(lambda value: by(path) if (path := next(paths)) in common else value, whole)
+
+        has_own = self.counts[self._comm.rank] > 0
+        blank = replace_common(take_rows(batch, range(0)), lambda _: torch.empty(0)) if has_own else None
+        blanks = itertools.compress(everyones(self._comm, blank, "batch", label, self._device), self.counts)
+        return batch if has_own else replace_common(next(blanks), _named_fields(batch).__getitem__)
+
+    def outline(self, rows: range) -> Any:
+        """These rows of the global batch, with tensors that have only a shape."""
+
+        def outlined(tensor: Tensor, is_split: bool) -> Tensor:
+            shape = (len(rows), *tensor.shape[1:]) if is_split else tensor.shape
+            return torch.empty(shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
+
+        return self._with(rows, outlined)
+
+    def form(self, with_lists: bool) -> int:
+        """Equal for batches that differ only in tensor sizes and values, and perhaps in their lists."""
+        found = leaves(self.outline(range(self.rows if with_lists else 0)), "batch").items()
+        return hash(repr([(path, (v.dtype, v.ndim) if isinstance(v, Tensor) else v) for path, v in found]))
+
+    def joined(self) -> Any:
+        """All of the global batch."""
+        rows = range(self.rows)
+        needs = [[rows]] * self._comm.world_size
+        return self._with(
+            rows, lambda tensor, is_split: self._fetch(tensor, needs)[0] if is_split else tensor
+        )
+
+    def _with(self, rows: range, change: Callable[[Tensor, bool], Tensor]) -> Any:
+        places = itertools.count()
+
+        def changed(value: Any) -> Any:
+            if (at := next(places)) in self._lists:
+                return self._lists[at][rows.start : rows.stop]
+            return change(value, self._split[at]) if isinstance(value, Tensor) else value
+
+        return map_fields(changed, self._batch)
+
+    def tensors(self) -> dict[str, tuple[Tensor, bool]]:
+        """This rank's tensors by their paths in a graph, each with whether it has a row for each row."""
+        split = {id(value) for value in itertools.compress(self._fields, self._split)}
+        found = leaves(self._batch, "batch").items()
+        return {path: (value, id(value) in split) for path, value in found if isinstance(value, Tensor)}
+
+    @property
+    def elements(self) -> int:
+        """Of the tensors that have rows, on all ranks together."""
+        split = itertools.compress(self._fields, self._split)
+        return self.rows * sum(tensor.shape[1:].numel() for tensor in split)
+
+    @property
+    def own_rows(self) -> range:
+        return self._held[self._comm.rank]
+
+    def deliver(
+        self, parts: Sequence[tuple[range, Mapping[str, Layout]]], mesh: Mesh
+    ) -> list[dict[str, Tensor]]:
+        """This rank's pieces of each part: some rows, and how each tensor of them is to lie on a stage."""
+        comm, delivered = self._comm, list[dict[str, Tensor]]({} for _ in parts)
+        for path, (tensor, is_split) in self.tensors().items():
+            wanted = [(at, rows, own[path]) for at, (rows, own) in enumerate(parts) if path in own]
+            pieces = [tensor.detach()] * len(wanted)
+            if is_split and wanted:
+                needs = [
+                    [_needed(*each[1:], mesh, rank % mesh.size) for each in wanted]
+                    for rank in range(comm.world_size)
+                ]
+                pieces = self._fetch(tensor.detach(), needs)
+            for (at, _, layout), piece in zip(wanted, pieces, strict=True):
+                rest = tuple(Replicate() if is_split and each == Shard(0) else each for each in layout)
+                delivered[at][path] = take(piece, rest, mesh, comm.rank % mesh.size).contiguous()
+        return delivered
+
+    def _fetch(self, tensor: Tensor, needs: list[list[range]]) -> list[Tensor]:
+        """The rows in each of this rank's ranges. `needs` has every rank's."""
+        comm, held = self._comm, self._held
+        mine, ranges = held[comm.rank], needs[comm.rank]
+
+        def cut(rows: range) -> Tensor:
+            return tensor[rows.start - mine.start :][: len(rows)]
+
+        if all(
+            _within(rows, own) == rows for own, theirs in zip(held, needs, strict=True) for rows in theirs
+        ):
+            return list(map(cut, ranges))
+        # Ranges and ranks both come in the order of the rows, so what arrives is in that order too.
+        received = tensor.new_empty(sum(map(len, ranges)), *tensor.shape[1:])
+        if all(sum(map(len, theirs)) == self.rows for theirs in needs):
+            comm.all_gather(received, tensor, counts=self.counts)
+        else:
+            outgoing = [[_within(rows, mine) for rows in theirs] for theirs in needs]
+            sent = torch.cat([cut(rows) for theirs in outgoing for rows in theirs])
+            comm.all_to_all(received, sent, counts=[sum(map(len, theirs)) for theirs in outgoing])
+        return list(received.split(list(map(len, ranges))))
+
+    @property
+    def _held(self) -> list[range]:
+        return list(
+            itertools.starmap(range, itertools.pairwise(itertools.accumulate(self.counts, initial=0)))
+        )
+
+
+def _needed(rows: range, layout: Layout, mesh: Mesh, place: int) -> range:
+    by_rows = tuple(each if each == Shard(0) else Replicate() for each in layout)
+    boxes = local_boxes([len(rows)], by_rows, mesh, place)
+    return rows[boxes[0].start[0] :][: boxes[0].size[0]] if boxes else rows[:0]
+
+
+def _within(rows: range, others: range) -> range:
+    return range(max(rows.start, others.start), min(rows.stop, others.stop))
+
+
+def _named_fields(batch: Any) -> dict[str, Any]:
+    fields, places = fields_of(batch), itertools.count()
+    numbered = leaves(map_fields(lambda _: next(places), batch), "batch")
+    return {path: fields[at] for path, at in numbered.items()}
+
+
+def _form(value: Any, rows: int) -> str:
+    """What must be the same on every rank."""
+    if isinstance(value, Rows) and any(isinstance(each, Tensor) for each in leaves(list(value), "").values()):
+        raise UsageError(
+            "The batch has a list with a tensor for each row, which a graph cannot split. "
+            'Pad them into one tensor, or use strategy="zero3".'
+        )
+    if has_rows(value) and len(value) == rows:
+        return (
+            f"{_ROWS} {describe(value.dtype, ('*', *value.shape[1:]))}"
+            if isinstance(value, Tensor)
+            else _LIST
+        )
+    if isinstance(value, Tensor):
+        return f"{_SHARED} {describe(value.dtype, value.shape)} with checksum {checksum(value)}"
+    is_plain = isinstance(value, int | float | str | None)
+    return (
+        f"{_SHARED} {value!r:.200}"
+        if is_plain
+        else f"{_SHARED} {hashlib.sha1(cloudpickle.dumps(value)).hexdigest()}"
+    )
+
+
+def checksum(tensor: Tensor) -> str:
+    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return hashlib.blake2b(data.data, digest_size=4).hexdigest()
+
+
+def _agreed(forms: Mapping[int, dict[str, str]]) -> dict[str, str]:
+    first = next(iter(forms.values()))
+    for path in dict.fromkeys(itertools.chain(*forms.values())):
+        if len(own := {each.get(path, "nothing") for each in forms.values()}) > 1:
+            deeds = ((rank, f"gave {each.get(path, 'nothing')}") for rank, each in forms.items())
+            remedy = (
+                "Pad all ranks' rows to one shape, as run.batches does"
+                if all(each.startswith(_ROWS) for each in own)
+                else "Give each field an entry for each row, or one value on all ranks"
+            )
+            raise UsageError(f"The ranks' batches cannot be joined at {path}: {contrast(deeds)}. {remedy}.")
+    if any(list(each) != list(first) for each in forms.values()):
+        raise UsageError("The ranks' batches have their fields in different orders. Build them alike.")
+    return first
+
+
+def _joined(parts: list[Any]) -> Any:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    return type(parts[0])(itertools.chain(*parts))

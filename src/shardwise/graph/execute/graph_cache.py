@@ -1,0 +1,268 @@
+"""The graphs of a script's functions: when one can be used again, and its program for each size."""
+
+import functools
+import hashlib
+import re
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise.cost import Cluster
+from shardwise.engine.base import while_tracing
+from shardwise.errors import PlanError, ShardwiseWarning, UsageError
+from shardwise.graph.ir import OpSignature, StepIR, build_ir
+from shardwise.graph.ir.ops import STORED
+from shardwise.graph.lower import Chosen, Program, as_it_rests, lower
+from shardwise.graph.pipeline.stages import stages_of
+from shardwise.graph.trace.capture import capture
+from shardwise.graph.trace.guards import Snapshot, refusing_draws_from, snapshot, spelt
+from shardwise.graph.trace.record import MODEL_STATE, Capture, Kind
+from shardwise.graph.trace.tree import map_leaves
+from shardwise.layout import Mesh, fits
+from shardwise.plan import Plan
+from shardwise.planner.options import Choice, Grid
+from shardwise.planner.transfer import laid_over
+from shardwise.rules.call import describe_value
+from shardwise.rules.decomposition import decompose
+from shardwise.rules.sizes import evaluate
+
+_MOST_ROUTINES, _MOST_PROGRAMS = 8, 128
+_MANY_CAPTURES = 10
+
+
+class Graph:
+    """One capture, and a program for each set of sizes that it has met."""
+
+    def __init__(self, step: Capture, found: Snapshot) -> None:
+        _check_supported(step)
+        self.step = step
+        routes = {id(tensor): route for route, tensor in found.tensors.items()}
+        self._routes = {
+            name: routes.get(id(each.tensor)) for name, each in step.inputs_of(Kind.OUTSIDE).items()
+        }
+        self.flow = functools.cache(self._new_flow)
+        self._choices: list[Choice] | None = None
+        self._programs: OrderedDict[tuple[int, ...], Program] = OrderedDict()
+        self.digest = ""
+        """Equal on ranks that run the same operators in the same layouts."""
+
+    def program(self, batch: Any, plan: Plan, rank: int, early: bool) -> Program:
+        symbols = self.step.guards.symbols(batch)
+        if (key := tuple(symbols.values())) not in self._programs:
+            assert plan.cluster is not None
+            flow = self.flow(splits_classes(plan)).at(symbols)
+            grid = Grid.of(Cluster.from_json(plan.cluster), plan.mesh)
+            if self._choices is None:
+                _check_stages(flow, plan)
+                solution = laid_over(plan, flow)
+                self._choices = [
+                    solution.options[at].choice for at in solution.catalogue.folding.of_op.tolist()
+                ]
+                self.digest = digest_of(self.flow(splits_classes(plan)), self._choices)
+            fitting = functools.cache(lambda form, choice: _fitting(form, choice, grid.mesh))
+            chosen = [
+                as_it_rests(op, plan) if op.form.role in STORED else fitting(op.form, choice)
+                for op, choice in zip(flow.ops, self._choices, strict=True)
+            ]
+            self._programs[key] = lower(flow, chosen, plan, grid, rank, early=early)
+            if len(self._programs) > _MOST_PROGRAMS:
+                self._programs.popitem(last=False)
+        self._programs.move_to_end(key)
+        return self._programs[key]
+
+    def inputs(self, model: nn.Module, now: Snapshot) -> dict[str, Tensor]:
+        """The tensors that it reads, other than the parameters, the batch and the seed."""
+        found = {}
+        for each in self.step.inputs:
+            if each.kind in MODEL_STATE and each.kind is not Kind.PARAMETER:
+                found[each.name] = attrgetter(each.name)(model)
+            elif each.tensor is not None:
+                route = self._routes.get(each.name)
+                found[each.name] = each.tensor if route is None else now.tensors[route]
+        return found
+
+    def label(self, name: str) -> str:
+        """An input as the script would name it."""
+        route = self._routes.get(name)
+        return spelt(route) if route else name
+
+    def result(self, outputs: dict[str, Tensor], batch: Any) -> Any:
+        """What the function returned, from a program's outputs."""
+        step, symbols = self.step, self.step.guards.symbols(batch)
+
+        def fill(path: str, leaf: Any) -> Any:
+            if not isinstance(leaf, fx.Node):
+                return leaf
+            if isinstance(leaf.meta["val"], Tensor):
+                return outputs[path if path in step.extras else "loss"]
+            return evaluate(describe_value(leaf.meta["val"]), symbols)
+
+        return map_leaves(fill, step.result, "result")
+
+    def _new_flow(self, split_classes: bool) -> StepIR:
+        return build_ir(decompose(self.step, split_classes=split_classes)[0])
+
+
+@dataclass(eq=False)
+class CacheEntry:
+    """One function, with all that it closes over as it was. It has a graph for each form of batch."""
+
+    frozen: Snapshot
+    gradients: bool
+    graphs: list[Graph] = field(default_factory=list)
+    micro_batches: dict[int, int] = field(default_factory=dict)
+    """How many are exact, for each form of batch."""
+
+    def __post_init__(self) -> None:
+        self._first = dict(self.frozen.values)
+
+    @property
+    def reads_labels(self) -> bool:
+        return any(each.step.guards.reads_labels for each in self.graphs)
+
+    def suits(self, now: Snapshot) -> bool:
+        """The script may undo a capture's side effects, as by emptying a list that a hook fills."""
+        return now.values in (self.frozen.values, self._first)
+
+
+class GraphCache:
+    def __init__(self, model: nn.Module, device: torch.device, compute_dtype: torch.dtype | None) -> None:
+        self._model, self._device, self._compute_dtype = model, device, compute_dtype
+        self._known: list[CacheEntry] = []
+        """The last used first."""
+        self._captures_in_a_row, self._has_captured = 0, False
+
+    def find(self, function: Callable[..., Any], gradients: bool) -> "Call":
+        self._captures_in_a_row *= self._has_captured
+        self._has_captured = False
+        now = snapshot(function, self._model, self._device)
+        if now.scalers:
+            for scaler in now.scalers:  # Its first call makes its state, which a capture would leave fake.
+                scaler.scale(torch.zeros((), device=self._device))
+            now = snapshot(function, self._model, self._device)
+        alike = [each for each in self._known if each.gradients == gradients]
+        routine = next((each for each in alike if each.suits(now)), None)
+        if routine:
+            self._known.remove(routine)
+        self._known = [
+            routine or CacheEntry(Snapshot(dict(now.values)), gradients),
+            *self._known[: _MOST_ROUTINES - 1],
+        ]
+        cause = None if routine or not alike else now.difference(alike[0].frozen)
+        return Call(self, self._known[0], function, now, not routine, cause)
+
+    def graph(self, call: "Call", batch: Any, steady: bool) -> Graph:
+        """A graph that is right for `batch`. Symbolic sizes are slow to trace, so they wait until sizes
+        are seen to vary. Equal micro-batches of a routine's first batch, which are `steady`, do not count."""
+        graphs = call.routine.graphs
+        current = [each for each in graphs if not each.step.outdated_by(self._model)]
+        if fitting := next((each for each in current if each.step.accepts(batch)), None):
+            return fitting
+        self._warn_if_endless(
+            call.cause or (current and current[0].step.guards.objection(batch)) or "the model"
+        )
+        casts = torch.autocast(self._device.type, self._compute_dtype)
+        function = casts(call.function) if self._compute_dtype else call.function
+        varies = bool(current) and not (steady and call.is_first)
+        with while_tracing(), refusing_draws_from(call.now.generators):
+            step = capture(function, self._model, batch, gradients=call.routine.gradients, symbolic=varies)
+        graphs[:] = [Graph(step, call.now), *graphs[: _MOST_ROUTINES - 1]]
+        after = snapshot(call.function, self._model, self._device)
+        for flag in call.now.flags_flipped(after):
+            warnings.warn(
+                f"The step sets the flag {flag}, and later steps will repeat what this one did before that. "
+                'If it chooses what is computed, set it between steps, or use strategy="zero3".',
+                ShardwiseWarning,
+                stacklevel=1,
+            )
+        for routine in self._known:
+            routine.frozen.follow(call.now, after)
+        call.now = Snapshot(after.values, after.tensors | call.now.tensors, after.generators)
+        return graphs[0]
+
+    def _warn_if_endless(self, cause: str) -> None:
+        self._captures_in_a_row, self._has_captured = self._captures_in_a_row + 1, True
+        if self._captures_in_a_row == _MANY_CAPTURES:
+            warnings.warn(
+                f"The step has been captured anew {_MANY_CAPTURES} times in a row, which is slow. The last "
+                f"change was in: {cause}. Keep a value that changes in a tensor, and out of the batch if "
+                "the step does not need it.",
+                ShardwiseWarning,
+                stacklevel=1,
+            )
+
+
+@dataclass(eq=False)
+class Call:
+    """A routine as the script is calling it now."""
+
+    routines: GraphCache
+    routine: CacheEntry
+    function: Callable[..., Any]
+    now: Snapshot
+    is_first: bool
+    cause: str | None
+    """What has changed, if this routine is new."""
+
+    def graph(self, batch: Any, *, steady: bool = False) -> Graph:
+        return self.routines.graph(self, batch, steady)
+
+    def flow(self, batch: Any, split_classes: bool, *, steady: bool) -> StepIR:
+        graph = self.graph(batch, steady=steady)
+        return graph.flow(split_classes).at(graph.step.guards.symbols(batch))
+
+
+def _check_supported(step: Capture) -> None:
+    for each in step.inputs:
+        if each.kind is Kind.PARAMETER and each.name in step.updates:
+            raise UsageError(
+                f"{each.name} was changed in place while the model ran, which a sharded parameter cannot "
+                "keep. Change it between steps, make it a buffer, or use strategy='ddp'."
+            )
+        if isinstance(each.tensor, DTensor) and step.gradients.get(each.name) is not None:
+            raise UsageError(
+                "loss_fn sends gradients into a model that ZeRO has sharded, which a graph cannot train too. "
+                "Freeze that model, or give both the same strategy."
+            )
+
+
+def _check_stages(flow: StepIR, plan: Plan) -> None:
+    try:
+        stages_of(flow, plan.cuts)
+    except PlanError:
+        raise PlanError(
+            f"The plan's pipeline stages begin at {', '.join(plan.cuts)}, and this function does not call "
+            "them all in that order. Call it inside `with run.gathered():`, or use a strategy without pp."
+        ) from None
+
+
+def splits_classes(plan: Plan) -> bool:
+    """Whether the plan splits a softmax, for which that must be written out as a maximum and a sum."""
+    return any("P(max)" in line for lines in plan.operators.values() for line in lines)
+
+
+def digest_of(flow: StepIR, *more: object) -> str:
+    forms = {
+        form: str(form.rule.call if form.rule else form.tensors) for form in {op.form for op in flow.ops}
+    }
+    lines = [(forms[op.form], op.operands, op.module, op.name) for op in flow.ops]
+    text = repr([lines, dict(flow.parameters), sorted(flow.trainable), flow.weighting, more])
+    return hashlib.sha256(re.sub(r", index=\d+", "", text).encode()).hexdigest()[:32]  # not which GPU
+
+
+def _fitting(form: OpSignature, choice: Choice, mesh: Mesh) -> Chosen:
+    """Nested splits in blocks may not divide at every size. The inner axes then compute alike."""
+    strategies = [form.strategies[index] for index in choice]
+    for axis in reversed(range(len(choice))):
+        layouts = zip(*(each.placements for each in strategies), strict=True)
+        if all(fits(spec.shape, layout, mesh) for spec, layout in zip(form.tensors, layouts, strict=True)):
+            break
+        strategies[axis] = form.strategies[0]
+    return tuple(strategies)

@@ -1,0 +1,204 @@
+"""`Run`'s steps under a graph strategy, which computes `loss_fn` of the global batch itself."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise._torch.autograd import accumulation_hooks, gradient_hooks, leaves_behind
+from shardwise.data.rows import deal
+from shardwise.eager.steps import check_divisible, evaluating
+from shardwise.engine.gathered import made_whole
+from shardwise.engine.loss import LossAccumulator, LossFn, measure
+from shardwise.engine.rng import Randomness
+from shardwise.errors import CaptureError, ShardwiseWarning, UsageError
+from shardwise.graph.execute import plan_cache
+from shardwise.graph.execute.engine import GraphEngine
+from shardwise.graph.execute.global_batch import GlobalBatch
+from shardwise.graph.execute.graph_cache import Call, GraphCache, splits_classes
+from shardwise.graph.execute.micro_batches import Checksums, Execution
+from shardwise.graph.execute.plan_cache import CachedPlan
+from shardwise.graph.ir import StepIR
+from shardwise.graph.ir.batch_dim import adds_up
+from shardwise.plan import Plan
+from shardwise.plan.presets import StrategySpec
+from shardwise.planner.request import Request
+from shardwise.planner.workload import Workload, aliases_of
+
+_DOUBT = (
+    "The rows of a batch may interact in this step, or its loss may not be their mean, "
+    "or a parameter's hook may need the whole gradient, so it is not split into micro-batches. "
+    "Pass micro_batches= to split it all the same."
+)
+
+
+class GraphSteps:
+    def __init__(
+        self,
+        driver: GraphEngine,
+        strategy: StrategySpec | Plan,
+        request: Request,
+        optimizers: Sequence[Optimizer],
+        compute_dtype: torch.dtype | None,
+        randomness: Randomness,
+    ) -> None:
+        self.driver, self.compute_dtype = driver, compute_dtype
+        self._store, self._comm, self._model = driver.store, driver.comm, driver.store.model
+        self._strategy, self._request, self._optimizers = strategy, request, list(optimizers)
+        self._randomness = randomness
+        self._routines = GraphCache(self._model, self._store.device, compute_dtype)
+        self._checksums = Checksums()
+        self._precedent: CachedPlan | None = None
+        """Of the plan in force, or until there is one, of the checkpoint that was loaded."""
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.driver.plan
+
+    def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
+        with self.driver.running("backward()"):
+            whole = self._join(batch, "backward()")
+            _check_trainable(self._model, whole)
+            if (count := self._request.micro_batches or 1) > 1 and not self._randomness.calls["backward"]:
+                check_divisible(self.driver, count, whole.rows, whole.rows)
+            if (drift := self._store.drift).is_due(self._comm):
+                drift.check(
+                    self._comm, self._comm.exchange(drift.report(self._comm, is_due=True), "backward()")
+                )
+            execution = self._prepare(loss_fn, whole, gradients=True)
+            return execution.backward(self._randomness.key("backward"), loss_scale)
+
+    def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> LossAccumulator:
+        """A rank that has run out of batches goes on with no rows."""
+        tally, source = LossAccumulator(), iter(batches)
+        with self.driver.running("evaluate()"):
+            while True:
+                whole = GlobalBatch(self._comm, next(source, None), self._store.device, "evaluate()")
+                if not whole.exists:
+                    return tally
+                tally.add(0, self._evaluate(loss_fn, whole) if whole.rows else [])
+
+    def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        whole = self._join(batch, "predict()")
+        if self.plan is None or self.driver.suspended:
+            with made_whole(self.driver, "predict()"), self._eagerly("predict()"):
+                return fn(self._model, whole.joined())
+        with self.driver.running("predict()"):
+            call = self._routines.find(fn, gradients=False)
+            execution = Execution(self.driver, self.plan, call, whole, 1, self._checksums)
+            return execution.predict(self._randomness.key("predict()"))
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """A program reduces its gradients as it goes. The result is the same."""
+        return contextlib.nullcontext()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return asdict(self._precedent) if self._precedent else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if self.plan is None:
+            self._precedent = CachedPlan(**state) if state else None
+
+    def _evaluate(self, loss_fn: LossFn, whole: GlobalBatch) -> list[Any]:
+        if self.driver.suspended:
+            with evaluating(self._model), self._eagerly("evaluate()"):
+                return [measure(loss_fn, self._model, whole.joined(), whole.rows)[1]]
+        if self.plan is None:
+            # The plan is to serve for training too, if this function can be differentiated.
+            with contextlib.suppress(CaptureError), torch.enable_grad():
+                self._planned(self._routines.find(loss_fn, gradients=True), whole)
+        with evaluating(self._model):
+            execution = self._prepare(loss_fn, whole, gradients=False)
+            return execution.evaluate(self._randomness.key("evaluate()"))
+
+    @contextlib.contextmanager
+    def _eagerly(self, kind: str) -> Iterator[None]:
+        """For a model that is whole. Every rank then computes the same."""
+        dtype = self.compute_dtype
+        lowered = torch.autocast(self._store.device.type, dtype) if dtype else contextlib.nullcontext()
+        with torch.no_grad(), lowered, self._randomness.stream(kind, alike=True):
+            yield
+
+    def _join(self, batch: Any, label: str) -> GlobalBatch:
+        whole = GlobalBatch(self._comm, batch, self._store.device, label)
+        if not whole.rows:
+            raise UsageError(f"No rank had a row for {label}. Pass a batch that is not empty.")
+        return whole
+
+    def _prepare(self, loss_fn: LossFn, whole: GlobalBatch, *, gradients: bool) -> Execution:
+        call = self._routines.find(loss_fn, gradients)
+        plan = self._planned(call, whole)
+        if self._precedent and gradients:
+            self._precedent.elements = max(self._precedent.elements, whole.elements)
+        count = min(self._request.micro_batches or self._exact_micro_batches(plan, call, whole), whole.rows)
+        return Execution(self.driver, plan, call, whole, count, self._checksums)
+
+    def _planned(self, call: Call, whole: GlobalBatch) -> Plan:
+        if self.plan:
+            return self.plan
+        plan = self._strategy
+        if isinstance(plan, StrategySpec):
+            call.graph(whole.outline(range(whole.rows)))  # On every rank, so that all raise if it cannot be.
+            common, workload = list(call.routine.graphs), functools.partial(self._workload, call, whole)
+            self._precedent = plan_cache.find_plan(
+                self._comm, self._store.device, plan, self._request, workload, whole.elements, self._precedent
+            )
+            plan = self._precedent.read()
+            call.routine.graphs[:] = common  # The solving rank's own would make its later choices differ.
+        with torch.inference_mode(False):  # A first call in that mode must leave a model that can train.
+            self.driver.take_up(plan)
+        return plan
+
+    def _workload(self, call: Call, whole: GlobalBatch, split_classes: bool) -> Workload:
+        def flow_at(rows: int) -> StepIR:
+            return call.flow(whole.outline(range(rows)), split_classes, steady=whole.rows % rows == 0)
+
+        return Workload(
+            flow_at, whole.rows, aliases_of(self._model), plan_cache.states_kept(self._optimizers)
+        )
+
+    def _exact_micro_batches(self, plan: Plan, call: Call, whole: GlobalBatch) -> int:
+        """The planner's number was exact for the function that it saw. It must be shown to be for each."""
+        if (plan.micro_batches == 1 and not plan.cuts) or whole.rows == 1:
+            return 1
+        routine = call.routine
+        if (form := whole.form(routine.reads_labels)) not in (known := routine.micro_batches):
+            is_exact = self._is_divisible(plan, call, whole)
+            form = whole.form(routine.reads_labels)  # Judging may have captured the first graph.
+            known[form] = plan.micro_batches if is_exact else 1
+            if routine.gradients and not is_exact:
+                warnings.warn(_DOUBT, ShardwiseWarning, stacklevel=1)
+        return known[form]
+
+    def _is_divisible(self, plan: Plan, call: Call, whole: GlobalBatch) -> bool:
+        workload = self._workload(call, whole, splits_classes(plan))
+        # A hook would see each micro-batch's gradient, and need not be linear.
+        has_hooks = call.routine.gradients and any(map(gradient_hooks, self._model.parameters()))
+        if has_hooks or not workload.divisible:
+            return False
+        count = min(plan.micro_batches, whole.rows)
+        first = whole.outline(deal(whole.rows, count, 0))
+        return adds_up(
+            *workload.at(1), call.flow(first, splits_classes(plan), steady=whole.rows % count == 0)
+        )
+
+
+def _check_trainable(model: nn.Module, whole: GlobalBatch) -> None:
+    for name, parameter in model.named_parameters():
+        if accumulation_hooks(parameter):
+            raise UsageError(
+                f"{name} has a post-accumulate-grad hook, which a graph would never call. "
+                "Remove it, and do its work after run.backward."
+            )
+    for path, (tensor, has_rows) in whole.tensors().items():
+        if has_rows and any(isinstance(leaf, nn.Parameter) for leaf in leaves_behind(tensor)):
+            raise UsageError(
+                f"{path} was computed from parameters, which would get only this rank's part of their "
+                "gradient. Put them in the model and compute it inside loss_fn, or detach it."
+            )

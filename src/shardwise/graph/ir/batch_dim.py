@@ -1,0 +1,251 @@
+"""Follows the batch dimension through the IR: whether samples interact, and what the loss is the mean of."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardwise.graph.ir.ops import STORED, UPDATE, Op, OpSignature, Role, StepIR, Weighting
+from shardwise.layout import Partial, Placement, Shard
+from shardwise.rules.call import Spec, name_of
+from shardwise.rules.propagation import Site
+from shardwise.rules.strategy import Strategy
+
+# SECTION Follows the batch's rows through a flow: what data parallelism does, and whether rows interact.
+
+_COUNTING = ("arange", "linspace", "eye")  # these tell a row where in the batch it is
+
+
+@dataclass(frozen=True)
+class RowSplit:
+    strategies: dict[int, int]
+    """For each operator that the rows reach, its strategy that splits them."""
+    independent: bool
+    """Whether no row affects another's part in the loss, nor any buffer."""
+
+
+def split_rows(flow: StepIR, rows: int) -> RowSplit:
+    """Spreads the split of the batch's first dimension along every edge, forwards and backwards."""
+    chosen: dict[int, int] = {}
+    placed: dict[int, Placement] = {}
+    pending: list[tuple[int, Placement]] = [
+        (op.results[0], Shard(0))
+        for op in flow.ops
+        if op.form.role is Role.BATCH and op.form.tensors[0].shape[:1] == (rows,) and rows > 1
+    ]
+    independent = bool(pending) and not any(op.name.startswith(UPDATE) for op in flow.ops)
+    for value, shard in pending:
+        if value in placed:
+            independent &= placed[value] == shard
+            continue
+        placed[value] = shard
+        for index, place in (flow.makers[value], *flow.readers[value]):
+            op = flow.ops[index]
+            if index not in chosen and (found := _strategy_with(op.form, place, shard)) is not None:
+                chosen[index] = found
+                tensors = zip(op.operands + op.results, op.form.strategies[found].placements, strict=True)
+                pending += [(each, p) for each, p in tensors if isinstance(p, Shard)]
+            fits = index in chosen and op.form.strategies[chosen[index]].placements[place] == shard
+            independent &= fits and not op.form.name.startswith(_COUNTING)
+    return RowSplit(chosen, independent and not _totals_mix_rows(flow, chosen))
+
+
+def with_rows(flow: StepIR, split: RowSplit, rows: int, fewer: int) -> StepIR:
+    """`flow` as it would be for `fewer` of its independent `rows`. Fit for pricing, but not for running."""
+    forms: dict[tuple[OpSignature, int], OpSignature] = {}
+    ops = list(flow.ops)
+    for index, strategy in split.strategies.items():
+        if (key := (ops[index].form, strategy)) not in forms:
+            forms[key] = _shrunk(*key, rows, fewer)
+        ops[index] = ops[index]._replace(form=forms[key])
+    return replace(flow, ops=tuple(ops))
+
+
+def takes_terms(form: OpSignature, places: list[int]) -> bool:
+    """Whether an operator is linear in these operands together, and so takes the terms of their sums."""
+    return form.rule is None or any(all(s.inputs[at] == Partial() for at in places) for s in form.strategies)
+
+
+def _strategy_with(form: OpSignature, place: int, shard: Placement) -> int | None:
+    if form.role in STORED:
+        return None
+    return next((i for i, each in enumerate(form.strategies) if each.placements[place] == shard), None)
+
+
+def _totals_mix_rows(flow: StepIR, chosen: dict[int, int]) -> bool:
+    """Whether forward applies a total over all rows to each of them, as BatchNorm does, or does more with
+    totals than add them up, as a loss on a covariance does. `adds_up` judges what is done to scalars."""
+    totals: set[int] = set()
+    for index, op in enumerate(flow.ops):
+        if op.backward:
+            break
+        if places := [place for place, value in enumerate(op.operands) if value in totals]:
+            not_scalar = [place for place in places if op.form.tensors[place].shape]
+            if index in chosen or not takes_terms(op.form, not_scalar):
+                return True
+            totals.update(op.results)
+        elif index in chosen:
+            for value, placement in zip(op.results, op.form.strategies[chosen[index]].outputs, strict=True):
+                if isinstance(placement, Partial):
+                    if placement != Partial() and flow.spec(value).shape:
+                        return True
+                    totals.add(value)
+    return False
+
+
+def _shrunk(form: OpSignature, strategy: int, rows: int, fewer: int) -> OpSignature:
+    by_rows = form.strategies[strategy].placements
+
+    def spec(old: Spec, row: Placement) -> Spec:
+        sizes = (
+            size // rows * fewer if isinstance(row, Shard) and dim == row.dim else size
+            for dim, size in enumerate(old.shape)
+        )
+        return Spec(tuple(sizes), old.dtype)
+
+    def placement(old: Placement, row: Placement) -> Placement:
+        if isinstance(old, Shard) and isinstance(row, Shard) and old.dim == row.dim:
+            if old.groups % (row.groups * rows) == 0:
+                return replace(old, groups=old.groups // rows * fewer)
+            if old.block % (row.block * rows) == 0:
+                return replace(old, block=old.block // rows * fewer)
+        return old
+
+    def shrink(old: Strategy) -> Strategy:
+        new = tuple(map(placement, old.placements, by_rows))
+        return Strategy(new[: form.arity], new[form.arity :], old.split)
+
+    return replace(
+        form,
+        tensors=tuple(map(spec, form.tensors, by_rows)),
+        strategies=tuple(map(shrink, form.strategies)),
+        portion=form.portion * fewer / rows,
+    )
+
+
+# SECTION Reads off a graph what its loss is the mean of.
+
+_SCALING = {"mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "neg", "_to_copy", "alias", "clone"}
+_ADDING = {"add.Tensor", "sub.Tensor"}
+_REDUCING = {"mean", "mean.dim", "sum", "sum.dim_IntList"}
+
+
+def weighting_of(loss: fx.Node, sites: Mapping[fx.Node, Site]) -> tuple[Weighting, fx.Node | None]:
+    """How to weight the loss, and the node that counts the targets of its cross-entropy, if it has one."""
+    terms = _terms(loss, sites)
+    count = _count(terms[0])
+    if count and all(_is_smoothing(term, count.all_input_nodes[0]) for term in terms[1:]):
+        return Weighting.TARGETS, count
+    if count := next(filter(None, map(_count, sites)), None):
+        return Weighting.MIXED, count
+    if any(
+        name_of(site.rule.call.op).startswith("nll_loss") and site.rule.call["reduction"]
+        for site in sites.values()
+    ):
+        return Weighting.MIXED, None
+    means = all(term in sites and sites[term].rule.reduction == "mean" for term in terms)
+    return Weighting.ROWS if means else Weighting.ASSUMED, None
+
+
+def adds_up(whole: StepIR, split: RowSplit, part: StepIR) -> bool:
+    """Whether a loss that ends in a mean is made up of those of its micro-batches, such as `part`.
+
+    It is not if it sums the rows first, computes with their number, or does more with a mean than scale it.
+    Where a weight is given, a sum may be divided by anything, which is taken to be that weight.
+    """
+    if whole.weighting is Weighting.GIVEN:
+        return _is_mean_of_rows(_behind_loss(whole, _all_but_divisor), split, is_weighted=True)
+    behind = _behind_loss(whole)
+    if whole.weighting is Weighting.ROWS and not _is_mean_of_rows(behind, split):
+        return False
+    return _numbers(behind.values()) == _numbers(_behind_loss(part).values())
+
+
+def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit, *, is_weighted: bool = False) -> bool:
+    means: set[int] = set()
+    for index, op in sorted(ops.items()):
+        form, operands = op.form, _all_but_divisor(op) if is_weighted else op.operands
+        if places := [place for place, value in enumerate(operands) if value in means]:
+            # Adding a constant to each part spoils a sum, but not a mean.
+            is_affine = form.name in _ADDING | _REDUCING or (form.name in _SCALING and places == [0])
+            if not (is_affine or takes_terms(form, places)):
+                return False
+            means.update(op.results)
+        elif (strategy := split.strategies.get(index)) is not None and any(
+            isinstance(placement, Partial) for placement in form.strategies[strategy].outputs
+        ):
+            if form.rule and form.rule.reduction != "mean" and not is_weighted:
+                return False
+            means.update(op.results)
+    return True
+
+
+def _all_but_divisor(op: Op) -> Sequence[int]:
+    return op.operands[:1] if op.form.name == "div.Tensor" else op.operands
+
+
+def _behind_loss(
+    flow: StepIR, through: Callable[[Op], Sequence[int]] = lambda op: op.operands
+) -> dict[int, Op]:
+    found: dict[int, Op] = {}
+    wanted: set[int] = set()
+    for index, op in reversed(list(enumerate(flow.ops))):
+        if (op.form.role is Role.OUTPUT and op.name == "loss") or wanted.intersection(op.results):
+            wanted.update(through(op))
+            found[index] = op
+    return found
+
+
+def _numbers(ops: Iterable[Op]) -> set[tuple[str, float]]:
+    """The Python numbers that elementwise operators compute with."""
+    return {
+        (op.form.name, value)
+        for op in ops
+        if (rule := op.form.rule) and torch.Tag.pointwise in rule.call.op.tags
+        for name, value in rule.call.named.items()
+        if isinstance(value, int | float) and value == value and (name, value) != ("alpha", 1)
+    }
+
+
+def _terms(node: fx.Node, sites: Mapping[fx.Node, Site]) -> list[fx.Node]:
+    """The values of which `node` is a sum with constant factors."""
+    if site := sites.get(node):
+        name = name_of(site.rule.call.op)
+        # The mean or sum of a scalar is that scalar.
+        is_idle = name in _REDUCING and not site.rule.call.operands[0].shape
+        if is_idle or name in _ADDING or (name in _SCALING and site.operands == node.args[:1]):
+            return [term for operand in site.operands for term in _terms(operand, sites)]
+    return [node]
+
+
+def _count(node: fx.Node) -> fx.Node | None:
+    """The divisor, if `node` is a mean cross-entropy as `decompose` writes it."""
+    parts = node.all_input_nodes
+    if str(node.target) != "aten.div.Tensor" or [part.target for part in parts] != [operator.getitem] * 2:
+        return None
+    total, count = (part.all_input_nodes[0] for part in parts)
+    return parts[1] if total is count and str(total.target).startswith("aten.nll_loss") else None
+
+
+def _is_smoothing(node: fx.Node, nll: fx.Node) -> bool:
+    """Whether `node` is a mean over the same targets as `nll`, as torch writes it for `label_smoothing`."""
+    _, target, weight, _, ignore_index = nll.args
+    ignored = "eq", _spelt(target, 0), ignore_index
+    match _spelt(node, 4):
+        case ("div", ("sum", ("masked_fill", _, mask, 0)), ("sum", ("bitwise_not", same))):
+            return weight is None and mask == same == ignored
+        case ("div", ("sum", ("masked_fill", _, mask, 0)), ("sum", ("masked_fill", (*taken,), same, 0))):
+            return taken[:2] == ["gather", _spelt(weight, 0)] and mask == same == ignored
+    return False
+
+
+def _spelt(value: Any, depth: int) -> Any:
+    """The operators that led to a value, as nested tuples of a name and arguments, without the views."""
+    while isinstance(value, fx.Node) and str(value.target) == "aten.view.default":
+        value = value.args[0]
+    if not (depth and isinstance(value, fx.Node) and str(value.target).startswith("aten.")):
+        return value
+    return str(value.target).split(".")[1], *(_spelt(each, depth - 1) for each in value.args)

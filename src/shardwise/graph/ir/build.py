@@ -1,0 +1,291 @@
+"""Turns a captured graph into a flow.
+
+Only operators that compute stay where they were traced. Inputs and views are made anew for each block
+and phase that reads them. So backward keeps a value in the layout in which it was made, or that KEEP chose,
+and a sharded weight is not held from forward to backward.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import fx
+
+from shardwise.graph.ir.batch_dim import weighting_of
+from shardwise.graph.ir.ops import (
+    GRADIENT,
+    PRODUCTS,
+    TARGETS,
+    UPDATE,
+    Op,
+    OpSignature,
+    Role,
+    StepIR,
+    Weighting,
+    find_blocks,
+)
+from shardwise.graph.trace.record import Capture, Kind, Phase, provenance
+from shardwise.layout import Partial, Placement, Replicate, Shard
+from shardwise.rules.call import Spec, name_of
+from shardwise.rules.propagation import Site, sites
+from shardwise.rules.strategy import Strategy
+
+_R = Replicate()
+_IDENTITIES = {"alias", "detach"}
+
+
+def build_ir(capture: Capture) -> StepIR:
+    """`capture` must have been through `decompose`."""
+    return _Builder(capture).build()
+
+
+class _Builder:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._sites = {site.node: site for site in sites(capture.graph)}
+        self._inputs = {each.node: each for each in capture.inputs}
+        self._parameters = {name: each.node for name, each in capture.inputs_of(Kind.PARAMETER).items()}
+        self._makers = {node: site for site in self._sites.values() for node in site.results if node}
+        self._blocks = find_blocks(provenance(node).module for node in self._sites)
+        self._same = self._duplicates()
+        self._skipped = set(self._same)
+        self._offered = self._placements()
+        self._kept = self._worth_keeping()
+        self._ops: list[Op] = []
+        self._numbers = itertools.count()
+        self._forms: dict[object, OpSignature] = {}
+        self._made: dict[fx.Node, int] = {}
+        self._at_hand: dict[fx.Node, int] = {}  # in this block and phase
+        self._first: dict[fx.Node | None, int] = {}  # the first operator made for each node
+        self._place = ("", "", False, -1)  # module, block, backward, anchor
+
+    def build(self) -> StepIR:
+        capture = self._capture
+        weighting, count = weighting_of(capture.loss, self._sites)
+        if getattr(capture.result, "weight", None) is not None:
+            weighting = Weighting.GIVEN
+        sinks = self._sinks()
+        nodes = [node for node in capture.graph.nodes if node.op != "output"]
+        turn = next(
+            (at for at, node in enumerate(nodes) if provenance(node).phase is Phase.BACKWARD), len(nodes)
+        )
+        for node in nodes[:turn]:
+            self._visit(node, sinks)
+        self._enter("", backward=False)
+        for name, node in {"loss": capture.loss, TARGETS: count, **capture.extras}.items():
+            if node is not None and isinstance(node.meta["val"], torch.Tensor):
+                self._sink(name, node)
+        if turn < len(nodes):
+            self._enter("", backward=True)
+            self._made[nodes[turn]] = self._source(Role.SCALE, "scale", nodes[turn], [_R])
+        for node in nodes[turn:]:
+            self._visit(node, sinks)
+        parameters = capture.inputs_of(Kind.PARAMETER)
+        return StepIR(
+            _without_idle_relays(self._ops),
+            {name: _spec(each.node) for name, each in parameters.items()},
+            frozenset(name for name, each in parameters.items() if each.requires_grad),
+            weighting,
+        )
+
+    def _visit(self, node: fx.Node, sinks: dict[fx.Node, list[str]]) -> None:
+        site = self._sites.get(node)
+        computes = site and not (self._is_lazy(site) or node in self._skipped or node in self._made)
+        if not (computes or node in sinks):
+            return
+        where = provenance(node)
+        if node not in self._inputs:
+            self._enter(where.module, backward=where.phase is Phase.BACKWARD, forward=where.forward)
+        if site and computes:
+            for result, value in self._compute(site).items():
+                keep = result in self._kept
+                self._made[result] = self._pass_on(Role.KEEP, result, value) if keep else value
+        for name in sinks.get(node, ()):
+            self._sink(name, node)
+
+    def _enter(self, module: str, *, backward: bool, forward: fx.Node | None = None) -> None:
+        block = self._blocks.get(module, "")
+        if (block, backward) != self._place[1:3]:
+            self._at_hand = {}
+        self._place = (module, block, backward, self._first.get(forward, -1))
+
+    def _read(self, node: fx.Node) -> int:
+        node = self._same.get(node, node)
+        if node not in self._at_hand:
+            if parameter := self._parameter_behind(node):
+                self._at_hand[node] = self._parameter(parameter, node)
+            elif node in self._inputs:
+                self._at_hand[node] = self._pass_on(Role.RELAY, node, self._input(node))
+            elif node in self._made:
+                self._at_hand[node] = self._pass_on(Role.RELAY, node, self._made[node])
+            else:
+                self._at_hand |= self._compute(self._makers[node])
+        return self._at_hand[node]
+
+    def _compute(self, site: Site) -> dict[fx.Node, int]:
+        call = site.rule.call
+        if (key := (id(site.rule), site.strategies)) not in self._forms:
+            # Nothing makes a partial average, and each strategy multiplies the planner's work.
+            useful = tuple(s for s in site.strategies if Partial("avg") not in s.inputs + s.outputs)
+            tensors = call.operands + call.results
+            self._forms[key] = OpSignature(
+                Role.COMPUTE, _name(site), tensors, len(call.operands), useful, site.rule, _is_view(site)
+            )
+        values = self._emit(self._forms[key], [self._read(node) for node in site.operands])
+        self._first.setdefault(site.node, len(self._ops) - 1)
+        return {node: value for node, value in zip(site.results, values, strict=True) if node}
+
+    def _parameter(self, parameter: fx.Node, lent: fx.Node) -> int:
+        name = self._inputs[parameter].name
+        self._first.setdefault(lent, len(self._ops))
+        return self._source(Role.PARAMETER, name, lent, [_R, _R, *self._splits(parameter)])
+
+    def _input(self, node: fx.Node) -> int:
+        given = self._inputs[node]
+        if given.kind is not Kind.BATCH:
+            return self._source(Role.INPUT, given.name, node, [_R])
+        splits = [Shard(dim) for dim, size in enumerate(_spec(node).shape) if size != 1]
+        return self._source(Role.BATCH, given.name, node, [_R, *splits])
+
+    def _source(self, role: Role, name: str, node: fx.Node, placements: Sequence[Placement]) -> int:
+        form = self._form(role, (_spec(node),), 0, (Strategy((), (each,)) for each in placements))
+        return self._emit(form, (), name)[0]
+
+    def _sink(self, name: str, node: fx.Node) -> None:
+        role, placements = Role.OUTPUT, list[Placement]([_R])
+        if parameter := self._parameters.get(name):
+            role, placements = Role.GRADIENT, [_R, Partial(), *self._splits(parameter)]
+        form = self._form(role, (_spec(node),), 1, (Strategy((each,), ()) for each in placements))
+        self._emit(form, [self._read(node)], name)
+
+    def _pass_on(self, role: Role, node: fx.Node, value: int) -> int:
+        strategies = (Strategy((each,), (each,)) for each in self._offered[node])
+        return self._emit(self._form(role, (_spec(node),) * 2, 1, strategies), [value])[0]
+
+    def _form(
+        self, role: Role, tensors: tuple[Spec, ...], arity: int, strategies: Iterable[Strategy]
+    ) -> OpSignature:
+        fields = (role, role.value, tensors, arity, tuple(strategies))
+        if fields not in self._forms:
+            self._forms[fields] = OpSignature(*fields, is_view=role is Role.RELAY)
+        return self._forms[fields]
+
+    def _emit(self, form: OpSignature, operands: Sequence[int], name: str = "") -> tuple[int, ...]:
+        results = tuple(itertools.islice(self._numbers, len(form.tensors) - form.arity))
+        self._ops.append(Op(form, tuple(operands), results, *self._place, name))
+        return results
+
+    def _sinks(self) -> dict[fx.Node, list[str]]:
+        """The names under which nodes leave the graph, other than as what `loss_fn` returned."""
+        capture = self._capture
+        outputs: Counter[fx.Node] = Counter(capture.graph.output_node().args[0])  # type: ignore[arg-type]
+        sinks = defaultdict(list)
+
+        def add_terms(name: str, node: fx.Node) -> None:
+            """A tied weight's terms arise far apart, perhaps in different stages. The Store adds them."""
+            site = self._sites.get(node)
+            adds = site and _name(site) == "add.Tensor" and site.rule.call["alpha"] == 1
+            alike = site and site.rule.call.operands == site.rule.call.results * 2
+            if site and adds and alike and len(node.users) == 1 and outputs[node] <= 1:
+                self._skipped.add(node)
+                for term in site.operands:
+                    add_terms(name, term)
+            else:
+                sinks[node].append(name)
+
+        for name, node in capture.gradients.items():
+            if node is not None and name in self._parameters:
+                add_terms(name, node)
+            elif node is not None:
+                sinks[node].append(GRADIENT + name)
+        for name, node in capture.updates.items():
+            sinks[node].append(UPDATE + name)
+        return sinks
+
+    def _is_lazy(self, site: Site) -> bool:
+        return _is_view(site) or self._parameter_behind(site.node) is not None
+
+    def _parameter_behind(self, node: fx.Node) -> fx.Node | None:
+        """The parameter that `node` is, or that autocast lowered it from: it then travels lowered."""
+        if (site := self._sites.get(node)) and _name(site) == "_to_copy":
+            old, new = (spec.dtype for spec in site.rule.call.operands + site.rule.call.results)
+            if old == torch.float32 and new in (torch.float16, torch.bfloat16):
+                node = site.operands[0]
+        return node if node in self._inputs and self._inputs[node].kind is Kind.PARAMETER else None
+
+    def _splits(self, parameter: fx.Node) -> list[Placement]:
+        return [each for each in self._offered[parameter] if isinstance(each, Shard)]
+
+    def _duplicates(self) -> dict[fx.Node, fx.Node]:
+        """Nodes that are another's value: aliases, and the cast that autocast repeats for Q, K and V."""
+        same: dict[fx.Node, fx.Node] = {}
+        casts: dict[object, fx.Node] = {}
+        for node, site in self._sites.items():
+            if _name(site) in _IDENTITIES:
+                same[node] = same.get(site.operands[0], site.operands[0])
+            elif _name(site) == "_to_copy":
+                where = provenance(node)
+                key = (id(site.rule), site.operands, self._blocks[where.module] or where.module, where.phase)
+                if (first := casts.setdefault(key, node)) is not node:
+                    same[node] = first
+        return same
+
+    def _placements(self) -> dict[fx.Node, dict[Placement, None]]:
+        """Every placement in which an operator can make or read each node."""
+        offered: dict[fx.Node, dict[Placement, None]] = defaultdict(lambda: {_R: None})
+        columns: dict[object, list[dict[Placement, None]]] = {}
+        for site in self._sites.values():
+            if (key := (id(site.rule), site.strategies)) not in columns:
+                rows = (strategy.inputs + strategy.outputs for strategy in site.strategies)
+                columns[key] = [
+                    dict.fromkeys(each for each in column if each != Partial("avg"))
+                    for column in zip(*rows, strict=True)
+                ]
+            for node, column in zip(site.operands + site.results, columns[key], strict=True):
+                if node:
+                    offered[self._same.get(node, node)].update(column)
+        return offered
+
+    def _worth_keeping(self) -> set[fx.Node]:
+        """What backward reads, if forward may have moved it: a product's operand, or a reduction's result."""
+        saved: set[fx.Node] = set()
+        moved: set[fx.Node | None] = set()
+        for site in self._sites.values():
+            if provenance(site.node).phase is Phase.BACKWARD:
+                saved.update(map(self._root, site.operands))
+                continue
+            if _name(site) in PRODUCTS:
+                moved.update(map(self._root, site.operands))
+            if any(s.split and any(isinstance(p, Partial) for p in s.outputs) for s in site.strategies):
+                moved.update(site.results)
+        return saved & moved
+
+    def _root(self, node: fx.Node) -> fx.Node:
+        node = self._same.get(node, node)
+        site = self._makers.get(node)
+        return self._root(site.operands[0]) if site and _is_view(site) else node
+
+
+def _without_idle_relays(ops: list[Op]) -> tuple[Op, ...]:
+    readers = Counter(value for op in ops for value in op.operands)
+    idle = [op.form.role is Role.RELAY and readers[op.results[0]] < 2 for op in ops]
+    sources = {op.results[0]: op.operands[0] for op in itertools.compress(ops, idle)}
+    places = [*itertools.accumulate((not each for each in idle), initial=0), -1]
+    return tuple(
+        op._replace(operands=tuple(sources.get(v, v) for v in op.operands), anchor=places[op.anchor])
+        for op, is_idle in zip(ops, idle, strict=True)
+        if not is_idle
+    )
+
+
+def _name(site: Site) -> str:
+    return name_of(site.rule.call.op)
+
+
+def _is_view(site: Site) -> bool:
+    return len(site.operands) == 1 and (site.rule.call.op.is_view or _name(site) == "_unsafe_view")
+
+
+def _spec(node: fx.Node) -> Spec:
+    return Spec.of(node.meta["val"])

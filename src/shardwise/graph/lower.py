@@ -1,0 +1,378 @@
+"""Lowers a planned step to one rank's program: local operators on plain tensors, and collectives."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import CaptureError, PlanError
+from shardwise.graph.ir import Op, OpSignature, Role, StepIR
+from shardwise.graph.ir.ops import STORED, UPDATE
+from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.graph.pipeline.stages import RECEIVE, SEND, Staging, Timeline, TimelineStep
+from shardwise.layout import Layout, Mesh, Partial, Step, local_shape
+from shardwise.layout import Move as Kind
+from shardwise.layout import Step as Redistribution
+from shardwise.plan import Plan, stage_mesh
+from shardwise.rules.call import Spec
+from shardwise.rules.local import local_call, tensors_in
+from shardwise.rules.strategy import Strategy
+
+# SECTION One rank's instructions for one micro-batch.
+
+Loans: TypeAlias = tuple[tuple[str, torch.dtype], ...]
+"""Parameters that travel together, each in the type to compute with."""
+
+
+@dataclass(frozen=True)
+class Compute:
+    function: Callable[..., Sequence[Tensor]]
+    name: str
+    is_view: bool = False
+    is_heavy: bool = False
+
+
+@dataclass(frozen=True)
+class Move:
+    """Redistributes its operand. If it starts `early`, its result is for a `Wait`."""
+
+    steps: tuple[Step, ...]
+    shape: tuple[int, ...]
+    compact: bool = False  # whether a slice must let go of the tensor that it was cut from
+    early: bool = False
+
+
+@dataclass(frozen=True)
+class Wait:
+    pass
+
+
+@dataclass(frozen=True)
+class Acquire:
+    """Takes a unit from the Store, and sends for the next."""
+
+    loans: Loans
+    following: Loans
+
+
+@dataclass(frozen=True)
+class Deposit:
+    name: str
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Says that this pass has no more gradient for these parameters."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Read:
+    name: str
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Gives the gradient of the loss."""
+
+    spec: Spec
+
+
+@dataclass(frozen=True)
+class Emit:
+    name: str
+
+
+@dataclass(frozen=True)
+class Send:
+    pass
+
+
+@dataclass(frozen=True)
+class Receive:
+    pieces: tuple[Spec, ...]
+
+
+Action: TypeAlias = Compute | Move | Wait | Acquire | Deposit | Reduce | Read | Scale | Emit | Send | Receive
+
+
+class Instruction(NamedTuple):
+    action: Action
+    operands: tuple[int, ...] = ()
+    results: tuple[int, ...] = ()
+    frees: tuple[int, ...] = ()  # the operands that it is the last to read
+    unread: tuple[int, ...] = ()  # the results that nothing reads
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    passes: dict[int, list[list[Instruction]]]
+    """For each of this rank's stages: forward, backward, and the weights' gradients if they are put off."""
+    inputs: dict[str, Layout]
+    """How the batch's tensors are to lie."""
+    outputs: dict[str, tuple[int, Spec]]
+    """The stage that makes each output."""
+    trained: tuple[str, ...]
+    """The parameters that get a gradient, on whichever rank."""
+    carried: tuple[str, ...]
+    """The buffers that a stage would read for the next micro-batch before this one had finished with them."""
+
+
+# SECTION When collectives start, and when tensors are freed.
+
+_BACKGROUND = (Kind.ALL_GATHER, Kind.ALL_REDUCE, Kind.REDUCE_SCATTER)
+
+
+def started_early(instructions: list[Instruction], slots: Iterator[int]) -> list[Instruction]:
+    """Starts each collective before the last matrix product that it does not depend on.
+
+    That hides it behind the product. Going further would hold its result longer than the planner counted.
+    Every rank of a stage has the same instructions, so the order of the collectives stays the same on all.
+    """
+    out: list[Instruction] = []
+    for each in instructions:
+        move = each.action
+        if not (
+            isinstance(move, Move)
+            and any(step.move in _BACKGROUND for step in move.steps)
+            and (found := _earlier_place(out, each.operands[0]))
+        ):
+            out.append(each)
+            continue
+        at, views = found
+        start = Instruction(replace(move, early=True), each.operands, (next(slots),))
+        passed = [other for other in out[at:] if not any(other is view for view in views)]
+        out[at:] = [*views, start, *passed, Instruction(Wait(), start.results, each.results)]
+    return out
+
+
+def _earlier_place(before: list[Instruction], slot: int) -> tuple[int, list[Instruction]] | None:
+    """Where the product stands, and the views since then that lead to `slot`."""
+    views: list[Instruction] = []
+    for at in reversed(range(len(before))):
+        action = before[at].action
+        if slot in before[at].results:
+            if not (isinstance(action, Compute) and action.is_view):
+                return None
+            views.insert(0, before[at])
+            slot = before[at].operands[0]
+        elif isinstance(action, Compute) and action.is_heavy:
+            return at, views
+    return None
+
+
+def with_frees(passes: list[list[Instruction]]) -> list[list[Instruction]]:
+    """Marks each slot's last use, over all the passes of a micro-batch."""
+    needed: set[int] = set()
+
+    def marked(each: Instruction) -> Instruction:
+        unread = tuple(slot for slot in each.results if slot not in needed)
+        frees = tuple(slot for slot in dict.fromkeys(each.operands) if slot not in needed)
+        needed.update(frees)
+        return each._replace(frees=frees, unread=unread)
+
+    backwards = [[marked(each) for each in reversed(instructions)] for instructions in reversed(passes)]
+    return [instructions[::-1] for instructions in reversed(backwards)]
+
+
+# SECTION Writes one rank's program, step by step from the timeline that the planner simulated.
+
+Chosen = tuple[Strategy, ...]
+"""An operator's strategy on each axis."""
+
+
+class Router(Protocol):
+    def steps(self, spec: Spec, source: Layout, target: Layout) -> tuple[Redistribution, ...]: ...
+
+
+def lower(
+    flow: StepIR, chosen: Sequence[Chosen], plan: Plan, router: Router, rank: int, *, early: bool
+) -> Program:
+    """`flow` has numbers for sizes. With `early`, collectives start as soon as they can."""
+    mesh = stage_mesh(plan.mesh)
+    holder, place = divmod(rank, mesh.size)
+    staging = Staging(flow, plan.cuts, defer_weights=plan.schedule == Schedule.ZERO_BUBBLE)
+    sinks = defaultdict(set)
+    for op, stage in zip(flow.ops, staging.stages, strict=True):
+        if op.form.role in STORED and op.form.tensors[0].shape:
+            _check_held(op, stage, plan)
+        if op.form.role is Role.GRADIENT:
+            sinks[op.name].add(stage)
+    # A gradient that several stages add to is reduced at the end of the step.
+    alone = {name for name, stages in sinks.items() if len(stages) == 1 and not _is_shared(plan, name)}
+    calls = functools.cache(lambda form, strategies: _compute(form, strategies, mesh, place))
+    passes = {}
+    for stage in range(holder, staging.count, plan.pipeline_ranks):
+        writer = _Writer(
+            flow, chosen, staging.timeline(stage, plan.recompute), router, calls, mesh, place, alone
+        )
+        written = [writer.write(steps) for steps in writer.timeline.passes]
+        passes[stage] = with_frees(
+            [started_early(each, writer.slots) for each in written] if early else written
+        )
+    located = list(zip(flow.ops, chosen, staging.stages, strict=True))
+    return Program(
+        passes,
+        inputs={op.name: _layout(own, 0) for op, own, _ in located if op.form.role is Role.BATCH},
+        outputs={
+            op.name: (stage, op.form.tensors[0]) for op, _, stage in located if op.form.role is Role.OUTPUT
+        },
+        trained=tuple(sinks),
+        carried=_carried(flow, staging),
+    )
+
+
+class _Writer:
+    def __init__(
+        self,
+        flow: StepIR,
+        chosen: Sequence[Chosen],
+        timeline: Timeline,
+        router: Router,
+        calls: Callable[[OpSignature, Chosen], Compute],
+        mesh: Mesh,
+        place: int,
+        alone: set[str],
+    ) -> None:
+        self.timeline, self.slots = timeline, itertools.count(len(timeline.values))
+        self._flow, self._chosen, self._router, self._calls = flow, chosen, router, calls
+        self._mesh, self._place = mesh, place
+        self._same: dict[int, int] = {}  # slots that are only another's name
+        self._units = {unit[0]: unit for unit in timeline.units(flow, Role.PARAMETER)}
+        deposits = timeline.units(flow, Role.GRADIENT)
+        last = {self._op(at).name: unit[-1] for unit in deposits for at in unit}
+        self._complete: dict[int, list[str]] = defaultdict(list)
+        for name in filter(alone.__contains__, last):
+            self._complete[last[name]].append(name)
+
+    def write(self, steps: range) -> list[Instruction]:
+        out: list[Instruction] = []
+        units = [self._units[at] for at in steps if at in self._units]
+        following = {unit[0]: later for unit, later in zip(units, [*units[1:], []], strict=False)}
+        for at in steps:
+            if at in self._units:
+                out.append(self._acquire(self._units[at], following[at]))
+            self._step(self.timeline.steps[at], out)
+            if at in self._complete:
+                out.append(Instruction(Reduce(tuple(self._complete[at]))))
+        return out
+
+    def _step(self, step: TimelineStep, out: list[Instruction]) -> None:
+        if step.op == RECEIVE:
+            out.append(Instruction(Receive(tuple(map(self._piece, step.results))), (), step.results))
+            return
+        if step.op == SEND:
+            out.append(Instruction(Send(), tuple(self._same.get(slot, slot) for slot in step.operands)))
+            return
+        op, strategies = self._flow.ops[step.op], self._chosen[step.op]
+        operands = tuple(
+            self._moved(slot, op.form, at, _layout(strategies, at), out)
+            for at, slot in enumerate(step.operands)
+        )
+        action: Action
+        match op.form.role:
+            case Role.PARAMETER:
+                return
+            case Role.RELAY | Role.KEEP:
+                self._same[step.results[0]] = operands[0]
+                return
+            case Role.BATCH | Role.INPUT:
+                action = Read(op.name)
+            case Role.SCALE:
+                action = Scale(op.form.tensors[0])
+            case Role.GRADIENT:
+                action = Deposit(op.name)
+            case Role.OUTPUT:
+                action = Emit(op.name)
+            case _:
+                action = self._calls(op.form, strategies)
+        out.append(Instruction(action, operands, step.results))
+
+    def _moved(self, slot: int, form: OpSignature, at: int, target: Layout, out: list[Instruction]) -> int:
+        steps = self._router.steps(form.tensors[at], self._layout_of(slot), target)
+        source = self._same.get(slot, slot)
+        if not steps:
+            return source
+        move = Move(steps, form.tensors[at].shape, compact=form.role is Role.KEEP)
+        out.append(Instruction(move, (source,), (next(self.slots),)))
+        return out[-1].results[0]
+
+    def _acquire(self, unit: list[int], following: list[int]) -> Instruction:
+        firsts: dict[object, int] = {}
+        for at in unit:
+            (slot,) = self.timeline.steps[at].results
+            self._same[slot] = firsts.setdefault(self._loans([at]), slot)
+        return Instruction(Acquire(self._loans(unit), self._loans(following)), (), tuple(firsts.values()))
+
+    def _loans(self, unit: list[int]) -> Loans:
+        return tuple(dict.fromkeys((op.name, op.form.tensors[0].dtype) for op in map(self._op, unit)))
+
+    def _layout_of(self, slot: int) -> Layout:
+        maker, place = self._flow.makers[self.timeline.values[slot]]
+        return _layout(self._chosen[maker], place)
+
+    def _piece(self, slot: int) -> Spec:
+        spec = self._flow.spec(self.timeline.values[slot])
+        return Spec(local_shape(spec.shape, self._layout_of(slot), self._mesh, self._place), spec.dtype)
+
+    def _op(self, at: int) -> Op:
+        return self._flow.ops[self.timeline.steps[at].op]
+
+
+def as_it_rests(op: Op, plan: Plan) -> Chosen:
+    """The strategies under which a parameter leaves the Store, or its gradient enters it."""
+    rest = plan.parameters[op.name]
+    if op.form.role is Role.PARAMETER:
+        return tuple(Strategy((), (placement,)) for placement in rest.compute)
+    return tuple(Strategy((Partial() if a in rest.summed else p,), ()) for a, p in enumerate(rest.compute))
+
+
+def _layout(strategies: Chosen, place: int) -> Layout:
+    return tuple(strategy.placements[place] for strategy in strategies)
+
+
+def _compute(form: OpSignature, strategies: Chosen, mesh: Mesh, place: int) -> Compute:
+    assert form.rule is not None
+    if form.name.startswith("as_strided"):
+        raise CaptureError(
+            "The step calls as_strided, which reads memory in an order that a rank's piece does not have. "
+            'Use views such as unfold or permute, or strategy="zero3".'
+        )
+    call = local_call(form.rule, strategies, mesh, place)
+
+    def function(*pieces: Tensor) -> Sequence[Tensor]:
+        output = call(*pieces)
+        return (output,) if isinstance(output, Tensor) else tensors_in(output)
+
+    return Compute(function, form.name, form.is_view, form.is_heavy)
+
+
+def _carried(flow: StepIR, staging: Staging) -> tuple[str, ...]:
+    located = list(zip(flow.ops, staging.stages, strict=True))
+    reads = {(op.name, stage) for op, stage in located if op.form.role is Role.INPUT}
+    writes = {op.name.removeprefix(UPDATE): (op, at) for op, at in located if op.name.startswith(UPDATE)}
+    late = (
+        name
+        for name, stage in reads
+        if name in writes and (writes[name][0].backward or writes[name][1] != stage)
+    )
+    return tuple(sorted(set(late))) if staging.count > 1 else ()
+
+
+def _is_shared(plan: Plan, name: str) -> bool:
+    rest = plan.parameters[name]
+    return len(rest.holders) > 1 or (not rest.shape and plan.pipeline_ranks > 1)
+
+
+def _check_held(op: Op, stage: int, plan: Plan) -> None:
+    if stage % plan.pipeline_ranks not in (holders := plan.parameters[op.name].holders):
+        raise PlanError(
+            f"This step uses {op.name} in stage {stage}, but the plan was made for one that uses it only on "
+            f"pipeline rank {', '.join(map(str, holders))}. Plan with this step first, or use run.gathered()."
+        )

@@ -1,0 +1,229 @@
+"""Assigns operators to a pipeline's stages, and orders each stage's work for one micro-batch."""
+
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.errors import PlanError
+from shardwise.graph.ir.ops import STORED, Role, StepIR, within
+
+# SECTION Deals a flow's operators out to the stages of a pipeline.
+
+
+def stages_of(flow: StepIR, cuts: Sequence[str]) -> list[int]:
+    """Each operator's stage, where a new stage begins at each module in `cuts`.
+
+    Forward values only move on to later stages, and backward values only to earlier ones.
+    """
+    stages: list[int] = []
+    by_module: dict[str, int] = {}
+    stage = 0
+    for op in flow.ops:
+        if not op.backward:
+            while stage < len(cuts) and within(op.module, cuts[stage]):
+                stage += 1
+            by_module[op.module] = stage
+            stages.append(stage)
+            reached = stage
+            continue
+        # What a checkpoint recomputes differentiates nothing, and goes where its module ran.
+        anchored = op.anchor >= 0 and not flow.ops[op.anchor].backward
+        stage = stages[op.anchor] if anchored else by_module.get(op.module, stage) if op.module else stage
+        makers = (flow.makers[value][0] for value in op.operands)
+        stage = min([stage, *(stages[maker] for maker in makers if flow.ops[maker].backward)])
+        stages.append(stage)
+    if reached < len(cuts):
+        after = f" after {cuts[reached - 1]}" if reached else ""
+        raise PlanError(
+            f"A pipeline stage is to begin at {cuts[reached]!r}, but no such module runs{after}. "
+            "Name modules in the order in which the model calls them."
+        )
+    return stages
+
+
+def holders(flow: StepIR, stages: Sequence[int], ranks: int) -> dict[str, tuple[int, ...]]:
+    """The pipeline ranks that need each parameter. One that nothing uses yet is held by all."""
+    found: dict[str, set[int]] = {name: set() for name in flow.parameters}
+    for op, stage in zip(flow.ops, stages, strict=True):
+        if op.form.role in STORED:
+            found[op.name].add(stage % ranks)
+    return {name: tuple(sorted(held or range(ranks))) for name, held in found.items()}
+
+
+def balanced_cuts(flow: StepIR, seconds: Sequence[float], count: int) -> tuple[str, ...]:
+    """Where `count` stages begin, so that the slowest is as quick as can be. `seconds` is by operator."""
+    candidates = _beginnings(flow, by_block=True)
+    if len(candidates) < count - 1:
+        candidates = _beginnings(flow, by_block=False)
+    if len(candidates) < count - 1:
+        raise PlanError(
+            f"The model has {len(candidates) + 1} modules with parameters, too few for {count} pipeline "
+            "stages. Use a smaller pp, or a schedule other than 'interleaved'."
+        )
+    parts = np.bincount(stages_of(flow, candidates), np.asarray(seconds))
+    # The sum of a high power of the stages' times is nearly their maximum, and also evens out the rest.
+    ends = np.concatenate([[0], parts.cumsum()]) / parts.sum()
+    spans = np.triu(ends[None] - ends[:, None]) ** 16 + np.tril(np.full((len(ends),) * 2, np.inf))
+    best, starts = spans[0], []
+    for _ in range(count - 1):
+        starts.append((best[:, None] + spans).argmin(0))
+        best = (best[:, None] + spans).min(0)
+    chosen = itertools.accumulate(reversed(starts), lambda end, start: start[end], initial=len(parts))
+    return tuple(candidates[part - 1] for part in list(chosen)[:0:-1])
+
+
+def _beginnings(flow: StepIR, *, by_block: bool) -> list[str]:
+    """The modules with parameters, other than the first, in the order of their first operators."""
+    forward = [op for op in flow.ops if not op.backward]
+    owners = dict.fromkeys(
+        (by_block and op.block) or op.module for op in forward if op.form.role is Role.PARAMETER
+    )
+    paths = list(dict.fromkeys(op.module for op in forward))
+    starts: dict[int, str] = {}
+    for owner in filter(None, owners):
+        starts.setdefault(next(at for at, path in enumerate(paths) if within(path, owner)), owner)
+    return [starts[at] for at in sorted(starts)][0 if "" in list(owners)[:1] else 1 :]
+
+
+# SECTION What one stage does for one micro-batch, step by step. The planner's memory figures and the ranks'
+# programs both follow it.
+
+RECEIVE, SEND = -1, -2
+
+
+class TimelineStep(NamedTuple):
+    """An operator's index, or RECEIVE or SEND. It reads and fills slots, each of which is filled once."""
+
+    op: int
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+    again: bool = False  # whether this recomputes a forward operator
+
+
+@dataclass
+class Timeline:
+    steps: list[TimelineStep] = field(default_factory=list)
+    passes: list[range] = field(default_factory=list)
+    """The steps of forward, backward, and the weights' gradients if they are put off."""
+    values: list[int] = field(default_factory=list)
+    """The value that each slot holds."""
+    last: list[int] = field(default_factory=list)
+    """The last step that needs each slot."""
+
+    def units(self, flow: StepIR, role: Role) -> list[list[int]]:
+        """The steps of a role, in the runs whose parameters are gathered or reduced together."""
+
+        def unit(at: int) -> str:
+            op = flow.ops[self.steps[at].op]
+            return op.block or op.module
+
+        found = []
+        for steps in self.passes:
+            own = [
+                at for at in steps if self.steps[at].op >= 0 and flow.ops[self.steps[at].op].form.role is role
+            ]
+            found += [list(run) for _, run in itertools.groupby(own, unit)]
+        return found
+
+
+class Staging:
+    """A flow, cut into stages that begin at the modules in `cuts`."""
+
+    def __init__(self, flow: StepIR, cuts: Sequence[str] = (), *, defer_weights: bool = False) -> None:
+        self.flow, self.count = flow, len(cuts) + 1
+        self.stages = stages_of(flow, cuts)
+        self._defer_weights = defer_weights
+        self._onward, self._back = _messages(flow, self.stages, self.count)
+
+    def timeline(self, stage: int, recompute: Collection[str] = ()) -> Timeline:
+        """The blocks in `recompute` keep only their inputs, and run again in backward."""
+        flow, onward, back = self.flow, self._onward, self._back
+        indices = [index for index, each in enumerate(self.stages) if each == stage]
+        forward = [index for index in indices if not flow.ops[index].backward]
+        backward = indices[len(forward) :]
+        urgent = _ancestors(flow, backward, back[stage]) if self._defer_weights else set(backward)
+        writer = _Writer(flow)
+        writer.add_pass(onward[stage], forward, onward[stage + 1])
+        writer.forget(
+            v for index in forward if flow.ops[index].block in recompute for v in spared_results(flow, index)
+        )
+        writer.add_pass(back[stage + 1], [index for index in backward if index in urgent], back[stage])
+        writer.add_pass((), [index for index in backward if index not in urgent], ())
+        return writer.timeline
+
+
+class _Writer:
+    def __init__(self, flow: StepIR) -> None:
+        self.timeline = Timeline()
+        self._flow = flow
+        self._slots: dict[int, int] = {}
+
+    def add_pass(self, received: Sequence[int], indices: Sequence[int], sent: Sequence[int]) -> None:
+        start, ops = len(self.timeline.steps), self._flow.ops
+        self._add(RECEIVE, (), received)
+        for index in indices:
+            self._add(index, ops[index].operands, ops[index].results)
+        self._add(SEND, sent, ())
+        self.timeline.passes.append(range(start, len(self.timeline.steps)))
+
+    def forget(self, values: Iterable[int]) -> None:
+        for value in values:
+            del self._slots[value]
+
+    def _add(self, index: int, operands: Sequence[int], results: Sequence[int], again: bool = False) -> None:
+        if not (operands or results):
+            return
+        if missing := [value for value in operands if value not in self._slots]:
+            self._recompute(missing)
+        timeline, at = self.timeline, len(self.timeline.steps)
+        reads = tuple(self._slots[value] for value in operands)
+        for slot in reads:
+            timeline.last[slot] = at
+        fills = range(len(timeline.values), len(timeline.values) + len(results))
+        self._slots.update(zip(results, fills, strict=True))
+        timeline.values += results
+        timeline.last += [at] * len(results)
+        timeline.steps.append(TimelineStep(index, reads, tuple(fills), again))
+
+    def _recompute(self, values: list[int]) -> None:
+        needed: set[int] = set()
+        for value in values:
+            if value not in self._slots and (index := self._flow.makers[value][0]) not in needed:
+                needed.add(index)
+                values += self._flow.ops[index].operands
+        for index in sorted(needed):
+            self._add(index, self._flow.ops[index].operands, self._flow.ops[index].results, again=True)
+
+
+def spared_results(flow: StepIR, index: int) -> list[int]:
+    """The results of a forward operator that recomputing its block does not keep: all but its outputs."""
+    op = flow.ops[index]
+    return [
+        value
+        for value in op.results
+        if all(flow.ops[i].backward or flow.ops[i].block == op.block for i, _ in flow.readers[value])
+    ]
+
+
+def _messages(flow: StepIR, stages: Sequence[int], count: int) -> tuple[list[list[int]], list[list[int]]]:
+    """The values that cross the boundary before each stage, onwards and back. A skip is passed along."""
+    onward: list[list[int]] = [[] for _ in range(count + 1)]
+    back: list[list[int]] = [[] for _ in range(count + 1)]
+    for value, readers in flow.readers.items() if count > 1 else ():
+        home = stages[flow.makers[value][0]]
+        reach = [home, *(stages[index] for index, _ in readers)]
+        for boundary in range(min(reach) + 1, max(reach) + 1):
+            (onward if boundary > home else back)[boundary].append(value)
+    return onward, back
+
+
+def _ancestors(flow: StepIR, indices: Sequence[int], values: Iterable[int]) -> set[int]:
+    wanted, found = set(values), set()
+    for index in reversed(indices):
+        if wanted.intersection(flow.ops[index].results):
+            wanted.update(flow.ops[index].operands)
+            found.add(index)
+    return found

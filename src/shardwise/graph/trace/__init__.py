@@ -1,0 +1,1 @@
+"""Captures a training step as one graph of pure operators."""

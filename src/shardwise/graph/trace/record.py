@@ -1,0 +1,424 @@
+"""A captured graph, its device, and the batches that it is right for."""
+
+import enum
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import sympy  # type: ignore[import-untyped]
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from shardwise.errors import UsageError
+from shardwise.graph.trace.tree import leaves, map_leaves
+
+# SECTION The device that a graph is for, and the one that stands in for it on a machine without it.
+
+_CPU = torch.device("cpu")
+
+
+def target_of(model: nn.Module, device: torch.device | str | None) -> torch.device:
+    if device is None:
+        placed = (each.device for each in (*model.parameters(), *model.buffers()) if not each.is_meta)
+        return next(placed, _CPU)
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+        raise UsageError(f'Capture needs the device that will run the step, "cpu" or "cuda", not {device!r}.')
+    return torch.device(device)
+
+
+def is_absent(target: torch.device) -> bool:
+    return target.type == "cuda" and not torch.cuda.is_available()
+
+
+def traced_on(target: torch.device) -> torch.device:
+    """Without CUDA, backward on fake CUDA tensors aborts the process, so fake CPU tensors stand in."""
+    return _CPU if is_absent(target) else target
+
+
+def standing_in(target: torch.device) -> AbstractContextManager[Any]:
+    return _CudaAsCpu() if is_absent(target) else nullcontext()
+
+
+class _CudaAsCpu(TorchFunctionMode):
+    """Keeps code that names the GPU, such as `x.cuda()`, on the stand-in."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.cuda:
+            return args[0]
+        if func is Tensor.to:
+            args = [_redirect(each) for each in args]
+        if kwargs and "device" in kwargs:
+            kwargs = kwargs | {"device": _redirect(kwargs["device"])}
+        return func(*args, **(kwargs or {}))
+
+
+def _redirect(value: Any) -> Any:
+    return _CPU if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+
+# SECTION Finds out whether a step reads a batch's lists of plain values, such as file names.
+#
+# A graph is right only for the values that it read. Most steps read none of these, which change with every
+# batch. So the first trace gets stand-ins that note any use, and a list that was used is traced as it is.
+
+_PLAIN = (str, bytes, int, float)
+_ITEM = re.compile(r"(.*)\[\d+\]")
+_OF_THE_STAND_IN = ("__class__", "__getattribute__", "__init__", "__init_subclass__", "__new__")
+
+
+@dataclass(frozen=True)
+class Unread:
+    """The guard of a value that the step never looked at. Any other of its type will do."""
+
+    kind: type
+
+
+class Labels:
+    def __init__(self) -> None:
+        self.read: set[str] = set()
+        """The paths of the lists that the step is known to use."""
+        self.hidden: set[str] = set()
+        """Those of the lists that this trace has stand-ins for."""
+
+    def stand_in(self, path: str, value: Any) -> Any:
+        """`value` itself, unless it is a plain item of a list that the step may not need."""
+        item = _ITEM.fullmatch(path)
+        if not item or type(value) not in _PLAIN or item[1] in self.read:
+            return value
+        self.hidden.add(item[1])
+
+        def use() -> Any:
+            self.read.add(item[1])
+            return value
+
+        kind: type = type(value)
+        return _class_for(kind)(use)
+
+    def must_trace_again(self, *, failed: bool) -> bool:
+        """Native code refuses a stand-in without asking it anything, so a failure may be any list's."""
+        hidden, self.hidden = self.hidden, set()
+        if failed and not hidden & self.read:
+            self.read |= hidden
+        return bool(hidden & self.read)
+
+
+@functools.cache
+def _class_for(kind: type) -> type:
+    def value_of(stand_in: object) -> Any:
+        return object.__getattribute__(stand_in, "use")()
+
+    def forwarding(name: str) -> Callable[..., Any]:
+        return lambda self, *arguments: getattr(value_of(self), name)(*arguments)
+
+    special = (name for name in dir(kind) if name.startswith("__") and callable(getattr(kind, name)))
+    members: dict[str, Any] = {name: forwarding(name) for name in special if name not in _OF_THE_STAND_IN}
+    members["__init__"] = lambda self, use: object.__setattr__(self, "use", use)
+    # `isinstance` asks only for the class, and that is guarded.
+    members["__getattribute__"] = lambda self, n: kind if n == "__class__" else getattr(value_of(self), n)
+    return type(kind.__name__, (), members)
+
+
+# SECTION Which batches a captured graph is right for.
+
+
+@dataclass(frozen=True)
+class TensorGuard:
+    """A tensor of the batch. Each size is a number, or the symbol of one that may vary."""
+
+    shape: tuple[int | sympy.Expr, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class Guards:
+    """What tracing saw of the batch, and the conditions on its symbolic sizes that it relied on."""
+
+    leaves: Mapping[str, Any]
+    conditions: tuple[sympy.Basic, ...]
+    reads_labels: bool = False  # whether the step used any list of plain values
+    # Evaluating the conditions takes milliseconds, and a run meets the same sizes again and again.
+    _verdicts: dict[tuple[int, ...], str | None] = field(default_factory=dict, repr=False, compare=False)
+
+    def objection(self, batch: Any) -> str | None:
+        """Why the graph is not right for `batch`, or None if it is."""
+        given = leaves(batch, "batch")
+        if list(given) != list(self.leaves):  # in order, since the step may loop over them
+            return f"it holds {', '.join(given)}, not {', '.join(self.leaves)}"
+        sizes: dict[sympy.Expr, int] = {}
+        for path, expected in self.leaves.items():
+            value = given[path]
+            if not isinstance(expected, TensorGuard):
+                if not _same(value, expected):
+                    return f"{path} is {value!r}, not {expected!r}"
+            elif not isinstance(value, Tensor):
+                return f"{path} is a {type(value).__name__}, not a tensor"
+            elif value.dtype != expected.dtype:
+                return f"{path} is {value.dtype}, not {expected.dtype}"
+            elif value.requires_grad != expected.requires_grad:
+                return f"{path} has requires_grad={value.requires_grad}"
+            elif not _bind(value.shape, expected.shape, sizes):
+                shape = ", ".join(str(size) if isinstance(size, int) else "any" for size in expected.shape)
+                return f"{path} has shape {list(value.shape)}, not [{shape}]"
+        key = tuple(sizes.values())
+        if key not in self._verdicts:
+            self._verdicts[key] = self._broken_condition(sizes)
+        return self._verdicts[key]
+
+    def symbols(self, batch: Any) -> dict[str, int]:
+        """The value of each symbolic size, for a batch to which there is no objection."""
+        sizes: dict[sympy.Expr, int] = {}
+        for value, expected in zip(leaves(batch, "batch").values(), self.leaves.values(), strict=True):
+            if isinstance(expected, TensorGuard):
+                _bind(value.shape, expected.shape, sizes)
+        return {str(symbol): size for symbol, size in sizes.items()}
+
+    def _broken_condition(self, sizes: dict[sympy.Expr, int]) -> str | None:
+        values = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+        for condition in self.conditions:
+            if condition.xreplace(values) != sympy.true:
+                found = ", ".join(str(sizes[symbol]) for symbol in sorted(condition.free_symbols, key=str))
+                return f"the graph needs {self._spell(condition)}, but has {found}"
+        return None
+
+    def _spell(self, condition: sympy.Basic) -> str:
+        names = {
+            size: sympy.Symbol(f"{path}.shape[{dim}]")
+            for path, guard in self.leaves.items()
+            if isinstance(guard, TensorGuard)
+            for dim, size in enumerate(guard.shape)
+            if not isinstance(size, int)
+        }
+        with sympy.evaluate(False):
+            return str(condition.xreplace(names))
+
+
+def frozen(value: Any) -> Any:
+    """A leaf that is no tensor, safe from the caller's refilling it."""
+    return value.copy() if isinstance(value, np.ndarray | set | bytearray) else value
+
+
+def _bind(shape: torch.Size, pattern: tuple[int | sympy.Expr, ...], sizes: dict[sympy.Expr, int]) -> bool:
+    return len(shape) == len(pattern) and all(
+        size == (expected if isinstance(expected, int) else sizes.setdefault(expected, size))
+        for size, expected in zip(shape, pattern, strict=True)
+    )
+
+
+def _same(value: Any, expected: Any) -> bool:
+    if isinstance(expected, Unread):
+        return type(value) is expected.kind
+    if type(value) is not type(expected):
+        return False
+    if isinstance(value, np.ndarray):
+        return value.dtype == expected.dtype and np.array_equal(value, expected)
+    return value is expected or bool(value == expected)
+
+
+# SECTION What capture yields, and how to run it on one device.
+
+
+class Kind(enum.StrEnum):
+    """Where an input of the graph comes from."""
+
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    ATTRIBUTE = "attribute"  # a tensor on a module that is neither of those
+    BATCH = "batch"
+    OUTSIDE = "outside"  # any other tensor that the step reads, such as one that `loss_fn` closes over
+    CONSTANT = "constant"  # made by `torch.tensor(...)` during the step
+    SEED = "seed"  # of every random site
+
+
+MODEL_STATE = (Kind.PARAMETER, Kind.BUFFER, Kind.ATTRIBUTE)
+
+
+class Phase(enum.StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a node came from."""
+
+    module: str  # as in `named_modules()`; empty for the model itself and for `loss_fn`
+    phase: Phase = Phase.FORWARD
+    forward: fx.Node | None = None  # the node that this one differentiates
+    recomputed: bool = False  # forward work that the model's own checkpointing repeats in backward
+
+
+def provenance(node: fx.Node) -> Provenance:
+    """The provenance of any node of a captured graph."""
+    found: Provenance = node.meta["provenance"]
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """One placeholder. Tied weights are one input with several names."""
+
+    kind: Kind
+    names: tuple[str, ...]
+    node: fx.Node
+    requires_grad: bool = False
+    tensor: Tensor | None = field(default=None, repr=False)  # of an outside tensor or a constant
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The values of one step. `result` is what `loss_fn` returned, in its own containers."""
+
+    loss: Tensor
+    gradients: Mapping[str, Tensor | None]
+    result: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    """One step as a graph of pure operators. Passes that rewrite it work on a copy of the graph."""
+
+    graph: fx.Graph = field(repr=False)
+    inputs: tuple[Input, ...]  # in the order of the placeholders
+    loss: fx.Node
+    extras: Mapping[str, fx.Node]  # the other tensors and sizes that `loss_fn` returns, by path
+    gradients: Mapping[str, fx.Node | None]  # of each input that requires one; None if the loss ignores it
+    updates: Mapping[str, fx.Node]  # the new value of each input that the step writes to
+    result: Any  # what `loss_fn` returns, with nodes for its tensors
+    guards: Guards
+    training: Mapping[str, bool] = field(repr=False)  # each module's flag
+    device: torch.device  # the target, which this machine need not have
+
+    def inputs_of(self, kind: Kind) -> dict[str, Input]:
+        return {each.name: each for each in self.inputs if each.kind is kind}
+
+    def accepts(self, batch: Any) -> bool:
+        """Whether the graph is right for `batch`. `guards.objection(batch)` says why not."""
+        return self.guards.objection(batch) is None
+
+    def outdated_by(self, model: nn.Module) -> str | None:
+        """How `model` differs from the one captured, other than in values, or None if it does not."""
+        training = {name: module.training for name, module in model.named_modules()}
+        for name in sorted(training.keys() | self.training.keys()):
+            if name not in training or name not in self.training:
+                return f"module {name!r} was added or removed"
+            if training[name] != self.training[name]:
+                return f"{name or 'the model'} has training={training[name]}"
+        parameters = self.inputs_of(Kind.PARAMETER)
+        if changed := dict(model.named_parameters()).keys() ^ parameters.keys():
+            return f"parameter {min(changed)} was added, removed, tied or untied"
+        for each in self.inputs:
+            if each.kind in (*MODEL_STATE, Kind.OUTSIDE):
+                value = each.tensor if each.kind is Kind.OUTSIDE else _read(model, each.name)
+                before = each.node.meta["val"]
+                if value is None or (value.shape, value.dtype) != (before.shape, before.dtype):
+                    return f"{each.name} is no longer {before.dtype} of shape {list(before.shape)}"
+                if self.gradients and value.requires_grad != each.requires_grad:
+                    return f"{each.name} has requires_grad={value.requires_grad}"
+        return None
+
+    def arguments(self, model: nn.Module, batch: Any, seed: int | None = None) -> list[Tensor]:
+        """The tensor for each of `inputs`. With no `seed`, a random step draws one from torch."""
+        if reason := self.guards.objection(batch):
+            raise UsageError(f"The graph was captured for another batch: {reason}. Capture it again.")
+        if reason := self.outdated_by(model):
+            raise UsageError(f"The model has changed since it was captured: {reason}. Capture it again.")
+        given = leaves(batch, "batch")
+
+        def fetch(each: Input) -> Any:
+            if each.kind is Kind.SEED:
+                drawn = torch.randint(2**62, ()) if seed is None else torch.tensor(seed)
+                return drawn.to(each.node.meta["val"].device)
+            if each.kind is Kind.BATCH:
+                return given[each.name]
+            return _read(model, each.name) if each.kind in MODEL_STATE else each.tensor
+
+        arguments = [fetch(each) for each in self.inputs]
+        _check_overlaps(
+            {each.name: tensor for each, tensor in zip(self.inputs, arguments, strict=True)}, self.updates
+        )
+        return arguments
+
+    def replay(self, model: nn.Module, batch: Any, seed: int | None = None) -> Replay:
+        """Runs the step. Like eager code it writes to buffers, but it leaves `.grad` alone."""
+        arguments = self.arguments(model, batch, seed)
+        self._check_devices(arguments)
+        # The graph already holds any casts that autocast made.
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            interpreter = fx.Interpreter(nn.Module(), graph=self.graph)
+            interpreter.extra_traceback = False
+            returned = interpreter.run(*map(_as_traced, arguments))
+            # Outputs may share memory with each other and with inputs that are about to be written.
+            owned = [value.clone() if isinstance(value, Tensor) else value for value in returned]
+            values = dict(zip(self.graph.output_node().args[0], owned, strict=True))  # type: ignore[arg-type]
+            for each, tensor in zip(self.inputs, arguments, strict=True):
+                if each.name in self.updates:
+                    tensor.copy_(values[self.updates[each.name]])
+
+        def fill(_: str, leaf: Any) -> Any:
+            return values[leaf] if isinstance(leaf, fx.Node) else leaf
+
+        gradients = map_leaves(fill, self.gradients, "")
+        return Replay(values[self.loss], gradients, map_leaves(fill, self.result, ""))
+
+    def _check_devices(self, arguments: list[Tensor]) -> None:
+        if is_absent(self.device):
+            raise UsageError(
+                "This graph was captured for cuda on a machine without it, so it serves only for "
+                "planning. Capture it again on the machine that runs it."
+            )
+        for each, tensor in zip(self.inputs, arguments, strict=True):
+            if tensor.device != (expected := each.node.meta["val"].device):
+                raise UsageError(
+                    f"{each.name} is on {tensor.device}, but the graph was captured for {expected}. "
+                    f"Move it there before replaying."
+                )
+
+
+def _as_traced(tensor: Tensor) -> Tensor:
+    """The graph's views assume that each input is contiguous, and starts where its storage does."""
+    tensor = tensor.detach().contiguous()
+    return tensor.clone() if tensor.storage_offset() else tensor
+
+
+def _check_overlaps(tensors: Mapping[str, Tensor], written: Collection[str]) -> None:
+    """In the graph inputs are apart, so a write to one would not show in another."""
+    sharing = defaultdict(list)
+    for name, tensor in tensors.items():
+        sharing[tensor.untyped_storage()].append(name)
+    for name in written:
+        mine = _extent(tensors[name])
+        for other in sharing[tensors[name].untyped_storage()]:
+            theirs = _extent(tensors[other])
+            if other != name and max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
+                raise UsageError(
+                    f"The step writes to {name}, which shares memory with {other}. Clone one of them."
+                )
+
+
+def _extent(tensor: Tensor) -> range:
+    """The bytes of its storage that a tensor spans."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return range(start, start + (last + 1) * tensor.element_size() if tensor.numel() else start)
+
+
+def _read(model: nn.Module, name: str) -> Tensor | None:
+    try:
+        value = attrgetter(name)(model)
+    except AttributeError:
+        return None
+    return value if isinstance(value, Tensor) else None

@@ -1,0 +1,367 @@
+"""Initialises a model that was built on `meta`, with only a few tensors whole at a time."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch.autograd import own_parameters, tree_leaves, version
+from shardwise._torch.subclass import StandIn, own_buffers
+from shardwise._torch.threads import cpu_generator
+from shardwise.comm.communicator import Communicator
+from shardwise.comm.staging import as_bytes
+from shardwise.errors import ShardwiseError, UsageError
+from shardwise.init import defaults
+from shardwise.init.files import Source, some
+from shardwise.layout import chunk
+
+# SECTION Lets every rank run the same initialisation of a whole model, with only a few tensors whole at a
+# time.
+
+
+class Desk:
+    """The drafts that are whole, the last used last. The ranks run the same operators, so theirs agree."""
+
+    def __init__(self, comm: Communicator, room: int) -> None:
+        self.comm, self._room = comm, room
+        self._open: dict[Draft, None] = {}
+        self._nbytes = 0
+
+    def use(self, draft: "Draft") -> None:
+        self.remove(draft)
+        self._open[draft] = None
+        self._nbytes += draft.like.nbytes
+
+    def remove(self, draft: "Draft") -> None:
+        if draft in self._open:
+            del self._open[draft]
+            self._nbytes -= draft.like.nbytes
+
+    def tidy(self) -> None:
+        while self._nbytes > self._room and len(self._open) > 1:
+            next(iter(self._open)).close()
+
+    def clear(self) -> None:
+        while self._open:
+            next(iter(self._open)).close()
+
+
+class Draft:
+    """A tensor that is being initialised. While it is off the desk, each rank keeps a part of it.
+
+    What has no value yet is NaN, which also marks whatever is computed from it. A type that has no NaN
+    gets its values only from a write that replaces all of them.
+    """
+
+    def __init__(self, name: str, like: Tensor, desk: Desk, start: Callable[[], Tensor] | None) -> None:
+        self.name, self.device, self._desk, self._start = name, desk.comm.device, desk, start
+        self.like = torch.empty(like.shape, dtype=like.dtype, device="meta")
+        self.is_locked, self.writes = False, 0
+        self.is_complete = start is not None
+        """Up to date only while it is closed."""
+        self._has_nan = like.is_floating_point() or like.is_complex()
+        self._whole: Tensor | None = None
+        self._part: Tensor | None = None
+
+    @property
+    def is_written(self) -> bool:
+        return self.writes > 0
+
+    def open(self) -> Tensor:
+        if self._whole is None:
+            self._whole = self._fetch()
+        self._desk.use(self)
+        return self._whole
+
+    def note_write(self, replaces_all: bool) -> None:
+        self.writes += 1
+        self.is_complete |= replaces_all
+
+    def after_operator(self) -> None:
+        self._desk.tidy()
+
+    def close(self) -> None:
+        self._desk.remove(self)
+        whole, self._whole = self._whole, None
+        if whole is None or not self.is_written:
+            return
+        if self._has_nan:
+            self.is_complete = not whole.isnan().any()
+        comm = self._desk.comm
+        mine = as_bytes(whole).split(self._counts())[comm.rank]
+        # On the host, since the parameters may be going to rest there.
+        self._part = mine.to("cpu", copy=comm.world_size > 1)
+
+    def take(self) -> Tensor:
+        """The whole tensor, of which the draft then keeps nothing. Every rank must call it."""
+        whole = self.open()
+        self._desk.remove(self)
+        self._whole = None
+        return whole
+
+    def _fetch(self) -> Tensor:
+        part, self._part = self._part, None
+        if part is None and self._start:
+            return self._start()
+        if part is None:
+            return torch.full_like(self.like, math.nan if self._has_nan else 0, device=self.device)
+        whole = torch.empty_like(self.like, device=self.device)
+        self._desk.comm.all_gather(as_bytes(whole), part.to(self.device), counts=self._counts())
+        return whole
+
+    def _counts(self) -> list[int]:
+        ranks = self._desk.comm.world_size
+        return [len(chunk(self.like.nbytes, ranks, rank)) for rank in range(ranks)]
+
+
+# SECTION Initialises a model as one process would: in its own way, as its constructor does, and then by
+# `init`.
+
+_ROOM = 1 / 64
+"""The part of the model that may be whole at once, beside the tensors of one operator."""
+
+
+class _Home(NamedTuple):
+    table: dict[str, Any]
+    attribute: str
+    original: Tensor
+
+
+class Initialisation:
+    def __init__(self, model: nn.Module, sources: Mapping[int, Source], comm: Communicator) -> None:
+        self._model, self._sources, self._comm = model, sources, comm
+        self._paths = {module: path for path, module in model.named_modules()}
+        self._homes = {module: list(_homes(module)) for module in self._paths}
+        named = [*model.named_parameters(), *model.named_buffers()]
+        self._originals = {id(tensor): tensor for _, tensor in named}
+        self._desk = Desk(comm, int(_ROOM * sum(tensor.nbytes for _, tensor in named)))
+        self._drafts = {id(t): Draft(name, t, self._desk, self._start(t)) for name, t in named}
+        self._stand_ins = {id(tensor): _stand_in(tensor, self._drafts[id(tensor)]) for _, tensor in named}
+        self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
+
+    def run(self, init: Callable[[nn.Module], object] | None, seed: int) -> None:
+        """Raises unless every tensor then has its values. The model keeps the tensors that it had."""
+        names = {name for name, _ in self._model.named_parameters()}
+        with self._standing_in(), _seeded(seed, self._comm.device), torch.no_grad():
+            self._construct(is_all=init is None)
+            if init:
+                self._lock(lambda tensor: id(tensor) in self._sources)
+                self._model.apply(functools.partial(self._call, init))
+                self._absorb(self._paths)
+            if added := [name for name, _ in self._model.named_parameters() if name not in names]:
+                raise UsageError(f"Initialising the model added {some(added)}. Add that in its constructor.")
+            self._buffers = [(m, name, b) for m in self._paths for name, b in own_buffers(m).items()]
+        self._desk.clear()
+        self._check()
+
+    def buffers(self) -> Iterator[tuple[nn.Module, str, Tensor | None]]:
+        """Each module's buffers with their values. Every rank must call it."""
+        values = {id(self._stand_ins[key]): t for key, t in self._originals.items() if self._is_as_built(key)}
+        for module, name, buffer in self._buffers:
+            if isinstance(buffer, StandIn) and id(buffer) not in values:
+                values[id(buffer)] = buffer.full_tensor()
+            yield module, name, values.get(id(buffer), buffer)
+
+    def finish_parameters(self) -> dict[int, Draft]:
+        """Freezes those that the initialisation froze. Returns the drafts of those that it wrote."""
+        self._desk.clear()
+        for parameter in self._model.parameters():
+            parameter.requires_grad_(self._stand_ins[id(parameter)].requires_grad)
+        return {id(p): draft for p in self._model.parameters() if (draft := self._drafts[id(p)]).is_written}
+
+    def _construct(self, is_all: bool) -> None:
+        """Does for the tensors that lack values what building the model on a real device would have."""
+        self._lock(lambda tensor: id(tensor) in self._sources or not tensor.is_meta)
+        lacking = {m for m in self._paths if self._is_blank(m) or self._stray_attributes(m)}
+        needy = {module for module in self._paths if not lacking.isdisjoint(module.modules())}
+        own_writes: dict[str, int] = {}
+        for module, reset in defaults.resets(self._model, self._is_blank):
+            if module in needy:
+                self._call(functools.partial(self._sparing_ties, reset), module)
+                for home in self._homes[module]:
+                    own_writes[self._name(module, home.attribute)] = self._drafts[id(home.original)].writes
+        self._absorb(self._paths)
+        unread = defaults.unread_method(module for module in self._paths if module in needy)
+        lost = f"{unread} was not run" if unread else self._lost_writes(own_writes)
+        if is_all and lost and not self._sources:
+            raise UsageError(
+                f"{lost}: a model on meta gets only each module's reset_parameters(), so it would start from "
+                "other values than one process does. Pass init= to add what its constructor does after that, "
+                "or init=lambda module: None to accept torch's defaults."
+            )
+
+    def _lost_writes(self, own_writes: Mapping[str, int]) -> str | None:
+        """A tensor on meta has no values, but still counts the writes that it was given.
+        `own_writes` has, by name, each draft's count just after the reset of that module."""
+        modules = list(defaults.stock_modules(self._model))
+        assigned = set(self._assigned(modules, own_writes))
+        drafts = {self._drafts[id(h.original)]: h.original for module in modules for h in self._homes[module]}
+        names = [
+            d.name for d, t in drafts.items() if t.is_meta and (0 < d.writes < version(t) or d in assigned)
+        ]
+        return f"What was written to {some(names)} is lost" if names else None
+
+    def _assigned(self, modules: list[nn.Module], own_writes: Mapping[str, int]) -> Iterator[Draft]:
+        """The parameters that were handed to torch's layers, whose constructors write to all that they make.
+
+        A layer that was deep-copied or moved to meta counts no writes either. So it takes a parameter that
+        does count some: in the same layer, or anywhere for the frozen table of `Embedding.from_pretrained`.
+        """
+        left_to_layer = [
+            (module, parameter, draft)
+            for module in modules
+            for name, parameter in ((h.attribute, h.original) for h in self._homes[module])
+            if isinstance(parameter, nn.Parameter)
+            and (draft := self._drafts[id(parameter)]).name == self._name(module, name)
+            and 0 < draft.writes == own_writes.get(draft.name)
+        ]
+        built = {module for module, parameter, _ in left_to_layer if version(parameter)}
+        for module, parameter, draft in left_to_layer:
+            is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag) and not parameter.requires_grad
+            if not version(parameter) and (module in built or (is_table and built)):
+                yield draft
+
+    def _sparing_ties(self, reset: Callable[[], object], module: nn.Module) -> None:
+        """A tied parameter keeps what its first module gave it, so the others reset a spare one."""
+        tied = []
+        for home in self._homes[module]:
+            draft, own_name = self._drafts[id(home.original)], self._name(module, home.attribute)
+            if draft.is_written and draft.name != own_name and isinstance(home.original, nn.Parameter):
+                home.table[home.attribute] = nn.Parameter(
+                    torch.zeros_like(draft.like, device=draft.device), False
+                )
+                tied.append(home)
+        reset()
+        for home in tied:
+            home.table[home.attribute] = self._stand_ins[id(home.original)]
+
+    def _call(self, function: Callable[[nn.Module], object], module: nn.Module) -> None:
+        try:
+            function(module)
+        except ShardwiseError:
+            raise
+        except Exception as error:
+            where = f"{self._paths.get(module) or 'the model'} ({type(module).__name__})"
+            raise UsageError(f"Initialising {where} failed with {error!r}.") from error
+        self._absorb([module])
+
+    def _absorb(self, modules: Iterable[nn.Module]) -> None:
+        """A parameter that was assigned gives its values to the one it replaced. A buffer may stay."""
+        for module in modules:
+            for table, attribute, original in self._homes.get(module, ()):
+                assigned, stand_in = table.get(attribute), self._stand_ins[id(original)]
+                is_parameter = table is own_parameters(module)
+                if assigned is stand_in or not (is_parameter or stand_in.backing.is_locked):
+                    continue
+                is_tie = isinstance(assigned, StandIn) and assigned.backing is not stand_in.backing
+                if is_parameter and (
+                    assigned is None or is_tie or assigned.is_meta or assigned.shape != original.shape
+                ):
+                    raise UsageError(
+                        f"Initialising the model tied, removed or reshaped {self._name(module, attribute)}, "
+                        "or put it on meta. Do that before sw.distribute, and only set values in init=."
+                    )
+                if is_parameter:
+                    stand_in.data = assigned  # type: ignore[assignment]
+                    stand_in.requires_grad_(assigned.requires_grad and original.requires_grad)  # type: ignore[union-attr]
+                table[attribute] = stand_in
+
+    def _check(self) -> None:
+        tensors = [(name, self._stand_ins[id(p)]) for name, p in self._model.named_parameters()]
+        buffers = [(self._name(module, name), b) for module, name, b in self._buffers if b is not None]
+        if blank := [name for name, tensor in (*tensors, *buffers) if not _is_complete(tensor)]:
+            raise UsageError(
+                f"Nothing gives values to all of {some(blank)}: a tensor built on the meta device has none. "
+                "Set them in init= or in the module's reset_parameters(), or build them with device='cpu'."
+            )
+        if not any(tensor.is_meta for tensor in self._originals.values()):
+            return
+        if stray := [name for module in self._paths for name in self._stray_attributes(module)]:
+            raise UsageError(
+                f"No values reach {some(stray)}: on the meta device, only parameters and buffers get any. "
+                "Use register_buffer, assign a new tensor in init=, or build it with device='cpu'."
+            )
+
+    def _stray_attributes(self, module: nn.Module) -> list[str]:
+        def is_stray(value: object) -> bool:
+            is_hollow = isinstance(value, StandIn) or (isinstance(value, Tensor) and value.is_meta)
+            return is_hollow and id(value) not in self._originals
+
+        tables = (id(own_parameters(module)), id(own_buffers(module)))
+        plain = {name: value for name, value in vars(module).items() if id(value) not in tables}
+        return [self._name(module, name) for name, v in plain.items() if any(map(is_stray, tree_leaves(v)))]
+
+    @contextlib.contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        tables = [
+            (t, dict(t)) for module in self._paths for t in (own_parameters(module), own_buffers(module))
+        ]
+        for homes in self._homes.values():
+            for table, attribute, original in homes:
+                table[attribute] = self._stand_ins[id(original)]
+        try:
+            yield
+        finally:
+            for table, before in tables:
+                table.clear()
+                table.update(before)
+
+    def _start(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+        comm = self._comm
+        if source := self._sources.get(id(tensor)):
+            return functools.partial(source.read, tensor.dtype, comm.device)
+
+        def first_ranks() -> Tensor:
+            values = tensor.detach().to(comm.device, copy=True, memory_format=torch.contiguous_format)
+            comm.broadcast(values, root=0)
+            return values
+
+        return None if tensor.is_meta else first_ranks
+
+    def _lock(self, is_locked: Callable[[Tensor], bool]) -> None:
+        for key, draft in self._drafts.items():
+            draft.is_locked = is_locked(self._originals[key])
+
+    def _is_blank(self, module: nn.Module) -> bool:
+        """Whether one of the module's own tensors has yet to be written."""
+        drafts = (self._drafts[id(home.original)] for home in self._homes[module])
+        return any(not (draft.is_locked or draft.is_written) for draft in drafts)
+
+    def _is_as_built(self, key: int) -> bool:
+        return not (self._originals[key].is_meta or key in self._sources or self._drafts[key].is_written)
+
+    def _name(self, module: nn.Module, attribute: str) -> str:
+        return f"{self._paths[module]}.{attribute}".lstrip(".")
+
+
+def _homes(module: nn.Module) -> Iterator[_Home]:
+    for table in (own_parameters(module), own_buffers(module)):
+        yield from (_Home(table, name, tensor) for name, tensor in table.items() if tensor is not None)
+
+
+def _stand_in(tensor: Tensor, draft: Draft) -> StandIn:
+    made: Any = StandIn(draft, draft.like)
+    if isinstance(tensor, nn.Parameter):
+        made = nn.Parameter(made, tensor.requires_grad)
+    vars(made).update(vars(tensor) | vars(made))
+    return made  # type: ignore[no-any-return]
+
+
+def _is_complete(tensor: Tensor) -> bool:
+    if isinstance(tensor, StandIn):
+        assert isinstance(tensor.backing, Draft)
+        return tensor.backing.is_complete or not tensor.numel()
+    return not (tensor.is_meta or tensor.isnan().any())
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
+        cpu_generator().manual_seed(seed % 2**64)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed % 2**64)
+        yield

@@ -1,0 +1,364 @@
+"""Plans one workload: over its meshes, and on each over the numbers of micro-batches."""
+
+import contextlib
+import functools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwise._utils.gc import no_collection
+from shardwise.cost import Cluster, work_of
+from shardwise.errors import PlanError
+from shardwise.graph.ir.ops import STORED
+from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.graph.pipeline.stages import balanced_cuts
+from shardwise.layout import Mesh
+from shardwise.plan import PIPELINE, Plan, Prediction, Scope, Solver, pipeline_ranks, stage_mesh
+from shardwise.planner.budget import Budgeting, Candidate
+from shardwise.planner.constraints import Constraints, Pin, Use, match_pins, parse_pin
+from shardwise.planner.folding import Folding
+from shardwise.planner.options import Catalogue, Grid
+from shardwise.planner.request import NothingFits, Request, check_mesh, meshes_of
+from shardwise.planner.simulation import Pipeline, Simulator
+from shardwise.planner.space import ROUGH, Search, SeedCache
+from shardwise.planner.transfer import plan_of
+from shardwise.planner.workload import Workload
+
+# SECTION What the meshes of one workload have in common: folded flows, their timelines, and one-axis seeds.
+
+
+class Problem:
+    def __init__(self, workload: Workload, cluster: Cluster, request: Request) -> None:
+        self.workload, self.cluster, self.request = workload, cluster, request
+        self.budget = request.memory or cluster.memory
+        self.seeds = SeedCache()
+        self.simulator = functools.cache(self._new_simulator)
+        self._cuts = functools.cache(self._new_cuts)
+        self._foldings: dict[object, Folding] = {}
+
+    def catalogue(self, mesh: Mesh, micro_batches: int, pins: Mapping[str, Pin]) -> Catalogue:
+        flow = self.workload.at(micro_batches)[0]
+        if (key := (flow, tuple(pins.items()))) not in self._foldings:
+            self._foldings[key] = Folding(flow, fold=self.request.fold, marks=pins)
+        grid, states = Grid.of(self.cluster, mesh), self.workload.optimizer_states
+        return Catalogue(self._foldings[key], grid, self.cluster, micro_batches, states)
+
+    def micro_batches(self, ranks: int) -> list[int]:
+        """The counts to try, for a pipeline of so many ranks."""
+        rows = self.workload.rows
+        if self.request.micro_batches:
+            return [min(self.request.micro_batches, rows)]
+        if not self.workload.divisible:
+            return [1]
+        return sorted({min(ranks << power, rows) for power in range(rows.bit_length() + 1)})
+
+    def first_schedule(self, ranks: int) -> Schedule:
+        """The schedule under which layouts are searched."""
+        request = self.request
+        if ranks == 1:
+            return Schedule.ONE_F_ONE_B
+        interleaves = len(request.cuts or ()) >= ranks
+        return request.schedule or (Schedule.INTERLEAVED if interleaves else Schedule.ONE_F_ONE_B)
+
+    def ideal_seconds(self, devices: int) -> float:
+        """The step if every operator split evenly and nothing had to be sent."""
+        total = 0.0
+        for form, calls in Counter(op.form for op in self.workload.at(1)[0].ops).items():
+            if form.rule:
+                sizes = [math.prod(spec.shape) * spec.dtype.itemsize // devices for spec in form.tensors]
+                total += calls * self.cluster.operator_seconds(work_of(form.rule.call), 1 / devices, sizes)
+        return total
+
+    def _new_simulator(
+        self, folding: Folding, micro_batches: int, ranks: int, schedule: Schedule
+    ) -> Simulator:
+        cuts, interleaves = self.request.cuts if ranks > 1 else (), schedule is Schedule.INTERLEAVED
+        if cuts is None:
+            cuts = self._cuts(folding, ranks * (2 if interleaves else 1))
+        stages = len(cuts) + 1
+        if stages % ranks or (stages > ranks) != interleaves:
+            raise PlanError(
+                f"{len(cuts)} cuts make {stages} stages, which do not suit {schedule} on {ranks} ranks. "
+                f"Name {ranks - 1} modules, or for 'interleaved', {2 * ranks - 1}."
+            )
+        pipeline = Pipeline(micro_batches, ranks, cuts, schedule)
+        return Simulator(folding, pipeline, overlaps=not self.cluster.shared_memory)
+
+    def _new_cuts(self, folding: Folding, stages: int) -> tuple[str, ...]:
+        """By what each operator takes on one device: a stage's own mesh speeds up all of them alike."""
+        grid = Grid.of(self.cluster, Mesh.of(alone=1))
+        catalogue = Catalogue(folding, grid, self.cluster, 1, self.workload.optimizer_states)
+        seconds = [
+            0.0 if v.form.role in STORED else catalogue.options(v, (0,))[0].seconds for v in folding.variables
+        ]
+        return balanced_cuts(folding.flow, np.array(seconds)[folding.of_op].tolist(), stages)
+
+
+# SECTION The search on one mesh: a run for each number of micro-batches, then the presets and the schedules.
+
+_SEEDED_FROM = 3  # axes
+_ROUNDING = 1e-6
+_RESTING = ("parameters", "optimizer")  # the kinds of memory that micro-batches do not shrink
+
+
+class Attempt:
+    def __init__(self, problem: Problem, mesh: Mesh, uses: tuple[Use, ...] = ()) -> None:
+        check_mesh(mesh)
+        self.mesh, self._problem, self.started = mesh, problem, time.perf_counter()
+        """When the search began, or would have, had it not been set aside for other meshes."""
+        self.runs: dict[int, Budgeting] = {}
+        """By the number of micro-batches."""
+        request, inner = problem.request, stage_mesh(mesh)
+        inputs = parse_pin(request.inputs, inner, "the inputs") if request.inputs else None
+        self._constraints = Constraints(
+            uses, match_pins(request.pins, problem.workload.aliases, inner), inputs
+        )
+        self._axes, self._ranks = len(inner.shape), pipeline_ranks(mesh)
+        seeded = request.seeded
+        if seeded is None:
+            seeded = request.radius is not None or (self._axes >= _SEEDED_FROM and not uses)
+        self._radius = (1 if request.radius is None else request.radius) if seeded else None
+        self._catalogues: dict[int, Catalogue] = {}
+
+    def search(self, gap: float = 0.0, ceiling: float = math.inf) -> None:
+        """Tries more and more micro-batches, while they could beat both the best so far and `ceiling`."""
+        rival = math.inf
+        for count in self._problem.micro_batches(self._ranks):
+            run = self._run(count)
+            if rival < math.inf and not gap:  # Most later counts lose, which a rough run shows.
+                self._search(run, ROUGH, rival, content=True)
+            if run.bound < rival or not run.minimum:
+                self._search(run, gap, min(ceiling, rival), content=rival < math.inf)
+            # More micro-batches never mean less work. They only save memory, or shorten a bubble.
+            is_spent = run.seconds >= rival if self._ranks > 1 else not run.binds
+            rival = min(rival, run.seconds)
+            if rival < math.inf and (is_spent or self._work(run) >= min(ceiling, rival)):
+                break
+
+    def preset_may_beat(self, ceiling: float) -> bool:
+        """Whether the bounds leave room for one that is quicker than both this search and `ceiling`."""
+        if self._ranks == 1 and self._axes >= _SEEDED_FROM:
+            return False  # The same presets are on the mesh whose data axes are one.
+        runs = self.runs.values()
+        to_beat = min(ceiling, *(run.seconds for run in runs)) * (1 - _ROUNDING)
+        return any(run.bound < to_beat or not run.search.is_full for run in runs)
+
+    def try_presets(self) -> dict[str, Prediction]:
+        """Prices the presets, and offers each to the search, so that no plan is slower than one that fits."""
+        presets = {
+            "DDP": (Use.DDP,) * self._axes,
+            "ZeRO-3": (Use.ZERO3,) * self._axes,
+            "tensor parallel": (*[Use.ZERO1] * (self._axes - 1), Use.TENSOR),
+        }
+        return {name: self._preset(uses) for name, uses in presets.items()}
+
+    def conclude(self, ceiling: float = math.inf) -> tuple[Plan, Candidate]:
+        """The best plan found. Raises NothingFits if there is none."""
+        runs = [run for run in self.runs.values() if run.best]
+        if not runs:
+            misfits = (run.smallest.predicted for run in self.runs.values() if run.smallest)
+            raise NothingFits(self._problem.budget, self.mesh, min(misfits, key=lambda each: each.peak_bytes))
+        for run in runs:
+            if self._work(run) < min(ceiling, *(each.seconds for each in runs)):
+                self._try_schedules(run)
+        winner = min(runs, key=lambda run: run.seconds)
+        if winner.minimum is None:  # only a preset has been here
+            winner.run()
+        winner.certify()
+        assert winner.best
+        return plan_of(winner.best, self.mesh, self._solver(winner)), winner.best
+
+    def _search(self, run: Budgeting, gap: float, ceiling: float, *, content: bool) -> None:
+        run.search.gap = gap
+        # Each radius goes on from the one before, so that a larger one is never worse.
+        radii = range(1, min(self._radius or 0, self._axes) + 1)
+        for run.search.radius in radii or [self._radius]:
+            run.run(ceiling, content=content)
+
+    def _work(self, run: Budgeting) -> float:
+        """What a run's step would take with free memory and no bubble."""
+        pipeline = run.simulator.pipeline
+        return run.floor * pipeline.micro_batches / (pipeline.micro_batches + pipeline.ranks - 1)
+
+    def _run(self, count: int) -> Budgeting:
+        if count not in self.runs:
+            self.runs[count] = self._budgeting(count, self._constraints, self._radius)
+        return self.runs[count]
+
+    def _budgeting(self, count: int, constraints: Constraints, radius: int | None) -> Budgeting:
+        problem, request, ranks = self._problem, self._problem.request, self._ranks
+        if count not in self._catalogues:
+            self._catalogues[count] = problem.catalogue(self.mesh, count, self._constraints.parameters)
+        catalogue, rows = self._catalogues[count], problem.workload.at(count)[1]
+        folding = catalogue.folding
+        simulator = problem.simulator(folding, count, ranks, problem.first_schedule(ranks))
+        limits = constraints.limits(folding, rows, catalogue.grid.mesh)
+        by_rows = (rows.strategies.get(each.ops[0]) if each.ops else None for each in folding.variables)
+        hint = [None if index is None else (index,) * self._axes for index in by_rows]
+        search = Search(catalogue, limits, radius=radius, relax=request.relax, hint=hint, cache=problem.seeds)
+        link = problem.cluster.fabric(self.mesh, (0,))
+        return Budgeting(search, simulator, link, problem.budget, request.recompute)
+
+    def _preset(self, uses: tuple[Use, ...]) -> Prediction:
+        """At its quickest if it fits, and otherwise at its smallest."""
+        problem, budget = self._problem, self._problem.budget
+        competes = not (self._constraints.parameters or self._constraints.inputs or problem.request.relax)
+
+        def merit(predicted: Prediction) -> tuple[int, float]:
+            return max(predicted.peak_bytes, budget), predicted.step_seconds
+
+        found: list[Prediction] = []
+        for count in problem.micro_batches(self._ranks):
+            candidate = self._budgeting(count, Constraints(uses), None).run_once()
+            predicted = candidate.predicted
+            improves = all(merit(predicted) < merit(earlier) for earlier in found)
+            found.append(predicted)
+            quickest = min(run.seconds for run in self.runs.values())
+            if competes and (count in self.runs or merit(predicted) < (budget, quickest)):
+                self._run(count).consider(candidate.solution)
+            needs_room = predicted.peak_bytes > budget or any(candidate.recomputed)
+            has_room = sum(predicted.bytes[kind] for kind in _RESTING) < budget
+            if not (improves and has_room and (needs_room or self._ranks > 1)):
+                break
+        return min(found, key=merit)
+
+    def _try_schedules(self, run: Budgeting) -> None:
+        if run.best and self._ranks > 1 and not self._problem.request.schedule:
+            solution, count = run.best.solution, run.simulator.pipeline.micro_batches
+            for schedule in (Schedule.ZERO_BUBBLE, Schedule.INTERLEAVED):
+                with contextlib.suppress(PlanError):  # too few layers or cuts to interleave
+                    run.consider(
+                        solution, self._problem.simulator(run.search.folding, count, self._ranks, schedule)
+                    )
+
+    def _solver(self, winner: Budgeting) -> Solver:
+        assert winner.best
+        assert winner.minimum
+        solved = [run for run in self.runs.values() if run.minimum]
+        # A run is bounded with no block recomputed and with all. Between those lie only alike blocks.
+        is_full = self._ranks == 1 and all(
+            run.search.is_full and (run.search.folding.is_uniform or not run.may_recompute_some)
+            for run in solved
+        )
+        bounded = solved if is_full else [winner]
+        # A pipeline is solved as if its stages were equal. Its bubble is then taken to keep its share.
+        scale = winner.seconds / winner.objective(winner.best)
+        most = math.inf if is_full else winner.seconds
+        return Solver(
+            objective=winner.seconds,
+            lower_bound=min(most, *(run.bound * scale for run in bounded)),
+            scope=Scope.FULL if is_full else Scope.RESTRICTED,
+            radius=self._radius,
+            lp_objective=min(most, *(run.lp_bound * scale for run in bounded)),
+            lp_status=winner.minimum.lp_status,
+            fractional=winner.minimum.fractional + winner.mixed,
+            variables=len(winner.search.folding.variables),
+            seconds=time.perf_counter() - self.started,
+        )
+
+
+# SECTION Plans one workload, on one mesh or on each that some devices can form.
+
+_NEARLY_IDEAL = 1.15  # The ideal sends nothing, so other meshes could gain far less than this.
+_CONTENDS = 1.1  # A mesh that is sure to be this much slower than another gets no more than a first plan.
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    plan: Plan
+    candidate: Candidate
+    presets: dict[str, Prediction]
+    runs: Sequence[Budgeting]
+
+    def explore(self) -> list[Prediction]:
+        """Plans from the quickest to the smallest."""
+        for run in self.runs:
+            run.explore()
+        return [each for run in self.runs for each in run.seen]
+
+
+class Planner:
+    def __init__(self, workload: Workload, cluster: Cluster, request: Request | None = None) -> None:
+        self.workload, self.cluster, self.request = workload, cluster, request or Request()
+        self._problem = Problem(workload, cluster, self.request)
+        self.budget, self.seeds = self._problem.budget, self._problem.seeds
+        self._leader: tuple[Attempt, float] | None = None  # of the last ranking, with the seconds it took
+
+    def plan(self, mesh: Mesh, uses: tuple[Use, ...] = (), *, presets: bool = True) -> Outcome:
+        """The quickest plan on `mesh` that fits. `uses` makes it a preset, with a use for each stage axis."""
+        if self._leader and self._leader[0].mesh == mesh and not uses:
+            attempt, spent = self._leader
+            attempt.started = time.perf_counter() - spent
+        else:
+            attempt = Attempt(self._problem, mesh, uses)
+        with no_collection():
+            attempt.search()
+            rivals = attempt.try_presets() if presets and not uses else {}
+            plan, candidate = attempt.conclude()
+        return Outcome(plan, candidate, rivals, list(attempt.runs.values()))
+
+    def meshes(self, devices: int) -> list[Mesh]:
+        """The meshes worth trying. A pipeline needs layers to cut, and leave to split the batch."""
+        pipelined = bool(self.request.schedule or self.request.cuts)
+        may_split = pipelined or self.request.micro_batches or self.workload.divisible
+        meshes = meshes_of(devices, stages=len(self.workload.at(1)[0].blocks) if may_split else 1)
+        return [mesh for mesh in meshes if mesh.names[0] == PIPELINE or not pipelined] or meshes
+
+    def rank(
+        self, meshes: Sequence[Mesh], progress: Callable[[int, int], None] = lambda done, total: None
+    ) -> list[tuple[Mesh, Plan | PlanError]]:
+        """Each mesh with its plan, the quickest first, and then those that have none with the reason.
+
+        These plans may be a fraction of a percent from their optimum. `plan` goes on from the first.
+        """
+        found: list[tuple[Mesh, Plan | PlanError]] = []
+        for mesh in meshes:
+            progress(len(found), len(meshes))
+            found.append((mesh, self._sketch(mesh, found)))
+        return sorted(found, key=_order)
+
+    def best(self, devices: int) -> Plan:
+        """The first plan of a ranking, but it looks no further once there is little left to gain."""
+        enough = self._problem.ideal_seconds(devices) * _NEARLY_IDEAL
+        found: list[tuple[Mesh, Plan | PlanError]] = []
+        for mesh in self.meshes(devices):
+            found.append((mesh, self._sketch(mesh, found)))
+            if _order(found[-1]) < (0, enough):
+                break
+        return best_of(sorted(found, key=_order))
+
+    def _sketch(self, mesh: Mesh, earlier: Sequence[tuple[Mesh, Plan | PlanError]]) -> Plan | PlanError:
+        """A quick plan, with no more care than it needs to be compared with the `earlier` ones."""
+        failed, seconds, _ = lead = min(map(_order, earlier), default=(3, 0, 0))
+        ceiling = math.inf if failed else seconds
+        try:
+            with no_collection():
+                attempt = Attempt(self._problem, mesh)
+                attempt.search(ROUGH, ceiling * _CONTENDS)
+                if attempt.preset_may_beat(ceiling):
+                    attempt.try_presets()
+                plan, _ = attempt.conclude(ceiling * _CONTENDS)
+        except PlanError as error:
+            return error.with_traceback(None)
+        if _order((mesh, plan)) < lead:
+            self._leader = attempt, time.perf_counter() - attempt.started
+        return plan
+
+
+def best_of(ranking: Sequence[tuple[Mesh, Plan | PlanError]]) -> Plan:
+    """The first plan of a ranking. If it has none, its first reason is the one nearest to success."""
+    if isinstance(best := ranking[0][1], PlanError):
+        raise best
+    return best
+
+
+def _order(entry: tuple[Mesh, Plan | PlanError]) -> tuple[int, float, int]:
+    mesh, plan = entry
+    if isinstance(plan, PlanError):
+        return (1, plan.smallest.peak_bytes, 0) if isinstance(plan, NothingFits) else (2, 0, 0)
+    assert plan.predicted is not None
+    return 0, float(f"{plan.predicted.step_seconds:.6g}"), len(mesh.shape)

@@ -1,0 +1,276 @@
+"""Lists what a model's export consists of, so that `from_pretrained` gives the trained model back."""
+
+import copy
+import functools
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.checkpoint import export_listing
+from shardwise.checkpoint import export_listing as names
+from shardwise.checkpoint.export_listing import Listing
+from shardwise.checkpoint.held import Form
+from shardwise.checkpoint.tensor_reader import Entry
+from shardwise.init import defaults, pretrained
+from shardwise.init.files import Weights
+
+# SECTION What `save_pretrained` would write for a model of transformers or diffusers, found without its
+# values.
+
+_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+"""The settings of a configuration that do not change what the model computes."""
+
+
+def list_tensors(model: Any, keys: dict[str, str], forms: Mapping[str, Form]) -> Listing:
+    """`keys` names the tensors of the model's `state_dict()`, and `forms` is by key."""
+    if not defaults.is_pretrained(model):
+        return Listing(keys, stem=names.DIFFUSERS if defaults.is_diffusers(model) else names.MODEL)
+    from transformers.core_model_loading import revert_weight_conversion
+
+    try:
+        revert = functools.partial(revert_weight_conversion, model)
+        reverted, steps = export_listing.record_conversions(revert, _keys_to_save(model, keys), forms)
+    except Exception as error:  # No reason to lose the weights.
+        fault = f"It has the keys of the state_dict(), since transformers' conversion failed ({error!r})"
+        return Listing(keys, faults=[fault])
+    return Listing(reverted, conversions=steps)
+
+
+def with_configs(listing: Listing, model: Any) -> Listing:
+    try:
+        return replace(listing, configs=_configs(model))
+    except Exception as error:  # No reason to lose the weights.
+        fault = f"It lacks config.json, since writing the configuration raised {error!r}"
+        return replace(listing, faults=[*listing.faults, fault])
+
+
+def find_pretrained(
+    model: Any, keys: Mapping[str, str], forms: Mapping[str, Form], listing: Listing, unused: set[str]
+) -> dict[str, tuple[str, str]]:
+    """For each tensor of `listing` but the `unused`, the file and key that `from_pretrained` would read under
+    the model's name. Empty if the files are not on this host, lack a tensor, or are of another model."""
+    if not defaults.is_pretrained(model):
+        return {}
+    try:
+        folder = _folder_of(model.name_or_path)
+        if _settings(model, type(model.config).from_pretrained(folder)) != _settings(model, model.config):
+            return {}
+        entries = Weights(folder).entries
+        state = {key: torch.empty(form.shape, device="meta") for key, form in forms.items()}
+        offers = pretrained.translate(model, entries, state)
+    except Exception:  # Whatever the reason, writing the base is right.
+        return {}
+    # The files may have older names, or lack the base model's prefix. A converted tensor has its saved key.
+    converted = listing.conversions or {}
+    places = {name: key for key, name in listing.keys.items() if name in converted and key in entries}
+    for key, name in keys.items():
+        if (offer := offers.get(key)) and isinstance(offer.source, Entry):
+            places[name] = offer.keys[0]
+    needed = [name for name in listing.keys.values() if name not in unused]
+    if not all(name in places for name in needed):
+        return {}
+    return {name: (os.path.realpath(entries[places[name]].path), places[name]) for name in needed}
+
+
+def _keys_to_save(model: Any, keys: Mapping[str, str]) -> dict[str, str]:
+    """A tied key is left out only if `from_pretrained` will tie it again, as the configuration says."""
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    kept = {key: name for key, name in keys.items() if key not in (model._keys_to_ignore_on_save or ())}
+    stand_ins: dict[str, Tensor] = {name: torch.empty(1, device="cpu") for name in kept.values()}
+    try:
+        once = remove_tied_weights_from_state_dict(
+            {key: stand_ins[name] for key, name in kept.items()}, model
+        )
+        ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    except (RuntimeError, ValueError):  # The model's ties are not those that its class declares.
+        return kept
+    tied = {*ties, *ties.values()}
+    return {key: name for key, name in kept.items() if key in once or key not in tied}
+
+
+def _configs(model: Any) -> dict[str, str]:
+    if defaults.is_diffusers(model):
+        return {names.CONFIG: model.to_json_string()} if hasattr(model, "to_json_string") else {}
+    if not defaults.is_pretrained(model):
+        return {}
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    vars(config).pop("transformers_weights", None)  # It names the file that the model was read from.
+    texts = {names.CONFIG: config.to_json_string()}
+    if (generation := getattr(model, "generation_config", None)) is not None:
+        texts[names.GENERATION_CONFIG] = generation.to_json_string(keys_to_pop=["compile_config"])
+    return texts
+
+
+def _folder_of(name: str) -> Path:
+    """A model's own folder, or its copy in the Hub's cache. Downloads nothing."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if os.path.isdir(name):
+        return Path(name).absolute()
+    if not isinstance(config := try_to_load_from_cache(name, names.CONFIG), str):
+        raise FileNotFoundError(name)
+    return Path(config).parent
+
+
+def _settings(model: Any, config: Any) -> object:
+    # A classifier finds its last token by the padding's id, but a decoder's logits do not depend on it.
+    is_decoder = model.can_generate() and not config.is_encoder_decoder
+    ignored = _INCIDENTAL | ({"pad_token_id", "bos_token_id", "eos_token_id"} if is_decoder else set())
+    return json.loads(
+        config.to_json_string(use_diff=False),
+        object_hook=lambda table: {key: value for key, value in table.items() if key not in ignored},
+    )
+
+
+# SECTION What a model's export consists of, so that `from_pretrained` gives the trained model back.
+
+_T = TypeVar("_T")
+
+_PEFT_PREFIX = "base_model.model."
+_WRAPPED = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)")
+"""Where, in a key, a layer of PEFT's leads on to the layer that it has replaced."""
+_DORA = re.compile(r"\.lora_magnitude_vector$")
+"""PEFT reads such a key with `.weight` or without, and transformers only with."""
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+"""LoRA's others, such as PiSSA, take the adapter's first values out of the base's weights."""
+
+
+class _Obstacle(Exception):
+    """Why a PEFT model cannot be exported as an adapter."""
+
+
+class Lister:
+    def __init__(self, model: nn.Module, sources: Iterable[str]) -> None:
+        self._model, self._sources = model, list(sources)
+        self._last: dict[object, tuple[object, Any]] = {}
+
+    def add_sources(self, sources: Iterable[str]) -> None:
+        self._sources = list(dict.fromkeys([*self._sources, *sources]))
+
+    def list(self, entries: Mapping[str, Any], keys: dict[str, str], trained: Set[str]) -> Listing:
+        """`keys` names the tensors of the `state_dict()`'s `entries`. Those in `trained` may have moved."""
+        model: Any = dict(self._model.named_children()).get("_orig_mod", self._model)
+        forms = {key: Form(entries[key].dtype, tuple(entries[key].shape)) for key in keys}
+        if not _has_adapter(model):
+            base, prefix = _unwrapped(model)
+            listing = self._whole(base, *(_of_base(keys, forms, prefix) if prefix else (keys, forms)))
+        else:
+            try:
+                listing = self._adapter(model, keys, forms, trained)
+            except Exception as error:  # No reason to lose the weights.
+                reason = str(error) if isinstance(error, _Obstacle) else f"PEFT raised {error!r}"
+                named = {"base_model_name_or_path": getattr(model, "name_or_path", None)}
+                listing = Listing(keys, adapter_config=named, obstacle=reason)
+        return replace(listing, left_out=[key for key in entries if key not in keys], sources=self._sources)
+
+    def _whole(self, model: Any, keys: dict[str, str], forms: Mapping[str, Form]) -> Listing:
+        return with_configs(self._cached(list_tensors, model, keys, forms), model)
+
+    def _cached(self, function: Callable[..., _T], *arguments: object) -> _T:
+        """Every save needs a listing, and converting the keys of many experts takes seconds."""
+        if function not in self._last or self._last[function][0] != arguments:
+            self._last[function] = arguments, function(*arguments)
+        result: _T = self._last[function][1]
+        return result
+
+    def _adapter(
+        self, model: Any, keys: dict[str, str], forms: Mapping[str, Form], trained: Set[str]
+    ) -> Listing:
+        """For a `PeftModel`, or a model that has had an adapter put into it."""
+        peft = sys.modules["peft"]
+        name = _active_adapter(model)
+        is_wrapped = isinstance(model, peft.PeftModel)
+        base, config = model.get_base_model() if is_wrapped else model, model.peft_config[name]
+
+        # PEFT picks and renames the adapter's entries. It gets stand-ins, or it would gather the real ones.
+        stand_ins: dict[str, Tensor] = {
+            key: torch.empty(form.shape, device="meta") for key, form in forms.items()
+        }
+        names = {id(stand_in): keys[key] for key, stand_in in stand_ins.items()}
+        chosen = peft.get_peft_model_state_dict(model, stand_ins, name, save_embedding_layers=False)
+        if not all(id(tensor) in names for tensor in chosen.values()):
+            raise _Obstacle("PEFT computes this kind of adapter's file from the weights")
+        prefix = "" if is_wrapped else _PEFT_PREFIX
+        adapter = {prefix + _DORA.sub(r"\g<0>.weight", key): names[id(each)] for key, each in chosen.items()}
+
+        base_keys, base_forms = _of_base(keys, forms, _PEFT_PREFIX if is_wrapped else "")
+        if lost := trained - set(adapter.values()) - set(base_keys.values()):
+            raise _Obstacle(
+                f"{min(lost)} is trained, but is in neither the active adapter nor the base model"
+            )
+
+        settings = json.loads(json.dumps(config.to_dict(), default=sorted))
+        settings |= {"inference_mode": True, "base_model_name_or_path": getattr(base, "name_or_path", None)}
+        if config.task_type is None:
+            library, kind = type(base).__module__, type(base).__name__
+            settings["auto_mapping"] = {"base_model_class": kind, "parent_library": library}
+        if settings.get("init_lora_weights", True) not in _PLAIN_INITS:
+            settings["init_lora_weights"] = True
+
+        listing = self._whole(base, base_keys, base_forms)
+        # The adapter brings its own values for some, as for a new head or for trained biases.
+        needed = {name for key, name in base_keys.items() if _PEFT_PREFIX + key not in adapter}
+        unused = set(base_keys.values()) - needed | set(adapter.values())
+        pretrained = self._cached(find_pretrained, base, base_keys, base_forms, listing, unused)
+        return replace(listing, adapter=adapter, adapter_config=settings, pretrained=pretrained)
+
+
+def _has_adapter(model: Any) -> bool:
+    """`merge_and_unload()` takes out the adapter's layers, but leaves the `PeftModel` around the base."""
+    if "peft" not in sys.modules or not (configs := getattr(model, "peft_config", None)):
+        return False
+    has_no_layers = any(each.is_prompt_learning or each.is_adaption_prompt for each in configs.values())
+    return has_no_layers or bool(_adapter_layers(model))
+
+
+def _unwrapped(model: Any) -> tuple[Any, str]:
+    """The model inside any wrappers of PEFT's, and the prefix that they give its keys."""
+    prefix = ""
+    if peft := sys.modules.get("peft"):
+        if isinstance(model, peft.PeftModel | peft.PeftMixedModel):
+            model, prefix = model.base_model, "base_model."
+        if isinstance(model, peft.tuners.tuners_utils.BaseTuner):
+            model, prefix = model.model, f"{prefix}model."
+    return model, prefix
+
+
+def _adapter_layers(model: nn.Module) -> list[Any]:
+    kind = sys.modules["peft.tuners.tuners_utils"].BaseTunerLayer
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def _of_base(
+    keys: Mapping[str, str], forms: Mapping[str, Form], prefix: str
+) -> tuple[dict[str, str], dict[str, Form]]:
+    own = dict(_base_keys(keys, prefix))
+    return {key: keys[wrapped] for key, wrapped in own.items()}, {k: forms[w] for k, w in own.items()}
+
+
+def _active_adapter(model: nn.Module) -> str:
+    if not (layers := _adapter_layers(model)):
+        raise _Obstacle("its adapter is not made of layers, as LoRA is")
+    if any(layer.merged for layer in layers):
+        raise _Obstacle("its adapter is merged into the base model")
+    if len(names := {name for layer in layers for name in layer.active_adapters}) != 1:
+        raise _Obstacle(f"it has {len(names)} active adapters")
+    return str(names.pop())
+
+
+def _base_keys(keys: Mapping[str, str], prefix: str) -> Iterator[tuple[str, str]]:
+    """Those that the model had before PEFT changed it, as it spelled them, each with its key now."""
+    wrappers = {key[: match.start()] for key in keys for match in _WRAPPED.finditer(key)}
+    for key in keys:
+        exits = (at for at, letter in enumerate(key) if letter == "." and key[:at] in wrappers)
+        if key.startswith(prefix) and all(_WRAPPED.match(key, at) for at in exits):
+            yield _WRAPPED.sub("", key).removeprefix(prefix), key

@@ -1,0 +1,214 @@
+"""Saves and restores parameters, buffers, gradients and extra state."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._torch.autograd import persistent_buffers
+from shardwise._torch.compiling import plain_name
+from shardwise.checkpoint.held import Form, Held
+from shardwise.checkpoint.load import Checkpoint
+from shardwise.checkpoint.values import below, decode
+from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
+from shardwise.init.extra_state import EXTRA, owners_of_extras
+from shardwise.run.checkpointing.export_listing import Lister
+from shardwise.run.checkpointing.packing import Entries, Packer, held_like, read_like
+from shardwise.run.optimizer_hooks import parameters_of
+from shardwise.state.grads import own_part
+from shardwise.state.param import ShardedParam
+from shardwise.state.sharded_state import ShardedState
+
+# SECTION A model's parameters, buffers and extra state, under the names that it has on one device.
+
+_PREFIX, _GRADIENT = "model/", "gradient/"
+
+
+class ModelState:
+    def __init__(self, store: ShardedState) -> None:
+        self._store = store
+        self._at_first = {name: share.parameter.requires_grad for name, share in self.shares().items()}
+        """Whether each parameter began trainable. One whose flag has changed since is left out."""
+        self._lister = Lister(store.model, store.origin_paths)
+
+    def shares(self) -> dict[str, ShardedParam]:
+        return {share.plain_name: share for share in self._store.shares}
+
+    def pack(self, packer: Packer, rank: int) -> dict[str, Any]:
+        """Buffers and extra state are rank 0's, which all ranks start from. So is the export's listing."""
+        model, shares, buffers = self._store.model, self.shares(), self._buffers()
+        packer.tensors |= {_PREFIX + name: held_like(share, share.local) for name, share in shares.items()}
+        entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+        extras = {key: value for key, value in entries.items() if key.rpartition(".")[2] == EXTRA}
+        encoded, tensors = packer.pack(extras, "extra", lambda *_: None)
+        if rank == 0:
+            packer.add_whole({_PREFIX + name: buffer for name, buffer in buffers.items()} | tensors)
+
+        names = {id(share.parameter): _PREFIX + name for name, share in shares.items()}
+        names |= {id(buffer): _PREFIX + name for name, buffer in buffers.items()}
+        others = {
+            key: value for key, value in entries.items() if id(value) not in names and key not in extras
+        }
+        computed = _pack_computed(packer, others, shares.values(), rank)
+        keys = {
+            key: names.get(id(value), below("extra", key))
+            for key, value in entries.items()
+            if isinstance(value, Tensor) and (key in computed or key not in others)
+        }
+
+        flags = {name: share.parameter.requires_grad for name, share in shares.items()}
+        changed = {name: flag for name, flag in flags.items() if flag != self._at_first.get(name)}
+        self._forget(changed)
+        values = {"extra": encoded, "requires_grad": changed}
+        if rank == 0:
+            trained = {_PREFIX + name for name in shares if self._at_first.get(name, True)}
+            values["export"] = self._lister.list(entries, keys, trained).as_json()
+            values["computed"] = computed
+        return values
+
+    def pack_gradients(self, packer: Packer, names: Iterable[str]) -> None:
+        shares = self.shares()
+        for name in names:
+            gradient = shares[name].parameter.grad
+            assert gradient is not None
+            packer.tensors[_GRADIENT + name] = held_like(shares[name], own_part(shares[name], gradient))
+
+    def suits(self, checkpoint: Checkpoint) -> bool:
+        return not self._differences(checkpoint)
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Raises unless `restore` will succeed."""
+        if differences := self._differences(checkpoint):
+            more = f"; and {len(differences) - 3} more differences" if len(differences) > 3 else ""
+            raise CheckpointError(
+                f"{checkpoint.path} is of another model: {'; '.join(differences[:3])}{more}. "
+                "Build the model that was saved, or give this run a folder of its own."
+            )
+        for name, form in self._forms().items():
+            saved = checkpoint.forms[_PREFIX + name]
+            if saved.dtype != form.dtype and saved.dtype.itemsize >= form.dtype.itemsize:
+                message = f"{name} was saved as {saved}, and is rounded to the model's {form}."
+                warnings.warn(message, ShardwiseWarning, stacklevel=1)
+                break
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        saved, shares = checkpoint.values["model"], self.shares()
+        for key, owner in owners_of_extras(self._store.model).items():
+            owner.set_extra_state(decode(saved["extra"][key], checkpoint.whole))
+        for name, held in self._targets().items():
+            checkpoint.fill(_PREFIX + name, held)
+        for name, share in shares.items():
+            share.parameter.grad = None  # It belongs to the weights that are gone.
+            if _GRADIENT + name in checkpoint.forms:
+                share.parameter.grad = read_like(checkpoint, _GRADIENT + name, share).to(share.dtype)
+        # What the script froze before it began is its own choice. What the run did since will not recur.
+        for name, flag in saved["requires_grad"].items():
+            shares[name].parameter.requires_grad_(flag)
+        self._forget(saved["requires_grad"])
+        self._lister.add_sources(saved["export"].get("sources", ()))
+
+    def _differences(self, checkpoint: Checkpoint) -> list[str]:
+        saved = {
+            name.removeprefix(_PREFIX): f for name, f in checkpoint.forms.items() if name.startswith(_PREFIX)
+        }
+        ours = self._forms()
+        differences = [
+            f"{name} is {saved[name]} there, and {form} here"
+            for name, form in ours.items()
+            if name in saved and not _converts(saved[name], form)
+        ]
+        there, here = saved | checkpoint.values["model"]["extra"], ours | owners_of_extras(self._store.model)
+        differences += [f"it lacks {name}" for name in here if name not in there]
+        return differences + [f"this model lacks {name}" for name in there if name not in here]
+
+    def _forms(self) -> dict[str, Form]:
+        return {name: Form(held.local.dtype, held.shape) for name, held in self._targets().items()}
+
+    def _forget(self, changed: dict[str, bool]) -> None:
+        self._at_first = {name: flag for name, flag in self._at_first.items() if name not in changed}
+
+    def _targets(self) -> dict[str, Held]:
+        parameters = {name: held_like(share, share.local) for name, share in self.shares().items()}
+        return parameters | {name: Held.whole(buffer) for name, buffer in self._buffers().items()}
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {plain_name(name): buffer for name, buffer in persistent_buffers(self._store.model).items()}
+
+
+def _pack_computed(
+    packer: Packer, entries: Mapping[str, Any], shares: Iterable[ShardedParam], rank: int
+) -> dict[str, Any]:
+    """The entries that a hook or an override of `state_dict` has made, which only an export needs.
+    One that a checkpoint cannot hold is left out, so that it cannot fail a save."""
+    by_shape = {share.shape: share for share in shares}
+    computed = {}
+    for key, value in entries.items():
+        with contextlib.suppress(UsageError):
+            computed[key], tensors = packer.pack(
+                value, below("extra", key), lambda _, t: by_shape.get(t.shape)
+            )
+            if rank == 0:
+                packer.add_whole(tensors)
+    return computed
+
+
+def _converts(saved: Form, ours: Form) -> bool:
+    both_real = saved.dtype.is_floating_point and ours.dtype.is_floating_point
+    return saved.shape == ours.shape and (saved.dtype == ours.dtype or both_real)
+
+
+# SECTION Parameters outside the model, such as a learned temperature, with the optimizers that step only
+# those.
+
+
+class OutsideState:
+    """They have no names, and so go by their order in the optimizers that `distribute` was given."""
+
+    def __init__(self, store: ShardedState, optimizers: Sequence[Optimizer]) -> None:
+        self._parameters = [share.parameter for share in store.outside]
+        held = set(map(id, self._parameters))
+        self._optimizers = [each for each in optimizers if held.issuperset(map(id, parameters_of(each)))]
+        self._saved: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "layout": self._layout(),
+            "parameters": [(parameter, parameter.grad) for parameter in self._parameters],
+            "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
+        }
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Raises unless `restore` will succeed. A script that has none, to evaluate say, needs none."""
+        if not self._parameters or "outside" not in checkpoint.values["run"]:
+            return
+        saved = Entries("run", {}).read(checkpoint, "outside", 0)
+        if not saved["parameters"]:
+            message = (
+                f"{checkpoint.path} holds no parameters outside the model, so this run's stay as they are."
+            )
+            warnings.warn(message, ShardwiseWarning, stacklevel=1)
+        elif saved["layout"] != self._layout():
+            raise CheckpointError(
+                f"{checkpoint.path} has other parameters outside the model, or other optimizers of them: "
+                f"{saved['layout']!r:.200} there, and {self._layout()!r:.200} here. Pass sw.distribute the "
+                "same as before. To take only the model's weights, export them and pass weights=."
+            )
+        else:
+            self._saved = saved
+
+    def restore(self) -> None:
+        if self._saved is None:
+            return
+        for parameter, (value, gradient) in zip(self._parameters, self._saved["parameters"], strict=True):
+            parameter.data.copy_(value)
+            parameter.grad = None if gradient is None else gradient.to(parameter)
+        for optimizer, saved in zip(self._optimizers, self._saved["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+
+    def _layout(self) -> list[Any]:
+        groups = [[len(group["params"]) for group in each.param_groups] for each in self._optimizers]
+        kinds = [type(optimizer).__name__ for optimizer in self._optimizers]
+        return [[list(parameter.shape) for parameter in self._parameters], kinds, groups]

@@ -1,0 +1,294 @@
+"""Finds a model's optimizers, and saves and restores their state by parameter name."""
+
+import functools
+import threading
+import warnings
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardwise.checkpoint.load import Checkpoint
+from shardwise.checkpoint.tensor_file import bytes_of
+from shardwise.checkpoint.values import below, decode
+from shardwise.errors import CheckpointError, ShardwiseWarning
+from shardwise.run.checkpointing.packing import Packer, read_like, read_replicated
+from shardwise.run.optimizer_hooks import parameters_of
+from shardwise.state import param
+from shardwise.state.grads import Gradients
+from shardwise.state.param import ShardedParam
+from shardwise.state.sharded_tensor import is_sharded
+
+# SECTION Optimizer state and groups, by parameter name and not by position.
+
+Saved = dict[str, Any]
+"""One optimizer in a manifest: its `kind`, `parameters` and `groups`, `state` and anything `else`."""
+
+_SCRIPTS_OWN = ("foreach", "fused", "capturable", "param_names")
+"""Options that suit a device or the order of a group, and are no part of the training's state."""
+
+
+class Named:
+    """An optimizer, with names for its parameters. One from outside the model goes by its place."""
+
+    def __init__(self, optimizer: Optimizer, shares: Mapping[str, ShardedParam]) -> None:
+        self.optimizer, self._shares = optimizer, shares
+        self.kind = type(optimizer).__name__
+        ours = {id(share.parameter): name for name, share in shares.items()}
+        self.names = [
+            [ours.get(id(parameter), f"#{index}.{place}") for place, parameter in enumerate(group["params"])]
+            for index, group in enumerate(optimizer.param_groups)
+        ]
+        self._parameters = {name: share.parameter for name, share in shares.items()}
+        for names, group in zip(self.names, optimizer.param_groups, strict=True):
+            self._parameters |= zip(names, group["params"], strict=True)
+
+    def trains_model(self) -> bool:
+        return any(name in self._shares for names in self.names for name in names)
+
+    def pack(self, packer: Packer, prefix: str) -> Saved:
+        """What this rank has. `merge` joins it with the others'."""
+
+        def pack(value: Any, name: str) -> Any:
+            encoded, tensors = packer.pack(value, name, lambda *_: None)
+            packer.add_whole(tensors)
+            return encoded
+
+        rest = dict(self.optimizer.state_dict())
+        groups, states = rest.pop("param_groups"), rest.pop("state")
+        saved: Saved = {"kind": self.kind, "parameters": self.names, "state": {}, "checksums": {}}
+        for names, group in zip(self.names, groups, strict=True):
+            for name, index in zip(names, group["params"], strict=True):
+                # A sharded parameter from outside is another run's to save.
+                if index in states and (name in self._shares or not is_sharded(self._parameters[name])):
+                    self._pack_state(packer, saved, name, states[index], below(f"{prefix}/state", name))
+        options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+        return saved | {"groups": pack(options, f"{prefix}/groups"), "else": pack(rest, f"{prefix}/else")}
+
+    def _pack_state(self, packer: Packer, saved: Saved, name: str, state: Any, path: str) -> None:
+        share = self._shares.get(name)
+        encoded, tensors = packer.pack(state, path, lambda *_: share)
+        if share and share.shape.numel() and not share.boxes:
+            return  # Only ranks that hold part of a parameter are sure to have stepped it.
+        saved["state"][name] = encoded
+        packer.add_whole(tensors)
+        if share and share.resting:  # These pass for whole, but an optimizer might keep shards in them.
+            saved["checksums"] |= {path: zlib.crc32(bytes_of(t)) for path, t in tensors.items() if t.ndim}
+
+    def overlap(self, saved: Saved) -> int:
+        theirs = {name for names in saved["parameters"] for name in names}
+        return sum(name in theirs for names in self.names for name in names)
+
+    def objection(self, saved: Saved) -> str | None:
+        """Why `saved` is not this optimizer's. It may have more groups: the run may have added some."""
+        if saved["kind"] != self.kind:
+            return f"it was saved with {saved['kind']}, and this run has {self.kind}"
+        for index, (ours, theirs) in enumerate(zip(self.names, saved["parameters"], strict=False)):
+            if odd := sorted(set(ours) ^ set(theirs)):
+                where = "here, but not there" if odd[0] in ours else "there, but not here"
+                return f"{odd[0]} is in group {index} of {self.kind} {where}"
+        for names in saved["parameters"][len(self.names) :]:
+            if any(name not in self._shares for name in names):
+                return f"its {self.kind} has a further group, with parameters from outside the model"
+        return None
+
+    def restore(self, checkpoint: Checkpoint, saved: Saved) -> None:
+        optimizer = self.optimizer
+        for names in saved["parameters"][len(self.names) :]:
+            added = {name: self._parameters[name] for name in names}
+            has_names = "param_names" in optimizer.param_groups[0]  # Torch wants them in all groups or none.
+            optimizer.add_param_group({"params": list(added.items() if has_names else added.values())})
+            self.names.append(names)
+        names = [name for group in self.names for name in group]
+        for name in names:
+            if name in self._shares:
+                optimizer.state.pop(self._parameters[name], None)  # To make room.
+
+        state = optimizer.state_dict()
+        for group, options in zip(
+            state["param_groups"], decode(saved["groups"], checkpoint.whole), strict=False
+        ):
+            for key, value in options.items():
+                if isinstance(value, Tensor) and isinstance(group.get(key), Tensor):
+                    group[key] = value.to(group[key].device)
+                elif key not in _SCRIPTS_OWN:
+                    group[key] = value
+        indices = [index for group in state["param_groups"] for index in group["params"]]
+        counters = self._counters(checkpoint, saved)
+        loaded = {}
+        for name, index in zip(names, indices, strict=True):
+            if name in saved["state"]:
+                read = functools.partial(_read, checkpoint, self._shares.get(name), counters)
+                loaded[name] = state["state"][index] = decode(saved["state"][name], read)
+        optimizer.load_state_dict(state | decode(saved["else"], checkpoint.whole))
+
+        # Torch converts all state to its parameter's type, which would round fp32 beside a bf16 weight.
+        for name, values in loaded.items():
+            parameter = self._parameters[name]
+            if name in self._shares and checkpoint.forms[f"model/{name}"].dtype != parameter.dtype:
+                continue
+            for key, value in values.items():
+                if (
+                    isinstance(value, Tensor)
+                    and (now := optimizer.state[parameter][key]).dtype != value.dtype
+                ):
+                    optimizer.state[parameter][key] = value.to(now.device)
+
+    def _counters(self, checkpoint: Checkpoint, saved: Saved) -> set[str]:
+        """The keys of scalars such as the step count. Beside a scalar parameter, they only look like it."""
+        return {"step"} | {
+            _last_key(path)
+            for name, state in saved["state"].items()
+            if self._parameters[name].shape
+            for path in _tensor_names(state)
+            if not checkpoint.forms[path].shape
+        }
+
+
+def merge(everyones: Sequence[Saved]) -> Saved:
+    states: dict[str, Any] = {}
+    checksums: dict[str, int] = {}
+    for saved in everyones:
+        states = saved["state"] | states
+        for path, checksum in saved["checksums"].items():
+            if checksums.setdefault(path, checksum) != checksum:
+                raise CheckpointError(
+                    f"{path} differs between ranks, but is a plain tensor that does not say which part it "
+                    "is. Make the optimizer's state with torch.zeros_like(parameter)."
+                )
+    return {key: value for key, value in everyones[0].items() if key != "checksums"} | {"state": states}
+
+
+def _read(checkpoint: Checkpoint, share: ShardedParam | None, counters: set[str], path: str) -> Tensor:
+    shape = checkpoint.forms[path].shape
+    if share and shape == share.shape and (shape or _last_key(path) not in counters):
+        return read_like(checkpoint, path, share)
+    if share and shape:
+        return read_replicated(checkpoint, path, share.parameter)
+    return checkpoint.whole(path)
+
+
+def _tensor_names(state: Any) -> Iterator[str]:
+    return (value["$tensor"] for value in state.values() if isinstance(value, dict) and "$tensor" in value)
+
+
+def _last_key(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+# SECTION Which optimizers train a model, whether or not the script has said so.
+
+
+class OptimizerRegistry:
+    def __init__(
+        self,
+        given: Sequence[Optimizer],
+        shares: Callable[[], Mapping[str, ShardedParam]],
+        gradients: Gradients,
+        count_backwards: Callable[[], int],
+    ) -> None:
+        self._given, self._shares, self._gradients = given, shares, gradients
+        self._stepped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        """For each optimizer that has stepped, whether it is one of this model's."""
+        self._unclaimed: list[Saved] = []
+        """What the last load had no optimizer for."""
+        self._count_backwards, self._backwards_at_step = count_backwards, 0
+        self._passes_at_step: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        with _lock:
+            _install_hook()
+            _rosters.add(self)
+
+    @property
+    def step_is_due(self) -> bool:
+        """Whether this run's own `backward` has left gradients, and no optimizer has stepped since."""
+        return self._count_backwards() != self._backwards_at_step and bool(self.awaiting_step())
+
+    def awaiting_step(self) -> list[str]:
+        """The parameters whose gradients no step has used since the last backward pass."""
+        with _lock:
+            done = [each for each, passes in self._passes_at_step.items() if passes == self._gradients.passes]
+        used = {id(parameter) for optimizer in done for parameter in parameters_of(optimizer)}
+        return [
+            name
+            for name, share in self._shares().items()
+            if share.parameter.grad is not None and id(share.parameter) not in used
+        ]
+
+    def find(self, state: Iterable[Any]) -> list[Named]:
+        """Those given to `distribute`, in `state` or behind its schedulers, and any that has stepped."""
+        with _lock:
+            stepped = [optimizer for optimizer, ours in self._stepped.items() if ours]
+        in_state = [each for value in state for each in (value, getattr(value, "optimizer", None))]
+        found = dict.fromkeys(o for o in (*self._given, *in_state, *stepped) if isinstance(o, Optimizer))
+        return [named for named in map(self._named, found) if named.trains_model()]
+
+    def pair(self, optimizers: Sequence[Named], checkpoint: Checkpoint) -> list[tuple[Named, Saved]]:
+        """Gives each optimizer the saved one that fits, however either was passed in."""
+        left: list[Saved] = list(checkpoint.values["optimizers"])
+        pairs, unpaired = [], []
+        for named in optimizers:
+            place = next((place for place, saved in enumerate(left) if not named.objection(saved)), None)
+            if place is None:
+                unpaired.append(named)
+            else:
+                pairs.append((named, left.pop(place)))
+        for named in unpaired:
+            if rivals := [saved for saved in left if named.overlap(saved)]:
+                raise CheckpointError(
+                    f"{checkpoint.path} is of another optimizer: {named.objection(rivals[0])}. Build the "
+                    "optimizer as it was. To take only the weights, build the new one after run.load."
+                )
+            message = f"{checkpoint.path} holds no state for this run's {named.kind}, which stays as it is."
+            warnings.warn(message, ShardwiseWarning, stacklevel=1)
+        return pairs
+
+    def note_load(self, checkpoint: Checkpoint, pairs: Sequence[tuple[Named, Saved]]) -> None:
+        claimed = {id(saved) for _, saved in pairs}
+        self._unclaimed = [s for s in checkpoint.values["optimizers"] if id(s) not in claimed and s["state"]]
+        with _lock:
+            self._stepped |= {named.optimizer: True for named, _ in pairs}
+        self._passes_at_step.clear()
+        self._backwards_at_step = self._count_backwards()
+
+    def close(self) -> None:
+        with _lock:
+            _rosters.discard(self)
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._stepped:
+            named = self._named(optimizer)
+            # Some, such as Adagrad, make their state when they are built.
+            is_fresh = named.trains_model() and all(s.get("step") == 0 for s in optimizer.state.values() if s)
+            if is_fresh and any(not named.objection(saved) for saved in self._unclaimed):
+                raise CheckpointError(
+                    f"The checkpoint holds the state of this {named.kind}, but run.load did not know of it. "
+                    "Build it first, and pass it: run.load(path, {'optimizer': optimizer}). "
+                    "To start it afresh, then call optimizer.state.clear()."
+                )
+            self._stepped[optimizer] = named.trains_model()
+        if self._stepped[optimizer]:
+            self._passes_at_step[optimizer] = self._gradients.passes
+            self._backwards_at_step = self._count_backwards()
+
+    def _named(self, optimizer: Optimizer) -> Named:
+        param.repoint_optimizer(optimizer)
+        return Named(optimizer, self._shares())
+
+
+_rosters: weakref.WeakSet[OptimizerRegistry] = weakref.WeakSet()
+_lock = threading.Lock()  # Ranks may be threads.
+
+
+@functools.cache
+def _install_hook() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    with _lock:
+        for roster in list(_rosters):
+            roster.note_step(optimizer)

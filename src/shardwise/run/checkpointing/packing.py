@@ -1,0 +1,235 @@
+"""Turns a rank's own tensors and values into a checkpoint's, which know no layout, and back."""
+
+import hashlib
+import json
+import math
+import warnings
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.checkpoint.held import Form, Held
+from shardwise.checkpoint.load import Checkpoint
+from shardwise.checkpoint.tensor_file import bytes_of
+from shardwise.checkpoint.values import below, decode, encode, tensors_in
+from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
+from shardwise.state.param import ShardedParam
+from shardwise.state.sharded_tensor import ShardedTensor, is_sharded, local_part
+
+# SECTION Between a rank's own values and a checkpoint's, which know no layout.
+#
+# A tensor is **sharded** if it has a `full_tensor` method. A Placed is stored by its own boxes, and a DTensor
+# by those of a parameter that it lies like. Any other is made whole first.
+
+Likeness = Callable[[str, Tensor], ShardedParam | None]
+"""Given a tensor and its name, the parameter that it may lie like."""
+
+
+def held_like(share: ShardedParam, local: Tensor) -> Held:
+    return Held(tuple(share.shape), local.detach(), share.boxes)
+
+
+def held_in(tensor: Tensor, share: ShardedParam | None) -> Held | None:
+    """This rank's part of a sharded tensor, if it is known which part that is. Its size does not tell."""
+    if isinstance(tensor, ShardedTensor):  # It stays as it was when a plan moves the parameters.
+        holding = tensor.holding
+        return Held(tuple(tensor.shape), tensor.to_local().detach(), holding.boxes) if holding else None
+    if share and _layout(tensor) == _layout(share.parameter):
+        return held_like(share, local_part(tensor))
+    return None
+
+
+class Packer:
+    """Collects the tensors of one save."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Held] = {}
+        self.misfits: list[str] = []
+        """The sharded tensors whose boxes are not known."""
+        self._sharded: dict[str, Any] = {}
+
+    def pack(self, value: Any, name: str, like: Likeness) -> tuple[Any, dict[str, Tensor]]:
+        """`value` as JSON, and its plain tensors. Who is to write those is for the caller to say."""
+        found: dict[str, Tensor] = {}
+        encoded = encode(value, name, found)
+        # A parameter that the script has kept since before `distribute` thereby becomes its successor.
+        found = {path: tensor.detach() for path, tensor in found.items()}
+        for path, tensor in found.items():
+            if is_sharded(tensor):
+                self._sharded[path] = tensor
+                if held := held_in(tensor, like(path, tensor)):
+                    self.tensors[path] = held
+                else:
+                    self.misfits.append(path)
+            elif type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                raise UsageError(
+                    f"{path} is a {type(tensor).__name__}, a kind of tensor that a checkpoint cannot hold. "
+                    "Have its owner's state_dict and load_state_dict convert it to and from plain tensors."
+                )
+        return encoded, {path: tensor for path, tensor in found.items() if not is_sharded(tensor)}
+
+    def add_whole(self, tensors: Mapping[str, Tensor], suffix: str = "") -> None:
+        self.tensors |= {name + suffix: Held.whole(tensor) for name, tensor in tensors.items()}
+
+    def gather_misfits(self, everyones: Sequence[Sequence[str]], rank: int) -> None:
+        """A tensor may fit on one rank by chance, so any rank's word counts. They take turns to keep them."""
+        holders: dict[str, list[int]] = {}
+        for holder, names in enumerate(everyones):
+            for name in names:
+                holders.setdefault(name, []).append(holder)
+        for turn, (name, ranks) in enumerate(holders.items()):
+            if name in self._sharded:
+                self.tensors[name] = Held.whole(self._sharded[name].full_tensor())
+            if ranks[turn % len(ranks)] != rank:
+                self.tensors.pop(name, None)
+
+
+def read_local(checkpoint: Checkpoint, name: str, share: ShardedParam) -> Tensor:
+    """A new tensor that lies as `share.local` does, strides included, which fused optimizers need."""
+    held = sum(math.prod(box.size) for box in share.boxes)
+    make = torch.empty_like if held == share.local.numel() else torch.zeros_like
+    saved = checkpoint.forms[name].dtype
+    local = make(share.local, dtype=saved)
+    checkpoint.fill(name, held_like(share, local))
+    return local
+
+
+def read_like(checkpoint: Checkpoint, name: str, share: ShardedParam) -> Tensor:
+    """A new tensor that rests as the parameter does."""
+    if share.resting is None:
+        return read_local(checkpoint, name, share)
+    if (dtype := checkpoint.forms[name].dtype) == share.dtype:
+        return share.resting(read_local(checkpoint, name, share))
+    tensor = torch.zeros_like(share.parameter, dtype=dtype)
+    checkpoint.fill(name, held_like(share, local_part(tensor)))
+    return tensor
+
+
+def read_replicated(checkpoint: Checkpoint, name: str, kind: Tensor) -> Tensor:
+    """A new whole tensor that operators will take together with `kind`, which may be sharded."""
+    form = checkpoint.forms[name]
+    if isinstance(kind, ShardedTensor):  # It goes with plain tensors, and `new_zeros` would gather it.
+        return checkpoint.whole(name).to(kind.device)
+    # By way of a scalar, since a new tensor of the same shape as `kind` would be sharded like it.
+    tensor = kind.new_zeros(()).new_zeros(form.shape, dtype=form.dtype)
+    checkpoint.fill(name, Held.whole(local_part(tensor)))
+    return tensor
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, local_part(tensor).shape, getattr(tensor, "placements", None)
+
+
+# SECTION Named values that may differ from rank to rank. Those that do not are stored once.
+
+
+def is_stateful(value: object) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+class Entries:
+    """One section of a manifest: for each name, a list of one value for all ranks, or of one for each."""
+
+    def __init__(self, section: str, shares: Mapping[str, ShardedParam]) -> None:
+        self._section, self._shares = section, shares
+        self._tensors: dict[str, dict[str, Tensor]] = {}
+
+    def pack(self, packer: Packer, state: Mapping[str, Any]) -> dict[str, Any]:
+        """What the ranks must compare before `merge`."""
+        notes = {}
+        for name, value in state.items():
+            contents = value.state_dict() if is_stateful(value) else value
+            encoded, tensors = packer.pack(contents, below(self._section, name), self._like)
+            self._tensors[name] = tensors
+            notes[name] = {"object": is_stateful(value), "value": encoded, "tensors": _digest(tensors)}
+        return notes
+
+    def merge(self, packer: Packer, everyones: Sequence[dict[str, Any]], rank: int) -> dict[str, Any]:
+        section = {}
+        for name in dict.fromkeys(name for notes in everyones for name in notes):
+            if lacking := [other for other, notes in enumerate(everyones) if name not in notes]:
+                raise CheckpointError(
+                    f"The state of rank {lacking[0]} lacks {name!r}. Give it the same names on every rank."
+                )
+            notes = [theirs[name] for theirs in everyones]
+            alike = len({json.dumps(note) for note in notes}) == 1  # To Python, 1 and True are equal.
+            packer.add_whole(self._tensors[name], "" if alike else f"@{rank}")
+            values = [note["value"] for note in (notes[:1] if alike else notes)]
+            section[name] = {"object": notes[0]["object"], "values": values}
+        return section
+
+    def check(self, checkpoint: Checkpoint, state: Mapping[str, Any], world_size: int) -> None:
+        saved = checkpoint.values[self._section]
+        for name, value in state.items():
+            if name not in saved:
+                raise CheckpointError(
+                    f"{checkpoint.path} holds no {name!r}, only {list(saved) or 'the run itself'}. "
+                    "Leave it out of the load, or pass it to run.save too."
+                )
+            if is_stateful(value) != saved[name]["object"]:
+                kinds = ["a plain value", "an object with a state_dict"]
+                raise CheckpointError(
+                    f"{name!r} was saved as {kinds[saved[name]['object']]}, but is now "
+                    f"{kinds[is_stateful(value)]}. Pass run.load the same kind as run.save."
+                )
+        for name, entry in saved.items():
+            if len(entry["values"]) in (1, world_size):
+                continue
+            fact = f"{name!r} differed between the {checkpoint.world_size} ranks that saved it"
+            if not entry["object"]:
+                message = f"{fact}, and there are now {world_size}. All get the value of rank 0."
+                warnings.warn(message, ShardwiseWarning, stacklevel=1)
+            elif name in state:
+                raise CheckpointError(
+                    f"{fact}, so it cannot be shared among {world_size}. Load on {checkpoint.world_size} "
+                    "ranks, or leave it out of the load."
+                )
+
+    def restore(
+        self, checkpoint: Checkpoint, state: Mapping[str, Any], rank: int, world_size: int
+    ) -> dict[str, Any]:
+        """Restores the objects of `state`, and returns all plain values."""
+        plain = {}
+        for name, entry in checkpoint.values[self._section].items():
+            source = rank if len(entry["values"]) == world_size else 0
+            if not entry["object"]:
+                plain[name] = self.read(checkpoint, name, source, state.get(name))
+            elif name in state:
+                state[name].load_state_dict(self.read(checkpoint, name, source, state[name].state_dict()))
+        return plain
+
+    def read(self, checkpoint: Checkpoint, name: str, source: int, current: Any = None) -> Any:
+        """What rank `source` saved. A tensor comes in the layout of its counterpart in `current`, if any."""
+        values = checkpoint.values[self._section][name]["values"]
+        counterparts = dict(tensors_in(current, below(self._section, name)))
+
+        def fetch(path: str) -> Tensor:
+            stored = f"{path}@{source}" if f"{path}@{source}" in checkpoint.forms else path
+            if (like := counterparts.get(path)) is None:
+                return checkpoint.whole(stored)
+            if not is_sharded(like := like.detach()) or like.shape != checkpoint.forms[stored].shape:
+                return checkpoint.whole(stored).to(like.device)
+            tensor = torch.zeros_like(like, dtype=checkpoint.forms[stored].dtype)
+            if held := held_in(tensor, self._like(path, tensor)):
+                checkpoint.fill(stored, held)
+                return tensor
+            return tensor.copy_(read_replicated(checkpoint, stored, like))
+
+        return decode(values[source if len(values) > 1 else 0], fetch)
+
+    def _like(self, path: str, tensor: Tensor) -> ShardedParam | None:
+        """For an averaged copy of a weight, say: the one that its key ends with, or else of its shape."""
+        words = path.rpartition("/")[2].strip("'").split(".")
+        for first in range(len(words)):
+            if share := self._shares.get(".".join(words[first:])):
+                return share
+        alike = [share for share in self._shares.values() if share.shape == tensor.shape]
+        return alike[0] if alike and all(share.boxes == alike[0].boxes for share in alike) else None
+
+
+def _digest(tensors: Mapping[str, Tensor]) -> str:
+    facts = [(path, Form(t.dtype, tuple(t.shape)), zlib.crc32(bytes_of(t))) for path, t in tensors.items()]
+    return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()

@@ -1,0 +1,389 @@
+"""Measures where a run's time and memory go, for `Run.summary`."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from shardwise._torch import autograd
+from shardwise._torch.autograd import tree_leaves
+from shardwise._torch.compiling import uncompiled
+from shardwise.comm.spans import Activity, Span
+from shardwise.engine.base import Hook
+from shardwise.run.summary import Figures, Memory, Summary
+from shardwise.state.sharded_state import ShardedState
+from shardwise.state.sharded_tensor import local_part
+
+# SECTION Adds laps up into steps, and steps into means.
+
+
+class Books:
+    """An account has the seconds of compute, of waiting and of data, and the bytes sent."""
+
+    def __init__(self) -> None:
+        self._open, self._first, self._later = np.zeros((3, 4))
+        self._has_first, self._count = False, 0
+
+    def add_work(self, seconds: Sequence[float], sent: int) -> None:
+        self._open += (seconds[Activity.OWN], seconds[Activity.WAITING], seconds[Activity.DATA], sent)
+
+    def add_gap(self, seconds: Sequence[float], sent: int) -> None:
+        """The script's time before a forward pass. Unless our own loader shows otherwise, it went to data."""
+        if seconds[Activity.DATA]:
+            self.add_work(seconds, sent)
+        else:
+            self._open += (0, seconds[Activity.WAITING], seconds[Activity.OWN], sent)
+
+    def close_step(self, weight: int) -> None:
+        """`weight` is how many steps this one stands for."""
+        if self._has_first:
+            self._later += weight * self._open
+            self._count += weight
+        else:
+            self._first[:], self._has_first = self._open, True
+        self._open[:] = 0
+
+    def reopen(self) -> None:
+        """Makes all steps so far parts of the first."""
+        self._open += self._first + self._later
+        self._later[:], self._has_first, self._count = 0, False, 0
+
+    @property
+    def first_step_seconds(self) -> float:
+        return float(self._first[:3].sum())
+
+    @property
+    def means(self) -> list[float]:
+        return [float(each) for each in (self._later / self._count if self._count else self._first)]
+
+
+# SECTION Counts the bytes that a rank holds.
+
+
+def parameter_bytes(store: ShardedState) -> int:
+    """Of a copy that ranks have in common, each counts its own rows."""
+    total = 0
+    for share in store.shares:
+        whole, shards = share.whole, (share.axes or store.axes).shards
+        total += (share.local if whole is None or (shards and shards.has_shared(whole)) else whole).nbytes
+    return total
+
+
+def gradient_bytes(store: ShardedState) -> int:
+    total = 0
+    for share in store.shares:
+        if (gradient := share.parameter.grad) is None:
+            continue
+        if share.zero >= 2:
+            total += local_part(gradient).nbytes
+        else:  # Under ZeRO-1 a rank's rows keep the whole alive.
+            total += torch.Size(share.piece).numel() * share.dtype.itemsize
+    return total
+
+
+def optimizer_bytes(store: ShardedState, optimizers: Iterable[Optimizer]) -> int:
+    states = [each.state.get(share.parameter) for each in optimizers for share in store.shares]
+    return sum(local_part(leaf).nbytes for leaf in tree_leaves(states) if isinstance(leaf, Tensor))
+
+
+def buffer_bytes(store: ShardedState) -> int:
+    return sum(buffer.untyped_storage().nbytes() for buffer in store.model.buffers())
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    # On Linux, getrusage remembers the peak of the process that started this one.
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+# SECTION Splits a rank's time by activity.
+
+_BACKLOG = 256
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._seconds = [0.0] * len(Activity)
+        self._since = time.perf_counter()
+
+    def charge(self, activity: Activity) -> None:
+        now = time.perf_counter()
+        self._seconds[activity] += now - self._since
+        self._since = now
+
+    def take(self) -> list[float]:
+        """The seconds of each activity since the last `take`. Call it through `then`."""
+        seconds, self._seconds = self._seconds, [0.0] * len(Activity)
+        return seconds
+
+    def then(self, action: Callable[[], object]) -> None:
+        """Calls `action` once all charges so far, and no later ones, are counted."""
+        action()
+
+    def settle(self) -> None:
+        """Returns once all actions have been called."""
+
+
+class GpuStopwatch(Stopwatch):
+    """Keeps the time of the GPU's stream, by events that are read once it has passed them.
+
+    So a wait of the host counts only while it leaves the GPU idle, and a wait for NCCL counts though the
+    host never sees it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._queue: deque[tuple[torch.cuda.Event, Activity] | Callable[[], object]] = deque()
+        self._last: torch.cuda.Event | None = None
+
+    def charge(self, activity: Activity) -> None:
+        if torch.cuda.is_current_stream_capturing():  # A CUDA graph allows no timing.
+            return
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        self._queue.append((event, activity))
+        if len(self._queue) > _BACKLOG:
+            self._read(block=False)
+
+    def then(self, action: Callable[[], object]) -> None:
+        self._queue.append(action)
+        if not torch.cuda.is_current_stream_capturing():
+            self._read(block=False)
+
+    def settle(self) -> None:
+        self._read(block=True)
+
+    def _read(self, *, block: bool) -> None:
+        while self._queue:
+            entry = self._queue[0]
+            if isinstance(entry, tuple):
+                event, activity = entry
+                if block:
+                    event.synchronize()
+                elif not event.query():
+                    return
+                if self._last is not None:
+                    self._seconds[activity] += max(0.0, self._last.elapsed_time(event)) / 1000
+                self._last = event
+            else:
+                entry()
+            self._queue.popleft()
+
+
+# SECTION Watches a run's steps, whichever way the script writes its loop.
+#
+# Time is cut into laps: a gap that ends where a forward pass begins, work that ends with a backward pass or
+# an optimizer's step, and whatever is set aside, such as a save.
+
+# A GPU's events take microseconds each, so after this many steps only one in as many is timed. It is prime,
+# so as not to fall in with whatever the script does every few steps.
+_GPU_STRIDE = 11
+
+
+class Meter:
+    def __init__(self, store: ShardedState, optimizers: Sequence[Optimizer], *, plain_loops: bool) -> None:
+        self._store, self._comm = store, store.axes.everyone
+        self._onlookers, self._books = self._comm.onlookers, Books()
+        is_cuda = store.device.type == "cuda"
+        self._watch = GpuStopwatch(store.device) if is_cuda else Stopwatch()
+        self._stride = _GPU_STRIDE if is_cuda else 1
+        self._stop = weakref.finalize(self, self._onlookers.discard, self._watch)
+        self._optimizers = weakref.WeakSet(optimizers)
+        self._steps = self._sent = self._gradient_bytes = 0
+        self._weight = 0
+        """How many steps the present one stands for: none, if it is not timed."""
+        self._leader: weakref.ref[Optimizer] | None = None
+        """The optimizer that ended the last step. Until one has, each backward pass is a step."""
+        self._sees_passes = self._step_has_pass = False
+        self._in_pass = self._in_run_call = self._in_plain_backward = False
+        self._hooks = []
+        if plain_loops:
+            self._hooks += [
+                store.model.register_forward_pre_hook(Hook(self._before_forward), prepend=True),
+                store.model.register_forward_hook(Hook(self._after_forward)),
+            ]
+        _install_hook()
+        _meters.update((id(share.parameter), self) for share in store.shares)
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        self._begin_pass()
+        with self._run_call():
+            yield
+        self._end_pass()
+
+    @contextlib.contextmanager
+    def aside(self, name: str) -> Iterator[None]:
+        """A stretch that belongs to no step."""
+        self._lap(self._books.add_work)
+        try:
+            with self._run_call(), Span(self._onlookers, Activity.ASIDE, name):
+                yield
+        finally:
+            self._lap(None)
+
+    def fetching(self) -> Span:
+        return Span(self._onlookers, Activity.DATA, "the next batch")
+
+    def stepped(self, optimizer: Optimizer) -> None:
+        """The first optimizer to step after a pass ends the step, and any others begin the next."""
+        self._optimizers.add(optimizer)
+        leader = self._leader and self._leader()
+        is_unseen = not self._sees_passes and leader in (None, optimizer)
+        if self._in_pass or is_unseen:  # The script runs parts of the model, or hides their outputs.
+            self._note_gradients()
+        self._in_pass = False
+        self._lap(self._books.add_work)
+        if self._step_has_pass or is_unseen:
+            if self._leader is None:
+                self._steps = 0
+                self._watch.then(self._books.reopen)
+            self._leader, self._step_has_pass = weakref.ref(optimizer), False
+            self._end_step()
+
+    def summary(self) -> Summary:
+        with self.aside("summary()"):
+            everyones = self._comm.exchange(dataclasses.asdict(self._figures()), "summary()")
+        return Summary.of([Figures(**each | {"memory": Memory(**each["memory"])}) for each in everyones])
+
+    def close(self) -> None:
+        self._stop()
+        self._weight = 0
+        for hook in self._hooks:
+            hook.remove()
+        for share in self._store.shares:
+            if _meters.get(id(share.parameter)) is self:
+                del _meters[id(share.parameter)]
+
+    def _figures(self) -> Figures:
+        self._watch.settle()
+        self._note_gradients()
+        store, (compute, waiting, data, sent) = self._store, self._books.means
+        return Figures(
+            steps=self._steps,
+            first_step_seconds=self._books.first_step_seconds,
+            step_seconds=compute + waiting + data,
+            compute_seconds=compute,
+            waiting_seconds=waiting,
+            data_seconds=data,
+            bytes_per_step=sent,
+            bytes_sent=self._comm.bytes_sent,
+            memory=Memory(
+                parameters=parameter_bytes(store),
+                gradients=self._gradient_bytes,
+                optimizer_state=optimizer_bytes(store, self._optimizers),
+                buffers=buffer_bytes(store),
+                peak=peak_bytes(store.device),
+            ),
+        )
+
+    @contextlib.contextmanager
+    def _run_call(self) -> Iterator[None]:
+        before, self._in_run_call = self._in_run_call, True
+        try:
+            yield
+        finally:
+            self._in_run_call = before
+
+    def _begin_pass(self) -> None:
+        if not self._sees_passes:
+            self._time(1)
+        elif not self._in_pass:
+            self._lap(self._books.add_gap)
+        self._sees_passes = self._step_has_pass = self._in_pass = True
+        self._in_plain_backward = False  # One that raised never reached its end.
+
+    def _end_pass(self) -> None:
+        self._in_pass = self._in_plain_backward = False
+        self._note_gradients()
+        self._lap(self._books.add_work)
+        if self._leader is None:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        if self._weight or not self._steps:
+            self._watch.then(functools.partial(self._books.close_step, self._weight))
+        self._steps += 1
+        self._time(1 if self._steps < self._stride else 0 if self._steps % self._stride else self._stride)
+
+    def _time(self, weight: int) -> None:
+        was_timed, self._weight = self._weight, weight
+        if not weight:
+            self._onlookers.discard(self._watch)
+            return
+        self._onlookers.add(self._watch)
+        if not was_timed:
+            self._lap(None)
+
+    def _lap(self, book: Callable[[Sequence[float], int], None] | None) -> None:
+        """Enters all since the last lap in `book`, or drops it."""
+        if not self._weight or self._in_run_call:
+            return
+        before, self._sent = self._sent, self._comm.bytes_sent
+        sent, take = self._sent - before, self._watch.take
+        self._watch.charge(self._onlookers.doing)
+        self._watch.then((lambda: book(take(), sent)) if book else take)
+
+    def _note_gradients(self) -> None:
+        self._gradient_bytes = max(self._gradient_bytes, gradient_bytes(self._store))
+
+    @uncompiled
+    def _before_forward(self, model: nn.Module, _: object) -> None:
+        if not (self._in_run_call or autograd.in_backward() or _is_evaluating(model)):
+            self._begin_pass()
+
+    @uncompiled
+    def _after_forward(self, model: nn.Module, _: object, output: Any) -> None:
+        if self._in_run_call or autograd.in_backward():
+            return
+        if _is_evaluating(model) and not self._in_pass:
+            self._lap(None)
+        for leaf in autograd.tree_leaves(output):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(self._on_backward)
+
+    def _on_backward(self, _: Tensor) -> None:
+        if not (self._in_plain_backward or self._in_run_call) and self._stop.alive:
+            self._in_plain_backward = True
+            autograd.after_backward(self._end_pass)
+
+
+def _is_evaluating(model: nn.Module) -> bool:
+    return not (model.training or torch.is_grad_enabled())
+
+
+_meters: weakref.WeakValueDictionary[int, Meter] = weakref.WeakValueDictionary()
+"""By the identity of each of their parameters."""
+
+
+@functools.cache
+def _install_hook() -> None:
+    register_optimizer_step_post_hook(_after_step)
+
+
+@uncompiled
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    for meter in filter(None, dict.fromkeys(map(_meters.get, map(id, parameters)))):
+        meter.stepped(optimizer)

@@ -1,0 +1,278 @@
+"""Hooks around every optimizer's step: deferred gradients, fp16's loss scale, and sharded state."""
+
+import functools
+import inspect
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from shardwise._torch import autograd
+from shardwise.engine.base import Engine
+from shardwise.engine.rng import CommonNoise
+from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
+from shardwise.state import optim, param, wrappers
+from shardwise.state.drift import OUTSIDE_REMEDY
+from shardwise.state.dtensor import ShardedDTensor
+from shardwise.state.param import ShardedParam
+
+# SECTION The dynamic loss scale that keeps fp16 gradients in range (Micikevicius et al., 2018).
+
+_INITIAL = 2.0**16
+_GROWTH_INTERVAL = 2000
+_MOST_SKIPS_IN_A_ROW = 24
+
+
+class LossScale:
+    """Every rank feeds it the same verdicts, so every rank's scale is the same."""
+
+    def __init__(self) -> None:
+        self.value = _INITIAL
+        self.skipped = 0
+        self._good_streak = self._bad_streak = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "value": self.value,
+            "skipped": self.skipped,
+            "streaks": [self._good_streak, self._bad_streak],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value, self.skipped = state["value"], state["skipped"]
+        self._good_streak, self._bad_streak = state["streaks"]
+
+    def update(self, *, overflowed: bool) -> None:
+        if not overflowed:
+            self._good_streak, self._bad_streak = self._good_streak + 1, 0
+            if self._good_streak % _GROWTH_INTERVAL == 0:
+                self.value *= 2
+            return
+        self._good_streak, self._bad_streak = 0, self._bad_streak + 1
+        self.skipped += 1
+        if self._bad_streak >= _MOST_SKIPS_IN_A_ROW:
+            raise ShardwiseError(
+                f"{self._bad_streak} steps in a row had gradients that are not finite, the last at a loss "
+                f"scale of {self.value:g}, so the scale is not the cause. Look for NaN in the data, "
+                "or use precision='bf16'."
+            )
+        self.value /= 2
+        warnings.warn(
+            f"A step was skipped, since its fp16 gradients overflowed. The loss scale is now {self.value:g}.",
+            ShardwiseWarning,
+            stacklevel=2,
+        )
+
+
+# SECTION Lets a run act around any optimizer's step on its parameters, however and whenever that was built.
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class OptimizerHooks:
+    def __init__(self, driver: Engine, loss_scale: LossScale | None) -> None:
+        self.loss_scale = loss_scale
+        self._driver = driver
+        self._overflowed: bool | None = None
+        """The verdict on the gradients at hand, until a step has used it."""
+        self._noise: CommonNoise | None = None
+        self._handouts_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.syncing = driver.store.syncing
+        _install_hooks()
+        wrappers.refuse_new_wrappers(is_distributed)
+        _owners.update((id(share.parameter), self) for share in self._shares())
+        _rank.open_runs.add(self)
+        _join(driver)
+
+    def judge_gradients(self) -> None:
+        """Looks for overflow, before clipping can hide it. The norm is global, so all ranks decide alike."""
+        if self.loss_scale and not self._driver.has_deferred:
+            self._overflowed = not self._driver.store.gradients.are_finite()
+
+    def finish_gradients(self) -> None:
+        if self._driver.has_deferred:
+            self._driver.flush()
+            self.judge_gradients()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if self._driver.active and autograd.in_backward():
+            raise UsageError(
+                "optimizer.step() was called during the backward pass, by a hook, when the gradients were "
+                "not yet summed over the ranks. Call it after backward."
+            )
+        self._driver.store.adopt(optimizer)
+        self._driver.store.drift.note_step(optimizer)
+        self.finish_gradients()
+        self.check_assigned(optimizer)
+        overflowed, self._overflowed = self._overflowed, None
+        if overflowed:
+            # An optimizer passes over a parameter that has no gradient.
+            for parameter in (*(share.parameter for share in self._shares()), *parameters_of(optimizer)):
+                parameter.grad = None
+        if self.loss_scale and overflowed is not None:
+            self.loss_scale.update(overflowed=overflowed)
+
+    def check_assigned(self, optimizer: Optimizer) -> None:
+        """Compares the ranks' gradients, but only once after each use of `autograd.grad`."""
+        handouts, store = self._driver.handouts, self._driver.store
+        if handouts != self._handouts_seen.get(optimizer, 0) and store.team.world_size > 1:
+            store.gradients.check_alike(store.team, parameters_of(optimizer))
+            self._handouts_seen[optimizer] = handouts
+
+    def share_noise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        store = self._driver.store
+        if store.team.world_size == 1:
+            return args, kwargs
+        noise = self._noise = CommonNoise(store.team, store.device)
+        closures = tuple(noise.outside(each) if callable(each) else each for each in args[1:2])
+        if callable(kwargs.get("closure")):
+            kwargs = kwargs | {"closure": noise.outside(kwargs["closure"])}
+        return (args[0], *closures, *args[2:]), kwargs
+
+    def end_noise(self) -> None:
+        noise, self._noise = self._noise, None
+        if noise:
+            noise.end()
+
+    def check_reduced(self, optimizer: Optimizer, others: Sequence[Tensor], *, beside_ours: bool) -> None:
+        """Refuses to step a parameter that no run holds, if its gradient is known to be wrong.
+
+        Where that is not known, the drift check will show whether the ranks stay alike.
+        """
+        self._driver.store.drift.note_other_step(optimizer, others)
+        if (unreduced := self._driver.unreduced) is None:
+            return
+        for tensor in others:
+            is_shared = isinstance(tensor, torch.nn.Parameter) or not tensor.ndim  # Else it may be per row.
+            if tensor.grad is not None and (beside_ours or (is_shared and tensor in unreduced)):
+                raise UsageError(
+                    f"The optimizer holds a parameter of shape {list(tensor.shape)} that is in no "
+                    f"distributed model, so its gradient is not the global one. {OUTSIDE_REMEDY}"
+                )
+        unreduced.suspect(others)
+
+    def is_in_model(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._driver.guard.known
+
+    def disown(self, parameter: Tensor) -> None:
+        self._driver.disown(next(each for each in self._driver.store.outside if each.parameter is parameter))
+
+    def close(self) -> None:
+        _rank.open_runs.discard(self)
+        for share in self._shares():
+            _owners.pop(id(share.parameter), None)
+
+    def _shares(self) -> list[ShardedParam]:
+        return [*self._driver.store.shares, *self._driver.store.outside]
+
+
+class _Rank(threading.local):
+    def __init__(self) -> None:
+        self.open_runs: weakref.WeakSet[OptimizerHooks] = weakref.WeakSet()
+
+
+_owners: weakref.WeakValueDictionary[int, OptimizerHooks] = weakref.WeakValueDictionary()
+_rank = _Rank()
+
+
+def is_owned(parameter: Tensor) -> bool:
+    """Whether a run reduces its gradient, be it in that run's model or outside."""
+    return id(parameter) in _owners
+
+
+def is_distributed(parameters: Iterable[Tensor]) -> bool:
+    return any((owner := _owners.get(id(each))) and owner.is_in_model(each) for each in parameters)
+
+
+def release_outside(parameters: Iterable[Tensor]) -> None:
+    """One optimizer may hold two models. Until the second is distributed, the first run has taken it in."""
+    for parameter in parameters:
+        if owner := _owners.pop(id(parameter), None):
+            owner.disown(parameter)
+
+
+def _join(driver: Engine) -> None:
+    weak = weakref.ref(driver)  # A copy of a weight must not keep the run alive.
+
+    def is_running() -> bool:
+        return (driver := weak()) is not None and driver.active
+
+    def is_apart() -> bool:
+        return (driver := weak()) is not None and driver.store.is_apart
+
+    for share in driver.store.shares:
+        if isinstance(share.parameter, ShardedDTensor):
+            share.parameter.join(share.name, is_running, is_apart)
+
+
+@functools.cache
+def _install_hooks() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _owners_of(parameters: Iterable[Tensor]) -> list[OptimizerHooks]:
+    return list(dict.fromkeys(filter(None, (_owners.get(id(parameter)) for parameter in parameters))))
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    param.repoint_optimizer(optimizer)
+    parameters = parameters_of(optimizer)
+    owners = _owners_of(parameters)
+    if owners and isinstance(optimizer, torch.optim.SparseAdam):
+        raise UsageError("Gradients are made dense to be summed, so SparseAdam cannot step them. Use Adam.")
+    if others := [parameter for parameter in parameters if not is_owned(parameter)]:
+        for run in {*owners, *_rank.open_runs}:
+            run.check_reduced(optimizer, others, beside_ours=run in owners)
+    for owner in owners:
+        if owner.loss_scale and any(map(callable, (*args[1:], kwargs.get("closure")))):
+            raise UsageError(
+                "precision='fp16' cannot skip a step that has a closure. Call run.backward first."
+            )
+        owner.before_step(optimizer)
+        if owner.syncing and not _is_inner_step():
+            owner.syncing.before_step(optimizer)
+    if owners and optim.is_elementwise(optimizer):
+        return (optim.local_optimizer(optimizer), *args[1:]), kwargs
+    if owners and _may_draw(optimizer) and not _is_inner_step():
+        return owners[0].share_noise(args, kwargs)
+    return None
+
+
+def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not _owners:
+        return
+    owners = _owners_of(parameters_of(optimizer))
+    if owners and not optim.is_elementwise(optimizer):
+        optim.shard_optimizer_state(optimizer)
+    if owners and _may_draw(optimizer) and not _is_inner_step():
+        owners[0].end_noise()
+    for owner in owners:
+        owner.check_assigned(optimizer)  # A closure's gradients come during the step.
+        if owner.syncing and not _is_inner_step():
+            owner.syncing.after_step()
+
+
+def _may_draw(optimizer: Optimizer) -> bool:
+    return not type(optimizer).__module__.startswith("torch.optim.")
+
+
+def _is_inner_step() -> bool:
+    """Whether the hook that asks runs for a `step` that another has called, as a wrapper or subclass does.
+
+    A count of open steps would go wrong when one raises, and the call stack cannot.
+    """
+    callers, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        callers.append(frame.f_code)
+    return callers[1] in callers[2:]  # The hook comes first, and then torch's wrapper around `step`.

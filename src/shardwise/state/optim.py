@@ -1,0 +1,158 @@
+"""Steps optimizers on sharded parameters, and keeps their state sharded."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.optim import Optimizer
+
+from shardwise._torch.autograd import is_sole_user
+from shardwise.state.sharded_tensor import ShardedTensor, local_part
+
+# SECTION Optimizer state that was made whole, by `torch.zeros(p.shape)` or by an operator on whole tensors.
+
+
+@torch.no_grad()
+def shard_optimizer_state(optimizer: Optimizer) -> None:
+    """Keeps only this rank's part of it. A tensor that the optimizer also reaches in another way stays."""
+    for parameter, state in optimizer.state.items():
+        if not (isinstance(parameter, ShardedTensor) and parameter.ndim and isinstance(state, dict)):
+            continue
+        for key in [key for key, value in state.items() if _is_whole(value, parameter)]:
+            whole = weakref.ref(state[key])
+            state[key] = laid_like(parameter, state[key])
+            if (kept := whole()) is not None:
+                state[key] = kept
+
+
+def laid_like(parameter: ShardedTensor, whole: Tensor) -> ShardedTensor:
+    return parameter.alike(parameter.part_of(whole).clone(memory_format=torch.contiguous_format))
+
+
+def _is_whole(value: object, parameter: Tensor) -> bool:
+    is_dense = type(value) is Tensor and value.layout is torch.strided
+    return is_dense and value.shape == parameter.shape and is_sole_user(value)  # type: ignore[attr-defined, arg-type]
+
+
+# SECTION Steps torch's elementwise optimizers on plain local tensors, and fuses Adam where nothing was
+# chosen.
+#
+# `step` runs on a stand-in, so the script's optimizer keeps its parameters and options, whatever happens.
+
+_FUSED = (optim.Adam, optim.AdamW)
+_KNOWN = {
+    *_FUSED,
+    optim.SGD,
+    optim.ASGD,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+}
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+"""Their state that is one number, whatever the parameter's shape."""
+_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """A subclass may do anything."""
+    return (
+        type(optimizer) in _KNOWN
+        and not torch.compiler.is_compiling()
+        and not any(
+            options.get("differentiable") for options in (optimizer.defaults, *optimizer.param_groups)
+        )
+    )
+
+
+def local_optimizer(optimizer: Optimizer) -> Optimizer:
+    other, groups = object.__new__(type(optimizer)), _Groups(optimizer)
+    vars(other).update(vars(optimizer), param_groups=groups, state=groups.state)
+    return other
+
+
+class _Groups:
+    """Each is made as the step comes to it, which is after any closure or hook has changed the gradients."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self.state: defaultdict[Tensor, State] = defaultdict(dict)
+
+    def __iter__(self) -> Iterator[Group]:
+        for group in self._optimizer.param_groups:
+            stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
+            may_fuse = type(self._optimizer) in _FUSED and _leaves_the_choice(group)
+            pairs = [(parameter, self._local(parameter)) for parameter in stepped]
+            fused: list[Tensor] = []
+            others: list[Tensor] = []
+            for parameter, local in pairs:
+                can_fuse = may_fuse and local is not parameter and _can_fuse(local, self.state[local])
+                if can_fuse and (step := self.state[local].get("step")) is not None:
+                    self.state[local]["step"] = step.to(local.device, torch.float32)
+                (fused if can_fuse else others).append(local)
+            if fused:
+                yield group | {"params": fused, "fused": True}
+            if others:
+                yield group | {"params": others}
+            for parameter, local in pairs:
+                self._keep_state(parameter, self.state.pop(local), is_local=local is not parameter)
+            torch.autograd.graph.increment_version(stepped)
+
+    def _local(self, parameter: Tensor) -> Tensor:
+        """This rank's part of a parameter, with its gradient and state. One of an odd kind goes as it is."""
+        gradient, state = parameter.grad, self._optimizer.state.get(parameter, {})
+        assert gradient is not None
+        is_usual = gradient.layout is torch.strided and gradient.dtype == parameter.dtype
+        if is_usual and isinstance(parameter, ShardedTensor):
+            for key, value in state.items():
+                is_alike = isinstance(value, ShardedTensor) and value.holding == parameter.holding
+                if not is_alike and isinstance(value, Tensor) and key not in _COUNTERS:
+                    state[key] = laid_like(parameter, value)  # It was loaded whole.
+            gradient = parameter.part_of(gradient)
+        elif not (is_usual and type(parameter) in (nn.Parameter, Tensor) and type(gradient) is Tensor):
+            self.state[parameter] = state
+            return parameter
+        local = local_part(parameter).detach()
+        # Replicas must all choose the same kernel, whichever strides their gradients came with.
+        is_laid_alike = gradient.stride() == local.stride()
+        local.grad = gradient if is_laid_alike else torch.empty_like(local).copy_(gradient)
+        self.state[local] = {key: local_part(value) for key, value in state.items()}
+        return local
+
+    def _keep_state(self, parameter: Tensor, state: State, *, is_local: bool) -> None:
+        """Takes over what the step has made. All else was changed in place."""
+        for key, value in state.items():
+            kept = self._optimizer.state[parameter]
+            if key in _COUNTERS or not (is_local and isinstance(parameter, ShardedTensor)):
+                kept[key] = value
+            elif kept.get(key) is None:
+                kept[key] = None if value is None else parameter.alike(value)
+
+
+def _leaves_the_choice(group: Group) -> bool:
+    """Options that are tensors have rules of their own under each implementation."""
+    is_chosen = group["foreach"] is not None or group["fused"] is not None or group["capturable"]
+    return not is_chosen and not any(isinstance(each, Tensor) for each in (group["lr"], *group["betas"]))
+
+
+def _can_fuse(local: Tensor, state: State) -> bool:
+    """The kernel walks all its tensors in the order of memory. In half precision it rounds differently."""
+    return (
+        local.dtype in (torch.float32, torch.float64)
+        and (local.is_cpu or local.is_cuda)
+        and any(local.is_contiguous(memory_format=each) for each in _FORMATS)
+        and all(
+            (value.stride(), value.shape, value.dtype) == (local.stride(), local.shape, local.dtype)
+            for key, value in state.items()
+            if key != "step" and isinstance(value, Tensor)
+        )
+    )

@@ -1,0 +1,67 @@
+"""Groups parameters into units, which are gathered, freed and reduced together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from shardwise.state.param import ShardedParam
+
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+# A unit should be worth a collective, and a small part of the model.
+_ENOUGH_BYTES = 4 << 20
+_SMALL_PART = 1 / 16
+_LARGE_PART = 1 / 3
+
+
+@dataclass(eq=False)
+class ParamGroup:
+    index: int
+    shares: list[ShardedParam]
+    modules: list[nn.Module]
+    """While one of these runs, the unit is in use."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(share.nbytes for share in self.shares)
+
+
+def find_param_groups(model: nn.Module, shares: Sequence[ShardedParam]) -> list[ParamGroup]:
+    """A unit for each block of the model, with small neighbours joined.
+
+    Any grouping gives the right result, since a parameter is fetched whenever it is read.
+    """
+    by_id = {id(share.parameter): share for share in shares}
+    total = sum(share.nbytes for share in shares)
+    enough = min(_ENOUGH_BYTES, total * _SMALL_PART)
+
+    def size(module: nn.Module) -> int:
+        return sum(by_id[id(parameter)].nbytes for parameter in module.parameters())
+
+    def blocks(module: nn.Module, listed: bool) -> Iterator[tuple[nn.Module, bool]]:
+        """Modules, each with whether its children's parameters go with it."""
+        # An item of a list is a block, unless it is a whole stage with a list of blocks of its own.
+        # So is any other module that holds no list and is not much of the model.
+        has_list = any(isinstance(inner, CONTAINERS) for inner in module.modules())
+        small = size(module) <= total * _LARGE_PART
+        if (listed and (small or not has_list)) or (small and not has_list):
+            yield module, True
+            return
+        yield module, False
+        for child in module.children():
+            yield from blocks(child, isinstance(module, CONTAINERS))
+
+    units: list[ParamGroup] = []
+    unclaimed = dict(by_id)
+    for module, recurse in blocks(model, listed=False):
+        claimed = [unclaimed.pop(id(p)) for p in module.parameters(recurse) if id(p) in unclaimed]
+        if not claimed:
+            continue
+        unit = ParamGroup(len(units), claimed, [module] if recurse else [])
+        if units and units[-1].nbytes + unit.nbytes <= enough:
+            units[-1].shares += unit.shares
+            units[-1].modules += unit.modules
+        else:
+            units.append(unit)
+    return units

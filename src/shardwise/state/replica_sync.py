@@ -1,0 +1,252 @@
+"""Applies a sync policy to the sharded state: when replicas meet, and how their gradients travel."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._torch.autograd import persistent_buffers
+from shardwise.comm import DEFAULT_TIMEOUT
+from shardwise.comm.communicator import Communicator
+from shardwise.comm.world import current_world
+from shardwise.errors import UsageError
+from shardwise.layout import chunk
+from shardwise.state import buckets
+from shardwise.state.grads import Gradients
+from shardwise.state.mesh import Axes
+from shardwise.state.param import ShardedParam
+from shardwise.state.param_group import ParamGroup
+from shardwise.sync import analysis
+from shardwise.sync.analysis import Analysis, Entry, Link, measure_link
+from shardwise.sync.compression import Reducer, Route, Stages
+from shardwise.sync.local_sgd import Clock, DelayedRounds, LocalRounds, Rounds
+from shardwise.sync.policies import AsyncSGD, Compress, LocalSGD, Policy
+
+# SECTION Joins a Store's units into the groups that a sync policy has chosen for the link.
+
+
+def analyse_groups(
+    policy: Policy, link: Link | None, units: Sequence[ParamGroup], axes: Axes, reducer: Reducer
+) -> Analysis:
+    def entry(share: ShardedParam) -> Entry:
+        shape = share.shape
+        if axes.replicas and axes.shards and shape:  # The first shard stands for all, so that all agree.
+            shape = torch.Size((len(chunk(shape[0], axes.shards.world_size, 0)), *shape[1:]))
+        costs = reducer.cost(shape, share.dtype), reducer.exact_cost(shape, share.dtype)
+        return Entry(
+            share.name,
+            share.shape.numel(),
+            share.nbytes,
+            *(costs if share.parameter.requires_grad else (0, 0)),
+        )
+
+    blocks = [[entry(share) for share in unit.shares] for unit in units]
+    return analysis.analyse(policy, link, blocks, gathers=reducer.route.scatters)
+
+
+def join_groups(
+    units: Sequence[ParamGroup], shares: Sequence[ShardedParam], chosen: Analysis
+) -> list[ParamGroup]:
+    analysis.check_cover(chosen.groups, {share.name: share.shape.numel() for share in shares})
+    joined = [ParamGroup(index, [], []) for index in range(len(chosen.groups))]
+    places = {name: index for index, group in enumerate(chosen.groups) for name in group.names}
+    for unit in units:
+        group = joined[places[unit.shares[0].name]]
+        group.shares += unit.shares
+        group.modules += unit.modules
+    return joined
+
+
+# SECTION Applies a sync policy to a Store: when replicas meet, and what their gradients pass through.
+
+_CHEAP_COPY = 1 << 20
+_UNSEEN_STEPS = 3
+
+
+class ReplicaSync:
+    """The slow axis is that of the replicas. Without any it is that of the shards."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        model: torch.nn.Module,
+        units: Sequence[ParamGroup],
+        optimizers: Sequence[Optimizer],
+        axes: Axes,
+        gradients: Gradients,
+    ) -> None:
+        self.policy, self.axes = policy, axes
+        self.shares = {share.name: share for unit in units for share in unit.shares}
+        self.optimizers = weakref.WeakKeyDictionary(dict.fromkeys(optimizers))
+        """Those that were given, loaded or seen to step."""
+        self._model, self._gradients = model, gradients
+        self._names = {id(share.parameter): name for name, share in self.shares.items()}
+
+        slow = axes.replicas or axes.shards or axes.everyone
+        replica = axes.everyone
+        if policy.parts_replicas and axes.replicas:
+            # Neither a replica's own messages nor the script's may queue behind what is in flight.
+            slow, replica = _split(slow, 0), _split(axes.everyone, slow.rank)
+        self._replica = replica
+        device = units[0].shares[0].local.device
+        measured = measure_link(slow, axes.everyone, device) if slow.world_size > 1 else None
+        route = Route(
+            slow,
+            scatters=bool(axes.shards and not axes.replicas),
+            background=slow.overlaps or (policy.parts_replicas and isinstance(policy, AsyncSGD)),
+        )
+        compress = policy if isinstance(policy, Compress) else getattr(policy, "compress", None)
+        self.reducer = Reducer(route, compress, max(analysis.worthwhile_bytes(measured), _CHEAP_COPY))
+        self.analysis = analyse_groups(policy, measured, units, axes, self.reducer)
+        if compress and compress.ratio != 1:
+            analysis.check_saving(self.analysis)
+        self.rounds = _rounds(policy, self.reducer, [group.names for group in self.analysis.groups])
+
+        trained = set().union(*map(self.trained_by, optimizers))
+        trainable = {name for name, share in self.shares.items() if share.parameter.requires_grad}
+        self.clock = Clock(trained or trainable, self._end_step)
+        self.team: Communicator = axes.everyone
+        """The ranks that compute a gradient together: all, or this rank's replica while they are apart."""
+        self._warmup: int = getattr(policy, "warmup", 0)
+        self._work: float | None = None
+        self._stepping: set[str] | None = None
+        self._level = True
+        self._marks: set[float] = set()
+        self.choose_route()
+        self._world = current_world(DEFAULT_TIMEOUT)
+        if self.rounds:
+            self._world.closers.append(self.close)
+
+    def trained_by(self, optimizer: Optimizer) -> set[str]:
+        parameters = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+        return {self._names[id(p)] for p in parameters if id(p) in self._names}
+
+    def count_work(self, weight: float) -> None:
+        """Notes the rows or targets of a backward pass."""
+        self._work = (self._work or 0.0) + weight
+        if self.policy.parts_replicas and not self.clock.has_started:
+            self._look_for_unseen_steps()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self.optimizers[optimizer] = None
+        self._stepping = self.trained_by(optimizer)
+        self.clock.before(self._stepping)
+        if rounds := self._rounds_in_force():
+            rounds.track({name: self.shares[name].local for name in self._stepping})
+            self._level = False
+
+    def after_step(self) -> None:
+        stepped, self._stepping = self._stepping, None
+        if stepped:
+            frozen = {name for name, share in self.shares.items() if not share.parameter.requires_grad}
+            self.clock.after(stepped, frozen)
+
+    def may_meet(self, wish: bool) -> bool:
+        """Whether the ranks can compare their wishes to stop now. All get the same answer."""
+        if self.rounds is None or self.team is self.axes.everyone:
+            return True
+        if self.team.world_size > 1:  # A wish travels only between the ranks that hold the same shard.
+            wish = any(self.team.exchange(wish, "should_stop()"))
+        answer, self.rounds.may_meet, self.rounds.wish = self.rounds.may_meet, False, wish
+        return answer or self._level
+
+    def synchronise(self) -> None:
+        number = self.clock.steps - self._warmup
+        if self.rounds and not self._level:
+            with torch.inference_mode(False):  # An evaluation may be what asks, and the state outlives it.
+                self.rounds.synchronise(_Weights(self.shares), number)
+            self._level_buffers()
+        elif self.team is not self.axes.everyone:
+            label = f"a check that the replicas are equal after {number} local steps"
+            if any(self.reducer.route.comm.exchange(self._work is not None, label)):
+                self._level_buffers()  # They move in a forward pass, without a step.
+
+    def restart(self, steps: int) -> None:
+        """Goes on from a checkpoint's weights, which are equal on all replicas."""
+        if self.rounds:
+            self.rounds.reset()
+        self.clock.steps, self._work, self._level = steps, None, True
+        self.choose_route()
+
+    def close(self, finish: bool) -> None:
+        """Leaves the replicas equal, unless the job is failing."""
+        with contextlib.suppress(ValueError):
+            self._world.closers.remove(self.close)
+        try:
+            if finish and not self._level and self._world.watchdog.failure is None:
+                self.synchronise()
+        finally:
+            self._level = True
+
+    def choose_route(self) -> None:
+        apart, route = self._rounds_in_force() is not None, self.reducer.route
+        self.team = self._replica if apart else self.axes.everyone
+        self._gradients.axes = dataclasses.replace(self.axes, replicas=None) if apart else self.axes
+        # Between shards, the Store's own reduce-scatter is the better way to be exact.
+        crosses = (
+            not apart and self.clock.steps >= self._warmup and (self.reducer.codec or not route.scatters)
+        )
+        self._gradients.crossing = self._cross if crosses else None
+
+    def _cross(self, terms: Mapping[ShardedParam, Tensor]) -> Stages:
+        return self.reducer.sum({share.name: term for share, term in terms.items()})
+
+    def _rounds_in_force(self) -> Rounds | None:
+        return self.rounds if self.clock.steps >= self._warmup else None
+
+    def _end_step(self) -> None:
+        work, self._work = 1.0 if self._work is None else self._work, None  # A plain loop gives no weight.
+        number = self.clock.steps - self._warmup
+        if number == 0:
+            self.choose_route()
+        elif number > 0 and self.rounds and self.rounds.step(_Weights(self.shares), number, work):
+            self._level_buffers()
+
+    def _level_buffers(self) -> None:
+        buffers = [buffer.data for buffer in persistent_buffers(self._model).values()]
+        buckets.broadcast(self.reducer.route.comm, buffers, root=0)()
+        self._level = True
+
+    def _look_for_unseen_steps(self) -> None:
+        """Replicas that are updated by hand would never meet."""
+        trained = [share for share in self.shares.values() if share.parameter.requires_grad]
+        self._marks.add(hash(tuple(repr(share.local.sum().item()) for share in trained[-2:])))
+        if len(self._marks) > _UNSEEN_STEPS:
+            raise UsageError(
+                f"{self.policy} counts the steps of torch optimizers, but the parameters keep changing "
+                "without one. Update them in a torch.optim.Optimizer, or use sw.sync.Compress(...)."
+            )
+
+
+class _Weights(Mapping[str, Tensor]):
+    """Looks each one up only when it is needed, which most steps never do."""
+
+    def __init__(self, shares: Mapping[str, ShardedParam]) -> None:
+        self._shares = shares
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._shares[name].local
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shares)
+
+    def __len__(self) -> int:
+        return len(self._shares)
+
+
+def _split(comm: Communicator, color: int) -> Communicator:
+    part = comm.split(color)
+    assert part is not None
+    return part
+
+
+def _rounds(policy: Policy, reducer: Reducer, groups: Sequence[Sequence[str]]) -> Rounds | None:
+    if isinstance(policy, LocalSGD):
+        return LocalRounds(reducer, groups, policy)
+    if isinstance(policy, AsyncSGD) and policy.max_staleness and reducer.route.ranks > 1:
+        return DelayedRounds(reducer, groups, policy.max_staleness)
+    return None

@@ -1,0 +1,373 @@
+"""A sharded tensor that scripts can treat as a whole one."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self, cast
+
+import torch
+from torch import Tensor
+
+from shardwise._torch import dtensor
+from shardwise._torch.autograd import NO_TORCH_FUNCTION
+from shardwise._torch.operators import Operator, mutates, written_arguments, written_tensors
+from shardwise._torch.subclass import allow_foreach, is_composite, tree_map, wrapper, wrapper_like
+from shardwise.errors import UsageError
+from shardwise.state.shard_spec import ShardSpec
+
+# SECTION A tensor of which each rank holds a part, and how to compute with it.
+#
+# Whatever works element by element runs on the parts, as most optimizers do. So do norms and sums. Any other
+# operator is given the whole tensor, so it is right too, but every rank must call it.
+
+aten = torch.ops.aten
+_LOCAL = {"_to_copy", "_pin_memory", "clone", "copy_", "fill_", "zero_", "masked_fill_"} | {
+    f"{values}_like" for values in ("empty", "zeros", "ones", "full")
+}
+_BLIND = {"is_pinned", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
+"""Operators that read no values."""
+_MIXING = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm", "equal")
+"""Operators that are not elementwise, though their name or their tag suggests it."""
+_FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+
+View = Callable[[Tensor], Tensor]
+Handler = Callable[[Operator, Any, dict[str, Any]], Any]
+
+
+@dataclass(eq=False)
+class Contents:
+    """Shared between a tensor and its aliases, so that they follow when it moves."""
+
+    local: Tensor
+    holding: ShardSpec
+
+
+class ShardedTensorBase(Tensor):
+    _contents: Contents
+    _views: tuple[View, ...] = ()
+    """A view, such as one row, is taken anew from the whole tensor whenever it is used."""
+
+    @classmethod
+    def of(cls, local: Tensor, holding: ShardSpec) -> Self:
+        parted = wrapper(cls, holding.shape, local.dtype, local.device)
+        parted._contents = Contents(local, holding)
+        return parted
+
+    @property
+    def holding(self) -> ShardSpec | None:
+        return None if self._views else self._contents.holding
+
+    def alike(self, local: Tensor) -> Self:
+        """Another tensor that lies as this one does."""
+        return self.of(local, self._contents.holding)
+
+    def part_of(self, value: Any) -> Any:
+        """What goes with this rank's part, of anything that goes with the whole tensor."""
+        if not isinstance(value, Tensor):
+            return value
+        holding = self._contents.holding
+        if isinstance(value, ShardedTensorBase) and value.holding == holding:
+            return value._contents.local
+        if hasattr(value, "full_tensor"):
+            value = cast(Any, value.detach()).full_tensor()
+        return holding.part_of(value.expand(holding.shape)) if value.ndim else value
+
+    def _whole(self) -> Tensor:
+        return self._seen_in(self._contents.holding.gather(self._contents.local))
+
+    def _seen_in(self, whole: Tensor) -> Tensor:
+        return functools.reduce(lambda base, view: view(base), self._views, whole)
+
+
+def handler(op: Operator) -> Handler:
+    """For any operator but a view."""
+    name = op.overloadpacket.__name__
+    if op in (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar):
+        return _norms
+    if op in (aten.sum.default, aten.mean.default, aten.any.default, aten.all.default):
+        return _total
+    if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        return _unscale
+    if name in _BLIND and not mutates(op):
+        return lambda op, args, kwargs: op(args[0]._contents.local, *args[1:], **kwargs)
+    if torch.Tag.nondeterministic_seeded in op.tags or name in _MIXING:
+        return on_wholes
+    if name.startswith("_foreach_") or name in _FUSED:
+        return _on_lists
+    return _on_parts if torch.Tag.pointwise in op.tags or name in _LOCAL else on_wholes
+
+
+def _is_laid(value: Any) -> bool:
+    return isinstance(value, ShardedTensorBase) and not value._views
+
+
+def _lead(operands: Sequence[Any], written: Sequence[Any]) -> ShardedTensorBase | None:
+    """The operand on whose parts an elementwise operator can run, if there is one.
+
+    A new tensor is whole if a plain one goes into it, since that may be this rank's own data.
+    """
+    sized = [each for each in operands if isinstance(each, Tensor) and each.ndim]
+    deciding: Sequence[Any] = (
+        written or sized or [each for each in operands if isinstance(each, ShardedTensorBase)]
+    )
+    if not deciding or not all(map(_is_laid, deciding)):
+        return None
+    lead: ShardedTensorBase = deciding[0]
+    if any(each.holding != lead.holding for each in written[1:]):
+        return None
+    shapes = {each.shape for each in sized}
+    return lead if shapes <= {lead.shape} or torch.broadcast_shapes(*shapes) == lead.shape else None
+
+
+def _on_parts(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    written = written_arguments(op, args, kwargs)
+    if (lead := _lead([*args, *kwargs.values()], written)) is None:
+        return on_wholes(op, args, kwargs)
+    result = op(*map(lead.part_of, args), **{key: lead.part_of(value) for key, value in kwargs.items()})
+    if written:
+        return written[0]
+    return lead.alike(result) if isinstance(result, Tensor) else tuple(map(lead.alike, result))
+
+
+def _on_lists(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Lists of tensors that go together position by position, as an optimizer's do."""
+    places = [
+        at for at, each in enumerate(args) if isinstance(each, list | tuple) and len(each) == len(args[0])
+    ]
+    columns = list(zip(*(args[at] for at in places), strict=True))
+    written = [
+        each for each in written_arguments(op, args, kwargs) if isinstance(each, list | tuple) and each
+    ]
+    leads = []
+    for index, column in enumerate(columns):
+        # A fused optimizer counts its steps in plain scalars, which all ranks keep alike.
+        targets = [each[index] for at, each in enumerate(written) if not at or each[index].ndim]
+        leads.append(_lead(column, targets))
+        if leads[-1] is None and any(isinstance(each, ShardedTensorBase) for each in column):
+            return on_wholes(op, args, kwargs)
+    local: list[Any] = [each._whole() if isinstance(each, ShardedTensorBase) else each for each in args]
+    for at in places:
+        local[at] = [x if lead is None else lead.part_of(x) for x, lead in zip(args[at], leads, strict=True)]
+    results = op(*local, **kwargs)
+    return results and [x if lead is None else lead.alike(x) for x, lead in zip(results, leads, strict=True)]
+
+
+def _are_split_alike(tensors: Sequence[Any]) -> bool:
+    """Whether one collective serves them all."""
+    return all(map(_is_laid, tensors)) and len({id(each.holding.team) for each in tensors}) == 1
+
+
+def _counted(tensor: ShardedTensorBase) -> Tensor:
+    """This rank's part, unless another rank counts it."""
+    local, holding = tensor._contents.local, tensor._contents.holding
+    return local if holding.is_first else local.new_empty(0)
+
+
+def _norms(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    many = op is aten._foreach_norm.Scalar
+    tensors, order = args[0] if many else args[:1], args[1] if len(args) > 1 else 2
+    if len(args) > 2 or order <= 0 or not _are_split_alike(tensors) or not (many or args[0].ndim):
+        return on_wholes(op, args, kwargs)
+    dtypes = [kwargs.get("dtype") or each.dtype for each in tensors]
+    own = [  # Half precision is rounded to once, at the end, as on one device.
+        torch.linalg.vector_norm(
+            part if part.numel() else part.new_zeros(1),
+            order,
+            dtype=torch.promote_types(dtype, torch.float32),
+        ).double()
+        for part, dtype in zip(map(_counted, tensors), dtypes, strict=True)
+    ]
+    totals = torch.stack(own) ** (power := 1 if order == math.inf else order)
+    # Not every backend's maximum keeps a NaN.
+    totals = torch.stack([totals, totals.isnan().double()])
+    tensors[0].holding.combine(totals, "max" if order == math.inf else "sum")
+    roots = totals[0].masked_fill(totals[1] > 0, math.nan) ** (1 / power)
+    norms = [root.to(dtype.to_real(), copy=True) for root, dtype in zip(roots, dtypes, strict=True)]
+    return norms if many else norms[0]
+
+
+def _total(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    (tensor,), is_logical = args, op in (aten.any.default, aten.all.default)
+    is_usual = tensor.dtype == torch.bool if is_logical else tensor.is_floating_point()
+    if not (_is_laid(tensor) and tensor.ndim and is_usual) or kwargs.get("dtype"):
+        return on_wholes(op, args, kwargs)
+    dtype = None if is_logical else torch.promote_types(tensor.dtype, torch.float32)
+    total = _counted(tensor).sum(dtype=dtype).double()
+    tensor.holding.combine(total, "sum")
+    if is_logical:
+        return total > 0 if op is aten.any.default else total == tensor.numel()
+    return (total / tensor.numel() if op is aten.mean.default else total).to(tensor.dtype)
+
+
+def _unscale(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`GradScaler`'s, for which all gradients would otherwise be whole at once."""
+    gradients, found_inf, factor = args
+    if not _are_split_alike(gradients):
+        return on_wholes(op, args, kwargs)
+    op([each._contents.local for each in gradients], found_inf, factor)
+    return gradients[0].holding.combine(found_inf, "max")
+
+
+def on_wholes(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    wholes: dict[Contents, Tensor] = {}
+    seen: dict[int, Tensor] = {}
+
+    def whole(value: Any) -> Any:
+        if not isinstance(value, ShardedTensorBase):
+            return value
+        if (contents := value._contents) not in wholes:
+            wholes[contents] = contents.holding.gather(contents.local)
+        return seen.setdefault(id(value), value._seen_in(wholes[contents]))
+
+    result = op(*tree_map(whole, tuple(args)), **tree_map(whole, kwargs))
+    written = written_tensors(op, args, kwargs)
+    # The ranks' generators may differ. A plain operand may too, and then the result is this rank's own.
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    if is_random and not written and isinstance(result, Tensor) and isinstance(args[0], ShardedTensorBase):
+        args[0]._contents.holding.agree(result := result.contiguous())
+    for target in written:
+        if isinstance(target, ShardedTensorBase):
+            contents, changed = target._contents, seen[id(target)]
+            is_in_place = changed.untyped_storage() is wholes[contents].untyped_storage()
+            if not is_in_place or (changed.shape, changed.stride()) != (target.shape, target.stride()):
+                raise UsageError(
+                    f"{op} cannot change the shape or memory of a sharded tensor. "
+                    "Use the operator that returns a new tensor."
+                )
+            if is_random:
+                contents.holding.agree(wholes[contents])
+            contents.local.copy_(contents.holding.part_of(wholes[contents]))
+            result = target if result is changed else result
+    return result
+
+
+# SECTION A sharded tensor that scripts can treat as a whole one.
+#
+# It may lie in ways that DTensor cannot say: heads of a fused Q, K and V, 9 heads as 5 and 4, or nothing at all
+# on another stage of a pipeline.
+
+
+class ShardedTensor(ShardedTensorBase):
+    _is_in_store = False
+    """Whether the Store chose the memory of its part, and reads it there."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    def to_local(self) -> Tensor:
+        """This rank's part."""
+        return local_part(self)
+
+    def full_tensor(self) -> Tensor:
+        """A plain, whole copy. Every rank must call it."""
+        return self._whole()
+
+    def move(self, local: Tensor, holding: ShardSpec) -> None:
+        self._contents.local, self._contents.holding = local, holding
+        self._is_in_store = True
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise UsageError(
+                "A sharded tensor was given other storage, by `.data =`, `.to()` or the like, and cannot be "
+                "converted or resized. Do that before sw.distribute."
+            )
+        old = self._contents
+        if self._views:
+            raise UsageError("A view of a sharded tensor cannot be given other data. Use copy_().")
+        if isinstance(value, ShardedTensor) and value._contents is old and not value._views:
+            return
+        # As in torch, aliases keep the old values: `backup = p.data` survives `p.data = average`.
+        local = self.part_of(value.detach()).clone(memory_format=torch.contiguous_format)
+        if self._is_in_store:
+            memory, old.local = old.local, old.local.clone()
+            local = memory.copy_(local)
+        self._contents = Contents(local, old.holding)
+
+    def tolist(self) -> Any:
+        return self._whole().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._whole().numpy(force=force)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        if isinstance(copy, ShardedTensor):  # That of a view is plain.
+            vars(copy).update({key: value for key, value in vars(self).items() if key not in vars(copy)})
+        return memo.setdefault(id(self), copy)  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UsageError("A sharded tensor cannot be pickled. Use run.save, or save run.full_state_dict().")
+
+    def storage(self) -> NoReturn:
+        """safetensors asks for it."""
+        raise UsageError(
+            "A sharded tensor has no storage to save. Use run.export, or save inside `with run.gathered():`."
+        )
+
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self.ndim else format(self._whole(), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        kind, held = type(self).__name__, list(self._contents.local.shape)
+        return f"{kind}(shape={list(self.shape)}, dtype={self.dtype}, of which this rank holds {held})"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _handler(op)(op, args, kwargs or {})
+
+
+allow_foreach(ShardedTensor)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a `Placed` or a DTensor."""
+    return hasattr(tensor, "full_tensor")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of any tensor."""
+    if not isinstance(tensor, ShardedTensor):
+        return dtensor.local_part(tensor)
+    if tensor._views:
+        raise UsageError("A view of a sharded tensor has no part of its own. Use its full_tensor().")
+    return tensor._contents.local
+
+
+@functools.cache
+def _handler(op: Operator) -> Handler:
+    if op in (aten.detach.default, aten.alias.default):
+        return _alias
+    if is_composite(op):
+        return lambda op, args, kwargs: op.decompose(*args, **kwargs)
+    return _view if op.is_view else handler(op)
+
+
+def _alias(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    (base,) = args
+    alias = wrapper_like(type(base), base, base)
+    alias._contents, alias._views = base._contents, base._views
+    return alias
+
+
+def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """It has the strides that it would have in the whole tensor, by which torch decides when to copy."""
+    base, *rest = args
+
+    def view(form: Tensor, index: int | None) -> ShardedTensor:
+        def take(whole: Tensor) -> Tensor:
+            seen = op(whole, *rest, **kwargs)
+            return seen if index is None else seen[index]  # type: ignore[no-any-return]
+
+        placed = wrapper_like(ShardedTensor, form, base)
+        placed._contents, placed._views = base._contents, (*base._views, take)
+        return placed
+
+    blank = base._contents.local.new_empty(base._contents.holding.shape, device="meta")
+    forms = op(base._seen_in(blank), *rest, **kwargs)
+    return view(forms, None) if isinstance(forms, Tensor) else [view(f, i) for i, f in enumerate(forms)]

@@ -1,0 +1,383 @@
+"""Gradient compression with error feedback: bf16, int8, PowerSGD and top-k."""
+
+import abc
+import dataclasses
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.comm.async_work import Handle
+from shardwise.comm.communicator import Communicator
+from shardwise.comm.reduction import fold
+from shardwise.sync.policies import Compress
+
+# SECTION What a method of compression must provide.
+
+Stages = Iterator[None]
+"""Work that pauses after starting each round of collectives, so that the caller may compute meanwhile."""
+
+
+class Term(NamedTuple):
+    """One rank's term of a sum. Both tensors are contiguous."""
+
+    name: str
+    value: Tensor
+    """In fp32. A codec leaves in it what it did not send."""
+    total: Tensor
+    """Gets the sum of what the ranks sent."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """The ranks over which tensors are summed."""
+
+    comm: Communicator
+    scatters: bool = False
+    """Whether each rank needs only its own rows of a sum."""
+    background: bool = False
+    """Whether collectives run in the background."""
+
+    @property
+    def ranks(self) -> int:
+        return self.comm.world_size
+
+    def cost(self, nbytes: int, *, scatters: bool) -> int:
+        """The bytes that a rank sends for a reduce-scatter of this size, or else an all-reduce."""
+        return nbytes * (1 if scatters else 2) * (self.ranks - 1) // self.ranks
+
+    def all_reduce(self, tensors: Sequence[Tensor]) -> Stages:
+        """Sums tensors of one dtype in place, as one message."""
+        alone = len(tensors) == 1
+        message = tensors[0] if alone else torch.cat([tensor.reshape(-1) for tensor in tensors])
+        yield from pause(self.comm.all_reduce(message, async_op=self.background))
+        if not alone:
+            for tensor, piece in zip(tensors, message.split([t.numel() for t in tensors]), strict=True):
+                tensor.copy_(piece.view(tensor.shape))
+
+
+class Codec(abc.ABC):
+    """The result for a tensor never depends on the others that travel with it, and so not on the link."""
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self.memory: dict[str, Tensor] = {}
+        """By tensor, what one sum learns for the next. It is equal on all ranks."""
+
+    @abc.abstractmethod
+    def cost(self, shape: torch.Size) -> int | None:
+        """The bytes that a rank sends for a tensor, or None if the method does not suit it."""
+
+    @abc.abstractmethod
+    def sum(self, terms: Sequence[Term]) -> Stages:
+        """Every rank gets the same bits. A term that is not finite makes the sum so."""
+
+
+def pause(handle: Handle | None) -> Stages:
+    yield
+    if handle:
+        handle.wait()
+
+
+def together(works: Sequence[Stages]) -> Stages:
+    """Runs several works side by side, a stage of each at a time."""
+    while works := [work for work in works if next(work, "ended") is None]:
+        yield
+
+
+def finish(work: Stages) -> None:
+    for _ in work:
+        pass
+
+
+# SECTION Sums in fewer bits: bf16, or int8 with a scale for each block.
+#
+# Rounded numbers cannot be added on their way. So each rank is sent its piece of every term, adds them in
+# fp32, and rounds the sum once more to send it back. That keeps the saving the same on any number of ranks.
+# The second rounding's error joins the residual of the rank that made it (Tang et al., 2019).
+
+
+class Rounding(Codec):
+    """Works on a table with a row for each rank, in which each tensor has whole blocks of columns."""
+
+    block: int
+    block_bytes: int
+
+    @abc.abstractmethod
+    def encode(self, table: Tensor) -> Tensor:
+        """A row of bytes for each row of numbers."""
+
+    @abc.abstractmethod
+    def decode(self, message: Tensor) -> Tensor: ...
+
+    def cost(self, shape: torch.Size) -> int:
+        nbytes = self._width(shape) // self.block * self.block_bytes * self.route.ranks
+        return self.route.cost(nbytes, scatters=self.route.scatters)
+
+    def sum(self, terms: Sequence[Term]) -> Stages:
+        comm, background = self.route.comm, self.route.background
+        values, totals = [term.value for term in terms], [term.total for term in terms]
+        table = values[0].new_zeros(comm.world_size, sum(self._width(value.shape) for value in values))
+        for piece, cells in self._places(values, table):
+            cells.copy_(piece)
+        leaving = self.encode(table)
+        arriving = torch.empty_like(leaving)
+        handle = comm.all_to_all(arriving, leaving, async_op=background)
+        table -= self.decode(leaving)
+        yield from pause(handle)
+
+        sums = self.decode(arriving)
+        fold(mine := sums[comm.rank], sums.unbind(), "sum")
+        if not self.route.scatters:
+            yield from pause(comm.all_gather(arriving, self.encode(mine[None]), async_op=background))
+            sums = self.decode(arriving)
+            table[comm.rank] += mine - sums[comm.rank]
+        for piece, cells in (*self._places(values, table), *self._places(totals, sums)):
+            piece.copy_(cells)
+
+    def _span(self, shape: torch.Size) -> int:
+        """How many of a tensor's elements each rank adds up. The last ranks may have fewer."""
+        unit = shape[1:].numel() if self.route.scatters else 1
+        return -(-shape.numel() // unit // self.route.ranks) * unit
+
+    def _width(self, shape: torch.Size) -> int:
+        return -(-self._span(shape) // self.block) * self.block
+
+    def _places(self, tensors: Sequence[Tensor], table: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pieces of the tensors, each with its cells in the table."""
+        widths = [self._width(tensor.shape) for tensor in tensors]
+        for tensor, columns in zip(tensors, table.split(widths, dim=1), strict=True):
+            flat, span = tensor.view(-1), self._span(tensor.shape)
+            rows, rest = divmod(len(flat), span)
+            yield flat[: rows * span].view(rows, span), columns[:rows, :span]
+            if rest:
+                yield flat[rows * span :], columns[rows, :rest]
+
+
+class Bfloat16(Rounding):
+    block, block_bytes = 1, 2
+
+    def encode(self, table: Tensor) -> Tensor:
+        return table.bfloat16().view(torch.uint8)
+
+    def decode(self, message: Tensor) -> Tensor:
+        return message.view(torch.bfloat16).float()
+
+
+class Int8(Rounding):
+    """Each block is scaled so that its largest magnitude is 127."""
+
+    block, block_bytes = 128, 128 + 4
+
+    def encode(self, table: Tensor) -> Tensor:
+        blocks = table.unflatten(1, (-1, self.block))
+        scales = (blocks.abs().amax(2, keepdim=True) / 127).clamp_(min=torch.finfo(table.dtype).tiny)
+        codes = (blocks / scales).round_().to(torch.int8)
+        return torch.cat([codes.view(torch.uint8), scales.view(torch.uint8)], dim=2).flatten(1)
+
+    def decode(self, message: Tensor) -> Tensor:
+        codes, scales = message.unflatten(1, (-1, self.block_bytes)).split(self.block, dim=2)
+        blocks: Tensor = codes.view(torch.int8).float().mul_(scales.view(torch.float32))
+        return blocks.flatten(1)
+
+
+# SECTION Sums a low-rank approximation of each matrix (Vogels et al., 2019).
+#
+# One step of power iteration suffices, since it starts from the last step's answer. The factors travel in
+# int8: that buys four times the rank for the same bytes, and rank is what convergence depends on.
+
+
+class PowerSGD(Codec):
+    """A matrix is approximated as `left.T @ right`, where each factor has `rank` rows."""
+
+    def __init__(self, route: Route, rank: int) -> None:
+        super().__init__(route)
+        self._rank = rank
+        self._int8 = Int8(dataclasses.replace(route, scatters=False))
+
+    def cost(self, shape: torch.Size) -> int | None:
+        sides = shape[0], shape[1:].numel()
+        if self._rank >= min(sides):
+            return None
+        return sum(self._int8.cost(torch.Size((self._rank, side))) for side in sides)
+
+    def sum(self, terms: Sequence[Term]) -> Stages:
+        matrices = [term.value.flatten(1) for term in terms]
+        guesses = [self._guess(term.name, matrix) for term, matrix in zip(terms, matrices, strict=True)]
+        lefts = [_factor(_times(guess, matrix.T)) for guess, matrix in zip(guesses, matrices, strict=True)]
+        yield from self._int8.sum(lefts)
+
+        bases = [_orthonormal(left.total) for left in lefts]
+        owed = [_times(basis, matrix) for basis, matrix in zip(bases, matrices, strict=True)]
+        rights = [_factor(right.clone()) for right in owed]
+        yield from self._int8.sum(rights)
+
+        for term, guess, basis, mine, right in zip(terms, guesses, bases, owed, rights, strict=True):
+            term.value.flatten(1).addmm_(basis.T, mine - right.value, alpha=-1)
+            term.total.flatten(1).copy_(_times(basis.T, right.total))
+            # A gradient of zeros or NaN says nothing of where to look next.
+            learnt = right.total.isfinite().all() & right.total.any()
+            self.memory[term.name] = torch.where(learnt, _orthonormal(right.total), guess)
+
+    def _guess(self, name: str, matrix: Tensor) -> Tensor:
+        shape = self._rank, matrix.shape[1]
+        if name in self.memory and self.memory[name].shape == shape:
+            return self.memory[name]
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        return torch.randn(shape, generator=generator, dtype=matrix.dtype, device="cpu").to(matrix.device)
+
+
+def _times(first: Tensor, second: Tensor) -> Tensor:
+    """With `out`, so that a script's autocast around its backward pass leaves it alone."""
+    return torch.mm(first, second, out=first.new_empty(len(first), second.shape[1]))
+
+
+def _factor(value: Tensor) -> Term:
+    return Term("", value, torch.empty_like(value))
+
+
+def _orthonormal(rows: Tensor) -> Tensor:
+    """Householder's method gives a basis even for rows that are zero or dependent."""
+    basis: Tensor = torch.linalg.qr(rows.T).Q.T.contiguous()
+    return basis
+
+
+# SECTION Sums only the largest elements of each rank's term (Stich et al., 2018).
+#
+# They travel in bf16, whose rounding error is fed back with the rest. Their places travel as 32-bit indices,
+# or as a bit for every element if that is shorter.
+
+# Biases and norms cost little to send whole, and suffer most from waiting.
+_SIZES = range(1024, 2**31)
+
+
+class TopK(Codec):
+    def __init__(self, route: Route, ratio: float) -> None:
+        super().__init__(route)
+        self._ratio = ratio
+        self._as_bits = ratio > 1 / 32
+
+    def cost(self, shape: torch.Size) -> int | None:
+        if shape.numel() not in _SIZES or self._ratio == 1:
+            return None
+        return sum(self._sizes(shape.numel())) * (self.route.ranks - 1)
+
+    def sum(self, terms: Sequence[Term]) -> Stages:
+        sizes = [self._sizes(term.value.numel()) for term in terms]
+        leaving = torch.cat([part for term in terms for part in self._take(term.value.view(-1))])
+        arriving = leaving.new_empty(self.route.ranks, len(leaving))
+        yield from pause(self.route.comm.all_gather(arriving, leaving[None], async_op=self.route.background))
+
+        for term, parts, everyones in zip(terms, sizes, arriving.split([*map(sum, sizes)], 1), strict=True):
+            total = torch.zeros_like(term.value).view(-1)
+            for message in everyones:  # One rank at a time, so that a GPU adds in a fixed order too.
+                places, values = (part.clone() for part in message.split(parts))  # A copy is aligned.
+                indices = _unpack(places) if self._as_bits else places.view(torch.int32)
+                total.index_add_(0, indices, values.view(torch.bfloat16).float())
+            term.total.view(-1).copy_(total)
+
+    def _take(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """The places and values of the largest elements, as bytes. NaN counts as the largest."""
+        indices = flat.abs().topk(self._count(len(flat)), sorted=False).indices
+        if self._as_bits:
+            chosen = flat.new_zeros(-(-len(flat) // 8) * 8, dtype=torch.uint8).index_fill_(0, indices, 1)
+            places = (chosen.view(-1, 8) << _shifts(flat)).sum(1, dtype=torch.uint8)
+            indices = chosen.nonzero().view(-1)
+        else:
+            places = indices.int().view(torch.uint8)
+        values = flat[indices].bfloat16()
+        flat.index_add_(0, indices, values.float(), alpha=-1)
+        return places, values.view(torch.uint8)
+
+    def _count(self, numel: int) -> int:
+        return math.ceil(self._ratio * numel)
+
+    def _sizes(self, numel: int) -> list[int]:
+        """The bytes of the places and of the values."""
+        return [-(-numel // 8) if self._as_bits else 4 * self._count(numel), 2 * self._count(numel)]
+
+
+def _unpack(bits: Tensor) -> Tensor:
+    return (bits[:, None] >> _shifts(bits) & 1).view(-1).nonzero().view(-1)
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
+
+
+# SECTION Sums named tensors over the slow axis, with error feedback if it compresses them.
+
+
+class Reducer:
+    def __init__(self, route: Route, compress: Compress | None, alone_bytes: int) -> None:
+        """A tensor of `alone_bytes` is worth a message of its own, which saves copying it."""
+        self.route = route
+        self.codec = _codec(route, compress) if compress else None
+        self.residuals: dict[str, Tensor] = {}
+        """What this rank has yet to send. Only their sum over the ranks has a meaning."""
+        self._alone_bytes = alone_bytes
+
+    def cost(self, shape: torch.Size, dtype: torch.dtype) -> int:
+        """The bytes that a rank sends for one tensor."""
+        compressed = self._compressed_cost(shape, dtype)
+        if compressed is not None:
+            return compressed
+        return self.route.cost(
+            shape.numel() * dtype.itemsize, scatters=self.route.scatters and not self.codec
+        )
+
+    def exact_cost(self, shape: torch.Size, dtype: torch.dtype) -> int:
+        return self.route.cost(shape.numel() * dtype.itemsize, scatters=self.route.scatters)
+
+    def compresses(self, shape: torch.Size, dtype: torch.dtype) -> bool:
+        """A tensor that compression would not shrink travels as it is."""
+        return self._compressed_cost(shape, dtype) is not None
+
+    def sum(self, tensors: Mapping[str, Tensor]) -> Stages:
+        """Sums in place. If the route scatters, only this rank's rows of a compressed sum are valid."""
+        terms, messages = [], []
+        small: dict[torch.dtype, list[Tensor]] = {}
+        for name, tensor in tensors.items():
+            residual = self.residuals.pop(name, None)
+            if self.compresses(tensor.shape, tensor.dtype):
+                if residual is None:
+                    residual = tensor.new_zeros(tensor.shape, dtype=torch.float32)
+                terms.append(Term(name, residual.add_(tensor), tensor.contiguous()))
+                continue
+            if residual is not None:  # From a checkpoint of another layout.
+                tensor.add_(residual)
+            if tensor.nbytes >= self._alone_bytes:
+                messages.append([tensor])
+            else:
+                small.setdefault(tensor.dtype, []).append(tensor)
+
+        works = [self.route.all_reduce(message) for message in (*messages, *small.values())]
+        if self.codec and terms:
+            works.append(self.codec.sum(terms))
+        yield from together(works)
+
+        for name, left_out, total in terms:
+            if total is not tensors[name]:
+                tensors[name].copy_(total)
+            # The sum shows an overflow, so that its step can be skipped. Later steps must not inherit it.
+            left_out.nan_to_num_(0, 0, 0)
+            earlier = self.residuals.get(name)  # A shared weight may be under way twice.
+            self.residuals[name] = left_out if earlier is None else earlier.add_(left_out)
+
+    def _compressed_cost(self, shape: torch.Size, dtype: torch.dtype) -> int | None:
+        if self.codec is None or not (dtype.is_floating_point and shape and shape.numel()):
+            return None
+        cost = self.codec.cost(shape)
+        return cost if cost is not None and cost < self.exact_cost(shape, dtype) else None
+
+
+def _codec(route: Route, compress: Compress) -> Codec:
+    if compress.ratio is not None:
+        return TopK(route, compress.ratio)
+    if compress.rank is not None:
+        return PowerSGD(route, compress.rank)
+    return Int8(route) if compress.method == "int8" else Bfloat16(route)

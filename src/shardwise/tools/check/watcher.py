@@ -1,0 +1,332 @@
+"""Watches a script's passes and optimizer steps, and stops it when enough have gone by."""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from shardwise._torch.autograd import in_backward, persistent_buffers
+from shardwise.comm.communicator import Communicator
+from shardwise.comm.connect import connect
+from shardwise.run.run import Run
+from shardwise.tools.check import compare, outputs, rng
+from shardwise.tools.check.compare import Entry, Progress, Side
+from shardwise.tools.check.notes import MOST_PASSES, Kind, Moment, Notes
+from shardwise.tools.check.verdict import coarsest
+
+# SECTION The script's distributed models, with names that mean the same in every run.
+
+
+class Models:
+    def __init__(self) -> None:
+        self.module_names: dict[int, str] = {}
+        """By `id`, since a copy of a model is not distributed and a module need not be hashable."""
+        self._models: list[tuple[nn.Module, str]] = []
+
+    def add(self, model: nn.Module) -> list[Entry]:
+        """Returns the new model's state."""
+        suffix = f" (model {len(self._models) + 1})" if self._models else ""
+        self._models.append((model, suffix))
+        for name, module in model.named_modules():
+            self.module_names[id(module)] = (f"Module {name}" if name else "The model") + suffix
+        return [*_weights(model, suffix), *_buffers(model, suffix)]
+
+    def weights(self) -> list[Entry]:
+        # Looked up afresh: a strategy may replace the parameters when it first lays them out.
+        return [entry for model, suffix in self._models for entry in _weights(model, suffix)]
+
+    def buffers(self) -> list[Entry]:
+        return [entry for model, suffix in self._models for entry in _buffers(model, suffix)]
+
+    def trained_by(self, optimizer: Optimizer, label: str, kind: Kind) -> list[Entry]:
+        """In the models' order. Any parameter that is in none of them comes last."""
+        held = {
+            id(parameter): Entry(kind, f"{label}.param_groups[{number}]['params'][{place}]", parameter)
+            for number, group in enumerate(optimizer.param_groups)
+            for place, parameter in enumerate(group["params"])
+            if parameter.requires_grad or parameter.grad is not None
+        }
+        named = [entry._replace(kind=kind) for entry in self.weights() if held.pop(id(entry.tensor), None)]
+        return [*named, *held.values()]
+
+
+def _weights(model: nn.Module, suffix: str) -> Iterator[Entry]:
+    return (Entry("weight", name + suffix, parameter) for name, parameter in model.named_parameters())
+
+
+def _buffers(model: nn.Module, suffix: str) -> Iterator[Entry]:
+    return (Entry("buffer", name + suffix, buffer) for name, buffer in persistent_buffers(model).items())
+
+
+# SECTION Watches the forward and backward passes between two optimizer steps, in either kind of loop.
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class Passes:
+    def __init__(self, side: Side, models: Models, give_up: Callable[[], None]) -> None:
+        self._side, self._models, self._give_up = side, models, give_up
+        self._losses: list[float] = []
+        self._rows = self._digest = 0
+        self._in_call = False
+        """Of `Run.backward` or `Tensor.backward`."""
+        self._forwards = 0
+        self._forward: tuple[nn.Module, contextlib.ExitStack] | None = None
+        """The outermost module that a plain loop is running."""
+        self._entrance: nn.Module | None = None
+        """The first such module since the last step. Its inputs are the data."""
+
+    def install(self) -> None:
+        run_backward, tensor_backward = Run.backward, Tensor.backward
+
+        @functools.wraps(run_backward)
+        def backward(run: Run, loss_fn: Any, batch: Any) -> Tensor:
+            self._side.begin_pass(self._models.weights())
+            self._count(batch)
+            if self._side.seed:
+                loss_fn = self._own_draws(run.device)(loss_fn)
+            loss: Tensor = self._call(run_backward, run, loss_fn, batch)
+            self._add(loss.item())
+            return loss
+
+        @functools.wraps(tensor_backward)
+        def plain_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            is_scripts = not self._in_call and self._models.module_names
+            self._call(tensor_backward, loss, *args, **kwargs)
+            if is_scripts:
+                self._side.notes.has_plain_loop = True
+                self._add(loss.item() if loss.numel() == 1 and not loss.is_complex() else 0.0)
+
+        Run.backward, Tensor.backward = backward, plain_backward  # type: ignore[method-assign, assignment]
+        # Hooks on the models themselves would go into any copy or pickle of them.
+        nn.modules.module.register_module_forward_pre_hook(self._before)
+        nn.modules.module.register_module_forward_hook(self._after, with_kwargs=True, always_call=True)
+
+    def conclude(self, moment: Moment, comm: Communicator) -> None:
+        """Puts what all ranks saw since the last step into `moment`."""
+        everyones = comm.exchange([self._losses, self._rows, self._digest], "shardwise check")
+        losses, rows, digests = zip(*everyones, strict=True)
+        moment.rows, moment.digest = list(rows), sum(digests)
+        # In a plain loop each rank has its own loss, and their mean is the one that is trained on.
+        if len({len(each) for each in losses}) == 1:
+            moment.losses = [sum(each) / len(each) for each in zip(*losses, strict=True)]
+        self._losses, self._rows, self._digest, self._entrance = [], 0, 0, None
+
+    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before, self._in_call = self._in_call, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._in_call = before
+
+    def _add(self, loss: float) -> None:
+        self._losses.append(loss)
+        if len(self._losses) > MOST_PASSES:
+            self._give_up()
+
+    def _count(self, batch: Any) -> None:
+        rows, digest = compare.digest_rows(batch)
+        self._rows, self._digest = self._rows + rows, self._digest + digest
+
+    def _before(self, module: nn.Module, _: object) -> None:
+        if self._in_call or self._forward or in_backward() or not self._is_training(module):
+            return
+        self._side.begin_pass(self._models.weights())
+        self._forward = module, contextlib.ExitStack()
+        device = next((each.device for each in module.parameters()), torch.device("cpu"))
+        self._forward[1].enter_context(self._own_draws(device))
+
+    def _own_draws(self, device: torch.device) -> Any:
+        """A context, or a decorator."""
+        self._forwards += 1
+        return rng.own_draws(self._side.seed + self._forwards, device)
+
+    def _after(self, module: nn.Module, args: Any, *rest: Any) -> None:
+        """`rest` is the keyword arguments and the output, or after an exception just the output."""
+        if self._is_training(module):
+            self._note(module, rest[-1])
+        if self._forward and module is self._forward[0]:
+            self._forward[1].close()
+            self._forward = None
+            if self._entrance is None or self._entrance is module:
+                self._entrance = module
+                self._count([args, *rest[:-1]])
+
+    def _is_training(self, module: nn.Module) -> bool:
+        return id(module) in self._models.module_names and (self._in_call or torch.is_grad_enabled())
+
+    def _note(self, module: nn.Module, output: object) -> None:
+        notes = self._side.notes
+        if isinstance(module, _BATCH_NORMS) and module.training and not notes.batch_norm:
+            notes.batch_norm = self._models.module_names[id(module)]
+        dtypes = [
+            torch.get_autocast_dtype(each) for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)
+        ]
+        dtypes += [output.dtype] if isinstance(output, Tensor) else []
+        notes.precision = coarsest(notes.precision, *map(compare.dtype_name, dtypes))
+
+
+# SECTION Watches a script from outside, finds its moments, and stops it when enough have passed.
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _StepPrecision(TorchFunctionMode):
+    """Notes the types that an optimizer computes in. Muon's is bfloat16, whatever the weights' is."""
+
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.ndim:  # A step counter is fp32 beside any weights.
+            self._notes.step_precision = coarsest(
+                self._notes.step_precision, compare.dtype_name(result.dtype)
+            )
+        return result
+
+
+class Watcher:
+    _comm: Communicator
+    """The check's own, since the script may close a run and go on with another."""
+
+    def __init__(self, side: Side) -> None:
+        self._side, self._notes = side, side.notes
+        self._models = Models()
+        self._passes = Passes(side, self._models, self._stop)
+        self._runs: list[Run] = []
+        self._progress: dict[Optimizer, Progress] = {}
+        self._depth = 0
+        """Of optimizer steps, since one optimizer may wrap another."""
+        self._during_step = contextlib.ExitStack()
+        self._skipped, self._overflowed = 0, False
+        self._has_gradient = False
+        """Whether the step that is under way has had one that counts."""
+
+    def install(self) -> None:
+        home = importlib.import_module("shardwise.run.distribute")
+        original = home.distribute
+
+        @functools.wraps(original)
+        def distribute(model: nn.Module, optimizer: Any = None, *args: Any, **options: Any) -> Run:
+            run: Run = original(model, optimizer, *args, **options)
+            self._notes.has_sync_policy |= options.get("sync") is not None
+            if run.plan and not run.plan.is_solved and options.get("batch_norm") != "global":
+                self._notes.has_local_statistics = True
+            self._start(run, model, optimizer if isinstance(optimizer, list | tuple) else [optimizer])
+            return run
+
+        vars(home)["distribute"] = distribute
+        self._passes.install()
+
+    def _start(self, run: Run, model: nn.Module, optimizers: Sequence[Optimizer | None]) -> None:
+        notes = self._notes
+        if not self._runs:
+            self._comm = connect(run.comm.backend)
+            notes.backend, notes.is_seeded = run.comm.backend, rng.script_has_seeded()
+            # Only now, to come after the run's own hook, which finishes the gradients.
+            register_optimizer_step_pre_hook(self._before_step)
+            register_optimizer_step_post_hook(self._after_step)
+        self._runs.append(run)
+        for optimizer in filter(None, optimizers):
+            self._progress_of(optimizer)
+        rng.turn_off_recurrent_dropout(model, notes)
+        outputs.redirect_pretrained(model, self._side.outputs)
+        notes.precision = coarsest(
+            notes.precision, *(compare.dtype_name(p.dtype) for p in model.parameters())
+        )
+        self._reach(Moment("start"), self._models.add(model))
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
+        if self._notes.was_stopped:
+            self._stop()
+        self._depth += 1
+        if self._depth > 1:
+            return None
+        if not any(map(callable, (*args[1:], kwargs.get("closure")))):
+            self._reach_gradients(optimizer)
+            if self._comm.world_size == 1:
+                self._during_step.enter_context(_StepPrecision(self._notes))
+            return None
+
+        def watched(closure: Callable[[], Any]) -> Any:
+            loss = closure()
+            self._reach_gradients(optimizer)
+            return loss
+
+        def watch(value: Any) -> Any:
+            return functools.partial(watched, value) if callable(value) else value
+
+        return (args[0], *map(watch, args[1:])), {name: watch(value) for name, value in kwargs.items()}
+
+    def _reach_gradients(self, optimizer: Optimizer) -> None:
+        skipped = sum(run.skipped_steps for run in self._runs)
+        self._skipped, self._overflowed = skipped, skipped > self._skipped
+        moment = self._moment(optimizer, Moment("gradients"))
+        self._passes.conclude(moment, self._comm)
+        progress = self._progress_of(optimizer)
+        self._reach(moment, self._models.trained_by(optimizer, progress.label, "gradient"), progress)
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        self._during_step.close()
+        moment, progress = self._moment(optimizer, Moment("weights")), self._progress_of(optimizer)
+        weights = self._models.trained_by(optimizer, progress.label, "weight")
+        self._reach(moment, [*weights, *self._models.buffers()], progress)
+
+    def _moment(self, optimizer: Optimizer, moment: Moment) -> Moment:
+        progress = self._progress_of(optimizer)
+        moment.step, moment.overflowed = f"step {progress.steps + 1} of {progress.label}", self._overflowed
+        moment.optimizer = progress.label
+        moment.rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+        return moment
+
+    def _progress_of(self, optimizer: Optimizer) -> Progress:
+        if optimizer not in self._progress:
+            alike = sum(type(other) is type(optimizer) for other in self._progress)
+            self._progress[optimizer] = Progress(type(optimizer).__name__ + f"#{alike + 1}" * bool(alike))
+        return self._progress[optimizer]
+
+    def _reach(self, moment: Moment, entries: Sequence[Entry], progress: Progress | None = None) -> None:
+        self._side.visit(moment, entries, self._comm)
+        if progress:
+            self._count(moment, progress)
+        self._notes.moments.append(moment)
+        self._notes.idle_optimizers = [each.label for each in self._progress.values() if not each.steps]
+        self._write_notes()
+        if self._side.is_done(list(self._progress.values())):
+            self._stop()
+
+    def _count(self, moment: Moment, progress: Progress) -> None:
+        if moment.kind == "gradients":
+            self._has_gradient |= not (moment.is_blank or moment.overflowed)
+            return
+        progress.steps += 1
+        progress.overflowed += moment.overflowed
+        progress.with_gradient += self._has_gradient
+        progress.has_moved |= self._has_gradient and not moment.is_blank
+        self._has_gradient = False
+
+    def _write_notes(self) -> None:
+        if self._comm.rank == 0:
+            self._notes.write(self._side.folder)
+
+    def _stop(self) -> NoReturn:
+        if self._notes.was_stopped:  # The script caught the exit, and went on.
+            sys.stdout.flush()
+            os._exit(0)
+        self._notes.was_stopped = True
+        self._write_notes()
+        self._comm.barrier()
+        raise SystemExit(0)

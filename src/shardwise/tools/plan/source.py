@@ -1,0 +1,128 @@
+"""Tells what kind of thing MODEL is, and reads what can be read of it without torch."""
+
+import gc
+import importlib.util
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardwise._utils.files import NotText, TooLarge, read_text
+from shardwise._utils.gc import no_collection
+from shardwise._utils.requirements import install_line
+from shardwise.errors import UsageError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_LARGEST = 16 << 20  # A classifier's config lists its classes.
+_DEEPEST = 16
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_KINDS = "Give a Hugging Face name, a folder with a config.json, or file.py:function."
+
+
+class Sizes(NamedTuple):
+    """As the user gave them."""
+
+    devices: int
+    batch: int | None
+    seq: int | None
+    image_size: int | None
+
+    @property
+    def rows(self) -> int:
+        return self.batch or self.devices
+
+
+class Step(NamedTuple):
+    model: "nn.Module"
+    loss_fn: Callable[[Any, Any], Any]
+    batch: Any
+
+
+class Config(NamedTuple):
+    name: str
+    table: dict[str, Any]
+
+    def build(self, sizes: Sizes) -> Step:
+        with no_collection():
+            from shardwise.tools.plan import configs
+
+            step = configs.step_of(configs.model_of(self.name, self.table), sizes)
+            gc.freeze()  # Torch and transformers have made a million objects that last.
+        return step
+
+
+class Function(NamedTuple):
+    path: Path
+    name: str
+
+    def build(self, sizes: Sizes) -> Step:
+        from shardwise.tools.plan import functions
+
+        return functions.step_of(self.path, self.name, sizes)
+
+
+def source_of(model: str) -> Config | Function:
+    path = os.path.expanduser(model)
+    file, _, function = path.rpartition(":")
+    if file.endswith(".py"):
+        if not os.path.isfile(file):
+            raise UsageError(f"There is no file {file}. {_KINDS}")
+        return Function(Path(file), function)
+    if path.endswith(".py"):
+        raise UsageError(f"Name the function that builds the model, as in {model}:build.")
+    if not os.path.exists(path) and (not _HUB_NAME.fullmatch(model) or model.endswith(".json")):
+        raise UsageError(f"There is no file or folder {model}. {_KINDS}")
+    if not importlib.util.find_spec("transformers"):
+        raise UsageError(f"A config needs the hf extra. Run: {install_line('hf')}")
+    if os.path.isdir(path):
+        path = os.path.join(path, "config.json")
+    elif not os.path.exists(path):
+        path = _downloaded(model)
+    return Config(model, _read(path))
+
+
+def _downloaded(name: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(name, "config.json")
+    except Exception as error:  # Each version of the hub's client has its own, and so has its HTTP library.
+        reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        raise UsageError(
+            f"There is no folder {name}, and Hugging Face gave no config.json by that name: "
+            f"{reason.rstrip('.')}. Check the name, and for a gated model, run: hf auth login"
+        ) from None
+
+
+def _read(path: str) -> dict[str, Any]:
+    try:
+        table = _inert(json.loads(read_text(path, _LARGEST)), _DEEPEST)
+    except TooLarge as cause:
+        raise UsageError(f"{path} is {cause} for a config. {_KINDS}") from None
+    except NotText as cause:
+        raise UsageError(f"{path} is {cause}. Save it as UTF-8. {_KINDS}") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. {_KINDS}") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested more than {_DEEPEST} deep.") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(table, dict) or not isinstance(table.get("model_type"), str):
+        raise UsageError(f"{path} names no model_type, so it is no Hugging Face model's config. {_KINDS}")
+    return table
+
+
+def _inert(value: Any, depth: int) -> Any:
+    """Without the keys that can name a kernel on the hub, which transformers would fetch and run."""
+    if not depth:
+        raise RecursionError
+    if isinstance(value, list):
+        return [_inert(each, depth - 1) for each in value]
+    if isinstance(value, dict):
+        kept = (key for key in value if "_implementation" not in key and key != "trust_remote_code")
+        return {key: _inert(value[key], depth - 1) for key in kept}
+    return value
