@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from shardwise._torch import autograd
 from shardwise.engine.base import Engine, check_idle
 from shardwise.errors import UsageError
-from shardwise.state import param
 from shardwise.state.drift import checksum
-from shardwise.state.param import ShardedParam
+from shardwise.state.param import ShardedParam, forward_to_replacement
 
 
 @contextlib.contextmanager
@@ -35,7 +34,7 @@ def made_whole(driver: Engine, label: str, device: torch.device | None = None) -
         for share, standin in standins.items():
             share.parameter.requires_grad_(standin.requires_grad)
             share.install(share.parameter)
-            param.forward_to_replacement(standin, share)
+            forward_to_replacement(standin, share)
 
 
 @contextlib.contextmanager

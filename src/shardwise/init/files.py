@@ -13,7 +13,6 @@ from torch import Tensor
 
 from shardwise._utils.files import UnreadableText, read_text, shortened
 from shardwise.checkpoint import export_folder, folder
-from shardwise.checkpoint import export_listing as names
 from shardwise.checkpoint.export_listing import STEMS, TENSORS_IN_VALUES, VALUES
 from shardwise.checkpoint.tensor_reader import AGAIN, Entry, read_header, refuse_pickle
 from shardwise.checkpoint.values import decode
@@ -164,16 +163,16 @@ class Weights:
         """The entries of an exported `state_dict()` that are not tensors, by key."""
         home = self.path if self.path.is_dir() else self.path.parent
         stem = self.path.name.partition(".")[0]
-        if not (self.path.is_dir() or stem in names.STEMS) or not (home / names.VALUES).is_file():
+        if not (self.path.is_dir() or stem in STEMS) or not (home / VALUES).is_file():
             return {}
 
         def fetch(name: str) -> Tensor:
-            return read_whole(read_header(home / names.TENSORS_IN_VALUES).entries[name])
+            return read_whole(read_header(home / TENSORS_IN_VALUES).entries[name])
 
         try:
-            return dict(decode(json.loads((home / names.VALUES).read_bytes()), fetch))
+            return dict(decode(json.loads((home / VALUES).read_bytes()), fetch))
         except (OSError, LookupError, TypeError, ValueError, RecursionError) as error:
-            raise CheckpointError(f"Cannot read {home / names.VALUES} ({error!r}). {AGAIN}") from None
+            raise CheckpointError(f"Cannot read {home / VALUES} ({error!r}). {AGAIN}") from None
 
 
 def read_whole(source: Source) -> Tensor:

@@ -14,8 +14,8 @@ from shardwise.errors import UsageError
 from shardwise.plan import PIPELINE, Plan, presets
 from shardwise.plan.presets import StrategySpec
 from shardwise.run.optimizer_hooks import is_distributed, is_owned, parameters_of
-from shardwise.state import param, sharded_state
-from shardwise.state.param import ShardedParam
+from shardwise.state import sharded_state
+from shardwise.state.param import ShardedParam, repoint_optimizer
 from shardwise.state.sharded_tensor import is_sharded
 from shardwise.sync import Exact, Policy, policies
 
@@ -115,7 +115,7 @@ def find_outside(
         return []
     seen, found = set(map(id, model.parameters())), []
     for number, optimizer in enumerate(optimizers):
-        param.repoint_optimizer(optimizer)
+        repoint_optimizer(optimizer)
         for place, parameter in enumerate(parameters_of(optimizer)):
             if not (
                 id(parameter) in seen or is_owned(parameter) or is_sharded(parameter) or parameter.is_meta

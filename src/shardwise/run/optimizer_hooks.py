@@ -17,10 +17,10 @@ from shardwise._torch import autograd
 from shardwise.engine.base import Engine
 from shardwise.engine.rng import CommonNoise
 from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
-from shardwise.state import optim, param, wrappers
+from shardwise.state import optim, wrappers
 from shardwise.state.drift import OUTSIDE_REMEDY
 from shardwise.state.dtensor import ShardedDTensor
-from shardwise.state.param import ShardedParam
+from shardwise.state.param import ShardedParam, repoint_optimizer
 
 # SECTION The dynamic loss scale that keeps fp16 gradients in range (Micikevicius et al., 2018).
 
@@ -226,7 +226,7 @@ def _owners_of(parameters: Iterable[Tensor]) -> list[OptimizerHooks]:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    param.repoint_optimizer(optimizer)
+    repoint_optimizer(optimizer)
     parameters = parameters_of(optimizer)
     owners = _owners_of(parameters)
     if owners and isinstance(optimizer, torch.optim.SparseAdam):

@@ -12,10 +12,10 @@ from shardwise.comm.communicator import Communicator
 from shardwise.init import WeightSource
 from shardwise.layout import Mesh, Replicate, chunk
 from shardwise.plan import ParamLayout, Plan, stage_mesh
-from shardwise.state import buckets, param, sharded_state
+from shardwise.state import buckets, sharded_state
 from shardwise.state.buckets import Finish, Split
 from shardwise.state.mesh import Axes
-from shardwise.state.param import ShardedParam
+from shardwise.state.param import ShardedParam, replace_param, repoint_optimizer
 from shardwise.state.shard_spec import PlannedSpec
 from shardwise.state.sharded_state import ShardedState, Wholes
 from shardwise.state.sharded_tensor import ShardedTensor
@@ -40,9 +40,9 @@ class PlannedState(ShardedState):
                 share.holding = PlannedSpec(rest, Mesh.of(fsdp=comm.world_size), comm)
                 share.resting = lambda local, share=share: ShardedTensor.of(local, share.holding)
                 mine = slice(share.holding.rows.start, share.holding.rows.stop) if rows else None
-                param.replace_param(share, share.resting(origin.take(share.parameter, mine)))
+                replace_param(share, share.resting(origin.take(share.parameter, mine)))
         for optimizer in optimizers:
-            param.repoint_optimizer(optimizer)
+            repoint_optimizer(optimizer)
         return False
 
     def move(self, plan: Plan) -> None:

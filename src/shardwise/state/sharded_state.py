@@ -18,15 +18,15 @@ from shardwise.comm.communicator import Communicator
 from shardwise.errors import UsageError
 from shardwise.init import WeightSource
 from shardwise.plan import Plan
-from shardwise.state import buckets, param, replica_sync, sync_checkpoint, wrappers
+from shardwise.state import buckets, sync_checkpoint, wrappers
 from shardwise.state.buckets import Finish, Split
 from shardwise.state.drift import DriftCheck
 from shardwise.state.grads import Gradients
 from shardwise.state.mesh import Axes
 from shardwise.state.offload import move_buffers, prepare_offload, to_device
-from shardwise.state.param import ShardedParam, find_params
+from shardwise.state.param import ShardedParam, find_params, replace_param, repoint_optimizer
 from shardwise.state.param_group import ParamGroup, find_param_groups
-from shardwise.state.replica_sync import ReplicaSync
+from shardwise.state.replica_sync import ReplicaSync, join_groups
 from shardwise.state.sharded_tensor import ShardedTensor
 from shardwise.state.sync_checkpoint import PolicyState
 from shardwise.sync import Policy
@@ -148,9 +148,9 @@ def shard_params(
             local = (
                 origin.take(share.parameter, share.rows) if share.whole is None else share.window(share.whole)
             )
-            param.replace_param(share, share.resting(local))
+            replace_param(share, share.resting(local))
     for optimizer in optimizers:
-        param.repoint_optimizer(optimizer)
+        repoint_optimizer(optimizer)
 
 
 def broadcast_from_rank_0(
@@ -236,7 +236,7 @@ class ShardedState:
             ReplicaSync(sync, model, self.units, optimizers, axes, self.gradients) if sync else None
         )
         if self.syncing:
-            self.units = replica_sync.join_groups(self.units, self.shares, self.syncing.analysis)
+            self.units = join_groups(self.units, self.shares, self.syncing.analysis)
         if outside:
             self.units.append(ParamGroup(len(self.units), self.outside, []))
             broadcast_from_rank_0(self.units[-1], origin, axes.everyone, optimizers)

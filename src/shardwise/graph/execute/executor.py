@@ -12,7 +12,7 @@ from shardwise._torch.autograd import is_sole_user
 from shardwise.comm.async_work import Handle
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import DataError
-from shardwise.graph import lower as does
+from shardwise.graph import lower
 from shardwise.graph.ir.ops import UPDATE
 from shardwise.graph.lower import Program
 from shardwise.graph.pipeline.schedules import Action, Pass
@@ -65,7 +65,7 @@ class Executor:
         self._scale = scale
         self._shares = {share.name: share for share in store.shares}
         self._frames: dict[tuple[int, int], _Frame] = {}
-        self._ahead: tuple[does.Loans, Callable[[], list[Tensor]]] | None = None
+        self._ahead: tuple[lower.Loans, Callable[[], list[Tensor]]] | None = None
         self._sending: list[Handle | None] = []
         self._arriving: dict[Action, list[tuple[Tensor, Handle | None]]] = {}
         self._reduced: set[str] = set()
@@ -73,7 +73,7 @@ class Executor:
     def expect(self, action: Action, part: Part) -> None:
         """Starts to receive what a later action needs."""
         for task, *_ in part.program.passes[action.stage][action.kind]:
-            if isinstance(task, does.Receive):
+            if isinstance(task, lower.Receive):
                 self._arriving[action] = self._receive(task, action, async_op=True)
 
     def perform(self, action: Action, part: Part) -> None:
@@ -86,7 +86,7 @@ class Executor:
             operands = [slots[slot] for slot in reads]
             for slot in frees:
                 del slots[slot]
-            if type(task) is does.Compute:
+            if type(task) is lower.Compute:
                 try:
                     slots.update(zip(fills, task.function(*operands), strict=True))
                 except IndexError as error:  # A capture sees no values, so this comes to light only now.
@@ -115,45 +115,45 @@ class Executor:
             handle.wait()
 
     def _carry_out(
-        self, task: does.Action, operands: list[Any], action: Action, part: Part, frame: _Frame
+        self, task: lower.Action, operands: list[Any], action: Action, part: Part, frame: _Frame
     ) -> Sequence[Any]:
         match task:
-            case does.Move():
+            case lower.Move():
                 return [self._move(task, operands.pop())]
-            case does.Wait():
+            case lower.Wait():
                 return [execute.finish(*operands.pop())]
-            case does.Acquire(loans, following):
+            case lower.Acquire(loans, following):
                 wait = self._ahead[1] if self._ahead and self._ahead[0] == loans else self._lend(loans)
                 self._ahead = (following, self._lend(following)) if following else None
                 return wait()
-            case does.Read(name):
+            case lower.Read(name):
                 return [frame.inputs[name].detach()]
-            case does.Scale(spec):
+            case lower.Scale(spec):
                 assert self._scale is not None
                 frame.is_void = not (scale := self._scale(action.micro_batch))
                 return [torch.full(spec.shape, scale, dtype=spec.dtype, device=self._store.device)]
-            case does.Deposit(name):
+            case lower.Deposit(name):
                 term = operands.pop()
                 self._store.gradients.add(
                     self._shares[name], torch.zeros_like(term) if frame.is_void else term
                 )
-            case does.Reduce(names):
+            case lower.Reduce(names):
                 # A gradient that stays whole anyway is reduced once, after the last micro-batch.
                 due = [n for n in names if self._shares[n].zero >= 2 or action.micro_batch == self._last]
                 self._store.gradients.reduce([self._shares[name] for name in due], contribute=True)
                 self._reduced.update(due)
-            case does.Emit(name) if name.startswith(UPDATE):
+            case lower.Emit(name) if name.startswith(UPDATE):
                 self._state[name.removeprefix(UPDATE)] = operands.pop()
-            case does.Emit(name):
+            case lower.Emit(name):
                 part.outputs[name] = torch.zeros_like(operands[0]) if frame.is_void else operands[0]
-            case does.Send():
+            case lower.Send():
                 link, peer = self._link(action, sending=True)
                 for each in operands:
                     is_void = frame.is_void and each.is_floating_point()
                     self._sending.append(
                         link.send(torch.zeros_like(each) if is_void else each, peer, async_op=True)
                     )
-            case does.Receive():
+            case lower.Receive():
                 arriving = self._arriving.pop(action, None) or self._receive(task, action, async_op=False)
                 for _, handle in arriving:
                     if handle:
@@ -162,7 +162,7 @@ class Executor:
         return ()
 
     def _receive(
-        self, task: does.Receive, action: Action, async_op: bool
+        self, task: lower.Receive, action: Action, async_op: bool
     ) -> list[tuple[Tensor, Handle | None]]:
         link, peer = self._link(action, sending=False)
         tensors = (
@@ -170,7 +170,7 @@ class Executor:
         )
         return [(tensor, link.recv(tensor, peer, async_op=async_op)) for tensor in tensors]
 
-    def _move(self, task: does.Move, piece: Tensor) -> Any:
+    def _move(self, task: lower.Move, piece: Tensor) -> Any:
         mesh, groups = self._links.mesh, self._links.groups
         transfer = execute.begin(
             task.steps, piece, task.shape, mesh, groups, owned=is_sole_user(piece), early=task.early
@@ -180,7 +180,7 @@ class Executor:
         moved = execute.finish(transfer)
         return moved.clone() if task.compact and moved.nbytes < moved.untyped_storage().nbytes() else moved
 
-    def _lend(self, loans: does.Loans) -> Callable[[], list[Tensor]]:
+    def _lend(self, loans: lower.Loans) -> Callable[[], list[Tensor]]:
         return self._store.lend([(self._shares[name], dtype) for name, dtype in loans])
 
     def _link(self, action: Action, *, sending: bool) -> tuple[Communicator, int]:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.checkpoint import export_listing
-from shardwise.checkpoint import export_listing as names
 from shardwise.checkpoint.export_listing import Listing
 from shardwise.checkpoint.held import Form
 from shardwise.checkpoint.tensor_reader import Entry
@@ -32,7 +31,9 @@ _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version"
 def list_tensors(model: Any, keys: dict[str, str], forms: Mapping[str, Form]) -> Listing:
     """`keys` names the tensors of the model's `state_dict()`, and `forms` is by key."""
     if not defaults.is_pretrained(model):
-        return Listing(keys, stem=names.DIFFUSERS if defaults.is_diffusers(model) else names.MODEL)
+        return Listing(
+            keys, stem=export_listing.DIFFUSERS if defaults.is_diffusers(model) else export_listing.MODEL
+        )
     from transformers.core_model_loading import revert_weight_conversion
 
     try:
@@ -99,16 +100,16 @@ def _keys_to_save(model: Any, keys: Mapping[str, str]) -> dict[str, str]:
 
 def _configs(model: Any) -> dict[str, str]:
     if defaults.is_diffusers(model):
-        return {names.CONFIG: model.to_json_string()} if hasattr(model, "to_json_string") else {}
+        return {export_listing.CONFIG: model.to_json_string()} if hasattr(model, "to_json_string") else {}
     if not defaults.is_pretrained(model):
         return {}
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     vars(config).pop("transformers_weights", None)  # It names the file that the model was read from.
-    texts = {names.CONFIG: config.to_json_string()}
+    texts = {export_listing.CONFIG: config.to_json_string()}
     if (generation := getattr(model, "generation_config", None)) is not None:
-        texts[names.GENERATION_CONFIG] = generation.to_json_string(keys_to_pop=["compile_config"])
+        texts[export_listing.GENERATION_CONFIG] = generation.to_json_string(keys_to_pop=["compile_config"])
     return texts
 
 
@@ -118,7 +119,7 @@ def _folder_of(name: str) -> Path:
 
     if os.path.isdir(name):
         return Path(name).absolute()
-    if not isinstance(config := try_to_load_from_cache(name, names.CONFIG), str):
+    if not isinstance(config := try_to_load_from_cache(name, export_listing.CONFIG), str):
         raise FileNotFoundError(name)
     return Path(config).parent
 

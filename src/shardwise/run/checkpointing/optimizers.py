@@ -18,9 +18,8 @@ from shardwise.checkpoint.values import below, decode
 from shardwise.errors import CheckpointError, ShardwiseWarning
 from shardwise.run.checkpointing.packing import Packer, read_like, read_replicated
 from shardwise.run.optimizer_hooks import parameters_of
-from shardwise.state import param
 from shardwise.state.grads import Gradients
-from shardwise.state.param import ShardedParam
+from shardwise.state.param import ShardedParam, repoint_optimizer
 from shardwise.state.sharded_tensor import is_sharded
 
 # SECTION Optimizer state and groups, by parameter name and not by position.
@@ -275,7 +274,7 @@ class OptimizerRegistry:
             self._backwards_at_step = self._count_backwards()
 
     def _named(self, optimizer: Optimizer) -> Named:
-        param.repoint_optimizer(optimizer)
+        repoint_optimizer(optimizer)
         return Named(optimizer, self._shares())
 
 
