@@ -35,7 +35,7 @@ def test_one_ranks_reason_stops_all(crew, reason):
 def test_a_wish_without_meeting_waits_for_the_next_meeting():
     def script(comm):
         stopper = Stopper(comm)
-        noted = [stopper.should_stop(True, meet=False) for _ in range(3 * comm.rank)]
+        noted = [stopper.should_stop(True, exchange=False) for _ in range(3 * comm.rank)]
         agreed = stopper.should_stop(False)
         stopper.close()
         return any(noted), agreed

@@ -109,7 +109,7 @@ def test_optimizer_state_moves_with_the_parameters():
         before = optimizer.state[model.head.weight]["exp_avg"].full_tensor()
         run.backward(squared_error, share(comm, rows()))
         state = optimizer.state[model.head.weight]["exp_avg"]
-        assert state.holding == model.head.weight.holding
+        assert state.spec == model.head.weight.spec
         assert torch.equal(state.full_tensor(), before)
 
     on_two_ranks(script)

@@ -41,7 +41,7 @@ INTERNAL = {
     sw.Summary: {"of"},
     sw.data.ImageTransform: {"crop", "normalise"},
     sw.rules.Call: {"at", "bind", "of", "of_node", "replacing", "result_positions"},
-    sw.sync.Policy: {"parts_replicas"},
+    sw.sync.Policy: {"has_local_sgd_phase"},
 }
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__"}
 

@@ -64,7 +64,7 @@ def deep(width):
 
 def held_by_a_stand_in(comm, strategy, micro_batches):
     """As `held`, where "cpu:0" stands in for the GPU. Counts the weights and gradients that are there."""
-    there, peak, deposit = weakref.WeakSet(), 0, Gradients.deposit
+    there, peak, accumulate_grad = weakref.WeakSet(), 0, Gradients.accumulate_grad
 
     def counted(tensor):
         nonlocal peak
@@ -82,8 +82,12 @@ def held_by_a_stand_in(comm, strategy, micro_batches):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardwise.run.distribute._choose_device", lambda *_: torch.device("cpu", 0))
         patch.setattr(offload, "brought", brought)
-        patch.setattr(offload.Departures, "send", send)
-        patch.setattr(Gradients, "deposit", lambda self, s, g, factor: deposit(self, s, counted(g), factor))
+        patch.setattr(offload.OffloadQueue, "send", send)
+        patch.setattr(
+            Gradients,
+            "accumulate_grad",
+            lambda self, s, g, factor: accumulate_grad(self, s, counted(g), factor),
+        )
         with sw.distribute(model, strategy=strategy, micro_batches=micro_batches, **OFFLOAD) as run:
             for batch in run.batches(rows(12), 6):
                 run.backward(squared_error, batch)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.eager.recompute import Past, recomputable_blocks
+from shardwise.eager.recompute import BlockSnapshot, recomputable_blocks
 from tests.crew import on
 from tests.training.models import LLAMA, NET, Block, Net, llama, regression, rows, squared_error, texts
 from tests.training.parity import STRATEGIES, Recipe, assert_parity, train
@@ -136,7 +136,7 @@ def test_a_large_buffer_may_be_written_through_data(crew):
 def test_a_large_buffer_that_is_known_to_be_unchanged_is_not_copied(make, is_shared):
     block = nn.Module()
     block.register_buffer("table", table := make(torch.ones(300, 300)))
-    past = Past(block, [])
+    past = BlockSnapshot(block, [])
     with past.first_run():
         pass
     with past.again():

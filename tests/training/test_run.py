@@ -399,7 +399,7 @@ def test_backward_runs_no_weak_references_callback_to_swallow_a_ctrl_c(crew):
                 run.backward(squared_error, default_collate(rows(2)))
             finally:
                 sys.setprofile(None)
-        assert "Lender._lend" in called
+        assert "Unsharder._unshard" in called
         assert not [name for name in called if name.startswith("Weak") and name.endswith("remove")]
 
     crew.run(task)

@@ -40,8 +40,8 @@ def make_plain(norm: nn.Module) -> None:
 
 
 class GlobalNorms:
-    def __init__(self, turns: CollectiveScheduler) -> None:
-        self._turns = turns
+    def __init__(self, scheduler: CollectiveScheduler) -> None:
+        self._scheduler = scheduler
         self.names: dict[nn.Module, str] = {}
         self._sums: list[Tensor] = []
 
@@ -89,7 +89,7 @@ class GlobalNorms:
         variance, mean = torch.var_mean(x, dims, correction=0) if own else (x.sum(dims),) * 2
         terms = torch.stack([mean.double(), variance.double() + mean.double().square()]) * own
         counts: list[int] = []
-        sums: Tensor = _Sum.apply(terms, self._turns, name, own, counts)  # type: ignore[no-untyped-call]
+        sums: Tensor = _Sum.apply(terms, self._scheduler, name, own, counts)  # type: ignore[no-untyped-call]
         if (count := sum(counts)) < 2:
             raise UsageError(f"{name} needs more than one value for each channel to train. Use more rows.")
         if sums.requires_grad:
@@ -101,19 +101,19 @@ class GlobalNorms:
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, terms: Tensor, turns: CollectiveScheduler, name: str, own: int, counts: list[int]
+        ctx: Any, terms: Tensor, scheduler: CollectiveScheduler, name: str, own: int, counts: list[int]
     ) -> Tensor:
-        total, counts[:] = turns.sum(terms, name, own)
-        ctx.given = turns, name, own, counts
+        total, counts[:] = scheduler.sum(terms, name, own)
+        ctx.given = scheduler, name, own, counts
         ctx.save_for_backward(terms)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
-        turns, name, own, counts = ctx.given
+        scheduler, name, own, counts = ctx.given
         _ = ctx.saved_tensors  # A rank whose backward pass starts here must recompute as the others have.
         again: list[int] = []
-        total = _Sum.apply(gradient, turns, f"the backward pass of {name}", own, again)  # type: ignore[no-untyped-call]
+        total = _Sum.apply(gradient, scheduler, f"the backward pass of {name}", own, again)  # type: ignore[no-untyped-call]
         if again != counts:
             raise UsageError(
                 f"The rows of {len(counts)} ranks went into the statistics of {name}, but the loss of only "

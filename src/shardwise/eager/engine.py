@@ -41,7 +41,7 @@ class _Rank:
     def __init__(self) -> None:
         self.numbers = itertools.count()
         self.models: weakref.WeakValueDictionary[int, StepContext] = weakref.WeakValueDictionary()
-        self.host: StepContext | None = None
+        self.outer: StepContext | None = None
 
 
 class _Thread(threading.local):
@@ -55,35 +55,35 @@ _thread = _Thread()
 class StepContext:
     def __init__(
         self,
-        store: ShardedState,
+        state: ShardedState,
         control: Communicator,
         compute_dtype: torch.dtype | None,
         on_backward: Callable[[], None],
     ) -> None:
-        self.store = store
-        self.turns = CollectiveScheduler(store, control, self._admit)
-        self.lender = Unsharder(store, self.turns, on_backward)
-        self.norms = GlobalNorms(self.turns)
+        self.state = state
+        self.scheduler = CollectiveScheduler(state, control, self._enter_nested)
+        self.unsharder = Unsharder(state, self.scheduler, on_backward)
+        self.norms = GlobalNorms(self.scheduler)
         self.compute_dtype = compute_dtype
         self.active = False
         self.collecting = False
         """Whether the active pass takes gradients."""
-        self.factor = 1.0
+        self.grad_scale = 1.0
         """What each gradient is multiplied by as it arrives."""
-        self.eager = True
+        self.reduce_early = True
         """Whether a unit is reduced as soon as its gradients are in."""
         self.deferring = False
         """Whether the user has asked to leave gradients unreduced."""
         self.deferred = False
         """Whether some rank may hold such gradients."""
-        self.handed_out = False
+        self.gave_local_grads = False
         """Whether `autograd.grad` has given the script this rank's own term of a parameter's gradient."""
-        self.handouts = 0
+        self.local_grad_passes = 0
         """In how many passes it did so on any rank. All ranks count alike."""
-        self.host: StepContext | None = None
-        self.guests: list[StepContext] = []
+        self.outer: StepContext | None = None
+        self.nested_models: list[StepContext] = []
         """Other models that the last `loss_fn` called, such as a teacher. Their passes end with this one."""
-        self._visits = contextlib.ExitStack()
+        self._nested_passes = contextlib.ExitStack()
         self._awaited: dict[ParamGroup, set[ShardedParam]] = {}
         self._rank = _thread.rank  # On a GPU, autograd calls back from another thread.
         self._number = next(self._rank.numbers)
@@ -91,118 +91,126 @@ class StepContext:
 
     @contextlib.contextmanager
     def running(
-        self, label: str, *, collect: bool, refresh: bool = True, alone: bool = False, apart: bool = True
+        self,
+        label: str,
+        *,
+        collect: bool,
+        post_step_all_gather: bool = True,
+        alone: bool = False,
+        local_sgd: bool = True,
     ) -> Iterator[None]:
         """A pass that all ranks make together, unless it needs nothing from them and is made `alone`.
 
         Where a sync policy has parted the replicas, each makes it `apart` from the others.
         """
         check_idle(self.active, label)
-        store = self.store
+        state = self.state
         if not alone:
-            report = store.drift.report(store.team, is_due=collect and store.drift.is_due(store.team))
-            store.drift.check(store.team, self.turns.begin(label, report, apart=apart))
+            report = state.drift.report(state.dp_group, is_due=collect and state.drift.is_due(state.dp_group))
+            state.drift.check(state.dp_group, self.scheduler.begin(label, report, local_sgd=local_sgd))
         # A write through `.data` leaves no trace, so any pass may be the first since a step.
-        if refresh and store.goes_stale:
-            store.refresh()
-        self.active, self.collecting, self.eager = True, collect, not self.deferring
+        if post_step_all_gather and state.goes_stale:
+            state.post_step_all_gather()
+        self.active, self.collecting, self.reduce_early = True, collect, not self.deferring
         with contextlib.ExitStack() as ending:
-            ending.callback(self._wind_down, collect)
-            ending.callback(self.lender.close)
-            self.lender.open()
+            ending.callback(self._end_pass, collect)
+            ending.callback(self.unsharder.close)
+            self.unsharder.open()
             if collect:
-                store.gradients.take_over()
+                state.gradients.load_grads()
             yield
             if collect and not self.deferring:
                 self.reduce_the_rest()
             if not alone:
-                self.handouts += any(self.turns.end(self.handed_out))
-                self.handed_out = False
+                self.local_grad_passes += any(self.scheduler.end(self.gave_local_grads))
+                self.gave_local_grads = False
 
     @contextlib.contextmanager
-    def hosting(self, label: str, *, collect: bool) -> Iterator[None]:
+    def running_as_outer(self, label: str, *, collect: bool) -> Iterator[None]:
         """A pass around the user's own function, which may call other distributed models."""
-        with self.running(label, collect=collect, apart=collect), self._visits:
-            outer, self._rank.host, self.guests = self._rank.host, self, []
+        with self.running(label, collect=collect, local_sgd=collect), self._nested_passes:
+            previous, self._rank.outer, self.nested_models = self._rank.outer, self, []
             try:
                 yield
                 if not collect:
-                    self.turns.meet()  # Another rank may have yet to invite a guest.
+                    self.scheduler.barrier()  # Another rank may have yet to invite a guest.
             finally:
-                self._rank.host = outer
+                self._rank.outer = previous
 
-    def join_host(self) -> bool:
+    def join_outer(self) -> bool:
         """Takes part in the pass of the model whose `loss_fn` is calling this one, if there is one."""
-        if self._rank.host and not self.active:
-            self._rank.host.turns.invite(self._number)
-        return self.host is not None
+        if self._rank.outer and not self.active:
+            self._rank.outer.scheduler.join_nested(self._number)
+        return self.outer is not None
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
         """The context in which the model's own code runs."""
-        device_type, dtype = self.store.device.type, self.compute_dtype
+        device_type, dtype = self.state.device.type, self.compute_dtype
         with (
             torch.autocast(device_type, dtype) if dtype else contextlib.nullcontext(),
-            self.lender.saving_receipts(),
+            self.unsharder.saving_param_refs(),
         ):
             yield
 
-    def deposit(self, share: ShardedParam, gradient: Tensor) -> None:
-        gradients, unit = self.store.gradients, self.store.unit_of[share]
-        gradients.deposit(share, gradient, (self.host or self).factor)
-        if not self.eager:
+    def accumulate_grad(self, param: ShardedParam, gradient: Tensor) -> None:
+        gradients, group = self.state.gradients, self.state.group_of[param]
+        gradients.accumulate_grad(param, gradient, (self.outer or self).grad_scale)
+        if not self.reduce_early:
             return
-        if unit not in self._awaited:
+        if group not in self._awaited:
             # Backward has moved on. A unit that still waits for a parameter it never used would stay whole.
             for other, awaited in list(self._awaited.items()):
                 awaited -= {each for each in awaited if not autograd.is_in_this_backward(each.leaf)}
                 self._reduce_if_complete(other)
-            self._awaited[unit] = {each for each in unit.shares if each.parameter.requires_grad}
-        self._awaited[unit].discard(share)
-        self._reduce_if_complete(unit)
+            self._awaited[group] = {each for each in group.params if each.parameter.requires_grad}
+        self._awaited[group].discard(param)
+        self._reduce_if_complete(group)
 
     def reduce_the_rest(self) -> None:
         self._awaited.clear()
-        for unit in reversed(self.store.units):
-            self.turns.reduce(unit)
+        for group in reversed(self.state.groups):
+            self.scheduler.reduce(group)
 
     def flush(self) -> None:
         """Reduces deferred gradients, since something is about to use them."""
         deferring, self.deferring = self.deferring, False
-        with self.running("the use of gradients left by no_sync()", collect=True, refresh=False):
+        with self.running("the use of gradients left by no_sync()", collect=True, post_step_all_gather=False):
             pass
         self.deferring = deferring
 
-    def _admit(self, number: int) -> CollectiveScheduler:
-        guest = self._rank.models[number]
-        collect, trains = self.collecting, any(share.parameter.requires_grad for share in guest.store.shares)
-        if collect and trains and guest.store.team.world_size != self.store.team.world_size:
+    def _enter_nested(self, number: int) -> CollectiveScheduler:
+        nested = self._rank.models[number]
+        collect, trains = self.collecting, any(param.parameter.requires_grad for param in nested.state.params)
+        if collect and trains and nested.state.dp_group.world_size != self.state.dp_group.world_size:
             raise UsageError(
                 "loss_fn calls another distributed model, but the replicas of only one of the two train "
                 "apart. Give both the same strategy and sync=, or freeze the one that is called."
             )
-        self._visits.callback(setattr, guest, "host", None)
-        self._visits.enter_context(guest.running("another model's loss_fn", collect=collect, apart=collect))
-        guest.host = self
-        guest.store.gradients.set_aside()  # The host may yet correct the scale of what comes.
-        self.guests.append(guest)
-        return guest.turns
+        self._nested_passes.callback(setattr, nested, "outer", None)
+        self._nested_passes.enter_context(
+            nested.running("another model's loss_fn", collect=collect, local_sgd=collect)
+        )
+        nested.outer = self
+        nested.state.gradients.stash_grads()  # The host may yet correct the scale of what comes.
+        self.nested_models.append(nested)
+        return nested.scheduler
 
-    def _wind_down(self, collected: bool) -> None:
+    def _end_pass(self, collected: bool) -> None:
         self.active = self.collecting = False
         self._awaited.clear()
         self.norms.take_sums()
-        self.store.finish_refresh()
+        self.state.finish_post_step_all_gather()
         if collected:
             self.deferred = self.deferring
-            self.store.gradients.hand_back(deferred=self.deferring)
+            self.state.gradients.store_grads(deferred=self.deferring)
 
-    def _reduce_if_complete(self, unit: ParamGroup) -> None:
-        if not self._awaited[unit]:
-            del self._awaited[unit]
-            if self.store.copies and not self.lender.in_use[unit]:
-                self.lender.release(unit)
-            self.turns.reduce(unit)
+    def _reduce_if_complete(self, group: ParamGroup) -> None:
+        if not self._awaited[group]:
+            del self._awaited[group]
+            if self.state.unshard_copies and not self.unsharder.in_use[group]:
+                self.unsharder.reshard(group)
+            self.scheduler.reduce(group)
 
 
 # SECTION The hook driver: trains any model, traceable or not, by watching its modules and parameters.
@@ -214,15 +222,15 @@ class StepContext:
 class EagerEngine(Engine):
     def __init__(
         self,
-        store: ShardedState,
+        state: ShardedState,
         control: Communicator,
         compute_dtype: torch.dtype | None,
         micro_batches: int,
     ) -> None:
-        super().__init__(store)
+        super().__init__(state)
         if control.world_size > 1 or compute_dtype == torch.float16 or micro_batches > 1:
             self.unreduced = UnreducedLeaves()
-        self.passes = StepContext(store, control, compute_dtype, self._on_backward)
+        self.context = StepContext(state, control, compute_dtype, self._on_backward)
         self._warned = False
         self._plain_forward: contextlib.ExitStack | None = None
         self._plain_backward: contextlib.ExitStack | None = None
@@ -231,16 +239,16 @@ class EagerEngine(Engine):
         self._overrides: list[Override] = []
         self._recomputing: dict[nn.Module, Override] = {}
 
-        unit_of = {module: unit for unit in store.units for module in unit.modules}
-        for module in store.model.modules():
+        group_of = {module: group for group in state.groups for module in group.modules}
+        for module in state.model.modules():
             if next(module.parameters(), None) is not None:
-                unit = unit_of.get(module)
+                group = group_of.get(module)
                 self._module_hooks += [
-                    module.register_forward_pre_hook(Hook(self._before, unit), prepend=True),
-                    module.register_forward_hook(Hook(self._after, unit), always_call=True),
+                    module.register_forward_pre_hook(Hook(self._before, group), prepend=True),
+                    module.register_forward_hook(Hook(self._after, group), always_call=True),
                     module.register_load_state_dict_pre_hook(Hook(_shard_loaded)),
                 ]
-        self._gradient_hooks = {share: _watch(self, share) for share in (*store.shares, *store.outside)}
+        self._gradient_hooks = {param: _watch(self, param) for param in (*state.params, *state.outside)}
         self._find_compiled()
 
     def recompute(self, blocks: Iterable[nn.Module]) -> None:
@@ -249,7 +257,7 @@ class EagerEngine(Engine):
             self._overrides.append(self._recomputing[block])
 
     def use_global_statistics(self, norms: dict[nn.Module, str]) -> None:
-        self.passes.norms.names = norms
+        self.context.norms.names = norms
         self._overrides += [Override(norm, self._call_norm) for norm in norms]
 
     @contextlib.contextmanager
@@ -259,29 +267,29 @@ class EagerEngine(Engine):
             yield
             return
         self.check_model()
-        with self.passes.hosting(label, collect=collect):
+        with self.context.running_as_outer(label, collect=collect):
             yield
 
     @property
     def active(self) -> bool:
-        return self.passes.active
+        return self.context.active
 
     @property
     def has_deferred(self) -> bool:
-        return self.passes.deferred
+        return self.context.deferred
 
     @property
-    def handouts(self) -> int:
-        return self.passes.handouts
+    def local_grad_passes(self) -> int:
+        return self.context.local_grad_passes
 
-    def meet(self, label: str, note: Any = None) -> list[Any]:
-        return self.passes.turns.begin(label, note)
+    def barrier(self, label: str, note: Any = None) -> list[Any]:
+        return self.context.scheduler.begin(label, note)
 
-    def part(self) -> None:
-        self.passes.turns.end()
+    def finish_reading(self) -> None:
+        self.context.scheduler.end()
 
     def flush(self) -> None:
-        self.passes.flush()
+        self.context.flush()
 
     def check_model(self) -> None:
         self._recover()
@@ -290,52 +298,52 @@ class EagerEngine(Engine):
         if self.unreduced is not None:
             check_hooks(self._gradient_hooks)
 
-    def disown(self, share: ShardedParam) -> None:
-        super().disown(share)
-        self._unwatch(share)
+    def drop_outside_param(self, param: ShardedParam) -> None:
+        super().drop_outside_param(param)
+        self._unwatch(param)
 
     def close(self) -> None:
         super().close()
-        for share in list(self._gradient_hooks):
-            self._unwatch(share)
+        for param in list(self._gradient_hooks):
+            self._unwatch(param)
         # A whole model is an ordinary one again. A sharded one keeps the hooks that say why it cannot run.
-        for handle in [] if self.store.plan.shards_optimizer else self._module_hooks:
+        for handle in [] if self.state.plan.shards_optimizer else self._module_hooks:
             handle.remove()
         for override in reversed(self._overrides):
             override.remove()
-        self.store.rejoin()
+        self.state.move_buffers_to_host()
 
-    def gradient_arriving(self, share: ShardedParam, gradient: Tensor | None) -> None:
-        if self.passes.collecting and not self._plain_backward:
+    def gradient_arriving(self, param: ShardedParam, gradient: Tensor | None) -> None:
+        if self.context.collecting and not self._plain_backward:
             return  # `Run.backward` has seen to everything, and asking autograd is slow.
         if gradient is None or tracing.active or isinstance(gradient, DTensor):
             return
-        if autograd.accumulates(share.leaf):
-            if not share.homes:  # Another model's loss may use it, and not call this one.
-                self.passes.join_host()
+        if autograd.accumulates(param.leaf):
+            if not param.owners:  # Another model's loss may use it, and not call this one.
+                self.context.join_outer()
             self._on_backward(collect=True)
         else:
-            self.passes.handed_out = True
+            self.context.gave_local_grads = True
 
-    def gradient_arrived(self, share: ShardedParam, parameter: Tensor) -> None:
-        if (gradient := parameter.grad) is None or not self.passes.collecting:
+    def gradient_arrived(self, param: ShardedParam, parameter: Tensor) -> None:
+        if (gradient := parameter.grad) is None or not self.context.collecting:
             return
         if isinstance(gradient, DTensor):
             raise UsageError(
-                f"The loss uses {share.name} through a reference that was taken outside the step. "
+                f"The loss uses {param.name} through a reference that was taken outside the step. "
                 "Read it from the model inside the loss_fn of run.backward."
             )
         parameter.grad = None
-        self.passes.deposit(share, gradient)
+        self.context.accumulate_grad(param, gradient)
 
-    def _unwatch(self, share: ShardedParam) -> None:
-        uncheck_hooks([share])
-        for handle in self._gradient_hooks.pop(share):
+    def _unwatch(self, param: ShardedParam) -> None:
+        uncheck_hooks([param])
+        for handle in self._gradient_hooks.pop(param):
             handle.remove()
 
     def _find_compiled(self) -> None:
         """A script may compile its blocks at any time."""
-        for module in self.store.model.modules():
+        for module in self.state.model.modules():
             if (entry := compiled_entry(module)) and not isinstance(vars(module)[entry], Override):
                 self._overrides.append(Override(module, self._call_compiled, entry))
                 # Recomputing goes outside, or a break in the graph would leave all the block uncompiled.
@@ -350,7 +358,7 @@ class EagerEngine(Engine):
         inner = list(module.modules())
 
         def bare() -> Any:
-            with self.passes.lender.all_of(inner), without_hooks(inner, Hook):
+            with self.context.unsharder.all_of(inner), without_hooks(inner, Hook):
                 return call(*args, **kwargs)
 
         return self._in_a_pass(module, bare)
@@ -358,7 +366,7 @@ class EagerEngine(Engine):
     def _call_norm(self, norm: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if self.suspended or not takes_statistics(norm):
             return forward(*args, **kwargs)
-        call = functools.partial(self.passes.norms.forward, norm, forward, *args, **kwargs)
+        call = functools.partial(self.context.norms.forward, norm, forward, *args, **kwargs)
         return outside_the_graph(self._in_a_pass, norm, call)
 
     def _in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any:
@@ -374,7 +382,7 @@ class EagerEngine(Engine):
         changed = self._after(None, module, (), output)
         return output if changed is None else changed
 
-    def _before(self, unit: ParamGroup | None, module: nn.Module, _: object) -> None:
+    def _before(self, group: ParamGroup | None, module: nn.Module, _: object) -> None:
         if self.suspended:
             return
         if autograd.in_backward():  # A checkpoint is recomputing.
@@ -385,14 +393,14 @@ class EagerEngine(Engine):
             if self._outermost:
                 if module is self._outermost[0][0]:
                     self._outermost.append((module, sys.exception()))
-            elif not self.passes.active or self.passes.host:
+            elif not self.context.active or self.context.outer:
                 self._begin_forward(module)
-        if unit:
-            self.passes.lender.in_use[unit] += 1
+        if group:
+            self.context.unsharder.in_use[group] += 1
 
-    def _after(self, unit: ParamGroup | None, module: nn.Module, _: object, output: Any) -> Any:
-        if unit and self.passes.lender.in_use[unit]:
-            self.passes.lender.in_use[unit] -= 1
+    def _after(self, group: ParamGroup | None, module: nn.Module, _: object, output: Any) -> Any:
+        if group and self.context.unsharder.in_use[group]:
+            self.context.unsharder.in_use[group] -= 1
         if not self._outermost or module is not self._outermost[-1][0]:
             return None
         _, handled = self._outermost.pop()
@@ -404,7 +412,7 @@ class EagerEngine(Engine):
             _abandon(stack, error)
             return None
         stack.close()
-        if self.passes.compute_dtype:
+        if self.context.compute_dtype:
             output = autograd.tree_map_only(Tensor, _to_full_precision, output)
         for leaf in autograd.tree_leaves(output):
             # The other hooks would open the pass too, but perhaps inside a checkpoint's own short backward.
@@ -414,39 +422,41 @@ class EagerEngine(Engine):
 
     @property
     def _can_run_alone(self) -> bool:
-        return not (self.store.plan.shards_optimizer or self.passes.norms.need_others)
+        return not (self.state.plan.shards_optimizer or self.context.norms.need_others)
 
     def _begin_forward(self, module: nn.Module) -> None:
-        if not self.passes.active:
+        if not self.context.active:
             self.check_model()
         with contextlib.ExitStack() as stack:
-            if not self.passes.join_host():
+            if not self.context.join_outer():
                 alone = self._can_run_alone
-                stack.enter_context(self.passes.running("the model's forward", collect=False, alone=alone))
-            stack.enter_context(self.passes.forward())
+                stack.enter_context(self.context.running("the model's forward", collect=False, alone=alone))
+            stack.enter_context(self.context.forward())
             self._plain_forward = stack.pop_all()
         self._outermost = [(module, sys.exception())]
 
     def _on_backward(self, collect: bool = False) -> None:
         """Opens the pass of a plain `loss.backward()`, at the first sign of it."""
-        passes = self.passes
-        if self.guard.closed and not self.store.plan.shards_optimizer:
+        context = self.context
+        if self.guard.closed and not self.state.plan.shards_optimizer:
             return
-        if not passes.active:
-            alone = passes.deferring and self._can_run_alone
+        if not context.active:
+            alone = context.deferring and self._can_run_alone
             stack = contextlib.ExitStack()
-            stack.enter_context(passes.running("loss.backward()", collect=True, refresh=False, alone=alone))
+            stack.enter_context(
+                context.running("loss.backward()", collect=True, post_step_all_gather=False, alone=alone)
+            )
             self._plain_backward = stack
             autograd.after_backward(self._end_backward)
-        if collect and not passes.collecting:
+        if collect and not context.collecting:
             raise UsageError(
                 "backward() was called inside a forward pass or an evaluation. Use run.backward."
             )
         if collect and self._plain_backward:
-            passes.factor = self._plain_factor()
+            context.grad_scale = self._plain_factor()
 
     def _plain_factor(self) -> float:
-        if self.passes.compute_dtype == torch.float16:
+        if self.context.compute_dtype == torch.float16:
             raise UsageError("precision='fp16' must scale the loss. Use run.backward(loss_fn, batch).")
         if self.last_deal.is_uneven and not self._warned:
             self._warned = True
@@ -456,14 +466,14 @@ class EagerEngine(Engine):
                 ShardwiseWarning,
                 stacklevel=1,
             )
-        return 1 / self.store.team.world_size
+        return 1 / self.state.dp_group.world_size
 
     def _end_backward(self) -> None:
         stack, self._plain_backward = self._plain_backward, None
         assert stack is not None
         stack.close()
-        if not self.passes.deferring:
-            self.store.level_buffers(root=0)
+        if not self.context.deferring:
+            self.state.broadcast_buffers(root=0)
 
     def _recover(self) -> None:
         """A backward pass that raised never reached its end."""
@@ -472,17 +482,17 @@ class EagerEngine(Engine):
             _abandon(stack, RuntimeError("the backward pass did not finish"))
 
 
-def _watch(driver: EagerEngine, share: ShardedParam) -> list[RemovableHandle]:
-    parameter = share.parameter
+def _watch(engine: EagerEngine, param: ShardedParam) -> list[RemovableHandle]:
+    parameter = param.parameter
     if not (parameter.is_floating_point() or parameter.is_complex()):
         return []
     trainable = parameter.requires_grad
     parameter.requires_grad_(True)  # A frozen parameter takes no hooks, but may be thawed later.
     handles = [
-        parameter.register_hook(OurHook(driver.gradient_arriving, share)),
-        parameter.register_post_accumulate_grad_hook(OurHook(driver.gradient_arrived, share)),
+        parameter.register_hook(OurHook(engine.gradient_arriving, param)),
+        parameter.register_post_accumulate_grad_hook(OurHook(engine.gradient_arrived, param)),
     ]
-    autograd.carry_hooks(parameter, share.leaf)
+    autograd.carry_hooks(parameter, param.leaf)
     parameter.requires_grad_(trainable)
     return handles
 
@@ -496,12 +506,12 @@ def _to_full_precision(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def _shard_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *rest: object) -> None:
+def _shard_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: object) -> None:
     """Lets `load_state_dict` take whole tensors: each rank keeps its own rows."""
     for name, parameter in autograd.own_parameters(module).items():
-        value: Any = state.get(prefix + name)
+        value: Any = state_dict.get(prefix + name)
         whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
         if whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:
-            state[prefix + name] = distribute_tensor(
+            state_dict[prefix + name] = distribute_tensor(
                 value.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None
             )

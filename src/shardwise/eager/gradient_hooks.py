@@ -22,28 +22,28 @@ class OurHook:
 
     __torch_unserializable__ = True
 
-    def __init__(self, method: Callable[[ShardedParam, Any], None], share: ShardedParam) -> None:
-        self._method, self._share = weakref.WeakMethod(method), weakref.ref(share)
+    def __init__(self, method: Callable[[ShardedParam, Any], None], param: ShardedParam) -> None:
+        self._method, self._param = weakref.WeakMethod(method), weakref.ref(param)
 
     def __call__(self, tensor: Tensor) -> None:
-        if (method := self._method()) and (share := self._share()):
-            method(share, tensor)
+        if (method := self._method()) and (param := self._param()):
+            method(param, tensor)
 
 
-def check_hooks(shares: Iterable[ShardedParam]) -> None:
+def check_hooks(params: Iterable[ShardedParam]) -> None:
     """Puts a check around each hook that has none yet."""
-    for share in shares:
-        before, after = autograd.hook_tables(share.parameter)
+    for param in params:
+        before, after = autograd.hook_tables(param.parameter)
         for table, kind in ((before, _GradientHook), (after, _AccumulationHook)):
             if len(table) > 1 and not all(isinstance(each, OurHook | _Checked) for each in table.values()):
                 # Ours go last, since after them the gradient is no longer in `.grad`.
                 for key, hook in sorted(table.items(), key=lambda item: isinstance(item[1], OurHook)):
                     del table[key]
-                    table[key] = hook if isinstance(hook, OurHook | _Checked) else kind(hook, share.name)
+                    table[key] = hook if isinstance(hook, OurHook | _Checked) else kind(hook, param.name)
 
 
-def uncheck_hooks(shares: Iterable[ShardedParam]) -> None:
-    for table in (table for share in shares for table in autograd.hook_tables(share.parameter)):
+def uncheck_hooks(params: Iterable[ShardedParam]) -> None:
+    for table in (table for param in params for table in autograd.hook_tables(param.parameter)):
         table.update({key: each.hook for key, each in table.items() if isinstance(each, _Checked)})
 
 

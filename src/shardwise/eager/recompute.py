@@ -34,13 +34,13 @@ _AS_IT_IS = object()
 """Stands for an object that is not kept, since it may hold the graphs of all earlier steps."""
 
 
-class Past:
+class BlockSnapshot:
     """A block's state at the start of its first run."""
 
     def __init__(self, block: nn.Module, arguments: Iterable[Any]) -> None:
-        self._modules = {module: _State.of(module) for module in block.modules()}
+        self._modules = {module: _ModuleState.of(module) for module in block.modules()}
         attributes = (value for module in self._modules for value in vars(module).values())
-        sources = filter(None, map(_source, (random, np.random, *arguments, *attributes)))
+        sources = filter(None, map(_rng_source, (random, np.random, *arguments, *attributes)))
         self._sources = [(source, source.get()) for source in sources]
 
     @contextlib.contextmanager
@@ -76,13 +76,13 @@ class Past:
             yield
 
 
-class _State(NamedTuple):
+class _ModuleState(NamedTuple):
     attributes: dict[str, Any]
     buffers: dict[str, Any]
     parameters: dict[str, Any]
 
     @classmethod
-    def of(cls, module: nn.Module) -> "_State":
+    def of(cls, module: nn.Module) -> "_ModuleState":
         attributes = {name: _keep(value) for name, value in _attributes(module).items()}
         buffers = {name: None if each is None else _Kept(each) for name, each in own_buffers(module).items()}
         return cls(attributes, buffers, _parameters(module))
@@ -122,22 +122,22 @@ def _is_surely_same(tensor: Tensor, copied: Tensor) -> bool:
         return False
 
 
-class _Source(NamedTuple):
+class _RngSource(NamedTuple):
     """Of random numbers."""
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
 
-def _source(value: Any) -> _Source | None:
+def _rng_source(value: Any) -> _RngSource | None:
     if value is random or type(value) is random.Random:
-        return _Source(value.getstate, value.setstate)
+        return _RngSource(value.getstate, value.setstate)
     if value is np.random or type(value) is np.random.RandomState:
-        return _Source(functools.partial(value.get_state, legacy=False), value.set_state)
+        return _RngSource(functools.partial(value.get_state, legacy=False), value.set_state)
     if type(value) is np.random.Generator:
         bits = value.bit_generator
-        return _Source(lambda: bits.state, functools.partial(setattr, bits, "state"))
-    return _Source(value.get_state, value.set_state) if type(value) is torch.Generator else None
+        return _RngSource(lambda: bits.state, functools.partial(setattr, bits, "state"))
+    return _RngSource(value.get_state, value.set_state) if type(value) is torch.Generator else None
 
 
 def _keep(value: Any) -> Any:
@@ -232,11 +232,11 @@ def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> A
     unused, as_given = [(args, kwargs)], _snapshot((args, kwargs), _DEPTH)
     modes = [(mode, _snapshot(mode, 2)) for mode in function_modes()]
     leaves = autograd.tree_leaves((args, kwargs))
-    past = Past(block, leaves)
+    before = BlockSnapshot(block, leaves)
 
     def run(*_: Tensor) -> Any:
         args, kwargs = unused[0] if unused else _snapshot(as_given, _DEPTH)
-        with past.first_run() if unused else past.again(), _entered_again(modes):
+        with before.first_run() if unused else before.again(), _entered_again(modes):
             unused.clear()
             return forward(*args, **kwargs)
 

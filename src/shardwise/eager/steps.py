@@ -14,25 +14,25 @@ from shardwise.eager.batch_norm import NormWatcher, warn_of_stray_norm
 from shardwise.eager.engine import EagerEngine
 from shardwise.engine.base import Engine
 from shardwise.engine.gather import join_results
-from shardwise.engine.loss import LocalLoss, LossAccumulator, LossFn, measure
+from shardwise.engine.loss import LocalLoss, LossAccumulator, LossFn, measure_loss
 from shardwise.engine.rng import Randomness
 from shardwise.errors import UsageError
 from shardwise.plan import Plan
 
 # SECTION One `Run.backward`: the gradient of a weighted mean whose total weight is known only at the end.
 
-Part = Callable[[], tuple[Tensor, LocalLoss]]
+MicroBatchForward = Callable[[], tuple[Tensor, LocalLoss]]
 """The forward pass of one micro-batch."""
 
 
-def check_divisible(driver: Engine, micro_batches: int, to_split: int, in_all: int) -> None:
+def check_divisible(engine: Engine, micro_batches: int, to_split: int, in_all: int) -> None:
     """For a run's first batch, with the most rows that a rank splits. A later one may just be short.
 
     One sample to a row, as with many ranks and a small batch, is as far as any batch can be split.
     """
     if to_split != 1:
         return
-    samples = driver.store.team.exchange(driver.last_deal.samples, "backward()")
+    samples = engine.state.dp_group.exchange(engine.last_deal.samples, "backward()")
     if None in samples or sum(samples) > in_all:
         raise UsageError(
             f"micro_batches={micro_batches} splits a batch by its rows, and this one has a single row, as a "
@@ -41,45 +41,49 @@ def check_divisible(driver: Engine, micro_batches: int, to_split: int, in_all: i
         )
 
 
-def accumulate(driver: EagerEngine, parts: Sequence[Part | None], loss_scale: float) -> LossAccumulator:
+def accumulate(
+    engine: EagerEngine, micro_batches: Sequence[MicroBatchForward | None], loss_scale: float
+) -> LossAccumulator:
     """Runs each part forward and backward. Every rank has as many; one without rows is None.
 
     All but the last are divided by a guess at the total weight, and corrected once it is known.
     """
-    passes, tally, total = driver.passes, LossAccumulator(), 0.0
-    if len(parts) > 1:
-        passes.store.gradients.set_aside()
-    for index, part in enumerate(parts, 1):
-        loss, report = part() if part else (None, None)
-        for rank, theirs in enumerate(passes.turns.meet(report)):
-            tally.add(rank, [theirs] if theirs else [])
-        last = index == len(parts)
+    context, accumulator, total = engine.context, LossAccumulator(), 0.0
+    if len(micro_batches) > 1:
+        context.state.gradients.stash_grads()
+    for index, micro_batch in enumerate(micro_batches, 1):
+        loss, local_loss = micro_batch() if micro_batch else (None, None)
+        for rank, theirs in enumerate(context.scheduler.barrier(local_loss)):
+            accumulator.add(rank, [theirs] if theirs else [])
+        last = index == len(micro_batches)
         if last:
-            for each in (passes, *passes.guests):
-                each.store.gradients.restore(total / tally.weight if total else 1.0)
-        total = tally.weight if last else total or tally.weight * len(parts)
+            for each in (context, *context.nested_models):
+                each.state.gradients.unstash_grads(total / accumulator.weight if total else 1.0)
+        total = accumulator.weight if last else total or accumulator.weight * len(micro_batches)
 
         # Whole gradients that stay whole anyway are reduced once, after the last part.
-        for each in (passes, *passes.guests):
-            each.eager = not each.deferring and (last or each.store.reduces_each_part)
-        if loss is not None and report is not None:
-            _backward(driver, loss, report, report.weight / (total or 1), loss_scale)
-        if passes.eager:
-            passes.reduce_the_rest()
-    return tally
+        for each in (context, *context.nested_models):
+            each.reduce_early = not each.deferring and (last or each.state.reduces_each_micro_batch)
+        if loss is not None and local_loss is not None:
+            _backward(engine, loss, local_loss, local_loss.weight / (total or 1), loss_scale)
+        if context.reduce_early:
+            context.reduce_the_rest()
+    return accumulator
 
 
-def _backward(driver: EagerEngine, loss: Tensor, report: LocalLoss, share: float, loss_scale: float) -> None:
-    passes = driver.passes
+def _backward(
+    engine: EagerEngine, loss: Tensor, local_loss: LocalLoss, fraction: float, loss_scale: float
+) -> None:
+    context = engine.context
     # Rows that count for nothing themselves still move the other ranks' losses, through BatchNorm.
-    sums = [each for model in (passes, *passes.guests) for each in model.norms.take_sums()]
-    passes.factor = 1 / loss_scale if share or sums else 0.0
-    if sums and not share and not (loss.requires_grad and math.isfinite(report.value)):
+    sums = [each for model in (context, *context.nested_models) for each in model.norms.take_sums()]
+    context.grad_scale = 1 / loss_scale if fraction or sums else 0.0
+    if sums and not fraction and not (loss.requires_grad and math.isfinite(local_loss.value)):
         torch.autograd.backward(sums, [torch.zeros_like(each) for each in sums])
     elif loss.requires_grad:
-        scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * (share * loss_scale)
-        if driver.unreduced is not None:
-            driver.unreduced.watch(scaled)
+        scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * (fraction * loss_scale)
+        if engine.unreduced is not None:
+            engine.unreduced.watch(scaled)
         try:
             scaled.backward()
         except RuntimeError as error:
@@ -89,12 +93,12 @@ def _backward(driver: EagerEngine, loss: Tensor, report: LocalLoss, share: float
                 "Part of the loss has been through backward already. Leave loss.backward() out of loss_fn, "
                 "since run.backward calls it, and detach what an earlier step computed."
             ) from None
-    elif share:
+    elif fraction:
         raise UsageError(
             "The loss depends on no trainable parameter. Unfreeze one, call run.backward outside "
             "torch.no_grad(), and return the loss without .detach() or .item()."
         )
-    for model in (passes, *passes.guests):
+    for model in (context, *context.nested_models):
         model.norms.take_sums()  # Those of blocks that were recomputed.
 
 
@@ -103,74 +107,83 @@ def _backward(driver: EagerEngine, loss: Tensor, report: LocalLoss, share: float
 
 class EagerSteps:
     def __init__(
-        self, driver: EagerEngine, micro_batches: int, randomness: Randomness, watches_norms: bool
+        self, engine: EagerEngine, micro_batches: int, randomness: Randomness, watches_norms: bool
     ) -> None:
-        self.driver, self.compute_dtype = driver, driver.passes.compute_dtype
-        self._passes, self._store = driver.passes, driver.store
+        self.engine, self.compute_dtype = engine, engine.context.compute_dtype
+        self._context, self._state = engine.context, engine.state
         self._micro_batches, self._randomness = micro_batches, randomness
         self._watches_norms, self._warned = watches_norms, False
 
     @property
     def plan(self) -> Plan:
-        return self._store.plan
+        return self._state.plan
 
     def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
         if self._micro_batches > 1 and not self._randomness.calls["backward"]:
-            rows = self._store.team.exchange(count_rows(batch), "backward()")
-            check_divisible(self.driver, self._micro_batches, max(rows), sum(rows))
-        with self.driver.running("backward()", collect=True), self._randomness.stream("backward"):
-            tally = accumulate(self.driver, self._split(loss_fn, batch), loss_scale)
-        for store in (each.store for each in (self._passes, *self._passes.guests)):
-            store.level_buffers(root=tally.first_rank if store.is_apart == self._store.is_apart else 0)
-            if store.syncing:
-                store.syncing.count_work(tally.weight)
-        return tally
+            rows = self._state.dp_group.exchange(count_rows(batch), "backward()")
+            check_divisible(self.engine, self._micro_batches, max(rows), sum(rows))
+        with self.engine.running("backward()", collect=True), self._randomness.stream("backward"):
+            accumulator = accumulate(self.engine, self._split(loss_fn, batch), loss_scale)
+        for state in (each.state for each in (self._context, *self._context.nested_models)):
+            state.broadcast_buffers(
+                root=accumulator.first_rank
+                if state.in_local_sgd_phase == self._state.in_local_sgd_phase
+                else 0
+            )
+            if state.replica_sync:
+                state.replica_sync.count_work(accumulator.weight)
+        return accumulator
 
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> LossAccumulator:
-        with evaluating(self._store.model), self._inference("evaluate()"):
-            reports = [part()[1] for batch in batches for part in self._split(loss_fn, batch) if part]
-            everyones = self._passes.turns.meet(reports)
-        tally = LossAccumulator()
+        with evaluating(self._state.model), self._inference("evaluate()"):
+            local_losses = [
+                micro_batch()[1]
+                for batch in batches
+                for micro_batch in self._split(loss_fn, batch)
+                if micro_batch
+            ]
+            everyones = self._context.scheduler.barrier(local_losses)
+        accumulator = LossAccumulator()
         for rank, theirs in enumerate(everyones):
-            tally.add(rank, theirs)
-        return tally
+            accumulator.add(rank, theirs)
+        return accumulator
 
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
-        rows, device = count_rows(batch), self._store.device
-        with self._inference("predict()"), self._passes.forward():
-            result = fn(self._store.model, to_device(batch, device)) if rows else None
-        return join_results(self._store.axes.everyone, result, rows, device)
+        rows, device = count_rows(batch), self._state.device
+        with self._inference("predict()"), self._context.forward():
+            result = fn(self._state.model, to_device(batch, device)) if rows else None
+        return join_results(self._state.axes.everyone, result, rows, device)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        before, self._passes.deferring = self._passes.deferring, self._store.team.world_size > 1
+        before, self._context.deferring = self._context.deferring, self._state.dp_group.world_size > 1
         try:
             yield
         finally:
-            self._passes.deferring = before
+            self._context.deferring = before
 
-    def _split(self, loss_fn: LossFn, batch: Any) -> list[Part | None]:
+    def _split(self, loss_fn: LossFn, batch: Any) -> list[MicroBatchForward | None]:
         """The forward pass of each micro-batch, or None for one that has no rows on this rank."""
-        batch = to_device(batch, self._store.device)
+        batch = to_device(batch, self._state.device)
         total = count_rows(batch)
 
         def forward(rows: range) -> tuple[Tensor, LocalLoss]:
-            with self._passes.forward():
+            with self._context.forward():
                 own = batch if len(rows) == total else take_rows(batch, rows)
-                watches = self._watches_norms and not self.driver.suspended
-                watcher = NormWatcher(self._store.model) if watches else None
-                measured = measure(loss_fn, self._store.model, own, len(rows), watcher)
+                watches = self._watches_norms and not self.engine.suspended
+                watcher = NormWatcher(self._state.model) if watches else None
+                measured = measure_loss(loss_fn, self._state.model, own, len(rows), watcher)
             if watcher and watcher.saw_one and not self._warned:
                 self._warned = True  # The watch goes on, since another mode would compile blocks anew.
                 warn_of_stray_norm()
             return measured
 
-        parts = (deal(total, self._micro_batches, index) for index in range(self._micro_batches))
-        return [functools.partial(forward, rows) if rows else None for rows in parts]
+        row_ranges = (deal(total, self._micro_batches, index) for index in range(self._micro_batches))
+        return [functools.partial(forward, rows) if rows else None for rows in row_ranges]
 
     @contextlib.contextmanager
     def _inference(self, label: str) -> Iterator[None]:
-        with self.driver.running(label, collect=False), self._randomness.stream(label), torch.no_grad():
+        with self.engine.running(label, collect=False), self._randomness.stream(label), torch.no_grad():
             yield
 
 

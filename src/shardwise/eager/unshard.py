@@ -36,27 +36,27 @@ class UnshardedParam(Tensor):
         self.detach().copy_(value.detach())
 
 
-def attach(source: Tensor, whole: Tensor) -> Tensor:
+def attach_unsharded(source: Tensor, unsharded: Tensor) -> Tensor:
     """`whole`, with its gradient flowing to `source`."""
-    attached: Tensor = _Attach.apply(source, whole) if source.requires_grad else whole.detach()  # type: ignore[no-untyped-call]
+    attached: Tensor = _Attach.apply(source, unsharded) if source.requires_grad else unsharded.detach()  # type: ignore[no-untyped-call]
     attached.__class__ = UnshardedParam
     return attached
 
 
-def tied_embeddings(share: ShardedParam) -> list[nn.Embedding]:
+def tied_embeddings(param: ShardedParam) -> list[nn.Embedding]:
     """The embeddings whose gradient is best taken as rows, to be added to the one from a tied head.
 
     Autograd would build a second dense gradient, nearly all zeros, and add the two into a third. With a
     large vocabulary those buffers are a rank's peak.
     """
-    homes = [home for home, _ in share.homes]
-    tables = [home for home in homes if isinstance(home, nn.Embedding)]
+    owners = [owner for owner, _ in param.owners]
+    tables = [owner for owner in owners if isinstance(owner, nn.Embedding)]
     plain = not any(table.sparse or table.scale_grad_by_freq for table in tables)
     # On a GPU, adding rows is not deterministic.
-    return tables if plain and len(tables) < len(homes) and share.leaf.is_cpu else []
+    return tables if plain and len(tables) < len(owners) and param.leaf.is_cpu else []
 
 
-def fork(parameter: Tensor) -> tuple[Tensor, Tensor]:
+def fork_gradient(parameter: Tensor) -> tuple[Tensor, Tensor]:
     """Two sources to `attach` to: one for dense gradients, and one for rows."""
     sources: tuple[Tensor, Tensor] = _Fork.apply(parameter)  # type: ignore[no-untyped-call]
     return sources
@@ -64,9 +64,9 @@ def fork(parameter: Tensor) -> tuple[Tensor, Tensor]:
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: Tensor, whole: Tensor) -> Tensor:
+    def forward(ctx: Any, source: Tensor, unsharded: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        return whole.detach()
+        return unsharded.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, None]:
@@ -97,86 +97,96 @@ class _Fork(torch.autograd.Function):
 
 class Unsharder:
     def __init__(
-        self, store: ShardedState, turns: CollectiveScheduler, on_backward: Callable[[], None]
+        self, state: ShardedState, scheduler: CollectiveScheduler, on_backward: Callable[[], None]
     ) -> None:
         self.in_use: Counter[ParamGroup] = Counter()
-        self._store, self._turns, self._on_backward = store, turns, on_backward
+        self._state, self._scheduler, self._on_backward = state, scheduler, on_backward
         self._is_open = False
         self._by_address: dict[int, ShardedParam] = {}
         # Not a WeakValueDictionary: its callbacks run all through backward, and would swallow a Ctrl-C.
         self._attached: dict[tuple[ShardedParam, bool], weakref.ref[Tensor]] = {}
         self._forks: dict[ShardedParam, tuple[Tensor, Tensor]] = {}
-        sharded = [share for share in store.shares if share.resting or store.offloads]
-        self._by_parameter = {id(share.parameter): share for share in sharded}
-        self._homes = {home: autograd.own_parameters(home) for share in sharded for home, _ in share.homes}
-        self._embeddings = {share: tables for share in sharded if (tables := tied_embeddings(share))}
-        self._versions = {share: autograd.version(share.parameter) for share in sharded}
+        sharded = [param for param in state.params if param.wrap_sharded or state.offloads]
+        self._by_parameter = {id(param.parameter): param for param in sharded}
+        self._param_tables = {
+            owner: autograd.own_parameters(owner) for param in sharded for owner, _ in param.owners
+        }
+        self._embeddings = {param: tables for param in sharded if (tables := tied_embeddings(param))}
+        self._versions = {param: autograd.version(param.parameter) for param in sharded}
 
     def open(self) -> None:
-        for share, seen in self._versions.items():
+        for param, seen in self._versions.items():
             # Autograd must learn that a step changed a tensor that an unfinished graph has saved.
-            if (now := autograd.version(share.parameter)) != seen and share.whole is not None:
-                self._versions[share] = now
-                torch.autograd.graph.increment_version(share.whole)
-        for home, table in self._homes.items():
-            autograd.set_own_parameters(home, _UnshardOnAccess(home, table, self._lend))
+            if (now := autograd.version(param.parameter)) != seen and param.unsharded is not None:
+                self._versions[param] = now
+                torch.autograd.graph.increment_version(param.unsharded)
+        for owner, table in self._param_tables.items():
+            autograd.set_own_parameters(owner, _UnshardOnAccess(owner, table, self._unshard))
         self._is_open = True
-        self._take_rows(True)
+        self._set_sparse_embeddings(True)
 
     def close(self) -> None:
-        for home, table in self._homes.items():
-            autograd.set_own_parameters(home, table)
+        for owner, table in self._param_tables.items():
+            autograd.set_own_parameters(owner, table)
         self._is_open = False
-        self._take_rows(False)
+        self._set_sparse_embeddings(False)
         self.in_use.clear()
         self._forks.clear()
         self._attached.clear()
-        with ExitStack() as releases:  # One may raise, and the rest must still go.
-            for unit in self._store.acquired:
-                releases.callback(self.release, unit)
+        with ExitStack() as reshards:  # One may raise, and the rest must still go.
+            for group in self._state.unsharded_groups:
+                reshards.callback(self.reshard, group)
 
     @contextmanager
     def all_of(self, modules: Iterable[nn.Module]) -> Iterator[None]:
         """Lends these modules all their parameters at once, as plain tensors in plain tables."""
-        desks = {m: desk for m in modules if isinstance(desk := autograd.own_parameters(m), _UnshardOnAccess)}
-        held = (self._by_parameter.get(id(p)) for home in desks for p in self._homes[home].values())
-        units = Counter({self._store.unit_of[share] for share in held if share})
-        self.in_use += units
+        lazy_tables = {
+            m: lazy_table
+            for m in modules
+            if isinstance(lazy_table := autograd.own_parameters(m), _UnshardOnAccess)
+        }
+        held = (
+            self._by_parameter.get(id(p)) for owner in lazy_tables for p in self._param_tables[owner].values()
+        )
+        groups = Counter({self._state.group_of[param] for param in held if param})
+        self.in_use += groups
         plain: dict[int, Tensor] = {}  # Tied parameters stay one tensor.
         try:
-            for home, desk in desks.items():
-                table = dict(desk.items())
-                for name, lent in table.items():
-                    if isinstance(lent, UnshardedParam):
-                        table[name] = plain.setdefault(id(self._homes[home][name]), lent.as_subclass(Tensor))
-                autograd.set_own_parameters(home, table)
-            self._take_rows(False)
+            for owner, lazy_table in lazy_tables.items():
+                table = dict(lazy_table.items())
+                for name, tensor in table.items():
+                    if isinstance(tensor, UnshardedParam):
+                        table[name] = plain.setdefault(
+                            id(self._param_tables[owner][name]), tensor.as_subclass(Tensor)
+                        )
+                autograd.set_own_parameters(owner, table)
+            self._set_sparse_embeddings(False)
             yield
         finally:
-            self._take_rows(self._is_open)
-            self.in_use -= units
-            for home, desk in desks.items():
-                autograd.set_own_parameters(home, desk)
+            self._set_sparse_embeddings(self._is_open)
+            self.in_use -= groups
+            for owner, lazy_table in lazy_tables.items():
+                autograd.set_own_parameters(owner, lazy_table)
 
-    def release(self, unit: ParamGroup) -> None:
-        if wholes := self._store.lent(unit):
-            for whole in wholes.values():
-                self._by_address.pop(whole.data_ptr(), None)
-            self._store.release(unit)
+    def reshard(self, group: ParamGroup) -> None:
+        if unsharded_params := self._state.get_unsharded(group):
+            for unsharded in unsharded_params.values():
+                self._by_address.pop(unsharded.data_ptr(), None)
+            self._state.reshard(group)
 
-    def saving_receipts(self) -> AbstractContextManager[object]:
+    def saving_param_refs(self) -> AbstractContextManager[object]:
         """Keeps autograd from holding on to copies that are to be freed."""
-        if not self._store.copies:
+        if not self._state.unshard_copies:
             return nullcontext()
         pack_other, unpack_other = autograd.outer_saved_tensor_hooks() or (_stamp, _check_stamp)
 
         def pack(tensor: Tensor) -> object:
             plain = type(tensor) in (Tensor, UnshardedParam) and tensor.layout is torch.strided
-            share = self._by_address.get(tensor.untyped_storage().data_ptr()) if plain else None
-            if share is None or tensor.dtype != self._whole(share).dtype:
+            param = self._by_address.get(tensor.untyped_storage().data_ptr()) if plain else None
+            if param is None or tensor.dtype != self._unsharded(param).dtype:
                 return pack_other(tensor)
             view = tensor.shape, tensor.stride(), tensor.storage_offset()
-            return _SavedParamRef(share, autograd.version(share.parameter), view)
+            return _SavedParamRef(param, autograd.version(param.parameter), view)
 
         def unpack(saved: Any) -> Tensor:
             if not isinstance(saved, _SavedParamRef):
@@ -187,76 +197,81 @@ class Unsharder:
                     "Call backward before the optimizer's step."
                 )
             self._on_backward()
-            return self._whole(saved.share).as_strided(*saved.view)
+            return self._unsharded(saved.share).as_strided(*saved.view)
 
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
-    def _take_rows(self, sparse: bool) -> None:
+    def _set_sparse_embeddings(self, sparse: bool) -> None:
         for tables in self._embeddings.values():
             for table in tables:
                 table.sparse = sparse
 
     @never_entered
-    def _lend(self, parameter: Tensor | None, home: nn.Module | None) -> Any:
+    def _unshard(self, parameter: Tensor | None, owner: nn.Module | None) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return outside_the_graph(self._lend, parameter, home)
-        if (share := self._by_parameter.get(id(parameter))) is None:
+            return outside_the_graph(self._unshard, parameter, owner)
+        if (param := self._by_parameter.get(id(parameter))) is None:
             return parameter
-        as_rows = home in self._embeddings.get(share, ())
+        as_rows = owner in self._embeddings.get(param, ())
         # As long as anyone holds a tied parameter, its other names must give the very same tensor.
-        earlier = self._attached.get((share, as_rows))
+        earlier = self._attached.get((param, as_rows))
         if (tensor := earlier() if earlier else None) is None:
             with torch.inference_mode(False):  # Which also turns gradients on.
-                if share.stand_in is not None:
-                    share.stand_in.requires_grad_(share.parameter.requires_grad)
-                if share in self._embeddings and share not in self._forks:
-                    self._forks[share] = fork(share.leaf)
-                source = self._forks[share][as_rows] if share in self._forks else share.leaf
-                tensor = attach(source, self._whole(share))
-            self._attached[share, as_rows] = weakref.ref(tensor)
-        if tensor.dtype != share.dtype and not torch.is_autocast_enabled(tensor.device.type):
-            return tensor.to(share.dtype)  # The model has asked for full precision here.
+                if param.grad_leaf is not None:
+                    param.grad_leaf.requires_grad_(param.parameter.requires_grad)
+                if param in self._embeddings and param not in self._forks:
+                    self._forks[param] = fork_gradient(param.leaf)
+                source = self._forks[param][as_rows] if param in self._forks else param.leaf
+                tensor = attach_unsharded(source, self._unsharded(param))
+            self._attached[param, as_rows] = weakref.ref(tensor)
+        if tensor.dtype != param.dtype and not torch.is_autocast_enabled(tensor.device.type):
+            return tensor.to(param.dtype)  # The model has asked for full precision here.
         return tensor
 
-    def _whole(self, share: ShardedParam) -> Tensor:
-        store, unit = self._store, self._store.unit_of[share]
-        if (wholes := store.lent(unit)) is None:
-            if store.copies:
-                for other in store.acquired:
+    def _unsharded(self, param: ShardedParam) -> Tensor:
+        state, group = self._state, self._state.group_of[param]
+        if (unsharded_params := state.get_unsharded(group)) is None:
+            if state.unshard_copies:
+                for other in state.unsharded_groups:
                     if not self.in_use[other]:
-                        self.release(other)
+                        self.reshard(other)
             with torch.inference_mode(False):
-                store.acquire(unit, self._turns.gather(unit) if store.gathers else store.fetch(unit))
-            wholes = store.lent(unit)
-            assert wholes is not None
-            self._by_address |= {w.data_ptr(): s for s, w in wholes.items() if w is not s.whole and w.numel()}
-        return wholes[share]
+                state.unshard(
+                    group,
+                    self._scheduler.all_gather(group) if state.needs_all_gather else state.all_gather(group),
+                )
+            unsharded_params = state.get_unsharded(group)
+            assert unsharded_params is not None
+            self._by_address |= {
+                w.data_ptr(): s for s, w in unsharded_params.items() if w is not s.unsharded and w.numel()
+            }
+        return unsharded_params[param]
 
 
 class _UnshardOnAccess(dict[str, Any]):
     """Stands in for a module's table of parameters during a pass, and hands out whole ones."""
 
     def __init__(
-        self, home: nn.Module, table: dict[str, Any], lend: Callable[[Any, nn.Module | None], Any]
+        self, owner: nn.Module, table: dict[str, Any], unshard: Callable[[Any, nn.Module | None], Any]
     ) -> None:
         super().__init__(table)
-        self._home, self._lend = home, lend
+        self._owner, self._unshard = owner, unshard
 
     def __getitem__(self, name: str) -> Any:
-        return self._lend(super().__getitem__(name), self._home)
+        return self._unshard(super().__getitem__(name), self._owner)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self._lend(super().get(name, default), self._home)
+        return self._unshard(super().get(name, default), self._owner)
 
     def values(self) -> Iterator[Any]:  # type: ignore[override]
-        return (self._lend(parameter, None) for parameter in super().values())
+        return (self._unshard(parameter, None) for parameter in super().values())
 
     def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
         return zip(self, self.values(), strict=True)
 
 
 class _SavedParamRef(NamedTuple):
-    share: ShardedParam
+    param: ShardedParam
     version: int
     view: tuple[torch.Size, tuple[int, ...], int | torch.SymInt]
 

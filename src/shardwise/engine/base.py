@@ -23,36 +23,36 @@ from shardwise.state.sharded_tensor import local_part
 
 
 class ModelGuard:
-    def __init__(self, store: ShardedState) -> None:
+    def __init__(self, state: ShardedState) -> None:
         self.closed = False
-        self._store = store
-        self._marks = {share: _Mark.of(share) for share in store.shares}
-        self.known = {id(share.parameter) for share in store.shares}
+        self._state = state
+        self._marks = {param: _Mark.of(param) for param in state.params}
+        self.known = {id(param.parameter) for param in state.params}
 
     def check(self) -> None:
         if self.closed:
             raise UsageError(
                 "This run is closed, and its model stays sharded. Take run.full_state_dict() before closing."
             )
-        wrappers.check_unwrapped([self._store.model])
-        for name, parameter in self._store.model.named_parameters():
+        wrappers.check_unwrapped([self._state.model])
+        for name, parameter in self._state.model.named_parameters():
             if id(parameter) not in self.known:
-                wrappers.check_unwrapped(self._store.model.modules())
+                wrappers.check_unwrapped(self._state.model.modules())
                 raise UsageError(
                     f"{name} was added or replaced after sw.distribute. Change the model first, or if "
                     "torch.func.functional_call replaced it, call that inside the loss_fn of run.backward."
                 )
-        for share, before in self._marks.items():
-            if (now := _Mark.of(share)) == before:
+        for param, before in self._marks.items():
+            if (now := _Mark.of(param)) == before:
                 continue
             # `Module.to` swaps a DTensor for a new one even when it has nothing to convert.
             if now.tensor == before.tensor or now.contents != before.contents:
                 raise UsageError(
-                    f"{share.name} was given other storage after sw.distribute, by `.data =`, `.to()` or the "
+                    f"{param.name} was given other storage after sw.distribute, by `.data =`, `.to()` or the "
                     "like. Write to it in place, or convert the model first."
                 )
-            self._marks[share] = now
-            autograd.carry_hooks(share.parameter, share.parameter)
+            self._marks[param] = now
+            autograd.carry_hooks(param.parameter, param.parameter)
 
 
 class _Mark(NamedTuple):
@@ -63,10 +63,10 @@ class _Mark(NamedTuple):
     contents: tuple[object, ...]
 
     @classmethod
-    def of(cls, share: ShardedParam) -> "_Mark":
-        parameter = share.parameter
+    def of(cls, param: ShardedParam) -> "_Mark":
+        parameter = param.parameter
         form = parameter.dtype, parameter.shape, parameter.device
-        if share.resting is None or share.holding:  # A Placed refuses other storage itself.
+        if param.wrap_sharded is None or param.spec:  # A Placed refuses other storage itself.
             return cls(autograd.identity(parameter), 0, form)
         return cls(
             autograd.identity(parameter),
@@ -113,9 +113,9 @@ class UnreducedLeaves:
 class Engine(abc.ABC):
     """Decides when the Store acquires, releases and reduces."""
 
-    def __init__(self, store: ShardedState) -> None:
-        self.store = store
-        self.guard = ModelGuard(store)
+    def __init__(self, state: ShardedState) -> None:
+        self.state = state
+        self.guard = ModelGuard(state)
         self.suspended = False
         """Whether the model is whole, and needs no driving."""
         self.last_deal = Deal()
@@ -129,18 +129,18 @@ class Engine(abc.ABC):
         """Whether the model is running."""
 
     @abc.abstractmethod
-    def meet(self, label: str, note: Any = None) -> list[Any]:
+    def barrier(self, label: str, note: Any = None) -> list[Any]:
         """Every rank's `note`, once all have finished writing to their parameters."""
 
     @abc.abstractmethod
-    def part(self) -> None:
+    def finish_reading(self) -> None:
         """Returns once all ranks have finished reading the parameters."""
 
     def check_model(self) -> None:
         self.guard.check()
 
-    def disown(self, share: ShardedParam) -> None:
-        self.store.disown(share)
+    def drop_outside_param(self, param: ShardedParam) -> None:
+        self.state.drop_outside_param(param)
 
     def flush(self) -> None:
         """Reduces the gradients that were deferred."""
@@ -150,7 +150,7 @@ class Engine(abc.ABC):
         return False
 
     @property
-    def handouts(self) -> int:
+    def local_grad_passes(self) -> int:
         """Rises, alike on all ranks, when the script is given gradients that were not summed over them."""
         return 0
 

@@ -48,14 +48,14 @@ def join_results(comm: Communicator, result: Any, rows: int, device: torch.devic
                 "for each row, such as the logits, and no cache (use_cache=False). "
                 "For a mean, use run.evaluate."
             )
-    outline = map_fields(lambda field: torch.empty(0) if isinstance(field, Tensor) else field, result)
-    everyone = everyones(comm, outline if rows else None, "result", "predict()", device)
-    outlines = list(itertools.compress(everyone, comm.exchange(rows, "predict()")))
-    if not outlines:
+    skeleton = map_fields(lambda field: torch.empty(0) if isinstance(field, Tensor) else field, result)
+    everyone = all_gather_objects(comm, skeleton if rows else None, "result", "predict()", device)
+    skeletons = list(itertools.compress(everyone, comm.exchange(rows, "predict()")))
+    if not skeletons:
         raise UsageError("No rank had a row to predict for. Pass a batch that is not empty.")
-    if len({tuple(map(type, fields_of(outline))) for outline in outlines}) > 1:
+    if len({tuple(map(type, fields_of(skeleton))) for skeleton in skeletons}) > 1:
         raise UsageError("The ranks' predictions differ in form. Return the same fields on every rank.")
-    columns, own = zip(*map(fields_of, outlines), strict=True), iter(fields)
+    columns, own = zip(*map(fields_of, skeletons), strict=True), iter(fields)
 
     def join(field: Any) -> Any:
         column, mine = next(columns), next(own, field)
@@ -63,10 +63,12 @@ def join_results(comm: Communicator, result: Any, rows: int, device: torch.devic
             return join_rows(comm, mine, device)
         return None if field is None else type(field)(item for part in column for item in part)
 
-    return map_fields(join, outlines[0])
+    return map_fields(join, skeletons[0])
 
 
-def everyones(comm: Communicator, value: object, name: str, label: str, device: torch.device) -> list[Any]:
+def all_gather_objects(
+    comm: Communicator, value: object, name: str, label: str, device: torch.device
+) -> list[Any]:
     """Every rank's `value`, which errors call `name`. If it fails on one rank, it raises on all."""
     note: int | str
     try:

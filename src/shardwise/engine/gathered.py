@@ -14,69 +14,75 @@ from shardwise.state.param import ShardedParam, forward_to_replacement
 
 
 @contextlib.contextmanager
-def made_whole(driver: Engine, label: str, device: torch.device | None = None) -> Iterator[None]:
+def unsharded_model(engine: Engine, label: str, device: torch.device | None = None) -> Iterator[None]:
     """Puts private, ordinary parameters in the model, for reading. By default they lie where they rest."""
-    if driver.suspended:
+    if engine.suspended:
         yield
         return
-    check_idle(driver.active, label)
-    driver.check_model()
-    driver.meet(label)
-    standins = {s: _stand_in(s, whole.to(device)) for s, whole in driver.store.private_copies().items()}
-    driver.part()
-    for share, standin in standins.items():
-        share.install(standin)
-    driver.suspended = True
+    check_idle(engine.active, label)
+    engine.check_model()
+    engine.barrier(label)
+    standins = {
+        s: _stand_in(s, unsharded.to(device)) for s, unsharded in engine.state.private_copies().items()
+    }
+    engine.finish_reading()
+    for param, standin in standins.items():
+        param.install(standin)
+    engine.suspended = True
     try:
         yield
     finally:
-        driver.suspended = False
-        for share, standin in standins.items():
-            share.parameter.requires_grad_(standin.requires_grad)
-            share.install(share.parameter)
-            forward_to_replacement(standin, share)
+        engine.suspended = False
+        for param, standin in standins.items():
+            param.parameter.requires_grad_(standin.requires_grad)
+            param.install(param.parameter)
+            forward_to_replacement(standin, param)
 
 
 @contextlib.contextmanager
-def gathered(driver: Engine) -> Iterator[None]:
+def gathered(engine: Engine) -> Iterator[None]:
     """As `made_whole`, but writes are kept. One that only some ranks made is meant for all."""
-    if driver.suspended:
+    if engine.suspended:
         yield
         return
-    store = driver.store
-    with made_whole(driver, "gathered()", store.device):
-        wholes = [getattr(*share.homes[0]) for share in store.shares]
-        before = [_fingerprint(whole) for whole in wholes]
+    state = engine.state
+    with unsharded_model(engine, "gathered()", state.device):
+        unsharded_params = [getattr(*param.owners[0]) for param in state.params]
+        before = [_fingerprint(unsharded) for unsharded in unsharded_params]
         yield
-        for share, whole in zip(store.shares, wholes, strict=True):
-            kept = all(getattr(home, name, None) is whole for home, name in share.homes)
-            if not kept or (whole.shape, whole.dtype) != (share.shape, share.dtype):
+        for param, unsharded in zip(state.params, unsharded_params, strict=True):
+            kept = all(getattr(owner, name, None) is unsharded for owner, name in param.owners)
+            if not kept or (unsharded.shape, unsharded.dtype) != (param.shape, param.dtype):
                 raise UsageError(
-                    f"{share.name} was replaced, resized or converted inside run.gathered(), which keeps "
+                    f"{param.name} was replaced, resized or converted inside run.gathered(), which keeps "
                     "only writes in place. Change the model before sw.distribute."
                 )
-        written = [place for place, whole in enumerate(wholes) if _fingerprint(whole) != before[place]]
-        everyones = driver.meet("the end of gathered()", written)
+        written = [
+            place
+            for place, unsharded in enumerate(unsharded_params)
+            if _fingerprint(unsharded) != before[place]
+        ]
+        everyones = engine.barrier("the end of gathered()", written)
         for place in sorted({place for places in everyones for place in places}):
-            share, values = store.shares[place], wholes[place].data.to(store.device)
-            store.axes.everyone.broadcast(
+            param, values = state.params[place], unsharded_params[place].data.to(state.device)
+            state.axes.everyone.broadcast(
                 values, min(r for r, places in enumerate(everyones) if place in places)
             )
-            share.local.copy_(share.part_of(values))
+            param.local.copy_(param.part_of(values))
 
 
-def _fingerprint(whole: Tensor) -> tuple[int, int]:
+def _fingerprint(unsharded: Tensor) -> tuple[int, int]:
     """A write through `.data` leaves the version alone, so the sum of the bits counts too."""
-    return autograd.version(whole), int(checksum(whole))
+    return autograd.version(unsharded), int(checksum(unsharded))
 
 
-def _stand_in(share: ShardedParam, whole: Tensor) -> nn.Parameter:
-    name = share.name
+def _stand_in(param: ShardedParam, unsharded: Tensor) -> nn.Parameter:
+    name = param.name
 
     def refuse(_: Tensor) -> None:
         raise UsageError(f"{name} cannot be trained inside run.gathered(). Call backward outside it.")
 
-    standin = nn.Parameter(whole, share.parameter.requires_grad)
+    standin = nn.Parameter(unsharded, param.parameter.requires_grad)
     if standin.requires_grad:
         standin.register_post_accumulate_grad_hook(refuse)
     return standin

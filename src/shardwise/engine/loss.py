@@ -141,7 +141,7 @@ class LocalLoss(NamedTuple):
     value: float
     weight: float
     basis: str
-    premise: list[float] | None
+    weighting_check: list[float] | None
     """Numbers that must be equal in all parts for the weight to be exact, or None if nothing shows it."""
     metrics: dict[str, float]
     is_double: bool
@@ -154,32 +154,34 @@ def check_function(caller: str, fn: object) -> None:
     check_callable(caller, fn, "model", "batch", remedy=remedy)
 
 
-def measure(
+def measure_loss(
     loss_fn: LossFn, model: nn.Module, batch: Any, rows: int, counter: TargetCounter | None = None
 ) -> tuple[Tensor, LocalLoss]:
     with counter or TargetCounter() as counter:
         result = loss_fn(model, batch)
     value = _as_loss(result).value
     if mean := counter.mean_behind(value):
-        return value, report_on(result, rows, mean.targets, list(mean.factors))
-    return value, report_on(
+        return value, local_loss_of(result, rows, mean.targets, list(mean.factors))
+    return value, local_loss_of(
         result, rows, None, None if counter.summed else [n / rows for n in counter.counts]
     )
 
 
-def report_on(
-    result: Tensor | Loss, rows: int, targets: float | None, premise: list[float] | None
+def local_loss_of(
+    result: Tensor | Loss, rows: int, targets: float | None, weighting_check: list[float] | None
 ) -> LocalLoss:
     """Weights what `loss_fn` returned: as it says, or else by the `targets` of which it is the mean, or
     else by its rows."""
     loss = _as_loss(result)
     weight, basis = (rows, _ROWS) if targets is None else (targets, _TARGETS)
     if loss.weight is not None:
-        weight, basis, premise = _number("The weight of sw.Loss", loss.weight), _GIVEN, []
+        weight, basis, weighting_check = _number("The weight of sw.Loss", loss.weight), _GIVEN, []
         if not 0 <= weight < math.inf:
             raise UsageError(f"The weight of sw.Loss is {weight}. Give a finite count, zero or more.")
     metrics = {str(name): _number(f"Metric {name!r}", value) for name, value in (loss.metrics or {}).items()}
-    return LocalLoss(loss.value.item(), weight, basis, premise, metrics, loss.value.dtype == torch.float64)
+    return LocalLoss(
+        loss.value.item(), weight, basis, weighting_check, metrics, loss.value.dtype == torch.float64
+    )
 
 
 def _as_loss(result: Tensor | Loss) -> Loss:
@@ -206,35 +208,37 @@ class LossAccumulator:
         self.weight = 0.0
         self.first_rank = 0
         """The first rank that had rows."""
-        self._reports: list[LocalLoss] = []
+        self._local_losses: list[LocalLoss] = []
 
-    def add(self, rank: int, reports: Iterable[list[Any]]) -> None:
-        for report in (LocalLoss(*fields) for fields in reports):
-            if self._reports and report.basis != self._reports[0].basis:
+    def add(self, rank: int, local_losses: Iterable[list[Any]]) -> None:
+        for local_loss in (LocalLoss(*fields) for fields in local_losses):
+            if self._local_losses and local_loss.basis != self._local_losses[0].basis:
                 raise UsageError(
-                    f"One part of the batch is weighted by {self._reports[0].basis} and another by "
-                    f"{report.basis}. Return sw.Loss(value, weight=...) on every path through loss_fn."
+                    f"One part of the batch is weighted by {self._local_losses[0].basis} and another by "
+                    f"{local_loss.basis}. Return sw.Loss(value, weight=...) on every path through loss_fn."
                 )
-            self.first_rank = min(self.first_rank, rank) if self._reports else rank
-            self._reports.append(report)
-            self.weight += report.weight
+            self.first_rank = min(self.first_rank, rank) if self._local_losses else rank
+            self._local_losses.append(local_loss)
+            self.weight += local_loss.weight
 
     def loss(self, device: torch.device) -> Tensor:
-        if not self._reports:
+        if not self._local_losses:
             raise UsageError("No rank had a row to compute the loss of. Pass a batch that is not empty.")
-        dtype = torch.float64 if self._reports[0].is_double else torch.float32
-        return torch.tensor(_mean((r.value, r.weight) for r in self._reports), dtype=dtype, device=device)
+        dtype = torch.float64 if self._local_losses[0].is_double else torch.float32
+        return torch.tensor(
+            _mean((r.value, r.weight) for r in self._local_losses), dtype=dtype, device=device
+        )
 
     def metrics(self) -> dict[str, float]:
-        names = dict.fromkeys(name for report in self._reports for name in report.metrics)
+        names = dict.fromkeys(name for local_loss in self._local_losses for name in local_loss.metrics)
         return {
-            name: _mean((r.metrics[name], r.weight) for r in self._reports if name in r.metrics)
+            name: _mean((r.metrics[name], r.weight) for r in self._local_losses if name in r.metrics)
             for name in names
         }
 
     def is_inexact(self) -> bool:
-        premises = [report.premise for report in self._reports if report.weight]
-        return len(premises) > 1 and any(premise is None or premise != premises[0] for premise in premises)
+        checks = [local_loss.check for local_loss in self._local_losses if local_loss.weight]
+        return len(checks) > 1 and any(check is None or check != checks[0] for check in checks)
 
 
 def _mean(terms: Iterable[tuple[float, float]]) -> float:

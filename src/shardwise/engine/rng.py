@@ -69,23 +69,23 @@ class Randomness:
         return f"{self.seed} {kind} {self.calls[kind]}"
 
 
-class Generator(NamedTuple):
+class GlobalGenerator(NamedTuple):
     """A global generator, as an object to save."""
 
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], object]
 
 
-def script_generators(device: torch.device) -> dict[str, Generator]:
+def script_generators(device: torch.device) -> dict[str, GlobalGenerator]:
     """Those that the script draws from outside `backward`."""
     generators = {
-        "torch": Generator(cpu_generator().get_state, cpu_generator().set_state),
-        "python": Generator(_python_state, _set_python_state),
-        "numpy": Generator(lambda: np.random.get_state(legacy=False), np.random.set_state),
+        "torch": GlobalGenerator(cpu_generator().get_state, cpu_generator().set_state),
+        "python": GlobalGenerator(_python_state, _set_python_state),
+        "numpy": GlobalGenerator(lambda: np.random.get_state(legacy=False), np.random.set_state),
     }
     if device.type == "cuda":
         own = torch.cuda.default_generators[device.index]
-        generators["cuda"] = Generator(own.get_state, own.set_state)
+        generators["cuda"] = GlobalGenerator(own.get_state, own.set_state)
     return generators
 
 
@@ -106,19 +106,19 @@ def _hash(text: str) -> int:
 # SECTION The noise that an optimizer draws, which must be the same on ranks whose generators differ.
 
 
-class CommonNoise:
+class SyncedRng:
     """Lends the first rank's generators to the others, until `end`."""
 
-    def __init__(self, team: Communicator, device: torch.device) -> None:
+    def __init__(self, dp_group: Communicator, device: torch.device) -> None:
         generators = [each for name, each in script_generators(device).items() if name in ("torch", "cuda")]
         states = [generator.state_dict() for generator in generators]
-        digests = team.exchange([zlib.crc32(state.numpy()) for state in states], "optimizer.step()")
-        self._set_aside: list[tuple[Generator, Tensor]] = []
+        digests = dp_group.exchange([zlib.crc32(state.numpy()) for state in states], "optimizer.step()")
+        self._stash: list[tuple[GlobalGenerator, Tensor]] = []
         for generator, state, everyones in zip(generators, states, zip(*digests, strict=True), strict=True):
             if len(set(everyones)) > 1:
-                team.broadcast(state := state.to(device))
-                if everyones[team.rank] != everyones[0]:
-                    self._set_aside.append((generator, state.cpu()))
+                dp_group.broadcast(state := state.to(device))
+                if everyones[dp_group.rank] != everyones[0]:
+                    self._stash.append((generator, state.cpu()))
         self._swap()
 
     def outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
@@ -135,9 +135,9 @@ class CommonNoise:
 
     def end(self) -> None:
         self._swap()
-        self._set_aside = []
+        self._stash = []
 
     def _swap(self) -> None:
-        for place, (generator, state) in enumerate(self._set_aside):
-            self._set_aside[place] = generator, generator.state_dict()
+        for place, (generator, state) in enumerate(self._stash):
+            self._stash[place] = generator, generator.state_dict()
             generator.load_state_dict(state)

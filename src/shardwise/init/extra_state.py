@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from shardwise._torch.compiling import plain_name
-from shardwise.init.files import Weights, read_whole
+from shardwise.init.files import WeightFiles, read_whole
 
 EXTRA = "_extra_state"
 
@@ -19,7 +19,7 @@ def owners_of_extras(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def read_extras(model: nn.Module, files: Weights) -> list[tuple[nn.Module, Any]]:
+def read_extras(model: nn.Module, files: WeightFiles) -> list[tuple[nn.Module, Any]]:
     """Each module for which the files have extra state, with that state."""
     if not (owners := owners_of_extras(model)):
         return []

@@ -123,7 +123,7 @@ def _download(name: str) -> Path:
 # SECTION The tensors and extra state in the files that `weights=` names.
 
 
-class Source(Protocol):
+class TensorSource(Protocol):
     """A tensor that files can give."""
 
     @property
@@ -135,7 +135,7 @@ class Source(Protocol):
     def read(self, dtype: torch.dtype, device: torch.device, rows: slice | None = None) -> Tensor: ...
 
 
-class Weights:
+class WeightFiles:
     """The checked headers of a file, or of an index's parts."""
 
     def __init__(self, weights: str | os.PathLike[str]) -> None:
@@ -175,7 +175,7 @@ class Weights:
             raise CheckpointError(f"Cannot read {home / VALUES} ({error!r}). {AGAIN}") from None
 
 
-def read_whole(source: Source) -> Tensor:
+def read_whole(source: TensorSource) -> Tensor:
     return source.read(source.dtype, torch.device("cpu"))
 
 

@@ -16,32 +16,32 @@ from shardwise.comm.communicator import Communicator
 from shardwise.comm.staging import as_bytes
 from shardwise.errors import ShardwiseError, UsageError
 from shardwise.init import defaults
-from shardwise.init.files import Source, some
+from shardwise.init.files import TensorSource, some
 from shardwise.layout import chunk
 
 # SECTION Lets every rank run the same initialisation of a whole model, with only a few tensors whole at a
 # time.
 
 
-class Desk:
+class LiveTensors:
     """The drafts that are whole, the last used last. The ranks run the same operators, so theirs agree."""
 
     def __init__(self, comm: Communicator, room: int) -> None:
         self.comm, self._room = comm, room
-        self._open: dict[Draft, None] = {}
+        self._open: dict[DeferredTensor, None] = {}
         self._nbytes = 0
 
-    def use(self, draft: "Draft") -> None:
-        self.remove(draft)
-        self._open[draft] = None
-        self._nbytes += draft.like.nbytes
+    def use(self, deferred: "DeferredTensor") -> None:
+        self.remove(deferred)
+        self._open[deferred] = None
+        self._nbytes += deferred.like.nbytes
 
-    def remove(self, draft: "Draft") -> None:
-        if draft in self._open:
-            del self._open[draft]
-            self._nbytes -= draft.like.nbytes
+    def remove(self, deferred: "DeferredTensor") -> None:
+        if deferred in self._open:
+            del self._open[deferred]
+            self._nbytes -= deferred.like.nbytes
 
-    def tidy(self) -> None:
+    def evict(self) -> None:
         while self._nbytes > self._room and len(self._open) > 1:
             next(iter(self._open)).close()
 
@@ -50,15 +50,17 @@ class Desk:
             next(iter(self._open)).close()
 
 
-class Draft:
+class DeferredTensor:
     """A tensor that is being initialised. While it is off the desk, each rank keeps a part of it.
 
     What has no value yet is NaN, which also marks whatever is computed from it. A type that has no NaN
     gets its values only from a write that replaces all of them.
     """
 
-    def __init__(self, name: str, like: Tensor, desk: Desk, start: Callable[[], Tensor] | None) -> None:
-        self.name, self.device, self._desk, self._start = name, desk.comm.device, desk, start
+    def __init__(
+        self, name: str, like: Tensor, live: LiveTensors, start: Callable[[], Tensor] | None
+    ) -> None:
+        self.name, self.device, self._live, self._start = name, live.comm.device, live, start
         self.like = torch.empty(like.shape, dtype=like.dtype, device="meta")
         self.is_locked, self.writes = False, 0
         self.is_complete = start is not None
@@ -74,7 +76,7 @@ class Draft:
     def open(self) -> Tensor:
         if self._whole is None:
             self._whole = self._fetch()
-        self._desk.use(self)
+        self._live.use(self)
         return self._whole
 
     def note_write(self, replaces_all: bool) -> None:
@@ -82,16 +84,16 @@ class Draft:
         self.is_complete |= replaces_all
 
     def after_operator(self) -> None:
-        self._desk.tidy()
+        self._live.evict()
 
     def close(self) -> None:
-        self._desk.remove(self)
+        self._live.remove(self)
         whole, self._whole = self._whole, None
         if whole is None or not self.is_written:
             return
         if self._has_nan:
             self.is_complete = not whole.isnan().any()
-        comm = self._desk.comm
+        comm = self._live.comm
         mine = as_bytes(whole).split(self._counts())[comm.rank]
         # On the host, since the parameters may be going to rest there.
         self._part = mine.to("cpu", copy=comm.world_size > 1)
@@ -99,7 +101,7 @@ class Draft:
     def take(self) -> Tensor:
         """The whole tensor, of which the draft then keeps nothing. Every rank must call it."""
         whole = self.open()
-        self._desk.remove(self)
+        self._live.remove(self)
         self._whole = None
         return whole
 
@@ -110,11 +112,11 @@ class Draft:
         if part is None:
             return torch.full_like(self.like, math.nan if self._has_nan else 0, device=self.device)
         whole = torch.empty_like(self.like, device=self.device)
-        self._desk.comm.all_gather(as_bytes(whole), part.to(self.device), counts=self._counts())
+        self._live.comm.all_gather(as_bytes(whole), part.to(self.device), counts=self._counts())
         return whole
 
     def _counts(self) -> list[int]:
-        ranks = self._desk.comm.world_size
+        ranks = self._live.comm.world_size
         return [len(chunk(self.like.nbytes, ranks, rank)) for rank in range(ranks)]
 
 
@@ -125,22 +127,22 @@ _ROOM = 1 / 64
 """The part of the model that may be whole at once, beside the tensors of one operator."""
 
 
-class _Home(NamedTuple):
+class _Slot(NamedTuple):
     table: dict[str, Any]
     attribute: str
     original: Tensor
 
 
-class Initialisation:
-    def __init__(self, model: nn.Module, sources: Mapping[int, Source], comm: Communicator) -> None:
+class DeferredInit:
+    def __init__(self, model: nn.Module, sources: Mapping[int, TensorSource], comm: Communicator) -> None:
         self._model, self._sources, self._comm = model, sources, comm
         self._paths = {module: path for path, module in model.named_modules()}
-        self._homes = {module: list(_homes(module)) for module in self._paths}
+        self._slots = {module: list(_slots(module)) for module in self._paths}
         named = [*model.named_parameters(), *model.named_buffers()]
         self._originals = {id(tensor): tensor for _, tensor in named}
-        self._desk = Desk(comm, int(_ROOM * sum(tensor.nbytes for _, tensor in named)))
-        self._drafts = {id(t): Draft(name, t, self._desk, self._start(t)) for name, t in named}
-        self._stand_ins = {id(tensor): _stand_in(tensor, self._drafts[id(tensor)]) for _, tensor in named}
+        self._live = LiveTensors(comm, int(_ROOM * sum(tensor.nbytes for _, tensor in named)))
+        self._deferred = {id(t): DeferredTensor(name, t, self._live, self._start(t)) for name, t in named}
+        self._stand_ins = {id(tensor): _stand_in(tensor, self._deferred[id(tensor)]) for _, tensor in named}
         self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
 
     def run(self, init: Callable[[nn.Module], object] | None, seed: int) -> None:
@@ -155,7 +157,7 @@ class Initialisation:
             if added := [name for name, _ in self._model.named_parameters() if name not in names]:
                 raise UsageError(f"Initialising the model added {some(added)}. Add that in its constructor.")
             self._buffers = [(m, name, b) for m in self._paths for name, b in own_buffers(m).items()]
-        self._desk.clear()
+        self._live.clear()
         self._check()
 
     def buffers(self) -> Iterator[tuple[nn.Module, str, Tensor | None]]:
@@ -166,12 +168,16 @@ class Initialisation:
                 values[id(buffer)] = buffer.full_tensor()
             yield module, name, values.get(id(buffer), buffer)
 
-    def finish_parameters(self) -> dict[int, Draft]:
+    def finish_parameters(self) -> dict[int, DeferredTensor]:
         """Freezes those that the initialisation froze. Returns the drafts of those that it wrote."""
-        self._desk.clear()
+        self._live.clear()
         for parameter in self._model.parameters():
             parameter.requires_grad_(self._stand_ins[id(parameter)].requires_grad)
-        return {id(p): draft for p in self._model.parameters() if (draft := self._drafts[id(p)]).is_written}
+        return {
+            id(p): deferred
+            for p in self._model.parameters()
+            if (deferred := self._deferred[id(p)]).is_written
+        }
 
     def _construct(self, is_all: bool) -> None:
         """Does for the tensors that lack values what building the model on a real device would have."""
@@ -182,8 +188,8 @@ class Initialisation:
         for module, reset in defaults.resets(self._model, self._is_blank):
             if module in needy:
                 self._call(functools.partial(self._sparing_ties, reset), module)
-                for home in self._homes[module]:
-                    own_writes[self._name(module, home.attribute)] = self._drafts[id(home.original)].writes
+                for slot in self._slots[module]:
+                    own_writes[self._name(module, slot.attribute)] = self._deferred[id(slot.original)].writes
         self._absorb(self._paths)
         unread = defaults.unread_method(module for module in self._paths if module in needy)
         lost = f"{unread} was not run" if unread else self._lost_writes(own_writes)
@@ -199,45 +205,49 @@ class Initialisation:
         `own_writes` has, by name, each draft's count just after the reset of that module."""
         modules = list(defaults.stock_modules(self._model))
         assigned = set(self._assigned(modules, own_writes))
-        drafts = {self._drafts[id(h.original)]: h.original for module in modules for h in self._homes[module]}
+        deferred_tensors = {
+            self._deferred[id(s.original)]: s.original for module in modules for s in self._slots[module]
+        }
         names = [
-            d.name for d, t in drafts.items() if t.is_meta and (0 < d.writes < version(t) or d in assigned)
+            d.name
+            for d, t in deferred_tensors.items()
+            if t.is_meta and (0 < d.writes < version(t) or d in assigned)
         ]
         return f"What was written to {some(names)} is lost" if names else None
 
-    def _assigned(self, modules: list[nn.Module], own_writes: Mapping[str, int]) -> Iterator[Draft]:
+    def _assigned(self, modules: list[nn.Module], own_writes: Mapping[str, int]) -> Iterator[DeferredTensor]:
         """The parameters that were handed to torch's layers, whose constructors write to all that they make.
 
         A layer that was deep-copied or moved to meta counts no writes either. So it takes a parameter that
         does count some: in the same layer, or anywhere for the frozen table of `Embedding.from_pretrained`.
         """
         left_to_layer = [
-            (module, parameter, draft)
+            (module, parameter, deferred)
             for module in modules
-            for name, parameter in ((h.attribute, h.original) for h in self._homes[module])
+            for name, parameter in ((s.attribute, s.original) for s in self._slots[module])
             if isinstance(parameter, nn.Parameter)
-            and (draft := self._drafts[id(parameter)]).name == self._name(module, name)
-            and 0 < draft.writes == own_writes.get(draft.name)
+            and (deferred := self._deferred[id(parameter)]).name == self._name(module, name)
+            and 0 < deferred.writes == own_writes.get(deferred.name)
         ]
         built = {module for module, parameter, _ in left_to_layer if version(parameter)}
-        for module, parameter, draft in left_to_layer:
+        for module, parameter, deferred in left_to_layer:
             is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag) and not parameter.requires_grad
             if not version(parameter) and (module in built or (is_table and built)):
-                yield draft
+                yield deferred
 
     def _sparing_ties(self, reset: Callable[[], object], module: nn.Module) -> None:
         """A tied parameter keeps what its first module gave it, so the others reset a spare one."""
         tied = []
-        for home in self._homes[module]:
-            draft, own_name = self._drafts[id(home.original)], self._name(module, home.attribute)
-            if draft.is_written and draft.name != own_name and isinstance(home.original, nn.Parameter):
-                home.table[home.attribute] = nn.Parameter(
-                    torch.zeros_like(draft.like, device=draft.device), False
+        for slot in self._slots[module]:
+            deferred, own_name = self._deferred[id(slot.original)], self._name(module, slot.attribute)
+            if deferred.is_written and deferred.name != own_name and isinstance(slot.original, nn.Parameter):
+                slot.table[slot.attribute] = nn.Parameter(
+                    torch.zeros_like(deferred.like, device=deferred.device), False
                 )
-                tied.append(home)
+                tied.append(slot)
         reset()
-        for home in tied:
-            home.table[home.attribute] = self._stand_ins[id(home.original)]
+        for slot in tied:
+            slot.table[slot.attribute] = self._stand_ins[id(slot.original)]
 
     def _call(self, function: Callable[[nn.Module], object], module: nn.Module) -> None:
         try:
@@ -252,7 +262,7 @@ class Initialisation:
     def _absorb(self, modules: Iterable[nn.Module]) -> None:
         """A parameter that was assigned gives its values to the one it replaced. A buffer may stay."""
         for module in modules:
-            for table, attribute, original in self._homes.get(module, ()):
+            for table, attribute, original in self._slots.get(module, ()):
                 assigned, stand_in = table.get(attribute), self._stand_ins[id(original)]
                 is_parameter = table is own_parameters(module)
                 if assigned is stand_in or not (is_parameter or stand_in.backing.is_locked):
@@ -300,8 +310,8 @@ class Initialisation:
         tables = [
             (t, dict(t)) for module in self._paths for t in (own_parameters(module), own_buffers(module))
         ]
-        for homes in self._homes.values():
-            for table, attribute, original in homes:
+        for slots in self._slots.values():
+            for table, attribute, original in slots:
                 table[attribute] = self._stand_ins[id(original)]
         try:
             yield
@@ -323,28 +333,28 @@ class Initialisation:
         return None if tensor.is_meta else first_ranks
 
     def _lock(self, is_locked: Callable[[Tensor], bool]) -> None:
-        for key, draft in self._drafts.items():
-            draft.is_locked = is_locked(self._originals[key])
+        for key, deferred in self._deferred.items():
+            deferred.is_locked = is_locked(self._originals[key])
 
     def _is_blank(self, module: nn.Module) -> bool:
         """Whether one of the module's own tensors has yet to be written."""
-        drafts = (self._drafts[id(home.original)] for home in self._homes[module])
-        return any(not (draft.is_locked or draft.is_written) for draft in drafts)
+        deferred_tensors = (self._deferred[id(slot.original)] for slot in self._slots[module])
+        return any(not (deferred.is_locked or deferred.is_written) for deferred in deferred_tensors)
 
     def _is_as_built(self, key: int) -> bool:
-        return not (self._originals[key].is_meta or key in self._sources or self._drafts[key].is_written)
+        return not (self._originals[key].is_meta or key in self._sources or self._deferred[key].is_written)
 
     def _name(self, module: nn.Module, attribute: str) -> str:
         return f"{self._paths[module]}.{attribute}".lstrip(".")
 
 
-def _homes(module: nn.Module) -> Iterator[_Home]:
+def _slots(module: nn.Module) -> Iterator[_Slot]:
     for table in (own_parameters(module), own_buffers(module)):
-        yield from (_Home(table, name, tensor) for name, tensor in table.items() if tensor is not None)
+        yield from (_Slot(table, name, tensor) for name, tensor in table.items() if tensor is not None)
 
 
-def _stand_in(tensor: Tensor, draft: Draft) -> StandIn:
-    made: Any = StandIn(draft, draft.like)
+def _stand_in(tensor: Tensor, deferred: DeferredTensor) -> StandIn:
+    made: Any = StandIn(deferred, deferred.like)
     if isinstance(tensor, nn.Parameter):
         made = nn.Parameter(made, tensor.requires_grad)
     vars(made).update(vars(tensor) | vars(made))
@@ -353,7 +363,7 @@ def _stand_in(tensor: Tensor, draft: Draft) -> StandIn:
 
 def _is_complete(tensor: Tensor) -> bool:
     if isinstance(tensor, StandIn):
-        assert isinstance(tensor.backing, Draft)
+        assert isinstance(tensor.backing, DeferredTensor)
         return tensor.backing.is_complete or not tensor.numel()
     return not (tensor.is_meta or tensor.isnan().any())
 

@@ -19,7 +19,7 @@ from shardwise.comm.calls import describe
 from shardwise.errors import CheckpointError
 from shardwise.init import defaults
 from shardwise.init.extra_state import owners_of_extras
-from shardwise.init.files import Source, Weights, some
+from shardwise.init.files import TensorSource, WeightFiles, some
 
 # SECTION Reads files as `from_pretrained` does, with transformers' own renamings and conversions.
 
@@ -27,7 +27,7 @@ Convert = Callable[[Callable[[Entry], Tensor]], dict[str, Tensor]]
 
 
 class Offer(NamedTuple):
-    source: Source
+    source: TensorSource
     keys: list[str]
     """The tensors in the files that it is made of."""
 
@@ -97,7 +97,7 @@ def _convert(
 _PEFT = re.compile(r"^base_model\.model\.|\b(base_layer|original_module|modules_to_save\.[^.]+)\.")
 
 
-def match(model: nn.Module, files: Weights, may_lack: bool) -> tuple[dict[int, Source], str | None]:
+def match(model: nn.Module, files: WeightFiles, may_lack: bool) -> tuple[dict[int, TensorSource], str | None]:
     """The source of each tensor that has one, by its `id`, and any warning that the user should get."""
     state = _state(model)
     path, inner = _only_pretrained(model)
@@ -108,7 +108,7 @@ def match(model: nn.Module, files: Weights, may_lack: bool) -> tuple[dict[int, S
     if inner is not None and not (files.has_own_keys and entries.keys() <= {*state, *bare.values(), *extras}):
         offers = translate(inner, entries, {short: state[name] for name, short in bare.items()})
 
-    sources: dict[int, Source] = {}
+    sources: dict[int, TensorSource] = {}
     first_names: dict[int, str] = {}
     used = set(extras)
     for name, tensor in state.items():
@@ -163,7 +163,7 @@ def _only_pretrained(model: nn.Module) -> tuple[str, Any]:
     return found[0] if len(found) == 1 else ("", None)
 
 
-def _check_suits(files: Weights, name: str, tensor: Tensor, source: Source) -> None:
+def _check_suits(files: WeightFiles, name: str, tensor: Tensor, source: TensorSource) -> None:
     is_real = source.dtype.is_floating_point
     is_same_kind = (is_real, source.dtype.is_complex) == (tensor.is_floating_point(), tensor.is_complex())
     is_quantised = is_real and source.dtype.itemsize == 1  # It means nothing without its scales.
@@ -179,7 +179,7 @@ def _check_suits(files: Weights, name: str, tensor: Tensor, source: Source) -> N
     )
 
 
-def _differ(one: Source, other: Source) -> bool:
+def _differ(one: TensorSource, other: TensorSource) -> bool:
     """Every value counts: a training may have changed only the rows of a few tokens."""
     if one == other or not (isinstance(one, Entry) and isinstance(other, Entry)) or one.dtype != other.dtype:
         return False

@@ -14,8 +14,8 @@ from shardwise.comm.communicator import Communicator
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.init import defaults
 from shardwise.init.extra_state import read_extras
-from shardwise.init.files import Source, Weights
-from shardwise.init.meta import Draft, Initialisation
+from shardwise.init.files import TensorSource, WeightFiles
+from shardwise.init.meta import DeferredInit, DeferredTensor
 from shardwise.init.pretrained import match
 
 LABEL = "distribute()"
@@ -34,9 +34,9 @@ class WeightSource:
         comm: Communicator,
     ) -> None:
         self._comm = comm
-        self._sources: dict[int, Source] = {}
+        self._sources: dict[int, TensorSource] = {}
         """By the `id` of a parameter or buffer, as are the drafts."""
-        self._drafts: dict[int, Draft] = {}
+        self._deferred: dict[int, DeferredTensor] = {}
         self._extras: list[tuple[nn.Module, Any]] = []
         self.paths = [os.path.realpath(path) for path in defaults.loaded_from(model)]
         """The files and folders that the model's weights were read from, here or by `from_pretrained`."""
@@ -51,7 +51,7 @@ class WeightSource:
 
     def provides(self, parameter: Tensor) -> bool:
         """If not, the parameter has its values already."""
-        return id(parameter) in self._sources or id(parameter) in self._drafts
+        return id(parameter) in self._sources or id(parameter) in self._deferred
 
     def take(self, parameter: Tensor, rows: slice | None = None) -> Tensor:
         """A parameter's first values, or some rows of them in memory of their own. Every rank must ask
@@ -62,11 +62,11 @@ class WeightSource:
                 self._comm, LABEL, lambda: read.append(source.read(parameter.dtype, parameter.device, rows))
             )
             return read[0]
-        draft = self._drafts.pop(id(parameter), None)
-        whole = draft.take() if draft else parameter.data
+        deferred = self._deferred.pop(id(parameter), None)
+        whole = deferred.take() if deferred else parameter.data
         if rows is None:
             return whole.to(parameter.device, parameter.dtype)
-        is_copy = draft is None or whole[rows].shape != whole.shape
+        is_copy = deferred is None or whole[rows].shape != whole.shape
         return whole[rows].to(parameter.device, parameter.dtype, copy=is_copy).contiguous()
 
     def _open(self, model: nn.Module, weights: object, init: object) -> str:
@@ -81,7 +81,7 @@ class WeightSource:
         request = "init=" if init else "no init="
         if weights is None:
             return f"{request} and no weights="
-        files = Weights(weights)
+        files = WeightFiles(weights)
         self._sources, remark = match(model, files, may_lack=init is not None)
         self._extras = read_extras(model, files)
         read = {files.path, *(entry.path for entry in files.entries.values())}
@@ -95,7 +95,7 @@ class WeightSource:
             module.set_extra_state(state)
 
     def _prepare(self, model: nn.Module, init: Callable[[nn.Module], object] | None, seed: int) -> None:
-        work = Initialisation(model, self._sources, self._comm)
+        work = DeferredInit(model, self._sources, self._comm)
         together(self._comm, LABEL, lambda: work.run(init, seed))
         buffers: list[tuple[nn.Module, str, Tensor | None]] = []
         together(self._comm, LABEL, lambda: buffers.extend(work.buffers()))
@@ -103,4 +103,4 @@ class WeightSource:
             self._sources.pop(id(buffer), None)  # Its id may come to be another tensor's.
         for module, name, values in buffers:
             own_buffers(module)[name] = values
-        self._drafts = work.finish_parameters()
+        self._deferred = work.finish_parameters()

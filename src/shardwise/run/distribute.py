@@ -35,14 +35,14 @@ from shardwise.sync import Policy, policies
 # SECTION What `recompute` and `batch_norm` ask of the model's modules under a data-parallel strategy.
 
 
-def adapt(driver: EagerEngine, options: Options) -> None:
-    model, ranks = driver.store.model, driver.store.axes.everyone.world_size
+def apply_module_options(engine: EagerEngine, options: Options) -> None:
+    model, ranks = engine.state.model, engine.state.axes.everyone.world_size
     norms = {} if options.batch_norm == "local" else find_norms(model)
     asked = {
         norm: name for norm, name in norms.items() if options.batch_norm or isinstance(norm, nn.SyncBatchNorm)
     }
     if ranks > 1:
-        driver.use_global_statistics(asked)
+        engine.use_global_statistics(asked)
     if norms and (options.micro_batches or 1) > 1:
         _warn(
             f"{next(iter(norms.values()))} is a BatchNorm, whose statistics will be those of a micro-batch. "
@@ -60,7 +60,7 @@ def adapt(driver: EagerEngine, options: Options) -> None:
                 "their weights drift apart. Drop max_norm, and call renorm_ on the weight after each step."
             )
     if options.recompute:
-        driver.recompute(blocks := recomputable_blocks(model))
+        engine.recompute(blocks := recomputable_blocks(model))
         if not blocks:
             _warn("recompute=True saves nothing, since the model has no blocks. Group its layers in modules.")
 
@@ -72,14 +72,14 @@ def _warn(text: str) -> None:
 # SECTION Whether a model leaves a host so little room that memory matters more than speed.
 
 _COPIES = 4  # Of a trained weight: itself, its gradient, and Adam's two moments.
-_CROWDED = 1 / 4
+_PRESSURE_THRESHOLD = 1 / 4
 
 
-def is_crowded(model: nn.Module, plan: Plan | StrategySpec, comm: Communicator) -> bool:
-    state = sum(each.nbytes * (_COPIES if each.requires_grad else 1) for each in model.parameters())
+def has_memory_pressure(model: nn.Module, plan: Plan | StrategySpec, comm: Communicator) -> bool:
+    state_bytes = sum(each.nbytes * (_COPIES if each.requires_grad else 1) for each in model.parameters())
     is_sharded = isinstance(plan, StrategySpec) or plan.shards_optimizer or bool(plan.parameters)
-    share = state / comm.world_size if is_sharded else state
-    return share > _CROWDED * min([total_memory() / comm.ranks_on_host, *_process_limits()])
+    own_bytes = state_bytes / comm.world_size if is_sharded else state_bytes
+    return own_bytes > _PRESSURE_THRESHOLD * min([total_memory() / comm.ranks_on_host, *_process_limits()])
 
 
 def _process_limits() -> list[int]:
@@ -170,36 +170,36 @@ def distribute(
 
             graph_setup.check_suits(plan, model)
         seed = comm.exchange(default_seed(model) if seed is None else seed, "distribute()")[0]
-        origin = WeightSource(model, weights, init, seed, comm)
+        weight_source = WeightSource(model, weights, init, seed, comm)
     except ShardwiseError:
         comm.close()
         raise
 
     optimizer_hooks.release_outside(model.parameters())
-    home = torch.device("cpu") if offload else device
-    if home.type == "cpu" and is_crowded(model, plan, comm):
+    storage_device = torch.device("cpu") if offload else device
+    if storage_device.type == "cpu" and has_memory_pressure(model, plan, comm):
         host.stop_keeping_freed_blocks()
-    sharded_state.move_model(model, optimizers, home, precision)
+    sharded_state.move_model(model, optimizers, storage_device, precision)
     for norm in find_norms(model):
         make_plain(norm)
     randomness = Randomness(seed, comm.rank, device)
-    start_torch_distributed(comm, home, timeout)
+    start_torch_distributed(comm, storage_device, timeout)
     if config.is_graph_strategy(plan):
         steps = graph_setup.planned_steps(
-            model, optimizers, outside, origin, plan, comm, device, options, randomness
+            model, optimizers, outside, weight_source, plan, comm, device, options, randomness
         )
         return Run(steps, optimizers, randomness)
     assert isinstance(plan, Plan)
-    axes = Axes.open(comm, plan.mesh, home)
-    store = ShardedState(
-        model, optimizers, outside, origin, plan, axes, device, options.compute_dtype, policy, offload
+    axes = Axes.open(comm, plan.mesh, storage_device)
+    state = ShardedState(
+        model, optimizers, outside, weight_source, plan, axes, device, options.compute_dtype, policy, offload
     )
     control = comm.split(0)  # Its small messages must not queue behind the parameters.
     assert control is not None
-    driver = EagerEngine(store, control, options.compute_dtype, micro_batches or 1)
-    adapt(driver, options)
+    engine = EagerEngine(state, control, options.compute_dtype, micro_batches or 1)
+    apply_module_options(engine, options)
     watches_norms = batch_norm == "global" and comm.world_size > 1
-    return Run(EagerSteps(driver, micro_batches or 1, randomness, watches_norms), optimizers, randomness)
+    return Run(EagerSteps(engine, micro_batches or 1, randomness, watches_norms), optimizers, randomness)
 
 
 def _choose_device(model: nn.Module, comm: Communicator) -> torch.device:

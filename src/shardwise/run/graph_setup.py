@@ -31,7 +31,7 @@ def planned_steps(
     model: nn.Module,
     optimizers: list[Optimizer],
     outside: list[ShardedParam],
-    origin: WeightSource,
+    weight_source: WeightSource,
     plan: Plan | StrategySpec,
     comm: Communicator,
     device: torch.device,
@@ -46,7 +46,7 @@ def planned_steps(
         schedule=None if options.schedule is None else Schedule.named(options.schedule),
         cuts=None if options.cuts is None else tuple(options.cuts),
     )
-    resting = Plan(Mesh.of(dp=1, fsdp=comm.world_size), True, True, True)
+    initial_plan = Plan(Mesh.of(dp=1, fsdp=comm.world_size), True, True, True)
     axes = Axes(comm, None, None, None)
-    store = PlannedState(model, optimizers, outside, origin, resting, axes, device, None)
-    return GraphSteps(GraphEngine(store), plan, request, optimizers, options.compute_dtype, randomness)
+    state = PlannedState(model, optimizers, outside, weight_source, initial_plan, axes, device, None)
+    return GraphSteps(GraphEngine(state), plan, request, optimizers, options.compute_dtype, randomness)

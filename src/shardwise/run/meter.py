@@ -30,7 +30,7 @@ from shardwise.state.sharded_tensor import local_part
 # SECTION Adds laps up into steps, and steps into means.
 
 
-class Books:
+class StepTimes:
     """An account has the seconds of compute, of waiting and of data, and the bytes sent."""
 
     def __init__(self) -> None:
@@ -73,34 +73,36 @@ class Books:
 # SECTION Counts the bytes that a rank holds.
 
 
-def parameter_bytes(store: ShardedState) -> int:
+def parameter_bytes(state: ShardedState) -> int:
     """Of a copy that ranks have in common, each counts its own rows."""
     total = 0
-    for share in store.shares:
-        whole, shards = share.whole, (share.axes or store.axes).shards
-        total += (share.local if whole is None or (shards and shards.has_shared(whole)) else whole).nbytes
+    for param in state.params:
+        unsharded, shards = param.unsharded, (param.axes or state.axes).shards
+        total += (
+            param.local if unsharded is None or (shards and shards.has_shared(unsharded)) else unsharded
+        ).nbytes
     return total
 
 
-def gradient_bytes(store: ShardedState) -> int:
+def gradient_bytes(state: ShardedState) -> int:
     total = 0
-    for share in store.shares:
-        if (gradient := share.parameter.grad) is None:
+    for param in state.params:
+        if (gradient := param.parameter.grad) is None:
             continue
-        if share.zero >= 2:
+        if param.zero >= 2:
             total += local_part(gradient).nbytes
         else:  # Under ZeRO-1 a rank's rows keep the whole alive.
-            total += torch.Size(share.piece).numel() * share.dtype.itemsize
+            total += torch.Size(param.piece).numel() * param.dtype.itemsize
     return total
 
 
-def optimizer_bytes(store: ShardedState, optimizers: Iterable[Optimizer]) -> int:
-    states = [each.state.get(share.parameter) for each in optimizers for share in store.shares]
-    return sum(local_part(leaf).nbytes for leaf in tree_leaves(states) if isinstance(leaf, Tensor))
+def optimizer_bytes(state: ShardedState, optimizers: Iterable[Optimizer]) -> int:
+    optimizer_states = [each.state.get(param.parameter) for each in optimizers for param in state.params]
+    return sum(local_part(leaf).nbytes for leaf in tree_leaves(optimizer_states) if isinstance(leaf, Tensor))
 
 
-def buffer_bytes(store: ShardedState) -> int:
-    return sum(buffer.untyped_storage().nbytes() for buffer in store.model.buffers())
+def buffer_bytes(state: ShardedState) -> int:
+    return sum(buffer.untyped_storage().nbytes() for buffer in state.model.buffers())
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -202,11 +204,11 @@ _GPU_STRIDE = 11
 
 
 class Meter:
-    def __init__(self, store: ShardedState, optimizers: Sequence[Optimizer], *, plain_loops: bool) -> None:
-        self._store, self._comm = store, store.axes.everyone
-        self._onlookers, self._books = self._comm.onlookers, Books()
-        is_cuda = store.device.type == "cuda"
-        self._watch = GpuStopwatch(store.device) if is_cuda else Stopwatch()
+    def __init__(self, state: ShardedState, optimizers: Sequence[Optimizer], *, plain_loops: bool) -> None:
+        self._state, self._comm = state, state.axes.everyone
+        self._onlookers, self._times = self._comm.onlookers, StepTimes()
+        is_cuda = state.device.type == "cuda"
+        self._watch = GpuStopwatch(state.device) if is_cuda else Stopwatch()
         self._stride = _GPU_STRIDE if is_cuda else 1
         self._stop = weakref.finalize(self, self._onlookers.discard, self._watch)
         self._optimizers = weakref.WeakSet(optimizers)
@@ -220,11 +222,11 @@ class Meter:
         self._hooks = []
         if plain_loops:
             self._hooks += [
-                store.model.register_forward_pre_hook(Hook(self._before_forward), prepend=True),
-                store.model.register_forward_hook(Hook(self._after_forward)),
+                state.model.register_forward_pre_hook(Hook(self._before_forward), prepend=True),
+                state.model.register_forward_hook(Hook(self._after_forward)),
             ]
         _install_hook()
-        _meters.update((id(share.parameter), self) for share in store.shares)
+        _meters.update((id(param.parameter), self) for param in state.params)
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
@@ -236,7 +238,7 @@ class Meter:
     @contextlib.contextmanager
     def aside(self, name: str) -> Iterator[None]:
         """A stretch that belongs to no step."""
-        self._lap(self._books.add_work)
+        self._lap(self._times.add_work)
         try:
             with self._run_call(), Span(self._onlookers, Activity.ASIDE, name):
                 yield
@@ -254,11 +256,11 @@ class Meter:
         if self._in_pass or is_unseen:  # The script runs parts of the model, or hides their outputs.
             self._note_gradients()
         self._in_pass = False
-        self._lap(self._books.add_work)
+        self._lap(self._times.add_work)
         if self._step_has_pass or is_unseen:
             if self._leader is None:
                 self._steps = 0
-                self._watch.then(self._books.reopen)
+                self._watch.then(self._times.reopen)
             self._leader, self._step_has_pass = weakref.ref(optimizer), False
             self._end_step()
 
@@ -272,17 +274,17 @@ class Meter:
         self._weight = 0
         for hook in self._hooks:
             hook.remove()
-        for share in self._store.shares:
-            if _meters.get(id(share.parameter)) is self:
-                del _meters[id(share.parameter)]
+        for param in self._state.params:
+            if _meters.get(id(param.parameter)) is self:
+                del _meters[id(param.parameter)]
 
     def _figures(self) -> Figures:
         self._watch.settle()
         self._note_gradients()
-        store, (compute, waiting, data, sent) = self._store, self._books.means
+        state, (compute, waiting, data, sent) = self._state, self._times.means
         return Figures(
             steps=self._steps,
-            first_step_seconds=self._books.first_step_seconds,
+            first_step_seconds=self._times.first_step_seconds,
             step_seconds=compute + waiting + data,
             compute_seconds=compute,
             waiting_seconds=waiting,
@@ -290,11 +292,11 @@ class Meter:
             bytes_per_step=sent,
             bytes_sent=self._comm.bytes_sent,
             memory=Memory(
-                parameters=parameter_bytes(store),
+                parameters=parameter_bytes(state),
                 gradients=self._gradient_bytes,
-                optimizer_state=optimizer_bytes(store, self._optimizers),
-                buffers=buffer_bytes(store),
-                peak=peak_bytes(store.device),
+                optimizer_state=optimizer_bytes(state, self._optimizers),
+                buffers=buffer_bytes(state),
+                peak=peak_bytes(state.device),
             ),
         )
 
@@ -310,20 +312,20 @@ class Meter:
         if not self._sees_passes:
             self._time(1)
         elif not self._in_pass:
-            self._lap(self._books.add_gap)
+            self._lap(self._times.add_gap)
         self._sees_passes = self._step_has_pass = self._in_pass = True
         self._in_plain_backward = False  # One that raised never reached its end.
 
     def _end_pass(self) -> None:
         self._in_pass = self._in_plain_backward = False
         self._note_gradients()
-        self._lap(self._books.add_work)
+        self._lap(self._times.add_work)
         if self._leader is None:
             self._end_step()
 
     def _end_step(self) -> None:
         if self._weight or not self._steps:
-            self._watch.then(functools.partial(self._books.close_step, self._weight))
+            self._watch.then(functools.partial(self._times.close_step, self._weight))
         self._steps += 1
         self._time(1 if self._steps < self._stride else 0 if self._steps % self._stride else self._stride)
 
@@ -336,17 +338,17 @@ class Meter:
         if not was_timed:
             self._lap(None)
 
-    def _lap(self, book: Callable[[Sequence[float], int], None] | None) -> None:
+    def _lap(self, record: Callable[[Sequence[float], int], None] | None) -> None:
         """Enters all since the last lap in `book`, or drops it."""
         if not self._weight or self._in_run_call:
             return
         before, self._sent = self._sent, self._comm.bytes_sent
         sent, take = self._sent - before, self._watch.take
         self._watch.charge(self._onlookers.doing)
-        self._watch.then((lambda: book(take(), sent)) if book else take)
+        self._watch.then((lambda: record(take(), sent)) if record else take)
 
     def _note_gradients(self) -> None:
-        self._gradient_bytes = max(self._gradient_bytes, gradient_bytes(self._store))
+        self._gradient_bytes = max(self._gradient_bytes, gradient_bytes(self._state))
 
     @uncompiled
     def _before_forward(self, model: nn.Module, _: object) -> None:

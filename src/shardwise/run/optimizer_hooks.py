@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardwise._torch import autograd
 from shardwise.engine.base import Engine
-from shardwise.engine.rng import CommonNoise
+from shardwise.engine.rng import SyncedRng
 from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
 from shardwise.state import optim, wrappers
 from shardwise.state.drift import OUTSIDE_REMEDY
@@ -76,77 +76,80 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class OptimizerHooks:
-    def __init__(self, driver: Engine, loss_scale: LossScale | None) -> None:
+    def __init__(self, engine: Engine, loss_scale: LossScale | None) -> None:
         self.loss_scale = loss_scale
-        self._driver = driver
+        self._engine = engine
         self._overflowed: bool | None = None
         """The verdict on the gradients at hand, until a step has used it."""
-        self._noise: CommonNoise | None = None
-        self._handouts_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self.syncing = driver.store.syncing
+        self._synced_rng: SyncedRng | None = None
+        self._local_grad_passes_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.replica_sync = engine.state.replica_sync
         _install_hooks()
         wrappers.refuse_new_wrappers(is_distributed)
-        _owners.update((id(share.parameter), self) for share in self._shares())
+        _owners.update((id(param.parameter), self) for param in self._params())
         _rank.open_runs.add(self)
-        _join(driver)
+        _attach_dtensors(engine)
 
-    def judge_gradients(self) -> None:
+    def check_overflow(self) -> None:
         """Looks for overflow, before clipping can hide it. The norm is global, so all ranks decide alike."""
-        if self.loss_scale and not self._driver.has_deferred:
-            self._overflowed = not self._driver.store.gradients.are_finite()
+        if self.loss_scale and not self._engine.has_deferred:
+            self._overflowed = not self._engine.state.gradients.are_finite()
 
     def finish_gradients(self) -> None:
-        if self._driver.has_deferred:
-            self._driver.flush()
-            self.judge_gradients()
+        if self._engine.has_deferred:
+            self._engine.flush()
+            self.check_overflow()
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if self._driver.active and autograd.in_backward():
+        if self._engine.active and autograd.in_backward():
             raise UsageError(
                 "optimizer.step() was called during the backward pass, by a hook, when the gradients were "
                 "not yet summed over the ranks. Call it after backward."
             )
-        self._driver.store.adopt(optimizer)
-        self._driver.store.drift.note_step(optimizer)
+        self._engine.state.relayout_optimizer_state(optimizer)
+        self._engine.state.drift.note_step(optimizer)
         self.finish_gradients()
         self.check_assigned(optimizer)
         overflowed, self._overflowed = self._overflowed, None
         if overflowed:
             # An optimizer passes over a parameter that has no gradient.
-            for parameter in (*(share.parameter for share in self._shares()), *parameters_of(optimizer)):
+            for parameter in (*(param.parameter for param in self._params()), *parameters_of(optimizer)):
                 parameter.grad = None
         if self.loss_scale and overflowed is not None:
             self.loss_scale.update(overflowed=overflowed)
 
     def check_assigned(self, optimizer: Optimizer) -> None:
         """Compares the ranks' gradients, but only once after each use of `autograd.grad`."""
-        handouts, store = self._driver.handouts, self._driver.store
-        if handouts != self._handouts_seen.get(optimizer, 0) and store.team.world_size > 1:
-            store.gradients.check_alike(store.team, parameters_of(optimizer))
-            self._handouts_seen[optimizer] = handouts
+        local_grad_passes, state = self._engine.local_grad_passes, self._engine.state
+        if (
+            local_grad_passes != self._local_grad_passes_seen.get(optimizer, 0)
+            and state.dp_group.world_size > 1
+        ):
+            state.gradients.check_alike(state.dp_group, parameters_of(optimizer))
+            self._local_grad_passes_seen[optimizer] = local_grad_passes
 
-    def share_noise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        store = self._driver.store
-        if store.team.world_size == 1:
+    def sync_rng(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        state = self._engine.state
+        if state.dp_group.world_size == 1:
             return args, kwargs
-        noise = self._noise = CommonNoise(store.team, store.device)
-        closures = tuple(noise.outside(each) if callable(each) else each for each in args[1:2])
+        synced_rng = self._synced_rng = SyncedRng(state.dp_group, state.device)
+        closures = tuple(synced_rng.outside(each) if callable(each) else each for each in args[1:2])
         if callable(kwargs.get("closure")):
-            kwargs = kwargs | {"closure": noise.outside(kwargs["closure"])}
+            kwargs = kwargs | {"closure": synced_rng.outside(kwargs["closure"])}
         return (args[0], *closures, *args[2:]), kwargs
 
-    def end_noise(self) -> None:
-        noise, self._noise = self._noise, None
-        if noise:
-            noise.end()
+    def restore_rng(self) -> None:
+        synced_rng, self._synced_rng = self._synced_rng, None
+        if synced_rng:
+            synced_rng.end()
 
     def check_reduced(self, optimizer: Optimizer, others: Sequence[Tensor], *, beside_ours: bool) -> None:
         """Refuses to step a parameter that no run holds, if its gradient is known to be wrong.
 
         Where that is not known, the drift check will show whether the ranks stay alike.
         """
-        self._driver.store.drift.note_other_step(optimizer, others)
-        if (unreduced := self._driver.unreduced) is None:
+        self._engine.state.drift.note_other_step(optimizer, others)
+        if (unreduced := self._engine.unreduced) is None:
             return
         for tensor in others:
             is_shared = isinstance(tensor, torch.nn.Parameter) or not tensor.ndim  # Else it may be per row.
@@ -158,18 +161,20 @@ class OptimizerHooks:
         unreduced.suspect(others)
 
     def is_in_model(self, parameter: Tensor) -> bool:
-        return id(parameter) in self._driver.guard.known
+        return id(parameter) in self._engine.guard.known
 
-    def disown(self, parameter: Tensor) -> None:
-        self._driver.disown(next(each for each in self._driver.store.outside if each.parameter is parameter))
+    def drop_outside_param(self, parameter: Tensor) -> None:
+        self._engine.drop_outside_param(
+            next(each for each in self._engine.state.outside if each.parameter is parameter)
+        )
 
     def close(self) -> None:
         _rank.open_runs.discard(self)
-        for share in self._shares():
-            _owners.pop(id(share.parameter), None)
+        for param in self._params():
+            _owners.pop(id(param.parameter), None)
 
-    def _shares(self) -> list[ShardedParam]:
-        return [*self._driver.store.shares, *self._driver.store.outside]
+    def _params(self) -> list[ShardedParam]:
+        return [*self._engine.state.params, *self._engine.state.outside]
 
 
 class _Rank(threading.local):
@@ -194,21 +199,21 @@ def release_outside(parameters: Iterable[Tensor]) -> None:
     """One optimizer may hold two models. Until the second is distributed, the first run has taken it in."""
     for parameter in parameters:
         if owner := _owners.pop(id(parameter), None):
-            owner.disown(parameter)
+            owner.drop_outside_param(parameter)
 
 
-def _join(driver: Engine) -> None:
-    weak = weakref.ref(driver)  # A copy of a weight must not keep the run alive.
+def _attach_dtensors(engine: Engine) -> None:
+    weak = weakref.ref(engine)  # A copy of a weight must not keep the run alive.
 
     def is_running() -> bool:
-        return (driver := weak()) is not None and driver.active
+        return (engine := weak()) is not None and engine.active
 
-    def is_apart() -> bool:
-        return (driver := weak()) is not None and driver.store.is_apart
+    def in_local_sgd_phase() -> bool:
+        return (engine := weak()) is not None and engine.state.in_local_sgd_phase
 
-    for share in driver.store.shares:
-        if isinstance(share.parameter, ShardedDTensor):
-            share.parameter.join(share.name, is_running, is_apart)
+    for param in engine.state.params:
+        if isinstance(param.parameter, ShardedDTensor):
+            param.parameter.join(param.name, is_running, in_local_sgd_phase)
 
 
 @functools.cache
@@ -240,12 +245,12 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
                 "precision='fp16' cannot skip a step that has a closure. Call run.backward first."
             )
         owner.before_step(optimizer)
-        if owner.syncing and not _is_inner_step():
-            owner.syncing.before_step(optimizer)
+        if owner.replica_sync and not _is_inner_step():
+            owner.replica_sync.before_step(optimizer)
     if owners and optim.is_elementwise(optimizer):
         return (optim.local_optimizer(optimizer), *args[1:]), kwargs
     if owners and _may_draw(optimizer) and not _is_inner_step():
-        return owners[0].share_noise(args, kwargs)
+        return owners[0].sync_rng(args, kwargs)
     return None
 
 
@@ -256,11 +261,11 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     if owners and not optim.is_elementwise(optimizer):
         optim.shard_optimizer_state(optimizer)
     if owners and _may_draw(optimizer) and not _is_inner_step():
-        owners[0].end_noise()
+        owners[0].restore_rng()
     for owner in owners:
         owner.check_assigned(optimizer)  # A closure's gradients come during the step.
-        if owner.syncing and not _is_inner_step():
-            owner.syncing.after_step()
+        if owner.replica_sync and not _is_inner_step():
+            owner.replica_sync.after_step()
 
 
 def _may_draw(optimizer: Optimizer) -> bool:

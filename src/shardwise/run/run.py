@@ -17,7 +17,7 @@ from shardwise.comm.termination import Listener
 from shardwise.data.batches import Batches
 from shardwise.eager.steps import EagerSteps
 from shardwise.engine.gather import join_rows
-from shardwise.engine.gathered import gathered, made_whole
+from shardwise.engine.gathered import gathered, unsharded_model
 from shardwise.engine.loss import LossAccumulator, LossFn, check_function
 from shardwise.engine.rng import Randomness
 from shardwise.errors import ShardwiseWarning, UsageError
@@ -43,14 +43,14 @@ class Stopper:
         self._listener: Listener | None = None
         self._wished = self._agreed = False
 
-    def should_stop(self, wish: bool, *, meet: bool = True) -> bool:
+    def should_stop(self, wish: bool, *, exchange: bool = True) -> bool:
         """Without `meet`, the wish is only noted, and nothing waits for the other ranks.
 
         Once true it stays so, which lets the script leave one loop after another.
         """
         self._listener = self._listener or Listener()
         self._wished |= bool(wish) or self._listener.heard
-        if meet and not self._agreed:
+        if exchange and not self._agreed:
             self._agreed = any(self._comm.exchange(self._wished, "should_stop()"))
         return self._agreed
 
@@ -64,13 +64,13 @@ class Stopper:
 class PatientStopper(Stopper):
     """Keeps a wish until a sync policy lets the ranks meet, which may not be at every step."""
 
-    def __init__(self, syncing: ReplicaSync) -> None:
-        super().__init__(syncing.axes.everyone)
-        self._syncing = syncing
+    def __init__(self, replica_sync: ReplicaSync) -> None:
+        super().__init__(replica_sync.axes.everyone)
+        self._replica_sync = replica_sync
 
-    def should_stop(self, wish: bool, *, meet: bool = True) -> bool:
-        super().should_stop(wish, meet=False)
-        return super().should_stop(False, meet=meet and self._syncing.may_meet(self._wished))
+    def should_stop(self, wish: bool, *, exchange: bool = True) -> bool:
+        super().should_stop(wish, exchange=False)
+        return super().should_stop(False, exchange=exchange and self._replica_sync.may_exchange(self._wished))
 
 
 # SECTION The user's handle on a distributed model.
@@ -82,23 +82,23 @@ class Run:
     def __init__(
         self, steps: "EagerSteps | GraphSteps", optimizers: Sequence[Optimizer], randomness: Randomness
     ) -> None:
-        driver, store = steps.driver, steps.driver.store
-        self.comm = store.axes.everyone
+        engine, state = steps.engine, steps.engine.state
+        self.comm = state.axes.everyone
         self.rank, self.world_size = self.comm.rank, self.comm.world_size
-        self.device = store.device
-        self.sync = store.syncing.analysis if store.syncing else None
+        self.device = state.device
+        self.sync = state.replica_sync.analysis if state.replica_sync else None
         """The sync policy, the measured link and the groups chosen for it. Print it for a summary."""
         self.metrics: dict[str, float] = {}
         """The global means of the metrics from the last `backward` or `evaluate`."""
-        self._steps, self._driver, self._store, self._model = steps, driver, store, store.model
+        self._steps, self._engine, self._state, self._model = steps, engine, state, state.model
         loss_scale = LossScale() if steps.compute_dtype == torch.float16 else None
-        self._stepping = OptimizerHooks(driver, loss_scale)
+        self._optimizer_hooks = OptimizerHooks(engine, loss_scale)
         planned = None if isinstance(steps, EagerSteps) else steps
-        self._saver = Saver(driver, optimizers, self._stepping, randomness, planned)
-        self._stopper = PatientStopper(store.syncing) if store.syncing else Stopper(self.comm)
-        self._meter = Meter(store, optimizers, plain_loops=isinstance(steps, EagerSteps))
+        self._saver = Saver(engine, optimizers, self._optimizer_hooks, randomness, planned)
+        self._stopper = PatientStopper(state.replica_sync) if state.replica_sync else Stopper(self.comm)
+        self._meter = Meter(state, optimizers, plain_loops=isinstance(steps, EagerSteps))
         self._warned = False
-        driver.owner = self  # The model's hooks keep its run alive, even if the script drops it.
+        engine.owner = self  # The model's hooks keep its run alive, even if the script drops it.
 
     @property
     def plan(self) -> Plan | None:
@@ -108,12 +108,12 @@ class Run:
     @property
     def loss_scale(self) -> float:
         """What the loss is multiplied by under fp16. The gradients that the script sees are unscaled."""
-        return self._stepping.loss_scale.value if self._stepping.loss_scale else 1.0
+        return self._optimizer_hooks.loss_scale.value if self._optimizer_hooks.loss_scale else 1.0
 
     @property
     def skipped_steps(self) -> int:
         """How many optimizer steps were skipped because fp16 gradients overflowed."""
-        return self._stepping.loss_scale.skipped if self._stepping.loss_scale else 0
+        return self._optimizer_hooks.loss_scale.skipped if self._optimizer_hooks.loss_scale else 0
 
     def batches(
         self,
@@ -142,22 +142,22 @@ class Run:
             collate_whole=not isinstance(self._steps, EagerSteps),
             comm=self.comm,
             device=self.device,
-            on_deal=lambda deal: setattr(self._driver, "last_deal", deal),
+            on_deal=lambda deal: setattr(self._engine, "last_deal", deal),
             fetching=self._meter.fetching,
         )
 
     def backward(self, loss_fn: LossFn, batch: Any) -> Tensor:
         """Adds the gradient of the global batch's loss to the parameters', and returns that loss."""
         check_function("run.backward", loss_fn)
-        if self._driver.suspended:
+        if self._engine.suspended:
             raise UsageError("run.backward cannot train inside run.gathered(). Call it outside.")
         with self._meter.backward():
-            tally = self._steps.backward(loss_fn, batch, self.loss_scale)
-        if self._store.is_apart and not tally.weight:  # The batch is with the other replicas.
+            accumulator = self._steps.backward(loss_fn, batch, self.loss_scale)
+        if self._state.in_local_sgd_phase and not accumulator.weight:  # The batch is with the other replicas.
             self.metrics, result = {}, torch.zeros((), device=self.device)
         else:
-            result = self._conclude(tally)
-        self._stepping.judge_gradients()
+            result = self._conclude(accumulator)
+        self._optimizer_hooks.check_overflow()
         return result
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -199,33 +199,33 @@ class Run:
                 f"run.clip_grad_norm takes the largest norm alone, not a {type(max_norm).__name__}: "
                 "write run.clip_grad_norm(1.0). It clips all of the model's gradients."
             )
-        self._stepping.finish_gradients()
-        norm = self._store.gradients.norm()
-        self._store.gradients.scale((max_norm / (norm + 1e-6)).clamp(max=1.0))
+        self._optimizer_hooks.finish_gradients()
+        norm = self._state.gradients.norm()
+        self._state.gradients.scale((max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
         """A context in which the model is whole on every rank. Writes to its parameters are kept."""
-        with self._meter.aside("gathered()"), gathered(self._driver):
+        with self._meter.aside("gathered()"), gathered(self._engine):
             yield
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the model's `state_dict()`, as plain whole tensors."""
-        is_private = any(share.resting for share in self._store.shares) and not self._driver.suspended
-        with self._meter.aside("full_state_dict()"), made_whole(self._driver, "full_state_dict()"):
-            state = self._model.state_dict()
+        is_private = any(param.wrap_sharded for param in self._state.params) and not self._engine.suspended
+        with self._meter.aside("full_state_dict()"), unsharded_model(self._engine, "full_state_dict()"):
+            state_dict = self._model.state_dict()
             # Gathered parameters are copies already. All else is the model's own memory.
             fresh = (
                 {p.untyped_storage().data_ptr() for p in self._model.parameters()} if is_private else set()
             )
             live = {
                 k: v
-                for k, v in state.items()
+                for k, v in state_dict.items()
                 if not (isinstance(v, Tensor) and v.untyped_storage().data_ptr() in fresh)
             }
-            state.update(copy.deepcopy(live))
-        return state
+            state_dict.update(copy.deepcopy(live))
+        return state_dict
 
     def save(
         self,
@@ -290,17 +290,17 @@ class Run:
     def __exit__(self, error_type: object, *_: object) -> None:
         with contextlib.ExitStack() as closing:  # Each is closed even if an earlier one raises.
             closing.callback(self.comm.__exit__, error_type)
-            for part in (self._meter, self._stepping, self._driver, self._stopper, self._saver):
+            for part in (self._meter, self._optimizer_hooks, self._engine, self._stopper, self._saver):
                 closing.callback(part.close)
-            if self._store.syncing:
-                self._store.syncing.close(error_type is None)
+            if self._state.replica_sync:
+                self._state.replica_sync.close(error_type is None)
 
     def __repr__(self) -> str:
         plan = self.plan or "not yet planned"
         return f"Run(rank {self.rank} of {self.world_size}, {plan}, on {self.comm.backend})"
 
-    def _conclude(self, tally: LossAccumulator) -> Tensor:
-        if tally.is_inexact() and not self._warned:
+    def _conclude(self, accumulator: LossAccumulator) -> Tensor:
+        if accumulator.is_inexact() and not self._warned:
             self._warned = True
             warnings.warn(
                 "The loss holds a cross-entropy, but is not simply its mean, so the parts of the batch "
@@ -309,5 +309,5 @@ class Run:
                 ShardwiseWarning,
                 stacklevel=3,
             )
-        self.metrics = tally.metrics()
-        return tally.loss(self.device)
+        self.metrics = accumulator.metrics()
+        return accumulator.loss(self.device)

@@ -52,8 +52,8 @@ OUTSIDE_REMEDY = (
 
 
 class DriftCheck:
-    def __init__(self, shares: list[ShardedParam], axes: Axes) -> None:
-        self.shares, self._axes = shares, axes
+    def __init__(self, params: list[ShardedParam], axes: Axes) -> None:
+        self.params, self._axes = params, axes
         self._passes = self._steps = 0
         self._settings: deque[dict[str, Any]] = deque(maxlen=64)
         """Those of each optimizer step since the last check."""
@@ -71,19 +71,19 @@ class DriftCheck:
         if self._axes.everyone.world_size > 1:
             self._others.note_step(optimizer, tensors)
 
-    def is_due(self, team: Communicator) -> bool:
+    def is_due(self, dp_group: Communicator) -> bool:
         """Counts a backward pass. All of the team get the same answer."""
         self._passes += 1
-        return team.world_size > 1 and self._passes % _INTERVAL == 2
+        return dp_group.world_size > 1 and self._passes % _INTERVAL == 2
 
-    def report(self, team: Communicator, *, is_due: bool) -> Any:
+    def report(self, dp_group: Communicator, *, is_due: bool) -> Any:
         """For a pass to send to the team, and then to give everyone's to `check`. Mostly None."""
         if is_due:
-            return [self._digests(team, self._passes // _INTERVAL % _SLICES), self._others.sums()]
+            return [self._digests(dp_group, self._passes // _INTERVAL % _SLICES), self._others.sums()]
         return [None, self._others.sums()] if self._others.is_due else None
 
-    def check(self, team: Communicator, everyones: Sequence[Any]) -> None:
-        if None not in everyones and (difference := self._difference(team, everyones)):
+    def check(self, dp_group: Communicator, everyones: Sequence[Any]) -> None:
+        if None not in everyones and (difference := self._difference(dp_group, everyones)):
             raise UsageError(difference)
 
     def find_difference(self, optimizers: Iterable[Optimizer], label: str) -> str | None:
@@ -99,49 +99,49 @@ class DriftCheck:
         self._steps = 0
         self._settings.clear()
 
-    def _difference(self, team: Communicator, everyones: Sequence[Any]) -> str | None:
+    def _difference(self, dp_group: Communicator, everyones: Sequence[Any]) -> str | None:
         digests, others = zip(*everyones, strict=True)
-        return (None if None in digests else self._compare(team, digests)) or _differing_other(others)
+        return (None if None in digests else self._compare(dp_group, digests)) or _differing_other(others)
 
-    def _digests(self, team: Communicator, slice_: int | None) -> dict[str, str]:
+    def _digests(self, dp_group: Communicator, slice_: int | None) -> dict[str, str]:
         """Ranks that have a key in common must have the same digest under it."""
-        sums = {share: checksum(_slice(share.local, slice_)) for share in self._replicated(team)}
-        self._sums = {share: int(total) for share, total in sums.items()}  # On a GPU, only this waits.
+        sums = {param: checksum(_slice(param.local, slice_)) for param in self._replicated(dp_group)}
+        self._sums = {param: int(total) for param, total in sums.items()}  # On a GPU, only this waits.
         parts = defaultdict(list)
-        for share, total in self._sums.items():
-            parts[self._part(share)].append(total)
+        for param, total in self._sums.items():
+            parts[self._part(param)].append(total)
         return {"": _digest(self._history())} | {part: _digest(each) for part, each in parts.items()}
 
-    def _compare(self, team: Communicator, everyones: Sequence[dict[str, str]]) -> str | None:
+    def _compare(self, dp_group: Communicator, everyones: Sequence[dict[str, str]]) -> str | None:
         history = self._history()
         self.forget_steps()
         digests = {item for theirs in everyones for item in theirs.items()}
         if len(digests) == len({key for key, _ in digests}):
             return None
         label = "a comparison of the ranks"
-        if difference := _differing_setting(team.exchange(history, label)):
+        if difference := _differing_setting(dp_group.exchange(history, label)):
             return f"The ranks differ in {difference}. {_SETTINGS_REMEDY}"
-        own = {share.name: [self._part(share), total] for share, total in self._sums.items()}
-        sums = team.exchange(own, label)
-        for share in self.shares:
-            found = {tuple(theirs[share.name]) for theirs in sums if share.name in theirs}
+        own = {param.name: [self._part(param), total] for param, total in self._sums.items()}
+        sums = dp_group.exchange(own, label)
+        for param in self.params:
+            found = {tuple(theirs[param.name]) for theirs in sums if param.name in theirs}
             if len(found) > len({part for part, _ in found}):
-                gaps = team.exchange(self._level_if_rounding(team, share), label)
+                gaps = dp_group.exchange(self._sync_if_rounding(dp_group, param), label)
                 if ranks := [rank for rank, gap in enumerate(gaps) if gap]:
                     return (
-                        f"The replicas of {share.name} have drifted apart: on {name_ranks(ranks)} it differs "
+                        f"The replicas of {param.name} have drifted apart: on {name_ranks(ranks)} it differs "
                         f"from the first by up to {max(gaps):.2g} of its norm. {_REPLICAS_REMEDY}"
                     )
         return None
 
-    def _level_if_rounding(self, team: Communicator, share: ShardedParam) -> float:
+    def _sync_if_rounding(self, dp_group: Communicator, param: ShardedParam) -> float:
         """Takes the first replica's values if only rounding separates them. Else returns the distance."""
-        local = share.local
-        if share.holding:
-            share.holding.agree(whole := share.holding.gather(local))
-            first = share.part_of(whole)
+        local = param.local
+        if param.spec:
+            param.spec.broadcast(whole := param.spec.gather(local))
+            first = param.part_of(whole)
         else:
-            replicas = self._axes.replicas if share.counts else team
+            replicas = self._axes.replicas if param.counts else dp_group
             assert replicas is not None
             replicas.broadcast(first := local.clone(memory_format=torch.contiguous_format))
         wide = torch.promote_types(local.dtype, torch.float32)
@@ -152,19 +152,19 @@ class DriftCheck:
         local.copy_(first)
         return 0.0
 
-    def _replicated(self, team: Communicator) -> list[ShardedParam]:
-        has_replicas = self._axes.replicas is not None and team is self._axes.everyone
+    def _replicated(self, dp_group: Communicator) -> list[ShardedParam]:
+        has_replicas = self._axes.replicas is not None and dp_group is self._axes.everyone
         return [
-            share
-            for share in self.shares
-            if (share.holding.has_replicas if share.holding else has_replicas or not share.counts)
+            param
+            for param in self.params
+            if (param.spec.has_replicas if param.spec else has_replicas or not param.counts)
         ]
 
-    def _part(self, share: ShardedParam) -> str:
+    def _part(self, param: ShardedParam) -> str:
         """Equal on the ranks that hold the same part of it."""
-        if share.holding:
-            return share.holding.part
-        return str(self._axes.shards.rank) if share.counts and self._axes.shards else "all"
+        if param.spec:
+            return param.spec.part
+        return str(self._axes.shards.rank) if param.counts and self._axes.shards else "all"
 
     def _history(self) -> list[dict[str, Any]]:
         steps = [

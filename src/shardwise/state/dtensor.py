@@ -22,7 +22,7 @@ from shardwise.comm.staging import as_bytes
 from shardwise.errors import UsageError
 from shardwise.layout import Box, chunk
 from shardwise.state import wrappers
-from shardwise.state.sharded_tensor import ShardedTensor, aten, on_wholes
+from shardwise.state.sharded_tensor import ShardedTensor, aten, on_full_tensors
 
 
 class RowSpec:
@@ -31,7 +31,7 @@ class RowSpec:
     def __init__(self, wrapper: dtensor.Wrapper) -> None:
         self.wrapper, self.shape = wrapper, tuple(wrapper.shape)
         self._mesh, self._axis = wrapper.mesh, wrapper.mesh.ndim - 1
-        self.team: object = self._mesh
+        self.reduce_group: object = self._mesh
         self._ranks, rank = self._mesh.size(self._axis), self._mesh.get_local_rank(self._axis)
         self.is_first = bool(self.shape) or rank == 0
         self._rows = chunk(self.shape[0], self._ranks, rank) if self.shape else range(1)
@@ -43,7 +43,7 @@ class RowSpec:
         self.name = "a parameter"
         self.is_running: Callable[[], bool] = lambda: False
         """Whether the model is running. The ranks are then not in step, and may wait for one another."""
-        self.is_apart: Callable[[], bool] = lambda: False
+        self.in_local_sgd_phase: Callable[[], bool] = lambda: False
         """Whether a sync policy has parted the replicas."""
 
     def __eq__(self, other: object) -> bool:
@@ -62,21 +62,21 @@ class RowSpec:
         own = local.new_empty((most, *self.shape[1:]), device=self._mesh.device_type)
         own[: len(local)] = local
         joined = own.new_empty((most * self._ranks, *self.shape[1:]))
-        dist.all_gather_single(as_bytes(joined), as_bytes(own), self._group(self._axis))
+        dist.all_gather_single(as_bytes(joined), as_bytes(own), self._process_group(self._axis))
         return joined[: self.shape[0]].to(local.device)
 
-    def combine(self, own: Tensor, op: Literal["sum", "max"]) -> None:
+    def all_reduce(self, own: Tensor, op: Literal["sum", "max"]) -> None:
         staged = own.to(self._mesh.device_type)
-        dist.all_reduce(staged, REDUCE_OPS[op], self._group(self._axis))
+        dist.all_reduce(staged, REDUCE_OPS[op], self._process_group(self._axis))
         own.copy_(staged)
 
-    def agree(self, whole: Tensor) -> None:
+    def broadcast(self, whole: Tensor) -> None:
         staged = whole.to(self._mesh.device_type)
-        for axis in [self._axis] if self.is_apart() else range(self._mesh.ndim):
-            dist.broadcast(as_bytes(staged), group=self._group(axis), group_src=0)
+        for axis in [self._axis] if self.in_local_sgd_phase() else range(self._mesh.ndim):
+            dist.broadcast(as_bytes(staged), group=self._process_group(axis), group_src=0)
         whole.copy_(staged)
 
-    def _group(self, axis: int) -> dist.ProcessGroup:
+    def _process_group(self, axis: int) -> dist.ProcessGroup:
         if self.is_running():
             raise UsageError(
                 f"The loss uses {self.name}, or a copy of it, through a reference that was taken outside the "
@@ -91,19 +91,19 @@ class ShardedDTensor(ShardedTensor, dtensor.Subclass):
     def full_tensor(self) -> Tensor:  # type: ignore[override]
         return _Gather.apply(self)  # type: ignore[no-any-return, no-untyped-call]
 
-    def join(self, name: str, is_running: Callable[[], bool], is_apart: Callable[[], bool]) -> None:
+    def join(self, name: str, is_running: Callable[[], bool], in_local_sgd_phase: Callable[[], bool]) -> None:
         """Makes it a parameter of a run. Tensors that are made from it know that too."""
-        holding = self._row_holding
-        holding.name, holding.is_running, holding.is_apart = name, is_running, is_apart
-        self._is_in_store = True
+        spec = self._row_spec
+        spec.name, spec.is_running, spec.in_local_sgd_phase = name, is_running, in_local_sgd_phase
+        self._is_owned_by_state = True
 
     def unwrap(self) -> tuple[Tensor, dtensor.Wrapper]:
-        return self._contents.local, self._row_holding.wrapper
+        return self._contents.local, self._row_spec.wrapper
 
     @property
-    def _row_holding(self) -> RowSpec:
-        assert isinstance(self._contents.holding, RowSpec)
-        return self._contents.holding
+    def _row_spec(self) -> RowSpec:
+        assert isinstance(self._contents.spec, RowSpec)
+        return self._contents.spec
 
     @classmethod
     def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -112,7 +112,7 @@ class ShardedDTensor(ShardedTensor, dtensor.Subclass):
         if DTensor in types:  # A stock one may lie in any way, so its own rules apply.
             return DTensor.__torch_dispatch__(op, types, args, kwargs)
         if in_backward() and torch.Tag.pointwise in op.tags:  # A penalty's gradient must join whole ones.
-            return on_wholes(op, args, kwargs or {})
+            return on_full_tensors(op, args, kwargs or {})
         return super().__torch_dispatch__(op, types, args, kwargs)
 
 
@@ -176,4 +176,4 @@ def _refuse_fully_shard(_: ShardedDTensor) -> NoReturn:
 setattr(ShardedDTensor, READ_BY_FULLY_SHARD, property(_refuse_fully_shard))
 allow_foreach(ShardedDTensor)
 allow_foreach(PartialGrad)
-dtensor.Wrapper.subclass = lambda wrapper: functools.partial(ShardedDTensor.of, holding=RowSpec(wrapper))
+dtensor.Wrapper.subclass = lambda wrapper: functools.partial(ShardedDTensor.of, spec=RowSpec(wrapper))

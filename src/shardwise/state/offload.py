@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from shardwise.state.param import ShardedParam
 
 
-def prepare_offload(model: nn.Module, shares: Iterable[ShardedParam], device: torch.device) -> None:
+def prepare_offload(model: nn.Module, params: Iterable[ShardedParam], device: torch.device) -> None:
     move_buffers(model, device)
-    for share in shares:
-        if share.resting is None:  # Its gradients will be contiguous, and fused optimizers need both alike.
-            share.parameter.data = share.parameter.data.contiguous()
-        share.stand_in = torch.empty((), dtype=share.dtype, device=device).expand(share.shape).detach()
-        share.stand_in.requires_grad_(share.dtype.is_floating_point or share.dtype.is_complex)
+    for param in params:
+        if (
+            param.wrap_sharded is None
+        ):  # Its gradients will be contiguous, and fused optimizers need both alike.
+            param.parameter.data = param.parameter.data.contiguous()
+        param.grad_leaf = torch.empty((), dtype=param.dtype, device=device).expand(param.shape).detach()
+        param.grad_leaf.requires_grad_(param.dtype.is_floating_point or param.dtype.is_complex)
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:
@@ -34,24 +36,24 @@ def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype, *, copy:
     return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
-class Departures:
+class OffloadQueue:
     """Gradients on their way to the host."""
 
     def __init__(self) -> None:
         self._copies: dict[ShardedParam, tuple[Tensor, torch.cuda.Event]] = {}
 
-    def __contains__(self, share: ShardedParam) -> bool:
-        return share in self._copies
+    def __contains__(self, param: ShardedParam) -> bool:
+        return param in self._copies
 
-    def send(self, share: ShardedParam, gradient: Tensor) -> None:
+    def send(self, param: ShardedParam, gradient: Tensor) -> None:
         pinned = torch.empty(gradient.shape, dtype=gradient.dtype, pin_memory=True)
         pinned.copy_(gradient, non_blocking=True)
-        self._copies[share] = pinned, torch.cuda.current_stream(gradient.device).record_event()
+        self._copies[param] = pinned, torch.cuda.current_stream(gradient.device).record_event()
 
     def arrived(self) -> Iterator[tuple[ShardedParam, Tensor]]:
         """Waits for each in turn."""
         while self._copies:
-            share = next(iter(self._copies))
-            pinned, copied = self._copies.pop(share)
+            param = next(iter(self._copies))
+            pinned, copied = self._copies.pop(param)
             copied.synchronize()
-            yield share, pinned
+            yield param, pinned

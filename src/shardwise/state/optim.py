@@ -23,12 +23,12 @@ def shard_optimizer_state(optimizer: Optimizer) -> None:
             continue
         for key in [key for key, value in state.items() if _is_whole(value, parameter)]:
             whole = weakref.ref(state[key])
-            state[key] = laid_like(parameter, state[key])
+            state[key] = shard_like(parameter, state[key])
             if (kept := whole()) is not None:
                 state[key] = kept
 
 
-def laid_like(parameter: ShardedTensor, whole: Tensor) -> ShardedTensor:
+def shard_like(parameter: ShardedTensor, whole: Tensor) -> ShardedTensor:
     return parameter.alike(parameter.part_of(whole).clone(memory_format=torch.contiguous_format))
 
 
@@ -59,8 +59,8 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")
 """Their state that is one number, whatever the parameter's shape."""
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
-Group = dict[str, Any]
-State = dict[str, Any]
+OptimizerGroup = dict[str, Any]
+OptimizerState = dict[str, Any]
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
@@ -75,19 +75,19 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 
 def local_optimizer(optimizer: Optimizer) -> Optimizer:
-    other, groups = object.__new__(type(optimizer)), _Groups(optimizer)
+    other, groups = object.__new__(type(optimizer)), _LocalParamGroups(optimizer)
     vars(other).update(vars(optimizer), param_groups=groups, state=groups.state)
     return other
 
 
-class _Groups:
+class _LocalParamGroups:
     """Each is made as the step comes to it, which is after any closure or hook has changed the gradients."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self.state: defaultdict[Tensor, State] = defaultdict(dict)
+        self.state: defaultdict[Tensor, OptimizerState] = defaultdict(dict)
 
-    def __iter__(self) -> Iterator[Group]:
+    def __iter__(self) -> Iterator[OptimizerGroup]:
         for group in self._optimizer.param_groups:
             stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
             may_fuse = type(self._optimizer) in _FUSED and _leaves_the_choice(group)
@@ -114,9 +114,9 @@ class _Groups:
         is_usual = gradient.layout is torch.strided and gradient.dtype == parameter.dtype
         if is_usual and isinstance(parameter, ShardedTensor):
             for key, value in state.items():
-                is_alike = isinstance(value, ShardedTensor) and value.holding == parameter.holding
+                is_alike = isinstance(value, ShardedTensor) and value.spec == parameter.spec
                 if not is_alike and isinstance(value, Tensor) and key not in _COUNTERS:
-                    state[key] = laid_like(parameter, value)  # It was loaded whole.
+                    state[key] = shard_like(parameter, value)  # It was loaded whole.
             gradient = parameter.part_of(gradient)
         elif not (is_usual and type(parameter) in (nn.Parameter, Tensor) and type(gradient) is Tensor):
             self.state[parameter] = state
@@ -128,7 +128,7 @@ class _Groups:
         self.state[local] = {key: local_part(value) for key, value in state.items()}
         return local
 
-    def _keep_state(self, parameter: Tensor, state: State, *, is_local: bool) -> None:
+    def _keep_state(self, parameter: Tensor, state: OptimizerState, *, is_local: bool) -> None:
         """Takes over what the step has made. All else was changed in place."""
         for key, value in state.items():
             kept = self._optimizer.state[parameter]
@@ -138,13 +138,13 @@ class _Groups:
                 kept[key] = None if value is None else parameter.alike(value)
 
 
-def _leaves_the_choice(group: Group) -> bool:
+def _leaves_the_choice(group: OptimizerGroup) -> bool:
     """Options that are tensors have rules of their own under each implementation."""
     is_chosen = group["foreach"] is not None or group["fused"] is not None or group["capturable"]
     return not is_chosen and not any(isinstance(each, Tensor) for each in (group["lr"], *group["betas"]))
 
 
-def _can_fuse(local: Tensor, state: State) -> bool:
+def _can_fuse(local: Tensor, state: OptimizerState) -> bool:
     """The kernel walks all its tensors in the order of memory. In half precision it rounds differently."""
     return (
         local.dtype in (torch.float32, torch.float64)

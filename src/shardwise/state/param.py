@@ -23,26 +23,26 @@ from shardwise.state.sharded_tensor import ShardedTensor, local_part
 class ShardedParam:
     name: str
     parameter: nn.Parameter
-    homes: list[tuple[nn.Module, str]] = field(default_factory=list)
+    owners: list[tuple[nn.Module, str]] = field(default_factory=list)
     """The modules that hold it, and under which attribute. A tied parameter has several, and one outside
     the model has none."""
 
     counts: tuple[int, ...] | None = None
     """If it is split along dimension 0, each rank's number of rows."""
     rows: slice = field(default_factory=lambda: slice(None))
-    whole: Tensor | None = None
+    unsharded: Tensor | None = None
     """The whole copy of which a DTensor parameter is a view, if one is retained."""
-    resting: Callable[[Tensor], Tensor] | None = None
+    wrap_sharded: Callable[[Tensor], Tensor] | None = None
     """Wraps this rank's part as a DTensor or a Placed, if the parameter rests as one."""
     partial: Wrapper | None = None
     """Wraps a gradient that is still to be summed over the ranks."""
     zero: int = 0
     """Its stage of ZeRO."""
-    holding: PlannedSpec | None = None
+    spec: PlannedSpec | None = None
     """Under a graph strategy. `counts`, `rows` and `whole` are then about the piece that it computes with."""
     axes: Axes | None = None
     """Its own replicas and shards, under a graph strategy."""
-    stand_in: Tensor | None = None
+    grad_leaf: Tensor | None = None
     """If it is offloaded, takes its gradients on the GPU. Autograd would hand them to a parameter in host
     memory on another thread, which would then race with the GPU's for the ranks' turns."""
 
@@ -50,11 +50,11 @@ class ShardedParam:
         self.shape, self.dtype = self.parameter.shape, self.parameter.dtype
         self.nbytes = self.shape.numel() * self.dtype.itemsize
 
-    def lay_out(self, axes: Axes) -> None:
+    def init_sharding(self, axes: Axes) -> None:
         if axes.mesh is None:
             return
         self.partial = Wrapper(axes.mesh, [Partial()] * axes.mesh.ndim, self.shape, self.dtype)
-        if axes.shards is None or not self.homes:
+        if axes.shards is None or not self.owners:
             return
         # A scalar cannot be split. It still becomes a DTensor, since optimizers cannot mix the two kinds.
         if self.shape:
@@ -64,7 +64,7 @@ class ShardedParam:
             self.counts = tuple(map(len, parts))
             self.rows = slice(parts[axes.shards.rank].start, parts[axes.shards.rank].stop)
         placements = [Replicate()] * (axes.mesh.ndim - 1) + [Shard(0) if self.shape else Replicate()]
-        self.resting = Wrapper(axes.mesh, placements, self.shape, self.dtype)
+        self.wrap_sharded = Wrapper(axes.mesh, placements, self.shape, self.dtype)
 
     @property
     def plain_name(self) -> str:
@@ -78,36 +78,36 @@ class ShardedParam:
     @property
     def leaf(self) -> Tensor:
         """Where autograd leaves its gradient."""
-        return self.parameter if self.stand_in is None else self.stand_in
+        return self.parameter if self.grad_leaf is None else self.grad_leaf
 
     @property
     def boxes(self) -> list[Box]:
         """Where the parts of `local` lie in the whole parameter."""
-        if self.holding:
-            return self.holding.boxes
+        if self.spec:
+            return self.spec.boxes
         corner, size = (0,) * len(self.shape), tuple(self.local.shape)
         start = corner if self.counts is None else (self.rows.start, *corner[1:])
         return [Box(start, size, corner)] if all(size) else []
 
     def install(self, parameter: nn.Parameter) -> None:
-        for home, name in self.homes:
-            setattr(home, name, parameter)
+        for owner, name in self.owners:
+            setattr(owner, name, parameter)
 
     @property
     def piece(self) -> Sequence[int]:
         """The shape that this rank computes with."""
-        return self.holding.piece if self.holding else self.shape
+        return self.spec.piece if self.spec else self.shape
 
     def part_of(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor of the parameter's shape."""
-        return self.holding.part_of(whole) if self.holding else self.mine(whole)
+        return self.spec.part_of(whole) if self.spec else self.mine(whole)
 
-    def laid_alike(self, tensor: Tensor) -> Tensor:
+    def shard_tensor(self, tensor: Tensor) -> Tensor:
         """A tensor of the parameter's shape, whole or Placed in any way, resting as the parameter does."""
-        if self.resting is None or (isinstance(tensor, ShardedTensor) and tensor.holding == self.holding):
+        if self.wrap_sharded is None or (isinstance(tensor, ShardedTensor) and tensor.spec == self.spec):
             return tensor
         whole = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
-        return self.resting(self.part_of(whole).clone(memory_format=torch.contiguous_format))
+        return self.wrap_sharded(self.part_of(whole).clone(memory_format=torch.contiguous_format))
 
     def mine(self, whole: Tensor) -> Tensor:
         """This rank's rows of a piece."""
@@ -124,18 +124,18 @@ class ShardedParam:
         )
 
     def zeros(self) -> Tensor:
-        if self.resting is None:  # With the parameter's strides, which fused optimizers need.
+        if self.wrap_sharded is None:  # With the parameter's strides, which fused optimizers need.
             return torch.zeros_like(self.local, device=self.leaf.device)
         return self.local.new_zeros(self.piece, device=self.leaf.device)
 
 
 def find_params(model: nn.Module) -> list[ShardedParam]:
-    shares = {id(parameter): ShardedParam(name, parameter) for name, parameter in model.named_parameters()}
+    params = {id(parameter): ShardedParam(name, parameter) for name, parameter in model.named_parameters()}
     for module in model.modules():
         for attribute, parameter in own_parameters(module).items():
             if parameter is not None:
-                shares[id(parameter)].homes.append((module, attribute))
-    return list(shares.values())
+                params[id(parameter)].owners.append((module, attribute))
+    return list(params.values())
 
 
 # SECTION A parameter that a DTensor has replaced, for whoever still holds it.
@@ -147,29 +147,29 @@ def find_params(model: nn.Module) -> list[ShardedParam]:
 class ReplacedParam(nn.Parameter):
     """Forwards every operation to whatever the model now has in its place."""
 
-    share: ShardedParam
+    sharded_param: ShardedParam
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(
-            ReplacedParam, lambda old: getattr(*old.share.homes[0]), (args, kwargs or {})
+            ReplacedParam, lambda old: getattr(*old.sharded_param.owners[0]), (args, kwargs or {})
         )
         return func(*args, **kwargs)
 
 
-def replace_param(share: ShardedParam, resting: Tensor) -> None:
+def replace_param(param: ShardedParam, sharded: Tensor) -> None:
     """Puts `resting` in the parameter's place, with its attributes and hooks."""
-    old: Any = share.parameter
-    share.parameter = nn.Parameter(resting, old.requires_grad)
-    vars(share.parameter).update(vars(old))
-    carry_hooks(old, share.parameter)
-    share.install(share.parameter)
-    forward_to_replacement(old, share)
+    old: Any = param.parameter
+    param.parameter = nn.Parameter(sharded, old.requires_grad)
+    vars(param.parameter).update(vars(old))
+    carry_hooks(old, param.parameter)
+    param.install(param.parameter)
+    forward_to_replacement(old, param)
 
 
-def forward_to_replacement(old: Any, share: ShardedParam) -> None:
+def forward_to_replacement(old: Any, param: ShardedParam) -> None:
     old.data = old.new_empty(0)
-    old.__class__, old.share = ReplacedParam, share
+    old.__class__, old.sharded_param = ReplacedParam, param
 
 
 def repoint_optimizer(optimizer: torch.optim.Optimizer) -> None:
@@ -178,9 +178,9 @@ def repoint_optimizer(optimizer: torch.optim.Optimizer) -> None:
         for place, old in enumerate(group["params"]):
             if not isinstance(old, ReplacedParam):
                 continue
-            share = old.share
-            group["params"][place] = share.parameter
+            param = old.sharded_param
+            group["params"][place] = param.parameter
             for key, value in optimizer.state.pop(old, {}).items():
-                if type(value) is Tensor and value.shape == share.shape and key != "step":
-                    value = share.laid_alike(value)
-                optimizer.state[share.parameter][key] = value
+                if type(value) is Tensor and value.shape == param.shape and key != "step":
+                    value = param.shard_tensor(value)
+                optimizer.state[param.parameter][key] = value

@@ -18,22 +18,22 @@ _LARGE_PART = 1 / 3
 @dataclass(eq=False)
 class ParamGroup:
     index: int
-    shares: list[ShardedParam]
+    params: list[ShardedParam]
     modules: list[nn.Module]
     """While one of these runs, the unit is in use."""
 
     @property
     def nbytes(self) -> int:
-        return sum(share.nbytes for share in self.shares)
+        return sum(param.nbytes for param in self.params)
 
 
-def find_param_groups(model: nn.Module, shares: Sequence[ShardedParam]) -> list[ParamGroup]:
+def find_param_groups(model: nn.Module, params: Sequence[ShardedParam]) -> list[ParamGroup]:
     """A unit for each block of the model, with small neighbours joined.
 
     Any grouping gives the right result, since a parameter is fetched whenever it is read.
     """
-    by_id = {id(share.parameter): share for share in shares}
-    total = sum(share.nbytes for share in shares)
+    by_id = {id(param.parameter): param for param in params}
+    total = sum(param.nbytes for param in params)
     enough = min(_ENOUGH_BYTES, total * _SMALL_PART)
 
     def size(module: nn.Module) -> int:
@@ -52,16 +52,16 @@ def find_param_groups(model: nn.Module, shares: Sequence[ShardedParam]) -> list[
         for child in module.children():
             yield from blocks(child, isinstance(module, CONTAINERS))
 
-    units: list[ParamGroup] = []
+    groups: list[ParamGroup] = []
     unclaimed = dict(by_id)
     for module, recurse in blocks(model, listed=False):
         claimed = [unclaimed.pop(id(p)) for p in module.parameters(recurse) if id(p) in unclaimed]
         if not claimed:
             continue
-        unit = ParamGroup(len(units), claimed, [module] if recurse else [])
-        if units and units[-1].nbytes + unit.nbytes <= enough:
-            units[-1].shares += unit.shares
-            units[-1].modules += unit.modules
+        group = ParamGroup(len(groups), claimed, [module] if recurse else [])
+        if groups and groups[-1].nbytes + group.nbytes <= enough:
+            groups[-1].params += group.params
+            groups[-1].modules += group.modules
         else:
-            units.append(unit)
-    return units
+            groups.append(group)
+    return groups

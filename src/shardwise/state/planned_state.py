@@ -17,30 +17,30 @@ from shardwise.state.buckets import Finish, Split
 from shardwise.state.mesh import Axes
 from shardwise.state.param import ShardedParam, replace_param, repoint_optimizer
 from shardwise.state.shard_spec import PlannedSpec
-from shardwise.state.sharded_state import ShardedState, Wholes
+from shardwise.state.sharded_state import ShardedState, UnshardedParams
 from shardwise.state.sharded_tensor import ShardedTensor
 
-Loan = tuple[ShardedParam, torch.dtype]
+PieceRequest = tuple[ShardedParam, torch.dtype]
 
 
 class PlannedState(ShardedState):
     """What the data-parallel Store does with a whole parameter, this does with the piece that a rank
     computes with. Until it is given a plan, it holds rows of everything, as ZeRO-3 does."""
 
-    def _settle(self, optimizers: Sequence[Optimizer], origin: WeightSource) -> bool:
+    def _shard(self, optimizers: Sequence[Optimizer], weight_source: WeightSource) -> bool:
         comm = self.axes.everyone
-        self._groups: dict[tuple[Mesh, tuple[int, ...], tuple[int, ...]], Communicator | None] = {}
+        self._communicators: dict[tuple[Mesh, tuple[int, ...], tuple[int, ...]], Communicator | None] = {}
         self._stale: set[ShardedParam] = set()
-        self._arriving: dict[ShardedParam, Finish] = {}
-        for unit in self.units:
-            sharded_state.broadcast_from_rank_0(unit, origin, comm, optimizers)
-            for share in unit.shares:
-                rows = (0,) if share.shape else ()
-                rest = ParamLayout(tuple(share.shape), (Replicate(),), (0,), rows, 3 * len(rows))
-                share.holding = PlannedSpec(rest, Mesh.of(fsdp=comm.world_size), comm)
-                share.resting = lambda local, share=share: ShardedTensor.of(local, share.holding)
-                mine = slice(share.holding.rows.start, share.holding.rows.stop) if rows else None
-                replace_param(share, share.resting(origin.take(share.parameter, mine)))
+        self._post_step_waits: dict[ShardedParam, Finish] = {}
+        for group in self.groups:
+            sharded_state.broadcast_from_rank_0(group, weight_source, comm, optimizers)
+            for param in group.params:
+                rows = (0,) if param.shape else ()
+                layout = ParamLayout(tuple(param.shape), (Replicate(),), (0,), rows, 3 * len(rows))
+                param.spec = PlannedSpec(layout, Mesh.of(fsdp=comm.world_size), comm)
+                param.wrap_sharded = lambda local, param=param: ShardedTensor.of(local, param.spec)
+                mine = slice(param.spec.rows.start, param.spec.rows.stop) if rows else None
+                replace_param(param, param.wrap_sharded(weight_source.take(param.parameter, mine)))
         for optimizer in optimizers:
             repoint_optimizer(optimizer)
         return False
@@ -48,122 +48,126 @@ class PlannedState(ShardedState):
     def move(self, plan: Plan) -> None:
         """Brings parameters, gradients and optimizer state to a plan's layouts, one tensor at a time."""
         self.plan, comm = plan, self.axes.everyone
-        holdings = {share: PlannedSpec(plan.parameters[share.name], plan.mesh, comm) for share in self.shares}
-        for share, holding in holdings.items():
-            self._connect(share, holding)
-        common = self._common_memory(holdings)
-        for share, holding in holdings.items():
-            parameter = share.parameter
+        specs = {param: PlannedSpec(plan.parameters[param.name], plan.mesh, comm) for param in self.params}
+        for param, spec in specs.items():
+            self._connect(param, spec)
+        common = self._common_memory(specs)
+        for param, spec in specs.items():
+            parameter = param.parameter
             assert isinstance(parameter, ShardedTensor)
-            local, share.holding, share.whole = holding.part_of(parameter.full_tensor()), holding, None
-            if share.counts and (share in common or share.zero < 3):
-                share.whole = common[share] if share in common else local.new_empty(holding.piece)
-                parameter.move(share.window(share.whole).copy_(local), holding)
+            local, param.spec, param.unsharded = spec.part_of(parameter.full_tensor()), spec, None
+            if param.counts and (param in common or param.zero < 3):
+                param.unsharded = common[param] if param in common else local.new_empty(spec.piece)
+                parameter.move(param.window(param.unsharded).copy_(local), spec)
             else:
-                parameter.move(_compact(local), holding)
+                parameter.move(_compact(local), spec)
             if parameter.grad is not None:
-                parameter.grad = share.laid_alike(parameter.grad)
-        self._stale = {s for s in self.shares if s.whole is not None and s not in common}
+                parameter.grad = param.shard_tensor(parameter.grad)
+        self._stale = {s for s in self.params if s.unsharded is not None and s not in common}
         for optimizer in self._optimizers:
-            self.adopt(optimizer)
+            self.relayout_optimizer_state(optimizer)
 
-    def adopt(self, optimizer: Optimizer) -> None:
-        for share in self.shares:
-            state = optimizer.state.get(share.parameter, {})
-            for key, value in state.items():
-                if isinstance(value, Tensor) and value.shape == share.shape and key != "step":
-                    state[key] = share.laid_alike(value)
+    def relayout_optimizer_state(self, optimizer: Optimizer) -> None:
+        for param in self.params:
+            optimizer_state = optimizer.optimizer_state.get(param.parameter, {})
+            for key, value in optimizer_state.items():
+                if isinstance(value, Tensor) and value.shape == param.shape and key != "step":
+                    optimizer_state[key] = param.shard_tensor(value)
 
-    def refresh(self) -> None:
-        for unit in self.units:
-            stale = [share for share in unit.shares if share in self._stale]
-            finish = _all_gather((s, s.whole.data, s.local) for s in stale if s.whole is not None)
-            self._arriving |= dict.fromkeys(stale, finish)
+    def post_step_all_gather(self) -> None:
+        for group in self.groups:
+            stale = [param for param in group.params if param in self._stale]
+            finish = _all_gather((s, s.unsharded.data, s.local) for s in stale if s.unsharded is not None)
+            self._post_step_waits |= dict.fromkeys(stale, finish)
 
-    def finish_refresh(self) -> None:
-        while self._arriving:
-            self._arriving.popitem()[1]()
+    def finish_post_step_all_gather(self) -> None:
+        while self._post_step_waits:
+            self._post_step_waits.popitem()[1]()
 
-    def lend(self, loans: Sequence[Loan]) -> Callable[[], list[Tensor]]:
+    def unshard_pieces(self, requests: Sequence[PieceRequest]) -> Callable[[], list[Tensor]]:
         """Starts to make these pieces whole, in these types. The function that is returned waits for them."""
-        pieces: dict[Loan, Tensor] = {}
+        pieces: dict[PieceRequest, Tensor] = {}
         splits = []
-        for share, dtype in loans:
-            if share.counts and share.whole is None:
-                mine = share.local.to(dtype)
-                pieces[share, dtype] = mine.new_empty(share.piece)
-                splits.append((share, pieces[share, dtype], mine))
+        for param, dtype in requests:
+            if param.counts and param.unsharded is None:
+                mine = param.local.to(dtype)
+                pieces[param, dtype] = mine.new_empty(param.piece)
+                splits.append((param, pieces[param, dtype], mine))
         finish = _all_gather(splits)
 
-        def lent(share: ShardedParam, dtype: torch.dtype) -> Tensor:
-            if share in self._arriving:
-                self._arriving.pop(share)()
-            return (share.local if share.whole is None else share.whole.data).to(dtype)
+        def retained(param: ShardedParam, dtype: torch.dtype) -> Tensor:
+            if param in self._post_step_waits:
+                self._post_step_waits.pop(param)()
+            return (param.local if param.unsharded is None else param.unsharded.data).to(dtype)
 
         def wait() -> list[Tensor]:
             finish()
-            return [pieces.pop(loan) if loan in pieces else lent(*loan) for loan in loans]
+            return [pieces.pop(request) if request in pieces else retained(*request) for request in requests]
 
         return wait
 
-    def private_copies(self) -> Wholes:
-        return {share: share.holding.gather(share.local) for share in self.shares if share.holding}
+    def private_copies(self) -> UnshardedParams:
+        return {param: param.spec.gather(param.local) for param in self.params if param.spec}
 
-    def group(self, mesh: Mesh, axes: tuple[int, ...], stages: tuple[int, ...] = ()) -> Communicator | None:
+    def communicator(
+        self, mesh: Mesh, axes: tuple[int, ...], stages: tuple[int, ...] = ()
+    ) -> Communicator | None:
         """This rank's peers along some axes of its stage, and across `stages`. Every rank must ask alike."""
         comm, inner = self.axes.everyone, stage_mesh(mesh)
         axes, stages = (
             tuple(axis for axis in axes if inner.shape[axis] > 1),
             stages if len(stages) > 1 else (),
         )
-        if (key := (mesh, axes, stages)) not in self._groups:
+        if (key := (mesh, axes, stages)) not in self._communicators:
             stage, place = divmod(comm.rank, inner.size)
             fixed = [index for axis, index in enumerate(inner.coordinates(place)) if axis not in axes]
             color = str([fixed, stages or stage]) if stage in (stages or [stage]) else None
-            self._groups[key] = comm.split(color) if axes or stages else None
-        return self._groups[key]
+            self._communicators[key] = comm.split(color) if axes or stages else None
+        return self._communicators[key]
 
-    def _connect(self, share: ShardedParam, holding: PlannedSpec) -> None:
-        rest, mesh = holding.rest, self.plan.mesh
-        shards = self.group(mesh, rest.sharded)
-        replicas = self.group(mesh, tuple(a for a in rest.summed if a not in rest.sharded), holding.holders)
-        if not holding.is_held:
+    def _connect(self, param: ShardedParam, spec: PlannedSpec) -> None:
+        layout, mesh = spec.layout, self.plan.mesh
+        shards = self.communicator(mesh, layout.sharded)
+        replicas = self.communicator(
+            mesh, tuple(a for a in layout.summed if a not in layout.sharded), spec.holders
+        )
+        if not spec.is_held:
             shards = replicas = None
-        share.axes, share.zero = Axes(self.axes.everyone, replicas, shards, None), rest.zero
-        share.rows = slice(holding.rows.start, holding.rows.stop)
+        param.axes, param.zero = Axes(self.axes.everyone, replicas, shards, None), layout.zero
+        param.rows = slice(spec.rows.start, spec.rows.stop)
         parts = range(shards.world_size if shards else 0)
-        share.counts = tuple(len(chunk(holding.piece[0], len(parts), part)) for part in parts) or None
+        param.counts = tuple(len(chunk(spec.piece[0], len(parts), part)) for part in parts) or None
 
-    def _common_memory(self, holdings: dict[ShardedParam, PlannedSpec]) -> dict[ShardedParam, Tensor]:
+    def _common_memory(self, specs: dict[ShardedParam, PlannedSpec]) -> dict[ShardedParam, Tensor]:
         """One copy of each sharded piece, where the ranks that share it have memory in common."""
         found = {}
-        for shards, shares in _by_shards(
-            s for s in self.shares if s.counts and self.device.type == "cpu"
+        for shards, params in _by_shards(
+            s for s in self.params if s.counts and self.device.type == "cpu"
         ).items():
-            sizes = [torch.Size(holdings[share].piece).numel() * share.dtype.itemsize for share in shares]
+            sizes = [torch.Size(specs[param].piece).numel() * param.dtype.itemsize for param in params]
             starts = list(itertools.accumulate(map(sharded_state.aligned_bytes, sizes), initial=0))
             if starts[-1] and (memory := shards.share(starts[-1])) is not None:
-                for share, start, size in zip(shares, starts, sizes, strict=False):
-                    found[share] = (
-                        memory[start : start + size].view(share.dtype).view(holdings[share].piece).data
+                for param, start, size in zip(params, starts, sizes, strict=False):
+                    found[param] = (
+                        memory[start : start + size].view(param.dtype).view(specs[param].piece).data
                     )
         return found
 
 
-def _by_shards(shares: Iterable[ShardedParam]) -> dict[Communicator, list[ShardedParam]]:
-    groups = defaultdict(list)
-    for share in shares:
-        if share.axes and share.axes.shards:
-            groups[share.axes.shards].append(share)
-    return groups
+def _by_shards(params: Iterable[ShardedParam]) -> dict[Communicator, list[ShardedParam]]:
+    by_comm = defaultdict(list)
+    for param in params:
+        if param.axes and param.axes.shards:
+            by_comm[param.axes.shards].append(param)
+    return by_comm
 
 
 def _all_gather(gathers: Iterable[tuple[ShardedParam, Tensor, Tensor]]) -> Finish:
     """Starts to fill each whole tensor from the ranks' rows."""
     splits = defaultdict(list)
-    for share, whole, mine in gathers:
-        if share.axes and share.axes.shards and share.counts:
-            splits[share.axes.shards].append(Split(whole, mine, share.counts))
+    for param, whole, mine in gathers:
+        if param.axes and param.axes.shards and param.counts:
+            splits[param.axes.shards].append(Split(whole, mine, param.counts))
     finishes = [buckets.all_gather(shards, own) for shards, own in splits.items()]
 
     def finish() -> None:

@@ -21,43 +21,43 @@ from shardwise.state.mesh import Axes
 from shardwise.state.param import ShardedParam
 from shardwise.state.param_group import ParamGroup
 from shardwise.sync import analysis
-from shardwise.sync.analysis import Analysis, Entry, Link, measure_link
+from shardwise.sync.analysis import Analysis, MeasuredLink, ParamCost, measure_link
 from shardwise.sync.compression import Reducer, Route, Stages
-from shardwise.sync.local_sgd import Clock, DelayedRounds, LocalRounds, Rounds
+from shardwise.sync.local_sgd import DelayedRounds, LocalRounds, Rounds, StepCounter
 from shardwise.sync.policies import AsyncSGD, Compress, LocalSGD, Policy
 
 # SECTION Joins a Store's units into the groups that a sync policy has chosen for the link.
 
 
 def analyse_groups(
-    policy: Policy, link: Link | None, units: Sequence[ParamGroup], axes: Axes, reducer: Reducer
+    policy: Policy, link: MeasuredLink | None, groups: Sequence[ParamGroup], axes: Axes, reducer: Reducer
 ) -> Analysis:
-    def entry(share: ShardedParam) -> Entry:
-        shape = share.shape
+    def cost_of(param: ShardedParam) -> ParamCost:
+        shape = param.shape
         if axes.replicas and axes.shards and shape:  # The first shard stands for all, so that all agree.
             shape = torch.Size((len(chunk(shape[0], axes.shards.world_size, 0)), *shape[1:]))
-        costs = reducer.cost(shape, share.dtype), reducer.exact_cost(shape, share.dtype)
-        return Entry(
-            share.name,
-            share.shape.numel(),
-            share.nbytes,
-            *(costs if share.parameter.requires_grad else (0, 0)),
+        costs = reducer.cost(shape, param.dtype), reducer.exact_cost(shape, param.dtype)
+        return ParamCost(
+            param.name,
+            param.shape.numel(),
+            param.nbytes,
+            *(costs if param.parameter.requires_grad else (0, 0)),
         )
 
-    blocks = [[entry(share) for share in unit.shares] for unit in units]
+    blocks = [[cost_of(param) for param in group.params] for group in groups]
     return analysis.analyse(policy, link, blocks, gathers=reducer.route.scatters)
 
 
 def join_groups(
-    units: Sequence[ParamGroup], shares: Sequence[ShardedParam], chosen: Analysis
+    groups: Sequence[ParamGroup], params: Sequence[ShardedParam], chosen: Analysis
 ) -> list[ParamGroup]:
-    analysis.check_cover(chosen.groups, {share.name: share.shape.numel() for share in shares})
+    analysis.check_cover(chosen.groups, {param.name: param.shape.numel() for param in params})
     joined = [ParamGroup(index, [], []) for index in range(len(chosen.groups))]
-    places = {name: index for index, group in enumerate(chosen.groups) for name in group.names}
-    for unit in units:
-        group = joined[places[unit.shares[0].name]]
-        group.shares += unit.shares
-        group.modules += unit.modules
+    places = {name: index for index, sync_group in enumerate(chosen.groups) for name in sync_group.names}
+    for group in groups:
+        sync_group = joined[places[group.params[0].name]]
+        sync_group.params += group.params
+        sync_group.modules += group.modules
     return joined
 
 
@@ -74,47 +74,47 @@ class ReplicaSync:
         self,
         policy: Policy,
         model: torch.nn.Module,
-        units: Sequence[ParamGroup],
+        groups: Sequence[ParamGroup],
         optimizers: Sequence[Optimizer],
         axes: Axes,
         gradients: Gradients,
     ) -> None:
         self.policy, self.axes = policy, axes
-        self.shares = {share.name: share for unit in units for share in unit.shares}
+        self.params = {param.name: param for group in groups for param in group.params}
         self.optimizers = weakref.WeakKeyDictionary(dict.fromkeys(optimizers))
         """Those that were given, loaded or seen to step."""
         self._model, self._gradients = model, gradients
-        self._names = {id(share.parameter): name for name, share in self.shares.items()}
+        self._names = {id(param.parameter): name for name, param in self.params.items()}
 
         slow = axes.replicas or axes.shards or axes.everyone
         replica = axes.everyone
-        if policy.parts_replicas and axes.replicas:
+        if policy.has_local_sgd_phase and axes.replicas:
             # Neither a replica's own messages nor the script's may queue behind what is in flight.
             slow, replica = _split(slow, 0), _split(axes.everyone, slow.rank)
         self._replica = replica
-        device = units[0].shares[0].local.device
+        device = groups[0].params[0].local.device
         measured = measure_link(slow, axes.everyone, device) if slow.world_size > 1 else None
         route = Route(
             slow,
             scatters=bool(axes.shards and not axes.replicas),
-            background=slow.overlaps or (policy.parts_replicas and isinstance(policy, AsyncSGD)),
+            background=slow.overlaps or (policy.has_local_sgd_phase and isinstance(policy, AsyncSGD)),
         )
         compress = policy if isinstance(policy, Compress) else getattr(policy, "compress", None)
         self.reducer = Reducer(route, compress, max(analysis.worthwhile_bytes(measured), _CHEAP_COPY))
-        self.analysis = analyse_groups(policy, measured, units, axes, self.reducer)
+        self.analysis = analyse_groups(policy, measured, groups, axes, self.reducer)
         if compress and compress.ratio != 1:
             analysis.check_saving(self.analysis)
-        self.rounds = _rounds(policy, self.reducer, [group.names for group in self.analysis.groups])
+        self.rounds = _rounds(policy, self.reducer, [each.names for each in self.analysis.groups])
 
         trained = set().union(*map(self.trained_by, optimizers))
-        trainable = {name for name, share in self.shares.items() if share.parameter.requires_grad}
-        self.clock = Clock(trained or trainable, self._end_step)
-        self.team: Communicator = axes.everyone
+        trainable = {name for name, param in self.params.items() if param.parameter.requires_grad}
+        self.step_counter = StepCounter(trained or trainable, self._end_step)
+        self.dp_group: Communicator = axes.everyone
         """The ranks that compute a gradient together: all, or this rank's replica while they are apart."""
         self._warmup: int = getattr(policy, "warmup", 0)
         self._work: float | None = None
-        self._stepping: set[str] | None = None
-        self._level = True
+        self._being_stepped: set[str] | None = None
+        self._replicas_equal = True
         self._marks: set[float] = set()
         self.choose_route()
         self._world = current_world(DEFAULT_TIMEOUT)
@@ -128,48 +128,48 @@ class ReplicaSync:
     def count_work(self, weight: float) -> None:
         """Notes the rows or targets of a backward pass."""
         self._work = (self._work or 0.0) + weight
-        if self.policy.parts_replicas and not self.clock.has_started:
+        if self.policy.has_local_sgd_phase and not self.step_counter.has_started:
             self._look_for_unseen_steps()
 
     def before_step(self, optimizer: Optimizer) -> None:
         self.optimizers[optimizer] = None
-        self._stepping = self.trained_by(optimizer)
-        self.clock.before(self._stepping)
+        self._being_stepped = self.trained_by(optimizer)
+        self.step_counter.before(self._being_stepped)
         if rounds := self._rounds_in_force():
-            rounds.track({name: self.shares[name].local for name in self._stepping})
-            self._level = False
+            rounds.track({name: self.params[name].local for name in self._being_stepped})
+            self._replicas_equal = False
 
     def after_step(self) -> None:
-        stepped, self._stepping = self._stepping, None
+        stepped, self._being_stepped = self._being_stepped, None
         if stepped:
-            frozen = {name for name, share in self.shares.items() if not share.parameter.requires_grad}
-            self.clock.after(stepped, frozen)
+            frozen = {name for name, param in self.params.items() if not param.parameter.requires_grad}
+            self.step_counter.after(stepped, frozen)
 
-    def may_meet(self, wish: bool) -> bool:
+    def may_exchange(self, wish: bool) -> bool:
         """Whether the ranks can compare their wishes to stop now. All get the same answer."""
-        if self.rounds is None or self.team is self.axes.everyone:
+        if self.rounds is None or self.dp_group is self.axes.everyone:
             return True
-        if self.team.world_size > 1:  # A wish travels only between the ranks that hold the same shard.
-            wish = any(self.team.exchange(wish, "should_stop()"))
-        answer, self.rounds.may_meet, self.rounds.wish = self.rounds.may_meet, False, wish
-        return answer or self._level
+        if self.dp_group.world_size > 1:  # A wish travels only between the ranks that hold the same shard.
+            wish = any(self.dp_group.exchange(wish, "should_stop()"))
+        answer, self.rounds.may_exchange, self.rounds.wish = self.rounds.may_exchange, False, wish
+        return answer or self._replicas_equal
 
     def synchronise(self) -> None:
-        number = self.clock.steps - self._warmup
-        if self.rounds and not self._level:
+        number = self.step_counter.steps - self._warmup
+        if self.rounds and not self._replicas_equal:
             with torch.inference_mode(False):  # An evaluation may be what asks, and the state outlives it.
-                self.rounds.synchronise(_Weights(self.shares), number)
-            self._level_buffers()
-        elif self.team is not self.axes.everyone:
+                self.rounds.synchronise(_Weights(self.params), number)
+            self._broadcast_buffers()
+        elif self.dp_group is not self.axes.everyone:
             label = f"a check that the replicas are equal after {number} local steps"
             if any(self.reducer.route.comm.exchange(self._work is not None, label)):
-                self._level_buffers()  # They move in a forward pass, without a step.
+                self._broadcast_buffers()  # They move in a forward pass, without a step.
 
     def restart(self, steps: int) -> None:
         """Goes on from a checkpoint's weights, which are equal on all replicas."""
         if self.rounds:
             self.rounds.reset()
-        self.clock.steps, self._work, self._level = steps, None, True
+        self.step_counter.steps, self._work, self._replicas_equal = steps, None, True
         self.choose_route()
 
     def close(self, finish: bool) -> None:
@@ -177,44 +177,46 @@ class ReplicaSync:
         with contextlib.suppress(ValueError):
             self._world.closers.remove(self.close)
         try:
-            if finish and not self._level and self._world.watchdog.failure is None:
+            if finish and not self._replicas_equal and self._world.watchdog.failure is None:
                 self.synchronise()
         finally:
-            self._level = True
+            self._replicas_equal = True
 
     def choose_route(self) -> None:
-        apart, route = self._rounds_in_force() is not None, self.reducer.route
-        self.team = self._replica if apart else self.axes.everyone
-        self._gradients.axes = dataclasses.replace(self.axes, replicas=None) if apart else self.axes
+        local_sgd, route = self._rounds_in_force() is not None, self.reducer.route
+        self.dp_group = self._replica if local_sgd else self.axes.everyone
+        self._gradients.axes = dataclasses.replace(self.axes, replicas=None) if local_sgd else self.axes
         # Between shards, the Store's own reduce-scatter is the better way to be exact.
-        crosses = (
-            not apart and self.clock.steps >= self._warmup and (self.reducer.codec or not route.scatters)
+        uses_hook = (
+            not local_sgd
+            and self.step_counter.steps >= self._warmup
+            and (self.reducer.codec or not route.scatters)
         )
-        self._gradients.crossing = self._cross if crosses else None
+        self._gradients.comm_hook = self._comm_hook if uses_hook else None
 
-    def _cross(self, terms: Mapping[ShardedParam, Tensor]) -> Stages:
-        return self.reducer.sum({share.name: term for share, term in terms.items()})
+    def _comm_hook(self, terms: Mapping[ShardedParam, Tensor]) -> Stages:
+        return self.reducer.sum({param.name: term for param, term in terms.items()})
 
     def _rounds_in_force(self) -> Rounds | None:
-        return self.rounds if self.clock.steps >= self._warmup else None
+        return self.rounds if self.step_counter.steps >= self._warmup else None
 
     def _end_step(self) -> None:
         work, self._work = 1.0 if self._work is None else self._work, None  # A plain loop gives no weight.
-        number = self.clock.steps - self._warmup
+        number = self.step_counter.steps - self._warmup
         if number == 0:
             self.choose_route()
-        elif number > 0 and self.rounds and self.rounds.step(_Weights(self.shares), number, work):
-            self._level_buffers()
+        elif number > 0 and self.rounds and self.rounds.step(_Weights(self.params), number, work):
+            self._broadcast_buffers()
 
-    def _level_buffers(self) -> None:
+    def _broadcast_buffers(self) -> None:
         buffers = [buffer.data for buffer in persistent_buffers(self._model).values()]
         buckets.broadcast(self.reducer.route.comm, buffers, root=0)()
-        self._level = True
+        self._replicas_equal = True
 
     def _look_for_unseen_steps(self) -> None:
         """Replicas that are updated by hand would never meet."""
-        trained = [share for share in self.shares.values() if share.parameter.requires_grad]
-        self._marks.add(hash(tuple(repr(share.local.sum().item()) for share in trained[-2:])))
+        trained = [param for param in self.params.values() if param.parameter.requires_grad]
+        self._marks.add(hash(tuple(repr(param.local.sum().item()) for param in trained[-2:])))
         if len(self._marks) > _UNSEEN_STEPS:
             raise UsageError(
                 f"{self.policy} counts the steps of torch optimizers, but the parameters keep changing "
@@ -225,17 +227,17 @@ class ReplicaSync:
 class _Weights(Mapping[str, Tensor]):
     """Looks each one up only when it is needed, which most steps never do."""
 
-    def __init__(self, shares: Mapping[str, ShardedParam]) -> None:
-        self._shares = shares
+    def __init__(self, params: Mapping[str, ShardedParam]) -> None:
+        self._params = params
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._shares[name].local
+        return self._params[name].local
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._shares)
+        return iter(self._params)
 
     def __len__(self) -> int:
-        return len(self._shares)
+        return len(self._params)
 
 
 def _split(comm: Communicator, color: int) -> Communicator:

@@ -17,30 +17,30 @@ class ShardSpec(Protocol):
     shape: tuple[int, ...]
     boxes: list[Box]
     is_first: bool
-    team: object
+    reduce_group: object
     """The same for all tensors that `combine` over the same ranks."""
 
     def part_of(self, whole: Tensor) -> Tensor: ...
 
     def gather(self, local: Tensor) -> Tensor: ...
 
-    def combine(self, own: Tensor, op: Literal["sum", "max"]) -> None:
+    def all_reduce(self, own: Tensor, op: Literal["sum", "max"]) -> None:
         """An all-reduce over ranks that have every part between them."""
 
-    def agree(self, whole: Tensor) -> None:
+    def broadcast(self, whole: Tensor) -> None:
         """Gives the first rank's values to all that must have the same."""
 
 
 class PlannedSpec:
     """Under a solved plan, a rank computes with a piece of the parameter, and holds some rows of that."""
 
-    def __init__(self, rest: ParamLayout, mesh: Mesh, comm: Communicator) -> None:
-        self.rest, self.shape, self.comm = rest, rest.shape, comm
-        self.team: object = comm
+    def __init__(self, layout: ParamLayout, mesh: Mesh, comm: Communicator) -> None:
+        self.layout, self.shape, self.comm = layout, layout.shape, comm
+        self.reduce_group: object = comm
         self._mesh = stage_mesh(mesh)
         # A scalar has no empty part, so every stage keeps it.
-        self.holders = rest.holders if rest.shape else tuple(range(mesh.size // self._mesh.size))
-        self._key = (rest.shape, rest.compute, rest.sharded, self.holders, mesh)
+        self.holders = layout.holders if layout.shape else tuple(range(mesh.size // self._mesh.size))
+        self._key = (layout.shape, layout.compute, layout.sharded, self.holders, mesh)
         self.is_held = comm.rank // self._mesh.size in self.holders
         self.piece = self._piece(comm.rank)
         self.rows = self._rows(comm.rank)
@@ -82,10 +82,10 @@ class PlannedSpec:
                 whole[_slices(start, size)] = part.view(shape)[_slices(local_start, size)]
         return whole
 
-    def combine(self, own: Tensor, op: Literal["sum", "max"]) -> None:
+    def all_reduce(self, own: Tensor, op: Literal["sum", "max"]) -> None:
         self.comm.all_reduce(own, op)
 
-    def agree(self, whole: Tensor) -> None:
+    def broadcast(self, whole: Tensor) -> None:
         self.comm.broadcast(whole)
 
     @cached_property
@@ -95,8 +95,8 @@ class PlannedSpec:
 
     @cached_property
     def _split_axes(self) -> list[int]:
-        along = enumerate(self.rest.compute)
-        return [axis for axis, each in along if isinstance(each, Shard) or axis in self.rest.sharded]
+        along = enumerate(self.layout.compute)
+        return [axis for axis, each in along if isinstance(each, Shard) or axis in self.layout.sharded]
 
     @property
     def _is_everywhere(self) -> bool:
@@ -104,13 +104,13 @@ class PlannedSpec:
 
     def _piece(self, rank: int) -> tuple[int, ...]:
         stage, place = divmod(rank, self._mesh.size)
-        piece = local_shape(self.shape, self.rest.compute, self._mesh, place)
+        piece = local_shape(self.shape, self.layout.compute, self._mesh, place)
         return piece if stage in self.holders else (0, *piece[1:])
 
     def _rows(self, rank: int) -> range:
         """The sharding axes deal out the rows together, as one axis."""
         coordinates, parts, index = self._mesh.coordinates(rank % self._mesh.size), 1, 0
-        for axis in self.rest.sharded:
+        for axis in self.layout.sharded:
             parts, index = parts * self._mesh.shape[axis], index * self._mesh.shape[axis] + coordinates[axis]
         return chunk(self._piece(rank)[0], parts, index) if self.shape else range(1)
 
@@ -118,7 +118,7 @@ class PlannedSpec:
         return (len(self._rows(rank)), *self._piece(rank)[1:]) if self.shape else ()
 
     def _boxes(self, rank: int) -> list[Box]:
-        boxes = local_boxes(self.shape, self.rest.compute, self._mesh, rank % self._mesh.size)
+        boxes = local_boxes(self.shape, self.layout.compute, self._mesh, rank % self._mesh.size)
         if not self.shape:
             return boxes
         rows, kept = self._rows(rank), []

@@ -83,19 +83,21 @@ def describe_model(
     model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], outside: Sequence[ShardedParam]
 ) -> dict[str, str]:
     """What the ranks must agree on. Raises for optimizer state that has no values to agree on."""
-    others = [(share.name, share.parameter) for share in outside]
+    others = [(param.name, param.parameter) for param in outside]
     first_names = {id(parameter): name for name, parameter in (*model.named_parameters(), *others)}
     facts = {}
     for name, parameter in (*model.named_parameters(remove_duplicate=False), *others):
         tie = "" if first_names[id(parameter)] == name else f" tied to {first_names[id(parameter)]}"
         frozen = "" if parameter.requires_grad else ", frozen"
-        state = [item for optimizer in optimizers for item in _tensor_state(optimizer, parameter).items()]
-        if any(value.is_meta for _, value in state):
+        optimizer_state = [
+            item for optimizer in optimizers for item in _tensor_state(optimizer, parameter).items()
+        ]
+        if any(value.is_meta for _, value in optimizer_state):
             raise UsageError(
                 f"The optimizer has made its state for {name} on the meta device, where it has no values. "
                 "Build the optimizer after sw.distribute."
             )
-        stepped = f", optimizer state {[key for key, _ in state]}" if state else ""
+        stepped = f", optimizer state {[key for key, _ in optimizer_state]}" if optimizer_state else ""
         facts[f"parameter {name}"] = _form(parameter) + tie + frozen + stepped
     return facts | {f"buffer {name}": _form(buffer) for name, buffer in model.named_buffers()}
 
@@ -115,15 +117,21 @@ def move_model(
     model.to(device)
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = convert(tensor.data)
-    for state in (state for optimizer in optimizers for state in optimizer.state.values()):
-        state.update(
-            {key: convert(v) for key, v in state.items() if isinstance(v, torch.Tensor) and key != "step"}
+    for optimizer_state in (
+        optimizer_state for optimizer in optimizers for optimizer_state in optimizer.optimizer_state.values()
+    ):
+        optimizer_state.update(
+            {
+                key: convert(v)
+                for key, v in optimizer_state.items()
+                if isinstance(v, torch.Tensor) and key != "step"
+            }
         )
 
 
 def shard_params(
-    units: Iterable[ParamGroup],
-    origin: WeightSource,
+    groups: Iterable[ParamGroup],
+    weight_source: WeightSource,
     axes: Axes,
     plan: Plan,
     optimizers: Sequence[torch.optim.Optimizer],
@@ -131,41 +139,48 @@ def shard_params(
 ) -> None:
     """Works unit by unit, so that the memory of each is given back before the next is touched."""
     offset = 0
-    for unit in units:
-        broadcast_from_rank_0(unit, origin, axes.everyone, optimizers)
-        for share in unit.shares:
-            share.zero = plan.shards_optimizer + plan.shards_gradients + plan.shards_parameters
-            share.lay_out(axes)
-            if share.resting is None:
-                share.parameter.data = origin.take(share.parameter)
+    for group in groups:
+        broadcast_from_rank_0(group, weight_source, axes.everyone, optimizers)
+        for param in group.params:
+            param.zero = plan.shards_optimizer + plan.shards_gradients + plan.shards_parameters
+            param.init_sharding(axes)
+            if param.wrap_sharded is None:
+                param.parameter.data = weight_source.take(param.parameter)
                 continue
-            if share.counts is None or (common is None and not plan.shards_parameters):
-                share.whole = origin.take(share.parameter).contiguous()
+            if param.counts is None or (common is None and not plan.shards_parameters):
+                param.unsharded = weight_source.take(param.parameter).contiguous()
             elif common is not None:
-                share.whole = common[offset : offset + share.nbytes].view(share.dtype).view(share.shape).data
-                share.mine(share.whole).copy_(origin.take(share.parameter, share.rows))
-            offset += aligned_bytes(share.nbytes)
+                param.unsharded = (
+                    common[offset : offset + param.nbytes].view(param.dtype).view(param.shape).data
+                )
+                param.mine(param.unsharded).copy_(weight_source.take(param.parameter, param.rows))
+            offset += aligned_bytes(param.nbytes)
             local = (
-                origin.take(share.parameter, share.rows) if share.whole is None else share.window(share.whole)
+                weight_source.take(param.parameter, param.rows)
+                if param.unsharded is None
+                else param.window(param.unsharded)
             )
-            replace_param(share, share.resting(local))
+            replace_param(param, param.wrap_sharded(local))
     for optimizer in optimizers:
         repoint_optimizer(optimizer)
 
 
 def broadcast_from_rank_0(
-    unit: ParamGroup, origin: WeightSource, comm: Communicator, optimizers: Sequence[torch.optim.Optimizer]
+    group: ParamGroup,
+    weight_source: WeightSource,
+    comm: Communicator,
+    optimizers: Sequence[torch.optim.Optimizer],
 ) -> None:
     """Gives every rank the first one's parameters and optimizer state, and no gradients."""
-    built = [share.local for share in unit.shares if not origin.provides(share.parameter)]
-    values = [v for s in unit.shares for o in optimizers for v in _tensor_state(o, s.parameter).values()]
+    built = [param.local for param in group.params if not weight_source.provides(param.parameter)]
+    values = [v for s in group.params for o in optimizers for v in _tensor_state(o, s.parameter).values()]
     buckets.broadcast(comm, built + values, root=0)()
-    for share in unit.shares:
-        share.parameter.grad = None
+    for param in group.params:
+        param.parameter.grad = None
 
 
-def bytes_to_share(shares: Iterable[ShardedParam]) -> int:
-    return sum(aligned_bytes(share.nbytes) for share in shares)
+def shared_memory_bytes(params: Iterable[ShardedParam]) -> int:
+    return sum(aligned_bytes(param.nbytes) for param in params)
 
 
 def aligned_bytes(nbytes: int) -> int:
@@ -184,14 +199,14 @@ def _tensor_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[s
 
 # SECTION The Store: acquire a unit, release it, deposit its gradients.
 
-Wholes = dict[ShardedParam, Tensor]
-Fetch = Callable[[], Wholes]
+UnshardedParams = dict[ShardedParam, Tensor]
+AllGatherWait = Callable[[], UnshardedParams]
 """Waits for a unit that is on its way."""
 
 
 @dataclass
-class _Loan:
-    wholes: Wholes
+class _UnshardedGroup:
+    unsharded_params: UnshardedParams
     versions: list[int]
 
 
@@ -205,7 +220,7 @@ class ShardedState:
         model: nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
         outside: Sequence[ShardedParam],
-        origin: WeightSource,
+        weight_source: WeightSource,
         plan: Plan,
         axes: Axes,
         device: torch.device,
@@ -214,128 +229,132 @@ class ShardedState:
         offload: bool = False,
     ) -> None:
         self.model, self.plan, self.axes, self.device = model, plan, axes, device
-        self.shares = find_params(model)
-        self.units = find_param_groups(model, self.shares)
+        self.params = find_params(model)
+        self.groups = find_param_groups(model, self.params)
         self.outside = list(outside)
         """The optimizers' parameters that are not the model's. Every rank keeps them whole."""
-        self.gradients = Gradients(self.shares, self.outside, axes)
-        self.drift = DriftCheck([*self.shares, *outside], axes)
+        self.gradients = Gradients(self.params, self.outside, axes)
+        self.drift = DriftCheck([*self.params, *outside], axes)
         self._optimizers = optimizers
-        self.home = torch.device("cpu") if offload else device
+        self.storage_device = torch.device("cpu") if offload else device
         """Where the state rests. The model computes on `device`."""
-        self.offloads = self.home != device
+        self.offloads = self.storage_device != device
         self._compute_dtype = compute_dtype if plan.shards_parameters or self.offloads else None
 
-        self.origin_paths = origin.paths
-        in_common = self._settle(optimizers, origin)
+        self.weight_paths = weight_source.paths
+        in_common = self._shard(optimizers, weight_source)
         if self.offloads:
-            prepare_offload(model, self.shares, device)
+            prepare_offload(model, self.params, device)
         buckets.broadcast(axes.everyone, [buffer.data for buffer in model.buffers()], root=0)()
 
-        self.syncing = (
-            ReplicaSync(sync, model, self.units, optimizers, axes, self.gradients) if sync else None
+        self.replica_sync = (
+            ReplicaSync(sync, model, self.groups, optimizers, axes, self.gradients) if sync else None
         )
-        if self.syncing:
-            self.units = join_groups(self.units, self.shares, self.syncing.analysis)
+        if self.replica_sync:
+            self.groups = join_groups(self.groups, self.params, self.replica_sync.analysis)
         if outside:
-            self.units.append(ParamGroup(len(self.units), self.outside, []))
-            broadcast_from_rank_0(self.units[-1], origin, axes.everyone, optimizers)
-            for share in outside:
-                share.lay_out(axes)
-        self.unit_of = {share: unit for unit in self.units for share in unit.shares}
+            self.groups.append(ParamGroup(len(self.groups), self.outside, []))
+            broadcast_from_rank_0(self.groups[-1], weight_source, axes.everyone, optimizers)
+            for param in outside:
+                param.init_sharding(axes)
+        self.group_of = {param: group for group in self.groups for param in group.params}
 
-        self.gathers = plan.shards_parameters and not in_common
+        self.needs_all_gather = plan.shards_parameters and not in_common
         """Whether acquiring a unit needs the other ranks."""
-        self.copies = self.gathers or self.offloads or self._compute_dtype is not None
+        self.unshard_copies = self.needs_all_gather or self.offloads or self._compute_dtype is not None
         """Whether acquiring a unit takes memory."""
         self.goes_stale = plan.shards_optimizer and not plan.shards_parameters and not in_common
         """Whether the retained copies need the other ranks' rows after a step."""
-        self._loans: dict[ParamGroup, _Loan] = {}
-        self._refreshing: dict[ParamGroup, Finish] = {}
+        self._unsharded: dict[ParamGroup, _UnshardedGroup] = {}
+        self._post_step_gathers: dict[ParamGroup, Finish] = {}
 
     @property
-    def team(self) -> Communicator:
+    def dp_group(self) -> Communicator:
         """The ranks that compute a gradient together: all, unless a sync policy has parted the replicas."""
-        return self.syncing.team if self.syncing else self.axes.everyone
+        return self.replica_sync.dp_group if self.replica_sync else self.axes.everyone
 
     @property
-    def is_apart(self) -> bool:
-        return self.team is not self.axes.everyone
+    def in_local_sgd_phase(self) -> bool:
+        return self.dp_group is not self.axes.everyone
 
     @property
-    def reduces_each_part(self) -> bool:
+    def reduces_each_micro_batch(self) -> bool:
         """Whether gradients are reduced after every micro-batch, so as not to stay whole. A residual
         could not be corrected once the micro-batches' weights are known."""
-        compresses = self.syncing and self.gradients.crossing and self.syncing.reducer.codec
+        compresses = self.replica_sync and self.gradients.comm_hook and self.replica_sync.reducer.codec
         return (self.plan.shards_gradients or self.offloads) and not compresses
 
-    def fetch(self, unit: ParamGroup) -> Fetch:
+    def all_gather(self, group: ParamGroup) -> AllGatherWait:
         """Starts to make a unit's parameters whole, in the types to compute with."""
-        return self._assemble(unit, self.device, self._lent_dtype, private=False)
+        return self._start_all_gather(group, self.device, self._unshard_dtype, private=False)
 
-    def acquire(self, unit: ParamGroup, fetch: Fetch) -> None:
-        wholes = fetch()
-        self._loans[unit] = _Loan(wholes, [version(whole) for whole in wholes.values()])
+    def unshard(self, group: ParamGroup, wait: AllGatherWait) -> None:
+        unsharded_params = wait()
+        self._unsharded[group] = _UnshardedGroup(
+            unsharded_params, [version(unsharded) for unsharded in unsharded_params.values()]
+        )
 
-    def lent(self, unit: ParamGroup) -> Wholes | None:
-        return self._loans[unit].wholes if unit in self._loans else None
+    def get_unsharded(self, group: ParamGroup) -> UnshardedParams | None:
+        return self._unsharded[group].unsharded_params if group in self._unsharded else None
 
     @property
-    def acquired(self) -> list[ParamGroup]:
-        return list(self._loans)
+    def unsharded_groups(self) -> list[ParamGroup]:
+        return list(self._unsharded)
 
-    def release(self, unit: ParamGroup) -> None:
+    def reshard(self, group: ParamGroup) -> None:
         """Only drops our references. Whoever still holds one of the tensors keeps a valid tensor."""
-        loan = self._loans.pop(unit)
-        for (share, whole), before in zip(loan.wholes.items(), loan.versions, strict=True):
-            if version(whole) != before:
+        record = self._unsharded.pop(group)
+        for (param, unsharded), before in zip(record.unsharded_params.items(), record.versions, strict=True):
+            if version(unsharded) != before:
                 raise UsageError(
-                    f"{share.name} was changed in place while the model ran, which a sharded parameter "
+                    f"{param.name} was changed in place while the model ran, which a sharded parameter "
                     "cannot keep. Change it between steps, make it a buffer, or use strategy='ddp'."
                 )
 
-    def refresh(self) -> None:
+    def post_step_all_gather(self) -> None:
         """Starts to bring the other ranks' rows of every retained copy up to date."""
         assert self.axes.shards is not None
-        for unit in self.units:
+        for group in self.groups:
             splits = [
-                Split(s.whole.data, s.local, s.counts)
-                for s in unit.shares
-                if s.counts and s.whole is not None
+                Split(s.unsharded.data, s.local, s.counts)
+                for s in group.params
+                if s.counts and s.unsharded is not None
             ]
-            self._refreshing[unit] = buckets.all_gather(self.axes.shards, splits)
+            self._post_step_gathers[group] = buckets.all_gather(self.axes.shards, splits)
 
-    def finish_refresh(self) -> None:
-        while self._refreshing:
-            self._refreshing.popitem()[1]()
+    def finish_post_step_all_gather(self) -> None:
+        while self._post_step_gathers:
+            self._post_step_gathers.popitem()[1]()
 
-    def private_copies(self) -> Wholes:
+    def private_copies(self) -> UnshardedParams:
         """Every sharded or offloaded parameter as a whole tensor that this rank may keep and change."""
-        wholes: Wholes = {}
-        for unit in self.units:
-            wholes |= self._assemble(unit, self.home, lambda share: share.dtype, private=True)()
-        return wholes
+        unsharded_params: UnshardedParams = {}
+        for group in self.groups:
+            unsharded_params |= self._start_all_gather(
+                group, self.storage_device, lambda param: param.dtype, private=True
+            )()
+        return unsharded_params
 
-    def disown(self, share: ShardedParam) -> None:
+    def drop_outside_param(self, param: ShardedParam) -> None:
         """Gives up a parameter outside the model, whose own model is now to be distributed."""
-        self.outside.remove(share)
-        self.drift.shares.remove(share)
+        self.outside.remove(param)
+        self.drift.params.remove(param)
 
-    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+    def relayout_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
         """Lays an optimizer's state as the parameters lie, where they may have moved."""
 
     def synchronise(self) -> None:
         """Makes the replicas equal, where a sync policy lets them drift. Every rank must call it."""
-        if self.syncing:
-            self.syncing.synchronise()
+        if self.replica_sync:
+            self.replica_sync.synchronise()
 
     def policy_state(self) -> PolicyState:
         """What the sync policy must keep across a restart. Call `synchronise` first."""
-        return sync_checkpoint.collect_policy_state(self.syncing) if self.syncing else PolicyState()
+        return sync_checkpoint.collect_policy_state(self.replica_sync) if self.replica_sync else PolicyState()
 
     def load_policy_state(
         self,
-        state: PolicyState,
+        policy_state: PolicyState,
         inherited: Sequence[dict[str, Tensor]],
         *,
         optimizers: Sequence[torch.optim.Optimizer],
@@ -344,71 +363,75 @@ class ShardedState:
 
         `state.own` is empty. `inherited` has that of each saved rank r with r % world_size == rank.
         """
-        if self.syncing:
-            sync_checkpoint.restore_policy_state(self.syncing, optimizers, state, inherited)
+        if self.replica_sync:
+            sync_checkpoint.restore_policy_state(self.replica_sync, optimizers, policy_state, inherited)
         else:
-            shares = {share.name: share for share in self.shares}
-            sync_checkpoint.restore_without_policy(self.axes.everyone, shares, optimizers, state, inherited)
+            params = {param.name: param for param in self.params}
+            sync_checkpoint.restore_without_policy(
+                self.axes.everyone, params, optimizers, policy_state, inherited
+            )
 
-    def level_buffers(self, root: int) -> None:
+    def broadcast_buffers(self, root: int) -> None:
         """Gives the team its root's persistent buffers, such as BatchNorm's statistics."""
-        if self.team.world_size > 1:
-            buckets.broadcast(self.team, [b.data for b in persistent_buffers(self.model).values()], root)()
+        if self.dp_group.world_size > 1:
+            buckets.broadcast(
+                self.dp_group, [b.data for b in persistent_buffers(self.model).values()], root
+            )()
 
-    def rejoin(self) -> None:
+    def move_buffers_to_host(self) -> None:
         """Leaves an offloaded model in one place, as the run ends."""
         if self.offloads:
-            move_buffers(self.model, self.home)
+            move_buffers(self.model, self.storage_device)
 
-    def _settle(self, optimizers: Sequence[torch.optim.Optimizer], origin: WeightSource) -> bool:
+    def _shard(self, optimizers: Sequence[torch.optim.Optimizer], weight_source: WeightSource) -> bool:
         """Brings the state to rest. Returns whether the ranks keep one copy of it between them."""
         common, shards = None, self.axes.shards
-        if shards and self.home.type == "cpu":
-            common = shards.share(bytes_to_share(self.shares))
-        shard_params(self.units, origin, self.axes, self.plan, optimizers, common)
+        if shards and self.storage_device.type == "cpu":
+            common = shards.share(shared_memory_bytes(self.params))
+        shard_params(self.groups, weight_source, self.axes, self.plan, optimizers, common)
         return common is not None
 
-    def _assemble(
+    def _start_all_gather(
         self,
-        unit: ParamGroup,
+        group: ParamGroup,
         device: torch.device,
         dtype_of: Callable[[ShardedParam], torch.dtype],
         private: bool,
-    ) -> Fetch:
-        if refreshed := self._refreshing.pop(unit, None):
-            refreshed()
-        wholes: Wholes = {}
+    ) -> AllGatherWait:
+        if finish_post_step := self._post_step_gathers.pop(group, None):
+            finish_post_step()
+        unsharded_params: UnshardedParams = {}
         splits = []
-        for share in unit.shares:
-            whole = share.local if self.offloads and share.resting is None else share.whole
-            if whole is not None and not (private and self.goes_stale and share.counts):
-                wholes[share] = to_device(whole, device, dtype_of(share), copy=private)
-            elif share.counts:
-                mine = to_device(share.local, device, dtype_of(share))
-                wholes[share] = mine.new_empty(share.shape)
-                splits.append(Split(wholes[share], mine, share.counts))
+        for param in group.params:
+            unsharded = param.local if self.offloads and param.wrap_sharded is None else param.unsharded
+            if unsharded is not None and not (private and self.goes_stale and param.counts):
+                unsharded_params[param] = to_device(unsharded, device, dtype_of(param), copy=private)
+            elif param.counts:
+                mine = to_device(param.local, device, dtype_of(param))
+                unsharded_params[param] = mine.new_empty(param.shape)
+                splits.append(Split(unsharded_params[param], mine, param.counts))
         finish = None
         if splits:
             assert self.axes.shards is not None
             finish = buckets.all_gather(self.axes.shards, splits)
 
-        def fetch() -> Wholes:
+        def wait() -> UnshardedParams:
             if finish:
                 finish()
-            return wholes
+            return unsharded_params
 
-        return fetch
+        return wait
 
-    def _lent_dtype(self, share: ShardedParam) -> torch.dtype:
+    def _unshard_dtype(self, param: ShardedParam) -> torch.dtype:
         """A weight that autocast would lower is lowered before it travels. That halves the traffic, and
         leaves autograd no second copy to keep. Embeddings and norms stay exact, as under autocast."""
-        lowered = self._compute_dtype and share.dtype == torch.float32 and len(share.shape) > 1
+        lowered = self._compute_dtype and param.dtype == torch.float32 and len(param.shape) > 1
         if lowered and all(
-            name.endswith("weight") and not isinstance(home, _EXACT) for home, name in share.homes
+            name.endswith("weight") and not isinstance(owner, _EXACT) for owner, name in param.owners
         ):
             assert self._compute_dtype is not None
             return self._compute_dtype
-        return share.dtype
+        return param.dtype
 
 
 _EXACT = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)

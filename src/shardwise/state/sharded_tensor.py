@@ -40,7 +40,7 @@ class Contents:
     """Shared between a tensor and its aliases, so that they follow when it moves."""
 
     local: Tensor
-    holding: ShardSpec
+    spec: ShardSpec
 
 
 class ShardedTensorBase(Tensor):
@@ -49,38 +49,38 @@ class ShardedTensorBase(Tensor):
     """A view, such as one row, is taken anew from the whole tensor whenever it is used."""
 
     @classmethod
-    def of(cls, local: Tensor, holding: ShardSpec) -> Self:
-        parted = wrapper(cls, holding.shape, local.dtype, local.device)
-        parted._contents = Contents(local, holding)
-        return parted
+    def of(cls, local: Tensor, spec: ShardSpec) -> Self:
+        sharded = wrapper(cls, spec.shape, local.dtype, local.device)
+        sharded._contents = Contents(local, spec)
+        return sharded
 
     @property
-    def holding(self) -> ShardSpec | None:
-        return None if self._views else self._contents.holding
+    def spec(self) -> ShardSpec | None:
+        return None if self._views else self._contents.spec
 
     def alike(self, local: Tensor) -> Self:
         """Another tensor that lies as this one does."""
-        return self.of(local, self._contents.holding)
+        return self.of(local, self._contents.spec)
 
     def part_of(self, value: Any) -> Any:
         """What goes with this rank's part, of anything that goes with the whole tensor."""
         if not isinstance(value, Tensor):
             return value
-        holding = self._contents.holding
-        if isinstance(value, ShardedTensorBase) and value.holding == holding:
+        spec = self._contents.spec
+        if isinstance(value, ShardedTensorBase) and value.spec == spec:
             return value._contents.local
         if hasattr(value, "full_tensor"):
             value = cast(Any, value.detach()).full_tensor()
-        return holding.part_of(value.expand(holding.shape)) if value.ndim else value
+        return spec.part_of(value.expand(spec.shape)) if value.ndim else value
 
     def _whole(self) -> Tensor:
-        return self._seen_in(self._contents.holding.gather(self._contents.local))
+        return self._seen_in(self._contents.spec.gather(self._contents.local))
 
     def _seen_in(self, whole: Tensor) -> Tensor:
         return functools.reduce(lambda base, view: view(base), self._views, whole)
 
 
-def handler(op: Operator) -> Handler:
+def _compute_handler(op: Operator) -> Handler:
     """For any operator but a view."""
     name = op.overloadpacket.__name__
     if op in (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar):
@@ -92,13 +92,13 @@ def handler(op: Operator) -> Handler:
     if name in _BLIND and not mutates(op):
         return lambda op, args, kwargs: op(args[0]._contents.local, *args[1:], **kwargs)
     if torch.Tag.nondeterministic_seeded in op.tags or name in _MIXING:
-        return on_wholes
+        return on_full_tensors
     if name.startswith("_foreach_") or name in _FUSED:
         return _on_lists
-    return _on_parts if torch.Tag.pointwise in op.tags or name in _LOCAL else on_wholes
+    return _on_shards if torch.Tag.pointwise in op.tags or name in _LOCAL else on_full_tensors
 
 
-def _is_laid(value: Any) -> bool:
+def _is_sharded_non_view(value: Any) -> bool:
     return isinstance(value, ShardedTensorBase) and not value._views
 
 
@@ -111,19 +111,19 @@ def _lead(operands: Sequence[Any], written: Sequence[Any]) -> ShardedTensorBase 
     deciding: Sequence[Any] = (
         written or sized or [each for each in operands if isinstance(each, ShardedTensorBase)]
     )
-    if not deciding or not all(map(_is_laid, deciding)):
+    if not deciding or not all(map(_is_sharded_non_view, deciding)):
         return None
     lead: ShardedTensorBase = deciding[0]
-    if any(each.holding != lead.holding for each in written[1:]):
+    if any(each.spec != lead.spec for each in written[1:]):
         return None
     shapes = {each.shape for each in sized}
     return lead if shapes <= {lead.shape} or torch.broadcast_shapes(*shapes) == lead.shape else None
 
 
-def _on_parts(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+def _on_shards(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     written = written_arguments(op, args, kwargs)
     if (lead := _lead([*args, *kwargs.values()], written)) is None:
-        return on_wholes(op, args, kwargs)
+        return on_full_tensors(op, args, kwargs)
     result = op(*map(lead.part_of, args), **{key: lead.part_of(value) for key, value in kwargs.items()})
     if written:
         return written[0]
@@ -145,7 +145,7 @@ def _on_lists(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         targets = [each[index] for at, each in enumerate(written) if not at or each[index].ndim]
         leads.append(_lead(column, targets))
         if leads[-1] is None and any(isinstance(each, ShardedTensorBase) for each in column):
-            return on_wholes(op, args, kwargs)
+            return on_full_tensors(op, args, kwargs)
     local: list[Any] = [each._whole() if isinstance(each, ShardedTensorBase) else each for each in args]
     for at in places:
         local[at] = [x if lead is None else lead.part_of(x) for x, lead in zip(args[at], leads, strict=True)]
@@ -155,20 +155,22 @@ def _on_lists(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _are_split_alike(tensors: Sequence[Any]) -> bool:
     """Whether one collective serves them all."""
-    return all(map(_is_laid, tensors)) and len({id(each.holding.team) for each in tensors}) == 1
+    return (
+        all(map(_is_sharded_non_view, tensors)) and len({id(each.spec.reduce_group) for each in tensors}) == 1
+    )
 
 
 def _counted(tensor: ShardedTensorBase) -> Tensor:
     """This rank's part, unless another rank counts it."""
-    local, holding = tensor._contents.local, tensor._contents.holding
-    return local if holding.is_first else local.new_empty(0)
+    local, spec = tensor._contents.local, tensor._contents.spec
+    return local if spec.is_first else local.new_empty(0)
 
 
 def _norms(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     many = op is aten._foreach_norm.Scalar
     tensors, order = args[0] if many else args[:1], args[1] if len(args) > 1 else 2
     if len(args) > 2 or order <= 0 or not _are_split_alike(tensors) or not (many or args[0].ndim):
-        return on_wholes(op, args, kwargs)
+        return on_full_tensors(op, args, kwargs)
     dtypes = [kwargs.get("dtype") or each.dtype for each in tensors]
     own = [  # Half precision is rounded to once, at the end, as on one device.
         torch.linalg.vector_norm(
@@ -181,7 +183,7 @@ def _norms(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     totals = torch.stack(own) ** (power := 1 if order == math.inf else order)
     # Not every backend's maximum keeps a NaN.
     totals = torch.stack([totals, totals.isnan().double()])
-    tensors[0].holding.combine(totals, "max" if order == math.inf else "sum")
+    tensors[0].spec.all_reduce(totals, "max" if order == math.inf else "sum")
     roots = totals[0].masked_fill(totals[1] > 0, math.nan) ** (1 / power)
     norms = [root.to(dtype.to_real(), copy=True) for root, dtype in zip(roots, dtypes, strict=True)]
     return norms if many else norms[0]
@@ -190,11 +192,11 @@ def _norms(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 def _total(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     (tensor,), is_logical = args, op in (aten.any.default, aten.all.default)
     is_usual = tensor.dtype == torch.bool if is_logical else tensor.is_floating_point()
-    if not (_is_laid(tensor) and tensor.ndim and is_usual) or kwargs.get("dtype"):
-        return on_wholes(op, args, kwargs)
+    if not (_is_sharded_non_view(tensor) and tensor.ndim and is_usual) or kwargs.get("dtype"):
+        return on_full_tensors(op, args, kwargs)
     dtype = None if is_logical else torch.promote_types(tensor.dtype, torch.float32)
     total = _counted(tensor).sum(dtype=dtype).double()
-    tensor.holding.combine(total, "sum")
+    tensor.spec.all_reduce(total, "sum")
     if is_logical:
         return total > 0 if op is aten.any.default else total == tensor.numel()
     return (total / tensor.numel() if op is aten.mean.default else total).to(tensor.dtype)
@@ -204,12 +206,12 @@ def _unscale(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """`GradScaler`'s, for which all gradients would otherwise be whole at once."""
     gradients, found_inf, factor = args
     if not _are_split_alike(gradients):
-        return on_wholes(op, args, kwargs)
+        return on_full_tensors(op, args, kwargs)
     op([each._contents.local for each in gradients], found_inf, factor)
-    return gradients[0].holding.combine(found_inf, "max")
+    return gradients[0].spec.all_reduce(found_inf, "max")
 
 
-def on_wholes(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+def on_full_tensors(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     wholes: dict[Contents, Tensor] = {}
     seen: dict[int, Tensor] = {}
 
@@ -217,7 +219,7 @@ def on_wholes(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(value, ShardedTensorBase):
             return value
         if (contents := value._contents) not in wholes:
-            wholes[contents] = contents.holding.gather(contents.local)
+            wholes[contents] = contents.spec.gather(contents.local)
         return seen.setdefault(id(value), value._seen_in(wholes[contents]))
 
     result = op(*tree_map(whole, tuple(args)), **tree_map(whole, kwargs))
@@ -225,7 +227,7 @@ def on_wholes(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     # The ranks' generators may differ. A plain operand may too, and then the result is this rank's own.
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     if is_random and not written and isinstance(result, Tensor) and isinstance(args[0], ShardedTensorBase):
-        args[0]._contents.holding.agree(result := result.contiguous())
+        args[0]._contents.spec.broadcast(result := result.contiguous())
     for target in written:
         if isinstance(target, ShardedTensorBase):
             contents, changed = target._contents, seen[id(target)]
@@ -236,8 +238,8 @@ def on_wholes(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
                     "Use the operator that returns a new tensor."
                 )
             if is_random:
-                contents.holding.agree(wholes[contents])
-            contents.local.copy_(contents.holding.part_of(wholes[contents]))
+                contents.spec.broadcast(wholes[contents])
+            contents.local.copy_(contents.spec.part_of(wholes[contents]))
             result = target if result is changed else result
     return result
 
@@ -249,7 +251,7 @@ def on_wholes(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class ShardedTensor(ShardedTensorBase):
-    _is_in_store = False
+    _is_owned_by_state = False
     """Whether the Store chose the memory of its part, and reads it there."""
 
     __torch_function__ = NO_TORCH_FUNCTION
@@ -262,9 +264,9 @@ class ShardedTensor(ShardedTensorBase):
         """A plain, whole copy. Every rank must call it."""
         return self._whole()
 
-    def move(self, local: Tensor, holding: ShardSpec) -> None:
-        self._contents.local, self._contents.holding = local, holding
-        self._is_in_store = True
+    def move(self, local: Tensor, spec: ShardSpec) -> None:
+        self._contents.local, self._contents.spec = local, spec
+        self._is_owned_by_state = True
 
     @property
     def data(self) -> Tensor:
@@ -284,10 +286,10 @@ class ShardedTensor(ShardedTensorBase):
             return
         # As in torch, aliases keep the old values: `backup = p.data` survives `p.data = average`.
         local = self.part_of(value.detach()).clone(memory_format=torch.contiguous_format)
-        if self._is_in_store:
+        if self._is_owned_by_state:
             memory, old.local = old.local, old.local.clone()
             local = memory.copy_(local)
-        self._contents = Contents(local, old.holding)
+        self._contents = Contents(local, old.spec)
 
     def tolist(self) -> Any:
         return self._whole().tolist()
@@ -345,7 +347,7 @@ def _handler(op: Operator) -> Handler:
         return _alias
     if is_composite(op):
         return lambda op, args, kwargs: op.decompose(*args, **kwargs)
-    return _view if op.is_view else handler(op)
+    return _view if op.is_view else _compute_handler(op)
 
 
 def _alias(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -364,10 +366,10 @@ def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             seen = op(whole, *rest, **kwargs)
             return seen if index is None else seen[index]  # type: ignore[no-any-return]
 
-        placed = wrapper_like(ShardedTensor, form, base)
-        placed._contents, placed._views = base._contents, (*base._views, take)
-        return placed
+        sharded = wrapper_like(ShardedTensor, form, base)
+        sharded._contents, sharded._views = base._contents, (*base._views, take)
+        return sharded
 
-    blank = base._contents.local.new_empty(base._contents.holding.shape, device="meta")
+    blank = base._contents.local.new_empty(base._contents.spec.shape, device="meta")
     forms = op(base._seen_in(blank), *rest, **kwargs)
     return view(forms, None) if isinstance(forms, Tensor) else [view(f, i) for i, f in enumerate(forms)]

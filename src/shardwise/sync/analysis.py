@@ -22,14 +22,14 @@ _LONG_ENOUGH = 0.02  # Seconds. A link that is shaped lets shorter bursts throug
 
 
 @dataclass(frozen=True)
-class Link:
+class MeasuredLink:
     latency: float
     """The seconds of an all-reduce of almost nothing."""
     bandwidth: float
     """The bytes that a rank sends in each further second."""
 
 
-def measure_link(comm: Communicator, everyone: Communicator, device: torch.device) -> Link:
+def measure_link(comm: Communicator, everyone: Communicator, device: torch.device) -> MeasuredLink:
     """The worst of the links along `comm`'s axis. All of `everyone` must call it, and get the same answer."""
 
     def seconds(nbytes: int, repeats: int) -> float:
@@ -48,7 +48,7 @@ def measure_link(comm: Communicator, everyone: Communicator, device: torch.devic
             break
     sent = nbytes * 2 * (comm.world_size - 1) / comm.world_size
     # On a long and fast link, even the largest probe may be lost in the noise of the latency.
-    return Link(latency, sent / max(elapsed - latency, elapsed / 10))
+    return MeasuredLink(latency, sent / max(elapsed - latency, elapsed / 10))
 
 
 # SECTION Decides which parameters travel together, and says what that will cost.
@@ -59,7 +59,7 @@ _LARGEST_BYTES = 32 << 20  # A sharded group is whole while it is in use.
 _WORTH_SAVING = 1 << 20
 
 
-class Entry(NamedTuple):
+class ParamCost(NamedTuple):
     """A parameter. Its costs are the bytes that a rank sends for it in one sync."""
 
     name: str
@@ -70,8 +70,8 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
-    entries: tuple[Entry, ...]
+class SyncGroup:
+    entries: tuple[ParamCost, ...]
 
     @property
     def names(self) -> list[str]:
@@ -95,9 +95,9 @@ class Analysis:
     """What a policy does with a model on a link. Print it for a summary."""
 
     policy: Policy
-    link: Link | None
+    link: MeasuredLink | None
     """None on one rank."""
-    groups: tuple[Group, ...]
+    groups: tuple[SyncGroup, ...]
     gathers: bool
     """Whether sharded parameters cross the link too, which the byte counts leave out."""
 
@@ -135,26 +135,26 @@ class Analysis:
         )
 
 
-def worthwhile_bytes(link: Link | None) -> int:
+def worthwhile_bytes(link: MeasuredLink | None) -> int:
     """The size of message for which latency is a tenth of the time."""
     return int(_TRANSFER_PER_LATENCY * link.latency * link.bandwidth) if link else 0
 
 
 def analyse(
-    policy: Policy, link: Link | None, blocks: Sequence[Sequence[Entry]], *, gathers: bool = False
+    policy: Policy, link: MeasuredLink | None, blocks: Sequence[Sequence[ParamCost]], *, gathers: bool = False
 ) -> Analysis:
     """Joins neighbouring blocks of the model into groups, in the order in which backward finishes them."""
-    groups: list[Group] = []
-    growing = Group(())
+    groups: list[SyncGroup] = []
+    growing = SyncGroup(())
     for block in reversed(blocks):
-        growing = Group((*block, *growing.entries))
+        growing = SyncGroup((*block, *growing.entries))
         pays = growing.cost >= worthwhile_bytes(link) or growing.nbytes >= _LARGEST_BYTES
         if pays and growing.nbytes >= policy.min_group_bytes:
             groups.append(growing)
-            growing = Group(())
+            growing = SyncGroup(())
     if growing.entries:
         joined = groups.pop().entries if groups and growing.nbytes < policy.min_group_bytes else ()
-        groups.append(Group((*growing.entries, *joined)))
+        groups.append(SyncGroup((*growing.entries, *joined)))
     return Analysis(policy, link, tuple(reversed(groups)), gathers)
 
 
@@ -169,7 +169,7 @@ def check_saving(chosen: Analysis) -> None:
         )
 
 
-def check_cover(groups: Sequence[Group], sizes: dict[str, int]) -> None:
+def check_cover(groups: Sequence[SyncGroup], sizes: dict[str, int]) -> None:
     """Raises unless the groups hold every element of the parameters with these sizes, once."""
     entries = [entry for group in groups for entry in group.entries]
     places = Counter(entry.name for entry in entries)

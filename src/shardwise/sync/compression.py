@@ -83,7 +83,7 @@ def pause(handle: Handle | None) -> Stages:
         handle.wait()
 
 
-def together(works: Sequence[Stages]) -> Stages:
+def interleave(works: Sequence[Stages]) -> Stages:
     """Runs several works side by side, a stage of each at a time."""
     while works := [work for work in works if next(work, "ended") is None]:
         yield
@@ -358,7 +358,7 @@ class Reducer:
         works = [self.route.all_reduce(message) for message in (*messages, *small.values())]
         if self.codec and terms:
             works.append(self.codec.sum(terms))
-        yield from together(works)
+        yield from interleave(works)
 
         for name, left_out, total in terms:
             if total is not tensors[name]:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.sync.compression import Reducer, Stages, finish, together
+from shardwise.sync.compression import Reducer, Stages, finish, interleave
 from shardwise.sync.policies import LocalSGD
 
 # SECTION Counts a model's steps, when all that can be seen is optimizers stepping some of its parameters.
 
 
-class Clock:
+class StepCounter:
     """A step ends once all the parameters that are being trained have been stepped, by however many
     optimizers. If some are stepped again first, the others were not part of it."""
 
@@ -56,7 +56,7 @@ class Rounds(abc.ABC):
         """The outer optimizer's, which is equal on all replicas."""
         self.wish = False
         """Whether this rank wishes to stop."""
-        self.may_meet = False
+        self.may_exchange = False
         """Whether the ranks may compare their wishes. It becomes true on all of them in the same step."""
         self._reducer, self._groups, self._comm = reducer, groups, reducer.route.comm
 
@@ -78,7 +78,7 @@ class Rounds(abc.ABC):
 
     def _sums(self, tensors: Mapping[str, Tensor]) -> Stages:
         groups = ({name: tensors[name] for name in group if name in tensors} for group in self._groups)
-        return together([self._reducer.sum(group) for group in groups])
+        return interleave([self._reducer.sum(group) for group in groups])
 
 
 def widened(weight: Tensor) -> Tensor:
@@ -116,16 +116,16 @@ class LocalRounds(Rounds):
 
     def synchronise(self, weights: Weights, number: int) -> None:
         works = self._comm.exchange(self._work, f"LocalSGD's average after {number} local steps")
-        share = self._work / sum(works) if any(works) else 1 / len(works)
+        fraction = self._work / sum(works) if any(works) else 1 / len(works)
         for group in self._groups:  # One at a time, so that the changes take little memory.
             starts = {name: self._starts[name] for name in group if name in self._starts}
-            terms = {name: _term(weights[name], start).mul_(share) for name, start in starts.items()}
+            terms = {name: _term(weights[name], start).mul_(fraction) for name, start in starts.items()}
             finish(self._reducer.sum(terms))
             for name, start in starts.items():
                 if start is not None:
                     weights[name].copy_(self._outer_step(name, widened(start), terms[name]))
         self.reset()
-        self.may_meet = True
+        self.may_exchange = True
 
     def reset(self) -> None:
         self._starts, self._work = {}, 0.0
@@ -160,7 +160,7 @@ class _Update(NamedTuple):
     own: dict[str, Tensor]
     sums: dict[str, Tensor]
     """Of each replica's update times its work."""
-    tally: Tensor
+    totals: Tensor
     """The sums of their work, and of their wishes to stop."""
     transfer: Stages
 
@@ -193,7 +193,7 @@ class DelayedRounds(Rounds):
         if self._stepped:
             self._publish(weights, 1.0)
         self._take_in(weights, keep=0)
-        self.may_meet = True
+        self.may_exchange = True
 
     def reset(self) -> None:
         while self._pending:
@@ -203,10 +203,10 @@ class DelayedRounds(Rounds):
     def _publish(self, weights: Weights, work: float) -> None:
         own = {name: weights[name] - self._last[name] for name in self._stepped}
         sums = {name: update.to(travelling_dtype(update.dtype)) * work for name, update in own.items()}
-        tally = torch.tensor([work, self.wish], dtype=torch.float64, device="cpu")
-        transfer = together([self._reducer.route.all_reduce([tally]), self._sums(sums)])
+        totals = torch.tensor([work, self.wish], dtype=torch.float64, device="cpu")
+        transfer = interleave([self._reducer.route.all_reduce([totals]), self._sums(sums)])
         next(transfer)
-        self._pending.append(_Update(own, sums, tally, transfer))
+        self._pending.append(_Update(own, sums, totals, transfer))
         for name in own:
             self._last[name].copy_(weights[name])
         self._stepped = set()
@@ -216,8 +216,8 @@ class DelayedRounds(Rounds):
         while len(self._pending) > keep:
             update = self._pending.popleft()
             finish(update.transfer)
-            work, wishes = update.tally.tolist()
-            self.may_meet |= wishes > 0
+            work, wishes = update.totals.tolist()
+            self.may_exchange |= wishes > 0
             for name, total in update.sums.items():
                 self._common[name].add_(total, alpha=1 / work)
             moved |= update.sums.keys()

@@ -34,7 +34,7 @@ class Policy:
         return f"{type(self).__name__}({', '.join(shown)})"
 
     @property
-    def parts_replicas(self) -> bool:
+    def has_local_sgd_phase(self) -> bool:
         """Whether each replica steps on its own gradient."""
         return False
 
@@ -125,7 +125,7 @@ class LocalSGD(Policy):
             raise UsageError("Give warmup and min_group_bytes to LocalSGD itself, not to its compress.")
 
     @property
-    def parts_replicas(self) -> bool:
+    def has_local_sgd_phase(self) -> bool:
         return True
 
 
@@ -143,7 +143,7 @@ class AsyncSGD(Policy):
         self._count("max_staleness", least=0)
 
     @property
-    def parts_replicas(self) -> bool:
+    def has_local_sgd_phase(self) -> bool:
         return self.max_staleness > 0
 
 
@@ -167,7 +167,7 @@ def resolve(sync: object) -> Policy:
 
 
 def check_plan(policy: Policy, plan: Plan) -> None:
-    if policy.parts_replicas and plan.mesh.size > 1 and plan.mesh.shape[0] == 1:
+    if policy.has_local_sgd_phase and plan.mesh.size > 1 and plan.mesh.shape[0] == 1:
         raise UsageError(
             f"{policy} lets replicas of the model train apart, but the strategy {plan} has only one, which "
             "needs all the ranks at every step. Use strategy='ddp' or axes such as 'dp=2,fsdp=*', "

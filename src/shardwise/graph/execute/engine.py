@@ -15,21 +15,21 @@ from shardwise._torch.subclass import below_autograd
 from shardwise.comm.communicator import Communicator
 from shardwise.engine.base import Engine, Hook, check_idle
 from shardwise.errors import UsageError
-from shardwise.graph.execute.executor import Executor, Links, Part, Scale
+from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch, Scale
 from shardwise.graph.pipeline.schedules import Action, Pass, Schedule, play, receipts
 from shardwise.plan import Plan, stage_mesh
 from shardwise.state.planned_state import PlannedState
 
 
 class GraphEngine(Engine):
-    store: PlannedState
+    state: PlannedState
 
-    def __init__(self, store: PlannedState) -> None:
-        super().__init__(store)
-        self.comm = store.axes.everyone
+    def __init__(self, state: PlannedState) -> None:
+        super().__init__(state)
+        self.comm = state.axes.everyone
         self.plan: Plan | None = None
         self._active = False
-        for module in store.model.modules():
+        for module in state.model.modules():
             if next(module.parameters(), None) is not None:
                 module.register_forward_pre_hook(Hook(self._refuse_plain_call), prepend=True)
 
@@ -37,15 +37,15 @@ class GraphEngine(Engine):
     def active(self) -> bool:
         return self._active
 
-    def meet(self, label: str, note: Any = None) -> list[Any]:
+    def barrier(self, label: str, note: Any = None) -> list[Any]:
         return self.comm.exchange(note, label)
 
-    def part(self) -> None:
+    def micro_batch(self) -> None:
         """Nothing to wait for: outside a step, a rank reads only its own rows."""
 
-    def take_up(self, plan: Plan) -> None:
+    def apply_plan(self, plan: Plan) -> None:
         """Moves the Store to a plan's layouts, and connects the ranks that its programs join."""
-        self.store.move(plan)
+        self.state.move(plan)
         mesh, ranks = stage_mesh(plan.mesh), plan.pipeline_ranks
         holder, place = divmod(self.comm.rank, mesh.size)
 
@@ -57,7 +57,7 @@ class GraphEngine(Engine):
         pairs = {
             (kind, first): pair(first) for kind in (Pass.FORWARD, Pass.BACKWARD) for first in range(count)
         }
-        self._links = Links(
+        self._comms = Communicators(
             mesh,
             # Apart from the Store's, whose collectives run in the background.
             [
@@ -82,22 +82,27 @@ class GraphEngine(Engine):
         finally:
             self._active = False
 
-    def run(self, parts: Sequence[Part], state: dict[str, torch.Tensor], scale: Scale | None) -> None:
+    def run(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        mutable_inputs: dict[str, torch.Tensor],
+        scale: Scale | None,
+    ) -> None:
         """Runs the micro-batches, and with a `scale` backward too. Their gradients stay in the Store."""
-        plan, store = self.plan, self.store
+        plan, state = self.plan, self.state
         assert plan is not None
         lists, expected = _actions(
-            plan.schedule, plan.pipeline_ranks, len(plan.cuts) + 1, len(parts), bool(scale)
+            plan.schedule, plan.pipeline_ranks, len(plan.cuts) + 1, len(micro_batches), bool(scale)
         )
-        executor = Executor(store, self._links, state, len(parts), scale)
-        store.refresh()
-        with torch.no_grad(), torch.autocast(store.device.type, enabled=False), below_autograd():
-            for action in lists[self.comm.rank // self._links.mesh.size]:
+        executor = Executor(state, self._comms, mutable_inputs, len(micro_batches), scale)
+        state.post_step_all_gather()
+        with torch.no_grad(), torch.autocast(state.device.type, enabled=False), below_autograd():
+            for action in lists[self.comm.rank // self._comms.mesh.size]:
                 for later in expected[action] if self.comm.overlaps else ():
-                    executor.expect(later, parts[later.micro_batch])
-                executor.perform(action, parts[action.micro_batch])
-            executor.finish({name for part in parts for name in part.program.trained})
-        store.finish_refresh()
+                    executor.expect(later, micro_batches[later.micro_batch])
+                executor.perform(action, micro_batches[action.micro_batch])
+            executor.finish({name for micro_batch in micro_batches for name in micro_batch.program.trained})
+        state.finish_post_step_all_gather()
 
     def _along(self, color: str, size: int) -> Any:
         return self.comm.split(color) if size > 1 else _Alone

@@ -24,7 +24,7 @@ Scale = Callable[[int], float]
 
 
 @dataclass(frozen=True)
-class Links:
+class Communicators:
     mesh: Mesh
     groups: Sequence[execute.Group]
     pairs: Mapping[tuple[Pass, int], Communicator]
@@ -33,7 +33,7 @@ class Links:
 
 
 @dataclass(eq=False)
-class Part:
+class MicroBatch:
     """One micro-batch."""
 
     program: Program
@@ -54,32 +54,37 @@ class _Frame:
 class Executor:
     def __init__(
         self,
-        store: PlannedState,
-        links: Links,
-        state: dict[str, Tensor],
+        state: PlannedState,
+        comms: Communicators,
+        mutable_inputs: dict[str, Tensor],
         micro_batches: int,
         scale: Scale | None,
     ) -> None:
         """`state` has the inputs other than the batch. Updated buffers replace theirs in it."""
-        self._store, self._links, self._state, self._last = store, links, state, micro_batches - 1
+        self._state, self._comms, self._mutable_inputs, self._last = (
+            state,
+            comms,
+            mutable_inputs,
+            micro_batches - 1,
+        )
         self._scale = scale
-        self._shares = {share.name: share for share in store.shares}
+        self._params = {param.name: param for param in state.params}
         self._frames: dict[tuple[int, int], _Frame] = {}
-        self._ahead: tuple[lower.Loans, Callable[[], list[Tensor]]] | None = None
+        self._prefetch: tuple[lower.Loans, Callable[[], list[Tensor]]] | None = None
         self._sending: list[Handle | None] = []
         self._arriving: dict[Action, list[tuple[Tensor, Handle | None]]] = {}
         self._reduced: set[str] = set()
 
-    def expect(self, action: Action, part: Part) -> None:
+    def expect(self, action: Action, micro_batch: MicroBatch) -> None:
         """Starts to receive what a later action needs."""
-        for task, *_ in part.program.passes[action.stage][action.kind]:
+        for task, *_ in micro_batch.program.passes[action.stage][action.kind]:
             if isinstance(task, lower.Receive):
                 self._arriving[action] = self._receive(task, action, async_op=True)
 
-    def perform(self, action: Action, part: Part) -> None:
-        key, passes = (action.stage, action.micro_batch), part.program.passes[action.stage]
+    def perform(self, action: Action, micro_batch: MicroBatch) -> None:
+        key, passes = (action.stage, action.micro_batch), micro_batch.program.passes[action.stage]
         if action.kind is Pass.FORWARD:  # Backward must see buffers as they were, whatever came since.
-            self._frames[key] = _Frame(ChainMap(part.inputs, dict(self._state)))
+            self._frames[key] = _Frame(ChainMap(micro_batch.inputs, dict(self._mutable_inputs)))
         frame = self._frames[key]
         slots = frame.slots
         for task, reads, fills, frees, unread in passes[action.kind]:
@@ -97,55 +102,61 @@ class Executor:
             else:
                 # A tensor that stays in its slot must look shared, so that nothing overwrites it.
                 operands = operands if frees else [each.detach() for each in operands]
-                slots.update(zip(fills, self._carry_out(task, operands, action, part, frame), strict=True))
+                slots.update(
+                    zip(fills, self._carry_out(task, operands, action, micro_batch, frame), strict=True)
+                )
             del operands
             for slot in unread:
                 del slots[slot]
 
     def finish(self, trained: Collection[str]) -> None:
         """Reduces what is left. A rank that holds none of a parameter gets an empty gradient for it."""
-        unreduced = self._store.gradients.unreduced
+        unreduced = self._state.gradients.unreduced
         rest = [
             s
-            for name, s in self._shares.items()
+            for name, s in self._params.items()
             if name in trained and (name not in self._reduced or s in unreduced)
         ]
-        self._store.gradients.reduce(rest, contribute=True)
+        self._state.gradients.reduce(rest, contribute=True)
         for handle in filter(None, self._sending):
             handle.wait()
 
     def _carry_out(
-        self, task: lower.Action, operands: list[Any], action: Action, part: Part, frame: _Frame
+        self, task: lower.Action, operands: list[Any], action: Action, micro_batch: MicroBatch, frame: _Frame
     ) -> Sequence[Any]:
         match task:
             case lower.Move():
                 return [self._move(task, operands.pop())]
             case lower.Wait():
                 return [execute.finish(*operands.pop())]
-            case lower.Acquire(loans, following):
-                wait = self._ahead[1] if self._ahead and self._ahead[0] == loans else self._lend(loans)
-                self._ahead = (following, self._lend(following)) if following else None
+            case lower.Acquire(requests, following):
+                wait = (
+                    self._prefetch[1]
+                    if self._prefetch and self._prefetch[0] == requests
+                    else self._unshard(requests)
+                )
+                self._prefetch = (following, self._unshard(following)) if following else None
                 return wait()
             case lower.Read(name):
                 return [frame.inputs[name].detach()]
             case lower.Scale(spec):
                 assert self._scale is not None
                 frame.is_void = not (scale := self._scale(action.micro_batch))
-                return [torch.full(spec.shape, scale, dtype=spec.dtype, device=self._store.device)]
+                return [torch.full(spec.shape, scale, dtype=spec.dtype, device=self._state.device)]
             case lower.Deposit(name):
                 term = operands.pop()
-                self._store.gradients.add(
-                    self._shares[name], torch.zeros_like(term) if frame.is_void else term
+                self._state.gradients.add(
+                    self._params[name], torch.zeros_like(term) if frame.is_void else term
                 )
             case lower.Reduce(names):
                 # A gradient that stays whole anyway is reduced once, after the last micro-batch.
-                due = [n for n in names if self._shares[n].zero >= 2 or action.micro_batch == self._last]
-                self._store.gradients.reduce([self._shares[name] for name in due], contribute=True)
+                due = [n for n in names if self._params[n].zero >= 2 or action.micro_batch == self._last]
+                self._state.gradients.reduce([self._params[name] for name in due], contribute=True)
                 self._reduced.update(due)
             case lower.Emit(name) if name.startswith(UPDATE):
-                self._state[name.removeprefix(UPDATE)] = operands.pop()
+                self._mutable_inputs[name.removeprefix(UPDATE)] = operands.pop()
             case lower.Emit(name):
-                part.outputs[name] = torch.zeros_like(operands[0]) if frame.is_void else operands[0]
+                micro_batch.outputs[name] = torch.zeros_like(operands[0]) if frame.is_void else operands[0]
             case lower.Send():
                 link, peer = self._link(action, sending=True)
                 for each in operands:
@@ -166,12 +177,12 @@ class Executor:
     ) -> list[tuple[Tensor, Handle | None]]:
         link, peer = self._link(action, sending=False)
         tensors = (
-            torch.empty(each.shape, dtype=each.dtype, device=self._store.device) for each in task.pieces
+            torch.empty(each.shape, dtype=each.dtype, device=self._state.device) for each in task.pieces
         )
         return [(tensor, link.recv(tensor, peer, async_op=async_op)) for tensor in tensors]
 
     def _move(self, task: lower.Move, piece: Tensor) -> Any:
-        mesh, groups = self._links.mesh, self._links.groups
+        mesh, groups = self._comms.mesh, self._comms.groups
         transfer = execute.begin(
             task.steps, piece, task.shape, mesh, groups, owned=is_sole_user(piece), early=task.early
         )
@@ -180,11 +191,11 @@ class Executor:
         moved = execute.finish(transfer)
         return moved.clone() if task.compact and moved.nbytes < moved.untyped_storage().nbytes() else moved
 
-    def _lend(self, loans: lower.Loans) -> Callable[[], list[Tensor]]:
-        return self._store.lend([(self._shares[name], dtype) for name, dtype in loans])
+    def _unshard(self, requests: lower.Loans) -> Callable[[], list[Tensor]]:
+        return self._state.unshard_pieces([(self._params[name], dtype) for name, dtype in requests])
 
     def _link(self, action: Action, *, sending: bool) -> tuple[Communicator, int]:
         is_earlier = sending == (action.kind is Pass.FORWARD)
-        return self._links.pairs[action.kind, (action.stage - (not is_earlier)) % self._links.ranks], int(
+        return self._comms.pairs[action.kind, (action.stage - (not is_earlier)) % self._comms.ranks], int(
             is_earlier
         )

@@ -14,7 +14,7 @@ from shardwise._utils.wording import contrast
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import Rows, count_rows, fields_of, has_rows, map_fields, take_rows, to_device
-from shardwise.engine.gather import everyones
+from shardwise.engine.gather import all_gather_objects
 from shardwise.errors import UsageError
 from shardwise.graph.trace.tree import leaves
 from shardwise.layout import Layout, Mesh, Replicate, Shard, local_boxes
@@ -43,7 +43,7 @@ class GlobalBatch:
         self._fields = fields_of(self._batch)
         self._split = [kind.startswith(_ROWS) for kind in kinds.values()]
         self._lists = {
-            at: _joined(everyones(comm, self._fields[at], path, label, device))
+            at: _joined(all_gather_objects(comm, self._fields[at], path, label, device))
             for at, (path, kind) in enumerate(kinds.items())
             if kind == _LIST
         }
@@ -65,21 +65,23 @@ class GlobalBatch:
 
         has_own = self.counts[self._comm.rank] > 0
         blank = replace_common(take_rows(batch, range(0)), lambda _: torch.empty(0)) if has_own else None
-        blanks = itertools.compress(everyones(self._comm, blank, "batch", label, self._device), self.counts)
+        blanks = itertools.compress(
+            all_gather_objects(self._comm, blank, "batch", label, self._device), self.counts
+        )
         return batch if has_own else replace_common(next(blanks), _named_fields(batch).__getitem__)
 
-    def outline(self, rows: range) -> Any:
+    def meta_batch(self, rows: range) -> Any:
         """These rows of the global batch, with tensors that have only a shape."""
 
-        def outlined(tensor: Tensor, is_split: bool) -> Tensor:
+        def to_meta(tensor: Tensor, is_split: bool) -> Tensor:
             shape = (len(rows), *tensor.shape[1:]) if is_split else tensor.shape
             return torch.empty(shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
 
-        return self._with(rows, outlined)
+        return self._with(rows, to_meta)
 
     def form(self, with_lists: bool) -> int:
         """Equal for batches that differ only in tensor sizes and values, and perhaps in their lists."""
-        found = leaves(self.outline(range(self.rows if with_lists else 0)), "batch").items()
+        found = leaves(self.meta_batch(range(self.rows if with_lists else 0)), "batch").items()
         return hash(repr([(path, (v.dtype, v.ndim) if isinstance(v, Tensor) else v) for path, v in found]))
 
     def joined(self) -> Any:
@@ -117,12 +119,12 @@ class GlobalBatch:
         return self._held[self._comm.rank]
 
     def deliver(
-        self, parts: Sequence[tuple[range, Mapping[str, Layout]]], mesh: Mesh
+        self, micro_batches: Sequence[tuple[range, Mapping[str, Layout]]], mesh: Mesh
     ) -> list[dict[str, Tensor]]:
         """This rank's pieces of each part: some rows, and how each tensor of them is to lie on a stage."""
-        comm, delivered = self._comm, list[dict[str, Tensor]]({} for _ in parts)
+        comm, delivered = self._comm, list[dict[str, Tensor]]({} for _ in micro_batches)
         for path, (tensor, is_split) in self.tensors().items():
-            wanted = [(at, rows, own[path]) for at, (rows, own) in enumerate(parts) if path in own]
+            wanted = [(at, rows, own[path]) for at, (rows, own) in enumerate(micro_batches) if path in own]
             pieces = [tensor.detach()] * len(wanted)
             if is_split and wanted:
                 needs = [

@@ -33,7 +33,7 @@ from shardwise.rules.call import describe_value
 from shardwise.rules.decomposition import decompose
 from shardwise.rules.sizes import evaluate
 
-_MOST_ROUTINES, _MOST_PROGRAMS = 8, 128
+_MOST_ENTRIES, _MOST_PROGRAMS = 8, 128
 _MANY_CAPTURES = 10
 
 
@@ -47,7 +47,7 @@ class Graph:
         self._routes = {
             name: routes.get(id(each.tensor)) for name, each in step.inputs_of(Kind.OUTSIDE).items()
         }
-        self.flow = functools.cache(self._new_flow)
+        self.ir = functools.cache(self._build_ir)
         self._choices: list[Choice] | None = None
         self._programs: OrderedDict[tuple[int, ...], Program] = OrderedDict()
         self.digest = ""
@@ -57,21 +57,21 @@ class Graph:
         symbols = self.step.guards.symbols(batch)
         if (key := tuple(symbols.values())) not in self._programs:
             assert plan.cluster is not None
-            flow = self.flow(splits_classes(plan)).at(symbols)
+            ir = self.ir(splits_classes(plan)).at(symbols)
             grid = Grid.of(Cluster.from_json(plan.cluster), plan.mesh)
             if self._choices is None:
-                _check_stages(flow, plan)
-                solution = laid_over(plan, flow)
+                _check_stages(ir, plan)
+                solution = laid_over(plan, ir)
                 self._choices = [
                     solution.options[at].choice for at in solution.catalogue.folding.of_op.tolist()
                 ]
-                self.digest = digest_of(self.flow(splits_classes(plan)), self._choices)
+                self.digest = digest_of(self.ir(splits_classes(plan)), self._choices)
             fitting = functools.cache(lambda form, choice: _fitting(form, choice, grid.mesh))
             chosen = [
                 as_it_rests(op, plan) if op.form.role in STORED else fitting(op.form, choice)
-                for op, choice in zip(flow.ops, self._choices, strict=True)
+                for op, choice in zip(ir.ops, self._choices, strict=True)
             ]
-            self._programs[key] = lower(flow, chosen, plan, grid, rank, early=early)
+            self._programs[key] = lower(ir, chosen, plan, grid, rank, early=early)
             if len(self._programs) > _MOST_PROGRAMS:
                 self._programs.popitem(last=False)
         self._programs.move_to_end(key)
@@ -106,7 +106,7 @@ class Graph:
 
         return map_leaves(fill, step.result, "result")
 
-    def _new_flow(self, split_classes: bool) -> StepIR:
+    def _build_ir(self, split_classes: bool) -> StepIR:
         return build_ir(decompose(self.step, split_classes=split_classes)[0])
 
 
@@ -114,14 +114,14 @@ class Graph:
 class CacheEntry:
     """One function, with all that it closes over as it was. It has a graph for each form of batch."""
 
-    frozen: Snapshot
+    snapshot: Snapshot
     gradients: bool
     graphs: list[Graph] = field(default_factory=list)
     micro_batches: dict[int, int] = field(default_factory=dict)
     """How many are exact, for each form of batch."""
 
     def __post_init__(self) -> None:
-        self._first = dict(self.frozen.values)
+        self._first = dict(self.snapshot.values)
 
     @property
     def reads_labels(self) -> bool:
@@ -129,7 +129,7 @@ class CacheEntry:
 
     def suits(self, now: Snapshot) -> bool:
         """The script may undo a capture's side effects, as by emptying a list that a hook fills."""
-        return now.values in (self.frozen.values, self._first)
+        return now.values in (self.snapshot.values, self._first)
 
 
 class GraphCache:
@@ -139,7 +139,7 @@ class GraphCache:
         """The last used first."""
         self._captures_in_a_row, self._has_captured = 0, False
 
-    def find(self, function: Callable[..., Any], gradients: bool) -> "Call":
+    def find(self, function: Callable[..., Any], gradients: bool) -> "CachedCall":
         self._captures_in_a_row *= self._has_captured
         self._has_captured = False
         now = snapshot(function, self._model, self._device)
@@ -148,20 +148,20 @@ class GraphCache:
                 scaler.scale(torch.zeros((), device=self._device))
             now = snapshot(function, self._model, self._device)
         alike = [each for each in self._known if each.gradients == gradients]
-        routine = next((each for each in alike if each.suits(now)), None)
-        if routine:
-            self._known.remove(routine)
+        entry = next((each for each in alike if each.suits(now)), None)
+        if entry:
+            self._known.remove(entry)
         self._known = [
-            routine or CacheEntry(Snapshot(dict(now.values)), gradients),
-            *self._known[: _MOST_ROUTINES - 1],
+            entry or CacheEntry(Snapshot(dict(now.values)), gradients),
+            *self._known[: _MOST_ENTRIES - 1],
         ]
-        cause = None if routine or not alike else now.difference(alike[0].frozen)
-        return Call(self, self._known[0], function, now, not routine, cause)
+        cause = None if entry or not alike else now.difference(alike[0].snapshot)
+        return CachedCall(self, self._known[0], function, now, not entry, cause)
 
-    def graph(self, call: "Call", batch: Any, steady: bool) -> Graph:
+    def graph(self, call: "CachedCall", batch: Any, steady: bool) -> Graph:
         """A graph that is right for `batch`. Symbolic sizes are slow to trace, so they wait until sizes
         are seen to vary. Equal micro-batches of a routine's first batch, which are `steady`, do not count."""
-        graphs = call.routine.graphs
+        graphs = call.entry.graphs
         current = [each for each in graphs if not each.step.outdated_by(self._model)]
         if fitting := next((each for each in current if each.step.accepts(batch)), None):
             return fitting
@@ -172,8 +172,8 @@ class GraphCache:
         function = casts(call.function) if self._compute_dtype else call.function
         varies = bool(current) and not (steady and call.is_first)
         with while_tracing(), refusing_draws_from(call.now.generators):
-            step = capture(function, self._model, batch, gradients=call.routine.gradients, symbolic=varies)
-        graphs[:] = [Graph(step, call.now), *graphs[: _MOST_ROUTINES - 1]]
+            step = capture(function, self._model, batch, gradients=call.entry.gradients, symbolic=varies)
+        graphs[:] = [Graph(step, call.now), *graphs[: _MOST_ENTRIES - 1]]
         after = snapshot(call.function, self._model, self._device)
         for flag in call.now.flags_flipped(after):
             warnings.warn(
@@ -182,8 +182,8 @@ class GraphCache:
                 ShardwiseWarning,
                 stacklevel=1,
             )
-        for routine in self._known:
-            routine.frozen.follow(call.now, after)
+        for entry in self._known:
+            entry.snapshot.follow(call.now, after)
         call.now = Snapshot(after.values, after.tensors | call.now.tensors, after.generators)
         return graphs[0]
 
@@ -200,11 +200,11 @@ class GraphCache:
 
 
 @dataclass(eq=False)
-class Call:
+class CachedCall:
     """A routine as the script is calling it now."""
 
-    routines: GraphCache
-    routine: CacheEntry
+    graph_cache: GraphCache
+    entry: CacheEntry
     function: Callable[..., Any]
     now: Snapshot
     is_first: bool
@@ -212,11 +212,11 @@ class Call:
     """What has changed, if this routine is new."""
 
     def graph(self, batch: Any, *, steady: bool = False) -> Graph:
-        return self.routines.graph(self, batch, steady)
+        return self.graph_cache.graph(self, batch, steady)
 
-    def flow(self, batch: Any, split_classes: bool, *, steady: bool) -> StepIR:
+    def ir(self, batch: Any, split_classes: bool, *, steady: bool) -> StepIR:
         graph = self.graph(batch, steady=steady)
-        return graph.flow(split_classes).at(graph.step.guards.symbols(batch))
+        return graph.ir(split_classes).at(graph.step.guards.symbols(batch))
 
 
 def _check_supported(step: Capture) -> None:
@@ -233,9 +233,9 @@ def _check_supported(step: Capture) -> None:
             )
 
 
-def _check_stages(flow: StepIR, plan: Plan) -> None:
+def _check_stages(ir: StepIR, plan: Plan) -> None:
     try:
-        stages_of(flow, plan.cuts)
+        stages_of(ir, plan.cuts)
     except PlanError:
         raise PlanError(
             f"The plan's pipeline stages begin at {', '.join(plan.cuts)}, and this function does not call "
@@ -248,12 +248,10 @@ def splits_classes(plan: Plan) -> bool:
     return any("P(max)" in line for lines in plan.operators.values() for line in lines)
 
 
-def digest_of(flow: StepIR, *more: object) -> str:
-    forms = {
-        form: str(form.rule.call if form.rule else form.tensors) for form in {op.form for op in flow.ops}
-    }
-    lines = [(forms[op.form], op.operands, op.module, op.name) for op in flow.ops]
-    text = repr([lines, dict(flow.parameters), sorted(flow.trainable), flow.weighting, more])
+def digest_of(ir: StepIR, *more: object) -> str:
+    forms = {form: str(form.rule.call if form.rule else form.tensors) for form in {op.form for op in ir.ops}}
+    lines = [(forms[op.form], op.operands, op.module, op.name) for op in ir.ops]
+    text = repr([lines, dict(ir.parameters), sorted(ir.trainable), ir.weighting, more])
     return hashlib.sha256(re.sub(r", index=\d+", "", text).encode()).hexdigest()[:32]  # not which GPU
 
 

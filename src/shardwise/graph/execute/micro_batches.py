@@ -10,12 +10,12 @@ from torch import Tensor
 
 from shardwise._torch.autograd import version
 from shardwise.data.rows import deal
-from shardwise.engine.loss import LocalLoss, LossAccumulator, report_on
+from shardwise.engine.loss import LocalLoss, LossAccumulator, local_loss_of
 from shardwise.errors import PlanError, ShardwiseWarning
 from shardwise.graph.execute.engine import GraphEngine
-from shardwise.graph.execute.executor import Part, Scale
+from shardwise.graph.execute.executor import MicroBatch, Scale
 from shardwise.graph.execute.global_batch import GlobalBatch, checksum
-from shardwise.graph.execute.graph_cache import Call, Graph, splits_classes
+from shardwise.graph.execute.graph_cache import CachedCall, Graph, splits_classes
 from shardwise.graph.ir import Weighting
 from shardwise.graph.ir.ops import GRADIENT, TARGETS, UPDATE
 from shardwise.graph.trace.record import Kind
@@ -27,11 +27,11 @@ _ALWAYS_READ_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class _MicroBatch:
+class _PreparedBatch:
     rows: range
-    outline: Any
+    meta_batch: Any
     graph: Graph
-    part: Part
+    micro_batch: MicroBatch
 
 
 class Checksums:
@@ -53,24 +53,28 @@ class Checksums:
 class Execution:
     def __init__(
         self,
-        driver: GraphEngine,
+        engine: GraphEngine,
         plan: Plan,
-        call: Call,
-        whole: GlobalBatch,
+        call: CachedCall,
+        global_batch: GlobalBatch,
         count: int,
         checksums: Checksums,
     ) -> None:
-        self._driver, self._comm, self._plan, self._whole = driver, driver.comm, plan, whole
-        dealt = [deal(whole.rows, count, index) for index in range(count)]
-        outlines = [whole.outline(rows) for rows in dealt]
-        graphs = [call.graph(outline, steady=whole.rows % count == 0) for outline in outlines]
-        self._inputs = {graph: graph.inputs(driver.store.model, call.now) for graph in dict.fromkeys(graphs)}
+        self._engine, self._comm, self._plan, self._global_batch = engine, engine.comm, plan, global_batch
+        row_ranges = [deal(global_batch.rows, count, index) for index in range(count)]
+        meta_batches = [global_batch.meta_batch(rows) for rows in row_ranges]
+        graphs = [
+            call.graph(meta_batch, steady=global_batch.rows % count == 0) for meta_batch in meta_batches
+        ]
+        self._inputs = {graph: graph.inputs(engine.state.model, call.now) for graph in dict.fromkeys(graphs)}
         self._given = {name: tensor for own in self._inputs.values() for name, tensor in own.items()}
         rank, early = self._comm.rank, self._comm.overlaps
         try:
             self._batches = [
-                _MicroBatch(rows, outline, graph, Part(graph.program(outline, plan, rank, early)))
-                for rows, outline, graph in zip(dealt, outlines, graphs, strict=True)
+                _PreparedBatch(
+                    rows, meta_batch, graph, MicroBatch(graph.program(meta_batch, plan, rank, early))
+                )
+                for rows, meta_batch, graph in zip(row_ranges, meta_batches, graphs, strict=True)
             ]
         except PlanError:
             self._check_alike(checksums)  # The plan may fit the other ranks' graphs, and they are waiting.
@@ -80,66 +84,76 @@ class Execution:
     def backward(self, seed: int, loss_scale: float) -> LossAccumulator:
         """A micro-batch goes backward before the later ones' weights are known. So each is divided by a
         guess at their total, which is corrected at the end if it was wrong."""
-        reports: list[LocalLoss] = []
-        guess, tally, gradients = 0.0, LossAccumulator(), self._driver.store.gradients
+        local_losses: list[LocalLoss] = []
+        guess, accumulator, gradients = 0.0, LossAccumulator(), self._engine.state.gradients
 
         def scale(index: int) -> float:
             nonlocal guess
-            reports.append(report := self._report(self._batches[index]))
-            guess = guess or report.weight * self._whole.rows / len(self._batches[index].rows)
-            return report.weight and report.weight / guess * loss_scale
+            local_losses.append(local_loss := self._local_loss(self._batches[index]))
+            guess = guess or local_loss.weight * self._global_batch.rows / len(self._batches[index].rows)
+            return local_loss.weight and local_loss.weight / guess * loss_scale
 
-        gradients.take_over()
-        gradients.set_aside()
+        gradients.load_grads()
+        gradients.stash_grads()
         try:
             self._run(seed, scale)
             # Only the last stage has the losses.
-            *_, (last_reports, last_guess) = self._comm.exchange([reports, guess], "the end of backward()")
-            tally.add(0, last_reports)
-            gradients.restore(factor := (last_guess / tally.weight if tally.weight else 1.0) / loss_scale)
+            *_, (last_losses, last_guess) = self._comm.exchange(
+                [local_losses, guess], "the end of backward()"
+            )
+            accumulator.add(0, last_losses)
+            gradients.unstash_grads(
+                factor := (last_guess / accumulator.weight if accumulator.weight else 1.0) / loss_scale
+            )
         finally:
-            gradients.hand_back(deferred=False)
+            gradients.store_grads(deferred=False)
         self._pass_on_gradients(factor)
-        return tally
+        return accumulator
 
     def evaluate(self, seed: int) -> list[Any]:
         self._run(seed)
-        reports = [self._report(each) for each in self._batches if "loss" in each.part.outputs]
-        last: list[Any] = self._comm.exchange(reports, "the end of evaluate()")[-1]
+        local_losses = [
+            self._local_loss(each) for each in self._batches if "loss" in each.micro_batch.outputs
+        ]
+        last: list[Any] = self._comm.exchange(local_losses, "the end of evaluate()")[-1]
         return last
 
     def predict(self, seed: int) -> Any:
         self._run(seed)
         (only,) = self._batches
-        names = [name for name in only.part.program.outputs if not name.startswith(UPDATE)]
-        outputs = {name: self._everywhere(only, name, only.part.outputs.get(name)) for name in names}
+        names = [name for name in only.micro_batch.program.outputs if not name.startswith(UPDATE)]
+        outputs = {name: self._everywhere(only, name, only.micro_batch.outputs.get(name)) for name in names}
         self._comm.exchange(None, "the end of predict()")
-        return only.graph.result(outputs, only.outline)
+        return only.graph.result(outputs, only.meta_batch)
 
     def _run(self, seed: int, scale: Scale | None = None) -> None:
-        wanted = [(each.rows, each.part.program.inputs) for each in self._batches]
-        pieces = self._whole.deliver(wanted, stage_mesh(self._plan.mesh))
+        wanted = [(each.rows, each.micro_batch.program.inputs) for each in self._batches]
+        pieces = self._global_batch.deliver(wanted, stage_mesh(self._plan.mesh))
         # What the step writes to is carried from one micro-batch to the next.
         written = [name for name in self._given if name in self._batches[0].graph.step.updates]
-        state = {name: self._given[name].detach() for name in written}
+        mutable_inputs = {name: self._given[name].detach() for name in written}
         fixed = {
-            graph: {name: _plain(tensor) for name, tensor in own.items() if name not in state}
+            graph: {name: _plain(tensor) for name, tensor in own.items() if name not in mutable_inputs}
             for graph, own in self._inputs.items()
         }
         for index, (each, batch) in enumerate(zip(self._batches, pieces, strict=True)):
-            key = torch.tensor((seed + index) % 2**63, device=self._driver.store.device)
-            each.part.inputs.update(fixed[each.graph] | batch, seed=key)
+            key = torch.tensor((seed + index) % 2**63, device=self._engine.state.device)
+            each.micro_batch.inputs.update(fixed[each.graph] | batch, seed=key)
         for wave in self._waves():
-            parts = [self._batches[index].part for index in wave]
-            self._driver.run(parts, state, scale and functools.partial(_counting_from, wave.start, scale))
+            micro_batches = [self._batches[index].micro_batch for index in wave]
+            self._engine.run(
+                micro_batches, mutable_inputs, scale and functools.partial(_counting_from, wave.start, scale)
+            )
             # One's new value may be another's old memory.
-            state = {n: self._everywhere(self._batches[0], UPDATE + n, state[n]).clone() for n in written}
-        for name, value in state.items():
+            mutable_inputs = {
+                n: self._everywhere(self._batches[0], UPDATE + n, mutable_inputs[n]).clone() for n in written
+            }
+        for name, value in mutable_inputs.items():
             self._given[name].data.copy_(value)
 
     def _waves(self) -> list[range]:
         """The micro-batches that may be in the pipeline together."""
-        count, carried = len(self._batches), self._batches[0].part.program.carried
+        count, carried = len(self._batches), self._batches[0].micro_batch.program.carried
         if count == 1 or not carried:
             return [range(count)]
         warnings.warn(
@@ -164,12 +178,12 @@ class Execution:
         )
         sharded_state.check_alike(self._comm, facts, remedy, "the step's graph")
 
-    def _everywhere(self, batch: _MicroBatch, name: str, tensor: Tensor | None) -> Tensor:
+    def _everywhere(self, batch: _PreparedBatch, name: str, tensor: Tensor | None) -> Tensor:
         """An output of one stage, on every rank of the pipeline."""
-        stage, spec = batch.part.program.outputs[name]
-        if across := self._driver.across:
+        stage, spec = batch.micro_batch.program.outputs[name]
+        if across := self._engine.across:
             if tensor is None or across.rank != stage % across.world_size:
-                tensor = torch.empty(spec.shape, dtype=spec.dtype, device=self._driver.store.device)
+                tensor = torch.empty(spec.shape, dtype=spec.dtype, device=self._engine.state.device)
             across.broadcast(tensor := tensor.contiguous(), stage % across.world_size)
         assert tensor is not None
         return tensor
@@ -177,12 +191,14 @@ class Execution:
     def _pass_on_gradients(self, factor: float) -> None:
         """Gives tensors outside the model their gradients, and this rank's rows of the batch theirs."""
         tensors, totals = [], []
-        for output in self._batches[0].part.program.outputs:
+        for output in self._batches[0].micro_batch.program.outputs:
             if output.startswith(GRADIENT):
-                terms = [self._everywhere(b, output, b.part.outputs.get(output)) for b in self._batches]
-                name, rows = output.removeprefix(GRADIENT), self._whole.own_rows
+                terms = [
+                    self._everywhere(b, output, b.micro_batch.outputs.get(output)) for b in self._batches
+                ]
+                name, rows = output.removeprefix(GRADIENT), self._global_batch.own_rows
                 tensor, has_rows = (
-                    (self._given[name], False) if name in self._given else self._whole.tensors()[name]
+                    (self._given[name], False) if name in self._given else self._global_batch.tensors()[name]
                 )
                 total = torch.cat(terms)[rows.start : rows.stop] if has_rows else torch.stack(terms).sum(0)
                 if tensor.requires_grad:
@@ -192,17 +208,17 @@ class Execution:
         if tensors:  # In one pass, since they may come from one computation.
             torch.autograd.backward(tensors, totals)
 
-    def _report(self, batch: _MicroBatch) -> LocalLoss:
-        outputs, rows = batch.part.outputs, len(batch.rows)
-        result = batch.graph.result(outputs, batch.outline)
-        match batch.graph.flow(splits_classes(self._plan)).weighting:
+    def _local_loss(self, batch: _PreparedBatch) -> LocalLoss:
+        outputs, rows = batch.micro_batch.outputs, len(batch.rows)
+        result = batch.graph.result(outputs, batch.meta_batch)
+        match batch.graph.ir(splits_classes(self._plan)).weighting:
             case Weighting.TARGETS:
-                return report_on(result, rows, outputs[TARGETS].item(), [])
+                return local_loss_of(result, rows, outputs[TARGETS].item(), [])
             case Weighting.MIXED:
-                return report_on(
+                return local_loss_of(
                     result, rows, None, [outputs[TARGETS].item() / rows] if TARGETS in outputs else None
                 )
-        return report_on(result, rows, None, [])
+        return local_loss_of(result, rows, None, [])
 
 
 def _counting_from(first: int, scale: Scale, index: int) -> float:

@@ -58,11 +58,11 @@ class CachedPlan:
         return predicted is not None and predicted.peak_bytes * growth <= budget
 
 
-def problem_of(flow: StepIR, *settings: object) -> str:
+def problem_of(ir: StepIR, *settings: object) -> str:
     """A digest of what a plan is for, less the batch's sizes and the machine's speed."""
-    modules = [name for name, _ in itertools.groupby(op.module for op in flow.ops if not op.backward)]
-    dtypes = sorted({str(spec.dtype) for op in flow.ops for spec in op.form.tensors})
-    text = repr([modules, dtypes, dict(flow.parameters), sorted(flow.trainable), settings])
+    modules = [name for name, _ in itertools.groupby(op.module for op in ir.ops if not op.backward)]
+    dtypes = sorted({str(spec.dtype) for op in ir.ops for spec in op.form.tensors})
+    text = repr([modules, dtypes, dict(ir.parameters), sorted(ir.trainable), settings])
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
@@ -75,7 +75,7 @@ _KEPT_PLANS = 256
 def find_plan(
     comm: Communicator,
     device: torch.device,
-    outline: StrategySpec,
+    strategy: StrategySpec,
     request: Request,
     workload: Callable[[bool], Workload],
     elements: int,
@@ -87,13 +87,13 @@ def find_plan(
         ranks = comm.world_size
         cluster = local_cluster(comm.backend, device, ranks, comm.ranks_on_host)
         # Writing a softmax out costs passes over the logits, which pays only if its classes are then split.
-        ways = (False, True) if outline.mesh is None else ("tp" in outline.mesh.names,)
+        ways = (False, True) if strategy.mesh is None else ("tp" in strategy.mesh.names,)
         workloads = list(map(workload, ways))
-        job = comm.backend, device.type, ranks, comm.ranks_on_host, outline, request
+        job = comm.backend, device.type, ranks, comm.ranks_on_host, strategy, request
         problem = problem_of(workloads[0].at(1)[0], *job)
         if earlier and earlier.holds(problem, elements, request.memory or cluster.memory):
             return earlier
-        return CachedPlan.of(_cached(ranks, cluster, outline, request, workloads), problem, elements)
+        return CachedPlan.of(_cached(ranks, cluster, strategy, request, workloads), problem, elements)
 
     note: dict[str, object] = {}
     if comm.rank == 0:
@@ -110,7 +110,7 @@ def find_plan(
 def check_suits(plan: Plan, model: nn.Module) -> None:
     """Raises unless a solved plan was made for this model."""
     ours = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
-    theirs = {name: list(rest.shape) for name, rest in plan.parameters.items()}
+    theirs = {name: list(layout.shape) for name, layout in plan.parameters.items()}
     differences = [
         *(
             f"{name} has shape {theirs[name]} there, and {shape} here"
@@ -137,16 +137,16 @@ def states_kept(optimizers: list[Optimizer]) -> int:
 
 
 def _cached(
-    ranks: int, cluster: Cluster, outline: StrategySpec, request: Request, ways: list[Workload]
+    ranks: int, cluster: Cluster, strategy: StrategySpec, request: Request, ways: list[Workload]
 ) -> Plan:
     workloads = {digest_of(each.at(1)[0]): each for each in ways}
     states = next(iter(workloads.values())).optimizer_states
-    key = repr([_planner_version(), ranks, cluster, outline, request, states, list(workloads)])
+    key = repr([_planner_version(), ranks, cluster, strategy, request, states, list(workloads)])
     path = cache_folder() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     with _tolerating(f"The cached plan {path} cannot be read, so it is solved again"):
         if path.exists():
             return Plan.load(path)
-    plan = _solved([Planner(each, cluster, request) for each in workloads.values()], outline, ranks)
+    plan = _solved([Planner(each, cluster, request) for each in workloads.values()], strategy, ranks)
     with _tolerating("The plan cannot be cached"):
         path.parent.mkdir(parents=True, exist_ok=True)
         plan.save(path)
@@ -157,10 +157,12 @@ def _cached(
     return plan
 
 
-def _solved(planners: list[Planner], outline: StrategySpec, ranks: int) -> Plan:
-    if outline.mesh is not None:
+def _solved(planners: list[Planner], strategy: StrategySpec, ranks: int) -> Plan:
+    if strategy.mesh is not None:
         return (
-            planners[0].plan(outline.mesh, tuple(_USES[name] for name in stage_mesh(outline.mesh).names)).plan
+            planners[0]
+            .plan(strategy.mesh, tuple(_USES[name] for name in stage_mesh(strategy.mesh).names))
+            .plan
         )
     plans, refusals = [], []
     for planner in planners:

@@ -19,7 +19,7 @@ from shardwise.checkpoint.export_listing import Listing
 from shardwise.checkpoint.held import Form
 from shardwise.checkpoint.tensor_reader import Entry
 from shardwise.init import defaults, pretrained
-from shardwise.init.files import Weights
+from shardwise.init.files import WeightFiles
 
 # SECTION What `save_pretrained` would write for a model of transformers or diffusers, found without its
 # values.
@@ -64,7 +64,7 @@ def find_pretrained(
         folder = _folder_of(model.name_or_path)
         if _settings(model, type(model.config).from_pretrained(folder)) != _settings(model, model.config):
             return {}
-        entries = Weights(folder).entries
+        entries = WeightFiles(folder).entries
         state = {key: torch.empty(form.shape, device="meta") for key, form in forms.items()}
         offers = pretrained.translate(model, entries, state)
     except Exception:  # Whatever the reason, writing the base is right.
@@ -151,7 +151,7 @@ class _Obstacle(Exception):
     """Why a PEFT model cannot be exported as an adapter."""
 
 
-class Lister:
+class ExportLister:
     def __init__(self, model: nn.Module, sources: Iterable[str]) -> None:
         self._model, self._sources = model, list(sources)
         self._last: dict[object, tuple[object, Any]] = {}

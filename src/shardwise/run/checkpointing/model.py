@@ -15,8 +15,8 @@ from shardwise.checkpoint.load import Checkpoint
 from shardwise.checkpoint.values import below, decode
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.init.extra_state import EXTRA, owners_of_extras
-from shardwise.run.checkpointing.export_listing import Lister
-from shardwise.run.checkpointing.packing import Entries, Packer, held_like, read_like
+from shardwise.run.checkpointing.export_listing import ExportLister
+from shardwise.run.checkpointing.packing import ManifestSection, Packer, held_like, read_like
 from shardwise.run.optimizer_hooks import parameters_of
 from shardwise.state.grads import own_part
 from shardwise.state.param import ShardedParam
@@ -28,53 +28,53 @@ _PREFIX, _GRADIENT = "model/", "gradient/"
 
 
 class ModelState:
-    def __init__(self, store: ShardedState) -> None:
-        self._store = store
-        self._at_first = {name: share.parameter.requires_grad for name, share in self.shares().items()}
+    def __init__(self, state: ShardedState) -> None:
+        self._state = state
+        self._at_first = {name: param.parameter.requires_grad for name, param in self.params().items()}
         """Whether each parameter began trainable. One whose flag has changed since is left out."""
-        self._lister = Lister(store.model, store.origin_paths)
+        self._lister = ExportLister(state.model, state.weight_paths)
 
-    def shares(self) -> dict[str, ShardedParam]:
-        return {share.plain_name: share for share in self._store.shares}
+    def params(self) -> dict[str, ShardedParam]:
+        return {param.plain_name: param for param in self._state.params}
 
     def pack(self, packer: Packer, rank: int) -> dict[str, Any]:
         """Buffers and extra state are rank 0's, which all ranks start from. So is the export's listing."""
-        model, shares, buffers = self._store.model, self.shares(), self._buffers()
-        packer.tensors |= {_PREFIX + name: held_like(share, share.local) for name, share in shares.items()}
+        model, params, buffers = self._state.model, self.params(), self._buffers()
+        packer.tensors |= {_PREFIX + name: held_like(param, param.local) for name, param in params.items()}
         entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
         extras = {key: value for key, value in entries.items() if key.rpartition(".")[2] == EXTRA}
         encoded, tensors = packer.pack(extras, "extra", lambda *_: None)
         if rank == 0:
             packer.add_whole({_PREFIX + name: buffer for name, buffer in buffers.items()} | tensors)
 
-        names = {id(share.parameter): _PREFIX + name for name, share in shares.items()}
+        names = {id(param.parameter): _PREFIX + name for name, param in params.items()}
         names |= {id(buffer): _PREFIX + name for name, buffer in buffers.items()}
         others = {
             key: value for key, value in entries.items() if id(value) not in names and key not in extras
         }
-        computed = _pack_computed(packer, others, shares.values(), rank)
+        computed = _pack_computed(packer, others, params.values(), rank)
         keys = {
             key: names.get(id(value), below("extra", key))
             for key, value in entries.items()
             if isinstance(value, Tensor) and (key in computed or key not in others)
         }
 
-        flags = {name: share.parameter.requires_grad for name, share in shares.items()}
+        flags = {name: param.parameter.requires_grad for name, param in params.items()}
         changed = {name: flag for name, flag in flags.items() if flag != self._at_first.get(name)}
         self._forget(changed)
         values = {"extra": encoded, "requires_grad": changed}
         if rank == 0:
-            trained = {_PREFIX + name for name in shares if self._at_first.get(name, True)}
+            trained = {_PREFIX + name for name in params if self._at_first.get(name, True)}
             values["export"] = self._lister.list(entries, keys, trained).as_json()
             values["computed"] = computed
         return values
 
     def pack_gradients(self, packer: Packer, names: Iterable[str]) -> None:
-        shares = self.shares()
+        params = self.params()
         for name in names:
-            gradient = shares[name].parameter.grad
+            gradient = params[name].parameter.grad
             assert gradient is not None
-            packer.tensors[_GRADIENT + name] = held_like(shares[name], own_part(shares[name], gradient))
+            packer.tensors[_GRADIENT + name] = held_like(params[name], own_part(params[name], gradient))
 
     def suits(self, checkpoint: Checkpoint) -> bool:
         return not self._differences(checkpoint)
@@ -95,18 +95,18 @@ class ModelState:
                 break
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        saved, shares = checkpoint.values["model"], self.shares()
-        for key, owner in owners_of_extras(self._store.model).items():
+        saved, params = checkpoint.values["model"], self.params()
+        for key, owner in owners_of_extras(self._state.model).items():
             owner.set_extra_state(decode(saved["extra"][key], checkpoint.whole))
         for name, held in self._targets().items():
             checkpoint.fill(_PREFIX + name, held)
-        for name, share in shares.items():
-            share.parameter.grad = None  # It belongs to the weights that are gone.
+        for name, param in params.items():
+            param.parameter.grad = None  # It belongs to the weights that are gone.
             if _GRADIENT + name in checkpoint.forms:
-                share.parameter.grad = read_like(checkpoint, _GRADIENT + name, share).to(share.dtype)
+                param.parameter.grad = read_like(checkpoint, _GRADIENT + name, param).to(param.dtype)
         # What the script froze before it began is its own choice. What the run did since will not recur.
         for name, flag in saved["requires_grad"].items():
-            shares[name].parameter.requires_grad_(flag)
+            params[name].parameter.requires_grad_(flag)
         self._forget(saved["requires_grad"])
         self._lister.add_sources(saved["export"].get("sources", ()))
 
@@ -120,7 +120,7 @@ class ModelState:
             for name, form in ours.items()
             if name in saved and not _converts(saved[name], form)
         ]
-        there, here = saved | checkpoint.values["model"]["extra"], ours | owners_of_extras(self._store.model)
+        there, here = saved | checkpoint.values["model"]["extra"], ours | owners_of_extras(self._state.model)
         differences += [f"it lacks {name}" for name in here if name not in there]
         return differences + [f"this model lacks {name}" for name in there if name not in here]
 
@@ -131,19 +131,19 @@ class ModelState:
         self._at_first = {name: flag for name, flag in self._at_first.items() if name not in changed}
 
     def _targets(self) -> dict[str, Held]:
-        parameters = {name: held_like(share, share.local) for name, share in self.shares().items()}
+        parameters = {name: held_like(param, param.local) for name, param in self.params().items()}
         return parameters | {name: Held.whole(buffer) for name, buffer in self._buffers().items()}
 
     def _buffers(self) -> dict[str, Tensor]:
-        return {plain_name(name): buffer for name, buffer in persistent_buffers(self._store.model).items()}
+        return {plain_name(name): buffer for name, buffer in persistent_buffers(self._state.model).items()}
 
 
 def _pack_computed(
-    packer: Packer, entries: Mapping[str, Any], shares: Iterable[ShardedParam], rank: int
+    packer: Packer, entries: Mapping[str, Any], params: Iterable[ShardedParam], rank: int
 ) -> dict[str, Any]:
     """The entries that a hook or an override of `state_dict` has made, which only an export needs.
     One that a checkpoint cannot hold is left out, so that it cannot fail a save."""
-    by_shape = {share.shape: share for share in shares}
+    by_shape = {param.shape: param for param in params}
     computed = {}
     for key, value in entries.items():
         with contextlib.suppress(UsageError):
@@ -167,8 +167,8 @@ def _converts(saved: Form, ours: Form) -> bool:
 class OutsideState:
     """They have no names, and so go by their order in the optimizers that `distribute` was given."""
 
-    def __init__(self, store: ShardedState, optimizers: Sequence[Optimizer]) -> None:
-        self._parameters = [share.parameter for share in store.outside]
+    def __init__(self, state: ShardedState, optimizers: Sequence[Optimizer]) -> None:
+        self._parameters = [param.parameter for param in state.outside]
         held = set(map(id, self._parameters))
         self._optimizers = [each for each in optimizers if held.issuperset(map(id, parameters_of(each)))]
         self._saved: dict[str, Any] | None = None
@@ -184,7 +184,7 @@ class OutsideState:
         """Raises unless `restore` will succeed. A script that has none, to evaluate say, needs none."""
         if not self._parameters or "outside" not in checkpoint.values["run"]:
             return
-        saved = Entries("run", {}).read(checkpoint, "outside", 0)
+        saved = ManifestSection("run", {}).read(checkpoint, "outside", 0)
         if not saved["parameters"]:
             message = (
                 f"{checkpoint.path} holds no parameters outside the model, so this run's stay as they are."

@@ -24,32 +24,32 @@ from shardwise.state.sharded_tensor import is_sharded
 
 # SECTION Optimizer state and groups, by parameter name and not by position.
 
-Saved = dict[str, Any]
+SavedOptimizer = dict[str, Any]
 """One optimizer in a manifest: its `kind`, `parameters` and `groups`, `state` and anything `else`."""
 
 _SCRIPTS_OWN = ("foreach", "fused", "capturable", "param_names")
 """Options that suit a device or the order of a group, and are no part of the training's state."""
 
 
-class Named:
+class NamedOptimizer:
     """An optimizer, with names for its parameters. One from outside the model goes by its place."""
 
-    def __init__(self, optimizer: Optimizer, shares: Mapping[str, ShardedParam]) -> None:
-        self.optimizer, self._shares = optimizer, shares
+    def __init__(self, optimizer: Optimizer, params: Mapping[str, ShardedParam]) -> None:
+        self.optimizer, self._params = optimizer, params
         self.kind = type(optimizer).__name__
-        ours = {id(share.parameter): name for name, share in shares.items()}
+        ours = {id(param.parameter): name for name, param in params.items()}
         self.names = [
             [ours.get(id(parameter), f"#{index}.{place}") for place, parameter in enumerate(group["params"])]
             for index, group in enumerate(optimizer.param_groups)
         ]
-        self._parameters = {name: share.parameter for name, share in shares.items()}
+        self._parameters = {name: param.parameter for name, param in params.items()}
         for names, group in zip(self.names, optimizer.param_groups, strict=True):
             self._parameters |= zip(names, group["params"], strict=True)
 
     def trains_model(self) -> bool:
-        return any(name in self._shares for names in self.names for name in names)
+        return any(name in self._params for names in self.names for name in names)
 
-    def pack(self, packer: Packer, prefix: str) -> Saved:
+    def pack(self, packer: Packer, prefix: str) -> SavedOptimizer:
         """What this rank has. `merge` joins it with the others'."""
 
         def pack(value: Any, name: str) -> Any:
@@ -59,30 +59,30 @@ class Named:
 
         rest = dict(self.optimizer.state_dict())
         groups, states = rest.pop("param_groups"), rest.pop("state")
-        saved: Saved = {"kind": self.kind, "parameters": self.names, "state": {}, "checksums": {}}
+        saved: SavedOptimizer = {"kind": self.kind, "parameters": self.names, "state": {}, "checksums": {}}
         for names, group in zip(self.names, groups, strict=True):
             for name, index in zip(names, group["params"], strict=True):
                 # A sharded parameter from outside is another run's to save.
-                if index in states and (name in self._shares or not is_sharded(self._parameters[name])):
+                if index in states and (name in self._params or not is_sharded(self._parameters[name])):
                     self._pack_state(packer, saved, name, states[index], below(f"{prefix}/state", name))
         options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
         return saved | {"groups": pack(options, f"{prefix}/groups"), "else": pack(rest, f"{prefix}/else")}
 
-    def _pack_state(self, packer: Packer, saved: Saved, name: str, state: Any, path: str) -> None:
-        share = self._shares.get(name)
-        encoded, tensors = packer.pack(state, path, lambda *_: share)
-        if share and share.shape.numel() and not share.boxes:
+    def _pack_state(self, packer: Packer, saved: SavedOptimizer, name: str, state: Any, path: str) -> None:
+        param = self._params.get(name)
+        encoded, tensors = packer.pack(state, path, lambda *_: param)
+        if param and param.shape.numel() and not param.boxes:
             return  # Only ranks that hold part of a parameter are sure to have stepped it.
         saved["state"][name] = encoded
         packer.add_whole(tensors)
-        if share and share.resting:  # These pass for whole, but an optimizer might keep shards in them.
+        if param and param.wrap_sharded:  # These pass for whole, but an optimizer might keep shards in them.
             saved["checksums"] |= {path: zlib.crc32(bytes_of(t)) for path, t in tensors.items() if t.ndim}
 
-    def overlap(self, saved: Saved) -> int:
+    def overlap(self, saved: SavedOptimizer) -> int:
         theirs = {name for names in saved["parameters"] for name in names}
         return sum(name in theirs for names in self.names for name in names)
 
-    def objection(self, saved: Saved) -> str | None:
+    def objection(self, saved: SavedOptimizer) -> str | None:
         """Why `saved` is not this optimizer's. It may have more groups: the run may have added some."""
         if saved["kind"] != self.kind:
             return f"it was saved with {saved['kind']}, and this run has {self.kind}"
@@ -91,11 +91,11 @@ class Named:
                 where = "here, but not there" if odd[0] in ours else "there, but not here"
                 return f"{odd[0]} is in group {index} of {self.kind} {where}"
         for names in saved["parameters"][len(self.names) :]:
-            if any(name not in self._shares for name in names):
+            if any(name not in self._params for name in names):
                 return f"its {self.kind} has a further group, with parameters from outside the model"
         return None
 
-    def restore(self, checkpoint: Checkpoint, saved: Saved) -> None:
+    def restore(self, checkpoint: Checkpoint, saved: SavedOptimizer) -> None:
         optimizer = self.optimizer
         for names in saved["parameters"][len(self.names) :]:
             added = {name: self._parameters[name] for name in names}
@@ -104,7 +104,7 @@ class Named:
             self.names.append(names)
         names = [name for group in self.names for name in group]
         for name in names:
-            if name in self._shares:
+            if name in self._params:
                 optimizer.state.pop(self._parameters[name], None)  # To make room.
 
         state = optimizer.state_dict()
@@ -121,14 +121,14 @@ class Named:
         loaded = {}
         for name, index in zip(names, indices, strict=True):
             if name in saved["state"]:
-                read = functools.partial(_read, checkpoint, self._shares.get(name), counters)
+                read = functools.partial(_read, checkpoint, self._params.get(name), counters)
                 loaded[name] = state["state"][index] = decode(saved["state"][name], read)
         optimizer.load_state_dict(state | decode(saved["else"], checkpoint.whole))
 
         # Torch converts all state to its parameter's type, which would round fp32 beside a bf16 weight.
         for name, values in loaded.items():
             parameter = self._parameters[name]
-            if name in self._shares and checkpoint.forms[f"model/{name}"].dtype != parameter.dtype:
+            if name in self._params and checkpoint.forms[f"model/{name}"].dtype != parameter.dtype:
                 continue
             for key, value in values.items():
                 if (
@@ -137,7 +137,7 @@ class Named:
                 ):
                     optimizer.state[parameter][key] = value.to(now.device)
 
-    def _counters(self, checkpoint: Checkpoint, saved: Saved) -> set[str]:
+    def _counters(self, checkpoint: Checkpoint, saved: SavedOptimizer) -> set[str]:
         """The keys of scalars such as the step count. Beside a scalar parameter, they only look like it."""
         return {"step"} | {
             _last_key(path)
@@ -148,7 +148,7 @@ class Named:
         }
 
 
-def merge(everyones: Sequence[Saved]) -> Saved:
+def merge(everyones: Sequence[SavedOptimizer]) -> SavedOptimizer:
     states: dict[str, Any] = {}
     checksums: dict[str, int] = {}
     for saved in everyones:
@@ -162,12 +162,12 @@ def merge(everyones: Sequence[Saved]) -> Saved:
     return {key: value for key, value in everyones[0].items() if key != "checksums"} | {"state": states}
 
 
-def _read(checkpoint: Checkpoint, share: ShardedParam | None, counters: set[str], path: str) -> Tensor:
+def _read(checkpoint: Checkpoint, param: ShardedParam | None, counters: set[str], path: str) -> Tensor:
     shape = checkpoint.forms[path].shape
-    if share and shape == share.shape and (shape or _last_key(path) not in counters):
-        return read_like(checkpoint, path, share)
-    if share and shape:
-        return read_replicated(checkpoint, path, share.parameter)
+    if param and shape == param.shape and (shape or _last_key(path) not in counters):
+        return read_like(checkpoint, path, param)
+    if param and shape:
+        return read_replicated(checkpoint, path, param.parameter)
     return checkpoint.whole(path)
 
 
@@ -186,20 +186,20 @@ class OptimizerRegistry:
     def __init__(
         self,
         given: Sequence[Optimizer],
-        shares: Callable[[], Mapping[str, ShardedParam]],
+        params: Callable[[], Mapping[str, ShardedParam]],
         gradients: Gradients,
         count_backwards: Callable[[], int],
     ) -> None:
-        self._given, self._shares, self._gradients = given, shares, gradients
+        self._given, self._params, self._gradients = given, params, gradients
         self._stepped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         """For each optimizer that has stepped, whether it is one of this model's."""
-        self._unclaimed: list[Saved] = []
+        self._unclaimed: list[SavedOptimizer] = []
         """What the last load had no optimizer for."""
         self._count_backwards, self._backwards_at_step = count_backwards, 0
         self._passes_at_step: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         with _lock:
             _install_hook()
-            _rosters.add(self)
+            _registries.add(self)
 
     @property
     def step_is_due(self) -> bool:
@@ -209,25 +209,31 @@ class OptimizerRegistry:
     def awaiting_step(self) -> list[str]:
         """The parameters whose gradients no step has used since the last backward pass."""
         with _lock:
-            done = [each for each, passes in self._passes_at_step.items() if passes == self._gradients.passes]
+            done = [
+                each
+                for each, passes in self._passes_at_step.items()
+                if passes == self._gradients.backward_passes
+            ]
         used = {id(parameter) for optimizer in done for parameter in parameters_of(optimizer)}
         return [
             name
-            for name, share in self._shares().items()
-            if share.parameter.grad is not None and id(share.parameter) not in used
+            for name, param in self._params().items()
+            if param.parameter.grad is not None and id(param.parameter) not in used
         ]
 
-    def find(self, state: Iterable[Any]) -> list[Named]:
+    def find(self, user_state: Iterable[Any]) -> list[NamedOptimizer]:
         """Those given to `distribute`, in `state` or behind its schedulers, and any that has stepped."""
         with _lock:
             stepped = [optimizer for optimizer, ours in self._stepped.items() if ours]
-        in_state = [each for value in state for each in (value, getattr(value, "optimizer", None))]
+        in_state = [each for value in user_state for each in (value, getattr(value, "optimizer", None))]
         found = dict.fromkeys(o for o in (*self._given, *in_state, *stepped) if isinstance(o, Optimizer))
         return [named for named in map(self._named, found) if named.trains_model()]
 
-    def pair(self, optimizers: Sequence[Named], checkpoint: Checkpoint) -> list[tuple[Named, Saved]]:
+    def pair(
+        self, optimizers: Sequence[NamedOptimizer], checkpoint: Checkpoint
+    ) -> list[tuple[NamedOptimizer, SavedOptimizer]]:
         """Gives each optimizer the saved one that fits, however either was passed in."""
-        left: list[Saved] = list(checkpoint.values["optimizers"])
+        left: list[SavedOptimizer] = list(checkpoint.values["optimizers"])
         pairs, unpaired = [], []
         for named in optimizers:
             place = next((place for place, saved in enumerate(left) if not named.objection(saved)), None)
@@ -245,7 +251,9 @@ class OptimizerRegistry:
             warnings.warn(message, ShardwiseWarning, stacklevel=1)
         return pairs
 
-    def note_load(self, checkpoint: Checkpoint, pairs: Sequence[tuple[Named, Saved]]) -> None:
+    def note_load(
+        self, checkpoint: Checkpoint, pairs: Sequence[tuple[NamedOptimizer, SavedOptimizer]]
+    ) -> None:
         claimed = {id(saved) for _, saved in pairs}
         self._unclaimed = [s for s in checkpoint.values["optimizers"] if id(s) not in claimed and s["state"]]
         with _lock:
@@ -255,7 +263,7 @@ class OptimizerRegistry:
 
     def close(self) -> None:
         with _lock:
-            _rosters.discard(self)
+            _registries.discard(self)
 
     def note_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._stepped:
@@ -270,15 +278,15 @@ class OptimizerRegistry:
                 )
             self._stepped[optimizer] = named.trains_model()
         if self._stepped[optimizer]:
-            self._passes_at_step[optimizer] = self._gradients.passes
+            self._passes_at_step[optimizer] = self._gradients.backward_passes
             self._backwards_at_step = self._count_backwards()
 
-    def _named(self, optimizer: Optimizer) -> Named:
+    def _named(self, optimizer: Optimizer) -> NamedOptimizer:
         repoint_optimizer(optimizer)
-        return Named(optimizer, self._shares())
+        return NamedOptimizer(optimizer, self._params())
 
 
-_rosters: weakref.WeakSet[OptimizerRegistry] = weakref.WeakSet()
+_registries: weakref.WeakSet[OptimizerRegistry] = weakref.WeakSet()
 _lock = threading.Lock()  # Ranks may be threads.
 
 
@@ -289,5 +297,5 @@ def _install_hook() -> None:
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     with _lock:
-        for roster in list(_rosters):
-            roster.note_step(optimizer)
+        for registry in list(_registries):
+            registry.note_step(optimizer)

@@ -28,17 +28,17 @@ Likeness = Callable[[str, Tensor], ShardedParam | None]
 """Given a tensor and its name, the parameter that it may lie like."""
 
 
-def held_like(share: ShardedParam, local: Tensor) -> Held:
-    return Held(tuple(share.shape), local.detach(), share.boxes)
+def held_like(param: ShardedParam, local: Tensor) -> Held:
+    return Held(tuple(param.shape), local.detach(), param.boxes)
 
 
-def held_in(tensor: Tensor, share: ShardedParam | None) -> Held | None:
+def held_in(tensor: Tensor, param: ShardedParam | None) -> Held | None:
     """This rank's part of a sharded tensor, if it is known which part that is. Its size does not tell."""
     if isinstance(tensor, ShardedTensor):  # It stays as it was when a plan moves the parameters.
-        holding = tensor.holding
-        return Held(tuple(tensor.shape), tensor.to_local().detach(), holding.boxes) if holding else None
-    if share and _layout(tensor) == _layout(share.parameter):
-        return held_like(share, local_part(tensor))
+        spec = tensor.spec
+        return Held(tuple(tensor.shape), tensor.to_local().detach(), spec.boxes) if spec else None
+    if param and _layout(tensor) == _layout(param.parameter):
+        return held_like(param, local_part(tensor))
     return None
 
 
@@ -87,24 +87,24 @@ class Packer:
                 self.tensors.pop(name, None)
 
 
-def read_local(checkpoint: Checkpoint, name: str, share: ShardedParam) -> Tensor:
+def read_local(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor:
     """A new tensor that lies as `share.local` does, strides included, which fused optimizers need."""
-    held = sum(math.prod(box.size) for box in share.boxes)
-    make = torch.empty_like if held == share.local.numel() else torch.zeros_like
+    held = sum(math.prod(box.size) for box in param.boxes)
+    make = torch.empty_like if held == param.local.numel() else torch.zeros_like
     saved = checkpoint.forms[name].dtype
-    local = make(share.local, dtype=saved)
-    checkpoint.fill(name, held_like(share, local))
+    local = make(param.local, dtype=saved)
+    checkpoint.fill(name, held_like(param, local))
     return local
 
 
-def read_like(checkpoint: Checkpoint, name: str, share: ShardedParam) -> Tensor:
+def read_like(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor:
     """A new tensor that rests as the parameter does."""
-    if share.resting is None:
-        return read_local(checkpoint, name, share)
-    if (dtype := checkpoint.forms[name].dtype) == share.dtype:
-        return share.resting(read_local(checkpoint, name, share))
-    tensor = torch.zeros_like(share.parameter, dtype=dtype)
-    checkpoint.fill(name, held_like(share, local_part(tensor)))
+    if param.wrap_sharded is None:
+        return read_local(checkpoint, name, param)
+    if (dtype := checkpoint.forms[name].dtype) == param.dtype:
+        return param.wrap_sharded(read_local(checkpoint, name, param))
+    tensor = torch.zeros_like(param.parameter, dtype=dtype)
+    checkpoint.fill(name, held_like(param, local_part(tensor)))
     return tensor
 
 
@@ -130,11 +130,11 @@ def is_stateful(value: object) -> bool:
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-class Entries:
+class ManifestSection:
     """One section of a manifest: for each name, a list of one value for all ranks, or of one for each."""
 
-    def __init__(self, section: str, shares: Mapping[str, ShardedParam]) -> None:
-        self._section, self._shares = section, shares
+    def __init__(self, section: str, params: Mapping[str, ShardedParam]) -> None:
+        self._section, self._params = section, params
         self._tensors: dict[str, dict[str, Tensor]] = {}
 
     def pack(self, packer: Packer, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -224,10 +224,10 @@ class Entries:
         """For an averaged copy of a weight, say: the one that its key ends with, or else of its shape."""
         words = path.rpartition("/")[2].strip("'").split(".")
         for first in range(len(words)):
-            if share := self._shares.get(".".join(words[first:])):
-                return share
-        alike = [share for share in self._shares.values() if share.shape == tensor.shape]
-        return alike[0] if alike and all(share.boxes == alike[0].boxes for share in alike) else None
+            if param := self._params.get(".".join(words[first:])):
+                return param
+        alike = [param for param in self._params.values() if param.shape == tensor.shape]
+        return alike[0] if alike and all(param.boxes == alike[0].boxes for param in alike) else None
 
 
 def _digest(tensors: Mapping[str, Tensor]) -> str:

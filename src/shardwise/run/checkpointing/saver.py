@@ -18,8 +18,8 @@ from shardwise.engine.rng import Randomness, script_generators
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.run.checkpointing import optimizers
 from shardwise.run.checkpointing.model import ModelState, OutsideState
-from shardwise.run.checkpointing.optimizers import Named, OptimizerRegistry, Saved
-from shardwise.run.checkpointing.packing import Entries, Packer
+from shardwise.run.checkpointing.optimizers import NamedOptimizer, OptimizerRegistry, SavedOptimizer
+from shardwise.run.checkpointing.packing import ManifestSection, Packer
 from shardwise.run.checkpointing.sync_policy import pack_policy, read_policy
 from shardwise.run.optimizer_hooks import OptimizerHooks
 
@@ -30,43 +30,43 @@ if TYPE_CHECKING:
 class Saver:
     def __init__(
         self,
-        driver: Engine,
+        engine: Engine,
         optimizers: Sequence[Optimizer],
-        stepping: OptimizerHooks,
+        optimizer_hooks: OptimizerHooks,
         randomness: Randomness,
         planned: "GraphSteps | None",
     ) -> None:
-        self._driver, self._store, self._comm = driver, driver.store, driver.store.axes.everyone
-        self._stepping, self._randomness, self._planned = stepping, randomness, planned
-        self._optimizers, self._loss_scale = optimizers, stepping.loss_scale
-        self._model = ModelState(self._store)
-        self._roster = OptimizerRegistry(
-            optimizers, self._model.shares, self._store.gradients, lambda: randomness.calls["backward"]
+        self._engine, self._state, self._comm = engine, engine.state, engine.state.axes.everyone
+        self._optimizer_hooks, self._randomness, self._planned = optimizer_hooks, randomness, planned
+        self._optimizers, self._loss_scale = optimizers, optimizer_hooks.loss_scale
+        self._model = ModelState(self._state)
+        self._registry = OptimizerRegistry(
+            optimizers, self._model.params, self._state.gradients, lambda: randomness.calls["backward"]
         )
         self._history = History()
         self._background: Background | None = None
 
     def save(
-        self, path: str | os.PathLike[str], state: Mapping[str, Any], *, background: bool, keep: int
+        self, path: str | os.PathLike[str], user_state: Mapping[str, Any], *, background: bool, keep: int
     ) -> None:
         from shardwise.checkpoint.save import Draft  # It imports torch.distributed.checkpoint.
 
         folder = as_path(path)
-        _check_state(state)
+        _check_state(user_state)
         if type(keep) is not int or keep < 1:
             raise UsageError(f"keep must be a positive integer, not {keep!r}.")
         self._begin(SAVE)
-        self._stepping.finish_gradients()
-        drift = self._level_and_compare(state, SAVE)
+        self._optimizer_hooks.finish_gradients()
+        drift = self._sync_and_compare(user_state, SAVE)
         packer = Packer()
-        values = self._pack(packer, state)
+        values = self._pack(packer, user_state)
         draft = Draft(
             self._comm,
             folder,
             packer.tensors,
             values,
             keep=None if drift else keep,  # The older ones may be from before the ranks drifted apart.
-            spread=not (drift or self._store.is_apart),  # Replicas that differ must not be mixed.
+            spread=not (drift or self._state.in_local_sgd_phase),  # Replicas that differ must not be mixed.
             history=self._history,
         )
         if background and not drift:
@@ -79,7 +79,7 @@ class Saver:
             raise UsageError(
                 f"{drift} The first replica's state is saved in {folder}, and no older checkpoint is removed."
             )
-        if self._roster.step_is_due:
+        if self._registry.step_is_due:
             warnings.warn(
                 "run.save came between a backward and its step, so the checkpoint holds the gradients too. A "
                 "run that resumes from it must go on from that point, and not repeat those batches.",
@@ -88,14 +88,14 @@ class Saver:
             )
 
     def load(
-        self, path: str | os.PathLike[str], state: Mapping[str, Any], *, missing_ok: bool
+        self, path: str | os.PathLike[str], user_state: Mapping[str, Any], *, missing_ok: bool
     ) -> dict[str, Any] | None:
         folder = as_path(path)
-        _check_state(state)
+        _check_state(user_state)
         self._begin(LOAD)
         checkpoint = load.open_newest(folder, self._comm, self._history, self._model.suits)
         if checkpoint is not None:
-            plain, found = self._restore(checkpoint, state), checkpoint.path
+            plain, found = self._restore(checkpoint, user_state), checkpoint.path
             by_first(self._comm, LOAD, lambda: self._history.loaded(found, by_name=found == folder))
             return plain
         if missing_ok:
@@ -109,7 +109,7 @@ class Saver:
         if type(overwrite) is not bool:
             raise UsageError(f"overwrite must be True or False, not {overwrite!r:.80}.")
         self._begin(EXPORT)
-        drift = self._level_and_compare({}, EXPORT)
+        drift = self._sync_and_compare({}, EXPORT)
         packer, rank = Packer(), self._comm.rank
         values: dict[str, Any] = {}
 
@@ -124,49 +124,49 @@ class Saver:
 
     def close(self) -> None:
         """Waits for a save in the background."""
-        self._roster.close()
+        self._registry.close()
         background, self._background = self._background, None
         if background:
             background.close()
 
     def _begin(self, label: str) -> None:
-        driver = self._driver
-        if driver.suspended:
+        engine = self._engine
+        if engine.suspended:
             raise UsageError(f"run.{label} cannot work inside run.gathered(). Call it outside.")
-        driver.check_model()
-        check_idle(driver.active, f"run.{label}")
-        driver.meet(label)
+        engine.check_model()
+        check_idle(engine.active, f"run.{label}")
+        engine.barrier(label)
         if self._background:
             self._background.wait()
 
-    def _level_and_compare(self, state: Mapping[str, Any], label: str) -> str | None:
+    def _sync_and_compare(self, user_state: Mapping[str, Any], label: str) -> str | None:
         """Makes replicas that train apart equal. Returns how the ranks differ where they should not."""
-        self._store.synchronise()
-        if self._store.is_apart:
-            self._store.drift.forget_steps()
-        stepped = (named.optimizer for named in self._roster.find(state.values()))
-        return self._store.drift.find_difference(dict.fromkeys((*self._optimizers, *stepped)), label)
+        self._state.synchronise()
+        if self._state.in_local_sgd_phase:
+            self._state.drift.forget_steps()
+        stepped = (named.optimizer for named in self._registry.find(user_state.values()))
+        return self._state.drift.find_difference(dict.fromkeys((*self._optimizers, *stepped)), label)
 
-    def _pack(self, packer: Packer, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _pack(self, packer: Packer, user_state: Mapping[str, Any]) -> dict[str, Any]:
         """Fills `packer` with this rank's tensors, and returns the manifest's values."""
-        rank, shares = self._comm.rank, self._model.shares()
-        sections = {name: Entries(name, shares) for name in ("state", "run")}
+        rank, params = self._comm.rank, self._model.params()
+        sections = {name: ManifestSection(name, params) for name in ("state", "run")}
         values: dict[str, Any] = {"plan": self._planned and self._planned.state_dict()}
 
         def pack() -> dict[str, Any]:
-            found = self._roster.find(state.values())
+            found = self._registry.find(user_state.values())
             values["model"] = self._model.pack(packer, rank)
-            self._model.pack_gradients(packer, self._roster.awaiting_step())
-            values["policy"] = pack_policy(self._store, shares, packer)
+            self._model.pack_gradients(packer, self._registry.awaiting_step())
+            values["policy"] = pack_policy(self._state, params, packer)
             own = {
                 "randomness": self._randomness,
                 "loss_scale": self._loss_scale,
-                "outside": OutsideState(self._store, self._optimizers).state_dict(),
-                **script_generators(self._store.device),
+                "outside": OutsideState(self._state, self._optimizers).state_dict(),
+                **script_generators(self._state.device),
             }
             return {
                 "optimizers": [named.pack(packer, f"optimizer/{n}") for n, named in enumerate(found)],
-                "state": sections["state"].pack(packer, self._the_rest(state, found)),
+                "state": sections["state"].pack(packer, self._the_rest(user_state, found)),
                 "run": sections["run"].pack(packer, own),
                 "misfits": packer.misfits,
             }
@@ -184,25 +184,25 @@ class Saver:
             values[name] = entries.merge(packer, [note[name] for note in notes], rank)
         return values
 
-    def _restore(self, checkpoint: Checkpoint, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _restore(self, checkpoint: Checkpoint, user_state: Mapping[str, Any]) -> dict[str, Any]:
         """All that can refuse the checkpoint does so, on every rank, before the model is touched."""
-        comm, shares = self._comm, self._model.shares()
-        entries = Entries("state", shares)
-        found = self._roster.find(state.values())
-        state = self._the_rest(state, found)
-        pairs: list[tuple[Named, Saved]] = []
+        comm, params = self._comm, self._model.params()
+        entries = ManifestSection("state", params)
+        found = self._registry.find(user_state.values())
+        user_state = self._the_rest(user_state, found)
+        pairs: list[tuple[NamedOptimizer, SavedOptimizer]] = []
         plain: dict[str, Any] = {}
         policy: list[Any] = []
-        outside = OutsideState(self._store, self._optimizers)
+        outside = OutsideState(self._state, self._optimizers)
 
         def check() -> None:
             self._model.check(checkpoint)
-            pairs.extend(self._roster.pair(found, checkpoint))
-            entries.check(checkpoint, state, comm.world_size)
+            pairs.extend(self._registry.pair(found, checkpoint))
+            entries.check(checkpoint, user_state, comm.world_size)
             outside.check(checkpoint)
 
         def restore_state() -> None:
-            plain.update(entries.restore(checkpoint, state, comm.rank, comm.world_size))
+            plain.update(entries.restore(checkpoint, user_state, comm.rank, comm.world_size))
 
         def restore_run() -> None:
             self._model.restore(checkpoint)
@@ -210,8 +210,8 @@ class Saver:
                 named.restore(checkpoint, saved)
             outside.restore()
             self._restore_own(checkpoint)
-            self._roster.note_load(checkpoint, pairs)
-            policy.extend(read_policy(self._store, shares, checkpoint))
+            self._registry.note_load(checkpoint, pairs)
+            policy.extend(read_policy(self._state, params, checkpoint))
 
         together(comm, LOAD, check)
         together(comm, LOAD, restore_state)
@@ -220,33 +220,33 @@ class Saver:
         except CheckpointError as error:
             message = f"{error} The model and its optimizer are partly loaded: load again before training."
             raise CheckpointError(message) from error.__cause__
-        self._store.load_policy_state(*policy, optimizers=[named.optimizer for named, _ in pairs])
-        self._store.drift.forget_steps()
-        if self._roster.awaiting_step():
-            self._stepping.judge_gradients()
+        self._state.load_policy_state(*policy, optimizers=[named.optimizer for named, _ in pairs])
+        self._state.drift.forget_steps()
+        if self._registry.awaiting_step():
+            self._optimizer_hooks.check_overflow()
         return plain
 
     def _restore_own(self, checkpoint: Checkpoint) -> None:
-        entries, rank = Entries("run", {}), self._comm.rank
+        entries, rank = ManifestSection("run", {}), self._comm.rank
         self._randomness.load_state_dict(entries.read(checkpoint, "randomness", 0))
         if self._loss_scale and (scale := entries.read(checkpoint, "loss_scale", 0)):
             self._loss_scale.load_state_dict(scale)
         if self._planned:
             self._planned.load_state_dict(checkpoint.values.get("plan"))
         # Generators that were equal stay so. Where they differed, a rank that is new keeps its own.
-        for name, generator in script_generators(self._store.device).items():
+        for name, generator in script_generators(self._state.device).items():
             saved = checkpoint.values["run"].get(name, {"values": []})["values"]
             if len(saved) == 1 or rank < len(saved):
                 generator.load_state_dict(entries.read(checkpoint, name, rank))
 
-    def _the_rest(self, state: Mapping[str, Any], found: Sequence[Named]) -> dict[str, Any]:
+    def _the_rest(self, user_state: Mapping[str, Any], found: Sequence[NamedOptimizer]) -> dict[str, Any]:
         """A script may list the model and its optimizers, which are saved anyway."""
-        known = {id(self._store.model), *(id(named.optimizer) for named in found)}
-        return {name: value for name, value in state.items() if id(value) not in known}
+        known = {id(self._state.model), *(id(named.optimizer) for named in found)}
+        return {name: value for name, value in user_state.items() if id(value) not in known}
 
 
-def _check_state(state: object) -> None:
-    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+def _check_state(user_state: object) -> None:
+    if not isinstance(user_state, Mapping) or not all(isinstance(name, str) for name in user_state):
         raise UsageError(
-            f"state must be a dict with names for keys, such as {{'batches': batches}}, not {state!r:.80}."
+            f"state must be a dict with names for keys, such as {{'batches': batches}}, not {user_state!r:.80}."
         )

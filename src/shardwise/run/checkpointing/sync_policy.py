@@ -13,21 +13,21 @@ from shardwise.state.sharded_state import ShardedState
 from shardwise.state.sync_checkpoint import PolicyState
 
 
-def pack_policy(store: ShardedState, shares: Mapping[str, ShardedParam], packer: Packer) -> Any:
-    state, names = store.policy_state(), {share: name for name, share in shares.items()}
-    for kind, tensors in state.common.items():
+def pack_policy(state: ShardedState, params: Mapping[str, ShardedParam], packer: Packer) -> Any:
+    policy_state, names = state.policy_state(), {param: name for name, param in params.items()}
+    for kind, tensors in policy_state.common.items():
         packer.tensors |= {f"policy/{kind}/{names[s]}": held_like(s, local) for s, local in tensors.items()}
-    rank = store.axes.everyone.rank
-    packer.add_whole({f"policy@{rank}/{key}": tensor for key, tensor in state.own.items()})
-    return encode(state.values, "policy", {})
+    rank = state.axes.everyone.rank
+    packer.add_whole({f"policy@{rank}/{key}": tensor for key, tensor in policy_state.own.items()})
+    return encode(policy_state.values, "policy", {})
 
 
 def read_policy(
-    store: ShardedState, shares: Mapping[str, ShardedParam], checkpoint: Checkpoint
+    state: ShardedState, params: Mapping[str, ShardedParam], checkpoint: Checkpoint
 ) -> tuple[PolicyState, list[dict[str, Tensor]]]:
     """The arguments of `Store.load_policy_state`."""
-    comm = store.axes.everyone
-    state = PolicyState(decode(checkpoint.values["policy"], checkpoint.whole))
+    comm = state.axes.everyone
+    policy_state = PolicyState(decode(checkpoint.values["policy"], checkpoint.whole))
     inherited: dict[str, dict[str, Tensor]] = {
         f"policy@{rank}": {} for rank in range(comm.rank, checkpoint.world_size, comm.world_size)
     }
@@ -35,7 +35,9 @@ def read_policy(
         section, _, rest = path.partition("/")
         if section == "policy":
             kind, _, name = rest.partition("/")
-            state.common.setdefault(kind, {})[shares[name]] = read_local(checkpoint, path, shares[name])
+            policy_state.common.setdefault(kind, {})[params[name]] = read_local(
+                checkpoint, path, params[name]
+            )
         elif section in inherited:
-            inherited[section][rest] = checkpoint.whole(path).to(store.device)
-    return state, list(inherited.values())
+            inherited[section][rest] = checkpoint.whole(path).to(state.device)
+    return policy_state, list(inherited.values())

@@ -24,7 +24,7 @@ _SKETCH = 4099  # A prime, so that it falls in with no tensor's rows.
 _PIECE = 256 * _SKETCH
 
 
-class Shelf:
+class TensorFolder:
     """The tensors of one moment, each in a file of its own."""
 
     def __init__(self, folder: Path, moment: int) -> None:
@@ -147,7 +147,7 @@ class Progress:
     """Whether any of those changed a weight. The first may not, if the learning rate warms up from 0."""
 
 
-class Entry(NamedTuple):
+class NamedTensor(NamedTuple):
     kind: Kind
     name: str
     tensor: Tensor
@@ -166,22 +166,22 @@ class Side(ABC):
         self.folder, self.outputs = folder, folder.resolve() / "outputs"
         self.notes = Notes()
 
-    def begin_pass(self, weights: Sequence[Entry]) -> None:
+    def begin_pass(self, weights: Sequence[NamedTensor]) -> None:
         """Called before each forward pass that trains."""
 
     @abstractmethod
-    def visit(self, moment: Moment, entries: Sequence[Entry], comm: Communicator) -> None:
+    def visit(self, moment: Moment, entries: Sequence[NamedTensor], comm: Communicator) -> None:
         """Called before `moment` is added to the notes."""
 
     @abstractmethod
     def is_done(self, optimizers: Sequence[Progress]) -> bool:
         """Whether to stop the script."""
 
-    def _shelf(self, folder: Path) -> Shelf:
-        return Shelf(folder, len(self.notes.moments))
+    def _files(self, folder: Path) -> TensorFolder:
+        return TensorFolder(folder, len(self.notes.moments))
 
 
-def choose(folder: Path, role: str, steps: int) -> Side:
+def choose_side(folder: Path, role: str, steps: int) -> Side:
     if role == "recorded":
         return Recorded(folder / role, steps)
     if role == "following":
@@ -198,8 +198,8 @@ class Recorded(Side):
         self._before: dict[str, int] = {}
         """The checksums of the weights before the step that is under way."""
 
-    def visit(self, moment: Moment, entries: Sequence[Entry], comm: Communicator) -> None:
-        shelf, sums, has_gradient = self._shelf(self.folder), {}, False
+    def visit(self, moment: Moment, entries: Sequence[NamedTensor], comm: Communicator) -> None:
+        files, sums, has_gradient = self._files(self.folder), {}, False
         for entry in entries:
             if entry.kind == "gradient" and entry.name not in self._before:
                 self._before[entry.name] = checksum(whole(entry.tensor))
@@ -207,7 +207,7 @@ class Recorded(Side):
                 continue
             value = whole(value)
             if comm.rank == 0:
-                shelf.put(entry.name, value)
+                files.put(entry.name, value)
             if entry.kind == "weight":
                 sums[entry.name] = checksum(value)
             has_gradient = has_gradient or (entry.kind == "gradient" and bool(value.any()))
@@ -235,7 +235,7 @@ class Following(Side):
         self._recorded, self._lead = recorded, Notes.read(recorded)
         self._has_parted = False
 
-    def visit(self, moment: Moment, entries: Sequence[Entry], comm: Communicator) -> None:
+    def visit(self, moment: Moment, entries: Sequence[NamedTensor], comm: Communicator) -> None:
         lead = next(iter(self._lead.moments[len(self.notes.moments) :]), None)
         if lead is None or lead.event != moment.event:
             self._has_parted = True
@@ -246,9 +246,9 @@ class Following(Side):
         if compares and len(lead.losses) == len(moment.losses) > 0:
             ours, theirs = (torch.tensor(m.losses, dtype=torch.float64, device="cpu") for m in (moment, lead))
             moment.gaps.append(self._measure("loss", "loss", ours, theirs))
-        shelf = self._shelf(self._recorded)
+        files = self._files(self._recorded)
         for entry in entries:
-            recorded, value = shelf.get(entry.name), entry.value
+            recorded, value = files.get(entry.name), entry.value
             if compares and not (recorded is None and value is None):
                 # No gradient is as good as zeros here. If the optimizer minds, the weights will show it.
                 ours = torch.zeros_like(whole(entry.tensor)) if value is None else whole(value)
@@ -265,10 +265,10 @@ class Following(Side):
         )
 
     def _measure(self, kind: Kind, name: str, ours: Tensor, theirs: Tensor) -> Gap:
-        self._shelf(self.folder).put(f"{kind} {name}", sketch(ours))
+        self._files(self.folder).put(f"{kind} {name}", sketch(ours))
         return measure(kind, name, ours, theirs)
 
-    def _adopted(self, entry: Entry, recorded: Tensor) -> Tensor:
+    def _adopted(self, entry: NamedTensor, recorded: Tensor) -> Tensor:
         return recorded
 
 
@@ -284,10 +284,10 @@ class Nudged(Following):
         super().__init__(folder, recorded)
         self._following, self._first = following, Notes.read(following)
         self._generator = torch.Generator().manual_seed(0)
-        self._true_weights = Shelf(folder, -1)
-        self._nudged: list[Entry] = []
+        self._true_weights = TensorFolder(folder, -1)
+        self._nudged: list[NamedTensor] = []
 
-    def begin_pass(self, weights: Sequence[Entry]) -> None:
+    def begin_pass(self, weights: Sequence[NamedTensor]) -> None:
         if self._nudged:
             return
         for entry in weights:
@@ -297,7 +297,7 @@ class Nudged(Following):
                 overwrite(entry.tensor, nudged(true, by, self._generator))
                 self._nudged.append(entry)
 
-    def visit(self, moment: Moment, entries: Sequence[Entry], comm: Communicator) -> None:
+    def visit(self, moment: Moment, entries: Sequence[NamedTensor], comm: Communicator) -> None:
         while self._nudged:
             entry = self._nudged.pop()
             if (true := self._true_weights.get(entry.name)) is not None:
@@ -306,10 +306,10 @@ class Nudged(Following):
 
     def _measure(self, kind: Kind, name: str, ours: Tensor, theirs: Tensor) -> Gap:
         ours = sketch(ours)
-        first = self._shelf(self._following).get(f"{kind} {name}")
+        first = self._files(self._following).get(f"{kind} {name}")
         return measure(kind, name, ours if first is None else first, ours)
 
-    def _adopted(self, entry: Entry, recorded: Tensor) -> Tensor:
+    def _adopted(self, entry: NamedTensor, recorded: Tensor) -> Tensor:
         if entry.kind != "gradient":
             return recorded
         dtype = coarsest(self._first.step_precision, dtype_name(recorded.dtype))

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 from shardwise._utils.units import plural
 from shardwise.tools.check.notes import Gap
-from shardwise.tools.check.verdict import Step, Verdict, relative
+from shardwise.tools.check.verdict import StepComparison, Verdict, relative
 
 # SECTION Guesses why a step differs.
 
 
-def likely_causes(verdict: Verdict, step: Step) -> list[str]:
+def likely_causes(verdict: Verdict, step: StepComparison) -> list[str]:
     return list(_evident(verdict, step)) or [_by_elimination(verdict, step)]
 
 
-def _evident(verdict: Verdict, step: Step) -> Iterator[str]:
+def _evident(verdict: Verdict, step: StepComparison) -> Iterator[str]:
     many, one, ranks = step.many[0], step.one[0], verdict.ranks
     kinds = {gap.kind for gap in step.faults}
     if verdict.many.has_sync_policy:
@@ -56,7 +56,7 @@ def _evident(verdict: Verdict, step: Step) -> Iterator[str]:
         yield f"The loss is 1/{ranks} of one rank's, so it is a sum over the rows. Take their mean."
 
 
-def _by_elimination(verdict: Verdict, step: Step) -> str:
+def _by_elimination(verdict: Verdict, step: StepComparison) -> str:
     kinds = {gap.kind for gap in step.faults}
     if "loss" in kinds:
         use = "use run.backward and " if verdict.many.has_plain_loop else ""
@@ -98,7 +98,7 @@ def _table(verdict: Verdict) -> list[str]:
     return [name.ljust(width) + "".join(f"{cell:>12}" for cell in cells) for name, cells in rows]
 
 
-def _cell(step: Step, kind: str) -> str:
+def _cell(step: StepComparison, kind: str) -> str:
     if not (gaps := step.gaps(kind)):
         return "-"
     return f"{error:.1e}" if (error := relative(gaps)) else "0"
@@ -159,7 +159,7 @@ def _conclusion(verdict: Verdict) -> list[str]:
     ]
 
 
-def _faults(step: Step) -> Iterator[str]:
+def _faults(step: StepComparison) -> Iterator[str]:
     for kind in _COLUMNS:
         faults = [gap for gap in step.faults if gap.kind == kind]
         if not faults:

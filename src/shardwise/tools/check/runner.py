@@ -14,7 +14,7 @@ def main(folder: Path, role: str, steps: int, words: list[str]) -> None:
     from shardwise.tools.check import compare, guard, outputs, rng
     from shardwise.tools.check.watcher import Watcher
 
-    side = compare.choose(folder, role, steps)
+    side = compare.choose_side(folder, role, steps)
     rng.seed_everything()
     rng.turn_off_dropout(side.notes)
     outputs.redirect(side.outputs)

@@ -11,7 +11,7 @@ from shardwise.tools.check.notes import Gap, Moment, Notes, Undecided
 
 
 @dataclass(frozen=True)
-class Rounding:
+class Tolerance:
     """What to expect of a floating-point type. All but the margin are relative errors."""
 
     computed: float
@@ -27,10 +27,10 @@ class Rounding:
 
 
 ROUNDING = {  # The coarsest last.
-    "float64": Rounding(1e-12, 2e-15, 2**-46, 8, 0.01),
-    "float32": Rounding(2e-5, 1e-6, 2**-17, 8, 0.01),
-    "float16": Rounding(1e-3, 2e-4, 2**-10, 3, 0.1),
-    "bfloat16": Rounding(8e-3, 2e-3, 2**-7, 3, 0.2),
+    "float64": Tolerance(1e-12, 2e-15, 2**-46, 8, 0.01),
+    "float32": Tolerance(2e-5, 1e-6, 2**-17, 8, 0.01),
+    "float16": Tolerance(1e-3, 2e-4, 2**-10, 3, 0.1),
+    "bfloat16": Tolerance(8e-3, 2e-3, 2**-7, 3, 0.2),
 }
 
 _BLIND = 0.5
@@ -42,7 +42,7 @@ _OTHER_START = 0.01
 
 
 @dataclass
-class Step:
+class StepComparison:
     """The gradients and then the weights of one optimizer step, on N ranks and on one."""
 
     many: list[Moment] = field(default_factory=list)
@@ -92,7 +92,7 @@ class Verdict:
     ranks: int
     many: Notes
     one: Notes
-    steps: list[Step]
+    steps: list[StepComparison]
     """Up to the first that differs."""
     parting: tuple[str, str] | None = None
     """If the script took another course on N ranks than on one, what each did."""
@@ -138,7 +138,7 @@ def judge(ranks: int, many: Notes, one: Notes, nudged: Notes | None) -> Verdict:
                 break
             continue
         if step is None or step.name != ours.step:
-            verdict.steps.append(step := Step())
+            verdict.steps.append(step := StepComparison())
         step.many.append(theirs)
         step.one.append(ours)
         _judge_moment(step, one, noise, nudged.moments[place] if nudged else None)
@@ -148,7 +148,7 @@ def judge(ranks: int, many: Notes, one: Notes, nudged: Notes | None) -> Verdict:
     return verdict
 
 
-def _require_training(steps: list[Step]) -> None:
+def _require_training(steps: list[StepComparison]) -> None:
     """Of one optimizer. Two runs that train nothing agree, but that is no pass."""
     scope = f"{plural(len(steps), 'step')} of {steps[0].optimizer}"
     if not any(step.gaps("gradient") for step in steps):
@@ -174,7 +174,9 @@ def _far_apart(start: Moment) -> list[Gap]:
     return [gap for gap in start.gaps if gap.distance > _OTHER_START * gap.size]
 
 
-def _judge_moment(step: Step, one: Notes, noise: dict[tuple[str, str], float], nudged: Moment | None) -> None:
+def _judge_moment(
+    step: StepComparison, one: Notes, noise: dict[tuple[str, str], float], nudged: Moment | None
+) -> None:
     ours = step.one[-1]
     rates = itertools.zip_longest(step.many[0].rates, step.one[0].rates, fillvalue=math.inf)
     step.rates_differ = not all(
@@ -233,7 +235,7 @@ def _course(notes: Notes) -> list[str]:
     return [moment.event for moment in notes.moments]
 
 
-def _rounding(gap: Gap, one: Notes) -> Rounding:
+def _rounding(gap: Gap, one: Notes) -> Tolerance:
     if gap.kind == "weight" and gap.dtype in ROUNDING:
         return ROUNDING[gap.dtype]
     return ROUNDING[coarsest(one.precision, gap.dtype)]

@@ -19,7 +19,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import connect
 from shardwise.run.run import Run
 from shardwise.tools.check import compare, outputs, rng
-from shardwise.tools.check.compare import Entry, Progress, Side
+from shardwise.tools.check.compare import NamedTensor, Progress, Side
 from shardwise.tools.check.notes import MOST_PASSES, Kind, Moment, Notes
 from shardwise.tools.check.verdict import coarsest
 
@@ -32,7 +32,7 @@ class Models:
         """By `id`, since a copy of a model is not distributed and a module need not be hashable."""
         self._models: list[tuple[nn.Module, str]] = []
 
-    def add(self, model: nn.Module) -> list[Entry]:
+    def add(self, model: nn.Module) -> list[NamedTensor]:
         """Returns the new model's state."""
         suffix = f" (model {len(self._models) + 1})" if self._models else ""
         self._models.append((model, suffix))
@@ -40,17 +40,17 @@ class Models:
             self.module_names[id(module)] = (f"Module {name}" if name else "The model") + suffix
         return [*_weights(model, suffix), *_buffers(model, suffix)]
 
-    def weights(self) -> list[Entry]:
+    def weights(self) -> list[NamedTensor]:
         # Looked up afresh: a strategy may replace the parameters when it first lays them out.
         return [entry for model, suffix in self._models for entry in _weights(model, suffix)]
 
-    def buffers(self) -> list[Entry]:
+    def buffers(self) -> list[NamedTensor]:
         return [entry for model, suffix in self._models for entry in _buffers(model, suffix)]
 
-    def trained_by(self, optimizer: Optimizer, label: str, kind: Kind) -> list[Entry]:
+    def trained_by(self, optimizer: Optimizer, label: str, kind: Kind) -> list[NamedTensor]:
         """In the models' order. Any parameter that is in none of them comes last."""
         held = {
-            id(parameter): Entry(kind, f"{label}.param_groups[{number}]['params'][{place}]", parameter)
+            id(parameter): NamedTensor(kind, f"{label}.param_groups[{number}]['params'][{place}]", parameter)
             for number, group in enumerate(optimizer.param_groups)
             for place, parameter in enumerate(group["params"])
             if parameter.requires_grad or parameter.grad is not None
@@ -59,12 +59,14 @@ class Models:
         return [*named, *held.values()]
 
 
-def _weights(model: nn.Module, suffix: str) -> Iterator[Entry]:
-    return (Entry("weight", name + suffix, parameter) for name, parameter in model.named_parameters())
+def _weights(model: nn.Module, suffix: str) -> Iterator[NamedTensor]:
+    return (NamedTensor("weight", name + suffix, parameter) for name, parameter in model.named_parameters())
 
 
-def _buffers(model: nn.Module, suffix: str) -> Iterator[Entry]:
-    return (Entry("buffer", name + suffix, buffer) for name, buffer in persistent_buffers(model).items())
+def _buffers(model: nn.Module, suffix: str) -> Iterator[NamedTensor]:
+    return (
+        NamedTensor("buffer", name + suffix, buffer) for name, buffer in persistent_buffers(model).items()
+    )
 
 
 # SECTION Watches the forward and backward passes between two optimizer steps, in either kind of loop.
@@ -72,7 +74,7 @@ def _buffers(model: nn.Module, suffix: str) -> Iterator[Entry]:
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-class Passes:
+class PassWatcher:
     def __init__(self, side: Side, models: Models, give_up: Callable[[], None]) -> None:
         self._side, self._models, self._give_up = side, models, give_up
         self._losses: list[float] = []
@@ -202,7 +204,7 @@ class Watcher:
     def __init__(self, side: Side) -> None:
         self._side, self._notes = side, side.notes
         self._models = Models()
-        self._passes = Passes(side, self._models, self._stop)
+        self._passes = PassWatcher(side, self._models, self._stop)
         self._runs: list[Run] = []
         self._progress: dict[Optimizer, Progress] = {}
         self._depth = 0
@@ -298,7 +300,9 @@ class Watcher:
             self._progress[optimizer] = Progress(type(optimizer).__name__ + f"#{alike + 1}" * bool(alike))
         return self._progress[optimizer]
 
-    def _reach(self, moment: Moment, entries: Sequence[Entry], progress: Progress | None = None) -> None:
+    def _reach(
+        self, moment: Moment, entries: Sequence[NamedTensor], progress: Progress | None = None
+    ) -> None:
         self._side.visit(moment, entries, self._comm)
         if progress:
             self._count(moment, progress)
