@@ -81,7 +81,7 @@ def held_by_a_stand_in(comm, strategy, micro_batches):
     model = deep(64)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardwise.run.distribute._choose_device", lambda *_: torch.device("cpu", 0))
-        patch.setattr(offload, "brought", brought)
+        patch.setattr("shardwise.state.sharded_state.to_device", brought)
         patch.setattr(offload.OffloadQueue, "send", send)
         patch.setattr(
             Gradients,

@@ -1,4 +1,8 @@
-"""BatchNorm with the statistics of the global batch."""
+"""BatchNorm with the statistics of the global batch.
+
+The ranks' moments are summed through the collective scheduler, so a rank with an empty batch takes part as in
+any other collective. The rest is ordinary differentiable arithmetic, so second derivatives are right too.
+"""
 
 import functools
 import types
@@ -16,11 +20,6 @@ from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.wrap_forward import Forward
 from shardwise.engine.loss import TargetCounter
 from shardwise.errors import ShardwiseWarning, UsageError
-
-# SECTION BatchNorm with the statistics of the global batch.
-#
-# Each rank's moments are summed in a turn, so a rank with no rows takes part as in any other. The rest is
-# ordinary differentiable arithmetic, which makes second derivatives right too.
 
 
 def find_norms(model: nn.Module) -> dict[nn.Module, str]:
@@ -123,7 +122,7 @@ class _Sum(torch.autograd.Function):
 
 
 class _Replacing(TorchFunctionMode):
-    """Working below the module keeps its counters, and whatever a subclass adds, as they are."""
+    """Replaces `F.batch_norm`, so the module's counters, and whatever a subclass adds, work as before."""
 
     def __init__(self, batch_norm: Forward) -> None:
         super().__init__()
@@ -133,11 +132,11 @@ class _Replacing(TorchFunctionMode):
         return (self._batch_norm if func is F.batch_norm else func)(*args, **kwargs or {})
 
 
-# SECTION Notices batch statistics that `batch_norm="global"` has not taken over.
-
-
 class NormWatcher(TargetCounter):
-    """It counts targets too, since a second mode would slow every call."""
+    """Notices batch statistics that `batch_norm="global"` does not cover.
+
+    It counts targets too, since a second mode would slow every call.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -1,4 +1,29 @@
-"""The eager engine: hooks on modules and parameters that start all-gathers and reductions."""
+"""The eager engine: hooks on modules and parameters that start all-gathers and reductions.
+
+It trains any model, traceable or not.
+
+[Note: life cycle of a step] Under ZeRO-3 it has these stages:
+
+1. Begin (`StepContext.running`). The ranks pass a barrier, `Unsharder.open` intercepts reads of parameters,
+   and `load_grads` takes the gradients out of `.grad`.
+2. Forward. The first read of a parameter all-gathers its group, and prefetches the group that came next last
+   time. A group is resharded when another is unsharded, unless one of its modules is running.
+3. Backward. A group is all-gathered again when autograd unpacks one of its saved parameters.
+4. Reduce (`StepContext.accumulate_grad`). Once a group has all its gradients, it is resharded and they are
+   reduce-scattered. `reduce_the_rest` covers the groups that still wait when backward ends.
+5. End. The ranks pass a barrier, all groups are resharded, and `store_grads` fills `.grad`.
+
+ZeRO-1 and 2 all-gather only in stage 1, to pick up the other ranks' optimizer steps. DDP never all-gathers,
+and all-reduces in stage 4. Under `no_sync()` stage 4 reduces nothing. Ranks with shared memory keep one
+unsharded copy between them, and skip the all-gathers: see [Note: sharded and unsharded].
+
+[Note: passes] A pass is one run through stages 1 to 5, with or without gradients. Outside a pass the model
+holds its sharded parameters. `Run` opens a pass around the whole of `loss_fn`. In a plain loop the hooks open
+one pass for the outermost module call, and another for `loss.backward()`.
+
+[Note: nested models] If a `loss_fn` calls another distributed model, such as a teacher, that nested model's
+pass opens inside the outer model's on every rank and ends with it. Both use the outer model's scheduler.
+"""
 
 import contextlib
 import functools
@@ -32,7 +57,7 @@ from shardwise.state.param import ShardedParam
 from shardwise.state.param_group import ParamGroup
 from shardwise.state.sharded_state import ShardedState
 
-# SECTION A pass is a stretch in which the model computes: parameters are lent, and gradients collected.
+# --- The state of a pass ---
 
 
 class _Rank:
@@ -53,6 +78,8 @@ _thread = _Thread()
 
 
 class StepContext:
+    """Opens and closes one model's passes, and holds their state. See [Note: life cycle of a step]."""
+
     def __init__(
         self,
         state: ShardedState,
@@ -71,7 +98,7 @@ class StepContext:
         self.grad_scale = 1.0
         """What each gradient is multiplied by as it arrives."""
         self.reduce_early = True
-        """Whether a unit is reduced as soon as its gradients are in."""
+        """Whether a group is reduced as soon as it has all its gradients."""
         self.deferring = False
         """Whether the user has asked to leave gradients unreduced."""
         self.deferred = False
@@ -101,7 +128,7 @@ class StepContext:
     ) -> Iterator[None]:
         """A pass that all ranks make together, unless it needs nothing from them and is made `alone`.
 
-        Where a sync policy has parted the replicas, each makes it `apart` from the others.
+        With `local_sgd`, each replica makes it by itself while a sync policy is in a local-SGD phase.
         """
         check_idle(self.active, label)
         state = self.state
@@ -133,7 +160,7 @@ class StepContext:
             try:
                 yield
                 if not collect:
-                    self.scheduler.barrier()  # Another rank may have yet to invite a guest.
+                    self.scheduler.barrier()  # Another rank may have yet to call a nested model.
             finally:
                 self._rank.outer = previous
 
@@ -159,7 +186,7 @@ class StepContext:
         if not self.reduce_early:
             return
         if group not in self._awaited:
-            # Backward has moved on. A unit that still waits for a parameter it never used would stay whole.
+            # Backward has moved on. A group that still waits for an unused parameter would stay unsharded.
             for other, awaited in list(self._awaited.items()):
                 awaited -= {each for each in awaited if not autograd.is_in_this_backward(each.leaf)}
                 self._reduce_if_complete(other)
@@ -192,7 +219,7 @@ class StepContext:
             nested.running("another model's loss_fn", collect=collect, local_sgd=collect)
         )
         nested.outer = self
-        nested.state.gradients.stash_grads()  # The host may yet correct the scale of what comes.
+        nested.state.gradients.stash_grads()  # The outer model may yet correct their scale.
         self.nested_models.append(nested)
         return nested.scheduler
 
@@ -213,13 +240,12 @@ class StepContext:
             self.scheduler.reduce(group)
 
 
-# SECTION The hook driver: trains any model, traceable or not, by watching its modules and parameters.
-#
-# `Run` opens a pass around the whole of `loss_fn`. In a plain loop there is nobody to do that, so the hooks
-# open one pass for the outermost module call, and another for `loss.backward()`.
+# --- The hooks ---
 
 
 class EagerEngine(Engine):
+    """Installs the hooks that drive a `StepContext`. See [Note: passes]."""
+
     def __init__(
         self,
         state: ShardedState,
@@ -306,7 +332,8 @@ class EagerEngine(Engine):
         super().close()
         for param in list(self._gradient_hooks):
             self._unwatch(param)
-        # A whole model is an ordinary one again. A sharded one keeps the hooks that say why it cannot run.
+        # An unsharded model is an ordinary one again. A sharded one keeps the hooks that say why it cannot
+        # run.
         for handle in [] if self.state.plan.shards_optimizer else self._module_hooks:
             handle.remove()
         for override in reversed(self._overrides):

@@ -1,4 +1,4 @@
-"""The hooks on a parameter's gradient: the driver's, and a check of the script's own.
+"""The hooks on a parameter's gradient: the engine's, and a check of the script's own.
 
 Autograd calls them with one term of the gradient: that of this rank's rows, or of one micro-batch. A hook
 that only reads, or that is linear, as a mask is, gives the single-device result. Any other is refused.
@@ -18,7 +18,7 @@ from shardwise.state.param import ShardedParam
 
 
 class OurHook:
-    """A hook of the driver's. It holds nothing, since the garbage collector cannot see a cycle through it."""
+    """A hook of the engine's. It holds nothing, since the garbage collector cannot see a cycle through it."""
 
     __torch_unserializable__ = True
 

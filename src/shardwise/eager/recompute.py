@@ -1,4 +1,10 @@
-"""`recompute=True`: activation checkpointing of a model's blocks."""
+"""`recompute=True`: activation checkpointing of a model's blocks (Chen et al., 2016).
+
+Each block keeps only its inputs, and runs again in backward. torch's checkpoint does that, and restores
+autocast and its own default generators. This module adds what torch leaves to the model's author: the second
+run sees the same arguments, buffers, attributes, parameters, modes and random numbers as the first, and
+changes none of them again. Any that differed would give the gradient of another function, with no error.
+"""
 
 import contextlib
 import copy
@@ -21,11 +27,7 @@ from shardwise.eager.wrap_forward import Forward
 from shardwise.errors import UsageError
 from shardwise.state.param_group import CONTAINERS
 
-# SECTION Lets a block run again as it first did: with the same buffers, attributes, parameters and random
-# numbers.
-#
-# torch's checkpoint restores only its own default generators. Whatever else had moved on would give the
-# gradient of another function, with no error.
+# --- Restoring a block's state ---
 
 _SCALARS = (bool, int, float, str, type(None))
 _SMALL_BYTES = 1 << 16
@@ -123,7 +125,7 @@ def _is_surely_same(tensor: Tensor, copied: Tensor) -> bool:
 
 
 class _RngSource(NamedTuple):
-    """Of random numbers."""
+    """The getter and setter of a random generator's state."""
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
@@ -179,15 +181,12 @@ def _set_buffers(module: nn.Module, values: dict[str, Any]) -> None:
 
 
 def _parameters(module: nn.Module) -> dict[str, Any]:
-    """As they stand in the table, without being lent."""
+    """The module's parameters, read without unsharding them."""
     table = autograd.own_parameters(module)
     return dict(dict.items(table)) if isinstance(table, dict) else {}
 
 
-# SECTION `recompute=True`: each block keeps only its inputs, and runs again in backward (Chen et al., 2016).
-#
-# torch's checkpoint does that, and restores the generators and autocast. This adds what it leaves to the
-# model's author: the second run sees arguments, state and modes as the first did, and changes none again.
+# --- Recomputing a block ---
 
 _DEPTH = 6  # From the arguments to a cache, its layers, and their tensors, with levels to spare.
 

@@ -1,8 +1,15 @@
 """Keeps the ranks' collectives in one order, even when their models take different paths.
 
-Before it needs the others, a rank says what for, and hears what they need. All then serve one request
-together. A rank that has finished, or has no rows at all, asks to meet, and serves until everyone does.
-Usually all ask for the same thing, and a turn is one small exchange between hosts that no GPU waits for.
+[Note: one order of collectives] FSDP2 requires every rank to run the same modules in the same order. Here,
+before each all-gather, reduction or sum, the ranks exchange their requests, and all of them run the least
+one. A rank repeats this until its own request has run, so it also joins collectives that only others need. A
+rank that has finished, or has an empty batch, requests a barrier. That sorts last, so it joins the others'
+collectives until all request it. Usually all ranks request the same thing, and the cost is one small exchange
+between hosts that no GPU waits for.
+
+[Note: prefetching] Each all-gather starts one more: that of the group which followed the last two groups the
+previous time, in a pass with the same label. The prediction depends only on the requests that have run, so
+every rank prefetches the same group. A wrong prefetch is waited for and dropped.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +23,7 @@ from shardwise.errors import UsageError
 from shardwise.state.param_group import ParamGroup
 from shardwise.state.sharded_state import AllGatherWait, ShardedState
 
-# A request is [kind, model, subject], and the least is served first.
+# A request is [kind, model, subject], and the least runs first.
 _JOIN, _ALL_GATHER, _REDUCE, _SUM, _BARRIER = range(5)
 
 
@@ -24,24 +31,24 @@ class CollectiveScheduler:
     def __init__(
         self, state: ShardedState, control: Communicator, enter_nested: Callable[[int], "CollectiveScheduler"]
     ) -> None:
-        """`admit` opens a pass of the model with the given number inside this one's."""
+        """`enter_nested` opens a pass of the model with the given number inside this one's."""
         self._state, self._everyone, self._enter_nested = state, control, enter_nested
         self._control = control
         self._label = ""
         self._terms: Tensor | None = None
-        # What follows depends only on what was served, so it is the same on every rank.
+        # What follows depends only on the requests that have run, so it is the same on every rank.
         self._outer = self
-        """Whose turns this model takes: its own, unless another's `loss_fn` has called it."""
+        """The scheduler that orders this model's requests: its own, unless it is a nested model."""
         self._models = [self]
         self._recent: tuple[int, int] = (-1, -1)
         self._next: dict[tuple[str, int, int], int | None] = {}
-        """The unit that was gathered after these two, the last time in this kind of pass."""
+        """The group that was all-gathered after these two, the last time in this kind of pass."""
         self._prefetch: tuple[int, AllGatherWait] | None = None
 
     def begin(self, label: str, note: Any = None, *, local_sgd: bool = False) -> list[Any]:
         """Starts a pass. No rank returns until all have finished writing to their parameters.
 
-        A pass that may be made `apart` involves only the Store's team. Any other needs the replicas equal.
+        With `local_sgd`, the pass involves only `dp_group`. Without it, the replicas are first made equal.
         """
         if not local_sgd:
             self._state.synchronise()
@@ -70,7 +77,7 @@ class CollectiveScheduler:
     def reduce(self, group: ParamGroup) -> None:
         held = [place for place, param in enumerate(group.params) if param in self._state.gradients.unreduced]
         if held:
-            # Backward runs through the units from the last. Serving that first lets the slowest catch up.
+            # Backward visits the last group first. Running that request first lets the slowest rank catch up.
             self._request(_REDUCE, -group.index, f"{sum(1 << place for place in held):x}")
 
     def sum(self, terms: Tensor, name: str, count: int) -> tuple[Tensor, list[int]]:
@@ -109,7 +116,7 @@ class CollectiveScheduler:
         return notes
 
     def _run_sum(self, notes: list[Any], requested: bool) -> tuple[Tensor, list[int]]:
-        """A sum is served only when no rank can do anything else, so nobody is still on the way to it."""
+        """A sum runs only when no rank can do anything else, so nobody is still on the way to it."""
         names, shapes, counts = zip(*notes, strict=True)
         if others := set(names) - {names[0]}:
             raise UsageError(

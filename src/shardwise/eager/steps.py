@@ -19,7 +19,7 @@ from shardwise.engine.rng import Randomness
 from shardwise.errors import UsageError
 from shardwise.plan import Plan
 
-# SECTION One `Run.backward`: the gradient of a weighted mean whose total weight is known only at the end.
+# --- Gradient accumulation ---
 
 MicroBatchForward = Callable[[], tuple[Tensor, LocalLoss]]
 """The forward pass of one micro-batch."""
@@ -44,9 +44,10 @@ def check_divisible(engine: Engine, micro_batches: int, to_split: int, in_all: i
 def accumulate(
     engine: EagerEngine, micro_batches: Sequence[MicroBatchForward | None], loss_scale: float
 ) -> LossAccumulator:
-    """Runs each part forward and backward. Every rank has as many; one without rows is None.
+    """Accumulates the gradient of a weighted mean whose total weight is known only at the end.
 
-    All but the last are divided by a guess at the total weight, and corrected once it is known.
+    Runs each micro-batch forward and backward. Every rank has as many, and an empty one is None. All but the
+    last are divided by an estimate of the total weight, and corrected once it is known.
     """
     context, accumulator, total = engine.context, LossAccumulator(), 0.0
     if len(micro_batches) > 1:
@@ -61,7 +62,7 @@ def accumulate(
                 each.state.gradients.unstash_grads(total / accumulator.weight if total else 1.0)
         total = accumulator.weight if last else total or accumulator.weight * len(micro_batches)
 
-        # Whole gradients that stay whole anyway are reduced once, after the last part.
+        # Gradients that stay unsharded anyway are reduced once, after the last micro-batch.
         for each in (context, *context.nested_models):
             each.reduce_early = not each.deferring and (last or each.state.reduces_each_micro_batch)
         if loss is not None and local_loss is not None:
@@ -102,10 +103,12 @@ def _backward(
         model.norms.take_sums()  # Those of blocks that were recomputed.
 
 
-# SECTION `Run`'s steps under a data-parallel strategy, where each rank runs `loss_fn` on its own rows.
+# --- Steps ---
 
 
 class EagerSteps:
+    """Each rank runs `loss_fn` on its own rows of the batch."""
+
     def __init__(
         self, engine: EagerEngine, micro_batches: int, randomness: Randomness, watches_norms: bool
     ) -> None:

@@ -1,4 +1,17 @@
-"""Unshards a parameter when the model reads it, and reshards it afterwards."""
+"""Unshards a parameter when the model reads it, and reshards it afterwards.
+
+[Note: unshard on access] FSDP2 unshards in a module's forward hook. Here, during a pass, each module's
+`_parameters` is an `_UnshardOnAccess`, so a parameter's group is unsharded when anyone looks the parameter up
+on its module. Nothing depends on how the model is written, and a weight may be read outside its module.
+
+[Note: saved parameter refs] Where unsharding makes a copy, autograd saves a `_SavedParamRef` in place of the
+unsharded parameter, so resharding can free it. The group is unsharded again when backward unpacks the ref.
+This needs no hook on a block's outputs, so a tensor may leave a block in any way.
+
+[Note: when groups are resharded] Where unsharding makes a copy, every group that is not `in_use` is resharded
+just before another is unsharded. The engine also reshards a group once it has all its gradients, and `close`
+reshards the rest. Resharding early is safe, since the next read unshards again.
+"""
 
 import weakref
 from collections import Counter
@@ -18,12 +31,11 @@ from shardwise.state.param import ShardedParam
 from shardwise.state.param_group import ParamGroup
 from shardwise.state.sharded_state import ShardedState
 
-# SECTION Connects whole tensors to the sharded parameter that they stand for, which then gets their
-# gradients.
+# --- Routing gradients to the sharded parameter ---
 
 
 class UnshardedParam(Tensor):
-    """An ordinary tensor, except that a write through `.data` is seen by the Store like any other."""
+    """An ordinary tensor, except that a write through `.data` is seen by `reshard` like any other."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
@@ -37,7 +49,7 @@ class UnshardedParam(Tensor):
 
 
 def attach_unsharded(source: Tensor, unsharded: Tensor) -> Tensor:
-    """`whole`, with its gradient flowing to `source`."""
+    """`unsharded`, with its gradient flowing to `source`."""
     attached: Tensor = _Attach.apply(source, unsharded) if source.requires_grad else unsharded.detach()  # type: ignore[no-untyped-call]
     attached.__class__ = UnshardedParam
     return attached
@@ -57,7 +69,7 @@ def tied_embeddings(param: ShardedParam) -> list[nn.Embedding]:
 
 
 def fork_gradient(parameter: Tensor) -> tuple[Tensor, Tensor]:
-    """Two sources to `attach` to: one for dense gradients, and one for rows."""
+    """Two sources for `attach_unsharded`: one for dense gradients, and one for rows."""
     sources: tuple[Tensor, Tensor] = _Fork.apply(parameter)  # type: ignore[no-untyped-call]
     return sources
 
@@ -88,11 +100,7 @@ class _Fork(torch.autograd.Function):
         return dense.add_(rows) if ours else dense + rows
 
 
-# SECTION Lends the model whole parameters as it reads them, and takes them back.
-#
-# Nothing here depends on how the model is written. A parameter is fetched when it is looked up on its
-# module, by whomever. Autograd saves a receipt in its place, and it is fetched again when backward hands
-# that in. So a weight may be read outside its module, and a tensor may leave a block by any way.
+# --- Unsharding and resharding ---
 
 
 class Unsharder:
@@ -139,7 +147,7 @@ class Unsharder:
 
     @contextmanager
     def all_of(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        """Lends these modules all their parameters at once, as plain tensors in plain tables."""
+        """Unshards all of these modules' parameters at once, as plain tensors in plain dicts."""
         lazy_tables = {
             m: lazy_table
             for m in modules
@@ -175,7 +183,7 @@ class Unsharder:
             self._state.reshard(group)
 
     def saving_param_refs(self) -> AbstractContextManager[object]:
-        """Keeps autograd from holding on to copies that are to be freed."""
+        """Keeps autograd from holding copies that are to be freed. See [Note: saved parameter refs]."""
         if not self._state.unshard_copies:
             return nullcontext()
         pack_other, unpack_other = autograd.outer_saved_tensor_hooks() or (_stamp, _check_stamp)
@@ -191,13 +199,13 @@ class Unsharder:
         def unpack(saved: Any) -> Tensor:
             if not isinstance(saved, _SavedParamRef):
                 return unpack_other(saved)
-            if autograd.version(saved.share.parameter) != saved.version:
+            if autograd.version(saved.param.parameter) != saved.version:
                 raise UsageError(
-                    f"{saved.share.name} was changed in place between its forward and backward passes. "
+                    f"{saved.param.name} was changed in place between its forward and backward passes. "
                     "Call backward before the optimizer's step."
                 )
             self._on_backward()
-            return self._unsharded(saved.share).as_strided(*saved.view)
+            return self._unsharded(saved.param).as_strided(*saved.view)
 
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
@@ -249,7 +257,7 @@ class Unsharder:
 
 
 class _UnshardOnAccess(dict[str, Any]):
-    """Stands in for a module's table of parameters during a pass, and hands out whole ones."""
+    """Replaces a module's `_parameters` during a pass. See [Note: unshard on access]."""
 
     def __init__(
         self, owner: nn.Module, table: dict[str, Any], unshard: Callable[[Any, nn.Module | None], Any]

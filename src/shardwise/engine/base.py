@@ -19,10 +19,10 @@ from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_state import ShardedState
 from shardwise.state.sharded_tensor import local_part
 
-# SECTION Notices changes to a distributed model that would be lost, or would make the ranks drift apart.
-
 
 class ModelGuard:
+    """Notices changes to a distributed model that would be lost, or would make the ranks drift apart."""
+
     def __init__(self, state: ShardedState) -> None:
         self.closed = False
         self._state = state
@@ -56,7 +56,7 @@ class ModelGuard:
 
 
 class _Mark(NamedTuple):
-    """What tells whether a parameter is still the tensor that the Store knows."""
+    """What tells whether a parameter is still the tensor that `ShardedState` knows."""
 
     tensor: int
     wrapper_storage: int
@@ -66,7 +66,7 @@ class _Mark(NamedTuple):
     def of(cls, param: ShardedParam) -> "_Mark":
         parameter = param.parameter
         form = parameter.dtype, parameter.shape, parameter.device
-        if param.wrap_sharded is None or param.spec:  # A Placed refuses other storage itself.
+        if param.wrap_sharded is None or param.spec:  # `ShardedTensor` checks this itself.
             return cls(autograd.identity(parameter), 0, form)
         return cls(
             autograd.identity(parameter),
@@ -75,12 +75,12 @@ class _Mark(NamedTuple):
         )
 
 
-# SECTION Finds the tensors outside a model that get gradients from `Run.backward`, which scales them by rank.
-
-
 class UnreducedLeaves:
-    """Walking autograd's graph at every step would be slow. So only the first loss is walked, and later
-    passes ask about the parameters of the other optimizers that have stepped."""
+    """Finds the tensors outside a model that get gradients from `Run.backward`, which scales them by rank.
+
+    Walking autograd's graph at every step would be slow. So only the first loss is walked, and later passes
+    ask about the parameters of the other optimizers that have stepped.
+    """
 
     def __init__(self) -> None:
         self._suspects = WeakTensorKeyDictionary()
@@ -107,20 +107,18 @@ class UnreducedLeaves:
                 self._found[tensor] = self._suspects.pop(tensor)
 
 
-# SECTION What the two drivers have in common.
-
-
 class Engine(abc.ABC):
-    """Decides when the Store acquires, releases and reduces."""
+    """Decides when parameters are unsharded and resharded, and when gradients are reduced."""
 
     def __init__(self, state: ShardedState) -> None:
         self.state = state
         self.guard = ModelGuard(state)
         self.suspended = False
-        """Whether the model is whole, and needs no driving."""
+        """Whether the whole model is unsharded, as in `run.gathered()`, so that the engine has nothing to do.
+        """
         self.last_deal = Deal()
         self.unreduced: UnreducedLeaves | None = None
-        """Set if the gradient that autograd leaves on a tensor outside the Store would be wrong."""
+        """Set if the gradient that autograd leaves on a tensor outside `state` would be wrong."""
         self.owner: object = None
 
     @property

@@ -1,4 +1,4 @@
-"""Joins the ranks' rows."""
+"""All-gathers the ranks' rows of a tensor, or of a nested result."""
 
 import itertools
 from typing import Any

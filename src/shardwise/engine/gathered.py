@@ -1,4 +1,4 @@
-"""Makes a model whole on every rank for a while."""
+"""Unshards a whole model on every rank for the length of a `with` block."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from shardwise.state.param import ShardedParam, forward_to_replacement
 
 @contextlib.contextmanager
 def unsharded_model(engine: Engine, label: str, device: torch.device | None = None) -> Iterator[None]:
-    """Puts private, ordinary parameters in the model, for reading. By default they lie where they rest."""
+    """Puts private, unsharded parameters in the model, for reading. By default on the shards' device."""
     if engine.suspended:
         yield
         return
@@ -41,7 +41,7 @@ def unsharded_model(engine: Engine, label: str, device: torch.device | None = No
 
 @contextlib.contextmanager
 def gathered(engine: Engine) -> Iterator[None]:
-    """As `made_whole`, but writes are kept. One that only some ranks made is meant for all."""
+    """As `unsharded_model`, but writes are kept. One that only some ranks made is meant for all."""
     if engine.suspended:
         yield
         return

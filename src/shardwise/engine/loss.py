@@ -15,7 +15,7 @@ from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._utils.arguments import check_callable
 from shardwise.errors import UsageError
 
-# SECTION Finds out whether a loss is a mean over targets, and over how many, by watching it being computed.
+# --- Counting targets ---
 
 _LOSSES: dict[Callable[..., Any], inspect.Signature] = {
     function: inspect.signature(function)
@@ -35,10 +35,15 @@ class Mean(NamedTuple):
     tensor: Tensor  # Holding it keeps its id from being reused.
     targets: float
     factors: tuple[float, ...]
-    """What it has been multiplied or divided by. Comparing the parts shows whether these are constants."""
+    """What it has been multiplied or divided by.
+
+    Comparing micro-batches shows whether these are constants.
+    """
 
 
 class TargetCounter(TorchFunctionMode):
+    """Finds out whether a loss is a mean over targets, and over how many, by watching it being computed."""
+
     def __init__(self) -> None:
         super().__init__()
         self.counts: list[float] = []
@@ -116,7 +121,7 @@ def _counted_targets(target: Tensor, class_weights: Tensor | None, ignored: int 
     return float(class_weights.detach().flatten()[classes].sum(dtype=torch.float64))
 
 
-# SECTION The global loss: a weighted mean over parts of the global batch, one for each rank and micro-batch.
+# --- Weighting and accumulating ---
 
 
 @dataclass(frozen=True)
@@ -136,13 +141,13 @@ _GIVEN, _TARGETS, _ROWS = "a given weight", "counted targets", "rows"
 
 
 class LocalLoss(NamedTuple):
-    """One part's loss, in a form that travels as JSON."""
+    """The loss of one micro-batch on one rank, in a form that is sent as JSON."""
 
     value: float
     weight: float
     basis: str
     weighting_check: list[float] | None
-    """Numbers that must be equal in all parts for the weight to be exact, or None if nothing shows it."""
+    """Numbers that must be equal in all micro-batches for the weight to be exact, or None if none show it."""
     metrics: dict[str, float]
     is_double: bool
 
@@ -202,7 +207,7 @@ def _as_loss(result: Tensor | Loss) -> Loss:
 
 
 class LossAccumulator:
-    """Every rank adds the same reports in the same order, and so gets the same bits."""
+    """Every rank adds the same local losses in the same order, and so gets the same bits."""
 
     def __init__(self) -> None:
         self.weight = 0.0
@@ -237,7 +242,7 @@ class LossAccumulator:
         }
 
     def is_inexact(self) -> bool:
-        checks = [local_loss.check for local_loss in self._local_losses if local_loss.weight]
+        checks = [local_loss.weighting_check for local_loss in self._local_losses if local_loss.weight]
         return len(checks) > 1 and any(check is None or check != checks[0] for check in checks)
 
 

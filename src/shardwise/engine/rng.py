@@ -1,4 +1,4 @@
-"""Random streams for the model and the optimizer, apart from the script's own."""
+"""Random streams for the model and the optimizer, separate from the script's own."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shardwise._torch.threads import cpu_generator
 from shardwise.comm.communicator import Communicator
 
-# SECTION Random streams for the model, apart from the script's own.
+# --- The model's streams ---
 
 
 def default_seed(model: nn.Module) -> int:
@@ -103,11 +103,14 @@ def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-# SECTION The noise that an optimizer draws, which must be the same on ranks whose generators differ.
+# --- The optimizer's stream ---
 
 
 class SyncedRng:
-    """Lends the first rank's generators to the others, until `end`."""
+    """Gives every rank the first rank's generator states, until `end`.
+
+    The noise that an optimizer draws must be the same on ranks whose generators differ.
+    """
 
     def __init__(self, dp_group: Communicator, device: torch.device) -> None:
         generators = [each for name, each in script_generators(device).items() if name in ("torch", "cuda")]

@@ -1,4 +1,4 @@
-"""A model's own way to initialise itself, by the customs of torch, transformers and PEFT."""
+"""A model's default init, by the conventions of torch, transformers and PEFT."""
 
 import functools
 import os

@@ -18,7 +18,7 @@ from shardwise.checkpoint.tensor_reader import AGAIN, Entry, read_header, refuse
 from shardwise.checkpoint.values import decode
 from shardwise.errors import CheckpointError
 
-# SECTION Finds the files that `weights=` stands for.
+# --- Finding the files ---
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _USUAL = [f"{stem}.safetensors{ending}" for stem in STEMS for ending in ("", ".index.json")]
@@ -120,7 +120,7 @@ def _download(name: str) -> Path:
     return folder
 
 
-# SECTION The tensors and extra state in the files that `weights=` names.
+# --- Reading their tensors and extra state ---
 
 
 class TensorSource(Protocol):

@@ -1,4 +1,7 @@
-"""Initialises a model that was built on `meta`, with only a few tensors whole at a time."""
+"""Deferred init: initialises a model that was built on `meta`, with only a few tensors whole at a time.
+
+Every rank runs the same initialisation of the whole model, and keeps only a shard of the other tensors.
+"""
 
 import contextlib
 import functools
@@ -19,12 +22,14 @@ from shardwise.init import defaults
 from shardwise.init.files import TensorSource, some
 from shardwise.layout import chunk
 
-# SECTION Lets every rank run the same initialisation of a whole model, with only a few tensors whole at a
-# time.
+# --- Deferred tensors ---
 
 
 class LiveTensors:
-    """The drafts that are whole, the last used last. The ranks run the same operators, so theirs agree."""
+    """The deferred tensors that are whole, the most recently used last.
+
+    The ranks run the same operators, so they all evict the same tensors.
+    """
 
     def __init__(self, comm: Communicator, room: int) -> None:
         self.comm, self._room = comm, room
@@ -51,7 +56,7 @@ class LiveTensors:
 
 
 class DeferredTensor:
-    """A tensor that is being initialised. While it is off the desk, each rank keeps a part of it.
+    """A tensor that is being initialised. While it is not live, each rank keeps a shard of it.
 
     What has no value yet is NaN, which also marks whatever is computed from it. A type that has no NaN
     gets its values only from a write that replaces all of them.
@@ -95,11 +100,11 @@ class DeferredTensor:
             self.is_complete = not whole.isnan().any()
         comm = self._live.comm
         mine = as_bytes(whole).split(self._counts())[comm.rank]
-        # On the host, since the parameters may be going to rest there.
+        # On the host, since the parameters may be offloaded there.
         self._part = mine.to("cpu", copy=comm.world_size > 1)
 
     def take(self) -> Tensor:
-        """The whole tensor, of which the draft then keeps nothing. Every rank must call it."""
+        """The whole tensor, of which this object then keeps nothing. Every rank must call it."""
         whole = self.open()
         self._live.remove(self)
         self._whole = None
@@ -120,8 +125,7 @@ class DeferredTensor:
         return [len(chunk(self.like.nbytes, ranks, rank)) for rank in range(ranks)]
 
 
-# SECTION Initialises a model as one process would: in its own way, as its constructor does, and then by
-# `init`.
+# --- Running the initialisation ---
 
 _ROOM = 1 / 64
 """The part of the model that may be whole at once, beside the tensors of one operator."""
@@ -134,6 +138,11 @@ class _Slot(NamedTuple):
 
 
 class DeferredInit:
+    """Initialises a model as one process would: by its default init, and then by `init`.
+
+    The default init does what the model's constructor would have done on a real device.
+    """
+
     def __init__(self, model: nn.Module, sources: Mapping[int, TensorSource], comm: Communicator) -> None:
         self._model, self._sources, self._comm = model, sources, comm
         self._paths = {module: path for path, module in model.named_modules()}
@@ -169,7 +178,7 @@ class DeferredInit:
             yield module, name, values.get(id(buffer), buffer)
 
     def finish_parameters(self) -> dict[int, DeferredTensor]:
-        """Freezes those that the initialisation froze. Returns the drafts of those that it wrote."""
+        """Freezes the parameters that the initialisation froze. Returns the values of those that it wrote."""
         self._live.clear()
         for parameter in self._model.parameters():
             parameter.requires_grad_(self._stand_ins[id(parameter)].requires_grad)
@@ -202,7 +211,7 @@ class DeferredInit:
 
     def _lost_writes(self, own_writes: Mapping[str, int]) -> str | None:
         """A tensor on meta has no values, but still counts the writes that it was given.
-        `own_writes` has, by name, each draft's count just after the reset of that module."""
+        `own_writes` has, by name, each tensor's count just after the reset of that module."""
         modules = list(defaults.stock_modules(self._model))
         assigned = set(self._assigned(modules, own_writes))
         deferred_tensors = {

@@ -21,7 +21,7 @@ from shardwise.init import defaults
 from shardwise.init.extra_state import owners_of_extras
 from shardwise.init.files import TensorSource, WeightFiles, some
 
-# SECTION Reads files as `from_pretrained` does, with transformers' own renamings and conversions.
+# --- transformers' renamings and conversions ---
 
 Convert = Callable[[Callable[[Entry], Tensor]], dict[str, Tensor]]
 
@@ -91,14 +91,16 @@ def _convert(
     return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
 
 
-# SECTION Pairs a model's tensors with those in files, whose names may be older, or know nothing of its
-# wrappers.
+# --- Matching names ---
 
 _PEFT = re.compile(r"^base_model\.model\.|\b(base_layer|original_module|modules_to_save\.[^.]+)\.")
 
 
 def match(model: nn.Module, files: WeightFiles, may_lack: bool) -> tuple[dict[int, TensorSource], str | None]:
-    """The source of each tensor that has one, by its `id`, and any warning that the user should get."""
+    """The source of each tensor that has one, by its `id`, and any warning that the user should get.
+
+    The names in the files may be older than the model's, or know nothing of its wrappers.
+    """
     state = _state(model)
     path, inner = _only_pretrained(model)
     bare = {name: _PEFT.sub("", name.removeprefix(path)) for name in state if name.startswith(path)}

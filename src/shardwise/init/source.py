@@ -35,7 +35,7 @@ class WeightSource:
     ) -> None:
         self._comm = comm
         self._sources: dict[int, TensorSource] = {}
-        """By the `id` of a parameter or buffer, as are the drafts."""
+        """By the `id` of a parameter or buffer, as are the deferred tensors."""
         self._deferred: dict[int, DeferredTensor] = {}
         self._extras: list[tuple[nn.Module, Any]] = []
         self.paths = [os.path.realpath(path) for path in defaults.loaded_from(model)]

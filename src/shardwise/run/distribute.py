@@ -1,4 +1,4 @@
-"""The one line that shards a model."""
+"""`distribute`: checks its arguments, shards the model, and builds its engine and `Run`."""
 
 import os
 import warnings
@@ -32,10 +32,9 @@ from shardwise.state.mesh import Axes, start_torch_distributed
 from shardwise.state.sharded_state import ShardedState
 from shardwise.sync import Policy, policies
 
-# SECTION What `recompute` and `batch_norm` ask of the model's modules under a data-parallel strategy.
-
 
 def apply_module_options(engine: EagerEngine, options: Options) -> None:
+    """Applies `recompute` and `batch_norm` to the model's modules under a data-parallel strategy."""
     model, ranks = engine.state.model, engine.state.axes.everyone.world_size
     norms = {} if options.batch_norm == "local" else find_norms(model)
     asked = {
@@ -69,13 +68,12 @@ def _warn(text: str) -> None:
     warnings.warn(text, ShardwiseWarning, stacklevel=4)
 
 
-# SECTION Whether a model leaves a host so little room that memory matters more than speed.
-
 _COPIES = 4  # Of a trained weight: itself, its gradient, and Adam's two moments.
 _PRESSURE_THRESHOLD = 1 / 4
 
 
 def has_memory_pressure(model: nn.Module, plan: Plan | StrategySpec, comm: Communicator) -> bool:
+    """Whether a model leaves a host so little room that memory matters more than speed."""
     state_bytes = sum(each.nbytes * (_COPIES if each.requires_grad else 1) for each in model.parameters())
     is_sharded = isinstance(plan, StrategySpec) or plan.shards_optimizer or bool(plan.parameters)
     own_bytes = state_bytes / comm.world_size if is_sharded else state_bytes
@@ -90,9 +88,6 @@ def _process_limits() -> list[int]:
     mapped = process.memory_info()
     limits = ((psutil.RLIMIT_DATA, mapped.data), (psutil.RLIMIT_AS, mapped.vms))
     return [most - used for kind, used in limits if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY]
-
-
-# SECTION The one line that shards a model.
 
 
 def distribute(

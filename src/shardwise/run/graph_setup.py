@@ -38,7 +38,7 @@ def planned_steps(
     options: Options,
     randomness: Randomness,
 ) -> GraphSteps:
-    """Until the first step takes up a plan, the state rests as under ZeRO-3."""
+    """Until the first step applies a plan, the state is sharded as under ZeRO-3."""
     request = Request(
         memory=None if options.memory is None else parse_bytes(options.memory),
         micro_batches=options.micro_batches,

@@ -27,11 +27,14 @@ from shardwise.run.summary import Figures, Memory, Summary
 from shardwise.state.sharded_state import ShardedState
 from shardwise.state.sharded_tensor import local_part
 
-# SECTION Adds laps up into steps, and steps into means.
+# --- Time per step ---
 
 
 class StepTimes:
-    """An account has the seconds of compute, of waiting and of data, and the bytes sent."""
+    """Adds laps up into steps, and steps into means.
+
+    Each total has the seconds of compute, of waiting and of data, and the bytes sent.
+    """
 
     def __init__(self) -> None:
         self._open, self._first, self._later = np.zeros((3, 4))
@@ -70,11 +73,11 @@ class StepTimes:
         return [float(each) for each in (self._later / self._count if self._count else self._first)]
 
 
-# SECTION Counts the bytes that a rank holds.
+# --- Memory ---
 
 
 def parameter_bytes(state: ShardedState) -> int:
-    """Of a copy that ranks have in common, each counts its own rows."""
+    """Of a copy in shared memory, each rank counts its own rows."""
     total = 0
     for param in state.params:
         unsharded, shards = param.unsharded, (param.axes or state.axes).shards
@@ -118,12 +121,14 @@ def peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-# SECTION Splits a rank's time by activity.
+# --- Stopwatches ---
 
 _BACKLOG = 256
 
 
 class Stopwatch:
+    """Splits a rank's time by activity."""
+
     def __init__(self) -> None:
         self._seconds = [0.0] * len(Activity)
         self._since = time.perf_counter()
@@ -193,10 +198,7 @@ class GpuStopwatch(Stopwatch):
             self._queue.popleft()
 
 
-# SECTION Watches a run's steps, whichever way the script writes its loop.
-#
-# Time is cut into laps: a gap that ends where a forward pass begins, work that ends with a backward pass or
-# an optimizer's step, and whatever is set aside, such as a save.
+# --- The meter ---
 
 # A GPU's events take microseconds each, so after this many steps only one in as many is timed. It is prime,
 # so as not to fall in with whatever the script does every few steps.
@@ -204,6 +206,12 @@ _GPU_STRIDE = 11
 
 
 class Meter:
+    """Watches a run's steps, whichever way the script writes its loop.
+
+    Time is cut into laps: a gap that ends where a forward pass begins, work that ends with a backward pass or
+    an optimizer's step, and whatever belongs to no step, such as a save.
+    """
+
     def __init__(self, state: ShardedState, optimizers: Sequence[Optimizer], *, plain_loops: bool) -> None:
         self._state, self._comm = state, state.axes.everyone
         self._onlookers, self._times = self._comm.onlookers, StepTimes()
@@ -339,7 +347,7 @@ class Meter:
             self._lap(None)
 
     def _lap(self, record: Callable[[Sequence[float], int], None] | None) -> None:
-        """Enters all since the last lap in `book`, or drops it."""
+        """Passes the time and bytes since the last lap to `record`, or drops them."""
         if not self._weight or self._in_run_call:
             return
         before, self._sent = self._sent, self._comm.bytes_sent

@@ -22,15 +22,16 @@ from shardwise.state.drift import OUTSIDE_REMEDY
 from shardwise.state.dtensor import ShardedDTensor
 from shardwise.state.param import ShardedParam, repoint_optimizer
 
-# SECTION The dynamic loss scale that keeps fp16 gradients in range (Micikevicius et al., 2018).
-
 _INITIAL = 2.0**16
 _GROWTH_INTERVAL = 2000
 _MOST_SKIPS_IN_A_ROW = 24
 
 
 class LossScale:
-    """Every rank feeds it the same verdicts, so every rank's scale is the same."""
+    """The dynamic loss scale that keeps fp16 gradients in range (Micikevicius et al., 2018).
+
+    Every rank reports the same overflows to it, so every rank's scale is the same.
+    """
 
     def __init__(self) -> None:
         self.value = _INITIAL
@@ -70,17 +71,17 @@ class LossScale:
         )
 
 
-# SECTION Lets a run act around any optimizer's step on its parameters, however and whenever that was built.
-
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class OptimizerHooks:
+    """Lets a run act around any optimizer's step on its parameters, however and whenever that was built."""
+
     def __init__(self, engine: Engine, loss_scale: LossScale | None) -> None:
         self.loss_scale = loss_scale
         self._engine = engine
         self._overflowed: bool | None = None
-        """The verdict on the gradients at hand, until a step has used it."""
+        """Whether the current gradients overflowed. None once a step has used the answer."""
         self._synced_rng: SyncedRng | None = None
         self._local_grad_passes_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self.replica_sync = engine.state.replica_sync
@@ -196,7 +197,10 @@ def is_distributed(parameters: Iterable[Tensor]) -> bool:
 
 
 def release_outside(parameters: Iterable[Tensor]) -> None:
-    """One optimizer may hold two models. Until the second is distributed, the first run has taken it in."""
+    """Takes these parameters away from any run that holds them as parameters outside its model.
+
+    One optimizer may hold two models. Until the second is distributed, the first run trains its parameters.
+    """
     for parameter in parameters:
         if owner := _owners.pop(id(parameter), None):
             owner.drop_outside_param(parameter)

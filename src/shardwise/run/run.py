@@ -32,11 +32,11 @@ if TYPE_CHECKING:
     from shardwise.graph.execute.steps import GraphSteps
 
 
-# SECTION Lets all ranks stop at the same step.
-
-
 class Stopper:
-    """SIGTERM is left alone until the first question: a script that never asks must still die of it."""
+    """Lets all ranks stop at the same step.
+
+    SIGTERM is left alone until the first `should_stop`: a script that never asks must still die of it.
+    """
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
@@ -44,7 +44,7 @@ class Stopper:
         self._wished = self._agreed = False
 
     def should_stop(self, wish: bool, *, exchange: bool = True) -> bool:
-        """Without `meet`, the wish is only noted, and nothing waits for the other ranks.
+        """Without `exchange`, the wish is only noted, and nothing waits for the other ranks.
 
         Once true it stays so, which lets the script leave one loop after another.
         """
@@ -62,7 +62,7 @@ class Stopper:
 
 
 class PatientStopper(Stopper):
-    """Keeps a wish until a sync policy lets the ranks meet, which may not be at every step."""
+    """Keeps a wish until a sync policy lets the ranks exchange it, which may not be at every step."""
 
     def __init__(self, replica_sync: ReplicaSync) -> None:
         super().__init__(replica_sync.axes.everyone)
@@ -71,9 +71,6 @@ class PatientStopper(Stopper):
     def should_stop(self, wish: bool, *, exchange: bool = True) -> bool:
         super().should_stop(wish, exchange=False)
         return super().should_stop(False, exchange=exchange and self._replica_sync.may_exchange(self._wished))
-
-
-# SECTION The user's handle on a distributed model.
 
 
 class Run:

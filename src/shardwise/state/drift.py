@@ -72,12 +72,12 @@ class DriftCheck:
             self._others.note_step(optimizer, tensors)
 
     def is_due(self, dp_group: Communicator) -> bool:
-        """Counts a backward pass. All of the team get the same answer."""
+        """Counts a backward pass. All ranks of `dp_group` get the same answer."""
         self._passes += 1
         return dp_group.world_size > 1 and self._passes % _INTERVAL == 2
 
     def report(self, dp_group: Communicator, *, is_due: bool) -> Any:
-        """For a pass to send to the team, and then to give everyone's to `check`. Mostly None."""
+        """What a pass sends to `dp_group`, before it gives every rank's to `check`. Mostly None."""
         if is_due:
             return [self._digests(dp_group, self._passes // _INTERVAL % _SLICES), self._others.sums()]
         return [None, self._others.sums()] if self._others.is_due else None
@@ -95,7 +95,7 @@ class DriftCheck:
         return self._difference(comm, comm.exchange([self._digests(comm, None), self._others.sums()], label))
 
     def forget_steps(self) -> None:
-        """For when the ranks' pasts no longer matter, or may rightly differ."""
+        """Clears the history of steps, when it no longer matters or may rightly differ between ranks."""
         self._steps = 0
         self._settings.clear()
 
@@ -161,7 +161,7 @@ class DriftCheck:
         ]
 
     def _part(self, param: ShardedParam) -> str:
-        """Equal on the ranks that hold the same part of it."""
+        """Equal on the ranks that hold the same shard of it."""
         if param.spec:
             return param.spec.part
         return str(self._axes.shards.rank) if param.counts and self._axes.shards else "all"
@@ -175,8 +175,11 @@ class DriftCheck:
 
 
 class _OtherOptimizers:
-    """Those of tensors that no run holds. They are compared only where every rank has one of the same form,
-    so one rank may train a model of its own, and a script may reduce such gradients itself."""
+    """Tracks the optimizers of tensors that no run holds.
+
+    They are compared only where every rank has one of the same form, so one rank may train a model of its
+    own, and a script may reduce such gradients itself.
+    """
 
     def __init__(self) -> None:
         self.model_steps = 0

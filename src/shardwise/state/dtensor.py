@@ -1,7 +1,7 @@
-"""The DTensor that parameters rest as under the data-parallel strategies.
+"""The DTensor subclass of sharded parameters under the data-parallel strategies.
 
-It has DTensor's type and layout, for the ecosystem's sake, and computes as a `Placed`. DTensor's own rules
-refuse plain operands and many uneven shapes, and leave a norm as a partial result.
+It has DTensor's type and layout, for other libraries' sake, and computes as a `ShardedTensor`. DTensor's own
+rules refuse plain operands and many uneven shapes, and leave a norm as a partial result.
 """
 
 import functools
@@ -26,7 +26,7 @@ from shardwise.state.sharded_tensor import ShardedTensor, aten, on_full_tensors
 
 
 class RowSpec:
-    """The mesh's last axis deals out the rows. Its groups outlive the run, as the tensors do."""
+    """Shards dimension 0 over the mesh's last axis. Its process groups outlive the run, as the tensors do."""
 
     def __init__(self, wrapper: dtensor.Wrapper) -> None:
         self.wrapper, self.shape = wrapper, tuple(wrapper.shape)
@@ -44,7 +44,7 @@ class RowSpec:
         self.is_running: Callable[[], bool] = lambda: False
         """Whether the model is running. The ranks are then not in step, and may wait for one another."""
         self.in_local_sgd_phase: Callable[[], bool] = lambda: False
-        """Whether a sync policy has parted the replicas."""
+        """Whether the replicas are training separately, under a sync policy."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RowSpec) and self._mesh is other._mesh and self.shape == other.shape
@@ -109,9 +109,9 @@ class ShardedDTensor(ShardedTensor, dtensor.Subclass):
     def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if PartialGrad in types:
             return PartialGrad.__torch_dispatch__(op, types, args, kwargs)
-        if DTensor in types:  # A stock one may lie in any way, so its own rules apply.
+        if DTensor in types:  # A stock one may have any layout, so its own rules apply.
             return DTensor.__torch_dispatch__(op, types, args, kwargs)
-        if in_backward() and torch.Tag.pointwise in op.tags:  # A penalty's gradient must join whole ones.
+        if in_backward() and torch.Tag.pointwise in op.tags:  # A penalty's gradient must join unsharded ones.
             return on_full_tensors(op, args, kwargs or {})
         return super().__torch_dispatch__(op, types, args, kwargs)
 

@@ -1,8 +1,17 @@
-"""A rank's gradients, from autograd's hands to the parameters' `.grad`.
+"""Accumulates a rank's gradients during backward, reduces them, and stores them in `.grad`.
 
-During a backward pass the gradients are kept here, as plain tensors. Between passes they are in `.grad`
-and nowhere else, so whatever the user does to them counts. One that has yet to be summed over the ranks
-rests there as a partial DTensor, which says just that.
+[Note: where gradients live] During a backward pass the gradients are kept here, as plain tensors. Between
+passes they are in `.grad` and nowhere else, so whatever the user does to them counts. `load_grads` moves them
+here as a pass begins, and `store_grads` moves them back as it ends.
+
+[Note: unreduced and reduced] A parameter's gradient is the sum over the ranks of `unreduced`, which is
+unsharded, plus `_reduced`, which is sharded like the parameter. `reduce` turns the first into the second: by
+a reduce-scatter over the shards, and then an all-reduce over the replicas. A gradient that `no_sync()` leaves
+unreduced is stored in `.grad` as a DTensor with `Partial` placements.
+
+[Note: late scaling] The total weight of a batch is known only after its last micro-batch. So `stash_grads`
+puts earlier gradients aside, the new ones accumulate under an estimate, and `unstash_grads` corrects the new
+ones and adds the earlier ones back.
 """
 
 import itertools
@@ -30,7 +39,7 @@ class Gradients:
         self.unreduced: dict[ShardedParam, Tensor] = {}
         """This rank's terms of the sum, in the parameters' shapes."""
         self._reduced: dict[ShardedParam, Tensor] = {}
-        """This rank's parts of the sum."""
+        """This rank's shards of the sum."""
         self._stash: tuple[dict[ShardedParam, Tensor], dict[ShardedParam, Tensor]] = ({}, {})
         self._in_flight: deque[Iterator[None]] = deque()
         self._offload_queue = OffloadQueue()
@@ -38,9 +47,12 @@ class Gradients:
         self.backward_passes = 0
         """How many backward passes have ended."""
         self.axes = axes
-        """A sync policy takes the replicas out while they train apart."""
+        """In a local-SGD phase, the sync policy removes the replica axis from these."""
         self.comm_hook: Callable[[dict[ShardedParam, Tensor]], Iterator[None]] | None = None
-        """A sync policy's own sum, in place, over the replicas or else the shards. It pauses as it goes."""
+        """A sync policy's own in-place sum over the replicas, or else over the shards.
+
+        It yields after starting each round of collectives.
+        """
 
     def load_grads(self) -> None:
         for param in (*self._params, *self._outside):
@@ -66,7 +78,7 @@ class Gradients:
                 param.parameter.grad = param.wrap_sharded(reduced) if param.wrap_sharded else reduced
 
     def accumulate_grad(self, param: ShardedParam, gradient: Tensor, factor: float) -> None:
-        """Adds `factor` times `gradient`, which becomes ours, to this rank's term."""
+        """Adds `factor` times `gradient`, which may be overwritten, to this rank's term."""
         gradient = gradient.detach().to_dense().to(param.leaf.device)
         if factor == 0:
             gradient.zero_()  # It may be NaN, as the gradient of a mean of nothing.
@@ -75,7 +87,7 @@ class Gradients:
         _accumulate(self.unreduced, param, gradient)
 
     def add(self, param: ShardedParam, gradient: Tensor) -> None:
-        """As `deposit`, for a tensor that others may still be using."""
+        """As `accumulate_grad`, for a tensor that others may still be using."""
         if param in self.unreduced:
             self.unreduced[param].add_(gradient)
             return
@@ -95,7 +107,7 @@ class Gradients:
         if not self.axes.everyone.overlaps:
             deque(itertools.chain(*reductions), maxlen=0)
             return
-        # Whole gradients that are to be freed wait for no more than one unit.
+        # Unsharded gradients that are to be freed stay in flight for no more than one group.
         if self.comm_hook or any(param.zero >= 2 or param.grad_leaf is not None for param in params):
             self._advance()
         self._in_flight.extend(reductions)
@@ -106,11 +118,11 @@ class Gradients:
         self._collect_offloaded()
 
     def stash_grads(self) -> None:
-        """Keeps the gradients so far apart from those to come, whose scale is not yet known."""
+        """Keeps the gradients so far separate from later ones. See [Note: late scaling]."""
         self._stash, self.unreduced, self._reduced = (self.unreduced, self._reduced), {}, {}
 
     def unstash_grads(self, factor: float) -> None:
-        """Scales the gradients that came since `set_aside`, and adds the earlier ones back."""
+        """Scales the gradients that came since `stash_grads`, and adds the earlier ones back."""
         self.drain()
         for later, earlier in zip((self.unreduced, self._reduced), self._stash, strict=True):
             if factor != 1:
@@ -166,7 +178,7 @@ class Gradients:
                 local_part(param.parameter.grad).detach().mul_(factor)
 
     def _reduction(self, axes: Axes, terms: dict[ShardedParam, Tensor]) -> Iterator[None]:
-        """Pauses after starting each stage."""
+        """Reduce-scatters over the shards, then all-reduces over the replicas. Yields after starting each."""
         shards, replicas = axes.shards, axes.replicas
         sums, finishes = dict(terms), []
         if shards and self.comm_hook and not replicas:
@@ -217,7 +229,7 @@ class Gradients:
         self._in_flight.extend(reduction for reduction in reductions if next(reduction, "ended") is None)
 
     def _counts_once(self, param: ShardedParam) -> bool:
-        """Whether this is the one rank, of those that hold the same part of a sum, to put it in a new one."""
+        """Whether this is the one rank, of those with the same shard of a sum, to put it in a new sum."""
         replicas, shards = self.axes.replicas, self.axes.shards
         return not (replicas and replicas.rank) and not (shards and shards.rank and not param.counts)
 
@@ -230,7 +242,10 @@ def _accumulate(totals: dict[ShardedParam, Tensor], param: ShardedParam, term: T
 
 
 def _sums(gradient: Tensor | None) -> tuple[float, float]:
-    """Of the magnitudes and of the values. A sharded gradient has no copy on another shard to differ from."""
+    """The sums of a gradient's magnitudes and of its values.
+
+    They are zero for a sharded gradient, which has no copy on another shard to differ from.
+    """
     if gradient is None or is_sharded(gradient):
         return 0.0, 0.0
     values = gradient.detach().to_dense()

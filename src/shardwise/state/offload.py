@@ -1,4 +1,4 @@
-"""State that rests in host memory while a GPU computes (Ren et al., 2021).
+"""Keeps the sharded state in host memory while a GPU computes (Ren et al., 2021).
 
 Copies in either direction go through pinned buffers from torch's pool, so the host does not wait for the
 GPU. The state itself is not pinned: the pool rounds sizes up to powers of two.

@@ -12,12 +12,16 @@ from torch.optim import Optimizer
 from shardwise._torch.autograd import is_sole_user
 from shardwise.state.sharded_tensor import ShardedTensor, local_part
 
-# SECTION Optimizer state that was made whole, by `torch.zeros(p.shape)` or by an operator on whole tensors.
+# --- Sharding optimizer state ---
 
 
 @torch.no_grad()
 def shard_optimizer_state(optimizer: Optimizer) -> None:
-    """Keeps only this rank's part of it. A tensor that the optimizer also reaches in another way stays."""
+    """Shards optimizer state that was created whole, by `torch.zeros(p.shape)` or an operator on whole
+    tensors.
+
+    A tensor that the optimizer also reaches in another way stays whole.
+    """
     for parameter, state in optimizer.state.items():
         if not (isinstance(parameter, ShardedTensor) and parameter.ndim and isinstance(state, dict)):
             continue
@@ -37,10 +41,7 @@ def _is_whole(value: object, parameter: Tensor) -> bool:
     return is_dense and value.shape == parameter.shape and is_sole_user(value)  # type: ignore[attr-defined, arg-type]
 
 
-# SECTION Steps torch's elementwise optimizers on plain local tensors, and fuses Adam where nothing was
-# chosen.
-#
-# `step` runs on a stand-in, so the script's optimizer keeps its parameters and options, whatever happens.
+# --- Stepping on local shards ---
 
 _FUSED = (optim.Adam, optim.AdamW)
 _KNOWN = {
@@ -64,7 +65,7 @@ OptimizerState = dict[str, Any]
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
-    """A subclass may do anything."""
+    """Whether it is exactly one of torch's elementwise optimizers. A subclass may do anything."""
     return (
         type(optimizer) in _KNOWN
         and not torch.compiler.is_compiling()
@@ -75,13 +76,21 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 
 def local_optimizer(optimizer: Optimizer) -> Optimizer:
+    """A copy of an elementwise optimizer that steps plain local tensors.
+
+    It uses fused Adam where the script chose no implementation. `step` runs on the copy, so the script's
+    optimizer keeps its parameters and options, whatever happens.
+    """
     other, groups = object.__new__(type(optimizer)), _LocalParamGroups(optimizer)
     vars(other).update(vars(optimizer), param_groups=groups, state=groups.state)
     return other
 
 
 class _LocalParamGroups:
-    """Each is made as the step comes to it, which is after any closure or hook has changed the gradients."""
+    """An optimizer's `param_groups`, with local shards for parameters.
+
+    Each is made as the step reaches it, which is after any closure or hook has changed the gradients.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -108,7 +117,10 @@ class _LocalParamGroups:
             torch.autograd.graph.increment_version(stepped)
 
     def _local(self, parameter: Tensor) -> Tensor:
-        """This rank's part of a parameter, with its gradient and state. One of an odd kind goes as it is."""
+        """This rank's shard of a parameter, with its gradient and state.
+
+        An unusual kind is returned as it is.
+        """
         gradient, state = parameter.grad, self._optimizer.state.get(parameter, {})
         assert gradient is not None
         is_usual = gradient.layout is torch.strided and gradient.dtype == parameter.dtype
@@ -129,7 +141,7 @@ class _LocalParamGroups:
         return local
 
     def _keep_state(self, parameter: Tensor, state: OptimizerState, *, is_local: bool) -> None:
-        """Takes over what the step has made. All else was changed in place."""
+        """Stores the state that the step has created. All other state was changed in place."""
         for key, value in state.items():
             kept = self._optimizer.state[parameter]
             if key in _COUNTERS or not (is_local and isinstance(parameter, ShardedTensor)):

@@ -16,11 +16,11 @@ from shardwise.state.mesh import Axes
 from shardwise.state.shard_spec import PlannedSpec
 from shardwise.state.sharded_tensor import ShardedTensor, local_part
 
-# SECTION One parameter, as one rank holds it.
-
 
 @dataclass(eq=False)
 class ShardedParam:
+    """One parameter, as one rank holds it."""
+
     name: str
     parameter: nn.Parameter
     owners: list[tuple[nn.Module, str]] = field(default_factory=list)
@@ -31,20 +31,26 @@ class ShardedParam:
     """If it is split along dimension 0, each rank's number of rows."""
     rows: slice = field(default_factory=lambda: slice(None))
     unsharded: Tensor | None = None
-    """The whole copy of which a DTensor parameter is a view, if one is retained."""
+    """The unsharded copy of which a DTensor parameter is a view, if one is retained."""
     wrap_sharded: Callable[[Tensor], Tensor] | None = None
-    """Wraps this rank's part as a DTensor or a Placed, if the parameter rests as one."""
+    """Wraps this rank's shard as a DTensor or a `ShardedTensor`.
+
+    None if the parameter stays a plain tensor.
+    """
     partial: Wrapper | None = None
     """Wraps a gradient that is still to be summed over the ranks."""
     zero: int = 0
     """Its stage of ZeRO."""
     spec: PlannedSpec | None = None
-    """Under a graph strategy. `counts`, `rows` and `whole` are then about the piece that it computes with."""
+    """Set under a graph strategy, where `counts`, `rows` and `unsharded` describe this rank's `piece`."""
     axes: Axes | None = None
     """Its own replicas and shards, under a graph strategy."""
     grad_leaf: Tensor | None = None
-    """If it is offloaded, takes its gradients on the GPU. Autograd would hand them to a parameter in host
-    memory on another thread, which would then race with the GPU's for the ranks' turns."""
+    """If the parameter is offloaded, the leaf that takes its gradients on the GPU.
+
+    Autograd would hand them to a parameter in host memory on another thread, which would race with the GPU's
+    thread for the collective scheduler.
+    """
 
     def __post_init__(self) -> None:
         self.shape, self.dtype = self.parameter.shape, self.parameter.dtype
@@ -72,7 +78,7 @@ class ShardedParam:
 
     @property
     def local(self) -> Tensor:
-        """This rank's part of the parameter, out of autograd's sight."""
+        """This rank's shard of the parameter, detached from autograd."""
         return local_part(self.parameter).data
 
     @property
@@ -99,11 +105,14 @@ class ShardedParam:
         return self.spec.piece if self.spec else self.shape
 
     def part_of(self, whole: Tensor) -> Tensor:
-        """This rank's part of a tensor of the parameter's shape."""
+        """This rank's shard of a tensor of the parameter's shape."""
         return self.spec.part_of(whole) if self.spec else self.mine(whole)
 
     def shard_tensor(self, tensor: Tensor) -> Tensor:
-        """A tensor of the parameter's shape, whole or Placed in any way, resting as the parameter does."""
+        """Shards a tensor of the parameter's shape as the parameter is.
+
+        It may come whole or in any layout.
+        """
         if self.wrap_sharded is None or (isinstance(tensor, ShardedTensor) and tensor.spec == self.spec):
             return tensor
         whole = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
@@ -138,14 +147,12 @@ def find_params(model: nn.Module) -> list[ShardedParam]:
     return list(params.values())
 
 
-# SECTION A parameter that a DTensor has replaced, for whoever still holds it.
-#
-# A script may have kept `list(model.parameters())`, or built an optimizer that it did not pass in. Left
-# alone, those would clip or train tensors that the model no longer uses, in silence.
-
-
 class ReplacedParam(nn.Parameter):
-    """Forwards every operation to whatever the model now has in its place."""
+    """A parameter that a sharded one has replaced. It forwards every operation to the model's current one.
+
+    A script may have kept `list(model.parameters())`, or built an optimizer that it did not pass in. Those
+    would otherwise silently clip or train tensors that the model no longer uses.
+    """
 
     sharded_param: ShardedParam
 
@@ -158,7 +165,7 @@ class ReplacedParam(nn.Parameter):
 
 
 def replace_param(param: ShardedParam, sharded: Tensor) -> None:
-    """Puts `resting` in the parameter's place, with its attributes and hooks."""
+    """Puts `sharded` in the parameter's place, with its attributes and hooks."""
     old: Any = param.parameter
     param.parameter = nn.Parameter(sharded, old.requires_grad)
     vars(param.parameter).update(vars(old))
@@ -173,7 +180,7 @@ def forward_to_replacement(old: Any, param: ShardedParam) -> None:
 
 
 def repoint_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Points an optimizer at the parameters' successors, and shards any state that it has for them."""
+    """Points an optimizer at the parameters' replacements, and shards any state that it has for them."""
     for group in optimizer.param_groups:
         for place, old in enumerate(group["params"]):
             if not isinstance(old, ReplacedParam):

@@ -1,4 +1,4 @@
-"""Groups parameters into units, which are gathered, freed and reduced together."""
+"""Divides parameters into groups, each of which is all-gathered, resharded and reduced as one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from shardwise.state.param import ShardedParam
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
-# A unit should be worth a collective, and a small part of the model.
+# A group should be worth a collective, and a small part of the model.
 _ENOUGH_BYTES = 4 << 20
 _SMALL_PART = 1 / 16
 _LARGE_PART = 1 / 3
@@ -20,7 +20,7 @@ class ParamGroup:
     index: int
     params: list[ShardedParam]
     modules: list[nn.Module]
-    """While one of these runs, the unit is in use."""
+    """While one of these runs, the group is in use."""
 
     @property
     def nbytes(self) -> int:
@@ -28,9 +28,9 @@ class ParamGroup:
 
 
 def find_param_groups(model: nn.Module, params: Sequence[ShardedParam]) -> list[ParamGroup]:
-    """A unit for each block of the model, with small neighbours joined.
+    """A group for each block of the model, with small neighbours joined.
 
-    Any grouping gives the right result, since a parameter is fetched whenever it is read.
+    Any grouping gives the right result, since a parameter is unsharded whenever it is read.
     """
     by_id = {id(param.parameter): param for param in params}
     total = sum(param.nbytes for param in params)

@@ -1,4 +1,4 @@
-"""The Store under a graph strategy, where each parameter lies in a way of its own."""
+"""The sharded state under a graph strategy, where each parameter has a layout of its own."""
 
 import itertools
 from collections import defaultdict
@@ -24,8 +24,11 @@ PieceRequest = tuple[ShardedParam, torch.dtype]
 
 
 class PlannedState(ShardedState):
-    """What the data-parallel Store does with a whole parameter, this does with the piece that a rank
-    computes with. Until it is given a plan, it holds rows of everything, as ZeRO-3 does."""
+    """Shards and all-gathers the piece of each parameter that a rank computes with.
+
+    `ShardedState` does the same with whole parameters. Until `move` is given a plan, everything is sharded by
+    rows, as in ZeRO-3.
+    """
 
     def _shard(self, optimizers: Sequence[Optimizer], weight_source: WeightSource) -> bool:
         comm = self.axes.everyone
@@ -69,7 +72,7 @@ class PlannedState(ShardedState):
 
     def relayout_optimizer_state(self, optimizer: Optimizer) -> None:
         for param in self.params:
-            optimizer_state = optimizer.optimizer_state.get(param.parameter, {})
+            optimizer_state = optimizer.state.get(param.parameter, {})
             for key, value in optimizer_state.items():
                 if isinstance(value, Tensor) and value.shape == param.shape and key != "step":
                     optimizer_state[key] = param.shard_tensor(value)
@@ -85,7 +88,7 @@ class PlannedState(ShardedState):
             self._post_step_waits.popitem()[1]()
 
     def unshard_pieces(self, requests: Sequence[PieceRequest]) -> Callable[[], list[Tensor]]:
-        """Starts to make these pieces whole, in these types. The function that is returned waits for them."""
+        """Starts to all-gather these pieces, in these dtypes. Returns a function that waits for them."""
         pieces: dict[PieceRequest, Tensor] = {}
         splits = []
         for param, dtype in requests:
@@ -163,7 +166,7 @@ def _by_shards(params: Iterable[ShardedParam]) -> dict[Communicator, list[Sharde
 
 
 def _all_gather(gathers: Iterable[tuple[ShardedParam, Tensor, Tensor]]) -> Finish:
-    """Starts to fill each whole tensor from the ranks' rows."""
+    """Starts to fill each unsharded tensor from the ranks' rows."""
     splits = defaultdict(list)
     for param, whole, mine in gathers:
         if param.axes and param.axes.shards and param.counts:

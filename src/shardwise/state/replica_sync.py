@@ -1,4 +1,4 @@
-"""Applies a sync policy to the sharded state: when replicas meet, and how their gradients travel."""
+"""Applies a sync policy to the sharded state: when replicas synchronise, and how gradients are reduced."""
 
 import contextlib
 import dataclasses
@@ -26,8 +26,6 @@ from shardwise.sync.compression import Reducer, Route, Stages
 from shardwise.sync.local_sgd import DelayedRounds, LocalRounds, Rounds, StepCounter
 from shardwise.sync.policies import AsyncSGD, Compress, LocalSGD, Policy
 
-# SECTION Joins a Store's units into the groups that a sync policy has chosen for the link.
-
 
 def analyse_groups(
     policy: Policy, link: MeasuredLink | None, groups: Sequence[ParamGroup], axes: Axes, reducer: Reducer
@@ -51,24 +49,23 @@ def analyse_groups(
 def join_groups(
     groups: Sequence[ParamGroup], params: Sequence[ShardedParam], chosen: Analysis
 ) -> list[ParamGroup]:
+    """Merges parameter groups into the sync groups that the policy has chosen for the link."""
     analysis.check_cover(chosen.groups, {param.name: param.shape.numel() for param in params})
     joined = [ParamGroup(index, [], []) for index in range(len(chosen.groups))]
     places = {name: index for index, sync_group in enumerate(chosen.groups) for name in sync_group.names}
     for group in groups:
-        sync_group = joined[places[group.params[0].name]]
-        sync_group.params += group.params
-        sync_group.modules += group.modules
+        merged = joined[places[group.params[0].name]]
+        merged.params += group.params
+        merged.modules += group.modules
     return joined
 
-
-# SECTION Applies a sync policy to a Store: when replicas meet, and what their gradients pass through.
 
 _CHEAP_COPY = 1 << 20
 _UNSEEN_STEPS = 3
 
 
 class ReplicaSync:
-    """The slow axis is that of the replicas. Without any it is that of the shards."""
+    """Runs a sync policy over the slow axis: that of the replicas, or without any, that of the shards."""
 
     def __init__(
         self,
@@ -110,7 +107,7 @@ class ReplicaSync:
         trainable = {name for name, param in self.params.items() if param.parameter.requires_grad}
         self.step_counter = StepCounter(trained or trainable, self._end_step)
         self.dp_group: Communicator = axes.everyone
-        """The ranks that compute a gradient together: all, or this rank's replica while they are apart."""
+        """The ranks that compute a gradient together: all, or this rank's replica in a local-SGD phase."""
         self._warmup: int = getattr(policy, "warmup", 0)
         self._work: float | None = None
         self._being_stepped: set[str] | None = None
@@ -186,7 +183,7 @@ class ReplicaSync:
         local_sgd, route = self._rounds_in_force() is not None, self.reducer.route
         self.dp_group = self._replica if local_sgd else self.axes.everyone
         self._gradients.axes = dataclasses.replace(self.axes, replicas=None) if local_sgd else self.axes
-        # Between shards, the Store's own reduce-scatter is the better way to be exact.
+        # Between shards, the ordinary reduce-scatter is the better way to be exact.
         uses_hook = (
             not local_sgd
             and self.step_counter.steps >= self._warmup
@@ -214,7 +211,7 @@ class ReplicaSync:
         self._replicas_equal = True
 
     def _look_for_unseen_steps(self) -> None:
-        """Replicas that are updated by hand would never meet."""
+        """Raises if the parameters are updated by hand, since the replicas would then never synchronise."""
         trained = [param for param in self.params.values() if param.parameter.requires_grad]
         self._marks.add(hash(tuple(repr(param.local.sum().item()) for param in trained[-2:])))
         if len(self._marks) > _UNSEEN_STEPS:

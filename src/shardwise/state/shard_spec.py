@@ -1,4 +1,4 @@
-"""Which part of a parameter each rank holds."""
+"""Describes which shard of a parameter each rank holds."""
 
 import math
 from functools import cached_property
@@ -12,20 +12,20 @@ from shardwise.plan import ParamLayout, stage_mesh
 
 
 class ShardSpec(Protocol):
-    """How the ranks have a tensor between them. Two are equal if every rank has the same part of both."""
+    """How a tensor is sharded over the ranks. Two are equal if every rank has the same shard under both."""
 
     shape: tuple[int, ...]
     boxes: list[Box]
     is_first: bool
     reduce_group: object
-    """The same for all tensors that `combine` over the same ranks."""
+    """The same for all tensors that `all_reduce` over the same ranks."""
 
     def part_of(self, whole: Tensor) -> Tensor: ...
 
     def gather(self, local: Tensor) -> Tensor: ...
 
     def all_reduce(self, own: Tensor, op: Literal["sum", "max"]) -> None:
-        """An all-reduce over ranks that have every part between them."""
+        """Reduces over a set of ranks that holds every shard."""
 
     def broadcast(self, whole: Tensor) -> None:
         """Gives the first rank's values to all that must have the same."""
@@ -38,7 +38,7 @@ class PlannedSpec:
         self.layout, self.shape, self.comm = layout, layout.shape, comm
         self.reduce_group: object = comm
         self._mesh = stage_mesh(mesh)
-        # A scalar has no empty part, so every stage keeps it.
+        # A scalar has no empty shard, so every stage keeps it.
         self.holders = layout.holders if layout.shape else tuple(range(mesh.size // self._mesh.size))
         self._key = (layout.shape, layout.compute, layout.sharded, self.holders, mesh)
         self.is_held = comm.rank // self._mesh.size in self.holders
@@ -47,10 +47,10 @@ class PlannedSpec:
         self.local_shape = self._local_shape(comm.rank)
         self.boxes = self._boxes(comm.rank)
         self.is_first = self._is_first(comm.rank)
-        """Whether this is the first of the ranks that hold the same part."""
+        """Whether this is the first of the ranks that hold the same shard."""
         place = self._mesh.coordinates(comm.rank % self._mesh.size)
         self.part = str([self.holders, self.is_held, [(axis, place[axis]) for axis in self._split_axes]])
-        """Equal on the ranks that hold the same part."""
+        """Equal on the ranks that hold the same shard."""
         parts = math.prod(self._mesh.shape[axis] for axis in self._split_axes)
         self.has_replicas = parts < len(self.holders) * self._mesh.size
 
@@ -61,7 +61,7 @@ class PlannedSpec:
         return hash(self._key)
 
     def part_of(self, whole: Tensor) -> Tensor:
-        """This rank's part of a tensor of the parameter's shape. It may share memory with it."""
+        """This rank's shard of a tensor of the parameter's shape. It may share memory with it."""
         if len(self.boxes) == 1:
             return whole[_slices(self.boxes[0].start, self.boxes[0].size)]
         local = whole.new_empty(self.local_shape)
@@ -70,7 +70,7 @@ class PlannedSpec:
         return local
 
     def gather(self, local: Tensor) -> Tensor:
-        """A new whole tensor, from every rank's part. Every rank must call it."""
+        """A new whole tensor, from every rank's shard. Every rank must call it."""
         whole = local.new_empty(self.shape)
         if self._is_everywhere:
             return whole.copy_(local)
@@ -108,7 +108,7 @@ class PlannedSpec:
         return piece if stage in self.holders else (0, *piece[1:])
 
     def _rows(self, rank: int) -> range:
-        """The sharding axes deal out the rows together, as one axis."""
+        """The sharding axes split the rows together, as one axis."""
         coordinates, parts, index = self._mesh.coordinates(rank % self._mesh.size), 1, 0
         for axis in self.layout.sharded:
             parts, index = parts * self._mesh.shape[axis], index * self._mesh.shape[axis] + coordinates[axis]

@@ -1,4 +1,21 @@
-"""Shards a model's parameters, and all-gathers them again, one group at a time."""
+"""Shards a model's parameters, and all-gathers them again, one group at a time.
+
+[Note: sharded and unsharded] The strategies differ in two facts about a parameter: whether it is a sharded
+DTensor (`wrap_sharded`), and whether an unsharded copy is retained behind that shard (`unsharded`).
+
+- DDP: the parameter is a plain tensor, and there is nothing to all-gather.
+- ZeRO-1 and 2: the shard is a view of a retained copy. An optimizer steps only the shard, so
+  `post_step_all_gather` must bring the rest of the copy up to date.
+- ZeRO-3: no copy is retained. `all_gather` starts to make one, `unshard` waits for it, and `reshard` drops
+  it.
+
+Ranks with shared memory retain one copy between them, whatever the ZeRO stage. Each steps its own rows, and
+an all-gather is no more than a barrier.
+
+[Note: resharding frees nothing by force] Unlike FSDP2, `reshard` does not resize any storage. It only drops
+references, so whoever still holds an unsharded tensor keeps a valid one. Nothing is copied back to the shard
+either, so `reshard` raises if the tensor was changed in place.
+"""
 
 import hashlib
 import itertools
@@ -31,7 +48,7 @@ from shardwise.state.sharded_tensor import ShardedTensor
 from shardwise.state.sync_checkpoint import PolicyState
 from shardwise.sync import Policy
 
-# SECTION Checks a model, and brings its state to rest: rank 0's values, in the plan's layout.
+# --- Checking and sharding a model ---
 
 _ALIGNMENT = 64
 
@@ -105,7 +122,7 @@ def describe_model(
 def move_model(
     model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], device: torch.device, precision: str | None
 ) -> None:
-    """A parameter on meta arrives with its shape and type, but takes no memory until it is settled."""
+    """A parameter on meta arrives with its shape and type, but takes no memory until it is sharded."""
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         is_half = tensor.dtype in (torch.float16, torch.bfloat16)
@@ -118,7 +135,7 @@ def move_model(
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = convert(tensor.data)
     for optimizer_state in (
-        optimizer_state for optimizer in optimizers for optimizer_state in optimizer.optimizer_state.values()
+        optimizer_state for optimizer in optimizers for optimizer_state in optimizer.state.values()
     ):
         optimizer_state.update(
             {
@@ -137,7 +154,10 @@ def shard_params(
     optimizers: Sequence[torch.optim.Optimizer],
     common: Tensor | None,
 ) -> None:
-    """Works unit by unit, so that the memory of each is given back before the next is touched."""
+    """Gives the parameters rank 0's values, in the plan's layout.
+
+    Works group by group, so that the memory of each is freed before the next is touched.
+    """
     offset = 0
     for group in groups:
         broadcast_from_rank_0(group, weight_source, axes.everyone, optimizers)
@@ -197,11 +217,11 @@ def _tensor_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[s
     }
 
 
-# SECTION The Store: acquire a unit, release it, deposit its gradients.
+# --- Unsharding and resharding ---
 
 UnshardedParams = dict[ShardedParam, Tensor]
 AllGatherWait = Callable[[], UnshardedParams]
-"""Waits for a unit that is on its way."""
+"""Waits for a group's all-gather, and returns its unsharded parameters."""
 
 
 @dataclass
@@ -211,9 +231,7 @@ class _UnshardedGroup:
 
 
 class ShardedState:
-    """The strategies differ in two facts about a parameter: whether it rests as a DTensor, and whether a
-    whole copy stands behind that. Ranks with memory in common keep one such copy between them, whatever
-    the strategy: each steps its own rows, and gathering is no more than a barrier."""
+    """One rank's parameters and gradients, in the plan's layout. See [Note: sharded and unsharded]."""
 
     def __init__(
         self,
@@ -237,7 +255,7 @@ class ShardedState:
         self.drift = DriftCheck([*self.params, *outside], axes)
         self._optimizers = optimizers
         self.storage_device = torch.device("cpu") if offload else device
-        """Where the state rests. The model computes on `device`."""
+        """Where the shards are stored. The model computes on `device`."""
         self.offloads = self.storage_device != device
         self._compute_dtype = compute_dtype if plan.shards_parameters or self.offloads else None
 
@@ -260,9 +278,9 @@ class ShardedState:
         self.group_of = {param: group for group in self.groups for param in group.params}
 
         self.needs_all_gather = plan.shards_parameters and not in_common
-        """Whether acquiring a unit needs the other ranks."""
+        """Whether unsharding a group needs the other ranks."""
         self.unshard_copies = self.needs_all_gather or self.offloads or self._compute_dtype is not None
-        """Whether acquiring a unit takes memory."""
+        """Whether unsharding a group allocates memory."""
         self.goes_stale = plan.shards_optimizer and not plan.shards_parameters and not in_common
         """Whether the retained copies need the other ranks' rows after a step."""
         self._unsharded: dict[ParamGroup, _UnshardedGroup] = {}
@@ -270,7 +288,7 @@ class ShardedState:
 
     @property
     def dp_group(self) -> Communicator:
-        """The ranks that compute a gradient together: all, unless a sync policy has parted the replicas."""
+        """The ranks that compute a gradient together: all, or this rank's replica in a local-SGD phase."""
         return self.replica_sync.dp_group if self.replica_sync else self.axes.everyone
 
     @property
@@ -279,13 +297,15 @@ class ShardedState:
 
     @property
     def reduces_each_micro_batch(self) -> bool:
-        """Whether gradients are reduced after every micro-batch, so as not to stay whole. A residual
-        could not be corrected once the micro-batches' weights are known."""
+        """Whether gradients are reduced after every micro-batch, so that they do not stay unsharded.
+
+        Compressed ones are not: a residual could not be corrected once the micro-batches' weights are known.
+        """
         compresses = self.replica_sync and self.gradients.comm_hook and self.replica_sync.reducer.codec
         return (self.plan.shards_gradients or self.offloads) and not compresses
 
     def all_gather(self, group: ParamGroup) -> AllGatherWait:
-        """Starts to make a unit's parameters whole, in the types to compute with."""
+        """Starts to all-gather a group's parameters, in the dtypes to compute with."""
         return self._start_all_gather(group, self.device, self._unshard_dtype, private=False)
 
     def unshard(self, group: ParamGroup, wait: AllGatherWait) -> None:
@@ -302,7 +322,7 @@ class ShardedState:
         return list(self._unsharded)
 
     def reshard(self, group: ParamGroup) -> None:
-        """Only drops our references. Whoever still holds one of the tensors keeps a valid tensor."""
+        """Drops a group's unsharded parameters. See [Note: resharding frees nothing by force]."""
         record = self._unsharded.pop(group)
         for (param, unsharded), before in zip(record.unsharded_params.items(), record.versions, strict=True):
             if version(unsharded) != before:
@@ -341,7 +361,7 @@ class ShardedState:
         self.drift.params.remove(param)
 
     def relayout_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """Lays an optimizer's state as the parameters lie, where they may have moved."""
+        """Gives an optimizer's state the layouts of the parameters, if a plan has changed those."""
 
     def synchronise(self) -> None:
         """Makes the replicas equal, where a sync policy lets them drift. Every rank must call it."""
@@ -359,9 +379,9 @@ class ShardedState:
         *,
         optimizers: Sequence[torch.optim.Optimizer],
     ) -> None:
-        """Takes up a saved state, once the parameters and `optimizers` are loaded. Every rank must call it.
+        """Restores a saved state, once the parameters and `optimizers` are loaded. Every rank must call it.
 
-        `state.own` is empty. `inherited` has that of each saved rank r with r % world_size == rank.
+        `policy_state.own` is empty. `inherited` has that of each saved rank r with r % world_size == rank.
         """
         if self.replica_sync:
             sync_checkpoint.restore_policy_state(self.replica_sync, optimizers, policy_state, inherited)
@@ -372,19 +392,19 @@ class ShardedState:
             )
 
     def broadcast_buffers(self, root: int) -> None:
-        """Gives the team its root's persistent buffers, such as BatchNorm's statistics."""
+        """Gives `dp_group` its root's persistent buffers, such as BatchNorm's statistics."""
         if self.dp_group.world_size > 1:
             buckets.broadcast(
                 self.dp_group, [b.data for b in persistent_buffers(self.model).values()], root
             )()
 
     def move_buffers_to_host(self) -> None:
-        """Leaves an offloaded model in one place, as the run ends."""
+        """Leaves all of an offloaded model in host memory, as the run ends."""
         if self.offloads:
             move_buffers(self.model, self.storage_device)
 
     def _shard(self, optimizers: Sequence[torch.optim.Optimizer], weight_source: WeightSource) -> bool:
-        """Brings the state to rest. Returns whether the ranks keep one copy of it between them."""
+        """Shards the parameters. Returns whether the ranks keep one copy of them in shared memory."""
         common, shards = None, self.axes.shards
         if shards and self.storage_device.type == "cpu":
             common = shards.share(shared_memory_bytes(self.params))
@@ -415,16 +435,19 @@ class ShardedState:
             assert self.axes.shards is not None
             finish = buckets.all_gather(self.axes.shards, splits)
 
-        def wait() -> UnshardedParams:
+        def wait_for_group() -> UnshardedParams:
             if finish:
                 finish()
             return unsharded_params
 
-        return wait
+        return wait_for_group
 
     def _unshard_dtype(self, param: ShardedParam) -> torch.dtype:
-        """A weight that autocast would lower is lowered before it travels. That halves the traffic, and
-        leaves autograd no second copy to keep. Embeddings and norms stay exact, as under autocast."""
+        """A weight that autocast would cast down is cast before its all-gather.
+
+        That halves the traffic, and leaves autograd no second copy to keep. Embeddings and norms stay exact,
+        as under autocast.
+        """
         lowered = self._compute_dtype and param.dtype == torch.float32 and len(param.shape) > 1
         if lowered and all(
             name.endswith("weight") and not isinstance(owner, _EXACT) for owner, name in param.owners

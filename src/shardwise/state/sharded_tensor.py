@@ -1,4 +1,8 @@
-"""A sharded tensor that scripts can treat as a whole one."""
+"""A sharded tensor that scripts can treat as a whole one.
+
+Elementwise operators, which are all that most optimizers use, run on the local shards. So do norms and sums.
+Any other operator runs on the all-gathered tensor, so it is right too, but every rank must call it.
+"""
 
 import functools
 import math
@@ -16,10 +20,7 @@ from shardwise._torch.subclass import allow_foreach, is_composite, tree_map, wra
 from shardwise.errors import UsageError
 from shardwise.state.shard_spec import ShardSpec
 
-# SECTION A tensor of which each rank holds a part, and how to compute with it.
-#
-# Whatever works element by element runs on the parts, as most optimizers do. So do norms and sums. Any other
-# operator is given the whole tensor, so it is right too, but every rank must call it.
+# --- Computing with shards ---
 
 aten = torch.ops.aten
 _LOCAL = {"_to_copy", "_pin_memory", "clone", "copy_", "fill_", "zero_", "masked_fill_"} | {
@@ -37,13 +38,15 @@ Handler = Callable[[Operator, Any, dict[str, Any]], Any]
 
 @dataclass(eq=False)
 class Contents:
-    """Shared between a tensor and its aliases, so that they follow when it moves."""
+    """Shared between a tensor and its aliases, so that they all see a change of layout."""
 
     local: Tensor
     spec: ShardSpec
 
 
 class ShardedTensorBase(Tensor):
+    """A tensor of which each rank holds a shard, as its `ShardSpec` describes."""
+
     _contents: Contents
     _views: tuple[View, ...] = ()
     """A view, such as one row, is taken anew from the whole tensor whenever it is used."""
@@ -59,11 +62,11 @@ class ShardedTensorBase(Tensor):
         return None if self._views else self._contents.spec
 
     def alike(self, local: Tensor) -> Self:
-        """Another tensor that lies as this one does."""
+        """Another tensor with the same `ShardSpec`."""
         return self.of(local, self._contents.spec)
 
     def part_of(self, value: Any) -> Any:
-        """What goes with this rank's part, of anything that goes with the whole tensor."""
+        """This rank's shard of an operand that broadcasts to the whole tensor. Scalars pass unchanged."""
         if not isinstance(value, Tensor):
             return value
         spec = self._contents.spec
@@ -81,7 +84,7 @@ class ShardedTensorBase(Tensor):
 
 
 def _compute_handler(op: Operator) -> Handler:
-    """For any operator but a view."""
+    """The handler of any operator but a view."""
     name = op.overloadpacket.__name__
     if op in (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar):
         return _norms
@@ -103,9 +106,9 @@ def _is_sharded_non_view(value: Any) -> bool:
 
 
 def _lead(operands: Sequence[Any], written: Sequence[Any]) -> ShardedTensorBase | None:
-    """The operand on whose parts an elementwise operator can run, if there is one.
+    """The operand on whose shards an elementwise operator can run, if there is one.
 
-    A new tensor is whole if a plain one goes into it, since that may be this rank's own data.
+    A new tensor is unsharded if a plain one goes into it, since that may be this rank's own data.
     """
     sized = [each for each in operands if isinstance(each, Tensor) and each.ndim]
     deciding: Sequence[Any] = (
@@ -154,14 +157,14 @@ def _on_lists(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _are_split_alike(tensors: Sequence[Any]) -> bool:
-    """Whether one collective serves them all."""
+    """Whether one all-reduce can cover them all."""
     return (
         all(map(_is_sharded_non_view, tensors)) and len({id(each.spec.reduce_group) for each in tensors}) == 1
     )
 
 
 def _counted(tensor: ShardedTensorBase) -> Tensor:
-    """This rank's part, unless another rank counts it."""
+    """This rank's shard, or an empty tensor if an earlier replica of that shard counts it."""
     local, spec = tensor._contents.local, tensor._contents.spec
     return local if spec.is_first else local.new_empty(0)
 
@@ -203,7 +206,7 @@ def _total(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _unscale(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`GradScaler`'s, for which all gradients would otherwise be whole at once."""
+    """`GradScaler`'s unscaling, for which all gradients would otherwise be unsharded at once."""
     gradients, found_inf, factor = args
     if not _are_split_alike(gradients):
         return on_full_tensors(op, args, kwargs)
@@ -244,20 +247,23 @@ def on_full_tensors(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-# SECTION A sharded tensor that scripts can treat as a whole one.
-#
-# It may lie in ways that DTensor cannot say: heads of a fused Q, K and V, 9 heads as 5 and 4, or nothing at all
-# on another stage of a pipeline.
+# --- The tensor that scripts see ---
 
 
 class ShardedTensor(ShardedTensorBase):
+    """Allows layouts that DTensor cannot express.
+
+    Examples are the heads of a fused Q, K and V, 9 heads split as 5 and 4, or no elements at all on another
+    stage of a pipeline.
+    """
+
     _is_owned_by_state = False
-    """Whether the Store chose the memory of its part, and reads it there."""
+    """Whether `ShardedState` allocated its local shard and reads that memory."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
     def to_local(self) -> Tensor:
-        """This rank's part."""
+        """This rank's shard."""
         return local_part(self)
 
     def full_tensor(self) -> Tensor:
@@ -328,7 +334,7 @@ allow_foreach(ShardedTensor)
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Whether it is a `Placed` or a DTensor."""
+    """Whether it is a `ShardedTensor` or a DTensor."""
     return hasattr(tensor, "full_tensor")
 
 
@@ -358,7 +364,7 @@ def _alias(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """It has the strides that it would have in the whole tensor, by which torch decides when to copy."""
+    """A view has the strides that it would have in the whole tensor, by which torch decides when to copy."""
     base, *rest = args
 
     def view(form: Tensor, index: int | None) -> ShardedTensor:

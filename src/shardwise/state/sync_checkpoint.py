@@ -19,24 +19,25 @@ from shardwise.state.param import ShardedParam
 from shardwise.state.replica_sync import ReplicaSync
 from shardwise.state.sharded_tensor import local_part
 
-# SECTION The optimizers of replicas that train apart. Their state differs, so a checkpoint keeps each one's.
+# --- Each replica's optimizer state ---
 
 States = dict[ShardedParam, dict[str, Tensor]]
 
 
 def read_replica_states(optimizers: Iterable[Optimizer], params: Iterable[ShardedParam]) -> States:
+    """This replica's optimizer state. It differs between replicas under local SGD, so each one's is saved."""
     return {
         param: {str(key): value for key, value in table.items() if isinstance(value, Tensor)}
         for optimizer, param in itertools.product(optimizers, params)
-        if (table := optimizer.policy_state.get(param.parameter))
+        if (table := optimizer.state.get(param.parameter))
     }
 
 
 @torch.no_grad()
 def restore_replica_states(optimizers: Iterable[Optimizer], parts: States) -> None:
-    """Puts this rank's parts in place of the common state that the optimizers have been loaded with."""
+    """Puts this rank's shards in place of the common state that the optimizers have been loaded with."""
     for optimizer, param in itertools.product(optimizers, parts):
-        table = optimizer.policy_state.get(param.parameter, {})
+        table = optimizer.state.get(param.parameter, {})
         for key, value in parts[param].items():
             if isinstance(table.get(key), Tensor):
                 local_part(table[key]).copy_(value)
@@ -45,10 +46,10 @@ def restore_replica_states(optimizers: Iterable[Optimizer], parts: States) -> No
 def forget_replica_states(optimizers: Iterable[Optimizer], params: Iterable[ShardedParam]) -> None:
     """For parameters that only other replicas had stepped, whose state the load has put here too."""
     for optimizer, param in itertools.product(optimizers, params):
-        optimizer.policy_state.pop(param.parameter, None)
+        optimizer.state.pop(param.parameter, None)
 
 
-# SECTION What a sync policy keeps in a checkpoint, and how that carries over to another layout.
+# --- The policy's state ---
 
 _MOMENTUM, _RESIDUAL, _MEMORY, _OPTIMIZER = "outer momentum", "residual", "memory", "optimizer"
 
@@ -58,7 +59,7 @@ class PolicyState:
     values: dict[str, Any] = field(default_factory=dict)
     """Plain JSON, equal on all ranks."""
     common: dict[str, dict[ShardedParam, Tensor]] = field(default_factory=dict)
-    """By kind, tensors that lie as `Share.local` does and are equal on replicas."""
+    """By kind, tensors that are sharded as `ShardedParam.local` is and are equal on replicas."""
     own: dict[str, Tensor] = field(default_factory=dict)
     """Tensors that differ from rank to rank."""
 
@@ -125,7 +126,7 @@ def restore_policy_state(
         and replica_sync.dp_group is not replica_sync.axes.everyone
     ):
         for piece in pieces[_OPTIMIZER]:
-            states.setdefault(piece.share, {})[piece.key] = piece.tensor
+            states.setdefault(piece.param, {})[piece.key] = piece.tensor
         stepped = set().union(
             *replica_sync.axes.everyone.exchange([param.name for param in states], "load()")
         )
@@ -163,22 +164,22 @@ def _pieces_by_kind(
 def _warn_of_loss(policy_state: PolicyState, heir: str) -> None:
     if policy_state.values.get("owes"):
         warnings.warn(
-            f"The checkpoint was trained with {policy_state.values['policy']}, whose residuals or outer momentum "
-            f"{heir} leaves out. To keep them, pass the same kind of sync=.",
+            f"The checkpoint was trained with {policy_state.values['policy']}, whose residuals or outer "
+            f"momentum {heir} leaves out. To keep them, pass the same kind of sync=.",
             ShardwiseWarning,
             stacklevel=1,
         )
 
 
 def _restore_residuals(replica_sync: ReplicaSync, pieces: Sequence[_Piece]) -> None:
-    """Keeps their sum over the ranks, which is all that has yet to be applied."""
+    """Preserves the residuals' sum over the ranks, which is all that has yet to be applied."""
     shards = replica_sync.axes.shards if replica_sync.axes.replicas else None
-    names = {piece.share.name for piece in pieces}
+    names = {piece.param.name for piece in pieces}
     if shards:
         names.update(*shards.exchange(list(names), "load()"))
     replica_sync.reducer.residuals = {}
     for param in map(replica_sync.params.__getitem__, sorted(names)):
-        residual = whole = _add_up(param, (piece for piece in pieces if piece.share is param), torch.float32)
+        residual = whole = _add_up(param, (piece for piece in pieces if piece.param is param), torch.float32)
         if shards:
             residual = torch.empty_like(param.mine(whole))
             shards.reduce_scatter(residual, whole, counts=param.counts)
@@ -186,9 +187,9 @@ def _restore_residuals(replica_sync: ReplicaSync, pieces: Sequence[_Piece]) -> N
 
 
 def _restore_memory(replica_sync: ReplicaSync, pieces: Sequence[_Piece]) -> None:
-    """The first rank's goes to the others, some of which may have inherited nothing."""
+    """Broadcasts the first rank's codec memory, since other ranks may have inherited none."""
     if codec := replica_sync.reducer.codec:
-        comm, mine = codec.route.comm, {piece.share.name: piece.tensor for piece in pieces}
+        comm, mine = codec.route.comm, {piece.param.name: piece.tensor for piece in pieces}
         shapes = comm.exchange({name: tensor.shape for name, tensor in mine.items()}, "load()")[0]
         codec.memory = {
             name: replica_sync.params[name].local.new_empty(shape, dtype=torch.float32)
@@ -206,12 +207,12 @@ def _mean_states(comm: Communicator, params: Mapping[str, ShardedParam], pieces:
     the others have used.
     """
     pieces = [piece for piece in pieces if piece.start is not None and piece.tensor.is_floating_point()]
-    firsts = [(piece.share.name, piece.key) for piece in pieces if piece.start == 0]
+    firsts = [(piece.param.name, piece.key) for piece in pieces if piece.start == 0]
     replicas = Counter(tuple(first) for theirs in comm.exchange(firsts, "load()") for first in theirs)
     states: States = {}
     for (name, key), count in replicas.items():
         param = params[name]
-        mine = (piece for piece in pieces if piece.share is param and piece.key == key)
+        mine = (piece for piece in pieces if piece.param is param and piece.key == key)
         total = _add_up(param, mine, torch.promote_types(param.dtype, torch.float32))
         comm.all_reduce(total)
         states.setdefault(param, {})[key] = param.part_of(total) / count

@@ -14,7 +14,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.errors import PlanError, ShardwiseWarning
 from shardwise.sync.policies import LocalSGD, Policy
 
-# SECTION Measures the link that the slow axis runs on.
+# --- Measuring the link ---
 
 _PINGS = 5
 _PROBE_BYTES = (1 << 16, 1 << 18, 1 << 20, 1 << 22)
@@ -51,11 +51,11 @@ def measure_link(comm: Communicator, everyone: Communicator, device: torch.devic
     return MeasuredLink(latency, sent / max(elapsed - latency, elapsed / 10))
 
 
-# SECTION Decides which parameters travel together, and says what that will cost.
+# --- Choosing the groups, and what they will cost ---
 
 # A larger group spends less of its time on latency, but starts later in the backward pass.
 _TRANSFER_PER_LATENCY = 9
-_LARGEST_BYTES = 32 << 20  # A sharded group is whole while it is in use.
+_LARGEST_BYTES = 32 << 20  # A sharded group is unsharded while it is in use.
 _WORTH_SAVING = 1 << 20
 
 

@@ -16,7 +16,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.comm.reduction import fold
 from shardwise.sync.policies import Compress
 
-# SECTION What a method of compression must provide.
+# --- The interface of a codec ---
 
 Stages = Iterator[None]
 """Work that pauses after starting each round of collectives, so that the caller may compute meanwhile."""
@@ -94,15 +94,18 @@ def finish(work: Stages) -> None:
         pass
 
 
-# SECTION Sums in fewer bits: bf16, or int8 with a scale for each block.
-#
-# Rounded numbers cannot be added on their way. So each rank is sent its piece of every term, adds them in
-# fp32, and rounds the sum once more to send it back. That keeps the saving the same on any number of ranks.
-# The second rounding's error joins the residual of the rank that made it (Tang et al., 2019).
+# --- bf16 and int8 ---
 
 
 class Rounding(Codec):
-    """Works on a table with a row for each rank, in which each tensor has whole blocks of columns."""
+    """Sums in fewer bits: bf16, or int8 with a scale for each block.
+
+    Rounded numbers cannot be added on their way. So each rank is sent its piece of every term, adds them in
+    fp32, and rounds the sum once more to send it back. That keeps the saving the same on any number of ranks.
+    The second rounding's error joins the residual of the rank that made it (Tang et al., 2019).
+
+    It works on a table with a row for each rank, in which each tensor has whole blocks of columns.
+    """
 
     block: int
     block_bytes: int
@@ -185,14 +188,16 @@ class Int8(Rounding):
         return blocks.flatten(1)
 
 
-# SECTION Sums a low-rank approximation of each matrix (Vogels et al., 2019).
-#
-# One step of power iteration suffices, since it starts from the last step's answer. The factors travel in
-# int8: that buys four times the rank for the same bytes, and rank is what convergence depends on.
+# --- PowerSGD ---
 
 
 class PowerSGD(Codec):
-    """A matrix is approximated as `left.T @ right`, where each factor has `rank` rows."""
+    """Sums a low-rank approximation of each matrix (Vogels et al., 2019).
+
+    A matrix is approximated as `left.T @ right`, where each factor has `rank` rows. One step of power
+    iteration suffices, since it starts from the last step's answer. The factors travel in int8: that buys
+    four times the rank for the same bytes, and rank is what convergence depends on.
+    """
 
     def __init__(self, route: Route, rank: int) -> None:
         super().__init__(route)
@@ -246,16 +251,19 @@ def _orthonormal(rows: Tensor) -> Tensor:
     return basis
 
 
-# SECTION Sums only the largest elements of each rank's term (Stich et al., 2018).
-#
-# They travel in bf16, whose rounding error is fed back with the rest. Their places travel as 32-bit indices,
-# or as a bit for every element if that is shorter.
+# --- Top-k ---
 
 # Biases and norms cost little to send whole, and suffer most from waiting.
 _SIZES = range(1024, 2**31)
 
 
 class TopK(Codec):
+    """Sums only the largest elements of each rank's term (Stich et al., 2018).
+
+    They travel in bf16, whose rounding error is fed back with the rest. Their places travel as 32-bit
+    indices, or as a bit for every element if that is shorter.
+    """
+
     def __init__(self, route: Route, ratio: float) -> None:
         super().__init__(route)
         self._ratio = ratio
@@ -309,10 +317,12 @@ def _shifts(like: Tensor) -> Tensor:
     return torch.arange(8, dtype=torch.uint8, device=like.device)
 
 
-# SECTION Sums named tensors over the slow axis, with error feedback if it compresses them.
+# --- Error feedback ---
 
 
 class Reducer:
+    """Sums named tensors over the slow axis, with error feedback if it compresses them."""
+
     def __init__(self, route: Route, compress: Compress | None, alone_bytes: int) -> None:
         """A tensor of `alone_bytes` is worth a message of its own, which saves copying it."""
         self.route = route

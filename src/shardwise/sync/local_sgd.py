@@ -1,4 +1,4 @@
-"""Local SGD and asynchronous SGD: replicas that step apart, and later agree."""
+"""Local SGD and asynchronous SGD: replicas step independently, and are averaged later."""
 
 import abc
 from collections import deque
@@ -11,12 +11,15 @@ from torch import Tensor
 from shardwise.sync.compression import Reducer, Stages, finish, interleave
 from shardwise.sync.policies import LocalSGD
 
-# SECTION Counts a model's steps, when all that can be seen is optimizers stepping some of its parameters.
+# --- Counting steps ---
 
 
 class StepCounter:
-    """A step ends once all the parameters that are being trained have been stepped, by however many
-    optimizers. If some are stepped again first, the others were not part of it."""
+    """Counts a model's steps, when all that can be seen is optimizers stepping some of its parameters.
+
+    A step ends once all the parameters that are being trained have been stepped, by however many optimizers.
+    If some are stepped again first, the others were not part of it.
+    """
 
     def __init__(self, trained: Iterable[str], on_step: Callable[[], None]) -> None:
         self.steps = 0
@@ -42,14 +45,14 @@ class StepCounter:
         self._on_step()
 
 
-# SECTION What local and asynchronous SGD have in common: replicas that step apart, and later agree.
+# --- What both algorithms share ---
 
 Weights = Mapping[str, Tensor]
-"""This rank's parts of the parameters, by name."""
+"""This rank's shards of the parameters, by name."""
 
 
 class Rounds(abc.ABC):
-    """Replicas count in proportion to the rows or targets that they trained on, as in the global loss."""
+    """Averages the replicas, weighted as in the global loss by the rows or targets that they trained on."""
 
     def __init__(self, reducer: Reducer, groups: Sequence[Sequence[str]]) -> None:
         self.momentum: dict[str, Tensor] = {}
@@ -91,10 +94,12 @@ def travelling_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
-# SECTION Local SGD (Stich, 2019), with DiLoCo's outer optimizer if asked for (Douillard et al., 2023).
+# --- Local SGD ---
 
 
 class LocalRounds(Rounds):
+    """Local SGD (Stich, 2019), with DiLoCo's outer optimizer if asked for (Douillard et al., 2023)."""
+
     def __init__(self, reducer: Reducer, groups: Sequence[Sequence[str]], policy: LocalSGD) -> None:
         super().__init__(reducer, groups)
         self._policy = policy
@@ -147,11 +152,7 @@ def _term(weight: Tensor, start: Tensor | None) -> Tensor:
     return weight if start is None else (weight - start).to(travelling_dtype(weight.dtype))
 
 
-# SECTION Asynchronous SGD with bounded staleness (Ho et al., 2013), by delayed averaging (Zhu et al., 2021).
-#
-# A replica's weights are the common ones plus its own last S updates. Each update is averaged in the
-# background, and S steps later the average takes its place. That is the only wait. An average that comes
-# early is not used early, so the result does not depend on timing.
+# --- Asynchronous SGD ---
 
 _NO_WORK = 2.0**-40  # If no replica has done any, they count alike.
 
@@ -166,6 +167,13 @@ class _Update(NamedTuple):
 
 
 class DelayedRounds(Rounds):
+    """Asynchronous SGD with bounded staleness (Ho et al., 2013), by delayed averaging (Zhu et al., 2021).
+
+    A replica's weights are the common ones plus its own last S updates. Each update is averaged in the
+    background, and S steps later the average takes its place. That is the only wait. An average that comes
+    early is not used early, so the result does not depend on timing.
+    """
+
     def __init__(self, reducer: Reducer, groups: Sequence[Sequence[str]], staleness: int) -> None:
         super().__init__(reducer, groups)
         self._staleness = staleness

@@ -1,4 +1,4 @@
-"""The policies, as data. One may serve many runs, since its state lives in each run's Store."""
+"""The sync policies, as data. Many runs may use one, since its state lives in each run's `ReplicaSync`."""
 
 import difflib
 import math

@@ -1,4 +1,4 @@
-"""The program driver: runs lowered instructions, in the order of a pipeline's schedule.
+"""The graph engine: runs lowered instructions, in the order of a pipeline's schedule.
 
 A step with no pipeline is a schedule of one stage, so there is one executor for every plan.
 """
@@ -40,11 +40,11 @@ class GraphEngine(Engine):
     def barrier(self, label: str, note: Any = None) -> list[Any]:
         return self.comm.exchange(note, label)
 
-    def micro_batch(self) -> None:
+    def finish_reading(self) -> None:
         """Nothing to wait for: outside a step, a rank reads only its own rows."""
 
     def apply_plan(self, plan: Plan) -> None:
-        """Moves the Store to a plan's layouts, and connects the ranks that its programs join."""
+        """Moves the state to a plan's layouts, and connects the ranks that its programs join."""
         self.state.move(plan)
         mesh, ranks = stage_mesh(plan.mesh), plan.pipeline_ranks
         holder, place = divmod(self.comm.rank, mesh.size)
@@ -59,7 +59,7 @@ class GraphEngine(Engine):
         }
         self._comms = Communicators(
             mesh,
-            # Apart from the Store's, whose collectives run in the background.
+            # Separate from the state's communicators, whose collectives run in the background.
             [
                 self._along(f"{holder} {mesh.peers(place, axis)[0]}", size)
                 for axis, size in enumerate(mesh.shape)
@@ -88,7 +88,7 @@ class GraphEngine(Engine):
         mutable_inputs: dict[str, torch.Tensor],
         scale: Scale | None,
     ) -> None:
-        """Runs the micro-batches, and with a `scale` backward too. Their gradients stay in the Store."""
+        """Runs the micro-batches, and with a `scale` backward too. Their gradients stay in `state`."""
         plan, state = self.plan, self.state
         assert plan is not None
         lists, expected = _actions(

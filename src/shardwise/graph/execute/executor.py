@@ -34,7 +34,7 @@ class Communicators:
 
 @dataclass(eq=False)
 class MicroBatch:
-    """One micro-batch."""
+    """One micro-batch's program, inputs and outputs."""
 
     program: Program
     inputs: dict[str, Tensor] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Executor:
         micro_batches: int,
         scale: Scale | None,
     ) -> None:
-        """`state` has the inputs other than the batch. Updated buffers replace theirs in it."""
+        """`mutable_inputs` has the inputs that the step writes to. Updated buffers replace theirs in it."""
         self._state, self._comms, self._mutable_inputs, self._last = (
             state,
             comms,
@@ -149,7 +149,7 @@ class Executor:
                     self._params[name], torch.zeros_like(term) if frame.is_void else term
                 )
             case lower.Reduce(names):
-                # A gradient that stays whole anyway is reduced once, after the last micro-batch.
+                # A gradient that stays unsharded anyway is reduced once, after the last micro-batch.
                 due = [n for n in names if self._params[n].zero >= 2 or action.micro_batch == self._last]
                 self._state.gradients.reduce([self._params[name] for name in due], contribute=True)
                 self._reduced.update(due)

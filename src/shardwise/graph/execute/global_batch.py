@@ -121,7 +121,7 @@ class GlobalBatch:
     def deliver(
         self, micro_batches: Sequence[tuple[range, Mapping[str, Layout]]], mesh: Mesh
     ) -> list[dict[str, Tensor]]:
-        """This rank's pieces of each part: some rows, and how each tensor of them is to lie on a stage."""
+        """This rank's pieces of each micro-batch, given its rows and each tensor's layout on a stage."""
         comm, delivered = self._comm, list[dict[str, Tensor]]({} for _ in micro_batches)
         for path, (tensor, is_split) in self.tensors().items():
             wanted = [(at, rows, own[path]) for at, (rows, own) in enumerate(micro_batches) if path in own]

@@ -1,4 +1,4 @@
-"""The graphs of a script's functions: when one can be used again, and its program for each size."""
+"""Caches the captured graphs of a script's functions, and each graph's program for each size."""
 
 import functools
 import hashlib
@@ -160,7 +160,7 @@ class GraphCache:
 
     def graph(self, call: "CachedCall", batch: Any, steady: bool) -> Graph:
         """A graph that is right for `batch`. Symbolic sizes are slow to trace, so they wait until sizes
-        are seen to vary. Equal micro-batches of a routine's first batch, which are `steady`, do not count."""
+        are seen to vary. Equal micro-batches of an entry's first batch, which are `steady`, do not count."""
         graphs = call.entry.graphs
         current = [each for each in graphs if not each.step.outdated_by(self._model)]
         if fitting := next((each for each in current if each.step.accepts(batch)), None):
@@ -201,7 +201,7 @@ class GraphCache:
 
 @dataclass(eq=False)
 class CachedCall:
-    """A routine as the script is calling it now."""
+    """A cache entry, with its function as the script is calling it now."""
 
     graph_cache: GraphCache
     entry: CacheEntry
@@ -209,7 +209,7 @@ class CachedCall:
     now: Snapshot
     is_first: bool
     cause: str | None
-    """What has changed, if this routine is new."""
+    """What has changed, if this entry is new."""
 
     def graph(self, batch: Any, *, steady: bool = False) -> Graph:
         return self.graph_cache.graph(self, batch, steady)

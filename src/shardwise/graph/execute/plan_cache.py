@@ -26,10 +26,7 @@ from shardwise.planner.request import Request
 from shardwise.planner.search import Planner
 from shardwise.planner.workload import Workload
 
-# SECTION The plan that a checkpoint hands on.
-#
-# A plan depends on the batch that it was solved for. Solved again for whichever batch follows a resume, it
-# might round differently, draw other dropout masks, or be fit only for an epoch's short last batch.
+# --- A checkpoint's plan ---
 
 _GROWTH = 1.5
 """A batch so many times as large as any before it is a new setting, and not just a long one."""
@@ -37,11 +34,17 @@ _GROWTH = 1.5
 
 @dataclass
 class CachedPlan:
+    """A plan as a checkpoint stores it, so that a resumed run keeps it.
+
+    A plan depends on the batch that it was solved for. Solved again for whichever batch follows a resume, it
+    might round differently, draw other dropout masks, or be fit only for an epoch's short last batch.
+    """
+
     plan: str
     """As JSON."""
     problem: str
     elements: int
-    """Of the largest global batch that the plan has served."""
+    """Of the largest global batch that the plan has run."""
 
     @classmethod
     def of(cls, plan: Plan, problem: str, elements: int) -> "CachedPlan":
@@ -66,7 +69,7 @@ def problem_of(ir: StepIR, *settings: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-# SECTION Finds a running job its plan. One rank solves, or reads the cache, and tells the others.
+# --- Finding a plan ---
 
 _USES = {"dp": Use.DDP, "fsdp": Use.ZERO3, "tp": Use.TENSOR}
 _KEPT_PLANS = 256
@@ -81,7 +84,10 @@ def find_plan(
     elements: int,
     earlier: CachedPlan | None,
 ) -> CachedPlan:
-    """`workload` is told whether a cross-entropy's classes may be split. Its batch has `elements`."""
+    """Rank 0 solves, or reads the cache, and tells the others.
+
+    `workload` is told whether a cross-entropy's classes may be split. Its batch has `elements`.
+    """
 
     def found() -> CachedPlan:
         ranks = comm.world_size

@@ -55,7 +55,7 @@ class GraphSteps:
         self._graph_cache = GraphCache(self._model, self._state.device, compute_dtype)
         self._checksums = Checksums()
         self._cached_plan: CachedPlan | None = None
-        """Of the plan in force, or until there is one, of the checkpoint that was loaded."""
+        """The plan in force, or until there is one, that of the checkpoint that was loaded."""
 
     @property
     def plan(self) -> Plan | None:
@@ -119,7 +119,7 @@ class GraphSteps:
 
     @contextlib.contextmanager
     def _eagerly(self, kind: str) -> Iterator[None]:
-        """For a model that is whole. Every rank then computes the same."""
+        """For a model that is unsharded. Every rank then computes the same."""
         dtype = self.compute_dtype
         lowered = torch.autocast(self._state.device.type, dtype) if dtype else contextlib.nullcontext()
         with torch.no_grad(), lowered, self._randomness.stream(kind, alike=True):

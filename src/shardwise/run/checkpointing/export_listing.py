@@ -21,15 +21,17 @@ from shardwise.checkpoint.tensor_reader import Entry
 from shardwise.init import defaults, pretrained
 from shardwise.init.files import WeightFiles
 
-# SECTION What `save_pretrained` would write for a model of transformers or diffusers, found without its
-# values.
+# --- What `save_pretrained` would write ---
 
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 """The settings of a configuration that do not change what the model computes."""
 
 
 def list_tensors(model: Any, keys: dict[str, str], forms: Mapping[str, Form]) -> Listing:
-    """`keys` names the tensors of the model's `state_dict()`, and `forms` is by key."""
+    """What `save_pretrained` would write for a model of transformers or diffusers, found without its values.
+
+    `keys` names the tensors of the model's `state_dict()`, and `forms` is by key.
+    """
     if not defaults.is_pretrained(model):
         return Listing(
             keys, stem=export_listing.DIFFUSERS if defaults.is_diffusers(model) else export_listing.MODEL
@@ -134,7 +136,7 @@ def _settings(model: Any, config: Any) -> object:
     )
 
 
-# SECTION What a model's export consists of, so that `from_pretrained` gives the trained model back.
+# --- Whole models and PEFT adapters ---
 
 _T = TypeVar("_T")
 

@@ -22,12 +22,12 @@ from shardwise.state.grads import own_part
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_state import ShardedState
 
-# SECTION A model's parameters, buffers and extra state, under the names that it has on one device.
-
 _PREFIX, _GRADIENT = "model/", "gradient/"
 
 
 class ModelState:
+    """A model's parameters, buffers and extra state, under the names that it has on one device."""
+
     def __init__(self, state: ShardedState) -> None:
         self._state = state
         self._at_first = {name: param.parameter.requires_grad for name, param in self.params().items()}
@@ -160,12 +160,11 @@ def _converts(saved: Form, ours: Form) -> bool:
     return saved.shape == ours.shape and (saved.dtype == ours.dtype or both_real)
 
 
-# SECTION Parameters outside the model, such as a learned temperature, with the optimizers that step only
-# those.
-
-
 class OutsideState:
-    """They have no names, and so go by their order in the optimizers that `distribute` was given."""
+    """Parameters outside the model, such as a learned temperature, with the optimizers that step only those.
+
+    They have no names, and so go by their order in the optimizers that `distribute` was given.
+    """
 
     def __init__(self, state: ShardedState, optimizers: Sequence[Optimizer]) -> None:
         self._parameters = [param.parameter for param in state.outside]

@@ -22,7 +22,7 @@ from shardwise.state.grads import Gradients
 from shardwise.state.param import ShardedParam, repoint_optimizer
 from shardwise.state.sharded_tensor import is_sharded
 
-# SECTION Optimizer state and groups, by parameter name and not by position.
+# --- One optimizer's state ---
 
 SavedOptimizer = dict[str, Any]
 """One optimizer in a manifest: its `kind`, `parameters` and `groups`, `state` and anything `else`."""
@@ -72,7 +72,7 @@ class NamedOptimizer:
         param = self._params.get(name)
         encoded, tensors = packer.pack(state, path, lambda *_: param)
         if param and param.shape.numel() and not param.boxes:
-            return  # Only ranks that hold part of a parameter are sure to have stepped it.
+            return  # Only ranks that hold a shard of a parameter are sure to have stepped it.
         saved["state"][name] = encoded
         packer.add_whole(tensors)
         if param and param.wrap_sharded:  # These pass for whole, but an optimizer might keep shards in them.
@@ -179,10 +179,12 @@ def _last_key(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-# SECTION Which optimizers train a model, whether or not the script has said so.
+# --- Finding the optimizers ---
 
 
 class OptimizerRegistry:
+    """Knows which optimizers train a model, whether or not the script has said so."""
+
     def __init__(
         self,
         given: Sequence[Optimizer],
@@ -222,7 +224,7 @@ class OptimizerRegistry:
         ]
 
     def find(self, user_state: Iterable[Any]) -> list[NamedOptimizer]:
-        """Those given to `distribute`, in `state` or behind its schedulers, and any that has stepped."""
+        """Those given to `distribute`, in `user_state` or behind its schedulers, and any that has stepped."""
         with _lock:
             stepped = [optimizer for optimizer, ours in self._stepped.items() if ours]
         in_state = [each for value in user_state for each in (value, getattr(value, "optimizer", None))]

@@ -1,4 +1,8 @@
-"""Turns a rank's own tensors and values into a checkpoint's, which know no layout, and back."""
+"""Turns a rank's own tensors and values into a checkpoint's, which know no layout, and back.
+
+A tensor counts as sharded if it has a `full_tensor` method. A `ShardedTensor` is stored by its own boxes, and
+a DTensor by those of a parameter with the same layout. Any other is all-gathered first.
+"""
 
 import hashlib
 import json
@@ -19,13 +23,10 @@ from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_tensor import ShardedTensor, is_sharded, local_part
 
-# SECTION Between a rank's own values and a checkpoint's, which know no layout.
-#
-# A tensor is **sharded** if it has a `full_tensor` method. A Placed is stored by its own boxes, and a DTensor
-# by those of a parameter that it lies like. Any other is made whole first.
+# --- Tensors ---
 
 Likeness = Callable[[str, Tensor], ShardedParam | None]
-"""Given a tensor and its name, the parameter that it may lie like."""
+"""Given a tensor and its name, the parameter whose layout it may have."""
 
 
 def held_like(param: ShardedParam, local: Tensor) -> Held:
@@ -33,7 +34,7 @@ def held_like(param: ShardedParam, local: Tensor) -> Held:
 
 
 def held_in(tensor: Tensor, param: ShardedParam | None) -> Held | None:
-    """This rank's part of a sharded tensor, if it is known which part that is. Its size does not tell."""
+    """This rank's shard of a tensor, if it is known which shard that is. Its size does not tell."""
     if isinstance(tensor, ShardedTensor):  # It stays as it was when a plan moves the parameters.
         spec = tensor.spec
         return Held(tuple(tensor.shape), tensor.to_local().detach(), spec.boxes) if spec else None
@@ -55,7 +56,7 @@ class Packer:
         """`value` as JSON, and its plain tensors. Who is to write those is for the caller to say."""
         found: dict[str, Tensor] = {}
         encoded = encode(value, name, found)
-        # A parameter that the script has kept since before `distribute` thereby becomes its successor.
+        # A parameter that the script has kept since before `distribute` thereby becomes its replacement.
         found = {path: tensor.detach() for path, tensor in found.items()}
         for path, tensor in found.items():
             if is_sharded(tensor):
@@ -75,7 +76,10 @@ class Packer:
         self.tensors |= {name + suffix: Held.whole(tensor) for name, tensor in tensors.items()}
 
     def gather_misfits(self, everyones: Sequence[Sequence[str]], rank: int) -> None:
-        """A tensor may fit on one rank by chance, so any rank's word counts. They take turns to keep them."""
+        """All-gathers each tensor whose boxes any rank does not know, since it may fit on another by chance.
+
+        Those ranks keep the results in rotation.
+        """
         holders: dict[str, list[int]] = {}
         for holder, names in enumerate(everyones):
             for name in names:
@@ -88,7 +92,7 @@ class Packer:
 
 
 def read_local(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor:
-    """A new tensor that lies as `share.local` does, strides included, which fused optimizers need."""
+    """A new tensor laid out as `param.local` is, strides included, which fused optimizers need."""
     held = sum(math.prod(box.size) for box in param.boxes)
     make = torch.empty_like if held == param.local.numel() else torch.zeros_like
     saved = checkpoint.forms[name].dtype
@@ -98,7 +102,7 @@ def read_local(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor
 
 
 def read_like(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor:
-    """A new tensor that rests as the parameter does."""
+    """A new tensor that is sharded as the parameter is."""
     if param.wrap_sharded is None:
         return read_local(checkpoint, name, param)
     if (dtype := checkpoint.forms[name].dtype) == param.dtype:
@@ -123,7 +127,7 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, local_part(tensor).shape, getattr(tensor, "placements", None)
 
 
-# SECTION Named values that may differ from rank to rank. Those that do not are stored once.
+# --- Named values ---
 
 
 def is_stateful(value: object) -> bool:
@@ -131,7 +135,10 @@ def is_stateful(value: object) -> bool:
 
 
 class ManifestSection:
-    """One section of a manifest: for each name, a list of one value for all ranks, or of one for each."""
+    """Named values that may differ from rank to rank. Those that do not are stored once.
+
+    For each name the manifest has a list: of one value for all ranks, or of one for each.
+    """
 
     def __init__(self, section: str, params: Mapping[str, ShardedParam]) -> None:
         self._section, self._params = section, params

@@ -72,7 +72,7 @@ class Saver:
         if background and not drift:
             self._background = self._background or Background(self._comm)
             self._background.start(draft)
-            self._comm.barrier()  # With memory in common, a rank that went on could change another's part.
+            self._comm.barrier()  # In shared memory, a rank that went on could change another's shard.
         else:
             draft.write(self._comm)
         if drift:
@@ -140,7 +140,7 @@ class Saver:
             self._background.wait()
 
     def _sync_and_compare(self, user_state: Mapping[str, Any], label: str) -> str | None:
-        """Makes replicas that train apart equal. Returns how the ranks differ where they should not."""
+        """Makes local-SGD replicas equal. Returns how the ranks differ where they should not."""
         self._state.synchronise()
         if self._state.in_local_sgd_phase:
             self._state.drift.forget_steps()
@@ -248,5 +248,6 @@ class Saver:
 def _check_state(user_state: object) -> None:
     if not isinstance(user_state, Mapping) or not all(isinstance(name, str) for name in user_state):
         raise UsageError(
-            f"state must be a dict with names for keys, such as {{'batches': batches}}, not {user_state!r:.80}."
+            f"state must be a dict with names for keys, such as {{'batches': batches}}, "
+            f"not {user_state!r:.80}."
         )

@@ -1,4 +1,4 @@
-"""The state of a sync policy."""
+"""Saves and reads the state of a sync policy."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +25,7 @@ def pack_policy(state: ShardedState, params: Mapping[str, ShardedParam], packer:
 def read_policy(
     state: ShardedState, params: Mapping[str, ShardedParam], checkpoint: Checkpoint
 ) -> tuple[PolicyState, list[dict[str, Tensor]]]:
-    """The arguments of `Store.load_policy_state`."""
+    """The arguments of `ShardedState.load_policy_state`."""
     comm = state.axes.everyone
     policy_state = PolicyState(decode(checkpoint.values["policy"], checkpoint.whole))
     inherited: dict[str, dict[str, Tensor]] = {

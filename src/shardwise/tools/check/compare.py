@@ -1,4 +1,7 @@
-"""Records the tensors of one run, and compares another's with them, one at a time."""
+"""Records the tensors of one run, and compares another's with them.
+
+Tensors are read, stored and measured one at a time, since a model may fit in memory only once.
+"""
 
 import hashlib
 import math
@@ -18,7 +21,7 @@ from shardwise.data.rows import fields_of
 from shardwise.tools.check.notes import Gap, Kind, Moment, Notes, Undecided
 from shardwise.tools.check.verdict import ROUNDING, coarsest
 
-# SECTION Reads, stores and measures tensors, one at a time: a model may fit in memory only once.
+# --- Storing and measuring tensors ---
 
 _SKETCH = 4099  # A prime, so that it falls in with no tensor's rows.
 _PIECE = 256 * _SKETCH
@@ -127,7 +130,7 @@ def _finite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
-# SECTION What each of the runs does with the tensors of a moment.
+# --- What each run does with the tensors of a moment ---
 
 _PATIENCE = 5
 """For the sake of an optimizer that is slower, or has yet to train, one may take up to this many times the

@@ -9,7 +9,7 @@ from shardwise._utils.units import plural
 from shardwise.tools.check.notes import Gap
 from shardwise.tools.check.verdict import StepComparison, Verdict, relative
 
-# SECTION Guesses why a step differs.
+# --- Likely causes ---
 
 
 def likely_causes(verdict: Verdict, step: StepComparison) -> list[str]:
@@ -78,7 +78,7 @@ def _by_elimination(verdict: Verdict, step: StepComparison) -> str:
     return "The buffer is updated from each rank's own rows. Use strategy 'auto', or reduce it with run.comm."
 
 
-# SECTION Puts a verdict into words.
+# --- The report ---
 
 _COLUMNS = {"loss": "loss", "gradient": "gradients", "weight": "weights", "buffer": "buffers"}
 

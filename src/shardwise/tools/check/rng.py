@@ -1,4 +1,4 @@
-"""Takes chance out of a script, so that its runs can be compared."""
+"""Seeds a script and turns off its dropout, so that its runs can be compared."""
 
 import contextlib
 import functools

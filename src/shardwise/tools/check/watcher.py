@@ -23,10 +23,10 @@ from shardwise.tools.check.compare import NamedTensor, Progress, Side
 from shardwise.tools.check.notes import MOST_PASSES, Kind, Moment, Notes
 from shardwise.tools.check.verdict import coarsest
 
-# SECTION The script's distributed models, with names that mean the same in every run.
-
 
 class Models:
+    """The script's distributed models, with names that mean the same in every run."""
+
     def __init__(self) -> None:
         self.module_names: dict[int, str] = {}
         """By `id`, since a copy of a model is not distributed and a module need not be hashable."""
@@ -69,12 +69,12 @@ def _buffers(model: nn.Module, suffix: str) -> Iterator[NamedTensor]:
     )
 
 
-# SECTION Watches the forward and backward passes between two optimizer steps, in either kind of loop.
-
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class PassWatcher:
+    """Watches the forward and backward passes between two optimizer steps, in either kind of loop."""
+
     def __init__(self, side: Side, models: Models, give_up: Callable[[], None]) -> None:
         self._side, self._models, self._give_up = side, models, give_up
         self._losses: list[float] = []
@@ -177,8 +177,6 @@ class PassWatcher:
         notes.precision = coarsest(notes.precision, *map(compare.dtype_name, dtypes))
 
 
-# SECTION Watches a script from outside, finds its moments, and stops it when enough have passed.
-
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -198,6 +196,8 @@ class _StepPrecision(TorchFunctionMode):
 
 
 class Watcher:
+    """Watches a script from outside, finds its moments, and stops it when enough have passed."""
+
     _comm: Communicator
     """The check's own, since the script may close a run and go on with another."""
 
