@@ -17,7 +17,7 @@ from shardwise._utils.units import brief, parse_bandwidth, parse_bytes, parse_fl
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Move
 
-# SECTION Dataclasses to and from plain tables. Each field is annotated with the function that reads it.
+# --- Dataclasses to and from plain tables ---
 
 T = TypeVar("T")
 _LONGEST_NAME = 200
@@ -67,7 +67,10 @@ Seconds = Annotated[float, parse_seconds, _plausible_time]
 
 
 def from_table(kind: type[T], table: object, start: T | None = None, where: str = "") -> T:
-    """The dataclass that `table` describes. What it leaves out comes from `start`, or else the defaults."""
+    """The dataclass that `table` describes. What it leaves out comes from `start`, or else the defaults.
+
+    Each field is annotated with the functions that read it.
+    """
     if not isinstance(table, Mapping):
         raise UsageError(f"{where or 'A cluster'} must be a table of keys and values, not {brief(table)}.")
     hints = get_type_hints(kind, include_extras=True)
@@ -105,7 +108,7 @@ def to_table(record: Any) -> dict[str, Any]:
     return table
 
 
-# SECTION What one device takes to run an operator.
+# --- What one device takes to run an operator ---
 
 
 @dataclass(frozen=True)
@@ -188,10 +191,7 @@ class Processor:
         return nbytes / (self.bandwidth * self.efficiency)
 
 
-# SECTION What a collective costs on the links that its group crosses.
-#
-# As in NCCL's tuner, each algorithm and protocol gives a line, base + steps × hop + bytes / bandwidth,
-# and a message takes the lowest.
+# --- What a collective costs on the links that its group crosses ---
 
 _MOST_RANKS = 1 << 22
 
@@ -249,7 +249,11 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Fabric:
-    """The prices of one group's collectives. Two fabrics are equal when their sizes and prices are."""
+    """The prices of one group's collectives. Two fabrics are equal when their sizes and prices are.
+
+    As in NCCL's tuner, each algorithm and protocol gives a line, base + steps × hop + bytes / bandwidth,
+    and a message takes the lowest.
+    """
 
     name: str = field(compare=False)
     size: int
@@ -355,7 +359,7 @@ def _lowest(lines: Iterable[Line]) -> tuple[Line, ...]:
     return tuple(kept)
 
 
-# SECTION The machines that a plan is priced for.
+# --- The cluster ---
 
 
 @dataclass(frozen=True)

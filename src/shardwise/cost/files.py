@@ -21,13 +21,13 @@ from shardwise.cost.cluster import (
 )
 from shardwise.errors import UsageError
 
-# SECTION NVIDIA's eight-GPU servers, joined by one InfiniBand card for each GPU. docs/costs.md has the
-# sources.
+# --- Presets ---
 
 GIGA, TERA, MICRO = 1e9, 1e12, 1e-6
 
 
 def _server(name: str, memory: int, flops: Peaks, hbm: float, nvlink: float, card: float) -> Cluster:
+    """NVIDIA's eight-GPU servers, with one InfiniBand card for each GPU. docs/costs.md has the sources."""
     # By default torch runs fp32 convolutions, but not products, in TF32: at half the rate of bf16.
     full = Kernels(convolution=Slowdown(arithmetic=round(flops.fp32 / (flops.bf16 / 2), 3)))
     return Cluster(
@@ -52,7 +52,7 @@ PRESETS = {
 }
 
 
-# SECTION Cluster files, in TOML or JSON.
+# --- Cluster files ---
 
 _LARGEST = 64 << 10
 _LONGEST_STEM = 60

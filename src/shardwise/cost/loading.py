@@ -1,4 +1,4 @@
-"""From what a user says to a cluster."""
+"""Loads the cluster that a user names: a preset, this machine or a file."""
 
 import os
 from pathlib import Path

@@ -16,10 +16,12 @@ from shardwise.cost.cluster import Cluster, Kernels, Link, Peaks, Processor, Slo
 from shardwise.cost.files import GIGA, MICRO, PRESETS, read_cluster
 from shardwise.errors import UsageError
 
-# SECTION Calibrations in the user's cache: one for each kind of machine, backend and number of ranks on it.
+# --- Saved calibrations ---
 
 
 class Saved(NamedTuple):
+    """A calibration in the user's cache. There is one for each kind of machine, backend and rank count."""
+
     backend: str
     device: torch.device
     ranks: int  # on one host
@@ -64,7 +66,7 @@ def _processor_name() -> str:
         return platform.machine()
 
 
-# SECTION This machine as a cluster: as calibrated, or else as guessed from its hardware.
+# --- This machine ---
 
 _CPU = torch.device("cpu")
 

@@ -8,14 +8,17 @@ from torch.utils.flop_counter import flop_registry
 from shardwise.cost.cluster import Work
 from shardwise.rules.call import Call, Spec, mapped
 
-# SECTION The flops of products, convolutions and attention. Other operators are priced by their traffic.
+# --- Flops ---
 
 # The CPU's attention kernel skips masked keys only in whole blocks of this many.
 _CPU_KEY_BLOCK = 512
 
 
 def flops_of(name: str, call: Call) -> int:
-    """`name` is the operator's, without its namespace and overload."""
+    """The flops of products, convolutions and attention. Other operators are priced by their traffic.
+
+    `name` is the operator's, without its namespace and overload.
+    """
     match name:
         case "matmul" | "mv" | "addmv" | "dot" | "vdot":
             return 2 * _numel(call.results[0]) * int(call.operands[-2].shape[-1])
@@ -81,7 +84,7 @@ def _by_torch(call: Call) -> int:
     return int(formula(*args, **kwargs, out_val=mapped(tensor, call.output)))
 
 
-# SECTION The work in one call: its flops, its memory traffic and the family of its kernel.
+# --- Memory traffic and kernel families ---
 
 
 def _names(text: str) -> frozenset[str]:

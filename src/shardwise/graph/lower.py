@@ -23,10 +23,10 @@ from shardwise.rules.call import Spec
 from shardwise.rules.local import local_call, tensors_in
 from shardwise.rules.strategy import Strategy
 
-# SECTION One rank's instructions for one micro-batch.
+# --- Instructions ---
 
 Loans: TypeAlias = tuple[tuple[str, torch.dtype], ...]
-"""Parameters that travel together, each in the type to compute with."""
+"""The parameters of one group, which are unsharded together, each with the dtype to compute in."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Move:
 
     steps: tuple[Step, ...]
     shape: tuple[int, ...]
-    compact: bool = False  # whether a slice must let go of the tensor that it was cut from
+    compact: bool = False  # whether a slice is copied, so that the tensor it was cut from can be freed
     early: bool = False
 
 
@@ -54,7 +54,7 @@ class Wait:
 
 @dataclass(frozen=True)
 class Acquire:
-    """Takes a unit from the Store, and sends for the next."""
+    """Unshards a parameter group, and prefetches the next."""
 
     loans: Loans
     following: Loans
@@ -62,12 +62,14 @@ class Acquire:
 
 @dataclass(frozen=True)
 class Deposit:
+    """Accumulates its operand into the gradient of a parameter."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Reduce:
-    """Says that this pass has no more gradient for these parameters."""
+    """Marks these parameters' gradients as complete for this pass, so that they can be reduced."""
 
     names: tuple[str, ...]
 
@@ -112,10 +114,12 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """One rank's instructions for one micro-batch."""
+
     passes: dict[int, list[list[Instruction]]]
     """For each of this rank's stages: forward, backward, and the weights' gradients if they are put off."""
     inputs: dict[str, Layout]
-    """How the batch's tensors are to lie."""
+    """The layout of each of the batch's tensors."""
     outputs: dict[str, tuple[int, Spec]]
     """The stage that makes each output."""
     trained: tuple[str, ...]
@@ -124,7 +128,7 @@ class Program:
     """The buffers that a stage would read for the next micro-batch before this one had finished with them."""
 
 
-# SECTION When collectives start, and when tensors are freed.
+# --- When collectives start, and when tensors are freed ---
 
 _BACKGROUND = (Kind.ALL_GATHER, Kind.ALL_REDUCE, Kind.REDUCE_SCATTER)
 
@@ -181,7 +185,7 @@ def with_frees(passes: list[list[Instruction]]) -> list[list[Instruction]]:
     return [instructions[::-1] for instructions in reversed(backwards)]
 
 
-# SECTION Writes one rank's program, step by step from the timeline that the planner simulated.
+# --- Lowering ---
 
 Chosen = tuple[Strategy, ...]
 """An operator's strategy on each axis."""
@@ -194,7 +198,10 @@ class Router(Protocol):
 def lower(
     flow: StepIR, chosen: Sequence[Chosen], plan: Plan, router: Router, rank: int, *, early: bool
 ) -> Program:
-    """`flow` has numbers for sizes. With `early`, collectives start as soon as they can."""
+    """Writes one rank's program, step by step from the timeline that the planner simulated.
+
+    `flow` has numbers for sizes. With `early`, collectives start as soon as they can.
+    """
     mesh = stage_mesh(plan.mesh)
     holder, place = divmod(rank, mesh.size)
     staging = Staging(flow, plan.cuts, defer_weights=plan.schedule == Schedule.ZERO_BUBBLE)
@@ -243,7 +250,7 @@ class _Writer:
         self.timeline, self.slots = timeline, itertools.count(len(timeline.values))
         self._flow, self._chosen, self._router, self._calls = flow, chosen, router, calls
         self._mesh, self._place = mesh, place
-        self._same: dict[int, int] = {}  # slots that are only another's name
+        self._same: dict[int, int] = {}  # slots that are aliases of another
         self._units = {unit[0]: unit for unit in timeline.units(flow, Role.PARAMETER)}
         deposits = timeline.units(flow, Role.GRADIENT)
         last = {self._op(at).name: unit[-1] for unit in deposits for at in unit}
@@ -326,7 +333,7 @@ class _Writer:
 
 
 def as_it_rests(op: Op, plan: Plan) -> Chosen:
-    """The strategies under which a parameter leaves the Store, or its gradient enters it."""
+    """The strategies, from the plan's layout, of an unsharded parameter or of a gradient to accumulate."""
     rest = plan.parameters[op.name]
     if op.form.role is Role.PARAMETER:
         return tuple(Strategy((), (placement,)) for placement in rest.compute)

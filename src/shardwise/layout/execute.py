@@ -170,7 +170,7 @@ def _transpose(piece: Tensor, whole: Shape, old: Shard, new: Shard, group: Group
 
 
 def _deal_again(piece: Tensor, whole: Shape, old: Shard, new: Shard, group: Group) -> Tensor:
-    """Changes how one dimension is dealt out. Both deals keep rows in order, so owners say it all."""
+    """Changes how one dimension is sharded. Both layouts keep rows in order, so the owners suffice."""
     old_owners, new_owners = (_owners(whole[old.dim], shard, group.world_size) for shard in (old, new))
     receivers, senders = new_owners[old_owners == group.rank], old_owners[new_owners == group.rank]
     outgoing = piece.movedim(old.dim, 0)[receivers.argsort(stable=True)]

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias, cast
 
 from shardwise.errors import UsageError
 
-# SECTION Ranks arranged on named axes.
+# --- Meshes ---
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Mesh:
         return ",".join(f"{name}={size}" for name, size in zip(self.names, self.shape, strict=True))
 
 
-# SECTION How a tensor lies along one mesh axis. A layout is one placement for each axis.
+# --- Placements, each along one mesh axis. A layout is one placement for each axis. ---
 
 PartialOp: TypeAlias = Literal["sum", "avg", "max", "min"]
 
@@ -71,7 +71,7 @@ class Replicate:
 class Shard:
     """Each rank holds a `chunk` of dimension `dim`.
 
-    The dimension is read as `(groups, items, block)`, and it is the items that are dealt out. So
+    The dimension is read as `(groups, items, block)`, and it is the items that are sharded. So
     `block=64` splits 9 heads of 64 as 5 and 4, and `groups=3` splits each of a fused Q, K and V.
     """
 

@@ -1,4 +1,9 @@
-"""The collectives that change a layout, and the cheapest way from one layout to another."""
+"""The collectives that change a layout, and the cheapest way from one layout to another.
+
+That way is a shortest path, with layouts as the vertices. A planner asks about the same few shapes over and
+over, so the work is cached in three layers: the moves for a set of placements, their prices for a shape, and
+the paths from a source to every target.
+"""
 
 import enum
 import heapq
@@ -13,7 +18,7 @@ from shardwise.errors import UsageError
 from shardwise.layout.placement import Layout, Mesh, Partial, Placement, Replicate, Shard
 from shardwise.layout.shapes import Shape, canonical, describe, fits, local_shape
 
-# SECTION The moves that change a layout along one mesh axis: when each is allowed, and how much it sends.
+# --- The moves that change a layout along one mesh axis: when each is allowed, and how much it sends ---
 
 
 class Move(enum.StrEnum):
@@ -86,7 +91,7 @@ def elements_sent(move: Move, parts: int, before: Any, after: Any, same_dim: boo
         case Move.ALL_REDUCE:
             return -(-2 * (parts - 1) * before // parts)
         case Move.ALL_TO_ALL if same_dim:
-            # Dealing one dimension out anew may send a whole piece, but never more than a gather.
+            # Sharding one dimension differently may send a whole piece, but never more than an all-gather.
             return -_larger(-_larger(before, after), (1 - parts) * before)
         case Move.ALL_TO_ALL:
             return -(-(parts - 1) * _larger(before, after) // parts)
@@ -99,10 +104,7 @@ def _larger(one: Any, other: Any) -> Any:
     return one + (other - one) * (other > one)
 
 
-# SECTION The cheapest steps from one layout to another: a shortest path, with layouts as the vertices.
-#
-# A planner asks about the same few shapes over and over, so the work is cached in three layers: the
-# moves for a set of placements, their prices for a shape, and the paths from a source to every target.
+# --- Shortest paths ---
 
 # The cost of a collective, from its move, its mesh axis and `Step.elements`. Local moves are free.
 Price: TypeAlias = Callable[[Move, int, int], float]

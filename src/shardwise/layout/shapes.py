@@ -57,7 +57,7 @@ def _cut(spans: list[range], start: int, length: int) -> list[range]:
 
 
 def shard_size(size: int, shard: Shard, parts: int, index: int) -> int:
-    """The length of piece `index`, when `shard` deals a dimension of length `size` into `parts`."""
+    """The length of piece `index`, when `shard` splits a dimension of length `size` into `parts`."""
     unit = shard.groups * shard.block
     return unit * len(chunk(size // unit, parts, index))
 

@@ -25,7 +25,7 @@ from shardwise.plan.plan import (
     stage_mesh,
 )
 
-# SECTION Takes typed values out of parsed JSON, and says where one is wrong.
+# --- Typed fields of parsed JSON ---
 
 T = TypeVar("T")
 _LARGEST_NUMBER = 1 << 80
@@ -33,6 +33,8 @@ _LONGEST_TEXT = 1 << 16
 
 
 class Field(NamedTuple):
+    """A value of parsed JSON with its path. It gives typed values, and says where one is wrong."""
+
     value: Any
     where: str = ""
 
@@ -92,7 +94,7 @@ class Field(NamedTuple):
         }
 
     def record(self, *keys: str) -> dict[str, "Field"]:
-        """An object with just these keys. To pass over an unknown one might be to run another plan."""
+        """An object with just these keys. Ignoring an unknown key could run a different plan."""
         self.require(isinstance(self.value, dict), "an object")
         if missing := [key for key in keys if key not in self.value]:
             self.refuse(f"There is no {', '.join(missing)}. Write a plan with `shardwise plan --json`.")
@@ -101,8 +103,7 @@ class Field(NamedTuple):
         return {key: Field(self.value[key], f"{self.where}.{key}".lstrip(".")) for key in keys}
 
 
-# SECTION From parsed JSON to a plan that is consistent in itself. Whether it suits a model is seen when it
-# runs.
+# --- Reading a plan from JSON ---
 
 FORMAT_VERSION = 1
 _MOST_RANKS = 1 << 20
@@ -115,6 +116,7 @@ _KEYS = (
 
 
 def from_json(table: Any) -> Plan:
+    """A plan that is consistent in itself. Whether it suits a model is checked when it runs."""
     _check_version(table)
     fields = Field(table).record(*_KEYS)
     mesh = _mesh(fields["mesh"], fields["axes"])
@@ -268,7 +270,7 @@ def _check_pipeline(plan: Plan) -> None:
         )
 
 
-# SECTION Plan files. docs/planner.md describes the format.
+# --- Saving and loading ---
 
 __all__ = ["from_json", "load", "save", "to_json"]
 

@@ -11,7 +11,7 @@ from shardwise.layout import Layout, Mesh, Shard
 PIPELINE = "pp"
 """The mesh axis of a pipeline. It is always the first, and layouts leave it out."""
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
-"""The values of `flow.schedules.Schedule`, for those who cannot wait for torch."""
+"""The values of `graph.pipeline.schedules.Schedule`, for code that must not import torch."""
 
 
 def pipeline_ranks(mesh: Mesh) -> int:
@@ -27,7 +27,7 @@ def stage_mesh(mesh: Mesh) -> Mesh:
 
 @dataclass(frozen=True)
 class ParamLayout:
-    """How one parameter lies. Axes are counted on the stage's mesh."""
+    """How one parameter is sharded. Axes are counted on the stage's mesh."""
 
     shape: tuple[int, ...]
     compute: Layout
@@ -35,9 +35,9 @@ class ParamLayout:
     summed: tuple[int, ...] = ()
     """The axes along which the ranks' gradients are terms of a sum."""
     sharded: tuple[int, ...] = ()
-    """Those of them that deal out the piece's rows between steps."""
+    """Those of them along which ZeRO shards the piece's rows between steps."""
     zero: int = 0
-    """What they deal out: 1 for optimizer state, 2 for gradients too, and 3 for the parameter too."""
+    """The ZeRO stage: 1 shards optimizer state, 2 gradients too, and 3 the parameter too."""
     holders: tuple[int, ...] = (0,)
     """The ranks along the pipeline that have it."""
 

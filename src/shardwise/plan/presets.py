@@ -1,4 +1,4 @@
-"""Turns a strategy's name or axes into a plan."""
+"""Parses a strategy's name or axes into a plan, or into a strategy spec that is planned later."""
 
 import difflib
 import math

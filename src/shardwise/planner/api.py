@@ -19,15 +19,13 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-# SECTION All that can be said against a request without its model. Torch is not needed for it.
-
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _SMALLEST_BUDGET = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments:
-    """Those of `solve`, which says what they mean."""
+    """The arguments of `solve`, which documents them. It makes every check that needs no model or torch."""
 
     mesh: str | Sequence[int] | None
     devices: int | None
@@ -94,10 +92,6 @@ def _is_list_of_names(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)
 
 
-# SECTION The planner as users call it. Torch is imported only to solve, so that a wrong argument fails at
-# once.
-
-
 def solve(
     model: "nn.Module",
     loss_fn: Callable[[Any, Any], Any],
@@ -132,7 +126,7 @@ def solve(
         memory: The budget of each device, such as "40GiB". By default all of its memory.
         precision: As for `sw.distribute`.
         optimizer_states: How many tensors the optimizer keeps for each parameter: 2 for Adam.
-        pins: Resting layouts by glob, such as {"*.q_proj.weight": "*,S0"}. "*" leaves an axis free.
+        pins: Parameters' layouts by glob, such as {"*.q_proj.weight": "*,S0"}. "*" leaves an axis free.
         inputs: The layout of the batch's tensors.
         cuts: The module at which each pipeline stage but the first begins.
         seeded: Whether to search only around a seed. By default from three axes up, or if `radius` is given.

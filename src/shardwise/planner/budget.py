@@ -1,4 +1,9 @@
-"""Finds the quickest plan that fits in memory."""
+"""Finds the quickest plan that fits in memory.
+
+Memory is given a price in seconds, so that each solve stays integral and quick (a Lagrangian relaxation).
+Every price yields a lower bound and a candidate. A liveness simulation says whether the candidate fits, and
+how few blocks it must recompute for that.
+"""
 
 import bisect
 import functools
@@ -15,18 +20,21 @@ from shardwise.planner.ilp import Minimum
 from shardwise.planner.simulation import Moment, Peak, Simulator
 from shardwise.planner.space import Search, Solution, Solved, Weights
 
-# SECTION Time and memory as linear forms, at two ends between which lies every number of recomputed blocks.
-
 
 class LinearCosts:
+    """Time and memory as linear forms at two ends: with no block recomputed, and with all.
+
+    Every other number of recomputed blocks lies between them.
+    """
+
     def __init__(
         self, simulator: Simulator, moments: Sequence[Moment] = (), *, may_choose: bool = False
     ) -> None:
-        """If a plan `may_choose` how many blocks to recompute, it can leave out those that spare nothing at
-        `moments`, as the last block often does. Were the far end to pay for them, it would beat the bound."""
+        """If a plan `may_choose` how many blocks to recompute, it can leave out those that save no memory at
+        `moments`, as the last block often does. If the far end paid for them, a plan could beat the bound."""
         self._simulator = simulator
         self.share = min(map(simulator.sparing_share, moments), default=1.0) if may_choose else 1.0
-        """Of the blocks, that the far end pays to recompute."""
+        """The fraction of the blocks that the far end pays to recompute."""
         weights = [simulator.memory_weights(each) for each in moments]
         self.memory = tuple(np.mean(weights, axis=0) if moments else np.zeros((2, simulator.folding.figures)))
         """With no block recomputed, and with all. The mean over moments is no more than the peak."""
@@ -39,12 +47,6 @@ class LinearCosts:
         calls = plain.calls + self.share * (end.calls - plain.calls)
         return Weights(calls, plain.crossings + self.share * (end.crossings - plain.crossings), end.held)
 
-
-# SECTION Finds the quickest plan that fits in memory.
-#
-# Memory is given a price in seconds, so that each solve stays integral and quick (a Lagrangian relaxation).
-# Every price yields a lower bound and a candidate. A liveness simulation says whether the candidate fits, and
-# how few blocks it must recompute for that.
 
 _CLOSE_ENOUGH = 0.002
 _LADDER = (0.1, 1.0, 10.0, 1000.0)  # prices of all the memory, as multiples of the step's time

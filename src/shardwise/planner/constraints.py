@@ -16,17 +16,20 @@ from shardwise.layout.placement import parse_placement
 from shardwise.planner.folding import Folding, Variable, weights_behind
 from shardwise.planner.space import Allowed
 
-# SECTION Tensor parallelism as limits on a solve, so that it needs no table for each model.
-#
-# No matrix product is left whole or split by rows, and its weight is split with it. Norms are split by
-# sequence, and the embedding and the loss by vocabulary (Korthikanti et al., 2022). Moving the least data then
-# pairs columns with rows, and splits attention by heads.
+# --- Tensor parallelism ---
 
 Test = Callable[[Sequence[Placement]], bool]
 """Whether a strategy's placements will do."""
 
 
 class TensorAxis:
+    """Tensor parallelism as constraints on a solve, so that it needs no table for each model.
+
+    No matrix product is replicated or split by rows, and its weight is split with it. Norms are split by
+    sequence, and the embedding and the loss by vocabulary (Korthikanti et al., 2022). Moving the least data
+    then pairs column-parallel with row-parallel layers, and splits attention by heads.
+    """
+
     def __init__(self, flow: StepIR) -> None:
         self._flow, self._behind = flow, weights_behind(flow)
         shapes = {name: spec.shape for name, spec in flow.parameters.items()}
@@ -90,7 +93,7 @@ def _splitting(place: int, dim: int) -> Test:
     return lambda placements: isinstance(own := placements[place], Shard) and own.dim == dim
 
 
-# SECTION What each variable may do: the user's pins, and the meaning of a preset's axes.
+# --- Pins and presets ---
 
 Pin = tuple[Placement | None, ...]
 """A layout in which None leaves an axis to the solver."""
@@ -169,7 +172,7 @@ def match_pins(
 
 
 def _pinned(variable: Variable, name: str, allowed: Allowed, pin: Placement) -> Allowed:
-    """A parameter can rest as S0 either way: computed in those pieces, or gathered as ZeRO-3 does."""
+    """A parameter has the layout S0 in two ways: computed with in those shards, or unsharded as in ZeRO-3."""
 
     def matches(index: int) -> bool:
         own = variable.form.strategies[index].outputs[0]

@@ -1,4 +1,5 @@
-"""Gives one variable to all the operators that must lie alike: a layer's repeats, and a parameter's uses.
+"""Gives one ILP variable to all operators that must have the same layouts: a layer's repeats, and a
+parameter's uses.
 
 No edge is dropped. One from a layer to the next, or from forward to backward, joins the same variables
 as all its repeats, and counts as often as it occurs.
@@ -20,8 +21,8 @@ from shardwise.plan import ParamLayout
 from shardwise.rules.call import Spec
 from shardwise.rules.strategy import Strategy
 
-# The Store moves a weight better than a redistribution can, in a bucket and early. And gradients are
-# summed in full precision, after their cast.
+# `ShardedState` moves a weight more cheaply than a redistribution can, since it buckets and prefetches. And
+# gradients are summed in full precision, after their cast.
 _UNBUCKETED, _NEVER = 1.25, 1e3
 _FEWEST_REPEATS = 4
 _FEWEST_WEIGHTS = 2  # Single matrices in a row do best to alternate columns and rows.
@@ -31,17 +32,17 @@ OWN, GRADIENT, OPTIMIZER, GATHERED, PIECE = range(5)
 
 
 class Stored(NamedTuple):
-    """What the state of a parameter costs depends on these."""
+    """What the cost of a parameter's state depends on."""
 
     spec: Spec
-    fetches: tuple[torch.dtype, ...]  # one for each time that a micro-batch needs it
+    fetches: tuple[torch.dtype, ...]  # one for each time that a micro-batch unshards it
     trained: bool
 
 
 @dataclass(eq=False)
 class Variable:
     form: OpSignature
-    """For a parameter, its gradient's placements lead to its own."""
+    """For a parameter, each strategy goes from the gradient's placement to the parameter's own."""
     stored: Stored | None = None
     ops: list[int] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
@@ -89,9 +90,9 @@ class Folding:
         """Where each variable's figures of memory begin, in an array of them all."""
         self.links: list[Link] = []
         self.of_read = self._add_links(of_op)
-        """The link of each operand of each operator."""
+        """The index in `links` of each operand of each operator."""
         self.figures = int(self.offsets[-1]) + len(self.links)
-        """How many figures of memory there are: the links have one each, after the variables'."""
+        """How many figures of memory there are: the edges have one each, after the variables'."""
 
     def _number(self, key: Hashable, form: OpSignature, stored: Stored | None = None) -> int:
         if key not in self._numbers:

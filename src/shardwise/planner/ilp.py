@@ -1,4 +1,19 @@
-"""The integer linear program, and its solution with HiGHS."""
+"""The integer linear program, and its solution with HiGHS.
+
+[Note: The ILP]
+
+| part of the ILP | is | made by |
+|---|---|---|
+| x[u, a] | 1 if variable u takes option a | `_model` |
+| y[u, v, a, b] | 1 if u takes a and its neighbour v takes b | `_model` |
+| objective | Σ x × unary + Σ y × pair | `Space.terms` |
+| one option | Σ over a of x[u, a] = 1 | `_model` |
+| agreement | Σ over b of y[u, v, a, b] = x[u, a], and the same for v | `_model` |
+| pins and presets | options that are left out | `Constraints` |
+| memory | a price in the objective, not a row: a row makes the LP fractional | `budget.BudgetSearch` |
+
+Variables over whole options and edges make the LP so tight that it is nearly always integral.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -9,11 +24,7 @@ from numpy.typing import NDArray
 
 from shardwise.errors import PlanError
 
-# SECTION The ILP in its plainest form: each variable takes one option, at a cost for each variable and each
-# pair.
-#
-# Most of it needs no solver. A variable with at most two neighbours is eliminated exactly, and passing
-# messages proves most options of the rest too dear.
+# --- The objective, and its exact reductions ---
 
 Costs: TypeAlias = NDArray[np.float64]
 Picks: TypeAlias = dict[int, int]
@@ -23,6 +34,12 @@ _least = np.minimum.reduce  # `ndarray.min` takes twice as long on arrays this s
 
 
 class Terms:
+    """The ILP in its plainest form: each variable takes one option, at a cost per variable and per pair.
+
+    Most of it needs no solver. A variable with at most two neighbours is eliminated exactly, and message
+    passing proves most options of the others too costly.
+    """
+
     def __init__(self, unary: Mapping[int, Costs]) -> None:
         self.constant = 0.0
         self.unary = dict(unary)
@@ -150,19 +167,7 @@ def _min_plus(left: Costs, right: Costs) -> Costs:
     return least
 
 
-# SECTION Solves `Terms` with HiGHS.
-#
-# | part of the ILP | is | made by |
-# |---|---|---|
-# | x[u, a] | 1 if variable u takes option a | `_model` |
-# | y[u, v, a, b] | 1 if u takes a and its neighbour v takes b | `_model` |
-# | objective | Σ x × unary + Σ y × pair | `Space.terms` |
-# | one option | Σ over a of x[u, a] = 1 | `_model` |
-# | agreement | Σ over b of y[u, v, a, b] = x[u, a], and the same for v | `_model` |
-# | pins and presets | options that are left out | `Constraints` |
-# | memory | a price in the objective, not a row: a row makes the LP fractional | `budget.Budgeting` |
-#
-# Variables over whole options and edges make the LP so tight that it is nearly always integral.
+# --- Solving with HiGHS ---
 
 _INTEGRAL = 1e-6
 _ROUNDING = 1e-9  # relative; far above the rounding in `Terms.balance`
@@ -187,7 +192,7 @@ def minimise(terms: Terms, *, relax: bool = False, gap: float = 0.0, hints: Sequ
 
     Args:
         relax: Solves the LP, and rounds it where it is fractional.
-        gap: Makes the solve a quick one, which is content with picks this far above the bound.
+        gap: Makes the solve a quick one, which accepts picks this far above the bound.
         hints: Picks for some variables that are likely to be good.
     """
     terms.eliminate()
@@ -280,7 +285,10 @@ def _solve(terms: Terms, *, integral: bool) -> Minimum:
 
 
 def _model(terms: Terms) -> tuple[highspy.HighsLp, float, float]:
-    """The LP, and the offset and scale of its objective. A gap must not be measured against a constant."""
+    """The LP of [Note: The ILP], and the offset and scale of its objective.
+
+    The offset is kept out of the LP, since a gap must not be measured against a constant.
+    """
     edges = terms.edges()
     blocks = [*terms.unary.values(), *(costs.ravel() for *_, costs in edges)]
     objective = np.concatenate([costs - costs.min() for costs in blocks])

@@ -24,7 +24,7 @@ from shardwise.planner.ilp import Costs
 from shardwise.rules.call import Spec
 from shardwise.rules.strategy import clash
 
-# SECTION What it costs to keep a parameter, its gradient and its optimizer state, at each stage of ZeRO.
+# --- The cost of a parameter's state under ZeRO ---
 
 Axes = tuple[int, ...]
 
@@ -32,7 +32,7 @@ _BUCKET_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}  # Smaller parameters share a
 
 
 class Traffic(NamedTuple):
-    """One of the collectives that the Store makes for a parameter."""
+    """One of the collectives that `ShardedState` runs for a parameter."""
 
     move: Move
     axes: tuple[int, ...]
@@ -59,6 +59,8 @@ class Way(NamedTuple):
 
 @dataclass(frozen=True)
 class Storage:
+    """What it costs to keep a parameter, its gradient and its optimizer state, at each stage of ZeRO."""
+
     cluster: Cluster
     fabric: Callable[..., Fabric]  # of some axes
     passes: int
@@ -66,9 +68,9 @@ class Storage:
 
     def ways(self, stored: Stored, summed: Axes, piece: float, rows: float) -> Iterator[Way]:
         """For a parameter that is computed with in pieces of so many elements and rows. Any of the axes
-        along which its gradient is `summed` can deal out those rows."""
+        along which its gradient is `summed` can shard those rows."""
         yield self._way(stored, 0, (), summed, piece, piece)
-        # Of equal ways the first wins. ZeRO-1 saves time over ZeRO-2 only by reducing once for many passes.
+        # The first of equals wins. ZeRO-1 saves time over ZeRO-2 only by reducing once for many passes.
         stages = (3, 2, 1) if self.cluster.shared_memory else (2, 1, 3)
         for count in range(len(summed) if stored.spec.shape else 0, 0, -1):
             for sharded in itertools.combinations(summed, count):
@@ -81,7 +83,7 @@ class Storage:
     ) -> Way:
         stream, passes, width = self.cluster.stream_seconds, self.passes, stored.spec.dtype.itemsize
         travels = zero > 0 and not self.cluster.shared_memory
-        is_lent = travels and zero == 3  # gathered for each use, and not once a step
+        is_lent = travels and zero == 3  # and not once a step
         resident = piece if travels and not is_lent else own
 
         narrowed = [dtype.itemsize for dtype in stored.fetches if dtype != stored.spec.dtype]
@@ -121,10 +123,10 @@ def _seconds(traffic: list[Traffic]) -> float:
     return sum(each.calls * each.seconds for each in traffic)
 
 
-# SECTION What each variable can be on a mesh, and what each such option costs.
+# --- Options ---
 
 Choice = tuple[int, ...]
-"""An index into a form's strategies, for each axis."""
+"""An index into a signature's strategies, for each axis."""
 
 
 @dataclass(frozen=True)
@@ -176,7 +178,7 @@ class Option(NamedTuple):
 
 
 class Catalogue:
-    """The options of a flow's variables on one grid, each worked out when it is first asked for."""
+    """The options of the IR's variables on one grid, each computed when it is first asked for."""
 
     def __init__(
         self, folding: Folding, grid: Grid, cluster: Cluster, micro_batches: int, optimizer_states: int
@@ -203,7 +205,7 @@ class Catalogue:
         table, routes = self.layouts(link.spec.shape), self.routes(link.spec)
         seconds = np.array([routes.prices(source)[read] for source in made.tolist()])
         sizes = table.elements[read] * link.spec.dtype.itemsize
-        # Becoming partial sends nothing, but fills a tensor. A slice that is kept must let go of the rest.
+        # Becoming partial sends nothing, but fills a tensor. A saved slice is copied, to free the rest.
         fills = (table.partial[read] & ~table.partial[made, None]) != 0
         if link.keeps:
             fills |= (seconds == 0) & (table.elements[read] < table.elements[made, None])
@@ -233,7 +235,7 @@ class Catalogue:
         return self._routes[spec]
 
     def _codes(self, form: OpSignature) -> list[tuple[Layouts, list[int]]]:
-        """For each of a form's tensors, its layouts, and the code of its placement in each strategy."""
+        """For each tensor of a signature, its layouts, and the code of its placement in each strategy."""
         if form not in self._tables:
             tables = [self.layouts(spec.shape) for spec in form.tensors]
             self._tables[form] = [

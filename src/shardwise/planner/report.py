@@ -21,9 +21,6 @@ if TYPE_CHECKING:
     from shardwise.rules.decomposition import Coverage
 
 
-# SECTION Adds up what a plan sends in one step.
-
-
 class Collective(NamedTuple):
     """All the collectives of one kind in one step, summed over the stages of a pipeline."""
 
@@ -63,9 +60,6 @@ def collectives_of(candidate: "Candidate") -> list[Collective]:
         names, (calls, size, seconds) = tuple(grid.mesh.names[axis] for axis in axes), total.tolist()
         found.append(Collective(carries, move, names, grid.fabric(*axes).name, round(calls), size, seconds))
     return sorted(found, key=lambda each: -each.seconds)
-
-
-# SECTION A plan, and the figures that explain it.
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,8 +11,6 @@ from shardwise.graph.pipeline.schedules import Schedule
 from shardwise.layout import Mesh
 from shardwise.plan import PIPELINE, Prediction, stage_mesh
 
-# SECTION What a user asks of the planner, and the answer when it cannot be had.
-
 
 @dataclass(frozen=True)
 class Request:
@@ -49,7 +47,7 @@ class NothingFits(PlanError):
         return NothingFits, (self.budget, self.mesh, self.smallest)
 
 
-# SECTION The meshes that can be planned.
+# --- Meshes ---
 
 MOST_AXES = 4  # besides a pipeline's. A tensor has about ten times the layouts with each.
 MOST_DEVICES = 1 << 20

@@ -28,10 +28,10 @@ from shardwise.planner.space import ROUGH, Search, SeedCache
 from shardwise.planner.transfer import plan_of
 from shardwise.planner.workload import Workload
 
-# SECTION What the meshes of one workload have in common: folded flows, their timelines, and one-axis seeds.
-
 
 class Problem:
+    """What the meshes of one workload have in common: folded IRs, their timelines, and one-axis seeds."""
+
     def __init__(self, workload: Workload, cluster: Cluster, request: Request) -> None:
         self.workload, self.cluster, self.request = workload, cluster, request
         self.budget = request.memory or cluster.memory
@@ -98,7 +98,7 @@ class Problem:
         return balanced_cuts(folding.flow, np.array(seconds)[folding.of_op].tolist(), stages)
 
 
-# SECTION The search on one mesh: a run for each number of micro-batches, then the presets and the schedules.
+# --- The search on one mesh ---
 
 _SEEDED_FROM = 3  # axes
 _ROUNDING = 1e-6
@@ -106,6 +106,8 @@ _RESTING = ("parameters", "optimizer")  # the kinds of memory that micro-batches
 
 
 class Attempt:
+    """The search on one mesh: a run for each number of micro-batches, then the presets and the schedules."""
+
     def __init__(self, problem: Problem, mesh: Mesh, uses: tuple[Use, ...] = ()) -> None:
         check_mesh(mesh)
         self.mesh, self._problem, self.started = mesh, problem, time.perf_counter()
@@ -261,7 +263,7 @@ class Attempt:
         )
 
 
-# SECTION Plans one workload, on one mesh or on each that some devices can form.
+# --- The search over meshes ---
 
 _NEARLY_IDEAL = 1.15  # The ideal sends nothing, so other meshes could gain far less than this.
 _CONTENDS = 1.1  # A mesh that is sure to be this much slower than another gets no more than a first plan.
@@ -282,6 +284,8 @@ class Outcome:
 
 
 class Planner:
+    """Plans one workload, on one mesh or on each that some devices can form."""
+
     def __init__(self, workload: Workload, cluster: Cluster, request: Request | None = None) -> None:
         self.workload, self.cluster, self.request = workload, cluster, request or Request()
         self._problem = Problem(workload, cluster, self.request)
@@ -302,7 +306,7 @@ class Planner:
         return Outcome(plan, candidate, rivals, list(attempt.runs.values()))
 
     def meshes(self, devices: int) -> list[Mesh]:
-        """The meshes worth trying. A pipeline needs layers to cut, and leave to split the batch."""
+        """The meshes worth trying. A pipeline needs layers to cut, and a batch that may be split."""
         pipelined = bool(self.request.schedule or self.request.cuts)
         may_split = pipelined or self.request.micro_batches or self.workload.divisible
         meshes = meshes_of(devices, stages=len(self.workload.at(1)[0].blocks) if may_split else 1)

@@ -20,7 +20,7 @@ from shardwise.planner.folding import GATHERED, GRADIENT, OPTIMIZER, OWN, PIECE,
 from shardwise.planner.ilp import Costs
 from shardwise.planner.space import Solution, Weights
 
-# SECTION How many bytes one stage holds at each step of one micro-batch, under any solution.
+# --- Liveness: the bytes that one stage holds at each step of one micro-batch, under any solution ---
 
 Indices = NDArray[np.intp]
 
@@ -119,7 +119,7 @@ class Liveness:
         return np.asarray(totals + moving, float).reshape(3, 3)
 
     def runs(self) -> tuple[Indices, Indices]:
-        """How often each variable's operator runs, and each link is crossed."""
+        """How often each variable's operator runs, and each edge is crossed."""
         calls = np.bincount(self._variables, minlength=len(self._folding.variables))
         return calls, np.bincount(self._links[self._links >= 0], minlength=len(self._folding.links))
 
@@ -181,7 +181,7 @@ class Liveness:
         return int(parent[slot]), spreads
 
     def _lend(self) -> None:
-        """A unit's parameters come together, and are sent for when the unit before it begins."""
+        """A parameter group is unsharded together, and is prefetched when the group before it begins."""
         flow, steps = self._folding.flow, self.timeline.steps
         units = self.timeline.units(flow, Role.PARAMETER)
         for earlier, unit in zip([*units[:1], *units], units, strict=False):
@@ -193,7 +193,10 @@ class Liveness:
                 self._start[slot], self._is_weight[slot] = (earlier if same_pass else unit)[0], True
 
     def _deposit(self, reading: dict[int, int], overlaps: bool) -> None:
-        """A gradient's first term lives until its unit is reduced, which on a network takes one unit more."""
+        """A gradient's first term lives until its parameter group is reduced.
+
+        On a network the reduction overlaps with the next group, and so ends one group later.
+        """
         folding, steps = self._folding, self.timeline.steps
         units = self.timeline.units(folding.flow, Role.GRADIENT)
         ends = [unit[-1] for unit in units]
@@ -210,7 +213,7 @@ class Liveness:
         self._widths = np.array([folding.flow.parameters[name].dtype.itemsize for name in reduced])
 
 
-# SECTION Plays one training step of a solution on every rank of a pipeline: its time, and its memory.
+# --- One training step on every rank of a pipeline ---
 
 _TIMELINES = 8  # kept for each stage. One of a large model takes ten megabytes.
 MEMORY_KINDS = ("parameters", "optimizer", "gradients", "activations", "gathered")
@@ -245,7 +248,7 @@ class Peak(NamedTuple):
 
 
 class Simulator:
-    """Nothing here depends on a stage's mesh, so one simulator serves them all."""
+    """Simulates a solution's step. Nothing here depends on a stage's mesh, so all meshes share one."""
 
     def __init__(self, folding: Folding, pipeline: Pipeline, *, overlaps: bool) -> None:
         self.folding, self.pipeline, self._overlaps = folding, pipeline, overlaps
@@ -362,7 +365,7 @@ class Simulator:
         return Weights(factor * calls + stored, factor * crossings, np.zeros(self.folding.figures))
 
     def runs(self, recomputed: Sequence[int]) -> tuple[Costs, Costs]:
-        """How often a micro-batch runs each variable's operator, and crosses each link."""
+        """How often a micro-batch runs each variable's operator, and crosses each edge."""
         stages = [each for rank in enumerate(recomputed) for each in self._stages(*rank).values()]
         calls, crossings = zip(*(each.runs() for each in stages), strict=True)
         return np.sum(calls, axis=0), np.sum(crossings, axis=0)

@@ -16,7 +16,7 @@ from shardwise.planner.ilp import Costs, Minimum, Picks, Terms, minimise
 from shardwise.planner.options import Catalogue, Choice, Grid, Option
 from shardwise.rules.call import Spec
 
-# SECTION A set of options for each variable, and the cheapest way to take one of each.
+# --- The options of each variable ---
 
 TIE = 1e-12  # seconds: of two free ways, the one that changes no layout wins
 
@@ -33,7 +33,7 @@ class Weights:
     """How often each thing counts towards the objective."""
 
     calls: Costs  # by variable
-    crossings: Costs  # by link
+    crossings: Costs  # by edge
     held: Costs  # by figure of memory, in seconds for each
 
 
@@ -50,9 +50,9 @@ class Solution:
             for link in catalogue.folding.links
         ]
         self.transfers, self.copies = np.array(crossings).reshape(-1, 2).T
-        """The seconds of each link, and the bytes of the new tensor that it makes, if it makes one."""
+        """The seconds of each edge, and the bytes of the new tensor that it makes, if it makes one."""
         self.figures = np.array([*itertools.chain.from_iterable(o.figures for o in options), *self.copies])
-        """The variables' figures of memory, and then the links'."""
+        """The variables' figures of memory, and then the edges'."""
 
     def value(self, weights: Weights) -> float:
         return float(
@@ -75,7 +75,7 @@ class Menu:
 class Space:
     catalogue: Catalogue
     menus: Sequence[Menu]
-    crossings: Sequence[tuple[Costs, Costs]]  # each link's seconds and bytes, by the options at its ends
+    crossings: Sequence[tuple[Costs, Costs]]  # each edge's seconds and bytes, by the options at its ends
 
     def terms(self, weights: Weights) -> Terms:
         folding = self.catalogue.folding
@@ -177,10 +177,7 @@ def _is_allowed(option: Option, allowed: Sequence[Allowed], has_rows: bool) -> b
     )
 
 
-# SECTION Searches a mesh, either in full or around a seed.
-#
-# Options multiply with each axis, and pairs of them square that. But one axis alone is quick to solve, and
-# a good plan mostly differs from such solutions on few axes of each operator.
+# --- Searching a mesh ---
 
 ROUGH = 0.003
 """The gap that will do for a seed, or for a first look at a mesh."""
@@ -218,7 +215,11 @@ class SeedCache:
 
 
 class Search:
-    """Finds the best layouts on one grid, for one set of weights after another."""
+    """Finds the best layouts on one grid, for one set of weights after another: in full, or around a seed.
+
+    Options multiply with each axis, and pairs of them square that. But one axis alone is quick to solve, and
+    a good plan mostly differs from such solutions on few axes of each operator.
+    """
 
     def __init__(
         self,

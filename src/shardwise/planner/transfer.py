@@ -1,6 +1,6 @@
-"""Writes a solution into a plan, and lays a plan over a flow.
+"""Converts a solution to a plan, and applies a plan to an IR.
 
-That flow need not be the one that was solved: it may be for other sizes, for evaluation or for another
+That IR need not be the one that was solved: it may be for other sizes, for evaluation or for another
 loss. Operators are matched up module by module, and any new ones are fitted in between their neighbours.
 """
 
@@ -44,7 +44,7 @@ def plan_of(candidate: Candidate, mesh: Mesh, solver: Solver) -> Plan:
 
 
 def layouts_of(solution: Solution, holders: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
-    """The fields of a plan that say how things lie."""
+    """The fields of a plan that hold layouts."""
     catalogue, folding = solution.catalogue, solution.catalogue.folding
     parameters = {}
     for name, at in folding.parameters.items():

@@ -60,7 +60,7 @@ class Workload:
         @no_collection()
         def flow_at(rows: int, backward: bool = True) -> StepIR:
             part = take_rows(batch, range(rows))
-            # A model that counts its layers for itself cannot be shortened, and says so by failing.
+            # A model that counts its layers for itself cannot be truncated: its capture then fails.
             with shortened(model) as stacks, suppress(CaptureError) if stacks else nullcontext():
                 flow: StepIR | None = traced(part, backward)
                 for stack in stacks:
@@ -75,7 +75,7 @@ class Workload:
 
     @property
     def divisible(self) -> bool:
-        """Whether the rows are independent and the loss ends in a mean. `adds_up` has the last word."""
+        """Whether the rows are independent and the loss ends in a mean. `adds_up` makes the final check."""
         flow, split = self._split(self.rows)
         return split.independent and flow.weighting in (Weighting.TARGETS, Weighting.ROWS, Weighting.GIVEN)
 
@@ -88,7 +88,7 @@ class Workload:
         return self.rows > 1 and not self._split(self.rows)[1].independent
 
     def at(self, micro_batches: int) -> tuple[StepIR, RowSplit]:
-        """The flow of the largest micro-batch, and how its rows split."""
+        """The IR of the largest micro-batch, and how its rows split."""
         return self._split(-(-self.rows // micro_batches))
 
     def _new_split(self, rows: int) -> tuple[StepIR, RowSplit]:

@@ -20,13 +20,15 @@ from shardwise.rules.ops.terms import axes
 from shardwise.rules.registry import registered, rule_for
 from shardwise.rules.sizes import Size, product
 
-# SECTION Operators written out as simpler ones, so that a reduction inside them can cross ranks.
-#
-# Each has a rule, but that rule must keep whole the dimension that it reduces.
+# --- Expansions ---
 
 
 def expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., Any] | None:
-    """What to run in place of a node, with the same arguments. None if it should stay."""
+    """What to run in place of a node, with the same arguments. None if it should stay.
+
+    These operators are written out as simpler ones, so that a reduction inside them can cross ranks. Each
+    has a rule, but that rule must keep whole the dimension that it reduces.
+    """
     match name_of(call.op):
         case "nll_loss_forward" | "nll_loss2d_forward" if call["reduction"] == MEAN:
             return functools.partial(_mean_nll_loss, call.op)
@@ -136,7 +138,7 @@ def _log_softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.d
     return grad - _wide(output).exp() * grad.sum(dim, keepdim=True)
 
 
-# SECTION Two patterns of several operators that hide a split, rewritten so that the rules can see it.
+# --- Two patterns of several operators that hide a split, rewritten so that the rules can see it ---
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
@@ -220,8 +222,7 @@ def _insert(before: fx.Node, op: object, source: fx.Node, *args: int) -> fx.Node
     return node
 
 
-# SECTION Prepares a captured graph for sharding: afterwards each operator has a rule, or is known to lack
-# one.
+# --- Decomposing a graph ---
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from shardwise.rules.call import Call
 from shardwise.rules.sizes import Size, evaluate
 
 Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
-
+# For each kind of partial propagation, what a partial operand becomes in the results.
 # For each kind of passage, what a partial operand becomes in the results.
 PASSAGES: Mapping[str, Mapping[PartialOp, PartialOp]] = {
     "linear": {"sum": "sum", "avg": "avg"},
@@ -43,7 +43,7 @@ Kernel: TypeAlias = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Passage:
-    """Partial values in `operands` together pass on to `results`. Everything else is replicated."""
+    """Partial values in `operands` together propagate to `results`. Everything else is replicated."""
 
     kind: str
     operands: tuple[int, ...]

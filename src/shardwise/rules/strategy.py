@@ -23,7 +23,7 @@ _REDUCIBLE = {"sum": _INEXACT | {torch.int32, torch.int64}, "avg": _INEXACT, "ma
 
 @dataclass(frozen=True)
 class Split:
-    """A factor, read as `(groups, items, block)` with its items dealt out, as `Shard` reads a dimension."""
+    """A factor, read as `(groups, items, block)` with its items sharded, as `Shard` reads a dimension."""
 
     factor: str
     groups: Size = 1
@@ -114,7 +114,7 @@ def clash(specs: Sequence[Spec], one: Strategy, other: Strategy) -> str | None:
         # A sum of maxima is not a maximum of sums, and the operator knows nothing of the axes' order.
         if isinstance(a, Partial) and isinstance(b, Partial) and a != b and {a.op, b.op} != {"sum", "avg"}:
             return f"{spec} would be partial by reductions that do not commute"
-        # A later axis deals out what the earlier ones left, in which other factors have shrunk.
+        # A later axis shards what the earlier ones left, in which other factors have shrunk.
         if isinstance(a, Shard) and isinstance(b, Shard) and a.dim == b.dim and factors[0] != factors[1]:
             return f"two factors of one dimension of {spec} would be split"
     return None

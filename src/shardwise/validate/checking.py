@@ -23,7 +23,7 @@ from shardwise.validate.samples import NEEDS_GPU, parts_of, samples_for, standin
 from shardwise.validate.search import Search, kind_of
 from shardwise.validate.trial import ERRATIC_ON_NAN, Sample, Trial, first_line, trials
 
-# SECTION What checking one operator finds.
+# --- Results ---
 
 
 class Status(enum.StrEnum):
@@ -50,11 +50,11 @@ class Counterexample:
 
 @dataclass(frozen=True)
 class Missing:
-    """A strategy that held on every sample of its form, but is not claimed."""
+    """A strategy that held on every sample that is claimed alike, but is not claimed itself."""
 
     strategy: str
     call: str
-    kind: str | None  # why it may be left out, as one of `kinds.KINDS`
+    kind: str | None  # why it may be left out, as one of `search.KINDS`
 
 
 @dataclass
@@ -99,7 +99,7 @@ def _number(value: Any) -> Any:
     return str(value) if unusual else value
 
 
-# SECTION Checks an operator's claims on all its samples.
+# --- Checking ---
 
 MESHES = [Mesh.of(ranks=2), Mesh.of(ranks=3)]
 

@@ -18,7 +18,7 @@ _SHAPE_ARGUMENTS = ("size", "input_size", "input_sizes")
 
 class Claims(Protocol):
     form: str  # equal for calls that are claimed alike
-    passes: str  # equal for calls through which partials are claimed to pass alike
+    passes: str  # equal for calls through which partials are claimed to propagate alike
 
     def strategies(self, ranks: int) -> list[Strategy]: ...
 

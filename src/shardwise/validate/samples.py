@@ -25,10 +25,7 @@ from shardwise.rules.notation import read
 from shardwise.rules.registry import registered
 from shardwise.validate.trial import Sample, first_line
 
-# SECTION CPU stand-ins for the attention operators that need a GPU.
-#
-# Shapes and types come from torch's meta kernels, and values from the definition of attention. That
-# checks a rule against what the operator means, but says nothing of the CUDA kernel itself.
+# --- CPU stand-ins for the attention operators that need a GPU ---
 
 NEEDS_GPU = frozenset(
     getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention{direction}").default
@@ -38,7 +35,11 @@ NEEDS_GPU = frozenset(
 
 
 def standing_in() -> AbstractContextManager[None]:
-    """A context in which the operators of `NEEDS_GPU` run on the CPU."""
+    """A context in which the operators of `NEEDS_GPU` run on the CPU.
+
+    Shapes and types come from torch's meta kernels, and values from the definition of attention. That
+    checks a rule against what the operator means, but says nothing of the CUDA kernel itself.
+    """
     return cpu_kernels({op: functools.partial(_attend, op) for op in NEEDS_GPU})
 
 
@@ -85,16 +86,18 @@ def _backward(grad: Tensor, named: Mapping[str, Any]) -> list[Tensor]:
     return grads if bias is None else [*grads, slopes.sum_to_size(bias.shape)]
 
 
-# SECTION Our own examples: the shapes that OpInfo lacks, and the operators that it never reaches.
-#
-# Each is a function and its arguments. Lengths of 2 and 4 leave the last of three ranks empty, and odd
-# lengths leave two ranks uneven.
+# --- Our own examples ---
 
 aten = torch.ops.aten
 Example: TypeAlias = tuple[Any, ...]
 
 
 def examples() -> Iterator[Example]:
+    """The shapes that OpInfo lacks, and the operators that it never reaches.
+
+    Each is a function and its arguments. Lengths of 2 and 4 leave the last of three ranks empty, and odd
+    lengths leave two ranks uneven.
+    """
     for group in (_pointwise, _reductions, _shapes, _products, _norms, _indexing, _losses, _attention):
         yield from group()
 
@@ -262,8 +265,7 @@ def _attention() -> Iterator[Example]:
     yield aten._scaled_dot_product_cudnn_attention.default, *qkv(4, 4), mask(2, 1).detach(), True
 
 
-# SECTION The ATen calls that examples make, ours and torch's. Only the examples that an operator needs are
-# run.
+# --- Recording the ATen calls of our examples and torch's. Only the examples that an operator needs run. ---
 
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 Recording: TypeAlias = dict[Operator, list[Arguments]]
@@ -334,7 +336,7 @@ def _recorded(entry: opinfo.Entry) -> Recording:
         for example in entry.examples(_PER_ENTRY):
             try:
                 _record(recording, *example)
-            except Exception:  # some have no derivative or no CPU kernel; their calls so far still serve
+            except Exception:  # some have no derivative or no CPU kernel; their calls so far are still used
                 continue
     return dict(recording)
 
@@ -357,7 +359,7 @@ def _record(
             torch.autograd.grad(outputs, inputs, outputs, allow_unused=True)
 
 
-# SECTION The calls that an operator is checked on: torch's, ours and the user's.
+# --- Choosing an operator's samples ---
 
 FROM_OPINFO = 16  # samples for each operator
 

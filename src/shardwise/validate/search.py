@@ -17,18 +17,18 @@ from shardwise.rules.strategy import Strategy, admits
 from shardwise.validate.claims import Claims, plain_calls, shape_argument
 from shardwise.validate.trial import FLAVOURS, Sample, Trial, holds_indices, make_values, trials
 
-# SECTION Looks for strategies that are true but not claimed, by trying the bare operator on every placement.
+# --- Trying the bare operator on every placement ---
 
 Inputs: TypeAlias = tuple[Placement, ...]
 
 _R = Replicate()
-_EXHAUSTIVE = 3  # operands; with more, shards and partials are tried apart
+_EXHAUSTIVE = 3  # operands; with more, shards and partials are tried separately
 _MOST = 300  # combinations of one kind in a call with more operands than that
 _MESHES = [Mesh.of(ranks=count) for count in (2, 3, 5)]  # few lengths divide evenly by all three
 
 
 def placements(spec: Spec) -> list[Placement]:
-    """Every way for a tensor to lie. One item cannot be dealt out, so it is not."""
+    """Every placement of a tensor. A dimension of one item cannot be sharded, so it is left out."""
     partials = [Partial(op) for op in get_args(PartialOp) if admits(spec.dtype, Partial(op))]
     return [_R, *(Shard(dim) for dim, length in enumerate(spec.shape) if length > 1), *partials]
 
@@ -93,7 +93,7 @@ def _trusts_its_arguments(call: Call) -> bool:
 
 
 class Search:
-    """Tries each combination on all the samples of one form, so that no single sample's accident counts."""
+    """Tries each combination on all samples that are claimed alike, so that no accident of one counts."""
 
     def __init__(self, cases: Sequence[tuple[Sample, Claims]], generator: Generator) -> None:
         self._cases = cases
@@ -185,16 +185,16 @@ def _fits(call: Call, inputs: Inputs) -> bool:
 
 
 def _without_empty_shards(call: Call, inputs: Inputs, mesh: Mesh) -> Mesh:
-    """An empty shard is the local call's business, and crashes some bare kernels. Give each rank one item."""
+    """A mesh that gives each rank an item. Empty shards, which `local_call` handles, crash some kernels."""
     for spec, placement in zip(call.operands, inputs, strict=True):
         if isinstance(placement, Shard) and not chunk(spec.shape[placement.dim], mesh.size, mesh.size - 1):
             return Mesh.of(ranks=spec.shape[placement.dim])
     return mesh
 
 
-# SECTION Why a true strategy may go unclaimed. docs/rules.md explains each kind; any other is a gap in a
-# rule.
+# --- Why a true strategy may go unclaimed ---
 
+# docs/rules.md explains each kind. A strategy of no kind is a gap in a rule.
 KINDS = ("unread", "replica", "addend", "order", "integer", "narrowing", "incidental", "unsplit")
 
 _ATTENTION = "_scaled_dot_product_"

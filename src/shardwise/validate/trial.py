@@ -15,7 +15,7 @@ from shardwise.layout.shapes import fits
 from shardwise.rules.call import Call, Spec, name_of
 from shardwise.rules.local import tensors_in
 
-# SECTION Values that make false claims fail, and their pieces on each rank.
+# --- Values that make false claims fail, and their pieces on each rank ---
 
 # The plainest come first, so that a counterexample is easy to read.
 FLAVOURS = ("ties", "nan", "infinite", "given", "wide", "lopsided")
@@ -99,7 +99,7 @@ def _chance(like: Tensor, probability: float, generator: Generator) -> Tensor:
     return torch.rand(like.shape, generator=generator) < probability
 
 
-# SECTION One set of values for a sample: the result on one device, and whether simulated ranks reach it.
+# --- Trials ---
 
 _UNINITIALISED = ("empty.memory_format", "empty_like", "new_empty")
 # Torch's vectorised and scalar loops disagree about NaN in these, so even on one device an element's

@@ -14,9 +14,9 @@ from shardwise.rules.call import Spec, name_of
 from shardwise.rules.propagation import Site
 from shardwise.rules.strategy import Strategy
 
-# SECTION Follows the batch's rows through a flow: what data parallelism does, and whether rows interact.
+# --- Splitting the batch ---
 
-_COUNTING = ("arange", "linspace", "eye")  # these tell a row where in the batch it is
+_COUNTING = ("arange", "linspace", "eye")  # these make a row's result depend on its position in the batch
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,10 @@ class RowSplit:
 
 
 def split_rows(flow: StepIR, rows: int) -> RowSplit:
-    """Spreads the split of the batch's first dimension along every edge, forwards and backwards."""
+    """What data parallelism does to each operator, and whether the batch's rows interact.
+
+    It propagates the split of the batch's first dimension along every edge, forwards and backwards.
+    """
     chosen: dict[int, int] = {}
     placed: dict[int, Placement] = {}
     pending: list[tuple[int, Placement]] = [
@@ -65,7 +68,7 @@ def with_rows(flow: StepIR, split: RowSplit, rows: int, fewer: int) -> StepIR:
 
 
 def takes_terms(form: OpSignature, places: list[int]) -> bool:
-    """Whether an operator is linear in these operands together, and so takes the terms of their sums."""
+    """Whether an operator is linear in these operands together, and so accepts them as partial sums."""
     return form.rule is None or any(all(s.inputs[at] == Partial() for at in places) for s in form.strategies)
 
 
@@ -126,7 +129,7 @@ def _shrunk(form: OpSignature, strategy: int, rows: int, fewer: int) -> OpSignat
     )
 
 
-# SECTION Reads off a graph what its loss is the mean of.
+# --- What the loss is the mean of ---
 
 _SCALING = {"mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "neg", "_to_copy", "alias", "clone"}
 _ADDING = {"add.Tensor", "sub.Tensor"}

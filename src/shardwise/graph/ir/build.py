@@ -1,8 +1,8 @@
-"""Turns a captured graph into a flow.
+"""Builds the step's IR from a captured graph.
 
-Only operators that compute stay where they were traced. Inputs and views are made anew for each block
-and phase that reads them. So backward keeps a value in the layout in which it was made, or that KEEP chose,
-and a sharded weight is not held from forward to backward.
+Only operators that compute stay where they were traced. Inputs and views are emitted again for each block
+and phase that reads them. So backward saves a value in the layout in which it was made, or that KEEP chose,
+and an unsharded weight is not held from forward to backward.
 """
 
 import itertools
@@ -183,7 +183,8 @@ class _Builder:
         sinks = defaultdict(list)
 
         def add_terms(name: str, node: fx.Node) -> None:
-            """A tied weight's terms arise far apart, perhaps in different stages. The Store adds them."""
+            """A tied weight's gradient terms arise far apart, perhaps in different stages. So each is an
+            output of its own, and `ShardedState` adds them."""
             site = self._sites.get(node)
             adds = site and _name(site) == "add.Tensor" and site.rule.call["alpha"] == 1
             alike = site and site.rule.call.operands == site.rule.call.results * 2
@@ -207,7 +208,7 @@ class _Builder:
         return _is_view(site) or self._parameter_behind(site.node) is not None
 
     def _parameter_behind(self, node: fx.Node) -> fx.Node | None:
-        """The parameter that `node` is, or that autocast lowered it from: it then travels lowered."""
+        """The parameter that `node` is, or that autocast cast it from. It is then gathered after the cast."""
         if (site := self._sites.get(node)) and _name(site) == "_to_copy":
             old, new = (spec.dtype for spec in site.rule.call.operands + site.rule.call.results)
             if old == torch.float32 and new in (torch.float16, torch.bfloat16):

@@ -1,4 +1,8 @@
-"""The step's IR: operators over numbered values, in the blocks of the model."""
+"""The step's IR: operators over numbered values, in the blocks (repeated layers) of the model.
+
+Inputs and outputs are operators too, so every layout is some operator's choice, and every redistribution
+lies on an edge.
+"""
 
 import enum
 import re
@@ -13,8 +17,6 @@ from shardwise.rules.rule import Rule
 from shardwise.rules.sizes import evaluate
 from shardwise.rules.strategy import Strategy
 
-# SECTION Finds a model's repeated layers from the paths of its modules.
-
 _ITEM = re.compile(r"(?:^|\.)\d+(?=\.|$)")
 _LARGE_PART = 1 / 3
 
@@ -22,7 +24,8 @@ _LARGE_PART = 1 / 3
 def find_blocks(modules: Iterable[str]) -> dict[str, str]:
     """The block of each path in `modules`, which has one path for each operator. "" if it is in none.
 
-    A block is an item of a list, unless that is much of the model and has a longer list of its own.
+    A block is a repeated layer: an item of a module list, unless that item is much of the model and has a
+    longer list of its own.
     """
     counts = Counter(modules)
     items = {path: [path[: match.end()] for match in _ITEM.finditer(path)] for path in counts}
@@ -45,14 +48,10 @@ def within(path: str, module: str) -> bool:
     return path == module or path.startswith(f"{module}.")
 
 
-# SECTION Operators over numbered values. Inputs and outputs are operators too, so every layout is some
-# operator's choice, and every redistribution lies on an edge.
-
-
 class Role(enum.StrEnum):
     COMPUTE = "compute"
     RELAY = "relay"  # lets several readers share one redistribution
-    KEEP = "keep"  # chooses the layout in which a value waits for the backward pass
+    KEEP = "keep"  # chooses the layout in which a value is saved for the backward pass
     PARAMETER = "parameter"
     GRADIENT = "gradient"  # takes one term of a parameter's gradient
     BATCH = "batch"
@@ -83,7 +82,7 @@ PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "matmul", "convolution")
 
 @dataclass(frozen=True, eq=False)
 class OpSignature:
-    """All that alike operators have in common. Forms are shared, and compared by identity."""
+    """What operators of one kind have in common. Signatures are shared, and compared by identity."""
 
     role: Role
     name: str
@@ -158,7 +157,7 @@ class StepIR:
         return self.ops[index].form.tensors[place]
 
     def at(self, symbols: Mapping[str, int]) -> "StepIR":
-        """This flow with numbers for its symbolic sizes."""
+        """This IR with numbers for its symbolic sizes."""
         if not symbols:
             return self
         forms = {form: form.at(symbols) for form in dict.fromkeys(op.form for op in self.ops)}

@@ -1,4 +1,4 @@
-"""Makes the flow of a deep model from that of a shallow one, since tracing a layer is slow and copying it
+"""Builds the IR of a deep model from that of a shallow one, since tracing a layer is slow and copying it
 is quick.
 
 The shallow model keeps five groups of layers. The first and last may be unlike the rest. The middle one is
@@ -43,7 +43,7 @@ class Stack:
 
 @contextlib.contextmanager
 def shortened(model: nn.Module) -> Iterator[list[Stack]]:
-    """Takes the last layers out of the model's long lists for a while."""
+    """Temporarily removes the last layers from the model's long lists."""
     stacks: list[Stack] = []
     with contextlib.ExitStack() as restore:
         for path, layers in list(model.named_modules()):

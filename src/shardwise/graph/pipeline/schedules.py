@@ -128,10 +128,10 @@ def play(
 
 
 def receipts(timed: Sequence[Sequence[Timed]]) -> dict[Action, list[Action]]:
-    """Before each action, those of its rank whose messages are to be asked for.
+    """For each action, the receives to post before it: the actions of its rank whose inputs they bring.
 
-    A message is asked for as it is sent, in one order of all the ranks' actions. So none would wait for ever
-    even if sending blocked, as on a GPU it may.
+    A receive is posted when its message is sent, in one global order of all the ranks' actions. So no rank
+    deadlocks even if sending blocks, as it may on a GPU.
     """
     order = sorted((each.end, rank, each.action) for rank, own in enumerate(timed) for each in own)
     last = max(action.stage for _, _, action in order)

@@ -10,7 +10,7 @@ import numpy as np
 from shardwise.errors import PlanError
 from shardwise.graph.ir.ops import STORED, Role, StepIR, within
 
-# SECTION Deals a flow's operators out to the stages of a pipeline.
+# --- Assigning operators to stages ---
 
 
 def stages_of(flow: StepIR, cuts: Sequence[str]) -> list[int]:
@@ -88,8 +88,7 @@ def _beginnings(flow: StepIR, *, by_block: bool) -> list[str]:
     return [starts[at] for at in sorted(starts)][0 if "" in list(owners)[:1] else 1 :]
 
 
-# SECTION What one stage does for one micro-batch, step by step. The planner's memory figures and the ranks'
-# programs both follow it.
+# --- The order of one stage's work ---
 
 RECEIVE, SEND = -1, -2
 
@@ -105,6 +104,11 @@ class TimelineStep(NamedTuple):
 
 @dataclass
 class Timeline:
+    """What one stage does for one micro-batch, step by step.
+
+    The planner's memory figures and the ranks' programs both follow it.
+    """
+
     steps: list[TimelineStep] = field(default_factory=list)
     passes: list[range] = field(default_factory=list)
     """The steps of forward, backward, and the weights' gradients if they are put off."""
@@ -114,7 +118,7 @@ class Timeline:
     """The last step that needs each slot."""
 
     def units(self, flow: StepIR, role: Role) -> list[list[int]]:
-        """The steps of a role, in the runs whose parameters are gathered or reduced together."""
+        """The steps of a role, by parameter group: the runs that are unsharded or reduced together."""
 
         def unit(at: int) -> str:
             op = flow.ops[self.steps[at].op]
@@ -130,7 +134,7 @@ class Timeline:
 
 
 class Staging:
-    """A flow, cut into stages that begin at the modules in `cuts`."""
+    """The IR, cut into stages that begin at the modules in `cuts`."""
 
     def __init__(self, flow: StepIR, cuts: Sequence[str] = (), *, defer_weights: bool = False) -> None:
         self.flow, self.count = flow, len(cuts) + 1
@@ -209,7 +213,10 @@ def spared_results(flow: StepIR, index: int) -> list[int]:
 
 
 def _messages(flow: StepIR, stages: Sequence[int], count: int) -> tuple[list[list[int]], list[list[int]]]:
-    """The values that cross the boundary before each stage, onwards and back. A skip is passed along."""
+    """The values that cross the boundary before each stage, forward and backward.
+
+    A value that skips a stage is passed along through it.
+    """
     onward: list[list[int]] = [[] for _ in range(count + 1)]
     back: list[list[int]] = [[] for _ in range(count + 1)]
     for value, readers in flow.readers.items() if count > 1 else ():

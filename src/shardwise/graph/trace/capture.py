@@ -42,7 +42,7 @@ from shardwise.graph.trace.recorder import NoBypass, Recorder, Source
 from shardwise.graph.trace.rng import counting_sites
 from shardwise.graph.trace.tree import leaves, map_leaves
 
-# SECTION Lends a model to the tracer, and gives it back as it was.
+# --- Preparing the model for the tracer, and restoring it ---
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +140,7 @@ def _join(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 
 
-# SECTION Runs backward under the tracer, and collects the gradients.
+# --- The backward pass ---
 
 
 def differentiate(loss: Tensor, recorder: Recorder) -> dict[str, Tensor | None]:
@@ -158,7 +158,7 @@ def differentiate(loss: Tensor, recorder: Recorder) -> dict[str, Tensor | None]:
             "the loss depends on no trainable parameter", "Unfreeze one, or keep the loss out of `no_grad`"
         )
     for leaf in _autograd_leaves(loss):
-        recorder.faked(leaf)  # a custom function may owe a gradient to a tensor that it never read
+        recorder.faked(leaf)  # a custom function may return a gradient for a tensor that it never read
     gradients: dict[str, Tensor | None] = {
         source.input.name: None for source in recorder.sources if source.input.requires_grad
     }
@@ -215,7 +215,7 @@ def _check(source: Source, leaf: Tensor, gradient: Tensor) -> None:
         )
 
 
-# SECTION Captures `loss_fn(model, batch)` and its backward pass.
+# --- Capture ---
 
 _TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -320,7 +320,7 @@ class _Step:
             given = self._labels.stand_in(path, leaf)
             self._guards[path] = frozen(leaf) if given is leaf else Unread(type(leaf))
             return given
-        # Broadcasting and contiguity treat 0 and 1 apart, so torch never lets them vary.
+        # Broadcasting and contiguity treat 0 and 1 specially, so torch never lets them vary.
         sizes = [
             self.fakes.size(f"batch_{len(self._guards)}_{dim}", size)
             if self._symbolic and size > 1
@@ -372,7 +372,7 @@ def _updates(recorder: Recorder, state: dict[Source, list[Slot]]) -> dict[str, T
         if all(each is source.fake for each in held) and not recorder.wrote(source):
             continue
         if source.input.kind is Kind.ATTRIBUTE and not source.input.node.users:
-            continue  # a note for someone else to read, or a weight that each call derives anew
+            continue  # a value stored for outside code to read, or a weight that each call derives again
         alike = isinstance(final, Tensor) and (final.shape, final.dtype) == (val.shape, val.dtype)
         if not alike or any(each is not final for each in held):
             raise Untraceable(

@@ -1,4 +1,4 @@
-"""Turns a raw trace into a graph of pure operators with nothing to spare."""
+"""Functionalizes a raw trace: the result has only pure operators, and no dead code."""
 
 from collections.abc import Sequence
 from dataclasses import replace

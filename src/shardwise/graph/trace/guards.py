@@ -1,4 +1,12 @@
-"""Guards on the Python values that a capture turns into constants."""
+"""Guards on the Python values that a capture turns into constants.
+
+[Note: What a snapshot guards]
+A snapshot holds the Python values that a step can reach, other than through its batch. Two calls with equal
+snapshots trace to the same graph, as far as can be told without running them. Library code is assumed not to
+change. Of other objects, only named attributes are read. A name in the script's own code counts everywhere.
+A name in a library's function counts only for what that function belongs to or closes over. Code that
+computes names, as with `vars`, may read any setting of the script's own objects.
+"""
 
 import argparse
 import dis
@@ -28,10 +36,10 @@ from torch import Tensor, nn
 from shardwise._torch.autograd import MODULE_INTERNALS, gradient_hooks, module_hooks
 from shardwise.graph.trace.diagnosis import Untraceable, explain
 
-# SECTION What a function's code, and that of the functions inside it, may read.
+# --- Bytecode: the names that a function, and the functions inside it, may read ---
 
 _REFLECTING = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
-# The arguments of `getattr(some.thing, "name", default)`. In any other form, the name counts as worked out.
+# The arguments of `getattr(some.thing, "name", default)`. In any other form, the name counts as computed.
 _OBJECT = r"(LOAD|BUILD)_\w+ (LOAD_ATTR |LOAD_(CONST|SMALL_INT) BINARY_(SUBSCR|OP) )*"
 _LITERAL = re.compile(rf"{_OBJECT}LOAD_CONST ({_OBJECT})?(PRE)?CALL")
 
@@ -72,12 +80,7 @@ def _parts(code: CodeType) -> Iterator[CodeType]:
             yield from _parts(inner)
 
 
-# SECTION What a capture freezes: the Python values that a step can reach, other than through its batch.
-#
-# Two calls with equal snapshots trace to the same graph, as far as can be told without running them. Library
-# code is taken not to change. Of other objects, only named attributes are read. A name in the script's own code
-# counts everywhere, and one in a library's function only for what that belongs to or closes over. Code that
-# works names out, as with `vars`, may read any setting of the script's own objects.
+# --- Snapshots ---
 
 Route = tuple[Hashable, ...]
 """How a value was reached."""
@@ -114,6 +117,8 @@ _OF_AUTOGRAD = ("forward", "setup_context", "backward")
 
 @dataclass
 class Snapshot:
+    """The guarded values of one call. See [Note: What a snapshot guards]."""
+
     values: dict[Route, Any] = field(default_factory=dict)
     tensors: dict[Route, Tensor] = field(default_factory=dict)
     """These are inputs of the graph, so another of the same shape may take the place of each."""
@@ -171,7 +176,7 @@ class _Walk:
         self._names = set(_IMPLICIT)
         self._names_below: dict[Route, set[str]] = {}
         self._reflecting: set[Hashable] = set()
-        """The roots of the routes at which there is code that works out the names that it reads."""
+        """The roots of the routes at which there is code that computes the names that it reads."""
         self._objects: list[tuple[Any, Route, set[str]]] = []
 
     def visit(self, value: Any, route: Route) -> None:
@@ -354,7 +359,7 @@ def _is_library(value: Any) -> bool:
 
 
 def _is_ours(kind: type) -> bool:
-    """A run's hooks and handles change with every step, and do not shape one."""
+    """Whether a class is Shardwise's. A run's hooks and handles change with every step, but not its graph."""
     return kind.__module__.startswith("shardwise.")
 
 
@@ -365,14 +370,17 @@ def _is_set(cell: types.CellType) -> bool:
         return False
 
 
-# SECTION Refuses draws from Python's and NumPy's generators, which a graph would hold as constants.
+# --- Draws from Python's and NumPy's generators ---
 
 _REMEDY = "Draw with `torch.rand` and choose with `torch.where`"
 
 
 @contextmanager
 def refusing_global_draws() -> Iterator[None]:
-    """Only this thread's, since a data loader may be drawing in another."""
+    """Refuses draws from Python's and NumPy's global generators, which a graph would hold as constants.
+
+    Only this thread's draws are refused, since a data loader may be drawing in another.
+    """
     thread: int | None = threading.get_ident()
 
     def watched(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -401,7 +409,7 @@ def refusing_global_draws() -> Iterator[None]:
 
 @contextmanager
 def refusing_draws_from(generators: Mapping[Route, Any]) -> Iterator[None]:
-    """For the generators that the step's own code names."""
+    """Refuses draws from the generators that the step's own code names."""
     before = {route: pickle.dumps(generator) for route, generator in generators.items()}
     yield
     for route, generator in generators.items():

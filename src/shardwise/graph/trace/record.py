@@ -1,4 +1,4 @@
-"""A captured graph, its device, and the batches that it is right for."""
+"""The result of a capture: its graph, its target device, and the guards on the batches that it accepts."""
 
 import enum
 import functools
@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from shardwise.errors import UsageError
 from shardwise.graph.trace.tree import leaves, map_leaves
 
-# SECTION The device that a graph is for, and the one that stands in for it on a machine without it.
+# --- The target device, and its stand-in on a machine that lacks it ---
 
 _CPU = torch.device("cpu")
 
@@ -65,10 +65,7 @@ def _redirect(value: Any) -> Any:
     return _CPU if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
 
-# SECTION Finds out whether a step reads a batch's lists of plain values, such as file names.
-#
-# A graph is right only for the values that it read. Most steps read none of these, which change with every
-# batch. So the first trace gets stand-ins that note any use, and a list that was used is traced as it is.
+# --- Lists of plain values in a batch ---
 
 _PLAIN = (str, bytes, int, float)
 _ITEM = re.compile(r"(.*)\[\d+\]")
@@ -83,6 +80,12 @@ class Unread:
 
 
 class Labels:
+    """Finds out whether a step reads a batch's lists of plain values, such as file names.
+
+    A graph is right only for the values that it read. Most steps read none of these, which change with every
+    batch. So the first trace gets stand-ins that record any use, and a list that was used is traced as it is.
+    """
+
     def __init__(self) -> None:
         self.read: set[str] = set()
         """The paths of the lists that the step is known to use."""
@@ -104,7 +107,7 @@ class Labels:
         return _class_for(kind)(use)
 
     def must_trace_again(self, *, failed: bool) -> bool:
-        """Native code refuses a stand-in without asking it anything, so a failure may be any list's."""
+        """Native code rejects a stand-in without calling its methods, so a failure may be due to any list."""
         hidden, self.hidden = self.hidden, set()
         if failed and not hidden & self.read:
             self.read |= hidden
@@ -127,7 +130,7 @@ def _class_for(kind: type) -> type:
     return type(kind.__name__, (), members)
 
 
-# SECTION Which batches a captured graph is right for.
+# --- Guards on the batch ---
 
 
 @dataclass(frozen=True)
@@ -203,7 +206,7 @@ class Guards:
 
 
 def frozen(value: Any) -> Any:
-    """A leaf that is no tensor, safe from the caller's refilling it."""
+    """The guard of a leaf that is not a tensor. A mutable one is copied, since the caller may refill it."""
     return value.copy() if isinstance(value, np.ndarray | set | bytearray) else value
 
 
@@ -224,7 +227,7 @@ def _same(value: Any, expected: Any) -> bool:
     return value is expected or bool(value == expected)
 
 
-# SECTION What capture yields, and how to run it on one device.
+# --- The captured step, and its replay on one device ---
 
 
 class Kind(enum.StrEnum):
@@ -395,7 +398,7 @@ def _as_traced(tensor: Tensor) -> Tensor:
 
 
 def _check_overlaps(tensors: Mapping[str, Tensor], written: Collection[str]) -> None:
-    """In the graph inputs are apart, so a write to one would not show in another."""
+    """The graph assumes that inputs do not alias, so a write to one would not show in another."""
     sharing = defaultdict(list)
     for name, tensor in tensors.items():
         sharing[tensor.untyped_storage()].append(name)

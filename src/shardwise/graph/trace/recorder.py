@@ -1,4 +1,4 @@
-"""Watches each operator on its way to the tracer: finds inputs, keys randomness, notes provenance."""
+"""Intercepts each operator before the tracer: finds inputs, rewrites RNG calls, and records provenance."""
 
 import bisect
 from collections.abc import Callable, Sequence

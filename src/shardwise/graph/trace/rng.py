@@ -1,4 +1,20 @@
-"""Rewrites torch's random operators as pure ones, whose values depend only on a seed and an index."""
+"""Rewrites torch's random operators as pure ones, whose values depend only on a seed and an index.
+
+[Note: Pure random operators]
+A value is a hash of a seed, a site (which random call of the step this is) and the element's index
+in the whole tensor. So recomputation draws the same values, replicas agree, shards differ, and the
+result does not depend on the mesh. The hash is SplitMix64, with the index as its counter.
+
+Both operators, `dropout_mask` and `uniform`, end in the same two arguments:
+
+- `size`: the shape of the whole tensor.
+- `indices`: empty for the whole tensor, which is how capture calls them. For a shard, one entry per
+  dimension: the global positions wanted, as from `layout.local.local_indices`, or None for all.
+  The result then has `len(indices[d])` elements along dimension `d`.
+
+`seed` is a 0-d int64 tensor, equal on all ranks, and the result lies on its device. To shard one of
+these operators, leave `size` alone and fill in `indices`: every layout without a partial is free.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,28 +31,14 @@ from shardwise._torch.tracing import OpOverload
 from shardwise.errors import UsageError
 from shardwise.graph.trace.diagnosis import Untraceable
 
-# SECTION Random numbers as pure operators.
-#
-# A value is a hash of a seed, a site (which random call of the step this is) and the element's index
-# in the whole tensor. So recomputation draws the same values, replicas agree, shards differ, and the
-# result does not depend on the mesh. The hash is SplitMix64, with the index as its counter.
-#
-# Both operators end in the same two arguments:
-#
-# - `size`: the shape of the whole tensor.
-# - `indices`: empty for the whole tensor, which is how capture calls them. For a shard, one entry per
-#   dimension: the global positions wanted, as from `layout.local.local_indices`, or None for all.
-#   The result then has `len(indices[d])` elements along dimension `d`.
-#
-# `seed` is a 0-d int64 tensor, equal on all ranks, and the result lies on its device. To shard one of
-# these operators, leave `size` alone and fill in `indices`: every layout without a partial is free.
+# --- The pure operators ---
 
 
 @torch.library.custom_op("shardwise::dropout_mask", mutates_args=())
 def dropout_mask(
     seed: Tensor, site: int, p: float, size: Sequence[int], indices: Sequence[Tensor | None]
 ) -> Tensor:
-    """A bool mask, False (dropped) with probability `p`. See the module for `size` and `indices`."""
+    """A bool mask, False (dropped) with probability `p`. See [Note: Pure random operators]."""
     return _bits(seed, site, size, indices, 53) >= round(p * 2**53)
 
 
@@ -44,7 +46,7 @@ def dropout_mask(
 def uniform(
     seed: Tensor, site: int, dtype: torch.dtype, size: Sequence[int], indices: Sequence[Tensor | None]
 ) -> Tensor:
-    """Values uniform between 0 and 1, both excluded. See the module for `size` and `indices`."""
+    """Values uniform between 0 and 1, both excluded. See [Note: Pure random operators]."""
     # Odd multiples of eps/2 are exact in `dtype`, so none rounds to 1 and a logarithm is always finite.
     steps = round(1 / torch.finfo(dtype).eps)
     return _bits(seed, site, size, indices, steps.bit_length() - 1).to(dtype).add_(0.5).div_(steps)
@@ -104,7 +106,7 @@ def _shift(state: Tensor, by: int) -> Tensor:
     return (state >> by).bitwise_and_(2 ** (64 - by) - 1)
 
 
-# SECTION Rewrites torch's random operators in terms of the pure ones in `random`.
+# --- RNG rewriting: torch's random operators in terms of the pure ones ---
 
 aten = torch.ops.aten
 

@@ -1,7 +1,7 @@
 """Walks the containers that batches and results come in.
 
 Torch's pytrees stop at dataclasses, at a tokenizer's `BatchEncoding` and at plain objects. A tensor
-hidden in one of those would be frozen into the graph.
+hidden in one of those would become a constant of the graph.
 """
 
 import copy

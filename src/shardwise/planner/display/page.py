@@ -16,10 +16,10 @@ from shardwise.planner.display import tables
 from shardwise.planner.display.tables import Row, Table
 from shardwise.planner.report import Report
 
-# SECTION HTML and SVG in which all text is escaped, unless it was made here.
+# --- Markup ---
 
 
-class Markup(str):
+class Markup(str):  # HTML or SVG that was made here. `tag` escapes all other text.
     pass
 
 
@@ -38,7 +38,7 @@ def _value(value: str | float) -> str:
     return html.escape(printable(value)) if isinstance(value, str) else f"{round(value, 2):g}"
 
 
-# SECTION A report's pictures, in SVG. Their colours come from the page's style sheet, by class.
+# --- Charts in SVG. Their colours come from the page's style sheet, by class. ---
 
 _WIDTH, _HEIGHT = 520, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 18, 16, 42
@@ -211,7 +211,7 @@ def _caption(text: str, width: float, level: float) -> Markup:
     return tag("text", text, x=(width + _LEFT - _RIGHT) / 2, y=level, class_="middle")
 
 
-# SECTION A report as one page of HTML.
+# --- The page ---
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'

@@ -14,7 +14,7 @@ from shardwise.plan import ParamLayout, Plan, Prediction, Scope, Solver, stage_m
 from shardwise.planner.report import Report
 from shardwise.planner.request import NothingFits
 
-# SECTION Writes the names of repeated layers as one, such as `layers.{0-31}.mlp.weight`.
+# --- Names of repeated layers ---
 
 
 class Folded(NamedTuple):
@@ -23,7 +23,10 @@ class Folded(NamedTuple):
 
 
 def fold(looks: Mapping[str, Hashable]) -> list[Folded]:
-    """Joins the names that differ only in their numbers and have the same look, in their first order."""
+    """Writes the names of repeated layers as one, such as `layers.{0-31}.mlp.weight`.
+
+    It joins the names that differ only in their numbers and map to equal values, in their first order.
+    """
     rows = [(tuple(name.split(".")), [name]) for name in looks]
     for at in range(max((len(parts) for parts, _ in rows), default=0)):
         groups: dict[Hashable, list[tuple[tuple[str, ...], list[str]]]] = {}
@@ -54,7 +57,7 @@ def _is_number(part: str) -> bool:
     return part.isdecimal() and len(part) < 10 and part == str(int(part))
 
 
-# SECTION What a report says, in cells of plain text.
+# --- Tables ---
 
 Row = Sequence[str]
 
@@ -226,7 +229,7 @@ def _ranked(plan: Plan | PlanError, best: float) -> Row:
 
 
 def _shares(plan: Plan) -> str:
-    """How much of the model lies in each way."""
+    """What fraction of the model's parameters is sharded in each way."""
     counts: Counter[str] = Counter()
     for rest in plan.parameters.values():
         ways = ["split"] * any(isinstance(each, Shard) for each in rest.compute)

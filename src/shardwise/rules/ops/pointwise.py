@@ -1,4 +1,4 @@
-"""Operators that treat each element alone, with broadcasting. They differ only in what partials pass."""
+"""Operators that treat each element alone, with broadcasting. They differ only in partial propagation."""
 
 import math
 
@@ -104,7 +104,7 @@ def _masked_fill(call: Call) -> str:
 
 
 def filling(value: object) -> str:
-    """What passes when a constant is written among the elements of `self`. Only zero may be summed."""
+    """The partials that propagate when a constant is written into `self`. Only zero may be summed."""
     return "moves self" if value == 0 else "affine self; max self; min self"
 
 
