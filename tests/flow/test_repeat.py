@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from shardwise.graph.ir.ops import find_blocks
-from shardwise.graph.ir.repeat import lengthened, shortened
+from shardwise.graph.ir.repeat import repeat_layers, truncated
 from tests import zoo
 from tests.flow.flows import traced
 from tests.planner.cases import Block, Layers, mean_square
@@ -36,8 +36,8 @@ def deep(name):
 )
 def test_a_lengthened_flow_is_that_of_the_whole_model(name):
     model, loss_fn, batch = deep(name)
-    with shortened(model) as (stack,):
-        flow = lengthened(traced(model, loss_fn, batch), stack)
+    with truncated(model) as (stack,):
+        flow = repeat_layers(traced(model, loss_fn, batch), stack)
     whole = traced(model, loss_fn, batch)
     assert (flow.parameters, flow.trainable) == (whole.parameters, whole.trainable)
     for ours, theirs in zip(described(flow), described(whole), strict=True):
@@ -53,8 +53,8 @@ def test_layers_that_reach_past_their_neighbours_are_not_copied():
             return torch.stack(outputs)
 
     model = Dense(Block(8, 8) for _ in range(8))
-    with shortened(model) as (stack,):
-        assert lengthened(traced(model, mean_square, torch.randn(4, 8)), stack) is None
+    with truncated(model) as (stack,):
+        assert repeat_layers(traced(model, mean_square, torch.randn(4, 8)), stack) is None
 
 
 def test_layers_that_differ_or_share_weights_stay():
@@ -63,14 +63,14 @@ def test_layers_that_differ_or_share_weights_stay():
     dropping = Layers(nn.Dropout(i / 10) for i in range(8))
     t5 = deep("t5")[0]  # Only its first layer has a table of positions.
     for model in (frozen, dropping, t5, Layers([Block(8, 8)] * 8)):
-        with shortened(model) as stacks:
+        with truncated(model) as stacks:
             assert not stacks
 
 
 def test_the_layers_come_back_after_an_error():
     model = Layers(Block(8, 8) for _ in range(8))
     before = list(model.named_modules())
-    with pytest.raises(ZeroDivisionError), shortened(model):
+    with pytest.raises(ZeroDivisionError), truncated(model):
         _ = 1 / (len(model.layers) - 5)
     assert list(model.named_modules()) == before
 

@@ -21,7 +21,7 @@ class Plans:
     def __init__(self, outcome):
         self.simulator, catalogue = outcome.candidate.simulator, outcome.candidate.solution.catalogue
         self.variables, spaces = catalogue.folding.variables, Spaces(catalogue)
-        allowed = [(Allowed(tuple(range(len(each.form.strategies)))),) for each in self.variables]
+        allowed = [(Allowed(tuple(range(len(each.signature.strategies)))),) for each in self.variables]
         self.space = spaces.of(
             [spaces.menu(*each, None, 0) for each in zip(self.variables, allowed, strict=True)]
         )
@@ -47,7 +47,7 @@ class Plans:
     def of_every_resting_layout(self):
         """Each option of the batch and the folded parameters, with any number of blocks recomputed."""
         variables = enumerate(self.variables)
-        forced = [v for v, each in variables if each.form.role is Role.BATCH or len(each.names) > 1]
+        forced = [v for v, each in variables if each.signature.role is Role.BATCH or len(each.names) > 1]
         terms = self.terms()
         every = {v: np.arange(len(costs)) for v, costs in terms.unary.items()}
         for options in itertools.product(*(every[v] for v in forced)):

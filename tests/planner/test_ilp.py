@@ -94,7 +94,7 @@ def test_a_plan_is_the_least_of_all_that_its_graph_has(rows, width):
     catalogue = outcome.candidate.solution.catalogue
     spaces = Spaces(catalogue)
     menus = [
-        spaces.menu(each, (Allowed(tuple(range(len(each.form.strategies)))),), None, 0)
+        spaces.menu(each, (Allowed(tuple(range(len(each.signature.strategies)))),), None, 0)
         for each in catalogue.folding.variables
     ]
     assert 1000 < np.prod([float(len(menu.options)) for menu in menus]) < 1e9

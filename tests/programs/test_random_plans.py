@@ -118,10 +118,10 @@ def random_plan(seed, task, rows, mesh):
     spaces = Spaces(Catalogue(folding, grid, cluster, count, 1))
     options = []
     for variable in folding.variables:
-        anything = (Allowed(tuple(range(len(variable.form.strategies)))),) * len(grid.mesh.shape)
+        anything = (Allowed(tuple(range(len(variable.signature.strategies)))),) * len(grid.mesh.shape)
         options.append(draw.choice(spaces.menu(variable, anything, None, 0).options))
     holders = {name: rest.holders for name, rest in plan.parameters.items()}
-    recompute = tuple(block for block in folding.flow.blocks if draw.random() < 0.5)
+    recompute = tuple(block for block in folding.ir.blocks if draw.random() < 0.5)
     return dataclasses.replace(
         plan, **layouts_of(Solution(spaces.catalogue, options), holders), recompute=recompute
     )

@@ -218,7 +218,7 @@ class Link:
     efficiency: Efficiencies = Efficiencies()
 
 
-class Protocol(NamedTuple):
+class WireProtocol(NamedTuple):
     """A way to move bytes, as multiples of a link's figures."""
 
     launch: float
@@ -229,9 +229,13 @@ class Protocol(NamedTuple):
 
 # A link's latencies are those of NCCL's ring with LL, which sends a flag with every word. Its bandwidth is
 # that of Simple, which sends none but waits on fences. LL128 lies between.
-_NCCL_RING = (Protocol(1, 1, 1, 0.25), Protocol(2.1, 3.2, 1.5, 0.92), Protocol(1.3, 5.7, 5.2, 1))
-_NCCL_TREE = (Protocol(1, 1, 1.9, 0.24), Protocol(2.1, 2.1, 3.1, 0.72), Protocol(1.3, 6.7, 5.2, 0.92))
-_PLAIN = (Protocol(1, 1, 1, 1),)
+_NCCL_RING = (WireProtocol(1, 1, 1, 0.25), WireProtocol(2.1, 3.2, 1.5, 0.92), WireProtocol(1.3, 5.7, 5.2, 1))
+_NCCL_TREE = (
+    WireProtocol(1, 1, 1.9, 0.24),
+    WireProtocol(2.1, 2.1, 3.1, 0.72),
+    WireProtocol(1.3, 6.7, 5.2, 0.92),
+)
+_PLAIN = (WireProtocol(1, 1, 1, 1),)
 
 
 class Line(NamedTuple):
@@ -318,7 +322,7 @@ def fabric_of(spread: Spread, inner: Link, outer: Link, nccl: bool) -> Fabric:
         between: float = outside * rivals / (outer.bandwidth * getattr(outer.efficiency, move))
         return max(within if size > nodes else 0.0, between)
 
-    def lines(protocols: Iterable[Protocol], near: float, far: float, slope: float) -> list[Line]:
+    def lines(protocols: Iterable[WireProtocol], near: float, far: float, slope: float) -> list[Line]:
         """`near` hops within nodes and `far` hops between them."""
         return [
             Line(

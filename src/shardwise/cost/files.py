@@ -54,7 +54,7 @@ PRESETS = {
 
 # --- Cluster files ---
 
-_LARGEST = 64 << 10
+_LARGEST_FILE_BYTES = 64 << 10
 _LONGEST_STEM = 60
 _MOST_DOTS = 200
 _BARE_UNIT = re.compile(r"[=:] *[\d.]+ *(?![eE][-+\d])[^\W\d_]")
@@ -62,7 +62,9 @@ _BARE_UNIT = re.compile(r"[=:] *[\d.]+ *(?![eE][-+\d])[^\W\d_]")
 
 def read_cluster(path: Path) -> Cluster:
     try:
-        return _cluster(_table(_text(path), path.suffix.lower()), path.stem[:_LONGEST_STEM])
+        return _cluster_from_table(
+            _parse_table(_read_cluster_text(path), path.suffix.lower()), path.stem[:_LONGEST_STEM]
+        )
     except UsageError as error:
         raise UsageError(f"Cluster file {path}: {error}") from None
 
@@ -83,9 +85,9 @@ def _toml(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
         yield from _toml(value, f"{prefix}{key}.")
 
 
-def _text(path: Path) -> str:
+def _read_cluster_text(path: Path) -> str:
     try:
-        return read_text(path, _LARGEST).replace("\N{NO-BREAK SPACE}", " ")
+        return read_text(path, _LARGEST_FILE_BYTES).replace("\N{NO-BREAK SPACE}", " ")
     except OSError as error:
         raise UsageError(f"{error.strerror}.") from None
     except TooLarge as cause:
@@ -94,7 +96,7 @@ def _text(path: Path) -> str:
         raise UsageError(f"It is {cause}. Save it as UTF-8.") from None
 
 
-def _table(text: str, suffix: str) -> dict[str, Any]:
+def _parse_table(text: str, suffix: str) -> dict[str, Any]:
     if not text.strip():
         raise UsageError("It is empty.")
     # The TOML parser takes quadratic time over a key with thousands of dots.
@@ -114,7 +116,7 @@ def _table(text: str, suffix: str) -> dict[str, Any]:
     return table
 
 
-def _cluster(table: Mapping[str, Any], name: str) -> Cluster:
+def _cluster_from_table(table: Mapping[str, Any], name: str) -> Cluster:
     figures = {"name": name, **table}
     if (preset := figures.pop("preset", None)) is None:
         return from_table(Cluster, figures)

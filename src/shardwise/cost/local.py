@@ -19,7 +19,7 @@ from shardwise.errors import UsageError
 # --- Saved calibrations ---
 
 
-class Saved(NamedTuple):
+class SavedCalibration(NamedTuple):
     """A calibration in the user's cache. There is one for each kind of machine, backend and rank count."""
 
     backend: str
@@ -37,21 +37,21 @@ class Saved(NamedTuple):
 
 
 def path_for(backend: str, device: torch.device, ranks: int) -> Path:
-    return _folder(device) / f"{backend}-{ranks}.json"
+    return _calibration_folder(device) / f"{backend}-{ranks}.json"
 
 
-def calibrations(*devices: torch.device) -> list[Saved]:
+def calibrations(*devices: torch.device) -> list[SavedCalibration]:
     """The newest first."""
     found = [
-        Saved(name[1], device, int(name[2]), path)
+        SavedCalibration(name[1], device, int(name[2]), path)
         for device in set(devices)
-        for path in _folder(device).glob("*.json")
+        for path in _calibration_folder(device).glob("*.json")
         if (name := re.fullmatch(r"([a-z]+)-([1-9]\d*)", path.stem))
     ]
     return sorted(found, key=lambda each: each.path.stat().st_mtime, reverse=True)
 
 
-def _folder(device: torch.device) -> Path:
+def _calibration_folder(device: torch.device) -> Path:
     """Named after the hardware, not the host: nodes may share a home, and containers change their names."""
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor_name()
     digest = hashlib.blake2b(f"{hardware}, {os.cpu_count()} cores".encode(), digest_size=4).hexdigest()

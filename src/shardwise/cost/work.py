@@ -25,20 +25,20 @@ def flops_of(name: str, call: Call) -> int:
         case "addbmm":
             return 2 * _numel(call["batch1"]) * int(call["batch2"].shape[-1])
         case "_grouped_mm" | "grouped_mm_fallback":
-            return _grouped(*call.operands[:2])
+            return _grouped_mm_flops(*call.operands[:2])
         case "grouped_mm_fallback_backward":
-            return 2 * _grouped(*call.operands[:2])
+            return 2 * _grouped_mm_flops(*call.operands[:2])
         case "convolution_backward":  # torch's formula leaves the groups out of the weight's gradient
             image = call["input"] if call["transposed"] else call["grad_output"]
             return 2 * _numel(image) * int(math.prod(call["weight"].shape[1:]) * sum(call["output_mask"][:2]))
         case _ if is_attention(name):  # torch's formulas ignore causal masks, and lack the CPU's kernel
-            return _attention(call, block=1)
-    return _by_torch(call)
+            return _attention_flops(call, block=1)
+    return _torch_flops(call)
 
 
 def wasted_flops(name: str, call: Call) -> int:
     if is_attention(name) and "for_cpu" in name:
-        return _attention(call, _CPU_KEY_BLOCK) - _attention(call, block=1)
+        return _attention_flops(call, _CPU_KEY_BLOCK) - _attention_flops(call, block=1)
     return 0
 
 
@@ -50,13 +50,13 @@ def _numel(spec: Spec) -> int:
     return int(math.prod(spec.shape))
 
 
-def _grouped(left: Spec, right: Spec) -> int:
+def _grouped_mm_flops(left: Spec, right: Spec) -> int:
     """A 2-D operand is cut into the groups, so each of its elements meets only one of them."""
     rows = left.shape[-2:] if right.ndim == 2 else left.shape
     return 2 * int(math.prod(rows) * right.shape[-1])
 
 
-def _attention(call: Call, block: int) -> int:
+def _attention_flops(call: Call, block: int) -> int:
     *batch, queries, width = call["query"].shape
     keys, value_width = call["key"].shape[-2], call["value"].shape[-1]
     pairs = queries * keys
@@ -70,7 +70,7 @@ def _attention(call: Call, block: int) -> int:
     return 2 * int(math.prod(batch) * pairs * per_pair)
 
 
-def _by_torch(call: Call) -> int:
+def _torch_flops(call: Call) -> int:
     """Torch's formula, or one that the operator's author gave to `register_flop_formula`."""
     if (formula := flop_registry.get(call.op.overloadpacket)) is None:
         return 0

@@ -16,8 +16,7 @@ from shardwise.graph.ir.ops import STORED, UPDATE
 from shardwise.graph.pipeline.schedules import Schedule
 from shardwise.graph.pipeline.stages import RECEIVE, SEND, Staging, Timeline, TimelineStep
 from shardwise.layout import Layout, Mesh, Partial, Step, local_shape
-from shardwise.layout import Move as Kind
-from shardwise.layout import Step as Redistribution
+from shardwise.layout import Move as MoveKind
 from shardwise.plan import Plan, stage_mesh
 from shardwise.rules.call import Spec
 from shardwise.rules.local import local_call, tensors_in
@@ -56,8 +55,8 @@ class Wait:
 class Acquire:
     """Unshards a parameter group, and prefetches the next."""
 
-    loans: Loans
-    following: Loans
+    params: Loans
+    prefetch: Loans
 
 
 @dataclass(frozen=True)
@@ -130,10 +129,10 @@ class Program:
 
 # --- When collectives start, and when tensors are freed ---
 
-_BACKGROUND = (Kind.ALL_GATHER, Kind.ALL_REDUCE, Kind.REDUCE_SCATTER)
+_BACKGROUND = (MoveKind.ALL_GATHER, MoveKind.ALL_REDUCE, MoveKind.REDUCE_SCATTER)
 
 
-def started_early(instructions: list[Instruction], slots: Iterator[int]) -> list[Instruction]:
+def overlap_collectives(instructions: list[Instruction], slots: Iterator[int]) -> list[Instruction]:
     """Starts each collective before the last matrix product that it does not depend on.
 
     That hides it behind the product. Going further would hold its result longer than the planner counted.
@@ -192,38 +191,38 @@ Chosen = tuple[Strategy, ...]
 
 
 class Router(Protocol):
-    def steps(self, spec: Spec, source: Layout, target: Layout) -> tuple[Redistribution, ...]: ...
+    def steps(self, spec: Spec, source: Layout, target: Layout) -> tuple[Step, ...]: ...
 
 
 def lower(
-    flow: StepIR, chosen: Sequence[Chosen], plan: Plan, router: Router, rank: int, *, early: bool
+    ir: StepIR, chosen: Sequence[Chosen], plan: Plan, router: Router, rank: int, *, early: bool
 ) -> Program:
     """Writes one rank's program, step by step from the timeline that the planner simulated.
 
-    `flow` has numbers for sizes. With `early`, collectives start as soon as they can.
+    `ir` has numbers for sizes. With `early`, collectives start as soon as they can.
     """
     mesh = stage_mesh(plan.mesh)
-    holder, place = divmod(rank, mesh.size)
-    staging = Staging(flow, plan.cuts, defer_weights=plan.schedule == Schedule.ZERO_BUBBLE)
+    pipeline_rank, place = divmod(rank, mesh.size)
+    staging = Staging(ir, plan.cuts, defer_weights=plan.schedule == Schedule.ZERO_BUBBLE)
     sinks = defaultdict(set)
-    for op, stage in zip(flow.ops, staging.stages, strict=True):
+    for op, stage in zip(ir.ops, staging.stages, strict=True):
         if op.form.role in STORED and op.form.tensors[0].shape:
             _check_held(op, stage, plan)
         if op.form.role is Role.GRADIENT:
             sinks[op.name].add(stage)
     # A gradient that several stages add to is reduced at the end of the step.
-    alone = {name for name, stages in sinks.items() if len(stages) == 1 and not _is_shared(plan, name)}
-    calls = functools.cache(lambda form, strategies: _compute(form, strategies, mesh, place))
+    single_stage = {name for name, stages in sinks.items() if len(stages) == 1 and not _is_shared(plan, name)}
+    calls = functools.cache(lambda signature, strategies: _compute(signature, strategies, mesh, place))
     passes = {}
-    for stage in range(holder, staging.count, plan.pipeline_ranks):
-        writer = _Writer(
-            flow, chosen, staging.timeline(stage, plan.recompute), router, calls, mesh, place, alone
+    for stage in range(pipeline_rank, staging.count, plan.pipeline_ranks):
+        writer = _ProgramWriter(
+            ir, chosen, staging.timeline(stage, plan.recompute), router, calls, mesh, place, single_stage
         )
         written = [writer.write(steps) for steps in writer.timeline.passes]
         passes[stage] = with_frees(
-            [started_early(each, writer.slots) for each in written] if early else written
+            [overlap_collectives(each, writer.slots) for each in written] if early else written
         )
-    located = list(zip(flow.ops, chosen, staging.stages, strict=True))
+    located = list(zip(ir.ops, chosen, staging.stages, strict=True))
     return Program(
         passes,
         inputs={op.name: _layout(own, 0) for op, own, _ in located if op.form.role is Role.BATCH},
@@ -231,40 +230,45 @@ def lower(
             op.name: (stage, op.form.tensors[0]) for op, _, stage in located if op.form.role is Role.OUTPUT
         },
         trained=tuple(sinks),
-        carried=_carried(flow, staging),
+        carried=_carried(ir, staging),
     )
 
 
-class _Writer:
+class _ProgramWriter:
     def __init__(
         self,
-        flow: StepIR,
+        ir: StepIR,
         chosen: Sequence[Chosen],
         timeline: Timeline,
         router: Router,
         calls: Callable[[OpSignature, Chosen], Compute],
         mesh: Mesh,
         place: int,
-        alone: set[str],
+        single_stage: set[str],
     ) -> None:
         self.timeline, self.slots = timeline, itertools.count(len(timeline.values))
-        self._flow, self._chosen, self._router, self._calls = flow, chosen, router, calls
+        self._ir, self._chosen, self._router, self._calls = ir, chosen, router, calls
         self._mesh, self._place = mesh, place
         self._same: dict[int, int] = {}  # slots that are aliases of another
-        self._units = {unit[0]: unit for unit in timeline.units(flow, Role.PARAMETER)}
-        deposits = timeline.units(flow, Role.GRADIENT)
-        last = {self._op(at).name: unit[-1] for unit in deposits for at in unit}
+        self._param_groups = {
+            param_group[0]: param_group for param_group in timeline.param_groups(ir, Role.PARAMETER)
+        }
+        grad_groups = timeline.param_groups(ir, Role.GRADIENT)
+        last = {self._op(at).name: param_group[-1] for param_group in grad_groups for at in param_group}
         self._complete: dict[int, list[str]] = defaultdict(list)
-        for name in filter(alone.__contains__, last):
+        for name in filter(single_stage.__contains__, last):
             self._complete[last[name]].append(name)
 
     def write(self, steps: range) -> list[Instruction]:
         out: list[Instruction] = []
-        units = [self._units[at] for at in steps if at in self._units]
-        following = {unit[0]: later for unit, later in zip(units, [*units[1:], []], strict=False)}
+        param_groups = [self._param_groups[at] for at in steps if at in self._param_groups]
+        prefetch = {
+            param_group[0]: later
+            for param_group, later in zip(param_groups, [*param_groups[1:], []], strict=False)
+        }
         for at in steps:
-            if at in self._units:
-                out.append(self._acquire(self._units[at], following[at]))
+            if at in self._param_groups:
+                out.append(self._unshard(self._param_groups[at], prefetch[at]))
             self._step(self.timeline.steps[at], out)
             if at in self._complete:
                 out.append(Instruction(Reduce(tuple(self._complete[at]))))
@@ -277,7 +281,7 @@ class _Writer:
         if step.op == SEND:
             out.append(Instruction(Send(), tuple(self._same.get(slot, slot) for slot in step.operands)))
             return
-        op, strategies = self._flow.ops[step.op], self._chosen[step.op]
+        op, strategies = self._ir.ops[step.op], self._chosen[step.op]
         operands = tuple(
             self._moved(slot, op.form, at, _layout(strategies, at), out)
             for at, slot in enumerate(step.operands)
@@ -301,67 +305,73 @@ class _Writer:
                 action = self._calls(op.form, strategies)
         out.append(Instruction(action, operands, step.results))
 
-    def _moved(self, slot: int, form: OpSignature, at: int, target: Layout, out: list[Instruction]) -> int:
-        steps = self._router.steps(form.tensors[at], self._layout_of(slot), target)
+    def _moved(
+        self, slot: int, signature: OpSignature, at: int, target: Layout, out: list[Instruction]
+    ) -> int:
+        steps = self._router.steps(signature.tensors[at], self._layout_of(slot), target)
         source = self._same.get(slot, slot)
         if not steps:
             return source
-        move = Move(steps, form.tensors[at].shape, compact=form.role is Role.KEEP)
+        move = Move(steps, signature.tensors[at].shape, compact=signature.role is Role.KEEP)
         out.append(Instruction(move, (source,), (next(self.slots),)))
         return out[-1].results[0]
 
-    def _acquire(self, unit: list[int], following: list[int]) -> Instruction:
+    def _unshard(self, param_group: list[int], prefetch: list[int]) -> Instruction:
         firsts: dict[object, int] = {}
-        for at in unit:
+        for at in param_group:
             (slot,) = self.timeline.steps[at].results
-            self._same[slot] = firsts.setdefault(self._loans([at]), slot)
-        return Instruction(Acquire(self._loans(unit), self._loans(following)), (), tuple(firsts.values()))
+            self._same[slot] = firsts.setdefault(self._params([at]), slot)
+        return Instruction(
+            Acquire(self._params(param_group), self._params(prefetch)), (), tuple(firsts.values())
+        )
 
-    def _loans(self, unit: list[int]) -> Loans:
-        return tuple(dict.fromkeys((op.name, op.form.tensors[0].dtype) for op in map(self._op, unit)))
+    def _params(self, param_group: list[int]) -> Loans:
+        return tuple(dict.fromkeys((op.name, op.form.tensors[0].dtype) for op in map(self._op, param_group)))
 
     def _layout_of(self, slot: int) -> Layout:
-        maker, place = self._flow.makers[self.timeline.values[slot]]
+        maker, place = self._ir.makers[self.timeline.values[slot]]
         return _layout(self._chosen[maker], place)
 
     def _piece(self, slot: int) -> Spec:
-        spec = self._flow.spec(self.timeline.values[slot])
+        spec = self._ir.spec(self.timeline.values[slot])
         return Spec(local_shape(spec.shape, self._layout_of(slot), self._mesh, self._place), spec.dtype)
 
     def _op(self, at: int) -> Op:
-        return self._flow.ops[self.timeline.steps[at].op]
+        return self._ir.ops[self.timeline.steps[at].op]
 
 
 def as_it_rests(op: Op, plan: Plan) -> Chosen:
     """The strategies, from the plan's layout, of an unsharded parameter or of a gradient to accumulate."""
-    rest = plan.parameters[op.name]
+    layout = plan.parameters[op.name]
     if op.form.role is Role.PARAMETER:
-        return tuple(Strategy((), (placement,)) for placement in rest.compute)
-    return tuple(Strategy((Partial() if a in rest.summed else p,), ()) for a, p in enumerate(rest.compute))
+        return tuple(Strategy((), (placement,)) for placement in layout.compute)
+    return tuple(
+        Strategy((Partial() if a in layout.summed else p,), ()) for a, p in enumerate(layout.compute)
+    )
 
 
 def _layout(strategies: Chosen, place: int) -> Layout:
     return tuple(strategy.placements[place] for strategy in strategies)
 
 
-def _compute(form: OpSignature, strategies: Chosen, mesh: Mesh, place: int) -> Compute:
-    assert form.rule is not None
-    if form.name.startswith("as_strided"):
+def _compute(signature: OpSignature, strategies: Chosen, mesh: Mesh, place: int) -> Compute:
+    assert signature.rule is not None
+    if signature.name.startswith("as_strided"):
         raise CaptureError(
             "The step calls as_strided, which reads memory in an order that a rank's piece does not have. "
             'Use views such as unfold or permute, or strategy="zero3".'
         )
-    call = local_call(form.rule, strategies, mesh, place)
+    call = local_call(signature.rule, strategies, mesh, place)
 
     def function(*pieces: Tensor) -> Sequence[Tensor]:
         output = call(*pieces)
         return (output,) if isinstance(output, Tensor) else tensors_in(output)
 
-    return Compute(function, form.name, form.is_view, form.is_heavy)
+    return Compute(function, signature.name, signature.is_view, signature.is_heavy)
 
 
-def _carried(flow: StepIR, staging: Staging) -> tuple[str, ...]:
-    located = list(zip(flow.ops, staging.stages, strict=True))
+def _carried(ir: StepIR, staging: Staging) -> tuple[str, ...]:
+    located = list(zip(ir.ops, staging.stages, strict=True))
     reads = {(op.name, stage) for op, stage in located if op.form.role is Role.INPUT}
     writes = {op.name.removeprefix(UPDATE): (op, at) for op, at in located if op.name.startswith(UPDATE)}
     late = (
@@ -373,8 +383,8 @@ def _carried(flow: StepIR, staging: Staging) -> tuple[str, ...]:
 
 
 def _is_shared(plan: Plan, name: str) -> bool:
-    rest = plan.parameters[name]
-    return len(rest.holders) > 1 or (not rest.shape and plan.pipeline_ranks > 1)
+    layout = plan.parameters[name]
+    return len(layout.holders) > 1 or (not layout.shape and plan.pipeline_ranks > 1)
 
 
 def _check_held(op: Op, stage: int, plan: Plan) -> None:

@@ -87,7 +87,7 @@ def begin(
             f"on mesh {mesh} gives it {expected} of {tuple(shape)}. "
             f"Pass this rank's piece and the whole tensor's shape."
         )
-    borrowed = None if owned else piece.untyped_storage()
+    input_storage = None if owned else piece.untyped_storage()
     for step in steps:
         group, old, new = groups[step.axis], step.before[step.axis], step.after[step.axis]
         undone = (*step.before[: step.axis], Replicate(), *step.before[step.axis + 1 :])
@@ -100,13 +100,15 @@ def begin(
             case Move.ALL_GATHER, Shard(), _:
                 piece = yield from _all_gather(piece, whole, old, group, early)
             case Move.ALL_REDUCE, Partial(), _:
-                if piece.untyped_storage() is borrowed or not piece.is_contiguous():
+                if piece.untyped_storage() is input_storage or not piece.is_contiguous():
                     piece = piece.clone(memory_format=torch.contiguous_format)
                 yield group.all_reduce(_flat(piece), op=_op(old, piece), async_op=early)
             case Move.REDUCE_SCATTER, Partial(), Shard():
                 piece = yield from _reduce_scatter(piece, old, new, group, early)
             case Move.ALL_TO_ALL, Shard(), Shard():
-                piece = (_deal_again if old.dim == new.dim else _transpose)(piece, whole, old, new, group)
+                piece = (_reshard_same_dim if old.dim == new.dim else _transpose)(
+                    piece, whole, old, new, group
+                )
             case _:
                 raise UsageError(f"There is no such step as {step}. Take the steps from `redistribution`.")
     return piece
@@ -169,7 +171,7 @@ def _transpose(piece: Tensor, whole: Shape, old: Shard, new: Shard, group: Group
     return _unpack(result, incoming, old)
 
 
-def _deal_again(piece: Tensor, whole: Shape, old: Shard, new: Shard, group: Group) -> Tensor:
+def _reshard_same_dim(piece: Tensor, whole: Shape, old: Shard, new: Shard, group: Group) -> Tensor:
     """Changes how one dimension is sharded. Both layouts keep rows in order, so the owners suffice."""
     old_owners, new_owners = (_owners(whole[old.dim], shard, group.world_size) for shard in (old, new))
     receivers, senders = new_owners[old_owners == group.rank], old_owners[new_owners == group.rank]

@@ -32,7 +32,7 @@ _LARGEST_NUMBER = 1 << 80
 _LONGEST_TEXT = 1 << 16
 
 
-class Field(NamedTuple):
+class JsonField(NamedTuple):
     """A value of parsed JSON with its path. It gives typed values, and says where one is wrong."""
 
     value: Any
@@ -45,7 +45,7 @@ class Field(NamedTuple):
         if not holds:
             self.refuse(f"{reprlib.repr(self.value)} is not {wanted}.")
 
-    def optional(self, read: Callable[["Field"], T]) -> T | None:
+    def optional(self, read: Callable[["JsonField"], T]) -> T | None:
         return None if self.value is None else read(self)
 
     def flag(self) -> bool:
@@ -75,32 +75,32 @@ class Field(NamedTuple):
         self.require(isinstance(self.value, str) and self.value in choices, f"one of {', '.join(choices)}")
         return str(self.value)
 
-    def each(self, read: Callable[["Field"], T], most: int = _LARGEST_NUMBER) -> tuple[T, ...]:
+    def each(self, read: Callable[["JsonField"], T], most: int = _LARGEST_NUMBER) -> tuple[T, ...]:
         self.require(isinstance(self.value, list), "a list")
         self.require(len(self.value) <= most, f"a list of at most {most:,}")
-        return tuple(read(Field(item, f"{self.where}[{at}]")) for at, item in enumerate(self.value))
+        return tuple(read(JsonField(item, f"{self.where}[{at}]")) for at, item in enumerate(self.value))
 
-    def distinct(self, read: Callable[["Field"], T], most: int = _LARGEST_NUMBER) -> tuple[T, ...]:
+    def distinct(self, read: Callable[["JsonField"], T], most: int = _LARGEST_NUMBER) -> tuple[T, ...]:
         items = self.each(read, most)
         self.require(len(set(items)) == len(items), "free of repeats")
         return items
 
-    def named(self, read: Callable[["Field"], T]) -> dict[str, T]:
+    def named(self, read: Callable[["JsonField"], T]) -> dict[str, T]:
         """An object whose keys are the user's."""
         self.require(isinstance(self.value, dict), "an object")
         return {
-            Field(key, self.where).text(): read(Field(item, f"{self.where}[{key[:200]!r}]"))
+            JsonField(key, self.where).text(): read(JsonField(item, f"{self.where}[{key[:200]!r}]"))
             for key, item in self.value.items()
         }
 
-    def record(self, *keys: str) -> dict[str, "Field"]:
+    def record(self, *keys: str) -> dict[str, "JsonField"]:
         """An object with just these keys. Ignoring an unknown key could run a different plan."""
         self.require(isinstance(self.value, dict), "an object")
         if missing := [key for key in keys if key not in self.value]:
             self.refuse(f"There is no {', '.join(missing)}. Write a plan with `shardwise plan --json`.")
         if unknown := [key for key in self.value if key not in keys]:
             self.refuse(f"Unknown key {reprlib.repr(unknown[0])}. The keys here are {', '.join(keys)}.")
-        return {key: Field(self.value[key], f"{self.where}.{key}".lstrip(".")) for key in keys}
+        return {key: JsonField(self.value[key], f"{self.where}.{key}".lstrip(".")) for key in keys}
 
 
 # --- Reading a plan from JSON ---
@@ -118,7 +118,7 @@ _KEYS = (
 def from_json(table: Any) -> Plan:
     """A plan that is consistent in itself. Whether it suits a model is checked when it runs."""
     _check_version(table)
-    fields = Field(table).record(*_KEYS)
+    fields = JsonField(table).record(*_KEYS)
     mesh = _mesh(fields["mesh"], fields["axes"])
     stage, ranks = stage_mesh(mesh), pipeline_ranks(mesh)
     shards = [
@@ -132,12 +132,12 @@ def from_json(table: Any) -> Plan:
         shards_parameters=shards[0],
         shards_gradients=shards[1],
         shards_optimizer=shards[2],
-        parameters=fields["parameters"].named(functools.partial(_rest, stage, ranks)),
+        parameters=fields["parameters"].named(functools.partial(_read_param_layout, stage, ranks)),
         inputs=fields["inputs"].named(functools.partial(_layout, stage)),
         operators=fields["operators"].named(lambda at: sequences[at.whole(0, len(sequences) - 1)]),
         micro_batches=fields["micro_batches"].whole(1, _MOST_RANKS),
-        recompute=fields["recompute"].distinct(Field.text),
-        cuts=fields["cuts"].distinct(Field.text),
+        recompute=fields["recompute"].distinct(JsonField.text),
+        cuts=fields["cuts"].distinct(JsonField.text),
         schedule=fields["schedule"].optional(lambda name: name.one_of(SCHEDULES)),
         cluster=fields["cluster"].optional(_cluster),
         predicted=fields["predicted"].optional(_prediction),
@@ -156,17 +156,17 @@ def from_json(table: Any) -> Plan:
 def _check_version(table: Any) -> None:
     if not isinstance(table, dict) or "format_version" not in table:
         raise PlanError("It has no format_version, so it is no plan. Write one with `shardwise plan --json`.")
-    if (version := Field(table["format_version"], "format_version").whole(1)) > FORMAT_VERSION:
+    if (version := JsonField(table["format_version"], "format_version").whole(1)) > FORMAT_VERSION:
         raise PlanError(
             f"Its format_version is {version}, which is newer than the {FORMAT_VERSION} that this Shardwise "
             "reads. Upgrade Shardwise, or plan again."
         )
 
 
-def _mesh(field: Field, order: Field) -> Mesh:
+def _mesh(field: JsonField, order: JsonField) -> Mesh:
     sizes = field.named(lambda size: size.whole(1, _MOST_RANKS))
     field.require(1 <= len(sizes) <= _MOST_AXES, f"a mesh of 1 to {_MOST_AXES} axes")
-    names = order.distinct(Field.text, _MOST_AXES)
+    names = order.distinct(JsonField.text, _MOST_AXES)
     order.require(set(names) == set(sizes), "an order of the mesh's axes")
     order.require(PIPELINE not in names[1:], f"an order with {PIPELINE} first")
     mesh = Mesh(names, tuple(sizes[name] for name in names))
@@ -174,28 +174,28 @@ def _mesh(field: Field, order: Field) -> Mesh:
     return mesh
 
 
-def _placement(field: Field) -> Placement:
+def _placement(field: JsonField) -> Placement:
     try:
         return parse_placement(field.text())
     except UsageError as error:
         field.refuse(str(error))
 
 
-def _layout(mesh: Mesh, field: Field) -> Layout:
+def _layout(mesh: Mesh, field: JsonField) -> Layout:
     layout = field.each(_placement, _MOST_AXES)
     field.require(len(layout) == len(mesh.shape), f"one placement for each axis of {mesh}")
     field.require(not any(isinstance(each, Partial) for each in layout), "free of partial sums")
     return layout
 
 
-def _rest(mesh: Mesh, ranks: int, field: Field) -> ParamLayout:
+def _read_param_layout(mesh: Mesh, ranks: int, field: JsonField) -> ParamLayout:
     fields = field.record("layout", *(each.name for each in dataclasses.fields(ParamLayout)))
 
-    def axis(index: Field) -> int:
+    def axis(index: JsonField) -> int:
         return index.whole(0, len(mesh.shape) - 1)
 
-    rest = ParamLayout(
-        shape=fields["shape"].each(Field.whole, _MOST_DIMS),
+    param_layout = ParamLayout(
+        shape=fields["shape"].each(JsonField.whole, _MOST_DIMS),
         compute=_layout(mesh, fields["compute"]),
         summed=fields["summed"].distinct(axis),
         sharded=fields["sharded"].distinct(axis),
@@ -203,52 +203,54 @@ def _rest(mesh: Mesh, ranks: int, field: Field) -> ParamLayout:
         holders=fields["holders"].distinct(lambda rank: rank.whole(0, ranks - 1)),
     )
     try:
-        check_layout(rest.shape, rest.compute, mesh)
+        check_layout(param_layout.shape, param_layout.compute, mesh)
     except UsageError as error:
         field.refuse(str(error))
-    is_split = any(isinstance(rest.compute[each], Shard) for each in rest.summed)
+    is_split = any(isinstance(param_layout.compute[each], Shard) for each in param_layout.summed)
     fields["summed"].require(not is_split, "a list of axes along which `compute` is replicated")
-    fields["sharded"].require(set(rest.sharded) <= set(rest.summed), "among the `summed` axes")
-    fields["holders"].require(rest.holders, "a list of at least one rank")
-    if _layout(mesh, fields["layout"]) != rest.layout:
+    fields["sharded"].require(
+        set(param_layout.sharded) <= set(param_layout.summed), "among the `summed` axes"
+    )
+    fields["holders"].require(param_layout.holders, "a list of at least one rank")
+    if _layout(mesh, fields["layout"]) != param_layout.layout:
         fields["layout"].refuse(
-            f"Its compute, sharded and zero make it {describe(rest.layout)}. To choose another layout, "
-            "plan again with a pin."
+            f"Its compute, sharded and zero make it {describe(param_layout.layout)}. To choose another "
+            "layout, plan again with a pin."
         )
-    return rest
+    return param_layout
 
 
-def _operator(mesh: Mesh, field: Field) -> str:
+def _operator(mesh: Mesh, field: JsonField) -> str:
     name, _, strategies = field.text().partition(": ")
     fits = name and strategies and strategies.count(" | ") + 1 == len(mesh.shape)
     field.require(fits, f"an operator with a strategy for each axis of {mesh}")
     return field.text()
 
 
-def _cluster(field: Field) -> dict[str, Any]:
+def _cluster(field: JsonField) -> dict[str, Any]:
     try:
         return Cluster.from_json(field.value).to_json()
     except UsageError as error:
         field.refuse(str(error))
 
 
-def _prediction(field: Field) -> Prediction:
+def _prediction(field: JsonField) -> Prediction:
     fields = field.record(*(each.name for each in dataclasses.fields(Prediction)))
     return Prediction(
         fields["step_seconds"].number(0),
         fields["peak_bytes"].whole(),
-        fields["seconds"].named(Field.number),
-        fields["bytes"].named(Field.whole),
+        fields["seconds"].named(JsonField.number),
+        fields["bytes"].named(JsonField.whole),
     )
 
 
-def _solver(field: Field) -> Solver:
+def _solver(field: JsonField) -> Solver:
     fields = field.record(*(each.name for each in dataclasses.fields(Solver)))
     return Solver(
         objective=fields["objective"].number(0),
         lower_bound=fields["lower_bound"].number(),
         scope=Scope(fields["scope"].one_of(list(Scope))),
-        radius=fields["radius"].optional(Field.whole),
+        radius=fields["radius"].optional(JsonField.whole),
         lp_objective=fields["lp_objective"].number(),
         lp_status=fields["lp_status"].text(),
         fractional=fields["fractional"].whole(),
@@ -274,18 +276,18 @@ def _check_pipeline(plan: Plan) -> None:
 
 __all__ = ["from_json", "load", "save", "to_json"]
 
-_LARGEST = 64 << 20
+_LARGEST_FILE_BYTES = 64 << 20
 
 
 def save(plan: Plan, path: str | os.PathLike[str]) -> None:
-    write_whole(_text(to_json(plan)), path)
+    write_whole(_format_json(to_json(plan)), path)
 
 
 def load(path: str | os.PathLike[str]) -> Plan:
     if not isinstance(path, str | os.PathLike):
         raise PlanError(f"Plan.load takes the path of a plan file, not a {type(path).__name__}.")
     try:
-        return from_json(_parsed(path))
+        return from_json(_read_json(path))
     except PlanError as error:
         raise PlanError(f"Plan file {os.fspath(path)}: {error}") from None
 
@@ -311,21 +313,23 @@ def to_json(plan: Plan) -> dict[str, Any]:
         "schedule": plan.schedule,
         "cluster": None if plan.cluster is None else dict(plan.cluster),
         "inputs": {name: _placements(layout) for name, layout in plan.inputs.items()},
-        "parameters": {name: _write_layout(rest) for name, rest in plan.parameters.items()},
+        "parameters": {
+            name: _write_param_layout(param_layout) for name, param_layout in plan.parameters.items()
+        },
         "operators": {section: sequences[lines] for section, lines in plan.operators.items()},
         "sequences": list(map(list, sequences)),
     }
 
 
-def _write_layout(rest: ParamLayout) -> dict[str, Any]:
+def _write_param_layout(param_layout: ParamLayout) -> dict[str, Any]:
     return {
-        "layout": _placements(rest.layout),
-        "shape": list(rest.shape),
-        "compute": _placements(rest.compute),
-        "summed": list(rest.summed),
-        "sharded": list(rest.sharded),
-        "zero": rest.zero,
-        "holders": list(rest.holders),
+        "layout": _placements(param_layout.layout),
+        "shape": list(param_layout.shape),
+        "compute": _placements(param_layout.compute),
+        "summed": list(param_layout.summed),
+        "sharded": list(param_layout.sharded),
+        "zero": param_layout.zero,
+        "holders": list(param_layout.holders),
     }
 
 
@@ -333,7 +337,7 @@ def _placements(layout: Layout) -> list[str]:
     return list(map(str, layout))
 
 
-def _text(table: dict[str, Any]) -> str:
+def _format_json(table: dict[str, Any]) -> str:
     """A line for each parameter and for each operator, so that two plans can be compared by `diff`."""
 
     def written(value: Any, depth: int, indent: str = "\n") -> str:
@@ -351,9 +355,9 @@ def _text(table: dict[str, Any]) -> str:
     return written(table, 2) + "\n"
 
 
-def _parsed(path: str | os.PathLike[str]) -> Any:
+def _read_json(path: str | os.PathLike[str]) -> Any:
     try:
-        if (text := read_text(os.path.expanduser(path), _LARGEST)).strip():
+        if (text := read_text(os.path.expanduser(path), _LARGEST_FILE_BYTES)).strip():
             return json.loads(text, object_pairs_hook=unique_keys)
         problem = "empty"
     except OSError as error:

@@ -18,7 +18,7 @@ from shardwise.cost import Fabric
 from shardwise.plan import Prediction
 from shardwise.planner.ilp import Minimum
 from shardwise.planner.simulation import Moment, Peak, Simulator
-from shardwise.planner.space import Search, Solution, Solved, Weights
+from shardwise.planner.space import LayoutSearch, Solution, Solved, Weights
 
 
 class LinearCosts:
@@ -70,9 +70,9 @@ class Point(NamedTuple):
     bytes: float
 
 
-class Budgeting:
+class BudgetSearch:
     def __init__(
-        self, search: Search, simulator: Simulator, link: Fabric, budget: float, recompute: bool | None
+        self, search: LayoutSearch, simulator: Simulator, link: Fabric, budget: float, recompute: bool | None
     ) -> None:
         self.search, self.simulator, self._link, self._budget = search, simulator, link, budget
         self._modes = (False, True) if recompute is None and any(simulator.blocks) else (bool(recompute),)
@@ -262,10 +262,14 @@ class Budgeting:
         for solved in solves:
             self.consider(solved.solution)
         least = min((solved.minimum for solved in solves), key=lambda minimum: minimum.bound)
-        rent = price * self._budget
-        if least.bound - rent > self.bound or self.minimum is None:
-            self.bound, self.minimum, self._certifying = least.bound - rent, least, (price, self._costs)
-            self.lp_bound = min(solved.minimum.lp_objective for solved in solves) - rent
+        memory_cost = price * self._budget
+        if least.bound - memory_cost > self.bound or self.minimum is None:
+            self.bound, self.minimum, self._certifying = (
+                least.bound - memory_cost,
+                least,
+                (price, self._costs),
+            )
+            self.lp_bound = min(solved.minimum.lp_objective for solved in solves) - memory_cost
 
     def _watch(self, moment: Moment) -> None:
         """Prices memory at one more moment."""
@@ -316,8 +320,8 @@ def _first_fit(excess: Callable[[int], float], low: int, high: int) -> int:
 def _differences(one: Solution, other: Solution) -> Iterator[list[int]]:
     """The variables on which two solutions differ, in sets that can be swapped independently."""
     parts = {at: [at] for at, (a, b) in enumerate(zip(one.options, other.options, strict=True)) if a != b}
-    for link in one.catalogue.folding.links:
-        a, b = parts.get(link.maker), parts.get(link.reader)
+    for edge in one.catalogue.folding.edges:
+        a, b = parts.get(edge.maker), parts.get(edge.reader)
         if a and b and a is not b:
             small, large = sorted((a, b), key=len)
             large += small

@@ -18,7 +18,7 @@ from shardwise.planner.space import Allowed
 
 # --- Tensor parallelism ---
 
-Test = Callable[[Sequence[Placement]], bool]
+PlacementPredicate = Callable[[Sequence[Placement]], bool]
 """Whether a strategy's placements will do."""
 
 
@@ -30,35 +30,35 @@ class TensorAxis:
     then pairs column-parallel with row-parallel layers, and splits attention by heads.
     """
 
-    def __init__(self, flow: StepIR) -> None:
-        self._flow, self._behind = flow, weights_behind(flow)
-        shapes = {name: spec.shape for name, spec in flow.parameters.items()}
-        products = {index: op for index, op in enumerate(flow.ops) if op.form.is_heavy}
+    def __init__(self, ir: StepIR) -> None:
+        self._ir, self._behind = ir, weights_behind(ir)
+        shapes = {name: spec.shape for name, spec in ir.parameters.items()}
+        products = {index: op for index, op in enumerate(ir.ops) if op.form.is_heavy}
         read = {self._behind.get(value) for op in products.values() for value in op.operands}
         self._matrices = {name for name in read if name and len(shapes[name]) > 1}
-        looked_up = {self._behind.get(op.operands[0]) for op in flow.ops if op.form.name == "embedding"}
+        looked_up = {self._behind.get(op.operands[0]) for op in ir.ops if op.form.name == "embedding"}
         sizes = {name: math.prod(shapes[name]) for name in looked_up if name}
         self._vocabularies = {name for name, size in sizes.items() if size == max(sizes.values())}
         self._words = {shapes[name][:1] for name in self._vocabularies}
         self._loss = range(
             max((index for index, op in products.items() if not op.backward), default=0),
-            min((index for index, op in products.items() if op.backward), default=len(flow.ops)),
+            min((index for index, op in products.items() if op.backward), default=len(ir.ops)),
         )
 
     def allowed(self, variable: Variable, by_rows: int | None) -> Allowed:
         """`by_rows` is the strategy that data parallelism would take."""
-        options = {i: each.placements for i, each in enumerate(variable.form.strategies) if i != by_rows}
-        test = self._of_parameter(variable.names[0]) if variable.stored else self._of_op(variable.ops[0])
+        options = {i: each.placements for i, each in enumerate(variable.signature.strategies) if i != by_rows}
+        test = self._of_parameter(variable.names[0]) if variable.param else self._of_op(variable.ops[0])
         wanted = [index for index, placements in options.items() if test and test(placements)]
         return Allowed(tuple(wanted or options), (0,))
 
-    def _of_parameter(self, name: str) -> Test | None:
+    def _of_parameter(self, name: str) -> PlacementPredicate | None:
         if name in self._vocabularies:
             return lambda placements: placements[1] == Shard(0)
-        return splits if name in self._matrices else None
+        return has_shard if name in self._matrices else None
 
-    def _of_op(self, index: int) -> Test | None:
-        op = self._flow.ops[index]
+    def _of_op(self, index: int) -> PlacementPredicate | None:
+        op = self._ir.ops[index]
         if op.form.role is not Role.COMPUTE:
             return None
         if op.form.is_heavy or op.form.name.startswith("embedding"):
@@ -67,8 +67,8 @@ class TensorAxis:
                 at for at, name in enumerate(names) if name in self._matrices or name in self._vocabularies
             ]
             if held:
-                return lambda placements: splits(placements[at] for at in held)
-            return splits if op.form.is_heavy else None
+                return lambda placements: has_shard(placements[at] for at in held)
+            return has_shard if op.form.is_heavy else None
         if index in self._loss:
             for at, spec in enumerate(op.form.tensors):
                 if spec.ndim > 1 and spec.shape[-1:] in self._words:
@@ -77,19 +77,27 @@ class TensorAxis:
 
     def _is_norm(self, op: Op) -> bool:
         """Whether it scales tokens by a weight, or finds the factor by which a norm scales them."""
-        form = op.form
-        if op.backward or form.arity == len(form.tensors) or form.tensors[form.arity].ndim != 3:
+        signature = op.form
+        if (
+            op.backward
+            or signature.arity == len(signature.tensors)
+            or signature.tensors[signature.arity].ndim != 3
+        ):
             return False
-        pairs = zip(op.operands, form.tensors, strict=False)
+        pairs = zip(op.operands, signature.tensors, strict=False)
         has_gain = any(value in self._behind and spec.ndim == 1 for value, spec in pairs)
-        return form.name == "rsqrt" or "norm" in form.name or (form.name == "mul.Tensor" and has_gain)
+        return (
+            signature.name == "rsqrt"
+            or "norm" in signature.name
+            or (signature.name == "mul.Tensor" and has_gain)
+        )
 
 
-def splits(placements: Iterable[Placement]) -> bool:
+def has_shard(placements: Iterable[Placement]) -> bool:
     return any(isinstance(each, Shard) for each in placements)
 
 
-def _splitting(place: int, dim: int) -> Test:
+def _splitting(place: int, dim: int) -> PlacementPredicate:
     return lambda placements: isinstance(own := placements[place], Shard) and own.dim == dim
 
 
@@ -115,10 +123,10 @@ class Constraints:
     inputs: Pin | None = None
 
     def limits(self, folding: Folding, rows: RowSplit, mesh: Mesh) -> list[tuple[Allowed, ...]]:
-        tensor = TensorAxis(folding.flow) if Use.TENSOR in self.uses else None
+        tensor = TensorAxis(folding.ir) if Use.TENSOR in self.uses else None
         limits = []
         for variable in folding.variables:
-            allowed = [Allowed(tuple(range(len(variable.form.strategies))))] * len(mesh.shape)
+            allowed = [Allowed(tuple(range(len(variable.signature.strategies))))] * len(mesh.shape)
             by_rows = rows.strategies.get(variable.ops[0]) if variable.ops else None
             for axis, use in enumerate(self.uses):
                 if tensor and use is Use.TENSOR:
@@ -126,11 +134,11 @@ class Constraints:
                 else:
                     allowed[axis] = _by_rows(variable, by_rows, use, bool(rows.strategies))
             pin = self.parameters.get(variable.names[0]) if variable.names else None
-            if variable.form.role is Role.BATCH and variable.form.tensors[0].shape:
+            if variable.signature.role is Role.BATCH and variable.signature.tensors[0].shape:
                 pin = self.inputs
             for axis, placement in enumerate(pin or ()):
                 if placement is not None:
-                    name = (variable.names or [folding.flow.ops[variable.ops[0]].name])[0]
+                    name = (variable.names or [folding.ir.ops[variable.ops[0]].name])[0]
                     allowed[axis] = _pinned(variable, name, allowed[axis], placement)
             for axis, size in enumerate(mesh.shape):
                 if size == 1 and not (pin and pin[axis]):  # All strategies are the same there.
@@ -175,15 +183,15 @@ def _pinned(variable: Variable, name: str, allowed: Allowed, pin: Placement) -> 
     """A parameter has the layout S0 in two ways: computed with in those shards, or unsharded as in ZeRO-3."""
 
     def matches(index: int) -> bool:
-        own = variable.form.strategies[index].outputs[0]
-        if variable.stored and index == SUMMED and pin == Shard(0) and variable.stored.spec.shape:
+        own = variable.signature.strategies[index].outputs[0]
+        if variable.param and index == SUMMED and pin == Shard(0) and variable.param.spec.shape:
             return 3 in allowed.stages
         return own == pin or (isinstance(own, Shard) and pin == Shard(own.dim))
 
     if not (strategies := tuple(filter(matches, allowed.strategies))):
-        spec = variable.form.tensors[-1]
+        spec = variable.signature.tensors[-1]
         possible = ", ".join(
-            dict.fromkeys(str(variable.form.strategies[i].outputs[0]) for i in allowed.strategies)
+            dict.fromkeys(str(variable.signature.strategies[i].outputs[0]) for i in allowed.strategies)
         )
         raise UsageError(
             f"{name}, of shape {list(spec.shape)}, cannot be pinned as {pin}. It can lie as {possible}."
@@ -192,11 +200,11 @@ def _pinned(variable: Variable, name: str, allowed: Allowed, pin: Placement) -> 
 
 
 def _by_rows(variable: Variable, by_rows: int | None, use: Use, has_rows: bool) -> Allowed:
-    if variable.stored:
-        frozen = not variable.stored.trained and use is not Use.ZERO3
+    if variable.param:
+        frozen = not variable.param.trained and use is not Use.ZERO3
         return Allowed((SUMMED,), (0 if frozen else int(use.value),))
     if by_rows is not None:
         return Allowed((by_rows,))
-    strategies = enumerate(variable.form.strategies)
+    strategies = enumerate(variable.signature.strategies)
     # A batch of one row has nothing to split by rows, and may use the axis in any way.
-    return Allowed(tuple(i for i, s in strategies if not has_rows or not splits(s.placements)))
+    return Allowed(tuple(i for i, s in strategies if not has_rows or not has_shard(s.placements)))

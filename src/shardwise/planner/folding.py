@@ -1,5 +1,4 @@
-"""Gives one ILP variable to all operators that must have the same layouts: a layer's repeats, and a
-parameter's uses.
+"""Gives one ILP variable to all operators that must be sharded alike: a layer's repeats, a parameter's uses.
 
 No edge is dropped. One from a layer to the next, or from forward to backward, joins the same variables
 as all its repeats, and counts as often as it occurs.
@@ -31,28 +30,28 @@ _FEWEST_WEIGHTS = 2  # Single matrices in a row do best to alternate columns and
 OWN, GRADIENT, OPTIMIZER, GATHERED, PIECE = range(5)
 
 
-class Stored(NamedTuple):
+class ParamInfo(NamedTuple):
     """What the cost of a parameter's state depends on."""
 
     spec: Spec
-    fetches: tuple[torch.dtype, ...]  # one for each time that a micro-batch unshards it
+    unshards: tuple[torch.dtype, ...]  # one for each time that a micro-batch unshards it
     trained: bool
 
 
 @dataclass(eq=False)
 class Variable:
-    form: OpSignature
+    signature: OpSignature
     """For a parameter, each strategy goes from the gradient's placement to the parameter's own."""
-    stored: Stored | None = None
+    param: ParamInfo | None = None
     ops: list[int] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
 
     @property
     def figures(self) -> int:
-        return PIECE + 1 if self.stored else len(self.form.tensors) - self.form.arity
+        return PIECE + 1 if self.param else len(self.signature.tensors) - self.signature.arity
 
 
-class Link(NamedTuple):
+class Edge(NamedTuple):
     """A kind of edge: from one variable's tensor to another's."""
 
     maker: int
@@ -67,53 +66,59 @@ class Link(NamedTuple):
 class Folding:
     def __init__(
         self,
-        flow: StepIR,
+        ir: StepIR,
         *,
         fold: bool = True,
         marks: Mapping[str, Hashable] | None = None,
-        rests: Mapping[str, ParamLayout] | None = None,
+        param_layouts: Mapping[str, ParamLayout] | None = None,
     ) -> None:
         """Layers are not folded if their parameters have different `marks`. A parameter is offered the
-        splits that its operators can use, and those in `rests`."""
-        self.flow = flow
-        self._keys = _alike(flow, marks or {}) if fold else {}
-        kinds = {self._keys[i][0] if i in self._keys else None for i, op in enumerate(flow.ops) if op.block}
+        splits that its operators can use, and those in `param_layouts`."""
+        self.ir = ir
+        self._keys = _alike(ir, marks or {}) if fold else {}
+        kinds = {self._keys[i][0] if i in self._keys else None for i, op in enumerate(ir.ops) if op.block}
         self.is_uniform = len(kinds) == 1 and None not in kinds
         """Whether all blocks are folded into one."""
         self.variables: list[Variable] = []
         self._numbers: dict[Hashable, int] = {}
-        self.parameters = self._add_parameters(rests)
+        self.parameters = self._add_parameters(param_layouts)
         """The variable of each."""
-        of_op = [self._add_op(index, op) for index, op in enumerate(flow.ops)]
+        of_op = [self._add_op(index, op) for index, op in enumerate(ir.ops)]
         self.of_op = np.array(of_op)
         self.offsets = np.cumsum([0, *(variable.figures for variable in self.variables)])
         """Where each variable's figures of memory begin, in an array of them all."""
-        self.links: list[Link] = []
-        self.of_read = self._add_links(of_op)
-        """The index in `links` of each operand of each operator."""
-        self.figures = int(self.offsets[-1]) + len(self.links)
+        self.edges: list[Edge] = []
+        self.of_read = self._add_edges(of_op)
+        """The index in `edges` of each operand of each operator."""
+        self.figures = int(self.offsets[-1]) + len(self.edges)
         """How many figures of memory there are: the edges have one each, after the variables'."""
 
-    def _number(self, key: Hashable, form: OpSignature, stored: Stored | None = None) -> int:
+    def _number(self, key: Hashable, signature: OpSignature, param: ParamInfo | None = None) -> int:
         if key not in self._numbers:
             self._numbers[key] = len(self.variables)
-            self.variables.append(Variable(form, stored))
+            self.variables.append(Variable(signature, param))
         return self._numbers[key]
 
-    def _add_parameters(self, rests: Mapping[str, ParamLayout] | None) -> dict[str, int]:
-        flow, form_of, numbers = self.flow, functools.cache(_parameter_form), {}
-        uses: dict[str, list[int]] = {name: [] for name in flow.parameters}
-        for index, op in enumerate(flow.ops):
+    def _add_parameters(self, param_layouts: Mapping[str, ParamLayout] | None) -> dict[str, int]:
+        ir, signature_of, numbers = self.ir, functools.cache(_parameter_signature), {}
+        uses: dict[str, list[int]] = {name: [] for name in ir.parameters}
+        for index, op in enumerate(ir.ops):
             if op.form.role in STORED:
                 uses[op.name].append(index)
         for name, indices in uses.items():
-            forms = [flow.ops[index].form for index in indices]
-            fetches = tuple(form.tensors[0].dtype for form in forms if form.role is Role.PARAMETER)
-            trained = name in flow.trainable and (len(fetches) < len(forms) or not flow.ops[-1].backward)
-            spec = flow.parameters[name]
-            form = form_of(spec, forms[0] if forms else None, rests[name].compute if rests else ())
+            signatures = [ir.ops[index].form for index in indices]
+            unshards = tuple(
+                signature.tensors[0].dtype for signature in signatures if signature.role is Role.PARAMETER
+            )
+            trained = name in ir.trainable and (len(unshards) < len(signatures) or not ir.ops[-1].backward)
+            spec = ir.parameters[name]
+            signature = signature_of(
+                spec,
+                signatures[0] if signatures else None,
+                param_layouts[name].compute if param_layouts else (),
+            )
             key = tuple(self._keys.get(index, index) for index in indices) or name
-            numbers[name] = self._number(("parameter", key), form, Stored(spec, fetches, trained))
+            numbers[name] = self._number(("parameter", key), signature, ParamInfo(spec, unshards, trained))
             self.variables[numbers[name]].names.append(name)
         return numbers
 
@@ -126,29 +131,29 @@ class Folding:
         self.variables[number].ops.append(index)
         return number
 
-    def _add_links(self, of_op: list[int]) -> list[list[int]]:
-        flow = self.flow
-        surcharges = dict.fromkeys(weights_behind(flow), _UNBUCKETED) | dict.fromkeys(_rounded(flow), _NEVER)
+    def _add_edges(self, of_op: list[int]) -> list[list[int]]:
+        ir = self.ir
+        surcharges = dict.fromkeys(weights_behind(ir), _UNBUCKETED) | dict.fromkeys(_rounded(ir), _NEVER)
         numbers: dict[Hashable, int] = {}
-        of_read: list[list[int]] = [[] for _ in flow.ops]
-        for index, op in enumerate(flow.ops):
+        of_read: list[list[int]] = [[] for _ in ir.ops]
+        for index, op in enumerate(ir.ops):
             for slot, value in enumerate(op.operands):
-                maker, place = flow.makers[value]
-                place += flow.ops[maker].form.role is Role.PARAMETER
+                maker, place = ir.makers[value]
+                place += ir.ops[maker].form.role is Role.PARAMETER
                 ends, spec = (of_op[maker], place, of_op[index], slot), op.form.tensors[slot]
                 if (key := (ends, spec.dtype)) not in numbers:
-                    numbers[key] = len(self.links)
-                    self.links.append(
-                        Link(*ends, spec, surcharges.get(value, 1.0), op.form.role is Role.KEEP)
+                    numbers[key] = len(self.edges)
+                    self.edges.append(
+                        Edge(*ends, spec, surcharges.get(value, 1.0), op.form.role is Role.KEEP)
                     )
                 of_read[index].append(numbers[key])
         return of_read
 
 
-def weights_behind(flow: StepIR) -> dict[int, str]:
+def weights_behind(ir: StepIR) -> dict[int, str]:
     """The values that are a parameter, or a view of one."""
     behind: dict[int, str] = {}
-    for op in flow.ops:
+    for op in ir.ops:
         if op.form.role is Role.PARAMETER:
             behind[op.results[0]] = op.name
         elif op.form.is_view and op.operands[0] in behind:
@@ -156,17 +161,17 @@ def weights_behind(flow: StepIR) -> dict[int, str]:
     return behind
 
 
-def _rounded(flow: StepIR) -> Iterator[int]:
+def _rounded(ir: StepIR) -> Iterator[int]:
     """The values that are a parameter's gradient in a narrower type than its own."""
-    for sink in (op for op in flow.ops if op.form.role is Role.GRADIENT):
+    for sink in (op for op in ir.ops if op.form.role is Role.GRADIENT):
         op = sink
         while op is sink or op.form.is_view or op.form.name == "_to_copy":
-            if flow.spec(value := op.operands[0]).dtype.itemsize < sink.form.tensors[0].dtype.itemsize:
+            if ir.spec(value := op.operands[0]).dtype.itemsize < sink.form.tensors[0].dtype.itemsize:
                 yield value
-            op = flow.ops[flow.makers[value][0]]
+            op = ir.ops[ir.makers[value][0]]
 
 
-def _parameter_form(spec: Spec, use: OpSignature | None, layout: Layout) -> OpSignature:
+def _parameter_signature(spec: Spec, use: OpSignature | None, layout: Layout) -> OpSignature:
     offered = [each.placements[0] for each in use.strategies] if use else []
     splits = [each for each in dict.fromkeys([*offered, *layout]) if isinstance(each, Shard)]
     pairs: list[tuple[Placement, Placement]] = [(Replicate(), Replicate()), (Partial(), Replicate())]
@@ -175,14 +180,14 @@ def _parameter_form(spec: Spec, use: OpSignature | None, layout: Layout) -> OpSi
     return OpSignature(Role.PARAMETER, "parameter", (spec, spec), 1, strategies)
 
 
-def _alike(flow: StepIR, marks: Mapping[str, Hashable]) -> dict[int, tuple[int, int, OpSignature]]:
+def _alike(ir: StepIR, marks: Mapping[str, Hashable]) -> dict[int, tuple[int, int, OpSignature]]:
     """A key for each operator of a repeated block. Those at one place in equal blocks get the same."""
     members = defaultdict(list)
-    for index, op in enumerate(flow.ops):
+    for index, op in enumerate(ir.ops):
         if op.block:
             members[op.block].append(index)
 
-    def look(op: Op) -> Hashable:
+    def fingerprint(op: Op) -> Hashable:
         if op.form.role not in STORED:
             return op.form.name, op.form.tensors
         name = op.name.removeprefix(op.block) if within(op.name, op.block) else op.name
@@ -190,13 +195,13 @@ def _alike(flow: StepIR, marks: Mapping[str, Hashable]) -> dict[int, tuple[int, 
 
     kinds: dict[Hashable, int] = {}
     kind_of = {
-        block: kinds.setdefault(tuple(look(flow.ops[index]) for index in indices), len(kinds))
+        block: kinds.setdefault(tuple(fingerprint(ir.ops[index]) for index in indices), len(kinds))
         for block, indices in members.items()
-        if len({op.name for i in indices if _is_matrix(op := flow.ops[i])}) >= _FEWEST_WEIGHTS
+        if len({op.name for i in indices if _is_matrix(op := ir.ops[i])}) >= _FEWEST_WEIGHTS
     }
     repeats = Counter(kind_of.values())
     return {
-        index: (kind, place, flow.ops[index].form)
+        index: (kind, place, ir.ops[index].form)
         for block, kind in kind_of.items()
         if repeats[kind] >= _FEWEST_REPEATS
         for place, index in enumerate(members[block])

@@ -4,11 +4,11 @@
 
 | part of the ILP | is | made by |
 |---|---|---|
-| x[u, a] | 1 if variable u takes option a | `_model` |
-| y[u, v, a, b] | 1 if u takes a and its neighbour v takes b | `_model` |
+| x[u, a] | 1 if variable u takes option a | `_highs_model` |
+| y[u, v, a, b] | 1 if u takes a and its neighbour v takes b | `_highs_model` |
 | objective | Σ x × unary + Σ y × pair | `Space.terms` |
-| one option | Σ over a of x[u, a] = 1 | `_model` |
-| agreement | Σ over b of y[u, v, a, b] = x[u, a], and the same for v | `_model` |
+| one option | Σ over a of x[u, a] = 1 | `_highs_model` |
+| agreement | Σ over b of y[u, v, a, b] = x[u, a], and the same for v | `_highs_model` |
 | pins and presets | options that are left out | `Constraints` |
 | memory | a price in the objective, not a row: a row makes the LP fractional | `budget.BudgetSearch` |
 
@@ -254,7 +254,7 @@ def _solve(terms: Terms, *, integral: bool) -> Minimum:
     settings: dict[str, float | str] = {"output_flag": False, "presolve": "off", "mip_rel_gap": 1e-7}
     for name, setting in settings.items():
         highs.setOptionValue(name, setting)
-    model, offset, scale = _model(terms)
+    model, offset, scale = _highs_model(terms)
     highs.passModel(model)
     ends = np.cumsum([len(costs) for costs in terms.unary.values()])
 
@@ -284,7 +284,7 @@ def _solve(terms: Terms, *, integral: bool) -> Minimum:
     return Minimum(dict(zip(terms.unary, picks, strict=True)), bound, relaxed, status, fractional)
 
 
-def _model(terms: Terms) -> tuple[highspy.HighsLp, float, float]:
+def _highs_model(terms: Terms) -> tuple[highspy.HighsLp, float, float]:
     """The LP of [Note: The ILP], and the offset and scale of its objective.
 
     The offset is kept out of the LP, since a gap must not be measured against a constant.

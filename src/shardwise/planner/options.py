@@ -19,7 +19,7 @@ from shardwise.layout.routes import Layouts, Routes
 from shardwise.layout.search import elements_sent
 from shardwise.layout.shapes import Shape
 from shardwise.plan import PIPELINE, stage_mesh
-from shardwise.planner.folding import Folding, Link, Stored, Variable
+from shardwise.planner.folding import Edge, Folding, ParamInfo, Variable
 from shardwise.planner.ilp import Costs
 from shardwise.rules.call import Spec
 from shardwise.rules.strategy import clash
@@ -31,7 +31,7 @@ Axes = tuple[int, ...]
 _BUCKET_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}  # Smaller parameters share a collective.
 
 
-class Traffic(NamedTuple):
+class ParamCollective(NamedTuple):
     """One of the collectives that `ShardedState` runs for a parameter."""
 
     move: Move
@@ -49,16 +49,16 @@ class StateSeconds(NamedTuple):
     optimizer: float = 0.0
 
 
-class Way(NamedTuple):
+class ZeroOption(NamedTuple):
     figures: tuple[float, ...]  # of memory, from OWN to PIECE
     zero: int
     sharded: Axes
     state: StateSeconds
-    traffic: tuple[Traffic, ...]
+    traffic: tuple[ParamCollective, ...]
 
 
 @dataclass(frozen=True)
-class Storage:
+class ZeroCosts:
     """What it costs to keep a parameter, its gradient and its optimizer state, at each stage of ZeRO."""
 
     cluster: Cluster
@@ -66,36 +66,42 @@ class Storage:
     passes: int
     optimizer_states: int
 
-    def ways(self, stored: Stored, summed: Axes, piece: float, rows: float) -> Iterator[Way]:
+    def zero_options(self, param: ParamInfo, summed: Axes, piece: float, rows: float) -> Iterator[ZeroOption]:
         """For a parameter that is computed with in pieces of so many elements and rows. Any of the axes
         along which its gradient is `summed` can shard those rows."""
-        yield self._way(stored, 0, (), summed, piece, piece)
+        yield self._zero_option(param, 0, (), summed, piece, piece)
         # The first of equals wins. ZeRO-1 saves time over ZeRO-2 only by reducing once for many passes.
         stages = (3, 2, 1) if self.cluster.shared_memory else (2, 1, 3)
-        for count in range(len(summed) if stored.spec.shape else 0, 0, -1):
+        for count in range(len(summed) if param.spec.shape else 0, 0, -1):
             for sharded in itertools.combinations(summed, count):
                 replicated = tuple(axis for axis in summed if axis not in sharded)
                 own = piece and piece / rows * math.ceil(rows / self.fabric(*sharded).size)
-                yield from (self._way(stored, zero, sharded, replicated, piece, own) for zero in stages)
+                yield from (
+                    self._zero_option(param, zero, sharded, replicated, piece, own) for zero in stages
+                )
 
-    def _way(
-        self, stored: Stored, zero: int, sharded: Axes, replicated: Axes, piece: float, own: float
-    ) -> Way:
-        stream, passes, width = self.cluster.stream_seconds, self.passes, stored.spec.dtype.itemsize
-        travels = zero > 0 and not self.cluster.shared_memory
-        is_lent = travels and zero == 3  # and not once a step
-        resident = piece if travels and not is_lent else own
+    def _zero_option(
+        self, param: ParamInfo, zero: int, sharded: Axes, replicated: Axes, piece: float, own: float
+    ) -> ZeroOption:
+        stream, passes, width = self.cluster.stream_seconds, self.passes, param.spec.dtype.itemsize
+        is_gathered = zero > 0 and not self.cluster.shared_memory
+        unshards_per_use = is_gathered and zero == 3  # rather than once a step
+        resident = piece if is_gathered and not unshards_per_use else own
 
-        narrowed = [dtype.itemsize for dtype in stored.fetches if dtype != stored.spec.dtype]
-        casting = passes * stream((own if is_lent else piece) * sum(width + each for each in narrowed))
-        fetches = (
-            [(dtype.itemsize, passes) for dtype in stored.fetches] if is_lent else [(width, 1)] * travels
+        narrowed = [dtype.itemsize for dtype in param.unshards if dtype != param.spec.dtype]
+        casting = passes * stream(
+            (own if unshards_per_use else piece) * sum(width + each for each in narrowed)
         )
-        gathers = [self._traffic(Move.ALL_GATHER, sharded, own, piece, *fetch) for fetch in fetches]
+        unshards = (
+            [(dtype.itemsize, passes) for dtype in param.unshards]
+            if unshards_per_use
+            else [(width, 1)] * is_gathered
+        )
+        gathers = [self._traffic(Move.ALL_GATHER, sharded, own, piece, *unshard) for unshard in unshards]
 
         gradient = stepped = 0.0
         reductions = []
-        if stored.trained:
+        if param.trained:
             gradient, stepped, often = (own, own, passes) if zero >= 2 else (piece, own, 1)
             if sharded:
                 reductions.append(self._traffic(Move.REDUCE_SCATTER, sharded, piece, own, width, often))
@@ -108,18 +114,20 @@ class Storage:
             stream((3 + 2 * self.optimizer_states) * stepped * width),
         )
         held = (resident * width, gradient * width, stepped * width * self.optimizer_states)
-        return Way((*held, piece * is_lent, piece), zero, sharded, state, (*gathers, *reductions))
+        return ZeroOption(
+            (*held, piece * unshards_per_use, piece), zero, sharded, state, (*gathers, *reductions)
+        )
 
     def _traffic(
         self, move: Move, axes: Axes, before: float, after: float, width: int, calls: int
-    ) -> Traffic:
+    ) -> ParamCollective:
         fabric = self.fabric(*axes)
         share = min(1.0, max(before, after) * width / _BUCKET_BYTES[self.cluster.device])
         sent = elements_sent(move, fabric.size, before, after, False) * width
-        return Traffic(move, axes, calls, sent, fabric.seconds(move, sent, calls=share))
+        return ParamCollective(move, axes, calls, sent, fabric.seconds(move, sent, calls=share))
 
 
-def _seconds(traffic: list[Traffic]) -> float:
+def _seconds(traffic: list[ParamCollective]) -> float:
     return sum(each.calls * each.seconds for each in traffic)
 
 
@@ -174,7 +182,7 @@ class Option(NamedTuple):
     zero: int = 0
     sharded: tuple[int, ...] = ()
     state: StateSeconds = StateSeconds()
-    traffic: tuple[Traffic, ...] = ()
+    traffic: tuple[ParamCollective, ...] = ()
 
 
 class Catalogue:
@@ -186,42 +194,42 @@ class Catalogue:
         self.folding, self.grid, self.cluster = folding, grid, cluster
         self.micro_batches, self.optimizer_states = micro_batches, optimizer_states
         self._placements = _placements_by_shape(folding)
-        self._storage = Storage(cluster, grid.fabric, micro_batches, optimizer_states)
+        self._zero_costs = ZeroCosts(cluster, grid.fabric, micro_batches, optimizer_states)
         # Plain tables: cached methods would make a cycle, and keep a sweep's catalogues in memory.
         self._layouts: dict[Shape, Layouts] = {}
         self._routes: dict[Spec, Routes] = {}
         self._tables: dict[OpSignature, list[tuple[Layouts, list[int]]]] = {}
-        self._crossings: dict[tuple[Link, int, int], tuple[float, float]] = {}
-        self._options: dict[tuple[OpSignature, Stored | None, Choice], list[Option]] = {}
+        self._crossings: dict[tuple[Edge, int, int], tuple[float, float]] = {}
+        self._options: dict[tuple[OpSignature, ParamInfo | None, Choice], list[Option]] = {}
 
     def options(self, variable: Variable, choice: Choice) -> list[Option]:
         """Empty if the strategies conflict. A parameter has one for each way to shard its state."""
-        if (key := (variable.form, variable.stored, choice)) not in self._options:
-            self._options[key] = self._work_out(*key)
+        if (key := (variable.signature, variable.param, choice)) not in self._options:
+            self._options[key] = self._new_options(*key)
         return self._options[key]
 
-    def crossings(self, link: Link, made: NDArray[np.intp], read: NDArray[np.intp]) -> tuple[Costs, Costs]:
+    def crossings(self, edge: Edge, made: NDArray[np.intp], read: NDArray[np.intp]) -> tuple[Costs, Costs]:
         """From each layout in `made` to each in `read`: the seconds, and the bytes of any new tensor."""
-        table, routes = self.layouts(link.spec.shape), self.routes(link.spec)
+        table, routes = self.layouts(edge.spec.shape), self.routes(edge.spec)
         seconds = np.array([routes.prices(source)[read] for source in made.tolist()])
-        sizes = table.elements[read] * link.spec.dtype.itemsize
+        sizes = table.elements[read] * edge.spec.dtype.itemsize
         # Becoming partial sends nothing, but fills a tensor. A saved slice is copied, to free the rest.
         fills = (table.partial[read] & ~table.partial[made, None]) != 0
-        if link.keeps:
+        if edge.keeps:
             fills |= (seconds == 0) & (table.elements[read] < table.elements[made, None])
-        seconds = seconds * link.surcharge + fills * sizes * self.cluster.stream_seconds(1)
+        seconds = seconds * edge.surcharge + fills * sizes * self.cluster.stream_seconds(1)
         return seconds, (seconds > 0) * sizes
 
-    def crossing(self, link: Link, made: int, read: int) -> tuple[float, float]:
+    def crossing(self, edge: Edge, made: int, read: int) -> tuple[float, float]:
         if made == read:
             return 0.0, 0.0
-        if (key := (link, made, read)) not in self._crossings:
-            seconds, copies = self.crossings(link, np.array([made]), np.array([read]))
+        if (key := (edge, made, read)) not in self._crossings:
+            seconds, copies = self.crossings(edge, np.array([made]), np.array([read]))
             self._crossings[key] = seconds.item(), copies.item()
         return self._crossings[key]
 
     def layout(self, variable: Variable, option: Option, place: int) -> Layout:
-        return tuple(variable.form.strategies[index].placements[place] for index in option.choice)
+        return tuple(variable.signature.strategies[index].placements[place] for index in option.choice)
 
     def layouts(self, shape: Shape) -> Layouts:
         if shape not in self._layouts:
@@ -234,21 +242,21 @@ class Catalogue:
             self._routes[spec] = Routes(self.layouts(spec.shape), price)
         return self._routes[spec]
 
-    def _codes(self, form: OpSignature) -> list[tuple[Layouts, list[int]]]:
+    def _codes(self, signature: OpSignature) -> list[tuple[Layouts, list[int]]]:
         """For each tensor of a signature, its layouts, and the code of its placement in each strategy."""
-        if form not in self._tables:
-            tables = [self.layouts(spec.shape) for spec in form.tensors]
-            self._tables[form] = [
-                (table, [table.codes[strategy.placements[place]] for strategy in form.strategies])
+        if signature not in self._tables:
+            tables = [self.layouts(spec.shape) for spec in signature.tensors]
+            self._tables[signature] = [
+                (table, [table.codes[strategy.placements[place]] for strategy in signature.strategies])
                 for place, table in enumerate(tables)
             ]
-        return self._tables[form]
+        return self._tables[signature]
 
-    def _work_out(self, form: OpSignature, stored: Stored | None, choice: Choice) -> list[Option]:
-        if any(_clash(form, *pair) for pair in itertools.combinations(choice, 2)):
+    def _new_options(self, signature: OpSignature, param: ParamInfo | None, choice: Choice) -> list[Option]:
+        if any(_clash(signature, *pair) for pair in itertools.combinations(choice, 2)):
             return []
         numbers, sizes = [], []
-        for (table, codes), spec in zip(self._codes(form), form.tensors, strict=True):
+        for (table, codes), spec in zip(self._codes(signature), signature.tensors, strict=True):
             number = 0
             for index in choice:
                 number = number * table.grid[0] + codes[index]
@@ -256,56 +264,56 @@ class Catalogue:
             sizes.append(table.elements.item(number) * spec.dtype.itemsize)
         if math.isnan(sum(sizes)):
             return []
-        option = Option(choice, tuple(numbers), 0.0, tuple(sizes[form.arity :]))
-        if stored:
-            return list(self._ways_to_store(option, stored))
-        return [option._replace(seconds=self._seconds(form, option, sizes))]
+        option = Option(choice, tuple(numbers), 0.0, tuple(sizes[signature.arity :]))
+        if param:
+            return list(self._param_options(option, param))
+        return [option._replace(seconds=self._seconds(signature, option, sizes))]
 
-    def _seconds(self, form: OpSignature, option: Option, sizes: Sequence[float]) -> float:
-        if form.role is Role.BATCH:
+    def _seconds(self, signature: OpSignature, option: Option, sizes: Sequence[float]) -> float:
+        if signature.role is Role.BATCH:
             # Each rank starts with its own rows, and needs those of its peers on every other axis.
-            axes = [a for a, i in enumerate(option.choice) if form.strategies[i].outputs != (Shard(0),)]
+            axes = [a for a, i in enumerate(option.choice) if signature.strategies[i].outputs != (Shard(0),)]
             fabric = self.grid.fabric(*axes)
             return fabric.seconds(Move.ALL_GATHER, sizes[0] * (1 - 1 / fabric.size), calls=0)
-        if form.rule is None:
+        if signature.rule is None:
             return 0.0
-        share = form.portion
-        for place, dim in {holder for index in option.choice if (holder := _holder(form, index))}:
-            piece = self._codes(form)[place][0].lengths.item(option.layouts[place], dim)
-            share *= piece / (form.tensors[place].shape[dim] or 1)
-        return self.cluster.operator_seconds(_work(form), share, [int(size) for size in sizes])
+        share = signature.portion
+        for place, dim in {holder for index in option.choice if (holder := _holder(signature, index))}:
+            piece = self._codes(signature)[place][0].lengths.item(option.layouts[place], dim)
+            share *= piece / (signature.tensors[place].shape[dim] or 1)
+        return self.cluster.operator_seconds(_work(signature), share, [int(size) for size in sizes])
 
-    def _ways_to_store(self, option: Option, stored: Stored) -> Iterator[Option]:
+    def _param_options(self, option: Option, param: ParamInfo) -> Iterator[Option]:
         summed = tuple(axis for axis, index in enumerate(option.choice) if index == SUMMED)
-        table, layout = self.layouts(stored.spec.shape), option.layouts[1]
-        piece, rows = table.elements.item(layout), table.lengths.item(layout, 0) if stored.spec.shape else 0
-        for way in self._storage.ways(stored, summed, piece, rows):
-            yield Option(option.choice, option.layouts, sum(way.state), *way)
+        table, layout = self.layouts(param.spec.shape), option.layouts[1]
+        piece, rows = table.elements.item(layout), table.lengths.item(layout, 0) if param.spec.shape else 0
+        for zero_option in self._zero_costs.zero_options(param, summed, piece, rows):
+            yield Option(option.choice, option.layouts, sum(zero_option.state), *zero_option)
 
 
 @functools.lru_cache(maxsize=8)
 def _placements_by_shape(folding: Folding) -> dict[Shape, set[Placement]]:
     found = defaultdict(set)
-    for form in {variable.form for variable in folding.variables}:
-        for strategy in form.strategies:
-            for spec, placement in zip(form.tensors, strategy.placements, strict=True):
+    for signature in {variable.signature for variable in folding.variables}:
+        for strategy in signature.strategies:
+            for spec, placement in zip(signature.tensors, strategy.placements, strict=True):
                 found[spec.shape].add(placement)
     return found
 
 
 @functools.lru_cache(maxsize=1 << 18)
-def _clash(form: OpSignature, one: int, other: int) -> bool:
-    return clash(form.tensors, form.strategies[one], form.strategies[other]) is not None
+def _clash(signature: OpSignature, one: int, other: int) -> bool:
+    return clash(signature.tensors, signature.strategies[one], signature.strategies[other]) is not None
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _holder(form: OpSignature, strategy: int) -> tuple[int, int] | None:
+def _holder(signature: OpSignature, strategy: int) -> tuple[int, int] | None:
     """The first tensor and dimension that a strategy splits. Two that split one factor have the same."""
-    placements = enumerate(form.strategies[strategy].placements)
+    placements = enumerate(signature.strategies[strategy].placements)
     return next(((place, each.dim) for place, each in placements if isinstance(each, Shard)), None)
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _work(form: OpSignature) -> Work:
-    assert form.rule is not None
-    return work_of(form.rule.call)
+def _work(signature: OpSignature) -> Work:
+    assert signature.rule is not None
+    return work_of(signature.rule.call)

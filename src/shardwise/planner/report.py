@@ -39,15 +39,15 @@ def collectives_of(candidate: "Candidate") -> list[Collective]:
     totals: dict[tuple[str, Move, tuple[int, ...]], np.ndarray] = defaultdict(lambda: np.zeros(3))
 
     crossings = simulator.runs(candidate.recomputed)[1] * simulator.pipeline.micro_batches
-    for link, count in zip(simulator.folding.links, crossings, strict=True):
-        source = catalogue.layout(variables[link.maker], solution.options[link.maker], link.made)
-        target = catalogue.layout(variables[link.reader], solution.options[link.reader], link.read)
-        is_gradient = variables[link.reader].stored is not None
-        carries = "gradients" if is_gradient else "parameters" if link.surcharge > 1 else "activations"
-        for step in grid.steps(link.spec, source, target):
+    for edge, count in zip(simulator.folding.edges, crossings, strict=True):
+        source = catalogue.layout(variables[edge.maker], solution.options[edge.maker], edge.made)
+        target = catalogue.layout(variables[edge.reader], solution.options[edge.reader], edge.read)
+        is_gradient = variables[edge.reader].param is not None
+        carries = "gradients" if is_gradient else "parameters" if edge.surcharge > 1 else "activations"
+        for step in grid.steps(edge.spec, source, target):
             if not step.move.is_local:
-                sent = step.elements * link.spec.dtype.itemsize
-                seconds = grid.fabric(step.axis).seconds(step.move, sent) * link.surcharge
+                sent = step.elements * edge.spec.dtype.itemsize
+                seconds = grid.fabric(step.axis).seconds(step.move, sent) * edge.surcharge
                 totals[carries, step.move, (step.axis,)] += count * np.array([1, sent, seconds])
 
     for variable, option in zip(variables, solution.options, strict=True):

@@ -18,13 +18,13 @@ from shardwise.graph.pipeline.schedules import Schedule
 from shardwise.graph.pipeline.stages import balanced_cuts
 from shardwise.layout import Mesh
 from shardwise.plan import PIPELINE, Plan, Prediction, Scope, Solver, pipeline_ranks, stage_mesh
-from shardwise.planner.budget import Budgeting, Candidate
+from shardwise.planner.budget import BudgetSearch, Candidate
 from shardwise.planner.constraints import Constraints, Pin, Use, match_pins, parse_pin
 from shardwise.planner.folding import Folding
 from shardwise.planner.options import Catalogue, Grid
 from shardwise.planner.request import NothingFits, Request, check_mesh, meshes_of
 from shardwise.planner.simulation import Pipeline, Simulator
-from shardwise.planner.space import ROUGH, Search, SeedCache
+from shardwise.planner.space import ROUGH, LayoutSearch, SeedCache
 from shardwise.planner.transfer import plan_of
 from shardwise.planner.workload import Workload
 
@@ -41,9 +41,9 @@ class Problem:
         self._foldings: dict[object, Folding] = {}
 
     def catalogue(self, mesh: Mesh, micro_batches: int, pins: Mapping[str, Pin]) -> Catalogue:
-        flow = self.workload.at(micro_batches)[0]
-        if (key := (flow, tuple(pins.items()))) not in self._foldings:
-            self._foldings[key] = Folding(flow, fold=self.request.fold, marks=pins)
+        ir = self.workload.at(micro_batches)[0]
+        if (key := (ir, tuple(pins.items()))) not in self._foldings:
+            self._foldings[key] = Folding(ir, fold=self.request.fold, marks=pins)
         grid, states = Grid.of(self.cluster, mesh), self.workload.optimizer_states
         return Catalogue(self._foldings[key], grid, self.cluster, micro_batches, states)
 
@@ -67,10 +67,12 @@ class Problem:
     def ideal_seconds(self, devices: int) -> float:
         """The step if every operator split evenly and nothing had to be sent."""
         total = 0.0
-        for form, calls in Counter(op.form for op in self.workload.at(1)[0].ops).items():
-            if form.rule:
-                sizes = [math.prod(spec.shape) * spec.dtype.itemsize // devices for spec in form.tensors]
-                total += calls * self.cluster.operator_seconds(work_of(form.rule.call), 1 / devices, sizes)
+        for signature, calls in Counter(op.form for op in self.workload.at(1)[0].ops).items():
+            if signature.rule:
+                sizes = [math.prod(spec.shape) * spec.dtype.itemsize // devices for spec in signature.tensors]
+                total += calls * self.cluster.operator_seconds(
+                    work_of(signature.rule.call), 1 / devices, sizes
+                )
         return total
 
     def _new_simulator(
@@ -93,26 +95,27 @@ class Problem:
         grid = Grid.of(self.cluster, Mesh.of(alone=1))
         catalogue = Catalogue(folding, grid, self.cluster, 1, self.workload.optimizer_states)
         seconds = [
-            0.0 if v.form.role in STORED else catalogue.options(v, (0,))[0].seconds for v in folding.variables
+            0.0 if v.signature.role in STORED else catalogue.options(v, (0,))[0].seconds
+            for v in folding.variables
         ]
-        return balanced_cuts(folding.flow, np.array(seconds)[folding.of_op].tolist(), stages)
+        return balanced_cuts(folding.ir, np.array(seconds)[folding.of_op].tolist(), stages)
 
 
 # --- The search on one mesh ---
 
 _SEEDED_FROM = 3  # axes
 _ROUNDING = 1e-6
-_RESTING = ("parameters", "optimizer")  # the kinds of memory that micro-batches do not shrink
+_PERSISTENT = ("parameters", "optimizer")  # the kinds of memory that micro-batches do not shrink
 
 
-class Attempt:
+class MeshSearch:
     """The search on one mesh: a run for each number of micro-batches, then the presets and the schedules."""
 
     def __init__(self, problem: Problem, mesh: Mesh, uses: tuple[Use, ...] = ()) -> None:
         check_mesh(mesh)
         self.mesh, self._problem, self.started = mesh, problem, time.perf_counter()
         """When the search began, or would have, had it not been set aside for other meshes."""
-        self.runs: dict[int, Budgeting] = {}
+        self.runs: dict[int, BudgetSearch] = {}
         """By the number of micro-batches."""
         request, inner = problem.request, stage_mesh(mesh)
         inputs = parse_pin(request.inputs, inner, "the inputs") if request.inputs else None
@@ -174,24 +177,24 @@ class Attempt:
         assert winner.best
         return plan_of(winner.best, self.mesh, self._solver(winner)), winner.best
 
-    def _search(self, run: Budgeting, gap: float, ceiling: float, *, content: bool) -> None:
+    def _search(self, run: BudgetSearch, gap: float, ceiling: float, *, content: bool) -> None:
         run.search.gap = gap
         # Each radius goes on from the one before, so that a larger one is never worse.
         radii = range(1, min(self._radius or 0, self._axes) + 1)
         for run.search.radius in radii or [self._radius]:
             run.run(ceiling, content=content)
 
-    def _work(self, run: Budgeting) -> float:
+    def _work(self, run: BudgetSearch) -> float:
         """What a run's step would take with free memory and no bubble."""
         pipeline = run.simulator.pipeline
         return run.floor * pipeline.micro_batches / (pipeline.micro_batches + pipeline.ranks - 1)
 
-    def _run(self, count: int) -> Budgeting:
+    def _run(self, count: int) -> BudgetSearch:
         if count not in self.runs:
-            self.runs[count] = self._budgeting(count, self._constraints, self._radius)
+            self.runs[count] = self._budget_search(count, self._constraints, self._radius)
         return self.runs[count]
 
-    def _budgeting(self, count: int, constraints: Constraints, radius: int | None) -> Budgeting:
+    def _budget_search(self, count: int, constraints: Constraints, radius: int | None) -> BudgetSearch:
         problem, request, ranks = self._problem, self._problem.request, self._ranks
         if count not in self._catalogues:
             self._catalogues[count] = problem.catalogue(self.mesh, count, self._constraints.parameters)
@@ -201,9 +204,11 @@ class Attempt:
         limits = constraints.limits(folding, rows, catalogue.grid.mesh)
         by_rows = (rows.strategies.get(each.ops[0]) if each.ops else None for each in folding.variables)
         hint = [None if index is None else (index,) * self._axes for index in by_rows]
-        search = Search(catalogue, limits, radius=radius, relax=request.relax, hint=hint, cache=problem.seeds)
+        search = LayoutSearch(
+            catalogue, limits, radius=radius, relax=request.relax, hint=hint, cache=problem.seeds
+        )
         link = problem.cluster.fabric(self.mesh, (0,))
-        return Budgeting(search, simulator, link, problem.budget, request.recompute)
+        return BudgetSearch(search, simulator, link, problem.budget, request.recompute)
 
     def _preset(self, uses: tuple[Use, ...]) -> Prediction:
         """At its quickest if it fits, and otherwise at its smallest."""
@@ -215,7 +220,7 @@ class Attempt:
 
         found: list[Prediction] = []
         for count in problem.micro_batches(self._ranks):
-            candidate = self._budgeting(count, Constraints(uses), None).run_once()
+            candidate = self._budget_search(count, Constraints(uses), None).run_once()
             predicted = candidate.predicted
             improves = all(merit(predicted) < merit(earlier) for earlier in found)
             found.append(predicted)
@@ -223,12 +228,12 @@ class Attempt:
             if competes and (count in self.runs or merit(predicted) < (budget, quickest)):
                 self._run(count).consider(candidate.solution)
             needs_room = predicted.peak_bytes > budget or any(candidate.recomputed)
-            has_room = sum(predicted.bytes[kind] for kind in _RESTING) < budget
+            has_room = sum(predicted.bytes[kind] for kind in _PERSISTENT) < budget
             if not (improves and has_room and (needs_room or self._ranks > 1)):
                 break
         return min(found, key=merit)
 
-    def _try_schedules(self, run: Budgeting) -> None:
+    def _try_schedules(self, run: BudgetSearch) -> None:
         if run.best and self._ranks > 1 and not self._problem.request.schedule:
             solution, count = run.best.solution, run.simulator.pipeline.micro_batches
             for schedule in (Schedule.ZERO_BUBBLE, Schedule.INTERLEAVED):
@@ -237,7 +242,7 @@ class Attempt:
                         solution, self._problem.simulator(run.search.folding, count, self._ranks, schedule)
                     )
 
-    def _solver(self, winner: Budgeting) -> Solver:
+    def _solver(self, winner: BudgetSearch) -> Solver:
         assert winner.best
         assert winner.minimum
         solved = [run for run in self.runs.values() if run.minimum]
@@ -274,7 +279,7 @@ class Outcome:
     plan: Plan
     candidate: Candidate
     presets: dict[str, Prediction]
-    runs: Sequence[Budgeting]
+    runs: Sequence[BudgetSearch]
 
     def explore(self) -> list[Prediction]:
         """Plans from the quickest to the smallest."""
@@ -290,20 +295,20 @@ class Planner:
         self.workload, self.cluster, self.request = workload, cluster, request or Request()
         self._problem = Problem(workload, cluster, self.request)
         self.budget, self.seeds = self._problem.budget, self._problem.seeds
-        self._leader: tuple[Attempt, float] | None = None  # of the last ranking, with the seconds it took
+        self._leader: tuple[MeshSearch, float] | None = None  # of the last ranking, with the seconds it took
 
     def plan(self, mesh: Mesh, uses: tuple[Use, ...] = (), *, presets: bool = True) -> Outcome:
         """The quickest plan on `mesh` that fits. `uses` makes it a preset, with a use for each stage axis."""
         if self._leader and self._leader[0].mesh == mesh and not uses:
-            attempt, spent = self._leader
-            attempt.started = time.perf_counter() - spent
+            mesh_search, spent = self._leader
+            mesh_search.started = time.perf_counter() - spent
         else:
-            attempt = Attempt(self._problem, mesh, uses)
+            mesh_search = MeshSearch(self._problem, mesh, uses)
         with no_collection():
-            attempt.search()
-            rivals = attempt.try_presets() if presets and not uses else {}
-            plan, candidate = attempt.conclude()
-        return Outcome(plan, candidate, rivals, list(attempt.runs.values()))
+            mesh_search.search()
+            rivals = mesh_search.try_presets() if presets and not uses else {}
+            plan, candidate = mesh_search.conclude()
+        return Outcome(plan, candidate, rivals, list(mesh_search.runs.values()))
 
     def meshes(self, devices: int) -> list[Mesh]:
         """The meshes worth trying. A pipeline needs layers to cut, and a batch that may be split."""
@@ -322,7 +327,7 @@ class Planner:
         found: list[tuple[Mesh, Plan | PlanError]] = []
         for mesh in meshes:
             progress(len(found), len(meshes))
-            found.append((mesh, self._sketch(mesh, found)))
+            found.append((mesh, self._rough_plan(mesh, found)))
         return sorted(found, key=_order)
 
     def best(self, devices: int) -> Plan:
@@ -330,26 +335,26 @@ class Planner:
         enough = self._problem.ideal_seconds(devices) * _NEARLY_IDEAL
         found: list[tuple[Mesh, Plan | PlanError]] = []
         for mesh in self.meshes(devices):
-            found.append((mesh, self._sketch(mesh, found)))
+            found.append((mesh, self._rough_plan(mesh, found)))
             if _order(found[-1]) < (0, enough):
                 break
         return best_of(sorted(found, key=_order))
 
-    def _sketch(self, mesh: Mesh, earlier: Sequence[tuple[Mesh, Plan | PlanError]]) -> Plan | PlanError:
+    def _rough_plan(self, mesh: Mesh, earlier: Sequence[tuple[Mesh, Plan | PlanError]]) -> Plan | PlanError:
         """A quick plan, with no more care than it needs to be compared with the `earlier` ones."""
         failed, seconds, _ = lead = min(map(_order, earlier), default=(3, 0, 0))
         ceiling = math.inf if failed else seconds
         try:
             with no_collection():
-                attempt = Attempt(self._problem, mesh)
-                attempt.search(ROUGH, ceiling * _CONTENDS)
-                if attempt.preset_may_beat(ceiling):
-                    attempt.try_presets()
-                plan, _ = attempt.conclude(ceiling * _CONTENDS)
+                mesh_search = MeshSearch(self._problem, mesh)
+                mesh_search.search(ROUGH, ceiling * _CONTENDS)
+                if mesh_search.preset_may_beat(ceiling):
+                    mesh_search.try_presets()
+                plan, _ = mesh_search.conclude(ceiling * _CONTENDS)
         except PlanError as error:
             return error.with_traceback(None)
         if _order((mesh, plan)) < lead:
-            self._leader = attempt, time.perf_counter() - attempt.started
+            self._leader = mesh_search, time.perf_counter() - mesh_search.started
         return plan
 
 

@@ -13,7 +13,7 @@ from shardwise.cost import Fabric
 from shardwise.graph.ir import Role
 from shardwise.graph.ir.ops import STORED
 from shardwise.graph.pipeline.schedules import Pass, Schedule, Timed, play
-from shardwise.graph.pipeline.stages import SEND, Staging, Timeline, holders, spared_results
+from shardwise.graph.pipeline.stages import SEND, Staging, Timeline, holders, recomputed_results
 from shardwise.layout import Move
 from shardwise.plan import Prediction
 from shardwise.planner.folding import GATHERED, GRADIENT, OPTIMIZER, OWN, PIECE, Folding
@@ -42,39 +42,39 @@ class Liveness:
     """
 
     def __init__(self, folding: Folding, timeline: Timeline, *, overlaps: bool) -> None:
-        flow, steps, slots = folding.flow, timeline.steps, len(timeline.values)
+        ir, steps, slots = folding.ir, timeline.steps, len(timeline.values)
         self.timeline, self._folding = timeline, folding
         of_op, offsets = folding.of_op.tolist(), folding.offsets.tolist()
         born, parent, figure, scale = [0] * slots, list(range(slots)), [0] * slots, [1] * slots
-        links: list[int] = []
+        edges: list[int] = []
         reading: dict[int, int] = {}
         for at, step in enumerate(steps):
             reading[at] = len(born)
             for slot in step.results:
-                maker, place = flow.makers[timeline.values[slot]]
-                form = flow.ops[maker].form
-                born[slot], figure[slot] = at, offsets[of_op[maker]] + place - form.arity
-                if form.role is Role.PARAMETER:
-                    dtype = form.tensors[0].dtype
-                    is_cast = dtype != flow.parameters[flow.ops[maker].name].dtype
+                maker, place = ir.makers[timeline.values[slot]]
+                signature = ir.ops[maker].form
+                born[slot], figure[slot] = at, offsets[of_op[maker]] + place - signature.arity
+                if signature.role is Role.PARAMETER:
+                    dtype = signature.tensors[0].dtype
+                    is_cast = dtype != ir.parameters[ir.ops[maker].name].dtype
                     figure[slot] += PIECE if is_cast else GATHERED
                     scale[slot] = dtype.itemsize
-                elif step.op >= 0 and (form.is_view or form.role is Role.KEEP):
+                elif step.op >= 0 and (signature.is_view or signature.role is Role.KEEP):
                     parent[slot] = reading[at]
             born += [at] * len(step.operands)
             parent += step.operands
-            links += folding.of_read[step.op] if step.op >= 0 else [-1] * len(step.operands)
-        self._figure, self._scale, self._links = np.array(figure, int), np.array(scale), np.array(links, int)
+            edges += folding.of_read[step.op] if step.op >= 0 else [-1] * len(step.operands)
+        self._figure, self._scale, self._edges = np.array(figure, int), np.array(scale), np.array(edges, int)
         self._parent, self._start = np.array(parent, int), np.array(born, int)
         self._end = np.array(timeline.last + born[slots:], int)
         self._is_weight = np.zeros(len(born), bool)
-        self._lend()
-        self._deposit(reading, overlaps)
+        self._mark_unshards()
+        self._mark_grad_reductions(reading, overlaps)
 
         ops = np.array([step.op for step in steps], int)
-        self._again = np.array([step.again for step in steps], bool)
+        self._again = np.array([step.is_recompute for step in steps], bool)
         self._pass = np.repeat(range(3), list(map(len, timeline.passes)))
-        computes = [index >= 0 and flow.ops[index].form.role not in STORED for index in ops.tolist()]
+        computes = [index >= 0 and ir.ops[index].form.role not in STORED for index in ops.tolist()]
         self._computes = np.flatnonzero(computes)
         self._variables = folding.of_op[ops[self._computes]]
         self._reading_steps = np.array(born[slots:], int)
@@ -85,7 +85,7 @@ class Liveness:
     def profile(self, solution: Solution) -> Profile:
         slots, everything = len(self._figure), np.arange(len(self._parent))
         sizes = np.concatenate(
-            [solution.figures[self._figure] * self._scale, np.append(solution.copies, 0)[self._links]]
+            [solution.figures[self._figure] * self._scale, np.append(solution.copies, 0)[self._edges]]
         )
         owner = self._parent.copy()
         owner[slots:] = np.where(sizes[slots:] > 0, everything[slots:], owner[slots:])
@@ -113,7 +113,7 @@ class Liveness:
     def seconds(self, solution: Solution) -> Costs:
         """By pass: the time to compute, to compute again, and to redistribute."""
         kinds = 3 * self._pass[self._computes] + self._again[self._computes]
-        transfers = np.append(solution.transfers, 0)[self._links]
+        transfers = np.append(solution.transfers, 0)[self._edges]
         totals = np.bincount(kinds, solution.seconds[self._variables], 9)
         moving = np.bincount(3 * self._pass[self._reading_steps] + 2, transfers, 9)
         return np.asarray(totals + moving, float).reshape(3, 3)
@@ -121,7 +121,7 @@ class Liveness:
     def runs(self) -> tuple[Indices, Indices]:
         """How often each variable's operator runs, and each edge is crossed."""
         calls = np.bincount(self._variables, minlength=len(self._folding.variables))
-        return calls, np.bincount(self._links[self._links >= 0], minlength=len(self._folding.links))
+        return calls, np.bincount(self._edges[self._edges >= 0], minlength=len(self._folding.edges))
 
     def sent(self, solution: Solution, which: int) -> list[float]:
         """The bytes of each tensor that a pass sends."""
@@ -133,7 +133,7 @@ class Liveness:
         The second array is the part that a block's recomputation spares. Of views that may share memory
         only one counts, so the sum never exceeds the profile.
         """
-        folding, timeline, flow = self._folding, self.timeline, self._folding.flow
+        folding, timeline, ir = self._folding, self.timeline, self._folding.ir
         held, spared = np.zeros((2, folding.figures))
         for slot, block in self._surely_held(moment):
             held[self._figure[slot]] += self._scale[slot]
@@ -141,8 +141,8 @@ class Liveness:
                 spared[self._figure[slot]] += self._scale[slot]
         step = timeline.steps[moment // 2]
         if moment % 2 == 0 and step.op >= 0:
-            form = flow.ops[step.op].form
-            if not (form.is_view or form.role is Role.KEEP):
+            signature = ir.ops[step.op].form
+            if not (signature.is_view or signature.role is Role.KEEP):
                 np.add.at(held, folding.offsets[-1] + np.array(folding.of_read[step.op], int), 1)
         return held, spared
 
@@ -157,60 +157,60 @@ class Liveness:
 
     def _surely_held(self, moment: int) -> Iterator[tuple[int, str]]:
         """Slots that share no memory, each with the block whose recomputation spares it, or with ""."""
-        flow, timeline, slots = self._folding.flow, self.timeline, len(self._figure)
+        ir, timeline, slots = self._folding.ir, self.timeline, len(self._figure)
         last, counted = np.array(timeline.last, int), set()
         for slot in np.flatnonzero((2 * self._start[:slots] <= moment) & (moment <= 2 * last)).tolist():
             root, spreads = self._root(slot)
             if root in counted or spreads or (root != slot and self._is_weight[root]):
                 continue
             counted.add(root)
-            maker = flow.makers[value := timeline.values[slot]][0]
-            op = flow.ops[maker]
+            maker = ir.makers[value := timeline.values[slot]][0]
+            op = ir.ops[maker]
             is_saved = not op.backward and last[slot] >= timeline.passes[0].stop
-            yield slot, op.block if is_saved and op.block and value in spared_results(flow, maker) else ""
+            yield slot, op.block if is_saved and op.block and value in recomputed_results(ir, maker) else ""
 
     def _root(self, slot: int) -> tuple[int, bool]:
         """The slot whose memory this one has if nothing is redistributed, and whether it may be larger."""
-        flow, parent, slots = self._folding.flow, self._parent, len(self._figure)
+        ir, parent, slots = self._folding.ir, self._parent, len(self._figure)
         spreads = False
         while parent[slot] >= slots:  # a reading, whose own parent is the slot that was read
-            form = flow.ops[flow.makers[self.timeline.values[slot]][0]].form
-            slot, spreads = parent[parent[slot]], spreads or form.name in _SPREADING
-            if not form.is_view:  # a KEEP
+            signature = ir.ops[ir.makers[self.timeline.values[slot]][0]].form
+            slot, spreads = parent[parent[slot]], spreads or signature.name in _SPREADING
+            if not signature.is_view:  # a KEEP
                 return slot, spreads
         return int(parent[slot]), spreads
 
-    def _lend(self) -> None:
+    def _mark_unshards(self) -> None:
         """A parameter group is unsharded together, and is prefetched when the group before it begins."""
-        flow, steps = self._folding.flow, self.timeline.steps
-        units = self.timeline.units(flow, Role.PARAMETER)
-        for earlier, unit in zip([*units[:1], *units], units, strict=False):
-            same_pass = any(earlier[0] in each and unit[0] in each for each in self.timeline.passes)
+        ir, steps = self._folding.ir, self.timeline.steps
+        param_groups = self.timeline.param_groups(ir, Role.PARAMETER)
+        for earlier, param_group in zip([*param_groups[:1], *param_groups], param_groups, strict=False):
+            same_pass = any(earlier[0] in each and param_group[0] in each for each in self.timeline.passes)
             firsts: dict[object, int] = {}
-            for at in unit:
-                op, (slot,) = flow.ops[steps[at].op], steps[at].results
+            for at in param_group:
+                op, (slot,) = ir.ops[steps[at].op], steps[at].results
                 self._parent[slot] = firsts.setdefault((op.name, op.form), slot)
-                self._start[slot], self._is_weight[slot] = (earlier if same_pass else unit)[0], True
+                self._start[slot], self._is_weight[slot] = (earlier if same_pass else param_group)[0], True
 
-    def _deposit(self, reading: dict[int, int], overlaps: bool) -> None:
+    def _mark_grad_reductions(self, reading: dict[int, int], overlaps: bool) -> None:
         """A gradient's first term lives until its parameter group is reduced.
 
         On a network the reduction overlaps with the next group, and so ends one group later.
         """
         folding, steps = self._folding, self.timeline.steps
-        units = self.timeline.units(folding.flow, Role.GRADIENT)
-        ends = [unit[-1] for unit in units]
+        param_groups = self.timeline.param_groups(folding.ir, Role.GRADIENT)
+        ends = [param_group[-1] for param_group in param_groups]
         firsts: dict[str, int] = {}
         reduced: dict[str, int] = {}
-        for unit, end in zip(units, ends[1:] + ends[-1:] if overlaps else ends, strict=True):
-            for at in unit:
-                firsts.setdefault(name := folding.flow.ops[steps[at].op].name, at)
+        for param_group, end in zip(param_groups, ends[1:] + ends[-1:] if overlaps else ends, strict=True):
+            for at in param_group:
+                firsts.setdefault(name := folding.ir.ops[steps[at].op].name, at)
                 reduced[name] = end
         for name, at in firsts.items():
             self._end[reading[at]] = reduced[name]
         self._reduced = np.array(list(reduced.values()), int)
         self._gradients = folding.offsets[[folding.parameters[name] for name in reduced]]
-        self._widths = np.array([folding.flow.parameters[name].dtype.itemsize for name in reduced])
+        self._widths = np.array([folding.ir.parameters[name].dtype.itemsize for name in reduced])
 
 
 # --- One training step on every rank of a pipeline ---
@@ -252,11 +252,11 @@ class Simulator:
 
     def __init__(self, folding: Folding, pipeline: Pipeline, *, overlaps: bool) -> None:
         self.folding, self.pipeline, self._overlaps = folding, pipeline, overlaps
-        flow, ranks = folding.flow, pipeline.ranks
-        self.staging = Staging(flow, pipeline.cuts, defer_weights=pipeline.schedule is Schedule.ZERO_BUBBLE)
-        self.holders = holders(flow, self.staging.stages, ranks)
+        ir, ranks = folding.ir, pipeline.ranks
+        self.staging = Staging(ir, pipeline.cuts, defer_weights=pipeline.schedule is Schedule.ZERO_BUBBLE)
+        self.holders = holders(ir, self.staging.stages, ranks)
         self.actions = pipeline.schedule.actions(ranks, self.staging.count, pipeline.micro_batches)
-        forward = zip(flow.ops, self.staging.stages, strict=True)
+        forward = zip(ir.ops, self.staging.stages, strict=True)
         self._homes = {op.block: stage for op, stage in forward if op.block and not op.backward}
         self.blocks = [[b for b, s in self._homes.items() if s % ranks == rank] for rank in range(ranks)]
         self._held = np.zeros((ranks, len(folding.variables)))  # how many of a variable's parameters
@@ -271,7 +271,9 @@ class Simulator:
         """The most that a rank holds, if it recomputes so many of its blocks."""
         stages = self._stages(rank, recomputed)
         profiles = {stage: liveness.profile(solution) for stage, liveness in stages.items()}
-        resting = {kind: self._resting(rank, kind) @ solution.figures for kind in (OWN, GRADIENT, OPTIMIZER)}
+        persistent = {
+            kind: self._persistent(rank, kind) @ solution.figures for kind in (OWN, GRADIENT, OPTIMIZER)
+        }
 
         @functools.cache
         def extremes(stage: int, kind: Pass, room: float) -> tuple[int, Costs, Costs]:
@@ -282,37 +284,46 @@ class Simulator:
             return steps.start + max(at - 1, 0) // 2, growth[:, at], growth[:, -1]
 
         held = np.zeros(3)
-        most, where = np.array([0, 0, resting[GRADIENT]]), Moment(rank, len(self.actions[rank]), None)
+        most, where = np.array([0, 0, persistent[GRADIENT]]), Moment(rank, len(self.actions[rank]), None)
         for index, (kind, stage, micro_batch) in enumerate(self.actions[rank]):
-            step, rise, change = extremes(stage, kind, 0 if micro_batch else resting[GRADIENT] - held[-1])
+            step, rise, change = extremes(stage, kind, 0 if micro_batch else persistent[GRADIENT] - held[-1])
             if (held + rise).sum() > most.sum():
                 later = stages[stage].timeline.steps[step : stages[stage].timeline.passes[kind].stop]
-                op = next((each.op for each in later if each.op >= 0 and not each.again), None)
+                op = next((each.op for each in later if each.op >= 0 and not each.is_recompute), None)
                 most, where = held + rise, Moment(rank, index + (op is None), op)
             held = held + change
-        kinds = {"parameters": resting[OWN], "optimizer": resting[OPTIMIZER], **Profile(*most)._asdict()}
+        kinds = {
+            "parameters": persistent[OWN],
+            "optimizer": persistent[OPTIMIZER],
+            **Profile(*most)._asdict(),
+        }
         return Peak({kind: round(kinds[kind]) for kind in MEMORY_KINDS}, where)
 
     def memory_timeline(self, solution: Solution, rank: int, recomputed: int) -> dict[str, Costs]:
         """A rank's bytes by kind, at each step of each of its actions."""
         stages, held, parts = self._stages(rank, recomputed), np.zeros((3, 1)), []
         profiles = {stage: liveness.profile(solution) for stage, liveness in stages.items()}
-        resting = {kind: self._resting(rank, kind) @ solution.figures for kind in (OWN, GRADIENT, OPTIMIZER)}
+        persistent = {
+            kind: self._persistent(rank, kind) @ solution.figures for kind in (OWN, GRADIENT, OPTIMIZER)
+        }
         for kind, stage, micro_batch in self.actions[rank]:
-            room = 0 if micro_batch else resting[GRADIENT] - held[-1, 0]
+            room = 0 if micro_batch else persistent[GRADIENT] - held[-1, 0]
             growth = _growth(profiles[stage], stages[stage].timeline.passes[kind], room)
             parts.append(held + growth[:, 1::2])
             held = held + growth[:, -1:]
         kinds = Profile(*np.concatenate([*parts, held], 1))._asdict()
         flat = np.ones_like(kinds["gradients"])
-        kinds |= {"parameters": resting[OWN] * flat, "optimizer": resting[OPTIMIZER] * flat}
+        kinds |= {"parameters": persistent[OWN] * flat, "optimizer": persistent[OPTIMIZER] * flat}
         return {kind: kinds[kind] for kind in MEMORY_KINDS}
 
     def predict(self, solution: Solution, recomputed: Sequence[int], link: Fabric) -> Prediction:
         """`link` joins the pipeline's ranks. No collective is taken to hide behind computation."""
         peak = max((self.peak(solution, *each) for each in enumerate(recomputed)), key=lambda p: p.total)
         timed, kinds = self.times(solution, recomputed, link)
-        ends = [actions[-1].end + rest["after"] for actions, rest in zip(timed, kinds, strict=True)]
+        ends = [
+            actions[-1].end + rank_seconds["after"]
+            for actions, rank_seconds in zip(timed, kinds, strict=True)
+        ]
         busiest = max(kinds, key=lambda own: sum(own.values()) - own["after"])
         seconds = {kind: value for kind, value in busiest.items() if kind != "after"}
         seconds["bubble"] = float(max(ends)) - sum(seconds.values()) if self.pipeline.ranks > 1 else 0.0
@@ -374,11 +385,11 @@ class Simulator:
         """Memory at a moment as a linear form that is never too high: with no block recomputed, and all."""
         rank = moment.rank
         stages, reached = self._stages(rank, 0), self._reached(moment)
-        gradients = self._resting(rank, GRADIENT)
+        gradients = self._persistent(rank, GRADIENT)
         if moment.action < len(self.actions[rank]):
             made = (liveness.gradients_held(reached.get((stage, 0), 0)) for stage, liveness in stages.items())
             gradients = np.minimum(gradients, sum(made))
-        kept = self._resting(rank, OWN) + self._resting(rank, OPTIMIZER) + gradients
+        kept = self._persistent(rank, OWN) + self._persistent(rank, OPTIMIZER) + gradients
         spared = np.zeros_like(kept)
         for (stage, when), count in Counter((stage, when) for (stage, _), when in reached.items()).items():
             held, dropped = stages[stage].least_held(when)
@@ -409,7 +420,7 @@ class Simulator:
             )
         return reached
 
-    def _resting(self, rank: int, figure: int) -> Costs:
+    def _persistent(self, rank: int, figure: int) -> Costs:
         weights, stored = np.zeros(self.folding.figures), np.flatnonzero(self._held[rank])
         weights[self.folding.offsets[stored] + figure] = self._held[rank, stored]
         return weights

@@ -45,9 +45,9 @@ class Solution:
         self.seconds = np.array([option.seconds for option in options])
         crossings = [
             catalogue.crossing(
-                link, options[link.maker].layouts[link.made], options[link.reader].layouts[link.read]
+                edge, options[edge.maker].layouts[edge.made], options[edge.reader].layouts[edge.read]
             )
-            for link in catalogue.folding.links
+            for edge in catalogue.folding.edges
         ]
         self.transfers, self.copies = np.array(crossings).reshape(-1, 2).T
         """The seconds of each edge, and the bytes of the new tensor that it makes, if it makes one."""
@@ -88,8 +88,14 @@ class Space:
                 unary[at] += menu.figures @ held[offsets[at] : offsets[at + 1]]
         terms = Terms(unary)
         counts = zip(weights.crossings.tolist(), held[offsets[-1] :].tolist(), strict=True)
-        for link, (seconds, copies), (count, rent) in zip(folding.links, self.crossings, counts, strict=True):
-            terms.add(link.maker, link.reader, seconds * count + copies * rent if rent else seconds * count)
+        for edge, (seconds, copies), (count, memory_cost) in zip(
+            folding.edges, self.crossings, counts, strict=True
+        ):
+            terms.add(
+                edge.maker,
+                edge.reader,
+                seconds * count + copies * memory_cost if memory_cost else seconds * count,
+            )
         return terms
 
     def picks(self, choices: Sequence[Choice | None]) -> Picks:
@@ -113,41 +119,41 @@ class Spaces:
         self, variable: Variable, allowed: tuple[Allowed, ...], centre: Choice | None, radius: int
     ) -> Menu:
         """The allowed options that differ from `centre` on at most `radius` axes. Without one, all."""
-        if (key := (variable.form, variable.stored, allowed, centre, radius)) not in self._menus:
+        if (key := (variable.signature, variable.param, allowed, centre, radius)) not in self._menus:
             options = (
                 option
                 for choice in _ball([each.strategies for each in allowed], centre, radius)
                 for option in self.catalogue.options(variable, choice)
-                if not variable.stored or _is_allowed(option, allowed, bool(variable.stored.spec.shape))
+                if not variable.param or _is_allowed(option, allowed, bool(variable.param.spec.shape))
             )
-            self._menus[key] = Menu(_distinct(self.catalogue, variable.form, options))
+            self._menus[key] = Menu(_distinct(self.catalogue, variable.signature, options))
         return self._menus[key]
 
     def of(self, menus: Sequence[Menu]) -> Space:
-        catalogue, links = self.catalogue, self.catalogue.folding.links
+        catalogue, edges = self.catalogue, self.catalogue.folding.edges
         keys = [
             (menus[e.maker], e.made, menus[e.reader], e.read, e.spec.dtype, e.surcharge, e.keeps)
-            for e in links
+            for e in edges
         ]
-        fresh = {key: link for key, link in zip(keys, links, strict=True) if key not in self._prices}
+        fresh = {key: edge for key, edge in zip(keys, edges, strict=True) if key not in self._prices}
         sources: dict[Spec, list[int]] = defaultdict(list)
-        for link in fresh.values():
-            sources[link.spec] += menus[link.maker].layouts[link.made].tolist()
+        for edge in fresh.values():
+            sources[edge.spec] += menus[edge.maker].layouts[edge.made].tolist()
         for spec, numbers in sources.items():
             catalogue.routes(spec).prepare(numbers)
-        for key, link in fresh.items():
-            made, read = menus[link.maker].layouts[link.made], menus[link.reader].layouts[link.read]
-            seconds, copies = catalogue.crossings(link, made, read)
+        for key, edge in fresh.items():
+            made, read = menus[edge.maker].layouts[edge.made], menus[edge.reader].layouts[edge.read]
+            seconds, copies = catalogue.crossings(edge, made, read)
             self._prices[key] = seconds + TIE * (made[:, None] != read), copies
         return Space(catalogue, menus, [self._prices[key] for key in keys])
 
 
-def _distinct(catalogue: Catalogue, form: OpSignature, options: Iterable[Option]) -> list[Option]:
+def _distinct(catalogue: Catalogue, signature: OpSignature, options: Iterable[Option]) -> list[Option]:
     """Of splits that cut at the same places, the coarsest is kept: it stays right at other sizes."""
-    tables = [catalogue.layouts(spec.shape).plain for spec in form.tensors]
+    tables = [catalogue.layouts(spec.shape).plain for spec in signature.tensors]
 
     def coarseness(option: Option) -> int:
-        placements = (each for index in option.choice for each in form.strategies[index].placements)
+        placements = (each for index in option.choice for each in signature.strategies[index].placements)
         return sum(each.block for each in placements if isinstance(each, Shard))
 
     kept: dict[object, Option] = {}
@@ -209,12 +215,12 @@ class SeedCache:
         if (key := (settings, tuple(limits), shares.round(12).tobytes())) in self.entries:
             self.hits += 1
         else:
-            solved = Search(Catalogue(*settings), limits, gap=ROUGH).solve(weights)
+            solved = LayoutSearch(Catalogue(*settings), limits, gap=ROUGH).solve(weights)
             self.entries[key] = [option.choice[0] for option in solved.solution.options]
         return self.entries[key]
 
 
-class Search:
+class LayoutSearch:
     """Finds the best layouts on one grid, for one set of weights after another: in full, or around a seed.
 
     Options multiply with each axis, and pairs of them square that. But one axis alone is quick to solve, and
@@ -275,10 +281,10 @@ class Search:
             )
             for axis in self._axes
         ]
-        choices = list(map(self._mended, variables, self._limits, zip(*columns, strict=True)))
+        choices = list(map(self._without_conflict, variables, self._limits, zip(*columns, strict=True)))
         return self._solve(self._menus(self._limits, choices), weights, ROUGH).solution
 
-    def _mended(self, variable: Variable, allowed: tuple[Allowed, ...], choice: Choice) -> Choice:
+    def _without_conflict(self, variable: Variable, allowed: tuple[Allowed, ...], choice: Choice) -> Choice:
         """`choice`, or the nearest that has no conflict between its axes."""
         menus = (self._spaces.menu(variable, allowed, choice, radius) for radius in range(len(choice) + 1))
         nearest = next((menu for menu in menus if menu.options), None)
@@ -288,7 +294,7 @@ class Search:
         """Each axis solved in turn, given the earlier ones. Alone, all of them would split the batch."""
         variables = self.folding.variables
         idle = (tuple(each.strategies[0] for each in allowed) for allowed in self._limits)
-        choices = list(map(self._mended, variables, self._limits, idle))
+        choices = list(map(self._without_conflict, variables, self._limits, idle))
         for axis in self._axes:
             pairs = zip(self._limits, choices, strict=True)
             limits = [_free_along(axis, allowed, choice) for allowed, choice in pairs]
@@ -301,10 +307,10 @@ class Search:
         for at, (variable, allowed) in enumerate(zip(self.folding.variables, limits, strict=True)):
             menus.append(self._spaces.menu(variable, allowed, centres[at] if centres else None, radius))
             if not menus[-1].options:
-                what = variable.names[0] if variable.names else variable.form.name
+                what = variable.names[0] if variable.names else variable.signature.name
                 raise PlanError(
-                    f"No layout of {what}, of shape {list(variable.form.tensors[-1].shape)}, keeps to the "
-                    f"pins on mesh {self.catalogue.grid.mesh}. Loosen its pin, or use '*' for an axis."
+                    f"No layout of {what}, of shape {list(variable.signature.tensors[-1].shape)}, keeps to "
+                    f"the pins on mesh {self.catalogue.grid.mesh}. Loosen its pin, or use '*' for an axis."
                 )
         return menus
 

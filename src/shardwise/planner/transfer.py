@@ -48,17 +48,17 @@ def layouts_of(solution: Solution, holders: Mapping[str, tuple[int, ...]]) -> di
     catalogue, folding = solution.catalogue, solution.catalogue.folding
     parameters = {}
     for name, at in folding.parameters.items():
-        option, shape = solution.options[at], folding.flow.parameters[name].shape
+        option, shape = solution.options[at], folding.ir.parameters[name].shape
         compute = catalogue.layout(folding.variables[at], option, 1)
         summed = tuple(axis for axis, index in enumerate(option.choice) if index == SUMMED)
         parameters[name] = ParamLayout(shape, compute, summed, option.sharded, option.zero, holders[name])
     operators, inputs = defaultdict(list), {}
-    for op, at in zip(folding.flow.ops, folding.of_op.tolist(), strict=True):
+    for op, at in zip(folding.ir.ops, folding.of_op.tolist(), strict=True):
         if op.form.role is Role.BATCH:
             inputs[op.name] = catalogue.layout(folding.variables[at], solution.options[at], 0)
         elif _is_recorded(op):
             operators[_section(op)].append(_written(op.form, solution.options[at].choice))
-    zero = max((rest.zero for rest in parameters.values()), default=0)
+    zero = max((layout.zero for layout in parameters.values()), default=0)
     return {
         "shards_parameters": zero >= 3,
         "shards_gradients": zero >= 2,
@@ -69,51 +69,51 @@ def layouts_of(solution: Solution, holders: Mapping[str, tuple[int, ...]]) -> di
     }
 
 
-def laid_over(plan: Plan, flow: StepIR) -> Solution:
-    """`plan` as a solution of `flow`, unfolded. Every rank gets the same, and no parameter moves."""
+def laid_over(plan: Plan, ir: StepIR) -> Solution:
+    """`plan` as a solution of `ir`, unfolded. Every rank gets the same, and no parameter moves."""
     assert plan.cluster is not None
-    cluster, folding = Cluster.from_json(plan.cluster), Folding(flow, fold=False, rests=plan.parameters)
+    cluster, folding = Cluster.from_json(plan.cluster), Folding(ir, fold=False, param_layouts=plan.parameters)
     grid = Grid.of(cluster, plan.mesh)
     spaces = Spaces(Catalogue(folding, grid, cluster, plan.micro_batches, optimizer_states=2))
-    recorded = dict(_matches(plan, flow))
+    recorded = dict(_matches(plan, ir))
 
     def menu(variable: Variable) -> Menu:
-        form = variable.form
-        if variable.stored:
-            allowed = _as_it_rests(form, plan.parameters[variable.names[0]])
+        signature = variable.signature
+        if variable.param:
+            allowed = _allowed_by_layout(signature, plan.parameters[variable.names[0]])
             if not (own := spaces.menu(variable, allowed, None, 0)).options:
                 raise PlanError(
                     f"The plan's layout of {variable.names[0]} does not fit its shape. Plan again."
                 )
             return own
-        op = flow.ops[variable.ops[0]]
+        op = ir.ops[variable.ops[0]]
         texts = recorded.get(variable.ops[0], ())
         if op.name in plan.inputs:
             texts = tuple(f"-> {placement}" for placement in plan.inputs[op.name])
         # The strategies themselves; or like ones, where a block's size has changed; or any.
-        for allowed in _like(form, texts, len(grid.mesh.shape)):
+        for allowed in _like(signature, texts, len(grid.mesh.shape)):
             if (own := spaces.menu(variable, allowed, None, 0)).options:
                 return own
         raise AssertionError("every operator can run whole")
 
     space = spaces.of([menu(variable) for variable in folding.variables])
-    ones = Weights(np.ones(len(folding.variables)), np.ones(len(folding.links)), np.zeros(folding.figures))
+    ones = Weights(np.ones(len(folding.variables)), np.ones(len(folding.edges)), np.zeros(folding.figures))
     return space.solution(estimate(space.terms(ones)))
 
 
-def _as_it_rests(form: OpSignature, rest: ParamLayout) -> tuple[Allowed, ...]:
-    values = [strategy.outputs[0] for strategy in form.strategies]
+def _allowed_by_layout(signature: OpSignature, layout: ParamLayout) -> tuple[Allowed, ...]:
+    values = [strategy.outputs[0] for strategy in signature.strategies]
     allowed = []
-    for axis, placement in enumerate(rest.compute):
-        unsplit = SUMMED if axis in rest.summed else WHOLE
+    for axis, placement in enumerate(layout.compute):
+        unsplit = SUMMED if axis in layout.summed else WHOLE
         strategy = values.index(placement) if isinstance(placement, Shard) else unsplit
-        allowed.append(Allowed((strategy,), (rest.zero if axis in rest.sharded else 0,)))
+        allowed.append(Allowed((strategy,), (layout.zero if axis in layout.sharded else 0,)))
     return tuple(allowed)
 
 
 @functools.lru_cache(maxsize=4096)
-def _like(form: OpSignature, texts: tuple[str, ...], axes: int) -> list[tuple[Allowed, ...]]:
-    own = list(map(str, form.strategies))
+def _like(signature: OpSignature, texts: tuple[str, ...], axes: int) -> list[tuple[Allowed, ...]]:
+    own = list(map(str, signature.strategies))
     every = tuple(range(len(own)))
 
     def alike(text: str) -> tuple[int, ...]:
@@ -124,15 +124,15 @@ def _like(form: OpSignature, texts: tuple[str, ...], axes: int) -> list[tuple[Al
     return [exact, similar, anything] if len(texts) == axes else [anything]
 
 
-def _matches(plan: Plan, flow: StepIR) -> Iterator[tuple[int, tuple[str, ...]]]:
+def _matches(plan: Plan, ir: StepIR) -> Iterator[tuple[int, tuple[str, ...]]]:
     """Each operator that the plan has a line for, with the line's strategies."""
     sections = defaultdict(list)
-    for index, op in enumerate(flow.ops):
+    for index, op in enumerate(ir.ops):
         if _is_recorded(op):
             sections[_section(op)].append(index)
     for section, indices in sections.items():
         lines = [line.partition(": ") for line in plan.operators.get(section, ())]
-        ours = tuple(_title(flow.ops[index].form) for index in indices)
+        ours = tuple(_title(ir.ops[index].form) for index in indices)
         for mine, theirs in _aligned(ours, tuple(title for title, *_ in lines)):
             yield indices[mine], tuple(lines[theirs][2].split(" | "))
 
@@ -144,12 +144,12 @@ def _aligned(ours: tuple[str, ...], theirs: tuple[str, ...]) -> list[tuple[int, 
 
 
 @functools.lru_cache(maxsize=4096)
-def _written(form: OpSignature, choice: Choice) -> str:
-    return f"{_title(form)}: {' | '.join(str(form.strategies[index]) for index in choice)}"
+def _written(signature: OpSignature, choice: Choice) -> str:
+    return f"{_title(signature)}: {' | '.join(str(signature.strategies[index]) for index in choice)}"
 
 
-def _title(form: OpSignature) -> str:
-    return f"{form.name}({','.join(str(spec.ndim) for spec in form.tensors)})"
+def _title(signature: OpSignature) -> str:
+    return f"{signature.name}({','.join(str(spec.ndim) for spec in signature.tensors)})"
 
 
 def _section(op: Op) -> str:

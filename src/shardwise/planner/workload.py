@@ -13,7 +13,7 @@ from shardwise.data.rows import count_rows, take_rows
 from shardwise.errors import CaptureError
 from shardwise.graph.ir import StepIR, Weighting, build_ir
 from shardwise.graph.ir.batch_dim import RowSplit, adds_up, split_rows, with_rows
-from shardwise.graph.ir.repeat import lengthened, shortened
+from shardwise.graph.ir.repeat import repeat_layers, truncated
 from shardwise.graph.trace.capture import capture
 from shardwise.graph.trace.record import traced_on
 from shardwise.rules.decomposition import Coverage, decompose
@@ -22,18 +22,18 @@ from shardwise.rules.decomposition import Coverage, decompose
 class Workload:
     def __init__(
         self,
-        flow_at: Callable[[int], StepIR],
+        ir_at: Callable[[int], StepIR],
         rows: int,
         aliases: Mapping[str, list[str]],
         optimizer_states: int = 2,
         forward_at: Callable[[int], StepIR] | None = None,
     ) -> None:
-        """`flow_at` captures the step for a number of rows, and `forward_at` may capture only its forward
+        """`ir_at` captures the step for a number of rows, and `forward_at` may capture only its forward
         pass. `aliases` has all names of each parameter."""
         self.rows, self.aliases, self.optimizer_states = rows, aliases, optimizer_states
         self.coverage: Coverage | None = None
-        self._flow_at = functools.cache(flow_at)
-        self._forward_at = forward_at or self._flow_at
+        self._ir_at = functools.cache(ir_at)
+        self._forward_at = forward_at or self._ir_at
         self._split = functools.cache(self._new_split)
 
     @classmethod
@@ -58,26 +58,26 @@ class Workload:
             return build_ir(step)
 
         @no_collection()
-        def flow_at(rows: int, backward: bool = True) -> StepIR:
+        def ir_at(rows: int, backward: bool = True) -> StepIR:
             part = take_rows(batch, range(rows))
             # A model that counts its layers for itself cannot be truncated: its capture then fails.
-            with shortened(model) as stacks, suppress(CaptureError) if stacks else nullcontext():
-                flow: StepIR | None = traced(part, backward)
+            with truncated(model) as stacks, suppress(CaptureError) if stacks else nullcontext():
+                ir: StepIR | None = traced(part, backward)
                 for stack in stacks:
-                    flow = flow and lengthened(flow, stack)
-                if flow:
-                    return flow
+                    ir = ir and repeat_layers(ir, stack)
+                if ir:
+                    return ir
             return traced(part, backward)
 
-        forward_at = functools.partial(flow_at, backward=False)
-        workload = cls(flow_at, count_rows(batch), aliases_of(model), optimizer_states, forward_at)
+        forward_at = functools.partial(ir_at, backward=False)
+        workload = cls(ir_at, count_rows(batch), aliases_of(model), optimizer_states, forward_at)
         return workload
 
     @property
     def divisible(self) -> bool:
         """Whether the rows are independent and the loss ends in a mean. `adds_up` makes the final check."""
-        flow, split = self._split(self.rows)
-        return split.independent and flow.weighting in (Weighting.TARGETS, Weighting.ROWS, Weighting.GIVEN)
+        ir, split = self._split(self.rows)
+        return split.independent and ir.weighting in (Weighting.TARGETS, Weighting.ROWS, Weighting.GIVEN)
 
     def adds_up(self, micro_batches: int) -> bool:
         """Whether so many micro-batches provably give the whole batch's result. It takes another capture."""
@@ -93,10 +93,10 @@ class Workload:
 
     def _new_split(self, rows: int) -> tuple[StepIR, RowSplit]:
         if rows == self.rows or self.rows_interact:
-            flow = self._flow_at(rows)
-            return flow, split_rows(flow, rows)
-        flow, split = self._split(self.rows)
-        return with_rows(flow, split, self.rows, rows), split
+            ir = self._ir_at(rows)
+            return ir, split_rows(ir, rows)
+        ir, split = self._split(self.rows)
+        return with_rows(ir, split, self.rows, rows), split
 
 
 def aliases_of(model: nn.Module) -> dict[str, list[str]]:

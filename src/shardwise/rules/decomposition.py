@@ -39,7 +39,7 @@ def expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., A
         case "native_batch_norm_backward" if call["train"]:
             return _batch_norm_backward
         case "var.correction" | "std.correction" | "var_mean.correction" | "std_mean.correction":
-            return functools.partial(_spread, name_of(call.op)) if _spans_rows(call) else None
+            return functools.partial(_variance, name_of(call.op)) if _spans_rows(call) else None
         case "_log_softmax" if split_classes and any(_is_nll_loss(user) for user in node.users):
             return _log_softmax
         case "_log_softmax_backward_data" if split_classes and _is_nll_loss(node.all_input_nodes[0]):
@@ -117,7 +117,7 @@ def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: 
     )
 
 
-def _spread(name: str, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def _variance(name: str, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     dims = axes(dim, x.ndim)
     x = _wide(x)
     mean = x.mean(dims, keepdim=True)
@@ -262,17 +262,17 @@ def decompose(capture: Capture, *, split_classes: bool = False) -> tuple[Capture
             continue
         rule = rule_for(call)
         function = expansions[node] or (None if rule else table.get(call.op))
-        if function and call.results and (inner := _traced(node, function, table)):
+        if function and call.results and (inner := _trace_decomposition(node, function, table)):
             successors[node] = _splice(node, inner)
             decomposed[name_of(call.op)] += 1
         elif not rule:
             replicated[name_of(call.op)] += 1
     graph.eliminate_dead_code(lambda node: node.op != "call_function" or node.meta.get("val") is None)
     _relink_provenance(graph, {old: successors.get(new, new) for old, new in copies.items()})
-    return _on(graph, capture, copies), Coverage(dict(decomposed), dict(replicated))
+    return _with_graph(graph, capture, copies), Coverage(dict(decomposed), dict(replicated))
 
 
-def _traced(node: fx.Node, function: Callable[..., Any], table: Table) -> fx.Graph | None:
+def _trace_decomposition(node: fx.Node, function: Callable[..., Any], table: Table) -> fx.Graph | None:
     """`function` as a graph over the node's inputs, if that graph is one that the rules cover."""
     sources = node.all_input_nodes
 
@@ -335,7 +335,7 @@ def _relink_provenance(graph: fx.Graph, successors: Mapping[fx.Node, fx.Node]) -
             )
 
 
-def _on(graph: fx.Graph, capture: Capture, copies: Mapping[fx.Node, fx.Node]) -> Capture:
+def _with_graph(graph: fx.Graph, capture: Capture, copies: Mapping[fx.Node, fx.Node]) -> Capture:
     """`capture` with `graph`, which has the same inputs and outputs in the same order."""
     before, after = (each.output_node().args[0] for each in (capture.graph, graph))
     outputs = dict(zip(before, after, strict=True))  # type: ignore[arg-type]

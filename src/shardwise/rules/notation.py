@@ -10,15 +10,24 @@ from typing import Any, TypeAlias, get_args
 from shardwise._torch.operators import parameters
 from shardwise.errors import UsageError
 from shardwise.rules.call import Call, Spec, leaves
-from shardwise.rules.rule import PASSAGES, Dim, Dims, Factor, Kernel, Passage, Reduction, Rule
+from shardwise.rules.rule import (
+    PARTIAL_PROPAGATIONS,
+    Dim,
+    Dims,
+    Factor,
+    Kernel,
+    PartialPropagation,
+    Reduction,
+    Rule,
+)
 from shardwise.rules.sizes import Size, product, quotient
 
 Term: TypeAlias = list[list[str]]  # the words of each dimension of one tensor
 
 _WORD = r"(?:[A-Za-z_]\w*|\d+)"
 _DIM = re.compile(rf"\.\.\.|\*|{_WORD}\b|\(\s*(?:{_WORD}\b\s*)+\)")
-_CLAUSES = (*PASSAGES, "reduce", "once", "ignores", "dense")
-_REST, _ANY = ["..."], ["*"]
+_CLAUSES = (*PARTIAL_PROPAGATIONS, "reduce", "once", "ignores", "dense")
+_ELLIPSIS, _ANY = ["..."], ["*"]
 
 
 class _Misfit(Exception):
@@ -116,17 +125,17 @@ def _present(terms: list[Term], slots: Sequence[Any], what: str) -> list[Term]:
 def _spelled_out(terms: list[Term], specs: Sequence[Spec]) -> list[Term]:
     """Replaces `*` and `...`. The latter line up from the right, as in broadcasting."""
     extra = [spec.ndim - len(term) + 1 for term, spec in zip(terms, specs, strict=True)]
-    longest = max((n for n, term in zip(extra, terms, strict=True) if _REST in term), default=0)
+    longest = max((n for n, term in zip(extra, terms, strict=True) if _ELLIPSIS in term), default=0)
     fresh = letters([word for term in terms for dim in term for word in dim])
     rest = [[next(fresh)] for _ in range(longest)]
     spelled = []
     for term, spec, count in zip(terms, specs, extra, strict=True):
         if term == [_ANY]:
             term = [["_"]] * spec.ndim
-        elif _REST in term and count >= 0:
-            at = term.index(_REST)
+        elif _ELLIPSIS in term and count >= 0:
+            at = term.index(_ELLIPSIS)
             term = term[:at] + rest[longest - count :] + term[at + 1 :]
-        if len(term) != spec.ndim or _REST in term:
+        if len(term) != spec.ndim or _ELLIPSIS in term:
             raise _Misfit(
                 f"it gives {len(term)} dimensions to {spec}. Name each, or write ... for any number"
             )
@@ -185,7 +194,7 @@ def _factors(words: list[str], length: Size, sizes: dict[str, Size]) -> Dim:
 
 
 def _clauses(call: Call, clauses: list[str]) -> dict[str, Any]:
-    fields: dict[str, Any] = {"passages": (), "once": (), "ignored": ()}
+    fields: dict[str, Any] = {"propagations": (), "once": (), "ignored": ()}
     for clause in clauses:
         head, arrow, tail = clause.partition("->")
         kind, *names = head.split()
@@ -199,13 +208,13 @@ def _clauses(call: Call, clauses: list[str]) -> dict[str, Any]:
             continue
         _check_names(call, names or ["?"], tensors=True)
         operands = tuple(i for i, name in enumerate(call.operand_names) if name in names)
-        if kind in PASSAGES:
+        if kind in PARTIAL_PROPAGATIONS:
             returned = [str(i) for i, _ in enumerate(leaves(call.output))]
             reached = tail.split() if arrow else returned
             if not set(reached) <= set(returned):
                 raise _Misfit(f'after "->", "{clause}" must list results by number, from 0')
             results = tuple(i for i, position in enumerate(call.result_positions) if str(position) in reached)
-            fields["passages"] += (Passage(kind, operands, results),) if operands else ()
+            fields["propagations"] += (PartialPropagation(kind, operands, results),) if operands else ()
         else:
             fields["once" if kind == "once" else "ignored"] += operands
     return fields

@@ -20,12 +20,12 @@ F = TypeVar("F", bound=Family)
 
 
 @dataclass(frozen=True)
-class Entry:
+class RegisteredRule:
     rule: str | Family
     samples: tuple[tuple[Any, ...], ...] = ()
 
 
-_TABLE: dict[Operator, Entry] = {}
+_TABLE: dict[Operator, RegisteredRule] = {}
 
 
 def register(op: object, rule: str | Family, *, samples: Iterable[Sequence[Any]] = ()) -> None:
@@ -52,10 +52,10 @@ def register(op: object, rule: str | Family, *, samples: Iterable[Sequence[Any]]
     samples = list(samples)
     if not all(isinstance(sample, tuple | list) for sample in samples):
         raise UsageError(f"Each sample for {op} must be a tuple of arguments, as in samples=[(x,), (y,)].")
-    _TABLE[targets[0]] = Entry(rule, tuple(map(tuple, samples)))
+    _TABLE[targets[0]] = RegisteredRule(rule, tuple(map(tuple, samples)))
 
 
-def registered() -> Mapping[Operator, Entry]:
+def registered() -> Mapping[Operator, RegisteredRule]:
     return dict(_TABLE)
 
 
@@ -101,7 +101,7 @@ def define(names: str, rule: str | Family) -> None:
     """Gives one rule to the ATen overloads in `names`, such as `"mm add.Tensor"`."""
     for name in names.split():
         packet, _, overload = name.partition(".")
-        _TABLE[getattr(getattr(torch.ops.aten, packet), overload or "default")] = Entry(rule)
+        _TABLE[getattr(getattr(torch.ops.aten, packet), overload or "default")] = RegisteredRule(rule)
 
 
 def family(names: str) -> Callable[[F], F]:

@@ -10,9 +10,9 @@ from shardwise.rules.call import Call
 from shardwise.rules.sizes import Size, evaluate
 
 Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
+
 # For each kind of partial propagation, what a partial operand becomes in the results.
-# For each kind of passage, what a partial operand becomes in the results.
-PASSAGES: Mapping[str, Mapping[PartialOp, PartialOp]] = {
+PARTIAL_PROPAGATIONS: Mapping[str, Mapping[PartialOp, PartialOp]] = {
     "linear": {"sum": "sum", "avg": "avg"},
     "affine": {"avg": "avg"},
     "increasing": {"max": "max", "min": "min"},
@@ -42,7 +42,7 @@ Kernel: TypeAlias = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Passage:
+class PartialPropagation:
     """Partial values in `operands` together propagate to `results`. Everything else is replicated."""
 
     kind: str
@@ -58,7 +58,7 @@ class Rule:
     operands: tuple[Dims, ...]
     results: tuple[Dims | None, ...]  # None for bookkeeping that no split affects, such as a seed
     reduction: Reduction = "sum"  # of a factor that a result lacks
-    passages: tuple[Passage, ...] = ()
+    propagations: tuple[PartialPropagation, ...] = ()
     once: tuple[int, ...] = ()  # operands that are added to the result, so that one rank must add them
     ignored: tuple[int, ...] = ()  # operands whose values are never read
     resized: tuple[tuple[str, Dim | None], ...] = ()  # arguments that hold a size; None: the result's shape
@@ -94,10 +94,12 @@ class Rule:
             return " ".join(dict.fromkeys(self.call.operand_names[i] for i in operands))
 
         clauses = [] if self.reduction == "sum" else [f"reduce {self.reduction}"]
-        for passage in self.passages:
-            reached = " ".join(str(self.call.result_positions[i]) for i in passage.results)
-            some = len(passage.results) < len(self.results)
-            clauses.append(f"{passage.kind} {names(passage.operands)}" + (f" -> {reached}" if some else ""))
+        for propagation in self.propagations:
+            reached = " ".join(str(self.call.result_positions[i]) for i in propagation.results)
+            some = len(propagation.results) < len(self.results)
+            clauses.append(
+                f"{propagation.kind} {names(propagation.operands)}" + (f" -> {reached}" if some else "")
+            )
         clauses += [f"once {names(self.once)}"] if self.once else []
         clauses += [f"ignores {names(self.ignored)}"] if self.ignored else []
         clauses += ["dense"] if self.dense else []

@@ -11,7 +11,7 @@ from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, Shard
 from shardwise.layout.placement import PartialOp
 from shardwise.layout.shapes import fits
 from shardwise.rules.call import Spec
-from shardwise.rules.rule import PASSAGES, Dims, Passage, Rule
+from shardwise.rules.rule import PARTIAL_PROPAGATIONS, Dims, PartialPropagation, Rule
 from shardwise.rules.sizes import Size, evaluate, product, quotient
 
 _R = Replicate()
@@ -65,8 +65,8 @@ def strategies(rule: Rule, splits: Iterable[Split] = ()) -> list[Strategy]:
     """
     found = [Strategy((_R,) * len(rule.operands), (_R,) * len(rule.results))]
     found += [splitting(rule, split) for split in [*map(Split, rule.factors), *splits]]
-    for passage in rule.passages:
-        found += _passing(rule, passage)
+    for propagation in rule.propagations:
+        found += _propagating_partials(rule, propagation)
     for operand, op in itertools.product(rule.ignored, get_args(PartialOp)):
         found.append(replace(found[0], inputs=_placing(len(rule.operands), [operand], Partial(op))))
     dtypes = [spec.dtype for spec in (*rule.call.operands, *rule.call.results)]
@@ -146,29 +146,29 @@ def _shard(dims: Dims | None, split: Split) -> Shard | None:
     return None
 
 
-def _passing(rule: Rule, passage: Passage) -> Iterator[Strategy]:
-    for before, after in PASSAGES[passage.kind].items():
-        outputs = _placing(len(rule.results), passage.results, Partial(after))
+def _propagating_partials(rule: Rule, propagation: PartialPropagation) -> Iterator[Strategy]:
+    for before, after in PARTIAL_PROPAGATIONS[propagation.kind].items():
+        outputs = _placing(len(rule.results), propagation.results, Partial(after))
         if before == "sum":
-            groups = [passage.operands, tuple(i for i in passage.operands if i not in rule.once)]
+            groups = [propagation.operands, tuple(i for i in propagation.operands if i not in rule.once)]
         else:
             # A replica is its own average, maximum and minimum, so any of the operands may be one.
             # Long lists of operands get no such choice, which would double with each.
-            count = len(passage.operands)
+            count = len(propagation.operands)
             sizes = range(count, 0, -1) if count <= 3 else [count]
-            groups = [group for n in sizes for group in itertools.combinations(passage.operands, n)]
+            groups = [group for n in sizes for group in itertools.combinations(propagation.operands, n)]
         for group in groups:
-            if group and _keeps_values(rule, passage, group):
+            if group and _keeps_values(rule, propagation, group):
                 yield Strategy(_placing(len(rule.operands), group, Partial(before)), outputs)
 
 
-def _keeps_values(rule: Rule, passage: Passage, group: Sequence[int]) -> bool:
+def _keeps_values(rule: Rule, propagation: PartialPropagation, group: Sequence[int]) -> bool:
     sources = {rule.call.operands[i].dtype for i in group}
     # An empty shard leaves the least integer as its partial maximum, and arithmetic on that overflows.
-    if passage.kind in ("increasing", "decreasing") and not all(d.is_floating_point for d in sources):
+    if propagation.kind in ("increasing", "decreasing") and not all(d.is_floating_point for d in sources):
         return False
     # A narrowing cast rounds or overflows each piece alone, which is not what it does to the whole.
-    targets = {rule.call.results[i].dtype for i in passage.results}
+    targets = {rule.call.results[i].dtype for i in propagation.results}
     return all(_widens(source, target) for source in sources for target in targets)
 
 

@@ -19,8 +19,8 @@ from shardwise.rules.call import Call, mapped, name_of
 from shardwise.rules.registry import find, registered
 from shardwise.rules.strategy import Strategy, layouts
 from shardwise.validate.claims import Claims, RuleClaims
-from shardwise.validate.samples import NEEDS_GPU, parts_of, samples_for, standing_in
-from shardwise.validate.search import Search, kind_of
+from shardwise.validate.samples import NEEDS_GPU, cpu_attention_kernels, parts_of, samples_for
+from shardwise.validate.search import UnclaimedSearch, kind_of
 from shardwise.validate.trial import ERRATIC_ON_NAN, Sample, Trial, first_line, trials
 
 # --- Results ---
@@ -157,7 +157,7 @@ def check(op: Operator, *, dtensor: bool = False) -> Report:
     def run() -> Report:
         with torch.no_grad():
             samples = samples_for(op)
-            with standing_in() if op in NEEDS_GPU else contextlib.nullcontext():
+            with cpu_attention_kernels() if op in NEEDS_GPU else contextlib.nullcontext():
                 # DTensor promises nothing about strides, so only our rules meet unusual ones.
                 return _report(op, samples, claims_of, strides=not dtensor)
 
@@ -187,12 +187,12 @@ def _report(
                 report.correct += 1
 
     missing: dict[tuple[str, str | None], Missing] = {}
-    for sample, claims, strategy in Search(cases, generator).unclaimed():
+    for sample, claims, strategy in UnclaimedSearch(cases, generator).unclaimed():
         found = Missing(str(strategy), str(sample.call), kind_of(sample, strategy, claims))
         missing.setdefault((found.strategy, found.kind), found)
     report.samples, report.incorrect, report.missing = len(cases), [*wrong.values()], [*missing.values()]
     if cases and isinstance(shown := cases[len(cases) // 2][1], RuleClaims):
-        report.rule = f"{cases[len(cases) // 2][0].call}: {shown.form}"
+        report.rule = f"{cases[len(cases) // 2][0].call}: {shown.claim_key}"
     report.note = _note(report, len(samples))
     return report
 

@@ -17,8 +17,8 @@ _SHAPE_ARGUMENTS = ("size", "input_size", "input_sizes")
 
 
 class Claims(Protocol):
-    form: str  # equal for calls that are claimed alike
-    passes: str  # equal for calls through which partials are claimed to propagate alike
+    claim_key: str  # equal for calls that are claimed alike
+    partial_key: str  # equal for calls through which partials are claimed to propagate alike
 
     def strategies(self, ranks: int) -> list[Strategy]: ...
 
@@ -27,7 +27,7 @@ class Claims(Protocol):
 
 class RuleClaims:
     def __init__(self, rule: Rule) -> None:
-        self.form, self.passes = str(rule), "; ".join(rule.clauses())
+        self.claim_key, self.partial_key = str(rule), "; ".join(rule.clauses())
         self._rule = rule
         self._strategies = strategies(rule, _coarser_splits(rule))
 

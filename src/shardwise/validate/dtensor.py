@@ -22,8 +22,10 @@ class DTensorClaims:
         self._call = call
         claimed = self._ask(combinations(call), ranks=2)
         self._strategies = {2: claimed, 3: self._ask((s.inputs for s in claimed), ranks=3)}
-        self.form = str(sorted(map(str, claimed)))
-        self.passes = str(sorted(str(s) for s in claimed if not any(isinstance(p, Shard) for p in s.inputs)))
+        self.claim_key = str(sorted(map(str, claimed)))
+        self.partial_key = str(
+            sorted(str(s) for s in claimed if not any(isinstance(p, Shard) for p in s.inputs))
+        )
 
     @classmethod
     def of(cls, call: Call) -> "DTensorClaims | None":
@@ -49,8 +51,10 @@ class DTensorClaims:
             inputs, outputs = (tuple(filter(None, map(_from_dtensor, side))) for side in answer)
             if (len(inputs), len(outputs)) != (len(call.operands), len(call.results)):
                 continue
-            dealt = all(fits(spec.shape, (p,), mesh) for spec, p in zip(call.operands, inputs, strict=True))
-            if dealt and is_safe(call, inputs, mesh):
+            can_shard = all(
+                fits(spec.shape, (p,), mesh) for spec, p in zip(call.operands, inputs, strict=True)
+            )
+            if can_shard and is_safe(call, inputs, mesh):
                 found.append(Strategy(inputs, outputs))
         return list(dict.fromkeys(found))
 

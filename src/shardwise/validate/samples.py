@@ -34,7 +34,7 @@ NEEDS_GPU = frozenset(
 )
 
 
-def standing_in() -> AbstractContextManager[None]:
+def cpu_attention_kernels() -> AbstractContextManager[None]:
     """A context in which the operators of `NEEDS_GPU` run on the CPU.
 
     Shapes and types come from torch's meta kernels, and values from the definition of attention. That
@@ -47,7 +47,7 @@ def _attend(op: Operator, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     named = named_arguments(op, args, kwargs)
     described = op(*mapped(lambda x: x.to("meta") if isinstance(x, Tensor) else x, args), **kwargs)
     output = mapped(lambda x: torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, Tensor) else x, described)
-    values = _backward(args[0], named) if "out" in named else _forward(named)
+    values = _attention_backward(args[0], named) if "out" in named else _attention_forward(named)
     for tensor, value in zip(output, values, strict=False):
         if tensor is not None and tensor.numel():
             value = value.unsqueeze(-1) if value.ndim < tensor.ndim else value
@@ -55,7 +55,7 @@ def _attend(op: Operator, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     return tuple(output)
 
 
-def _scores(named: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, float]:
+def _attention_scores(named: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, float]:
     """The scores, the keys and values as each query head sees them, and the scale."""
     query = named["query"]
     key, value = (
@@ -70,13 +70,13 @@ def _scores(named: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, float]:
     return scores, key, value, scale
 
 
-def _forward(named: Mapping[str, Any]) -> list[Tensor]:
-    scores, _, value, _ = _scores(named)
+def _attention_forward(named: Mapping[str, Any]) -> list[Tensor]:
+    scores, _, value, _ = _attention_scores(named)
     return [scores.softmax(-1) @ value, scores.logsumexp(-1)]
 
 
-def _backward(grad: Tensor, named: Mapping[str, Any]) -> list[Tensor]:
-    scores, key, value, scale = _scores(named)
+def _attention_backward(grad: Tensor, named: Mapping[str, Any]) -> list[Tensor]:
+    scores, key, value, scale = _attention_scores(named)
     logsumexp = named["logsumexp"].flatten(2)[..., : scores.shape[2], None]
     weights = (scores - logsumexp).clamp(max=0).exp()  # a made-up `logsumexp` must not overflow it
     slopes = weights * (grad @ value.mT - (grad * named["out"]).sum(-1, keepdim=True))
@@ -98,7 +98,16 @@ def examples() -> Iterator[Example]:
     Each is a function and its arguments. Lengths of 2 and 4 leave the last of three ranks empty, and odd
     lengths leave two ranks uneven.
     """
-    for group in (_pointwise, _reductions, _shapes, _products, _norms, _indexing, _losses, _attention):
+    for group in (
+        _pointwise,
+        _reductions,
+        _shapes,
+        _products,
+        _norms,
+        _indexing,
+        _losses,
+        _attention_examples,
+    ):
         yield from group()
 
 
@@ -247,7 +256,7 @@ def _losses() -> Iterator[Example]:
             yield (lambda a, b, f=loss, r=reduction: f(a, b, reduction=r)), x(5, 4), x(5, 4).detach()
 
 
-def _attention() -> Iterator[Example]:
+def _attention_examples() -> Iterator[Example]:
     def qkv(heads: int, shared: int) -> list[Tensor]:
         return [x(2, heads, 5, 8), x(2, shared, 7, 8), x(2, shared, 7, 8)]
 
@@ -270,7 +279,7 @@ def _attention() -> Iterator[Example]:
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 Recording: TypeAlias = dict[Operator, list[Arguments]]
 
-LARGEST = 2000  # elements in an operand
+LARGEST_OPERAND = 2000  # elements in an operand
 _NEAREST = 24  # OpInfo entries that are run for an operator
 _PER_ENTRY = 48  # examples
 
@@ -278,7 +287,7 @@ _PER_ENTRY = 48  # examples
 @functools.cache
 def from_corpus() -> Recording:
     recording: Recording = collections.defaultdict(list)
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"), standing_in():
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"), cpu_attention_kernels():
         torch.manual_seed(0)
         for function, *args in examples():
             _record(recording, function, args, {})
@@ -311,7 +320,7 @@ def parts_of(function: str) -> set[Operator]:
     return {op for entry in _entries() if function in entry.names for op in _recorded(entry)}
 
 
-def kept(value: Any) -> Any:
+def detached_copy(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().clone(memory_format=torch.contiguous_format)
     return value
@@ -348,8 +357,12 @@ def _record(
 
     def note(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in([args, list(kwargs.values())])
-        if not mutates(op) and all(t.layout == torch.strided and t.numel() <= LARGEST for t in tensors):
-            recording[op].append((mapped(kept, args), {k: kept(v) for k, v in kwargs.items()}))
+        if not mutates(op) and all(
+            t.layout == torch.strided and t.numel() <= LARGEST_OPERAND for t in tensors
+        ):
+            recording[op].append(
+                (mapped(detached_copy, args), {k: detached_copy(v) for k, v in kwargs.items()})
+            )
         return op(*args, **kwargs)
 
     with torch.enable_grad(), opinfo.Intercepting(note):
@@ -370,7 +383,7 @@ def samples_for(op: Operator) -> list[Sample]:
     samples = [_given(op, arguments) for arguments in entry.samples] if entry else []
     if op.namespace == "aten":
         ours = from_corpus().get(op, [])
-        with standing_in() if op in NEEDS_GPU else contextlib.nullcontext():
+        with cpu_attention_kernels() if op in NEEDS_GPU else contextlib.nullcontext():
             samples += _runnable(op, _distinct(op, ours))
         theirs = _runnable(op, _varied(op, from_opinfo(op)))
         samples += itertools.islice(theirs, FROM_OPINFO)
@@ -383,7 +396,7 @@ def samples_for(op: Operator) -> list[Sample]:
 
 def _sample(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Sample:
     given = named_arguments(op, args, kwargs)
-    operands = tuple(map(kept, tensors_in([given.get(p.name) for p in parameters(op)])))
+    operands = tuple(map(detached_copy, tensors_in([given.get(p.name) for p in parameters(op)])))
     args, kwargs = Call.of(op, args, kwargs, None).bind(operands)
     return Sample(Call.of(op, args, kwargs, op(*args, **kwargs)), operands)
 
@@ -406,7 +419,7 @@ def _runnable(op: Operator, calls: Iterator[Arguments]) -> Iterator[Sample]:
             sample = _sample(op, args, kwargs)
         except Exception:  # the report counts only the samples that run
             continue
-        if sample.size <= 4 * LARGEST:
+        if sample.size <= 4 * LARGEST_OPERAND:
             yield sample
 
 
@@ -416,11 +429,13 @@ def _distinct(op: Operator, calls: list[Arguments]) -> Iterator[Arguments]:
 
 def _varied(op: Operator, calls: list[Arguments]) -> Iterator[Arguments]:
     """`calls` in an order whose beginning holds as many ranks, types and options as it can."""
-    forms: dict[str, list[Arguments]] = collections.defaultdict(list)
+    by_key: dict[str, list[Arguments]] = collections.defaultdict(list)
     for args, kwargs in _distinct(op, calls[:: 1 + len(calls) // 600]):
         values = leaves([args, list(kwargs.items())])
-        forms[str([(v.ndim, v.dtype) if isinstance(v, Tensor) else v for v in values])].append((args, kwargs))
-    groups = list(forms.values())
+        by_key[str([(v.ndim, v.dtype) if isinstance(v, Tensor) else v for v in values])].append(
+            (args, kwargs)
+        )
+    groups = list(by_key.values())
     order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(0))
     rounds = itertools.zip_longest(*(groups[i] for i in order))
     return (arguments for each in rounds for arguments in each if arguments)

@@ -92,7 +92,7 @@ def _trusts_its_arguments(call: Call) -> bool:
     return internal and call.op.namespace == "aten" and torch.Tag.pointwise not in call.op.tags
 
 
-class Search:
+class UnclaimedSearch:
     """Tries each combination on all samples that are claimed alike, so that no accident of one counts."""
 
     def __init__(self, cases: Sequence[tuple[Sample, Claims]], generator: Generator) -> None:
@@ -101,21 +101,21 @@ class Search:
         self._trials: dict[tuple[Sample, int], list[Trial]] = {}
 
     def unclaimed(self) -> Iterator[tuple[Sample, Claims, Strategy]]:
-        forms: dict[object, list[Sample]] = collections.defaultdict(list)
+        by_key: dict[object, list[Sample]] = collections.defaultdict(list)
         for sample, claims in self._cases:
-            for key in _forms(sample.call, claims):
-                forms[key].append(sample)
+            for key in _claim_keys(sample.call, claims):
+                by_key[key].append(sample)
         seen = set()
         for sample, claims in self._cases:
             if self._is_degenerate(sample):
                 continue
             claimed = {strategy.inputs for ranks in (2, 3) for strategy in claims.strategies(ranks)}
-            with_shards, without = _forms(sample.call, claims)
+            with_shards, without = _claim_keys(sample.call, claims)
             for inputs in combinations(sample.call):
-                form = with_shards if any(isinstance(p, Shard) for p in inputs) else without
-                if inputs not in claimed and (form, inputs) not in seen:
-                    seen.add((form, inputs))
-                    if outputs := self._outputs(sample, forms[form], inputs):
+                claim_key = with_shards if any(isinstance(p, Shard) for p in inputs) else without
+                if inputs not in claimed and (claim_key, inputs) not in seen:
+                    seen.add((claim_key, inputs))
+                    if outputs := self._outputs(sample, by_key[claim_key], inputs):
                         yield sample, claims, Strategy(inputs, outputs)
 
     def _outputs(self, witness: Sample, alike: list[Sample], inputs: Inputs) -> Inputs | None:
@@ -174,10 +174,10 @@ class Search:
         )
 
 
-def _forms(call: Call, claims: Claims) -> tuple[object, object]:
+def _claim_keys(call: Call, claims: Claims) -> tuple[object, object]:
     """What samples must share to test the same combination: one with shards, and one without."""
     types = call.operand_names, call.result_positions, tuple(s.dtype for s in (*call.operands, *call.results))
-    return (claims.form, types, tuple(s.ndim for s in call.operands)), (claims.passes, types)
+    return (claims.claim_key, types, tuple(s.ndim for s in call.operands)), (claims.partial_key, types)
 
 
 def _fits(call: Call, inputs: Inputs) -> bool:

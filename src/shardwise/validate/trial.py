@@ -155,8 +155,8 @@ class Trial:
         keys = [(operand, layout, mesh) for operand, layout in enumerate(layouts)]
         for key in keys:
             if key not in self._pieces:
-                dealt = split_values(self.operands[key[0]], key[1], mesh, self._generator)
-                self._pieces[key] = list(map(self._arrange, dealt))
+                pieces = split_values(self.operands[key[0]], key[1], mesh, self._generator)
+                self._pieces[key] = list(map(self._arrange, pieces))
         return [self._pieces[key] for key in keys]
 
     def run(

@@ -27,7 +27,7 @@ class RowSplit:
     """Whether no row affects another's part in the loss, nor any buffer."""
 
 
-def split_rows(flow: StepIR, rows: int) -> RowSplit:
+def split_rows(ir: StepIR, rows: int) -> RowSplit:
     """What data parallelism does to each operator, and whether the batch's rows interact.
 
     It propagates the split of the batch's first dimension along every edge, forwards and backwards.
@@ -36,71 +36,73 @@ def split_rows(flow: StepIR, rows: int) -> RowSplit:
     placed: dict[int, Placement] = {}
     pending: list[tuple[int, Placement]] = [
         (op.results[0], Shard(0))
-        for op in flow.ops
+        for op in ir.ops
         if op.form.role is Role.BATCH and op.form.tensors[0].shape[:1] == (rows,) and rows > 1
     ]
-    independent = bool(pending) and not any(op.name.startswith(UPDATE) for op in flow.ops)
+    independent = bool(pending) and not any(op.name.startswith(UPDATE) for op in ir.ops)
     for value, shard in pending:
         if value in placed:
             independent &= placed[value] == shard
             continue
         placed[value] = shard
-        for index, place in (flow.makers[value], *flow.readers[value]):
-            op = flow.ops[index]
+        for index, place in (ir.makers[value], *ir.readers[value]):
+            op = ir.ops[index]
             if index not in chosen and (found := _strategy_with(op.form, place, shard)) is not None:
                 chosen[index] = found
                 tensors = zip(op.operands + op.results, op.form.strategies[found].placements, strict=True)
                 pending += [(each, p) for each, p in tensors if isinstance(p, Shard)]
             fits = index in chosen and op.form.strategies[chosen[index]].placements[place] == shard
             independent &= fits and not op.form.name.startswith(_COUNTING)
-    return RowSplit(chosen, independent and not _totals_mix_rows(flow, chosen))
+    return RowSplit(chosen, independent and not _totals_mix_rows(ir, chosen))
 
 
-def with_rows(flow: StepIR, split: RowSplit, rows: int, fewer: int) -> StepIR:
-    """`flow` as it would be for `fewer` of its independent `rows`. Fit for pricing, but not for running."""
-    forms: dict[tuple[OpSignature, int], OpSignature] = {}
-    ops = list(flow.ops)
+def with_rows(ir: StepIR, split: RowSplit, rows: int, fewer: int) -> StepIR:
+    """`ir` as it would be for `fewer` of its independent `rows`. Fit for pricing, but not for running."""
+    signatures: dict[tuple[OpSignature, int], OpSignature] = {}
+    ops = list(ir.ops)
     for index, strategy in split.strategies.items():
-        if (key := (ops[index].form, strategy)) not in forms:
-            forms[key] = _shrunk(*key, rows, fewer)
-        ops[index] = ops[index]._replace(form=forms[key])
-    return replace(flow, ops=tuple(ops))
+        if (key := (ops[index].form, strategy)) not in signatures:
+            signatures[key] = _shrunk(*key, rows, fewer)
+        ops[index] = ops[index]._replace(form=signatures[key])
+    return replace(ir, ops=tuple(ops))
 
 
-def takes_terms(form: OpSignature, places: list[int]) -> bool:
+def is_linear_in(signature: OpSignature, places: list[int]) -> bool:
     """Whether an operator is linear in these operands together, and so accepts them as partial sums."""
-    return form.rule is None or any(all(s.inputs[at] == Partial() for at in places) for s in form.strategies)
+    return signature.rule is None or any(
+        all(s.inputs[at] == Partial() for at in places) for s in signature.strategies
+    )
 
 
-def _strategy_with(form: OpSignature, place: int, shard: Placement) -> int | None:
-    if form.role in STORED:
+def _strategy_with(signature: OpSignature, place: int, shard: Placement) -> int | None:
+    if signature.role in STORED:
         return None
-    return next((i for i, each in enumerate(form.strategies) if each.placements[place] == shard), None)
+    return next((i for i, each in enumerate(signature.strategies) if each.placements[place] == shard), None)
 
 
-def _totals_mix_rows(flow: StepIR, chosen: dict[int, int]) -> bool:
+def _totals_mix_rows(ir: StepIR, chosen: dict[int, int]) -> bool:
     """Whether forward applies a total over all rows to each of them, as BatchNorm does, or does more with
     totals than add them up, as a loss on a covariance does. `adds_up` judges what is done to scalars."""
     totals: set[int] = set()
-    for index, op in enumerate(flow.ops):
+    for index, op in enumerate(ir.ops):
         if op.backward:
             break
         if places := [place for place, value in enumerate(op.operands) if value in totals]:
             not_scalar = [place for place in places if op.form.tensors[place].shape]
-            if index in chosen or not takes_terms(op.form, not_scalar):
+            if index in chosen or not is_linear_in(op.form, not_scalar):
                 return True
             totals.update(op.results)
         elif index in chosen:
             for value, placement in zip(op.results, op.form.strategies[chosen[index]].outputs, strict=True):
                 if isinstance(placement, Partial):
-                    if placement != Partial() and flow.spec(value).shape:
+                    if placement != Partial() and ir.spec(value).shape:
                         return True
                     totals.add(value)
     return False
 
 
-def _shrunk(form: OpSignature, strategy: int, rows: int, fewer: int) -> OpSignature:
-    by_rows = form.strategies[strategy].placements
+def _shrunk(signature: OpSignature, strategy: int, rows: int, fewer: int) -> OpSignature:
+    by_rows = signature.strategies[strategy].placements
 
     def spec(old: Spec, row: Placement) -> Spec:
         sizes = (
@@ -119,13 +121,13 @@ def _shrunk(form: OpSignature, strategy: int, rows: int, fewer: int) -> OpSignat
 
     def shrink(old: Strategy) -> Strategy:
         new = tuple(map(placement, old.placements, by_rows))
-        return Strategy(new[: form.arity], new[form.arity :], old.split)
+        return Strategy(new[: signature.arity], new[signature.arity :], old.split)
 
     return replace(
-        form,
-        tensors=tuple(map(spec, form.tensors, by_rows)),
-        strategies=tuple(map(shrink, form.strategies)),
-        portion=form.portion * fewer / rows,
+        signature,
+        tensors=tuple(map(spec, signature.tensors, by_rows)),
+        strategies=tuple(map(shrink, signature.strategies)),
+        portion=signature.portion * fewer / rows,
     )
 
 
@@ -160,27 +162,29 @@ def adds_up(whole: StepIR, split: RowSplit, part: StepIR) -> bool:
     Where a weight is given, a sum may be divided by anything, which is taken to be that weight.
     """
     if whole.weighting is Weighting.GIVEN:
-        return _is_mean_of_rows(_behind_loss(whole, _all_but_divisor), split, is_weighted=True)
-    behind = _behind_loss(whole)
-    if whole.weighting is Weighting.ROWS and not _is_mean_of_rows(behind, split):
+        return _is_mean_of_rows(_loss_ancestors(whole, _all_but_divisor), split, is_weighted=True)
+    ancestors = _loss_ancestors(whole)
+    if whole.weighting is Weighting.ROWS and not _is_mean_of_rows(ancestors, split):
         return False
-    return _numbers(behind.values()) == _numbers(_behind_loss(part).values())
+    return _numbers(ancestors.values()) == _numbers(_loss_ancestors(part).values())
 
 
 def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit, *, is_weighted: bool = False) -> bool:
     means: set[int] = set()
     for index, op in sorted(ops.items()):
-        form, operands = op.form, _all_but_divisor(op) if is_weighted else op.operands
+        signature, operands = op.form, _all_but_divisor(op) if is_weighted else op.operands
         if places := [place for place, value in enumerate(operands) if value in means]:
             # Adding a constant to each part spoils a sum, but not a mean.
-            is_affine = form.name in _ADDING | _REDUCING or (form.name in _SCALING and places == [0])
-            if not (is_affine or takes_terms(form, places)):
+            is_affine = signature.name in _ADDING | _REDUCING or (
+                signature.name in _SCALING and places == [0]
+            )
+            if not (is_affine or is_linear_in(signature, places)):
                 return False
             means.update(op.results)
         elif (strategy := split.strategies.get(index)) is not None and any(
-            isinstance(placement, Partial) for placement in form.strategies[strategy].outputs
+            isinstance(placement, Partial) for placement in signature.strategies[strategy].outputs
         ):
-            if form.rule and form.rule.reduction != "mean" and not is_weighted:
+            if signature.rule and signature.rule.reduction != "mean" and not is_weighted:
                 return False
             means.update(op.results)
     return True
@@ -190,12 +194,12 @@ def _all_but_divisor(op: Op) -> Sequence[int]:
     return op.operands[:1] if op.form.name == "div.Tensor" else op.operands
 
 
-def _behind_loss(
-    flow: StepIR, through: Callable[[Op], Sequence[int]] = lambda op: op.operands
+def _loss_ancestors(
+    ir: StepIR, through: Callable[[Op], Sequence[int]] = lambda op: op.operands
 ) -> dict[int, Op]:
     found: dict[int, Op] = {}
     wanted: set[int] = set()
-    for index, op in reversed(list(enumerate(flow.ops))):
+    for index, op in reversed(list(enumerate(ir.ops))):
         if (op.form.role is Role.OUTPUT and op.name == "loss") or wanted.intersection(op.results):
             wanted.update(through(op))
             found[index] = op
@@ -236,19 +240,19 @@ def _count(node: fx.Node) -> fx.Node | None:
 def _is_smoothing(node: fx.Node, nll: fx.Node) -> bool:
     """Whether `node` is a mean over the same targets as `nll`, as torch writes it for `label_smoothing`."""
     _, target, weight, _, ignore_index = nll.args
-    ignored = "eq", _spelt(target, 0), ignore_index
-    match _spelt(node, 4):
+    ignored = "eq", _expression(target, 0), ignore_index
+    match _expression(node, 4):
         case ("div", ("sum", ("masked_fill", _, mask, 0)), ("sum", ("bitwise_not", same))):
             return weight is None and mask == same == ignored
         case ("div", ("sum", ("masked_fill", _, mask, 0)), ("sum", ("masked_fill", (*taken,), same, 0))):
-            return taken[:2] == ["gather", _spelt(weight, 0)] and mask == same == ignored
+            return taken[:2] == ["gather", _expression(weight, 0)] and mask == same == ignored
     return False
 
 
-def _spelt(value: Any, depth: int) -> Any:
+def _expression(value: Any, depth: int) -> Any:
     """The operators that led to a value, as nested tuples of a name and arguments, without the views."""
     while isinstance(value, fx.Node) and str(value.target) == "aten.view.default":
         value = value.args[0]
     if not (depth and isinstance(value, fx.Node) and str(value.target).startswith("aten.")):
         return value
-    return str(value.target).split(".")[1], *(_spelt(each, depth - 1) for each in value.args)
+    return str(value.target).split(".")[1], *(_expression(each, depth - 1) for each in value.args)

@@ -54,11 +54,11 @@ class _Builder:
         self._kept = self._worth_keeping()
         self._ops: list[Op] = []
         self._numbers = itertools.count()
-        self._forms: dict[object, OpSignature] = {}
+        self._signatures: dict[object, OpSignature] = {}
         self._made: dict[fx.Node, int] = {}
-        self._at_hand: dict[fx.Node, int] = {}  # in this block and phase
+        self._in_scope: dict[fx.Node, int] = {}  # in this block and phase
         self._first: dict[fx.Node | None, int] = {}  # the first operator made for each node
-        self._place = ("", "", False, -1)  # module, block, backward, anchor
+        self._location = ("", "", False, -1)  # module, block, backward, anchor
 
     def build(self) -> StepIR:
         capture = self._capture
@@ -67,19 +67,19 @@ class _Builder:
             weighting = Weighting.GIVEN
         sinks = self._sinks()
         nodes = [node for node in capture.graph.nodes if node.op != "output"]
-        turn = next(
+        first_backward = next(
             (at for at, node in enumerate(nodes) if provenance(node).phase is Phase.BACKWARD), len(nodes)
         )
-        for node in nodes[:turn]:
+        for node in nodes[:first_backward]:
             self._visit(node, sinks)
         self._enter("", backward=False)
         for name, node in {"loss": capture.loss, TARGETS: count, **capture.extras}.items():
             if node is not None and isinstance(node.meta["val"], torch.Tensor):
                 self._sink(name, node)
-        if turn < len(nodes):
+        if first_backward < len(nodes):
             self._enter("", backward=True)
-            self._made[nodes[turn]] = self._source(Role.SCALE, "scale", nodes[turn], [_R])
-        for node in nodes[turn:]:
+            self._made[nodes[first_backward]] = self._source(Role.SCALE, "scale", nodes[first_backward], [_R])
+        for node in nodes[first_backward:]:
             self._visit(node, sinks)
         parameters = capture.inputs_of(Kind.PARAMETER)
         return StepIR(
@@ -100,46 +100,46 @@ class _Builder:
         if site and computes:
             for result, value in self._compute(site).items():
                 keep = result in self._kept
-                self._made[result] = self._pass_on(Role.KEEP, result, value) if keep else value
+                self._made[result] = self._identity(Role.KEEP, result, value) if keep else value
         for name in sinks.get(node, ()):
             self._sink(name, node)
 
     def _enter(self, module: str, *, backward: bool, forward: fx.Node | None = None) -> None:
         block = self._blocks.get(module, "")
-        if (block, backward) != self._place[1:3]:
-            self._at_hand = {}
-        self._place = (module, block, backward, self._first.get(forward, -1))
+        if (block, backward) != self._location[1:3]:
+            self._in_scope = {}
+        self._location = (module, block, backward, self._first.get(forward, -1))
 
     def _read(self, node: fx.Node) -> int:
         node = self._same.get(node, node)
-        if node not in self._at_hand:
+        if node not in self._in_scope:
             if parameter := self._parameter_behind(node):
-                self._at_hand[node] = self._parameter(parameter, node)
+                self._in_scope[node] = self._parameter(parameter, node)
             elif node in self._inputs:
-                self._at_hand[node] = self._pass_on(Role.RELAY, node, self._input(node))
+                self._in_scope[node] = self._identity(Role.RELAY, node, self._input(node))
             elif node in self._made:
-                self._at_hand[node] = self._pass_on(Role.RELAY, node, self._made[node])
+                self._in_scope[node] = self._identity(Role.RELAY, node, self._made[node])
             else:
-                self._at_hand |= self._compute(self._makers[node])
-        return self._at_hand[node]
+                self._in_scope |= self._compute(self._makers[node])
+        return self._in_scope[node]
 
     def _compute(self, site: Site) -> dict[fx.Node, int]:
         call = site.rule.call
-        if (key := (id(site.rule), site.strategies)) not in self._forms:
+        if (key := (id(site.rule), site.strategies)) not in self._signatures:
             # Nothing makes a partial average, and each strategy multiplies the planner's work.
             useful = tuple(s for s in site.strategies if Partial("avg") not in s.inputs + s.outputs)
             tensors = call.operands + call.results
-            self._forms[key] = OpSignature(
+            self._signatures[key] = OpSignature(
                 Role.COMPUTE, _name(site), tensors, len(call.operands), useful, site.rule, _is_view(site)
             )
-        values = self._emit(self._forms[key], [self._read(node) for node in site.operands])
+        values = self._emit(self._signatures[key], [self._read(node) for node in site.operands])
         self._first.setdefault(site.node, len(self._ops) - 1)
         return {node: value for node, value in zip(site.results, values, strict=True) if node}
 
-    def _parameter(self, parameter: fx.Node, lent: fx.Node) -> int:
+    def _parameter(self, parameter: fx.Node, read_as: fx.Node) -> int:
         name = self._inputs[parameter].name
-        self._first.setdefault(lent, len(self._ops))
-        return self._source(Role.PARAMETER, name, lent, [_R, _R, *self._splits(parameter)])
+        self._first.setdefault(read_as, len(self._ops))
+        return self._source(Role.PARAMETER, name, read_as, [_R, _R, *self._splits(parameter)])
 
     def _input(self, node: fx.Node) -> int:
         given = self._inputs[node]
@@ -149,31 +149,31 @@ class _Builder:
         return self._source(Role.BATCH, given.name, node, [_R, *splits])
 
     def _source(self, role: Role, name: str, node: fx.Node, placements: Sequence[Placement]) -> int:
-        form = self._form(role, (_spec(node),), 0, (Strategy((), (each,)) for each in placements))
-        return self._emit(form, (), name)[0]
+        signature = self._signature(role, (_spec(node),), 0, (Strategy((), (each,)) for each in placements))
+        return self._emit(signature, (), name)[0]
 
     def _sink(self, name: str, node: fx.Node) -> None:
         role, placements = Role.OUTPUT, list[Placement]([_R])
         if parameter := self._parameters.get(name):
             role, placements = Role.GRADIENT, [_R, Partial(), *self._splits(parameter)]
-        form = self._form(role, (_spec(node),), 1, (Strategy((each,), ()) for each in placements))
-        self._emit(form, [self._read(node)], name)
+        signature = self._signature(role, (_spec(node),), 1, (Strategy((each,), ()) for each in placements))
+        self._emit(signature, [self._read(node)], name)
 
-    def _pass_on(self, role: Role, node: fx.Node, value: int) -> int:
+    def _identity(self, role: Role, node: fx.Node, value: int) -> int:
         strategies = (Strategy((each,), (each,)) for each in self._offered[node])
-        return self._emit(self._form(role, (_spec(node),) * 2, 1, strategies), [value])[0]
+        return self._emit(self._signature(role, (_spec(node),) * 2, 1, strategies), [value])[0]
 
-    def _form(
+    def _signature(
         self, role: Role, tensors: tuple[Spec, ...], arity: int, strategies: Iterable[Strategy]
     ) -> OpSignature:
         fields = (role, role.value, tensors, arity, tuple(strategies))
-        if fields not in self._forms:
-            self._forms[fields] = OpSignature(*fields, is_view=role is Role.RELAY)
-        return self._forms[fields]
+        if fields not in self._signatures:
+            self._signatures[fields] = OpSignature(*fields, is_view=role is Role.RELAY)
+        return self._signatures[fields]
 
-    def _emit(self, form: OpSignature, operands: Sequence[int], name: str = "") -> tuple[int, ...]:
-        results = tuple(itertools.islice(self._numbers, len(form.tensors) - form.arity))
-        self._ops.append(Op(form, tuple(operands), results, *self._place, name))
+    def _emit(self, signature: OpSignature, operands: Sequence[int], name: str = "") -> tuple[int, ...]:
+        results = tuple(itertools.islice(self._numbers, len(signature.tensors) - signature.arity))
+        self._ops.append(Op(signature, tuple(operands), results, *self._location, name))
         return results
 
     def _sinks(self) -> dict[fx.Node, list[str]]:

@@ -160,5 +160,7 @@ class StepIR:
         """This IR with numbers for its symbolic sizes."""
         if not symbols:
             return self
-        forms = {form: form.at(symbols) for form in dict.fromkeys(op.form for op in self.ops)}
-        return replace(self, ops=tuple(op._replace(form=forms[op.form]) for op in self.ops))
+        signatures = {
+            signature: signature.at(symbols) for signature in dict.fromkeys(op.form for op in self.ops)
+        }
+        return replace(self, ops=tuple(op._replace(form=signatures[op.form]) for op in self.ops))

@@ -42,7 +42,7 @@ class Stack:
 
 
 @contextlib.contextmanager
-def shortened(model: nn.Module) -> Iterator[list[Stack]]:
+def truncated(model: nn.Module) -> Iterator[list[Stack]]:
     """Temporarily removes the last layers from the model's long lists."""
     stacks: list[Stack] = []
     with contextlib.ExitStack() as restore:
@@ -61,15 +61,17 @@ def shortened(model: nn.Module) -> Iterator[list[Stack]]:
 def _period(model: nn.Module, layers: nn.ModuleList) -> int | None:
     # Hugging Face models choose each layer's mask by this list.
     kinds = getattr(getattr(model, "config", None), "layer_types", None) or ()
-    looks = [(_look(layer, index), kinds[index : index + 1]) for index, layer in enumerate(layers)]
+    fingerprints = [
+        (_fingerprint(layer, index), kinds[index : index + 1]) for index, layer in enumerate(layers)
+    ]
     parameters = [id(parameter) for layer in layers for parameter in layer.parameters()]
     if len(set(parameters)) < len(parameters):
         return None
     periods = range(1, len(layers) // (_GROUPS + 1) + 1)
-    return next((period for period in periods if looks[period:] == looks[:-period]), None)
+    return next((period for period in periods if fingerprints[period:] == fingerprints[:-period]), None)
 
 
-def _look(layer: nn.Module, index: int) -> list[object]:
+def _fingerprint(layer: nn.Module, index: int) -> list[object]:
     """All that tells one layer from another, other than its own number."""
     settings = [
         (path, type(module), key, value)
@@ -80,10 +82,10 @@ def _look(layer: nn.Module, index: int) -> list[object]:
     return [*settings, *((name, p.shape, p.dtype, p.requires_grad) for name, p in layer.named_parameters())]
 
 
-def lengthened(flow: StepIR, stack: Stack) -> StepIR | None:
-    """`flow` with the layers that were taken out. None unless the middle ones are alike, and join only
+def repeat_layers(ir: StepIR, stack: Stack) -> StepIR | None:
+    """`ir` with the layers that were taken out. None unless the middle ones are alike, and join only
     their neighbours."""
-    ops = flow.ops
+    ops = ir.ops
     groups = [stack.group(op.block) for op in ops]
     members: dict[int | None, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):
@@ -92,8 +94,8 @@ def lengthened(flow: StepIR, stack: Stack) -> StepIR | None:
     runs = [
         list(run) for _, run in itertools.groupby(range(len(ops)), lambda i: (groups[i], ops[i].backward))
     ]
-    forms = [[ops[index].form for index in group] for group in (before, middle, after)]
-    if not middle or forms != [forms[0]] * 3 or sum(groups[run[0]] == _MIDDLE for run in runs) > 2:
+    signatures = [[ops[index].form for index in group] for group in (before, middle, after)]
+    if not middle or signatures != [signatures[0]] * 3 or sum(groups[run[0]] == _MIDDLE for run in runs) > 2:
         return None
     counterparts = dict(zip(before + after, middle * 2, strict=True))
     last = stack.removed
@@ -112,10 +114,10 @@ def lengthened(flow: StepIR, stack: Stack) -> StepIR | None:
         copies = range(last + 1 if groups[run[0]] == _MIDDLE else 1)
         order += [(i, copy) for copy in (reversed(copies) if ops[run[0]].backward else copies) for i in run]
     places = {instance: place for place, instance in enumerate(order)}
-    span = max(flow.makers) + 1
+    span = max(ir.makers) + 1
 
     def operand(value: int, reader: int, copy: int) -> int:
-        maker, place = flow.makers[value]
+        maker, place = ir.makers[value]
         maker, copy = resolve(maker, reader, copy)
         return ops[maker].results[place - ops[maker].form.arity] + copy * span
 
@@ -142,10 +144,10 @@ def lengthened(flow: StepIR, stack: Stack) -> StepIR | None:
         longer = tuple(made(*instance) for instance in order)
     except KeyError:  # something other than a neighbour reads the middle group
         return None
-    names = {renamed(name, copy): name for name in flow.parameters for copy in range(last + 1)}
+    names = {renamed(name, copy): name for name in ir.parameters for copy in range(last + 1)}
     return replace(
-        flow,
+        ir,
         ops=longer,
-        parameters={new: flow.parameters[old] for new, old in names.items()},
-        trainable=frozenset(new for new, old in names.items() if old in flow.trainable),
+        parameters={new: ir.parameters[old] for new, old in names.items()},
+        trainable=frozenset(new for new, old in names.items() if old in ir.trainable),
     )

@@ -13,7 +13,7 @@ from shardwise.graph.ir.ops import STORED, Role, StepIR, within
 # --- Assigning operators to stages ---
 
 
-def stages_of(flow: StepIR, cuts: Sequence[str]) -> list[int]:
+def stages_of(ir: StepIR, cuts: Sequence[str]) -> list[int]:
     """Each operator's stage, where a new stage begins at each module in `cuts`.
 
     Forward values only move on to later stages, and backward values only to earlier ones.
@@ -21,7 +21,7 @@ def stages_of(flow: StepIR, cuts: Sequence[str]) -> list[int]:
     stages: list[int] = []
     by_module: dict[str, int] = {}
     stage = 0
-    for op in flow.ops:
+    for op in ir.ops:
         if not op.backward:
             while stage < len(cuts) and within(op.module, cuts[stage]):
                 stage += 1
@@ -30,10 +30,10 @@ def stages_of(flow: StepIR, cuts: Sequence[str]) -> list[int]:
             reached = stage
             continue
         # What a checkpoint recomputes differentiates nothing, and goes where its module ran.
-        anchored = op.anchor >= 0 and not flow.ops[op.anchor].backward
+        anchored = op.anchor >= 0 and not ir.ops[op.anchor].backward
         stage = stages[op.anchor] if anchored else by_module.get(op.module, stage) if op.module else stage
-        makers = (flow.makers[value][0] for value in op.operands)
-        stage = min([stage, *(stages[maker] for maker in makers if flow.ops[maker].backward)])
+        makers = (ir.makers[value][0] for value in op.operands)
+        stage = min([stage, *(stages[maker] for maker in makers if ir.ops[maker].backward)])
         stages.append(stage)
     if reached < len(cuts):
         after = f" after {cuts[reached - 1]}" if reached else ""
@@ -44,26 +44,26 @@ def stages_of(flow: StepIR, cuts: Sequence[str]) -> list[int]:
     return stages
 
 
-def holders(flow: StepIR, stages: Sequence[int], ranks: int) -> dict[str, tuple[int, ...]]:
+def holders(ir: StepIR, stages: Sequence[int], ranks: int) -> dict[str, tuple[int, ...]]:
     """The pipeline ranks that need each parameter. One that nothing uses yet is held by all."""
-    found: dict[str, set[int]] = {name: set() for name in flow.parameters}
-    for op, stage in zip(flow.ops, stages, strict=True):
+    found: dict[str, set[int]] = {name: set() for name in ir.parameters}
+    for op, stage in zip(ir.ops, stages, strict=True):
         if op.form.role in STORED:
             found[op.name].add(stage % ranks)
     return {name: tuple(sorted(held or range(ranks))) for name, held in found.items()}
 
 
-def balanced_cuts(flow: StepIR, seconds: Sequence[float], count: int) -> tuple[str, ...]:
+def balanced_cuts(ir: StepIR, seconds: Sequence[float], count: int) -> tuple[str, ...]:
     """Where `count` stages begin, so that the slowest is as quick as can be. `seconds` is by operator."""
-    candidates = _beginnings(flow, by_block=True)
+    candidates = _cut_candidates(ir, by_block=True)
     if len(candidates) < count - 1:
-        candidates = _beginnings(flow, by_block=False)
+        candidates = _cut_candidates(ir, by_block=False)
     if len(candidates) < count - 1:
         raise PlanError(
             f"The model has {len(candidates) + 1} modules with parameters, too few for {count} pipeline "
             "stages. Use a smaller pp, or a schedule other than 'interleaved'."
         )
-    parts = np.bincount(stages_of(flow, candidates), np.asarray(seconds))
+    parts = np.bincount(stages_of(ir, candidates), np.asarray(seconds))
     # The sum of a high power of the stages' times is nearly their maximum, and also evens out the rest.
     ends = np.concatenate([[0], parts.cumsum()]) / parts.sum()
     spans = np.triu(ends[None] - ends[:, None]) ** 16 + np.tril(np.full((len(ends),) * 2, np.inf))
@@ -75,9 +75,9 @@ def balanced_cuts(flow: StepIR, seconds: Sequence[float], count: int) -> tuple[s
     return tuple(candidates[part - 1] for part in list(chosen)[:0:-1])
 
 
-def _beginnings(flow: StepIR, *, by_block: bool) -> list[str]:
+def _cut_candidates(ir: StepIR, *, by_block: bool) -> list[str]:
     """The modules with parameters, other than the first, in the order of their first operators."""
-    forward = [op for op in flow.ops if not op.backward]
+    forward = [op for op in ir.ops if not op.backward]
     owners = dict.fromkeys(
         (by_block and op.block) or op.module for op in forward if op.form.role is Role.PARAMETER
     )
@@ -99,7 +99,7 @@ class TimelineStep(NamedTuple):
     op: int
     operands: tuple[int, ...]
     results: tuple[int, ...]
-    again: bool = False  # whether this recomputes a forward operator
+    is_recompute: bool = False  # whether this recomputes a forward operator
 
 
 @dataclass
@@ -117,56 +117,56 @@ class Timeline:
     last: list[int] = field(default_factory=list)
     """The last step that needs each slot."""
 
-    def units(self, flow: StepIR, role: Role) -> list[list[int]]:
+    def param_groups(self, ir: StepIR, role: Role) -> list[list[int]]:
         """The steps of a role, by parameter group: the runs that are unsharded or reduced together."""
 
-        def unit(at: int) -> str:
-            op = flow.ops[self.steps[at].op]
+        def group_key(at: int) -> str:
+            op = ir.ops[self.steps[at].op]
             return op.block or op.module
 
         found = []
         for steps in self.passes:
             own = [
-                at for at in steps if self.steps[at].op >= 0 and flow.ops[self.steps[at].op].form.role is role
+                at for at in steps if self.steps[at].op >= 0 and ir.ops[self.steps[at].op].form.role is role
             ]
-            found += [list(run) for _, run in itertools.groupby(own, unit)]
+            found += [list(run) for _, run in itertools.groupby(own, group_key)]
         return found
 
 
 class Staging:
     """The IR, cut into stages that begin at the modules in `cuts`."""
 
-    def __init__(self, flow: StepIR, cuts: Sequence[str] = (), *, defer_weights: bool = False) -> None:
-        self.flow, self.count = flow, len(cuts) + 1
-        self.stages = stages_of(flow, cuts)
+    def __init__(self, ir: StepIR, cuts: Sequence[str] = (), *, defer_weights: bool = False) -> None:
+        self.ir, self.count = ir, len(cuts) + 1
+        self.stages = stages_of(ir, cuts)
         self._defer_weights = defer_weights
-        self._onward, self._back = _messages(flow, self.stages, self.count)
+        self._onward, self._back = _messages(ir, self.stages, self.count)
 
     def timeline(self, stage: int, recompute: Collection[str] = ()) -> Timeline:
         """The blocks in `recompute` keep only their inputs, and run again in backward."""
-        flow, onward, back = self.flow, self._onward, self._back
+        ir, onward, back = self.ir, self._onward, self._back
         indices = [index for index, each in enumerate(self.stages) if each == stage]
-        forward = [index for index in indices if not flow.ops[index].backward]
+        forward = [index for index in indices if not ir.ops[index].backward]
         backward = indices[len(forward) :]
-        urgent = _ancestors(flow, backward, back[stage]) if self._defer_weights else set(backward)
-        writer = _Writer(flow)
+        urgent = _ancestors(ir, backward, back[stage]) if self._defer_weights else set(backward)
+        writer = _TimelineWriter(ir)
         writer.add_pass(onward[stage], forward, onward[stage + 1])
         writer.forget(
-            v for index in forward if flow.ops[index].block in recompute for v in spared_results(flow, index)
+            v for index in forward if ir.ops[index].block in recompute for v in recomputed_results(ir, index)
         )
         writer.add_pass(back[stage + 1], [index for index in backward if index in urgent], back[stage])
         writer.add_pass((), [index for index in backward if index not in urgent], ())
         return writer.timeline
 
 
-class _Writer:
-    def __init__(self, flow: StepIR) -> None:
+class _TimelineWriter:
+    def __init__(self, ir: StepIR) -> None:
         self.timeline = Timeline()
-        self._flow = flow
+        self._ir = ir
         self._slots: dict[int, int] = {}
 
     def add_pass(self, received: Sequence[int], indices: Sequence[int], sent: Sequence[int]) -> None:
-        start, ops = len(self.timeline.steps), self._flow.ops
+        start, ops = len(self.timeline.steps), self._ir.ops
         self._add(RECEIVE, (), received)
         for index in indices:
             self._add(index, ops[index].operands, ops[index].results)
@@ -177,7 +177,9 @@ class _Writer:
         for value in values:
             del self._slots[value]
 
-    def _add(self, index: int, operands: Sequence[int], results: Sequence[int], again: bool = False) -> None:
+    def _add(
+        self, index: int, operands: Sequence[int], results: Sequence[int], is_recompute: bool = False
+    ) -> None:
         if not (operands or results):
             return
         if missing := [value for value in operands if value not in self._slots]:
@@ -190,47 +192,47 @@ class _Writer:
         self._slots.update(zip(results, fills, strict=True))
         timeline.values += results
         timeline.last += [at] * len(results)
-        timeline.steps.append(TimelineStep(index, reads, tuple(fills), again))
+        timeline.steps.append(TimelineStep(index, reads, tuple(fills), is_recompute))
 
     def _recompute(self, values: list[int]) -> None:
         needed: set[int] = set()
         for value in values:
-            if value not in self._slots and (index := self._flow.makers[value][0]) not in needed:
+            if value not in self._slots and (index := self._ir.makers[value][0]) not in needed:
                 needed.add(index)
-                values += self._flow.ops[index].operands
+                values += self._ir.ops[index].operands
         for index in sorted(needed):
-            self._add(index, self._flow.ops[index].operands, self._flow.ops[index].results, again=True)
+            self._add(index, self._ir.ops[index].operands, self._ir.ops[index].results, is_recompute=True)
 
 
-def spared_results(flow: StepIR, index: int) -> list[int]:
+def recomputed_results(ir: StepIR, index: int) -> list[int]:
     """The results of a forward operator that recomputing its block does not keep: all but its outputs."""
-    op = flow.ops[index]
+    op = ir.ops[index]
     return [
         value
         for value in op.results
-        if all(flow.ops[i].backward or flow.ops[i].block == op.block for i, _ in flow.readers[value])
+        if all(ir.ops[i].backward or ir.ops[i].block == op.block for i, _ in ir.readers[value])
     ]
 
 
-def _messages(flow: StepIR, stages: Sequence[int], count: int) -> tuple[list[list[int]], list[list[int]]]:
+def _messages(ir: StepIR, stages: Sequence[int], count: int) -> tuple[list[list[int]], list[list[int]]]:
     """The values that cross the boundary before each stage, forward and backward.
 
     A value that skips a stage is passed along through it.
     """
     onward: list[list[int]] = [[] for _ in range(count + 1)]
     back: list[list[int]] = [[] for _ in range(count + 1)]
-    for value, readers in flow.readers.items() if count > 1 else ():
-        home = stages[flow.makers[value][0]]
+    for value, readers in ir.readers.items() if count > 1 else ():
+        home = stages[ir.makers[value][0]]
         reach = [home, *(stages[index] for index, _ in readers)]
         for boundary in range(min(reach) + 1, max(reach) + 1):
             (onward if boundary > home else back)[boundary].append(value)
     return onward, back
 
 
-def _ancestors(flow: StepIR, indices: Sequence[int], values: Iterable[int]) -> set[int]:
+def _ancestors(ir: StepIR, indices: Sequence[int], values: Iterable[int]) -> set[int]:
     wanted, found = set(values), set()
     for index in reversed(indices):
-        if wanted.intersection(flow.ops[index].results):
-            wanted.update(flow.ops[index].operands)
+        if wanted.intersection(ir.ops[index].results):
+            wanted.update(ir.ops[index].operands)
             found.add(index)
     return found

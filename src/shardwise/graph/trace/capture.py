@@ -33,12 +33,12 @@ from shardwise.graph.trace.record import (
     Phase,
     TensorGuard,
     Unread,
-    frozen,
-    standing_in,
+    guard_value,
+    redirecting_cuda,
     target_of,
     traced_on,
 )
-from shardwise.graph.trace.recorder import NoBypass, Recorder, Source
+from shardwise.graph.trace.recorder import NoBypass, Recorder, TracedInput
 from shardwise.graph.trace.rng import counting_sites
 from shardwise.graph.trace.tree import leaves, map_leaves
 
@@ -46,7 +46,7 @@ from shardwise.graph.trace.tree import leaves, map_leaves
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class TensorSlot:
     """One place where a module keeps a tensor."""
 
     kind: Kind
@@ -55,21 +55,21 @@ class Slot:
     key: str
 
 
-def slots(model: nn.Module) -> list[list[Slot]]:
+def tensor_slots(model: nn.Module) -> list[list[TensorSlot]]:
     """For each distinct tensor of the model, the places that hold it. Parameters come first."""
     modules = list(model.named_modules(remove_duplicate=False))
-    found: dict[int, list[Slot]] = {}
+    found: dict[int, list[TensorSlot]] = {}
     for index, kind in enumerate(MODEL_STATE):
         for path, module in modules:
             table = tensor_tables(module)[index]
             for key, value in table.items():
                 if isinstance(value, Tensor):
-                    found.setdefault(id(value), []).append(Slot(kind, _join(path, key), table, key))
+                    found.setdefault(id(value), []).append(TensorSlot(kind, _join(path, key), table, key))
     return list(found.values())
 
 
 @contextmanager
-def borrowed(model: nn.Module, running: list[str]) -> Iterator[None]:
+def tracking_modules(model: nn.Module, running: list[str]) -> Iterator[None]:
     """Keeps the paths of the modules being run in `running`. Undoes every change to the modules.
 
     Without that, the fake tensors that a forward pass caches would stay in the real model.
@@ -79,7 +79,7 @@ def borrowed(model: nn.Module, running: list[str]) -> Iterator[None]:
         if isinstance(module, torch.jit.ScriptModule):
             raise Untraceable(f"{path or 'the model'} is TorchScript", "Use the module that it was made from")
     attributes = {path: dict(vars(module)) for path, module in modules.items()}
-    held = {path: _everything(module) for path, module in modules.items()}
+    held = {path: _module_state(module) for path, module in modules.items()}
     containers = [
         (value, copy.copy(value))
         for before in attributes.values()
@@ -88,10 +88,10 @@ def borrowed(model: nn.Module, running: list[str]) -> Iterator[None]:
     ]
     try:
         for path, module in modules.items():
-            vars(module)["forward"] = _announcing(module.forward, path, running)
+            vars(module)["forward"] = _tracking_forward(module.forward, path, running)
         yield
         for path, module in modules.items():
-            _warn_of_python_state(path, held[path], _everything(module))
+            _warn_of_python_state(path, held[path], _module_state(module))
     finally:
         for path, module in modules.items():
             _refill(vars(module), attributes[path])
@@ -99,17 +99,17 @@ def borrowed(model: nn.Module, running: list[str]) -> Iterator[None]:
             _refill(container, contents)
 
 
-def _announcing(forward: Callable[..., Any], path: str, running: list[str]) -> Callable[..., Any]:
+def _tracking_forward(forward: Callable[..., Any], path: str, running: list[str]) -> Callable[..., Any]:
     # Hooks would miss both `module.forward(x)` and the exception that ends a recomputation early.
     @functools.wraps(forward)
-    def announced(*args: Any, **kwargs: Any) -> Any:
+    def tracked(*args: Any, **kwargs: Any) -> Any:
         running.append(path)
         try:
             return forward(*args, **kwargs)
         finally:
             running.pop()
 
-    return announced
+    return tracked
 
 
 def _warn_of_python_state(path: str, before: dict[str, Any], after: dict[str, Any]) -> None:
@@ -126,7 +126,7 @@ def _warn_of_python_state(path: str, before: dict[str, Any], after: dict[str, An
             )
 
 
-def _everything(module: nn.Module) -> dict[str, Any]:
+def _module_state(module: nn.Module) -> dict[str, Any]:
     return {key: value for table in tensor_tables(module) for key, value in table.items()}
 
 
@@ -163,11 +163,11 @@ def differentiate(loss: Tensor, recorder: Recorder) -> dict[str, Tensor | None]:
         source.input.name: None for source in recorder.sources if source.input.requires_grad
     }
 
-    def collect(source: Source, leaf: Tensor, arrived: tuple[Tensor | None, ...]) -> tuple[None, ...]:
+    def collect(source: TracedInput, leaf: Tensor, arrived: tuple[Tensor | None, ...]) -> tuple[None, ...]:
         name = source.input.name
         for gradient in arrived:
             if gradient is not None:
-                _check(source, leaf, gradient)
+                _check_gradient(source, leaf, gradient)
                 earlier = gradients[name]
                 gradients[name] = gradient if earlier is None else earlier + gradient
         return (None,) * len(arrived)
@@ -199,7 +199,7 @@ def _autograd_leaves(loss: Tensor) -> Iterator[Tensor]:
                 yield node.variable
 
 
-def _check(source: Source, leaf: Tensor, gradient: Tensor) -> None:
+def _check_gradient(source: TracedInput, leaf: Tensor, gradient: Tensor) -> None:
     name = source.input.name
     if gradient.is_sparse:
         raise Untraceable(f"the gradient of {name} is sparse", "Leave out `sparse=True`")
@@ -241,7 +241,7 @@ def capture(
     """
     target, labels = target_of(model, device), Labels()
     while True:
-        step = _Step(loss_fn, model, batch, gradients, symbolic, target, labels)
+        step = _TracedStep(loss_fn, model, batch, gradients, symbolic, target, labels)
         try:
             with tracing.TURN, torch.inference_mode(False), torch.set_grad_enabled(gradients):
                 with counting_sites(), refusing_global_draws(), composites_for(target):
@@ -255,7 +255,7 @@ def capture(
                 raise explain(error) from error
 
 
-class _Step:
+class _TracedStep:
     """The function that is traced, and what it learns about its inputs and outputs."""
 
     def __init__(
@@ -284,11 +284,13 @@ class _Step:
 
     def run(self, tape: Tape) -> Sequence[Any]:
         recorder = Recorder(tape, self.fakes, self._device)
-        with borrowed(self._model, recorder.running):
-            state = {self._lend(recorder, places): places for places in slots(self._model)}
-            batch = map_leaves(lambda path, leaf: self._feed(recorder, path, leaf), self._batch, "batch")
+        with tracking_modules(self._model, recorder.running):
+            state = {self._fake_state(recorder, places): places for places in tensor_slots(self._model)}
+            batch = map_leaves(
+                lambda path, leaf: self._fake_batch_leaf(recorder, path, leaf), self._batch, "batch"
+            )
             watch = NoBypass(recorder)
-            with recorder, watch, standing_in(self.target):
+            with recorder, watch, redirecting_cuda(self.target):
                 self._result = self._loss_fn(self._model, batch)
                 returned = leaves(self._result, "result")
                 loss = next(iter(returned.values()), None)
@@ -305,7 +307,7 @@ class _Step:
         self.inputs = [source.input for source in recorder.sources]
         return [value for value in self._outputs.values() if value is not None]
 
-    def _lend(self, recorder: Recorder, places: list[Slot]) -> Source:
+    def _fake_state(self, recorder: Recorder, places: list[TensorSlot]) -> TracedInput:
         """Puts one fake tensor in all the places that hold one real tensor."""
         real = places[0].table[places[0].key]
         # `model.to(device)` moves no plain attribute.
@@ -315,10 +317,10 @@ class _Step:
             place.table[place.key] = fake
         return recorder.add(places[0].kind, [place.name for place in places], fake, real)
 
-    def _feed(self, recorder: Recorder, path: str, leaf: Any) -> Any:
+    def _fake_batch_leaf(self, recorder: Recorder, path: str, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             given = self._labels.stand_in(path, leaf)
-            self._guards[path] = frozen(leaf) if given is leaf else Unread(type(leaf))
+            self._guards[path] = guard_value(leaf) if given is leaf else Unread(type(leaf))
             return given
         # Broadcasting and contiguity treat 0 and 1 specially, so torch never lets them vary.
         sizes = [
@@ -362,7 +364,7 @@ class _Step:
         )
 
 
-def _updates(recorder: Recorder, state: dict[Source, list[Slot]]) -> dict[str, Tensor]:
+def _updates(recorder: Recorder, state: dict[TracedInput, list[TensorSlot]]) -> dict[str, Tensor]:
     """The final value of each input that was written in place, or replaced on its module."""
     updates = {}
     for source in recorder.sources:

@@ -25,7 +25,7 @@ def functionalize_graph(
 ) -> tuple[fx.Graph, list[Input]]:
     """The pure graph, with the same outputs in the same order, and the inputs that are left."""
     graph = traced.graph
-    _claim_the_rest(graph)
+    _fill_missing_provenance(graph)
     inputs = [*inputs, *_lift_constants(traced, fakes)]
     _move_to_front([each.node for each in inputs], graph)
     # The second trace costs as much as the first, and most transformers mutate nothing.
@@ -44,7 +44,7 @@ def functionalize_graph(
     return graph, inputs
 
 
-def _claim_the_rest(graph: fx.Graph) -> None:
+def _fill_missing_provenance(graph: fx.Graph) -> None:
     """The tracer writes some nodes only when they are returned: sizes, and views of updated tensors."""
     for node in graph.nodes:
         node.meta.setdefault("provenance", Provenance(""))
@@ -105,7 +105,7 @@ def _functionalize(graph: fx.Graph, inputs: list[Input], fakes: Fakes) -> tuple[
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         pure = tracing.trace(run, fakes).graph
-    _claim_the_rest(pure)
+    _fill_missing_provenance(pure)
     return pure, renewed
 
 

@@ -47,21 +47,21 @@ _LITERAL = re.compile(rf"{_OBJECT}LOAD_CONST ({_OBJECT})?(PRE)?CALL")
 @functools.lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> frozenset[str]:
     """Strings count too, for `getattr`."""
-    found = (each for part in _parts(code) for each in (*part.co_names, *part.co_consts))
+    found = (each for part in _code_objects(code) for each in (*part.co_names, *part.co_consts))
     return frozenset(each for each in found if isinstance(each, str))
 
 
 @functools.lru_cache(maxsize=2048)
 def operands_of(code: CodeType, opname: str) -> dict[str, None]:
     """Each once, in order."""
-    instructions = (each for part in _parts(code) for each in dis.get_instructions(part))
+    instructions = (each for part in _code_objects(code) for each in dis.get_instructions(part))
     return dict.fromkeys(each.argval for each in instructions if each.opname == opname)
 
 
 @functools.lru_cache(maxsize=1024)
-def reflects(code: CodeType) -> bool:
+def uses_reflection(code: CodeType) -> bool:
     """Whether it may read an attribute that it does not spell out."""
-    for part in _parts(code):
+    for part in _code_objects(code):
         if _REFLECTING.intersection(part.co_names):
             return True
         instructions = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
@@ -73,11 +73,11 @@ def reflects(code: CodeType) -> bool:
     return False
 
 
-def _parts(code: CodeType) -> Iterator[CodeType]:
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _parts(inner)
+            yield from _code_objects(inner)
 
 
 # --- Snapshots ---
@@ -155,7 +155,7 @@ def spelt(route: Route) -> str:
 
 
 def snapshot(function: Callable[..., Any], model: nn.Module, device: torch.device) -> Snapshot:
-    walk = _Walk()
+    walk = _SnapshotWalker()
     walk.modules(model, ("model",), with_tensors=False)
     parameters = list(model.named_parameters())
     walk.seen |= {id(tensor): ("model", name) for name, tensor in (*parameters, *model.named_buffers())}
@@ -169,7 +169,7 @@ def snapshot(function: Callable[..., Any], model: nn.Module, device: torch.devic
     return walk.found
 
 
-class _Walk:
+class _SnapshotWalker:
     def __init__(self) -> None:
         self.found = Snapshot()
         self.seen: dict[int, Route] = {}
@@ -287,7 +287,7 @@ class _Walk:
         else:
             self._names |= names_in(code)
             self.found.names.update(names_in(code), code.co_freevars)
-            if reflects(code):
+            if uses_reflection(code):
                 self._reflecting.add(route[0])
             modules = ((name, sys.modules.get(name)) for name in operands_of(code, "IMPORT_NAME"))
             self._each(((name, each) for name, each in modules if each and not _is_library(each)), route)
@@ -372,7 +372,7 @@ def _is_set(cell: types.CellType) -> bool:
 
 # --- Draws from Python's and NumPy's generators ---
 
-_REMEDY = "Draw with `torch.rand` and choose with `torch.where`"
+_DRAW_REMEDY = "Draw with `torch.rand` and choose with `torch.where`"
 
 
 @contextmanager
@@ -386,7 +386,7 @@ def refusing_global_draws() -> Iterator[None]:
     def watched(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def draw(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:
-                raise _refusal(name)
+                raise _draw_error(name)
             return function(*args, **kwargs)
 
         return draw
@@ -414,11 +414,11 @@ def refusing_draws_from(generators: Mapping[Route, Any]) -> Iterator[None]:
     yield
     for route, generator in generators.items():
         if pickle.dumps(generator) != before[route]:
-            raise explain(_refusal(spelt(route)))
+            raise explain(_draw_error(spelt(route)))
 
 
-def _refusal(name: str) -> Untraceable:
+def _draw_error(name: str) -> Untraceable:
     return Untraceable(
         f"it draws from a generator that is not torch's, {name}, and every step would repeat that draw",
-        _REMEDY,
+        _DRAW_REMEDY,
     )

@@ -42,7 +42,7 @@ def traced_on(target: torch.device) -> torch.device:
     return _CPU if is_absent(target) else target
 
 
-def standing_in(target: torch.device) -> AbstractContextManager[Any]:
+def redirecting_cuda(target: torch.device) -> AbstractContextManager[Any]:
     return _CudaAsCpu() if is_absent(target) else nullcontext()
 
 
@@ -55,13 +55,13 @@ class _CudaAsCpu(TorchFunctionMode):
         if func is Tensor.cuda:
             return args[0]
         if func is Tensor.to:
-            args = [_redirect(each) for each in args]
+            args = [_cuda_to_cpu(each) for each in args]
         if kwargs and "device" in kwargs:
-            kwargs = kwargs | {"device": _redirect(kwargs["device"])}
+            kwargs = kwargs | {"device": _cuda_to_cpu(kwargs["device"])}
         return func(*args, **(kwargs or {}))
 
 
-def _redirect(value: Any) -> Any:
+def _cuda_to_cpu(value: Any) -> Any:
     return _CPU if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
 
@@ -104,7 +104,7 @@ class Labels:
             return value
 
         kind: type = type(value)
-        return _class_for(kind)(use)
+        return _stand_in_class(kind)(use)
 
     def must_trace_again(self, *, failed: bool) -> bool:
         """Native code rejects a stand-in without calling its methods, so a failure may be due to any list."""
@@ -115,7 +115,7 @@ class Labels:
 
 
 @functools.cache
-def _class_for(kind: type) -> type:
+def _stand_in_class(kind: type) -> type:
     def value_of(stand_in: object) -> Any:
         return object.__getattribute__(stand_in, "use")()
 
@@ -161,7 +161,7 @@ class Guards:
         for path, expected in self.leaves.items():
             value = given[path]
             if not isinstance(expected, TensorGuard):
-                if not _same(value, expected):
+                if not _matches_guard(value, expected):
                     return f"{path} is {value!r}, not {expected!r}"
             elif not isinstance(value, Tensor):
                 return f"{path} is a {type(value).__name__}, not a tensor"
@@ -205,7 +205,7 @@ class Guards:
             return str(condition.xreplace(names))
 
 
-def frozen(value: Any) -> Any:
+def guard_value(value: Any) -> Any:
     """The guard of a leaf that is not a tensor. A mutable one is copied, since the caller may refill it."""
     return value.copy() if isinstance(value, np.ndarray | set | bytearray) else value
 
@@ -217,7 +217,7 @@ def _bind(shape: torch.Size, pattern: tuple[int | sympy.Expr, ...], sizes: dict[
     )
 
 
-def _same(value: Any, expected: Any) -> bool:
+def _matches_guard(value: Any, expected: Any) -> bool:
     if isinstance(expected, Unread):
         return type(value) is expected.kind
     if type(value) is not type(expected):
@@ -325,7 +325,7 @@ class Capture:
             return f"parameter {min(changed)} was added, removed, tied or untied"
         for each in self.inputs:
             if each.kind in (*MODEL_STATE, Kind.OUTSIDE):
-                value = each.tensor if each.kind is Kind.OUTSIDE else _read(model, each.name)
+                value = each.tensor if each.kind is Kind.OUTSIDE else _read_tensor(model, each.name)
                 before = each.node.meta["val"]
                 if value is None or (value.shape, value.dtype) != (before.shape, before.dtype):
                     return f"{each.name} is no longer {before.dtype} of shape {list(before.shape)}"
@@ -347,7 +347,7 @@ class Capture:
                 return drawn.to(each.node.meta["val"].device)
             if each.kind is Kind.BATCH:
                 return given[each.name]
-            return _read(model, each.name) if each.kind in MODEL_STATE else each.tensor
+            return _read_tensor(model, each.name) if each.kind in MODEL_STATE else each.tensor
 
         arguments = [fetch(each) for each in self.inputs]
         _check_overlaps(
@@ -419,7 +419,7 @@ def _extent(tensor: Tensor) -> range:
     return range(start, start + (last + 1) * tensor.element_size() if tensor.numel() else start)
 
 
-def _read(model: nn.Module, name: str) -> Tensor | None:
+def _read_tensor(model: nn.Module, name: str) -> Tensor | None:
     try:
         value = attrgetter(name)(model)
     except AttributeError:

@@ -18,7 +18,7 @@ from shardwise.graph.trace.record import MODEL_STATE, Input, Kind, Phase, Proven
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class TracedInput:
     """An input, the fake tensor that is traced, and the real one that it stands for."""
 
     input: Input
@@ -31,33 +31,33 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, tape: Tape, fakes: Fakes, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.sources: list[Source] = []
+        self.sources: list[TracedInput] = []
         self.running: list[str] = []
         self.phase = Phase.FORWARD
-        self.reached: dict[int, Source] = {}  # by the id of a real tensor that an operator was given
+        self.reached: dict[int, TracedInput] = {}  # by the id of a real tensor that an operator was given
         self._tape = tape
         self._fakes = fakes
         self._device = device
-        self._by_real: dict[int, Source] = {}
+        self._by_real: dict[int, TracedInput] = {}
         self._written: set[torch.UntypedStorage] = set()
         self._numbers = [tracing.forward_number()]  # of autograd nodes, ascending
         self._makers: list[fx.Node | None] = [None]  # the graph node that made each
         self._seed = fakes.tensor((), torch.int64, device)
         self.add(Kind.SEED, ["seed"], self._seed)
 
-    def add(self, kind: Kind, names: Sequence[str], fake: Tensor, real: Tensor | None = None) -> Source:
+    def add(self, kind: Kind, names: Sequence[str], fake: Tensor, real: Tensor | None = None) -> TracedInput:
         node = self._tape.add_input(names[0], fake)
         node.meta["provenance"] = Provenance(names[0].rpartition(".")[0] if kind in MODEL_STATE else "")
         held = real if kind is Kind.OUTSIDE else None
         requires_grad = real is not None and real.requires_grad
-        source = Source(Input(kind, tuple(names), node, requires_grad, held), fake, real)
+        source = TracedInput(Input(kind, tuple(names), node, requires_grad, held), fake, real)
         self.sources.append(source)
         # A batch's tensor that is also reached from outside will not be part of the next batch.
         if real is not None and kind is not Kind.BATCH:
             self._by_real[id(real)] = source
         return source
 
-    def wrote(self, source: Source) -> bool:
+    def wrote(self, source: TracedInput) -> bool:
         return source.fake.untyped_storage() in self._written
 
     def faked(self, value: Any) -> Any:
@@ -91,7 +91,7 @@ class Recorder(TorchDispatchMode):
             kwargs = {name: self.faked(value) for name, value in kwargs.items()}
         self._written.update(each.untyped_storage() for each in written_tensors(op, args, kwargs))
         if rng.is_random(op, args, kwargs):
-            result = rng.keyed(op, args, kwargs, self._seed)
+            result = rng.rewrite_random_op(op, args, kwargs, self._seed)
         else:
             result = op(*args, **kwargs)
         self.note_provenance()

@@ -54,17 +54,17 @@ def uniform(
 
 @dropout_mask.register_fake
 def _(seed: Tensor, site: int, p: float, size: Sequence[int], indices: Sequence[Tensor | None]) -> Tensor:
-    return seed.new_empty(_piece(size, indices), dtype=torch.bool)
+    return seed.new_empty(_local_shape(size, indices), dtype=torch.bool)
 
 
 @uniform.register_fake
 def _(
     seed: Tensor, site: int, dtype: torch.dtype, size: Sequence[int], indices: Sequence[Tensor | None]
 ) -> Tensor:
-    return seed.new_empty(_piece(size, indices), dtype=dtype)
+    return seed.new_empty(_local_shape(size, indices), dtype=dtype)
 
 
-def _piece(size: Sequence[int], indices: Sequence[Tensor | None]) -> list[int]:
+def _local_shape(size: Sequence[int], indices: Sequence[Tensor | None]) -> list[int]:
     if indices and len(indices) != len(size):
         raise UsageError(f"Give no indices, or one entry for each dimension of {size}, not {len(indices)}.")
     held = indices or [None] * len(size)
@@ -84,7 +84,7 @@ def _bits(
     seed: Tensor, site: int, size: Sequence[int], indices: Sequence[Tensor | None], bits: int
 ) -> Tensor:
     """For each element wanted, a random integer of `bits` bits."""
-    shape = _piece(size, indices)
+    shape = _local_shape(size, indices)
     state = _mix(_mix(seed + _signed(_GAMMA)) + _signed(site * _GAMMA))
     stride = _GAMMA
     for dim in reversed(range(len(size))):
@@ -110,7 +110,7 @@ def _shift(state: Tensor, by: int) -> Tensor:
 
 aten = torch.ops.aten
 
-_FIRST = 0x5A4D_0000_0000_0000  # far from any seed that a person would choose
+_FIRST_SITE_SEED = 0x5A4D_0000_0000_0000  # far from any seed that a person would choose
 
 
 @contextmanager
@@ -122,7 +122,7 @@ def counting_sites() -> Iterator[None]:
     """
     generator = cpu_generator()
     before = generator.get_state()
-    generator.manual_seed(_FIRST)
+    generator.manual_seed(_FIRST_SITE_SEED)
     try:
         yield
     finally:
@@ -130,15 +130,15 @@ def counting_sites() -> Iterator[None]:
 
 
 def _next_site() -> int:
-    site = cpu_generator().initial_seed() - _FIRST
+    site = cpu_generator().initial_seed() - _FIRST_SITE_SEED
     if not 0 <= site < 2**32:
         raise Untraceable("it seeds the random generator during the step", "Seed it once, before training")
-    cpu_generator().manual_seed(_FIRST + site + 1)
+    cpu_generator().manual_seed(_FIRST_SITE_SEED + site + 1)
     return site
 
 
 @dataclass(frozen=True)
-class _Site:
+class _RandomSite:
     seed: Tensor
     number: int
 
@@ -153,7 +153,7 @@ class _Site:
 class _Draw:
     """One call of a random operator: the tensor that it asks for, and its arguments by name."""
 
-    site: _Site
+    site: _RandomSite
     size: Sequence[int]
     dtype: torch.dtype
     given: dict[str, Any]
@@ -211,12 +211,12 @@ def is_random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
     return all(given.get(switch) not in (0, False) for switch in switches)
 
 
-def keyed(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], seed: Tensor) -> Any:
+def rewrite_random_op(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], seed: Tensor) -> Any:
     """What `op` returns, drawn from `seed` and the next site."""
     given = named_arguments(op, args, kwargs)
     if given.get("generator") is not None:
         raise Untraceable(f"{op} draws from a generator of its own", "Leave `generator` out")
-    site = _Site(seed, _next_site())
+    site = _RandomSite(seed, _next_site())
     if op is aten.native_dropout.default:
         tensor, p = given["input"], given["p"]
         mask = site.mask(tensor.shape, p).to(tensor.device)

@@ -26,7 +26,7 @@ class Markup(str):  # HTML or SVG that was made here. `tag` escapes all other te
 def tag(name: str, /, *children: str, **attributes: str | float) -> Markup:
     """In an attribute's name, a last underscore is dropped and the others are hyphens."""
     written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{_value(value)}"'
+        f' {key.rstrip("_").replace("_", "-")}="{_attribute_value(value)}"'
         for key, value in attributes.items()
         if value != ""
     )
@@ -34,7 +34,7 @@ def tag(name: str, /, *children: str, **attributes: str | float) -> Markup:
     return Markup(f"<{name}{written}>{inner}</{name}>")
 
 
-def _value(value: str | float) -> str:
+def _attribute_value(value: str | float) -> str:
     return html.escape(printable(value)) if isinstance(value, str) else f"{round(value, 2):g}"
 
 
@@ -48,7 +48,7 @@ _ROW = 26
 _FURTHEST = 4  # times the plan's own figure. A chart that reached further would hide the plan.
 
 
-class Axis(NamedTuple):
+class ChartAxis(NamedTuple):
     """From 0 to `most`, which lie at the pixels `start` and `end`."""
 
     most: float
@@ -73,7 +73,7 @@ def bar_chart(
 ) -> Markup:
     """A stacked bar for each name. One that is far longer than the first runs off the chart."""
     totals = [sum(kinds.values()) for kinds in parts.values()]
-    x = Axis(min(max(totals), _FURTHEST * totals[0]), 100, _WIDTH - 70)
+    x = ChartAxis(min(max(totals), _FURTHEST * totals[0]), 100, _WIDTH - 70)
     shapes = []
     for row, (name, kinds) in enumerate(parts.items()):
         top, reached = _TOP + row * _ROW, 0.0
@@ -97,8 +97,8 @@ def memory_chart(timeline: Mapping[str, Sequence[float]], budget: int) -> Markup
     # Each point is the fullest moment of its stretch, so that no peak is lost.
     stretches = np.array_split(np.arange(len(totals)), min(len(totals), _MOST_POINTS))
     tops = sizes[:, [each[totals[each].argmax()] for each in stretches]].cumsum(0)
-    x = Axis(len(stretches) - 1, _LEFT, _WIDTH - _RIGHT)
-    y = Axis(1.08 * _with_budget(totals.max(), budget), _HEIGHT - _BOTTOM, _TOP)
+    x = ChartAxis(len(stretches) - 1, _LEFT, _WIDTH - _RIGHT)
+    y = ChartAxis(1.08 * _with_budget(totals.max(), budget), _HEIGHT - _BOTTOM, _TOP)
     shapes = list(_levels(y, y.byte_ticks(), format_bytes))
     for kind, top in reversed(list(zip(timeline, tops, strict=True))):
         outline = [(0, 0), *enumerate(top), (x.most, 0)]
@@ -118,8 +118,8 @@ def frontier_chart(front: Sequence[Prediction], marked: Mapping[str, Prediction]
         most = max(map(size, near))
         return max([most, *(size(each) for each in marked.values() if size(each) < _FURTHEST * most)])
 
-    x = Axis(1.1 * _with_budget(reach(lambda p: p.peak_bytes), budget), _LEFT, _WIDTH - _RIGHT)
-    y = Axis(1.15 * reach(lambda p: p.step_seconds), _HEIGHT - _BOTTOM, _TOP)
+    x = ChartAxis(1.1 * _with_budget(reach(lambda p: p.peak_bytes), budget), _LEFT, _WIDTH - _RIGHT)
+    y = ChartAxis(1.15 * reach(lambda p: p.step_seconds), _HEIGHT - _BOTTOM, _TOP)
     shapes = [*_levels(y, y.ticks(), _tick), *_uprights(x, y.start, x.byte_ticks(), format_bytes)]
     if budget <= x.most:
         shapes.append(_budget_upright(x(budget), y.start))
@@ -145,7 +145,7 @@ def schedule_chart(ranks: Sequence[Sequence[Timed]], step_seconds: float) -> Mar
     """A row for each rank. Of a very long schedule, it draws the first and last rows that can be afforded."""
     width, most = 2 * _WIDTH + 40, max(1, _MOST_ACTIONS // max(map(len, ranks)) // 2)
     shown = [rank for rank in range(len(ranks)) if rank < most or rank >= len(ranks) - most]
-    x, bottom = Axis(step_seconds, _LEFT, width - _RIGHT), 4 + len(shown) * _ROW
+    x, bottom = ChartAxis(step_seconds, _LEFT, width - _RIGHT), 4 + len(shown) * _ROW
     shapes = list(_uprights(x, bottom, x.ticks(), _tick))
     for row, rank in enumerate(shown):
         top = 4 + row * _ROW
@@ -179,7 +179,7 @@ def _with_budget(most: float, budget: int) -> float:
     return max(most, budget) if budget < 2 * most else most
 
 
-def _points(x: Axis, y: Axis, points: Sequence[tuple[float, float]]) -> str:
+def _points(x: ChartAxis, y: ChartAxis, points: Sequence[tuple[float, float]]) -> str:
     return " ".join(f"{x(a):.1f},{y(b):.1f}" for a, b in points)
 
 
@@ -188,14 +188,14 @@ def _tick(seconds: float) -> str:
     return f"{number.rstrip('0').rstrip('.') if '.' in number else number} {unit}".strip()
 
 
-def _levels(y: Axis, ticks: Sequence[float], written: Callable[[float], str]) -> Iterator[Markup]:
+def _levels(y: ChartAxis, ticks: Sequence[float], written: Callable[[float], str]) -> Iterator[Markup]:
     for tick in ticks:
         yield tag("path", d=f"M{_LEFT} {y(tick):.1f}H{_WIDTH - _RIGHT}", class_="grid")
         yield tag("text", written(tick) if tick else "0", x=_LEFT - 8, y=y(tick) + 4, class_="end")
 
 
 def _uprights(
-    x: Axis, level: float, ticks: Sequence[float], written: Callable[[float], str]
+    x: ChartAxis, level: float, ticks: Sequence[float], written: Callable[[float], str]
 ) -> Iterator[Markup]:
     for tick in ticks:
         yield tag("path", d=f"M{x(tick):.1f} {level}v4", class_="grid")

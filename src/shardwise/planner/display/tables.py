@@ -17,33 +17,37 @@ from shardwise.planner.request import NothingFits
 # --- Names of repeated layers ---
 
 
-class Folded(NamedTuple):
+class FoldedName(NamedTuple):
     name: str
     members: list[str]
 
 
-def fold(looks: Mapping[str, Hashable]) -> list[Folded]:
+def fold_names(keys: Mapping[str, Hashable]) -> list[FoldedName]:
     """Writes the names of repeated layers as one, such as `layers.{0-31}.mlp.weight`.
 
     It joins the names that differ only in their numbers and map to equal values, in their first order.
     """
-    rows = [(tuple(name.split(".")), [name]) for name in looks]
+    rows = [(tuple(name.split(".")), [name]) for name in keys]
     for at in range(max((len(parts) for parts, _ in rows), default=0)):
         groups: dict[Hashable, list[tuple[tuple[str, ...], list[str]]]] = {}
         for parts, members in rows:
             is_numbered = at < len(parts) and _is_number(parts[at])
-            key = (parts[:at], parts[at + 1 :], looks[members[0]]) if is_numbered else members[0]
+            key = (parts[:at], parts[at + 1 :], keys[members[0]]) if is_numbered else members[0]
             groups.setdefault(key, []).append((parts, members))
         rows = []
         for group in groups.values():
             parts = group[0][0]
             if len(group) > 1:
-                parts = (*parts[:at], f"{{{ranges(int(each[at]) for each, _ in group)}}}", *parts[at + 1 :])
+                parts = (
+                    *parts[:at],
+                    f"{{{format_ranges(int(each[at]) for each, _ in group)}}}",
+                    *parts[at + 1 :],
+                )
             rows.append((parts, [name for _, members in group for name in members]))
-    return [Folded(".".join(parts), members) for parts, members in rows]
+    return [FoldedName(".".join(parts), members) for parts, members in rows]
 
 
-def ranges(numbers: Iterable[int]) -> str:
+def format_ranges(numbers: Iterable[int]) -> str:
     """Such as "0-3,7", or "0,2,...,30"."""
     ordered = sorted(set(numbers))
     steps = {b - a for a, b in itertools.pairwise(ordered)}
@@ -73,7 +77,7 @@ class Table(NamedTuple):
 
 def subject(report: Report) -> str:
     plan = report.plan
-    count = sum(math.prod(rest.shape) for rest in plan.parameters.values())
+    count = sum(math.prod(param_layout.shape) for param_layout in plan.parameters.values())
     precision = f", {report.precision}" if report.precision else ""
     return f"{amount(count)} parameters{precision}, on {plan.mesh.size:,} × {report.cluster.name}"
 
@@ -108,16 +112,28 @@ def layouts(report: Report) -> Table:
         [name, sizes(shape), *map(str, plan.inputs[name]), "", *[""] * piped]
         for name, shape in report.batch.items()
     ]
-    looks = {name: (r.shape, r.compute, r.sharded, r.zero) for name, r in plan.parameters.items()}
-    for name, members in fold(looks):
-        rest = plan.parameters[members[0]]
-        holders = ranges(rank for each in members for rank in plan.parameters[each].holders)
-        rows.append([name, sizes(rest.shape), *map(str, rest.layout), _state(rest, mesh), *[holders] * piped])
+    keys = {name: (r.shape, r.compute, r.sharded, r.zero) for name, r in plan.parameters.items()}
+    for name, members in fold_names(keys):
+        param_layout = plan.parameters[members[0]]
+        holders = format_ranges(rank for each in members for rank in plan.parameters[each].holders)
+        rows.append(
+            [
+                name,
+                sizes(param_layout.shape),
+                *map(str, param_layout.layout),
+                _state(param_layout, mesh),
+                *[holders] * piped,
+            ]
+        )
     notes = ["Between steps, along each axis: R is replicated, and S1 is split on dimension 1."]
-    rests = plan.parameters.values()
-    if any(isinstance(p, Shard) and p != Shard(p.dim) for rest in rests for p in rest.compute):
+    param_layouts = plan.parameters.values()
+    if any(
+        isinstance(p, Shard) and p != Shard(p.dim)
+        for param_layout in param_layouts
+        for p in param_layout.compute
+    ):
         notes.append("S1[g,*,b] splits each of g groups, in blocks of b.")
-    if any(rest.zero for rest in rests):
+    if any(param_layout.zero for param_layout in param_layouts):
         notes.append(
             "ZeRO-1 shards optimizer state, ZeRO-2 gradients too, and ZeRO-3 also the parameter, which is "
             "gathered for use. Any other split is computed with as it lies."
@@ -231,17 +247,21 @@ def _ranked(plan: Plan | PlanError, best: float) -> Row:
 def _shares(plan: Plan) -> str:
     """What fraction of the model's parameters is sharded in each way."""
     counts: Counter[str] = Counter()
-    for rest in plan.parameters.values():
-        ways = ["split"] * any(isinstance(each, Shard) for each in rest.compute)
-        ways += [f"under ZeRO-{rest.zero}"] * bool(rest.zero)
-        counts[" and ".join(ways) or "replicated"] += math.prod(rest.shape)
+    for param_layout in plan.parameters.values():
+        ways = ["split"] * any(isinstance(each, Shard) for each in param_layout.compute)
+        ways += [f"under ZeRO-{param_layout.zero}"] * bool(param_layout.zero)
+        counts[" and ".join(ways) or "replicated"] += math.prod(param_layout.shape)
     shares = ((way, count / (counts.total() or 1)) for way, count in counts.most_common())
     return ", ".join(f"{share:.0%} {way}" for way, share in shares if share >= 0.005)
 
 
-def _state(rest: ParamLayout, mesh: Mesh) -> str:
-    return f"ZeRO-{rest.zero} on {','.join(mesh.names[axis] for axis in rest.sharded)}" if rest.zero else ""
+def _state(param_layout: ParamLayout, mesh: Mesh) -> str:
+    return (
+        f"ZeRO-{param_layout.zero} on {','.join(mesh.names[axis] for axis in param_layout.sharded)}"
+        if param_layout.zero
+        else ""
+    )
 
 
 def _names(modules: Sequence[str]) -> str:
-    return ", ".join(each.name for each in fold(dict.fromkeys(modules)))
+    return ", ".join(each.name for each in fold_names(dict.fromkeys(modules)))

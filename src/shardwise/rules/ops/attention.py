@@ -45,8 +45,8 @@ def _attention(call: Call) -> Rule:
     returned = dict(enumerate(("query", "key", "value", "attn_bias") if backward else ("out", "logsumexp")))
     operands = map(term, call.operand_names, call.operands)
     results = map(term, (returned.get(position, "") for position in call.result_positions), call.results)
-    passes = f"linear {call.operand_names[0]}" if backward else "linear value -> 0"
-    return parse(call, line(operands, results, passes), _attend)
+    propagation = f"linear {call.operand_names[0]}" if backward else "linear value -> 0"
+    return parse(call, line(operands, results, propagation), _attend)
 
 
 def _attend(share: Share, *args: Any, **kwargs: Any) -> Any:

@@ -35,15 +35,15 @@ def _spatial(call: Call, i: int) -> tuple[str, str, str]:
 @family("convolution")
 def _convolution(call: Call) -> str:
     image, weight, output = _terms(call)
-    passes = "linear input bias; linear weight bias; once bias"
-    return f"{image}, {weight}, (g o) -> {output}; {passes}; groups=g"
+    propagation = "linear input bias; linear weight bias; once bias"
+    return f"{image}, {weight}, (g o) -> {output}; {propagation}; groups=g"
 
 
 @family("convolution_backward")
 def _convolution_backward(call: Call) -> Rule:
     image, weight, output = _terms(call)
-    passes = "linear grad_output; linear input -> 1; linear weight -> 0"
-    text = f"{output}, {image}, {weight} -> {image}, {weight}, (g o); {passes}; groups=g"
+    propagation = "linear grad_output; linear input -> 1; linear weight -> 0"
+    text = f"{output}, {image}, {weight} -> {image}, {weight}, (g o); {propagation}; groups=g"
     return parse(call, text, _gradients)
 
 

@@ -40,7 +40,7 @@ def _new(call: Call) -> str:
     return line([source], [term], "ignores self", "size=shape")
 
 
-def _keyed_random(call: Call) -> Rule | None:
+def _random_rule(call: Call) -> Rule | None:
     if call["indices"]:
         return None
     return parse(call, line([[]], [names(len(call["size"]))]), _own_draws)
@@ -53,6 +53,6 @@ def _own_draws(share: Share, seed: Tensor, site: int, how: Any, size: list[int],
 
 
 register(
-    dropout_mask, _keyed_random, samples=[(torch.tensor(7), 1, 0.4, size, []) for size in ([5, 2, 6], [9])]
+    dropout_mask, _random_rule, samples=[(torch.tensor(7), 1, 0.4, size, []) for size in ([5, 2, 6], [9])]
 )
-register(uniform, _keyed_random, samples=[(torch.tensor(7), 2, torch.float32, [4, 7], [])])
+register(uniform, _random_rule, samples=[(torch.tensor(7), 2, torch.float32, [4, 7], [])])

@@ -70,8 +70,8 @@ def _index_update(call: Call) -> str:
 @family("index_fill.int_Scalar index_fill.int_Tensor")
 def _index_fill(call: Call) -> str:
     table, _ = _indexed(call)
-    passes = "moves self value" if isinstance(call["value"], Spec) else filling(call["value"])
-    return line([table, ["*"], []][: len(call.operands)], [table], passes)
+    propagation = "moves self value" if isinstance(call["value"], Spec) else filling(call["value"])
+    return line([table, ["*"], []][: len(call.operands)], [table], propagation)
 
 
 def _aligned(call: Call, entries: bool) -> list[list[str]]:
