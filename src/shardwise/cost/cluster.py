@@ -17,7 +17,7 @@ from shardwise._utils.units import brief, parse_bandwidth, parse_bytes, parse_fl
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Move
 
-# SECTION Dataclasses to and from plain tables. Each field is annotated with the function that reads it.
+# --- Dataclasses to and from plain tables ---
 
 T = TypeVar("T")
 _LONGEST_NAME = 200
@@ -67,7 +67,10 @@ Seconds = Annotated[float, parse_seconds, _plausible_time]
 
 
 def from_table(kind: type[T], table: object, start: T | None = None, where: str = "") -> T:
-    """The dataclass that `table` describes. What it leaves out comes from `start`, or else the defaults."""
+    """The dataclass that `table` describes. What it leaves out comes from `start`, or else the defaults.
+
+    Each field is annotated with the functions that read it.
+    """
     if not isinstance(table, Mapping):
         raise UsageError(f"{where or 'A cluster'} must be a table of keys and values, not {brief(table)}.")
     hints = get_type_hints(kind, include_extras=True)
@@ -105,7 +108,7 @@ def to_table(record: Any) -> dict[str, Any]:
     return table
 
 
-# SECTION What one device takes to run an operator.
+# --- What one device takes to run an operator ---
 
 
 @dataclass(frozen=True)
@@ -188,10 +191,7 @@ class Processor:
         return nbytes / (self.bandwidth * self.efficiency)
 
 
-# SECTION What a collective costs on the links that its group crosses.
-#
-# As in NCCL's tuner, each algorithm and protocol gives a line, base + steps × hop + bytes / bandwidth,
-# and a message takes the lowest.
+# --- What a collective costs on the links that its group crosses ---
 
 _MOST_RANKS = 1 << 22
 
@@ -218,7 +218,7 @@ class Link:
     efficiency: Efficiencies = Efficiencies()
 
 
-class Protocol(NamedTuple):
+class WireProtocol(NamedTuple):
     """A way to move bytes, as multiples of a link's figures."""
 
     launch: float
@@ -229,9 +229,13 @@ class Protocol(NamedTuple):
 
 # A link's latencies are those of NCCL's ring with LL, which sends a flag with every word. Its bandwidth is
 # that of Simple, which sends none but waits on fences. LL128 lies between.
-_NCCL_RING = (Protocol(1, 1, 1, 0.25), Protocol(2.1, 3.2, 1.5, 0.92), Protocol(1.3, 5.7, 5.2, 1))
-_NCCL_TREE = (Protocol(1, 1, 1.9, 0.24), Protocol(2.1, 2.1, 3.1, 0.72), Protocol(1.3, 6.7, 5.2, 0.92))
-_PLAIN = (Protocol(1, 1, 1, 1),)
+_NCCL_RING = (WireProtocol(1, 1, 1, 0.25), WireProtocol(2.1, 3.2, 1.5, 0.92), WireProtocol(1.3, 5.7, 5.2, 1))
+_NCCL_TREE = (
+    WireProtocol(1, 1, 1.9, 0.24),
+    WireProtocol(2.1, 2.1, 3.1, 0.72),
+    WireProtocol(1.3, 6.7, 5.2, 0.92),
+)
+_PLAIN = (WireProtocol(1, 1, 1, 1),)
 
 
 class Line(NamedTuple):
@@ -249,7 +253,11 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Fabric:
-    """The prices of one group's collectives. Two fabrics are equal when their sizes and prices are."""
+    """The prices of one group's collectives. Two fabrics are equal when their sizes and prices are.
+
+    As in NCCL's tuner, each algorithm and protocol gives a line, base + steps × hop + bytes / bandwidth,
+    and a message takes the lowest.
+    """
 
     name: str = field(compare=False)
     size: int
@@ -314,7 +322,7 @@ def fabric_of(spread: Spread, inner: Link, outer: Link, nccl: bool) -> Fabric:
         between: float = outside * rivals / (outer.bandwidth * getattr(outer.efficiency, move))
         return max(within if size > nodes else 0.0, between)
 
-    def lines(protocols: Iterable[Protocol], near: float, far: float, slope: float) -> list[Line]:
+    def lines(protocols: Iterable[WireProtocol], near: float, far: float, slope: float) -> list[Line]:
         """`near` hops within nodes and `far` hops between them."""
         return [
             Line(
@@ -355,7 +363,7 @@ def _lowest(lines: Iterable[Line]) -> tuple[Line, ...]:
     return tuple(kept)
 
 
-# SECTION The machines that a plan is priced for.
+# --- The cluster ---
 
 
 @dataclass(frozen=True)

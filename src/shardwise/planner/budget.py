@@ -1,4 +1,9 @@
-"""Finds the quickest plan that fits in memory."""
+"""Finds the quickest plan that fits in memory.
+
+Memory is given a price in seconds, so that each solve stays integral and quick (a Lagrangian relaxation).
+Every price yields a lower bound and a candidate. A liveness simulation says whether the candidate fits, and
+how few blocks it must recompute for that.
+"""
 
 import bisect
 import functools
@@ -13,20 +18,23 @@ from shardwise.cost import Fabric
 from shardwise.plan import Prediction
 from shardwise.planner.ilp import Minimum
 from shardwise.planner.simulation import Moment, Peak, Simulator
-from shardwise.planner.space import Search, Solution, Solved, Weights
-
-# SECTION Time and memory as linear forms, at two ends between which lies every number of recomputed blocks.
+from shardwise.planner.space import LayoutSearch, Solution, Solved, Weights
 
 
 class LinearCosts:
+    """Time and memory as linear forms at two ends: with no block recomputed, and with all.
+
+    Every other number of recomputed blocks lies between them.
+    """
+
     def __init__(
         self, simulator: Simulator, moments: Sequence[Moment] = (), *, may_choose: bool = False
     ) -> None:
-        """If a plan `may_choose` how many blocks to recompute, it can leave out those that spare nothing at
-        `moments`, as the last block often does. Were the far end to pay for them, it would beat the bound."""
+        """If a plan `may_choose` how many blocks to recompute, it can leave out those that save no memory at
+        `moments`, as the last block often does. If the far end paid for them, a plan could beat the bound."""
         self._simulator = simulator
         self.share = min(map(simulator.sparing_share, moments), default=1.0) if may_choose else 1.0
-        """Of the blocks, that the far end pays to recompute."""
+        """The fraction of the blocks that the far end pays to recompute."""
         weights = [simulator.memory_weights(each) for each in moments]
         self.memory = tuple(np.mean(weights, axis=0) if moments else np.zeros((2, simulator.folding.figures)))
         """With no block recomputed, and with all. The mean over moments is no more than the peak."""
@@ -39,12 +47,6 @@ class LinearCosts:
         calls = plain.calls + self.share * (end.calls - plain.calls)
         return Weights(calls, plain.crossings + self.share * (end.crossings - plain.crossings), end.held)
 
-
-# SECTION Finds the quickest plan that fits in memory.
-#
-# Memory is given a price in seconds, so that each solve stays integral and quick (a Lagrangian relaxation).
-# Every price yields a lower bound and a candidate. A liveness simulation says whether the candidate fits, and
-# how few blocks it must recompute for that.
 
 _CLOSE_ENOUGH = 0.002
 _LADDER = (0.1, 1.0, 10.0, 1000.0)  # prices of all the memory, as multiples of the step's time
@@ -68,9 +70,9 @@ class Point(NamedTuple):
     bytes: float
 
 
-class Budgeting:
+class BudgetSearch:
     def __init__(
-        self, search: Search, simulator: Simulator, link: Fabric, budget: float, recompute: bool | None
+        self, search: LayoutSearch, simulator: Simulator, link: Fabric, budget: float, recompute: bool | None
     ) -> None:
         self.search, self.simulator, self._link, self._budget = search, simulator, link, budget
         self._modes = (False, True) if recompute is None and any(simulator.blocks) else (bool(recompute),)
@@ -260,10 +262,14 @@ class Budgeting:
         for solved in solves:
             self.consider(solved.solution)
         least = min((solved.minimum for solved in solves), key=lambda minimum: minimum.bound)
-        rent = price * self._budget
-        if least.bound - rent > self.bound or self.minimum is None:
-            self.bound, self.minimum, self._certifying = least.bound - rent, least, (price, self._costs)
-            self.lp_bound = min(solved.minimum.lp_objective for solved in solves) - rent
+        memory_cost = price * self._budget
+        if least.bound - memory_cost > self.bound or self.minimum is None:
+            self.bound, self.minimum, self._certifying = (
+                least.bound - memory_cost,
+                least,
+                (price, self._costs),
+            )
+            self.lp_bound = min(solved.minimum.lp_objective for solved in solves) - memory_cost
 
     def _watch(self, moment: Moment) -> None:
         """Prices memory at one more moment."""
@@ -314,8 +320,8 @@ def _first_fit(excess: Callable[[int], float], low: int, high: int) -> int:
 def _differences(one: Solution, other: Solution) -> Iterator[list[int]]:
     """The variables on which two solutions differ, in sets that can be swapped independently."""
     parts = {at: [at] for at, (a, b) in enumerate(zip(one.options, other.options, strict=True)) if a != b}
-    for link in one.catalogue.folding.links:
-        a, b = parts.get(link.maker), parts.get(link.reader)
+    for edge in one.catalogue.folding.edges:
+        a, b = parts.get(edge.maker), parts.get(edge.reader)
         if a and b and a is not b:
             small, large = sorted((a, b), key=len)
             large += small

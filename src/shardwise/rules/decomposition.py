@@ -20,13 +20,15 @@ from shardwise.rules.ops.terms import axes
 from shardwise.rules.registry import registered, rule_for
 from shardwise.rules.sizes import Size, product
 
-# SECTION Operators written out as simpler ones, so that a reduction inside them can cross ranks.
-#
-# Each has a rule, but that rule must keep whole the dimension that it reduces.
+# --- Expansions ---
 
 
 def expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., Any] | None:
-    """What to run in place of a node, with the same arguments. None if it should stay."""
+    """What to run in place of a node, with the same arguments. None if it should stay.
+
+    These operators are written out as simpler ones, so that a reduction inside them can cross ranks. Each
+    has a rule, but that rule must keep whole the dimension that it reduces.
+    """
     match name_of(call.op):
         case "nll_loss_forward" | "nll_loss2d_forward" if call["reduction"] == MEAN:
             return functools.partial(_mean_nll_loss, call.op)
@@ -37,7 +39,7 @@ def expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., A
         case "native_batch_norm_backward" if call["train"]:
             return _batch_norm_backward
         case "var.correction" | "std.correction" | "var_mean.correction" | "std_mean.correction":
-            return functools.partial(_spread, name_of(call.op)) if _spans_rows(call) else None
+            return functools.partial(_variance, name_of(call.op)) if _spans_rows(call) else None
         case "_log_softmax" if split_classes and any(_is_nll_loss(user) for user in node.users):
             return _log_softmax
         case "_log_softmax_backward_data" if split_classes and _is_nll_loss(node.all_input_nodes[0]):
@@ -115,7 +117,7 @@ def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: 
     )
 
 
-def _spread(name: str, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def _variance(name: str, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     dims = axes(dim, x.ndim)
     x = _wide(x)
     mean = x.mean(dims, keepdim=True)
@@ -136,7 +138,7 @@ def _log_softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.d
     return grad - _wide(output).exp() * grad.sum(dim, keepdim=True)
 
 
-# SECTION Two patterns of several operators that hide a split, rewritten so that the rules can see it.
+# --- Two patterns of several operators that hide a split, rewritten so that the rules can see it ---
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
@@ -220,8 +222,7 @@ def _insert(before: fx.Node, op: object, source: fx.Node, *args: int) -> fx.Node
     return node
 
 
-# SECTION Prepares a captured graph for sharding: afterwards each operator has a rule, or is known to lack
-# one.
+# --- Decomposing a graph ---
 
 
 @dataclass(frozen=True)
@@ -261,17 +262,17 @@ def decompose(capture: Capture, *, split_classes: bool = False) -> tuple[Capture
             continue
         rule = rule_for(call)
         function = expansions[node] or (None if rule else table.get(call.op))
-        if function and call.results and (inner := _traced(node, function, table)):
+        if function and call.results and (inner := _trace_decomposition(node, function, table)):
             successors[node] = _splice(node, inner)
             decomposed[name_of(call.op)] += 1
         elif not rule:
             replicated[name_of(call.op)] += 1
     graph.eliminate_dead_code(lambda node: node.op != "call_function" or node.meta.get("val") is None)
     _relink_provenance(graph, {old: successors.get(new, new) for old, new in copies.items()})
-    return _on(graph, capture, copies), Coverage(dict(decomposed), dict(replicated))
+    return _with_graph(graph, capture, copies), Coverage(dict(decomposed), dict(replicated))
 
 
-def _traced(node: fx.Node, function: Callable[..., Any], table: Table) -> fx.Graph | None:
+def _trace_decomposition(node: fx.Node, function: Callable[..., Any], table: Table) -> fx.Graph | None:
     """`function` as a graph over the node's inputs, if that graph is one that the rules cover."""
     sources = node.all_input_nodes
 
@@ -334,7 +335,7 @@ def _relink_provenance(graph: fx.Graph, successors: Mapping[fx.Node, fx.Node]) -
             )
 
 
-def _on(graph: fx.Graph, capture: Capture, copies: Mapping[fx.Node, fx.Node]) -> Capture:
+def _with_graph(graph: fx.Graph, capture: Capture, copies: Mapping[fx.Node, fx.Node]) -> Capture:
     """`capture` with `graph`, which has the same inputs and outputs in the same order."""
     before, after = (each.output_node().args[0] for each in (capture.graph, graph))
     outputs = dict(zip(before, after, strict=True))  # type: ignore[arg-type]

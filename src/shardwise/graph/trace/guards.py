@@ -1,4 +1,12 @@
-"""Guards on the Python values that a capture turns into constants."""
+"""Guards on the Python values that a capture turns into constants.
+
+[Note: What a snapshot guards]
+A snapshot holds the Python values that a step can reach, other than through its batch. Two calls with equal
+snapshots trace to the same graph, as far as can be told without running them. Library code is assumed not to
+change. Of other objects, only named attributes are read. A name in the script's own code counts everywhere.
+A name in a library's function counts only for what that function belongs to or closes over. Code that
+computes names, as with `vars`, may read any setting of the script's own objects.
+"""
 
 import argparse
 import dis
@@ -28,10 +36,10 @@ from torch import Tensor, nn
 from shardwise._torch.autograd import MODULE_INTERNALS, gradient_hooks, module_hooks
 from shardwise.graph.trace.diagnosis import Untraceable, explain
 
-# SECTION What a function's code, and that of the functions inside it, may read.
+# --- Bytecode: the names that a function, and the functions inside it, may read ---
 
 _REFLECTING = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
-# The arguments of `getattr(some.thing, "name", default)`. In any other form, the name counts as worked out.
+# The arguments of `getattr(some.thing, "name", default)`. In any other form, the name counts as computed.
 _OBJECT = r"(LOAD|BUILD)_\w+ (LOAD_ATTR |LOAD_(CONST|SMALL_INT) BINARY_(SUBSCR|OP) )*"
 _LITERAL = re.compile(rf"{_OBJECT}LOAD_CONST ({_OBJECT})?(PRE)?CALL")
 
@@ -39,21 +47,21 @@ _LITERAL = re.compile(rf"{_OBJECT}LOAD_CONST ({_OBJECT})?(PRE)?CALL")
 @functools.lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> frozenset[str]:
     """Strings count too, for `getattr`."""
-    found = (each for part in _parts(code) for each in (*part.co_names, *part.co_consts))
+    found = (each for part in _code_objects(code) for each in (*part.co_names, *part.co_consts))
     return frozenset(each for each in found if isinstance(each, str))
 
 
 @functools.lru_cache(maxsize=2048)
 def operands_of(code: CodeType, opname: str) -> dict[str, None]:
     """Each once, in order."""
-    instructions = (each for part in _parts(code) for each in dis.get_instructions(part))
+    instructions = (each for part in _code_objects(code) for each in dis.get_instructions(part))
     return dict.fromkeys(each.argval for each in instructions if each.opname == opname)
 
 
 @functools.lru_cache(maxsize=1024)
-def reflects(code: CodeType) -> bool:
+def uses_reflection(code: CodeType) -> bool:
     """Whether it may read an attribute that it does not spell out."""
-    for part in _parts(code):
+    for part in _code_objects(code):
         if _REFLECTING.intersection(part.co_names):
             return True
         instructions = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
@@ -65,19 +73,14 @@ def reflects(code: CodeType) -> bool:
     return False
 
 
-def _parts(code: CodeType) -> Iterator[CodeType]:
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _parts(inner)
+            yield from _code_objects(inner)
 
 
-# SECTION What a capture freezes: the Python values that a step can reach, other than through its batch.
-#
-# Two calls with equal snapshots trace to the same graph, as far as can be told without running them. Library
-# code is taken not to change. Of other objects, only named attributes are read. A name in the script's own code
-# counts everywhere, and one in a library's function only for what that belongs to or closes over. Code that
-# works names out, as with `vars`, may read any setting of the script's own objects.
+# --- Snapshots ---
 
 Route = tuple[Hashable, ...]
 """How a value was reached."""
@@ -114,6 +117,8 @@ _OF_AUTOGRAD = ("forward", "setup_context", "backward")
 
 @dataclass
 class Snapshot:
+    """The guarded values of one call. See [Note: What a snapshot guards]."""
+
     values: dict[Route, Any] = field(default_factory=dict)
     tensors: dict[Route, Tensor] = field(default_factory=dict)
     """These are inputs of the graph, so another of the same shape may take the place of each."""
@@ -150,7 +155,7 @@ def spelt(route: Route) -> str:
 
 
 def snapshot(function: Callable[..., Any], model: nn.Module, device: torch.device) -> Snapshot:
-    walk = _Walk()
+    walk = _SnapshotWalker()
     walk.modules(model, ("model",), with_tensors=False)
     parameters = list(model.named_parameters())
     walk.seen |= {id(tensor): ("model", name) for name, tensor in (*parameters, *model.named_buffers())}
@@ -164,14 +169,14 @@ def snapshot(function: Callable[..., Any], model: nn.Module, device: torch.devic
     return walk.found
 
 
-class _Walk:
+class _SnapshotWalker:
     def __init__(self) -> None:
         self.found = Snapshot()
         self.seen: dict[int, Route] = {}
         self._names = set(_IMPLICIT)
         self._names_below: dict[Route, set[str]] = {}
         self._reflecting: set[Hashable] = set()
-        """The roots of the routes at which there is code that works out the names that it reads."""
+        """The roots of the routes at which there is code that computes the names that it reads."""
         self._objects: list[tuple[Any, Route, set[str]]] = []
 
     def visit(self, value: Any, route: Route) -> None:
@@ -282,7 +287,7 @@ class _Walk:
         else:
             self._names |= names_in(code)
             self.found.names.update(names_in(code), code.co_freevars)
-            if reflects(code):
+            if uses_reflection(code):
                 self._reflecting.add(route[0])
             modules = ((name, sys.modules.get(name)) for name in operands_of(code, "IMPORT_NAME"))
             self._each(((name, each) for name, each in modules if each and not _is_library(each)), route)
@@ -354,7 +359,7 @@ def _is_library(value: Any) -> bool:
 
 
 def _is_ours(kind: type) -> bool:
-    """A run's hooks and handles change with every step, and do not shape one."""
+    """Whether a class is Shardwise's. A run's hooks and handles change with every step, but not its graph."""
     return kind.__module__.startswith("shardwise.")
 
 
@@ -365,20 +370,23 @@ def _is_set(cell: types.CellType) -> bool:
         return False
 
 
-# SECTION Refuses draws from Python's and NumPy's generators, which a graph would hold as constants.
+# --- Draws from Python's and NumPy's generators ---
 
-_REMEDY = "Draw with `torch.rand` and choose with `torch.where`"
+_DRAW_REMEDY = "Draw with `torch.rand` and choose with `torch.where`"
 
 
 @contextmanager
 def refusing_global_draws() -> Iterator[None]:
-    """Only this thread's, since a data loader may be drawing in another."""
+    """Refuses draws from Python's and NumPy's global generators, which a graph would hold as constants.
+
+    Only this thread's draws are refused, since a data loader may be drawing in another.
+    """
     thread: int | None = threading.get_ident()
 
     def watched(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def draw(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:
-                raise _refusal(name)
+                raise _draw_error(name)
             return function(*args, **kwargs)
 
         return draw
@@ -401,16 +409,16 @@ def refusing_global_draws() -> Iterator[None]:
 
 @contextmanager
 def refusing_draws_from(generators: Mapping[Route, Any]) -> Iterator[None]:
-    """For the generators that the step's own code names."""
+    """Refuses draws from the generators that the step's own code names."""
     before = {route: pickle.dumps(generator) for route, generator in generators.items()}
     yield
     for route, generator in generators.items():
         if pickle.dumps(generator) != before[route]:
-            raise explain(_refusal(spelt(route)))
+            raise explain(_draw_error(spelt(route)))
 
 
-def _refusal(name: str) -> Untraceable:
+def _draw_error(name: str) -> Untraceable:
     return Untraceable(
         f"it draws from a generator that is not torch's, {name}, and every step would repeat that draw",
-        _REMEDY,
+        _DRAW_REMEDY,
     )

@@ -1,4 +1,20 @@
-"""Rewrites torch's random operators as pure ones, whose values depend only on a seed and an index."""
+"""Rewrites torch's random operators as pure ones, whose values depend only on a seed and an index.
+
+[Note: Pure random operators]
+A value is a hash of a seed, a site (which random call of the step this is) and the element's index
+in the whole tensor. So recomputation draws the same values, replicas agree, shards differ, and the
+result does not depend on the mesh. The hash is SplitMix64, with the index as its counter.
+
+Both operators, `dropout_mask` and `uniform`, end in the same two arguments:
+
+- `size`: the shape of the whole tensor.
+- `indices`: empty for the whole tensor, which is how capture calls them. For a shard, one entry per
+  dimension: the global positions wanted, as from `layout.local.local_indices`, or None for all.
+  The result then has `len(indices[d])` elements along dimension `d`.
+
+`seed` is a 0-d int64 tensor, equal on all ranks, and the result lies on its device. To shard one of
+these operators, leave `size` alone and fill in `indices`: every layout without a partial is free.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,28 +31,14 @@ from shardwise._torch.tracing import OpOverload
 from shardwise.errors import UsageError
 from shardwise.graph.trace.diagnosis import Untraceable
 
-# SECTION Random numbers as pure operators.
-#
-# A value is a hash of a seed, a site (which random call of the step this is) and the element's index
-# in the whole tensor. So recomputation draws the same values, replicas agree, shards differ, and the
-# result does not depend on the mesh. The hash is SplitMix64, with the index as its counter.
-#
-# Both operators end in the same two arguments:
-#
-# - `size`: the shape of the whole tensor.
-# - `indices`: empty for the whole tensor, which is how capture calls them. For a shard, one entry per
-#   dimension: the global positions wanted, as from `layout.local.local_indices`, or None for all.
-#   The result then has `len(indices[d])` elements along dimension `d`.
-#
-# `seed` is a 0-d int64 tensor, equal on all ranks, and the result lies on its device. To shard one of
-# these operators, leave `size` alone and fill in `indices`: every layout without a partial is free.
+# --- The pure operators ---
 
 
 @torch.library.custom_op("shardwise::dropout_mask", mutates_args=())
 def dropout_mask(
     seed: Tensor, site: int, p: float, size: Sequence[int], indices: Sequence[Tensor | None]
 ) -> Tensor:
-    """A bool mask, False (dropped) with probability `p`. See the module for `size` and `indices`."""
+    """A bool mask, False (dropped) with probability `p`. See [Note: Pure random operators]."""
     return _bits(seed, site, size, indices, 53) >= round(p * 2**53)
 
 
@@ -44,7 +46,7 @@ def dropout_mask(
 def uniform(
     seed: Tensor, site: int, dtype: torch.dtype, size: Sequence[int], indices: Sequence[Tensor | None]
 ) -> Tensor:
-    """Values uniform between 0 and 1, both excluded. See the module for `size` and `indices`."""
+    """Values uniform between 0 and 1, both excluded. See [Note: Pure random operators]."""
     # Odd multiples of eps/2 are exact in `dtype`, so none rounds to 1 and a logarithm is always finite.
     steps = round(1 / torch.finfo(dtype).eps)
     return _bits(seed, site, size, indices, steps.bit_length() - 1).to(dtype).add_(0.5).div_(steps)
@@ -52,17 +54,17 @@ def uniform(
 
 @dropout_mask.register_fake
 def _(seed: Tensor, site: int, p: float, size: Sequence[int], indices: Sequence[Tensor | None]) -> Tensor:
-    return seed.new_empty(_piece(size, indices), dtype=torch.bool)
+    return seed.new_empty(_local_shape(size, indices), dtype=torch.bool)
 
 
 @uniform.register_fake
 def _(
     seed: Tensor, site: int, dtype: torch.dtype, size: Sequence[int], indices: Sequence[Tensor | None]
 ) -> Tensor:
-    return seed.new_empty(_piece(size, indices), dtype=dtype)
+    return seed.new_empty(_local_shape(size, indices), dtype=dtype)
 
 
-def _piece(size: Sequence[int], indices: Sequence[Tensor | None]) -> list[int]:
+def _local_shape(size: Sequence[int], indices: Sequence[Tensor | None]) -> list[int]:
     if indices and len(indices) != len(size):
         raise UsageError(f"Give no indices, or one entry for each dimension of {size}, not {len(indices)}.")
     held = indices or [None] * len(size)
@@ -82,7 +84,7 @@ def _bits(
     seed: Tensor, site: int, size: Sequence[int], indices: Sequence[Tensor | None], bits: int
 ) -> Tensor:
     """For each element wanted, a random integer of `bits` bits."""
-    shape = _piece(size, indices)
+    shape = _local_shape(size, indices)
     state = _mix(_mix(seed + _signed(_GAMMA)) + _signed(site * _GAMMA))
     stride = _GAMMA
     for dim in reversed(range(len(size))):
@@ -104,11 +106,11 @@ def _shift(state: Tensor, by: int) -> Tensor:
     return (state >> by).bitwise_and_(2 ** (64 - by) - 1)
 
 
-# SECTION Rewrites torch's random operators in terms of the pure ones in `random`.
+# --- RNG rewriting: torch's random operators in terms of the pure ones ---
 
 aten = torch.ops.aten
 
-_FIRST = 0x5A4D_0000_0000_0000  # far from any seed that a person would choose
+_FIRST_SITE_SEED = 0x5A4D_0000_0000_0000  # far from any seed that a person would choose
 
 
 @contextmanager
@@ -120,7 +122,7 @@ def counting_sites() -> Iterator[None]:
     """
     generator = cpu_generator()
     before = generator.get_state()
-    generator.manual_seed(_FIRST)
+    generator.manual_seed(_FIRST_SITE_SEED)
     try:
         yield
     finally:
@@ -128,15 +130,15 @@ def counting_sites() -> Iterator[None]:
 
 
 def _next_site() -> int:
-    site = cpu_generator().initial_seed() - _FIRST
+    site = cpu_generator().initial_seed() - _FIRST_SITE_SEED
     if not 0 <= site < 2**32:
         raise Untraceable("it seeds the random generator during the step", "Seed it once, before training")
-    cpu_generator().manual_seed(_FIRST + site + 1)
+    cpu_generator().manual_seed(_FIRST_SITE_SEED + site + 1)
     return site
 
 
 @dataclass(frozen=True)
-class _Site:
+class _RandomSite:
     seed: Tensor
     number: int
 
@@ -151,7 +153,7 @@ class _Site:
 class _Draw:
     """One call of a random operator: the tensor that it asks for, and its arguments by name."""
 
-    site: _Site
+    site: _RandomSite
     size: Sequence[int]
     dtype: torch.dtype
     given: dict[str, Any]
@@ -209,12 +211,12 @@ def is_random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
     return all(given.get(switch) not in (0, False) for switch in switches)
 
 
-def keyed(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], seed: Tensor) -> Any:
+def rewrite_random_op(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], seed: Tensor) -> Any:
     """What `op` returns, drawn from `seed` and the next site."""
     given = named_arguments(op, args, kwargs)
     if given.get("generator") is not None:
         raise Untraceable(f"{op} draws from a generator of its own", "Leave `generator` out")
-    site = _Site(seed, _next_site())
+    site = _RandomSite(seed, _next_site())
     if op is aten.native_dropout.default:
         tensor, p = given["input"], given["p"]
         mask = site.mask(tensor.shape, p).to(tensor.device)
