@@ -11,8 +11,6 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# SECTION The private parts of autograd and of nn.Module.
-
 __all__ = ["tree_leaves", "tree_map_only"]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -107,7 +105,7 @@ def is_sole_user(tensor: Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
 
 
-# SECTION The hooks that a script has put on tensors and modules.
+# --- The hooks that a script has put on tensors and modules ---
 
 Hooks = list[Callable[..., Any]]
 
@@ -147,9 +145,9 @@ def without_hooks(modules: Iterable[nn.Module], kind: type) -> Iterator[None]:
             own[name] = hooks
 
 
-# SECTION The `TorchFunctionMode`s that are in force.
+# --- Function modes ---
 
 
 def function_modes() -> list[TorchFunctionMode]:
-    """From the outermost inwards, without the one that `torch.device` enters."""
+    """The modes in force, from the outermost inwards, without the one that `torch.device` enters."""
     return [mode for mode in _get_current_function_mode_stack() if not isinstance(mode, DeviceContext)]

@@ -13,8 +13,6 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-# SECTION The private parts of torch.distributed.
-
 REDUCE_OPS = {
     "sum": dist.ReduceOp.SUM,
     "avg": dist.ReduceOp.AVG,
@@ -117,7 +115,7 @@ def distinct_mesh(device_type: str, shape: Sequence[int], names: tuple[str, ...]
     return mesh
 
 
-# SECTION How to recognise torch's own data-parallel wrappers.
+# --- Recognising torch's own data-parallel wrappers ---
 
 READ_BY_FULLY_SHARD = "_fsdp_orig_uid"
 """An attribute that `fully_shard` looks up on each parameter before it changes any."""

@@ -25,10 +25,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     _RendezvousState,
 )
 
-# SECTION Elastic's agent, with the watching of its ranks handed to the caller.
-#
-# The stock agent terminates all ranks the moment that one exits, often before the rank at fault has
-# said why. When a host joins, it gives the ranks no say in when they stop.
+# --- The agent ---
 
 
 class Overseer(Protocol):
@@ -46,6 +43,12 @@ class Overseer(Protocol):
 
 
 class OverseenAgent(LocalElasticAgent):
+    """Elastic's agent, with the monitoring of its ranks handed to the caller.
+
+    The stock agent terminates all ranks the moment that one exits, often before the rank at fault has
+    said why. When a host joins, it gives the ranks no say in when they stop.
+    """
+
     def __init__(self, spec: WorkerSpec, overseer: Overseer) -> None:
         super().__init__(spec, DefaultLogsSpecs(os.devnull))
         self._overseer = overseer
@@ -80,13 +83,16 @@ def withdraw(handler: RendezvousHandler, seconds: float) -> None:
         handler._op_executor.run(_RendezvousExitOp(), time.monotonic() + seconds)
 
 
-# SECTION Keeps the state of elastic's rendezvous in the store as JSON.
-#
-# Torch keeps it as a pickle, and so runs code for anyone who can write to the store. Here torch unpickles
-# only what this process has pickled.
+# --- The rendezvous state ---
 
 
 class JsonBackend(RendezvousBackend):
+    """Keeps the state of elastic's rendezvous in the store as JSON.
+
+    Torch keeps it as a pickle, and so runs code for anyone who can write to the store. Here torch unpickles
+    only what this process has pickled.
+    """
+
     def __init__(self, inner: RendezvousBackend) -> None:
         self._inner = inner
 

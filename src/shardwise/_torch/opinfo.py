@@ -34,7 +34,7 @@ class Intercepting(TorchDispatchMode):
 
 @contextlib.contextmanager
 def cpu_kernels(kernels: Mapping[Operator, Callable[..., Any]]) -> Iterator[None]:
-    """Lends kernels to ATen operators that have none on the CPU."""
+    """Temporarily registers kernels for ATen operators that have none on the CPU."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         for op, kernel in kernels.items():
             library.impl(op, kernel, "CPU")

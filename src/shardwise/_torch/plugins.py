@@ -24,7 +24,7 @@ def add_backend(name: str, create: Callable[..., Any]) -> None:
 
 
 def stand_in_for_mpi(create: Callable[[Sequence[int]], Any]) -> None:
-    """Serves `init_process_group("mpi")`, which bypasses the table, unless torch was built with MPI."""
+    """Handles `init_process_group("mpi")`, which bypasses the table, unless torch was built with MPI."""
     from torch.distributed import distributed_c10d as c10d
 
     if not c10d.is_mpi_available():

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from shardwise._torch.autograd import NO_TORCH_FUNCTION, carry_hooks
 from shardwise._torch.operators import Operator, written_tensors
 
-# SECTION What a tensor subclass that wraps another needs from the dispatcher.
+# --- What a wrapper subclass needs from the dispatcher ---
 
 __all__ = ["tree_leaves", "tree_map"]
 
@@ -50,8 +50,7 @@ def below_autograd() -> Any:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
-# SECTION Tensors that take no memory: one whose values are fetched for each operator, and one that holds a
-# place.
+# --- Tensors that take no memory ---
 
 aten = torch.ops.aten
 _OVERWRITING = (
@@ -82,7 +81,10 @@ class Backing(Protocol):
 
 
 class StandIn(Tensor):
-    """Some view of a backing. Unlike a meta tensor, it serves code that looks at values or at the device."""
+    """A view of a backing, whose values are fetched for each operator.
+
+    Unlike a meta tensor, it works in code that looks at values or at the device.
+    """
 
     backing: Backing
     geometry: Tensor

@@ -27,8 +27,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from shardwise._torch.operators import Operator
 from shardwise._utils.gc import no_collection
 
-# SECTION Fake tensors, `make_fx` and the dispatcher, as far as capture needs them.
-
 __all__ = [
     "NO_FAKE_KERNEL",
     "READS_VALUE",
@@ -55,7 +53,7 @@ READS_VALUE = (fake_tensor.DataDependentOutputException, GuardOnDataDependentSym
 NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException,)
 SHAPE_FROM_VALUES = (fake_tensor.DynamicOutputShapeException,)
 
-# Tracing sets process-wide flags, so ranks that are threads take turns.
+# Tracing sets process-wide flags, so ranks that are threads trace one at a time.
 TURN = threading.RLock()
 
 untraced = _disable_current_modes
@@ -230,7 +228,7 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, vars(module)
 
 
-# SECTION Torch's decompositions, and tracing a small function on a captured graph's fake values.
+# --- Decompositions, and tracing a small function on a captured graph's fake values ---
 
 Table = Mapping[Operator, Callable[..., Any]]
 

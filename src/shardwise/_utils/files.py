@@ -1,4 +1,7 @@
-"""Reads and writes the text files of users and of the cache."""
+"""Reads and writes the text files of users and of the cache.
+
+A byte-order mark is followed, and no encoding is guessed.
+"""
 
 import codecs
 import contextlib
@@ -15,7 +18,7 @@ import webencodings
 
 from shardwise.errors import UsageError
 
-# SECTION Turns the bytes of users' files into text. A byte-order mark is followed, and nothing is guessed.
+# --- Reading text ---
 
 _CHUNK = 1 << 20
 _LONGEST_QUOTE = 120
@@ -98,7 +101,7 @@ def _with_plain_endings(text: str) -> str:
     return re.sub(r"\r\r?\n", "\n", text).replace("\r", "\n") if "\r" in text else text
 
 
-# SECTION What plan files, cluster files and reports have in common.
+# --- Plan files, cluster files and reports ---
 
 
 def write_whole(text: str, path: str | os.PathLike[str]) -> None:
@@ -151,9 +154,10 @@ def _is_stream(path: str | os.PathLike[str]) -> bool:
     return os.path.exists(path) and not os.path.isfile(path)
 
 
-# SECTION Where Shardwise keeps what it can make again: indexes, plans and calibrations.
+# --- The cache ---
 
 
 def cache_folder() -> Path:
+    """Where Shardwise keeps what it can make again: indexes, plans and calibrations."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardwise")
     return Path(os.path.expanduser(os.environ.get("SHARDWISE_CACHE") or cache)).absolute()

@@ -14,7 +14,7 @@ _was_enabled = False
 def no_collection() -> Iterator[None]:
     """For work that makes millions of objects and few cycles, or inside which no finaliser may run.
 
-    Pauses in several threads may overlap. The collector rests until the last of them ends.
+    Pauses in several threads may overlap. The collector stays off until the last of them ends.
     """
     global _pauses, _was_enabled
     with _lock:

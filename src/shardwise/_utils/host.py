@@ -12,7 +12,7 @@ import psutil
 
 from shardwise.errors import ShardwiseError
 
-# SECTION How many of this host's cores a process may use. It needs no torch.
+# --- Cores ---
 
 
 def usable_cores() -> int:
@@ -49,10 +49,10 @@ def _quota_of(group: Path) -> float:
     return math.inf
 
 
-# SECTION What this host has to offer, found without importing torch.
+# --- The host's capacity ---
 
 MOST_CPU_RANKS = 8
-"""Beyond this, cores serve small work better as threads of a rank than as more ranks."""
+"""Beyond this, small work runs better on more threads for each rank than on more ranks."""
 
 # A container sees its own control group at the root of the mount. Version 2, then version 1.
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -69,7 +69,7 @@ def available_memory() -> int:
     return min(psutil.virtual_memory().available, total_memory())
 
 
-# SECTION This process's memory and this host's GPUs, found without importing torch.
+# --- This process's memory, and the GPUs ---
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and WSL's.
 
@@ -99,7 +99,7 @@ def count_gpus() -> int:
     return int(answer.stdout.split()[-1])
 
 
-# SECTION How glibc's allocator treats freed blocks: it keeps them for speed, until memory is short.
+# --- glibc's allocator, which keeps freed blocks for speed until memory is short ---
 
 KEEP_FREED_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 """The variables under which a step reuses the last one's blocks, and has no page faults."""

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from shardwise.errors import UsageError
 
-# SECTION Figures as people read them.
+# --- Formatting ---
 
 
 def duration(seconds: float) -> str:
@@ -44,7 +44,7 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-# SECTION Sizes, rates and times as people write them.
+# --- Parsing ---
 
 _DECIMAL = {prefix: 1000**power for power, prefix in enumerate(["", *"kmgtp"])}
 _PREFIXES = _DECIMAL | {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgtp", 1)}

@@ -2,7 +2,7 @@
 
 [Note: a save outlives its job] A save needs every rank until it is committed, and the last one before a
 failure is the one that the user will want. So it has a communicator that no failure of the others ends,
-and exit handlers, signals and launchers all wait for it, through `pending_saves`.
+and exit handlers, signals and launchers all wait for it, through `comm.termination`.
 """
 
 import threading

@@ -1,4 +1,8 @@
-"""Our planners and reader for `torch.distributed.checkpoint`."""
+"""Our planners and reader for `torch.distributed.checkpoint`, and the gathering of tensors for an export.
+
+The planners' state dicts map names to `Held`. Torch picks who writes a box that several ranks hold, and works
+out which stored pieces overlap which boxes.
+"""
 
 import io
 import math
@@ -35,9 +39,7 @@ from shardwise.checkpoint.together import EXPORT
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError
 
-# SECTION Our boxes, as planners of `torch.distributed.checkpoint`. Their state dicts map names to `Held`.
-#
-# Torch picks who writes a box that several ranks hold, and works out which stored pieces overlap which boxes.
+# --- Planners ---
 
 Offer = Mapping[str, Sequence[Any]]
 """What a rank holds, as JSON: for each name a type, a shape, and each box's corner and size."""
@@ -157,7 +159,7 @@ def _plan(offer: Offer) -> SavePlan:
 
 
 def _agreed_forms(offers: Sequence[Offer]) -> dict[str, Form]:
-    """Torch would take the first rank's word for a tensor's form, and for the size of a box at a corner."""
+    """Torch would trust the first rank on a tensor's form, and on the size of a box at a corner."""
     forms: dict[str, Form] = {}
     distinct: dict[str, set[tuple[Shape, Shape]]] = {}
     for rank, offer in enumerate(offers):
@@ -176,11 +178,11 @@ def _agreed_forms(offers: Sequence[Offer]) -> dict[str, Form]:
     return forms
 
 
-# SECTION Our files, for `torch.distributed.checkpoint` to load from. Its own reader unpickles.
+# --- Reading ---
 
 
 class ShardReader(StorageReader):
-    """Reads a checkpoint whose checksums have been verified."""
+    """Reads a checkpoint whose checksums have been verified. Torch's own reader unpickles."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self._path, self._tensors = path, manifest.tensors
@@ -224,10 +226,10 @@ class ShardReader(StorageReader):
                 rows.copy_(window(stored, (0, *corner), rows.shape))
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        """A reader serves one checkpoint."""
+        """A reader is for one checkpoint."""
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kw: Any) -> None:
-        """The manifest has said it all."""
+        """The manifest holds all that the reader needs."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
@@ -245,13 +247,16 @@ def _fill(tensor: Tensor, file: io.BufferedReader) -> None:
         raise CheckpointError(f"{file.name} was cut short while it was being read. Load again.")
 
 
-# SECTION Brings the ranks' boxes together on rank 0, one tensor at a time.
+# --- Gathering whole tensors on rank 0 ---
 
 _TAG = (1 << 22) - 1  # Out of the way of the script's own messages.
 
 
 class Collector:
-    """Every rank builds one. Rank 0 then asks for tensors in any order, while the others `serve`."""
+    """Gathers the ranks' boxes on rank 0, one tensor at a time.
+
+    Every rank builds one. Rank 0 then asks for tensors in any order, while the others `send_requested`.
+    """
 
     def __init__(self, comm: Communicator, tensors: Mapping[str, Held]) -> None:
         self._comm, self._planner = comm, BoxSavePlanner(spread=False)

@@ -1,4 +1,13 @@
-"""Puts an export into its folder, or beside it, without losing anything that no export wrote."""
+"""Puts an export into its folder, or beside it, without losing anything that no export wrote.
+
+The files are written in a hidden staging subfolder, and moved into place once all are on disk. A lock on the
+folder is held throughout, so that two exports run one after the other.
+
+[Note: recognising an export's files]
+A name proves nothing, and a list in the folder would not notice `save_pretrained` writing over it. So the
+header of each weights file has a checksum of that whole file, and a digest of each JSON file that was
+written beside it. A file is an export's if it is no link, and is still what these describe.
+"""
 
 import contextlib
 import hashlib
@@ -25,12 +34,7 @@ from shardwise.checkpoint.tensor_file import BLOCK, METADATA, SIGNATURE, write_t
 from shardwise.checkpoint.tensor_reader import read_header
 from shardwise.errors import CheckpointError, ShardwiseError
 
-# SECTION Tells the files that an export wrote from all others.
-#
-# [Note: what an export's files say of themselves]
-# A name proves nothing, and a list in the folder would not notice `save_pretrained` writing over it. So the
-# header of each weights file has a checksum of that whole file, and a digest of each JSON file that was
-# written beside it. A file is an export's if it is no link, and is still what these describe.
+# --- Recognising an export's files ---
 
 _BLANK = "0" * 16
 """Stands for the checksum while that is computed."""
@@ -97,7 +101,7 @@ def written_with(weights: Iterable[Path]) -> set[Path]:
 
 
 def digest(text: bytes) -> str:
-    """Of the meaning, so that neither an editor's layout nor a library's version counts as a change."""
+    """Of the parsed JSON, so that neither an editor's layout nor a library's version counts as a change."""
     try:
         value = json.loads(text)
         meaning = {k: v for k, v in value.items() if k not in _VERSIONS} if isinstance(value, dict) else value
@@ -124,10 +128,7 @@ def _joined(checksums: list[int]) -> str:
     return hashlib.sha256(json.dumps(checksums).encode()).hexdigest()[: len(_BLANK)]
 
 
-# SECTION Puts an export into its folder, or beside it, without losing anything that no export wrote.
-#
-# The files are written in a hidden subfolder, and moved into place once all are on disk. A lock on the folder
-# is held throughout, so that two exports take turns.
+# --- Placing an export ---
 
 _LOCK, _DRAFT = ".exporting.lock", re.compile(r"\.exporting-[0-9a-f]{16}")
 _LONGEST_WAIT = 1800

@@ -1,4 +1,10 @@
-"""What a model's export consists of: file names, keys, and the conversions that make its tensors."""
+"""Describes a model's export: file names, keys, and the conversions that make its tensors.
+
+[Note: recorded conversions] transformers says in code how a model's tensors become those of its files. A
+checkpoint must hold that as data, since it is exported without the model and may run no code. So a function
+that splits, joins or transposes tensors is recorded as JSON, and replayed one tensor at a time. Only the
+operations in `_OPERATIONS` exist.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise.checkpoint.held import Form
 
-# SECTION The names of an export's files, which are those that Hugging Face's libraries look for.
+# --- File names, which are those that Hugging Face's libraries look for ---
 
 MODEL, DIFFUSERS = STEMS = ("model", "diffusion_pytorch_model")
 """How the names of a model's weights begin."""
@@ -32,11 +38,7 @@ ENTRY_POINTS = re.compile(
 """The files by which loaders find weights."""
 
 
-# SECTION A function that splits, joins or transposes tensors, recorded as JSON and replayed one tensor at a
-# time.
-#
-# transformers says in code how a model's tensors become those of its files. A checkpoint must hold that as
-# data, since it is exported without the model and may run no code. Only the operations listed here exist.
+# --- Conversions ---
 
 Steps = Mapping[str, list[Any]]
 """By the name of its result, each `[operation, arguments, keywords]`. A tensor is `{"$tensor": name}`."""
@@ -184,14 +186,15 @@ def _hollow(form: Form) -> Tensor:
     return torch.empty(form.shape, dtype=form.dtype, device="meta")
 
 
-# SECTION What a model's export consists of. A checkpoint holds it, so that it can be exported without the
-# model.
+# --- The listing ---
 
 _REQUIRED = ("keys", "left_out", "configs")
 
 
 @dataclass
 class Listing:
+    """What a model's export consists of. A checkpoint holds it, so that it exports without the model."""
+
     keys: dict[str, str] = field(default_factory=dict)
     """For each key in the model's files, a tensor's name. Tied keys share one, and each gets a copy."""
     left_out: list[str] = field(default_factory=list)

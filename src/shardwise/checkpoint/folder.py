@@ -47,7 +47,7 @@ def explained(doing: str, remedy: str) -> Iterator[None]:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """By what its files say of themselves: a name proves nothing."""
+    """Decides by the files' contents, since a name proves nothing."""
     for path in _files_in(folder):
         with path.open("rb") as file:
             head = file.read(128)
@@ -87,7 +87,7 @@ def begin_draft(folder: Path) -> Path:
 
 
 def commit(draft: Path) -> Path:
-    """Returns the checkpoint that the draft has become."""
+    """Returns the checkpoint that the staging folder has become."""
     flush_folder(draft)
     last = max(map(_number_of, _numbered(draft.parent)), default=0)
     for number in itertools.count(last + 1):
@@ -130,7 +130,7 @@ def flush_folder(folder: Path) -> None:
 
 
 def _is_left_by_a_crash(path: Path, now: float) -> bool:
-    """Whether it is a draft whose process has ended, or, since other hosts' cannot be seen, is long idle."""
+    """Whether it is a staging folder whose process has ended, or, as other hosts' are unseen, long idle."""
     if not (name := _DRAFT.fullmatch(path.name)):
         return False
     if name["host"] == host_identity() and not psutil.pid_exists(int(name["process"])):

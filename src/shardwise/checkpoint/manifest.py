@@ -19,7 +19,7 @@ LARGEST = 1 << 30
 
 
 class Damage(Exception):
-    """A checkpoint is not as it was written, so an older one may serve. Never reaches the user as it is."""
+    """A checkpoint is not as it was written, so an older one may be used. Never reaches the user as it is."""
 
 
 class Piece(NamedTuple):
@@ -118,7 +118,7 @@ def _parse(path: Path) -> Any:
 
 
 def _digest(contents: Any) -> str:
-    """Of the meaning, so that neither an editor's layout nor git's line endings count as damage."""
+    """Of the parsed JSON, so that neither an editor's layout nor git's line endings count as damage."""
     return hashlib.sha256(json.dumps(contents, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 

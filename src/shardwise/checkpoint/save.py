@@ -130,7 +130,7 @@ class ShardWriter(StorageWriter):
             warnings.warn(message, ShardwiseWarning, stacklevel=1)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        """A writer serves one checkpoint."""
+        """A writer is for one checkpoint."""
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """A rank's plan says all that it needs to know."""

@@ -1,4 +1,4 @@
-"""Runs asynchronous calls in order on a thread, so that they progress while the caller computes."""
+"""Runs asynchronous calls in order on a worker thread, so that they progress while the caller computes."""
 
 import math
 import queue
@@ -48,13 +48,13 @@ class Queued:
             if ticket.needed_since < math.inf:  # Then so are all before it.
                 break
             ticket.needed_since = time.monotonic()
-        # The lane names the ranks that it waits for. This mark says that the caller is stuck with it.
+        # The worker thread names the ranks that it waits for. This wait says that the caller is blocked too.
         with self._lane.watchdog.waiting(self.ticket, ()):
             self.future.exception()
 
 
 class Launched:
-    """A call that runs on a GPU, and needs no lane."""
+    """A call that runs on a GPU, and needs no worker thread."""
 
     def __init__(self, flight: Handle, text: str, onlookers: Onlookers) -> None:
         self._flight, self._text, self._onlookers = flight, text, onlookers

@@ -1,4 +1,4 @@
-"""Checks each collective's arguments, and boils it down to a `Call` that all ranks must agree on.
+"""Checks each collective's arguments, and reduces them to a `CallSpec` that all ranks must agree on.
 
 A training loop repeats the same few calls, so the results are cached: a repeated call costs one look-up.
 Counts arrive in rows along dimension 0, and leave in elements.

@@ -1,4 +1,4 @@
-"""The collectives that users call. It checks, orders and stages them; an engine moves the data."""
+"""The collectives that users call. It checks, orders and stages them; a transport moves the data."""
 
 import contextlib
 import functools
@@ -331,7 +331,7 @@ class Communicator:
         if not isinstance(error, Disagreement):
             self._group.break_off(ticket, error)
             raise error
-        # All ranks saw the disagreement before any data moved, so they are in step and can compare notes.
+        # All ranks saw the disagreement before any data moved, so they are in step and can compare calls.
         ticket.line = ticket.line or user_line()
         deeds = (note.decode() for note in self._host.meet(0, str(ticket).encode()))
         raise mismatch(ticket.number, dict(zip(self._group.ranks, deeds, strict=True))) from None

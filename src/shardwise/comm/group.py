@@ -1,4 +1,4 @@
-"""The ranks of one communicator, and the way an engine waits for them."""
+"""The ranks of one communicator, and the way a transport waits for them."""
 
 import ctypes
 import sys
@@ -84,11 +84,11 @@ class Group:
             )
 
     def waiting(self, peers: Iterable[int]) -> AbstractContextManager[None]:
-        """Marks a blocking call into a backend, which the engine's `abort` must be able to end."""
+        """Marks a blocking call into a backend, which the transport's `abort` must be able to end."""
         return self.watchdog.waiting(serving.ticket, [self.ranks[peer] for peer in peers])
 
     def wait(self, ready: Callable[[], object], peers: Iterable[int]) -> None:
-        """Polls until `ready()`: first flat out, then giving way to other threads, then with naps."""
+        """Polls until `ready()`: first spinning, then yielding to other threads, then with sleeps."""
         for _ in range(_SPINS):
             if ready():
                 return
@@ -100,11 +100,11 @@ class Group:
         with self.waiting(peers):
             while not ready():
                 self.give_up_if_due()
-                # A nap is a small part of the wait so far, so it adds little to it.
+                # A sleep is a small part of the wait so far, so it adds little to it.
                 time.sleep(min(_LONGEST_NAP, (time.monotonic() - started) / 32))
 
     def introduce(self, topic: str, value: object) -> list[Any]:
-        """Every member's `value`, by way of the job's store: for setting up, before there is an engine."""
+        """Every member's `value`, through the job's store: for setting up, before there is a transport."""
         others = [member for member in range(self.size) if member != self.rank]
         with self.waiting(others):
             return post_and_collect(

@@ -1,4 +1,4 @@
-"""A rank, its job, and the store at which the job's ranks first meet."""
+"""Finds this rank's job, and opens the TCP store through which the job's ranks first connect."""
 
 import datetime
 import ipaddress
@@ -24,13 +24,15 @@ from shardwise.comm.launchers import Launch, launched
 from shardwise.comm.mpi_runtime import MPI_INSTALL, has_mpi, load_mpi
 from shardwise.errors import BackendUnavailable, RankTimeout, UsageError
 
-# SECTION TCP stores whose server listens only where its clients will look for it.
-#
-# Torch's own server listens on every interface, whichever host it is given. So the socket is made here.
+# --- TCP stores ---
 
 
 def serve_store(host: str, port: int, seconds: float) -> dist.TCPStore:
-    """Starts the store that clients find at `host`. Port 0 is any free one. Raises OSError if it is taken."""
+    """Starts the store that clients find at `host`. Port 0 is any free one. Raises OSError if it is taken.
+
+    It listens only where its clients will look for it. Torch's own server listens on every interface,
+    whichever host it is given, so the socket is made here.
+    """
     listener = _listen(host, port)
     port = listener.getsockname()[1]
     # Multi-tenant: if the script starts torch.distributed on this port, torch shares the server.
@@ -67,7 +69,7 @@ def _address_for(host: str) -> str:
     return found[0] if len(found) == 1 or (found and means_loopback(host)) else ""
 
 
-# SECTION A rank, its job, and the store at which the job's ranks first meet.
+# --- The job ---
 
 # The variables that are the same on all ranks of a job, and differ between jobs.
 _JOB_NAMES = {"srun": ("SLURM_JOB_ID", "SLURM_STEP_ID"), "mpirun": ("PMIX_NAMESPACE",)}

@@ -1,4 +1,4 @@
-"""Tagged messages between two ranks. Those with one tag arrive in order; tags do not hold each other up."""
+"""Point-to-point messages. Those with one tag arrive in order; tags do not hold each other up."""
 
 import json
 import math

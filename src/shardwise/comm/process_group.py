@@ -226,7 +226,7 @@ def _collect(tensors: Sequence[Tensor]) -> tuple[Tensor, list[int], Callable[[],
     def spread() -> None:
         for tensor, piece in zip(tensors, flat.split(counts), strict=True):
             tensor.detach().copy_(piece.view_as(tensor))
-        if flat.is_cuda:  # This may be a lane's thread, for whose stream the caller's does not wait.
+        if flat.is_cuda:  # This may be a worker thread, for whose stream the caller's does not wait.
             torch.cuda.current_stream(flat.device).synchronize()
 
     return flat, counts, spread

@@ -1,4 +1,4 @@
-"""Ranks leave each other notes in a store, before they have an engine to talk through."""
+"""Exchanges values between ranks through a store, before they have a transport."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""Engines move flat, contiguous tensors. This gives them one for any tensor."""
+"""Stages any tensor as a flat, contiguous one, which is all that transports move."""
 
 import contextlib
 
@@ -11,7 +11,7 @@ NOTHING = torch.empty(0)
 
 
 def are_flat(output: Tensor, input: Tensor) -> bool:
-    """Whether a host engine can take the two, which have one dtype, as they are."""
+    """Whether a host transport can take the two, which have one dtype, as they are."""
     for tensor in (input,) if output is input else (input, output):
         if (
             not (
@@ -61,7 +61,7 @@ class Staged:
     def write_back(self) -> None:
         if self._original is None:
             return
-        # A lane's thread has another stream than the caller, whose kernels may still be using the tensor.
+        # A worker thread has another stream than the caller, whose kernels may still be using the tensor.
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             self._original.copy_(self.flat.view(self._original.shape))
 

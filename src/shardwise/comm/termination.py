@@ -1,4 +1,8 @@
-"""What a signal to end does to this process, and the background saves that it waits for."""
+"""Handles termination signals, and tracks the background saves that must finish before the process ends.
+
+SIGTERM is a request to stop for as long as a `Listener` is open. Otherwise it ends the process as usual, but
+only after its background saves. This module needs no torch.
+"""
 
 import contextlib
 import itertools
@@ -12,7 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-# SECTION This process's background saves, for which whatever ends the process waits first. It needs no torch.
+# --- Background saves ---
 
 SAVE_MARKER_SUFFIX = ".saving"
 
@@ -70,10 +74,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pending.clear)  # A child has none of the threads that write.
 
 
-# SECTION What a signal to end does to this process.
-#
-# SIGTERM is a request to stop for as long as somebody listens for it. Otherwise it ends the process as usual,
-# but only after its background saves.
+# --- Signals ---
 
 # Python's own handler of SIGINT raises, and a process that exits waits for its saves anyway.
 _DEFERRED = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGINT")]
@@ -96,7 +97,7 @@ _former: Any = signal.SIG_DFL
 
 
 def take_over() -> None:
-    """Only the main thread can. Where ranks are threads, it must do so beforehand."""
+    """Installs the SIGTERM handler. Only the main thread can, so it must before ranks start as threads."""
     global _former
     if _is_main_thread() and signal.getsignal(signal.SIGTERM) is not _on_signal:
         former = signal.signal(signal.SIGTERM, _on_signal)

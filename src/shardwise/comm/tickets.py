@@ -1,4 +1,4 @@
-"""Numbers for calls, by which ranks tell whether another has reached the same one."""
+"""Sequence numbers for calls, by which ranks tell whether another has reached the same one."""
 
 import threading
 import time
@@ -27,7 +27,7 @@ class Ticket:
 
 @dataclass(eq=False)
 class Wait:
-    """A stretch without progress, in which `ticket` needs something from `ranks`."""
+    """A stretch without progress, in which a call needs something from `ranks`."""
 
     ticket: Ticket
     ranks: Sequence[int]
@@ -42,4 +42,4 @@ class _Serving(threading.local):
 
 
 serving = _Serving()
-"""The ticket that the current thread is working on."""
+"""The call that the current thread is working on."""

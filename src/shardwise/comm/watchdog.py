@@ -1,4 +1,8 @@
-"""Watches this rank's waits, so that none of them lasts for ever or ends unexplained."""
+"""Watches this rank's waits, so that none of them lasts for ever or ends unexplained.
+
+The first rank to find a fault tells all the others before it raises. They then raise the same error,
+instead of blaming the rank that found it for leaving.
+"""
 
 import contextlib
 import dataclasses
@@ -23,10 +27,9 @@ from shardwise._utils.wording import contrast, name_ranks, user_line
 from shardwise.comm.tickets import Ticket, Wait
 from shardwise.errors import CollectiveMismatch, RankLost, RankTimeout
 
-# SECTION Runs blocking calls side by side, even while Python exits and executors refuse work.
-
 
 def at_once(tasks: Iterable[Callable[[], object]]) -> None:
+    """Runs blocking calls side by side, even while Python exits and executors refuse work."""
     threads = []
     for task in tasks:
         thread = threading.Thread(target=task, daemon=True)
@@ -40,10 +43,7 @@ def at_once(tasks: Iterable[Callable[[], object]]) -> None:
         thread.join()
 
 
-# SECTION A side channel on which any rank can ask another how far it has come.
-#
-# Each rank answers on a port of its own, from a thread. Nothing is sent while a job runs well. A refused
-# connection means that the rank is gone; silence, that it is stopped or cut off.
+# --- The status channel ---
 
 Message: TypeAlias = dict[str, Any]
 
@@ -58,13 +58,19 @@ class Absent(enum.Enum):
 
 
 class StatusLine:
+    """A side channel on which any rank can ask another how far it has come.
+
+    Each rank answers on a port of its own, from a thread. Nothing is sent while a job runs well. A refused
+    connection means that the rank is gone; silence, that it is stopped or cut off.
+    """
+
     def __init__(self, address: str, answer: Callable[[Message], Message]) -> None:
         self._answer = answer
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family, backlog=1024)
         self._secret = os.urandom(16).hex()
         self.card = [address, self._listener.getsockname()[1], self._secret]
-        """What another rank needs to reach this one."""
+        """The address, port and secret that another rank needs to reach this one."""
         self.cards: Sequence[list[Any]] = ()
         _listeners.add(self._listener)
         self._thread = threading.Thread(target=self._serve, name="shardwise-status", daemon=True)
@@ -133,7 +139,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_listeners)
 
 
-# SECTION Turns what the ranks say of themselves into an error that names the ones at fault.
+# --- Diagnosis: from the ranks' statuses to an error that names the ones at fault ---
 
 Survey = Mapping[int, Message | Absent]
 
@@ -203,13 +209,10 @@ def mismatch(number: int, deeds: Mapping[int, str]) -> CollectiveMismatch:
     )
 
 
-# SECTION Watches this rank's waits, so that none of them lasts for ever or ends unexplained.
-#
-# The first rank to find a fault tells all the others before it raises. They then raise the same error,
-# instead of blaming the rank that found it for leaving.
+# --- The watchdog ---
 
 _TICK = 0.25
-_ROUNDS_TO_EXPLAIN = 12  # Of the patrol. Seconds would run out on a busy host before it had looked.
+_ROUNDS_TO_EXPLAIN = 12  # Of the monitor. Seconds would run out on a busy host before it had looked.
 _SILENT_SECONDS = 10.0  # After so long, a rank that is leaving takes a silent one for gone, not for busy.
 _SUSPECTS = 4  # A waiting rank asks after this many others, so that a large job is not flooded.
 
@@ -235,7 +238,7 @@ class Watchdog:
         self.waits: set[Wait] = set()
         self.watched: set[Watched] = set()
         self.examiners: dict[str, Callable[[Message], Message]] = {}
-        """For each group that keeps a ledger, what answers another rank's audit."""
+        """For each group that keeps a call log, what answers another rank's audit."""
         self.line = StatusLine(address, self._answer)
         self._others = [peer for peer in range(size) if peer != rank]
         self._owner = threading.get_ident()
@@ -294,7 +297,7 @@ class Watchdog:
         self.line.close()
 
     def _await_cause(self, ticket: Ticket) -> None:
-        """A broken connection is seen at once; why it broke takes the patrol a moment."""
+        """A broken connection is seen at once; the monitor thread takes a moment to find why it broke."""
         last_round, deadline = self._rounds + _ROUNDS_TO_EXPLAIN, time.monotonic() + ticket.timeout + 1
         while self.failure is None and self._rounds < last_round and time.monotonic() < deadline:
             if ticket.group in self.abandoned or self._stopped.wait(0.01):
@@ -374,7 +377,7 @@ class Watchdog:
             for rank, status in survey.items()
             if has_left(status, ticket) and (rank in wait.ranks or absentees)
         }
-        # It takes two looks, since the last words of a rank that left may still be on their way.
+        # It takes two looks, since the last messages of a rank that left may still be on their way.
         if gone & wait.gone and wait in self.waits:
             self.fail(lost(self.rank, ticket, gone))
         wait.gone = gone

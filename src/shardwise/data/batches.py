@@ -21,7 +21,7 @@ from shardwise.data.reader import Collate
 from shardwise.data.rows import Deal, deal, emptied
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
-# SECTION Chooses how a dataset is read.
+# --- Choosing how a dataset is read ---
 
 
 def open_source(
@@ -66,7 +66,7 @@ def _default_threads(dataset: Any, has_collate_fn: bool, device: torch.device) -
     return decoding_threads() if kinds.decodes_in_parallel(dataset) else 1
 
 
-# SECTION Deals each rank its share of every global batch.
+# --- Batches ---
 
 _WINDOW = 8
 """Where only reading shows how many steps there are, the ranks agree on this many at a time."""

@@ -102,7 +102,7 @@ def emptied(batch: Any) -> Any:
 
 
 def deal(rows: int, parts: int, index: int) -> range:
-    """Part `index` of `rows` consecutive rows, dealt as evenly as they go, the larger parts first."""
+    """Part `index` of `rows` consecutive rows, split as evenly as they go, the larger parts first."""
     each, extra = divmod(rows, parts)
     return range(index * each + min(index, extra), (index + 1) * each + min(index + 1, extra))
 

@@ -22,12 +22,13 @@ from shardwise.data.files.lists import Entry, check_list_arguments, read_list
 from shardwise.data.reader import Reader
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
-# SECTION Notices a video that was cut off, as by a broken download. FFmpeg would take it for a shorter one.
+# --- Truncated files ---
 
 _MOST_BOXES = 64  # Only a fragmented file has more, and any whole number of fragments is a valid file.
 
 
 def is_cut_off(path: str) -> bool:
+    """Whether a video was cut off, as by a broken download. FFmpeg would take it for a shorter one."""
     with open(path, "rb") as file:
         start, size = file.read(12), os.fstat(file.fileno()).st_size
         if start.startswith(b"RIFF"):  # AVI. One that was written to a pipe declares the largest size.
@@ -66,7 +67,7 @@ def _mp4_end(file: BinaryIO) -> int:
     return frames_end
 
 
-# SECTION Finds and decodes a video's frames by their numbers.
+# --- Decoding frames by their numbers ---
 
 _MOST_PIXELS = 8192 * 8192
 
@@ -163,7 +164,7 @@ def _opened(path: str) -> Iterator[tuple[Any, Any]]:
         raise unreadable(path, error) from None
 
 
-# SECTION Labelled clips of equal length, cut from videos as DALI cuts them.
+# --- Clips ---
 
 _ROUNDING = 1e-6  # Seconds.
 

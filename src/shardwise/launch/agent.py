@@ -35,12 +35,14 @@ from shardwise.launch.rendezvous import rendezvous_handler
 from shardwise.launch.supervisor import catches_signal, pass_signal
 from shardwise.plan.presets import parse_strategy
 
-# SECTION This host's rank processes in one round: how they fare, and the ways to end them.
+# --- The ranks of one round ---
 
 TICK = 0.05
 
 
 class Ranks:
+    """This host's rank processes in one round: their status, and the ways to end them."""
+
     def __init__(self, processes: dict[int, Popen[bytes]], folder: Path) -> None:
         self.running = set(processes)
         self.failed: dict[int, Failure] = {}
@@ -133,7 +135,7 @@ def _noting_early_exit(failure: Failure, finished: list[int]) -> Failure:
     return replace(failure, details=failure.details + note)
 
 
-# SECTION Runs this host's ranks as processes under `torch.distributed.elastic`, round after round.
+# --- The agent ---
 
 _PATIENCE = 15  # Seconds of rendezvous before saying what the wait is for.
 
@@ -284,7 +286,7 @@ class _Overseer:
             _say(f"Another launcher {self._peers.reason}. The ranks are asked to stop, and will start again.")
         request = self._signal or signal.SIGTERM
         ranks.ask_to_stop(request)
-        # After a signal the keeper keeps the time.
+        # After a signal, the supervisor's keeper process enforces the grace period.
         if not ranks.wait(None if self._signal and supervisor.HAS_KEEPER else self._job.grace):
             _say(f"Killing the ranks, which are still running {self._job.grace:g} s after {request.name}.")
             ranks.kill()

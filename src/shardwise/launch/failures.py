@@ -1,4 +1,8 @@
-"""How ranks tell the launcher that they failed, and which failure is to blame."""
+"""Reports ranks' failures to the launcher, and finds the one that is to blame.
+
+A failing rank prints nothing. It leaves a file in the job's folder, so that the launcher can show
+the one error that started it all, and not the many that followed from it.
+"""
 
 import json
 import os
@@ -15,7 +19,7 @@ from traceback import FrameSummary, TracebackException
 
 from shardwise.errors import RankLost, ShardwiseError
 
-# SECTION Turns a rank's exception into the text that its user should read.
+# --- Tracebacks, as the user should read them ---
 
 _LAUNCHER = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -100,10 +104,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-# SECTION How ranks tell the launcher that they failed, and which failure is to blame.
-#
-# A failing rank prints nothing. It leaves a file in the job's folder, so that the launcher can show
-# the one error that started it all, and not the many that followed from it.
+# --- Failure reports ---
 
 # Seconds that a failed job is left alone. A rank closes its connections while its exception is still
 # unwinding, so its peers may well report first; and it deserves the time to run its exit handlers.

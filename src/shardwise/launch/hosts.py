@@ -14,7 +14,7 @@ from shardwise.comm.addresses import LOOPBACK, is_loopback, local_addresses, mea
 from shardwise.errors import UsageError
 from shardwise.launch.job import loopback_environment
 
-# SECTION Open MPI's hostfile: a host a line, with options such as `slots=4`.
+# --- Open MPI's hostfile: a host a line, with options such as `slots=4` ---
 
 _LARGEST = 16 << 20  # A scheduler may write a line for each core.
 # A name or an IPv6 address, perhaps after a user, then options. MPICH's "node:4" is neither.
@@ -60,7 +60,7 @@ class Hostfile:
         return path
 
 
-# SECTION The hosts of a job and where they meet, as torchrun's flags describe them.
+# --- The hosts and their rendezvous, from torchrun's flags ---
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400}  # As torchrun's.
 

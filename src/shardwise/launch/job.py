@@ -11,7 +11,7 @@ from shardwise._utils.host import usable_cores
 from shardwise.launch.script import Script
 from shardwise.launch.supervisor import GRACE
 
-# SECTION The settings that a rank starts with: its share of the cores, and the allocator's.
+# --- A rank's environment: its share of the cores, and the allocator's settings ---
 
 _ALLOCATOR = {
     # Torch then backs large tensors with huge pages. Without them, page faults on
@@ -38,7 +38,7 @@ def _unset(settings: dict[str, str]) -> dict[str, str]:
     return {name: value for name, value in settings.items() if name not in os.environ}
 
 
-# SECTION What to run, and the command and environment that start one rank of it.
+# --- The job ---
 
 WORKER = "shardwise.launch.worker"
 

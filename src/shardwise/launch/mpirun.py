@@ -24,11 +24,7 @@ from shardwise.comm.mpi_runtime import MPI_INSTALL, WITHOUT_TCP, has_mpi
 from shardwise.errors import BackendUnavailable
 from shardwise.launch.job import loopback_environment
 
-# SECTION Moves the control ports of a one-host `mpirun` to loopback as it starts.
-#
-# Open MPI 5.0's runtime, PRRTE 3, binds them to the wildcard address, and refuses to start without them or with
-# `prte_if_include=lo`. A network namespace would also cut the ranks off from the network. But Linux lends a
-# process its children's sockets (`pidfd_getfd`), and a socket that has stopped listening can be bound again.
+# --- Keeping mpirun's control ports on loopback ---
 
 _PIDFD_GETFD = 438  # The number of the system call. glibc has had a wrapper only since 2.36.
 _TICK = 0.002
@@ -36,7 +32,15 @@ _STOPPING = 5  # Seconds for all threads of a process to stop.
 
 
 def keep_on_loopback(pid: int) -> None:
-    """Watches the mpirun with this id until it has started a rank. By then it has opened all its ports."""
+    """Moves the control ports of the one-host mpirun with this id to loopback as it starts.
+
+    Open MPI 5.0's runtime, PRRTE 3, binds them to the wildcard address, and refuses to start without them or
+    with `prte_if_include=lo`. A network namespace would also cut the ranks off from the network. But on Linux
+    a process can duplicate its children's sockets (`pidfd_getfd`), and a socket that has stopped listening
+    can be bound again.
+
+    It watches until mpirun has started a rank. By then mpirun has opened all its ports.
+    """
     try:
         mpirun, started = psutil.Process(pid), False
         while not started and mpirun.status() != psutil.STATUS_ZOMBIE:
@@ -133,7 +137,7 @@ def _borrow(pid: int, descriptor: int) -> socket.socket:
     return socket.socket(fileno=own)
 
 
-# SECTION Starts ranks through Open MPI's `mpirun`.
+# --- Starting mpirun ---
 
 # Ranks on other hosts inherit nothing from this shell but what is named.
 _FORWARDED = ("UCX_", "OMPI_", "NCCL_", "SHARDWISE_", "GLOO_", "TORCH_", "OMP_", "THP_", "MALLOC_", "PYTHON")

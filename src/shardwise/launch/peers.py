@@ -13,7 +13,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousStat
 
 from shardwise.launch.failures import SETTLE, Failure
 
-_PULSE = 0.5  # Seconds between visits to the store, which serves every host.
+_PULSE = 0.5  # Between accesses to the store, which all hosts share.
 _SILENCE = 60  # Seconds without an answer after which a host counts as lost.
 
 

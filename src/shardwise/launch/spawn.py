@@ -64,7 +64,7 @@ def spawn(
         else _in_processes(fn, ranks, backend, timeout)
     )
     if failures := [outcome for outcome in outcomes if outcome.error]:
-        # A rank that lost another is a victim. The earliest of the rest is the cause.
+        # A rank that lost another only saw a consequence. The earliest of the others is the cause.
         first = min(failures, key=lambda outcome: (outcome.is_victim, outcome.when))
         assert first.error is not None
         raise first.error

@@ -1,4 +1,14 @@
-"""Sees to it that nothing of a job outlives it, however the job or its launcher ends."""
+"""Makes sure that no process or file of a job outlives it, however the job or its launcher ends.
+
+A process cannot tidy up after its own SIGKILL, so the launcher is three:
+
+    front    What the user started. It writes each signal that it gets into a pipe.
+    keeper   Reads that pipe, whose end means that the front was killed. It has a session of its own,
+             out of reach of a signal to the front's group. In the end it kills all below it.
+    work     Starts and watches the ranks. It may block anywhere, as in a rendezvous.
+
+The first two are forked before torch is imported, and cost next to nothing.
+"""
 
 import ctypes
 import math
@@ -22,7 +32,7 @@ from shardwise.errors import ShardwiseError, UsageError
 from shardwise.launch import saves
 from shardwise.launch.failures import killed_by
 
-# SECTION What only Linux offers: two ties between processes, and a look at their signal handlers.
+# --- What only Linux offers ---
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -53,23 +63,14 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-# SECTION Sees to it that nothing of a job outlives it, however the job or its launcher ends.
-#
-# A process cannot tidy up after its own SIGKILL, so the launcher is three:
-#
-#     front    What the user started. It writes each signal that it gets into a pipe.
-#     keeper   Reads that pipe, whose end means that the front was killed. It has a session of its own,
-#              out of reach of a signal to the front's group. In the end it kills all below it.
-#     work     Starts and watches the ranks. It may block anywhere, as in a rendezvous.
-#
-# The first two are forked before torch is imported, and cost next to nothing.
+# --- Supervising a job ---
 
 GRACE = 30  # Seconds that ranks have to end by themselves after a signal, by default, as under torchrun.
 _ORPHANED_GRACE = 2  # With the front gone, only enough for mpirun to stop other hosts and tidy up.
 _TICK = 0.05
 
 HAS_KEEPER = hasattr(os, "fork")
-"""Without one the launcher is a single process, and must itself keep the time after a signal."""
+"""Without one the launcher is a single process, and must itself enforce the grace period after a signal."""
 
 STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
 

@@ -21,7 +21,7 @@ from shardwise._utils.units import format_bytes
 from shardwise.comm.mpi_runtime import started_by_mpi
 from shardwise.errors import ShardwiseError
 
-# SECTION Python's reference manual, which comes with the interpreter, as characters to predict.
+# --- The text: Python's reference manual, which comes with the interpreter, as characters to predict ---
 
 ALPHABET = "\n " + string.ascii_letters + string.digits + string.punctuation
 CONTEXT = 64
@@ -64,10 +64,12 @@ def _rows(text: str) -> Tensor:
     return encode(text).unfold(0, CONTEXT + 1, CONTEXT)
 
 
-# SECTION A small decoder-only transformer. It is plain PyTorch, and knows nothing of ranks.
+# --- The model ---
 
 
 class TinyGPT(nn.Module):
+    """A small decoder-only transformer. It is plain PyTorch, and knows nothing of ranks."""
+
     def __init__(self, width: int = 96, layers: int = 3, heads: int = 3) -> None:
         super().__init__()
         self.embedding = nn.Embedding(len(ALPHABET), width)
@@ -119,7 +121,7 @@ def _rotate(x: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 
-# SECTION Trains, validates and samples the model, on whatever `Run` it has been distributed with.
+# --- Training, validation and sampling, on whatever `Run` the model was distributed with ---
 
 BATCH_SIZE = 32
 
@@ -175,7 +177,7 @@ def _rate(step: int, steps: int) -> float:
     return min((step + 1) / (0.05 * steps), 1.0, (steps - step) / (0.4 * steps))
 
 
-# SECTION What the demo prints. Every rank makes these calls, and rank 0 alone is heard.
+# --- Output. Every rank makes these calls, and only rank 0 prints. ---
 
 _LINES = 10  # Of losses, however many steps there are.
 

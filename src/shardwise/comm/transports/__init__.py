@@ -1,4 +1,4 @@
-"""Engines move data. A backend is a choice of engines for the hosts that a group spans."""
+"""Transports move data. A backend is a choice of transports for the hosts that a group spans."""
 
 from shardwise._utils.wording import user_line
 from shardwise.comm import watchdog
@@ -16,7 +16,7 @@ from shardwise.errors import UsageError
 
 
 def open_engines(group: Group, backend: str) -> tuple[Engine, NcclEngine | None]:
-    """The engine for tensors in host memory, and the one for tensors on a GPU if the backend has one."""
+    """The transport for tensors in host memory, and the one for tensors on a GPU if the backend has one."""
     ticket = serving.ticket = group.issue(f"connect({backend!r})")
     choices = group.introduce("backend", [ticket.text, user_line()])
     if len({text for text, _ in choices}) > 1:

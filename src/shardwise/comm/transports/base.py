@@ -13,8 +13,6 @@ from shardwise.comm.group import Group
 from shardwise.comm.staging import apart_from, to_bytes, to_tensor
 from shardwise.layout import chunk
 
-# SECTION What an engine for host memory must provide, and the collectives that follow from it.
-
 Step = Callable[[Tensor, Tensor], None]
 
 NOTE_BYTES = 240
@@ -84,7 +82,7 @@ class Engine(abc.ABC):
         return step
 
     def barrier(self, output: Tensor, input: Tensor) -> None:
-        """`begin` has already met the others."""
+        """`begin` has already synchronised the ranks."""
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
         counts = even_counts(input.numel(), self.size)
@@ -145,10 +143,9 @@ def place(target: Tensor, source: Tensor) -> None:
         target.copy_(source)
 
 
-# SECTION A group of one rank, on any backend.
-
-
 class SoloEngine(Engine):
+    """A group of one rank, on any backend."""
+
     def greet(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
         return [(length, note)]
 

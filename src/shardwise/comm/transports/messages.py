@@ -33,7 +33,7 @@ class MessageEngine(Engine, Generic[Pending]):
         super().__init__(group)
         self._greetings = bytearray(self.size * _GREETING.size)
         table = torch.frombuffer(self._greetings, dtype=torch.uint8).view(self.size, -1)
-        # Bruck's all-gather: log2(size) rounds, after which row i holds the greeting of rank + i.
+        # Bruck's all-gather: log2(size) rounds, after which row i holds the handshake of rank + i.
         self._rounds = []
         for distance in (1 << step for step in range((self.size - 1).bit_length())):
             rows = min(distance, self.size - distance)

@@ -1,4 +1,12 @@
-"""Collectives on GPUs, through torch's NCCL backend."""
+"""Collectives on GPUs, through torch's NCCL backend.
+
+Each call runs on a stream of ours, and waiting on it only makes the current stream wait. No call blocks the
+host, so calls are checked out of band, by a `CallLog`.
+
+[Note: launch order] A call's kernel runs until its peers have launched theirs, and much else on a GPU waits
+for every running kernel: loading one, freeing memory, connecting ranks. So the ranks must launch their calls,
+of all communicators and messages included, in an order that would not deadlock if each call blocked.
+"""
 
 import datetime
 import zlib
@@ -24,11 +32,7 @@ from shardwise.comm.transports.base import only, place
 from shardwise.comm.watchdog import Absent, Message, mismatch
 from shardwise.errors import UsageError
 
-# SECTION Checks calls after the fact, for an engine that must launch them without meeting the other ranks
-# first.
-#
-# A rank writes each call into a book. From the watchdog's thread it compares the book with one neighbour's,
-# and since the neighbours form a ring, any disagreement lies between some two of them.
+# --- The call log ---
 
 _ENTRIES = 4096
 
@@ -47,6 +51,12 @@ class _Book:
 
 
 class CallLog:
+    """Checks calls after the fact, for a transport that must launch them without a handshake.
+
+    A rank logs each call. From the watchdog's thread it compares its log with one neighbour's, and since
+    the neighbours form a ring, any disagreement lies between some two of them.
+    """
+
     def __init__(self, group: Group) -> None:
         self._group = group
         self._books: dict[str, _Book] = {}
@@ -85,14 +95,7 @@ class CallLog:
         return {"entries": [entry for entry in entries if entry.number > question["after"]]}
 
 
-# SECTION Collectives on GPUs, through torch's NCCL backend.
-#
-# Each call runs on a stream of ours, and waiting on it only makes the current stream wait. No call
-# blocks the host, so calls are checked out of band, by a `Ledger`.
-#
-# A call's kernel runs until its peers have launched theirs, and much else on a GPU waits for every running
-# kernel: loading one, freeing memory, connecting ranks. So the ranks must launch their calls, of all
-# communicators and messages included, in an order that would not deadlock if each call blocked.
+# --- The transport ---
 
 _Started = tuple[dist.Work, Callable[[], object] | None]
 """A launched operation, and what remains to be done with its result."""
@@ -146,7 +149,7 @@ class NcclEngine:
         return self._fly(ticket, start, (output, input))
 
     def transfer(self, tensor: Tensor, source: int, target: int, tag: int) -> "_Flight":
-        """NCCL matches a pair's messages in order, and has no tags. The ledger checks that those agree."""
+        """NCCL matches a pair's messages in order, and has no tags. The call log checks that those agree."""
         self._check(tensor)
         sending, form = source == self._group.rank, calls.describe(tensor.dtype, tensor.shape)
         peer = target if sending else source
@@ -164,7 +167,7 @@ class NcclEngine:
         return self._fly(ticket, start, (tensor,))
 
     def audit(self) -> None:
-        """Compares ledgers, and shows the watchdog the oldest operation that the GPU has not finished."""
+        """Compares call logs, and shows the watchdog the oldest operation that the GPU has not finished."""
         self._select_device()
         self.ledger.audit()
         waits = self._group.watchdog.waits
@@ -199,7 +202,7 @@ class NcclEngine:
             torch.cuda.set_device(self.device)
 
     def _fly(self, ticket: Ticket, start: Callable[[], _Started], tensors: tuple[Tensor, ...]) -> "_Flight":
-        """Staging, the operation and its finishing touches all go on a stream of ours."""
+        """Runs the staging, the operation and the write-back on a stream of ours."""
         while self._flights and self._flights[0].is_completed():
             self._flights.popleft().tensors = ()  # Its handle may not be waited on until much later.
         stream = None

@@ -1,4 +1,8 @@
-"""Collectives between processes on one host, through shared memory."""
+"""Collectives between processes on one host, through shared memory.
+
+There are three routes. A small tensor is copied whole to the control block, and needs one barrier. Tensors
+from `alloc` are read in place. Others pass through the control block in chunks that stay in the cache.
+"""
 
 import struct
 import threading
@@ -15,15 +19,11 @@ from shardwise.comm.reduction import fold
 from shardwise.comm.transports import segments
 from shardwise.comm.transports.base import Disagreement, Engine, Step, even_counts, place, starts
 
-# SECTION The shared segment at which the ranks of one host meet.
-#
-# Each rank has a panel that it alone writes: a count of its arrivals, and two sides, each with a digest, a
-# note and a slot for data. Arrival k uses side k % 2. No rank can be two arrivals ahead of another, so a
-# side is never rewritten while it is being read, and one barrier a step is enough.
+# --- The control block ---
 
 SLOT_BYTES = 2 << 20
 
-# A panel's head, in 8-byte words.
+# A region's head, in 8-byte words.
 _ARRIVALS, _DIGESTS, _LENGTHS = 0, 1, 3
 _NOTE_OFFSETS = (128, 512)
 _HEAD_BYTES = 4096
@@ -31,6 +31,13 @@ _GLANCES = range(100)  # A rank that is a few microseconds behind is not worth a
 
 
 class ControlBlock:
+    """The shared segment through which the ranks of one host synchronise.
+
+    Each rank has a region that it alone writes: a count of its arrivals, and two sides, each with a digest,
+    a note and a slot for data. Arrival k uses side k % 2. No rank can be two arrivals ahead of another, so
+    a side is never rewritten while it is being read, and one barrier a step is enough.
+    """
+
     def __init__(self, group: Group, memory: torch.Tensor) -> None:
         self._group = group
         panels = memory.view(group.size, -1).unbind()
@@ -89,7 +96,7 @@ class ControlBlock:
         self._group.wait(lambda: words[_ARRIVALS] >= arrivals, (peer,))
 
 
-# SECTION Tagged messages through shared memory: a ring of frames for each ordered pair of ranks.
+# --- Point-to-point messages: a ring of frames for each ordered pair of ranks ---
 
 _FRAMES = 4
 _FRAME_BYTES = 256 << 10
@@ -160,10 +167,7 @@ class Ring:
         return False
 
 
-# SECTION Collectives between processes on one host, through shared memory.
-#
-# There are three routes. A small tensor is copied whole to the board, and needs one barrier. Tensors from
-# `alloc` are read where they lie. Others pass through the board in chunks that stay in the cache.
+# --- The transport ---
 
 _SMALL_BYTES = 64 << 10
 _FOLD_BYTES = 1 << 20
@@ -309,11 +313,11 @@ class ShmEngine(Engine):
             fold(window, [part[: window.numel()] for part in self._deal(pieces, at, step)], op)
 
     def _lane_length(self, like: Tensor) -> int:
-        """A slot is divided into a lane for each rank."""
+        """A slot is divided into a section for each rank."""
         return SLOT_BYTES // self.size // 64 * 64 // like.element_size()
 
     def _deal(self, pieces: tuple[Tensor, ...], at: int, step: int) -> list[Tensor]:
-        """Passes a chunk of piece `i` to rank `i`. Returns the lanes in which this rank's chunks lie."""
+        """Passes a chunk of piece `i` to rank `i`. Returns the sections in which this rank's chunks lie."""
         slots = self._board.slots(self._board.side, pieces[0].dtype)
         for peer in self.peers:
             chunk = pieces[peer][at : at + step]

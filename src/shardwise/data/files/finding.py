@@ -11,8 +11,7 @@ from typing import Any
 from shardwise._utils.files import NotText, TooLarge, read_pieces
 from shardwise.errors import DataError, UsageError
 
-# SECTION Turns the paths, patterns and folders that users name into lists of files, in the same order
-# everywhere.
+# --- Finding files, in the same order everywhere ---
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -95,7 +94,7 @@ def _is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _CLUTTER
 
 
-# SECTION The text of a corpus, a file list or an index, with errors that name the file and the remedy.
+# --- Reading text, with errors that name the file and the remedy ---
 
 _LARGEST_LIST = 4 << 30  # ImageNet-21k's 14 million names take 600 MB.
 _LONGEST_LINE = 1 << 16
@@ -143,7 +142,7 @@ def read_lines(
         yield number, rest
 
 
-# SECTION Open files that threads and forked workers can share.
+# --- Open files ---
 
 _MOST_OPEN = 128  # A process may often have only 1,024.
 
@@ -161,6 +160,8 @@ _read_at = getattr(os, "pread", _seek_and_read)
 
 
 class Handles:
+    """Open files that threads and forked workers can share."""
+
     def __init__(self) -> None:
         self._open = functools.lru_cache(maxsize=_MOST_OPEN)(_Handle)
 

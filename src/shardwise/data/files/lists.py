@@ -1,4 +1,8 @@
-"""DALI's file lists, `name label [start [end]]`, as people and spreadsheets save them."""
+"""Parses DALI's file lists, `name label [start [end]]`, as people and spreadsheets save them.
+
+A name may hold spaces, commas and digits, so a line is read from the right, and the files that exist decide
+between its readings. Under a header with other columns, a line is a row of that table and nothing else.
+"""
 
 import csv
 import functools
@@ -13,8 +17,7 @@ from shardwise.data.files.classes import MEDIA
 from shardwise.data.files.finding import Path, absolute, read_lines
 from shardwise.errors import DataError, UsageError
 
-# SECTION Which column of a file list is which: as `columns=` says, or by the header where that leaves no
-# doubt.
+# --- Headers ---
 
 _FILE = r"((file|image|img|video|clip)(name|file)?|name|.*(path|filename))s?"
 _SAMPLE = r"(image|img|video|clip)?(file)?(path|name)?s?"
@@ -34,7 +37,10 @@ class BadLine(Exception):
 
 
 class Header:
-    """`unit` is that of start and end, in a list that may have them. `chosen` is the user's `columns=`."""
+    """Finds which column is which: as `columns=` says, or by the titles where they leave no doubt.
+
+    `unit` is that of start and end, in a list that may have them. `chosen` is the user's `columns=`.
+    """
 
     def __init__(self, cells: list[str], unit: str | None, chosen: Sequence[str] | None) -> None:
         self.cells, self._unit, self._is_chosen = cells, unit, chosen is not None
@@ -170,10 +176,7 @@ def _is_media(cell: str) -> bool:
     return bool(stem) and extension.lower() in MEDIA and "://" not in stem
 
 
-# SECTION DALI's file lists, `name label [start [end]]`, as people and spreadsheets save them.
-#
-# A name may hold spaces, commas and digits, so a line is read from the right, and the files that exist decide
-# between its readings. Under a header with other columns, a line is a row of that table and nothing else.
+# --- Lines ---
 
 _DELIMITERS = ("\t", ";", ",", "|", None)  # None is any run of blanks.
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}  # noqa: RUF001

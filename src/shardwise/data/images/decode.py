@@ -1,4 +1,8 @@
-"""Decodes an image file to upright 8-bit RGB, by its content and not its name."""
+"""Decodes an image file to upright 8-bit RGB, by its content and not its name.
+
+[Note: the value of white] It follows from the file's type or from `max_value=`, and never from the pixels, so
+all images of one type share a scale. An image whose values contradict that scale is refused.
+"""
 
 import contextlib
 import functools
@@ -13,10 +17,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from shardwise.data.files.finding import unreadable
 from shardwise.data.images.transform import Pixels
 
-# SECTION Brings an image's values to 8 bits.
-#
-# The value that is white follows from the file's type or from `max_value=`, and never from the pixels, so all
-# images of one type share a scale. An image whose values contradict that scale is refused.
+# --- Scaling values to 8 bits ---
 
 _WHITE_16 = 0xFFFF
 _DARKEST = 1 / 16  # Of white. Data of 8, 10 or 12 bits that is stored in 16 stays below this.
@@ -87,7 +88,7 @@ def _tiff_tag(image: Image.Image, tag: int) -> int | None:
     return value[0] if isinstance(value, tuple) else value
 
 
-# SECTION Decodes no more of a JPEG than is needed.
+# --- Decoding no more of a JPEG than is needed ---
 
 _BASELINE, _RESTARTS, _SCAN, _METADATA = 0xC0, 0xDD, 0xDA, 0xE1
 _MOST_SEGMENTS = 256
@@ -146,7 +147,7 @@ def _segments(data: bytes) -> dict[int, int]:
     return {}
 
 
-# SECTION Decodes an image file to upright RGB, by its content and not its name.
+# --- Decoding a file ---
 
 _MOST_SCANS = 500  # Each is a pass over the whole image. Encoders write about ten.
 _LOST_PIXELS = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""The few times that the ranks speak about their data."""
+"""The exchanges by which the ranks check that their data agrees, and find how many steps they have."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -102,7 +102,7 @@ def agree_on_own_streams(comm: Peers, own: Outlook, step: int) -> Outlook:
 
 
 def agree_on_one_stream(comm: Peers, own: Outlook, step: int) -> Outlook:
-    """All ranks must have read the same. The marks are rank 0's, since floats may differ a little."""
+    """All ranks must have read the same. The fingerprints are rank 0's, since floats may differ a little."""
     outlooks = [Outlook(*theirs) for theirs in comm.exchange(own._replace(form=None), "run.batches()")]
     remedy = f"{_REMEDY} {_ON_THREADS}" if comm.backend == "threads" else _REMEDY
     for ahead, marks in enumerate(zip(*(each.marks for each in outlooks), strict=False)):

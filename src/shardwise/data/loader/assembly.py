@@ -24,7 +24,7 @@ users_code = threading.RLock()
 @dataclass(frozen=True)
 class Assembly:
     batch_size: int
-    """Of the batches that are cut from the dataset, each of which is dealt into `parts`."""
+    """Of the batches that are cut from the dataset, each of which is split into `parts`."""
     drop_last: bool
     parts: int
     part: int

@@ -1,7 +1,7 @@
 """Gives each sample random numbers of its own, whichever rank and thread reads it.
 
 The generators of torch, NumPy and `random` belong to the whole process. On the script's thread they can be
-borrowed: seeded for each sample, and put back. A background thread cannot do that while the script draws
+seeded for each sample, and then restored. A background thread cannot do that while the script draws
 from them too. There, torch's random functions are handed a private generator, which gives the same numbers.
 """
 
@@ -106,7 +106,7 @@ class BorrowedSeeding(Seeding):
     def __init__(self, key: object) -> None:
         super().__init__(key)
         self.needed = False
-        """Whether any call used them in a way that a background thread could not have served."""
+        """Whether any call used them in a way that would not work on a background thread."""
         self._generator = cpu_generator()
 
     def __enter__(self) -> Self:

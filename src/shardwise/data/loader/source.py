@@ -13,8 +13,7 @@ import torch
 
 from shardwise.errors import DataError, UsageError
 
-# SECTION A few numbers that stand for some samples, so that two processes can tell whether they have the
-# same.
+# --- Fingerprints, by which two processes tell whether they have the same samples ---
 
 Mark = list[float]
 """A checksum of all that is exact, a weighted sum of the floats, and their magnitude.
@@ -76,7 +75,7 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
         yield type(value).__name__.encode()
 
 
-# SECTION What `Batches` needs of a dataset, whether it is indexed or a stream.
+# --- Sources ---
 
 Place = dict[str, Any]
 """How far a source has come in an epoch, as JSON. It is empty at the start."""
@@ -105,7 +104,7 @@ class Source(Protocol):
         """The steps from `place` to the epoch's end, if they are known without reading."""
 
     def probes(self, epoch: int, place: Place) -> dict[int, Callable[[], Mark | None]]:
-        """Ways to mark a few samples, by their indices, so that the ranks can compare them."""
+        """Functions that fingerprint a few samples, by their indices, so that the ranks can compare them."""
 
 
 class Feed:

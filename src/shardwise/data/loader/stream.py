@@ -67,7 +67,7 @@ class Stream:
         """A stream's `len` is often an estimate, so it is not trusted to keep the ranks in step."""
 
     def probes(self, epoch: int, place: Place) -> dict[int, Callable[[], Mark | None]]:
-        return {}  # The steps carry marks.
+        return {}  # The steps carry fingerprints.
 
     def _pass(self, epoch: int, place: Place, ahead: int, *, restores: bool) -> Generator[Step, None, None]:
         cursor = _Cursor(self._dataset, self._skips)

@@ -1,4 +1,11 @@
-"""Reads batches ahead of the script, on threads where that is safe."""
+"""Prefetches batches, on threads where that is safe.
+
+[Note: global generators] A thread cannot seed NumPy's or Python's global generator for each sample, and the
+user's code may begin to use one at any sample. So while threads run such code, the generators must stand
+still. If one has moved, either the script or a thread drew. The batches that are not yet handed out are then
+read again on the script's thread, which is right in both cases, and shows which of the two it was. A stream's
+batches cannot be read again. It stays on the script's thread from then on, and is refused if it draws there.
+"""
 
 import atexit
 import collections
@@ -20,9 +27,7 @@ from shardwise._torch.loading import compute_serially
 from shardwise.data.loader.seeding import BorrowedSeeding, GlobalStates, Seeding, UnseededDraw
 from shardwise.errors import ShardwiseWarning, UsageError
 
-# SECTION Threads that cannot keep a process from ending.
-#
-# Python waits without limit for a ThreadPoolExecutor's, and a stream that is read ahead may wait for ever.
+# --- The thread pool ---
 
 T = TypeVar("T")
 
@@ -31,6 +36,11 @@ _pools: weakref.WeakSet["Pool"] = weakref.WeakSet()
 
 
 class Pool:
+    """Threads that cannot keep a process from ending.
+
+    Python waits without limit for a ThreadPoolExecutor's, and a stream that is prefetched may wait for ever.
+    """
+
     def __init__(self, threads: int, prepare: Callable[[], None]) -> None:
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._is_closed = False
@@ -79,13 +89,7 @@ def _close_all() -> None:
         thread.join(max(0.0, deadline - time.monotonic()))
 
 
-# SECTION Runs the reading of batches ahead of the script, on threads where that is safe.
-#
-# [Note: global generators] A thread cannot seed NumPy's or Python's global generator for each sample, and the
-# user's code may begin to use one at any sample. So while threads run such code, the generators must stand
-# still. If one has moved, either the script or a thread drew. The batches that are not yet handed out are then
-# read again on the script's thread, which is right in both cases, and shows which of the two it was. A stream's
-# batches cannot be read again. It stays on the script's thread from then on, and is refused if it draws there.
+# --- Prefetching ---
 
 Task = Callable[[Seeding], T]
 

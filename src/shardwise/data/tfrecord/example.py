@@ -15,7 +15,7 @@ from shardwise.data.rows import Rows
 from shardwise.data.tfrecord.framing import BadRecord
 from shardwise.errors import UsageError
 
-# SECTION Parses `Example` and `SequenceExample`. The first is the second without its feature lists.
+# --- One record. An `Example` is a `SequenceExample` without its feature lists. ---
 
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
@@ -133,11 +133,7 @@ def _values(feature: Any) -> Any:
     return values[:] if kind == "bytes" else np.array(values, kind)
 
 
-# SECTION Parses a batch of like `Example`s in a few calls, where one at a time would take several for each
-# feature.
-#
-# Protobuf merges messages that are joined end to end. Under a schema that declares a repeated message single,
-# and its fields repeated, the batch's features therefore come out as flat lists.
+# --- A batch at once ---
 
 _COLUMNS_SCHEMA = """
 name: "columns.proto" syntax: "proto3"
@@ -168,7 +164,12 @@ _ENDING = _Batch(features={"all": {"names": [_END], "values": [b""]}}).Serialize
 def parse_together(
     payloads: list[bytes], wanted: Collection[str] | None, defaults: Mapping[str, Any]
 ) -> dict[str, Any] | None:
-    """What `example.collate` gives, or None if the records are not all plain and of the same features."""
+    """What `collate` gives, or None if the records are not all plain and of the same features.
+
+    It takes a few calls, where one record at a time would take several for each feature. Protobuf merges
+    messages that are joined end to end. Under a schema that declares a repeated message single, and its
+    fields repeated, the batch's features therefore come out as flat lists.
+    """
     merged = _Batch.FromString(_ENDING.join([*payloads, b""]))
     names, values = merged.features.all.names[:], merged.features.all.values[:]
     width, rows = names.index(_END) + 1, len(payloads)

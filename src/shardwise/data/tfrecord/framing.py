@@ -1,4 +1,7 @@
-"""Where a TFRecord file's records lie, and whether they are intact."""
+"""Finds a TFRecord file's records, and checks that they are intact.
+
+A record is its length (8 bytes), a checksum of that (4), the payload, and a checksum of the payload (4).
+"""
 
 import array
 import functools
@@ -18,7 +21,7 @@ from shardwise.data.files.cache import Numbers, cached, cached_numbers
 from shardwise.data.files.finding import read_lines, unreadable
 from shardwise.errors import DataError
 
-# SECTION TensorFlow's two ways to compress a whole file, GZIP and ZLIB.
+# --- TensorFlow's two ways to compress a whole file, GZIP and ZLIB ---
 
 _INFLATE_BYTES = 1 << 16
 
@@ -60,9 +63,7 @@ class _ZlibFile(io.RawIOBase):
                 raise EOFError
 
 
-# SECTION Where a TFRecord file's records lie, and whether they are intact.
-#
-# A record is its length (8 bytes), a checksum of that (4), the payload, and a checksum of the payload (4).
+# --- Records ---
 
 _HEADER, _FOOTER = 12, 4
 _LONGEST_RECORD = 1 << 30

@@ -1,4 +1,9 @@
-"""Times and verifies collectives over a sweep of sizes, as nccl-tests does."""
+"""Times and verifies collectives over a sweep of sizes, as nccl-tests does.
+
+[Note: test inputs] The right result is known exactly: in every type, on any number of ranks, in any order.
+Each rank's input is a random cycle of small positive integers, which any rank can work out for itself.
+The cycle's length is prime, so data that lands a chunk or a piece away from its place does not match.
+"""
 
 import functools
 import itertools
@@ -16,7 +21,7 @@ from shardwise.comm.addresses import host_identity
 from shardwise.comm.communicator import Communicator
 from shardwise.tools.bench.sweep import DATATYPES, Sweep
 
-# SECTION Each collective as data: how to call it, what it must give, and how nccl-tests rates its traffic.
+# --- Each collective as data: how to call it, what it must give, and how nccl-tests rates its traffic ---
 
 
 @dataclass(frozen=True)
@@ -140,18 +145,15 @@ BY_NAME = {
 }
 
 
-# SECTION Inputs whose right result is known exactly: in every type, on any number of ranks, in any order.
-#
-# Each rank's input is a random cycle of small positive integers, which any rank can work out for itself.
-# The cycle's length is prime, so data that lands a chunk or a piece away from its place does not match.
+# --- Test inputs ---
 
 PERIOD = 10_007
 POISON = 127
 """No input or result has this value, so it gives away an output that was never written."""
 
-# Results stay below 127, which int8 and bfloat16 both hold exactly. So only a few ranks may have a say in
+# Results stay below 127, which int8 and bfloat16 both hold exactly. So only a few ranks may contribute to
 # an element of a sum or product. The others give the identity.
-# For each op: the largest input, the most ranks with a say, and the identity.
+# For each op: the largest input, the most ranks that contribute, and the identity.
 _LIMITS = {"sum": (15, 8, 0), "avg": (15, 8, 0), "prod": (3, 4, 1)}
 _BLOCK = 100 * PERIOD  # Elements handled at once, so that checking takes little memory.
 
@@ -193,7 +195,7 @@ def _block(like: Tensor, cycle: Tensor, start: int) -> Tensor:
     return cycle.roll(-(start % PERIOD)).to(like).repeat(min(len(like), _BLOCK) // PERIOD + 1)
 
 
-# SECTION Times and verifies one collective over a sweep. Every rank takes part, and gets the same rows.
+# --- Measuring ---
 
 
 @dataclass(frozen=True)
@@ -215,6 +217,7 @@ class Row:
 
 
 def measure(comm: Communicator, sweep: Sweep, name: str) -> Iterator[Row]:
+    """Times and verifies one collective over a sweep. Every rank takes part, and gets the same rows."""
     collective, ranks = BY_NAME[name], comm.world_size
     ops = sweep.ops if collective.reduces else ["none"]
     roots = [-1] if not collective.rooted else range(ranks) if sweep.root is None else [sweep.root]
@@ -287,8 +290,7 @@ def _check(collective: Collective, case: Case, shift: int) -> int:
     return wrong
 
 
-# SECTION Prints rows as nccl-tests does. Every other line starts with '#', so the output feeds awk or
-# gnuplot.
+# --- Printing ---
 
 _COLUMNS = "{:>11} {:>11} {:>8} {:>5} {:>4} {:>10} {:>7} {:>7} {:>7}"
 _NAMES = ("size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#wrong")
@@ -296,7 +298,10 @@ _UNITS = ("(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "")
 
 
 def show(comm: Communicator, sweep: Sweep, name: str, rows: Iterable[Row]) -> int:
-    """Prints each row as it comes, on rank 0. Returns the number of wrong elements."""
+    """Prints each row as it comes, on rank 0, as nccl-tests does. Returns the number of wrong elements.
+
+    All other lines start with '#', so the output feeds awk or gnuplot.
+    """
 
     def say(line: str) -> None:
         if comm.rank == 0:

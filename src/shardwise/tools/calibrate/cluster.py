@@ -18,7 +18,7 @@ from shardwise.errors import UsageError
 from shardwise.tools.calibrate.device import measure_processor
 from shardwise.tools.calibrate.timing import Stopwatch, in_rounds, significant
 
-# SECTION Measures the link that joins the ranks of a communicator.
+# --- The link that joins the ranks of a communicator ---
 
 _KINDS = tuple(field.name for field in fields(Efficiencies))
 # Bytes in the whole tensor, and calls timed together. The first shows latency, and the others bandwidth.
@@ -104,7 +104,7 @@ def _pass_on(comm: Communicator, outgoing: torch.Tensor, incoming: torch.Tensor)
         handle.wait()
 
 
-# SECTION Measures a whole job: its devices, the links within its hosts, and the network between them.
+# --- The whole job ---
 
 _CPU_RANK_BYTES = 1 << 30  # beyond torch itself
 

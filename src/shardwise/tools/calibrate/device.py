@@ -15,7 +15,7 @@ from shardwise.graph.trace.capture import capture
 from shardwise.rules.decomposition import decompose
 from shardwise.tools.calibrate.timing import Stopwatch, Task, TimedGraph, Times, fit, in_rounds, significant
 
-# SECTION Small training steps that between them run every family of kernels, on fat and on thin shapes.
+# --- Probes: small training steps that together run every family of kernels, on fat and on thin shapes ---
 
 # Tracing patches torch for the whole process, and ranks may be threads.
 _TRACING = threading.Lock()
@@ -94,7 +94,7 @@ def _loss(model: nn.Module, batch: Tensor) -> Tensor:
     return loss
 
 
-# SECTION Measures one rank's device: its peaks, and then how far each family of kernels falls short of them.
+# --- Measuring the device ---
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _LARGEST_SIDE = 8192

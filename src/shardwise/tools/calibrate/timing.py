@@ -1,4 +1,7 @@
-"""Times work on all ranks at once, and fits the cost model's figures to the times."""
+"""Times work on all ranks at once, and fits the cost model's figures to the times.
+
+Every rank does the same work while it is timed, since ranks compete for cores, caches and memory.
+"""
 
 import itertools
 import math
@@ -19,7 +22,7 @@ from shardwise.cost import Work, work_of
 from shardwise.cost.cluster import Kernels, Processor, Slowdown
 from shardwise.rules.call import Call
 
-# SECTION Times work while every rank does the same, since ranks compete for cores, caches and memory.
+# --- Timing ---
 
 Times = NDArray[np.float64]
 
@@ -116,7 +119,7 @@ def _nbytes(call: Call) -> tuple[int, ...]:
     return tuple(int(math.prod(spec.shape)) * spec.dtype.itemsize for spec in specs)
 
 
-# SECTION Finds the figures with which the cost model best predicts a set of timed operators.
+# --- Fitting the cost model to timed operators ---
 
 _TINY_BYTES = 64 << 10
 # 2% apart, with 1 among them. Caches beat the memory's peak a little, and TF32 beats fp32's by far.
@@ -146,7 +149,7 @@ def fit(start: Processor, samples: Sequence[Sample]) -> Processor:
 
 
 def _slowdown(bare: Processor, samples: Sequence[Sample]) -> Slowdown:
-    """The best pair on a grid. That needs no solver, and serves a roofline's `max` as well as a sum."""
+    """The best pair on a grid. That needs no solver, and fits a roofline's `max` as well as a sum."""
     flops = _ARITHMETIC[:, None] if any(each.work.flops for each in samples) else np.ones((1, 1))
     # A figure that the samples say nothing about stays at 1.
     error = 1e-5 * sum(each.seconds for each in samples) * (np.log(flops) ** 2 + np.log(_TRAFFIC) ** 2)

@@ -16,7 +16,7 @@ from shardwise._utils.host import available_memory, total_memory, usable_cores
 from shardwise._utils.requirements import EXTRAS, install_line
 from shardwise._utils.units import format_bytes
 
-# SECTION One line of the report.
+# --- One line of the report ---
 
 
 class Status(Enum):
@@ -42,7 +42,7 @@ def show(finding: Finding) -> None:
         click.echo(f"{'':<23} {finding.remedy}")
 
 
-# SECTION Findings that take no more than a look.
+# --- Checks of the host and of the installed packages ---
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
