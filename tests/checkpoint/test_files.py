@@ -153,12 +153,12 @@ def test_a_background_save_holds_the_state_of_its_moment_while_training_goes_on(
 def test_a_script_that_just_ends_keeps_its_last_save_or_fails_with_it(tmp_path):
     script = """if True:
         import time, torch, shardwise as sw
-        from shardwise.checkpoint import writing
-        write = writing.write_tensors
+        from shardwise.checkpoint import save
+        write = save.write_tensors
         def late(path, *rest):
             time.sleep(0.5)
             return write(path / "nowhere" if path.parts[-3] == "bad" else path, *rest)
-        writing.write_tensors = late
+        save.write_tensors = late
         for name in ("bad", "good"):
             sw.distribute(torch.nn.Linear(2, 2)).save(name, background=True)
     """

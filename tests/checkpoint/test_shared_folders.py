@@ -222,9 +222,9 @@ def test_checkpoints_without_a_lineage_resume_in_the_order_of_their_numbers(old)
 
 
 def test_only_drafts_whose_job_is_gone_are_cleared(tmp_path):
-    code = "import sys, pathlib, shardwise.checkpoint.folder as f; f.begin_draft(pathlib.Path(sys.argv[1]))"
+    code = "import sys, pathlib, shardwise.checkpoint.folder as f; f.begin_staging(pathlib.Path(sys.argv[1]))"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True, timeout=120)
-    live = folders.begin_draft(tmp_path)
+    live = folders.begin_staging(tmp_path)
     elsewhere, idle = (tmp_path / f".saving-{digit * 16}-{'f' * 16}-999999999" for digit in "01")
     for draft in (elsewhere, idle):
         draft.mkdir()

@@ -129,8 +129,8 @@ def test_the_check_catches(name, fault, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
 @pytest.mark.parametrize(("op", "combine"), [("sum", torch.add), ("prod", torch.mul)])
 def test_the_patterns_stay_exact_on_many_ranks(dtype, op, combine):
-    inputs = [patterns.given(rank, 300, op).to(dtype) for rank in range(300)]
-    expected = patterns.reduced(300, op)
+    inputs = [patterns.input_cycle(rank, 300, op).to(dtype) for rank in range(300)]
+    expected = patterns.reduced_cycle(300, op)
     assert torch.equal(functools.reduce(combine, inputs).long(), expected)
     assert expected.max() < patterns.POISON
     assert patterns.count_wrong(functools.reduce(combine, inputs[:-1]), expected, 0) > 0

@@ -12,7 +12,7 @@ import shardwise as sw
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 DTYPES += [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 OPS = ["sum", "avg", "prod", "min", "max"]
-LARGE = 2_500_003  # Elements: several chunks on every engine, and a ragged last one.
+LARGE = 2_500_003  # Elements: several chunks on every transport, and a ragged last one.
 
 CHECKS = []
 

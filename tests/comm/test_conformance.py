@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise.comm.transports.nccl import NcclEngine
+from shardwise.comm.transports.nccl import NcclTransport
 from tests.comm.conformance import CHECKS
 from tests.crew import on
 
@@ -25,28 +25,28 @@ def test_nccl(crew, check):
     crew.run(check)
 
 
-def with_device_engine_on_gloo(comm):
-    """The NCCL engine drives any c10d backend. On Gloo, all of it but CUDA's streams runs without a GPU."""
+def with_device_transport_on_gloo(comm):
+    """The NCCL transport takes any c10d backend. On Gloo, all of it but CUDA's streams runs without a GPU."""
     inner = comm.split(0)
     group = inner._group
     backend = dist.ProcessGroupGloo(dist.PrefixStore("native", group.store), group.rank, group.size)
-    inner._accelerator = NcclEngine(group, backend, torch.device("cpu"))
+    inner._accelerator = NcclTransport(group, backend, torch.device("cpu"))
     group.watchdog.watched.add(inner._accelerator)
     return inner
 
 
 NOT_ON_GLOO = {
     "averages_do_not_overflow",  # NCCL scales before it adds; Gloo's own average does not.
-    "tagged_messages",  # This engine takes tags only in the order sent.
+    "tagged_messages",  # This transport takes tags only in the order sent.
 }
 NATIVE = [check for check in CHECKS if check.__name__ not in NOT_ON_GLOO]
 
 
 @on(["gloo"], [3])
 @pytest.mark.parametrize("check", NATIVE, ids=lambda check: check.__name__)
-def test_device_engine_on_gloo(crew, check):
+def test_device_transport_on_gloo(crew, check):
     def task(comm):
-        with with_device_engine_on_gloo(comm) as inner:
+        with with_device_transport_on_gloo(comm) as inner:
             check(inner)
 
     crew.run(task)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from tests.comm.test_conformance import with_device_engine_on_gloo
+from tests.comm.test_conformance import with_device_transport_on_gloo
 from tests.crew import on
 
 BACKENDS = ["shm", "gloo", "mpi", "threads"]
@@ -125,9 +125,9 @@ def test_ranks_that_wait_for_each_other_do_not_wait_for_the_timeout(backend, tas
 
 
 @pytest.mark.slow
-def test_device_engine_checks_out_of_band_and_raises_at_a_later_call():
+def test_device_transport_checks_out_of_band_and_raises_at_a_later_call():
     def task(comm):
-        inner = with_device_engine_on_gloo(comm)
+        inner = with_device_transport_on_gloo(comm)
         inner.all_reduce(torch.ones(4, dtype=torch.int32 if comm.rank else torch.float32))  # Does not raise.
         deadline = time.monotonic() + 30
         while time.monotonic() < deadline:

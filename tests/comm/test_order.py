@@ -13,8 +13,8 @@ import torch.distributed as dist
 import shardwise as sw
 from shardwise._torch.distributed import gloo_backend
 from shardwise.comm import communicator
-from shardwise.comm.transports import open_engines
-from shardwise.comm.transports.nccl import NcclEngine
+from shardwise.comm.transports import open_transports
+from shardwise.comm.transports.nccl import NcclTransport
 from tests.training.models import NET, Net, regression
 from tests.training.parity import Recipe, assert_parity
 
@@ -23,15 +23,15 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def blocking(monkeypatch):
-    """A crew of four ranks, all of whose communicators have the NCCL engine."""
+    """A crew of four ranks, all of whose communicators have the NCCL transport."""
 
     def with_stand_in(group, backend):
-        host, _ = open_engines(group, backend)
+        host, _ = open_transports(group, backend)
         store, timeout = dist.PrefixStore("native", group.store), datetime.timedelta(seconds=60)
         native = gloo_backend(store, group.rank, group.size, group.world.address, timeout)
-        return host, NcclEngine(group, native, torch.device("cpu"))
+        return host, NcclTransport(group, native, torch.device("cpu"))
 
-    monkeypatch.setattr(communicator, "open_engines", with_stand_in)
+    monkeypatch.setattr(communicator, "open_transports", with_stand_in)
     return SimpleNamespace(run=lambda task: sw.spawn(task, 4, "threads"))
 
 

@@ -7,18 +7,18 @@ import pytest
 
 import shardwise as sw
 from shardwise.comm.transports import segments
-from shardwise.comm.watchdog import StatusLine
+from shardwise.comm.watchdog import StatusChannel
 
 
 def test_the_status_port_parses_nothing_without_the_secret():
-    line = StatusLine("127.0.0.1", lambda question: question)
-    line.cards = [line.card]
+    channel = StatusChannel("127.0.0.1", lambda question: question)
+    channel.endpoints = [channel.endpoint]
     try:
-        with socket.create_connection(tuple(line.card[:2]), 10) as connection:
+        with socket.create_connection(tuple(channel.endpoint[:2]), 10) as connection:
             connection.sendall(b"[" * 5000 + b"\n")  # Too deep for the parser.
-        assert line.ask(0, {"step": 1}) == {"step": 1}
+        assert channel.ask(0, {"step": 1}) == {"step": 1}
     finally:
-        line.close()
+        channel.close()
 
 
 @pytest.mark.skipif(not segments.SUPPORTED, reason="needs Linux")

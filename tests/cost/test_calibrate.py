@@ -13,7 +13,7 @@ from shardwise.cost.cluster import Efficiencies, Kernels, Link, Slowdown
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Move
 from shardwise.tools.calibrate.cluster import fit_link, measure_cluster, measure_links
-from shardwise.tools.calibrate.timing import Sample, fit, in_rounds
+from shardwise.tools.calibrate.timing import Sample, fit_processor, in_rounds
 from tests.cli.commands import assert_refused, shardwise
 
 CPU = torch.device("cpu")
@@ -47,7 +47,7 @@ def test_the_fit_predicts_a_device_from_noisy_timings_of_it(cluster):
         for _ in range(40)
         for work, nbytes in cases()
     ]
-    found = fit(replace(start, launch=0.0, view=0.0), samples)
+    found = fit_processor(replace(start, launch=0.0, view=0.0), samples)
     for work, nbytes in (case for _ in range(20) for case in cases()):
         assert found.seconds(work, 1, nbytes) == pytest.approx(truth.seconds(work, 1, nbytes), rel=0.06)
     assert found.full.attention == Slowdown()

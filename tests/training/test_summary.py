@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import shardwise as sw
 from shardwise.run import meter
-from tests.comm.test_conformance import with_device_engine_on_gloo
+from tests.comm.test_conformance import with_device_transport_on_gloo
 from tests.crew import on
 from tests.training.models import Net, rows, squared_error
 from tests.training.test_memory import MODEL, TABLE, WIDTH, loss_fn, stack
@@ -296,7 +296,7 @@ def test_collectives_show_in_the_profiler(crew):
 @on(["gloo"], [2])
 def test_the_device_engine_shows_in_the_profiler(crew):
     def script(comm):
-        with with_device_engine_on_gloo(comm) as inner:
+        with with_device_transport_on_gloo(comm) as inner:
             traced(inner)
 
     crew.run(script)

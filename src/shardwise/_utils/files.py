@@ -107,22 +107,22 @@ def _with_plain_endings(text: str) -> str:
 def write_whole(text: str, path: str | os.PathLike[str]) -> None:
     """A reader finds the old file or the new one, and never half of it."""
     target = resolved(path)
-    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
+    temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         if _is_stream(path):
             Path(path).expanduser().write_text(text, encoding="utf-8")
             return
         target.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8") as file:
+        with temporary.open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
         raise UsageError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from None
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

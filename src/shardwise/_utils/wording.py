@@ -21,13 +21,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {', '.join(first)} and {last}"
 
 
-def contrast(deeds: Iterable[tuple[int, str]]) -> str:
+def contrast(actions: Iterable[tuple[int, str]]) -> str:
     """'rank 1 did this, but ranks 0 and 2 did that', with the odd ones out first."""
-    ranks_by_deed: dict[str, list[int]] = {}
-    for rank, deed in deeds:
-        ranks_by_deed.setdefault(deed, []).append(rank)
-    parties = sorted(ranks_by_deed.items(), key=lambda party: len(party[1]))
-    first, *rest = (f"{name_ranks(ranks)} {deed}" for deed, ranks in parties)
+    ranks_by_action: dict[str, list[int]] = {}
+    for rank, action in actions:
+        ranks_by_action.setdefault(action, []).append(rank)
+    parties = sorted(ranks_by_action.items(), key=lambda party: len(party[1]))
+    first, *rest = (f"{name_ranks(ranks)} {action}" for action, ranks in parties)
     return f"{first}, but {', and '.join(rest)}" if rest else first
 
 

@@ -41,7 +41,7 @@ from shardwise.errors import CheckpointError
 
 # --- Planners ---
 
-Offer = Mapping[str, Sequence[Any]]
+LocalBoxes = Mapping[str, Sequence[Any]]
 """What a rank holds, as JSON: for each name a type, a shape, and each box's corner and size."""
 
 
@@ -50,17 +50,19 @@ class BoxSavePlanner(DefaultSavePlanner):
         """Of the ranks that hold the same box, one writes it: the first, unless the work is `spread`."""
         super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=not spread)
 
-    def share_out(
+    def plan_globally(
         self, comm: Communicator, tensors: Mapping[str, Held], label: str
     ) -> tuple[list[SavePlan], Metadata]:
         """The global plan, on every rank. The local ones travel as JSON, where torch would pickle them."""
         self.set_up_planner(tensors)
-        return self.create_global_plan([_plan(offer) for offer in comm.exchange(self._offer, label)])
+        return self.create_global_plan(
+            [_plan(local_boxes) for local_boxes in comm.exchange(self._local_boxes, label)]
+        )
 
     def set_up_planner(
         self, state_dict: Mapping[str, Held], storage_meta: Any = None, is_coordinator: bool = False
     ) -> None:
-        self._offer = {
+        self._local_boxes = {
             name: [Form(held.local.dtype, held.shape).dtype_name, held.shape, [box[:2] for box in held.boxes]]
             for name, held in state_dict.items()
         }
@@ -71,7 +73,7 @@ class BoxSavePlanner(DefaultSavePlanner):
         }
 
     def create_local_plan(self) -> SavePlan:
-        return _plan(self._offer)
+        return _plan(self._local_boxes)
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         forms = _agreed_forms([plan.planner_data for plan in all_plans])
@@ -148,22 +150,22 @@ def forms_in(metadata: Metadata) -> dict[str, Form]:
     }
 
 
-def _plan(offer: Offer) -> SavePlan:
+def _plan(local_boxes: LocalBoxes) -> SavePlan:
     items = []
-    for name, (dtype, shape, boxes) in offer.items():
+    for name, (dtype, shape, boxes) in local_boxes.items():
         properties = TensorProperties(Form.parse(dtype, shape).dtype)
         for start, size in boxes:
             data = TensorWriteData(chunk_at(start, size), properties, torch.Size(shape))
             items.append(WriteItem(MetadataIndex(name, start), WriteItemType.SHARD, tensor_data=data))
-    return SavePlan(items, planner_data=offer)
+    return SavePlan(items, planner_data=local_boxes)
 
 
-def _agreed_forms(offers: Sequence[Offer]) -> dict[str, Form]:
+def _agreed_forms(all_boxes: Sequence[LocalBoxes]) -> dict[str, Form]:
     """Torch would trust the first rank on a tensor's form, and on the size of a box at a corner."""
     forms: dict[str, Form] = {}
     distinct: dict[str, set[tuple[Shape, Shape]]] = {}
-    for rank, offer in enumerate(offers):
-        for name, (dtype, shape, boxes) in offer.items():
+    for rank, local_boxes in enumerate(all_boxes):
+        for name, (dtype, shape, boxes) in local_boxes.items():
             form = Form.parse(dtype, shape)
             if form != (first := forms.setdefault(name, form)):
                 raise CheckpointError(
@@ -260,7 +262,7 @@ class Collector:
 
     def __init__(self, comm: Communicator, tensors: Mapping[str, Held]) -> None:
         self._comm, self._planner = comm, BoxSavePlanner(spread=False)
-        plans, metadata = self._planner.share_out(comm, tensors, EXPORT)
+        plans, metadata = self._planner.plan_globally(comm, tensors, EXPORT)
         self.forms = forms_in(metadata)
         self._items: dict[str, list[tuple[int, WriteItem]]] = {name: [] for name in self.forms}
         for holder, plan in enumerate(plans):
@@ -287,7 +289,7 @@ class Collector:
     def finish(self) -> None:
         self._request(None)
 
-    def serve(self) -> None:
+    def send_requested(self) -> None:
         """Returns when rank 0 calls `finish`."""
         while (name := self._request(None)) is not None:
             for holder, item in self._items.get(name, ()):

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint import export_folder, export_listing
-from shardwise.checkpoint import export_listing as names
 from shardwise.checkpoint.export_folder import Contents
 from shardwise.checkpoint.export_listing import Listing
 from shardwise.checkpoint.held import Form, Held
@@ -76,7 +75,7 @@ def export_held(
             raise
         collector.finish()
 
-    together(comm, EXPORT, write if comm.rank == 0 else collector.serve)
+    together(comm, EXPORT, write if comm.rank == 0 else collector.send_requested)
 
 
 class _Export:
@@ -92,7 +91,7 @@ class _Export:
         self._listing = listing = Listing.from_json(values["export"])
         self._fetch, self._steps = fetch, listing.conversions or {}
         self._forms = {**forms, **export_listing.forms_after(self._steps, listing.keys.values(), forms)}
-        self._home = Path(names.BASE if listing.adapter else "")
+        self._home = Path(export_listing.BASE if listing.adapter else "")
         """Of the model's own files."""
         self._model = self._split(largest)
         self._model_texts = {self._home / name: str(text) for name, text in listing.configs.items()}
@@ -104,7 +103,10 @@ class _Export:
         self._lacking = [key for key in listing.left_out if key not in encoded]
         prefixes = tuple(f"{below('extra', key)}/" for key in self._values)
         inside = {name: name for name in forms if f"{name}/".startswith(prefixes)}
-        others = {names.ADAPTER: listing.adapter, names.TENSORS_IN_VALUES: inside}  # PEFT reads one file.
+        others = {
+            export_listing.ADAPTER: listing.adapter,
+            export_listing.TENSORS_IN_VALUES: inside,
+        }  # PEFT reads one file.
         self._others = {Path(name): self._file(keys) for name, keys in others.items() if keys}
 
         base = listing.adapter_config.get("base_model_name_or_path")
@@ -146,23 +148,25 @@ class _Export:
         if has_model:
             files, texts = self._model | files, dict(self._model_texts)
         if self._values:
-            texts[Path(names.VALUES)] = _json(self._values)
+            texts[Path(export_listing.VALUES)] = _json(self._values)
         if listing.adapter:
             moved = {"base_model_name_or_path": str(folder / self._home), "revision": None}
-            texts[Path(names.ADAPTER_CONFIG)] = _json(listing.adapter_config | (moved if has_model else {}))
+            texts[Path(export_listing.ADAPTER_CONFIG)] = _json(
+                listing.adapter_config | (moved if has_model else {})
+            )
 
-        def write_weights(draft: Path) -> None:
+        def write_weights(staging: Path) -> None:
             tensors = self._tensors([name for file in files.values() for name in file.values()])
             for path, file in files.items():
                 forms = {key: self._forms[name] for key, name in file.items()}
                 beside = {each.name: text for each, text in texts.items() if each.parent == path.parent}
                 converted = listing.conversions is not None and path in self._model
                 export_folder.write_weights(
-                    draft / path, forms, (next(tensors) for _ in file), beside, converted
+                    staging / path, forms, (next(tensors) for _ in file), beside, converted
                 )
 
         # With a config.json, `from_pretrained` would build the model that it describes.
-        unwanted = [Path(names.CONFIG)] if listing.adapter or listing.obstacle else []
+        unwanted = [Path(export_listing.CONFIG)] if listing.adapter or listing.obstacle else []
         needs = base if listing.adapter and not has_model else []
         return Contents(list(files), texts, write_weights, unwanted, needs)
 

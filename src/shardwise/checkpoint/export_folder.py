@@ -27,7 +27,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise.checkpoint import export_listing as names
+from shardwise.checkpoint import export_listing
 from shardwise.checkpoint.folder import flush_folder
 from shardwise.checkpoint.held import Form
 from shardwise.checkpoint.tensor_file import BLOCK, METADATA, SIGNATURE, write_tensors
@@ -38,7 +38,7 @@ from shardwise.errors import CheckpointError, ShardwiseError
 
 _BLANK = "0" * 16
 """Stands for the checksum while that is computed."""
-_PLACE = 8 + len(SIGNATURE + b',"format":"pt","checksum":"')
+_CHECKSUM_OFFSET = 8 + len(SIGNATURE + b',"format":"pt","checksum":"')
 _KEYS, _TEXTS = "keys", "written_with"
 _VERSIONS = ("transformers_version", "_diffusers_version", "peft_version")
 _LARGEST_TEXT = 1 << 30
@@ -52,13 +52,13 @@ def write_weights(
     converted: bool,
 ) -> None:
     """`texts` are the JSON files beside it. `converted` says that the keys are those of `save_pretrained`."""
-    digests = {name: digest(text.encode()) for name, text in texts.items()}
+    digests = {name: json_digest(text.encode()) for name, text in texts.items()}
     metadata = {"checksum": _BLANK, _TEXTS: json.dumps(digests)}
     if converted:
         metadata[_KEYS] = "save_pretrained"
     written = write_tensors(path, forms, tensors, metadata)
     with path.open("r+b") as file:
-        file.seek(_PLACE)
+        file.seek(_CHECKSUM_OFFSET)
         file.write(_joined(written.checksums).encode())
         file.flush()
         os.fsync(file.fileno())
@@ -69,9 +69,9 @@ def has_own_keys(metadata: Mapping[str, Any]) -> bool:
     return metadata.get("writer") == METADATA["writer"] and _KEYS not in metadata
 
 
-def is_intact(path: Path, keep_alive: Callable[[], None]) -> bool:
+def is_intact_export(path: Path, keep_alive: Callable[[], None]) -> bool:
     """Whether an export wrote these weights, and nothing has changed them. Reads the whole file."""
-    if (metadata := _metadata(path)) is None:
+    if (metadata := _read_metadata(path)) is None:
         return False
     with path.open("rb") as file:
         if "checksum" not in metadata:  # As version 0.1.0 wrote them.
@@ -79,8 +79,8 @@ def is_intact(path: Path, keep_alive: Callable[[], None]) -> bool:
         checksums: list[int] = []
         buffer = memoryview(bytearray(min(BLOCK, path.stat().st_size)))
         while size := file.readinto(buffer):
-            if not checksums and size >= _PLACE + len(_BLANK):
-                buffer[_PLACE : _PLACE + len(_BLANK)] = _BLANK.encode()
+            if not checksums and size >= _CHECKSUM_OFFSET + len(_BLANK):
+                buffer[_CHECKSUM_OFFSET : _CHECKSUM_OFFSET + len(_BLANK)] = _BLANK.encode()
             checksums.append(zlib.crc32(buffer[:size]))
             keep_alive()
     return bool(_joined(checksums) == metadata["checksum"])
@@ -90,17 +90,17 @@ def written_with(weights: Iterable[Path]) -> set[Path]:
     """The JSON files that an export wrote together with these weights, and that are unchanged."""
     found = set()
     for path in weights:
-        metadata = _metadata(path) or {}
+        metadata = _read_metadata(path) or {}
         if metadata == METADATA and "-of-" in path.name:  # Version 0.1.0 kept no digests.
             found.add(path.with_name(f"{path.name.partition('-')[0]}.safetensors.index.json"))
         with contextlib.suppress(TypeError, ValueError, RecursionError):
             digests = json.loads(metadata.get(_TEXTS, "{}"))
             beside = (each for each in path.parent.iterdir() if each.name in digests and each not in found)
-            found |= {each for each in beside if digest_of(each) == digests[each.name]}
+            found |= {each for each in beside if json_digest_of(each) == digests[each.name]}
     return {path for path in found if path.is_file() and not path.is_symlink()}
 
 
-def digest(text: bytes) -> str:
+def json_digest(text: bytes) -> str:
     """Of the parsed JSON, so that neither an editor's layout nor a library's version counts as a change."""
     try:
         value = json.loads(text)
@@ -111,11 +111,11 @@ def digest(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()[:32]
 
 
-def digest_of(path: Path) -> str | None:
-    return digest(path.read_bytes()) if path.is_file() and path.stat().st_size <= _LARGEST_TEXT else None
+def json_digest_of(path: Path) -> str | None:
+    return json_digest(path.read_bytes()) if path.is_file() and path.stat().st_size <= _LARGEST_TEXT else None
 
 
-def _metadata(path: Path) -> dict[str, Any] | None:
+def _read_metadata(path: Path) -> dict[str, Any] | None:
     if path.is_symlink() or not path.is_file():
         return None
     try:
@@ -130,7 +130,7 @@ def _joined(checksums: list[int]) -> str:
 
 # --- Placing an export ---
 
-_LOCK, _DRAFT = ".exporting.lock", re.compile(r"\.exporting-[0-9a-f]{16}")
+_LOCK, _STAGING = ".exporting.lock", re.compile(r"\.exporting-[0-9a-f]{16}")
 _LONGEST_WAIT = 1800
 """Seconds to wait for another export into the same folder."""
 _OVERWRITE = "Pass overwrite=True (--overwrite) to replace what is there, or choose another folder."
@@ -203,41 +203,41 @@ class _Replacement:
             self._displaced()
         except PermissionError as error:
             raise _Refusal(f"{error.filename} cannot be read", _ELSEWHERE) from None
-        draft = self._folder / f".exporting-{secrets.token_hex(8)}"
+        staging = self._folder / f".exporting-{secrets.token_hex(8)}"
         try:
             for path in self._paths:
-                (draft / path.parent).mkdir(parents=True, exist_ok=True)
-            self._contents.write_weights(draft)
+                (staging / path.parent).mkdir(parents=True, exist_ok=True)
+            self._contents.write_weights(staging)
             for path, text in self._contents.texts.items():
-                with (draft / path).open("xb") as file:
+                with (staging / path).open("xb") as file:
                     file.write(text.encode())
                     file.flush()
                     os.fsync(file.fileno())
             displaced = self._displaced()  # Again, since other programs do not know of the lock.
         except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
             raise
         with _explained(
-            f"Cannot export to {self._folder}. The files that are not yet in place are in {draft}"
+            f"Cannot export to {self._folder}. The files that are not yet in place are in {staging}"
         ):
-            self._commit(draft, displaced)
-        shutil.rmtree(draft, ignore_errors=True)
+            self._commit(staging, displaced)
+        shutil.rmtree(staging, ignore_errors=True)
 
-    def _commit(self, draft: Path, displaced: set[Path]) -> None:
+    def _commit(self, staging: Path, displaced: set[Path]) -> None:
         """The JSON files go first and come back last, so that no loader joins the files of two exports, and
         so that after a crash each file that is left is still known as an export's."""
-        old_weights = {path for path in displaced if names.WEIGHTS.fullmatch(path.name)}
-        for path in sorted(displaced - old_weights, key=lambda path: path.name in names.CONFIGS):
+        old_weights = {path for path in displaced if export_listing.WEIGHTS.fullmatch(path.name)}
+        for path in sorted(displaced - old_weights, key=lambda path: path.name in export_listing.CONFIGS):
             path.unlink(missing_ok=True)
         for home in self._homes:
             home.mkdir(exist_ok=True)
         for path in self._contents.weights:
-            (draft / path).replace(self._folder / path)
+            (staging / path).replace(self._folder / path)
         for path in old_weights - {self._folder / path for path in self._contents.weights}:
             path.unlink(missing_ok=True)
         for path in self._contents.texts:
             if not (self._folder / path).exists():
-                (draft / path).replace(self._folder / path)
+                (staging / path).replace(self._folder / path)
         for home in self._homes:
             flush_folder(home)
 
@@ -246,13 +246,15 @@ class _Replacement:
         odd = {home for home in self._homes[1:] if home.is_symlink() or home.is_file()}
         homes = [home for home in self._homes if home.is_dir() and home not in odd]
         present = [path for home in homes for path in sorted(home.iterdir())]
-        weights = [path for path in present if names.WEIGHTS.fullmatch(path.name)]
+        weights = [path for path in present if export_listing.WEIGHTS.fullmatch(path.name)]
         exported = written_with(weights)
         named = {self._folder / path for path in (*self._paths, *self._contents.unwanted)}
-        rivals = [path for path in present if path in named or names.ENTRY_POINTS.fullmatch(path.name)]
+        rivals = [
+            path for path in present if path in named or export_listing.ENTRY_POINTS.fullmatch(path.name)
+        ]
         same = {path for path in rivals if self._is_as_ours(path)}
         # With several files of weights, an index that stayed would list those of two exports for a while.
-        staying = {p for p in same if len(self._contents.weights) == 1 or p.name in names.CONFIGS}
+        staying = {p for p in same if len(self._contents.weights) == 1 or p.name in export_listing.CONFIGS}
         displaced = {*odd, *weights, *exported, *rivals} - staying
 
         holders = [path.parent for path in present if _is_weights(path)]
@@ -276,18 +278,18 @@ class _Replacement:
 
     def _is_as_ours(self, path: Path) -> bool:
         text = self._contents.texts.get(path.relative_to(self._folder))
-        return text is not None and digest_of(path) == digest(text.encode())
+        return text is not None and json_digest_of(path) == json_digest(text.encode())
 
     def _is_intact(self, path: Path) -> bool:
         status = path.lstat()
         stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        if stamp not in self._intact and is_intact(path, self._keep_alive):
+        if stamp not in self._intact and is_intact_export(path, self._keep_alive):
             self._intact.add(stamp)
         return stamp in self._intact
 
 
 def _is_weights(path: Path) -> bool:
-    return path.suffix == ".safetensors" or bool(names.WEIGHTS.fullmatch(path.name))
+    return path.suffix == ".safetensors" or bool(export_listing.WEIGHTS.fullmatch(path.name))
 
 
 def _among(wanted: Sequence[Path], paths: Sequence[Path]) -> bool:
@@ -323,7 +325,7 @@ def _locked(folder: Path, keep_alive: Callable[[], None]) -> Iterator[None]:
         keep_alive()
     try:
         for path in folder.iterdir():
-            if lock.is_locked and _DRAFT.fullmatch(path.name):  # Left by a crash, and taking room.
+            if lock.is_locked and _STAGING.fullmatch(path.name):  # Left by a crash, and taking room.
                 shutil.rmtree(path, ignore_errors=True)
         yield
     finally:

@@ -40,7 +40,7 @@ ENTRY_POINTS = re.compile(
 
 # --- Conversions ---
 
-Steps = Mapping[str, list[Any]]
+ConversionSteps = Mapping[str, list[Any]]
 """By the name of its result, each `[operation, arguments, keywords]`. A tensor is `{"$tensor": name}`."""
 
 _FUNCTIONS = ("cat", "stack")
@@ -60,17 +60,19 @@ def record_conversions(
     convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]],
     keys: Mapping[str, str],
     forms: Mapping[str, Form],
-) -> tuple[dict[str, str], Steps]:
+) -> tuple[dict[str, str], ConversionSteps]:
     """Runs `convert` on a state dict of meta tensors. `keys` names each one's tensor, and `forms` is by key.
     Returns the result's keys, with the steps that make its new tensors."""
-    state = {key: _hollow(forms[key]) for key in keys}
-    recorder = _Recorder({id(state[key]): name for key, name in keys.items()})
+    state = {key: _meta_tensor(forms[key]) for key in keys}
+    recorder = _ConversionRecorder({id(state[key]): name for key, name in keys.items()})
     with recorder:
         converted = convert(dict(state))
     return {key: recorder.name_of(tensor) for key, tensor in converted.items()}, recorder.steps
 
 
-def replay_conversion(steps: Steps, names: Iterable[str], fetch: Callable[[str], Tensor]) -> Iterator[Tensor]:
+def replay_conversion(
+    steps: ConversionSteps, names: Iterable[str], fetch: Callable[[str], Tensor]
+) -> Iterator[Tensor]:
     """The tensor of each name. Holds only what the last was made from, which the next often needs too."""
     held: dict[str, Any] = {}
 
@@ -92,14 +94,14 @@ def replay_conversion(steps: Steps, names: Iterable[str], fetch: Callable[[str],
         held.clear()  # `value_of` refers to itself, so only the garbage collector would free them.
 
 
-def forms_after(steps: Steps, names: Iterable[str], forms: Mapping[str, Form]) -> dict[str, Form]:
+def forms_after(steps: ConversionSteps, names: Iterable[str], forms: Mapping[str, Form]) -> dict[str, Form]:
     """Those of the tensors that `steps` make."""
     made = [name for name in names if name in steps]
-    tensors = replay_conversion(steps, made, lambda name: _hollow(forms[name]))
+    tensors = replay_conversion(steps, made, lambda name: _meta_tensor(forms[name]))
     return {name: Form(each.dtype, tuple(each.shape)) for name, each in zip(made, tensors, strict=True)}
 
 
-class _Recorder(TorchFunctionMode):
+class _ConversionRecorder(TorchFunctionMode):
     def __init__(self, names: dict[int, str]) -> None:
         super().__init__()
         self.steps: dict[str, list[Any]] = {}
@@ -170,7 +172,7 @@ def _decode(value: Any, value_of: Callable[[str], Any]) -> Any:
     raise ValueError(f"{value!r:.40} is no argument of a conversion")
 
 
-def _ancestors(steps: Steps, name: str) -> set[str]:
+def _ancestors(steps: ConversionSteps, name: str) -> set[str]:
     """With `name` itself."""
     found, waiting = {name}, [name]
     while waiting:
@@ -182,7 +184,7 @@ def _ancestors(steps: Steps, name: str) -> set[str]:
     return found
 
 
-def _hollow(form: Form) -> Tensor:
+def _meta_tensor(form: Form) -> Tensor:
     return torch.empty(form.shape, dtype=form.dtype, device="meta")
 
 
@@ -202,7 +204,7 @@ class Listing:
     configs: dict[str, str] = field(default_factory=dict)
     """The text of the files that `from_pretrained` needs."""
     stem: str = MODEL
-    conversions: Steps | None = None
+    conversions: ConversionSteps | None = None
     """If the keys are those of transformers' `save_pretrained`, the steps that make some of their tensors."""
     adapter: dict[str, str] = field(default_factory=dict)
     """As `keys`, for a PEFT adapter. `keys` and `configs` are then its base's."""

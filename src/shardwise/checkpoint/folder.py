@@ -19,7 +19,7 @@ from shardwise.comm.addresses import host_identity
 from shardwise.errors import CheckpointError, UsageError
 
 _SAVED = re.compile(r"save-([0-9]{6,})")
-_DRAFT = re.compile(r"\.saving-[0-9a-f]{16}(?:-(?P<host>[0-9a-f]{16})-(?P<process>[0-9]{1,9}))?")
+_STAGING = re.compile(r"\.saving-[0-9a-f]{16}(?:-(?P<host>[0-9a-f]{16})-(?P<process>[0-9]{1,9}))?")
 _FILE = re.compile(r"manifest\.json|rank-[0-9]{5,}\.safetensors")
 _STALE_SECONDS = 3600
 
@@ -71,34 +71,34 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return [path for path in _numbered(folder) if path.is_dir()]
 
 
-def begin_draft(folder: Path) -> Path:
+def begin_staging(folder: Path) -> Path:
     if is_checkpoint(folder):
         raise UsageError(f"{folder} is itself a checkpoint. Save to the folder above it, or to a new one.")
     folder.mkdir(parents=True, exist_ok=True)
     # Random, so that a rank which outlived its job cannot write into a later save.
-    draft = folder / f".saving-{secrets.token_hex(8)}-{host_identity()}-{os.getpid()}"
-    draft.mkdir()
-    now = draft.stat().st_mtime  # By the file server's clock.
+    staging = folder / f".saving-{secrets.token_hex(8)}-{host_identity()}-{os.getpid()}"
+    staging.mkdir()
+    now = staging.stat().st_mtime  # By the file server's clock.
     for path in folder.iterdir():
         with contextlib.suppress(OSError):  # Its job may commit it meanwhile.
             if _is_left_by_a_crash(path, now):  # It takes room that this save may need.
                 remove(path)
-    return draft
+    return staging
 
 
-def commit(draft: Path) -> Path:
+def commit(staging: Path) -> Path:
     """Returns the checkpoint that the staging folder has become."""
-    flush_folder(draft)
-    last = max(map(_number_of, _numbered(draft.parent)), default=0)
+    flush_folder(staging)
+    last = max(map(_number_of, _numbered(staging.parent)), default=0)
     for number in itertools.count(last + 1):
         try:
-            checkpoint = draft.rename(draft.with_name(f"save-{number:06}"))
+            checkpoint = staging.rename(staging.with_name(f"save-{number:06}"))
             break
         except OSError as error:
             if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):  # Else another job has taken the number.
                 raise
-    flush_folder(draft.parent)
-    for path in _numbered(draft.parent):
+    flush_folder(staging.parent)
+    for path in _numbered(staging.parent):
         with contextlib.suppress(OSError):
             path.rmdir()  # Only if it is empty, as a crash in an earlier pruning may have left it.
     return checkpoint
@@ -131,7 +131,7 @@ def flush_folder(folder: Path) -> None:
 
 def _is_left_by_a_crash(path: Path, now: float) -> bool:
     """Whether it is a staging folder whose process has ended, or, as other hosts' are unseen, long idle."""
-    if not (name := _DRAFT.fullmatch(path.name)):
+    if not (name := _STAGING.fullmatch(path.name)):
         return False
     if name["host"] == host_identity() and not psutil.pid_exists(int(name["process"])):
         return True

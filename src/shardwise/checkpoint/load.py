@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwise.checkpoint import folder as folders
 from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.lineage import History
-from shardwise.checkpoint.manifest import Damage, Manifest, Shard, shard_name
+from shardwise.checkpoint.manifest import Damage, Manifest, ShardFile, shard_name
 from shardwise.checkpoint.tensor_file import BLOCK
 from shardwise.checkpoint.together import LOAD, by_first, together
 from shardwise.comm.communicator import Communicator
@@ -112,7 +112,7 @@ def open_newest(
     return None
 
 
-def _verify(path: Path, shards: list[Shard], rank: int, size: int) -> None:
+def _verify(path: Path, shards: list[ShardFile], rank: int, size: int) -> None:
     """Checks a run of the blocks: on an unchanged layout, much the same that this rank will then read."""
     blocks = [(index, block) for index, shard in enumerate(shards) for block in range(len(shard.checksums))]
     buffer = memoryview(bytearray(_IN_CACHE))

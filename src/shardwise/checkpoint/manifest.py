@@ -31,12 +31,12 @@ class Piece(NamedTuple):
     size: Shape
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     form: Form
     pieces: list[Piece]
 
 
-class Shard(NamedTuple):
+class ShardFile(NamedTuple):
     size: int
     checksums: list[int]
 
@@ -47,9 +47,9 @@ def shard_name(rank: int) -> str:
 
 @dataclass(frozen=True)
 class Manifest:
-    shards: list[Shard]
+    shards: list[ShardFile]
     """One for each rank that saved."""
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorEntry]
     values: dict[str, Any]
     digest: str = ""
     """Of the file that it was read from."""
@@ -78,7 +78,7 @@ class Manifest:
     def read(cls, folder: Path) -> Self:
         digest, contents = verified(folder)
         try:
-            shards = [Shard(shard["bytes"], shard["crc32"]) for shard in contents["shards"]]
+            shards = [ShardFile(shard["bytes"], shard["crc32"]) for shard in contents["shards"]]
             if any(len(checksums) != -(-size // BLOCK) for size, checksums in shards):
                 raise ValueError("a shard lacks checksums")
             tensors = {name: _entry(name, fields, shards) for name, fields in contents["tensors"].items()}
@@ -122,7 +122,7 @@ def _digest(contents: Any) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def _entry(name: str, fields: dict[str, Any], shards: list[Shard]) -> Entry:
+def _entry(name: str, fields: dict[str, Any], shards: list[ShardFile]) -> TensorEntry:
     form = Form.parse(fields["dtype"], fields["shape"])
     pieces = [
         Piece(rank, offset, tuple(start), tuple(size)) for rank, offset, start, size in fields["pieces"]
@@ -134,4 +134,4 @@ def _entry(name: str, fields: dict[str, Any], shards: list[Shard]) -> Entry:
             raise ValueError(f"a piece of {name} is out of bounds")
     if sum(math.prod(piece.size) for piece in pieces) != math.prod(form.shape):
         raise ValueError(f"the pieces of {name} do not add up")
-    return Entry(form, pieces)
+    return TensorEntry(form, pieces)

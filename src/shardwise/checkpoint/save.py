@@ -19,7 +19,7 @@ from shardwise.checkpoint import folder as folders
 from shardwise.checkpoint.dcp import BoxSavePlanner, forms_in
 from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.lineage import History
-from shardwise.checkpoint.manifest import Entry, Manifest, Piece, Shard, shard_name
+from shardwise.checkpoint.manifest import Manifest, Piece, ShardFile, TensorEntry, shard_name
 from shardwise.checkpoint.tensor_file import widest_first, write_tensors
 from shardwise.checkpoint.together import SAVE, by_first, together
 from shardwise.comm.communicator import Communicator
@@ -49,7 +49,7 @@ class Draft:
         """Only rank 0's `values` and `history` count. With `keep` None, nothing is pruned."""
         self.planner = BoxSavePlanner(spread=spread)
         self._writer = ShardWriter(folder, values, keep, history)
-        plans, self._metadata = self.planner.share_out(comm, tensors, SAVE)
+        plans, self._metadata = self.planner.plan_globally(comm, tensors, SAVE)
         files = by_first(
             comm, SAVE, lambda: [plan.storage_data for plan in self._writer.prepare_global_plan(plans)]
         )
@@ -62,8 +62,8 @@ class Draft:
             return [result.index.fqn, result.size_in_bytes, result.storage_data]
 
         try:
-            receipts = together(comm, SAVE, write_data)
-            results = [[WriteResult(MetadataIndex(file), *rest)] for file, *rest in receipts]
+            outcomes = together(comm, SAVE, write_data)
+            results = [[WriteResult(MetadataIndex(file), *rest)] for file, *rest in outcomes]
             by_first(comm, SAVE, lambda: self._writer.finish(self._metadata, results))
         except CheckpointError:
             with contextlib.suppress(OSError):
@@ -84,9 +84,11 @@ class ShardWriter(StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         """Gives each rank its file, in a new hidden folder."""
         with folders.explained(f"save to {self._folder}", _REMEDY):
-            draft = folders.begin_draft(self._folder).name
+            staging = folders.begin_staging(self._folder).name
             self._lineage = asdict(self._history.next_in(self._folder))
-        return [replace(plan, storage_data=f"{draft}/{shard_name(rank)}") for rank, plan in enumerate(plans)]
+        return [
+            replace(plan, storage_data=f"{staging}/{shard_name(rank)}") for rank, plan in enumerate(plans)
+        ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         """The one result is the file's, which has checksums even if it has no pieces."""
@@ -111,18 +113,18 @@ class ShardWriter(StorageWriter):
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        draft = (self._folder / results[0][0].index.fqn).parent
-        shards, tensors = [], {name: Entry(form, []) for name, form in forms_in(metadata).items()}
+        staging = (self._folder / results[0][0].index.fqn).parent
+        shards, tensors = [], {name: TensorEntry(form, []) for name, form in forms_in(metadata).items()}
         with folders.explained(f"save to {self._folder}", _REMEDY):
             for rank, [result] in enumerate(results):
-                if not (draft / shard_name(rank)).exists():
+                if not (staging / shard_name(rank)).exists():
                     raise CheckpointError(f"Rank {rank}'s file is not in {self._folder}. {_NOT_SHARED}")
                 checksums, pieces = result.storage_data
-                shards.append(Shard(result.size_in_bytes, checksums))
+                shards.append(ShardFile(result.size_in_bytes, checksums))
                 for name, *place in pieces:
                     tensors[name].pieces.append(Piece(rank, *place))
-            Manifest(shards, tensors, self._values | {"lineage": self._lineage}).write(draft)
-            checkpoint = folders.commit(draft)
+            Manifest(shards, tensors, self._values | {"lineage": self._lineage}).write(staging)
+            checkpoint = folders.commit(staging)
         try:
             self._history.saved(checkpoint, self._keep)
         except OSError as error:

@@ -34,12 +34,12 @@ def _train(ranks: int | None, strategy: str | None, backend: str | None, steps: 
     import shardwise as sw
     from shardwise.tools.demo import (
         TinyGPT,
-        conclude,
         datasets,
-        follow,
-        introduce,
         make_optimizer,
-        quote,
+        print_header,
+        print_progress,
+        print_sample,
+        print_summary,
         sample,
         train,
         validate,
@@ -52,9 +52,9 @@ def _train(ranks: int | None, strategy: str | None, backend: str | None, steps: 
 
     with sw.distribute(model, optimizer, strategy, backend=backend) as run:
         check_size(ranks, run.world_size)
-        introduce(run, model, training_set)
+        print_header(run, model, training_set)
         before = validate(run, validation_set)
-        last = follow(run, train(run, optimizer, training_set, steps), steps)
-        conclude(run, last, before, validate(run, validation_set))
+        last = print_progress(run, train(run, optimizer, training_set, steps), steps)
+        print_summary(run, last, before, validate(run, validation_set))
         with run.gathered():
-            quote(run, sample(model, run.device))
+            print_sample(run, sample(model, run.device))

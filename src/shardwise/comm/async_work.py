@@ -12,8 +12,8 @@ from typing import Protocol
 import torch
 
 from shardwise._utils.wording import user_line
+from shardwise.comm.sequence_numbers import SequencedCall, active
 from shardwise.comm.spans import Activity, Onlookers, Span, onlookers_of
-from shardwise.comm.tickets import Ticket, serving
 from shardwise.comm.watchdog import Watchdog
 
 
@@ -26,16 +26,16 @@ class Handle(Protocol):
     def is_completed(self) -> bool: ...
 
 
-class Queued:
-    def __init__(self, ticket: Ticket, lane: "WorkerThread") -> None:
-        self.ticket = ticket
+class QueuedWork:
+    def __init__(self, sequenced: SequencedCall, worker: "WorkerThread") -> None:
+        self.sequenced = sequenced
         self.future: Future[None] = Future()
         self.waited = False
-        self._lane = lane
+        self._worker = worker
 
     def wait(self) -> None:
         self.waited = True
-        with Span(self._lane.onlookers, Activity.WAITING, self.ticket.text, "wait for "):
+        with Span(self._worker.onlookers, Activity.WAITING, self.sequenced.text, "wait for "):
             if not self.future.done():
                 self._block()
         self.future.result()
@@ -44,51 +44,51 @@ class Queued:
         return self.future.done()
 
     def _block(self) -> None:
-        for ticket in reversed(self._lane.pending.copy()):
-            if ticket.needed_since < math.inf:  # Then so are all before it.
+        for sequenced in reversed(self._worker.pending.copy()):
+            if sequenced.needed_since < math.inf:  # Then so are all before it.
                 break
-            ticket.needed_since = time.monotonic()
+            sequenced.needed_since = time.monotonic()
         # The worker thread names the ranks that it waits for. This wait says that the caller is blocked too.
-        with self._lane.watchdog.waiting(self.ticket, ()):
+        with self._worker.watchdog.waiting(self.sequenced, ()):
             self.future.exception()
 
 
-class Launched:
+class GpuWork:
     """A call that runs on a GPU, and needs no worker thread."""
 
-    def __init__(self, flight: Handle, text: str, onlookers: Onlookers) -> None:
-        self._flight, self._text, self._onlookers = flight, text, onlookers
+    def __init__(self, work: Handle, text: str, onlookers: Onlookers) -> None:
+        self._work, self._text, self._onlookers = work, text, onlookers
 
     def wait(self) -> None:
         with Span(self._onlookers, Activity.WAITING, self._text, "wait for "):
-            self._flight.wait()
+            self._work.wait()
 
     def is_completed(self) -> bool:
-        return self._flight.is_completed()
+        return self._work.is_completed()
 
 
 class WorkerThread:
     def __init__(self, watchdog: Watchdog, idle_seconds: float) -> None:
         """The thread ends after `idle_seconds` without a call."""
-        self.failed: list[Queued] = []
+        self.failed: list[QueuedWork] = []
         self._idle_seconds = idle_seconds
-        self.last: Queued | None = None
+        self.last: QueuedWork | None = None
         """The newest call, until it has ended."""
-        self.pending: deque[Ticket] = deque()
+        self.pending: deque[SequencedCall] = deque()
         self.watchdog, self.onlookers = watchdog, onlookers_of(watchdog)
-        self._tasks: queue.SimpleQueue[tuple[Queued, Callable[[], object]]] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[tuple[QueuedWork, Callable[[], object]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._running = False
 
-    def submit(self, ticket: Ticket, task: Callable[[], object]) -> Queued:
-        ticket.line = ticket.line or user_line()
+    def submit(self, sequenced: SequencedCall, task: Callable[[], object]) -> QueuedWork:
+        sequenced.line = sequenced.line or user_line()
         with self._lock:
-            handle = self.last = Queued(ticket, self)
-            self.pending.append(ticket)
+            handle = self.last = QueuedWork(sequenced, self)
+            self.pending.append(sequenced)
             self._tasks.put((handle, task))
             if not self._running:
                 self._running = True
-                threading.Thread(target=self._work, name="shardwise-lane", daemon=True).start()
+                threading.Thread(target=self._work, name="shardwise-comm", daemon=True).start()
         return handle
 
     def finish(self) -> None:
@@ -114,7 +114,7 @@ class WorkerThread:
 
     def _perform(self) -> None:
         handle, task = self._tasks.get(timeout=self._idle_seconds)
-        serving.ticket = handle.ticket
+        active.sequenced = handle.sequenced
         failure = None
         try:
             with torch.inference_mode():  # The only mode that may write to any tensor.

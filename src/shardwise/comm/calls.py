@@ -17,19 +17,19 @@ from shardwise.comm.reduction import check_operator
 from shardwise.errors import UsageError
 
 Counts: TypeAlias = tuple[int, ...]
-Form: TypeAlias = tuple[torch.dtype, torch.Size]
+DtypeShape: TypeAlias = tuple[torch.dtype, torch.Size]
 
 _cached = functools.lru_cache(maxsize=4096)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Call:
+class CallSpec:
     text: str
     digest: int
     method: str
-    """The engine's method that does the work, given `(output, input, *arguments)`."""
+    """The transport's method that does the work, given `(output, input, *arguments)`."""
     arguments: tuple[Any, ...]
-    whole: Form | None
+    whole: DtypeShape | None
     """The larger tensor of an all-reduce, a reduce-scatter or an all-gather."""
     own_offset: int | None
     """How many bytes after the output the input starts, if the call is made in place."""
@@ -37,10 +37,10 @@ class Call:
 
 @_cached
 def named(
-    text: str, method: str = "", *arguments: Any, whole: Form | None = None, own_offset: int | None = 0
-) -> Call:
+    text: str, method: str = "", *arguments: Any, whole: DtypeShape | None = None, own_offset: int | None = 0
+) -> CallSpec:
     digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
-    return Call(text, digest, method, arguments, whole, own_offset)
+    return CallSpec(text, digest, method, arguments, whole, own_offset)
 
 
 def describe(dtype: torch.dtype, shape: tuple[object, ...]) -> str:
@@ -48,20 +48,20 @@ def describe(dtype: torch.dtype, shape: tuple[object, ...]) -> str:
 
 
 @_cached
-def all_reduce(dtype: torch.dtype, shape: torch.Size, op: str) -> Call:
+def all_reduce(dtype: torch.dtype, shape: torch.Size, op: str) -> CallSpec:
     check_operator(op, dtype)
     return named(_text("all_reduce", describe(dtype, shape), op=op), "all_reduce", op, whole=(dtype, shape))
 
 
 @_cached
-def reduce(form: Form, root: int, op: str, size: int) -> Call:
+def reduce(form: DtypeShape, root: int, op: str, size: int) -> CallSpec:
     check_operator(op, form[0])
     check_rank("root", root, size)
     return named(_text("reduce", describe(*form), root=root, op=op), "reduce", root, op)
 
 
 @_cached
-def broadcast(form: Form, root: int, size: int) -> Call:
+def broadcast(form: DtypeShape, root: int, size: int) -> CallSpec:
     check_rank("root", root, size)
     return named(_text("broadcast", describe(*form), root=root), "broadcast", root)
 
@@ -76,7 +76,7 @@ def reduce_scatter(
     rows: Counts | None,
     rank: int,
     size: int,
-) -> Call:
+) -> CallSpec:
     """The forms come unpacked, which makes the look-up quicker."""
     piece, whole = (piece_dtype, piece_shape), (dtype, shape)
     check_operator(op, whole[0])
@@ -88,7 +88,7 @@ def reduce_scatter(
 
 
 @_cached
-def all_gather(whole: Form, piece: Form, rows: Counts | None, rank: int, size: int) -> Call:
+def all_gather(whole: DtypeShape, piece: DtypeShape, rows: Counts | None, rank: int, size: int) -> CallSpec:
     counts, shown = _pieces("all_gather", piece, whole, rows, rank, size)
     return named(
         _text("all_gather", shown, counts=rows),
@@ -101,8 +101,14 @@ def all_gather(whole: Form, piece: Form, rows: Counts | None, rank: int, size: i
 
 @_cached
 def rooted(
-    name: str, whole: Form | None, piece: Form, root: int, rows: Counts | None, rank: int, size: int
-) -> Call:
+    name: str,
+    whole: DtypeShape | None,
+    piece: DtypeShape,
+    root: int,
+    rows: Counts | None,
+    rank: int,
+    size: int,
+) -> CallSpec:
     """A `gather` or a `scatter`, of which only the root has the whole."""
     check_rank("root", root, size)
     if rank == root and whole is None:
@@ -112,7 +118,9 @@ def rooted(
 
 
 @_cached
-def all_to_all(output: Form, input: Form, table: tuple[Counts, ...] | None, rank: int, size: int) -> Call:
+def all_to_all(
+    output: DtypeShape, input: DtypeShape, table: tuple[Counts, ...] | None, rank: int, size: int
+) -> CallSpec:
     """`table[source][target]` rows go from source to target. With no table, all parts are equal."""
     dtype, shape = input
     if table is None:
@@ -146,7 +154,7 @@ def check_counts(name: str, rows: Counts, size: int) -> None:
 
 
 def _pieces(
-    name: str, piece: Form, whole: Form | None, rows: Counts | None, rank: int, size: int
+    name: str, piece: DtypeShape, whole: DtypeShape | None, rows: Counts | None, rank: int, size: int
 ) -> tuple[Counts, str]:
     """The elements in each rank's piece, and a description of a piece that holds on every rank."""
     dtype, shape = piece
@@ -162,7 +170,7 @@ def _pieces(
     return counts, shown
 
 
-def _check_size(name: str, form: Form, dtype: torch.dtype, numel: int) -> None:
+def _check_size(name: str, form: DtypeShape, dtype: torch.dtype, numel: int) -> None:
     if form[0] != dtype:
         raise UsageError(f"{name}: one tensor is {form[0]} and the other {dtype}. Give them the same dtype.")
     if form[1].numel() != numel:

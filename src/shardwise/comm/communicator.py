@@ -14,16 +14,16 @@ import torch
 from shardwise._torch.profiling import is_profiling
 from shardwise._utils.wording import user_line
 from shardwise.comm import calls
-from shardwise.comm.async_work import Handle, Launched, WorkerThread
-from shardwise.comm.calls import Call, Counts
-from shardwise.comm.group import Group
-from shardwise.comm.p2p import Mailbox
+from shardwise.comm.async_work import GpuWork, Handle, WorkerThread
+from shardwise.comm.calls import CallSpec, Counts
+from shardwise.comm.group import CommGroup
+from shardwise.comm.p2p import PointToPoint
+from shardwise.comm.sequence_numbers import SequencedCall, active
 from shardwise.comm.spans import Activity, Span
 from shardwise.comm.staging import NOTHING, Staged, are_flat
-from shardwise.comm.tickets import Ticket, serving
-from shardwise.comm.transports import open_engines
+from shardwise.comm.transports import open_transports
 from shardwise.comm.transports.base import Disagreement
-from shardwise.comm.watchdog import Watchdog, mismatch
+from shardwise.comm.watchdog import Watchdog, mismatch_error
 from shardwise.errors import UsageError
 
 T = TypeVar("T")
@@ -38,19 +38,19 @@ class Communicator:
     rows along dimension 0 where they differ. With `async_op=True` a call returns a handle to `wait()` on.
     """
 
-    def __init__(self, group: Group, backend: str) -> None:
+    def __init__(self, group: CommGroup, backend: str) -> None:
         self.rank = group.rank
         self.world_size = group.size
         self.backend = backend
         self._group = group
-        self._host, self._accelerator = open_engines(group, backend)
+        self._host, self._accelerator = open_transports(group, backend)
         self.device = self._accelerator.device if self._accelerator else torch.device("cpu")
         self._prepared = functools.lru_cache(maxsize=1024)(self._host.prepare)
-        self._lane = WorkerThread(group.watchdog, idle_seconds=2.0)
-        self.onlookers = self._lane.onlookers
+        self._worker = WorkerThread(group.watchdog, idle_seconds=2.0)
+        self.onlookers = self._worker.onlookers
         self._blocked = Activity.WAITING if group.size > 1 else Activity.OWN
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._mailbox = Mailbox(group, self._host)
+        self._p2p = PointToPoint(group, self._host)
         self._children: list[Communicator] = []
         group.world.closers.append(self._close)
         group.watchdog.watched.update(filter(None, (self._host, self._accelerator)))
@@ -176,14 +176,14 @@ class Communicator:
         with self._span(text := f"send(dst={dst}, tag={tag})", async_op):
             if self._accelerator and self._accelerator.takes(tensor):
                 return self._finish(self._accelerator.transfer(tensor, self.rank, dst, tag), text, async_op)
-            return self._mailbox.send(tensor, dst, tag, async_op)
+            return self._p2p.send(tensor, dst, tag, async_op)
 
     def recv(self, tensor: torch.Tensor, src: int, tag: int = 0, *, async_op: bool = False) -> Handle | None:
         self._check_message(tensor, "src", src, tag)
         with self._span(text := f"recv(src={src}, tag={tag})", async_op):
             if self._accelerator and self._accelerator.takes(tensor):
                 return self._finish(self._accelerator.transfer(tensor, src, self.rank, tag), text, async_op)
-            return self._mailbox.recv(tensor, src, tag, async_op)
+            return self._p2p.recv(tensor, src, tag, async_op)
 
     def exchange(self, value: Any, label: str = "exchange()") -> list[Any]:
         """Every rank's `value`, which must be JSON. The ranks must agree on `label`, and errors show it."""
@@ -191,7 +191,7 @@ class Communicator:
             call, note = calls.named(label), json.dumps(value, separators=(",", ":")).encode()
         except (TypeError, ValueError) as error:
             raise UsageError(f"exchange takes JSON. {error}. Use .item() or .tolist() first.") from None
-        notes = self._in_turn(call, lambda: self._host.meet(call.digest, note))
+        notes = self._run_in_order(call, lambda: self._host.exchange_notes(call.digest, note))
         return [json.loads(note) for note in notes]
 
     def split(self, color: int | str | None, key: int = 0) -> "Communicator | None":
@@ -226,7 +226,7 @@ class Communicator:
         if self._accelerator:
             return None
         call = calls.named(f"share({size})")
-        memory = self._in_turn(call, lambda: self._host.share(call.digest, size))
+        memory = self._run_in_order(call, lambda: self._host.share(call.digest, size))
         if memory is not None:
             self._shared.add(memory.untyped_storage())
         return memory
@@ -249,21 +249,23 @@ class Communicator:
         return f"Communicator(backend={self.backend!r}, rank={self.rank}, world_size={self.world_size})"
 
     def _collective(
-        self, call: Call, output: torch.Tensor, input: torch.Tensor, async_op: bool
+        self, call: CallSpec, output: torch.Tensor, input: torch.Tensor, async_op: bool
     ) -> Handle | None:
-        if not (async_op or self._lane.last or self._accelerator) and are_flat(output, input):
+        if not (async_op or self._worker.last or self._accelerator) and are_flat(output, input):
             # A small call takes microseconds, of which each Python call is a part worth saving.
-            ticket = self._group.issue(call.text)
+            sequenced = self._group.issue(call.text)
             if self.onlookers.watches or is_profiling():
                 with Span(self.onlookers, self._blocked, call.text):
-                    self._perform(ticket, call, output, input)
+                    self._perform(sequenced, call, output, input)
             else:
-                self._perform(ticket, call, output, input)
+                self._perform(sequenced, call, output, input)
             return None
         with self._span(call.text, async_op):
             return self._stage(call, output, input, async_op)
 
-    def _stage(self, call: Call, output: torch.Tensor, input: torch.Tensor, async_op: bool) -> Handle | None:
+    def _stage(
+        self, call: CallSpec, output: torch.Tensor, input: torch.Tensor, async_op: bool
+    ) -> Handle | None:
         if (
             self._accelerator
             and call.method != "barrier"
@@ -274,26 +276,26 @@ class Communicator:
         # A GPU's tensor is read now, on the caller's stream. Others wait for the calls before this one.
         source = Staged(input, read=not input.is_cpu, on_host=True)
         target = source if output is input else Staged(output, read=False, on_host=True)
-        ticket = self._issue(call)
+        sequenced = self._issue(call)
 
         def task() -> None:
             if input.is_cpu:
                 source.read()
-            self._perform(ticket, call, target.flat, source.flat)
+            self._perform(sequenced, call, target.flat, source.flat)
             target.write_back()
 
         if async_op:
-            return self._lane.submit(ticket, task)
-        if self._lane.last:
-            self._lane.submit(ticket, task).wait()
+            return self._worker.submit(sequenced, task)
+        if self._worker.last:
+            self._worker.submit(sequenced, task).wait()
         else:
             task()
         return None
 
-    def _finish(self, flight: Handle, text: str, async_op: bool) -> Handle | None:
+    def _finish(self, work: Handle, text: str, async_op: bool) -> Handle | None:
         if async_op:
-            return Launched(flight, text, self.onlookers)
-        flight.wait()
+            return GpuWork(work, text, self.onlookers)
+        work.wait()
         return None
 
     def _span(self, text: str, async_op: bool = False) -> Span:
@@ -301,40 +303,44 @@ class Communicator:
             return Span(self.onlookers, Activity.OWN, text, "start ")
         return Span(self.onlookers, self._blocked, text)
 
-    def _issue(self, call: Call) -> Ticket:
-        ticket = self._group.issue(call.text)
+    def _issue(self, call: CallSpec) -> SequencedCall:
+        sequenced = self._group.issue(call.text)
         if self._accelerator:
-            self._accelerator.ledger.record(ticket)
-        return ticket
+            self._accelerator.call_log.record(sequenced)
+        return sequenced
 
-    def _perform(self, ticket: Ticket, call: Call, output: torch.Tensor, input: torch.Tensor) -> None:
-        serving.ticket = ticket
+    def _perform(
+        self, sequenced: SequencedCall, call: CallSpec, output: torch.Tensor, input: torch.Tensor
+    ) -> None:
+        active.sequenced = sequenced
         try:
             self._prepared(call)(output, input)
         except BaseException as error:
-            self._handle(ticket, error)
+            self._handle(sequenced, error)
 
-    def _in_turn(self, call: Call, task: Callable[[], T]) -> T:
+    def _run_in_order(self, call: CallSpec, task: Callable[[], T]) -> T:
         """Runs a blocking call once the asynchronous ones before it are done."""
-        ticket = self._issue(call)
+        sequenced = self._issue(call)
         with Span(self.onlookers, self._blocked, call.text, "meet for "):
-            if last := self._lane.last:
-                with self._group.watchdog.waiting(ticket, ()):
+            if last := self._worker.last:
+                with self._group.watchdog.waiting(sequenced, ()):
                     last.future.exception()
-            serving.ticket = ticket
+            active.sequenced = sequenced
             try:
                 return task()
             except BaseException as error:
-                self._handle(ticket, error)
+                self._handle(sequenced, error)
 
-    def _handle(self, ticket: Ticket, error: BaseException) -> NoReturn:
+    def _handle(self, sequenced: SequencedCall, error: BaseException) -> NoReturn:
         if not isinstance(error, Disagreement):
-            self._group.break_off(ticket, error)
+            self._group.fail_interrupted(sequenced, error)
             raise error
         # All ranks saw the disagreement before any data moved, so they are in step and can compare calls.
-        ticket.line = ticket.line or user_line()
-        deeds = (note.decode() for note in self._host.meet(0, str(ticket).encode()))
-        raise mismatch(ticket.number, dict(zip(self._group.ranks, deeds, strict=True))) from None
+        sequenced.line = sequenced.line or user_line()
+        descriptions = (note.decode() for note in self._host.exchange_notes(0, str(sequenced).encode()))
+        raise mismatch_error(
+            sequenced.number, dict(zip(self._group.ranks, descriptions, strict=True))
+        ) from None
 
     def _rooted(
         self,
@@ -343,7 +349,7 @@ class Communicator:
         piece: torch.Tensor,
         root: int,
         counts: Sequence[int] | None,
-    ) -> tuple[Call, torch.Tensor]:
+    ) -> tuple[CallSpec, torch.Tensor]:
         whole = whole if self.rank == root else None
         form = None if whole is None else _form(whole)
         call = calls.rooted(name, form, _form(piece), root, _rows(counts), self.rank, self.world_size)
@@ -368,18 +374,18 @@ class Communicator:
             for child in self._children:
                 stack.callback(child._close, finish)
             if finish and watchdog.failure is None:
-                for lane in (self._lane, *self._mailbox.outgoing.values()):
-                    lane.finish()
-                for lane in self._mailbox.incoming.values():  # A message that has not come may never.
-                    lane.raise_unseen()
+                for worker in (self._worker, *self._p2p.outgoing.values()):
+                    worker.finish()
+                for worker in self._p2p.incoming.values():  # A message that has not come may never.
+                    worker.raise_unseen()
                 if self._accelerator:
                     self._accelerator.drain()
                 self._host.linger()
 
     def _release(self, finish: bool) -> None:
         self._group.watchdog.abandoned.add(self._group.name)
-        lanes = (self._lane, *self._mailbox.outgoing.values(), *self._mailbox.incoming.values())
-        if pending := [last for lane in lanes if (last := lane.last)]:
+        workers = (self._worker, *self._p2p.outgoing.values(), *self._p2p.incoming.values())
+        if pending := [last for worker in workers if (last := worker.last)]:
             self._host.abort()
             for handle in pending:
                 handle.future.exception()
@@ -401,8 +407,8 @@ class IndependentCommunicator(Communicator):
         assert group.size == world.size
         watchdog = Watchdog(world.rank, world.size, world.address)
         try:
-            cards = original.exchange([world.rank, watchdog.line.card], "split()")
-            watchdog.line.cards = [card for _, card in sorted(cards)]
+            endpoints = original.exchange([world.rank, watchdog.channel.endpoint], "split()")
+            watchdog.channel.endpoints = [endpoint for _, endpoint in sorted(endpoints)]
             backend = "shm" if original.backend == "nccl" else original.backend
             super().__init__(group.subgroup(range(group.size), watchdog), backend)
         except BaseException:
@@ -416,7 +422,7 @@ class IndependentCommunicator(Communicator):
             self._group.watchdog.close()
 
 
-def _form(tensor: torch.Tensor) -> calls.Form:
+def _form(tensor: torch.Tensor) -> calls.DtypeShape:
     if not isinstance(tensor, torch.Tensor):
         raise UsageError(f"This call takes tensors, not a {type(tensor).__name__}. Try comm.exchange.")
     return tensor.dtype, tensor.shape

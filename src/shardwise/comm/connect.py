@@ -9,9 +9,9 @@ import torch.distributed as dist
 from shardwise._utils.requirements import REINSTALL_TORCH
 from shardwise.comm import BACKENDS, DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
-from shardwise.comm.group import Group
+from shardwise.comm.group import CommGroup
 from shardwise.comm.mpi_runtime import has_mpi, load_mpi, started_by_mpi
-from shardwise.comm.tickets import serving
+from shardwise.comm.sequence_numbers import active
 from shardwise.comm.transports.nccl import assign_gpus
 from shardwise.comm.transports.segments import SUPPORTED as SHM_SUPPORTED
 from shardwise.comm.world import World, current_world
@@ -28,7 +28,7 @@ def connect(backend: str | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> 
     """
     check_request(backend, timeout)
     world = current_world(timeout)
-    group = Group(world, range(world.size), timeout)
+    group = CommGroup(world, range(world.size), timeout)
     if backend is None:
         backend = _launchers_backend(world)
         backend = check_available(backend) if backend else _fastest(group)
@@ -78,9 +78,9 @@ def _launchers_backend(world: World) -> str | None:
     return "threads" if world.job.shared is not None else os.environ.get("SHARDWISE_BACKEND")
 
 
-def _fastest(group: Group) -> str:
+def _fastest(group: CommGroup) -> str:
     world = group.world
-    serving.ticket = group.issue("connect()", "/choice")
+    active.sequenced = group.issue("connect()", "/choice")
     if assign_gpus(group).indices is not None:
         return "nccl"
     if world.local_size < world.size and started_by_mpi() and has_mpi():

@@ -10,8 +10,8 @@ from typing import Any
 import torch.distributed as dist
 
 from shardwise._utils.wording import user_line
-from shardwise.comm.roll_call import post_and_collect
-from shardwise.comm.tickets import Ticket, serving
+from shardwise.comm.sequence_numbers import SequencedCall, active
+from shardwise.comm.store_exchange import post_and_collect
 from shardwise.comm.watchdog import Watchdog
 from shardwise.comm.world import World
 from shardwise.errors import RankLost, UsageError
@@ -20,7 +20,7 @@ _CLOSED = "This communicator is closed. Make a new one with sw.connect or sw.dis
 
 _SPINS = 200
 _YIELD_SECONDS = 2e-3
-_LONGEST_NAP = 2e-3
+_LONGEST_SLEEP = 2e-3
 
 # Unlike os.sched_yield, a call through ctypes also lets the process's other threads run.
 _yield: Callable[[], object] = (
@@ -28,7 +28,7 @@ _yield: Callable[[], object] = (
 )
 
 
-class Group:
+class CommGroup:
     def __init__(
         self, world: World, ranks: Sequence[int], timeout: float, watchdog: Watchdog | None = None
     ) -> None:
@@ -41,15 +41,15 @@ class Group:
         self.name = world.name_group(self.ranks)
         self.store = dist.PrefixStore(self.name, world.store)
         self.sent = 0
-        self._subgroups: list[Group] = []
+        self._subgroups: list[CommGroup] = []
 
     @property
     def bytes_sent(self) -> int:
         return self.sent + sum(group.bytes_sent for group in self._subgroups)
 
-    def subgroup(self, members: Iterable[int], watchdog: Watchdog | None = None) -> "Group":
+    def subgroup(self, members: Iterable[int], watchdog: Watchdog | None = None) -> "CommGroup":
         ranks = [self.ranks[member] for member in members]
-        self._subgroups.append(Group(self.world, ranks, self.timeout, watchdog or self.watchdog))
+        self._subgroups.append(CommGroup(self.world, ranks, self.timeout, watchdog or self.watchdog))
         return self._subgroups[-1]
 
     def by_host(self) -> list[list[int]]:
@@ -58,7 +58,7 @@ class Group:
             members.setdefault(self.world.hosts[rank], []).append(member)
         return list(members.values())
 
-    def issue(self, text: str, series: str = "", peer: int | None = None) -> Ticket:
+    def issue(self, text: str, series: str = "", peer: int | None = None) -> SequencedCall:
         """Numbers a call: a collective, or the next of a `series` of messages with one peer."""
         watchdog = self.watchdog
         if watchdog.failure is not None or self.name in watchdog.closed:
@@ -67,25 +67,25 @@ class Group:
         series = self.name + series
         number = watchdog.issued[series] = watchdog.issued[series] + 1
         ranks = self.ranks if peer is None else (self.ranks[peer],)
-        return Ticket(text, self.name, series, number, ranks, self.timeout)
+        return SequencedCall(text, self.name, series, number, ranks, self.timeout)
 
     def give_up_if_due(self) -> None:
         """Ends a polling wait if the job has failed, or the communicator was closed under it."""
         self.watchdog.check()
-        if serving.ticket.group in self.watchdog.abandoned:
+        if active.sequenced.group in self.watchdog.abandoned:
             raise UsageError(_CLOSED)
 
-    def break_off(self, ticket: Ticket, error: BaseException) -> None:
+    def fail_interrupted(self, sequenced: SequencedCall, error: BaseException) -> None:
         """A call that stopped halfway leaves the ranks out of step, and the next would mix up its data."""
         if self.name not in self.watchdog.abandoned:
-            ticket.line = ticket.line or user_line()
+            sequenced.line = sequenced.line or user_line()
             self.watchdog.fail(
-                RankLost(f"rank {self.world.rank} broke off {ticket} with {error!r}. Start the job again.")
+                RankLost(f"rank {self.world.rank} broke off {sequenced} with {error!r}. Start the job again.")
             )
 
     def waiting(self, peers: Iterable[int]) -> AbstractContextManager[None]:
         """Marks a blocking call into a backend, which the transport's `abort` must be able to end."""
-        return self.watchdog.waiting(serving.ticket, [self.ranks[peer] for peer in peers])
+        return self.watchdog.waiting(active.sequenced, [self.ranks[peer] for peer in peers])
 
     def wait(self, ready: Callable[[], object], peers: Iterable[int]) -> None:
         """Polls until `ready()`: first spinning, then yielding to other threads, then with sleeps."""
@@ -101,9 +101,9 @@ class Group:
             while not ready():
                 self.give_up_if_due()
                 # A sleep is a small part of the wait so far, so it adds little to it.
-                time.sleep(min(_LONGEST_NAP, (time.monotonic() - started) / 32))
+                time.sleep(min(_LONGEST_SLEEP, (time.monotonic() - started) / 32))
 
-    def introduce(self, topic: str, value: object) -> list[Any]:
+    def exchange_via_store(self, topic: str, value: object) -> list[Any]:
         """Every member's `value`, through the job's store: for setting up, before there is a transport."""
         others = [member for member in range(self.size) if member != self.rank]
         with self.waiting(others):

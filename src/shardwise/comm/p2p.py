@@ -8,14 +8,14 @@ import torch
 
 from shardwise._utils.wording import user_line
 from shardwise.comm import calls
-from shardwise.comm.async_work import Queued, WorkerThread
-from shardwise.comm.group import Group
+from shardwise.comm.async_work import QueuedWork, WorkerThread
+from shardwise.comm.group import CommGroup
+from shardwise.comm.sequence_numbers import SequencedCall, active
 from shardwise.comm.staging import Staged, as_bytes, to_bytes, to_tensor
-from shardwise.comm.tickets import Ticket, serving
-from shardwise.comm.transports.base import Engine
+from shardwise.comm.transports.base import Transport
 from shardwise.errors import CollectiveMismatch
 
-_Lanes = dict[tuple[int, int], WorkerThread]
+_Workers = dict[tuple[int, int], WorkerThread]
 """By peer and tag."""
 
 _ENVELOPE_BYTES = 1024
@@ -23,75 +23,80 @@ _ENVELOPE_BYTES = 1024
 _BUFFERED_BYTES = 1 << 16
 
 
-class Mailbox:
-    def __init__(self, group: Group, engine: Engine) -> None:
+class PointToPoint:
+    def __init__(self, group: CommGroup, transport: Transport) -> None:
         self._group = group
-        self._engine = engine
-        self.outgoing: _Lanes = {}
-        self.incoming: _Lanes = {}
+        self._transport = transport
+        self.outgoing: _Workers = {}
+        self.incoming: _Workers = {}
 
-    def send(self, tensor: torch.Tensor, peer: int, tag: int, async_op: bool) -> Queued | None:
+    def send(self, tensor: torch.Tensor, peer: int, tag: int, async_op: bool) -> QueuedWork | None:
         group, form = self._group, calls.describe(tensor.dtype, tensor.shape)
         payload = as_bytes(Staged(tensor, read=True, on_host=True).flat)
-        ticket = group.issue(f"send({form}, dst={peer}, tag={tag})", f"/{group.rank}>{peer}#{tag}", peer)
-        ticket.line = user_line()
-        envelope = json.dumps([form, len(payload), str(ticket)]).encode().ljust(_ENVELOPE_BYTES)
+        sequenced = group.issue(f"send({form}, dst={peer}, tag={tag})", f"/{group.rank}>{peer}#{tag}", peer)
+        sequenced.line = user_line()
+        envelope = json.dumps([form, len(payload), str(sequenced)]).encode().ljust(_ENVELOPE_BYTES)
         buffered = not async_op and len(payload) <= _BUFFERED_BYTES
         if buffered:
             payload = payload.clone()
 
         def task() -> None:
-            self._engine.send(to_tensor(envelope), peer, tag)
+            self._transport.send(to_tensor(envelope), peer, tag)
             if len(payload):
-                self._engine.send(payload, peer, tag)
+                self._transport.send(payload, peer, tag)
 
-        handle = self._run(self.outgoing, (peer, tag), ticket, task, async_op or buffered)
+        handle = self._run(self.outgoing, (peer, tag), sequenced, task, async_op or buffered)
         return handle if async_op else None
 
-    def recv(self, tensor: torch.Tensor, peer: int, tag: int, async_op: bool) -> Queued | None:
+    def recv(self, tensor: torch.Tensor, peer: int, tag: int, async_op: bool) -> QueuedWork | None:
         group, form = self._group, calls.describe(tensor.dtype, tensor.shape)
         staged = Staged(tensor, read=False, on_host=True)
-        ticket = group.issue(f"recv({form}, src={peer}, tag={tag})", f"/{peer}>{group.rank}#{tag}", peer)
+        sequenced = group.issue(f"recv({form}, src={peer}, tag={tag})", f"/{peer}>{group.rank}#{tag}", peer)
 
         def task() -> None:
             envelope = torch.empty(_ENVELOPE_BYTES, dtype=torch.uint8)
-            self._engine.recv(envelope, peer, tag)
+            self._transport.recv(envelope, peer, tag)
             sent_form, size, sent = json.loads(to_bytes(envelope))
             # A message that does not fit is still taken, so that the next one is found.
             payload = as_bytes(staged.flat) if sent_form == form else torch.empty(size, dtype=torch.uint8)
             if size:
-                self._engine.recv(payload, peer, tag)
+                self._transport.recv(payload, peer, tag)
             if sent_form != form:
-                ticket.line = ticket.line or user_line()
+                sequenced.line = sequenced.line or user_line()
                 raise CollectiveMismatch(
-                    f"rank {group.ranks[peer]} called {sent}, but rank {group.world.rank} called {ticket}. "
-                    "Give both tensors the same dtype and shape."
+                    f"rank {group.ranks[peer]} called {sent}, but rank {group.world.rank} "
+                    f"called {sequenced}. Give both tensors the same dtype and shape."
                 )
             staged.write_back()
 
-        return self._run(self.incoming, (peer, tag), ticket, task, async_op)
+        return self._run(self.incoming, (peer, tag), sequenced, task, async_op)
 
     def _run(
-        self, lanes: _Lanes, key: tuple[int, int], ticket: Ticket, task: Callable[[], None], later: bool
-    ) -> Queued | None:
+        self,
+        workers: _Workers,
+        key: tuple[int, int],
+        sequenced: SequencedCall,
+        task: Callable[[], None],
+        later: bool,
+    ) -> QueuedWork | None:
         for idle in [
-            other for other, lane in lanes.items() if other != key and not (lane.last or lane.failed)
+            other for other, worker in workers.items() if other != key and not (worker.last or worker.failed)
         ]:
-            del lanes[idle]
-        if not later and not (key in lanes and lanes[key].last):
-            serving.ticket = ticket
+            del workers[idle]
+        if not later and not (key in workers and workers[key].last):
+            active.sequenced = sequenced
             try:
                 task()
             except CollectiveMismatch:
                 raise
             except BaseException as error:
-                self._group.break_off(ticket, error)
+                self._group.fail_interrupted(sequenced, error)
                 raise
             return None
-        if key not in lanes:
-            lanes[key] = WorkerThread(self._group.watchdog, idle_seconds=0.01)
-        ticket.needed_since = math.inf
-        handle = lanes[key].submit(ticket, task)
+        if key not in workers:
+            workers[key] = WorkerThread(self._group.watchdog, idle_seconds=0.01)
+        sequenced.needed_since = math.inf
+        handle = workers[key].submit(sequenced, task)
         if not later:
             handle.wait()
         return handle if later else None

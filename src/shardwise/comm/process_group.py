@@ -11,10 +11,10 @@ from torch import Tensor
 
 from shardwise._torch.distributed import REDUCE_OPS, HostProcessGroup
 from shardwise.comm import DEFAULT_TIMEOUT
-from shardwise.comm.async_work import Handle, Queued
+from shardwise.comm.async_work import Handle, QueuedWork
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import check_available
-from shardwise.comm.group import Group
+from shardwise.comm.group import CommGroup
 from shardwise.comm.job import Job
 from shardwise.comm.world import current_world, has_joined
 from shardwise.errors import RankTimeout, UsageError
@@ -30,7 +30,7 @@ def create(backend: str, name: str, ranks: Sequence[int], timeout: float, job: J
     if timeout == dist.default_pg_timeout.total_seconds():  # Half an hour, which nobody chose.
         timeout = DEFAULT_TIMEOUT
     world = current_world(timeout, job)
-    return ProcessGroup(Communicator(Group(world, ranks or range(world.size), timeout), backend), name)
+    return ProcessGroup(Communicator(CommGroup(world, ranks or range(world.size), timeout), backend), name)
 
 
 class _Work(dist.Work):
@@ -38,7 +38,7 @@ class _Work(dist.Work):
         self, handles: Sequence[Handle | None], result: object, then: Callable[[], object] | None = None
     ) -> None:
         super().__init__()
-        self._handles = [handle for handle in handles if isinstance(handle, Queued)]
+        self._handles = [handle for handle in handles if isinstance(handle, QueuedWork)]
         self._result, self._then = result, then
         self._future: torch.futures.Future[Any] = torch.futures.Future()
         if self._handles:
@@ -63,7 +63,7 @@ class _Work(dist.Work):
             last, seconds = self._handles[-1], timeout.total_seconds()
             if concurrent.futures.wait([last.future], seconds).not_done:
                 raise RankTimeout(
-                    f"{last.ticket} did not complete within {seconds:g} s. Wait again, or for longer."
+                    f"{last.sequenced} did not complete within {seconds:g} s. Wait again, or for longer."
                 )
         for handle in self._handles:
             handle.wait()

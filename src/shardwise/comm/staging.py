@@ -66,7 +66,7 @@ class Staged:
             self._original.copy_(self.flat.view(self._original.shape))
 
 
-def apart_from(output: Tensor, input: Tensor, own_offset: int | None) -> Tensor:
+def copy_if_overlapping(output: Tensor, input: Tensor, own_offset: int | None) -> Tensor:
     """`input`, copied if it overlaps `output` in any way but as a rank's own piece and its whole."""
     gap = input.data_ptr() - output.data_ptr()
     overlaps = -input.nbytes < gap < output.nbytes

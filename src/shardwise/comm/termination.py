@@ -84,19 +84,19 @@ class Listener:
     def __init__(self) -> None:
         self.heard = False
         _listeners.append(self)
-        take_over()
+        install_handler()
 
     def close(self) -> None:
         _listeners.remove(self)
         if not _listeners:
-            _give_back()
+            _restore_handler()
 
 
 _listeners: list[Listener] = []
 _former: Any = signal.SIG_DFL
 
 
-def take_over() -> None:
+def install_handler() -> None:
     """Installs the SIGTERM handler. Only the main thread can, so it must before ranks start as threads."""
     global _former
     if _is_main_thread() and signal.getsignal(signal.SIGTERM) is not _on_signal:
@@ -121,7 +121,7 @@ def _replace(old: Any, new: Any) -> None:
             signal.signal(number, new)
 
 
-def _give_back() -> None:
+def _restore_handler() -> None:
     if _is_main_thread() and signal.getsignal(signal.SIGTERM) is _on_signal:
         signal.signal(signal.SIGTERM, _former)
         if has_pending_saves():
@@ -155,7 +155,7 @@ def _is_main_thread() -> bool:
 
 def _after_fork() -> None:
     """Or a pool could no longer terminate its workers."""
-    _give_back()
+    _restore_handler()
     stop_deferring()
 
 

@@ -24,11 +24,11 @@ from typing import Any, Protocol, TypeAlias
 from shardwise import errors
 from shardwise._utils.gc import no_collection
 from shardwise._utils.wording import contrast, name_ranks, user_line
-from shardwise.comm.tickets import Ticket, Wait
+from shardwise.comm.sequence_numbers import SequencedCall, Wait
 from shardwise.errors import CollectiveMismatch, RankLost, RankTimeout
 
 
-def at_once(tasks: Iterable[Callable[[], object]]) -> None:
+def run_concurrently(tasks: Iterable[Callable[[], object]]) -> None:
     """Runs blocking calls side by side, even while Python exits and executors refuse work."""
     threads = []
     for task in tasks:
@@ -47,7 +47,7 @@ def at_once(tasks: Iterable[Callable[[], object]]) -> None:
 
 Message: TypeAlias = dict[str, Any]
 
-_PATIENCE = 3.0 if sys.platform == "win32" else 1.0  # Windows takes 2 s to refuse a connection.
+_SOCKET_TIMEOUT = 3.0 if sys.platform == "win32" else 1.0  # Windows takes 2 s to refuse a connection.
 _LONGEST_MESSAGE = 1 << 24
 _AT_ONCE = 32
 
@@ -57,7 +57,7 @@ class Absent(enum.Enum):
     SILENT = enum.auto()
 
 
-class StatusLine:
+class StatusChannel:
     """A side channel on which any rank can ask another how far it has come.
 
     Each rank answers on a port of its own, from a thread. Nothing is sent while a job runs well. A refused
@@ -69,17 +69,17 @@ class StatusLine:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family, backlog=1024)
         self._secret = os.urandom(16).hex()
-        self.card = [address, self._listener.getsockname()[1], self._secret]
+        self.endpoint = [address, self._listener.getsockname()[1], self._secret]
         """The address, port and secret that another rank needs to reach this one."""
-        self.cards: Sequence[list[Any]] = ()
+        self.endpoints: Sequence[list[Any]] = ()
         _listeners.add(self._listener)
         self._thread = threading.Thread(target=self._serve, name="shardwise-status", daemon=True)
         self._thread.start()
 
     def ask(self, rank: int, question: Message) -> Message | Absent:
-        address, port, secret = self.cards[rank]
+        address, port, secret = self.endpoints[rank]
         try:
-            with socket.create_connection((address, port), _PATIENCE) as connection:
+            with socket.create_connection((address, port), _SOCKET_TIMEOUT) as connection:
                 _write(connection, question, secret)
                 return _read(connection)
         except ConnectionRefusedError:
@@ -91,12 +91,12 @@ class StatusLine:
         answers: dict[int, Message | Absent] = dict.fromkeys(ranks, Absent.SILENT)
         order = list(answers)
 
-        def ask_each(share: list[int]) -> None:
-            for rank in share:
+        def ask_each(subset: list[int]) -> None:
+            for rank in subset:
                 answers[rank] = self.ask(rank, question)
 
-        shares = [order[start::_AT_ONCE] for start in range(min(len(order), _AT_ONCE))]
-        at_once(functools.partial(ask_each, share) for share in shares)
+        subsets = [order[start::_AT_ONCE] for start in range(min(len(order), _AT_ONCE))]
+        run_concurrently(functools.partial(ask_each, subset) for subset in subsets)
         return answers
 
     def close(self) -> None:
@@ -107,7 +107,7 @@ class StatusLine:
     def _serve(self) -> None:
         while self._listener.fileno() >= 0:
             with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as connection:
-                connection.settimeout(_PATIENCE)
+                connection.settimeout(_SOCKET_TIMEOUT)
                 _write(connection, self._answer(_read(connection, self._secret)))
 
 
@@ -148,34 +148,34 @@ def has_reached(status: Message, series: str, number: int) -> bool:
     return bool(status["issued"].get(series, 0) >= number)
 
 
-def has_left(status: Message | Absent, ticket: Ticket) -> bool:
+def has_left(status: Message | Absent, sequenced: SequencedCall) -> bool:
     if isinstance(status, Absent):
         return status is Absent.GONE
-    return ticket.group in status["closed"] and not has_reached(status, ticket.series, ticket.number)
+    return sequenced.group in status["closed"] and not has_reached(status, sequenced.series, sequenced.number)
 
 
-def lost(rank: int, ticket: Ticket, gone: set[int]) -> RankLost:
+def rank_lost_error(rank: int, sequenced: SequencedCall, gone: set[int]) -> RankLost:
     return RankLost(
-        f"{name_ranks(gone)} died or left while rank {rank} waited in {ticket}. Look at the output of "
+        f"{name_ranks(gone)} died or left while rank {rank} waited in {sequenced}. Look at the output of "
         f"{name_ranks(gone)}: a rank that leaves no traceback was killed, or reached its end early."
     )
 
 
-def timed_out(rank: int, ticket: Ticket, survey: Survey) -> RankTimeout:
+def timeout_error(rank: int, sequenced: SequencedCall, survey: Survey) -> RankTimeout:
     late = []
     for peer, status in survey.items():
         if isinstance(status, Absent):
             late.append((peer, "did not answer (stopped, frozen or cut off)"))
-        elif not has_reached(status, ticket.series, ticket.number):
+        elif not has_reached(status, sequenced.series, sequenced.number):
             late.append((peer, f"did not arrive (now at {status['line']})"))
     cause = contrast(late) if late else "every rank made the call, but no data moved"
     return RankTimeout(
-        f"rank {rank} waited {ticket.timeout:g} s in {ticket}: {cause}. "
+        f"rank {rank} waited {sequenced.timeout:g} s in {sequenced}: {cause}. "
         "If a wait this long is expected, raise timeout=."
     )
 
 
-def deadlock(survey: Survey) -> dict[int, Message]:
+def find_deadlock(survey: Survey) -> dict[int, Message]:
     """The calls of ranks that wait for each other in a circle, each for a call that the next has not made."""
     statuses = {rank: status for rank, status in survey.items() if not isinstance(status, Absent)}
     blocked = {rank: status["blocked"] for rank, status in statuses.items() if status["blocked"]}
@@ -194,17 +194,19 @@ def deadlock(survey: Survey) -> dict[int, Message]:
     return {}
 
 
-def deadlocked(calls: Mapping[int, Message]) -> CollectiveMismatch:
-    deeds = ((rank, f"called {call['text']} at {call['line']}") for rank, call in sorted(calls.items()))
+def deadlock_error(calls: Mapping[int, Message]) -> CollectiveMismatch:
+    descriptions = (
+        (rank, f"called {call['text']} at {call['line']}") for rank, call in sorted(calls.items())
+    )
     return CollectiveMismatch(
-        f"{contrast(deeds)}, and each waits for the other. "
+        f"{contrast(descriptions)}, and each waits for the other. "
         "Make these calls in the same order on every rank, or pass async_op=True."
     )
 
 
-def mismatch(number: int, deeds: Mapping[int, str]) -> CollectiveMismatch:
+def mismatch_error(number: int, descriptions: Mapping[int, str]) -> CollectiveMismatch:
     return CollectiveMismatch(
-        f"call {number}: {contrast((rank, f'called {deed}') for rank, deed in deeds.items())}. "
+        f"call {number}: {contrast((rank, f'called {text}') for rank, text in descriptions.items())}. "
         "Every rank must make the same calls in the same order. Did one skip a call, or take an extra batch?"
     )
 
@@ -237,30 +239,30 @@ class Watchdog:
         """The closed groups whose pending calls are to end, too."""
         self.waits: set[Wait] = set()
         self.watched: set[Watched] = set()
-        self.examiners: dict[str, Callable[[Message], Message]] = {}
+        self.audit_handlers: dict[str, Callable[[Message], Message]] = {}
         """For each group that keeps a call log, what answers another rank's audit."""
-        self.line = StatusLine(address, self._answer)
+        self.channel = StatusChannel(address, self._answer)
         self._others = [peer for peer in range(size) if peer != rank]
         self._owner = threading.get_ident()
         self._failing = threading.Lock()
         self._rounds = 0
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._patrol, name="shardwise-watchdog", daemon=True)
+        self._thread = threading.Thread(target=self._monitor, name="shardwise-watchdog", daemon=True)
         self._thread.start()
 
     @contextlib.contextmanager
-    def waiting(self, ticket: Ticket, ranks: Sequence[int]) -> Iterator[None]:
+    def waiting(self, sequenced: SequencedCall, ranks: Sequence[int]) -> Iterator[None]:
         """Marks a wait for `ranks`. A backend's own error inside it is replaced by the cause."""
         self.check()
-        ticket.line = ticket.line or user_line()
-        wait = Wait(ticket, ranks)
+        sequenced.line = sequenced.line or user_line()
+        wait = Wait(sequenced, ranks)
         self.waits.add(wait)
         try:
             yield
         except RuntimeError as error:
-            self._await_cause(ticket)
+            self._await_cause(sequenced)
             self.check()
-            raise errors.ShardwiseError(f"rank {self.rank} failed in {ticket}: {error}") from error
+            raise errors.ShardwiseError(f"rank {self.rank} failed in {sequenced}: {error}") from error
         finally:
             self.waits.discard(wait)
 
@@ -273,7 +275,7 @@ class Watchdog:
         if not self._failing.acquire(blocking=False):
             return
         if tell:
-            self.line.survey(self._others, {"failure": [type(error).__name__, str(error)]})
+            self.channel.survey(self._others, {"failure": [type(error).__name__, str(error)]})
         self.failure = error
 
     def linger(self, group: str, ranks: Sequence[int], timeout: float) -> None:
@@ -284,27 +286,27 @@ class Watchdog:
             busy = [rank for rank in busy if self._may_be_receiving(rank, group, waited)]
             time.sleep(0.002 if busy else 0)
 
-    def outlast(self, timeout: float) -> None:
+    def wait_for_peers_to_exit(self, timeout: float) -> None:
         """Returns once all other ranks have left."""
         deadline = time.monotonic() + timeout
         for rank in self._others:
-            while self.line.ask(rank, {}) is not Absent.GONE and time.monotonic() < deadline:
+            while self.channel.ask(rank, {}) is not Absent.GONE and time.monotonic() < deadline:
                 time.sleep(0.02)
 
     def close(self) -> None:
         self._stopped.set()
         self._thread.join()
-        self.line.close()
+        self.channel.close()
 
-    def _await_cause(self, ticket: Ticket) -> None:
+    def _await_cause(self, sequenced: SequencedCall) -> None:
         """A broken connection is seen at once; the monitor thread takes a moment to find why it broke."""
-        last_round, deadline = self._rounds + _ROUNDS_TO_EXPLAIN, time.monotonic() + ticket.timeout + 1
+        last_round, deadline = self._rounds + _ROUNDS_TO_EXPLAIN, time.monotonic() + sequenced.timeout + 1
         while self.failure is None and self._rounds < last_round and time.monotonic() < deadline:
-            if ticket.group in self.abandoned or self._stopped.wait(0.01):
+            if sequenced.group in self.abandoned or self._stopped.wait(0.01):
                 return
 
     def _may_be_receiving(self, rank: int, group: str, waited: float) -> bool:
-        status = self.line.ask(rank, {})
+        status = self.channel.ask(rank, {})
         if isinstance(status, Absent):
             return status is Absent.SILENT and waited < _SILENT_SECONDS
         return any(
@@ -318,8 +320,8 @@ class Watchdog:
             self.fail(getattr(errors, kind)(text), tell=False)
             return {}
         if "audit" in question:
-            examiner = self.examiners.get(question["audit"])
-            return examiner(question) if examiner else {}
+            handler = self.audit_handlers.get(question["audit"])
+            return handler(question) if handler else {}
         waits = list(self.waits)
         own = [wait for wait in waits if wait.thread == self._owner]
         # Python 3.11 may collect in this call, with its list of threads locked, and deadlock (gh-106883).
@@ -329,11 +331,11 @@ class Watchdog:
             "issued": dict(self.issued),
             "closed": list(self.closed),
             "line": user_line(frame) if frame else "its end",
-            "blocked": own and {**dataclasses.asdict(own[0].ticket), "since": own[0].since},
-            "waits": [(wait.ticket.series, wait.ticket.number) for wait in waits],
+            "blocked": own and {**dataclasses.asdict(own[0].sequenced), "since": own[0].since},
+            "waits": [(wait.sequenced.series, wait.sequenced.number) for wait in waits],
         }
 
-    def _patrol(self) -> None:
+    def _monitor(self) -> None:
         try:
             while self.failure is None and not self._stopped.wait(_TICK):
                 for watched in list(self.watched):
@@ -346,47 +348,47 @@ class Watchdog:
             self.fail(errors.ShardwiseError(f"rank {self.rank} can no longer check its calls: {error!r}"))
         if self.failure is None:
             return
-        if self.examiners:
+        if self.audit_handlers:
             # The script may be stuck behind the GPU, or read a spoilt result before its next call raises.
             print(f"shardwise: {self.failure}", file=sys.stderr, flush=True)
         # Aborting one NCCL communicator waits for the kernels of the others, which end only in their turn.
-        at_once(watched.abort for watched in list(self.watched))
+        run_concurrently(watched.abort for watched in list(self.watched))
 
     def _examine(self, wait: Wait) -> None:
-        ticket = wait.ticket
-        if time.monotonic() - max(wait.since, ticket.needed_since) > ticket.timeout:
-            survey = self.line.survey((rank for rank in ticket.ranks if rank != self.rank), {})
-            gone = {rank for rank, status in survey.items() if has_left(status, ticket)}
+        sequenced = wait.sequenced
+        if time.monotonic() - max(wait.since, sequenced.needed_since) > sequenced.timeout:
+            survey = self.channel.survey((rank for rank in sequenced.ranks if rank != self.rank), {})
+            gone = {rank for rank, status in survey.items() if has_left(status, sequenced)}
             if wait in self.waits:
-                late = timed_out(self.rank, ticket, survey)
-                self.fail(lost(self.rank, ticket, gone) if gone else late)
+                late = timeout_error(self.rank, sequenced, survey)
+                self.fail(rank_lost_error(self.rank, sequenced, gone) if gone else late)
             return
 
         # Besides the ranks that hold this one up, look at the next few: they will hold it up later.
-        following = sorted(ticket.ranks, key=lambda rank: (rank <= self.rank, rank))[:_SUSPECTS]
-        survey = self.line.survey({*wait.ranks[:_SUSPECTS], *following} - {self.rank}, {})
+        following = sorted(sequenced.ranks, key=lambda rank: (rank <= self.rank, rank))[:_SUSPECTS]
+        survey = self.channel.survey({*wait.ranks[:_SUSPECTS], *following} - {self.rank}, {})
         absentees = [
             status
             for rank, status in survey.items()
             if status is Absent.SILENT
-            or (isinstance(status, dict) and not has_reached(status, ticket.series, ticket.number))
+            or (isinstance(status, dict) and not has_reached(status, sequenced.series, sequenced.number))
         ]
         # A rank may leave once its part in a call is done, but not while another has yet to make that call.
         gone = {
             rank
             for rank, status in survey.items()
-            if has_left(status, ticket) and (rank in wait.ranks or absentees)
+            if has_left(status, sequenced) and (rank in wait.ranks or absentees)
         }
         # It takes two looks, since the last messages of a rank that left may still be on their way.
         if gone & wait.gone and wait in self.waits:
-            self.fail(lost(self.rank, ticket, gone))
+            self.fail(rank_lost_error(self.rank, sequenced, gone))
         wait.gone = gone
         if any(isinstance(status, dict) and status["blocked"] for status in absentees):
             self._look_for_deadlock()
 
     def _look_for_deadlock(self) -> None:
-        calls = deadlock(self.line.survey([self.rank, *self._others], {}))
+        calls = find_deadlock(self.channel.survey([self.rank, *self._others], {}))
         # The answers were not taken at one instant, so the circle counts only if it is still there later.
         stands = calls and not self._stopped.wait(2 * _TICK)
-        if stands and deadlock(self.line.survey(calls, {})) == calls:
-            self.fail(deadlocked(calls))
+        if stands and find_deadlock(self.channel.survey(calls, {})) == calls:
+            self.fail(deadlock_error(calls))

@@ -19,7 +19,7 @@ from shardwise.comm.gpus import Assignment
 from shardwise.comm.job import Job
 from shardwise.comm.launchers import joining, launched
 from shardwise.comm.mpi_runtime import abort_at_exit
-from shardwise.comm.roll_call import post_and_collect
+from shardwise.comm.store_exchange import post_and_collect
 from shardwise.comm.watchdog import Watchdog
 from shardwise.errors import RankTimeout, ShardwiseError
 
@@ -37,10 +37,10 @@ class World:
         self._groups: Counter[tuple[int, ...]] = Counter()
         self._process = os.getpid()
 
-        self.hosts: list[str] = self._roll_call("host", host_identity())
+        self.hosts: list[str] = self._exchange_via_store("host", host_identity())
         self.address = self._find_address()
         self.watchdog = Watchdog(self.rank, self.size, self.address)
-        self.watchdog.line.cards = self._roll_call("card", self.watchdog.line.card)
+        self.watchdog.channel.endpoints = self._exchange_via_store("card", self.watchdog.channel.endpoint)
 
     @property
     def local_size(self) -> int:
@@ -59,11 +59,13 @@ class World:
             for close in list(self.closers):
                 stack.callback(close, finish)
         if self.job.hosts_store and finish and self.watchdog.failure is None:
-            self.watchdog.outlast(self._timeout)  # The others may still make groups of their own.
+            self.watchdog.wait_for_peers_to_exit(
+                self._timeout
+            )  # The others may still make groups of their own.
         if isinstance(self.watchdog.failure, RankTimeout) and self.job.shared is None:
             abort_at_exit()
 
-    def _roll_call(self, topic: str, value: object) -> list[Any]:
+    def _exchange_via_store(self, topic: str, value: object) -> list[Any]:
         deadline = time.monotonic() + self._timeout
 
         def pause(missing: Callable[[], list[int]]) -> None:
@@ -80,7 +82,7 @@ class World:
             return LOOPBACK
         address = address_towards(self.job.master)
         # On its own host, the master's name often resolves to loopback. There, aim at another host.
-        outside = [other for other in self._roll_call("address", address) if not is_loopback(other)]
+        outside = [other for other in self._exchange_via_store("address", address) if not is_loopback(other)]
         return address_towards(outside[0]) if outside and is_loopback(address) else address
 
 

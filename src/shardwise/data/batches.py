@@ -11,11 +11,11 @@ import torch
 from shardwise._utils.arguments import check_callable, check_choice, integer
 from shardwise.data.job import decoding_threads
 from shardwise.data.loader import agreement, kinds
-from shardwise.data.loader.agreement import Outlook, Peers
+from shardwise.data.loader.agreement import Exchanger, Lookahead
 from shardwise.data.loader.assembly import Assembly
-from shardwise.data.loader.indexed import Indexed
-from shardwise.data.loader.source import Feed, Place, Source, Step
-from shardwise.data.loader.stream import Stream
+from shardwise.data.loader.indexed import IndexedSource
+from shardwise.data.loader.source import BatchSource, LoadedStep, Position, StepBuffer
+from shardwise.data.loader.stream import StreamSource
 from shardwise.data.loader.workers import Workers
 from shardwise.data.reader import Collate
 from shardwise.data.rows import Deal, deal, emptied
@@ -33,7 +33,7 @@ def open_source(
     *,
     skips: bool,
     shares_process: bool,
-) -> Source:
+) -> BatchSource:
     asked_for, has_collate_fn = threads is not None, assembly.collate_fn is not None
     is_indexed, watches = kinds.is_indexed(dataset), has_collate_fn or kinds.runs_users_code(dataset)
     if threads is None:
@@ -49,13 +49,13 @@ def open_source(
         can_repeat=is_indexed,
     )
     if is_indexed:
-        return Indexed(dataset, assembly, workers, key=key, shuffle_seed=shuffle_seed, skips=skips)
+        return IndexedSource(dataset, assembly, workers, key=key, shuffle_seed=shuffle_seed, skips=skips)
     if shuffle_seed is not None:
         raise UsageError(
             f"shuffle=True needs a length and an index, and a {type(dataset).__name__} is a stream. Let it "
             "shuffle itself, as with dataset.shuffle(seed=0) from Hugging Face, and leave shuffle out."
         )
-    return Stream(dataset, assembly, workers, key=key, skips=skips)
+    return StreamSource(dataset, assembly, workers, key=key, skips=skips)
 
 
 def _default_threads(dataset: Any, has_collate_fn: bool, device: torch.device) -> int:
@@ -91,7 +91,7 @@ class Batches:
         sharded: bool,
         on_error: str,
         workers: int | None,
-        comm: Peers,
+        comm: Exchanger,
         device: torch.device,
         on_deal: Callable[[Deal], None],
         collate_whole: bool = False,
@@ -116,7 +116,7 @@ class Batches:
             part=0 if sharded else comm.rank,
             collate_fn=collate_fn,
             collate_whole=collate_whole and not sharded,
-            takes_turns=workers is None,
+            locks_user_code=workers is None,
             device=device,
         )
         key, shuffle_seed = (seed, comm.rank if sharded else 0), seed if shuffle else None
@@ -141,10 +141,10 @@ class Batches:
         }
         self._skips = _Skips()
         self._lengths: list[int | None] | None = None
-        self._feed: Feed | None = None
+        self._buffer: StepBuffer | None = None
         self._blank: Any = None
         self._epoch = self._step = 0
-        self._place: Place = {}
+        self._position: Position = {}
         if self._own_length() == 0 and not self._is_sharded:
             raise UsageError(
                 f"A dataset of {self._source.size} samples gives no batch of {batch_size}"
@@ -167,7 +167,7 @@ class Batches:
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        lengths = self._introduce() if self._is_sharded else [self._own_length()]
+        lengths = self._check_same_data() if self._is_sharded else [self._own_length()]
         if None in lengths:
             raise _NoLength("These batches come from a stream of unknown length. Count them as they come.")
         return max(length or 0 for length in lengths)
@@ -182,7 +182,7 @@ class Batches:
                 try:
                     batch = self._advance()
                 except BaseException:
-                    self._drop_feed()  # Another `for` tries the same step again.
+                    self._drop_buffer()  # Another `for` tries the same step again.
                     raise
                 if batch is None:
                     continue
@@ -191,17 +191,19 @@ class Batches:
 
     def whole_epoch(self) -> Iterator[Any]:
         """Every batch of the current epoch, without moving the position. If sharded, only our own."""
-        self._introduce()
+        self._check_same_data()
         if self._is_stream:
-            self._drop_feed()  # Two passes through one stream would disturb each other.
-        feed = Feed(self._source.steps(self._epoch, {}, 1), self._skips.add)
+            self._drop_buffer()  # Two passes through one stream would disturb each other.
+        buffer = StepBuffer(self._source.steps(self._epoch, {}, 1), self._skips.add)
         if self._is_stream and self._assembly.parts > 1:
-            agreement.agree_on_one_stream(self._comm, agreement.outlook_of(feed.look(_WINDOW), _WINDOW), 0)
-        return (self._assembly.deliver(step.batch) for step in iter(feed.take, None))
+            agreement.agree_on_one_stream(
+                self._comm, agreement.lookahead_of(buffer.peek(_WINDOW), _WINDOW), 0
+            )
+        return (self._assembly.deliver(step.batch) for step in iter(buffer.take, None))
 
     def state_dict(self) -> dict[str, Any]:
         """The position, as JSON. Unless sharded, it is equal on all ranks and resumes on any number."""
-        within = {"order": self._order(), "place": copy.deepcopy(self._place)} if self._step else {}
+        within = {"order": self._order(), "place": copy.deepcopy(self._position)} if self._step else {}
         return {"epoch": self._epoch, "step": self._step, **within}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -228,24 +230,24 @@ class Batches:
         size = self._source.size
         return size if size is None or self._gives_batches else self._assembly.steps(size)
 
-    def _introduce(self) -> list[int | None]:
+    def _check_same_data(self) -> list[int | None]:
         """Compares the ranks' data, once. Returns the length of each one's epoch."""
         if self._comm.world_size == 1:
             return [self._own_length()]
         if self._lengths is None:
             facts, probes = self._settings | {"epoch": self._epoch, "step": self._step}, {}
             if not self._is_sharded:
-                facts["size"], probes = self._source.size, self._source.probes(self._epoch, self._place)
-            self._lengths = agreement.introduce(self._comm, facts, self._own_length(), probes)
+                facts["size"], probes = self._source.size, self._source.probes(self._epoch, self._position)
+            self._lengths = agreement.check_same_data(self._comm, facts, self._own_length(), probes)
         return self._lengths
 
     def _advance(self) -> Any:
         """Moves on by a step, and returns its batch, or None if the epoch turns out to be over."""
-        if self._feed is None:
-            self._introduce()
-            ahead = _WINDOW if self._meets_regularly() else 1
-            self._feed = Feed(self._source.steps(self._epoch, self._place, ahead), self._skips.add)
-            self._plan(self._feed, self._place, self._step)
+        if self._buffer is None:
+            self._check_same_data()
+            ahead = _WINDOW if self._agrees_per_window() else 1
+            self._buffer = StepBuffer(self._source.steps(self._epoch, self._position, ahead), self._skips.add)
+            self._plan(self._buffer, self._position, self._step)
         if not self._steps_left:
             if not self._step:
                 raise DataError(
@@ -255,59 +257,59 @@ class Batches:
             self._move_to(self._epoch + 1)
             return None
 
-        step = self._feed.take() or Step(self._blank, 0, self._place)
+        step = self._buffer.take() or LoadedStep(self._blank, 0, self._position)
         samples = None if self._gives_batches else len(range(step.rows)[self._assembly.own(step.rows)])
         self._on_deal(Deal(self._is_uneven(step), samples))
         self._steps_left -= 1
         if not (self._steps_left or self._reaches_end):
-            self._plan(self._feed, step.after, self._step + 1)
+            self._plan(self._buffer, step.after, self._step + 1)
         if not self._steps_left:
             self._move_to(self._epoch + 1)
             return step.batch
-        self._step, self._place = self._step + 1, step.after
+        self._step, self._position = self._step + 1, step.after
         if self._is_stream:  # On resuming, the next samples show whether the stream is back at its place.
-            upcoming = [each.mark for each in self._feed.look(1) if isinstance(each, Step)]
-            self._place = step.after | {"next": upcoming[0] if upcoming else None}
+            upcoming = [each.fingerprint for each in self._buffer.peek(1) if isinstance(each, LoadedStep)]
+            self._position = step.after | {"next": upcoming[0] if upcoming else None}
         return step.batch
 
-    def _meets_regularly(self) -> bool:
+    def _agrees_per_window(self) -> bool:
         return self._source.count({}) is None and self._comm.world_size > 1
 
-    def _plan(self, feed: Feed, place: Place, step: int) -> None:
+    def _plan(self, buffer: StepBuffer, position: Position, step: int) -> None:
         """Finds how many more steps all ranks are sure to take."""
-        limit, known = _WINDOW if self._meets_regularly() else 1, self._source.count(place)
-        upcoming = feed.look(limit)
-        outlook = agreement.outlook_of(upcoming, limit)
+        limit, known = _WINDOW if self._agrees_per_window() else 1, self._source.count(position)
+        upcoming = buffer.peek(limit)
+        lookahead = agreement.lookahead_of(upcoming, limit)
         if known is not None:
-            outlook = Outlook(known, True, [], outlook.form)
+            lookahead = Lookahead(known, True, [], lookahead.form)
         if self._is_sharded:
-            outlook = agreement.agree_on_own_streams(self._comm, outlook, step)
-            if upcoming and isinstance(upcoming[0], Step):
+            lookahead = agreement.agree_on_own_streams(self._comm, lookahead, step)
+            if upcoming and isinstance(upcoming[0], LoadedStep):
                 self._blank = emptied(upcoming[0].batch)
             elif self._blank is None:
-                self._blank = agreement.empty_batch(outlook.form)
-        elif self._meets_regularly() and self._is_stream:
-            outlook = agreement.agree_on_one_stream(self._comm, outlook, step)
-            for each, mark in zip(upcoming, outlook.marks, strict=False):
-                if isinstance(each, Step):
-                    each.mark = mark  # So that the position is equal on all ranks.
-        elif self._meets_regularly():
-            outlook = agreement.agree_on_lost_steps(self._comm, upcoming, limit)
-        self._steps_left, self._reaches_end = outlook.steps, outlook.reaches_end
+                self._blank = agreement.empty_batch(lookahead.form)
+        elif self._agrees_per_window() and self._is_stream:
+            lookahead = agreement.agree_on_one_stream(self._comm, lookahead, step)
+            for each, fingerprint in zip(upcoming, lookahead.fingerprints, strict=False):
+                if isinstance(each, LoadedStep):
+                    each.fingerprint = fingerprint  # So that the position is equal on all ranks.
+        elif self._agrees_per_window():
+            lookahead = agreement.agree_on_lost_steps(self._comm, upcoming, limit)
+        self._steps_left, self._reaches_end = lookahead.steps, lookahead.reaches_end
 
-    def _is_uneven(self, step: Step) -> bool:
+    def _is_uneven(self, step: LoadedStep) -> bool:
         if self._is_sharded:
             return bool(step.rows * self._comm.world_size != self._settings["batch_size"])
         return step.rows % self._comm.world_size != 0
 
-    def _move_to(self, epoch: int, step: int = 0, place: Place | None = None) -> None:
-        self._drop_feed()
-        self._epoch, self._step, self._place = epoch, step, place or {}
+    def _move_to(self, epoch: int, step: int = 0, position: Position | None = None) -> None:
+        self._drop_buffer()
+        self._epoch, self._step, self._position = epoch, step, position or {}
 
-    def _drop_feed(self) -> None:
-        feed, self._feed = self._feed, None
-        if feed:
-            feed.close()
+    def _drop_buffer(self) -> None:
+        buffer, self._buffer = self._buffer, None
+        if buffer:
+            buffer.close()
 
 
 class _Skips:

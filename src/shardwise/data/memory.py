@@ -26,6 +26,6 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
             block = spare if size <= len(spare := _spare.pop()) <= 2 * size else None
     if block is None:
         block = np.empty(size, np.uint8)
-    loan = block[:size]  # The tensor's storage holds the only reference to this.
-    weakref.finalize(loan, _spare.append, block)
-    return torch.from_numpy(loan).view(dtype).view(shape)
+    view = block[:size]  # The tensor's storage holds the only reference to this.
+    weakref.finalize(view, _spare.append, block)
+    return torch.from_numpy(view).view(dtype).view(shape)

@@ -18,7 +18,7 @@ from shardwise._utils.arguments import check_callable, check_choice, integer
 from shardwise.data.files.cache import Numbers, cached_numbers
 from shardwise.data.files.classes import class_folders
 from shardwise.data.files.finding import Path, Paths, absolute, find_files, unreadable
-from shardwise.data.files.lists import Entry, check_list_arguments, read_list
+from shardwise.data.files.lists import ListEntry, check_list_arguments, read_list
 from shardwise.data.reader import Reader
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
@@ -77,7 +77,7 @@ class Video:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        numbers = cached_numbers(path, "timestamps", functools.partial(_survey, path))
+        numbers = cached_numbers(path, "timestamps", functools.partial(_scan_timestamps, path))
         self._can_seek, self._tick, self._stamps = bool(numbers[0]), numbers[1] / numbers[2], numbers[3:]
         if not len(self):
             raise unreadable(path, ValueError("none of its frames can be decoded"))
@@ -127,7 +127,7 @@ class Video:
         return found
 
 
-def _survey(path: str) -> Numbers:
+def _scan_timestamps(path: str) -> Numbers:
     """Whether the timestamps can be sought, their unit as a fraction, and the timestamps themselves."""
     with _opened(path) as (container, stream):
         if is_cut_off(path):
@@ -219,7 +219,7 @@ class VideoClips(Reader):
             folder = None if root is None else absolute(cast(Path, root))
             entries = list(read_list(file_list, folder, encoding, bounds=file_list_format, columns=columns))
         else:
-            entries, self.classes = _find(root, extensions)
+            entries, self.classes = _find_videos(root, extensions)
         self.files, self.labels = [entry.file for entry in entries], [entry.label for entry in entries]
 
         self._videos = list(map(functools.cache(Video), self.files))
@@ -260,18 +260,18 @@ class VideoClips(Reader):
         return self.transform(clip) if self.transform else clip, self.labels[entry]
 
 
-def _find(root: Any, extensions: Iterable[str] | None) -> tuple[list[Entry], list[str] | None]:
+def _find_videos(root: Any, extensions: Iterable[str] | None) -> tuple[list[ListEntry], list[str] | None]:
     if root is None:
         raise UsageError("VideoClips needs a folder of class folders, files, or file_list=.")
     if not (isinstance(root, str | os.PathLike) and os.path.isdir(absolute(root))):
         if extensions is not None:
             raise UsageError("extensions= chooses files in class folders. Put the extension in the pattern.")
-        return [Entry(file, 0, (), 0) for file in find_files(root)], None
+        return [ListEntry(file, 0, (), 0) for file in find_files(root)], None
     found = class_folders(root, "video", extensions)
-    return [Entry(*each, (), 0) for each in zip(found.files, found.labels, strict=True)], found.classes
+    return [ListEntry(*each, (), 0) for each in zip(found.files, found.labels, strict=True)], found.classes
 
 
-def _frames_of(video: Video, entry: Entry, file_list: Path | None, in_frames: bool) -> range:
+def _frames_of(video: Video, entry: ListEntry, file_list: Path | None, in_frames: bool) -> range:
     """The frames that show at some time from start to end. An end of 0 is the video's own."""
     start, end = (*entry.bounds, 0.0, 0.0)[:2]
     where = f"{file_list}, line {entry.line:,}"

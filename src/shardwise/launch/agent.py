@@ -29,8 +29,8 @@ from shardwise.errors import RankLost
 from shardwise.launch import early_exits, failures, saves, supervisor
 from shardwise.launch.failures import SETTLE, Failure
 from shardwise.launch.hosts import Hosts
-from shardwise.launch.job import Job, loopback_environment, rank_environment
-from shardwise.launch.peers import Peers, Verdict
+from shardwise.launch.job import JobSpec, loopback_environment, rank_environment
+from shardwise.launch.peers import PeerLaunchers, RoundVerdict
 from shardwise.launch.rendezvous import rendezvous_handler
 from shardwise.launch.supervisor import catches_signal, pass_signal
 from shardwise.plan.presets import parse_strategy
@@ -40,14 +40,14 @@ from shardwise.plan.presets import parse_strategy
 TICK = 0.05
 
 
-class Ranks:
+class RankProcesses:
     """This host's rank processes in one round: their status, and the ways to end them."""
 
     def __init__(self, processes: dict[int, Popen[bytes]], folder: Path) -> None:
         self.running = set(processes)
         self.failed: dict[int, Failure] = {}
         self._processes, self._folder = processes, folder
-        self._looked = time.time()
+        self._polled_at = time.time()
 
     @property
     def all_running(self) -> bool:
@@ -57,8 +57,8 @@ class Ranks:
     def succeeded(self) -> list[int]:
         return [rank for rank, process in self._processes.items() if process.returncode == 0]
 
-    def look(self) -> None:
-        last_alive, self._looked = self._looked, time.time()
+    def poll(self) -> None:
+        last_alive, self._polled_at = self._polled_at, time.time()
         # Exits before reports: a rank that is seen dead has written all that it ever will.
         codes = {rank: process.poll() for rank, process in self._processes.items()}
         self.failed |= failures.read_reports(self._folder)
@@ -118,7 +118,7 @@ class Ranks:
         deadline = time.monotonic() + failures.SETTLE
         while self.failed and self.running and not self._cause_has_exited() and time.monotonic() < deadline:
             time.sleep(TICK)
-            self.look()
+            self.poll()
 
     def _alive(self) -> list[Popen[bytes]]:
         return [process for process in self._processes.values() if process.poll() is None]
@@ -137,10 +137,10 @@ def _noting_early_exit(failure: Failure, finished: list[int]) -> Failure:
 
 # --- The agent ---
 
-_PATIENCE = 15  # Seconds of rendezvous before saying what the wait is for.
+_NOTICE_SECONDS = 15  # Seconds of rendezvous before saying what the wait is for.
 
 
-def run_agent(job: Job, hosts: Hosts, folder: Path) -> int:
+def run_agent(job: JobSpec, hosts: Hosts, folder: Path) -> int:
     """Runs the ranks to their end, shows why they failed if they did, and returns the exit status."""
     if "LOGLEVEL" not in os.environ:  # Elastic's own switch.
         logging.disable()
@@ -164,7 +164,7 @@ def run_agent(job: Job, hosts: Hosts, folder: Path) -> int:
     return overseer.status
 
 
-def _spec(job: Job, handler: RendezvousHandler, folder: Path) -> WorkerSpec:
+def _spec(job: JobSpec, handler: RendezvousHandler, folder: Path) -> WorkerSpec:
     python, *arguments = job.command(folder)
     return WorkerSpec(
         role="default",
@@ -199,7 +199,7 @@ def _not_met(hosts: Hosts, error: BaseException, again: bool) -> RankLost:
 class _Overseer:
     """Decides, together with the other hosts' launchers, how each round ends and whether another follows."""
 
-    def __init__(self, job: Job, hosts: Hosts, folder: Path) -> None:
+    def __init__(self, job: JobSpec, hosts: Hosts, folder: Path) -> None:
         self.rounds = self.restarts = self.status = 0
         self.concluded = False
         self._job, self._hosts, self._folder = job, hosts, folder
@@ -218,7 +218,7 @@ class _Overseer:
         os.environ.update(rank_environment(job.ranks) | network | job.environment())
         # One host looks out for newcomers, which keeps the load on the rendezvous constant.
         has_room = self._regroups and node == 0 and nodes < hosts.most
-        self._peers = Peers(store, node, nodes, self.handler.num_nodes_waiting if has_room else None)
+        self._peers = PeerLaunchers(store, node, nodes, self.handler.num_nodes_waiting if has_room else None)
         if self._regroups:
             self.restarts = self._peers.most_restarts(self.restarts)
         if self.rounds and hosts.is_elastic:
@@ -233,12 +233,12 @@ class _Overseer:
             signal.signal(number, note)
 
     def oversee(self, processes: dict[int, Popen[bytes]]) -> bool:
-        ranks = Ranks(processes, self._folder)
+        ranks = RankProcesses(processes, self._folder)
         verdict = self._await_verdict(ranks)
-        if verdict in (Verdict.REGROUP, Verdict.STOP):
-            again = self._wind_down(ranks, verdict)
+        if verdict in (RoundVerdict.REGROUP, RoundVerdict.STOP):
+            again = self._stop_round(ranks, verdict)
         else:
-            again = verdict is not None and self._wind_up(ranks, verdict)
+            again = verdict is not None and self._fail_round(ranks, verdict)
         if again:
             for number in supervisor.STOP_SIGNALS:  # A handler could not run while the rendezvous blocks.
                 signal.signal(number, signal.SIG_DFL)
@@ -248,14 +248,14 @@ class _Overseer:
             failures.clear(self._folder)
             self._notice = self._announce_wait()
             return True
-        self._leave(job_goes_on=verdict in (Verdict.REGROUP, Verdict.RETRY))
+        self._leave(job_goes_on=verdict in (RoundVerdict.REGROUP, RoundVerdict.RETRY))
         return False
 
-    def _await_verdict(self, ranks: Ranks) -> Verdict | None:
+    def _await_verdict(self, ranks: RankProcesses) -> RoundVerdict | None:
         """None if the ranks of all hosts have succeeded."""
         peers = self._peers
         while True:
-            ranks.look()
+            ranks.poll()
             peers.exited = next(iter(ranks.succeeded), peers.exited)
             # No rank that has joined can end until all have, so one that waits after an exit waits in vain.
             if (
@@ -265,14 +265,16 @@ class _Overseer:
             ):
                 ranks.failed[waiting[0]] = early_exits.failure(waiting[0], peers.exited)
             if self._signal:
-                verdict = Verdict.REGROUP if self._regroups else Verdict.STOP
+                verdict = RoundVerdict.REGROUP if self._regroups else RoundVerdict.STOP
                 peers.propose(verdict, f"was stopped by {self._signal.name}")
             elif ranks.failed or peers.lost:
-                peers.propose(Verdict.RETRY if self.restarts < self._job.max_restarts else Verdict.FAIL)
+                peers.propose(
+                    RoundVerdict.RETRY if self.restarts < self._job.max_restarts else RoundVerdict.FAIL
+                )
             elif peers.newcomers and ranks.all_running:
-                peers.propose(Verdict.REGROUP, "has joined")
+                peers.propose(RoundVerdict.REGROUP, "has joined")
             else:
-                peers.keep_in_touch(finished=not ranks.running)
+                peers.heartbeat(finished=not ranks.running)
                 # A host that is done stays for the others: it may hold the store, and they may yet fail.
                 if not ranks.running and peers.others_finished:
                     return None
@@ -280,9 +282,9 @@ class _Overseer:
                 return peers.verdict
             time.sleep(TICK)
 
-    def _wind_down(self, ranks: Ranks, verdict: Verdict) -> bool:
+    def _stop_round(self, ranks: RankProcesses, verdict: RoundVerdict) -> bool:
         """Asks the ranks to stop, and gives them the time to save."""
-        if verdict is Verdict.REGROUP and not self._signal:
+        if verdict is RoundVerdict.REGROUP and not self._signal:
             _say(f"Another launcher {self._peers.reason}. The ranks are asked to stop, and will start again.")
         request = self._signal or signal.SIGTERM
         ranks.ask_to_stop(request)
@@ -291,11 +293,11 @@ class _Overseer:
             _say(f"Killing the ranks, which are still running {self._job.grace:g} s after {request.name}.")
             ranks.kill()
         failures.show_own_errors(self._folder)
-        if verdict is Verdict.STOP and not self._signal:
+        if verdict is RoundVerdict.STOP and not self._signal:
             self.status = failures.show([Failure("Another launcher", self._peers.reason)])
-        return verdict is Verdict.REGROUP
+        return verdict is RoundVerdict.REGROUP
 
-    def _wind_up(self, ranks: Ranks, verdict: Verdict) -> bool:
+    def _fail_round(self, ranks: RankProcesses, verdict: RoundVerdict) -> bool:
         """Finds out why the round failed, and shows it."""
         unknown = Failure("Another host", "failed. Look at its output", consequence=True)
         found = ranks.find_cause()
@@ -307,7 +309,7 @@ class _Overseer:
             ranks.stop(self._job.grace)
         # Hosts that the user has numbered cannot be replaced.
         can_meet = self._peers.reachable and (self._regroups or self._peers.all_answered)
-        if verdict is Verdict.FAIL or not can_meet or self._signal:
+        if verdict is RoundVerdict.FAIL or not can_meet or self._signal:
             self.status = status
             return False
         self.restarts += 1
@@ -326,7 +328,7 @@ class _Overseer:
 
     def _announce_wait(self) -> threading.Timer:
         notice = f"Waiting for {self._hosts.wanted} hosts to meet at {self._hosts.endpoint}."
-        timer = threading.Timer(_PATIENCE, _say, [notice])
+        timer = threading.Timer(_NOTICE_SECONDS, _say, [notice])
         timer.daemon = True
         if self._hosts.most > 1:
             timer.start()

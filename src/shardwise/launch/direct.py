@@ -14,7 +14,7 @@ from shardwise.errors import RankLost
 from shardwise.launch import failures, saves, supervisor
 from shardwise.launch.failures import Failure
 from shardwise.launch.hosts import Hostfile
-from shardwise.launch.job import WORKER, Job, loopback_environment, rank_environment
+from shardwise.launch.job import WORKER, JobSpec, loopback_environment, rank_environment
 from shardwise.launch.mpirun import start_mpirun
 from shardwise.launch.supervisor import STOP_SIGNALS, pass_signal
 
@@ -23,7 +23,7 @@ _ORPHANED = 10.0
 _PEER_LOST = 14  # MPI_ERR_UNKNOWN, with which Open MPI aborts a rank whose peer's socket has closed.
 
 
-def run_mpi(job: Job, hostfile: Hostfile | None, folder: Path) -> int:
+def run_mpi(job: JobSpec, hostfile: Hostfile | None, folder: Path) -> int:
     environment = rank_environment(job.ranks) | job.environment()
     environment.pop("OMP_NUM_THREADS", None)  # Each rank works it out for its own host.
     clean_copy = hostfile.write(folder / "hostfile") if hostfile else None
@@ -44,7 +44,7 @@ def run_mpi(job: Job, hostfile: Hostfile | None, folder: Path) -> int:
     return 1 if hostfile and mpirun.returncode == _PEER_LOST else mpirun.returncode
 
 
-def run_threads(job: Job, folder: Path) -> int:
+def run_threads(job: JobSpec, folder: Path) -> int:
     environment = os.environ | rank_environment(job.ranks) | loopback_environment() | job.environment()
     process = Popen(job.command(folder), env=environment)
     if (status := _watch(process, folder, job.grace, exits_on_failure=True)) is not None:

@@ -134,9 +134,9 @@ class Failure:
 
 
 def leave_report(folder: Path, rank: int, failure: Failure) -> None:
-    draft = folder / f"{rank}.draft"
-    draft.write_text(json.dumps(asdict(failure)))
-    draft.replace(folder / f"{rank}.json")  # The launcher must never read half of it.
+    temporary = folder / f"{rank}.draft"
+    temporary.write_text(json.dumps(asdict(failure)))
+    temporary.replace(folder / f"{rank}.json")  # The launcher must never read half of it.
 
 
 def read_reports(folder: Path) -> dict[int, Failure]:

@@ -44,7 +44,7 @@ WORKER = "shardwise.launch.worker"
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     script: Script
     ranks: int  # That this launcher starts. Launchers on other hosts may add theirs.
     strategy: str | None = None

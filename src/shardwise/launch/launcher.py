@@ -9,7 +9,7 @@ from shardwise._utils.host import usable_cores
 from shardwise.errors import UsageError
 from shardwise.launch.direct import run_mpi, run_threads
 from shardwise.launch.hosts import Hostfile, Hosts
-from shardwise.launch.job import Job
+from shardwise.launch.job import JobSpec
 from shardwise.launch.script import Script
 from shardwise.launch.supervisor import GRACE, supervise
 from shardwise.plan.presets import parse_strategy
@@ -52,7 +52,7 @@ def launch(
 
     def work(folder: Path) -> int:
         count = ranks if isinstance(ranks, int) else _count(ranks)
-        job = Job(script, count, strategy, backend, restarts, grace)
+        job = JobSpec(script, count, strategy, backend, restarts, grace)
         if strategy is not None and hosts.most == 1:
             parse_strategy(strategy, job.ranks)
         if backend == "mpi":

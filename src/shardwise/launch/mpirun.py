@@ -82,11 +82,11 @@ def _confine(process: psutil.Process) -> None:
     with _stopped(process):  # It would take a socket that is not listening for a broken one.
         for each in process.net_connections("tcp"):
             if _is_exposed(each) and each.laddr.port in ports:
-                with _borrow(process.pid, each.fd) as borrowed:
+                with _duplicate_socket(process.pid, each.fd) as duplicate:
                     # This also ends any connection that was made from outside in the meantime.
-                    borrowed.shutdown(socket.SHUT_RDWR)
+                    duplicate.shutdown(socket.SHUT_RDWR)
                     if each.status == psutil.CONN_LISTEN:
-                        _listen_on_loopback(borrowed, each.laddr.port)
+                        _listen_on_loopback(duplicate, each.laddr.port)
 
 
 def _listen_on_loopback(listener: socket.socket, port: int) -> None:
@@ -123,7 +123,7 @@ def _has_running_threads(process: psutil.Process) -> bool:
     return not states <= {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE}
 
 
-def _borrow(pid: int, descriptor: int) -> socket.socket:
+def _duplicate_socket(pid: int, descriptor: int) -> socket.socket:
     """The socket that another process has open as `descriptor`."""
     if not hasattr(os, "pidfd_open"):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))

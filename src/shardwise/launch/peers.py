@@ -13,11 +13,11 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousStat
 
 from shardwise.launch.failures import SETTLE, Failure
 
-_PULSE = 0.5  # Between accesses to the store, which all hosts share.
+_HEARTBEAT_SECONDS = 0.5  # Between accesses to the store, which all hosts share.
 _SILENCE = 60  # Seconds without an answer after which a host counts as lost.
 
 
-class Verdict(StrEnum):
+class RoundVerdict(StrEnum):
     """Why a round ends early. The first that any launcher proposes holds for all."""
 
     REGROUP = "regroup"
@@ -28,11 +28,11 @@ class Verdict(StrEnum):
     FAIL = "fail"
 
 
-class Peers:
+class PeerLaunchers:
     def __init__(
         self, store: Store, node: int, nodes: int, count_newcomers: Callable[[], int] | None
     ) -> None:
-        self.verdict: Verdict | None = None
+        self.verdict: RoundVerdict | None = None
         self.reason = ""
         """What the launcher did that caused the verdict."""
         self.others_finished = self.all_answered = nodes == 1
@@ -43,10 +43,10 @@ class Peers:
         self.lost: list[Failure] = []
         self._store = PrefixStore("shardwise/launchers", store)
         self._node, self._nodes, self._count_newcomers = node, nodes, count_newcomers
-        self._visited, self._told_finished = 0.0, False
+        self._accessed_at, self._told_finished = 0.0, False
         # Each launcher watches the next one only, which keeps the store's load linear.
         self._neighbour = (node + 1) % nodes
-        self._pulses, self._heard = 0, time.monotonic()
+        self._heartbeats, self._heard = 0, time.monotonic()
 
     def most_restarts(self, own: int) -> int:
         """The job's count, of which a host that has just joined knows nothing."""
@@ -56,26 +56,28 @@ class Peers:
             self._store.set(f"restarts/{self._node}", str(own))
             counts.extend(map(int, self._store.multi_get([f"restarts/{n}" for n in range(self._nodes)])))
 
-        self._visit(compare, _SILENCE)
+        self._access_store(compare, _SILENCE)
         return max(counts)
 
-    def keep_in_touch(self, finished: bool) -> None:
+    def heartbeat(self, finished: bool) -> None:
         """Says that this host lives, and whether its ranks have succeeded, and hears from the others."""
-        if time.monotonic() > self._visited + _PULSE:
-            self._visited = time.monotonic()
-            self._visit(lambda: self._pulse(finished), _SILENCE)
+        if time.monotonic() > self._accessed_at + _HEARTBEAT_SECONDS:
+            self._accessed_at = time.monotonic()
+            self._access_store(lambda: self._exchange_heartbeats(finished), _SILENCE)
             if self._count_newcomers:
-                self.attempt(self._look_out, _SILENCE)
+                self.attempt(self._check_newcomers, _SILENCE)
 
-    def propose(self, verdict: Verdict, reason: str = "") -> None:
+    def propose(self, verdict: RoundVerdict, reason: str = "") -> None:
         text = f"{verdict} {reason}"
-        self._visit(lambda: self._adopt(self._store.compare_set("verdict", "", text)), SETTLE)
+        self._access_store(lambda: self._adopt(self._store.compare_set("verdict", "", text)), SETTLE)
         if self.verdict is None:
             self.verdict, self.reason = verdict, reason
 
     def stay_until_all_know(self) -> None:
         """The store may live in this process."""
-        self._visit(lambda: _wait(lambda: self._store.add("told", 0) >= self._nodes, SETTLE), 2 * SETTLE)
+        self._access_store(
+            lambda: _wait(lambda: self._store.add("told", 0) >= self._nodes, SETTLE), 2 * SETTLE
+        )
 
     def exchange(self, own: list[Failure]) -> list[Failure]:
         """The failures of all hosts that answer in time, given this one's."""
@@ -92,18 +94,18 @@ class Peers:
             self._store.add("informed", 1)
             _wait(lambda: self._store.add("informed", 0) > len(answers), SETTLE)
 
-        self._visit(collect, 5 * SETTLE)
+        self._access_store(collect, 5 * SETTLE)
         return failures or self.lost
 
-    def attempt(self, errand: Callable[[], object], seconds: float) -> None:
-        """Runs `errand` on a thread: across a cut cable, a call to the store blocks for many minutes."""
+    def attempt(self, task: Callable[[], object], seconds: float) -> None:
+        """Runs `task` on a thread: across a cut cable, a call to the store blocks for many minutes."""
         if not self.reachable:
             return
         done = threading.Event()
 
         def run() -> None:
             with suppress(DistError, RendezvousError):
-                errand()
+                task()
                 done.set()
 
         thread = threading.Thread(target=run, daemon=True)
@@ -113,11 +115,11 @@ class Peers:
             self.reachable = False
             self._lose("The launcher that hosts the rendezvous", "is gone or out of reach")
 
-    def _visit(self, errand: Callable[[], object], seconds: float) -> None:
+    def _access_store(self, task: Callable[[], object], seconds: float) -> None:
         if self._nodes > 1:
-            self.attempt(errand, seconds)
+            self.attempt(task, seconds)
 
-    def _pulse(self, finished: bool) -> None:
+    def _exchange_heartbeats(self, finished: bool) -> None:
         self._store.add(f"pulse/{self._node}", 1)
         # Comes first: this host's ranks may have ended only because another's were asked to stop.
         if self._store.check(["verdict"]):
@@ -129,13 +131,13 @@ class Peers:
             self.exited = int(self._store.get("exited"))
         elif self.exited is not None:
             self._store.set("exited", str(self.exited))
-        pulses = self._store.add(f"pulse/{self._neighbour}", 0)
-        if pulses != self._pulses:
-            self._pulses, self._heard = pulses, time.monotonic()
+        heartbeats = self._store.add(f"pulse/{self._neighbour}", 0)
+        if heartbeats != self._heartbeats:
+            self._heartbeats, self._heard = heartbeats, time.monotonic()
         elif time.monotonic() > self._heard + _SILENCE:
             self._lose(f"Node {self._neighbour}", f"has not answered for {_SILENCE} s")
 
-    def _look_out(self) -> None:
+    def _check_newcomers(self) -> None:
         assert self._count_newcomers is not None
         try:
             self.newcomers = self._count_newcomers()
@@ -144,7 +146,7 @@ class Peers:
 
     def _adopt(self, text: bytes) -> None:
         verdict, _, self.reason = text.decode().partition(" ")
-        self.verdict = Verdict(verdict)
+        self.verdict = RoundVerdict(verdict)
         self._store.add("told", 1)
 
     def _lose(self, who: str, what: str) -> None:

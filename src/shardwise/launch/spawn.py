@@ -65,7 +65,7 @@ def spawn(
     )
     if failures := [outcome for outcome in outcomes if outcome.error]:
         # A rank that lost another only saw a consequence. The earliest of the others is the cause.
-        first = min(failures, key=lambda outcome: (outcome.is_victim, outcome.when))
+        first = min(failures, key=lambda outcome: (outcome.is_consequence, outcome.when))
         assert first.error is not None
         raise first.error
     return [outcome.result for outcome in outcomes]

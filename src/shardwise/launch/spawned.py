@@ -33,7 +33,7 @@ class Outcome:
     when: float = field(default_factory=time.time)
 
     @property
-    def is_victim(self) -> bool:
+    def is_consequence(self) -> bool:
         return isinstance(self.error, RankLost)
 
 

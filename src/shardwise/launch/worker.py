@@ -28,7 +28,7 @@ def main(mode: str, folder_name: str, grace: str, *words: str) -> None:
     script, folder = Script.decode(list(words)), _own_folder(folder_name)
     supervisor.die_with_parent()
     _write_lines_at_once()
-    _house_multiprocessing(folder)
+    _set_multiprocessing_tempdir(folder)
     mark_saves_in(folder)
     script.enter()
     if mode == "process":
@@ -93,7 +93,7 @@ def _as_threads(script: Script, folder: Path, ranks: int) -> None:
 
     # KeyboardInterrupt reaches only the main thread, which is none of the ranks.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    termination.take_over()
+    termination.install_handler()
     termination.defer_signals()
     _record_crashes(folder, 0)
     try:
@@ -161,7 +161,7 @@ def _record_crashes(folder: Path, rank: int) -> None:
         faulthandler.enable(descriptor, all_threads=False)
 
 
-def _house_multiprocessing(folder: Path) -> None:
+def _set_multiprocessing_tempdir(folder: Path) -> None:
     """Puts multiprocessing's sockets in the job's folder: a DataLoader worker that is killed leaves its own.
 
     TMPDIR would do it too, but would also doom the script's own files and caches.

@@ -126,7 +126,7 @@ def _rotate(x: Tensor) -> Tensor:
 BATCH_SIZE = 32
 
 
-class Step(NamedTuple):
+class StepStats(NamedTuple):
     number: int
     loss: float
     tokens_per_second: float
@@ -141,7 +141,7 @@ def next_token_loss(model: nn.Module, rows: Tensor) -> Tensor:
     return functional.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
 
 
-def train(run: sw.Run, optimizer: Optimizer, dataset: Tensor, steps: int) -> Iterator[Step]:
+def train(run: sw.Run, optimizer: Optimizer, dataset: Tensor, steps: int) -> Iterator[StepStats]:
     """Takes `steps` steps, over as many epochs as that needs, and yields after each."""
     batches = run.batches(dataset, BATCH_SIZE, shuffle=True, drop_last=True)
     epochs = itertools.chain.from_iterable(itertools.repeat(batches))
@@ -153,7 +153,7 @@ def train(run: sw.Run, optimizer: Optimizer, dataset: Tensor, steps: int) -> Ite
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        yield Step(number, loss.item(), number * BATCH_SIZE * CONTEXT / (time.perf_counter() - started))
+        yield StepStats(number, loss.item(), number * BATCH_SIZE * CONTEXT / (time.perf_counter() - started))
 
 
 def validate(run: sw.Run, dataset: Tensor) -> float:
@@ -182,7 +182,7 @@ def _rate(step: int, steps: int) -> float:
 _LINES = 10  # Of losses, however many steps there are.
 
 
-def introduce(run: sw.Run, model: nn.Module, dataset: Tensor) -> None:
+def print_header(run: sw.Run, model: nn.Module, dataset: Tensor) -> None:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     ranks = "1 rank" if run.world_size == 1 else f"{run.world_size} ranks"
     _field(run, "model", f"a transformer of {parameters:,} parameters")
@@ -191,7 +191,7 @@ def introduce(run: sw.Run, model: nn.Module, dataset: Tensor) -> None:
     _field(run, "plan", f"{run.plan}\n")
 
 
-def follow(run: sw.Run, steps: Iterator[Step], total: int) -> Step:
+def print_progress(run: sw.Run, steps: Iterator[StepStats], total: int) -> StepStats:
     """Takes all the steps, and returns the last. Prints a line now and then, above a bar on a terminal."""
     # mpirun gives its ranks a terminal even when its own output is piped.
     has_bar = run.rank == 0 and sys.stdout.isatty() and not started_by_mpi()
@@ -201,20 +201,20 @@ def follow(run: sw.Run, steps: Iterator[Step], total: int) -> Step:
     return step
 
 
-def conclude(run: sw.Run, last: Step, loss_before: float, loss_after: float) -> None:
+def print_summary(run: sw.Run, last: StepStats, loss_before: float, loss_after: float) -> None:
     run.print()
     _field(run, "validation", f"loss {loss_after:.3f}, from {loss_before:.3f} before training")
     _field(run, "speed", f"{last.tokens_per_second:,.0f} tokens/s")
     _field(run, "memory", _memory(run))
 
 
-def quote(run: sw.Run, sample: str) -> None:
+def print_sample(run: sw.Run, sample: str) -> None:
     run.print("\nThe model writes:\n")
     for line in filter(str.strip, sample.splitlines()):
         run.print(textwrap.fill(line, 78, initial_indent="    ", subsequent_indent="    "))
 
 
-def _with_bar(steps: Iterator[Step], total: int) -> Iterator[Step]:
+def _with_bar(steps: Iterator[StepStats], total: int) -> Iterator[StepStats]:
     columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     with Progress(*columns, console=Console(highlight=False), transient=True) as progress:
         progress.console.show_cursor()  # A rank that is killed could not bring it back.
@@ -224,7 +224,7 @@ def _with_bar(steps: Iterator[Step], total: int) -> Iterator[Step]:
             yield step
 
 
-def _figures(step: Step) -> str:
+def _figures(step: StepStats) -> str:
     return f"loss {step.loss:.3f}  {step.tokens_per_second:>7,.0f} tokens/s"
 
 

@@ -2,36 +2,36 @@
 
 from shardwise._utils.wording import user_line
 from shardwise.comm import watchdog
-from shardwise.comm.group import Group
-from shardwise.comm.tickets import serving
+from shardwise.comm.group import CommGroup
+from shardwise.comm.sequence_numbers import active
 from shardwise.comm.transports import segments
-from shardwise.comm.transports.base import Engine, SoloEngine
-from shardwise.comm.transports.gloo import GlooEngine
-from shardwise.comm.transports.mpi import MpiEngine
-from shardwise.comm.transports.nccl import NcclEngine
-from shardwise.comm.transports.shm import ShmEngine
-from shardwise.comm.transports.threads import ThreadEngine
-from shardwise.comm.transports.tiered import TieredEngine
+from shardwise.comm.transports.base import SoloTransport, Transport
+from shardwise.comm.transports.gloo import GlooTransport
+from shardwise.comm.transports.mpi import MpiTransport
+from shardwise.comm.transports.nccl import NcclTransport
+from shardwise.comm.transports.shm import ShmTransport
+from shardwise.comm.transports.threads import ThreadTransport
+from shardwise.comm.transports.tiered import TieredTransport
 from shardwise.errors import UsageError
 
 
-def open_engines(group: Group, backend: str) -> tuple[Engine, NcclEngine | None]:
+def open_transports(group: CommGroup, backend: str) -> tuple[Transport, NcclTransport | None]:
     """The transport for tensors in host memory, and the one for tensors on a GPU if the backend has one."""
-    ticket = serving.ticket = group.issue(f"connect({backend!r})")
-    choices = group.introduce("backend", [ticket.text, user_line()])
+    sequenced = active.sequenced = group.issue(f"connect({backend!r})")
+    choices = group.exchange_via_store("backend", [sequenced.text, user_line()])
     if len({text for text, _ in choices}) > 1:
-        deeds = (f"{text} at {line}" for text, line in choices)
-        raise watchdog.mismatch(ticket.number, dict(zip(group.ranks, deeds, strict=True)))
+        descriptions = (f"{text} at {line}" for text, line in choices)
+        raise watchdog.mismatch_error(sequenced.number, dict(zip(group.ranks, descriptions, strict=True)))
 
-    host = _host_engine(group, backend)
-    accelerator = NcclEngine.open(group) if backend == "nccl" else None
-    host.meet(0)  # The job's store may live in a rank that is about to leave.
+    host = _host_transport(group, backend)
+    accelerator = NcclTransport.open(group) if backend == "nccl" else None
+    host.exchange_notes(0)  # The job's store may live in a rank that is about to leave.
     return host, accelerator
 
 
-def _host_engine(group: Group, backend: str) -> Engine:
+def _host_transport(group: CommGroup, backend: str) -> Transport:
     if group.size == 1:
-        return SoloEngine(group)
+        return SoloTransport(group)
     threaded = group.world.job.shared is not None
     if threaded != (backend == "threads"):
         raise UsageError(
@@ -39,11 +39,11 @@ def _host_engine(group: Group, backend: str) -> Engine:
             "Leave backend out, or give it to sw.spawn or `shardwise run --backend`."
         )
     if threaded:
-        return ThreadEngine(group)
-    network = MpiEngine if backend == "mpi" else GlooEngine
+        return ThreadTransport(group)
+    network = MpiTransport if backend == "mpi" else GlooTransport
     hosts = len(group.by_host())
     if backend == "gloo" or not segments.SUPPORTED or hosts == group.size:
         return network(group)
     if hosts > 1:
-        return TieredEngine(group, network)
-    return MpiEngine(group) if backend == "mpi" else ShmEngine(group)
+        return TieredTransport(group, network)
+    return MpiTransport(group) if backend == "mpi" else ShmTransport(group)

@@ -8,12 +8,12 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from shardwise.comm.calls import Call, Counts
-from shardwise.comm.group import Group
-from shardwise.comm.staging import apart_from, to_bytes, to_tensor
+from shardwise.comm.calls import CallSpec, Counts
+from shardwise.comm.group import CommGroup
+from shardwise.comm.staging import copy_if_overlapping, to_bytes, to_tensor
 from shardwise.layout import chunk
 
-Step = Callable[[Tensor, Tensor], None]
+PreparedCall = Callable[[Tensor, Tensor], None]
 
 NOTE_BYTES = 240
 """A note up to this size travels with the digest, in one round."""
@@ -23,7 +23,7 @@ class Disagreement(Exception):
     """The ranks began different calls. Every rank raises it, before any output has changed."""
 
 
-class Engine(abc.ABC):
+class Transport(abc.ABC):
     """All methods block. Tensors are flat, contiguous and in host memory, and counts are in elements.
 
     A collective is `begin`, then one method of the form `(output, input, ...)`. Reductions combine the
@@ -32,13 +32,13 @@ class Engine(abc.ABC):
 
     overlaps = False
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: CommGroup) -> None:
         self.group = group
         self.rank, self.size = group.rank, group.size
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
 
     @abc.abstractmethod
-    def greet(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
+    def handshake(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
         """Every rank's `length` and short `note`, once all have come with the same digest."""
 
     @abc.abstractmethod
@@ -59,11 +59,11 @@ class Engine(abc.ABC):
     def recv(self, data: Tensor, peer: int, tag: int) -> None: ...
 
     def begin(self, digest: int) -> None:
-        self.greet(digest, 0, b"")
+        self.handshake(digest, 0, b"")
 
-    def meet(self, digest: int, note: bytes = b"") -> list[bytes]:
+    def exchange_notes(self, digest: int, note: bytes = b"") -> list[bytes]:
         """Every rank's `note`, of any length."""
-        heads = self.greet(digest, len(note), note[:NOTE_BYTES])
+        heads = self.handshake(digest, len(note), note[:NOTE_BYTES])
         lengths = tuple(length for length, _ in heads)
         if max(lengths) <= NOTE_BYTES:
             return [head for _, head in heads]
@@ -71,13 +71,13 @@ class Engine(abc.ABC):
         self.all_gather(notes, to_tensor(note), lengths)
         return [to_bytes(piece) for piece in notes.split_with_sizes(lengths)]
 
-    def prepare(self, call: Call) -> Step:
+    def prepare(self, call: CallSpec) -> PreparedCall:
         """A function of `(output, input)` that performs `call`. It is kept, and used whenever that recurs."""
         digest, method, arguments = call.digest, getattr(self, call.method), call.arguments
 
         def step(output: Tensor, input: Tensor) -> None:
             self.begin(digest)
-            method(output, apart_from(output, input, call.own_offset), *arguments)
+            method(output, copy_if_overlapping(output, input, call.own_offset), *arguments)
 
         return step
 
@@ -143,10 +143,10 @@ def place(target: Tensor, source: Tensor) -> None:
         target.copy_(source)
 
 
-class SoloEngine(Engine):
+class SoloTransport(Transport):
     """A group of one rank, on any backend."""
 
-    def greet(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
+    def handshake(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
         return [(length, note)]
 
     def reduce_scatter(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> None:

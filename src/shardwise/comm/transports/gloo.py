@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._torch.distributed import gloo_backend
-from shardwise.comm.group import Group
-from shardwise.comm.transports.messages import MessageEngine
+from shardwise.comm.group import CommGroup
+from shardwise.comm.transports.messages import MessageTransport
 
 _Transfers = list[tuple[int, dist.Work]]
 
@@ -20,10 +20,10 @@ _UNUSED_TAG = 1 << 30
 _FOR_EVER = datetime.timedelta(days=20)
 
 
-class GlooEngine(MessageEngine[_Transfers]):
+class GlooTransport(MessageTransport[_Transfers]):
     chunk_bytes = 4 << 20
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: CommGroup) -> None:
         super().__init__(group)
         timeout = datetime.timedelta(seconds=group.timeout)
         with group.waiting(self.peers), _batch_scheduling():

@@ -13,26 +13,26 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.calls import Counts
-from shardwise.comm.group import Group
+from shardwise.comm.group import CommGroup
 from shardwise.comm.reduction import fold
 from shardwise.comm.staging import as_bytes
-from shardwise.comm.transports.base import NOTE_BYTES, Disagreement, Engine, place
+from shardwise.comm.transports.base import NOTE_BYTES, Disagreement, Transport, place
 
 Pending = TypeVar("Pending")
 
-_GREETING = struct.Struct(f"<qq{NOTE_BYTES}s")
+_HANDSHAKE = struct.Struct(f"<qq{NOTE_BYTES}s")
 _COLLECTIVE_TAG = 0  # A user's tag t travels as t + 1.
 _SMALL_BYTES = 1 << 15  # Up to here an all-reduce sends whole tensors, to save a round.
 
 
-class MessageEngine(Engine, Generic[Pending]):
+class MessageTransport(Transport, Generic[Pending]):
     overlaps = True
     chunk_bytes: int
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: CommGroup) -> None:
         super().__init__(group)
-        self._greetings = bytearray(self.size * _GREETING.size)
-        table = torch.frombuffer(self._greetings, dtype=torch.uint8).view(self.size, -1)
+        self._handshakes = bytearray(self.size * _HANDSHAKE.size)
+        table = torch.frombuffer(self._handshakes, dtype=torch.uint8).view(self.size, -1)
         # Bruck's all-gather: log2(size) rounds, after which row i holds the handshake of rank + i.
         self._rounds = []
         for distance in (1 << step for step in range((self.size - 1).bit_length())):
@@ -48,12 +48,12 @@ class MessageEngine(Engine, Generic[Pending]):
     @abc.abstractmethod
     def complete(self, pending: Pending) -> None: ...
 
-    def greet(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
-        _GREETING.pack_into(self._greetings, 0, digest, length, note)
+    def handshake(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
+        _HANDSHAKE.pack_into(self._handshakes, 0, digest, length, note)
         for sends, recvs in self._rounds:
             self.complete(self.post(sends, recvs, _COLLECTIVE_TAG))
-        self.group.sent += len(self.peers) * _GREETING.size
-        rows = list(_GREETING.iter_unpack(self._greetings))
+        self.group.sent += len(self.peers) * _HANDSHAKE.size
+        rows = list(_HANDSHAKE.iter_unpack(self._handshakes))
         if any(row[0] != digest for row in rows):
             raise Disagreement
         return [(length, note[:length]) for _, length, note in rows[-self.rank :] + rows[: -self.rank]]

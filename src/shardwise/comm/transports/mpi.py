@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardwise.comm.group import Group
+from shardwise.comm.group import CommGroup
 from shardwise.comm.mpi_runtime import load_mpi
-from shardwise.comm.transports.messages import MessageEngine
+from shardwise.comm.transports.messages import MessageTransport
 from shardwise.errors import UsageError
 
 _LONGEST_MESSAGE = 1 << 30  # MPI counts in 32 bits.
@@ -23,10 +23,10 @@ class _Transfers(NamedTuple):
 _given_up: list[_Transfers] = []
 
 
-class MpiEngine(MessageEngine[_Transfers]):
+class MpiTransport(MessageTransport[_Transfers]):
     chunk_bytes = 1 << 20
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: CommGroup) -> None:
         super().__init__(group)
         self._mpi = load_mpi()
         world = self._mpi.COMM_WORLD

@@ -22,31 +22,31 @@ from torch import Tensor
 from shardwise._torch.distributed import NativeCollectives, nccl_backend
 from shardwise._utils.wording import user_line
 from shardwise.comm import calls, gpus
-from shardwise.comm.calls import Call, Counts
-from shardwise.comm.group import Group
+from shardwise.comm.calls import CallSpec, Counts
+from shardwise.comm.group import CommGroup
 from shardwise.comm.reduction import accumulator, divide
-from shardwise.comm.roll_call import post_and_collect
-from shardwise.comm.staging import Staged, apart_from, as_bytes, check_plain
-from shardwise.comm.tickets import Ticket, Wait, serving
+from shardwise.comm.sequence_numbers import SequencedCall, Wait, active
+from shardwise.comm.staging import Staged, as_bytes, check_plain, copy_if_overlapping
+from shardwise.comm.store_exchange import post_and_collect
 from shardwise.comm.transports.base import only, place
-from shardwise.comm.watchdog import Absent, Message, mismatch
+from shardwise.comm.watchdog import Absent, Message, mismatch_error
 from shardwise.errors import UsageError
 
 # --- The call log ---
 
-_ENTRIES = 4096
+_LOG_LENGTH = 4096
 
 
-class _Entry(NamedTuple):
+class _LogEntry(NamedTuple):
     number: int
     checksum: int  # Of all entries so far, so that a difference still shows once its entry is dropped.
-    deed: str
+    description: str
 
 
 @dataclass
-class _Book:
+class _SeriesLog:
     partner: int
-    entries: deque[_Entry] = field(default_factory=lambda: deque(maxlen=_ENTRIES))
+    entries: deque[_LogEntry] = field(default_factory=lambda: deque(maxlen=_LOG_LENGTH))
     agreed: int = 0
 
 
@@ -57,41 +57,47 @@ class CallLog:
     the neighbours form a ring, any disagreement lies between some two of them.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: CommGroup) -> None:
         self._group = group
-        self._books: dict[str, _Book] = {}
-        group.watchdog.examiners[group.name] = self._answer
+        self._logs: dict[str, _SeriesLog] = {}
+        group.watchdog.audit_handlers[group.name] = self._answer
 
-    def record(self, ticket: Ticket, terms: str | None = None) -> None:
+    def record(self, sequenced: SequencedCall, terms: str | None = None) -> None:
         """`terms` is what the ranks must agree on, where that is not the call's own text."""
-        ticket.line = user_line()
-        if ticket.series not in self._books:
-            me, ranks = self._group.world.rank, ticket.ranks
-            self._books[ticket.series] = _Book(ranks[ranks.index(me) - 1] if me in ranks else ranks[0])
-        entries = self._books[ticket.series].entries
-        checksum = zlib.crc32((terms or ticket.text).encode(), entries[-1].checksum if entries else 0)
-        entries.append(_Entry(ticket.number, checksum, str(ticket)))
+        sequenced.line = user_line()
+        if sequenced.series not in self._logs:
+            me, ranks = self._group.world.rank, sequenced.ranks
+            self._logs[sequenced.series] = _SeriesLog(ranks[ranks.index(me) - 1] if me in ranks else ranks[0])
+        entries = self._logs[sequenced.series].entries
+        checksum = zlib.crc32((terms or sequenced.text).encode(), entries[-1].checksum if entries else 0)
+        entries.append(_LogEntry(sequenced.number, checksum, str(sequenced)))
 
     def audit(self) -> None:
         watchdog = self._group.watchdog
-        for series, book in list(self._books.items()):
-            mine = {entry.number: entry for entry in book.entries.copy() if entry.number > book.agreed}
-            if not mine or book.partner == watchdog.rank:
+        for series, log in list(self._logs.items()):
+            mine = {entry.number: entry for entry in log.entries.copy() if entry.number > log.agreed}
+            if not mine or log.partner == watchdog.rank:
                 continue
-            answer = watchdog.line.ask(
-                book.partner, {"audit": self._group.name, "series": series, "after": book.agreed}
+            answer = watchdog.channel.ask(
+                log.partner, {"audit": self._group.name, "series": series, "after": log.agreed}
             )
-            for number, checksum, deed in () if isinstance(answer, Absent) else answer.get("entries", ()):
+            for number, checksum, description in (
+                () if isinstance(answer, Absent) else answer.get("entries", ())
+            ):
                 if number not in mine:
                     continue
                 if mine[number].checksum != checksum:
-                    watchdog.fail(mismatch(number, {watchdog.rank: mine[number].deed, book.partner: deed}))
+                    watchdog.fail(
+                        mismatch_error(
+                            number, {watchdog.rank: mine[number].description, log.partner: description}
+                        )
+                    )
                     return
-                book.agreed = number
+                log.agreed = number
 
     def _answer(self, question: Message) -> Message:
-        book = self._books.get(question["series"])
-        entries = book.entries.copy() if book else ()
+        log = self._logs.get(question["series"])
+        entries = log.entries.copy() if log else ()
         return {"entries": [entry for entry in entries if entry.number > question["after"]]}
 
 
@@ -101,20 +107,20 @@ _Started = tuple[dist.Work, Callable[[], object] | None]
 """A launched operation, and what remains to be done with its result."""
 
 
-class NcclEngine:
-    def __init__(self, group: Group, backend: Any, device: torch.device) -> None:
+class NcclTransport:
+    def __init__(self, group: CommGroup, backend: Any, device: torch.device) -> None:
         self.device = device
-        self.ledger = CallLog(group)
+        self.call_log = CallLog(group)
         self._group = group
         self._backend = backend
         self._native = NativeCollectives(backend)
-        self._flights: deque[_Flight] = deque()
+        self._in_flight: deque[_NcclWork] = deque()
         self._wait: Wait | None = None
         self._connected: set[str] = set()
         self._streams = defaultdict[str, Any](lambda: torch.cuda.Stream(device, priority=-1))
 
     @classmethod
-    def open(cls, group: Group) -> "NcclEngine":
+    def open(cls, group: CommGroup) -> "NcclTransport":
         indices, obstacle = assign_gpus(group)
         if indices is None:
             raise UsageError(f"{obstacle}. Or use backend='shm' to run on the CPU.")
@@ -128,15 +134,15 @@ class NcclEngine:
     def takes(self, tensor: Tensor) -> bool:
         return tensor.device.type == self.device.type
 
-    def launch(self, call: Call, output: Tensor, input: Tensor) -> "_Flight":
+    def launch(self, call: CallSpec, output: Tensor, input: Tensor) -> "_NcclWork":
         self._check(output, input)
-        ticket = self._group.issue(f"{call.text} on the GPU")  # It would never meet a call in host memory.
-        self.ledger.record(ticket)
+        sequenced = self._group.issue(f"{call.text} on the GPU")  # It would never meet a call in host memory.
+        self.call_log.record(sequenced)
 
         def start() -> _Started:
             source = Staged(input, read=True, on_host=False)
             target = source if output is input else Staged(output, read=False, on_host=False)
-            flat = apart_from(target.flat, source.flat, call.own_offset)
+            flat = copy_if_overlapping(target.flat, source.flat, call.own_offset)
             work, then = getattr(self, f"_{call.method}")(target.flat, flat, *call.arguments)
 
             def finish() -> None:
@@ -146,16 +152,16 @@ class NcclEngine:
 
             return work, finish
 
-        return self._fly(ticket, start, (output, input))
+        return self._enqueue(sequenced, start, (output, input))
 
-    def transfer(self, tensor: Tensor, source: int, target: int, tag: int) -> "_Flight":
+    def transfer(self, tensor: Tensor, source: int, target: int, tag: int) -> "_NcclWork":
         """NCCL matches a pair's messages in order, and has no tags. The call log checks that those agree."""
         self._check(tensor)
         sending, form = source == self._group.rank, calls.describe(tensor.dtype, tensor.shape)
         peer = target if sending else source
         text = f"send({form}, dst={peer}, tag={tag})" if sending else f"recv({form}, src={peer}, tag={tag})"
-        ticket = self._group.issue(text, f"/{source}>{target}", peer)
-        self.ledger.record(ticket, f"{form} {tag}")
+        sequenced = self._group.issue(text, f"/{source}>{target}", peer)
+        self.call_log.record(sequenced, f"{form} {tag}")
 
         def start() -> _Started:
             staged = Staged(tensor, read=sending, on_host=False)
@@ -164,15 +170,15 @@ class NcclEngine:
             self._group.sent += tensor.nbytes
             return self._backend.send([as_bytes(staged.flat)], peer, 0), None
 
-        return self._fly(ticket, start, (tensor,))
+        return self._enqueue(sequenced, start, (tensor,))
 
     def audit(self) -> None:
         """Compares call logs, and shows the watchdog the oldest operation that the GPU has not finished."""
         self._select_device()
-        self.ledger.audit()
+        self.call_log.audit()
         waits = self._group.watchdog.waits
-        oldest = next((flight.ticket for flight in self._flights.copy() if not flight.is_completed()), None)
-        if self._wait and self._wait.ticket is not oldest:
+        oldest = next((work.sequenced for work in self._in_flight.copy() if not work.is_completed()), None)
+        if self._wait and self._wait.sequenced is not oldest:
             waits.discard(self._wait)
             self._wait = None
         if oldest and not self._wait:
@@ -190,10 +196,10 @@ class NcclEngine:
 
     def drain(self) -> None:
         """Blocks the host until the GPU has finished every call."""
-        for flight in self._flights:
-            serving.ticket = flight.ticket
-            self._group.wait(flight.is_completed, ())
-        self.ledger.audit()
+        for work in self._in_flight:
+            active.sequenced = work.sequenced
+            self._group.wait(work.is_completed, ())
+        self.call_log.audit()
         self._group.watchdog.check()
 
     def _select_device(self) -> None:
@@ -201,33 +207,37 @@ class NcclEngine:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def _fly(self, ticket: Ticket, start: Callable[[], _Started], tensors: tuple[Tensor, ...]) -> "_Flight":
+    def _enqueue(
+        self, sequenced: SequencedCall, start: Callable[[], _Started], tensors: tuple[Tensor, ...]
+    ) -> "_NcclWork":
         """Runs the staging, the operation and the write-back on a stream of ours."""
-        while self._flights and self._flights[0].is_completed():
-            self._flights.popleft().tensors = ()  # Its handle may not be waited on until much later.
+        while self._in_flight and self._in_flight[0].is_completed():
+            self._in_flight.popleft().tensors = ()  # Its handle may not be waited on until much later.
         stream = None
         if self.device.type == "cuda":
-            stream = self._streams[ticket.series]
+            stream = self._streams[sequenced.series]
             stream.wait_stream(torch.cuda.current_stream(self.device))
-        others = [rank for rank in ticket.ranks if rank != self._group.world.rank]
-        with torch.cuda.stream(stream), self._group.watchdog.waiting(ticket, others):
-            if ticket.series not in self._connected:
-                self._meet(ticket)
+        others = [rank for rank in sequenced.ranks if rank != self._group.world.rank]
+        with torch.cuda.stream(stream), self._group.watchdog.waiting(sequenced, others):
+            if sequenced.series not in self._connected:
+                self._wait_for_peers(sequenced)
             work, then = start()
             work.wait()
             if then:
                 then()
-        self._flights.append(_Flight(ticket, self.device, stream.record_event() if stream else None, tensors))
-        return self._flights[-1]
+        self._in_flight.append(
+            _NcclWork(sequenced, self.device, stream.record_event() if stream else None, tensors)
+        )
+        return self._in_flight[-1]
 
-    def _meet(self, ticket: Ticket) -> None:
+    def _wait_for_peers(self, sequenced: SequencedCall) -> None:
         """NCCL connects ranks in their first call, where nothing can free one whose peers never come."""
         group = self._group
-        ranks = sorted({group.world.rank, *ticket.ranks})
+        ranks = sorted({group.world.rank, *sequenced.ranks})
         post_and_collect(
-            group.store, ticket.series, group.world.rank, ranks, None, lambda _: group.watchdog.check()
+            group.store, sequenced.series, group.world.rank, ranks, None, lambda _: group.watchdog.check()
         )
-        self._connected.add(ticket.series)
+        self._connected.add(sequenced.series)
 
     def _check(self, *tensors: Tensor) -> None:
         for tensor in tensors:
@@ -301,12 +311,14 @@ class NcclEngine:
         place(output, total)
 
 
-def assign_gpus(group: Group) -> gpus.Assignment:
+def assign_gpus(group: CommGroup) -> gpus.Assignment:
     """Made once for the job, by a group of all its ranks, so that a rank keeps its GPU in every subgroup."""
     world = group.world
     if world.gpus is None:
         assert group.ranks == tuple(range(world.size))
-        world.gpus = gpus.assign([gpus.View(*view) for view in group.introduce("gpus", gpus.own_view())])
+        world.gpus = gpus.assign(
+            [gpus.View(*view) for view in group.exchange_via_store("gpus", gpus.own_view())]
+        )
     return world.gpus
 
 
@@ -322,10 +334,10 @@ def _widen(tensor: Tensor, op: str) -> tuple[Tensor, str]:
 
 
 @dataclass
-class _Flight:
+class _NcclWork:
     """The handle of a launched operation."""
 
-    ticket: Ticket
+    sequenced: SequencedCall
     device: torch.device
     done: torch.cuda.Event | None
     tensors: tuple[Tensor, ...]

@@ -13,11 +13,11 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from shardwise.comm.calls import Call, Counts
-from shardwise.comm.group import Group
+from shardwise.comm.calls import CallSpec, Counts
+from shardwise.comm.group import CommGroup
 from shardwise.comm.reduction import fold
 from shardwise.comm.transports import segments
-from shardwise.comm.transports.base import Disagreement, Engine, Step, even_counts, place, starts
+from shardwise.comm.transports.base import Disagreement, PreparedCall, Transport, even_counts, place, starts
 
 # --- The control block ---
 
@@ -27,7 +27,7 @@ SLOT_BYTES = 2 << 20
 _ARRIVALS, _DIGESTS, _LENGTHS = 0, 1, 3
 _NOTE_OFFSETS = (128, 512)
 _HEAD_BYTES = 4096
-_GLANCES = range(100)  # A rank that is a few microseconds behind is not worth a function call.
+_SPINS = range(100)  # A rank that is a few microseconds behind is not worth a function call.
 
 
 class ControlBlock:
@@ -38,14 +38,14 @@ class ControlBlock:
     a side is never rewritten while it is being read, and one barrier a step is enough.
     """
 
-    def __init__(self, group: Group, memory: torch.Tensor) -> None:
+    def __init__(self, group: CommGroup, memory: torch.Tensor) -> None:
         self._group = group
-        panels = memory.view(group.size, -1).unbind()
-        self._bytes = [panel.numpy().data for panel in panels]
-        self._words = [panel.cast("q") for panel in self._bytes]
+        regions = memory.view(group.size, -1).unbind()
+        self._bytes = [region.numpy().data for region in regions]
+        self._words = [region.cast("q") for region in self._bytes]
         self._mine = self._words[group.rank]
         self._theirs = [(peer, words) for peer, words in enumerate(self._words) if peer != group.rank]
-        self._slots = [[panel[_HEAD_BYTES:].view(2, -1)[side] for panel in panels] for side in (0, 1)]
+        self._slots = [[region[_HEAD_BYTES:].view(2, -1)[side] for region in regions] for side in (0, 1)]
         self._arrivals = 0
         self.side = 1
         """The side that the next arrival uses."""
@@ -69,7 +69,7 @@ class ControlBlock:
         self._mine[_ARRIVALS] = arrivals
         agreed = True
         for peer, words in self._theirs:
-            for _ in _GLANCES:
+            for _ in _SPINS:
                 if words[_ARRIVALS] >= arrivals:
                     break
             else:
@@ -80,7 +80,7 @@ class ControlBlock:
         if not agreed:
             raise Disagreement
 
-    def trade(self, length: int, note: bytes) -> list[tuple[int, bytes]]:
+    def arrive_with_note(self, length: int, note: bytes) -> list[tuple[int, bytes]]:
         """Arrives with a note, and returns everyone's."""
         side, at = self.side, _NOTE_OFFSETS[self.side]
         self._mine[_LENGTHS + side] = length << 8 | len(note)
@@ -88,8 +88,8 @@ class ControlBlock:
         self.arrive()
         sizes = (words[_LENGTHS + side] for words in self._words)
         return [
-            (size >> 8, bytes(panel[at : at + (size & 255)]))
-            for size, panel in zip(sizes, self._bytes, strict=True)
+            (size >> 8, bytes(region[at : at + (size & 255)]))
+            for size, region in zip(sizes, self._bytes, strict=True)
         ]
 
     def _await(self, peer: int, words: memoryview, arrivals: int) -> None:
@@ -110,14 +110,14 @@ _WRITTEN, _TAKEN, _LABELS = 0, 16, 32
 class Ring:
     """One direction between two ranks. Several threads may use it, each for a tag of its own."""
 
-    def __init__(self, group: Group, memory: torch.Tensor, source: int, target: int) -> None:
+    def __init__(self, group: CommGroup, memory: torch.Tensor, source: int, target: int) -> None:
         self._group = group
         self._peer = target if source == group.rank else source
         ring = memory.view(group.size, group.size, _RING_BYTES)[source, target]
         self._words = ring.numpy().data.cast("q")
         self._frames = ring[_RING_HEAD_BYTES:].view(_FRAMES, -1)
         self._lock = threading.Lock()
-        self._set_aside: defaultdict[int, deque[torch.Tensor]] = defaultdict(deque)
+        self._stashed: defaultdict[int, deque[torch.Tensor]] = defaultdict(deque)
 
     @staticmethod
     def bytes_needed(ranks: int) -> int:
@@ -149,8 +149,8 @@ class Ring:
     def _take(self, piece: torch.Tensor, tag: int) -> bool:
         words = self._words
         with self._lock:
-            if self._set_aside.get(tag):
-                piece.copy_(self._set_aside[tag].popleft())
+            if self._stashed.get(tag):
+                piece.copy_(self._stashed[tag].popleft())
                 return True
             while words[_TAKEN] < words[_WRITTEN]:
                 segments.fence()
@@ -159,7 +159,7 @@ class Ring:
                 if found == tag:
                     piece.copy_(self._frames[frame, :size])
                 else:
-                    self._set_aside[found].append(self._frames[frame, :size].clone())
+                    self._stashed[found].append(self._frames[frame, :size].clone())
                 segments.fence()
                 words[_TAKEN] += 1
                 if found == tag:
@@ -171,17 +171,17 @@ class Ring:
 
 _SMALL_BYTES = 64 << 10
 _FOLD_BYTES = 1 << 20
-_WHEREABOUTS = struct.Struct("<5q")
+_LOCATION = struct.Struct("<5q")
 
 
-class ShmEngine(Engine):
-    def __init__(self, group: Group) -> None:
+class ShmTransport(Transport):
+    def __init__(self, group: CommGroup) -> None:
         super().__init__(group)
         sizes = [ControlBlock.bytes_needed(self.size), Ring.bytes_needed(self.size)]
         segment = segments.create(sum(sizes)) if self.rank == 0 else None
-        key = group.introduce("segment", segment and segment.key)[0]
-        board, rings = (segment.data if segment else segments.attach(segments.Key(*key))).split(sizes)
-        self._board = ControlBlock(group, board)
+        key = group.exchange_via_store("segment", segment and segment.key)[0]
+        control, rings = (segment.data if segment else segments.attach(segments.Key(*key))).split(sizes)
+        self._control = ControlBlock(group, control)
         self._outgoing = {peer: Ring(group, rings, self.rank, peer) for peer in self.peers}
         self._incoming = {peer: Ring(group, rings, peer, self.rank) for peer in self.peers}
         # Other ranks' segments, and tensors in them. Both are forgotten when a rank frees one.
@@ -189,53 +189,53 @@ class ShmEngine(Engine):
         self._view = lru_cache(maxsize=1024)(self._map_view)
         self._freed = 0
 
-    def prepare(self, call: Call) -> Step:
+    def prepare(self, call: CallSpec) -> PreparedCall:
         if call.whole and call.whole[1].numel() * call.whole[0].itemsize <= _SMALL_BYTES:
             small = self._small_gather if call.method == "all_gather" else self._small_reduction
             return small(call, call.whole[0], call.whole[1].numel())
         return super().prepare(call)
 
     def begin(self, digest: int) -> None:
-        self._board.digest = digest  # Every collective arrives at least once, which checks it.
+        self._control.digest = digest  # Every collective arrives at least once, which checks it.
 
-    def greet(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
-        self._board.digest = digest
-        return self._board.trade(length, note)
+    def handshake(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
+        self._control.digest = digest
+        return self._control.arrive_with_note(length, note)
 
     def barrier(self, output: Tensor, input: Tensor) -> None:
-        self._board.arrive()
+        self._control.arrive()
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
         counts = even_counts(input.numel(), self.size)
         start, stop = starts(counts)[self.rank : self.rank + 2]
-        if theirs := self._borrow(input):
-            self._reduce_borrowed(output[start:stop], theirs, start, op, give_back=True)
+        if theirs := self._map_peers(input):
+            self._reduce_mapped(output[start:stop], theirs, start, op, write_back=True)
             self.group.sent += input.nbytes + (self.size - 2) * output[start:stop].nbytes
         else:
             self._reduce_staged(output[start:stop], input, counts, op)
             self._gather_staged(output, output[start:stop], counts)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> None:
-        if theirs := self._borrow(input):
-            self._reduce_borrowed(output, theirs, sum(counts[: self.rank]), op, give_back=False)
+        if theirs := self._map_peers(input):
+            self._reduce_mapped(output, theirs, sum(counts[: self.rank]), op, write_back=False)
             self.group.sent += input.nbytes - output.nbytes
         else:
             self._reduce_staged(output, input, counts, op)
 
     def all_gather(self, output: Tensor, input: Tensor, counts: Counts) -> None:
-        if output.nbytes > _SMALL_BYTES and (theirs := self._borrow(input, counts)):
+        if output.nbytes > _SMALL_BYTES and (theirs := self._map_peers(input, counts)):
             for piece, source in zip(output.split_with_sizes(counts), theirs, strict=True):
                 place(piece, source)
-            self._board.arrive()
+            self._control.arrive()
             self.group.sent += input.nbytes * len(self.peers)
         else:
             self._gather_staged(output, input, counts)
 
     def all_to_all(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
         arriving, leaving = output.split_with_sizes(received), input.split_with_sizes(sent)
-        step = self._lane_length(input)
+        step = self._section_length(input)
         for at in range(0, max(longest, 1), step):
-            for piece, part in zip(arriving, self._deal(leaving, at, step), strict=True):
+            for piece, part in zip(arriving, self._scatter_chunk(leaving, at, step), strict=True):
                 window = piece[at : at + step]
                 place(window, part[: window.numel()])
 
@@ -251,15 +251,15 @@ class ShmEngine(Engine):
 
     def share(self, digest: int, size: int) -> Tensor:
         segment = segments.create(size, dense=True) if self.rank == 0 else None
-        note = self.meet(digest, _WHEREABOUTS.pack(*segment.key, 0) if segment else b"")[0]
-        data = segment.data if segment else segments.attach(segments.Key(*_WHEREABOUTS.unpack(note)[:4]))
-        self._board.arrive()
+        note = self.exchange_notes(digest, _LOCATION.pack(*segment.key, 0) if segment else b"")[0]
+        data = segment.data if segment else segments.attach(segments.Key(*_LOCATION.unpack(note)[:4]))
+        self._control.arrive()
         return data[:size]
 
     def close(self) -> None:
-        del self._board, self._outgoing, self._incoming, self._attach, self._view
+        del self._control, self._outgoing, self._incoming, self._attach, self._view
 
-    def _small_reduction(self, call: Call, dtype: torch.dtype, numel: int) -> Step:
+    def _small_reduction(self, call: CallSpec, dtype: torch.dtype, numel: int) -> PreparedCall:
         *pieces, op = call.arguments
         counts, size = pieces[0] if pieces else None, numel * dtype.itemsize
 
@@ -271,7 +271,7 @@ class ShmEngine(Engine):
         sent = size - counts[self.rank] * dtype.itemsize if counts else size * len(self.peers)
         return self._small_step(call, dtype, reduction, size, sent)
 
-    def _small_gather(self, call: Call, dtype: torch.dtype, numel: int) -> Step:
+    def _small_gather(self, call: CallSpec, dtype: torch.dtype, numel: int) -> PreparedCall:
         (counts,) = call.arguments
 
         def joining(slots: list[Tensor]) -> Callable[..., object]:
@@ -282,82 +282,84 @@ class ShmEngine(Engine):
 
     def _small_step(
         self,
-        call: Call,
+        call: CallSpec,
         dtype: torch.dtype,
         combining: Callable[[list[Tensor]], Callable[..., object]],
         size: int,
         sent: int,
-    ) -> Step:
+    ) -> PreparedCall:
         """Posts `size` bytes of input, and calls what `combining` made of the ranks' slots with `out=`.
 
         Slicing and dispatch cost more here than the data does, so all that can be is settled beforehand.
         """
-        board, group, digest = self._board, self.group, call.digest
-        both = [board.slots(side, dtype) for side in (0, 1)]
+        control, group, digest = self._control, self.group, call.digest
+        both = [control.slots(side, dtype) for side in (0, 1)]
         sides = [(slots[self.rank].data_ptr(), combining(slots)) for slots in both]
 
         def step(output: Tensor, input: Tensor) -> None:
-            slot, combine = sides[board.side]
+            slot, combine = sides[control.side]
             segments.copy(slot, input.data_ptr(), size)
-            board.digest = digest
-            board.arrive()
+            control.digest = digest
+            control.arrive()
             combine(out=output)
             group.sent += sent
 
         return step
 
     def _reduce_staged(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> None:
-        pieces, step = input.split_with_sizes(counts), self._lane_length(input)
+        pieces, step = input.split_with_sizes(counts), self._section_length(input)
         for at in range(0, max(*counts, 1), step):
             window = output[at : at + step]
-            fold(window, [part[: window.numel()] for part in self._deal(pieces, at, step)], op)
+            fold(window, [part[: window.numel()] for part in self._scatter_chunk(pieces, at, step)], op)
 
-    def _lane_length(self, like: Tensor) -> int:
+    def _section_length(self, like: Tensor) -> int:
         """A slot is divided into a section for each rank."""
         return SLOT_BYTES // self.size // 64 * 64 // like.element_size()
 
-    def _deal(self, pieces: tuple[Tensor, ...], at: int, step: int) -> list[Tensor]:
+    def _scatter_chunk(self, pieces: tuple[Tensor, ...], at: int, step: int) -> list[Tensor]:
         """Passes a chunk of piece `i` to rank `i`. Returns the sections in which this rank's chunks lie."""
-        slots = self._board.slots(self._board.side, pieces[0].dtype)
+        slots = self._control.slots(self._control.side, pieces[0].dtype)
         for peer in self.peers:
             chunk = pieces[peer][at : at + step]
             slots[self.rank][peer * step : peer * step + chunk.numel()].copy_(chunk)
             self.group.sent += chunk.nbytes
-        self._board.arrive()
-        lanes = [slot[self.rank * step :] for slot in slots]
-        lanes[self.rank] = pieces[self.rank][at:]
-        return lanes
+        self._control.arrive()
+        sections = [slot[self.rank * step :] for slot in slots]
+        sections[self.rank] = pieces[self.rank][at:]
+        return sections
 
     def _gather_staged(self, output: Tensor, input: Tensor, counts: Counts) -> None:
         pieces, step = output.split_with_sizes(counts), SLOT_BYTES // 2 // input.element_size()
         for at in range(0, max(*counts, 1), step):
-            slots, chunk = self._board.slots(self._board.side, input.dtype), input[at : at + step]
+            slots, chunk = self._control.slots(self._control.side, input.dtype), input[at : at + step]
             slots[self.rank][: chunk.numel()].copy_(chunk)
-            self._board.arrive()
+            self._control.arrive()
             place(pieces[self.rank][at : at + step], chunk)
             for peer in self.peers:
                 window = pieces[peer][at : at + step]
                 window.copy_(slots[peer][: window.numel()])
         self.group.sent += input.nbytes * len(self.peers)
 
-    def _reduce_borrowed(
-        self, output: Tensor, inputs: list[Tensor], start: int, op: str, give_back: bool
+    def _reduce_mapped(
+        self, output: Tensor, inputs: list[Tensor], start: int, op: str, write_back: bool
     ) -> None:
         # A plain sum of two is one pass as it is. Anything more goes by chunks, to read memory once.
-        one_pass, numel = self.size == 2 and op != "avg" and not give_back, output.numel()
+        one_pass, numel = self.size == 2 and op != "avg" and not write_back, output.numel()
         step = max(1, numel if one_pass else _FOLD_BYTES // output.element_size())
         for at in range(0, numel, step):
             window = output[at : at + step]
             parts = [input[start + at : start + min(at + step, numel)] for input in inputs]
             fold(window, parts, op)
-            for peer in self.peers if give_back else ():
+            for peer in self.peers if write_back else ():
                 parts[peer].copy_(window)
-        self._board.arrive()  # No rank may change its input while another reads it.
+        self._control.arrive()  # No rank may change its input while another reads it.
 
-    def _borrow(self, tensor: Tensor, counts: Counts | None = None) -> list[Tensor] | None:
+    def _map_peers(self, tensor: Tensor, counts: Counts | None = None) -> list[Tensor] | None:
         """Every rank's `tensor`, if all of them lie in shared memory."""
         found = segments.locate(tensor)
-        notes = self._board.trade(segments.freed(), _WHEREABOUTS.pack(*found[0], found[1]) if found else b"")
+        notes = self._control.arrive_with_note(
+            segments.freed(), _LOCATION.pack(*found[0], found[1]) if found else b""
+        )
         if (freed := sum(count for count, _ in notes)) != self._freed:
             self._freed = freed
             self._attach.cache_clear()
@@ -370,9 +372,9 @@ class ShmEngine(Engine):
             for rank, ((_, note), length) in enumerate(zip(notes, lengths, strict=True))
         ]
 
-    def _map_view(self, whereabouts: bytes, numel: int, dtype: torch.dtype) -> Tensor:
+    def _map_view(self, location: bytes, numel: int, dtype: torch.dtype) -> Tensor:
         if not numel:
             return torch.empty(0, dtype=dtype)
-        *key, offset = _WHEREABOUTS.unpack(whereabouts)
+        *key, offset = _LOCATION.unpack(location)
         with torch.inference_mode(False):
             return self._attach(segments.Key(*key))[offset : offset + numel * dtype.itemsize].view(dtype)

@@ -5,28 +5,28 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from shardwise.comm.group import Group
-from shardwise.comm.transports.messages import MessageEngine
+from shardwise.comm.group import CommGroup
+from shardwise.comm.transports.messages import MessageTransport
 
-_Receipts = tuple[Mapping[int, Tensor], int]
+_PendingRecvs = tuple[Mapping[int, Tensor], int]
 
 
-class ThreadEngine(MessageEngine[_Receipts]):
+class ThreadTransport(MessageTransport[_PendingRecvs]):
     overlaps = False
     chunk_bytes = 1 << 20
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: CommGroup) -> None:
         super().__init__(group)
         assert group.world.job.shared is not None
         self._queues: dict[tuple[int, int, int], queue.SimpleQueue[Tensor]]
         self._queues = group.world.job.shared.setdefault(group.name, {})
 
-    def post(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> _Receipts:
+    def post(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> _PendingRecvs:
         for peer, data in sends.items():
             self._queue(self.rank, peer, tag).put(data.clone())
         return recvs, tag
 
-    def complete(self, pending: _Receipts) -> None:
+    def complete(self, pending: _PendingRecvs) -> None:
         recvs, tag = pending
         for peer, data in recvs.items():
             data.copy_(self._take(peer, tag))

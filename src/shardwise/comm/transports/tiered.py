@@ -10,29 +10,31 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.calls import Counts
-from shardwise.comm.group import Group
+from shardwise.comm.group import CommGroup
 from shardwise.comm.reduction import accumulator, divide
-from shardwise.comm.transports.base import Engine, SoloEngine
-from shardwise.comm.transports.shm import ShmEngine
+from shardwise.comm.transports.base import SoloTransport, Transport
+from shardwise.comm.transports.shm import ShmTransport
 
 
-class TieredEngine(Engine):
+class TieredTransport(Transport):
     overlaps = True
 
-    def __init__(self, group: Group, network: Callable[[Group], Engine]) -> None:
+    def __init__(self, group: CommGroup, network: Callable[[CommGroup], Transport]) -> None:
         super().__init__(group)
         self._hosts = group.by_host()
         self._order = [rank for host in self._hosts for rank in host]
         self._here = next(host for host in self._hosts if self.rank in host)
         self._everyone = network(group)
-        self._local = (ShmEngine if len(self._here) > 1 else SoloEngine)(group.subgroup(self._here))
+        self._local = (ShmTransport if len(self._here) > 1 else SoloTransport)(group.subgroup(self._here))
         self._leaders = None
         if self.rank == self._here[0]:
             self._leaders = network(group.subgroup(host[0] for host in self._hosts))
-        self._engines = [engine for engine in (self._everyone, self._local, self._leaders) if engine]
+        self._transports = [
+            transport for transport in (self._everyone, self._local, self._leaders) if transport
+        ]
 
-    def greet(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
-        return self._everyone.greet(digest, length, note)
+    def handshake(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
+        return self._everyone.handshake(digest, length, note)
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
         total = self._pool(input, op)
@@ -70,7 +72,7 @@ class TieredEngine(Engine):
         # Every piece has one reader, so pooling would save nothing: each takes the shortest way.
         away = [rank for rank in range(self.size) if rank not in self._here]
         arriving, leaving = output.split_with_sizes(received), input.split_with_sizes(sent)
-        for engine, members, ranks in (
+        for transport, members, ranks in (
             (self._local, self._here, self._here),
             (self._everyone, range(self.size), away),
         ):
@@ -78,17 +80,17 @@ class TieredEngine(Engine):
                 tuple(counts[m] if m in ranks else 0 for m in members) for counts in (received, sent)
             )
             arrived = output.new_empty(sum(due))
-            engine.all_to_all(arrived, torch.cat([leaving[rank] for rank in ranks]), due, given, longest)
+            transport.all_to_all(arrived, torch.cat([leaving[rank] for rank in ranks]), due, given, longest)
             for rank, piece in zip(ranks, arrived.split([received[rank] for rank in ranks]), strict=True):
                 arriving[rank].copy_(piece)
 
     def send(self, data: Tensor, peer: int, tag: int) -> None:
-        engine, peer = self._route(peer)
-        engine.send(data, peer, tag)
+        transport, peer = self._route(peer)
+        transport.send(data, peer, tag)
 
     def recv(self, data: Tensor, peer: int, tag: int) -> None:
-        engine, peer = self._route(peer)
-        engine.recv(data, peer, tag)
+        transport, peer = self._route(peer)
+        transport.recv(data, peer, tag)
 
     def alloc(self, numel: int, dtype: torch.dtype) -> Tensor:
         return self._local.alloc(numel, dtype)
@@ -97,12 +99,12 @@ class TieredEngine(Engine):
         self._everyone.linger()
 
     def abort(self) -> None:
-        for engine in self._engines:
-            engine.abort()
+        for transport in self._transports:
+            transport.abort()
 
     def close(self) -> None:
-        for engine in self._engines:
-            engine.close()
+        for transport in self._transports:
+            transport.close()
 
     def _pool(self, input: Tensor, op: str) -> Tensor:
         """On a leader, the reduction over its host."""
@@ -113,7 +115,7 @@ class TieredEngine(Engine):
         self._local.reduce(total, input, 0, _summing(op))
         return total
 
-    def _route(self, peer: int) -> tuple[Engine, int]:
+    def _route(self, peer: int) -> tuple[Transport, int]:
         return (self._local, self._here.index(peer)) if peer in self._here else (self._everyone, peer)
 
     def _local_counts(self, counts: Counts) -> Counts:

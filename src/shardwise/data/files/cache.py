@@ -59,14 +59,14 @@ def _replace(latest: Path, entry: Path, write: Callable[[BinaryIO], object]) -> 
     with contextlib.suppress(OSError, ValueError):  # Windows keeps a file that is open.
         entry.with_suffix(latest.read_text()).unlink()
     latest.write_text(entry.suffix)
-    draft = latest.with_suffix(".draft")
+    temporary = latest.with_suffix(".draft")
     try:
         # It may be a whole copy of a file that other users cannot read.
-        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open(temporary, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             write(file)
-        draft.replace(entry)
+        temporary.replace(entry)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _digest(value: object) -> str:

@@ -185,7 +185,7 @@ _PATH = re.compile(r"\.(?=\d*[a-zA-Z])\w{1,16}$|[/\\]")
 _MOST_TITLES = 100  # Lines above the first entry, other than comments.
 
 
-class Entry(NamedTuple):
+class ListEntry(NamedTuple):
     file: str
     label: int
     bounds: tuple[float, ...]
@@ -204,7 +204,7 @@ def read_list(
     *,
     bounds: str | None = None,
     columns: Sequence[str] | None = None,
-) -> Iterator[Entry]:
+) -> Iterator[ListEntry]:
     """Names are relative to `root`, or else to the list. `bounds` is the unit of start and end, if any."""
     path = absolute(path)
     parser = _Parser(os.path.dirname(path) if root is None else absolute(root), bounds, columns)
@@ -247,7 +247,7 @@ class _Parser:
         self._titles: list[str] = []  # The lines so far that are neither an entry nor a known header.
         self._listing = functools.cache(_listing)  # One call for a folder, not one for each of its files.
 
-    def parse(self, line: str, number: int) -> Entry | None:
+    def parse(self, line: str, number: int) -> ListEntry | None:
         if not line.strip().strip(',;|\t "'):
             return None  # A spreadsheet's empty row.
         is_comment, doubt = line.strip().lstrip('"').startswith(("#", "//")), None
@@ -279,7 +279,7 @@ class _Parser:
             )
         self.has_entries = True
         whole = int(label) if label.lstrip("+-").isdigit() else int(float(label))
-        return Entry(file, whole, tuple(float(bound.replace(",", ".")) for bound in bounds), number)
+        return ListEntry(file, whole, tuple(float(bound.replace(",", ".")) for bound in bounds), number)
 
     def _has_other_columns(self) -> bool:
         """Where the columns are the usual ones, reading from the right forgives more."""

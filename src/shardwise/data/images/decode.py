@@ -29,7 +29,7 @@ def to_rgb(image: Image.Image, max_value: float | None) -> Pixels:
     is_signed = _tiff_tag(image, ExifTags.Base.SampleFormat) == _SIGNED
     if is_signed or image.mode.startswith(("I", "F")):  # Pillow would clip these instead of scaling them.
         grey = np.asarray(image)
-        grey = _scaled(grey.view(np.int8) if image.mode == "L" else grey, image, max_value)
+        grey = _scaled_to_8_bits(grey.view(np.int8) if image.mode == "L" else grey, image, max_value)
         return np.repeat(grey[..., None], 3, axis=2)
     has_16_bits = _has_16_bits(image)
     if image.has_transparency_data:
@@ -48,7 +48,7 @@ def to_rgb(image: Image.Image, max_value: float | None) -> Pixels:
     return pixels
 
 
-def _scaled(grey: np.ndarray, image: Image.Image, max_value: float | None) -> Pixels:
+def _scaled_to_8_bits(grey: np.ndarray, image: Image.Image, max_value: float | None) -> Pixels:
     white, least, most = max_value or _white_of(image), grey.min(), grey.max()
     if not (least >= 0 and np.isfinite(most)):
         raise ValueError(f"its values run from {least:g} to {most:g}, but black is 0. Save it with 8 bits")
@@ -92,7 +92,7 @@ def _tiff_tag(image: Image.Image, tag: int) -> int | None:
 
 _BASELINE, _RESTARTS, _SCAN, _METADATA = 0xC0, 0xDD, 0xDA, 0xE1
 _MOST_SEGMENTS = 256
-_BLOCK = 16  # The rows that are coded together, at most.
+_JPEG_BLOCK_ROWS = 16  # The rows that are coded together, at most.
 _UNREAD_ROWS = re.compile(r"extraneous bytes before marker 0xd9")
 
 
@@ -103,7 +103,9 @@ def decode_jpeg(data: bytes, height: int, width: int, shrink: int, rows: int) ->
     """
     shape = (-(-height // shrink), -(-width // shrink), 3)
     pixels = np.empty(shape, np.uint8)
-    rows = -(-(rows + 3 * shrink) // _BLOCK) * _BLOCK  # Colour is interpolated from the rows below.
+    rows = (
+        -(-(rows + 3 * shrink) // _JPEG_BLOCK_ROWS) * _JPEG_BLOCK_ROWS
+    )  # Colour is interpolated from the rows below.
     # The decoder cannot crop, but it believes a header that says that the image ends sooner.
     at = _place_of_height(data) if rows < height else None
     if at is not None:
@@ -119,7 +121,7 @@ def decode_jpeg(data: bytes, height: int, width: int, shrink: int, rows: int) ->
 
 def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
     """Width and height, if the header holds nothing that takes Pillow to understand, such as a rotation."""
-    found = _segments(data)
+    found = _jpeg_segments(data)
     if _BASELINE not in found or _METADATA in found:
         return None
     height, width, channels = struct.unpack_from(">HHB", data, found[_BASELINE] + 5)
@@ -128,13 +130,13 @@ def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
 
 def _place_of_height(data: bytes) -> int | None:
     """None unless the rows come one after another, in a single run that has all the channels."""
-    found = _segments(data)
+    found = _jpeg_segments(data)
     if _RESTARTS in found or not found.keys() >= {_BASELINE, _SCAN}:
         return None
     return found[_BASELINE] + 5 if data[found[_SCAN] + 4] == data[found[_BASELINE] + 9] else None
 
 
-def _segments(data: bytes) -> dict[int, int]:
+def _jpeg_segments(data: bytes) -> dict[int, int]:
     """Where each kind of segment starts, up to the first scan. Nothing, if the header is irregular."""
     at, found = 2, {}
     for _ in range(_MOST_SEGMENTS):

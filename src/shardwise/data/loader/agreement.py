@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from shardwise._utils.wording import contrast, name_ranks
-from shardwise.data.loader.source import Mark, Step, are_alike
+from shardwise.data.loader.source import Fingerprint, LoadedStep, fingerprints_match
 from shardwise.errors import DataError, UsageError
 
 _REMEDY = (
@@ -17,7 +17,7 @@ _ON_THREADS = "These ranks are threads: build the stream on each, or they may ta
 _REREADINGS = 24
 
 
-class Peers(Protocol):
+class Exchanger(Protocol):
     rank: int
     world_size: int
     backend: str
@@ -25,21 +25,24 @@ class Peers(Protocol):
     def exchange(self, value: Any, label: str) -> list[Any]: ...
 
 
-class Outlook(NamedTuple):
+class Lookahead(NamedTuple):
     """The steps that a rank is sure to have."""
 
     steps: int
     reaches_end: bool
-    marks: list[Mark | None]
+    fingerprints: list[Fingerprint | None]
     form: Any
 
 
-def introduce(
-    comm: Peers, facts: dict[str, Any], steps: int | None, probes: Mapping[int, Callable[[], Mark | None]]
+def check_same_data(
+    comm: Exchanger,
+    facts: dict[str, Any],
+    steps: int | None,
+    probes: Mapping[int, Callable[[], Fingerprint | None]],
 ) -> list[int | None]:
     """Checks that the ranks have the same facts and samples. Returns each one's `steps`."""
-    marks = [probe() for probe in probes.values()]
-    everyones = comm.exchange([facts, steps, marks], "the first batch of run.batches()")
+    fingerprints = [probe() for probe in probes.values()]
+    everyones = comm.exchange([facts, steps, fingerprints], "the first batch of run.batches()")
     for name in facts:
         values = [theirs[0].get(name) for theirs in everyones]
         if any(value != values[0] for value in values):
@@ -51,26 +54,26 @@ def introduce(
         theirs = [each[2][number] for each in everyones]
         if None not in theirs and (others := _unlike_first(theirs)):
             # A dataset with a generator of its own gives another sample each time, which proves nothing.
-            is_steady = all(are_alike(probe(), marks[number]) for _ in range(_REREADINGS))
+            is_steady = all(fingerprints_match(probe(), fingerprints[number]) for _ in range(_REREADINGS))
             if all(comm.exchange(is_steady, "the first batch of run.batches()")):
                 raise UsageError(f"Sample {index:,} is not the same on {others} as on rank 0. {_REMEDY}")
             break
     return [theirs[1] for theirs in everyones]
 
 
-def outlook_of(steps: list[Step | Exception], limit: int) -> Outlook:
+def lookahead_of(steps: list[LoadedStep | Exception], limit: int) -> Lookahead:
     """An error counts as a step, and hides what lies beyond it."""
-    good = [step for step in steps if isinstance(step, Step)]
+    good = [step for step in steps if isinstance(step, LoadedStep)]
     reaches_end = len(steps) == len(good) < limit
-    return Outlook(
-        len(steps), reaches_end, [step.mark for step in good], form_of(good[0].batch) if good else None
+    return Lookahead(
+        len(steps), reaches_end, [step.fingerprint for step in good], form_of(good[0].batch) if good else None
     )
 
 
-def agree_on_lost_steps(comm: Peers, upcoming: list[Step | Exception], limit: int) -> Outlook:
+def agree_on_lost_steps(comm: Exchanger, upcoming: list[LoadedStep | Exception], limit: int) -> Lookahead:
     """All ranks must pass over the same steps of an indexed dataset, though each finds them for itself."""
-    own = outlook_of(upcoming, limit)
-    kept = [step.after["steps"] - 1 for step in upcoming if isinstance(step, Step)]
+    own = lookahead_of(upcoming, limit)
+    kept = [step.after["steps"] - 1 for step in upcoming if isinstance(step, LoadedStep)]
     everyones = comm.exchange([kept + [None] * own.reaches_end, own.steps], "run.batches()")
     for numbers in zip(*(theirs[0] for theirs in everyones), strict=False):
         if len(set(numbers)) > 1:
@@ -81,42 +84,44 @@ def agree_on_lost_steps(comm: Peers, upcoming: list[Step | Exception], limit: in
                 "that every host has all the files, and that its storage works."
             )
     ends = all(None in theirs[0] for theirs in everyones)
-    return Outlook(min(theirs[1] for theirs in everyones), ends, [], None)
+    return Lookahead(min(theirs[1] for theirs in everyones), ends, [], None)
 
 
-def agree_on_own_streams(comm: Peers, own: Outlook, step: int) -> Outlook:
+def agree_on_own_streams(comm: Exchanger, own: Lookahead, step: int) -> Lookahead:
     """There is a step for as long as any rank has rows."""
-    shown = own._replace(marks=[]) if step else own
-    outlooks = [Outlook(*theirs) for theirs in comm.exchange(shown, "run.batches()")]
-    first = outlooks[0].marks
-    same = [rank for rank, each in enumerate(outlooks) if each.marks == first]
+    shown = own._replace(fingerprints=[]) if step else own
+    lookaheads = [Lookahead(*theirs) for theirs in comm.exchange(shown, "run.batches()")]
+    first = lookaheads[0].fingerprints
+    same = [rank for rank, each in enumerate(lookaheads) if each.fingerprints == first]
     # Samples that are all alike, as a benchmark's are, show nothing.
-    if len(same) > 1 and any(mark != first[0] for mark in first):
+    if len(same) > 1 and any(fingerprint != first[0] for fingerprint in first):
         raise UsageError(
             f"With sharded=True each rank needs its own data, but the stream gives {name_ranks(same)} the "
             "same samples. Leave out sharded=True, or split the stream by run.rank. Before sw.distribute, "
             "torch.distributed does not know the rank."
         )
-    form = next((each.form for each in (own, *outlooks) if each.form), None)
-    return Outlook(max(each.steps for each in outlooks), all(each.reaches_end for each in outlooks), [], form)
+    form = next((each.form for each in (own, *lookaheads) if each.form), None)
+    return Lookahead(
+        max(each.steps for each in lookaheads), all(each.reaches_end for each in lookaheads), [], form
+    )
 
 
-def agree_on_one_stream(comm: Peers, own: Outlook, step: int) -> Outlook:
+def agree_on_one_stream(comm: Exchanger, own: Lookahead, step: int) -> Lookahead:
     """All ranks must have read the same. The fingerprints are rank 0's, since floats may differ a little."""
-    outlooks = [Outlook(*theirs) for theirs in comm.exchange(own._replace(form=None), "run.batches()")]
+    lookaheads = [Lookahead(*theirs) for theirs in comm.exchange(own._replace(form=None), "run.batches()")]
     remedy = f"{_REMEDY} {_ON_THREADS}" if comm.backend == "threads" else _REMEDY
-    for ahead, marks in enumerate(zip(*(each.marks for each in outlooks), strict=False)):
-        if others := _unlike_first(list(marks)):
+    for ahead, fingerprints in enumerate(zip(*(each.fingerprints for each in lookaheads), strict=False)):
+        if others := _unlike_first(list(fingerprints)):
             raise UsageError(
                 f"The stream's batch {step + ahead:,} is not the same on {others} as on rank 0. {remedy}"
             )
-    steps = min(each.steps for each in outlooks)
-    ended = [rank for rank, each in enumerate(outlooks) if each.reaches_end and each.steps == steps]
-    if 0 < len(ended) < len(outlooks):
+    steps = min(each.steps for each in lookaheads)
+    ended = [rank for rank, each in enumerate(lookaheads) if each.reaches_end and each.steps == steps]
+    if 0 < len(ended) < len(lookaheads):
         raise UsageError(
             f"The stream ends after {step + steps:,} batches only on {name_ranks(ended)}. {remedy}"
         )
-    return Outlook(steps, bool(ended), outlooks[0].marks, None)
+    return Lookahead(steps, bool(ended), lookaheads[0].fingerprints, None)
 
 
 def form_of(batch: Any) -> Any:
@@ -142,6 +147,10 @@ def empty_batch(form: Any) -> Any:
     )
 
 
-def _unlike_first(marks: list[Mark | None]) -> str:
-    ranks = [rank for rank, mark in enumerate(marks) if not are_alike(marks[0], mark)]
+def _unlike_first(fingerprints: list[Fingerprint | None]) -> str:
+    ranks = [
+        rank
+        for rank, fingerprint in enumerate(fingerprints)
+        if not fingerprints_match(fingerprints[0], fingerprint)
+    ]
     return name_ranks(ranks) if ranks else ""

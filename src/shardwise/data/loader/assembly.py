@@ -17,7 +17,7 @@ from shardwise.data.reader import Collate
 from shardwise.data.rows import count_rows, deal, emptied, map_tensors, mark_rows, take_rows
 from shardwise.errors import UsageError
 
-users_code = threading.RLock()
+user_code_lock = threading.RLock()
 """Held around code that is not known to be safe on threads, such as a dataset that seeks in an open file."""
 
 
@@ -30,7 +30,7 @@ class Assembly:
     part: int
     collate_fn: Collate | None
     collate_whole: bool
-    takes_turns: bool
+    locks_user_code: bool
     device: torch.device
 
     def steps(self, samples: int) -> int:
@@ -51,7 +51,7 @@ class Assembly:
         if self.collate_fn is None:
             batch = (default or collate)(samples)
         else:
-            with users_code if self.takes_turns else contextlib.nullcontext(), seeding:
+            with user_code_lock if self.locks_user_code else contextlib.nullcontext(), seeding:
                 batch = seeding.call(f"batch at {at}", self.collate_fn, samples)
         return self.finish(batch, len(samples), empty=empty)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from shardwise.data.loader import kinds
-from shardwise.data.loader.assembly import Assembly, users_code
-from shardwise.data.loader.seeding import BorrowedSeeding, Seeding
-from shardwise.data.loader.source import Mark, Place, Step, blame, mark_of
+from shardwise.data.loader.assembly import Assembly, user_code_lock
+from shardwise.data.loader.seeding import GlobalSeeding, Seeding
+from shardwise.data.loader.source import Fingerprint, LoadedStep, Position, blame, fingerprint_of
 from shardwise.data.loader.workers import Workers
 from shardwise.data.order import shuffled
 from shardwise.errors import DataError
@@ -16,7 +16,7 @@ from shardwise.errors import DataError
 _PROBES_IN_MEMORY = 16
 
 
-class Indexed:
+class IndexedSource:
     def __init__(
         self,
         dataset: Any,
@@ -37,20 +37,20 @@ class Indexed:
         self._read_batch = shortcut.read_batch if shortcut else None
         self._may_draw, is_ours = kinds.may_draw(dataset), kinds.is_thread_safe(dataset)
         self._read_many = None if is_ours else getattr(dataset, "__getitems__", None)
-        self._turn = users_code if assembly.takes_turns and not is_ours else contextlib.nullcontext()
+        self._lock = user_code_lock if assembly.locks_user_code and not is_ours else contextlib.nullcontext()
 
-    def steps(self, epoch: int, place: Place, ahead: int) -> Generator[Step, None, None]:
-        tasks = (functools.partial(self._load, epoch, step) for step in self._steps_from(place))
+    def steps(self, epoch: int, position: Position, ahead: int) -> Generator[LoadedStep, None, None]:
+        tasks = (functools.partial(self._load, epoch, step) for step in self._steps_from(position))
         return self._workers.run(tasks, (self._key, epoch), ahead)
 
-    def count(self, place: Place) -> int | None:
-        return None if self._skips else len(self._steps_from(place))
+    def count(self, position: Position) -> int | None:
+        return None if self._skips else len(self._steps_from(position))
 
-    def probes(self, epoch: int, place: Place) -> dict[int, Callable[[], Mark | None]]:
-        def probe(index: int) -> Mark | None:
+    def probes(self, epoch: int, position: Position) -> dict[int, Callable[[], Fingerprint | None]]:
+        def probe(index: int) -> Fingerprint | None:
             # A sample that cannot be read is reported by the rank whose row it is.
-            with contextlib.suppress(Exception), self._turn, BorrowedSeeding((self._key, epoch)) as seeding:
-                return mark_of(seeding.call(index, self._dataset.__getitem__, index))
+            with contextlib.suppress(Exception), self._lock, GlobalSeeding((self._key, epoch)) as seeding:
+                return fingerprint_of(seeding.call(index, self._dataset.__getitem__, index))
             return None
 
         if kinds.is_in_memory(self._dataset):
@@ -59,12 +59,12 @@ class Indexed:
                 self._everything[-1],
             ]
         else:  # These are about to be read anyway, so a cache in front of slow storage keeps them.
-            upcoming = self._indices(epoch, self._positions(place.get("steps", 0)))
+            upcoming = self._indices(epoch, self._positions(position.get("steps", 0)))
             indices = upcoming[:1] + upcoming[-1:]
         return {index: functools.partial(probe, index) for index in indices}
 
-    def _steps_from(self, place: Place) -> range:
-        return range(place.get("steps", 0), self._assembly.steps(len(self._everything)))
+    def _steps_from(self, position: Position) -> range:
+        return range(position.get("steps", 0), self._assembly.steps(len(self._everything)))
 
     def _positions(self, step: int) -> range:
         return self._everything[step * self._assembly.batch_size : (step + 1) * self._assembly.batch_size]
@@ -74,7 +74,7 @@ class Indexed:
             return list(positions)
         return shuffled(positions, len(self._everything), self._shuffle_seed, epoch)
 
-    def _load(self, epoch: int, step: int, seeding: Seeding) -> Step:
+    def _load(self, epoch: int, step: int, seeding: Seeding) -> LoadedStep:
         everyones = self._positions(step)
         wanted, own = (
             everyones[self._assembly.wanted(len(everyones))],
@@ -84,7 +84,7 @@ class Indexed:
         if self._read_batch and indices:
             with contextlib.suppress(Exception):
                 if (batch := self._read_batch(indices)) is not None:
-                    return Step(self._assembly.finish(batch, len(indices)), len(everyones), after)
+                    return LoadedStep(self._assembly.finish(batch, len(indices)), len(everyones), after)
 
         samples, errors = self._read(indices, seeding)
         skipped = [error for row, error in errors.items() if wanted[row] in own]
@@ -100,11 +100,11 @@ class Indexed:
             batch = self._assembly.assemble(
                 samples, seeding, wanted.start, empty=is_empty, default=self._finish
             )
-        return Step(batch, len(everyones) - len(errors), after, skipped)
+        return LoadedStep(batch, len(everyones) - len(errors), after, skipped)
 
     def _read(self, indices: list[int], seeding: Seeding) -> tuple[list[Any], dict[int, DataError]]:
         """The samples that can be read, and by their rows the errors of the rest."""
-        with self._turn, seeding if self._may_draw else contextlib.nullcontext():
+        with self._lock, seeding if self._may_draw else contextlib.nullcontext():
             if indices and (together := self._read_together(indices, seeding)):
                 return together, {}
             samples, errors, read = [], {}, self._read_one

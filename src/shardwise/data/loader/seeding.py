@@ -32,7 +32,7 @@ _TAKE_A_GENERATOR = {getattr(torch, name) for name in _FUNCTIONS.split()} | {
 # These draw too, but from the global generator: dropout, torch.nn.init, and those behind torch.distributions.
 _UNSEEDED = re.compile(r"dropout|rrelu|gumbel_softmax|standard_gamma|dirichlet|binomial|(uniform|normal)_$")
 
-_borrowing = threading.RLock()  # Ranks may be threads of one process.
+_global_rng_lock = threading.RLock()  # Ranks may be threads of one process.
 
 
 class UnseededDraw(BaseException):
@@ -43,7 +43,7 @@ class GlobalStates:
     """NumPy's and Python's global generators as they are now, and the seed of torch's."""
 
     def __init__(self) -> None:
-        with _borrowing:
+        with _global_rng_lock:
             self._states, self._torch_seed = _other_states(), cpu_generator().initial_seed()
         self._pickled = pickle.dumps(self._states)
 
@@ -56,7 +56,7 @@ class GlobalStates:
 
     def restore(self) -> None:
         """Not torch's, from which the script draws all the time."""
-        with _borrowing:
+        with _global_rng_lock:
             random.setstate(self._states[0])
             np.random.set_state(self._states[1])
 
@@ -100,7 +100,7 @@ class Seeding(TorchFunctionMode):
         return int.from_bytes(hashlib.blake2b(f"{self._key} {sample}".encode(), digest_size=8).digest())
 
 
-class BorrowedSeeding(Seeding):
+class GlobalSeeding(Seeding):
     """A context for the script's thread, in which `call` seeds all the global generators."""
 
     def __init__(self, key: object) -> None:
@@ -110,17 +110,17 @@ class BorrowedSeeding(Seeding):
         self._generator = cpu_generator()
 
     def __enter__(self) -> Self:
-        _borrowing.acquire()
-        self._lent = self._generator.get_state(), *_other_states()
+        _global_rng_lock.acquire()
+        self._saved = self._generator.get_state(), *_other_states()
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
-        self._generator.set_state(self._lent[0])
-        random.setstate(self._lent[1])
-        np.random.set_state(self._lent[2])
-        _borrowing.release()
+        self._generator.set_state(self._saved[0])
+        random.setstate(self._saved[1])
+        np.random.set_state(self._saved[2])
+        _global_rng_lock.release()
 
     def call(self, sample: object, function: Callable[..., Any], *args: Any) -> Any:
         seed = self._seed(sample)

@@ -15,7 +15,7 @@ from shardwise.errors import DataError, UsageError
 
 # --- Fingerprints, by which two processes tell whether they have the same samples ---
 
-Mark = list[float]
+Fingerprint = list[float]
 """A checksum of all that is exact, a weighted sum of the floats, and their magnitude.
 
 Floats get a tolerance, since each rank may have computed them for itself, on other hardware.
@@ -26,7 +26,7 @@ _MOST_FLOATS, _MOST_VALUES = 1024, 1 << 16
 _DEEPEST = 32
 
 
-def mark_of(samples: Any) -> Mark:
+def fingerprint_of(samples: Any) -> Fingerprint:
     checksum, total, magnitude = 0, 0.0, 0.0
     for number, leaf in enumerate(_leaves(samples, _DEEPEST)):
         if isinstance(leaf, bytes):
@@ -40,7 +40,7 @@ def mark_of(samples: Any) -> Mark:
     return [checksum, total, magnitude]
 
 
-def are_alike(first: Mark | None, second: Mark | None) -> bool:
+def fingerprints_match(first: Fingerprint | None, second: Fingerprint | None) -> bool:
     if first is None or second is None:
         return first is second
     return first[0] == second[0] and math.isclose(first[1], second[1], abs_tol=_TOLERANCE * first[2])
@@ -77,44 +77,46 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
 
 # --- Sources ---
 
-Place = dict[str, Any]
+Position = dict[str, Any]
 """How far a source has come in an epoch, as JSON. It is empty at the start."""
 
 _MOST_LOST_STEPS = 1000
 
 
 @dataclass
-class Step:
+class LoadedStep:
     batch: Any
     """This rank's rows, or None if no sample of the whole batch could be read."""
     rows: int
     """In the whole batch."""
-    after: Place
+    after: Position
     skipped: list[DataError] = field(default_factory=list)
-    mark: Mark | None = None
+    fingerprint: Fingerprint | None = None
     """Of a stream's samples, by which ranks and restarts tell that they read the same."""
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     size: int | None
 
-    def steps(self, epoch: int, place: Place, ahead: int) -> Generator[Step, None, None]: ...
+    def steps(self, epoch: int, position: Position, ahead: int) -> Generator[LoadedStep, None, None]: ...
 
-    def count(self, place: Place) -> int | None:
-        """The steps from `place` to the epoch's end, if they are known without reading."""
+    def count(self, position: Position) -> int | None:
+        """The steps from `position` to the epoch's end, if they are known without reading."""
 
-    def probes(self, epoch: int, place: Place) -> dict[int, Callable[[], Mark | None]]:
+    def probes(self, epoch: int, position: Position) -> dict[int, Callable[[], Fingerprint | None]]:
         """Functions that fingerprint a few samples, by their indices, so that the ranks can compare them."""
 
 
-class Feed:
+class StepBuffer:
     """An epoch's steps, with a view of those to come. An error waits until its step is taken."""
 
-    def __init__(self, steps: Generator[Step, None, None], on_skip: Callable[[DataError], None]) -> None:
+    def __init__(
+        self, steps: Generator[LoadedStep, None, None], on_skip: Callable[[DataError], None]
+    ) -> None:
         self._steps, self._on_skip = steps, on_skip
-        self._ready: collections.deque[Step | Exception] = collections.deque()
+        self._ready: collections.deque[LoadedStep | Exception] = collections.deque()
 
-    def look(self, limit: int) -> list[Step | Exception]:
+    def peek(self, limit: int) -> list[LoadedStep | Exception]:
         """The next `limit` steps, or as many as are left."""
         try:
             while len(self._ready) < limit and (step := self._pull()):
@@ -123,7 +125,7 @@ class Feed:
             self._ready.append(error)
         return list(self._ready)[:limit]
 
-    def take(self) -> Step | None:
+    def take(self) -> LoadedStep | None:
         step = self._ready.popleft() if self._ready else self._pull()
         if isinstance(step, Exception):
             raise step
@@ -132,7 +134,7 @@ class Feed:
     def close(self) -> None:
         self._steps.close()
 
-    def _pull(self) -> Step | None:
+    def _pull(self) -> LoadedStep | None:
         for lost, step in enumerate(self._steps, start=1):
             for error in step.skipped:
                 self._on_skip(error)

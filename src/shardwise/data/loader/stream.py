@@ -14,7 +14,14 @@ from torch.utils.data import IterableDataset
 from shardwise.data.loader import kinds
 from shardwise.data.loader.assembly import Assembly
 from shardwise.data.loader.seeding import Seeding
-from shardwise.data.loader.source import Mark, Place, Step, are_alike, blame, mark_of
+from shardwise.data.loader.source import (
+    Fingerprint,
+    LoadedStep,
+    Position,
+    blame,
+    fingerprint_of,
+    fingerprints_match,
+)
 from shardwise.data.loader.workers import Workers
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
@@ -22,7 +29,7 @@ _END = object()
 _MOST_ERRORS_IN_A_ROW = 1000
 
 
-class Stream:
+class StreamSource:
     def __init__(
         self, dataset: Any, assembly: Assembly, workers: Workers, *, key: object, skips: bool
     ) -> None:
@@ -35,11 +42,11 @@ class Stream:
         self._needs_rewinding = self._was_opened = False
         self._reading = threading.Lock()  # A pass that was given up may still have a task running.
 
-    def steps(self, epoch: int, place: Place, ahead: int) -> Generator[Step, None, None]:
-        if "state" in place:
-            steps = self._pass(epoch, place, ahead, restores=True)
+    def steps(self, epoch: int, position: Position, ahead: int) -> Generator[LoadedStep, None, None]:
+        if "state" in position:
+            steps = self._pass(epoch, position, ahead, restores=True)
             first = next(steps)
-            if are_alike(first.mark, place["next"]):
+            if fingerprints_match(first.fingerprint, position["next"]):
                 yield first
                 yield from steps
                 return
@@ -50,9 +57,9 @@ class Stream:
                 ShardwiseWarning,
                 stacklevel=2,
             )
-        steps = self._pass(epoch, place, ahead, restores=False)
+        steps = self._pass(epoch, position, ahead, restores=False)
         first = next(steps)
-        if place.get("next") and not are_alike(first.mark, place["next"]):
+        if position.get("next") and not fingerprints_match(first.fingerprint, position["next"]):
             steps.close()
             raise DataError(
                 f"Read again up to the position, the {type(self._dataset).__name__} gives other samples than "
@@ -63,15 +70,17 @@ class Stream:
         yield first
         yield from steps
 
-    def count(self, place: Place) -> None:
+    def count(self, position: Position) -> None:
         """A stream's `len` is often an estimate, so it is not trusted to keep the ranks in step."""
 
-    def probes(self, epoch: int, place: Place) -> dict[int, Callable[[], Mark | None]]:
+    def probes(self, epoch: int, position: Position) -> dict[int, Callable[[], Fingerprint | None]]:
         return {}  # The steps carry fingerprints.
 
-    def _pass(self, epoch: int, place: Place, ahead: int, *, restores: bool) -> Generator[Step, None, None]:
+    def _pass(
+        self, epoch: int, position: Position, ahead: int, *, restores: bool
+    ) -> Generator[LoadedStep, None, None]:
         cursor = _Cursor(self._dataset, self._skips)
-        start = functools.partial(self._start, cursor, epoch, place, restores)
+        start = functools.partial(self._start, cursor, epoch, position, restores)
         tasks = itertools.chain([start], itertools.repeat(functools.partial(self._load, cursor)))
         results = self._workers.run(tasks, (self._key, epoch), ahead)
         try:
@@ -83,8 +92,10 @@ class Stream:
             cursor.is_finished = True
             results.close()
 
-    def _start(self, cursor: "_Cursor", epoch: int, place: Place, restores: bool, seeding: Seeding) -> Step:
-        dataset, taken = self._dataset, place.get("samples", 0)
+    def _start(
+        self, cursor: "_Cursor", epoch: int, position: Position, restores: bool, seeding: Seeding
+    ) -> LoadedStep:
+        dataset, taken = self._dataset, position.get("samples", 0)
         is_one_shot = isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset)
         if self._was_opened and is_one_shot and not self._has_state:
             raise UsageError(
@@ -93,7 +104,7 @@ class Stream:
             )
         with self._reading, seeding:
             if restores or self._needs_rewinding:
-                dataset.load_state_dict(copy.deepcopy(place["state"] if restores else self._origin))
+                dataset.load_state_dict(copy.deepcopy(position["state"] if restores else self._origin))
             self._was_opened, self._needs_rewinding = True, self._has_state
             for each in (dataset, *kinds.samplers_of(dataset)):
                 if hasattr(each, "set_epoch"):
@@ -108,7 +119,7 @@ class Stream:
             cursor.skipped.clear()
         return self._load(cursor, seeding)
 
-    def _load(self, cursor: "_Cursor", seeding: Seeding) -> Step:
+    def _load(self, cursor: "_Cursor", seeding: Seeding) -> LoadedStep:
         """The next step. One without a batch ends the pass."""
         assembly, at = self._assembly, cursor.taken
         wanted = 1 if self._gives_batches else assembly.batch_size
@@ -122,16 +133,16 @@ class Stream:
             if not samples or (assembly.drop_last and len(samples) < wanted):
                 if cursor.ran_out:  # A stream that was read from end to end starts afresh by itself.
                     self._needs_rewinding, cursor.ran_out = self._has_state and cursor.was_restored, False
-                return Step(None, 0, {}, skipped)
+                return LoadedStep(None, 0, {}, skipped)
             after = {"samples": cursor.taken} | ({"state": self._state()} if self._has_state else {})
-        mark = mark_of(samples[:1] + samples[1:][-1:])
+        fingerprint = fingerprint_of(samples[:1] + samples[1:][-1:])
         if self._gives_batches:
-            return Step(assembly.stage(samples[0]), assembly.batch_size, after, skipped, mark)
+            return LoadedStep(assembly.stage(samples[0]), assembly.batch_size, after, skipped, fingerprint)
         rows = assembly.wanted(len(samples))
         batch = assembly.assemble(
             samples[rows] or samples[:1], seeding, at + rows.start, empty=not samples[rows]
         )
-        return Step(batch, len(samples), after, skipped, mark)
+        return LoadedStep(batch, len(samples), after, skipped, fingerprint)
 
     def _state(self) -> Any:
         return copy.deepcopy(self._dataset.state_dict()) if self._has_state else None

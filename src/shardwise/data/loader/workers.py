@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 import torch
 
 from shardwise._torch.loading import compute_serially
-from shardwise.data.loader.seeding import BorrowedSeeding, GlobalStates, Seeding, UnseededDraw
+from shardwise.data.loader.seeding import GlobalSeeding, GlobalStates, Seeding, UnseededDraw
 from shardwise.errors import ShardwiseWarning, UsageError
 
 # --- The thread pool ---
@@ -32,10 +32,10 @@ from shardwise.errors import ShardwiseWarning, UsageError
 T = TypeVar("T")
 
 _PATIENCE = 10.0  # Seconds.
-_pools: weakref.WeakSet["Pool"] = weakref.WeakSet()
+_pools: weakref.WeakSet["DaemonPool"] = weakref.WeakSet()
 
 
-class Pool:
+class DaemonPool:
     """Threads that cannot keep a process from ending.
 
     Python waits without limit for a ThreadPoolExecutor's, and a stream that is prefetched may wait for ever.
@@ -124,11 +124,11 @@ class Workers:
                 ready = [self._run_here(task, key)]
                 if self._trials or not self._threads:
                     yield from self._hand_out(ready)
-            if not (yield from self._run_ahead(ready, tasks, key, ahead)):
+            if not (yield from self._prefetch(ready, tasks, key, ahead)):
                 return
 
-    def _run_here(self, task: Task[T], key: object, seeding: BorrowedSeeding | None = None) -> T:
-        seeding = seeding or BorrowedSeeding(key)
+    def _run_here(self, task: Task[T], key: object, seeding: GlobalSeeding | None = None) -> T:
+        seeding = seeding or GlobalSeeding(key)
         result = task(seeding)
         self._trials = max(0, self._trials - 1)
         if seeding.needed and self._is_unexplained:
@@ -152,12 +152,12 @@ class Workers:
             if states and states.have_moved():
                 self._note_draw_by_script()
 
-    def _run_ahead(
+    def _prefetch(
         self, ready: list[T], tasks: Iterator[Task[T]], key: object, ahead: int
     ) -> Generator[T, None, bool]:
         """Returns whether the threads had to stop before the last task."""
         states = GlobalStates() if self._watches else None
-        pool = Pool(self._threads, functools.partial(_prepare_thread, self._device))
+        pool = DaemonPool(self._threads, functools.partial(_prepare_thread, self._device))
         started = ((task, pool.submit(functools.partial(task, Seeding(key)))) for task in tasks)
         try:
             pending = collections.deque(itertools.islice(started, self._threads + ahead))
@@ -191,7 +191,7 @@ class Workers:
     def _repeat(self, tasks: list[Task[T]], key: object, states: GlobalStates | None) -> Iterator[T]:
         """Reads all of them before the script goes on, so that it finds its generators as it left them."""
         ready, failure = [], None
-        seedings = [BorrowedSeeding(key) for _ in tasks]
+        seedings = [GlobalSeeding(key) for _ in tasks]
         for task, seeding in zip(tasks, seedings, strict=True):
             try:
                 ready.append(self._run_here(task, key, seeding))

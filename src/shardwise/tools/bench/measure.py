@@ -158,22 +158,22 @@ _LIMITS = {"sum": (15, 8, 0), "avg": (15, 8, 0), "prod": (3, 4, 1)}
 _BLOCK = 100 * PERIOD  # Elements handled at once, so that checking takes little memory.
 
 
-def given(rank: int, ranks: int, op: str) -> Tensor:
+def input_cycle(rank: int, ranks: int, op: str) -> Tensor:
     """The cycle that `rank` puts in."""
-    largest, voices, identity = _LIMITS.get(op, (100, ranks, 0))
+    largest, contributors, identity = _LIMITS.get(op, (100, ranks, 0))
     values = torch.randint(1, largest + 1, (PERIOD,), generator=torch.Generator().manual_seed(rank))
-    return values.where((torch.arange(PERIOD) + rank) % ranks < voices, identity)
+    return values.where((torch.arange(PERIOD) + rank) % ranks < contributors, identity)
 
 
 @functools.cache
-def reduced(ranks: int, op: str) -> Tensor:
+def reduced_cycle(ranks: int, op: str) -> Tensor:
     """The cycle that a reduction must give. It shares no code with the reductions that it judges."""
     combine = {"prod": torch.mul, "min": torch.minimum, "max": torch.maximum}.get(op, torch.add)
-    total = functools.reduce(combine, (given(rank, ranks, op) for rank in range(ranks)))
+    total = functools.reduce(combine, (input_cycle(rank, ranks, op) for rank in range(ranks)))
     return total.double() / ranks if op == "avg" else total
 
 
-def fill(tensor: Tensor, cycle: Tensor, start: int) -> None:
+def fill_cycle(tensor: Tensor, cycle: Tensor, start: int) -> None:
     """Writes `cycle` over and over, from its element `start`."""
     block = _block(tensor, cycle, start)
     for part in tensor.split(_BLOCK):
@@ -181,7 +181,7 @@ def fill(tensor: Tensor, cycle: Tensor, start: int) -> None:
 
 
 def count_wrong(tensor: Tensor, cycle: Tensor, start: int) -> int:
-    """How many elements differ from what `fill` would have written."""
+    """How many elements differ from what `fill_cycle` would have written."""
     block = _block(tensor, cycle, start)
     agrees: Callable[[Tensor, Tensor], Tensor] = torch.eq
     if cycle.is_floating_point() and tensor.is_floating_point():
@@ -280,11 +280,11 @@ def _check(collective: Collective, case: Case, shift: int) -> int:
     """The wrong elements of one call on this rank. A new `shift` shows up data left from the last call."""
     ranks = case.comm.world_size
     case.output.fill_(POISON)
-    fill(case.input, given(case.comm.rank, ranks, case.op), shift)
+    fill_cycle(case.input, input_cycle(case.comm.rank, ranks, case.op), shift)
     collective.call(case)
     wrong = 0
     for index, (source, place) in enumerate(collective.expect(case)):
-        cycle = reduced(ranks, case.op) if source is None else given(source, ranks, case.op)
+        cycle = reduced_cycle(ranks, case.op) if source is None else input_cycle(source, ranks, case.op)
         piece = case.output.narrow(0, index * case.count, case.count)
         wrong += count_wrong(piece, cycle, shift + place * case.count)
     return wrong

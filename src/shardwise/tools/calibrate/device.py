@@ -13,7 +13,15 @@ from shardwise.comm.communicator import Communicator
 from shardwise.cost.cluster import Peaks, Processor
 from shardwise.graph.trace.capture import capture
 from shardwise.rules.decomposition import decompose
-from shardwise.tools.calibrate.timing import Stopwatch, Task, TimedGraph, Times, fit, in_rounds, significant
+from shardwise.tools.calibrate.timing import (
+    Stopwatch,
+    Task,
+    TimedGraph,
+    Times,
+    fit_processor,
+    in_rounds,
+    significant,
+)
 
 # --- Probes: small training steps that together run every family of kernels, on fat and on thin shapes ---
 
@@ -71,7 +79,7 @@ def _layers(scale: int) -> Iterator[tuple[list[nn.Module], tuple[int, ...]]]:
     yield [nn.Dropout(0.1)], (512 * scale, 1024)
 
 
-def probes(device: torch.device, dtype: torch.dtype) -> list[TimedGraph]:
+def probe_graphs(device: torch.device, dtype: torch.dtype) -> list[TimedGraph]:
     graphs = []
     with _TRACING:
         for layers, shape in _layers(_scale(device)):
@@ -108,11 +116,11 @@ class DeviceProbe:
     def __init__(self, comm: Communicator) -> None:
         self._overlaps = comm.device.type == "cuda"
         self._peaks = Peaks(*(_peak(comm, dtype) for dtype in _DTYPES))
-        self._graphs = probes(comm.device, torch.float32)
+        self._graphs = probe_graphs(comm.device, torch.float32)
         # Where bf16 is only emulated, its probes would take minutes, and nobody trains in it.
         self._has_half = self._peaks.bf16 > self._peaks.fp32 / 2
         if self._has_half:
-            self._graphs += probes(comm.device, torch.bfloat16)
+            self._graphs += probe_graphs(comm.device, torch.bfloat16)
         stream, self._streamed = _stream(comm.device)
         self.tasks: list[Task] = [stream, *self._graphs]
 
@@ -121,7 +129,7 @@ class DeviceProbe:
         bandwidth = significant(self._streamed / np.median(streaming.sum(axis=1)))
         timed = zip(self._graphs, rounds, strict=True)
         samples = [sample for graph, each in timed for sample in graph.samples(each)]
-        found = fit(Processor(self._peaks, bandwidth, launch=0.0, overlaps=self._overlaps), samples)
+        found = fit_processor(Processor(self._peaks, bandwidth, launch=0.0, overlaps=self._overlaps), samples)
         return found if self._has_half else replace(found, half=found.full)
 
 

@@ -34,27 +34,27 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._marks: list[Any] = []
+        self._timestamps: list[Any] = []
 
     def time(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._mark()
+        self._record_timestamp()
         result = function(*args, **kwargs)
-        self._mark()
+        self._record_timestamp()
         return result
 
     def read(self) -> list[float]:
-        spans = zip(self._marks[::2], self._marks[1::2], strict=True)
+        spans = zip(self._timestamps[::2], self._timestamps[1::2], strict=True)
         if self._device.type != "cuda":
             return [end - start for start, end in spans]
         torch.cuda.synchronize(self._device)
         return [start.elapsed_time(end) / 1e3 for start, end in spans]
 
-    def _mark(self) -> None:
+    def _record_timestamp(self) -> None:
         if self._device.type == "cuda":
             event = torch.cuda.Event(enable_timing=True)
-            self._marks.append(torch.cuda.current_stream(self._device).record_event(event))
+            self._timestamps.append(torch.cuda.current_stream(self._device).record_event(event))
         else:
-            self._marks.append(self.clock())
+            self._timestamps.append(self.clock())
 
 
 Task = Callable[[Stopwatch], object]
@@ -126,7 +126,7 @@ _TINY_BYTES = 64 << 10
 _TRAFFIC, _ARITHMETIC = np.geomspace(1 / 4, 256, 321), np.geomspace(1 / 32, 256, 417)
 
 
-def fit(start: Processor, samples: Sequence[Sample]) -> Processor:
+def fit_processor(start: Processor, samples: Sequence[Sample]) -> Processor:
     """`start` with its overheads and its kernels' slowdowns taken from the samples."""
     views = [each.seconds for each in samples if each.work.is_view]
     computing = [each for each in samples if not each.work.is_view]

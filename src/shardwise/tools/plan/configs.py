@@ -11,7 +11,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.tools.plan.batches import DEFAULT_LENGTH, DEFAULT_SIDE, floats, integers, warn_unused
-from shardwise.tools.plan.source import Sizes, Step
+from shardwise.tools.plan.source import Sizes, TrainingStep
 
 _MOST_LAYERS = 2048
 _IMAGES = auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
@@ -47,7 +47,7 @@ def model_of(name: str, table: dict[str, Any]) -> nn.Module:
     return model.float().train()
 
 
-def step_of(model: Any, sizes: Sizes) -> Step:
+def step_of(model: Any, sizes: Sizes) -> TrainingStep:
     config, kinds = model.config, {each.__name__ for each in type(model).__mro__}
     if not kinds & _classes(*_TASKS):
         raise _unknown_task(type(model).__name__)
@@ -60,7 +60,7 @@ def step_of(model: Any, sizes: Sizes) -> Step:
             *([side] * 2 if isinstance(side, int) else side),
         )
         batch = {"pixel_values": floats(*shape), "labels": integers(sizes.rows)}
-        return Step(model, _loss, batch)
+        return TrainingStep(model, _loss, batch)
     warn_unused(image_size=sizes.image_size)
     longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     length = sizes.seq or min(DEFAULT_LENGTH, longest if longest > 0 else DEFAULT_LENGTH)
@@ -69,7 +69,7 @@ def step_of(model: Any, sizes: Sizes) -> Step:
         if not getattr(config.get_text_config(), "rope_parameters", None):
             raise UsageError(f"{message} Shorten it, or change the config.")
         warnings.warn(message, ShardwiseWarning, stacklevel=1)
-    return Step(model, _loss, {key: integers(sizes.rows, length) for key in ("input_ids", "labels")})
+    return TrainingStep(model, _loss, {key: integers(sizes.rows, length) for key in ("input_ids", "labels")})
 
 
 def _loss(model: nn.Module, batch: dict[str, torch.Tensor]) -> Any:

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from shardwise.data.rows import count_rows, fields_of
 from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
 from shardwise.tools.plan.batches import DEFAULT_LENGTH, DEFAULT_SIDE, floats, integers, warn_unused
-from shardwise.tools.plan.source import Sizes, Step
+from shardwise.tools.plan.source import Sizes, TrainingStep
 
 _REMEDY = "Return (model, loss_fn, batch)"
 
 
-def step_of(path: Path, name: str, sizes: Sizes) -> Step:
+def step_of(path: Path, name: str, sizes: Sizes) -> TrainingStep:
     with _blaming(path):
         function = getattr(_imported(path), name, None)
     if not callable(function):
@@ -38,7 +38,7 @@ def step_of(path: Path, name: str, sizes: Sizes) -> Step:
             return _guessed(made, sizes)
         case (nn.Module() as model, loss_fn, batch) if callable(loss_fn):
             _check_sizes(name, batch, sizes, arguments)
-            return Step(model, loss_fn, batch)
+            return TrainingStep(model, loss_fn, batch)
     raise UsageError(f"{name} returned an object of type {type(made).__name__}. {_REMEDY}, or a model alone.")
 
 
@@ -110,7 +110,7 @@ def _check_sizes(name: str, batch: Any, sizes: Sizes, arguments: dict[str, int])
             )
 
 
-def _guessed(model: nn.Module, sizes: Sizes) -> Step:
+def _guessed(model: nn.Module, sizes: Sizes) -> TrainingStep:
     """The first layer says what a model reads."""
     first = next((each for each in model.modules() if list(each.parameters(recurse=False))), None)
     match first:
@@ -130,7 +130,7 @@ def _guessed(model: nn.Module, sizes: Sizes) -> Step:
         f"square. {_REMEDY} to plan your own step."
     )
     warnings.warn(message, ShardwiseWarning, stacklevel=1)
-    return Step(model, _mean_square, batch)
+    return TrainingStep(model, _mean_square, batch)
 
 
 def _mean_square(model: nn.Module, batch: Tensor) -> Tensor:

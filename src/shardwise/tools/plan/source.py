@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
         return self.batch or self.devices
 
 
-class Step(NamedTuple):
+class TrainingStep(NamedTuple):
     model: "nn.Module"
     loss_fn: Callable[[Any, Any], Any]
     batch: Any
@@ -46,7 +46,7 @@ class Config(NamedTuple):
     name: str
     table: dict[str, Any]
 
-    def build(self, sizes: Sizes) -> Step:
+    def build(self, sizes: Sizes) -> TrainingStep:
         with no_collection():
             from shardwise.tools.plan import configs
 
@@ -59,7 +59,7 @@ class Function(NamedTuple):
     path: Path
     name: str
 
-    def build(self, sizes: Sizes) -> Step:
+    def build(self, sizes: Sizes) -> TrainingStep:
         from shardwise.tools.plan import functions
 
         return functions.step_of(self.path, self.name, sizes)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
-class Ticket:
+class SequencedCall:
     """One call on this rank. It completes once each of `ranks` has made call `number` of `series`."""
 
     text: str
@@ -29,7 +29,7 @@ class Ticket:
 class Wait:
     """A stretch without progress, in which a call needs something from `ranks`."""
 
-    ticket: Ticket
+    sequenced: SequencedCall
     ranks: Sequence[int]
     since: float = field(default_factory=time.monotonic)
     thread: int = field(default_factory=threading.get_ident)
@@ -37,9 +37,9 @@ class Wait:
     """The ranks that were found gone at the last look."""
 
 
-class _Serving(threading.local):
-    ticket: Ticket
+class _Active(threading.local):
+    sequenced: SequencedCall
 
 
-serving = _Serving()
+active = _Active()
 """The call that the current thread is working on."""
