@@ -1,4 +1,8 @@
-"""Our planners and reader for `torch.distributed.checkpoint`."""
+"""Our planners and reader for `torch.distributed.checkpoint`, and the gathering of tensors for an export.
+
+The planners' state dicts map names to `Held`. Torch picks who writes a box that several ranks hold, and works
+out which stored pieces overlap which boxes.
+"""
 
 import io
 import math
@@ -35,11 +39,9 @@ from shardwise.checkpoint.together import EXPORT
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError
 
-# SECTION Our boxes, as planners of `torch.distributed.checkpoint`. Their state dicts map names to `Held`.
-#
-# Torch picks who writes a box that several ranks hold, and works out which stored pieces overlap which boxes.
+# --- Planners ---
 
-Offer = Mapping[str, Sequence[Any]]
+LocalBoxes = Mapping[str, Sequence[Any]]
 """What a rank holds, as JSON: for each name a type, a shape, and each box's corner and size."""
 
 
@@ -48,17 +50,19 @@ class BoxSavePlanner(DefaultSavePlanner):
         """Of the ranks that hold the same box, one writes it: the first, unless the work is `spread`."""
         super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=not spread)
 
-    def share_out(
+    def plan_globally(
         self, comm: Communicator, tensors: Mapping[str, Held], label: str
     ) -> tuple[list[SavePlan], Metadata]:
         """The global plan, on every rank. The local ones travel as JSON, where torch would pickle them."""
         self.set_up_planner(tensors)
-        return self.create_global_plan([_plan(offer) for offer in comm.exchange(self._offer, label)])
+        return self.create_global_plan(
+            [_plan(local_boxes) for local_boxes in comm.exchange(self._local_boxes, label)]
+        )
 
     def set_up_planner(
         self, state_dict: Mapping[str, Held], storage_meta: Any = None, is_coordinator: bool = False
     ) -> None:
-        self._offer = {
+        self._local_boxes = {
             name: [Form(held.local.dtype, held.shape).dtype_name, held.shape, [box[:2] for box in held.boxes]]
             for name, held in state_dict.items()
         }
@@ -69,7 +73,7 @@ class BoxSavePlanner(DefaultSavePlanner):
         }
 
     def create_local_plan(self) -> SavePlan:
-        return _plan(self._offer)
+        return _plan(self._local_boxes)
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         forms = _agreed_forms([plan.planner_data for plan in all_plans])
@@ -146,22 +150,22 @@ def forms_in(metadata: Metadata) -> dict[str, Form]:
     }
 
 
-def _plan(offer: Offer) -> SavePlan:
+def _plan(local_boxes: LocalBoxes) -> SavePlan:
     items = []
-    for name, (dtype, shape, boxes) in offer.items():
+    for name, (dtype, shape, boxes) in local_boxes.items():
         properties = TensorProperties(Form.parse(dtype, shape).dtype)
         for start, size in boxes:
             data = TensorWriteData(chunk_at(start, size), properties, torch.Size(shape))
             items.append(WriteItem(MetadataIndex(name, start), WriteItemType.SHARD, tensor_data=data))
-    return SavePlan(items, planner_data=offer)
+    return SavePlan(items, planner_data=local_boxes)
 
 
-def _agreed_forms(offers: Sequence[Offer]) -> dict[str, Form]:
-    """Torch would take the first rank's word for a tensor's form, and for the size of a box at a corner."""
+def _agreed_forms(all_boxes: Sequence[LocalBoxes]) -> dict[str, Form]:
+    """Torch would trust the first rank on a tensor's form, and on the size of a box at a corner."""
     forms: dict[str, Form] = {}
     distinct: dict[str, set[tuple[Shape, Shape]]] = {}
-    for rank, offer in enumerate(offers):
-        for name, (dtype, shape, boxes) in offer.items():
+    for rank, local_boxes in enumerate(all_boxes):
+        for name, (dtype, shape, boxes) in local_boxes.items():
             form = Form.parse(dtype, shape)
             if form != (first := forms.setdefault(name, form)):
                 raise CheckpointError(
@@ -176,11 +180,11 @@ def _agreed_forms(offers: Sequence[Offer]) -> dict[str, Form]:
     return forms
 
 
-# SECTION Our files, for `torch.distributed.checkpoint` to load from. Its own reader unpickles.
+# --- Reading ---
 
 
 class ShardReader(StorageReader):
-    """Reads a checkpoint whose checksums have been verified."""
+    """Reads a checkpoint whose checksums have been verified. Torch's own reader unpickles."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self._path, self._tensors = path, manifest.tensors
@@ -224,10 +228,10 @@ class ShardReader(StorageReader):
                 rows.copy_(window(stored, (0, *corner), rows.shape))
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        """A reader serves one checkpoint."""
+        """A reader is for one checkpoint."""
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kw: Any) -> None:
-        """The manifest has said it all."""
+        """The manifest holds all that the reader needs."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
@@ -245,17 +249,20 @@ def _fill(tensor: Tensor, file: io.BufferedReader) -> None:
         raise CheckpointError(f"{file.name} was cut short while it was being read. Load again.")
 
 
-# SECTION Brings the ranks' boxes together on rank 0, one tensor at a time.
+# --- Gathering whole tensors on rank 0 ---
 
 _TAG = (1 << 22) - 1  # Out of the way of the script's own messages.
 
 
 class Collector:
-    """Every rank builds one. Rank 0 then asks for tensors in any order, while the others `serve`."""
+    """Gathers the ranks' boxes on rank 0, one tensor at a time.
+
+    Every rank builds one. Rank 0 then asks for tensors in any order, while the others `send_requested`.
+    """
 
     def __init__(self, comm: Communicator, tensors: Mapping[str, Held]) -> None:
         self._comm, self._planner = comm, BoxSavePlanner(spread=False)
-        plans, metadata = self._planner.share_out(comm, tensors, EXPORT)
+        plans, metadata = self._planner.plan_globally(comm, tensors, EXPORT)
         self.forms = forms_in(metadata)
         self._items: dict[str, list[tuple[int, WriteItem]]] = {name: [] for name in self.forms}
         for holder, plan in enumerate(plans):
@@ -282,7 +289,7 @@ class Collector:
     def finish(self) -> None:
         self._request(None)
 
-    def serve(self) -> None:
+    def send_requested(self) -> None:
         """Returns when rank 0 calls `finish`."""
         while (name := self._request(None)) is not None:
             for holder, item in self._items.get(name, ()):

@@ -1,4 +1,4 @@
-"""Engines move flat, contiguous tensors. This gives them one for any tensor."""
+"""Stages any tensor as a flat, contiguous one, which is all that transports move."""
 
 import contextlib
 
@@ -11,7 +11,7 @@ NOTHING = torch.empty(0)
 
 
 def are_flat(output: Tensor, input: Tensor) -> bool:
-    """Whether a host engine can take the two, which have one dtype, as they are."""
+    """Whether a host transport can take the two, which have one dtype, as they are."""
     for tensor in (input,) if output is input else (input, output):
         if (
             not (
@@ -61,12 +61,12 @@ class Staged:
     def write_back(self) -> None:
         if self._original is None:
             return
-        # A lane's thread has another stream than the caller, whose kernels may still be using the tensor.
+        # A worker thread has another stream than the caller, whose kernels may still be using the tensor.
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             self._original.copy_(self.flat.view(self._original.shape))
 
 
-def apart_from(output: Tensor, input: Tensor, own_offset: int | None) -> Tensor:
+def copy_if_overlapping(output: Tensor, input: Tensor, own_offset: int | None) -> Tensor:
     """`input`, copied if it overlaps `output` in any way but as a rank's own piece and its whole."""
     gap = input.data_ptr() - output.data_ptr()
     overlaps = -input.nbytes < gap < output.nbytes

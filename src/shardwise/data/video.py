@@ -18,16 +18,17 @@ from shardwise._utils.arguments import check_callable, check_choice, integer
 from shardwise.data.files.cache import Numbers, cached_numbers
 from shardwise.data.files.classes import class_folders
 from shardwise.data.files.finding import Path, Paths, absolute, find_files, unreadable
-from shardwise.data.files.lists import Entry, check_list_arguments, read_list
+from shardwise.data.files.lists import ListEntry, check_list_arguments, read_list
 from shardwise.data.reader import Reader
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
-# SECTION Notices a video that was cut off, as by a broken download. FFmpeg would take it for a shorter one.
+# --- Truncated files ---
 
 _MOST_BOXES = 64  # Only a fragmented file has more, and any whole number of fragments is a valid file.
 
 
 def is_cut_off(path: str) -> bool:
+    """Whether a video was cut off, as by a broken download. FFmpeg would take it for a shorter one."""
     with open(path, "rb") as file:
         start, size = file.read(12), os.fstat(file.fileno()).st_size
         if start.startswith(b"RIFF"):  # AVI. One that was written to a pipe declares the largest size.
@@ -66,7 +67,7 @@ def _mp4_end(file: BinaryIO) -> int:
     return frames_end
 
 
-# SECTION Finds and decodes a video's frames by their numbers.
+# --- Decoding frames by their numbers ---
 
 _MOST_PIXELS = 8192 * 8192
 
@@ -76,7 +77,7 @@ class Video:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        numbers = cached_numbers(path, "timestamps", functools.partial(_survey, path))
+        numbers = cached_numbers(path, "timestamps", functools.partial(_scan_timestamps, path))
         self._can_seek, self._tick, self._stamps = bool(numbers[0]), numbers[1] / numbers[2], numbers[3:]
         if not len(self):
             raise unreadable(path, ValueError("none of its frames can be decoded"))
@@ -126,7 +127,7 @@ class Video:
         return found
 
 
-def _survey(path: str) -> Numbers:
+def _scan_timestamps(path: str) -> Numbers:
     """Whether the timestamps can be sought, their unit as a fraction, and the timestamps themselves."""
     with _opened(path) as (container, stream):
         if is_cut_off(path):
@@ -163,7 +164,7 @@ def _opened(path: str) -> Iterator[tuple[Any, Any]]:
         raise unreadable(path, error) from None
 
 
-# SECTION Labelled clips of equal length, cut from videos as DALI cuts them.
+# --- Clips ---
 
 _ROUNDING = 1e-6  # Seconds.
 
@@ -218,7 +219,7 @@ class VideoClips(Reader):
             folder = None if root is None else absolute(cast(Path, root))
             entries = list(read_list(file_list, folder, encoding, bounds=file_list_format, columns=columns))
         else:
-            entries, self.classes = _find(root, extensions)
+            entries, self.classes = _find_videos(root, extensions)
         self.files, self.labels = [entry.file for entry in entries], [entry.label for entry in entries]
 
         self._videos = list(map(functools.cache(Video), self.files))
@@ -259,18 +260,18 @@ class VideoClips(Reader):
         return self.transform(clip) if self.transform else clip, self.labels[entry]
 
 
-def _find(root: Any, extensions: Iterable[str] | None) -> tuple[list[Entry], list[str] | None]:
+def _find_videos(root: Any, extensions: Iterable[str] | None) -> tuple[list[ListEntry], list[str] | None]:
     if root is None:
         raise UsageError("VideoClips needs a folder of class folders, files, or file_list=.")
     if not (isinstance(root, str | os.PathLike) and os.path.isdir(absolute(root))):
         if extensions is not None:
             raise UsageError("extensions= chooses files in class folders. Put the extension in the pattern.")
-        return [Entry(file, 0, (), 0) for file in find_files(root)], None
+        return [ListEntry(file, 0, (), 0) for file in find_files(root)], None
     found = class_folders(root, "video", extensions)
-    return [Entry(*each, (), 0) for each in zip(found.files, found.labels, strict=True)], found.classes
+    return [ListEntry(*each, (), 0) for each in zip(found.files, found.labels, strict=True)], found.classes
 
 
-def _frames_of(video: Video, entry: Entry, file_list: Path | None, in_frames: bool) -> range:
+def _frames_of(video: Video, entry: ListEntry, file_list: Path | None, in_frames: bool) -> range:
     """The frames that show at some time from start to end. An end of 0 is the video's own."""
     start, end = (*entry.bounds, 0.0, 0.0)[:2]
     where = f"{file_list}, line {entry.line:,}"

@@ -1,4 +1,8 @@
-"""DALI's file lists, `name label [start [end]]`, as people and spreadsheets save them."""
+"""Parses DALI's file lists, `name label [start [end]]`, as people and spreadsheets save them.
+
+A name may hold spaces, commas and digits, so a line is read from the right, and the files that exist decide
+between its readings. Under a header with other columns, a line is a row of that table and nothing else.
+"""
 
 import csv
 import functools
@@ -13,8 +17,7 @@ from shardwise.data.files.classes import MEDIA
 from shardwise.data.files.finding import Path, absolute, read_lines
 from shardwise.errors import DataError, UsageError
 
-# SECTION Which column of a file list is which: as `columns=` says, or by the header where that leaves no
-# doubt.
+# --- Headers ---
 
 _FILE = r"((file|image|img|video|clip)(name|file)?|name|.*(path|filename))s?"
 _SAMPLE = r"(image|img|video|clip)?(file)?(path|name)?s?"
@@ -34,7 +37,10 @@ class BadLine(Exception):
 
 
 class Header:
-    """`unit` is that of start and end, in a list that may have them. `chosen` is the user's `columns=`."""
+    """Finds which column is which: as `columns=` says, or by the titles where they leave no doubt.
+
+    `unit` is that of start and end, in a list that may have them. `chosen` is the user's `columns=`.
+    """
 
     def __init__(self, cells: list[str], unit: str | None, chosen: Sequence[str] | None) -> None:
         self.cells, self._unit, self._is_chosen = cells, unit, chosen is not None
@@ -170,10 +176,7 @@ def _is_media(cell: str) -> bool:
     return bool(stem) and extension.lower() in MEDIA and "://" not in stem
 
 
-# SECTION DALI's file lists, `name label [start [end]]`, as people and spreadsheets save them.
-#
-# A name may hold spaces, commas and digits, so a line is read from the right, and the files that exist decide
-# between its readings. Under a header with other columns, a line is a row of that table and nothing else.
+# --- Lines ---
 
 _DELIMITERS = ("\t", ";", ",", "|", None)  # None is any run of blanks.
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}  # noqa: RUF001
@@ -182,7 +185,7 @@ _PATH = re.compile(r"\.(?=\d*[a-zA-Z])\w{1,16}$|[/\\]")
 _MOST_TITLES = 100  # Lines above the first entry, other than comments.
 
 
-class Entry(NamedTuple):
+class ListEntry(NamedTuple):
     file: str
     label: int
     bounds: tuple[float, ...]
@@ -201,7 +204,7 @@ def read_list(
     *,
     bounds: str | None = None,
     columns: Sequence[str] | None = None,
-) -> Iterator[Entry]:
+) -> Iterator[ListEntry]:
     """Names are relative to `root`, or else to the list. `bounds` is the unit of start and end, if any."""
     path = absolute(path)
     parser = _Parser(os.path.dirname(path) if root is None else absolute(root), bounds, columns)
@@ -244,7 +247,7 @@ class _Parser:
         self._titles: list[str] = []  # The lines so far that are neither an entry nor a known header.
         self._listing = functools.cache(_listing)  # One call for a folder, not one for each of its files.
 
-    def parse(self, line: str, number: int) -> Entry | None:
+    def parse(self, line: str, number: int) -> ListEntry | None:
         if not line.strip().strip(',;|\t "'):
             return None  # A spreadsheet's empty row.
         is_comment, doubt = line.strip().lstrip('"').startswith(("#", "//")), None
@@ -276,7 +279,7 @@ class _Parser:
             )
         self.has_entries = True
         whole = int(label) if label.lstrip("+-").isdigit() else int(float(label))
-        return Entry(file, whole, tuple(float(bound.replace(",", ".")) for bound in bounds), number)
+        return ListEntry(file, whole, tuple(float(bound.replace(",", ".")) for bound in bounds), number)
 
     def _has_other_columns(self) -> bool:
         """Where the columns are the usual ones, reading from the right forgives more."""

@@ -1,4 +1,11 @@
-"""Reads batches ahead of the script, on threads where that is safe."""
+"""Prefetches batches, on threads where that is safe.
+
+[Note: global generators] A thread cannot seed NumPy's or Python's global generator for each sample, and the
+user's code may begin to use one at any sample. So while threads run such code, the generators must stand
+still. If one has moved, either the script or a thread drew. The batches that are not yet handed out are then
+read again on the script's thread, which is right in both cases, and shows which of the two it was. A stream's
+batches cannot be read again. It stays on the script's thread from then on, and is refused if it draws there.
+"""
 
 import atexit
 import collections
@@ -17,20 +24,23 @@ from typing import Any, TypeVar
 import torch
 
 from shardwise._torch.loading import compute_serially
-from shardwise.data.loader.seeding import BorrowedSeeding, GlobalStates, Seeding, UnseededDraw
+from shardwise.data.loader.seeding import GlobalSeeding, GlobalStates, Seeding, UnseededDraw
 from shardwise.errors import ShardwiseWarning, UsageError
 
-# SECTION Threads that cannot keep a process from ending.
-#
-# Python waits without limit for a ThreadPoolExecutor's, and a stream that is read ahead may wait for ever.
+# --- The thread pool ---
 
 T = TypeVar("T")
 
 _PATIENCE = 10.0  # Seconds.
-_pools: weakref.WeakSet["Pool"] = weakref.WeakSet()
+_pools: weakref.WeakSet["DaemonPool"] = weakref.WeakSet()
 
 
-class Pool:
+class DaemonPool:
+    """Threads that cannot keep a process from ending.
+
+    Python waits without limit for a ThreadPoolExecutor's, and a stream that is prefetched may wait for ever.
+    """
+
     def __init__(self, threads: int, prepare: Callable[[], None]) -> None:
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._is_closed = False
@@ -79,13 +89,7 @@ def _close_all() -> None:
         thread.join(max(0.0, deadline - time.monotonic()))
 
 
-# SECTION Runs the reading of batches ahead of the script, on threads where that is safe.
-#
-# [Note: global generators] A thread cannot seed NumPy's or Python's global generator for each sample, and the
-# user's code may begin to use one at any sample. So while threads run such code, the generators must stand
-# still. If one has moved, either the script or a thread drew. The batches that are not yet handed out are then
-# read again on the script's thread, which is right in both cases, and shows which of the two it was. A stream's
-# batches cannot be read again. It stays on the script's thread from then on, and is refused if it draws there.
+# --- Prefetching ---
 
 Task = Callable[[Seeding], T]
 
@@ -120,11 +124,11 @@ class Workers:
                 ready = [self._run_here(task, key)]
                 if self._trials or not self._threads:
                     yield from self._hand_out(ready)
-            if not (yield from self._run_ahead(ready, tasks, key, ahead)):
+            if not (yield from self._prefetch(ready, tasks, key, ahead)):
                 return
 
-    def _run_here(self, task: Task[T], key: object, seeding: BorrowedSeeding | None = None) -> T:
-        seeding = seeding or BorrowedSeeding(key)
+    def _run_here(self, task: Task[T], key: object, seeding: GlobalSeeding | None = None) -> T:
+        seeding = seeding or GlobalSeeding(key)
         result = task(seeding)
         self._trials = max(0, self._trials - 1)
         if seeding.needed and self._is_unexplained:
@@ -148,12 +152,12 @@ class Workers:
             if states and states.have_moved():
                 self._note_draw_by_script()
 
-    def _run_ahead(
+    def _prefetch(
         self, ready: list[T], tasks: Iterator[Task[T]], key: object, ahead: int
     ) -> Generator[T, None, bool]:
         """Returns whether the threads had to stop before the last task."""
         states = GlobalStates() if self._watches else None
-        pool = Pool(self._threads, functools.partial(_prepare_thread, self._device))
+        pool = DaemonPool(self._threads, functools.partial(_prepare_thread, self._device))
         started = ((task, pool.submit(functools.partial(task, Seeding(key)))) for task in tasks)
         try:
             pending = collections.deque(itertools.islice(started, self._threads + ahead))
@@ -187,7 +191,7 @@ class Workers:
     def _repeat(self, tasks: list[Task[T]], key: object, states: GlobalStates | None) -> Iterator[T]:
         """Reads all of them before the script goes on, so that it finds its generators as it left them."""
         ready, failure = [], None
-        seedings = [BorrowedSeeding(key) for _ in tasks]
+        seedings = [GlobalSeeding(key) for _ in tasks]
         for task, seeding in zip(tasks, seedings, strict=True):
             try:
                 ready.append(self._run_here(task, key, seeding))

@@ -1,4 +1,9 @@
-"""Times and verifies collectives over a sweep of sizes, as nccl-tests does."""
+"""Times and verifies collectives over a sweep of sizes, as nccl-tests does.
+
+[Note: test inputs] The right result is known exactly: in every type, on any number of ranks, in any order.
+Each rank's input is a random cycle of small positive integers, which any rank can work out for itself.
+The cycle's length is prime, so data that lands a chunk or a piece away from its place does not match.
+"""
 
 import functools
 import itertools
@@ -16,7 +21,7 @@ from shardwise.comm.addresses import host_identity
 from shardwise.comm.communicator import Communicator
 from shardwise.tools.bench.sweep import DATATYPES, Sweep
 
-# SECTION Each collective as data: how to call it, what it must give, and how nccl-tests rates its traffic.
+# --- Each collective as data: how to call it, what it must give, and how nccl-tests rates its traffic ---
 
 
 @dataclass(frozen=True)
@@ -140,38 +145,35 @@ BY_NAME = {
 }
 
 
-# SECTION Inputs whose right result is known exactly: in every type, on any number of ranks, in any order.
-#
-# Each rank's input is a random cycle of small positive integers, which any rank can work out for itself.
-# The cycle's length is prime, so data that lands a chunk or a piece away from its place does not match.
+# --- Test inputs ---
 
 PERIOD = 10_007
 POISON = 127
 """No input or result has this value, so it gives away an output that was never written."""
 
-# Results stay below 127, which int8 and bfloat16 both hold exactly. So only a few ranks may have a say in
+# Results stay below 127, which int8 and bfloat16 both hold exactly. So only a few ranks may contribute to
 # an element of a sum or product. The others give the identity.
-# For each op: the largest input, the most ranks with a say, and the identity.
+# For each op: the largest input, the most ranks that contribute, and the identity.
 _LIMITS = {"sum": (15, 8, 0), "avg": (15, 8, 0), "prod": (3, 4, 1)}
 _BLOCK = 100 * PERIOD  # Elements handled at once, so that checking takes little memory.
 
 
-def given(rank: int, ranks: int, op: str) -> Tensor:
+def input_cycle(rank: int, ranks: int, op: str) -> Tensor:
     """The cycle that `rank` puts in."""
-    largest, voices, identity = _LIMITS.get(op, (100, ranks, 0))
+    largest, contributors, identity = _LIMITS.get(op, (100, ranks, 0))
     values = torch.randint(1, largest + 1, (PERIOD,), generator=torch.Generator().manual_seed(rank))
-    return values.where((torch.arange(PERIOD) + rank) % ranks < voices, identity)
+    return values.where((torch.arange(PERIOD) + rank) % ranks < contributors, identity)
 
 
 @functools.cache
-def reduced(ranks: int, op: str) -> Tensor:
+def reduced_cycle(ranks: int, op: str) -> Tensor:
     """The cycle that a reduction must give. It shares no code with the reductions that it judges."""
     combine = {"prod": torch.mul, "min": torch.minimum, "max": torch.maximum}.get(op, torch.add)
-    total = functools.reduce(combine, (given(rank, ranks, op) for rank in range(ranks)))
+    total = functools.reduce(combine, (input_cycle(rank, ranks, op) for rank in range(ranks)))
     return total.double() / ranks if op == "avg" else total
 
 
-def fill(tensor: Tensor, cycle: Tensor, start: int) -> None:
+def fill_cycle(tensor: Tensor, cycle: Tensor, start: int) -> None:
     """Writes `cycle` over and over, from its element `start`."""
     block = _block(tensor, cycle, start)
     for part in tensor.split(_BLOCK):
@@ -179,7 +181,7 @@ def fill(tensor: Tensor, cycle: Tensor, start: int) -> None:
 
 
 def count_wrong(tensor: Tensor, cycle: Tensor, start: int) -> int:
-    """How many elements differ from what `fill` would have written."""
+    """How many elements differ from what `fill_cycle` would have written."""
     block = _block(tensor, cycle, start)
     agrees: Callable[[Tensor, Tensor], Tensor] = torch.eq
     if cycle.is_floating_point() and tensor.is_floating_point():
@@ -193,7 +195,7 @@ def _block(like: Tensor, cycle: Tensor, start: int) -> Tensor:
     return cycle.roll(-(start % PERIOD)).to(like).repeat(min(len(like), _BLOCK) // PERIOD + 1)
 
 
-# SECTION Times and verifies one collective over a sweep. Every rank takes part, and gets the same rows.
+# --- Measuring ---
 
 
 @dataclass(frozen=True)
@@ -215,6 +217,7 @@ class Row:
 
 
 def measure(comm: Communicator, sweep: Sweep, name: str) -> Iterator[Row]:
+    """Times and verifies one collective over a sweep. Every rank takes part, and gets the same rows."""
     collective, ranks = BY_NAME[name], comm.world_size
     ops = sweep.ops if collective.reduces else ["none"]
     roots = [-1] if not collective.rooted else range(ranks) if sweep.root is None else [sweep.root]
@@ -277,18 +280,17 @@ def _check(collective: Collective, case: Case, shift: int) -> int:
     """The wrong elements of one call on this rank. A new `shift` shows up data left from the last call."""
     ranks = case.comm.world_size
     case.output.fill_(POISON)
-    fill(case.input, given(case.comm.rank, ranks, case.op), shift)
+    fill_cycle(case.input, input_cycle(case.comm.rank, ranks, case.op), shift)
     collective.call(case)
     wrong = 0
     for index, (source, place) in enumerate(collective.expect(case)):
-        cycle = reduced(ranks, case.op) if source is None else given(source, ranks, case.op)
+        cycle = reduced_cycle(ranks, case.op) if source is None else input_cycle(source, ranks, case.op)
         piece = case.output.narrow(0, index * case.count, case.count)
         wrong += count_wrong(piece, cycle, shift + place * case.count)
     return wrong
 
 
-# SECTION Prints rows as nccl-tests does. Every other line starts with '#', so the output feeds awk or
-# gnuplot.
+# --- Printing ---
 
 _COLUMNS = "{:>11} {:>11} {:>8} {:>5} {:>4} {:>10} {:>7} {:>7} {:>7}"
 _NAMES = ("size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#wrong")
@@ -296,7 +298,10 @@ _UNITS = ("(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "")
 
 
 def show(comm: Communicator, sweep: Sweep, name: str, rows: Iterable[Row]) -> int:
-    """Prints each row as it comes, on rank 0. Returns the number of wrong elements."""
+    """Prints each row as it comes, on rank 0, as nccl-tests does. Returns the number of wrong elements.
+
+    All other lines start with '#', so the output feeds awk or gnuplot.
+    """
 
     def say(line: str) -> None:
         if comm.rank == 0:

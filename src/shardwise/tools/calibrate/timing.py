@@ -1,4 +1,7 @@
-"""Times work on all ranks at once, and fits the cost model's figures to the times."""
+"""Times work on all ranks at once, and fits the cost model's figures to the times.
+
+Every rank does the same work while it is timed, since ranks compete for cores, caches and memory.
+"""
 
 import itertools
 import math
@@ -19,7 +22,7 @@ from shardwise.cost import Work, work_of
 from shardwise.cost.cluster import Kernels, Processor, Slowdown
 from shardwise.rules.call import Call
 
-# SECTION Times work while every rank does the same, since ranks compete for cores, caches and memory.
+# --- Timing ---
 
 Times = NDArray[np.float64]
 
@@ -31,27 +34,27 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._marks: list[Any] = []
+        self._timestamps: list[Any] = []
 
     def time(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._mark()
+        self._record_timestamp()
         result = function(*args, **kwargs)
-        self._mark()
+        self._record_timestamp()
         return result
 
     def read(self) -> list[float]:
-        spans = zip(self._marks[::2], self._marks[1::2], strict=True)
+        spans = zip(self._timestamps[::2], self._timestamps[1::2], strict=True)
         if self._device.type != "cuda":
             return [end - start for start, end in spans]
         torch.cuda.synchronize(self._device)
         return [start.elapsed_time(end) / 1e3 for start, end in spans]
 
-    def _mark(self) -> None:
+    def _record_timestamp(self) -> None:
         if self._device.type == "cuda":
             event = torch.cuda.Event(enable_timing=True)
-            self._marks.append(torch.cuda.current_stream(self._device).record_event(event))
+            self._timestamps.append(torch.cuda.current_stream(self._device).record_event(event))
         else:
-            self._marks.append(self.clock())
+            self._timestamps.append(self.clock())
 
 
 Task = Callable[[Stopwatch], object]
@@ -116,14 +119,14 @@ def _nbytes(call: Call) -> tuple[int, ...]:
     return tuple(int(math.prod(spec.shape)) * spec.dtype.itemsize for spec in specs)
 
 
-# SECTION Finds the figures with which the cost model best predicts a set of timed operators.
+# --- Fitting the cost model to timed operators ---
 
 _TINY_BYTES = 64 << 10
 # 2% apart, with 1 among them. Caches beat the memory's peak a little, and TF32 beats fp32's by far.
 _TRAFFIC, _ARITHMETIC = np.geomspace(1 / 4, 256, 321), np.geomspace(1 / 32, 256, 417)
 
 
-def fit(start: Processor, samples: Sequence[Sample]) -> Processor:
+def fit_processor(start: Processor, samples: Sequence[Sample]) -> Processor:
     """`start` with its overheads and its kernels' slowdowns taken from the samples."""
     views = [each.seconds for each in samples if each.work.is_view]
     computing = [each for each in samples if not each.work.is_view]
@@ -146,7 +149,7 @@ def fit(start: Processor, samples: Sequence[Sample]) -> Processor:
 
 
 def _slowdown(bare: Processor, samples: Sequence[Sample]) -> Slowdown:
-    """The best pair on a grid. That needs no solver, and serves a roofline's `max` as well as a sum."""
+    """The best pair on a grid. That needs no solver, and fits a roofline's `max` as well as a sum."""
     flops = _ARITHMETIC[:, None] if any(each.work.flops for each in samples) else np.ones((1, 1))
     # A figure that the samples say nothing about stays at 1.
     error = 1e-5 * sum(each.seconds for each in samples) * (np.log(flops) ** 2 + np.log(_TRAFFIC) ** 2)

@@ -1,4 +1,4 @@
-"""Numbers for calls, by which ranks tell whether another has reached the same one."""
+"""Sequence numbers for calls, by which ranks tell whether another has reached the same one."""
 
 import threading
 import time
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
-class Ticket:
+class SequencedCall:
     """One call on this rank. It completes once each of `ranks` has made call `number` of `series`."""
 
     text: str
@@ -27,9 +27,9 @@ class Ticket:
 
 @dataclass(eq=False)
 class Wait:
-    """A stretch without progress, in which `ticket` needs something from `ranks`."""
+    """A stretch without progress, in which a call needs something from `ranks`."""
 
-    ticket: Ticket
+    sequenced: SequencedCall
     ranks: Sequence[int]
     since: float = field(default_factory=time.monotonic)
     thread: int = field(default_factory=threading.get_ident)
@@ -37,9 +37,9 @@ class Wait:
     """The ranks that were found gone at the last look."""
 
 
-class _Serving(threading.local):
-    ticket: Ticket
+class _Active(threading.local):
+    sequenced: SequencedCall
 
 
-serving = _Serving()
-"""The ticket that the current thread is working on."""
+active = _Active()
+"""The call that the current thread is working on."""
