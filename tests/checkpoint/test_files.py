@@ -82,7 +82,7 @@ def test_a_rank_with_nothing_to_write_saves_in_the_background(tmp_path):
     tensors = {"weight": Held.whole(torch.ones(2))}
 
     def script(comm):
-        draft = save.Draft(comm, tmp_path, tensors, {}, keep=1, spread=False)
+        draft = save.PlannedSave(comm, tmp_path, tensors, {}, keep=1, spread=False)
         draft.planner.copy_into(None)
         draft.write(comm)
 

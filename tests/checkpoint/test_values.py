@@ -16,7 +16,7 @@ import shardwise as sw
 from shardwise.checkpoint import dcp
 from shardwise.checkpoint.held import Held
 from shardwise.checkpoint.load import open_newest
-from shardwise.checkpoint.save import Draft
+from shardwise.checkpoint.save import PlannedSave
 from shardwise.checkpoint.values import decode, encode
 from shardwise.layout import Box, Mesh, Replicate, Shard
 from shardwise.layout.local import take
@@ -100,7 +100,7 @@ def test_any_boxes_load_from_any_others(tmp_path_factory, saved, loaded):
         tensors = {"all": held(tensor, *saved, comm.rank)}
         if comm.rank == comm.world_size - 1:  # As on the last stage of a pipeline.
             tensors["last"] = Held.whole(-tensor)
-        Draft(comm, folder, tensors, {}, keep=1).write(comm)
+        PlannedSave(comm, folder, tensors, {}, keep=1).write(comm)
 
     on_threads(saved[0].size, save)
     checkpoint = open_newest(folder)
@@ -124,7 +124,7 @@ def test_any_boxes_load_from_any_others(tmp_path_factory, saved, loaded):
 def test_boxes_that_make_no_tensor_are_refused_on_every_rank(tmp_path, second, match):
     def save(comm):
         with pytest.raises(sw.CheckpointError, match=match):
-            Draft(comm, tmp_path, {"x": second if comm.rank else Held.whole(torch.ones(4))}, {}, keep=1)
+            PlannedSave(comm, tmp_path, {"x": second if comm.rank else Held.whole(torch.ones(4))}, {}, keep=1)
 
     on_threads(2, save)
 

@@ -34,7 +34,7 @@ def batches(dataset, batch_size, comm=None, **options):
         "on_error": "raise",
         "workers": None,
         "device": torch.device("cpu"),
-        "on_deal": lambda _: None,
+        "on_split": lambda _: None,
     }
     return Batches(
         dataset, batch_size, comm=comm or SimpleNamespace(rank=0, world_size=1), **defaults | options

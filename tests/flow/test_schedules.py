@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from shardwise.errors import PlanError, UsageError
-from shardwise.graph.pipeline.schedules import Action, Pass, Schedule, play, receipts
+from shardwise.graph.pipeline.schedules import Action, Pass, Schedule, play, receives
 from shardwise.plan.plan import SCHEDULES
 
 
@@ -61,7 +61,7 @@ def test_every_schedule_ends_even_if_sending_blocks(schedule):
     depth = 2 if schedule is Schedule.INTERLEAVED else 1
     for ranks, count in itertools.product(range(2, 6), range(1, 12)):
         lists = schedule.actions(ranks, ranks * depth, count)
-        expected, calls = receipts(play(lists)), [[] for _ in lists]
+        expected, calls = receives(play(lists)), [[] for _ in lists]
         for own, actions in zip(calls, lists, strict=True):
             for action in actions:
                 own += expected[action]  # A message is named after the action that needs it.

@@ -10,7 +10,7 @@ from shardwise.planner.constraints import Use
 from shardwise.planner.request import NothingFits, Request, parse_mesh
 from shardwise.planner.search import Planner, best_of
 from shardwise.planner.simulation import Pipeline, Simulator
-from shardwise.planner.transfer import laid_over
+from shardwise.planner.transfer import apply_plan
 from tests.planner.cases import H100, blocks, peak, seconds, solve
 
 R = Replicate()
@@ -77,7 +77,7 @@ def test_a_folded_plan_costs_the_same_unfolded(mesh, wishes):
     workload = blocks(depth=7)
     outcome = solve(workload, mesh, **wishes)
     plan = outcome.plan
-    solution = laid_over(plan, workload.at(plan.micro_batches)[0])
+    solution = apply_plan(plan, workload.at(plan.micro_batches)[0])
     folding = solution.catalogue.folding
     assert len(folding.variables) > 2 * plan.solver.variables
     simulator = Simulator(folding, Pipeline(plan.micro_batches), overlaps=True)

@@ -18,7 +18,7 @@ from shardwise.comm.world import current_world
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
 if TYPE_CHECKING:
-    from shardwise.checkpoint.save import Draft
+    from shardwise.checkpoint.save import PlannedSave
 
 
 class Background:
@@ -31,7 +31,7 @@ class Background:
         self._save: PendingSave | None = None
         self._error: Exception | None = None
 
-    def start(self, draft: "Draft") -> None:
+    def start(self, draft: "PlannedSave") -> None:
         assert self._save is None
         self._buffer = draft.planner.copy_into(self._buffer)  # Kept, to spare the next its page faults.
         termination.defer_signals()
@@ -65,7 +65,7 @@ class Background:
             if self._save is None:  # Else the wait was interrupted, and the exit handler takes it up.
                 self._comm.close()
 
-    def _write(self, draft: "Draft", save: PendingSave) -> None:
+    def _write(self, draft: "PlannedSave", save: PendingSave) -> None:
         try:
             draft.write(self._comm)
         except Exception as error:

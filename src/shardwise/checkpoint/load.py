@@ -16,7 +16,7 @@ from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.lineage import History
 from shardwise.checkpoint.manifest import Damage, Manifest, ShardFile, shard_name
 from shardwise.checkpoint.tensor_file import BLOCK
-from shardwise.checkpoint.together import LOAD, by_first, together
+from shardwise.checkpoint.together import LOAD, on_rank_0, together
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning
 from shardwise.layout import chunk
@@ -93,7 +93,7 @@ def open_newest(
         return None
 
     damaged = []
-    for name in by_first(comm, LOAD, candidates) if comm else candidates():
+    for name in on_rank_0(comm, LOAD, candidates) if comm else candidates():
         path = folder / name
         if damage := next(filter(None, on_all(functools.partial(examine, path))), None):
             damaged.append(f"{path} is damaged: {damage}.")

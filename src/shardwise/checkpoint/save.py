@@ -21,7 +21,7 @@ from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.lineage import History
 from shardwise.checkpoint.manifest import Manifest, Piece, ShardFile, TensorEntry, shard_name
 from shardwise.checkpoint.tensor_file import widest_first, write_tensors
-from shardwise.checkpoint.together import SAVE, by_first, together
+from shardwise.checkpoint.together import SAVE, on_rank_0, together
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
@@ -29,7 +29,7 @@ _REMEDY = "Earlier checkpoints are intact. Check the path, its permissions and t
 _NOT_SHARED = "All ranks must save to one folder, on a file system that they share."
 
 
-class Draft:
+class PlannedSave:
     """The steps of torch's `save`, over our communicator, with a pause between planning and writing.
 
     docs/checkpoints.md says why that function cannot take them itself. Every rank must make the same calls.
@@ -50,7 +50,7 @@ class Draft:
         self.planner = BoxSavePlanner(spread=spread)
         self._writer = ShardWriter(folder, values, keep, history)
         plans, self._metadata = self.planner.plan_globally(comm, tensors, SAVE)
-        files = by_first(
+        files = on_rank_0(
             comm, SAVE, lambda: [plan.storage_data for plan in self._writer.prepare_global_plan(plans)]
         )
         self._plan = self.planner.finish_plan(replace(plans[comm.rank], storage_data=files[comm.rank]))
@@ -64,7 +64,7 @@ class Draft:
         try:
             outcomes = together(comm, SAVE, write_data)
             results = [[WriteResult(MetadataIndex(file), *rest)] for file, *rest in outcomes]
-            by_first(comm, SAVE, lambda: self._writer.finish(self._metadata, results))
+            on_rank_0(comm, SAVE, lambda: self._writer.finish(self._metadata, results))
         except CheckpointError:
             with contextlib.suppress(OSError):
                 folders.remove(self._path)

@@ -36,6 +36,6 @@ def together(comm: Communicator, label: str, task: Callable[[], Any]) -> list[An
     return list(results)
 
 
-def by_first(comm: Communicator, label: str, task: Callable[[], Any]) -> Any:
+def on_rank_0(comm: Communicator, label: str, task: Callable[[], Any]) -> Any:
     """As `together`, but only rank 0 runs `task`."""
     return together(comm, label, task if comm.rank == 0 else lambda: None)[0]

@@ -18,7 +18,7 @@ from shardwise.data.loader.source import BatchSource, LoadedStep, Position, Step
 from shardwise.data.loader.stream import StreamSource
 from shardwise.data.loader.workers import Workers
 from shardwise.data.reader import Collate
-from shardwise.data.rows import Deal, deal, emptied
+from shardwise.data.rows import BatchSplit, emptied, split_rows
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
 # --- Choosing how a dataset is read ---
@@ -93,7 +93,7 @@ class Batches:
         workers: int | None,
         comm: Exchanger,
         device: torch.device,
-        on_deal: Callable[[Deal], None],
+        on_split: Callable[[BatchSplit], None],
         collate_whole: bool = False,
         fetching: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
@@ -110,7 +110,7 @@ class Batches:
                 f"small. Use {comm.world_size} or more."
             )
         self._assembly = Assembly(
-            batch_size=len(deal(batch_size, comm.world_size, comm.rank)) if sharded else batch_size,
+            batch_size=len(split_rows(batch_size, comm.world_size, comm.rank)) if sharded else batch_size,
             drop_last=drop_last,
             parts=1 if sharded else comm.world_size,
             part=0 if sharded else comm.rank,
@@ -129,7 +129,7 @@ class Batches:
             skips=on_error == "skip",
             shares_process=comm.world_size > 1 and comm.backend == "threads",
         )
-        self._comm, self._on_deal, self._fetching = comm, on_deal, fetching
+        self._comm, self._on_split, self._fetching = comm, on_split, fetching
         self._is_sharded = sharded and comm.world_size > 1
         self._settings = {
             "sharded": self._is_sharded,
@@ -259,7 +259,7 @@ class Batches:
 
         step = self._buffer.take() or LoadedStep(self._blank, 0, self._position)
         samples = None if self._gives_batches else len(range(step.rows)[self._assembly.own(step.rows)])
-        self._on_deal(Deal(self._is_uneven(step), samples))
+        self._on_split(BatchSplit(self._is_uneven(step), samples))
         self._steps_left -= 1
         if not (self._steps_left or self._reaches_end):
             self._plan(self._buffer, step.after, self._step + 1)

@@ -17,7 +17,7 @@ class Rows(list[Any]):
     a list of fields."""
 
 
-class Deal(NamedTuple):
+class BatchSplit(NamedTuple):
     """What is known of the last batch from `run.batches`, which its tensors do not show."""
 
     is_uneven: bool = False
@@ -101,7 +101,7 @@ def emptied(batch: Any) -> Any:
     return map_fields(lambda field: _cut(field, range(0)) if has_rows(field) else field, batch)
 
 
-def deal(rows: int, parts: int, index: int) -> range:
+def split_rows(rows: int, parts: int, index: int) -> range:
     """Part `index` of `rows` consecutive rows, split as evenly as they go, the larger parts first."""
     each, extra = divmod(rows, parts)
     return range(index * each + min(index, extra), (index + 1) * each + min(index + 1, extra))

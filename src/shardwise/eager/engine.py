@@ -485,7 +485,7 @@ class EagerEngine(Engine):
     def _plain_factor(self) -> float:
         if self.context.compute_dtype == torch.float16:
             raise UsageError("precision='fp16' must scale the loss. Use run.backward(loss_fn, batch).")
-        if self.last_deal.is_uneven and not self._warned:
+        if self.last_split.is_uneven and not self._warned:
             self._warned = True
             warnings.warn(
                 "The ranks got different numbers of rows, but loss.backward() weights them equally. "

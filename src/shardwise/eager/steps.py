@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.data.rows import count_rows, deal, take_rows, to_device
+from shardwise.data.rows import count_rows, split_rows, take_rows, to_device
 from shardwise.eager.batch_norm import NormWatcher, warn_of_stray_norm
 from shardwise.eager.engine import EagerEngine
 from shardwise.engine.base import Engine
@@ -32,7 +32,7 @@ def check_divisible(engine: Engine, micro_batches: int, to_split: int, in_all: i
     """
     if to_split != 1:
         return
-    samples = engine.state.dp_group.exchange(engine.last_deal.samples, "backward()")
+    samples = engine.state.dp_group.exchange(engine.last_split.samples, "backward()")
     if None in samples or sum(samples) > in_all:
         raise UsageError(
             f"micro_batches={micro_batches} splits a batch by its rows, and this one has a single row, as a "
@@ -181,7 +181,7 @@ class EagerSteps:
                 warn_of_stray_norm()
             return measured
 
-        row_ranges = (deal(total, self._micro_batches, index) for index in range(self._micro_batches))
+        row_ranges = (split_rows(total, self._micro_batches, index) for index in range(self._micro_batches))
         return [functools.partial(forward, rows) if rows else None for rows in row_ranges]
 
     @contextlib.contextmanager

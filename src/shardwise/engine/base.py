@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered, outside_the_graph
-from shardwise.data.rows import Deal
+from shardwise.data.rows import BatchSplit
 from shardwise.errors import UsageError
 from shardwise.state import wrappers
 from shardwise.state.param import ShardedParam
@@ -116,7 +116,7 @@ class Engine(abc.ABC):
         self.suspended = False
         """Whether the whole model is unsharded, as in `run.gathered()`, so that the engine has nothing to do.
         """
-        self.last_deal = Deal()
+        self.last_split = BatchSplit()
         self.unreduced: UnreducedLeaves | None = None
         """Set if the gradient that autograd leaves on a tensor outside `state` would be wrong."""
         self.owner: object = None

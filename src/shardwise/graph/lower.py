@@ -24,7 +24,7 @@ from shardwise.rules.strategy import Strategy
 
 # --- Instructions ---
 
-Loans: TypeAlias = tuple[tuple[str, torch.dtype], ...]
+GroupParams: TypeAlias = tuple[tuple[str, torch.dtype], ...]
 """The parameters of one group, which are unsharded together, each with the dtype to compute in."""
 
 
@@ -52,15 +52,15 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class Acquire:
+class Unshard:
     """Unshards a parameter group, and prefetches the next."""
 
-    params: Loans
-    prefetch: Loans
+    params: GroupParams
+    prefetch: GroupParams
 
 
 @dataclass(frozen=True)
-class Deposit:
+class AccumulateGrad:
     """Accumulates its operand into the gradient of a parameter."""
 
     name: str
@@ -100,7 +100,9 @@ class Receive:
     pieces: tuple[Spec, ...]
 
 
-Action: TypeAlias = Compute | Move | Wait | Acquire | Deposit | Reduce | Read | Scale | Emit | Send | Receive
+Action: TypeAlias = (
+    Compute | Move | Wait | Unshard | AccumulateGrad | Reduce | Read | Scale | Emit | Send | Receive
+)
 
 
 class Instruction(NamedTuple):
@@ -298,7 +300,7 @@ class _ProgramWriter:
             case Role.SCALE:
                 action = Scale(op.form.tensors[0])
             case Role.GRADIENT:
-                action = Deposit(op.name)
+                action = AccumulateGrad(op.name)
             case Role.OUTPUT:
                 action = Emit(op.name)
             case _:
@@ -322,10 +324,10 @@ class _ProgramWriter:
             (slot,) = self.timeline.steps[at].results
             self._same[slot] = firsts.setdefault(self._params([at]), slot)
         return Instruction(
-            Acquire(self._params(param_group), self._params(prefetch)), (), tuple(firsts.values())
+            Unshard(self._params(param_group), self._params(prefetch)), (), tuple(firsts.values())
         )
 
-    def _params(self, param_group: list[int]) -> Loans:
+    def _params(self, param_group: list[int]) -> GroupParams:
         return tuple(dict.fromkeys((op.name, op.form.tensors[0].dtype) for op in map(self._op, param_group)))
 
     def _layout_of(self, slot: int) -> Layout:
@@ -340,7 +342,7 @@ class _ProgramWriter:
         return self._ir.ops[self.timeline.steps[at].op]
 
 
-def as_it_rests(op: Op, plan: Plan) -> Chosen:
+def param_strategies(op: Op, plan: Plan) -> Chosen:
     """The strategies, from the plan's layout, of an unsharded parameter or of a gradient to accumulate."""
     layout = plan.parameters[op.name]
     if op.form.role is Role.PARAMETER:

@@ -69,7 +69,7 @@ def layouts_of(solution: Solution, holders: Mapping[str, tuple[int, ...]]) -> di
     }
 
 
-def laid_over(plan: Plan, ir: StepIR) -> Solution:
+def apply_plan(plan: Plan, ir: StepIR) -> Solution:
     """`plan` as a solution of `ir`, unfolded. Every rank gets the same, and no parameter moves."""
     assert plan.cluster is not None
     cluster, folding = Cluster.from_json(plan.cluster), Folding(ir, fold=False, param_layouts=plan.parameters)

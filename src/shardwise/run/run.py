@@ -139,7 +139,7 @@ class Run:
             collate_whole=not isinstance(self._steps, EagerSteps),
             comm=self.comm,
             device=self.device,
-            on_deal=lambda deal: setattr(self._engine, "last_deal", deal),
+            on_split=lambda split: setattr(self._engine, "last_split", split),
             fetching=self._meter.fetching,
         )
 

@@ -14,7 +14,7 @@ from shardwise._torch.loading import collate_with
 from shardwise.data import memory
 from shardwise.data.loader.seeding import Seeding
 from shardwise.data.reader import Collate
-from shardwise.data.rows import count_rows, deal, emptied, map_tensors, mark_rows, take_rows
+from shardwise.data.rows import count_rows, emptied, map_tensors, mark_rows, split_rows, take_rows
 from shardwise.errors import UsageError
 
 user_code_lock = threading.RLock()
@@ -37,7 +37,7 @@ class Assembly:
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     def own(self, rows: int) -> slice:
-        share = deal(rows, self.parts, self.part)
+        share = split_rows(rows, self.parts, self.part)
         return slice(share.start, share.stop)
 
     def wanted(self, rows: int) -> slice:
@@ -58,7 +58,7 @@ class Assembly:
     def finish(self, batch: Any, rows: int, *, empty: bool = False) -> Any:
         batch = mark_rows(batch, rows)
         if self.collate_whole and batch is not None:
-            batch = take_rows(batch, deal(count_rows(batch), self.parts, self.part))
+            batch = take_rows(batch, split_rows(count_rows(batch), self.parts, self.part))
         return self.stage(emptied(batch) if empty else batch)
 
     def stage(self, batch: Any) -> Any:

@@ -70,7 +70,7 @@ class Executor:
         self._scale = scale
         self._params = {param.name: param for param in state.params}
         self._frames: dict[tuple[int, int], _Frame] = {}
-        self._prefetch: tuple[lower.Loans, Callable[[], list[Tensor]]] | None = None
+        self._prefetch: tuple[lower.GroupParams, Callable[[], list[Tensor]]] | None = None
         self._sending: list[Handle | None] = []
         self._arriving: dict[Action, list[tuple[Tensor, Handle | None]]] = {}
         self._reduced: set[str] = set()
@@ -129,7 +129,7 @@ class Executor:
                 return [self._move(task, operands.pop())]
             case lower.Wait():
                 return [execute.finish(*operands.pop())]
-            case lower.Acquire(requests, following):
+            case lower.Unshard(requests, following):
                 wait = (
                     self._prefetch[1]
                     if self._prefetch and self._prefetch[0] == requests
@@ -143,7 +143,7 @@ class Executor:
                 assert self._scale is not None
                 frame.is_void = not (scale := self._scale(action.micro_batch))
                 return [torch.full(spec.shape, scale, dtype=spec.dtype, device=self._state.device)]
-            case lower.Deposit(name):
+            case lower.AccumulateGrad(name):
                 term = operands.pop()
                 self._state.gradients.add(
                     self._params[name], torch.zeros_like(term) if frame.is_void else term
@@ -191,7 +191,7 @@ class Executor:
         moved = execute.finish(transfer)
         return moved.clone() if task.compact and moved.nbytes < moved.untyped_storage().nbytes() else moved
 
-    def _unshard(self, requests: lower.Loans) -> Callable[[], list[Tensor]]:
+    def _unshard(self, requests: lower.GroupParams) -> Callable[[], list[Tensor]]:
         return self._state.unshard_pieces([(self._params[name], dtype) for name, dtype in requests])
 
     def _link(self, action: Action, *, sending: bool) -> tuple[Communicator, int]:

@@ -19,16 +19,16 @@ from shardwise.engine.base import while_tracing
 from shardwise.errors import PlanError, ShardwiseWarning, UsageError
 from shardwise.graph.ir import OpSignature, StepIR, build_ir
 from shardwise.graph.ir.ops import STORED
-from shardwise.graph.lower import Chosen, Program, as_it_rests, lower
+from shardwise.graph.lower import Chosen, Program, lower, param_strategies
 from shardwise.graph.pipeline.stages import stages_of
 from shardwise.graph.trace.capture import capture
-from shardwise.graph.trace.guards import Snapshot, refusing_draws_from, snapshot, spelt
+from shardwise.graph.trace.guards import Snapshot, format_route, refusing_draws_from, snapshot
 from shardwise.graph.trace.record import MODEL_STATE, Capture, Kind
 from shardwise.graph.trace.tree import map_leaves
 from shardwise.layout import Mesh, fits
 from shardwise.plan import Plan
 from shardwise.planner.options import Choice, Grid
-from shardwise.planner.transfer import laid_over
+from shardwise.planner.transfer import apply_plan
 from shardwise.rules.call import describe_value
 from shardwise.rules.decomposition import decompose
 from shardwise.rules.sizes import evaluate
@@ -61,14 +61,14 @@ class Graph:
             grid = Grid.of(Cluster.from_json(plan.cluster), plan.mesh)
             if self._choices is None:
                 _check_stages(ir, plan)
-                solution = laid_over(plan, ir)
+                solution = apply_plan(plan, ir)
                 self._choices = [
                     solution.options[at].choice for at in solution.catalogue.folding.of_op.tolist()
                 ]
                 self.digest = digest_of(self.ir(splits_classes(plan)), self._choices)
             fitting = functools.cache(lambda form, choice: _fitting(form, choice, grid.mesh))
             chosen = [
-                as_it_rests(op, plan) if op.form.role in STORED else fitting(op.form, choice)
+                param_strategies(op, plan) if op.form.role in STORED else fitting(op.form, choice)
                 for op, choice in zip(ir.ops, self._choices, strict=True)
             ]
             self._programs[key] = lower(ir, chosen, plan, grid, rank, early=early)
@@ -91,7 +91,7 @@ class Graph:
     def label(self, name: str) -> str:
         """An input as the script would name it."""
         route = self._routes.get(name)
-        return spelt(route) if route else name
+        return format_route(route) if route else name
 
     def result(self, outputs: dict[str, Tensor], batch: Any) -> Any:
         """What the function returned, from a program's outputs."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.autograd import version
-from shardwise.data.rows import deal
+from shardwise.data.rows import split_rows
 from shardwise.engine.loss import LocalLoss, LossAccumulator, local_loss_of
 from shardwise.errors import PlanError, ShardwiseWarning
 from shardwise.graph.execute.engine import GraphEngine
@@ -61,7 +61,7 @@ class Execution:
         checksums: Checksums,
     ) -> None:
         self._engine, self._comm, self._plan, self._global_batch = engine, engine.comm, plan, global_batch
-        row_ranges = [deal(global_batch.rows, count, index) for index in range(count)]
+        row_ranges = [split_rows(global_batch.rows, count, index) for index in range(count)]
         meta_batches = [global_batch.meta_batch(rows) for rows in row_ranges]
         graphs = [
             call.graph(meta_batch, steady=global_batch.rows % count == 0) for meta_batch in meta_batches

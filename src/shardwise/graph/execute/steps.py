@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._torch.autograd import accumulation_hooks, gradient_hooks, leaves_behind
-from shardwise.data.rows import deal
+from shardwise.data.rows import split_rows
 from shardwise.eager.steps import check_divisible, evaluating
 from shardwise.engine.gathered import unsharded_model
 from shardwise.engine.loss import LossAccumulator, LossFn, measure_loss
@@ -196,7 +196,7 @@ class GraphSteps:
         if has_hooks or not workload.divisible:
             return False
         count = min(plan.micro_batches, global_batch.rows)
-        first = global_batch.meta_batch(deal(global_batch.rows, count, 0))
+        first = global_batch.meta_batch(split_rows(global_batch.rows, count, 0))
         return adds_up(
             *workload.at(1), call.ir(first, splits_classes(plan), steady=global_batch.rows % count == 0)
         )

@@ -42,10 +42,10 @@ class Schedule(enum.StrEnum):
 
     @classmethod
     def named(cls, name: object) -> "Schedule":
-        spelt = str(name).lower().replace("_", "-").replace("zerobubble", "zero-bubble")
-        if spelt not in list(cls):
+        format_route = str(name).lower().replace("_", "-").replace("zerobubble", "zero-bubble")
+        if format_route not in list(cls):
             raise UsageError(f"Unknown schedule {name!r}. Use one of {', '.join(cls)}.")
-        return cls(spelt)
+        return cls(format_route)
 
     def actions(
         self, ranks: int, stages: int, micro_batches: int, *, train: bool = True
@@ -127,7 +127,7 @@ def play(
     return timed
 
 
-def receipts(timed: Sequence[Sequence[Timed]]) -> dict[Action, list[Action]]:
+def receives(timed: Sequence[Sequence[Timed]]) -> dict[Action, list[Action]]:
     """For each action, the receives to post before it: the actions of its rank whose inputs they bring.
 
     A receive is posted when its message is sent, in one global order of all the ranks' actions. So no rank

@@ -130,14 +130,18 @@ class Snapshot:
 
     def difference(self, other: "Snapshot") -> str:
         """The first value in which two snapshots differ, as the step's code would name it."""
-        return spelt(
+        return format_route(
             next(r for r in (*self.values, *other.values) if self.values.get(r) != other.values.get(r))
         )
 
     def flags_flipped(self, after: "Snapshot") -> list[str]:
         """Other than a module's mode, which a step sets before it calls the module."""
         flags = dict.fromkeys([*self._flags(), *(r for r in after._flags() if r[-1] in after.names)])
-        return [spelt(r) for r in flags if r[-1] != "training" and after.values.get(r) != self.values.get(r)]
+        return [
+            format_route(r)
+            for r in flags
+            if r[-1] != "training" and after.values.get(r) != self.values.get(r)
+        ]
 
     def follow(self, before: "Snapshot", after: "Snapshot") -> None:
         """Takes on what another capture changed by its side effects, such as a count of its calls."""
@@ -150,7 +154,7 @@ class Snapshot:
         return [r for r, value in self.values.items() if isinstance(value, tuple) and value[:1] == (bool,)]
 
 
-def spelt(route: Route) -> str:
+def format_route(route: Route) -> str:
     return ".".join(str(part) for part in route[1:] if part != "") or str(route[0])
 
 
@@ -414,7 +418,7 @@ def refusing_draws_from(generators: Mapping[Route, Any]) -> Iterator[None]:
     yield
     for route, generator in generators.items():
         if pickle.dumps(generator) != before[route]:
-            raise explain(_draw_error(spelt(route)))
+            raise explain(_draw_error(format_route(route)))
 
 
 def _draw_error(name: str) -> Untraceable:

@@ -12,7 +12,7 @@ from shardwise.checkpoint.background import Background
 from shardwise.checkpoint.folder import as_path
 from shardwise.checkpoint.lineage import History
 from shardwise.checkpoint.load import Checkpoint
-from shardwise.checkpoint.together import EXPORT, LOAD, SAVE, by_first, together
+from shardwise.checkpoint.together import EXPORT, LOAD, SAVE, on_rank_0, together
 from shardwise.engine.base import Engine, check_idle
 from shardwise.engine.rng import Randomness, script_generators
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
@@ -49,7 +49,7 @@ class Saver:
     def save(
         self, path: str | os.PathLike[str], user_state: Mapping[str, Any], *, background: bool, keep: int
     ) -> None:
-        from shardwise.checkpoint.save import Draft  # It imports torch.distributed.checkpoint.
+        from shardwise.checkpoint.save import PlannedSave  # It imports torch.distributed.checkpoint.
 
         folder = as_path(path)
         _check_state(user_state)
@@ -60,7 +60,7 @@ class Saver:
         drift = self._sync_and_compare(user_state, SAVE)
         packer = Packer()
         values = self._pack(packer, user_state)
-        draft = Draft(
+        draft = PlannedSave(
             self._comm,
             folder,
             packer.tensors,
@@ -96,7 +96,7 @@ class Saver:
         checkpoint = load.open_newest(folder, self._comm, self._history, self._model.suits)
         if checkpoint is not None:
             plain, found = self._restore(checkpoint, user_state), checkpoint.path
-            by_first(self._comm, LOAD, lambda: self._history.loaded(found, by_name=found == folder))
+            on_rank_0(self._comm, LOAD, lambda: self._history.loaded(found, by_name=found == folder))
             return plain
         if missing_ok:
             return None
