@@ -1,4 +1,4 @@
-"""A torch.distributed program for 3 ranks that never imports Shardwise. Arguments: BACKEND FOLDER."""
+"""A torch.distributed program for 3 ranks that imports Shardwise only for "mpi". Arguments: BACKEND FOLDER."""
 
 import copy
 import datetime
@@ -77,6 +77,10 @@ def training(rank, mesh, folder):
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "mpi":
+        from shardwise.comm.torch_backends import register
+
+        register()
     dist.init_process_group(sys.argv[1])
     mesh = dist.init_device_mesh("cpu", (3,))
     collectives(dist.get_rank())

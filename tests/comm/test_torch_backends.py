@@ -22,6 +22,7 @@ def test_being_installed_leaves_other_backends_alone(backend):
     code = f"""
 import sys, torch, torch.distributed as dist
 assert "shardwise.comm.communicator" not in sys.modules and not dist.is_mpi_available()
+assert not dist.distributed_c10d.is_mpi_available() and not hasattr(dist.distributed_c10d, "ProcessGroupMPI")
 dist.init_process_group({backend!r}, store=dist.HashStore(), rank=0, world_size=1)
 dist.barrier()
 assert dist.group.WORLD.name() == "gloo", dist.group.WORLD.name()

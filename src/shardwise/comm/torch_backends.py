@@ -1,6 +1,6 @@
 """Makes our backends known to torch.distributed.
 
-torch calls `register` as it is imported, through an entry point, so a stock program needs no import of
+torch calls `add_backends` as it is imported, through an entry point, so a stock program needs no import of
 ours. That is why this module imports nothing until a process group is really made.
 """
 
@@ -15,15 +15,27 @@ TORCH_NAMES = {"shm": "shm", "gloo": "shardwise_gloo", "mpi": "shardwise_mpi", "
 
 
 def register(backends: Sequence[str] = ("shm", "mpi")) -> None:
+    """Offers the backends, and serves `init_process_group("mpi")` too, unless torch was built with MPI.
+
+    That name bypasses torch's table of backends, so serving it changes `is_mpi_available` and the like.
+    """
+    from shardwise._torch.plugins import stand_in_for_mpi
+
+    add_backends(backends)
+    if "mpi" in backends:
+        stand_in_for_mpi(_create_for_mpi)
+
+
+def add_backends(backends: Sequence[str] = ("shm", "mpi")) -> None:
+    """Offers them under `TORCH_NAMES`. A program that asks for none of those sees no change."""
     import torch.distributed as dist
 
     if not dist.is_available():
         return
-    from shardwise._torch.plugins import add_backend, stand_in_for_mpi
+    from shardwise._torch.plugins import add_backend
 
     for backend in backends:
         add_backend(TORCH_NAMES[backend], functools.partial(_create, backend))
-    stand_in_for_mpi(_create_for_mpi)
 
 
 def _create(backend: str, setting: Any, _options: object) -> Any:

@@ -59,7 +59,7 @@ def start_torch_distributed(comm: Communicator, device: torch.device, timeout: f
         return
     name = "gloo" if comm.backend == "nccl" and device.type == "cpu" else comm.backend  # It is offloaded.
     if name != "nccl":
-        torch_backends.register([name])
+        torch_backends.add_backends([name])
         name = torch_backends.TORCH_NAMES[name]
     world = current_world(timeout)
     store = dist.PrefixStore(world.name_group(()), world.store)
