@@ -77,3 +77,18 @@ def test_parts_of_the_same_size_as_a_parameters_need_not_be_the_same_parts(tmp_p
             assert_same(whole(run.load(tmp_path, {"copy": copied})["copy"]["2.weight"]), values)
 
     on_threads(2, script)
+
+
+def test_a_plan_is_stored_with_the_digest_of_format_1(tmp_path):
+    """With another digest, a run would not take up the plan in an earlier version's checkpoint."""
+
+    def script(_):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
+        with sw.distribute(model, strategy="tp=2") as run:
+            run.backward(lambda model, x: model(x).square().mean(), torch.ones(2, 4))
+            model.zero_grad()
+            run.save(tmp_path)
+
+    sw.spawn(script, 2, "threads", timeout=60)
+
+    assert open_newest(tmp_path).values["plan"]["problem"] == "afcaa7886176a15e15020f09f735f3ce"

@@ -132,8 +132,8 @@ class Shell:
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            # A test suite that runs in the background has Ctrl-C ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            # A test suite that runs in the background has Ctrl-C ignored, and under nohup SIGHUP too.
+            preexec_fn=lambda: [signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)],
         )
         self._launchers.append(Launcher(process, scratch))
         return self._launchers[-1]
