@@ -12,7 +12,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import webencodings
 
@@ -104,25 +104,36 @@ def _with_plain_endings(text: str) -> str:
 # --- Plan files, cluster files and reports ---
 
 
+@contextlib.contextmanager
+def atomic_write(target: Path, *, mode: int = 0o666, temporary: Path | None = None) -> Iterator[BinaryIO]:
+    """A reader finds the old file or the new one, and never half of it.
+
+    A writer that holds a lock may name the `temporary` file, so that the next one replaces what a crash left.
+    """
+    temporary = temporary or target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(temporary, "wb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+            yield file
+        temporary.replace(target)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
 def write_whole(text: str, path: str | os.PathLike[str]) -> None:
-    """A reader finds the old file or the new one, and never half of it."""
+    """Writes a user's file atomically, and returns once it is on disk."""
     target = resolved(path)
-    temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         if _is_stream(path):
             Path(path).expanduser().write_text(text, encoding="utf-8")
             return
         target.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with atomic_write(target) as file:
+            file.write(text.encode())
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(target)
     except OSError as error:
         raise UsageError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

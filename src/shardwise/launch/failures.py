@@ -17,6 +17,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from traceback import FrameSummary, TracebackException
 
+from shardwise._utils.files import atomic_write
 from shardwise.errors import RankLost, ShardwiseError
 
 # --- Tracebacks, as the user should read them ---
@@ -134,9 +135,8 @@ class Failure:
 
 
 def leave_report(folder: Path, rank: int, failure: Failure) -> None:
-    temporary = folder / f"{rank}.draft"
-    temporary.write_text(json.dumps(asdict(failure)))
-    temporary.replace(folder / f"{rank}.json")  # The launcher must never read half of it.
+    with atomic_write(folder / f"{rank}.json") as file:
+        file.write(json.dumps(asdict(failure)).encode())
 
 
 def read_reports(folder: Path) -> dict[int, Failure]:

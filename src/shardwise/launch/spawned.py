@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from shardwise._utils.files import atomic_write
 from shardwise.comm import termination
 from shardwise.comm.connect import connect
 from shardwise.comm.launchers import launched
@@ -105,8 +106,8 @@ def main(folder: Path, parent: int) -> None:
 
     rank = launched().rank
     outcome = attempt(rank, task)
-    (folder / f"{rank}.part").write_bytes(_serialise(outcome))
-    (folder / f"{rank}.part").rename(folder / str(rank))
+    with atomic_write(folder / str(rank)) as file:
+        file.write(_serialise(outcome))
     if outcome.error:
         termination.wait_for_saves(GRACE)
         # No other clean-up: it could wait for ranks that will never come.

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 from filelock import FileLock
 
-from shardwise._utils.files import cache_folder
+from shardwise._utils.files import atomic_write, cache_folder
 from shardwise.data.files.finding import unreadable
 from shardwise.errors import DataError
 
@@ -59,14 +59,9 @@ def _replace(latest: Path, entry: Path, write: Callable[[BinaryIO], object]) -> 
     with contextlib.suppress(OSError, ValueError):  # Windows keeps a file that is open.
         entry.with_suffix(latest.read_text()).unlink()
     latest.write_text(entry.suffix)
-    temporary = latest.with_suffix(".draft")
-    try:
-        # It may be a whole copy of a file that other users cannot read.
-        with open(temporary, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            write(file)
-        temporary.replace(entry)
-    finally:
-        temporary.unlink(missing_ok=True)
+    # It may be a whole copy of a file that other users cannot read.
+    with atomic_write(entry, mode=0o600, temporary=latest.with_suffix(".draft")) as file:
+        write(file)
 
 
 def _digest(value: object) -> str:
