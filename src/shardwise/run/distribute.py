@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -24,13 +24,16 @@ from shardwise.errors import ShardwiseError, ShardwiseWarning
 from shardwise.init import WeightSource
 from shardwise.plan import Plan
 from shardwise.plan.presets import StrategySpec
-from shardwise.run import config, optimizer_hooks
+from shardwise.run import callbacks, config, optimizer_hooks
 from shardwise.run.config import Options
 from shardwise.run.run import Run
 from shardwise.state import sharded_state
 from shardwise.state.mesh import Axes, start_torch_distributed
 from shardwise.state.sharded_state import ShardedState
 from shardwise.sync import Policy, policies
+
+if TYPE_CHECKING:
+    from shardwise.graph.execute.steps import GraphSteps
 
 
 def apply_module_options(engine: EagerEngine, options: Options) -> None:
@@ -180,21 +183,25 @@ def distribute(
     randomness = Randomness(seed, comm.rank, device)
     start_torch_distributed(comm, storage_device, timeout)
     if config.is_graph_strategy(plan):
-        steps = graph_setup.planned_steps(
+        steps: EagerSteps | GraphSteps = graph_setup.planned_steps(
             model, optimizers, outside, weight_source, plan, comm, device, options, randomness
         )
-        return Run(steps, optimizers, randomness)
-    assert isinstance(plan, Plan)
-    axes = Axes.open(comm, plan.mesh, storage_device)
-    state = ShardedState(
-        model, optimizers, outside, weight_source, plan, axes, device, options.compute_dtype, policy, offload
-    )
-    control = comm.split(0)  # Its small messages must not queue behind the parameters.
-    assert control is not None
-    engine = EagerEngine(state, control, options.compute_dtype, micro_batches or 1)
-    apply_module_options(engine, options)
-    watches_norms = batch_norm == "global" and comm.world_size > 1
-    return Run(EagerSteps(engine, micro_batches or 1, randomness, watches_norms), optimizers, randomness)
+    else:
+        assert isinstance(plan, Plan)
+        axes, dtype = Axes.open(comm, plan.mesh, storage_device), options.compute_dtype
+        state = ShardedState(
+            model, optimizers, outside, weight_source, plan, axes, device, dtype, policy, offload
+        )
+        control = comm.split(0)  # Its small messages must not queue behind the parameters.
+        assert control is not None
+        engine = EagerEngine(state, control, dtype, micro_batches or 1)
+        apply_module_options(engine, options)
+        watches_norms = batch_norm == "global" and comm.world_size > 1
+        steps = EagerSteps(engine, micro_batches or 1, randomness, watches_norms)
+    run = Run(steps, optimizers, randomness)
+    for callback in callbacks.registered:
+        callback.after_distribute(run, model, optimizers, options)
+    return run
 
 
 def _choose_device(model: nn.Module, comm: Communicator) -> torch.device:

@@ -16,7 +16,6 @@ import psutil
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardwise._torch import autograd
 from shardwise._torch.autograd import tree_leaves
@@ -233,8 +232,6 @@ class Meter:
                 state.model.register_forward_pre_hook(Hook(self._before_forward), prepend=True),
                 state.model.register_forward_hook(Hook(self._after_forward)),
             ]
-        _install_hook()
-        _meters.update((id(param.parameter), self) for param in state.params)
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
@@ -282,9 +279,6 @@ class Meter:
         self._weight = 0
         for hook in self._hooks:
             hook.remove()
-        for param in self._state.params:
-            if _meters.get(id(param.parameter)) is self:
-                del _meters[id(param.parameter)]
 
     def _figures(self) -> Figures:
         self._watch.settle()
@@ -381,19 +375,3 @@ class Meter:
 
 def _is_evaluating(model: nn.Module) -> bool:
     return not (model.training or torch.is_grad_enabled())
-
-
-_meters: weakref.WeakValueDictionary[int, Meter] = weakref.WeakValueDictionary()
-"""By the identity of each of their parameters."""
-
-
-@functools.cache
-def _install_hook() -> None:
-    register_optimizer_step_post_hook(_after_step)
-
-
-@uncompiled
-def _after_step(optimizer: Optimizer, *_: object) -> None:
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    for meter in filter(None, dict.fromkeys(map(_meters.get, map(id, parameters)))):
-        meter.stepped(optimizer)

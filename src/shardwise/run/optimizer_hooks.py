@@ -5,7 +5,7 @@ import inspect
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwise._torch import autograd
+from shardwise._torch.compiling import outside_the_graph
 from shardwise.engine.base import Engine
 from shardwise.engine.rng import SyncedRng
 from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
+from shardwise.run import callbacks
+from shardwise.run.callbacks import StepArguments
 from shardwise.state import optim, wrappers
 from shardwise.state.drift import OUTSIDE_REMEDY
 from shardwise.state.dtensor import ShardedDTensor
@@ -71,9 +74,6 @@ class LossScale:
         )
 
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
 class OptimizerHooks:
     """Lets a run act around any optimizer's step on its parameters, however and whenever that was built."""
 
@@ -85,6 +85,9 @@ class OptimizerHooks:
         self._synced_rng: SyncedRng | None = None
         self._local_grad_passes_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self.replica_sync = engine.state.replica_sync
+        self.before_step_listeners: list[Callable[[Optimizer], None]] = []
+        self.after_step_listeners: list[Callable[[Optimizer], None]] = []
+        """For other parts of the run. They hear of each optimizer that holds one of its parameters."""
         _install_hooks()
         wrappers.refuse_new_wrappers(is_distributed)
         _owners.update((id(param.parameter), self) for param in self._params())
@@ -118,6 +121,8 @@ class OptimizerHooks:
                 parameter.grad = None
         if self.loss_scale and overflowed is not None:
             self.loss_scale.update(overflowed=overflowed)
+        for listener in self.before_step_listeners:
+            listener(optimizer)
 
     def check_assigned(self, optimizer: Optimizer) -> None:
         """Compares the ranks' gradients, but only once after each use of `autograd.grad`."""
@@ -129,7 +134,7 @@ class OptimizerHooks:
             state.gradients.check_alike(state.dp_group, parameters_of(optimizer))
             self._local_grad_passes_seen[optimizer] = local_grad_passes
 
-    def sync_rng(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def sync_rng(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepArguments:
         state = self._engine.state
         if state.dp_group.world_size == 1:
             return args, kwargs
@@ -234,7 +239,7 @@ def _owners_of(parameters: Iterable[Tensor]) -> list[OptimizerHooks]:
     return list(dict.fromkeys(filter(None, (_owners.get(id(parameter)) for parameter in parameters))))
 
 
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepArguments:
     repoint_optimizer(optimizer)
     parameters = parameters_of(optimizer)
     owners = _owners_of(parameters)
@@ -252,16 +257,16 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         if owner.replica_sync and not _is_inner_step():
             owner.replica_sync.before_step(optimizer)
     if owners and optim.is_elementwise(optimizer):
-        return (optim.local_optimizer(optimizer), *args[1:]), kwargs
-    if owners and _may_draw(optimizer) and not _is_inner_step():
-        return owners[0].sync_rng(args, kwargs)
-    return None
+        args = (optim.local_optimizer(optimizer), *args[1:])
+    elif owners and _may_draw(optimizer) and not _is_inner_step():
+        args, kwargs = owners[0].sync_rng(args, kwargs)
+    for callback in callbacks.registered:
+        args, kwargs = callback.before_step(optimizer, (args, kwargs))
+    return args, kwargs
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not _owners:
-        return
-    owners = _owners_of(parameters_of(optimizer))
+    owners = _owners_of(parameters_of(optimizer)) if _owners else []
     if owners and not optim.is_elementwise(optimizer):
         optim.shard_optimizer_state(optimizer)
     if owners and _may_draw(optimizer) and not _is_inner_step():
@@ -270,6 +275,10 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
         owner.check_assigned(optimizer)  # A closure's gradients come during the step.
         if owner.replica_sync and not _is_inner_step():
             owner.replica_sync.after_step()
+        for listener in owner.after_step_listeners:
+            outside_the_graph(listener, optimizer)
+    for callback in callbacks.registered:
+        callback.after_step(optimizer)
 
 
 def _may_draw(optimizer: Optimizer) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from shardwise.engine.loss import LossAccumulator, LossFn, check_function
 from shardwise.engine.rng import Randomness
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
+from shardwise.run import callbacks
 from shardwise.run.checkpointing.saver import Saver
 from shardwise.run.meter import Meter
 from shardwise.run.optimizer_hooks import LossScale, OptimizerHooks
@@ -94,6 +96,7 @@ class Run:
         self._saver = Saver(engine, optimizers, self._optimizer_hooks, randomness, planned)
         self._stopper = PatientStopper(state.replica_sync) if state.replica_sync else Stopper(self.comm)
         self._meter = Meter(state, optimizers, plain_loops=isinstance(steps, EagerSteps))
+        self._optimizer_hooks.after_step_listeners.append(self._meter.stepped)
         self._warned = False
         engine.owner = self  # The model's hooks keep its run alive, even if the script drops it.
 
@@ -145,6 +148,12 @@ class Run:
 
     def backward(self, loss_fn: LossFn, batch: Any) -> Tensor:
         """Adds the gradient of the global batch's loss to the parameters', and returns that loss."""
+        backward: callbacks.Backward = self._backward
+        for callback in callbacks.registered:
+            backward = functools.partial(callback.around_backward, self, backward)
+        return backward(loss_fn, batch)
+
+    def _backward(self, loss_fn: LossFn, batch: Any) -> Tensor:
         check_function("run.backward", loss_fn)
         if self._engine.suspended:
             raise UsageError("run.backward cannot train inside run.gathered(). Call it outside.")
@@ -153,7 +162,7 @@ class Run:
         if self._state.in_local_sgd_phase and not accumulator.weight:  # The batch is with the other replicas.
             self.metrics, result = {}, torch.zeros((), device=self.device)
         else:
-            result = self._conclude(accumulator)
+            result = self._conclude(accumulator, stacklevel=4)
         self._optimizer_hooks.check_overflow()
         return result
 
@@ -296,7 +305,7 @@ class Run:
         plan = self.plan or "not yet planned"
         return f"Run(rank {self.rank} of {self.world_size}, {plan}, on {self.comm.backend})"
 
-    def _conclude(self, accumulator: LossAccumulator) -> Tensor:
+    def _conclude(self, accumulator: LossAccumulator, stacklevel: int = 3) -> Tensor:
         if accumulator.is_inexact() and not self._warned:
             self._warned = True
             warnings.warn(
@@ -304,7 +313,7 @@ class Run:
                 "may be weighted differently than on a single device. "
                 "Return sw.Loss(mean, weight=number_of_targets) to say how.",
                 ShardwiseWarning,
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
         self.metrics = accumulator.metrics()
         return accumulator.loss(self.device)

@@ -1,7 +1,6 @@
 """Finds a model's optimizers, and saves and restores their state by parameter name."""
 
 import functools
-import threading
 import warnings
 import weakref
 import zlib
@@ -10,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwise.checkpoint.load import Checkpoint
 from shardwise.checkpoint.tensor_file import bytes_of
@@ -199,9 +197,6 @@ class OptimizerRegistry:
         """What the last load had no optimizer for."""
         self._count_backwards, self._backwards_at_step = count_backwards, 0
         self._passes_at_step: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        with _lock:
-            _install_hook()
-            _registries.add(self)
 
     @property
     def step_is_due(self) -> bool:
@@ -210,12 +205,8 @@ class OptimizerRegistry:
 
     def awaiting_step(self) -> list[str]:
         """The parameters whose gradients no step has used since the last backward pass."""
-        with _lock:
-            done = [
-                each
-                for each, passes in self._passes_at_step.items()
-                if passes == self._gradients.backward_passes
-            ]
+        now = self._gradients.backward_passes
+        done = [each for each, passes in self._passes_at_step.items() if passes == now]
         used = {id(parameter) for optimizer in done for parameter in parameters_of(optimizer)}
         return [
             name
@@ -225,8 +216,7 @@ class OptimizerRegistry:
 
     def find(self, user_state: Iterable[Any]) -> list[NamedOptimizer]:
         """Those given to `distribute`, in `user_state` or behind its schedulers, and any that has stepped."""
-        with _lock:
-            stepped = [optimizer for optimizer, ours in self._stepped.items() if ours]
+        stepped = [optimizer for optimizer, ours in self._stepped.items() if ours]
         in_state = [each for value in user_state for each in (value, getattr(value, "optimizer", None))]
         found = dict.fromkeys(o for o in (*self._given, *in_state, *stepped) if isinstance(o, Optimizer))
         return [named for named in map(self._named, found) if named.trains_model()]
@@ -258,14 +248,9 @@ class OptimizerRegistry:
     ) -> None:
         claimed = {id(saved) for _, saved in pairs}
         self._unclaimed = [s for s in checkpoint.values["optimizers"] if id(s) not in claimed and s["state"]]
-        with _lock:
-            self._stepped |= {named.optimizer: True for named, _ in pairs}
+        self._stepped |= {named.optimizer: True for named, _ in pairs}
         self._passes_at_step.clear()
         self._backwards_at_step = self._count_backwards()
-
-    def close(self) -> None:
-        with _lock:
-            _registries.discard(self)
 
     def note_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._stepped:
@@ -286,18 +271,3 @@ class OptimizerRegistry:
     def _named(self, optimizer: Optimizer) -> NamedOptimizer:
         repoint_optimizer(optimizer)
         return NamedOptimizer(optimizer, self._params())
-
-
-_registries: weakref.WeakSet[OptimizerRegistry] = weakref.WeakSet()
-_lock = threading.Lock()  # Ranks may be threads.
-
-
-@functools.cache
-def _install_hook() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-
-
-def _before_step(optimizer: Optimizer, *_: object) -> None:
-    with _lock:
-        for registry in list(_registries):
-            registry.note_step(optimizer)

@@ -43,6 +43,7 @@ class Saver:
         self._registry = OptimizerRegistry(
             optimizers, self._model.params, self._state.gradients, lambda: randomness.calls["backward"]
         )
+        optimizer_hooks.before_step_listeners.append(self._registry.note_step)
         self._history = History()
         self._background: Background | None = None
 
@@ -124,7 +125,6 @@ class Saver:
 
     def close(self) -> None:
         """Waits for a save in the background."""
-        self._registry.close()
         background, self._background = self._background, None
         if background:
             background.close()

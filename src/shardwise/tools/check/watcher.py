@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -11,12 +10,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.autograd import in_backward, persistent_buffers
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import connect
+from shardwise.run import callbacks
+from shardwise.run.callbacks import Backward, Callback, StepArguments
+from shardwise.run.config import Options
 from shardwise.run.run import Run
 from shardwise.tools.check import compare, outputs, rng
 from shardwise.tools.check.compare import NamedTensor, Progress, Side
@@ -87,18 +88,18 @@ class PassWatcher:
         self._entrance: nn.Module | None = None
         """The first such module since the last step. Its inputs are the data."""
 
-    def install(self) -> None:
-        run_backward, tensor_backward = Run.backward, Tensor.backward
+    def run_backward(self, run: Run, backward: Backward, loss_fn: Any, batch: Any) -> Tensor:
+        self._side.begin_pass(self._models.weights())
+        self._count(batch)
+        if self._side.seed:
+            loss_fn = self._own_draws(run.device)(loss_fn)
+        loss: Tensor = self._call(backward, loss_fn, batch)
+        self._add(loss.item())
+        return loss
 
-        @functools.wraps(run_backward)
-        def backward(run: Run, loss_fn: Any, batch: Any) -> Tensor:
-            self._side.begin_pass(self._models.weights())
-            self._count(batch)
-            if self._side.seed:
-                loss_fn = self._own_draws(run.device)(loss_fn)
-            loss: Tensor = self._call(run_backward, run, loss_fn, batch)
-            self._add(loss.item())
-            return loss
+    def install(self) -> None:
+        """Watches plain loops too."""
+        tensor_backward = Tensor.backward
 
         @functools.wraps(tensor_backward)
         def plain_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -108,7 +109,7 @@ class PassWatcher:
                 self._side.notes.has_plain_loop = True
                 self._add(loss.item() if loss.numel() == 1 and not loss.is_complex() else 0.0)
 
-        Run.backward, Tensor.backward = backward, plain_backward  # type: ignore[method-assign, assignment]
+        Tensor.backward = plain_backward  # type: ignore[method-assign, assignment]
         # Hooks on the models themselves would go into any copy or pickle of them.
         nn.modules.module.register_module_forward_pre_hook(self._before)
         nn.modules.module.register_module_forward_hook(self._after, with_kwargs=True, always_call=True)
@@ -177,9 +178,6 @@ class PassWatcher:
         notes.precision = coarsest(notes.precision, *map(compare.dtype_name, dtypes))
 
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
 class _StepPrecision(TorchFunctionMode):
     """Notes the types that an optimizer computes in. Muon's is bfloat16, whatever the weights' is."""
 
@@ -195,7 +193,7 @@ class _StepPrecision(TorchFunctionMode):
         return result
 
 
-class Watcher:
+class Watcher(Callback):
     """Watches a script from outside, finds its moments, and stops it when enough have passed."""
 
     _comm: Communicator
@@ -215,31 +213,24 @@ class Watcher:
         """Whether the step that is under way has had one that counts."""
 
     def install(self) -> None:
-        home = importlib.import_module("shardwise.run.distribute")
-        original = home.distribute
-
-        @functools.wraps(original)
-        def distribute(model: nn.Module, optimizer: Any = None, *args: Any, **options: Any) -> Run:
-            run: Run = original(model, optimizer, *args, **options)
-            self._notes.has_sync_policy |= options.get("sync") is not None
-            if run.plan and not run.plan.is_solved and options.get("batch_norm") != "global":
-                self._notes.has_local_statistics = True
-            self._start(run, model, optimizer if isinstance(optimizer, list | tuple) else [optimizer])
-            return run
-
-        vars(home)["distribute"] = distribute
+        callbacks.registered.append(self)
         self._passes.install()
 
-    def _start(self, run: Run, model: nn.Module, optimizers: Sequence[Optimizer | None]) -> None:
+    def around_backward(self, run: Run, backward: Backward, loss_fn: Any, batch: Any) -> Tensor:
+        return self._passes.run_backward(run, backward, loss_fn, batch)
+
+    def after_distribute(
+        self, run: Run, model: nn.Module, optimizers: Sequence[Optimizer], options: Options
+    ) -> None:
         notes = self._notes
+        notes.has_sync_policy |= options.sync is not None
+        if run.plan and not run.plan.is_solved and options.batch_norm != "global":
+            notes.has_local_statistics = True
         if not self._runs:
             self._comm = connect(run.comm.backend)
             notes.backend, notes.is_seeded = run.comm.backend, rng.script_has_seeded()
-            # Only now, to come after the run's own hook, which finishes the gradients.
-            register_optimizer_step_pre_hook(self._before_step)
-            register_optimizer_step_post_hook(self._after_step)
         self._runs.append(run)
-        for optimizer in filter(None, optimizers):
+        for optimizer in optimizers:
             self._progress_of(optimizer)
         rng.turn_off_recurrent_dropout(model, notes)
         outputs.redirect_pretrained(model, self._side.outputs)
@@ -248,17 +239,18 @@ class Watcher:
         )
         self._reach(Moment("start"), self._models.add(model))
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
+    def before_step(self, optimizer: Optimizer, arguments: StepArguments) -> StepArguments:
+        args, kwargs = arguments
         if self._notes.was_stopped:
             self._stop()
         self._depth += 1
         if self._depth > 1:
-            return None
+            return arguments
         if not any(map(callable, (*args[1:], kwargs.get("closure")))):
             self._reach_gradients(optimizer)
             if self._comm.world_size == 1:
                 self._during_step.enter_context(_StepPrecision(self._notes))
-            return None
+            return arguments
 
         def watched(closure: Callable[[], Any]) -> Any:
             loss = closure()
@@ -278,7 +270,7 @@ class Watcher:
         progress = self._progress_of(optimizer)
         self._reach(moment, self._models.trained_by(optimizer, progress.label, "gradient"), progress)
 
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
         self._depth -= 1
         if self._depth:
             return
