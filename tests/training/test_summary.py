@@ -336,3 +336,22 @@ def test_run_imports_no_planner():
     code = "import sys; from shardwise import Run; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"shardwise.planner", "shardwise.rules", "shardwise.graph", "highspy"} & set(loaded.split())
+
+
+@pytest.mark.parametrize(
+    ("strategy", "expected"),
+    [
+        ("zero3", ["unshard group 0, from weight", "reshard group 0", "reduce 2 gradients, from weight"]),
+        ("tp=2", ["capture the step", "reduce ", "aten.sort.default cannot run on shards"]),
+    ],
+)
+def test_the_log_tells_what_a_step_does(caplog, strategy, expected):
+    def script(_):
+        with sw.distribute(model := torch.nn.Linear(4, 4), strategy=strategy) as run:
+            run.backward(lambda model, x: model(x).square().mean(), torch.ones(2, 4))
+            model.weight.detach().sort()
+
+    with caplog.at_level("DEBUG", "shardwise"):
+        sw.spawn(script, 2, "threads", timeout=60)
+
+    assert [text for text in expected if text not in caplog.text] == []

@@ -15,6 +15,7 @@ ones and adds the earlier ones back.
 """
 
 import itertools
+import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 
@@ -32,6 +33,8 @@ from shardwise.state.mesh import Axes
 from shardwise.state.offload import OffloadQueue
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_tensor import ShardedTensor, is_sharded, local_part
+
+_log = logging.getLogger(__name__)
 
 
 class Gradients:
@@ -97,6 +100,8 @@ class Gradients:
 
     def reduce(self, params: Sequence[ShardedParam], *, contribute: bool) -> None:
         """Starts to sum these gradients over the ranks, all of which must call it alike."""
+        if params:
+            _log.debug("reduce %d gradients, from %s", len(params), params[0].name)
         by_axes: dict[Axes, dict[ShardedParam, Tensor]] = defaultdict(dict)
         for param in params:
             has_term = contribute and param in self.unreduced

@@ -1,6 +1,7 @@
 """The sharded state under a graph strategy, where each parameter has a layout of its own."""
 
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -19,6 +20,8 @@ from shardwise.state.param import ShardedParam, replace_param, repoint_optimizer
 from shardwise.state.shard_spec import PlannedSpec
 from shardwise.state.sharded_state import ShardedState, UnshardedParams
 from shardwise.state.sharded_tensor import ShardedTensor
+
+_log = logging.getLogger(__name__)
 
 PieceRequest = tuple[ShardedParam, torch.dtype]
 
@@ -89,6 +92,8 @@ class PlannedState(ShardedState):
 
     def unshard_pieces(self, requests: Sequence[PieceRequest]) -> Callable[[], list[Tensor]]:
         """Starts to all-gather these pieces, in these dtypes. Returns a function that waits for them."""
+        if requests:
+            _log.debug("unshard %d parameters, from %s", len(requests), requests[0][0].name)
         pieces: dict[PieceRequest, Tensor] = {}
         splits = []
         for param, dtype in requests:

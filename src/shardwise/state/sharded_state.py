@@ -20,6 +20,7 @@ either, so `reshard` raises if the tensor was changed in place.
 import hashlib
 import itertools
 import json
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -47,6 +48,8 @@ from shardwise.state.replica_sync import ReplicaSync, join_groups
 from shardwise.state.sharded_tensor import ShardedTensor
 from shardwise.state.sync_checkpoint import PolicyState
 from shardwise.sync import Policy
+
+_log = logging.getLogger(__name__)
 
 # --- Checking and sharding a model ---
 
@@ -306,6 +309,7 @@ class ShardedState:
 
     def all_gather(self, group: ParamGroup) -> AllGatherWait:
         """Starts to all-gather a group's parameters, in the dtypes to compute with."""
+        _log.debug("unshard group %d, from %s", group.index, group.params[0].name)
         return self._start_all_gather(group, self.device, self._unshard_dtype, private=False)
 
     def unshard(self, group: ParamGroup, wait: AllGatherWait) -> None:
@@ -323,6 +327,7 @@ class ShardedState:
 
     def reshard(self, group: ParamGroup) -> None:
         """Drops a group's unsharded parameters. See [Note: resharding frees nothing by force]."""
+        _log.debug("reshard group %d", group.index)
         record = self._unsharded.pop(group)
         for (param, unsharded), before in zip(record.unsharded_params.items(), record.versions, strict=True):
             if version(unsharded) != before:

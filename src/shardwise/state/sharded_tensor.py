@@ -5,6 +5,7 @@ Any other operator runs on the all-gathered tensor, so it is right too, but ever
 """
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from shardwise._torch.operators import Operator, mutates, written_arguments, wri
 from shardwise._torch.subclass import allow_foreach, is_composite, tree_map, wrapper, wrapper_like
 from shardwise.errors import UsageError
 from shardwise.state.shard_spec import ShardSpec
+
+_log = logging.getLogger(__name__)
 
 # --- Computing with shards ---
 
@@ -215,6 +218,7 @@ def _unscale(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def on_full_tensors(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    _log.debug("%s cannot run on shards, so its operands are all-gathered", op)
     wholes: dict[Contents, Tensor] = {}
     seen: dict[int, Tensor] = {}
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import re
 import warnings
 from collections import OrderedDict
@@ -32,6 +33,8 @@ from shardwise.planner.transfer import apply_plan
 from shardwise.rules.call import describe_value
 from shardwise.rules.decomposition import decompose
 from shardwise.rules.sizes import evaluate
+
+_log = logging.getLogger(__name__)
 
 _MOST_ENTRIES, _MOST_PROGRAMS = 8, 128
 _MANY_CAPTURES = 10
@@ -165,9 +168,9 @@ class GraphCache:
         current = [each for each in graphs if not each.step.outdated_by(self._model)]
         if fitting := next((each for each in current if each.step.accepts(batch)), None):
             return fitting
-        self._warn_if_endless(
-            call.cause or (current and current[0].step.guards.objection(batch)) or "the model"
-        )
+        cause = call.cause or (current and current[0].step.guards.objection(batch)) or "the model"
+        _log.info("capture the step%s", f" again, for a change in: {cause}" if graphs or call.cause else "")
+        self._warn_if_endless(cause)
         casts = torch.autocast(self._device.type, self._compute_dtype)
         function = casts(call.function) if self._compute_dtype else call.function
         varies = bool(current) and not (steady and call.is_first)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -25,6 +26,8 @@ from shardwise.planner.constraints import Use
 from shardwise.planner.request import Request
 from shardwise.planner.search import Planner
 from shardwise.planner.workload import Workload
+
+_log = logging.getLogger(__name__)
 
 # --- A checkpoint's plan ---
 
@@ -99,6 +102,7 @@ def find_plan(
         job = comm.backend, device.type, ranks, comm.ranks_on_host, strategy, request
         problem = problem_of(workloads[0].at(1)[0], *job)
         if earlier and earlier.holds(problem, elements, request.memory or cluster.memory):
+            _log.info("take the plan from the checkpoint")
             return earlier
         return CachedPlan.of(_cached(ranks, cluster, strategy, request, workloads), problem, elements)
 
@@ -152,7 +156,9 @@ def _cached(
     path = cache_folder() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     with _tolerating(f"The cached plan {path} cannot be read, so it is solved again"):
         if path.exists():
+            _log.info("take the plan from %s", path)
             return Plan.load(path)
+    _log.info("solve for a plan on %d ranks", ranks)
     plan = _solved([Planner(each, cluster, request) for each in workloads.values()], strategy, ranks)
     with _tolerating("The plan cannot be cached"):
         path.parent.mkdir(parents=True, exist_ok=True)

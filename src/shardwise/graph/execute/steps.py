@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -30,6 +31,8 @@ from shardwise.plan import Plan
 from shardwise.plan.presets import StrategySpec
 from shardwise.planner.request import Request
 from shardwise.planner.workload import Workload, aliases_of
+
+_log = logging.getLogger(__name__)
 
 _DOUBT = (
     "The rows of a batch may interact in this step, or its loss may not be their mean, "
@@ -87,6 +90,7 @@ class GraphSteps:
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         global_batch = self._join(batch, "predict()")
         if self.plan is None or self.engine.suspended:
+            _log.info("predict runs on the unsharded model")
             with unsharded_model(self.engine, "predict()"), self._eagerly("predict()"):
                 return fn(self._model, global_batch.joined())
         with self.engine.running("predict()"):
