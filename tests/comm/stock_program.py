@@ -1,4 +1,4 @@
-"""A torch.distributed program for 3 ranks that imports Shardwise only for "mpi". Arguments: BACKEND FOLDER."""
+"""A torch.distributed program for 3 ranks. It imports Shardwise only for "mpi". Takes BACKEND FOLDER."""
 
 import copy
 import datetime
