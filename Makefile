@@ -1,21 +1,24 @@
 PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal --quiet --instafail
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal --quiet --instafail --durations 15
 
 # Tests start many processes, each of which would compile our source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-newest lint
+.PHONY: demo test test-all test-full test-newest lint
 
 demo: .venv/.base
 	$(BIN)/shardwise demo
 
 test: .venv/.dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --junitxml .reports/quick.xml -m "not slow and not full"
 
 test-all: test
-	$(PYTEST) -m slow
+	$(PYTEST) --junitxml .reports/slow.xml -m "slow and not full"
+
+test-full: .venv/.dev
+	$(PYTEST) --junitxml .reports/full.xml
 
 # CI has the oldest torch that the project declares. This takes the newest.
 test-newest:

@@ -4,11 +4,9 @@ import tempfile
 import pytest
 import torch
 
+from tests import tiers
 from tests.crew import Crew
 from tests.launch.jobs import Shell
-
-QUICK_CREWS = {("shm", 2), ("gloo", 3)}
-"""Starting processes takes seconds, so the tests on any other crew of them are slow."""
 
 torch.set_num_threads(1)  # The models are tiny, and the ranks need the cores.
 
@@ -41,16 +39,8 @@ def shell(tmp_path):
     shell.close()
 
 
-def _crew_of(item):
-    return item.callspec.params.get("crew", ()) if hasattr(item, "callspec") else ()
-
-
-def pytest_itemcollected(item):
-    if (crew := _crew_of(item)) and crew not in QUICK_CREWS and crew[0] != "threads":
-        item.add_marker(pytest.mark.slow)
-
-
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Puts the tests of each crew together, so that it starts once."""
-    items.sort(key=_crew_of)
+    tiers.assign(items)  # Before pytest selects by marks.
+    yield
+    items.sort(key=tiers.crew_of)  # The tests of each crew come together, so that it starts once.

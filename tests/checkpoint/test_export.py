@@ -115,6 +115,7 @@ class Counting(nn.Linear):
         state.update(weight=state["weight"].detach(), doubled=2 * state["bias"], version="2")
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize("strategy", ["ddp", "zero3", "auto"])
 def test_every_key_of_a_state_dict_is_kept(crew, strategy, tmp_path):

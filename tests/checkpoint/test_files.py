@@ -150,6 +150,7 @@ def test_a_background_save_holds_the_state_of_its_moment_while_training_goes_on(
     crew.run(script)
 
 
+@pytest.mark.slow
 def test_a_script_that_just_ends_keeps_its_last_save_or_fails_with_it(tmp_path):
     script = """if True:
         import time, torch, shardwise as sw

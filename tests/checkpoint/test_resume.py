@@ -364,6 +364,7 @@ def test_live_gradients_are_left_alone_and_warned_of_only_if_unused(tmp_path):
         assert model.stem.weight.grad is None
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:run.save came between")
 @pytest.mark.parametrize(("first", "second"), [("zero3", "ddp"), ("ddp", "tp=2"), ("tp=2", "zero2")])
 def test_a_save_in_mid_accumulation_keeps_the_gradients(tmp_path, first, second):

@@ -221,6 +221,7 @@ def test_checkpoints_without_a_lineage_resume_in_the_order_of_their_numbers(old)
     assert job(old, "", 0, load=old) == "new2"
 
 
+@pytest.mark.slow
 def test_only_drafts_whose_job_is_gone_are_cleared(tmp_path):
     code = "import sys, pathlib, shardwise.checkpoint.folder as f; f.begin_staging(pathlib.Path(sys.argv[1]))"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True, timeout=120)

@@ -91,6 +91,7 @@ def held(tensor, mesh, layout, rank):
     return Held(SHAPE, take(tensor, layout, mesh, rank).clone(), local_boxes(SHAPE, layout, mesh, rank))
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(layouts, layouts)
 def test_any_boxes_load_from_any_others(tmp_path_factory, saved, loaded):

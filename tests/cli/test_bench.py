@@ -45,6 +45,7 @@ def test_starts_its_own_ranks_and_prints_the_columns_of_nccl_tests():
         assert wrong == "0"
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_joins_the_job_of_mpirun():
     flags = "reduce_scatter -b 1K -e 1K -c 0 --backend mpi"
@@ -55,6 +56,7 @@ def test_joins_the_job_of_mpirun():
     assert (row[0], row[1], row[-1]) == ("1024", "128", "N/A")
 
 
+@pytest.mark.slow
 def test_one_wrong_element_on_one_rank_fails_the_command(tmp_path):
     (tmp_path / "faulty.py").write_text("""if True:
         import dataclasses

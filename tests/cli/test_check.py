@@ -83,7 +83,7 @@ def test_per_rank_batch_norm_is_caught(check):
     assert "The weight" not in result.stdout, "the optimizer is not to blame"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_dropout_no_seeds_and_a_gradient_that_is_all_rounding_pass(check):
     """The key's bias has no gradient on paper, and AdamW makes a full step of what rounding leaves."""
     script = """
@@ -185,7 +185,7 @@ def test_both_runs_resume_from_the_users_checkpoint_and_leave_it_alone(check, tm
     assert files() == before
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_small_late_fault_is_found_at_its_step_and_parameter(check):
     script = """
         model, late = mlp(), []
@@ -239,13 +239,13 @@ def test_an_automatic_plan_passes(check, tmp_path):
     assert not (tmp_path / "plan.json").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_pipeline_agrees_up_to_a_planted_fault(check):
     result = check(GRAPHED, "--strategy", "pp=2", arguments=["fault"])
     assert_says(result, 1, "at step 2 of AdamW.", "The weight 2.out.weight differs")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_plan_file_of_tensor_parallelism_passes_and_is_not_overwritten(check, tmp_path):
     (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(GRAPHED))
     seeded = "import runpy, torch; torch.manual_seed(0); runpy.run_path('train.py')"
@@ -258,7 +258,7 @@ def test_a_plan_file_of_tensor_parallelism_passes_and_is_not_overwritten(check, 
     assert (tmp_path / "plan.json").read_text() == plan
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_other_first_weights_are_a_difference_unless_every_run_has_others(check):
     script = """
         model = mlp()
@@ -355,6 +355,7 @@ SCHEDULED = """
 """
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("rate", "scale", "status", "words"),
@@ -399,7 +400,7 @@ def test_half_precision_passes_with_overflow_and_closures(check):
     assert_says(result, 0, "overflowed in fp16", "step 2 of LBFGS", "In bfloat16, rounding could hide")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_rounding_that_a_model_and_an_optimizer_magnify_is_measured_and_passes(check):
     """Large terms cancel in the gradients, and Muon iterates in bfloat16."""
     script = """
@@ -420,7 +421,7 @@ def test_rounding_that_a_model_and_an_optimizer_magnify_is_measured_and_passes(c
     assert "to measure rounding" in result.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_fault_shows_through_bf16(check):
     script = """
         total = lambda model, batch: loss_fn(model, batch) * len(batch[0])
@@ -435,7 +436,7 @@ UNSEEDED = (
 )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("script", "words"),
     [

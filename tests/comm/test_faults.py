@@ -91,6 +91,7 @@ def run_with(fault, backend, folder, timeout):
     return [json.loads((folder / f"error{rank}").read_text()) for rank in (0, 2)]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "fault"),
@@ -106,6 +107,7 @@ def test_lost_rank_is_named_within_five_seconds(backend, fault, tmp_path):
         assert seconds < 5
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "fault", "finding"),
@@ -173,6 +175,7 @@ assert gc.isenabled()
 """
 
 
+@pytest.mark.slow
 def test_rank_that_is_asked_where_it_is_does_not_freeze_in_the_collector():
     subprocess.run([sys.executable, "-c", ASKED_WHILE_COLLECTING], check=True, timeout=60)
 

@@ -71,6 +71,7 @@ def test_shm_within_hosts_and_gloo_between(shell, hosts):
     check(first, "shm")
 
 
+@pytest.mark.full
 def test_shm_within_hosts_and_mpi_between(shell, hosts):
     (shell.folder / "hosts").write_text(f"{hosts[0].address} slots=2\n{hosts[1].address} slots=1\n")
     job = shell.start(

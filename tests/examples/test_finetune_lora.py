@@ -73,7 +73,7 @@ def test_the_export_replies_as_the_trained_model_did(example, folder, chats):
     assert_trains_and_exports(example, chats, *flags, HF_HUB_OFFLINE="1")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_real_model_learns_in_a_few_steps(example, chats):
     try:
         example.load("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -83,7 +83,7 @@ def test_the_real_model_learns_in_a_few_steps(example, chats):
     assert_trains_and_exports(example, chats, *flags)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_check_passes_it(folder, chats):
     assert_check_passes(chats.parent, SCRIPT, chats, "--model", folder, "--batch-size", 3, "--lr", 0.01)
 

@@ -46,6 +46,6 @@ def test_one_rank_and_two_learn_the_same_from_augmented_images(photos, tmp_path)
     assert curves[1] == pytest.approx(curves[0], abs=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_check_passes_it(photos, tmp_path):
     assert_check_passes(tmp_path, SCRIPT, photos, *FLAGS)

@@ -1,7 +1,9 @@
 """Each case gives one plain process's weights, gradients and optimizer state, or the error that it names."""
 
 import dataclasses
+import functools
 import re
+import zlib
 from pathlib import Path
 
 import pytest
@@ -24,13 +26,24 @@ CREWS = {
 
 
 def settings():
-    for crew, strategies in CREWS.items():
-        for name, case in CASES.items():
-            for strategy in strategies:
-                if strategy in case.strategies and crew[1] in case.ranks:
-                    is_slow = case.slow or strategy != "zero3"
-                    label = f"{name}-{strategy}-{crew[0]}{crew[1]}"
-                    yield pytest.param(crew, name, strategy, id=label, marks=[pytest.mark.slow] * is_slow)
+    """`make test` runs each case under zero3. CI adds one other data-parallel and one graph setting."""
+    for name, case in CASES.items():
+        fitting = [
+            (crew, strategy)
+            for crew, strategies in CREWS.items()
+            for strategy in strategies
+            if strategy in case.strategies and crew[1] in case.ranks
+        ]
+        usual = [each for each in fitting if each == (("gloo", 3), "zero3")]
+        others = (
+            [each for each in fitting if each[1] in kind and each not in usual] for kind in (DATA, GRAPH)
+        )
+        drawn = [kind[zlib.crc32(name.encode()) % len(kind)] for kind in others if kind]
+        for each in fitting:
+            crew, strategy = each
+            marks = [pytest.mark.slow] * (case.slow or each not in usual)
+            marks += [pytest.mark.full] * (each not in (*usual, *drawn))
+            yield pytest.param(crew, name, strategy, id=f"{name}-{strategy}-{crew[0]}{crew[1]}", marks=marks)
 
 
 def refusal(comm, script, strategy):
@@ -39,32 +52,42 @@ def refusal(comm, script, strategy):
     return str(caught.value)
 
 
-def check(crew, case, script, strategy):
+def script_of(name, **changes):
+    script = CASES[name].script
+    return dataclasses.replace(script, **changes) if changes else script
+
+
+@functools.cache
+def oracle(name, size, **changes):
+    return train(script_of(name, **changes), size=size)
+
+
+def check(crew, name, strategy, **changes):
+    case, script = CASES[name], script_of(name, **changes)
     for strategies, message in case.refused.items():
         if strategy in strategies:
             for error in crew.run(refusal, script, strategy):
                 assert re.search(message, error)
             return
     traces = crew.run(lambda comm: train(script, strategy, comm.rank, comm.world_size))
-    expected = traces[0] if case.tolerance is None else train(script, size=crew.size)
+    expected = traces[0] if case.tolerance is None else oracle(name, crew.size, **changes)
     assert_traces(traces, expected, case.tolerance or 0)
 
 
 @pytest.mark.parametrize(("crew", "name", "strategy"), list(settings()), indirect=["crew"])
 def test_case(crew, name, strategy):
-    case = CASES[name]
-    script = case.script
-    if strategy in GRAPH and isinstance(script, Recipe) and not name.startswith("odd sizes"):
-        script = dataclasses.replace(script, drop_last=True)  # Its last batch would take another capture.
-    check(crew, case, script, strategy)
+    if strategy in GRAPH and isinstance(CASES[name].script, Recipe) and not name.startswith("odd sizes"):
+        check(crew, name, strategy, drop_last=True)  # Its last batch would take another capture.
+    else:
+        check(crew, name, strategy)
 
 
+@pytest.mark.sampled(29)
 @pytest.mark.parametrize("crew", [("gloo", 2)], indirect=True, ids=["gloo2"])
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3"])
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.plain_loop])
 def test_case_in_a_plain_loop(crew, name, strategy):
-    case = CASES[name]
-    check(crew, case, dataclasses.replace(case.script, plain_loop=True, drop_last=True), strategy)
+    check(crew, name, strategy, plain_loop=True, drop_last=True)
 
 
 @pytest.mark.parametrize("name", ELSEWHERE)

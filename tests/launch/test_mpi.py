@@ -138,7 +138,7 @@ def test_what_is_missing_comes_with_its_install_line(shell: Shell, present: list
     venv.create(shell.folder / "bare", symlinks=True)
     packages = shell.folder / "packages"
     packages.mkdir()
-    for name in ("shardwise", "click", "psutil", *present):
+    for name in ("shardwise", "click", "psutil", "webencodings", *present):
         (packages / name).symlink_to(Path(pytest.importorskip(name).__file__).parent)
 
     result = subprocess.run(

@@ -22,6 +22,7 @@ def even(task, **options):
     return Recipe(task, adamw, batch_size=4, epochs=1, clip=0.5, options=options)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("name", zoo.ZOO)
@@ -29,6 +30,7 @@ def test_the_zoo_under_auto(crew, name):
     assert_parity(crew, even(task(name, rows=8)), "auto")
 
 
+@pytest.mark.sampled(5)
 @on(["gloo"], [2])
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
 @pytest.mark.parametrize("name", TRANSFORMERS)
@@ -36,12 +38,14 @@ def test_the_zoos_transformers(crew, name, strategy):
     assert_parity(crew, even(task(name, rows=8)), strategy)
 
 
+@pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
 def test_uneven_targets_and_a_last_batch_of_one_row(crew, strategy):
     assert_parity(crew, Recipe(LLAMA, epochs=1, clip=0.5), strategy)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.slow
 @on(["shm", "gloo", "mpi", "threads"], [3])
 @pytest.mark.parametrize("strategy", ["tp=3", "pp=3"])
@@ -66,7 +70,7 @@ def test_any_mix_of_axes(crew, strategy):
     assert_parity(crew, Recipe(regression(Net, count=12), epochs=1, clip=0.5), strategy)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @on(["shm"], [8])
 def test_three_dimensions(crew):
     llama = Task(LLAMA.build, lambda: texts(16), LLAMA.loss)

@@ -96,7 +96,7 @@ def test_a_break_in_a_recomputed_graph_changes_no_buffer_twice(crew, is_whole):
     check(crew, task, "zero3", compile, before=False, recompute=True, **GLOBAL)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @on(["shm"], [2])
 def test_a_transformer_through_inductor(crew):
     def compile(model, backend):

@@ -91,7 +91,7 @@ def test_nothing_piles_up(crew, strategy):
     assert_flat(crew, strategy, 400)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @on(["gloo"], [2])
 @pytest.mark.parametrize("strategy", ["zero3", "tp=2"])
 def test_nothing_piles_up_in_a_long_run(crew, strategy):

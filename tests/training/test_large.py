@@ -88,6 +88,7 @@ def folder(tmp_path):
     shutil.rmtree(tmp_path)  # pytest would keep up to 11 GB.
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("width", [480, 1536], ids=["74M", "705M"])

@@ -34,6 +34,7 @@ def test_presets(crew, strategy, recipe):
     assert all(norm > recipe.clip for norm in expected["norms"]), "the clipping must bite"
 
 
+@pytest.mark.sampled(9)
 @pytest.mark.slow
 @on([*CPU, "mpi", "threads"], [4])
 @each_recipe
@@ -41,6 +42,7 @@ def test_hybrid(crew, recipe):
     assert_parity(crew, recipe, "dp=2,fsdp=2")
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.slow
 @on(["mpi", "threads"], [1, 2, 3])
 @each_strategy

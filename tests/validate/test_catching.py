@@ -56,6 +56,7 @@ WRONG = {
 }
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_rule_is_caught(ruled, fault):

@@ -12,13 +12,23 @@ from shardwise.validate.search import KINDS
 MANUAL = Path(__file__).parents[2] / "docs" / "rules.md"
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_no_rule_is_incorrect_and_nothing_missing_goes_unexplained():
-    reports = {op: check(op) for op in select()}
+def checked(operators):
+    reports = {op: check(op) for op in operators}
     assert {r.operator: r.incorrect[0] for r in reports.values() if r.incorrect} == {}
     assert [(r.operator, each) for r in reports.values() for each in r.missing if each.kind is None] == []
     assert [r.operator for r in reports.values() if r.status is Status.NOT_RUN] == []
+    return reports
+
+
+@pytest.mark.slow
+def test_a_sample_of_the_rules():
+    assert len(checked(select()[::8])) >= 50
+
+
+@pytest.mark.full
+@pytest.mark.timeout(900)
+def test_no_rule_is_incorrect_and_nothing_missing_goes_unexplained():
+    reports = checked(select())
     assert {op for op, r in reports.items() if r.status is Status.STAND_IN} == NEEDS_GPU
     assert sum(r.status is Status.VALIDATED for r in reports.values()) >= 400
     assert {each.kind for r in reports.values() for each in r.missing} == set(KINDS)
