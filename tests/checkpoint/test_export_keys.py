@@ -77,6 +77,7 @@ def export_both_ways(model, folder):
     return folder / "live", folder / "offline"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", MODELS.values(), ids=MODELS)
 def test_the_files_are_those_of_save_pretrained(build, tmp_path):
     model, expected = randomised(build()), tmp_path / "expected"

@@ -113,6 +113,7 @@ class Factored(torch.optim.Optimizer):
             p.sub_(p.grad / (columns + 1e-3).sqrt(), alpha=self.param_groups[0]["lr"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [

@@ -46,6 +46,7 @@ def test_a_broken_backend_and_a_missing_one_that_was_asked_for_both_fail(tmp_pat
     assert "shm" not in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "words"),
     [

@@ -163,6 +163,7 @@ def test_each_kind_of_model_gets_its_own_batch(name, batch):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "words"),
     [

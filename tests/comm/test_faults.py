@@ -180,6 +180,7 @@ def test_rank_that_is_asked_where_it_is_does_not_freeze_in_the_collector():
     subprocess.run([sys.executable, "-c", ASKED_WHILE_COLLECTING], check=True, timeout=60)
 
 
+@pytest.mark.slow
 def test_rank_that_never_joins_is_named():
     def task(comm):
         return time.sleep(3) if comm.rank else sw.connect(timeout=1).all_reduce(torch.ones(1))
@@ -231,6 +232,7 @@ def test_error_of_a_message_that_was_only_polled_is_raised_at_close():
         sw.spawn(task, 2, "threads", timeout=60)
 
 
+@pytest.mark.slow
 def test_message_may_be_posted_long_before_it_is_needed():
     def task(outer):
         comm, message = sw.connect(timeout=2), torch.full((1,), outer.rank)

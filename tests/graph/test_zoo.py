@@ -25,6 +25,7 @@ def test_replay_equals_eager_on_new_data(name):
     assert_replays(graph, case.loss_fn, case.model, case.batch(seed=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
 def test_the_graph_is_pure_and_annotated(name):
     case, graph = captured(name)

@@ -34,6 +34,7 @@ def test_the_simulated_peak_is_what_torch_allocates(rows, width):
     assert predicted.peak_bytes - 3 * weights == pytest.approx(measured, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workload", "mesh", "uses", "micro_batches", "schedule"),
     [

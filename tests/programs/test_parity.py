@@ -86,6 +86,7 @@ def nine_heads():
     return LlamaForCausalLM(LlamaConfig(**sizes, **heads, tie_word_embeddings=True))
 
 
+@pytest.mark.slow
 @on(["shm"], [2])
 def test_nine_heads_on_two_ranks(crew):
     assert_parity(crew, even(Task(nine_heads, lambda: texts(8), LLAMA.loss)), "tp=2")

@@ -52,6 +52,7 @@ def test_every_operator_has_a_rule(name, dropout):
     assert set(coverage.replicated) == (EXPERTS if name == "mixtral" else set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_the_decomposed_graph_equals_eager(name):
     case, original = captured(name, False)

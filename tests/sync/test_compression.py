@@ -63,6 +63,7 @@ def test_every_rank_sees_an_overflow_and_the_next_step_does_not(crew, sync, bad)
     assert flat(results[0][1]).isfinite().all()
 
 
+@pytest.mark.slow
 def test_a_model_of_small_vectors(crew, sync):
     def job(comm):
         return delivered(sync, [random(), random(0), random(1), random(2), random(7), random(0, 4)], [1.0])
@@ -106,6 +107,7 @@ def test_ranks_that_use_different_experts(crew, sync):
     assert results[0][3] is None
 
 
+@pytest.mark.slow
 def test_the_script_may_use_autocast_itself(crew, sync):
     def job(comm, lowered):
         with torch.autocast("cpu", enabled=lowered):

@@ -89,6 +89,7 @@ def test_fewer_bytes_cross_the_wire_and_all_counts_agree(traffic, sync):
     assert result["counted"] <= result["wire"] <= 1.1 * result["counted"] + 24_000
 
 
+@pytest.mark.slow
 def test_the_link_is_measured(traffic):
     """A busy machine can only make it seem slower."""
     assert 30e6 < 8 * max(result["bandwidth"] for result in traffic.values()) < 150e6

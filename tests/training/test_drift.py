@@ -78,6 +78,7 @@ def test_a_step_that_one_rank_takes_alone(crew):
     assert max(crew.run(lambda comm: steps_until(message, comm, "zero3", disturb))) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("crew", "strategy", "name", "writer"),
     [

@@ -66,6 +66,7 @@ def test_a_wrong_rule_is_caught(ruled, fault):
     assert strategy in [found.strategy for found in report.incorrect]
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_uneven_shards_is_caught(ruled):
     def as_if_even(share, piece):
         return piece.mean() / round(1 / share.fraction(share.splits))
