@@ -52,6 +52,7 @@ def test_any_layout_resumes_any_other(crews, tmp_path):
     relay(Course(), LEGS, tmp_path / "ckpt", crews.get)
 
 
+@pytest.mark.slow
 def test_tied_weights_go_through_replicated_shards(tmp_path):
     relay(Course(LLAMA, background=True), [(4, "dp=2,fsdp=2"), (3, "zero3")], tmp_path / "ckpt")
 
@@ -269,6 +270,7 @@ class Shadow:
             mine.lerp_(saved, 1.0)
 
 
+@pytest.mark.slow
 def test_sharded_copies_of_the_weights_resume_across_layouts(tmp_path):
     def script(strategy, seed):
         with trained(strategy, seed=seed) as (run, model, _):

@@ -66,7 +66,7 @@ def test_python_and_torchrun_save_the_same_trained_model(example, folder, tmp_pa
     assert curves[1] == pytest.approx(curves[0], abs=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_check_passes_it_and_keeps_its_weights_to_itself(folder, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT * 12, encoding="utf-8")
     flags = ["--model", folder, "--block-size", 32, "--batch-size", 7, "--lr", 0.01, "--output", "out"]

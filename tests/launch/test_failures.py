@@ -150,6 +150,7 @@ def test_torchs_complaint_of_a_loss_shows_no_frame_of_ours(criterion, words) -> 
     assert str(Path(sw.__file__).parent) not in format_error(caught.value)
 
 
+@pytest.mark.slow
 def test_a_mistake_on_a_thread_shows_no_frame_of_ours(shell: Shell) -> None:
     script = shell.script("""
         import torch

@@ -95,7 +95,7 @@ def test_the_link_is_measured(traffic):
     assert 30e6 < 8 * max(result["bandwidth"] for result in traffic.values()) < 150e6
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_hybrid_mesh_compresses_all_that_leaves_a_host(tmp_path):
     policies = [EXACT, "Compress('int8')", "LocalSGD(8)"]
     exact, int8, local = measure(tmp_path, policies, 2, flags=["--strategy", "dp=2,fsdp=2"]).values()

@@ -75,6 +75,7 @@ def test_a_fault_that_needs_uneven_shards_is_caught(ruled):
     assert len({torch.tensor(piece).shape for piece in found.pieces[0]}) > 1
 
 
+@pytest.mark.slow
 def test_the_counterexample_is_the_smallest_and_can_be_rerun(ruled):
     report = ruled(aten.nansum.default, scalar_result("linear self"))
     (found,) = (each for each in report.incorrect if each.strategy == "P(sum) -> P(sum)")
