@@ -21,6 +21,9 @@ from shardwise.checkpoint import manifest
 from shardwise.checkpoint.tensor_reader import read_header
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
+SaveId = tuple[str, int]
+"""A run's id, and a count of its saves."""
+
 _LISTED = 10
 _UNREADABLE = (OSError, manifest.Damage, CheckpointError, LookupError, TypeError, ValueError, AttributeError)
 
@@ -34,10 +37,10 @@ class Lineage:
     """The same for the saves that a run left behind when it went back to an earlier one."""
 
     @property
-    def id(self) -> tuple[str, int]:
+    def id(self) -> SaveId:
         return self.run, self.ancestors[self.run]
 
-    def all_saves(self) -> list[tuple[str, int]]:
+    def all_saves(self) -> list[SaveId]:
         return [(run, count) for run, count in (*self.ancestors.items(), *self.abandoned.items()) if count]
 
     def descends_from(self, other: "Lineage") -> bool:
@@ -48,9 +51,9 @@ class Lineage:
         run, count = other.id
         return self.id != other.id and (self.descends_from(other) or self.abandoned.get(run, 0) >= count)
 
-    def abandoning(self, others: Iterable["Lineage"]) -> "Lineage":
+    def abandoning(self, saves: Iterable[SaveId]) -> "Lineage":
         abandoned = dict(self.abandoned)
-        for run, count in (other.id for other in others):
+        for run, count in saves:
             abandoned[run] = max(count, abandoned.get(run, 0))
         return replace(self, abandoned=abandoned)
 
@@ -61,9 +64,9 @@ class History:
     def __init__(self) -> None:
         self._head = _begin(Lineage("", {}))
         self._written: dict[Path, Lineage] = {}
-        self._named: set[tuple[str, int]] = set()
+        self._named: set[SaveId] = set()
         """The checkpoints that were loaded by name. The script would ask for them again after a restart."""
-        self._overtaken: set[tuple[str, int]] = set()
+        self._overtaken: set[SaveId] = set()
         """The later checkpoints that such a load went back from. They may be those of a job like this one."""
         self._examined: set[Path] = set()
         """The folders whose abandoned checkpoints are known."""
@@ -76,7 +79,7 @@ class History:
             # The run that this one resumed may have saved here again, after the checkpoint that was loaded.
             self._examined.add(folder.resolve())
             found = filter(None, _survey(folder).values())
-            head = head.abandoning(each for each in found if each.run in head.ancestors)
+            head = head.abandoning(each.id for each in found if each.run in head.ancestors)
         self._head = replace(head, ancestors={**head.ancestors, head.run: head.id[1] + 1})
         return self._head
 
@@ -93,10 +96,11 @@ class History:
             if found[path].id not in self._named:
                 folders.remove(path)
                 self._written.pop(path.resolve(), None)
+        own = {*line, *left_behind}
         others = [
             path
             for path, each in found.items()
-            if path not in (*line, *left_behind) and (each.id in self._overtaken or not head.supersedes(each))
+            if path not in own and (each.id in self._overtaken or not head.supersedes(each))
         ]
         if others and folder.resolve() not in self._warned:
             self._warned.add(folder.resolve())
@@ -113,14 +117,13 @@ class History:
         with contextlib.suppress(OSError):  # A checkpoint may be readable where its folder is not.
             found = _survey(checkpoint.parent)
         start = found.get(checkpoint) or _read(checkpoint) or _begin(Lineage("", {}))
-        later = [each for each in found.values() if each and each.supersedes(start)]
+        later = [each.id for each in found.values() if each and each.supersedes(start)]
         # Whatever led up to the state that this load replaces is left behind too.
-        before = (Lineage(run, {run: count}) for run, count in self._head.all_saves())
-        self._head = _begin(start).abandoning([*later, *before])
+        self._head = _begin(start).abandoning([*later, *self._head.all_saves()])
         self._examined = {checkpoint.parent.resolve()} if checkpoint in found else set()
         if by_name:
             self._named.add(start.id)
-            self._overtaken |= {each.id for each in later}
+            self._overtaken.update(later)
 
     def candidates(self, folder: Path, fits: Callable[[Path], bool]) -> list[Path]:
         """What to load from `folder`, and then what to fall back to. Raises if the run meant is unclear."""
@@ -133,12 +136,16 @@ class History:
             found = {path: lineage for path, each in found.items() if (lineage := own.get(path, each))}
         newest = next(iter(own.values()), None) or _newest(folder, found, fits)
         line: list[Path] = []
-        unrecorded = False
+        by_number = False
         for path, each in found.items():
             # Checkpoints that record no lineage can only be taken in the order of their numbers.
-            if each is None or (newest and newest.descends_from(each)) or (unrecorded and _is_bare(each)):
+            if (
+                each is None
+                or (newest and newest.descends_from(each))
+                or (by_number and _is_unrecorded(each))
+            ):
                 line.append(path)
-                unrecorded = unrecorded or (each is not None and _is_bare(each))
+                by_number = by_number or (each is not None and _is_unrecorded(each))
         return line
 
 
@@ -152,7 +159,7 @@ def _newest(
 ) -> Lineage | None:
     """The checkpoint that no other supersedes. Of several, the only one that fits the model."""
     known = {path: lineage for path, lineage in found.items() if lineage}
-    ends: dict[tuple[str, int], Path] = {}
+    ends: dict[SaveId, Path] = {}
     for path, lineage in known.items():
         if not any(other.supersedes(lineage) for other in known.values()):
             ends.setdefault(lineage.id, path)
@@ -175,16 +182,17 @@ def _time_of(checkpoint: Path) -> str:
 def _survey(folder: Path) -> dict[Path, Lineage | None]:
     """The numbered checkpoints, newest first. One whose lineage cannot be read has None."""
     found: dict[Path, Lineage | None] = {}
-    bare: list[Lineage] = []
+    earlier: list[SaveId] = []
     for path in reversed(folders.checkpoints_in(folder)):
-        if (lineage := _read(path)) and _is_bare(lineage):
+        if (lineage := _read(path)) and _is_unrecorded(lineage):
             # It is newer than those before it, but may be of another run, so they are not its ancestors.
-            bare.append(lineage := lineage.abandoning(bare))
+            lineage = lineage.abandoning(earlier)
+            earlier.append(lineage.id)
         found[path] = lineage
     return dict(reversed(found.items()))
 
 
-def _is_bare(lineage: Lineage) -> bool:
+def _is_unrecorded(lineage: Lineage) -> bool:
     """Whether its checkpoint records no lineage, and so goes by the manifest's digest."""
     return lineage.run.startswith("sha256:")
 

@@ -12,7 +12,7 @@ import numpy.typing as npt
 import torch
 
 from shardwise._utils.arguments import integer
-from shardwise.data.files.finding import Paths, find_files, read_text
+from shardwise.data.files.finding import Paths, find_files, read_text_pieces
 from shardwise.data.reader import Reader
 from shardwise.errors import DataError, UsageError
 
@@ -50,7 +50,7 @@ class TextBlocks(Reader):
         ending = [] if separator is None else [_compact([integer("separator", separator, 0)])]
         parts = []
         for file in self.files:
-            texts = read_text(file, encoding)
+            texts = read_text_pieces(file, encoding)
             tokens = [_compact(encode(piece)) for piece in _pieces(_tidied(texts) if tidy else texts)]
             parts += tokens + ending if tokens else []
         if (count := sum(map(len, parts))) < block_size:

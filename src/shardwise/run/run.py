@@ -30,7 +30,7 @@ from shardwise.run.optimizer_hooks import LossScale, OptimizerHooks
 from shardwise.run.summary import Summary
 from shardwise.state.replica_sync import ReplicaSync
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # It brings the planner, of which a data-parallel script has no need.
     from shardwise.graph.execute.steps import GraphSteps
 
 

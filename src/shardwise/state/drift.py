@@ -24,6 +24,7 @@ from shardwise._utils.wording import contrast, name_ranks
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import UsageError
 from shardwise.state.mesh import Axes
+from shardwise.state.optim import LOCAL_OPTIONS
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_tensor import is_sharded
 
@@ -33,7 +34,6 @@ _SMALL, _SLICES = 1 << 16, 8
 """Between saves, a check reads one slice of a larger tensor, and the next check another."""
 _ROUNDING = {2: 1e-3, 4: 1e-5}
 """By bytes to an element. Hosts with other processors or thread counts may round a step differently."""
-_PER_DEVICE = ("params", "param_names", "foreach", "fused", "capturable")
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 _SETTINGS_REMEDY = (
@@ -252,7 +252,7 @@ def _settings_of(optimizer: Optimizer) -> dict[str, Any]:
     for number, group in enumerate(optimizer.param_groups):
         for key, option in group.items():
             values = option if isinstance(option, tuple | list) else (option,)
-            for place, value in enumerate(values if key not in _PER_DEVICE else ()):
+            for place, value in enumerate(values if key not in ("params", *LOCAL_OPTIONS) else ()):
                 name = f"{key}[{place}]" if values is option else key
                 name = f"{name} of {type(optimizer).__name__}'s group {number}"
                 if type(value) is Tensor and value.numel() == 1:

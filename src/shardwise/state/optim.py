@@ -43,6 +43,9 @@ def _is_whole(value: object, parameter: Tensor) -> bool:
 
 # --- Stepping on local shards ---
 
+LOCAL_OPTIONS = ("foreach", "fused", "capturable", "param_names")
+"""Options that suit a device or the order of a group, and are no part of the training's state."""
+
 _FUSED = (optim.Adam, optim.AdamW)
 _KNOWN = {
     *_FUSED,

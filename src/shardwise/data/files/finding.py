@@ -104,7 +104,7 @@ _NAME_THE_ENCODING = (
 )
 
 
-def read_text(
+def read_text_pieces(
     path: str, encoding: str | None, *, limit: int | None = None, remedy: str = _NAME_THE_ENCODING
 ) -> Iterator[str]:
     """The text in pieces, with "\\n" for line endings. A byte-order mark outranks `encoding`."""
@@ -127,7 +127,7 @@ def read_lines(
 ) -> Iterator[tuple[int, str]]:
     """The lines of a list or an index with their numbers, less the blank ones."""
     number, rest = 1, ""
-    for text in read_text(path, encoding, limit=_LARGEST_LIST, remedy=remedy):
+    for text in read_text_pieces(path, encoding, limit=_LARGEST_LIST, remedy=remedy):
         # Each line is followed by its run of line endings, so a file of nothing else is passed over quickly.
         *parts, rest = re.split(r"(\n+)", rest + text)
         for line, endings in zip([*parts[::2], rest], [*parts[1::2], ""], strict=True):

@@ -17,6 +17,7 @@ from shardwise.errors import CheckpointError, ShardwiseWarning
 from shardwise.run.checkpointing.packing import Packer, read_like, read_replicated
 from shardwise.run.optimizer_hooks import parameters_of
 from shardwise.state.grads import Gradients
+from shardwise.state.optim import LOCAL_OPTIONS
 from shardwise.state.param import ShardedParam, repoint_optimizer
 from shardwise.state.sharded_tensor import is_sharded
 
@@ -24,9 +25,6 @@ from shardwise.state.sharded_tensor import is_sharded
 
 SavedOptimizer = dict[str, Any]
 """One optimizer in a manifest: its `kind`, `parameters` and `groups`, `state` and anything `else`."""
-
-_SCRIPTS_OWN = ("foreach", "fused", "capturable", "param_names")
-"""Options that suit a device or the order of a group, and are no part of the training's state."""
 
 
 class NamedOptimizer:
@@ -112,7 +110,7 @@ class NamedOptimizer:
             for key, value in options.items():
                 if isinstance(value, Tensor) and isinstance(group.get(key), Tensor):
                     group[key] = value.to(group[key].device)
-                elif key not in _SCRIPTS_OWN:
+                elif key not in LOCAL_OPTIONS:
                     group[key] = value
         indices = [index for group in state["param_groups"] for index in group["params"]]
         counters = self._counters(checkpoint, saved)
