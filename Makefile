@@ -24,7 +24,7 @@ test-full: .venv/.dev
 test-newest:
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade --editable '.[dev]' torch
-	.venv-newest/bin/pytest --numprocesses $(JOBS) tests/*/test_parity.py tests/cli/test_demo.py
+	.venv-newest/bin/pytest --numprocesses $(JOBS) tests/training/test_parity.py tests/graph/execute/test_parity.py tests/cli/test_demo.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ from shardwise.sync import AsyncSGD, Compress, LocalSGD
 from tests.crew import on
 from tests.sync import simulation as sim
 from tests.sync.simulation import adam, assert_identical, assert_near, flat, start, take_steps
-from tests.sync.test_apart import wait_for
+from tests.sync.test_local_sgd import wait_for
 from tests.training.parity import whole
 
 DILOCO = LocalSGD(2, outer_lr=0.7, outer_momentum=0.9)

@@ -6,7 +6,7 @@ from torch import nn
 
 from shardwise.errors import UsageError
 from shardwise.graph import capture
-from tests.graph.parity import assert_replays, mlp, rows, square
+from tests.graph.trace.parity import assert_replays, mlp, rows, square
 
 
 def scaled(model, batch):

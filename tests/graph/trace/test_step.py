@@ -16,7 +16,15 @@ from torch.utils.checkpoint import checkpoint
 import shardwise as sw
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.graph import Kind, capture, provenance
-from tests.graph.parity import assert_captures, assert_replays, gradients_of, mlp, operators, rows, square
+from tests.graph.trace.parity import (
+    assert_captures,
+    assert_replays,
+    gradients_of,
+    mlp,
+    operators,
+    rows,
+    square,
+)
 
 
 def test_frozen_weights_get_no_gradient_and_unused_ones_none():

@@ -79,7 +79,7 @@ def test_a_resumed_run_keeps_its_plan_unless_the_job_has_changed(tmp_path):
 
 
 def test_a_plan_is_kept_for_a_larger_batch_only_with_room_to_spare():
-    plan = sw.Plan.load(Path(__file__).parents[1] / "plan" / "format-1.json")
+    plan = sw.Plan.load(Path(__file__).parents[2] / "plan" / "format-1.json")
     precedent, budget = CachedPlan.of(plan, "job", elements=100), plan.predicted.peak_bytes
     assert precedent.holds("job", 100, budget)
     assert not precedent.holds("job", 140, budget)

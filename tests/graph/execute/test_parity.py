@@ -9,7 +9,7 @@ import shardwise as sw
 from shardwise.graph.pipeline.schedules import Schedule
 from tests import zoo
 from tests.crew import on
-from tests.programs.tasks import task
+from tests.graph.execute.tasks import task
 from tests.training.models import LLAMA, NET, Net, Task, regression, texts
 from tests.training.parity import Recipe, adamw, assert_parity, sgd
 

@@ -16,7 +16,7 @@ from shardwise.errors import CaptureError, UsageError
 from shardwise.graph import capture
 from shardwise.graph.trace.rng import dropout_mask, uniform
 from shardwise.layout.local import local_indices, take
-from tests.graph.parity import gradients_of, mlp, operators, rows, square
+from tests.graph.trace.parity import gradients_of, mlp, operators, rows, square
 from tests.layout.strategies import placed
 from tests.zoo import ZOO
 

@@ -157,7 +157,7 @@ def an_operator(model, value):
 
 def an_import_inside(model, value):
     def loss_fn(model, batch):
-        from tests.programs.test_frozen import IMPORTED
+        from tests.graph.execute.test_guards import IMPORTED
 
         return model(batch) * IMPORTED
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.graph import Kind, capture
-from tests.graph.parity import assert_replays, mlp, operators, rows, square
+from tests.graph.trace.parity import assert_replays, mlp, operators, rows, square
 from tests.zoo import ZOO
 
 LENGTH = 23

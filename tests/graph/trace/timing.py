@@ -1,4 +1,4 @@
-"""Times the capture of Llama-3-8B: `python -m tests.graph.timing`."""
+"""Times the capture of Llama-3-8B: `python -m tests.graph.trace.timing`."""
 
 import time
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise as sw
-from tests.programs.test_placed import small
-from tests.programs.test_staleness import on_two_ranks, rows, share, start
+from tests.graph.execute.test_sharded_tensor import small
+from tests.graph.execute.test_staleness import on_two_ranks, rows, share, start
 from tests.training.models import squared_error
 
 

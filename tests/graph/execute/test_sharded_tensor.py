@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.crew import on
-from tests.programs.test_staleness import on_two_ranks, rows, share, start
+from tests.graph.execute.test_staleness import on_two_ranks, rows, share, start
 from tests.training.models import squared_error
 
 

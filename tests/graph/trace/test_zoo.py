@@ -8,7 +8,7 @@ import transformers as hf
 from torch.testing import assert_close
 
 from shardwise.graph import Kind, Phase, capture, provenance
-from tests.graph.parity import assert_replays, operators
+from tests.graph.trace.parity import assert_replays, operators
 from tests.zoo import ZOO, own_loss
 
 

@@ -7,7 +7,7 @@ from shardwise.planner.request import NothingFits
 from shardwise.planner.search import Planner
 from shardwise.planner.workload import Workload
 from tests import zoo
-from tests.flow.flows import traced
+from tests.graph.ir.examples import traced
 from tests.planner.cases import H100, from_zoo, mean_square, solve
 
 

@@ -5,7 +5,7 @@ from torch import nn
 from shardwise.graph.ir.ops import find_blocks
 from shardwise.graph.ir.repeat import repeat_layers, truncated
 from tests import zoo
-from tests.flow.flows import traced
+from tests.graph.ir.examples import traced
 from tests.planner.cases import Block, Layers, mean_square
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from shardwise.errors import CaptureError, UsageError
 from shardwise.graph import capture
-from tests.graph.parity import mlp, rows, square
+from tests.graph.trace.parity import mlp, rows, square
 from tests.zoo import ZOO
 
 OUTSIDE = torch.ones(2)

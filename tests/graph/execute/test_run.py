@@ -14,8 +14,8 @@ import shardwise as sw
 from shardwise.layout import Shard
 from tests import zoo
 from tests.crew import on
-from tests.programs.tasks import task
-from tests.programs.test_staleness import on_two_ranks, rows, share, start
+from tests.graph.execute.tasks import task
+from tests.graph.execute.test_staleness import on_two_ranks, rows, share, start
 from tests.training.models import Net, squared_error
 from tests.training.parity import Recipe, assert_parity
 
@@ -268,6 +268,6 @@ def test_rows_that_interact_are_kept_whole_with_a_warning():
 
 @on(["gloo"], [2])
 def test_a_plan_of_format_1_runs(crew):
-    path = Path(__file__).parents[1] / "plan" / "format-1.json"
+    path = Path(__file__).parents[2] / "plan" / "format-1.json"
     recipe = Recipe(task("gpt2", rows=8), batch_size=4, epochs=1)
     assert_parity(crew, recipe, path)
