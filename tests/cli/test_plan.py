@@ -186,7 +186,7 @@ def test_each_kind_of_model_gets_its_own_batch(name, batch):
         ("llama --mesh 2 --full --radius 1", "for a seeded search"),
         ("llama --mesh 2 --schedule 1f1b", "no pipeline"),
         ("./nowhere --mesh 2", "no file or folder"),
-        (". --mesh 2", "Cannot read ./config.json"),
+        (". --mesh 2", "Cannot read the config ./config.json"),
         ("nowhere.py:build --mesh 2", "no file nowhere.py"),
         ("models.py --mesh 2", "Name the function"),
     ],

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import webencodings
 
-from shardwise.errors import UsageError
+from shardwise.errors import ShardwiseError, UsageError
 
 # --- Reading text ---
 
@@ -37,6 +37,29 @@ class TooLarge(UnreadableText):
 class NotText(UnreadableText):
     def __init__(self, encoding: str, line: int, found: str) -> None:
         super().__init__(f"not text in {encoding}: line {line:,} has {found}")
+
+
+def read_user_file(
+    path: str | os.PathLike[str],
+    kind: str,
+    limit: int,
+    *,
+    error: type[ShardwiseError] = UsageError,
+    remedy: str = "Check the path.",
+) -> str:
+    """The text of a file that a user named, or an `error` that says why it cannot be read.
+
+    `kind` is what messages call it, such as "hostfile". `remedy` is for a path that leads to the wrong file.
+    """
+    try:
+        return read_text(os.path.expanduser(path), limit)
+    except OSError as cause:
+        problem = f"{cause.strerror}. {remedy}"
+    except TooLarge as cause:
+        problem = f"It is {cause}. {remedy}"
+    except NotText as cause:
+        problem = f"It is {cause}. Save it as UTF-8."
+    raise error(f"Cannot read the {kind} {os.fspath(path)}: {problem}")
 
 
 def read_text(path: str | os.PathLike[str], limit: int) -> str:

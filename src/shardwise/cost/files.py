@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardwise._utils.files import NotText, TooLarge, read_text, shortened, unique_keys, write_whole
+from shardwise._utils.files import read_user_file, shortened, unique_keys, write_whole
 from shardwise._utils.units import brief
 from shardwise.cost.cluster import (
     Cluster,
@@ -61,10 +61,9 @@ _BARE_UNIT = re.compile(r"[=:] *[\d.]+ *(?![eE][-+\d])[^\W\d_]")
 
 
 def read_cluster(path: Path) -> Cluster:
+    text = read_user_file(path, "cluster file", _LARGEST_FILE_BYTES).replace("\N{NO-BREAK SPACE}", " ")
     try:
-        return _cluster_from_table(
-            _parse_table(_read_cluster_text(path), path.suffix.lower()), path.stem[:_LONGEST_STEM]
-        )
+        return _cluster_from_table(_parse_table(text, path.suffix.lower()), path.stem[:_LONGEST_STEM])
     except UsageError as error:
         raise UsageError(f"Cluster file {path}: {error}") from None
 
@@ -83,17 +82,6 @@ def _toml(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in inner.items():
         yield f"\n[{prefix}{key}]"
         yield from _toml(value, f"{prefix}{key}.")
-
-
-def _read_cluster_text(path: Path) -> str:
-    try:
-        return read_text(path, _LARGEST_FILE_BYTES).replace("\N{NO-BREAK SPACE}", " ")
-    except OSError as error:
-        raise UsageError(f"{error.strerror}.") from None
-    except TooLarge as cause:
-        raise UsageError(f"It is {cause}. Check the path.") from None
-    except NotText as cause:
-        raise UsageError(f"It is {cause}. Save it as UTF-8.") from None
 
 
 def _parse_table(text: str, suffix: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from shardwise._utils.files import NotText, TooLarge, read_text, unique_keys, write_whole
+from shardwise._utils.files import read_user_file, unique_keys, write_whole
 from shardwise.cost.cluster import Cluster
 from shardwise.errors import PlanError, UsageError
 from shardwise.layout import Layout, Mesh, Partial, Placement, Shard, check_layout, describe
@@ -277,6 +277,7 @@ def _check_pipeline(plan: Plan) -> None:
 __all__ = ["from_json", "load", "save", "to_json"]
 
 _LARGEST_FILE_BYTES = 64 << 20
+_REMEDY = "Write a plan with `shardwise plan --json`."
 
 
 def save(plan: Plan, path: str | os.PathLike[str]) -> None:
@@ -286,8 +287,9 @@ def save(plan: Plan, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> Plan:
     if not isinstance(path, str | os.PathLike):
         raise PlanError(f"Plan.load takes the path of a plan file, not a {type(path).__name__}.")
+    text = read_user_file(path, "plan file", _LARGEST_FILE_BYTES, error=PlanError, remedy=_REMEDY)
     try:
-        return from_json(_read_json(path))
+        return from_json(_parse_json(text))
     except PlanError as error:
         raise PlanError(f"Plan file {os.fspath(path)}: {error}") from None
 
@@ -355,19 +357,13 @@ def _format_json(table: dict[str, Any]) -> str:
     return written(table, 2) + "\n"
 
 
-def _read_json(path: str | os.PathLike[str]) -> Any:
+def _parse_json(text: str) -> Any:
     try:
-        if (text := read_text(os.path.expanduser(path), _LARGEST_FILE_BYTES)).strip():
+        if text.strip():
             return json.loads(text, object_pairs_hook=unique_keys)
         problem = "empty"
-    except OSError as error:
-        raise PlanError(f"{error.strerror}.") from None
-    except NotText as cause:
-        raise PlanError(f"It is {cause}. Save it as UTF-8.") from None
-    except TooLarge as cause:
-        problem = str(cause)
     except RecursionError:
         problem = "nested too deeply"
     except ValueError as error:
         problem = f"not valid JSON ({error})"
-    raise PlanError(f"It is {problem}. Write a plan with `shardwise plan --json`.")
+    raise PlanError(f"It is {problem}. {_REMEDY}")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardwise._utils.files import NotText, TooLarge, read_text
+from shardwise._utils.files import read_user_file
 from shardwise._utils.gc import no_collection
 from shardwise._utils.requirements import install_line
 from shardwise.errors import UsageError
@@ -99,14 +99,9 @@ def _downloaded(name: str) -> str:
 
 
 def _read(path: str) -> dict[str, Any]:
+    text = read_user_file(path, "config", _LARGEST, remedy=_KINDS)
     try:
-        table = _inert(json.loads(read_text(path, _LARGEST)), _DEEPEST)
-    except TooLarge as cause:
-        raise UsageError(f"{path} is {cause} for a config. {_KINDS}") from None
-    except NotText as cause:
-        raise UsageError(f"{path} is {cause}. Save it as UTF-8. {_KINDS}") from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. {_KINDS}") from None
+        table = _inert(json.loads(text), _DEEPEST)
     except RecursionError:
         raise UsageError(f"{path} is nested more than {_DEEPEST} deep.") from None
     except ValueError as error:
