@@ -20,7 +20,7 @@ from shardwise.checkpoint.save import PlannedSave
 from shardwise.checkpoint.values import decode, encode
 from shardwise.layout import Box, Mesh, Replicate, Shard
 from shardwise.layout.local import take
-from shardwise.layout.shapes import local_boxes
+from shardwise.layout.placement import local_boxes
 from tests.checkpoint.legs import on_threads
 
 VALUES = {

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from shardwise.layout import Mesh, Move, Partial, Shard, redistribution
+from shardwise.layout.placement import fits, local_shape
 from shardwise.layout.routes import Layouts, Routes
-from shardwise.layout.shapes import fits, local_shape
 
 
 def price(move, axis, elements):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardwise as sw
 from shardwise.cost import Cluster
-from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.plan import Plan, file
 from shardwise.plan import file as reading
 from shardwise.plan.presets import parse_strategy

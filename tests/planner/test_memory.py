@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardwise.cost import parse_bytes
-from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.plan import Scope
 from shardwise.planner.constraints import Use
 from shardwise.planner.request import NothingFits, Request

@@ -3,7 +3,7 @@ import torch
 
 import shardwise as sw
 from shardwise.errors import PlanError
-from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.planner.workload import Workload
 from tests.planner.cases import Block, Layers, blocks, mean_square, peak, seconds, solve
 from tests.zoo import ZOO

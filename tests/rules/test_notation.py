@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from shardwise.errors import UsageError
-from shardwise.rules.notation import parse
 from shardwise.rules.registry import register, rule_for
+from shardwise.rules.rule import parse
 from tests.rules.calls import aten, call_of, x
 
 ids = torch.zeros(5, 2, dtype=torch.int64)

@@ -5,9 +5,8 @@ import math
 import pytest
 import torch
 
-from shardwise.rules.notation import parse
-from shardwise.rules.ops.terms import elementwise
 from shardwise.rules.registry import register
+from shardwise.rules.rule import elementwise, parse
 from shardwise.validate import Status, check
 from tests.rules.calls import aten, x
 

@@ -39,6 +39,11 @@ def outer_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any],
     return hooks or None
 
 
+def is_profiling() -> bool:
+    """`record_function` takes microseconds even when no profiler runs. This takes nanoseconds."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def version(tensor: Tensor) -> int:
     """Rises with every write in place that autograd sees."""
     return 0 if tensor.is_inference() else tensor._version

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 
-from shardwise._torch.profiling import is_profiling
+from shardwise._torch.autograd import is_profiling
 from shardwise._utils.wording import user_line
 from shardwise.comm import calls
 from shardwise.comm.async_work import GpuWork, Handle, WorkerThread

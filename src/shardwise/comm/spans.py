@@ -7,8 +7,7 @@ from typing import Protocol
 
 from torch.profiler import record_function
 
-from shardwise._torch.autograd import in_backward
-from shardwise._torch.profiling import is_profiling
+from shardwise._torch.autograd import in_backward, is_profiling
 from shardwise.comm.watchdog import Watchdog
 
 

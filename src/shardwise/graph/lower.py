@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import CaptureError, PlanError
-from shardwise.graph.ir import Op, OpSignature, Role, StepIR
-from shardwise.graph.ir.ops import STORED, UPDATE
-from shardwise.graph.pipeline.schedules import Schedule
-from shardwise.graph.pipeline.stages import RECEIVE, SEND, Staging, Timeline, TimelineStep
+from shardwise.graph.ir import STORED, UPDATE, Op, OpSignature, Role, StepIR
+from shardwise.graph.pipeline_schedules import Schedule
+from shardwise.graph.pipeline_stages import RECEIVE, SEND, Staging, Timeline, TimelineStep
 from shardwise.layout import Layout, Mesh, Partial, Step, local_shape
 from shardwise.layout import Move as MoveKind
 from shardwise.plan import Plan, stage_mesh
@@ -208,9 +207,9 @@ def lower(
     staging = Staging(ir, plan.cuts, defer_weights=plan.schedule == Schedule.ZERO_BUBBLE)
     sinks = defaultdict(set)
     for op, stage in zip(ir.ops, staging.stages, strict=True):
-        if op.form.role in STORED and op.form.tensors[0].shape:
+        if op.role in STORED and op.signature.tensors[0].shape:
             _check_held(op, stage, plan)
-        if op.form.role is Role.GRADIENT:
+        if op.role is Role.GRADIENT:
             sinks[op.name].add(stage)
     # A gradient that several stages add to is reduced at the end of the step.
     single_stage = {name for name, stages in sinks.items() if len(stages) == 1 and not _is_shared(plan, name)}
@@ -227,9 +226,9 @@ def lower(
     located = list(zip(ir.ops, chosen, staging.stages, strict=True))
     return Program(
         passes,
-        inputs={op.name: _layout(own, 0) for op, own, _ in located if op.form.role is Role.BATCH},
+        inputs={op.name: _layout(own, 0) for op, own, _ in located if op.role is Role.BATCH},
         outputs={
-            op.name: (stage, op.form.tensors[0]) for op, _, stage in located if op.form.role is Role.OUTPUT
+            op.name: (stage, op.signature.tensors[0]) for op, _, stage in located if op.role is Role.OUTPUT
         },
         trained=tuple(sinks),
         carried=_carried(ir, staging),
@@ -285,11 +284,11 @@ class _ProgramWriter:
             return
         op, strategies = self._ir.ops[step.op], self._chosen[step.op]
         operands = tuple(
-            self._moved(slot, op.form, at, _layout(strategies, at), out)
+            self._moved(slot, op.signature, at, _layout(strategies, at), out)
             for at, slot in enumerate(step.operands)
         )
         action: Action
-        match op.form.role:
+        match op.role:
             case Role.PARAMETER:
                 return
             case Role.RELAY | Role.KEEP:
@@ -298,13 +297,13 @@ class _ProgramWriter:
             case Role.BATCH | Role.INPUT:
                 action = Read(op.name)
             case Role.SCALE:
-                action = Scale(op.form.tensors[0])
+                action = Scale(op.signature.tensors[0])
             case Role.GRADIENT:
                 action = AccumulateGrad(op.name)
             case Role.OUTPUT:
                 action = Emit(op.name)
             case _:
-                action = self._calls(op.form, strategies)
+                action = self._calls(op.signature, strategies)
         out.append(Instruction(action, operands, step.results))
 
     def _moved(
@@ -328,7 +327,9 @@ class _ProgramWriter:
         )
 
     def _params(self, param_group: list[int]) -> GroupParams:
-        return tuple(dict.fromkeys((op.name, op.form.tensors[0].dtype) for op in map(self._op, param_group)))
+        return tuple(
+            dict.fromkeys((op.name, op.signature.tensors[0].dtype) for op in map(self._op, param_group))
+        )
 
     def _layout_of(self, slot: int) -> Layout:
         maker, place = self._ir.makers[self.timeline.values[slot]]
@@ -345,7 +346,7 @@ class _ProgramWriter:
 def param_strategies(op: Op, plan: Plan) -> Chosen:
     """The strategies, from the plan's layout, of an unsharded parameter or of a gradient to accumulate."""
     layout = plan.parameters[op.name]
-    if op.form.role is Role.PARAMETER:
+    if op.role is Role.PARAMETER:
         return tuple(Strategy((), (placement,)) for placement in layout.compute)
     return tuple(
         Strategy((Partial() if a in layout.summed else p,), ()) for a, p in enumerate(layout.compute)
@@ -374,7 +375,7 @@ def _compute(signature: OpSignature, strategies: Chosen, mesh: Mesh, place: int)
 
 def _carried(ir: StepIR, staging: Staging) -> tuple[str, ...]:
     located = list(zip(ir.ops, staging.stages, strict=True))
-    reads = {(op.name, stage) for op, stage in located if op.form.role is Role.INPUT}
+    reads = {(op.name, stage) for op, stage in located if op.role is Role.INPUT}
     writes = {op.name.removeprefix(UPDATE): (op, at) for op, at in located if op.name.startswith(UPDATE)}
     late = (
         name

@@ -9,9 +9,19 @@ from torch import Tensor
 
 from shardwise.errors import UsageError
 from shardwise.layout.local import extremes, held_items, join, split
-from shardwise.layout.placement import Mesh, Partial, PartialOp, Placement, Replicate, Shard
+from shardwise.layout.placement import (
+    Mesh,
+    Partial,
+    PartialOp,
+    Placement,
+    Replicate,
+    Shape,
+    Shard,
+    describe,
+    local_shape,
+    shard_size,
+)
 from shardwise.layout.search import Move, Step
-from shardwise.layout.shapes import Shape, describe, local_shape, shard_size
 
 Transfer = Generator[Any, None, Tensor]
 """A redistribution under way. It yields what each collective returns."""

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import UsageError
-from shardwise.layout.placement import Layout, Mesh, Partial, Placement, Replicate, Shard, chunk
-from shardwise.layout.shapes import check_layout
+from shardwise.layout.placement import Layout, Mesh, Partial, Placement, Replicate, Shard, check_layout, chunk
 
 
 def local_indices(size: int, dim: int, layout: Layout, mesh: Mesh, rank: int) -> Tensor:

@@ -1,9 +1,14 @@
-"""Meshes of ranks, and how a tensor lies along each of their axes."""
+"""Meshes of ranks, how a tensor lies along each of their axes, and the shapes of the pieces.
 
+This is plain arithmetic, so that planning needs no torch.
+"""
+
+import itertools
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, cast
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 from shardwise.errors import UsageError
 
@@ -109,3 +114,125 @@ def parse_placement(text: str) -> Placement:
     if dim:
         return Shard(int(dim), int(groups or 1), int(block or 1))
     return Partial(cast(PartialOp, op)) if op else Replicate()
+
+
+# --- The shapes of the pieces under a layout ---
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+def local_shape(shape: Sequence[int], layout: Layout, mesh: Mesh, rank: int) -> Shape:
+    """The shape of the piece that `rank` holds. Rank 0's is the largest in every dimension."""
+    check_layout(shape, layout, mesh)
+    sizes = list(shape)
+    for placement, parts, index in zip(layout, mesh.shape, mesh.coordinates(rank), strict=True):
+        if isinstance(placement, Shard):
+            sizes[placement.dim] = shard_size(sizes[placement.dim], placement, parts, index)
+    return tuple(sizes)
+
+
+class Box(NamedTuple):
+    """A rectangle that a rank holds: its corner in the whole tensor, its size, its corner in the piece."""
+
+    start: Shape
+    size: Shape
+    local_start: Shape
+
+
+def local_boxes(shape: Sequence[int], layout: Layout, mesh: Mesh, rank: int) -> list[Box]:
+    """The rectangles that make up `rank`'s piece. A plain split gives one, and an empty piece none."""
+    spans = [[range(size)] for size in shape]
+    for shard, parts, index in zip(layout, mesh.shape, mesh.coordinates(rank), strict=True):
+        if isinstance(shard, Shard):
+            group = sum(map(len, spans[shard.dim])) // shard.groups
+            items = chunk(group // shard.block, parts, index)
+            starts = (each * group + items.start * shard.block for each in range(shard.groups))
+            spans[shard.dim] = [
+                part for start in starts for part in _cut(spans[shard.dim], start, len(items) * shard.block)
+            ]
+    sides = [
+        [(span.start, len(span), local) for span, local in _with_offsets(each) if span] for each in spans
+    ]
+    return [
+        Box(*(tuple(side[field] for side in box) for field in range(3))) for box in itertools.product(*sides)
+    ]
+
+
+def _with_offsets(spans: list[range]) -> list[tuple[range, int]]:
+    return list(zip(spans, itertools.accumulate(map(len, spans), initial=0), strict=False))
+
+
+def _cut(spans: list[range], start: int, length: int) -> list[range]:
+    """`length` positions from `start`, of the spans laid end to end."""
+    return [span[max(start - at, 0) : max(start + length - at, 0)] for span, at in _with_offsets(spans)]
+
+
+def shard_size(size: int, shard: Shard, parts: int, index: int) -> int:
+    """The length of piece `index`, when `shard` splits a dimension of length `size` into `parts`."""
+    unit = shard.groups * shard.block
+    return unit * len(chunk(size // unit, parts, index))
+
+
+def fits(shape: Sequence[int], layout: Layout, mesh: Mesh) -> bool:
+    """Whether a tensor of this shape can lie in `layout`."""
+    return _misfit(shape, layout, mesh) is None
+
+
+def check_layout(shape: Sequence[int], layout: Layout, mesh: Mesh) -> None:
+    """Raises unless a tensor of this shape can lie in `layout`."""
+    if reason := _misfit(shape, layout, mesh):
+        raise UsageError(
+            f"A tensor of shape {tuple(shape)} cannot lie as {describe(layout)} on mesh {mesh}: {reason}."
+        )
+
+
+def canonical(shape: Sequence[int], layout: Layout, mesh: Mesh) -> Layout:
+    """The plainest layout that gives each rank the same piece.
+
+    An axis of one rank is replicated, and a `block` that does not move any cut is dropped.
+    """
+    check_layout(shape, layout, mesh)
+    lengths = [{size} for size in shape]
+    plain: list[Placement] = []
+    for placement, parts in zip(layout, mesh.shape, strict=True):
+        if parts == 1:
+            placement = Replicate()
+        elif isinstance(placement, Shard):
+            dim, unblocked = placement.dim, Shard(placement.dim, placement.groups)
+            if all(
+                shard_size(n, placement, parts, 0) == shard_size(n, unblocked, parts, 0) for n in lengths[dim]
+            ):
+                placement = unblocked
+            lengths[dim] = _piece_lengths(lengths[dim], placement, parts)
+        plain.append(placement)
+    return tuple(plain)
+
+
+def describe(layout: Layout) -> str:
+    """A layout in the notation of plans and errors, such as `(S0, P(sum))`."""
+    return f"({', '.join(map(str, layout))})"
+
+
+def _misfit(shape: Sequence[int], layout: Layout, mesh: Mesh) -> str | None:
+    if len(layout) != len(mesh.shape):
+        return "give one placement for each mesh axis"
+    lengths = [{size} for size in shape]  # of each dimension's pieces, over all ranks
+    for shard, parts in zip(layout, mesh.shape, strict=True):
+        if not isinstance(shard, Shard):
+            continue
+        if not 0 <= shard.dim < len(shape):
+            return f"{shard} must name one of its {len(shape)} dimensions, counted from 0"
+        if shard.groups < 1 or shard.block < 1:
+            return f"{shard} needs positive groups and block"
+        unit = shard.groups * shard.block
+        for length in lengths[shard.dim]:
+            if length % unit:
+                return f"{shard} needs a multiple of {unit}, but is given a length of {length}"
+        lengths[shard.dim] = _piece_lengths(lengths[shard.dim], shard, parts)
+    return None
+
+
+def _piece_lengths(lengths: set[int], shard: Shard, parts: int) -> set[int]:
+    """Each length yields whole chunks, and perhaps one cut short. Empty pieces fit anything."""
+    chunks = {length: shard_size(length, shard, parts, 0) for length in lengths if length}
+    return {piece for length, whole in chunks.items() for piece in (whole, length % whole)}

@@ -12,9 +12,19 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.layout.placement import Layout, Mesh, Partial, Placement, Replicate, Shard
+from shardwise.layout.placement import (
+    Layout,
+    Mesh,
+    Partial,
+    Placement,
+    Replicate,
+    Shape,
+    Shard,
+    canonical,
+    fits,
+    local_shape,
+)
 from shardwise.layout.search import Move, elements_sent, move_between, on_the_way
-from shardwise.layout.shapes import Shape, canonical, fits, local_shape
 
 Prices: TypeAlias = Callable[[Move, int, NDArray[np.float64]], NDArray[np.float64]]
 """As `Price`, for an array of sizes."""

@@ -15,8 +15,19 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from shardwise.errors import UsageError
-from shardwise.layout.placement import Layout, Mesh, Partial, Placement, Replicate, Shard
-from shardwise.layout.shapes import Shape, canonical, describe, fits, local_shape
+from shardwise.layout.placement import (
+    Layout,
+    Mesh,
+    Partial,
+    Placement,
+    Replicate,
+    Shape,
+    Shard,
+    canonical,
+    describe,
+    fits,
+    local_shape,
+)
 
 # --- The moves that change a layout along one mesh axis: when each is allowed, and how much it sends ---
 

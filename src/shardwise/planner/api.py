@@ -136,7 +136,7 @@ def solve(
     """
     import torch
 
-    from shardwise.graph.pipeline.schedules import Schedule
+    from shardwise.graph.pipeline_schedules import Schedule
     from shardwise.planner.request import Request
     from shardwise.planner.search import Planner, best_of
     from shardwise.planner.workload import Workload

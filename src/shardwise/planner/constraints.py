@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardwise.errors import UsageError
-from shardwise.graph.ir import Op, Role, StepIR
+from shardwise.graph.ir import SUMMED, Op, Role, StepIR
 from shardwise.graph.ir.batch_dim import RowSplit
-from shardwise.graph.ir.ops import SUMMED
 from shardwise.layout import Mesh, Partial, Placement, Replicate, Shard
 from shardwise.layout.placement import parse_placement
 from shardwise.planner.folding import Folding, Variable, weights_behind
@@ -33,10 +32,10 @@ class TensorAxis:
     def __init__(self, ir: StepIR) -> None:
         self._ir, self._behind = ir, weights_behind(ir)
         shapes = {name: spec.shape for name, spec in ir.parameters.items()}
-        products = {index: op for index, op in enumerate(ir.ops) if op.form.is_heavy}
+        products = {index: op for index, op in enumerate(ir.ops) if op.signature.is_heavy}
         read = {self._behind.get(value) for op in products.values() for value in op.operands}
         self._matrices = {name for name in read if name and len(shapes[name]) > 1}
-        looked_up = {self._behind.get(op.operands[0]) for op in ir.ops if op.form.name == "embedding"}
+        looked_up = {self._behind.get(op.operands[0]) for op in ir.ops if op.signature.name == "embedding"}
         sizes = {name: math.prod(shapes[name]) for name in looked_up if name}
         self._vocabularies = {name for name, size in sizes.items() if size == max(sizes.values())}
         self._words = {shapes[name][:1] for name in self._vocabularies}
@@ -59,25 +58,25 @@ class TensorAxis:
 
     def _of_op(self, index: int) -> PlacementPredicate | None:
         op = self._ir.ops[index]
-        if op.form.role is not Role.COMPUTE:
+        if op.role is not Role.COMPUTE:
             return None
-        if op.form.is_heavy or op.form.name.startswith("embedding"):
+        if op.signature.is_heavy or op.signature.name.startswith("embedding"):
             names = map(self._behind.get, op.operands)
             held = [
                 at for at, name in enumerate(names) if name in self._matrices or name in self._vocabularies
             ]
             if held:
                 return lambda placements: has_shard(placements[at] for at in held)
-            return has_shard if op.form.is_heavy else None
+            return has_shard if op.signature.is_heavy else None
         if index in self._loss:
-            for at, spec in enumerate(op.form.tensors):
+            for at, spec in enumerate(op.signature.tensors):
                 if spec.ndim > 1 and spec.shape[-1:] in self._words:
                     return _splitting(at, spec.ndim - 1)
-        return _splitting(op.form.arity, 1) if self._is_norm(op) else None
+        return _splitting(op.signature.arity, 1) if self._is_norm(op) else None
 
     def _is_norm(self, op: Op) -> bool:
         """Whether it scales tokens by a weight, or finds the factor by which a norm scales them."""
-        signature = op.form
+        signature = op.signature
         if (
             op.backward
             or signature.arity == len(signature.tensors)

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shardwise.graph.ir import Op, OpSignature, Role, StepIR
-from shardwise.graph.ir.ops import STORED, within
+from shardwise.graph.ir import STORED, Op, OpSignature, Role, StepIR, within
 from shardwise.layout import Layout, Partial, Placement, Replicate, Shard
 from shardwise.plan import ParamLayout
 from shardwise.rules.call import Spec
@@ -103,10 +102,10 @@ class Folding:
         ir, signature_of, numbers = self.ir, functools.cache(_parameter_signature), {}
         uses: dict[str, list[int]] = {name: [] for name in ir.parameters}
         for index, op in enumerate(ir.ops):
-            if op.form.role in STORED:
+            if op.role in STORED:
                 uses[op.name].append(index)
         for name, indices in uses.items():
-            signatures = [ir.ops[index].form for index in indices]
+            signatures = [ir.ops[index].signature for index in indices]
             unshards = tuple(
                 signature.tensors[0].dtype for signature in signatures if signature.role is Role.PARAMETER
             )
@@ -123,11 +122,11 @@ class Folding:
         return numbers
 
     def _add_op(self, index: int, op: Op) -> int:
-        if op.form.role in STORED:
+        if op.role in STORED:
             number = self.parameters[op.name]
         else:
-            key = op.name if op.form.role is Role.BATCH else self._keys.get(index, index)
-            number = self._number(key, op.form)
+            key = op.name if op.role is Role.BATCH else self._keys.get(index, index)
+            number = self._number(key, op.signature)
         self.variables[number].ops.append(index)
         return number
 
@@ -139,13 +138,11 @@ class Folding:
         for index, op in enumerate(ir.ops):
             for slot, value in enumerate(op.operands):
                 maker, place = ir.makers[value]
-                place += ir.ops[maker].form.role is Role.PARAMETER
-                ends, spec = (of_op[maker], place, of_op[index], slot), op.form.tensors[slot]
+                place += ir.ops[maker].role is Role.PARAMETER
+                ends, spec = (of_op[maker], place, of_op[index], slot), op.signature.tensors[slot]
                 if (key := (ends, spec.dtype)) not in numbers:
                     numbers[key] = len(self.edges)
-                    self.edges.append(
-                        Edge(*ends, spec, surcharges.get(value, 1.0), op.form.role is Role.KEEP)
-                    )
+                    self.edges.append(Edge(*ends, spec, surcharges.get(value, 1.0), op.role is Role.KEEP))
                 of_read[index].append(numbers[key])
         return of_read
 
@@ -154,19 +151,19 @@ def weights_behind(ir: StepIR) -> dict[int, str]:
     """The values that are a parameter, or a view of one."""
     behind: dict[int, str] = {}
     for op in ir.ops:
-        if op.form.role is Role.PARAMETER:
+        if op.role is Role.PARAMETER:
             behind[op.results[0]] = op.name
-        elif op.form.is_view and op.operands[0] in behind:
+        elif op.signature.is_view and op.operands[0] in behind:
             behind.update(dict.fromkeys(op.results, behind[op.operands[0]]))
     return behind
 
 
 def _rounded(ir: StepIR) -> Iterator[int]:
     """The values that are a parameter's gradient in a narrower type than its own."""
-    for sink in (op for op in ir.ops if op.form.role is Role.GRADIENT):
+    for sink in (op for op in ir.ops if op.role is Role.GRADIENT):
         op = sink
-        while op is sink or op.form.is_view or op.form.name == "_to_copy":
-            if ir.spec(value := op.operands[0]).dtype.itemsize < sink.form.tensors[0].dtype.itemsize:
+        while op is sink or op.signature.is_view or op.signature.name == "_to_copy":
+            if ir.spec(value := op.operands[0]).dtype.itemsize < sink.signature.tensors[0].dtype.itemsize:
                 yield value
             op = ir.ops[ir.makers[value][0]]
 
@@ -188,10 +185,10 @@ def _alike(ir: StepIR, marks: Mapping[str, Hashable]) -> dict[int, tuple[int, in
             members[op.block].append(index)
 
     def fingerprint(op: Op) -> Hashable:
-        if op.form.role not in STORED:
-            return op.form.name, op.form.tensors
+        if op.role not in STORED:
+            return op.signature.name, op.signature.tensors
         name = op.name.removeprefix(op.block) if within(op.name, op.block) else op.name
-        return op.form, name, marks.get(op.name)
+        return op.signature, name, marks.get(op.name)
 
     kinds: dict[Hashable, int] = {}
     kind_of = {
@@ -201,7 +198,7 @@ def _alike(ir: StepIR, marks: Mapping[str, Hashable]) -> dict[int, tuple[int, in
     }
     repeats = Counter(kind_of.values())
     return {
-        index: (kind, place, ir.ops[index].form)
+        index: (kind, place, ir.ops[index].signature)
         for block, kind in kind_of.items()
         if repeats[kind] >= _FEWEST_REPEATS
         for place, index in enumerate(members[block])
@@ -209,4 +206,4 @@ def _alike(ir: StepIR, marks: Mapping[str, Hashable]) -> dict[int, tuple[int, in
 
 
 def _is_matrix(op: Op) -> bool:
-    return op.form.role is Role.PARAMETER and op.form.tensors[0].ndim > 1
+    return op.role is Role.PARAMETER and op.signature.tensors[0].ndim > 1

@@ -12,12 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.cost import Cluster, Fabric, Work, work_of
-from shardwise.graph.ir import OpSignature, Role
-from shardwise.graph.ir.ops import SUMMED
+from shardwise.graph.ir import SUMMED, OpSignature, Role
 from shardwise.layout import Layout, Mesh, Move, Placement, Shard, Step, redistribution
+from shardwise.layout.placement import Shape
 from shardwise.layout.routes import Layouts, Routes
 from shardwise.layout.search import elements_sent
-from shardwise.layout.shapes import Shape
 from shardwise.plan import PIPELINE, stage_mesh
 from shardwise.planner.folding import Edge, Folding, ParamInfo, Variable
 from shardwise.planner.ilp import Costs

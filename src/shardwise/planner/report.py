@@ -14,7 +14,7 @@ from shardwise.layout import Mesh, Move
 from shardwise.plan import Plan, Prediction
 
 if TYPE_CHECKING:
-    from shardwise.graph.pipeline.schedules import Timed
+    from shardwise.graph.pipeline_schedules import Timed
     from shardwise.planner.budget import Candidate
     from shardwise.planner.search import Outcome
     from shardwise.planner.workload import Workload
@@ -94,7 +94,7 @@ class Report:
     def batch(self) -> dict[str, tuple[int, ...]]:
         """The shape of each tensor in the global batch."""
         ops = self._workload.at(1)[0].ops
-        return {op.name: op.form.tensors[0].shape for op in ops if op.name in self.plan.inputs}
+        return {op.name: op.signature.tensors[0].shape for op in ops if op.name in self.plan.inputs}
 
     @property
     def plan(self) -> Plan:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from shardwise.cost import format_bytes
 from shardwise.errors import PlanError, UsageError
-from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.layout import Mesh
 from shardwise.plan import PIPELINE, Prediction, stage_mesh
 

@@ -13,9 +13,9 @@ import numpy as np
 from shardwise._utils.gc import no_collection
 from shardwise.cost import Cluster, work_of
 from shardwise.errors import PlanError
-from shardwise.graph.ir.ops import STORED
-from shardwise.graph.pipeline.schedules import Schedule
-from shardwise.graph.pipeline.stages import balanced_cuts
+from shardwise.graph.ir import STORED
+from shardwise.graph.pipeline_schedules import Schedule
+from shardwise.graph.pipeline_stages import balanced_cuts
 from shardwise.layout import Mesh
 from shardwise.plan import PIPELINE, Plan, Prediction, Scope, Solver, pipeline_ranks, stage_mesh
 from shardwise.planner.budget import BudgetSearch, Candidate
@@ -67,7 +67,7 @@ class Problem:
     def ideal_seconds(self, devices: int) -> float:
         """The step if every operator split evenly and nothing had to be sent."""
         total = 0.0
-        for signature, calls in Counter(op.form for op in self.workload.at(1)[0].ops).items():
+        for signature, calls in Counter(op.signature for op in self.workload.at(1)[0].ops).items():
             if signature.rule:
                 sizes = [math.prod(spec.shape) * spec.dtype.itemsize // devices for spec in signature.tensors]
                 total += calls * self.cluster.operator_seconds(

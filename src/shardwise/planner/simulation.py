@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.cost import Fabric
-from shardwise.graph.ir import Role
-from shardwise.graph.ir.ops import STORED
-from shardwise.graph.pipeline.schedules import Pass, Schedule, Timed, play
-from shardwise.graph.pipeline.stages import SEND, Staging, Timeline, holders, recomputed_results
+from shardwise.graph.ir import STORED, Role
+from shardwise.graph.pipeline_schedules import Pass, Schedule, Timed, play
+from shardwise.graph.pipeline_stages import SEND, Staging, Timeline, holders, recomputed_results
 from shardwise.layout import Move
 from shardwise.plan import Prediction
 from shardwise.planner.folding import GATHERED, GRADIENT, OPTIMIZER, OWN, PIECE, Folding
@@ -52,7 +51,7 @@ class Liveness:
             reading[at] = len(born)
             for slot in step.results:
                 maker, place = ir.makers[timeline.values[slot]]
-                signature = ir.ops[maker].form
+                signature = ir.ops[maker].signature
                 born[slot], figure[slot] = at, offsets[of_op[maker]] + place - signature.arity
                 if signature.role is Role.PARAMETER:
                     dtype = signature.tensors[0].dtype
@@ -74,7 +73,7 @@ class Liveness:
         ops = np.array([step.op for step in steps], int)
         self._again = np.array([step.is_recompute for step in steps], bool)
         self._pass = np.repeat(range(3), list(map(len, timeline.passes)))
-        computes = [index >= 0 and ir.ops[index].form.role not in STORED for index in ops.tolist()]
+        computes = [index >= 0 and ir.ops[index].role not in STORED for index in ops.tolist()]
         self._computes = np.flatnonzero(computes)
         self._variables = folding.of_op[ops[self._computes]]
         self._reading_steps = np.array(born[slots:], int)
@@ -141,7 +140,7 @@ class Liveness:
                 spared[self._figure[slot]] += self._scale[slot]
         step = timeline.steps[moment // 2]
         if moment % 2 == 0 and step.op >= 0:
-            signature = ir.ops[step.op].form
+            signature = ir.ops[step.op].signature
             if not (signature.is_view or signature.role is Role.KEEP):
                 np.add.at(held, folding.offsets[-1] + np.array(folding.of_read[step.op], int), 1)
         return held, spared
@@ -174,7 +173,7 @@ class Liveness:
         ir, parent, slots = self._folding.ir, self._parent, len(self._figure)
         spreads = False
         while parent[slot] >= slots:  # a reading, whose own parent is the slot that was read
-            signature = ir.ops[ir.makers[self.timeline.values[slot]][0]].form
+            signature = ir.ops[ir.makers[self.timeline.values[slot]][0]].signature
             slot, spreads = parent[parent[slot]], spreads or signature.name in _SPREADING
             if not signature.is_view:  # a KEEP
                 return slot, spreads
@@ -189,7 +188,7 @@ class Liveness:
             firsts: dict[object, int] = {}
             for at in param_group:
                 op, (slot,) = ir.ops[steps[at].op], steps[at].results
-                self._parent[slot] = firsts.setdefault((op.name, op.form), slot)
+                self._parent[slot] = firsts.setdefault((op.name, op.signature), slot)
                 self._start[slot], self._is_weight[slot] = (earlier if same_pass else param_group)[0], True
 
     def _mark_grad_reductions(self, reading: dict[int, int], overlaps: bool) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.errors import PlanError
-from shardwise.graph.ir.ops import SUMMED, OpSignature
+from shardwise.graph.ir import SUMMED, OpSignature
 from shardwise.layout import Shard
 from shardwise.planner.folding import Folding, Variable
 from shardwise.planner.ilp import Costs, Minimum, Picks, Terms, minimise

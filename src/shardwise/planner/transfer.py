@@ -15,8 +15,7 @@ import numpy as np
 
 from shardwise.cost import Cluster
 from shardwise.errors import PlanError
-from shardwise.graph.ir import Op, OpSignature, Role, StepIR
-from shardwise.graph.ir.ops import STORED, SUMMED, WHOLE
+from shardwise.graph.ir import STORED, SUMMED, WHOLE, Op, OpSignature, Role, StepIR
 from shardwise.layout import Mesh, Shard
 from shardwise.plan import ParamLayout, Plan, Solver
 from shardwise.planner.budget import Candidate
@@ -54,10 +53,10 @@ def layouts_of(solution: Solution, holders: Mapping[str, tuple[int, ...]]) -> di
         parameters[name] = ParamLayout(shape, compute, summed, option.sharded, option.zero, holders[name])
     operators, inputs = defaultdict(list), {}
     for op, at in zip(folding.ir.ops, folding.of_op.tolist(), strict=True):
-        if op.form.role is Role.BATCH:
+        if op.role is Role.BATCH:
             inputs[op.name] = catalogue.layout(folding.variables[at], solution.options[at], 0)
         elif _is_recorded(op):
-            operators[_section(op)].append(_written(op.form, solution.options[at].choice))
+            operators[_section(op)].append(_written(op.signature, solution.options[at].choice))
     zero = max((layout.zero for layout in parameters.values()), default=0)
     return {
         "shards_parameters": zero >= 3,
@@ -132,7 +131,7 @@ def _matches(plan: Plan, ir: StepIR) -> Iterator[tuple[int, tuple[str, ...]]]:
             sections[_section(op)].append(index)
     for section, indices in sections.items():
         lines = [line.partition(": ") for line in plan.operators.get(section, ())]
-        ours = tuple(_title(ir.ops[index].form) for index in indices)
+        ours = tuple(_title(ir.ops[index].signature) for index in indices)
         for mine, theirs in _aligned(ours, tuple(title for title, *_ in lines)):
             yield indices[mine], tuple(lines[theirs][2].split(" | "))
 
@@ -157,4 +156,4 @@ def _section(op: Op) -> str:
 
 
 def _is_recorded(op: Op) -> bool:
-    return op.form.role not in (*STORED, Role.BATCH) and len(op.form.strategies) > 1
+    return op.role not in (*STORED, Role.BATCH) and len(op.signature.strategies) > 1

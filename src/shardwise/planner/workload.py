@@ -11,8 +11,9 @@ from torch import nn
 from shardwise._utils.gc import no_collection
 from shardwise.data.rows import count_rows, take_rows
 from shardwise.errors import CaptureError
-from shardwise.graph.ir import StepIR, Weighting, build_ir
+from shardwise.graph.ir import StepIR, Weighting
 from shardwise.graph.ir.batch_dim import RowSplit, adds_up, split_rows, with_rows
+from shardwise.graph.ir.build import build_ir
 from shardwise.graph.ir.repeat import repeat_layers, truncated
 from shardwise.graph.trace.capture import capture
 from shardwise.graph.trace.record import traced_on

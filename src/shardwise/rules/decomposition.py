@@ -14,11 +14,10 @@ from torch import Tensor, fx
 from shardwise._torch.tracing import Table, example, torch_decompositions, trace_function
 from shardwise.graph.trace.record import Capture, provenance
 from shardwise.graph.trace.tree import map_leaves
-from shardwise.rules.call import Call, Spec, name_of
-from shardwise.rules.ops.losses import MEAN, SUM
-from shardwise.rules.ops.terms import axes
+from shardwise.rules.call import Call, Size, Spec, name_of, product
+from shardwise.rules.ops.reductions import MEAN, SUM
 from shardwise.rules.registry import registered, rule_for
-from shardwise.rules.sizes import Size, product
+from shardwise.rules.rule import axes
 
 # --- Expansions ---
 

@@ -11,9 +11,8 @@ from torch import Tensor
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard, local_shape
 from shardwise.layout.local import extremes, local_indices
-from shardwise.rules.call import Spec, leaves, mapped
+from shardwise.rules.call import Spec, is_symbolic, leaves, mapped
 from shardwise.rules.rule import Rule
-from shardwise.rules.sizes import is_symbolic
 from shardwise.rules.strategy import Strategy, conflict, layouts
 
 

@@ -11,8 +11,7 @@ import torch
 from shardwise._torch.operators import Operator, all_names, mutates, overloads
 from shardwise.errors import UsageError
 from shardwise.rules.call import Call, name_of
-from shardwise.rules.notation import parse, read
-from shardwise.rules.rule import Rule
+from shardwise.rules.rule import Rule, parse, read
 
 # From a call to its rule, or to that rule's notation. None: there is no rule for this call.
 Family: TypeAlias = Callable[[Call], Rule | str | None]

@@ -8,11 +8,9 @@ from typing import get_args
 import torch
 
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, Shard
-from shardwise.layout.placement import PartialOp
-from shardwise.layout.shapes import fits
-from shardwise.rules.call import Spec
+from shardwise.layout.placement import PartialOp, fits
+from shardwise.rules.call import Size, Spec, evaluate, product, quotient
 from shardwise.rules.rule import PARTIAL_PROPAGATIONS, Dims, PartialPropagation, Rule
-from shardwise.rules.sizes import Size, evaluate, product, quotient
 
 _R = Replicate()
 _REAL = {torch.float16, torch.bfloat16, torch.float32, torch.float64}

@@ -51,7 +51,7 @@ class Options:
         if self.batch_norm not in (None, "global", "local"):
             raise UsageError(f"Unknown batch_norm {self.batch_norm!r}. Use 'global' or 'local'.")
         if self.schedule is not None:
-            from shardwise.graph.pipeline.schedules import Schedule
+            from shardwise.graph.pipeline_schedules import Schedule
 
             self.schedule = Schedule.named(self.schedule)
         if not isinstance(self.cuts, Iterable | None):

@@ -10,7 +10,7 @@ from shardwise.engine.rng import Randomness
 from shardwise.graph.execute import plan_cache
 from shardwise.graph.execute.engine import GraphEngine
 from shardwise.graph.execute.steps import GraphSteps
-from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.init import WeightSource
 from shardwise.layout import Mesh
 from shardwise.plan import Plan

@@ -7,8 +7,7 @@ from torch.distributed import tensor as theirs
 
 from shardwise._torch import dtensor_rules
 from shardwise.layout import Mesh, Partial, Placement, Replicate, Shard
-from shardwise.layout.placement import PartialOp
-from shardwise.layout.shapes import fits
+from shardwise.layout.placement import PartialOp, fits
 from shardwise.rules.call import Call
 from shardwise.rules.strategy import Strategy
 from shardwise.validate.claims import plain_calls

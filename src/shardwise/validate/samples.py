@@ -21,8 +21,8 @@ from shardwise._torch.opinfo import cpu_kernels
 from shardwise.errors import UsageError
 from shardwise.rules.call import Call, leaves, mapped, name_of
 from shardwise.rules.local import tensors_in
-from shardwise.rules.notation import read
 from shardwise.rules.registry import registered
+from shardwise.rules.rule import read
 from shardwise.validate.trial import Sample, first_line
 
 # --- CPU stand-ins for the attention operators that need a GPU ---

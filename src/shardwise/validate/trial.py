@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, local_shape
 from shardwise.layout.local import assemble, extremes, split
-from shardwise.layout.shapes import fits
+from shardwise.layout.placement import fits
 from shardwise.rules.call import Call, Spec, name_of
 from shardwise.rules.local import tensors_in
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.graph.pipeline_schedules import Schedule
 from tests.allocator import measured_peak
 from tests.crew import on
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise as sw
-from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.graph.pipeline_schedules import Schedule
 from tests import zoo
 from tests.crew import on
 from tests.graph.execute.tasks import task

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardwise.cost import local_cluster
-from shardwise.graph.pipeline.schedules import Schedule
+from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.layout import Mesh
 from shardwise.planner.folding import Folding
 from shardwise.planner.options import Catalogue, Grid

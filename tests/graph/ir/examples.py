@@ -1,5 +1,5 @@
 from shardwise.graph import capture
-from shardwise.graph.ir import build_ir
+from shardwise.graph.ir.build import build_ir
 from shardwise.rules.decomposition import decompose
 
 

@@ -18,8 +18,11 @@ def test_fewer_rows_are_as_if_captured(name):
     assert from_zoo(name).divisible
     shrunk, captured = from_zoo(name).at(2)[0], traced(case.model, case.loss_fn, case.batch(2, 8))
     for ours, theirs in zip(shrunk.ops, captured.ops, strict=True):
-        assert (ours.form.name, ours.form.tensors) == (theirs.form.name, theirs.form.tensors)
-        assert set(ours.form.strategies) == set(theirs.form.strategies)
+        assert (ours.signature.name, ours.signature.tensors) == (
+            theirs.signature.name,
+            theirs.signature.tensors,
+        )
+        assert set(ours.signature.strategies) == set(theirs.signature.strategies)
 
 
 def contrastive(model, x):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise.graph.ir.ops import find_blocks
+from shardwise.graph.ir import find_blocks
 from shardwise.graph.ir.repeat import repeat_layers, truncated
 from tests import zoo
 from tests.graph.ir.examples import traced
@@ -13,7 +13,7 @@ def described(flow):
     """All about each operator, whatever numbers its values have."""
     return [
         (
-            *(op.form.name, op.form.tensors, set(op.form.strategies)),
+            *(op.signature.name, op.signature.tensors, set(op.signature.strategies)),
             *(op.module, op.block, op.backward, op.anchor, op.name),
             [flow.makers[value] for value in op.operands],
         )

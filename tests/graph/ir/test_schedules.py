@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from shardwise.errors import PlanError, UsageError
-from shardwise.graph.pipeline.schedules import Action, Pass, Schedule, play, receives
+from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, play, receives
 from shardwise.plan.plan import SCHEDULES
 
 

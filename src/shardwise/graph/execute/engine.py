@@ -16,7 +16,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.engine.base import Engine, Hook, check_idle
 from shardwise.errors import UsageError
 from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch, Scale
-from shardwise.graph.pipeline.schedules import Action, Pass, Schedule, play, receives
+from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, play, receives
 from shardwise.plan import Plan, stage_mesh
 from shardwise.state.planned_state import PlannedState
 

@@ -13,9 +13,9 @@ from shardwise.comm.async_work import Handle
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import DataError
 from shardwise.graph import lower
-from shardwise.graph.ir.ops import UPDATE
+from shardwise.graph.ir import UPDATE
 from shardwise.graph.lower import Program
-from shardwise.graph.pipeline.schedules import Action, Pass
+from shardwise.graph.pipeline_schedules import Action, Pass
 from shardwise.layout import Mesh, execute
 from shardwise.state.planned_state import PlannedState
 

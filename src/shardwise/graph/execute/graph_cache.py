@@ -18,10 +18,10 @@ from torch.distributed.tensor import DTensor
 from shardwise.cost import Cluster
 from shardwise.engine.base import while_tracing
 from shardwise.errors import PlanError, ShardwiseWarning, UsageError
-from shardwise.graph.ir import OpSignature, StepIR, build_ir
-from shardwise.graph.ir.ops import STORED
+from shardwise.graph.ir import STORED, OpSignature, StepIR
+from shardwise.graph.ir.build import build_ir
 from shardwise.graph.lower import Chosen, Program, lower, param_strategies
-from shardwise.graph.pipeline.stages import stages_of
+from shardwise.graph.pipeline_stages import stages_of
 from shardwise.graph.trace.capture import capture
 from shardwise.graph.trace.guards import Snapshot, format_route, refusing_draws_from, snapshot
 from shardwise.graph.trace.record import MODEL_STATE, Capture, Kind
@@ -30,9 +30,8 @@ from shardwise.layout import Mesh, fits
 from shardwise.plan import Plan
 from shardwise.planner.options import Choice, Grid
 from shardwise.planner.transfer import apply_plan
-from shardwise.rules.call import describe_value
+from shardwise.rules.call import describe_value, evaluate
 from shardwise.rules.decomposition import decompose
-from shardwise.rules.sizes import evaluate
 
 _log = logging.getLogger(__name__)
 
@@ -69,9 +68,9 @@ class Graph:
                     solution.options[at].choice for at in solution.catalogue.folding.of_op.tolist()
                 ]
                 self.digest = digest_of(self.ir(splits_classes(plan)), self._choices)
-            fitting = functools.cache(lambda form, choice: _fitting(form, choice, grid.mesh))
+            fitting = functools.cache(lambda signature, choice: _fitting(signature, choice, grid.mesh))
             chosen = [
-                param_strategies(op, plan) if op.form.role in STORED else fitting(op.form, choice)
+                param_strategies(op, plan) if op.role in STORED else fitting(op.signature, choice)
                 for op, choice in zip(ir.ops, self._choices, strict=True)
             ]
             self._programs[key] = lower(ir, chosen, plan, grid, rank, early=early)
@@ -115,13 +114,13 @@ class Graph:
 
 @dataclass(eq=False)
 class CacheEntry:
-    """One function, with all that it closes over as it was. It has a graph for each form of batch."""
+    """One function, with all that it closes over as it was. It has a graph for each structure of batch."""
 
     snapshot: Snapshot
     gradients: bool
     graphs: list[Graph] = field(default_factory=list)
     micro_batches: dict[int, int] = field(default_factory=dict)
-    """How many are exact, for each form of batch."""
+    """How many are exact, for each structure of batch."""
 
     def __post_init__(self) -> None:
         self._first = dict(self.snapshot.values)
@@ -252,18 +251,21 @@ def splits_classes(plan: Plan) -> bool:
 
 
 def digest_of(ir: StepIR, *more: object) -> str:
-    forms = {form: str(form.rule.call if form.rule else form.tensors) for form in {op.form for op in ir.ops}}
-    lines = [(forms[op.form], op.operands, op.module, op.name) for op in ir.ops]
+    signatures = {op.signature for op in ir.ops}
+    texts = {each: str(each.rule.call if each.rule else each.tensors) for each in signatures}
+    lines = [(texts[op.signature], op.operands, op.module, op.name) for op in ir.ops]
     text = repr([lines, dict(ir.parameters), sorted(ir.trainable), ir.weighting, more])
     return hashlib.sha256(re.sub(r", index=\d+", "", text).encode()).hexdigest()[:32]  # not which GPU
 
 
-def _fitting(form: OpSignature, choice: Choice, mesh: Mesh) -> Chosen:
+def _fitting(signature: OpSignature, choice: Choice, mesh: Mesh) -> Chosen:
     """Nested splits in blocks may not divide at every size. The inner axes then compute alike."""
-    strategies = [form.strategies[index] for index in choice]
+    strategies = [signature.strategies[index] for index in choice]
     for axis in reversed(range(len(choice))):
         layouts = zip(*(each.placements for each in strategies), strict=True)
-        if all(fits(spec.shape, layout, mesh) for spec, layout in zip(form.tensors, layouts, strict=True)):
+        if all(
+            fits(spec.shape, layout, mesh) for spec, layout in zip(signature.tensors, layouts, strict=True)
+        ):
             break
-        strategies[axis] = form.strategies[0]
+        strategies[axis] = signature.strategies[0]
     return tuple(strategies)

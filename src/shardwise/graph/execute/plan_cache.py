@@ -67,7 +67,7 @@ class CachedPlan:
 def problem_of(ir: StepIR, *settings: object) -> str:
     """A digest of what a plan is for, less the batch's sizes and the machine's speed."""
     modules = [name for name, _ in itertools.groupby(op.module for op in ir.ops if not op.backward)]
-    dtypes = sorted({str(spec.dtype) for op in ir.ops for spec in op.form.tensors})
+    dtypes = sorted({str(spec.dtype) for op in ir.ops for spec in op.signature.tensors})
     text = repr([modules, dtypes, dict(ir.parameters), sorted(ir.trainable), settings])
     text = text.replace("StrategySpec(", "Outline(")  # Checkpoints store the digest, of the text so spelt.
     return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardwise.graph.ir.ops import STORED, UPDATE, Op, OpSignature, Role, StepIR, Weighting
+from shardwise.graph.ir import STORED, UPDATE, Op, OpSignature, Role, StepIR, Weighting
 from shardwise.layout import Partial, Placement, Shard
 from shardwise.rules.call import Spec, name_of
 from shardwise.rules.propagation import Site
@@ -37,7 +37,7 @@ def split_rows(ir: StepIR, rows: int) -> RowSplit:
     pending: list[tuple[int, Placement]] = [
         (op.results[0], Shard(0))
         for op in ir.ops
-        if op.form.role is Role.BATCH and op.form.tensors[0].shape[:1] == (rows,) and rows > 1
+        if op.role is Role.BATCH and op.signature.tensors[0].shape[:1] == (rows,) and rows > 1
     ]
     independent = bool(pending) and not any(op.name.startswith(UPDATE) for op in ir.ops)
     for value, shard in pending:
@@ -47,12 +47,14 @@ def split_rows(ir: StepIR, rows: int) -> RowSplit:
         placed[value] = shard
         for index, place in (ir.makers[value], *ir.readers[value]):
             op = ir.ops[index]
-            if index not in chosen and (found := _strategy_with(op.form, place, shard)) is not None:
+            if index not in chosen and (found := _strategy_with(op.signature, place, shard)) is not None:
                 chosen[index] = found
-                tensors = zip(op.operands + op.results, op.form.strategies[found].placements, strict=True)
+                tensors = zip(
+                    op.operands + op.results, op.signature.strategies[found].placements, strict=True
+                )
                 pending += [(each, p) for each, p in tensors if isinstance(p, Shard)]
-            fits = index in chosen and op.form.strategies[chosen[index]].placements[place] == shard
-            independent &= fits and not op.form.name.startswith(_COUNTING)
+            fits = index in chosen and op.signature.strategies[chosen[index]].placements[place] == shard
+            independent &= fits and not op.signature.name.startswith(_COUNTING)
     return RowSplit(chosen, independent and not _totals_mix_rows(ir, chosen))
 
 
@@ -61,9 +63,9 @@ def with_rows(ir: StepIR, split: RowSplit, rows: int, fewer: int) -> StepIR:
     signatures: dict[tuple[OpSignature, int], OpSignature] = {}
     ops = list(ir.ops)
     for index, strategy in split.strategies.items():
-        if (key := (ops[index].form, strategy)) not in signatures:
+        if (key := (ops[index].signature, strategy)) not in signatures:
             signatures[key] = _shrunk(*key, rows, fewer)
-        ops[index] = ops[index]._replace(form=signatures[key])
+        ops[index] = ops[index]._replace(signature=signatures[key])
     return replace(ir, ops=tuple(ops))
 
 
@@ -88,12 +90,14 @@ def _totals_mix_rows(ir: StepIR, chosen: dict[int, int]) -> bool:
         if op.backward:
             break
         if places := [place for place, value in enumerate(op.operands) if value in totals]:
-            not_scalar = [place for place in places if op.form.tensors[place].shape]
-            if index in chosen or not is_linear_in(op.form, not_scalar):
+            not_scalar = [place for place in places if op.signature.tensors[place].shape]
+            if index in chosen or not is_linear_in(op.signature, not_scalar):
                 return True
             totals.update(op.results)
         elif index in chosen:
-            for value, placement in zip(op.results, op.form.strategies[chosen[index]].outputs, strict=True):
+            for value, placement in zip(
+                op.results, op.signature.strategies[chosen[index]].outputs, strict=True
+            ):
                 if isinstance(placement, Partial):
                     if placement != Partial() and ir.spec(value).shape:
                         return True
@@ -172,7 +176,7 @@ def adds_up(whole: StepIR, split: RowSplit, part: StepIR) -> bool:
 def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit, *, is_weighted: bool = False) -> bool:
     means: set[int] = set()
     for index, op in sorted(ops.items()):
-        signature, operands = op.form, _all_but_divisor(op) if is_weighted else op.operands
+        signature, operands = op.signature, _all_but_divisor(op) if is_weighted else op.operands
         if places := [place for place, value in enumerate(operands) if value in means]:
             # Adding a constant to each part spoils a sum, but not a mean.
             is_affine = signature.name in _ADDING | _REDUCING or (
@@ -191,7 +195,7 @@ def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit, *, is_weighted: boo
 
 
 def _all_but_divisor(op: Op) -> Sequence[int]:
-    return op.operands[:1] if op.form.name == "div.Tensor" else op.operands
+    return op.operands[:1] if op.signature.name == "div.Tensor" else op.operands
 
 
 def _loss_ancestors(
@@ -200,7 +204,7 @@ def _loss_ancestors(
     found: dict[int, Op] = {}
     wanted: set[int] = set()
     for index, op in reversed(list(enumerate(ir.ops))):
-        if (op.form.role is Role.OUTPUT and op.name == "loss") or wanted.intersection(op.results):
+        if (op.role is Role.OUTPUT and op.name == "loss") or wanted.intersection(op.results):
             wanted.update(through(op))
             found[index] = op
     return found
@@ -209,9 +213,9 @@ def _loss_ancestors(
 def _numbers(ops: Iterable[Op]) -> set[tuple[str, float]]:
     """The Python numbers that elementwise operators compute with."""
     return {
-        (op.form.name, value)
+        (op.signature.name, value)
         for op in ops
-        if (rule := op.form.rule) and torch.Tag.pointwise in rule.call.op.tags
+        if (rule := op.signature.rule) and torch.Tag.pointwise in rule.call.op.tags
         for name, value in rule.call.named.items()
         if isinstance(value, int | float) and value == value and (name, value) != ("alpha", 1)
     }

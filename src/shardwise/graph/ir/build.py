@@ -12,8 +12,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import fx
 
-from shardwise.graph.ir.batch_dim import weighting_of
-from shardwise.graph.ir.ops import (
+from shardwise.graph.ir import (
     GRADIENT,
     PRODUCTS,
     TARGETS,
@@ -25,6 +24,7 @@ from shardwise.graph.ir.ops import (
     Weighting,
     find_blocks,
 )
+from shardwise.graph.ir.batch_dim import weighting_of
 from shardwise.graph.trace.record import Capture, Kind, Phase, provenance
 from shardwise.layout import Partial, Placement, Replicate, Shard
 from shardwise.rules.call import Spec, name_of
@@ -270,7 +270,7 @@ class _Builder:
 
 def _without_idle_relays(ops: list[Op]) -> tuple[Op, ...]:
     readers = Counter(value for op in ops for value in op.operands)
-    idle = [op.form.role is Role.RELAY and readers[op.results[0]] < 2 for op in ops]
+    idle = [op.role is Role.RELAY and readers[op.results[0]] < 2 for op in ops]
     sources = {op.results[0]: op.operands[0] for op in itertools.compress(ops, idle)}
     places = [*itertools.accumulate((not each for each in idle), initial=0), -1]
     return tuple(

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from shardwise._torch.autograd import own_modules
-from shardwise.graph.ir.ops import Op, StepIR
+from shardwise.graph.ir import Op, StepIR
 
 _GROUPS, _MIDDLE = 5, 2
 
@@ -94,7 +94,7 @@ def repeat_layers(ir: StepIR, stack: Stack) -> StepIR | None:
     runs = [
         list(run) for _, run in itertools.groupby(range(len(ops)), lambda i: (groups[i], ops[i].backward))
     ]
-    signatures = [[ops[index].form for index in group] for group in (before, middle, after)]
+    signatures = [[ops[index].signature for index in group] for group in (before, middle, after)]
     if not middle or signatures != [signatures[0]] * 3 or sum(groups[run[0]] == _MIDDLE for run in runs) > 2:
         return None
     counterparts = dict(zip(before + after, middle * 2, strict=True))
@@ -119,7 +119,7 @@ def repeat_layers(ir: StepIR, stack: Stack) -> StepIR | None:
     def operand(value: int, reader: int, copy: int) -> int:
         maker, place = ir.makers[value]
         maker, copy = resolve(maker, reader, copy)
-        return ops[maker].results[place - ops[maker].form.arity] + copy * span
+        return ops[maker].results[place - ops[maker].signature.arity] + copy * span
 
     def renamed(path: str, copy: int) -> str:
         group = stack.group(path)
@@ -130,7 +130,7 @@ def repeat_layers(ir: StepIR, stack: Stack) -> StepIR | None:
     def made(index: int, copy: int) -> Op:
         op = ops[index]
         return Op(
-            op.form,
+            op.signature,
             tuple(operand(value, index, copy) for value in op.operands),
             tuple(value + copy * span for value in op.results),
             renamed(op.module, copy),

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwise._utils.units import duration, printable
 from shardwise.cost import format_bytes
-from shardwise.graph.pipeline.schedules import Timed
+from shardwise.graph.pipeline_schedules import Timed
 from shardwise.plan import Prediction, stage_mesh
 from shardwise.planner.display import tables
 from shardwise.planner.display.tables import Row, Table

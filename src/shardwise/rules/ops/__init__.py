@@ -1,15 +1,3 @@
 """The built-in rules, one module for each family of operators. Importing a module registers its rules."""
 
-from shardwise.rules.ops import (  # noqa: F401
-    attention,
-    convolution,
-    factories,
-    indexing,
-    losses,
-    matmul,
-    norms,
-    pointwise,
-    reductions,
-    slicing,
-    views,
-)
+from shardwise.rules.ops import indexing, matmul, pointwise, reductions, views  # noqa: F401

@@ -7,11 +7,9 @@ from torch import Tensor
 
 from shardwise.rules.call import Call, Spec
 from shardwise.rules.local import Share
-from shardwise.rules.notation import parse
 from shardwise.rules.ops.pointwise import filling
-from shardwise.rules.ops.terms import axes, line, names, replaced
 from shardwise.rules.registry import family
-from shardwise.rules.rule import Rule
+from shardwise.rules.rule import Rule, axes, line, names, parse, replaced
 
 
 @family("embedding")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.errors import PlanError
-from shardwise.graph.ir.ops import STORED, Role, StepIR, within
+from shardwise.graph.ir import STORED, Role, StepIR, within
 
 # --- Assigning operators to stages ---
 
@@ -48,7 +48,7 @@ def holders(ir: StepIR, stages: Sequence[int], ranks: int) -> dict[str, tuple[in
     """The pipeline ranks that need each parameter. One that nothing uses yet is held by all."""
     found: dict[str, set[int]] = {name: set() for name in ir.parameters}
     for op, stage in zip(ir.ops, stages, strict=True):
-        if op.form.role in STORED:
+        if op.role in STORED:
             found[op.name].add(stage % ranks)
     return {name: tuple(sorted(held or range(ranks))) for name, held in found.items()}
 
@@ -79,7 +79,7 @@ def _cut_candidates(ir: StepIR, *, by_block: bool) -> list[str]:
     """The modules with parameters, other than the first, in the order of their first operators."""
     forward = [op for op in ir.ops if not op.backward]
     owners = dict.fromkeys(
-        (by_block and op.block) or op.module for op in forward if op.form.role is Role.PARAMETER
+        (by_block and op.block) or op.module for op in forward if op.role is Role.PARAMETER
     )
     paths = list(dict.fromkeys(op.module for op in forward))
     starts: dict[int, str] = {}
@@ -126,9 +126,7 @@ class Timeline:
 
         found = []
         for steps in self.passes:
-            own = [
-                at for at in steps if self.steps[at].op >= 0 and ir.ops[self.steps[at].op].form.role is role
-            ]
+            own = [at for at in steps if self.steps[at].op >= 0 and ir.ops[self.steps[at].op].role is role]
             found += [list(run) for _, run in itertools.groupby(own, group_key)]
         return found
 
