@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shardwise._utils.requirements import EXTRAS, TORCH
+from shardwise._utils.wording import EXTRAS, TORCH
 from shardwise.tools.doctor import findings
 from shardwise.tools.doctor.findings import Status
 from tests.cli.commands import assert_refused, shardwise

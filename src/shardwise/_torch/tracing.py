@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDepende
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardwise._torch.operators import Operator
-from shardwise._utils.gc import no_collection
+from shardwise._utils.host import no_collection
 
 __all__ = [
     "NO_FAKE_KERNEL",

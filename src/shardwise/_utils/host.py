@@ -1,11 +1,15 @@
-"""This host's cores, memory, GPUs and allocator, found without importing torch."""
+"""This host's cores, memory and GPUs, and how this process frees memory. Nothing here imports torch."""
 
 import ctypes
+import gc
 import math
 import os
 import platform
 import subprocess
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -120,3 +124,31 @@ def stop_keeping_freed_blocks() -> None:
         if os.environ.get(name, KEEP_FREED_BLOCKS[name]) == KEEP_FREED_BLOCKS[name]:
             libc.mallopt(option, _LARGE)
     libc.malloc_trim(0)
+
+
+# --- Python's cycle collector ---
+
+_lock = threading.RLock()
+_pauses = 0
+_was_enabled = False
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """For work that makes millions of objects and few cycles, or inside which no finaliser may run.
+
+    Pauses in several threads may overlap. The collector stays off until the last of them ends.
+    """
+    global _pauses, _was_enabled
+    with _lock:
+        if not _pauses:
+            _was_enabled = gc.isenabled()
+        gc.disable()
+        _pauses += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _pauses -= 1
+            if not _pauses and _was_enabled:
+                gc.enable()

@@ -6,7 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from shardwise._utils.requirements import REINSTALL_TORCH
+from shardwise._utils.wording import REINSTALL_TORCH
 from shardwise.comm import BACKENDS, DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.group import CommGroup

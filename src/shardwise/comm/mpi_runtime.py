@@ -6,7 +6,7 @@ import os
 import sys
 from types import ModuleType, TracebackType
 
-from shardwise._utils.requirements import install_line
+from shardwise._utils.wording import install_line
 from shardwise.comm.launchers import launched
 from shardwise.errors import BackendUnavailable
 

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from shardwise import errors
-from shardwise._utils.gc import no_collection
+from shardwise._utils.host import no_collection
 from shardwise._utils.wording import contrast, name_ranks, user_line
 from shardwise.comm.sequence_numbers import SequencedCall, Wait
 from shardwise.errors import CollectiveMismatch, RankLost, RankTimeout

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from shardwise._utils.requirements import install_line
+from shardwise._utils.wording import install_line
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:

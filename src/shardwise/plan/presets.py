@@ -1,11 +1,11 @@
 """Parses a strategy's name or axes into a plan, or into a strategy spec that is planned later."""
 
-import difflib
 import math
 import os
 import re
 from dataclasses import dataclass
 
+from shardwise._utils.wording import did_you_mean
 from shardwise.errors import PlanError, UsageError
 from shardwise.layout import Mesh
 from shardwise.plan import Plan
@@ -41,9 +41,8 @@ def parse_strategy(text: str | os.PathLike[str] | Plan, world_size: int) -> Plan
     if name.endswith(".json") or os.path.isfile(text):
         return _for_world(Plan.load(text), world_size)
     if "=" not in name:
-        close = difflib.get_close_matches(name, [*_STAGES, "auto"], n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise UsageError(f"Unknown strategy {text!r}.{hint} {_CHOICES}")
+        remedy = f"{did_you_mean(name, [*_STAGES, 'auto'])} {_CHOICES}".lstrip()
+        raise UsageError(f"Unknown strategy {text!r}. {remedy}")
 
     axes = _parse_axes(name)
     if world_size == 1:

@@ -1,13 +1,13 @@
 """The planner as users call it. Torch is imported only to solve, so that a wrong argument fails at once."""
 
 import dataclasses
-import difflib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shardwise import cost
+from shardwise._utils.wording import did_you_mean
 from shardwise.cost import Cluster, load_cluster
 from shardwise.errors import PlanError, UsageError
 from shardwise.layout import Mesh
@@ -211,8 +211,7 @@ def _check_model(model: "nn.Module", cuts: Sequence[str]) -> None:
     modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     for cut in cuts:
         if cut not in modules:
-            close = difflib.get_close_matches(cut, modules, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else "Name one as `named_modules` does."
+            hint = did_you_mean(cut, modules) or "Name one as `named_modules` does."
             raise UsageError(f"A pipeline stage is to begin at {cut!r}, but there is no such module. {hint}")
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwise._utils.gc import no_collection
+from shardwise._utils.host import no_collection
 from shardwise.cost import Cluster, work_of
 from shardwise.errors import PlanError
 from shardwise.graph.ir import STORED

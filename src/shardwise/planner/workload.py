@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._utils.gc import no_collection
+from shardwise._utils.host import no_collection
 from shardwise.data.rows import count_rows, take_rows
 from shardwise.errors import CaptureError
 from shardwise.graph.ir import StepIR, Weighting

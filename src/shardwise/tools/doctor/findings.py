@@ -13,8 +13,8 @@ from typing import NamedTuple
 import click
 
 from shardwise._utils.host import available_memory, total_memory, usable_cores
-from shardwise._utils.requirements import EXTRAS, install_line
 from shardwise._utils.units import format_bytes
+from shardwise._utils.wording import EXTRAS, install_line
 
 # --- One line of the report ---
 

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shardwise._utils.host import has_gpu_driver, usable_cores
-from shardwise._utils.requirements import REINSTALL_TORCH
 from shardwise._utils.units import format_bytes
+from shardwise._utils.wording import REINSTALL_TORCH
 from shardwise.errors import ShardwiseError
 from shardwise.tools.doctor import findings
 from shardwise.tools.doctor.findings import Finding, Status

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise._utils.files import read_user_file
-from shardwise._utils.gc import no_collection
-from shardwise._utils.requirements import install_line
+from shardwise._utils.host import no_collection
+from shardwise._utils.wording import install_line
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:
