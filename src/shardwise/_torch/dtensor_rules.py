@@ -11,6 +11,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._op_schema import OpSchema
 
 from shardwise._torch.operators import Operator
+from shardwise._utils.tree import leaves
 
 
 def has_rule(op: Operator) -> bool:
@@ -48,9 +49,7 @@ def propagate(
 
 
 def _placements(value: Any) -> list[Placement]:
-    if isinstance(value, list | tuple):
-        return [placement for item in value for placement in _placements(item)]
-    return [value.placements[0]] if isinstance(value, DTensorSpec) else []
+    return [leaf.placements[0] for leaf in leaves(value) if isinstance(leaf, DTensorSpec)]
 
 
 @functools.cache

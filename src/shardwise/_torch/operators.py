@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._pytree import tree_leaves
+
+from shardwise._utils.tree import leaves
 
 Operator: TypeAlias = OpOverload
 
@@ -49,7 +50,7 @@ def written_arguments(op: Operator, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 def written_tensors(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    return [each for each in tree_leaves(written_arguments(op, args, kwargs)) if isinstance(each, Tensor)]
+    return [each for each in leaves(written_arguments(op, args, kwargs)) if isinstance(each, Tensor)]
 
 
 @functools.cache

@@ -2,16 +2,15 @@
 
 import contextlib
 import itertools
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise._torch.operators import Operator
+from shardwise._utils import rng
 
 T = TypeVar("T")
 Handler: TypeAlias = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -64,9 +63,7 @@ class Entry:
             return
         learns = info.supports_autograd and dtype.is_floating_point
         with _sparing_global_state():
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
+            rng.seed_all([torch.default_generator, *rng.PYTHON_AND_NUMPY], 0)
             samples = info.sample_inputs("cpu", dtype, requires_grad=learns, set_seed=False)
             for sample in itertools.islice(samples, limit):
                 yield info, (sample.input, *sample.args), sample.kwargs
@@ -100,11 +97,9 @@ def quietly(function: Callable[[], T]) -> T:
 def _sparing_global_state() -> Iterator[None]:
     """Torch's test suite reseeds every generator, and importing it freezes `torch.backends`."""
     flags = torch.backends.flags_frozen.__globals__
-    saved = random.getstate(), np.random.get_state(), flags["__allow_nonbracketed_mutation_flag"]
+    saved = flags["__allow_nonbracketed_mutation_flag"]
     try:
-        with torch.random.fork_rng(devices=[]):
+        with rng.fork([rng.cpu_generator(), *rng.PYTHON_AND_NUMPY]):
             yield
     finally:
-        random.setstate(saved[0])
-        np.random.set_state(saved[1])
-        flags["__allow_nonbracketed_mutation_flag"] = saved[2]
+        flags["__allow_nonbracketed_mutation_flag"] = saved

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from shardwise._torch.autograd import NO_TORCH_FUNCTION, carry_hooks
 from shardwise._torch.operators import Operator, written_tensors
+from shardwise._utils.tree import leaves, map_only
 
 # --- What a wrapper subclass needs from the dispatcher ---
-
-__all__ = ["tree_leaves", "tree_map"]
 
 T = TypeVar("T", bound=Tensor)
 
@@ -122,7 +120,7 @@ class StandIn(Tensor):
         first, kwargs = args[0], kwargs or {}
         if func.is_view:
             views = func(first.geometry, *args[1:], **kwargs)
-            return tree_map_only(Tensor, lambda view: cls(first.backing, view), views)
+            return map_only(Tensor, lambda view: cls(first.backing, view), views)
         if torch.Tag.inplace_view in func.tags:
             raise ValueError(f"{func} would change a tensor's shape or storage, and not only its values")
         overwrites = func.overloadpacket in _OVERWRITING
@@ -135,13 +133,13 @@ class StandIn(Tensor):
             is_scratch = each.backing.is_locked and any(each is target for target in written)
             return each._values().clone() if is_scratch else each._values()
 
-        real_args, real_kwargs = tree_map_only(cls, unwrap, (args, kwargs))
+        real_args, real_kwargs = map_only(cls, unwrap, (args, kwargs))
         result = func(*real_args, **real_kwargs)
         for each in written:
             if not each.backing.is_locked:
                 is_all = each.geometry.nbytes == each.geometry.untyped_storage().nbytes()
                 each.backing.note_write(is_all and (overwrites or each is kwargs.get("out")))
-        next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)).backing.after_operator()
+        next(each for each in leaves((args, kwargs)) if isinstance(each, cls)).backing.after_operator()
         return result
 
     def _values(self) -> Tensor:

@@ -10,7 +10,9 @@ import torch
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_own = threading.local()
+from shardwise._utils import rng
+
+_own = rng.rank_thread  # It also holds the rank's `world`.
 _lock = threading.RLock()
 _threads = 0
 
@@ -40,19 +42,12 @@ class _OwnRandomness(TorchDispatchMode):
             return NotImplemented  # It comes back here as operators on local tensors.
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs or {})
-        with _lock:
-            outer = torch.default_generator.get_state()
+        with _lock, rng.fork([torch.default_generator]):
             torch.default_generator.set_state(self._generator.get_state())
             try:
                 return func(*args, **kwargs or {})
             finally:
                 self._generator.set_state(torch.default_generator.get_state())
-                torch.default_generator.set_state(outer)
-
-
-def cpu_generator() -> torch.Generator:
-    """The generator that the calling rank draws from."""
-    return getattr(_own, "generator", torch.default_generator)
 
 
 @contextlib.contextmanager
@@ -61,10 +56,10 @@ def isolated(random_state: torch.Tensor) -> Iterator[None]:
     _own.world = SimpleNamespace(
         default_pg=None, group_count=0, comms=[], pg_coalesce_state={}, **{name: {} for name in tables}
     )
-    _own.generator = torch.Generator().set_state(random_state)
+    _own.default_generator = torch.Generator().set_state(random_state)
     _count_threads(+1)
     try:
-        with _OwnRandomness(_own.generator):
+        with _OwnRandomness(_own.default_generator):
             yield
     finally:
         torch._C._distributed_c10d._unregister_all_process_groups()
@@ -81,7 +76,7 @@ def _count_threads(change: int) -> None:
             return
         for module, attribute, name in (
             (c10d, "_world", "world"),
-            (torch.random, "default_generator", "generator"),
+            (torch.random, "default_generator", "default_generator"),
         ):
             current = getattr(module, attribute)
             setattr(module, attribute, _PerThread(name, current) if _threads else current.original)

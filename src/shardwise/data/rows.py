@@ -1,14 +1,14 @@
 """A batch is tensors, nested in mappings, sequences and dataclasses. Its rows run along dimension 0."""
 
-import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise._utils.tree import leaves, map_leaves, same_type
 from shardwise.errors import UsageError
 
 
@@ -37,39 +37,16 @@ def mark_rows(batch: Any, count: int) -> Any:
 
     if all(has_rows(field) and len(field) == count for field in fields_of(batch)):
         return batch
-    return map_fields(lambda field: field, batch, mark)
+    return _map_lists(mark, batch)
 
 
-def map_fields(change: Callable[[Any], Any], batch: Any, then: Callable[[Any], Any] | None = None) -> Any:
-    """`batch` with each field changed. A list of plain values, such as file names, is one field.
-
-    `then` is applied to each list or tuple of fields, the innermost first.
-    """
-    if isinstance(batch, Mapping):
-        fields = {key: map_fields(change, value, then) for key, value in batch.items()}
-        if not isinstance(batch, MutableMapping):
-            return fields
-        changed = copy.copy(batch)
-        for key, value in fields.items():
-            changed[key] = value
-        return changed
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(record, field.name, map_fields(change, getattr(batch, field.name), then))
-        return record
-    if isinstance(batch, list | tuple) and not isinstance(batch, Rows) and _holds_arrays(batch):
-        items = [map_fields(change, item, then) for item in batch]
-        if hasattr(batch, "_fields"):
-            return type(batch)(*items)
-        return then(type(batch)(items)) if then else type(batch)(items)
-    return change(batch)
+def map_fields(change: Callable[[Any], Any], batch: Any) -> Any:
+    """`batch` with each field changed. A list of plain values, such as file names, is one field."""
+    return map_leaves(change, batch, _is_field)
 
 
 def fields_of(batch: Any) -> list[Any]:
-    found: list[Any] = []
-    map_fields(lambda field: found.append(field) or field, batch)  # type: ignore[func-returns-value]
-    return found
+    return leaves(batch, _is_field)
 
 
 def has_rows(field: object) -> bool:
@@ -86,7 +63,7 @@ def count_rows(batch: Any) -> int:
         )
     if marked := [field for field in fields if isinstance(field, Rows)]:
         return len(marked[0])
-    map_fields(lambda field: field, batch, _refuse_ragged)
+    _map_lists(_refuse_ragged, batch)
     return len(min(fields, key=lambda field: isinstance(field, list | tuple)))
 
 
@@ -136,6 +113,23 @@ def _refuse_ragged(items: Any) -> Any:
             "fields. Pad rows into one tensor or take them from run.batches; put fields in a dict or tuple."
         )
     return items
+
+
+def _map_lists(change: Callable[[Any], Any], batch: Any) -> Any:
+    """`batch` with each list or plain tuple of fields changed, the innermost first."""
+
+    def rebuild(sequence: Any, items: list[Any]) -> Any:
+        rebuilt = same_type(sequence, items)
+        return rebuilt if hasattr(sequence, "_fields") else change(rebuilt)
+
+    return map_leaves(lambda field: field, batch, _is_field, rebuild)
+
+
+def _is_field(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return isinstance(value, Rows) or not _holds_arrays(value)
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return not (is_record or isinstance(value, Mapping))
 
 
 def _holds_arrays(value: object) -> bool:

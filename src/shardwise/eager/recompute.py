@@ -9,12 +9,9 @@ changes none of them again. Any that differed would give the gradient of another
 import contextlib
 import copy
 import functools
-import pickle
-import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -23,6 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from shardwise._torch import autograd
 from shardwise._torch.autograd import function_modes
 from shardwise._torch.subclass import own_buffers
+from shardwise._utils import rng
+from shardwise._utils.tree import copy_containers
 from shardwise.eager.wrap_forward import Forward
 from shardwise.errors import UsageError
 from shardwise.state.param_group import CONTAINERS
@@ -42,8 +41,9 @@ class BlockSnapshot:
     def __init__(self, block: nn.Module, arguments: Iterable[Any]) -> None:
         self._modules = {module: _ModuleState.of(module) for module in block.modules()}
         attributes = (value for module in self._modules for value in vars(module).values())
-        sources = filter(None, map(_rng_source, (random, np.random, *arguments, *attributes)))
-        self._sources = [(source, source.get()) for source in sources]
+        self._rng = rng.RngSnapshot(
+            filter(rng.is_generator, (*rng.PYTHON_AND_NUMPY, *arguments, *attributes))
+        )
 
     @contextlib.contextmanager
     def first_run(self) -> Iterator[None]:
@@ -53,17 +53,13 @@ class BlockSnapshot:
             for value in (*state.attributes.values(), *state.buffers.values()):
                 if isinstance(value, _Kept):
                     value.settle()
-        self._sources = [
-            (s, then) for s, then in self._sources if pickle.dumps(s.get()) != pickle.dumps(then)
-        ]
+        self._rng.states = {generator: self._rng.states[generator] for generator in self._rng.moved()}
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
         """What is changed inside is changed back."""
-        with contextlib.ExitStack() as stack:
-            for source, then in self._sources:
-                stack.callback(source.set, source.get())
-                source.set(then)
+        with rng.fork(self._rng.states), contextlib.ExitStack() as stack:
+            self._rng.restore()
             for module, state in self._modules.items():
                 now = _attributes(module)
                 stack.callback(_set_attributes, module, now)
@@ -122,24 +118,6 @@ def _is_surely_same(tensor: Tensor, copied: Tensor) -> bool:
         return torch.equal(tensor.view(bits), copied.view(bits))
     except RuntimeError:  # It is nested, on meta, a lazy conjugate or the like.
         return False
-
-
-class _RngSource(NamedTuple):
-    """The getter and setter of a random generator's state."""
-
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-
-
-def _rng_source(value: Any) -> _RngSource | None:
-    if value is random or type(value) is random.Random:
-        return _RngSource(value.getstate, value.setstate)
-    if value is np.random or type(value) is np.random.RandomState:
-        return _RngSource(functools.partial(value.get_state, legacy=False), value.set_state)
-    if type(value) is np.random.Generator:
-        bits = value.bit_generator
-        return _RngSource(lambda: bits.state, functools.partial(setattr, bits, "state"))
-    return _RngSource(value.get_state, value.set_state) if type(value) is torch.Generator else None
 
 
 def _keep(value: Any) -> Any:
@@ -228,13 +206,13 @@ def _traced(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) ->
 
 def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
     # A cache among the arguments will hold the block's results, so the graph must not hold the cache.
-    unused, as_given = [(args, kwargs)], _snapshot((args, kwargs), _DEPTH)
-    modes = [(mode, _snapshot(mode, 2)) for mode in function_modes()]
+    unused, as_given = [(args, kwargs)], copy_containers((args, kwargs), _DEPTH)
+    modes = [(mode, copy_containers(mode, 2)) for mode in function_modes()]
     leaves = autograd.tree_leaves((args, kwargs))
     before = BlockSnapshot(block, leaves)
 
     def run(*_: Tensor) -> Any:
-        args, kwargs = unused[0] if unused else _snapshot(as_given, _DEPTH)
+        args, kwargs = unused[0] if unused else copy_containers(as_given, _DEPTH)
         with before.first_run() if unused else before.again(), _entered_again(modes):
             unused.clear()
             return forward(*args, **kwargs)
@@ -252,25 +230,6 @@ def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> A
     return output
 
 
-def _snapshot(value: Any, depth: int) -> Any:
-    """A copy of whatever a block may add to, such as a cache of keys and values, around the same tensors."""
-    if not depth or isinstance(value, Tensor) or callable(value):
-        return value
-    if type(value) in (list, tuple):
-        return type(value)(_snapshot(item, depth - 1) for item in value)
-    if type(value) is dict:
-        return {key: _snapshot(item, depth - 1) for key, item in value.items()}
-    if not hasattr(value, "__dict__"):
-        return value
-    try:
-        twin = copy.copy(value)
-    except (TypeError, copy.Error):  # A Python module, a file or the like.
-        return value
-    if twin is not value:
-        vars(twin).update({name: _snapshot(item, depth - 1) for name, item in vars(value).items()})
-    return twin
-
-
 @contextlib.contextmanager
 def _entered_again(modes: list[tuple[TorchFunctionMode, TorchFunctionMode]]) -> Iterator[None]:
     """Puts its snapshot in place of each mode that has been left. A compiled block is guarded by them."""
@@ -278,5 +237,5 @@ def _entered_again(modes: list[tuple[TorchFunctionMode, TorchFunctionMode]]) -> 
     with contextlib.ExitStack() as stack:
         for mode, snapshot in modes:
             if mode not in in_force:
-                stack.enter_context(_snapshot(snapshot, 2))
+                stack.enter_context(copy_containers(snapshot, 2))
         yield

@@ -1,18 +1,17 @@
 """Random streams for the model and the optimizer, separate from the script's own."""
 
 import contextlib
-import hashlib
 import random
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.threads import cpu_generator
+from shardwise._utils import rng
 from shardwise.comm.communicator import Communicator
 
 # --- The model's streams ---
@@ -21,14 +20,14 @@ from shardwise.comm.communicator import Communicator
 def default_seed(model: nn.Module) -> int:
     """Repeats whenever the script's own seed does, but differs between a script's models."""
     parameters = dict(model.named_parameters())
-    forms = [(name, parameter.shape) for name, parameter in parameters.items()]
-    # Like models that were all built before the first was distributed differ only in their values.
+    shapes = [(name, parameter.shape) for name, parameter in parameters.items()]
+    # Models of one shape, all built before the first was distributed, differ only in their values.
     matrices = [each for each in parameters.values() if each.ndim > 1 and each.numel() and not each.is_meta]
-    glimpses = [matrix[(0,) * matrix.ndim].item() for matrix in matrices[:2] + matrices[-2:]]
-    seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr((forms, glimpses)).encode())
+    first_values = [matrix[(0,) * matrix.ndim].item() for matrix in matrices[:2] + matrices[-2:]]
+    seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr((shapes, first_values)).encode())
     if any(parameter.is_meta for parameter in parameters.values()):
         # Building it for real would have drawn, so a second one like it must start elsewhere.
-        torch.rand((), generator=cpu_generator(), device="cpu")
+        torch.rand((), generator=rng.cpu_generator(), device="cpu")
     return seed
 
 
@@ -41,22 +40,12 @@ class Randomness:
 
     def key(self, kind: str) -> int:
         """Counts a call, as `stream` does. Returns 63 bits that are the same on every rank."""
-        return _hash(self._count(kind)) >> 1
+        return rng.seed_from(self._count(kind)) >> 1
 
-    @contextlib.contextmanager
-    def stream(self, kind: str, *, alike: bool = False) -> Iterator[None]:
-        key = self.key(kind) if alike else _hash(f"{self._count(kind)} {self._rank}")
-        generators = [cpu_generator()]
-        if self._device.type == "cuda":
-            generators.append(torch.cuda.default_generators[self._device.index])
-        states = [generator.get_state() for generator in generators]
-        for generator in generators:
-            generator.manual_seed(key)
-        try:
-            yield
-        finally:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
+    def stream(self, kind: str, *, alike: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Counts a call, during which torch draws from its stream. With `alike`, all ranks share it."""
+        key = self.key(kind) if alike else rng.seed_from(f"{self._count(kind)} {self._rank}")
+        return rng.fork(rng.torch_generators(self._device), key)
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self.seed, "calls": dict(self.calls)}
@@ -70,37 +59,29 @@ class Randomness:
 
 
 class GlobalGenerator(NamedTuple):
-    """A global generator, as an object to save."""
+    """A global generator, as an object for a checkpoint."""
 
-    state_dict: Callable[[], Any]
-    load_state_dict: Callable[[Any], object]
+    generator: rng.Generator
+
+    def state_dict(self) -> Any:
+        state = rng.get_state(self.generator)
+        if self.generator is not random:
+            return state
+        version, words, spare = state
+        return [version, np.array(words, np.uint32), spare]
+
+    def load_state_dict(self, state: Any) -> None:
+        if self.generator is random:
+            version, words, spare = state
+            state = version, tuple(words.tolist()), spare
+        rng.set_state(self.generator, state)
 
 
 def script_generators(device: torch.device) -> dict[str, GlobalGenerator]:
-    """Those that the script draws from outside `backward`."""
-    generators = {
-        "torch": GlobalGenerator(cpu_generator().get_state, cpu_generator().set_state),
-        "python": GlobalGenerator(_python_state, _set_python_state),
-        "numpy": GlobalGenerator(lambda: np.random.get_state(legacy=False), np.random.set_state),
-    }
-    if device.type == "cuda":
-        own = torch.cuda.default_generators[device.index]
-        generators["cuda"] = GlobalGenerator(own.get_state, own.set_state)
-    return generators
-
-
-def _python_state() -> list[Any]:
-    version, words, spare = random.getstate()
-    return [version, np.array(words, np.uint32), spare]
-
-
-def _set_python_state(state: list[Any]) -> None:
-    version, words, spare = state
-    random.setstate((version, tuple(words.tolist()), spare))
-
-
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+    """The generators that the script draws from outside `backward`, by their names in a checkpoint."""
+    cpu, *gpu = rng.torch_generators(device)
+    generators = zip(("torch", "python", "numpy", "cuda"), (cpu, *rng.PYTHON_AND_NUMPY, *gpu), strict=False)
+    return {name: GlobalGenerator(generator) for name, generator in generators}
 
 
 # --- The optimizer's stream ---
@@ -113,10 +94,10 @@ class SyncedRng:
     """
 
     def __init__(self, dp_group: Communicator, device: torch.device) -> None:
-        generators = [each for name, each in script_generators(device).items() if name in ("torch", "cuda")]
-        states = [generator.state_dict() for generator in generators]
-        digests = dp_group.exchange([zlib.crc32(state.numpy()) for state in states], "optimizer.step()")
-        self._stash: list[tuple[GlobalGenerator, Tensor]] = []
+        generators = rng.torch_generators(device)
+        states = [generator.get_state() for generator in generators]
+        digests = dp_group.exchange([zlib.crc32(state.numpy().data) for state in states], "optimizer.step()")
+        self._stash: list[tuple[torch.Generator, Tensor]] = []
         for generator, state, everyones in zip(generators, states, zip(*digests, strict=True), strict=True):
             if len(set(everyones)) > 1:
                 dp_group.broadcast(state := state.to(device))
@@ -142,5 +123,5 @@ class SyncedRng:
 
     def _swap(self) -> None:
         for place, (generator, state) in enumerate(self._stash):
-            self._stash[place] = generator, generator.state_dict()
-            generator.load_state_dict(state)
+            self._stash[place] = generator, generator.get_state()
+            generator.set_state(state)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from shardwise._torch.autograd import own_parameters, tree_leaves, version
 from shardwise._torch.subclass import StandIn, own_buffers
-from shardwise._torch.threads import cpu_generator
+from shardwise._utils import rng
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.staging import as_bytes
 from shardwise.errors import ShardwiseError, UsageError
@@ -377,10 +377,5 @@ def _is_complete(tensor: Tensor) -> bool:
     return not (tensor.is_meta or tensor.isnan().any())
 
 
-@contextlib.contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
-        cpu_generator().manual_seed(seed % 2**64)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed % 2**64)
-        yield
+def _seeded(seed: int, device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return rng.fork(rng.torch_generators(device), seed % 2**64)

@@ -7,7 +7,7 @@ run time: rules then split less, never wrongly.
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from shardwise._torch.operators import Operator, expression, parameters
+from shardwise._utils.tree import leaves, map_leaves
 from shardwise.errors import UsageError
 
 # --- Arithmetic on sizes ---
@@ -197,19 +198,13 @@ def name_of(op: Operator) -> str:
     return str(op).removeprefix("aten.").removesuffix(".default")
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
-
-
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """`value` with `function` applied to its leaves, and tuples for its lists."""
-    if isinstance(value, tuple | list):
-        return tuple(mapped(function, item) for item in value)
-    return function(value)
+    return map_leaves(function, value, None, _as_tuple)
+
+
+def _as_tuple(_: Sequence[Any], items: list[Any]) -> tuple[Any, ...]:
+    return tuple(items)
 
 
 def describe_value(value: Any) -> Any:

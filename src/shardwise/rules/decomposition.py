@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, fx
 
 from shardwise._torch.tracing import Table, example, torch_decompositions, trace_function
+from shardwise._utils.tree import map_with_path
 from shardwise.graph.trace.record import Capture, provenance
-from shardwise.graph.trace.tree import map_leaves
 from shardwise.rules.call import Call, Size, Spec, name_of, product
 from shardwise.rules.ops.reductions import MEAN, SUM
 from shardwise.rules.registry import registered, rule_for
@@ -340,7 +340,7 @@ def _with_graph(graph: fx.Graph, capture: Capture, copies: Mapping[fx.Node, fx.N
     outputs = dict(zip(before, after, strict=True))  # type: ignore[arg-type]
 
     def moved(tree: Any) -> Any:
-        return map_leaves(lambda _, leaf: outputs[leaf] if isinstance(leaf, fx.Node) else leaf, tree, "")
+        return map_with_path(lambda _, leaf: outputs[leaf] if isinstance(leaf, fx.Node) else leaf, tree, "")
 
     return replace(
         capture,

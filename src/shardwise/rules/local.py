@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._utils.tree import leaves
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard, local_shape
 from shardwise.layout.local import extremes, local_indices
-from shardwise.rules.call import Spec, is_symbolic, leaves, mapped
+from shardwise.rules.call import Spec, is_symbolic, mapped
 from shardwise.rules.rule import Rule
 from shardwise.rules.strategy import Strategy, conflict, layouts
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from torch import Tensor, fx
 
 from shardwise._torch.operators import named_arguments, parameters
+from shardwise._utils.tree import leaves
 from shardwise.layout import Partial, Placement, Shard
-from shardwise.rules.call import Call, Spec, leaves
+from shardwise.rules.call import Call, Spec
 from shardwise.rules.registry import replicated, rule_for
 from shardwise.rules.rule import Rule
 from shardwise.rules.strategy import Split, Strategy, split_for, splitting, strategies

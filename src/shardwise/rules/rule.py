@@ -14,9 +14,10 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
 from shardwise._torch.operators import parameters
+from shardwise._utils.tree import leaves
 from shardwise.errors import UsageError
 from shardwise.layout.placement import PartialOp
-from shardwise.rules.call import Call, Size, Spec, evaluate, leaves, product, quotient
+from shardwise.rules.call import Call, Size, Spec, evaluate, product, quotient
 
 # --- Rules ---
 
@@ -196,7 +197,7 @@ def _parse(call: Call, text: str, kernel: Kernel | None, sizes: dict[str, Size])
     operands, results, clauses = read(text)
     slots = [leaf for p in parameters(call.op) if "Tensor" in p.type for leaf in leaves(call[p.name])]
     operands = _present(operands, slots, "operands")
-    results = _present(results, list(leaves(call.output)), "results")
+    results = _present(results, leaves(call.output), "results")
     specs = (*call.operands, *call.results)
     terms = _spelled_out(operands + results, specs)
     bound = dict(_binding(call, clause) for clause in clauses if "=" in clause)

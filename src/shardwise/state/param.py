@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from shardwise._torch.autograd import carry_hooks, own_parameters, tree_map_only
+from shardwise._torch.autograd import carry_hooks, own_parameters
 from shardwise._torch.compiling import plain_name
 from shardwise._torch.dtensor import Wrapper
+from shardwise._utils.tree import map_only
 from shardwise.layout import Box, chunk
 from shardwise.state.mesh import Axes
 from shardwise.state.shard_spec import PlannedSpec
@@ -158,7 +159,7 @@ class ReplacedParam(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(
+        args, kwargs = map_only(
             ReplacedParam, lambda old: getattr(*old.sharded_param.owners[0]), (args, kwargs or {})
         )
         return func(*args, **kwargs)

@@ -17,7 +17,8 @@ from torch import Tensor
 from shardwise._torch import dtensor
 from shardwise._torch.autograd import NO_TORCH_FUNCTION
 from shardwise._torch.operators import Operator, mutates, written_arguments, written_tensors
-from shardwise._torch.subclass import allow_foreach, is_composite, tree_map, wrapper, wrapper_like
+from shardwise._torch.subclass import allow_foreach, is_composite, wrapper, wrapper_like
+from shardwise._utils.tree import map_leaves
 from shardwise.errors import UsageError
 from shardwise.state.shard_spec import ShardSpec
 
@@ -229,7 +230,7 @@ def on_full_tensors(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             wholes[contents] = contents.spec.gather(contents.local)
         return seen.setdefault(id(value), value._seen_in(wholes[contents]))
 
-    result = op(*tree_map(whole, tuple(args)), **tree_map(whole, kwargs))
+    result = op(*map_leaves(whole, tuple(args)), **map_leaves(whole, kwargs))
     written = written_tensors(op, args, kwargs)
     # The ranks' generators may differ. A plain operand may too, and then the result is this rank's own.
     is_random = torch.Tag.nondeterministic_seeded in op.tags

@@ -18,8 +18,10 @@ from torch.nn import functional as F
 from shardwise._torch import opinfo
 from shardwise._torch.operators import Operator, mutates, named_arguments, parameters
 from shardwise._torch.opinfo import cpu_kernels
+from shardwise._utils.rng import cpu_generator, fork
+from shardwise._utils.tree import leaves
 from shardwise.errors import UsageError
-from shardwise.rules.call import Call, leaves, mapped, name_of
+from shardwise.rules.call import Call, mapped, name_of
 from shardwise.rules.local import tensors_in
 from shardwise.rules.registry import registered
 from shardwise.rules.rule import read
@@ -287,8 +289,7 @@ _PER_ENTRY = 48  # examples
 @functools.cache
 def from_corpus() -> Recording:
     recording: Recording = collections.defaultdict(list)
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"), cpu_attention_kernels():
-        torch.manual_seed(0)
+    with fork([cpu_generator()], seed=0), warnings.catch_warnings(action="ignore"), cpu_attention_kernels():
         for function, *args in examples():
             _record(recording, function, args, {})
             if isinstance(function, Operator):  # torch takes some, such as matmul, apart before we see them

@@ -5,9 +5,7 @@ seeded for each sample, and then restored. A background thread cannot do that wh
 from them too. There, torch's random functions are handed a private generator, which gives the same numbers.
 """
 
-import hashlib
 import os
-import pickle
 import random
 import re
 import threading
@@ -18,7 +16,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from shardwise._torch.threads import cpu_generator
+from shardwise._utils import rng
 
 _FUNCTIONS = (
     "bernoulli multinomial normal poisson rand rand_like randint randint_like randn randn_like randperm"
@@ -44,21 +42,21 @@ class GlobalStates:
 
     def __init__(self) -> None:
         with _global_rng_lock:
-            self._states, self._torch_seed = _other_states(), cpu_generator().initial_seed()
-        self._pickled = pickle.dumps(self._states)
+            self._others = rng.RngSnapshot(rng.PYTHON_AND_NUMPY)
+            self._torch_seed = rng.cpu_generator().initial_seed()
 
     def have_moved(self) -> bool:
-        now = GlobalStates()
-        return (now._pickled, now._torch_seed) != (self._pickled, self._torch_seed)
+        with _global_rng_lock:
+            return bool(self._others.moved()) or self.was_torch_seeded()
 
     def was_torch_seeded(self) -> bool:
-        return GlobalStates()._torch_seed != self._torch_seed
+        with _global_rng_lock:
+            return rng.cpu_generator().initial_seed() != self._torch_seed
 
     def restore(self) -> None:
         """Not torch's, from which the script draws all the time."""
         with _global_rng_lock:
-            random.setstate(self._states[0])
-            np.random.set_state(self._states[1])
+            self._others.restore()
 
 
 class Seeding(TorchFunctionMode):
@@ -97,7 +95,7 @@ class Seeding(TorchFunctionMode):
         return func(*args, **kwargs | {"generator": self._generator})
 
     def _seed(self, sample: object) -> int:
-        return int.from_bytes(hashlib.blake2b(f"{self._key} {sample}".encode(), digest_size=8).digest())
+        return rng.seed_from(f"{self._key} {sample}")
 
 
 class GlobalSeeding(Seeding):
@@ -107,19 +105,17 @@ class GlobalSeeding(Seeding):
         super().__init__(key)
         self.needed = False
         """Whether any call used them in a way that would not work on a background thread."""
-        self._generator = cpu_generator()
+        self._generator = rng.cpu_generator()
 
     def __enter__(self) -> Self:
         _global_rng_lock.acquire()
-        self._saved = self._generator.get_state(), *_other_states()
+        self._saved = rng.RngSnapshot([self._generator, *rng.PYTHON_AND_NUMPY])
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
-        self._generator.set_state(self._saved[0])
-        random.setstate(self._saved[1])
-        np.random.set_state(self._saved[2])
+        self._saved.restore()
         _global_rng_lock.release()
 
     def call(self, sample: object, function: Callable[..., Any], *args: Any) -> Any:
@@ -129,28 +125,22 @@ class GlobalSeeding(Seeding):
         np.random.seed(seed >> 32)  # torch takes the low half, and has the same algorithm.
         if self.needed:
             return function(*args)
-        others, self._expected = pickle.dumps(_other_states()), self._torch_state()
+        others = rng.RngSnapshot(rng.PYTHON_AND_NUMPY)
+        self._expected = rng.RngSnapshot([self._generator])
         try:
             return function(*args)
         finally:
-            if others != pickle.dumps(_other_states()) or self._expected != self._torch_state():
+            if others.moved() or self._expected.moved():
                 self.needed = self.drew = True
 
     def _before_unseeded_draw(self) -> None:
         self.needed = self.drew = True
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.needed = self.needed or self._expected != self._torch_state()  # As after `torch.manual_seed`.
+        self.needed = self.needed or bool(self._expected.moved())  # As after `torch.manual_seed`.
         result = func(*args, **kwargs)
-        self._expected = self._torch_state()
+        self._expected = rng.RngSnapshot([self._generator])
         return result
-
-    def _torch_state(self) -> bytes:
-        return self._generator.get_state().numpy().tobytes()
-
-
-def _other_states() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state(legacy=False)
 
 
 def _is_unseeded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise._utils.tree import leaves_by_path
 from shardwise._utils.wording import contrast
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import Rows, count_rows, fields_of, has_rows, map_fields, take_rows, to_device
 from shardwise.engine.gather import all_gather_objects
 from shardwise.errors import UsageError
-from shardwise.graph.trace.tree import leaves
 from shardwise.layout import Layout, Mesh, Replicate, Shard, local_boxes
 from shardwise.layout.local import take
 
@@ -81,7 +81,7 @@ class GlobalBatch:
 
     def form(self, with_lists: bool) -> int:
         """Equal for batches that differ only in tensor sizes and values, and perhaps in their lists."""
-        found = leaves(self.meta_batch(range(self.rows if with_lists else 0)), "batch").items()
+        found = leaves_by_path(self.meta_batch(range(self.rows if with_lists else 0)), "batch").items()
         return hash(repr([(path, (v.dtype, v.ndim) if isinstance(v, Tensor) else v) for path, v in found]))
 
     def joined(self) -> Any:
@@ -105,7 +105,7 @@ class GlobalBatch:
     def tensors(self) -> dict[str, tuple[Tensor, bool]]:
         """This rank's tensors by their paths in a graph, each with whether it has a row for each row."""
         split = {id(value) for value in itertools.compress(self._fields, self._split)}
-        found = leaves(self._batch, "batch").items()
+        found = leaves_by_path(self._batch, "batch").items()
         return {path: (value, id(value) in split) for path, value in found if isinstance(value, Tensor)}
 
     @property
@@ -178,13 +178,15 @@ def _within(rows: range, others: range) -> range:
 
 def _named_fields(batch: Any) -> dict[str, Any]:
     fields, places = fields_of(batch), itertools.count()
-    numbered = leaves(map_fields(lambda _: next(places), batch), "batch")
+    numbered = leaves_by_path(map_fields(lambda _: next(places), batch), "batch")
     return {path: fields[at] for path, at in numbered.items()}
 
 
 def _form(value: Any, rows: int) -> str:
     """What must be the same on every rank."""
-    if isinstance(value, Rows) and any(isinstance(each, Tensor) for each in leaves(list(value), "").values()):
+    if isinstance(value, Rows) and any(
+        isinstance(each, Tensor) for each in leaves_by_path(list(value), "").values()
+    ):
         raise UsageError(
             "The batch has a list with a tensor for each row, which a graph cannot split. "
             'Pad them into one tensor, or use strategy="zero3".'

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.distributed.tensor import DTensor
 
+from shardwise._utils.tree import map_with_path
 from shardwise.cost import Cluster
 from shardwise.engine.base import while_tracing
 from shardwise.errors import PlanError, ShardwiseWarning, UsageError
@@ -25,7 +26,6 @@ from shardwise.graph.pipeline_stages import stages_of
 from shardwise.graph.trace.capture import capture
 from shardwise.graph.trace.guards import Snapshot, format_route, refusing_draws_from, snapshot
 from shardwise.graph.trace.record import MODEL_STATE, Capture, Kind
-from shardwise.graph.trace.tree import map_leaves
 from shardwise.layout import Mesh, fits
 from shardwise.plan import Plan
 from shardwise.planner.options import Choice, Grid
@@ -106,7 +106,7 @@ class Graph:
                 return outputs[path if path in step.extras else "loss"]
             return evaluate(describe_value(leaf.meta["val"]), symbols)
 
-        return map_leaves(fill, step.result, "result")
+        return map_with_path(fill, step.result, "result")
 
     def _build_ir(self, split_classes: bool) -> StepIR:
         return build_ir(decompose(self.step, split_classes=split_classes)[0])

@@ -18,6 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from shardwise._torch import tracing
 from shardwise._torch.autograd import gradient_hooks
 from shardwise._torch.tracing import Fakes, Tape, tensor_tables
+from shardwise._utils.tree import leaves_by_path, map_with_path
 from shardwise.errors import ShardwiseWarning
 from shardwise.graph.trace.composites import composites_for
 from shardwise.graph.trace.diagnosis import Untraceable, explain
@@ -40,7 +41,6 @@ from shardwise.graph.trace.record import (
 )
 from shardwise.graph.trace.recorder import NoBypass, Recorder, TracedInput
 from shardwise.graph.trace.rng import counting_sites
-from shardwise.graph.trace.tree import leaves, map_leaves
 
 # --- Preparing the model for the tracer, and restoring it ---
 
@@ -286,13 +286,13 @@ class _TracedStep:
         recorder = Recorder(tape, self.fakes, self._device)
         with tracking_modules(self._model, recorder.running):
             state = {self._fake_state(recorder, places): places for places in tensor_slots(self._model)}
-            batch = map_leaves(
+            batch = map_with_path(
                 lambda path, leaf: self._fake_batch_leaf(recorder, path, leaf), self._batch, "batch"
             )
             watch = NoBypass(recorder)
             with recorder, watch, redirecting_cuda(self.target):
                 self._result = self._loss_fn(self._model, batch)
-                returned = leaves(self._result, "result")
+                returned = leaves_by_path(self._result, "result")
                 loss = next(iter(returned.values()), None)
                 if not isinstance(loss, Tensor):
                     raise Untraceable(
@@ -345,7 +345,7 @@ class _TracedStep:
         nodes: dict[str, dict[str, Any]] = {"result": {}, "gradient": {}, "update": {}}
         for (role, name), value in self._outputs.items():
             nodes[role][name] = None if value is None else next(returned)
-        result = map_leaves(nodes["result"].get, self._result, "result")
+        result = map_with_path(nodes["result"].get, self._result, "result")
         inputs = _drop_unread(graph, inputs, nodes)
         (_, loss), *extras = nodes["result"].items()
         return Capture(

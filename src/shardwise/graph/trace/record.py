@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from shardwise._utils.tree import leaves_by_path, map_with_path
 from shardwise.errors import UsageError
-from shardwise.graph.trace.tree import leaves, map_leaves
 
 # --- The target device, and its stand-in on a machine that lacks it ---
 
@@ -154,7 +154,7 @@ class Guards:
 
     def objection(self, batch: Any) -> str | None:
         """Why the graph is not right for `batch`, or None if it is."""
-        given = leaves(batch, "batch")
+        given = leaves_by_path(batch, "batch")
         if list(given) != list(self.leaves):  # in order, since the step may loop over them
             return f"it holds {', '.join(given)}, not {', '.join(self.leaves)}"
         sizes: dict[sympy.Expr, int] = {}
@@ -180,7 +180,9 @@ class Guards:
     def symbols(self, batch: Any) -> dict[str, int]:
         """The value of each symbolic size, for a batch to which there is no objection."""
         sizes: dict[sympy.Expr, int] = {}
-        for value, expected in zip(leaves(batch, "batch").values(), self.leaves.values(), strict=True):
+        for value, expected in zip(
+            leaves_by_path(batch, "batch").values(), self.leaves.values(), strict=True
+        ):
             if isinstance(expected, TensorGuard):
                 _bind(value.shape, expected.shape, sizes)
         return {str(symbol): size for symbol, size in sizes.items()}
@@ -339,7 +341,7 @@ class Capture:
             raise UsageError(f"The graph was captured for another batch: {reason}. Capture it again.")
         if reason := self.outdated_by(model):
             raise UsageError(f"The model has changed since it was captured: {reason}. Capture it again.")
-        given = leaves(batch, "batch")
+        given = leaves_by_path(batch, "batch")
 
         def fetch(each: Input) -> Any:
             if each.kind is Kind.SEED:
@@ -374,8 +376,8 @@ class Capture:
         def fill(_: str, leaf: Any) -> Any:
             return values[leaf] if isinstance(leaf, fx.Node) else leaf
 
-        gradients = map_leaves(fill, self.gradients, "")
-        return Replay(values[self.loss], gradients, map_leaves(fill, self.result, ""))
+        gradients = map_with_path(fill, self.gradients, "")
+        return Replay(values[self.loss], gradients, map_with_path(fill, self.result, ""))
 
     def _check_devices(self, arguments: list[Tensor]) -> None:
         if is_absent(self.device):

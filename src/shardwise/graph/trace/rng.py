@@ -17,8 +17,8 @@ these operators, leave `size` alone and fill in `indices`: every layout without 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +26,8 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.operators import named_arguments
-from shardwise._torch.threads import cpu_generator
 from shardwise._torch.tracing import OpOverload
+from shardwise._utils.rng import cpu_generator, fork
 from shardwise.errors import UsageError
 from shardwise.graph.trace.diagnosis import Untraceable
 
@@ -113,20 +113,13 @@ aten = torch.ops.aten
 _FIRST_SITE_SEED = 0x5A4D_0000_0000_0000  # far from any seed that a person would choose
 
 
-@contextmanager
-def counting_sites() -> Iterator[None]:
+def counting_sites() -> AbstractContextManager[None]:
     """Keeps the number of the next random site as the seed of torch's generator.
 
     `torch.utils.checkpoint` rewinds that generator before it recomputes. So a recomputed site gets
     its first number again, in exactly the cases where eager code would draw the same values again.
     """
-    generator = cpu_generator()
-    before = generator.get_state()
-    generator.manual_seed(_FIRST_SITE_SEED)
-    try:
-        yield
-    finally:
-        generator.set_state(before)
+    return fork([cpu_generator()], _FIRST_SITE_SEED)
 
 
 def _next_site() -> int:

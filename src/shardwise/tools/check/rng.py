@@ -1,15 +1,12 @@
 """Seeds a script and turns off its dropout, so that its runs can be compared."""
 
-import contextlib
 import functools
-import random
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+from shardwise._utils.rng import PYTHON_AND_NUMPY, seed_all
 from shardwise.tools.check.notes import Notes
 
 _SEED = 1_618_033_988
@@ -29,8 +26,7 @@ _DROPPING = [
 
 def seed_everything() -> None:
     """Before the script starts, so that its own seeds win."""
-    random.seed(_SEED)
-    np.random.seed(_SEED)
+    seed_all(PYTHON_AND_NUMPY, _SEED)
     torch.manual_seed(_SEED)
 
 
@@ -64,16 +60,3 @@ def turn_off_recurrent_dropout(model: nn.Module, notes: Notes) -> None:
     for module in model.modules():
         if isinstance(module, nn.RNNBase) and module.dropout:
             module.dropout, notes.has_dropout = 0.0, True
-
-
-@contextlib.contextmanager
-def own_draws(seed: int, device: torch.device) -> Iterator[None]:
-    """Keeps a forward pass from moving the script's generators, by an amount that depends on its rows."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    with contextlib.ExitStack() as stack:
-        for generator in generators:
-            stack.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(seed)
-        yield

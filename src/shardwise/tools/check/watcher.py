@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.autograd import in_backward, persistent_buffers
+from shardwise._utils.rng import fork, torch_generators
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import connect
 from shardwise.run import callbacks
@@ -151,7 +152,7 @@ class PassWatcher:
     def _own_draws(self, device: torch.device) -> Any:
         """A context, or a decorator."""
         self._forwards += 1
-        return rng.own_draws(self._side.seed + self._forwards, device)
+        return fork(torch_generators(device), self._side.seed + self._forwards)
 
     def _after(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """`rest` is the keyword arguments and the output, or after an exception just the output."""

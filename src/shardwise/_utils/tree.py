@@ -1,0 +1,148 @@
+"""Walks nested containers: an operator's arguments, a batch, a step's result.
+
+Torch's pytrees stop at dataclasses, at a tokenizer's `BatchEncoding` and at plain objects, in which batches
+often come. They are used only for the values of a model, whose author may have registered types with torch.
+
+By default the containers are lists, tuples and dicts. With `is_leaf`, they are whatever it rejects, which may
+also be any mapping or a dataclass. The functions with paths find every tensor, even in a plain object.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, fx
+
+IsLeaf = Callable[[Any], bool]
+
+_SEQUENCES = (list, tuple)
+_CONTAINERS = (list, tuple, dict)
+_TENSORS = (Tensor, fx.Node)  # In a captured result, nodes stand for the tensors.
+
+
+def leaves(tree: Any, is_leaf: IsLeaf | None = None) -> list[Any]:
+    """The leaves of `tree`, in order."""
+    found: list[Any] = []
+    _collect([tree], is_leaf, found)
+    return found
+
+
+def _collect(values: Iterable[Any], is_leaf: IsLeaf | None, found: list[Any]) -> None:
+    for value in values:
+        if is_leaf(value) if is_leaf else not isinstance(value, _CONTAINERS):
+            found.append(value)
+        else:
+            _collect(value if isinstance(value, _SEQUENCES) else _entries(value).values(), is_leaf, found)
+
+
+def same_type(sequence: Sequence[Any], items: list[Any]) -> Any:
+    """`items` in a list, tuple or named tuple of the type of `sequence`."""
+    kind: Any = type(sequence)
+    return kind(*items) if hasattr(sequence, "_fields") else kind(items)
+
+
+def map_leaves(
+    function: Callable[[Any], Any],
+    tree: Any,
+    is_leaf: IsLeaf | None = None,
+    rebuild: Callable[[Sequence[Any], list[Any]], Any] = same_type,
+) -> Any:
+    """A copy of `tree` with `function(leaf)` for each leaf.
+
+    `rebuild(sequence, new_items)` makes what stands for each list or tuple, the innermost first.
+    """
+    if is_leaf(tree) if is_leaf else not isinstance(tree, _CONTAINERS):
+        return function(tree)
+    if isinstance(tree, _SEQUENCES):
+        return rebuild(tree, [map_leaves(function, item, is_leaf, rebuild) for item in tree])
+    entries = _entries(tree).items()
+    return _with_entries(tree, {key: map_leaves(function, value, is_leaf, rebuild) for key, value in entries})
+
+
+def map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of `tree` in which the leaves of type `kind` are changed."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
+
+
+def map_with_path(function: Callable[[str, Any], Any], tree: Any, path: str) -> Any:
+    """A copy of `tree` with `function(path, leaf)` for each leaf. Paths read like `batch['labels']`.
+
+    An object that holds a tensor is walked too, or the tensor would become a constant of a captured graph.
+    """
+    if isinstance(tree, _SEQUENCES):
+        items = [map_with_path(function, item, f"{path}[{index}]") for index, item in enumerate(tree)]
+        return same_type(tree, items)
+    if isinstance(tree, Mapping):
+        entries = {key: map_with_path(function, value, f"{path}[{key!r}]") for key, value in tree.items()}
+    elif names := _attributes_to_walk(tree):
+        entries = {name: map_with_path(function, getattr(tree, name), f"{path}.{name}") for name in names}
+    else:
+        return function(path, tree)
+    return _with_entries(tree, entries)
+
+
+def leaves_by_path(tree: Any, path: str) -> dict[str, Any]:
+    """The leaves that `map_with_path` visits, in order."""
+    found: dict[str, Any] = {}
+    map_with_path(found.setdefault, tree, path)
+    return found
+
+
+def copy_containers(tree: Any, depth: int) -> Any:
+    """A copy, `depth` levels deep, of whatever can be added to, such as a cache, around the same tensors."""
+    if not depth or isinstance(tree, Tensor) or callable(tree):
+        return tree
+    if type(tree) in _SEQUENCES:
+        return same_type(tree, [copy_containers(item, depth - 1) for item in tree])
+    if type(tree) is dict:
+        return {key: copy_containers(value, depth - 1) for key, value in tree.items()}
+    if not hasattr(tree, "__dict__"):
+        return tree
+    try:
+        copied = copy.copy(tree)
+    except (TypeError, copy.Error):  # A Python module, a file or the like.
+        return tree
+    if copied is not tree:
+        vars(copied).update(copy_containers(vars(tree), depth))
+    return copied
+
+
+def _entries(record: Any) -> Mapping[Any, Any]:
+    """The items of a mapping, or the fields of a dataclass."""
+    if isinstance(record, Mapping):
+        return record
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def _with_entries(record: Any, entries: dict[Any, Any]) -> Any:
+    """A copy of a mapping with other values, or of an object with other attributes."""
+    if type(record) is dict or (isinstance(record, Mapping) and not isinstance(record, MutableMapping)):
+        return entries
+    copied = copy.copy(record)
+    for key, value in entries.items():
+        if isinstance(record, Mapping):
+            copied[key] = value
+        else:
+            object.__setattr__(copied, key, value)  # This also works on a frozen dataclass.
+    return copied
+
+
+def _attributes_to_walk(value: Any) -> list[str]:
+    """Those of a dataclass or a namespace. Any other object is a leaf unless it holds a tensor."""
+    if isinstance(value, _TENSORS) or callable(value):
+        return []
+    if dataclasses.is_dataclass(value):
+        return list(vars(value) if hasattr(value, "__dict__") else _entries(value))
+    return list(vars(value)) if isinstance(value, SimpleNamespace) or _holds_tensor(value, depth=4) else []
+
+
+def _holds_tensor(value: Any, depth: int) -> bool:
+    if isinstance(value, _TENSORS):
+        return True
+    if depth == 0 or callable(value):
+        return False
+    if not isinstance(value, _SEQUENCES):
+        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+    return any(_holds_tensor(each, depth - 1) for each in value)
