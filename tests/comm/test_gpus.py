@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardwise.comm.gpus import View, assign
+from shardwise.comm.world import GpuView, choose_gpus
 from tests.launch.jobs import Shell
 
 A, B = ["a0", "a1"], ["b0", "b1"]  # The GPUs of two hosts.
@@ -11,34 +11,41 @@ A, B = ["a0", "a1"], ["b0", "b1"]  # The GPUs of two hosts.
 @pytest.mark.parametrize(
     ("views", "indices"),
     [
-        pytest.param([View(A, 0), View(B, 0), View(A, 1), View(B, 1)], [0, 0, 1, 1], id="two hosts"),
-        pytest.param([View(A, 1), View(A, 0)], [1, 0], id="the launcher's order"),
-        pytest.param([View(["a0"], 0), View(["a1"], 1)], [0, 0], id="each is shown its own"),
-        pytest.param([View(A), View(B), View(A)], [0, 0, 1], id="no local ranks"),
-        pytest.param([View(A, 0), View(A, 0)], [0, 1], id="two launchers on a host"),
-        pytest.param([View(A, 0), View(B, 1), View(A, 2), View(B, 3)], [0, 0, 1, 1], id="a socket's own"),
+        pytest.param(
+            [GpuView(A, 0), GpuView(B, 0), GpuView(A, 1), GpuView(B, 1)], [0, 0, 1, 1], id="two hosts"
+        ),
+        pytest.param([GpuView(A, 1), GpuView(A, 0)], [1, 0], id="the launcher's order"),
+        pytest.param([GpuView(["a0"], 0), GpuView(["a1"], 1)], [0, 0], id="each is shown its own"),
+        pytest.param([GpuView(A), GpuView(B), GpuView(A)], [0, 0, 1], id="no local ranks"),
+        pytest.param([GpuView(A, 0), GpuView(A, 0)], [0, 1], id="two launchers on a host"),
+        pytest.param(
+            [GpuView(A, 0), GpuView(B, 1), GpuView(A, 2), GpuView(B, 3)], [0, 0, 1, 1], id="a socket's own"
+        ),
     ],
 )
 def test_each_rank_gets_its_own(views, indices):
-    assert assign(views) == (indices, "")
+    assert choose_gpus(views) == (indices, "")
 
 
 @pytest.mark.parametrize(
     ("views", "obstacle"),
     [
-        ([View(A, 0), View(A, 1), View(A, 2)], "ranks 0 and 2 would share one: the 3 ranks see 2 in all"),
-        ([View(A, 0), View([])], "No GPU is visible to rank 1"),
-        ([View(A, 0, has_nccl=False)], "no NCCL"),
+        (
+            [GpuView(A, 0), GpuView(A, 1), GpuView(A, 2)],
+            "ranks 0 and 2 would share one: the 3 ranks see 2 in all",
+        ),
+        ([GpuView(A, 0), GpuView([])], "No GPU is visible to rank 1"),
+        ([GpuView(A, 0, has_nccl=False)], "no NCCL"),
     ],
 )
 def test_what_keeps_ranks_off_their_gpus_is_named(views, obstacle):
-    assignment = assign(views)
+    assignment = choose_gpus(views)
     assert assignment.indices is None
     assert obstacle in assignment.obstacle
 
 
 def test_no_gpu_is_no_obstacle():
-    assert assign([View([], has_nccl=False)] * 2) == (None, "")
+    assert choose_gpus([GpuView([], has_nccl=False)] * 2) == (None, "")
 
 
 @pytest.mark.slow

@@ -10,8 +10,7 @@ import sys
 import pytest
 
 import shardwise as sw
-from shardwise.comm.launchers import launched
-from shardwise.comm.mpi_runtime import started_by_mpi
+from shardwise.comm.launchers import launched, started_by_mpi
 from shardwise.launch.mpirun import mpirun_command
 
 SCRIPT = """

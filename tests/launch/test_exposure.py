@@ -169,7 +169,7 @@ def test_mpirun_stays_on_loopback_with_a_hostfile_of_one_host(shell: Shell, host
 def test_ranks_of_a_plain_mpirun_on_one_host_stay_on_loopback_and_unpickle_nothing(hosts: list[Host]) -> None:
     code = """
 import psutil, shardwise as sw
-from shardwise.comm.mpi_runtime import load_mpi
+from shardwise.comm.launchers import load_mpi
 load_mpi().pickle.__init__(loads=lambda data: exit("mpi4py unpickled a message"))
 sw.connect("mpi")
 print(*{each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"})

@@ -37,7 +37,7 @@ NOT_MADE_BY_USERS = {
 INTERNAL = {
     Batches: {"whole_epoch"},
     Reader: {"decodes_in_parallel", "shortcut"},
-    sw.Communicator: {"has_shared", "onlookers"},
+    sw.Communicator: {"has_shared", "activity"},
     sw.Summary: {"of"},
     sw.data.ImageTransform: {"crop", "normalise"},
     sw.rules.Call: {"at", "bind", "of", "of_node", "replacing", "result_positions"},

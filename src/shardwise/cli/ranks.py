@@ -58,7 +58,7 @@ def check_size(asked: int | None, world_size: int) -> None:
 @contextmanager
 def as_rank() -> Iterator[None]:
     """Makes an error this rank's exit message, which `shardwise run` shows once, not once for each rank."""
-    from shardwise.comm.mpi_runtime import abort_at_exit
+    from shardwise.comm.launchers import abort_at_exit
 
     try:
         yield

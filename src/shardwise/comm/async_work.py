@@ -12,9 +12,8 @@ from typing import Protocol
 import torch
 
 from shardwise._utils.wording import user_line
-from shardwise.comm.sequence_numbers import SequencedCall, active
-from shardwise.comm.spans import Activity, Onlookers, Span, onlookers_of
-from shardwise.comm.watchdog import Watchdog
+from shardwise.comm.spans import Activity, ActivityTracker, Span
+from shardwise.comm.watchdog import SequencedCall, Watchdog, active
 
 
 class Handle(Protocol):
@@ -35,7 +34,7 @@ class QueuedWork:
 
     def wait(self) -> None:
         self.waited = True
-        with Span(self._worker.onlookers, Activity.WAITING, self.sequenced.text, "wait for "):
+        with Span(self._worker.watchdog.activity, Activity.WAITING, self.sequenced.text, "wait for "):
             if not self.future.done():
                 self._block()
         self.future.result()
@@ -56,11 +55,11 @@ class QueuedWork:
 class GpuWork:
     """A call that runs on a GPU, and needs no worker thread."""
 
-    def __init__(self, work: Handle, text: str, onlookers: Onlookers) -> None:
-        self._work, self._text, self._onlookers = work, text, onlookers
+    def __init__(self, work: Handle, text: str, tracker: ActivityTracker) -> None:
+        self._work, self._text, self._tracker = work, text, tracker
 
     def wait(self) -> None:
-        with Span(self._onlookers, Activity.WAITING, self._text, "wait for "):
+        with Span(self._tracker, Activity.WAITING, self._text, "wait for "):
             self._work.wait()
 
     def is_completed(self) -> bool:
@@ -75,7 +74,7 @@ class WorkerThread:
         self.last: QueuedWork | None = None
         """The newest call, until it has ended."""
         self.pending: deque[SequencedCall] = deque()
-        self.watchdog, self.onlookers = watchdog, onlookers_of(watchdog)
+        self.watchdog = watchdog
         self._tasks: queue.SimpleQueue[tuple[QueuedWork, Callable[[], object]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._running = False

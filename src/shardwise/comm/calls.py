@@ -13,12 +13,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from shardwise.comm.reduction import check_operator
 from shardwise.errors import UsageError
 
 Counts: TypeAlias = tuple[int, ...]
 DtypeShape: TypeAlias = tuple[torch.dtype, torch.Size]
 
+_OPS = ("sum", "avg", "prod", "min", "max")
 _cached = functools.lru_cache(maxsize=4096)
 
 
@@ -49,21 +49,21 @@ def describe(dtype: torch.dtype, shape: tuple[object, ...]) -> str:
 
 @_cached
 def all_reduce(dtype: torch.dtype, shape: torch.Size, op: str) -> CallSpec:
-    check_operator(op, dtype)
+    _check_operator(op, dtype)
     return named(_text("all_reduce", describe(dtype, shape), op=op), "all_reduce", op, whole=(dtype, shape))
 
 
 @_cached
-def reduce(form: DtypeShape, root: int, op: str, size: int) -> CallSpec:
-    check_operator(op, form[0])
+def reduce(tensor: DtypeShape, root: int, op: str, size: int) -> CallSpec:
+    _check_operator(op, tensor[0])
     check_rank("root", root, size)
-    return named(_text("reduce", describe(*form), root=root, op=op), "reduce", root, op)
+    return named(_text("reduce", describe(*tensor), root=root, op=op), "reduce", root, op)
 
 
 @_cached
-def broadcast(form: DtypeShape, root: int, size: int) -> CallSpec:
+def broadcast(tensor: DtypeShape, root: int, size: int) -> CallSpec:
     check_rank("root", root, size)
-    return named(_text("broadcast", describe(*form), root=root), "broadcast", root)
+    return named(_text("broadcast", describe(*tensor), root=root), "broadcast", root)
 
 
 @_cached
@@ -77,9 +77,9 @@ def reduce_scatter(
     rank: int,
     size: int,
 ) -> CallSpec:
-    """The forms come unpacked, which makes the look-up quicker."""
+    """The dtypes and shapes come unpacked, which makes the look-up quicker."""
     piece, whole = (piece_dtype, piece_shape), (dtype, shape)
-    check_operator(op, whole[0])
+    _check_operator(op, whole[0])
     counts, _ = _pieces("reduce_scatter", piece, whole, rows, rank, size)
     text = _text("reduce_scatter", describe(*whole), op=op, counts=rows)
     return named(
@@ -153,6 +153,20 @@ def check_counts(name: str, rows: Counts, size: int) -> None:
         )
 
 
+def _check_operator(op: str, dtype: torch.dtype) -> None:
+    if op not in _OPS:
+        raise UsageError(f"Unknown reduction {op!r}. Use one of {', '.join(map(repr, _OPS))}.")
+    is_storage_only = dtype in (torch.uint16, torch.uint32, torch.uint64) or (
+        dtype.is_floating_point and dtype.itemsize == 1
+    )
+    if (
+        is_storage_only
+        or (op == "avg" and dtype == torch.bool)
+        or (op not in ("sum", "avg") and dtype.is_complex)
+    ):
+        raise UsageError(f"{dtype} has no {op!r}. Convert the tensor to float32 or int64 first.")
+
+
 def _pieces(
     name: str, piece: DtypeShape, whole: DtypeShape | None, rows: Counts | None, rank: int, size: int
 ) -> tuple[Counts, str]:
@@ -170,12 +184,14 @@ def _pieces(
     return counts, shown
 
 
-def _check_size(name: str, form: DtypeShape, dtype: torch.dtype, numel: int) -> None:
-    if form[0] != dtype:
-        raise UsageError(f"{name}: one tensor is {form[0]} and the other {dtype}. Give them the same dtype.")
-    if form[1].numel() != numel:
+def _check_size(name: str, tensor: DtypeShape, dtype: torch.dtype, numel: int) -> None:
+    if tensor[0] != dtype:
         raise UsageError(
-            f"{name}: {describe(*form)} has {form[1].numel()} elements where {numel} are needed. "
+            f"{name}: one tensor is {tensor[0]} and the other {dtype}. Give them the same dtype."
+        )
+    if tensor[1].numel() != numel:
+        raise UsageError(
+            f"{name}: {describe(*tensor)} has {tensor[1].numel()} elements where {numel} are needed. "
             "If the ranks' pieces differ in size, pass counts= with each rank's number of rows."
         )
 

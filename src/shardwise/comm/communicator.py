@@ -16,14 +16,13 @@ from shardwise._utils.wording import user_line
 from shardwise.comm import calls
 from shardwise.comm.async_work import GpuWork, Handle, WorkerThread
 from shardwise.comm.calls import CallSpec, Counts
-from shardwise.comm.group import CommGroup
 from shardwise.comm.p2p import PointToPoint
-from shardwise.comm.sequence_numbers import SequencedCall, active
 from shardwise.comm.spans import Activity, Span
 from shardwise.comm.staging import NOTHING, Staged, are_flat
 from shardwise.comm.transports import open_transports
 from shardwise.comm.transports.base import Disagreement
-from shardwise.comm.watchdog import Watchdog, mismatch_error
+from shardwise.comm.watchdog import SequencedCall, Watchdog, active, mismatch_error
+from shardwise.comm.world import CommGroup
 from shardwise.errors import UsageError
 
 T = TypeVar("T")
@@ -47,7 +46,7 @@ class Communicator:
         self.device = self._accelerator.device if self._accelerator else torch.device("cpu")
         self._prepared = functools.lru_cache(maxsize=1024)(self._host.prepare)
         self._worker = WorkerThread(group.watchdog, idle_seconds=2.0)
-        self.onlookers = self._worker.onlookers
+        self.activity = group.watchdog.activity
         self._blocked = Activity.WAITING if group.size > 1 else Activity.OWN
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._p2p = PointToPoint(group, self._host)
@@ -77,17 +76,17 @@ class Communicator:
         return self._collective(calls.named("barrier()", "barrier"), NOTHING, NOTHING, async_op)
 
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum", *, async_op: bool = False) -> Handle | None:
-        return self._collective(calls.all_reduce(*_form(tensor), op), tensor, tensor, async_op)
+        return self._collective(calls.all_reduce(*_dtype_shape(tensor), op), tensor, tensor, async_op)
 
     def reduce(
         self, tensor: torch.Tensor, root: int = 0, op: str = "sum", *, async_op: bool = False
     ) -> Handle | None:
         """As `all_reduce`, but only the root's tensor changes."""
-        call = calls.reduce(_form(tensor), root, op, self.world_size)
+        call = calls.reduce(_dtype_shape(tensor), root, op, self.world_size)
         return self._collective(call, tensor, tensor, async_op)
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0, *, async_op: bool = False) -> Handle | None:
-        call = calls.broadcast(_form(tensor), root, self.world_size)
+        call = calls.broadcast(_dtype_shape(tensor), root, self.world_size)
         return self._collective(call, tensor, tensor, async_op)
 
     def reduce_scatter(
@@ -101,7 +100,9 @@ class Communicator:
     ) -> Handle | None:
         """Reduces `input` over the ranks, and leaves each rank its piece. `output` may be that piece."""
         rows = None if counts is None else _rows(counts)
-        call = calls.reduce_scatter(*_form(output), *_form(input), op, rows, self.rank, self.world_size)
+        call = calls.reduce_scatter(
+            *_dtype_shape(output), *_dtype_shape(input), op, rows, self.rank, self.world_size
+        )
         return self._collective(call, output, input, async_op)
 
     def all_gather(
@@ -113,7 +114,7 @@ class Communicator:
         async_op: bool = False,
     ) -> Handle | None:
         """Joins the ranks' inputs in rank order. `input` may be this rank's piece of `output`."""
-        whole, piece = _form(output), _form(input)
+        whole, piece = _dtype_shape(output), _dtype_shape(input)
         call = calls.all_gather(whole, piece, _rows(counts), self.rank, self.world_size)
         return self._collective(call, output, input, async_op)
 
@@ -157,7 +158,7 @@ class Communicator:
         `counts` are the rows that this rank sends to each. The ranks trade them first, which blocks even
         an asynchronous call. `output_counts`, if given, are checked against the rows that arrive.
         """
-        forms, table = (_form(output), _form(input)), None
+        tensors, table = (_dtype_shape(output), _dtype_shape(input)), None
         if counts is not None or output_counts is not None:
             rows = _rows(counts) or (len(input) // self.world_size,) * self.world_size
             calls.check_counts("all_to_all", rows, self.world_size)
@@ -168,7 +169,7 @@ class Communicator:
                     f"all_to_all: rank {self.rank} expects {output_counts} rows, but the ranks send it "
                     f"{list(arriving)}. Correct output_counts, or leave it out."
                 )
-        call = calls.all_to_all(*forms, table, self.rank, self.world_size)
+        call = calls.all_to_all(*tensors, table, self.rank, self.world_size)
         return self._collective(call, output, input, async_op)
 
     def send(self, tensor: torch.Tensor, dst: int, tag: int = 0, *, async_op: bool = False) -> Handle | None:
@@ -254,8 +255,8 @@ class Communicator:
         if not (async_op or self._worker.last or self._accelerator) and are_flat(output, input):
             # A small call takes microseconds, of which each Python call is a part worth saving.
             sequenced = self._group.issue(call.text)
-            if self.onlookers.watches or is_profiling():
-                with Span(self.onlookers, self._blocked, call.text):
+            if self.activity.watches or is_profiling():
+                with Span(self.activity, self._blocked, call.text):
                     self._perform(sequenced, call, output, input)
             else:
                 self._perform(sequenced, call, output, input)
@@ -294,14 +295,14 @@ class Communicator:
 
     def _finish(self, work: Handle, text: str, async_op: bool) -> Handle | None:
         if async_op:
-            return GpuWork(work, text, self.onlookers)
+            return GpuWork(work, text, self.activity)
         work.wait()
         return None
 
     def _span(self, text: str, async_op: bool = False) -> Span:
         if async_op:
-            return Span(self.onlookers, Activity.OWN, text, "start ")
-        return Span(self.onlookers, self._blocked, text)
+            return Span(self.activity, Activity.OWN, text, "start ")
+        return Span(self.activity, self._blocked, text)
 
     def _issue(self, call: CallSpec) -> SequencedCall:
         sequenced = self._group.issue(call.text)
@@ -321,7 +322,7 @@ class Communicator:
     def _run_in_order(self, call: CallSpec, task: Callable[[], T]) -> T:
         """Runs a blocking call once the asynchronous ones before it are done."""
         sequenced = self._issue(call)
-        with Span(self.onlookers, self._blocked, call.text, "meet for "):
+        with Span(self.activity, self._blocked, call.text, "meet for "):
             if last := self._worker.last:
                 with self._group.watchdog.waiting(sequenced, ()):
                     last.future.exception()
@@ -351,12 +352,14 @@ class Communicator:
         counts: Sequence[int] | None,
     ) -> tuple[CallSpec, torch.Tensor]:
         whole = whole if self.rank == root else None
-        form = None if whole is None else _form(whole)
-        call = calls.rooted(name, form, _form(piece), root, _rows(counts), self.rank, self.world_size)
+        described = None if whole is None else _dtype_shape(whole)
+        call = calls.rooted(
+            name, described, _dtype_shape(piece), root, _rows(counts), self.rank, self.world_size
+        )
         return call, piece.new_empty(0) if whole is None else whole
 
     def _check_message(self, tensor: torch.Tensor, role: str, peer: int, tag: int) -> None:
-        _form(tensor)
+        _dtype_shape(tensor)
         calls.check_rank(role, peer, self.world_size)
         if peer == self.rank:
             raise UsageError(f"{role}={peer} is this rank itself. Use copy_() instead of a message.")
@@ -422,7 +425,7 @@ class IndependentCommunicator(Communicator):
             self._group.watchdog.close()
 
 
-def _form(tensor: torch.Tensor) -> calls.DtypeShape:
+def _dtype_shape(tensor: torch.Tensor) -> calls.DtypeShape:
     if not isinstance(tensor, torch.Tensor):
         raise UsageError(f"This call takes tensors, not a {type(tensor).__name__}. Try comm.exchange.")
     return tensor.dtype, tensor.shape

@@ -9,12 +9,10 @@ import torch.distributed as dist
 from shardwise._utils.wording import REINSTALL_TORCH
 from shardwise.comm import BACKENDS, DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
-from shardwise.comm.group import CommGroup
-from shardwise.comm.mpi_runtime import has_mpi, load_mpi, started_by_mpi
-from shardwise.comm.sequence_numbers import active
-from shardwise.comm.transports.nccl import assign_gpus
+from shardwise.comm.launchers import has_mpi, load_mpi, started_by_mpi
 from shardwise.comm.transports.segments import SUPPORTED as SHM_SUPPORTED
-from shardwise.comm.world import World, current_world
+from shardwise.comm.watchdog import active
+from shardwise.comm.world import CommGroup, World, assign_gpus, current_world
 from shardwise.errors import BackendUnavailable, UsageError
 
 

@@ -6,6 +6,8 @@ import json
 import os
 import socket
 import sys
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +22,10 @@ from shardwise.comm.addresses import (
     local_addresses,
     means_loopback,
 )
-from shardwise.comm.launchers import Launch, launched
-from shardwise.comm.mpi_runtime import MPI_INSTALL, has_mpi, load_mpi
+from shardwise.comm.launchers import MPI_INSTALL, Launch, has_mpi, launched, load_mpi
 from shardwise.errors import BackendUnavailable, RankTimeout, UsageError
 
-# --- TCP stores ---
+# --- Stores ---
 
 
 def serve_store(host: str, port: int, seconds: float) -> dist.TCPStore:
@@ -41,6 +42,27 @@ def serve_store(host: str, port: int, seconds: float) -> dist.TCPStore:
 
 def join_store(host: str, port: int, seconds: float) -> dist.TCPStore:
     return _store(host, port, seconds)
+
+
+def post_and_collect(
+    store: dist.Store,
+    topic: str,
+    rank: int,
+    ranks: Sequence[int],
+    value: object,
+    pause: Callable[[Callable[[], list[int]]], None],
+) -> list[Any]:
+    """Every rank's `value`, for ranks that have no transport yet.
+
+    `pause` is called, with a way to list the missing ranks, until all have posted theirs.
+    """
+    keys = [f"{topic}/{member}" for member in ranks]
+    store.set(f"{topic}/{rank}", json.dumps(value))
+    started = time.monotonic()
+    while not store.check(keys):
+        pause(lambda: [member for member, key in zip(ranks, keys, strict=True) if not store.check([key])])
+        time.sleep(min(0.05, 2e-4 + (time.monotonic() - started) / 10))
+    return [json.loads(raw) for raw in store.multi_get(keys)]
 
 
 def _store(host: str, port: int, seconds: float, **options: Any) -> dist.TCPStore:

@@ -1,14 +1,24 @@
-"""Reads this process's place in a job from the variables that its launcher set. It needs no torch."""
+"""This process's place in a job, from the variables that its launcher set, and the MPI that started it.
+
+This module needs no torch.
+"""
 
 import contextlib
+import functools
+import importlib.util
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import ModuleType, TracebackType
 from typing import NamedTuple
 
-from shardwise.errors import UsageError
+from shardwise._utils.wording import install_line
+from shardwise.errors import BackendUnavailable, UsageError
+
+# --- The launcher's variables ---
 
 
 class _Variables(NamedTuple):
@@ -86,20 +96,6 @@ def launched() -> Launch:
     return Launch(names.launcher, rank, size, local_rank, on_one_host)
 
 
-_Watcher = Callable[[], AbstractContextManager[object]]
-_watchers: dict[int, _Watcher] = {}
-
-
-def watch_joining(size: int, watcher: _Watcher) -> None:
-    """For the launcher of `size` ranks: gives the context in which this rank is to wait for the others."""
-    _watchers[size] = watcher
-
-
-def joining(size: int) -> AbstractContextManager[object]:
-    """A job of another size is not the launcher's, but one that the script has made of some of its ranks."""
-    return _watchers.get(size, contextlib.nullcontext)()
-
-
 def _no_size(name: str, remedy: str) -> UsageError:
     return UsageError(
         f"{name}={os.environ[name]} says that this process is a rank of a job, but nothing gives the job's "
@@ -116,3 +112,71 @@ def _number(name: str) -> int:
     if not value.isdecimal():
         raise UsageError(f"{name}={value!r} is not a number. Correct it, or unset it.")
     return int(value)
+
+
+# --- Telling the launcher that this rank waits for the others to join ---
+
+_Watcher = Callable[[], AbstractContextManager[object]]
+_watchers: dict[int, _Watcher] = {}
+
+
+def watch_joining(size: int, watcher: _Watcher) -> None:
+    """For the launcher of `size` ranks: gives the context in which this rank is to wait for the others."""
+    _watchers[size] = watcher
+
+
+def joining(size: int) -> AbstractContextManager[object]:
+    """A job of another size is not the launcher's, but one that the script has made of some of its ranks."""
+    return _watchers.get(size, contextlib.nullcontext)()
+
+
+# --- Loading MPI, so that one rank's failure ends the job ---
+
+
+MPI_INSTALL = f"run: {install_line('mpi')}"
+
+WITHOUT_TCP = {"OMPI_MCA_btl": "^tcp"}
+"""For one host. Its ranks talk through shared memory, but Open MPI would still listen on every interface."""
+
+
+def started_by_mpi() -> bool:
+    """Not so the ranks of a launcher that srun or mpirun started, though they inherit its variables."""
+    names = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
+    return launched().launcher != "torchrun" and any(name in os.environ for name in names)
+
+
+def has_mpi() -> bool:
+    return importlib.util.find_spec("mpi4py") is not None
+
+
+@functools.cache
+def load_mpi() -> ModuleType:
+    if launched().on_one_host:
+        for name, value in WITHOUT_TCP.items():
+            os.environ.setdefault(name, value)
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).splitlines()[0]
+        raise BackendUnavailable(f"MPI is not available ({reason}). To get it, {MPI_INSTALL}") from None
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise BackendUnavailable(
+            "MPI was started without MPI_THREAD_MULTIPLE, which asynchronous collectives need. "
+            "Leave mpi4py.rc.thread_level at its default, and use an MPI built with thread support."
+        )
+    show = sys.excepthook
+
+    def show_and_abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        show(kind, error, trace)
+        abort_at_exit()
+
+    sys.excepthook = show_and_abort
+    return MPI
+
+
+def abort_at_exit() -> None:
+    """A rank that exits waits in MPI_Finalize for all the others. After a failure they may never come."""
+    if "mpi4py.MPI" in sys.modules:
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(1)

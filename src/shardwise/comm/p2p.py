@@ -9,10 +9,10 @@ import torch
 from shardwise._utils.wording import user_line
 from shardwise.comm import calls
 from shardwise.comm.async_work import QueuedWork, WorkerThread
-from shardwise.comm.group import CommGroup
-from shardwise.comm.sequence_numbers import SequencedCall, active
 from shardwise.comm.staging import Staged, as_bytes, to_bytes, to_tensor
 from shardwise.comm.transports.base import Transport
+from shardwise.comm.watchdog import SequencedCall, active
+from shardwise.comm.world import CommGroup
 from shardwise.errors import CollectiveMismatch
 
 _Workers = dict[tuple[int, int], WorkerThread]
@@ -31,11 +31,13 @@ class PointToPoint:
         self.incoming: _Workers = {}
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int, async_op: bool) -> QueuedWork | None:
-        group, form = self._group, calls.describe(tensor.dtype, tensor.shape)
+        group, described = self._group, calls.describe(tensor.dtype, tensor.shape)
         payload = as_bytes(Staged(tensor, read=True, on_host=True).flat)
-        sequenced = group.issue(f"send({form}, dst={peer}, tag={tag})", f"/{group.rank}>{peer}#{tag}", peer)
+        sequenced = group.issue(
+            f"send({described}, dst={peer}, tag={tag})", f"/{group.rank}>{peer}#{tag}", peer
+        )
         sequenced.line = user_line()
-        envelope = json.dumps([form, len(payload), str(sequenced)]).encode().ljust(_ENVELOPE_BYTES)
+        envelope = json.dumps([described, len(payload), str(sequenced)]).encode().ljust(_ENVELOPE_BYTES)
         buffered = not async_op and len(payload) <= _BUFFERED_BYTES
         if buffered:
             payload = payload.clone()
@@ -49,19 +51,21 @@ class PointToPoint:
         return handle if async_op else None
 
     def recv(self, tensor: torch.Tensor, peer: int, tag: int, async_op: bool) -> QueuedWork | None:
-        group, form = self._group, calls.describe(tensor.dtype, tensor.shape)
+        group, described = self._group, calls.describe(tensor.dtype, tensor.shape)
         staged = Staged(tensor, read=False, on_host=True)
-        sequenced = group.issue(f"recv({form}, src={peer}, tag={tag})", f"/{peer}>{group.rank}#{tag}", peer)
+        sequenced = group.issue(
+            f"recv({described}, src={peer}, tag={tag})", f"/{peer}>{group.rank}#{tag}", peer
+        )
 
         def task() -> None:
             envelope = torch.empty(_ENVELOPE_BYTES, dtype=torch.uint8)
             self._transport.recv(envelope, peer, tag)
-            sent_form, size, sent = json.loads(to_bytes(envelope))
+            arriving, size, sent = json.loads(to_bytes(envelope))
             # A message that does not fit is still taken, so that the next one is found.
-            payload = as_bytes(staged.flat) if sent_form == form else torch.empty(size, dtype=torch.uint8)
+            payload = as_bytes(staged.flat) if arriving == described else torch.empty(size, dtype=torch.uint8)
             if size:
                 self._transport.recv(payload, peer, tag)
-            if sent_form != form:
+            if arriving != described:
                 sequenced.line = sequenced.line or user_line()
                 raise CollectiveMismatch(
                     f"rank {group.ranks[peer]} called {sent}, but rank {group.world.rank} "

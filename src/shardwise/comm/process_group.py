@@ -14,9 +14,8 @@ from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.async_work import Handle, QueuedWork
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import check_available
-from shardwise.comm.group import CommGroup
 from shardwise.comm.job import Job
-from shardwise.comm.world import current_world, has_joined
+from shardwise.comm.world import CommGroup, current_world, has_joined
 from shardwise.errors import RankTimeout, UsageError
 
 

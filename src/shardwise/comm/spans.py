@@ -2,13 +2,11 @@
 
 import enum
 import threading
-import weakref
 from typing import Protocol
 
 from torch.profiler import record_function
 
 from shardwise._torch.autograd import in_backward, is_profiling
-from shardwise.comm.watchdog import Watchdog
 
 
 class Activity(enum.IntEnum):
@@ -25,12 +23,12 @@ class Watch(Protocol):
         """The time since the last charge went to `activity`."""
 
 
-class Onlookers:
-    """All of a rank's communicators share one."""
+class ActivityTracker:
+    """What a rank is doing, and the stopwatches to tell. All communicators of a watchdog share one."""
 
     def __init__(self) -> None:
         self.watches: tuple[Watch, ...] = ()
-        self.doing = Activity.OWN
+        self.current = Activity.OWN
         self.thread = 0
         """The script's. What a background thread waits for does not hold a step up."""
 
@@ -42,37 +40,30 @@ class Onlookers:
         self.watches = tuple(other for other in self.watches if other is not watch)
 
 
-_of_rank: weakref.WeakKeyDictionary[Watchdog, Onlookers] = weakref.WeakKeyDictionary()
-
-
-def onlookers_of(watchdog: Watchdog) -> Onlookers:
-    return _of_rank.setdefault(watchdog, Onlookers())
-
-
 class Span:
     """A context that a trace shows as `shardwise::{verb}{name}`."""
 
-    __slots__ = ("_activity", "_name", "_onlookers", "_outer", "_record", "_verb")
+    __slots__ = ("_activity", "_name", "_outer", "_record", "_tracker", "_verb")
 
-    def __init__(self, onlookers: Onlookers, activity: Activity, name: str, verb: str = "") -> None:
-        self._onlookers, self._activity, self._name, self._verb = onlookers, activity, name, verb
+    def __init__(self, tracker: ActivityTracker, activity: Activity, name: str, verb: str = "") -> None:
+        self._tracker, self._activity, self._name, self._verb = tracker, activity, name, verb
         self._outer: Activity | None = None
         self._record: record_function | None = None
 
     def __enter__(self) -> None:
         if is_profiling():
             self._record = record_function(f"shardwise::{self._verb}{self._name}").__enter__()
-        onlookers = self._onlookers
+        tracker = self._tracker
         # On a GPU, autograd has a thread of its own, for which the script waits.
-        if self._activity > onlookers.doing and (threading.get_ident() == onlookers.thread or in_backward()):
-            self._outer, onlookers.doing = onlookers.doing, self._activity
-            for watch in onlookers.watches:
+        if self._activity > tracker.current and (threading.get_ident() == tracker.thread or in_backward()):
+            self._outer, tracker.current = tracker.current, self._activity
+            for watch in tracker.watches:
                 watch.charge(self._outer)
 
     def __exit__(self, *_: object) -> None:
         if self._outer is not None:
-            self._onlookers.doing = self._outer
-            for watch in self._onlookers.watches:
+            self._tracker.current = self._outer
+            for watch in self._tracker.watches:
                 watch.charge(self._activity)
         if self._record:
             self._record.__exit__(None, None, None)

@@ -5,7 +5,6 @@ instead of blaming the rank that found it for leaving.
 """
 
 import contextlib
-import dataclasses
 import enum
 import functools
 import graphlib
@@ -19,28 +18,55 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from shardwise import errors
 from shardwise._utils.host import no_collection
 from shardwise._utils.wording import contrast, name_ranks, user_line
-from shardwise.comm.sequence_numbers import SequencedCall, Wait
+from shardwise.comm.spans import ActivityTracker
 from shardwise.errors import CollectiveMismatch, RankLost, RankTimeout
 
+# --- Sequence numbers, by which a rank tells whether another has reached the same call ---
 
-def run_concurrently(tasks: Iterable[Callable[[], object]]) -> None:
-    """Runs blocking calls side by side, even while Python exits and executors refuse work."""
-    threads = []
-    for task in tasks:
-        thread = threading.Thread(target=task, daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:  # Python 3.12 starts no thread while it exits.
-            task()
-        else:
-            threads.append(thread)
-    for thread in threads:
-        thread.join()
+
+@dataclass(slots=True)
+class SequencedCall:
+    """One call on this rank. It completes once each of `ranks` has made call `number` of `series`."""
+
+    text: str
+    group: str
+    series: str
+    number: int
+    ranks: Sequence[int]
+    timeout: float
+    line: str = ""
+    """The user's line. A blocking call finds it only if it has to wait or fail."""
+    needed_since: float = 0.0
+    """The timeout runs from no earlier than this. A message may be posted long before it is needed."""
+
+    def __str__(self) -> str:
+        return f"{self.text} at {self.line}"
+
+
+@dataclass(eq=False)
+class Wait:
+    """A stretch without progress, in which a call needs something from `ranks`."""
+
+    sequenced: SequencedCall
+    ranks: Sequence[int]
+    since: float = field(default_factory=time.monotonic)
+    thread: int = field(default_factory=threading.get_ident)
+    gone: set[int] = field(default_factory=set)
+    """The ranks that were found gone at the last look."""
+
+
+class _Active(threading.local):
+    sequenced: SequencedCall
+
+
+active = _Active()
+"""The call that the current thread is working on."""
 
 
 # --- The status channel ---
@@ -96,7 +122,7 @@ class StatusChannel:
                 answers[rank] = self.ask(rank, question)
 
         subsets = [order[start::_AT_ONCE] for start in range(min(len(order), _AT_ONCE))]
-        run_concurrently(functools.partial(ask_each, subset) for subset in subsets)
+        _run_concurrently(functools.partial(ask_each, subset) for subset in subsets)
         return answers
 
     def close(self) -> None:
@@ -109,6 +135,21 @@ class StatusChannel:
             with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as connection:
                 connection.settimeout(_SOCKET_TIMEOUT)
                 _write(connection, self._answer(_read(connection, self._secret)))
+
+
+def _run_concurrently(tasks: Iterable[Callable[[], object]]) -> None:
+    """Runs blocking calls side by side, even while Python exits and executors refuse work."""
+    threads = []
+    for task in tasks:
+        thread = threading.Thread(target=task, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts no thread while it exits.
+            task()
+        else:
+            threads.append(thread)
+    for thread in threads:
+        thread.join()
 
 
 def _write(connection: socket.socket, message: Message, secret: str = "") -> None:
@@ -241,6 +282,7 @@ class Watchdog:
         self.watched: set[Watched] = set()
         self.audit_handlers: dict[str, Callable[[Message], Message]] = {}
         """For each group that keeps a call log, what answers another rank's audit."""
+        self.activity = ActivityTracker()
         self.channel = StatusChannel(address, self._answer)
         self._others = [peer for peer in range(size) if peer != rank]
         self._owner = threading.get_ident()
@@ -331,7 +373,7 @@ class Watchdog:
             "issued": dict(self.issued),
             "closed": list(self.closed),
             "line": user_line(frame) if frame else "its end",
-            "blocked": own and {**dataclasses.asdict(own[0].sequenced), "since": own[0].since},
+            "blocked": own and {**asdict(own[0].sequenced), "since": own[0].since},
             "waits": [(wait.sequenced.series, wait.sequenced.number) for wait in waits],
         }
 
@@ -352,7 +394,7 @@ class Watchdog:
             # The script may be stuck behind the GPU, or read a spoilt result before its next call raises.
             print(f"shardwise: {self.failure}", file=sys.stderr, flush=True)
         # Aborting one NCCL communicator waits for the kernels of the others, which end only in their turn.
-        run_concurrently(watched.abort for watched in list(self.watched))
+        _run_concurrently(watched.abort for watched in list(self.watched))
 
     def _examine(self, wait: Wait) -> None:
         sequenced = wait.sequenced

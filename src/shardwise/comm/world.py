@@ -1,27 +1,29 @@
-"""What one rank knows of the whole job. All of the rank's communicators share it."""
+"""What one rank knows of the job: all its ranks (`World`), and those of one communicator (`CommGroup`)."""
 
 import atexit
 import contextlib
+import ctypes
 import hashlib
 import os
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
-from shardwise._utils.wording import name_ranks
+from shardwise._utils.wording import name_ranks, user_line
 from shardwise.comm.addresses import LOOPBACK, address_towards, host_identity, is_loopback
-from shardwise.comm.gpus import Assignment
-from shardwise.comm.job import Job
-from shardwise.comm.launchers import joining, launched
-from shardwise.comm.mpi_runtime import abort_at_exit
-from shardwise.comm.store_exchange import post_and_collect
-from shardwise.comm.watchdog import Watchdog
-from shardwise.errors import RankTimeout, ShardwiseError
+from shardwise.comm.job import Job, post_and_collect
+from shardwise.comm.launchers import abort_at_exit, joining, launched
+from shardwise.comm.watchdog import SequencedCall, Watchdog, active
+from shardwise.errors import RankLost, RankTimeout, ShardwiseError, UsageError
+
+# --- The world, which all of a rank's communicators share ---
 
 
 class World:
@@ -31,7 +33,7 @@ class World:
         self.store = dist.PrefixStore("shardwise", job.store)
         self.closers: list[Callable[[bool], None]] = []
         """For each open communicator, its `close`, which takes whether to finish pending work."""
-        self.gpus: Assignment | None = None
+        self.gpus: GpuAssignment | None = None
         """Made when a backend first needs it."""
         self._timeout = timeout
         self._groups: Counter[tuple[int, ...]] = Counter()
@@ -40,7 +42,7 @@ class World:
         self.hosts: list[str] = self._exchange_via_store("host", host_identity())
         self.address = self._find_address()
         self.watchdog = Watchdog(self.rank, self.size, self.address)
-        self.watchdog.channel.endpoints = self._exchange_via_store("card", self.watchdog.channel.endpoint)
+        self.watchdog.channel.endpoints = self._exchange_via_store("endpoint", self.watchdog.channel.endpoint)
 
     @property
     def local_size(self) -> int:
@@ -59,9 +61,8 @@ class World:
             for close in list(self.closers):
                 stack.callback(close, finish)
         if self.job.hosts_store and finish and self.watchdog.failure is None:
-            self.watchdog.wait_for_peers_to_exit(
-                self._timeout
-            )  # The others may still make groups of their own.
+            # The others may still make groups of their own.
+            self.watchdog.wait_for_peers_to_exit(self._timeout)
         if isinstance(self.watchdog.failure, RankTimeout) and self.job.shared is None:
             abort_at_exit()
 
@@ -135,3 +136,174 @@ def acting_as(job: Job, timeout: float) -> Iterator[World]:
         world.leave(finish=True)
     finally:
         _of_thread.world = None
+
+
+# --- The ranks of one communicator, and how a transport waits for them ---
+
+
+_CLOSED = "This communicator is closed. Make a new one with sw.connect or sw.distribute."
+
+_SPINS = 200
+_YIELD_SECONDS = 2e-3
+_LONGEST_SLEEP = 2e-3
+
+# Unlike os.sched_yield, a call through ctypes also lets the process's other threads run.
+_yield: Callable[[], object] = (
+    ctypes.CDLL(None).sched_yield if sys.platform != "win32" else lambda: time.sleep(0)
+)
+
+
+class CommGroup:
+    def __init__(
+        self, world: World, ranks: Sequence[int], timeout: float, watchdog: Watchdog | None = None
+    ) -> None:
+        self.world = world
+        self.watchdog = watchdog or world.watchdog
+        self.ranks = tuple(ranks)
+        """The members' ranks in the job. Everywhere else, a rank is an index into this."""
+        self.rank, self.size = self.ranks.index(world.rank), len(self.ranks)
+        self.timeout = timeout
+        self.name = world.name_group(self.ranks)
+        self.store = dist.PrefixStore(self.name, world.store)
+        self.sent = 0
+        self._subgroups: list[CommGroup] = []
+
+    @property
+    def bytes_sent(self) -> int:
+        return self.sent + sum(group.bytes_sent for group in self._subgroups)
+
+    def subgroup(self, members: Iterable[int], watchdog: Watchdog | None = None) -> "CommGroup":
+        ranks = [self.ranks[member] for member in members]
+        self._subgroups.append(CommGroup(self.world, ranks, self.timeout, watchdog or self.watchdog))
+        return self._subgroups[-1]
+
+    def by_host(self) -> list[list[int]]:
+        members: dict[str, list[int]] = {}
+        for member, rank in enumerate(self.ranks):
+            members.setdefault(self.world.hosts[rank], []).append(member)
+        return list(members.values())
+
+    def issue(self, text: str, series: str = "", peer: int | None = None) -> SequencedCall:
+        """Numbers a call: a collective, or the next of a `series` of messages with one peer."""
+        watchdog = self.watchdog
+        if watchdog.failure is not None or self.name in watchdog.closed:
+            watchdog.check()
+            raise UsageError(_CLOSED)
+        series = self.name + series
+        number = watchdog.issued[series] = watchdog.issued[series] + 1
+        ranks = self.ranks if peer is None else (self.ranks[peer],)
+        return SequencedCall(text, self.name, series, number, ranks, self.timeout)
+
+    def give_up_if_due(self) -> None:
+        """Ends a polling wait if the job has failed, or the communicator was closed under it."""
+        self.watchdog.check()
+        if active.sequenced.group in self.watchdog.abandoned:
+            raise UsageError(_CLOSED)
+
+    def fail_interrupted(self, sequenced: SequencedCall, error: BaseException) -> None:
+        """A call that stopped halfway leaves the ranks out of step, and the next would mix up its data."""
+        if self.name not in self.watchdog.abandoned:
+            sequenced.line = sequenced.line or user_line()
+            self.watchdog.fail(
+                RankLost(f"rank {self.world.rank} broke off {sequenced} with {error!r}. Start the job again.")
+            )
+
+    def waiting(self, peers: Iterable[int]) -> AbstractContextManager[None]:
+        """Marks a blocking call into a backend, which the transport's `abort` must be able to end."""
+        return self.watchdog.waiting(active.sequenced, [self.ranks[peer] for peer in peers])
+
+    def wait(self, ready: Callable[[], object], peers: Iterable[int]) -> None:
+        """Polls until `ready()`: first spinning, then yielding to other threads, then with sleeps."""
+        for _ in range(_SPINS):
+            if ready():
+                return
+        started = time.monotonic()
+        while time.monotonic() - started < _YIELD_SECONDS:
+            _yield()
+            if ready():
+                return
+        with self.waiting(peers):
+            while not ready():
+                self.give_up_if_due()
+                # A sleep is a small part of the wait so far, so it adds little to it.
+                time.sleep(min(_LONGEST_SLEEP, (time.monotonic() - started) / 32))
+
+    def exchange_via_store(self, topic: str, value: object) -> list[Any]:
+        """Every member's `value`, through the job's store: for setting up, before there is a transport."""
+        others = [member for member in range(self.size) if member != self.rank]
+        with self.waiting(others):
+            return post_and_collect(
+                self.store, topic, self.rank, range(self.size), value, lambda _: self.watchdog.check()
+            )
+
+
+# --- A GPU for each rank, from what all of them see ---
+
+
+class GpuView(NamedTuple):
+    """What one rank knows. A scheduler or a container may show it only some of its host's GPUs."""
+
+    gpus: Sequence[str]
+    """Their UUIDs, by CUDA's index."""
+    local_rank: int | None = None
+    """The launcher's."""
+    has_nccl: bool = True
+
+
+class GpuAssignment(NamedTuple):
+    indices: list[int] | None
+    """Each rank's CUDA device, or None if NCCL cannot serve these ranks."""
+    obstacle: str = ""
+    """Why not, and what to do about it. Empty if no rank sees a GPU."""
+
+
+def assign_gpus(group: CommGroup) -> GpuAssignment:
+    """Made once for the job, by a group of all its ranks, so that a rank keeps its GPU in every subgroup."""
+    world = group.world
+    if world.gpus is None:
+        assert group.ranks == tuple(range(world.size))
+        world.gpus = choose_gpus([GpuView(*view) for view in group.exchange_via_store("gpus", _own_view())])
+    return world.gpus
+
+
+def _own_view() -> GpuView:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    return GpuView(gpus, launched().local_rank if gpus else None, dist.is_nccl_available())
+
+
+def choose_gpus(views: Sequence[GpuView]) -> GpuAssignment:
+    """Goes by the launcher's local ranks, as a script's own `cuda:{LOCAL_RANK}` does.
+
+    Where those are missing or clash, as with two launchers on a host, ranks that see the same GPUs take
+    them in order. Hosts play no part: a container for each rank would make each a host.
+    """
+    if not any(view.gpus for view in views):
+        return GpuAssignment(None)
+    if blind := [rank for rank, view in enumerate(views) if not view.gpus]:
+        return GpuAssignment(
+            None, f"No GPU is visible to {name_ranks(blind)}. Check CUDA_VISIBLE_DEVICES and the driver there"
+        )
+    if not all(view.has_nccl for view in views):
+        return GpuAssignment(None, "This build of torch has no NCCL. Install one that has")
+
+    seen: Counter[tuple[str, ...]] = Counter()
+    in_order = []
+    for view in views:
+        in_order.append(seen[tuple(view.gpus)])
+        seen[tuple(view.gpus)] += 1
+    local_ranks = [view.local_rank for view in views if view.local_rank is not None]
+    for places in (local_ranks, in_order) if len(local_ranks) == len(views) else (in_order,):
+        indices = [place % len(view.gpus) for place, view in zip(places, views, strict=True)]
+        users = defaultdict(list)
+        for rank, view in enumerate(views):
+            users[view.gpus[indices[rank]]].append(rank)
+        if len(users) == len(views):
+            return GpuAssignment(indices)
+    sharing = max(users.values(), key=len)
+    total = len({gpu for view in views for gpu in view.gpus})
+    return GpuAssignment(
+        None,
+        f"NCCL needs a GPU for each rank, but {name_ranks(sharing)} would share one: the {len(views)} ranks "
+        f"see {total} in all. Start no more ranks on a host than it has GPUs, and check CUDA_VISIBLE_DEVICES",
+    )

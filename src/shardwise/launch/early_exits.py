@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shardwise.comm import launchers
-from shardwise.comm.mpi_runtime import load_mpi
+from shardwise.comm.launchers import load_mpi
 from shardwise.launch.failures import Failure
 
 _NAME = "shardwise-early-exit"

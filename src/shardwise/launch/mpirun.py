@@ -20,7 +20,7 @@ import psutil
 
 from shardwise._utils.host import usable_cores
 from shardwise.comm.addresses import LOOPBACK, is_loopback, local_addresses
-from shardwise.comm.mpi_runtime import MPI_INSTALL, WITHOUT_TCP, has_mpi
+from shardwise.comm.launchers import MPI_INSTALL, WITHOUT_TCP, has_mpi
 from shardwise.errors import BackendUnavailable
 from shardwise.launch.job import loopback_environment
 

@@ -213,11 +213,11 @@ class Meter:
 
     def __init__(self, state: ShardedState, optimizers: Sequence[Optimizer], *, plain_loops: bool) -> None:
         self._state, self._comm = state, state.axes.everyone
-        self._onlookers, self._times = self._comm.onlookers, StepTimes()
+        self._activity, self._times = self._comm.activity, StepTimes()
         is_cuda = state.device.type == "cuda"
         self._watch = GpuStopwatch(state.device) if is_cuda else Stopwatch()
         self._stride = _GPU_STRIDE if is_cuda else 1
-        self._stop = weakref.finalize(self, self._onlookers.discard, self._watch)
+        self._stop = weakref.finalize(self, self._activity.discard, self._watch)
         self._optimizers = weakref.WeakSet(optimizers)
         self._steps = self._sent = self._gradient_bytes = 0
         self._weight = 0
@@ -245,13 +245,13 @@ class Meter:
         """A stretch that belongs to no step."""
         self._lap(self._times.add_work)
         try:
-            with self._run_call(), Span(self._onlookers, Activity.ASIDE, name):
+            with self._run_call(), Span(self._activity, Activity.ASIDE, name):
                 yield
         finally:
             self._lap(None)
 
     def fetching(self) -> Span:
-        return Span(self._onlookers, Activity.DATA, "the next batch")
+        return Span(self._activity, Activity.DATA, "the next batch")
 
     def stepped(self, optimizer: Optimizer) -> None:
         """The first optimizer to step after a pass ends the step, and any others begin the next."""
@@ -334,9 +334,9 @@ class Meter:
     def _time(self, weight: int) -> None:
         was_timed, self._weight = self._weight, weight
         if not weight:
-            self._onlookers.discard(self._watch)
+            self._activity.discard(self._watch)
             return
-        self._onlookers.add(self._watch)
+        self._activity.add(self._watch)
         if not was_timed:
             self._lap(None)
 
@@ -346,7 +346,7 @@ class Meter:
             return
         before, self._sent = self._sent, self._comm.bytes_sent
         sent, take = self._sent - before, self._watch.take
-        self._watch.charge(self._onlookers.doing)
+        self._watch.charge(self._activity.current)
         self._watch.then((lambda: record(take(), sent)) if record else take)
 
     def _note_gradients(self) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise.comm.async_work import Handle
 from shardwise.comm.communicator import Communicator
-from shardwise.comm.reduction import fold
+from shardwise.comm.transports.base import fold
 from shardwise.sync.policies import Compress
 
 # --- The interface of a codec ---

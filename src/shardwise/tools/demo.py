@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 import shardwise as sw
 from shardwise._utils.host import own_memory
 from shardwise._utils.units import format_bytes
-from shardwise.comm.mpi_runtime import started_by_mpi
+from shardwise.comm.launchers import started_by_mpi
 from shardwise.errors import ShardwiseError
 
 # --- The text: Python's reference manual, which comes with the interpreter, as characters to predict ---

@@ -2,16 +2,14 @@
 
 from shardwise._utils.wording import user_line
 from shardwise.comm import watchdog
-from shardwise.comm.group import CommGroup
-from shardwise.comm.sequence_numbers import active
 from shardwise.comm.transports import segments
 from shardwise.comm.transports.base import SoloTransport, Transport
-from shardwise.comm.transports.gloo import GlooTransport
-from shardwise.comm.transports.mpi import MpiTransport
+from shardwise.comm.transports.messages import GlooTransport, MpiTransport, ThreadTransport
 from shardwise.comm.transports.nccl import NcclTransport
 from shardwise.comm.transports.shm import ShmTransport
-from shardwise.comm.transports.threads import ThreadTransport
 from shardwise.comm.transports.tiered import TieredTransport
+from shardwise.comm.watchdog import active
+from shardwise.comm.world import CommGroup
 from shardwise.errors import UsageError
 
 

@@ -1,4 +1,4 @@
-"""What a transport for host memory must provide, and the collectives that follow from it."""
+"""What a transport for host memory must provide, and the collectives and arithmetic that follow from it."""
 
 import abc
 import itertools
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.calls import CallSpec, Counts
-from shardwise.comm.group import CommGroup
 from shardwise.comm.staging import copy_if_overlapping, to_bytes, to_tensor
+from shardwise.comm.world import CommGroup
 from shardwise.layout import chunk
 
 PreparedCall = Callable[[Tensor, Tensor], None]
@@ -162,3 +162,48 @@ class SoloTransport(Transport):
         raise AssertionError("a lone rank has no peer")
 
     recv = send
+
+
+# --- Reductions. Every CPU backend uses this arithmetic, so all of them round alike. ---
+
+
+_OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a running total of `dtype` neither overflows nor rounds at every step."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.promote_types(dtype, torch.float32)
+    return dtype if dtype == torch.bool else torch.int64
+
+
+def divide(total: torch.Tensor, count: int) -> torch.Tensor:
+    """Turns a sum into an average, in place. Integers round towards zero, as in NCCL."""
+    exact = total.is_floating_point() or total.is_complex()
+    return total.div_(count, rounding_mode=None if exact else "trunc")
+
+
+def fold(out: torch.Tensor, parts: Sequence[torch.Tensor], op: str) -> None:
+    """Reduces `parts` from left to right into `out`, which may itself be one of them."""
+    combine = _OPERATORS[op]
+    if len(parts) == 2 and op != "avg":
+        combine(*parts, out=out)
+        return
+    dtype = accumulator(out.dtype)
+    in_place = dtype == out.dtype and all(part.data_ptr() != out.data_ptr() for part in parts[2:])
+    if in_place and len(parts) > 1:
+        total, rest = combine(parts[0], parts[1], out=out), parts[2:]
+    else:
+        total, rest = parts[0].to(dtype, copy=True), parts[1:]
+    for part in rest:
+        combine(total, part, out=total)
+    if op == "avg":
+        divide(total, len(parts))
+    if total is not out:
+        out.copy_(total)

@@ -1,22 +1,29 @@
-"""Collectives made of messages, for backends that can only be trusted to move bytes.
+"""Collectives made of point-to-point messages, and the backends that move them: Gloo, MPI and threads.
 
 Gloo's and MPI's own reductions lack averages, bf16, uneven pieces or large counts, and allocate on every
 call. Here each rank is sent its piece directly and reduces it in torch, a cache-sized chunk at a time.
 """
 
 import abc
+import contextlib
+import datetime
+import os
+import queue
 import struct
-from collections.abc import Mapping
-from typing import Generic, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from shardwise._torch.distributed import gloo_backend
 from shardwise.comm.calls import Counts
-from shardwise.comm.group import CommGroup
-from shardwise.comm.reduction import fold
+from shardwise.comm.launchers import load_mpi
 from shardwise.comm.staging import as_bytes
-from shardwise.comm.transports.base import NOTE_BYTES, Disagreement, Transport, place
+from shardwise.comm.transports.base import NOTE_BYTES, Disagreement, Transport, fold, place
+from shardwise.comm.world import CommGroup
+from shardwise.errors import UsageError
 
 Pending = TypeVar("Pending")
 
@@ -124,3 +131,167 @@ class MessageTransport(Transport, Generic[Pending]):
 
 def _raw(tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
     return {peer: as_bytes(tensor) for peer, tensor in tensors.items() if tensor.numel()}
+
+
+# --- Threads of one process ---
+
+
+_PendingRecvs = tuple[Mapping[int, Tensor], int]
+
+
+class ThreadTransport(MessageTransport[_PendingRecvs]):
+    overlaps = False
+    chunk_bytes = 1 << 20
+
+    def __init__(self, group: CommGroup) -> None:
+        super().__init__(group)
+        assert group.world.job.shared is not None
+        self._queues: dict[tuple[int, int, int], queue.SimpleQueue[Tensor]]
+        self._queues = group.world.job.shared.setdefault(group.name, {})
+
+    def post(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> _PendingRecvs:
+        for peer, data in sends.items():
+            self._queue(self.rank, peer, tag).put(data.clone())
+        return recvs, tag
+
+    def complete(self, pending: _PendingRecvs) -> None:
+        recvs, tag = pending
+        for peer, data in recvs.items():
+            data.copy_(self._take(peer, tag))
+
+    def _take(self, peer: int, tag: int) -> Tensor:
+        messages = self._queue(peer, self.rank, tag)
+        with self.group.waiting([peer]):
+            while True:
+                try:
+                    return messages.get(timeout=0.05)
+                except queue.Empty:
+                    self.group.give_up_if_due()
+
+    def _queue(self, source: int, target: int, tag: int) -> queue.SimpleQueue[Tensor]:
+        return self._queues.setdefault((source, target, tag), queue.SimpleQueue())
+
+
+# --- Gloo, over TCP ---
+
+
+_GlooTransfers = list[tuple[int, dist.Work]]
+
+_UNUSED_TAG = 1 << 30
+# The watchdog times a wait, and knows whom to blame. Gloo's own clock must not run out first.
+_FOR_EVER = datetime.timedelta(days=20)
+
+
+class GlooTransport(MessageTransport[_GlooTransfers]):
+    chunk_bytes = 4 << 20
+
+    def __init__(self, group: CommGroup) -> None:
+        super().__init__(group)
+        timeout = datetime.timedelta(seconds=group.timeout)
+        with group.waiting(self.peers), _batch_scheduling():
+            self._gloo = gloo_backend(group.store, group.rank, group.size, group.world.address, timeout)
+
+    def post(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> _GlooTransfers:
+        try:
+            arriving = [(peer, self._gloo.recv([data], peer, tag)) for peer, data in recvs.items()]
+            return arriving + [(peer, self._gloo.send([data], peer, tag)) for peer, data in sends.items()]
+        except RuntimeError:
+            with self.group.waiting({*sends, *recvs}):  # A connection is already broken: find out why.
+                raise
+
+    def complete(self, pending: _GlooTransfers) -> None:
+        for peer, work in pending:
+            with self.group.waiting([peer]):
+                work.wait(_FOR_EVER)
+
+    def linger(self) -> None:
+        # Gloo resets its connections as it closes, which discards what the kernel has yet to send.
+        self.group.watchdog.linger(self.group.name, self.group.ranks, self.group.timeout)
+
+    def abort(self) -> None:
+        # Gloo has no call for this, but any timeout makes it fail all its pending operations.
+        for peer in self.peers:
+            with contextlib.suppress(RuntimeError, AttributeError):
+                self._gloo.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        del self._gloo
+
+
+@contextlib.contextmanager
+def _batch_scheduling() -> Iterator[None]:
+    """Threads started in here do not preempt others as they wake.
+
+    Gloo's socket thread otherwise interrupts a caller that holds a lock, and spins on that lock for a whole
+    time slice: 4 ms a message when all cores are busy.
+    """
+    changed = False
+    with contextlib.suppress(AttributeError, OSError):  # Not Linux, or not allowed: only slower.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+# --- MPI, through mpi4py ---
+
+
+_LONGEST_MESSAGE = 1 << 30  # MPI counts in 32 bits.
+
+
+class _MpiTransfers(NamedTuple):
+    requests: list[Any]
+    peers: list[int]
+    buffers: object  # mpi4py keeps no reference to them.
+
+
+# MPI may still write to the buffers of a wait that was given up.
+_given_up: list[_MpiTransfers] = []
+
+
+class MpiTransport(MessageTransport[_MpiTransfers]):
+    chunk_bytes = 1 << 20
+
+    def __init__(self, group: CommGroup) -> None:
+        super().__init__(group)
+        self._mpi = load_mpi()
+        world = self._mpi.COMM_WORLD
+        if (world.rank, world.size) != (group.world.rank, group.world.size):
+            raise UsageError(
+                f"The mpi backend needs ranks that MPI started, but MPI sees {world.size} of this job's "
+                f"{group.world.size}. Launch with `shardwise run --backend mpi` or mpirun."
+            )
+        everyone = world.Get_group()
+        members = everyone.Incl(group.ranks)
+        self._comm = world.Create_group(members)
+        members.Free()  # mpi4py leaves that to its caller.
+        everyone.Free()
+
+    def post(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> _MpiTransfers:
+        transfers = _MpiTransfers([], [], (sends, recvs))
+        for start, tensors in ((self._comm.Irecv, recvs), (self._comm.Isend, sends)):
+            for peer, data in tensors.items():
+                address, size = data.data_ptr(), data.nbytes
+                for at in range(0, size, _LONGEST_MESSAGE):
+                    buffer = self._mpi.buffer.fromaddress(address + at, min(_LONGEST_MESSAGE, size - at))
+                    transfers.requests.append(start(buffer, peer, tag))
+                    transfers.peers.append(peer)
+        return transfers
+
+    def complete(self, pending: _MpiTransfers) -> None:
+        # MPI moves data only while it is being called, so polling is what makes progress.
+        try:
+            for peer, request in zip(pending.peers, pending.requests, strict=True):
+                if not request.Test():
+                    self.group.wait(request.Test, [peer])
+        except BaseException:
+            _given_up.append(pending)
+            raise
+
+    def close(self) -> None:
+        if not _given_up and not self._mpi.Is_finalized():
+            self._comm.Free()

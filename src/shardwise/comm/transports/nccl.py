@@ -21,15 +21,13 @@ from torch import Tensor
 
 from shardwise._torch.distributed import NativeCollectives, nccl_backend
 from shardwise._utils.wording import user_line
-from shardwise.comm import calls, gpus
+from shardwise.comm import calls
 from shardwise.comm.calls import CallSpec, Counts
-from shardwise.comm.group import CommGroup
-from shardwise.comm.reduction import accumulator, divide
-from shardwise.comm.sequence_numbers import SequencedCall, Wait, active
+from shardwise.comm.job import post_and_collect
 from shardwise.comm.staging import Staged, as_bytes, check_plain, copy_if_overlapping
-from shardwise.comm.store_exchange import post_and_collect
-from shardwise.comm.transports.base import only, place
-from shardwise.comm.watchdog import Absent, Message, mismatch_error
+from shardwise.comm.transports.base import accumulator, divide, only, place
+from shardwise.comm.watchdog import Absent, Message, SequencedCall, Wait, active, mismatch_error
+from shardwise.comm.world import CommGroup, assign_gpus
 from shardwise.errors import UsageError
 
 # --- The call log ---
@@ -54,7 +52,7 @@ class CallLog:
     """Checks calls after the fact, for a transport that must launch them without a handshake.
 
     A rank logs each call. From the watchdog's thread it compares its log with one neighbour's, and since
-    the neighbours form a ring, any disagreement lies between some two of them.
+    the neighbours described a ring, any disagreement lies between some two of them.
     """
 
     def __init__(self, group: CommGroup) -> None:
@@ -157,11 +155,15 @@ class NcclTransport:
     def transfer(self, tensor: Tensor, source: int, target: int, tag: int) -> "_NcclWork":
         """NCCL matches a pair's messages in order, and has no tags. The call log checks that those agree."""
         self._check(tensor)
-        sending, form = source == self._group.rank, calls.describe(tensor.dtype, tensor.shape)
+        sending, described = source == self._group.rank, calls.describe(tensor.dtype, tensor.shape)
         peer = target if sending else source
-        text = f"send({form}, dst={peer}, tag={tag})" if sending else f"recv({form}, src={peer}, tag={tag})"
+        text = (
+            f"send({described}, dst={peer}, tag={tag})"
+            if sending
+            else f"recv({described}, src={peer}, tag={tag})"
+        )
         sequenced = self._group.issue(text, f"/{source}>{target}", peer)
-        self.call_log.record(sequenced, f"{form} {tag}")
+        self.call_log.record(sequenced, f"{described} {tag}")
 
         def start() -> _Started:
             staged = Staged(tensor, read=sending, on_host=False)
@@ -309,17 +311,6 @@ class NcclTransport:
         if op == "avg" and not total.is_floating_point():
             divide(total, self._group.size)
         place(output, total)
-
-
-def assign_gpus(group: CommGroup) -> gpus.Assignment:
-    """Made once for the job, by a group of all its ranks, so that a rank keeps its GPU in every subgroup."""
-    world = group.world
-    if world.gpus is None:
-        assert group.ranks == tuple(range(world.size))
-        world.gpus = gpus.assign(
-            [gpus.View(*view) for view in group.exchange_via_store("gpus", gpus.own_view())]
-        )
-    return world.gpus
 
 
 def _widen(tensor: Tensor, op: str) -> tuple[Tensor, str]:

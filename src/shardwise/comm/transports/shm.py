@@ -14,10 +14,17 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.calls import CallSpec, Counts
-from shardwise.comm.group import CommGroup
-from shardwise.comm.reduction import fold
 from shardwise.comm.transports import segments
-from shardwise.comm.transports.base import Disagreement, PreparedCall, Transport, even_counts, place, starts
+from shardwise.comm.transports.base import (
+    Disagreement,
+    PreparedCall,
+    Transport,
+    even_counts,
+    fold,
+    place,
+    starts,
+)
+from shardwise.comm.world import CommGroup
 
 # --- The control block ---
 

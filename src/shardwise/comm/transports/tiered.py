@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.calls import Counts
-from shardwise.comm.group import CommGroup
-from shardwise.comm.reduction import accumulator, divide
-from shardwise.comm.transports.base import SoloTransport, Transport
+from shardwise.comm.transports.base import SoloTransport, Transport, accumulator, divide
 from shardwise.comm.transports.shm import ShmTransport
+from shardwise.comm.world import CommGroup
 
 
 class TieredTransport(Transport):
