@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.cli.bench import bench
+from shardwise.cli import bench
 from shardwise.launch.mpirun import mpirun_command
 from shardwise.tools.bench import measure as patterns
 from shardwise.tools.bench.measure import BY_NAME, measure

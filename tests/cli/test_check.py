@@ -17,7 +17,7 @@ from shardwise.tools.check.report import describe
 from shardwise.tools.check.verdict import judge
 from tests.cli.commands import TIMEOUT, assert_refused, execute, shardwise, started
 
-CHECK = [sys.executable, "-P", "-c", "from shardwise.cli.check import check; check()"]
+CHECK = [sys.executable, "-P", "-c", "from shardwise.cli import check; check()"]
 
 PRELUDE = """
 import random, sys

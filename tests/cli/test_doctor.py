@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from shardwise._utils.wording import EXTRAS, TORCH
-from shardwise.tools.doctor import findings
-from shardwise.tools.doctor.findings import Status
+from shardwise.tools import doctor
+from shardwise.tools.doctor import Status
 from tests.cli.commands import assert_refused, shardwise
 from tests.launch.jobs import needs_mpi
 
@@ -68,7 +68,7 @@ def test_a_broken_torch_is_a_finding(tmp_path, source, words):
 )
 def test_a_missing_or_old_extra_gives_its_install_line(monkeypatch, name, detail):
     monkeypatch.setitem(EXTRAS, "video", {"click": "8", name: "100.1"})
-    finding = findings.check_extra("video")
+    finding = doctor.check_extra("video")
     assert finding.status is Status.MISSING
     assert re.fullmatch(f"{name} .*{detail}", finding.detail)
     assert finding.remedy == f'Run: pip install "click>=8" "{name}>=100.1"'
@@ -83,8 +83,8 @@ def test_install_lines_ask_for_what_the_project_declares():
 
 def test_huge_pages(tmp_path):
     setting = tmp_path / "enabled"
-    assert findings.huge_pages(setting).status is Status.MISSING
+    assert doctor.huge_pages(setting).status is Status.MISSING
     setting.write_text("always madvise [never]\n")
-    assert "echo madvise" in findings.huge_pages(setting).remedy
+    assert "echo madvise" in doctor.huge_pages(setting).remedy
     setting.write_text("always [madvise] never\n")
-    assert findings.huge_pages(setting).status is Status.OK
+    assert doctor.huge_pages(setting).status is Status.OK

@@ -20,6 +20,24 @@ from shardwise._utils.host import own_memory
 from shardwise._utils.units import format_bytes
 from shardwise.comm.launchers import started_by_mpi
 from shardwise.errors import ShardwiseError
+from shardwise.tools.ranks import check_size
+
+
+def run_demo(ranks: int | None, strategy: str | None, backend: str | None, steps: int) -> None:
+    torch.manual_seed(0)
+    training_set, validation_set = datasets()
+    model = TinyGPT()
+    optimizer = make_optimizer(model)
+
+    with sw.distribute(model, optimizer, strategy, backend=backend) as run:
+        check_size(ranks, run.world_size)
+        _print_header(run, model, training_set)
+        before = validate(run, validation_set)
+        last = _print_progress(run, train(run, optimizer, training_set, steps), steps)
+        _print_summary(run, last, before, validate(run, validation_set))
+        with run.gathered():
+            _print_sample(run, sample(model, run.device))
+
 
 # --- The text: Python's reference manual, which comes with the interpreter, as characters to predict ---
 
@@ -182,7 +200,7 @@ def _rate(step: int, steps: int) -> float:
 _LINES = 10  # Of losses, however many steps there are.
 
 
-def print_header(run: sw.Run, model: nn.Module, dataset: Tensor) -> None:
+def _print_header(run: sw.Run, model: nn.Module, dataset: Tensor) -> None:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     ranks = "1 rank" if run.world_size == 1 else f"{run.world_size} ranks"
     _field(run, "model", f"a transformer of {parameters:,} parameters")
@@ -191,7 +209,7 @@ def print_header(run: sw.Run, model: nn.Module, dataset: Tensor) -> None:
     _field(run, "plan", f"{run.plan}\n")
 
 
-def print_progress(run: sw.Run, steps: Iterator[StepStats], total: int) -> StepStats:
+def _print_progress(run: sw.Run, steps: Iterator[StepStats], total: int) -> StepStats:
     """Takes all the steps, and returns the last. Prints a line now and then, above a bar on a terminal."""
     # mpirun gives its ranks a terminal even when its own output is piped.
     has_bar = run.rank == 0 and sys.stdout.isatty() and not started_by_mpi()
@@ -201,14 +219,14 @@ def print_progress(run: sw.Run, steps: Iterator[StepStats], total: int) -> StepS
     return step
 
 
-def print_summary(run: sw.Run, last: StepStats, loss_before: float, loss_after: float) -> None:
+def _print_summary(run: sw.Run, last: StepStats, loss_before: float, loss_after: float) -> None:
     run.print()
     _field(run, "validation", f"loss {loss_after:.3f}, from {loss_before:.3f} before training")
     _field(run, "speed", f"{last.tokens_per_second:,.0f} tokens/s")
     _field(run, "memory", _memory(run))
 
 
-def print_sample(run: sw.Run, sample: str) -> None:
+def _print_sample(run: sw.Run, sample: str) -> None:
     run.print("\nThe model writes:\n")
     for line in filter(str.strip, sample.splitlines()):
         run.print(textwrap.fill(line, 78, initial_indent="    ", subsequent_indent="    "))

@@ -19,7 +19,10 @@ from torch import Tensor
 from shardwise._utils.host import available_memory
 from shardwise.comm.addresses import host_identity
 from shardwise.comm.communicator import Communicator
+from shardwise.comm.connect import connect
+from shardwise.errors import ShardwiseError
 from shardwise.tools.bench.sweep import DATATYPES, Sweep
+from shardwise.tools.ranks import check_size
 
 # --- Each collective as data: how to call it, what it must give, and how nccl-tests rates its traffic ---
 
@@ -216,6 +219,25 @@ class Row:
     """Elements, over all ranks and checks. None if nothing was checked."""
 
 
+def run_sweep(sweep: Sweep, ranks: int | None, backend: str | None) -> None:
+    """One rank's part of `shardwise bench`."""
+    with connect(backend) as comm:
+        check_size(ranks, comm.world_size)
+        sweep.check_ranks(comm.world_size)
+        if comm.device.type == "cuda":
+            memory = torch.cuda.mem_get_info(comm.device)[0]
+        else:
+            memory = available_memory() // comm.ranks_on_host
+        sweep.check_memory(min(comm.exchange(memory)))
+        wrong = sum(_show(comm, sweep, name, measure(comm, sweep, name)) for name in sweep.collectives)
+        comm.barrier()  # The first rank to fail ends the job, so rank 0 must have printed by then.
+    if wrong:
+        raise ShardwiseError(
+            f"{wrong:,} elements came out wrong on backend {comm.backend}: see the #wrong column. "
+            "Do not train on it. Compare another --backend, to tell a fault of this one from the hardware's."
+        )
+
+
 def measure(comm: Communicator, sweep: Sweep, name: str) -> Iterator[Row]:
     """Times and verifies one collective over a sweep. Every rank takes part, and gets the same rows."""
     collective, ranks = BY_NAME[name], comm.world_size
@@ -235,16 +257,6 @@ def measure(comm: Communicator, sweep: Sweep, name: str) -> Iterator[Row]:
         yield Row(
             size, count, datatype, op, root, seconds, algbw, algbw * collective.bus_factor(ranks), wrong
         )
-
-
-def memory_per_rank(comm: Communicator) -> int:
-    """The bytes that the worst-off rank can have."""
-    hosts = comm.exchange(host_identity())
-    if comm.device.type == "cuda":
-        mine = torch.cuda.mem_get_info(comm.device)[0]
-    else:
-        mine = available_memory() // hosts.count(hosts[comm.rank])
-    return int(min(comm.exchange(mine)))
 
 
 def _tensors(
@@ -297,7 +309,7 @@ _NAMES = ("size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#
 _UNITS = ("(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "")
 
 
-def show(comm: Communicator, sweep: Sweep, name: str, rows: Iterable[Row]) -> int:
+def _show(comm: Communicator, sweep: Sweep, name: str, rows: Iterable[Row]) -> int:
     """Prints each row as it comes, on rank 0, as nccl-tests does. Returns the number of wrong elements.
 
     All other lines start with '#', so the output feeds awk or gnuplot.
