@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardwise as sw
-from shardwise.checkpoint.held import Form
-from shardwise.checkpoint.tensor_file import write_tensors
+from shardwise.checkpoint.safetensors import write_tensors
+from shardwise.checkpoint.tensors import TensorMeta
 from tests.checkpoint.legs import assert_same
 from tests.checkpoint.test_export import command, files_in
 from tests.checkpoint.test_export_keys import llama, tensors_in
@@ -181,7 +181,7 @@ def test_a_plain_models_folder_may_have_a_configuration_of_its_own(tmp_path):
 def test_an_export_of_the_first_release_is_replaced(tmp_path):
     places = {f"part{n}": f"model-0000{n}-of-00002.safetensors" for n in (1, 2)}
     for key, name in places.items():  # It wrote no checksums.
-        write_tensors(tmp_path / name, {key: Form(torch.float32, (2,))}, [torch.zeros(2)])
+        write_tensors(tmp_path / name, {key: TensorMeta(torch.float32, (2,))}, [torch.zeros(2)])
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
     export(filled(1), tmp_path)

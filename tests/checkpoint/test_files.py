@@ -15,9 +15,9 @@ from torch import nn
 import shardwise as sw
 from shardwise.checkpoint import save
 from shardwise.checkpoint.dcp import BoxSavePlanner
-from shardwise.checkpoint.held import Held
 from shardwise.checkpoint.load import open_newest
-from shardwise.checkpoint.tensor_file import BLOCK
+from shardwise.checkpoint.safetensors import BLOCK
+from shardwise.checkpoint.tensors import LocalShards
 from tests.allocator import measured_peak
 from tests.checkpoint.legs import assert_same, on_threads, snapshot, trained
 from tests.crew import on
@@ -58,9 +58,9 @@ def test_torchs_own_saver_takes_our_planner_and_writer(tmp_path):
     tensors = {"matrix": torch.rand(3, 2).t(), "scalar": torch.tensor(3), "empty": torch.ones(0, 2)}
     parts = {"storage_writer": save.ShardWriter(tmp_path, {}, 1), "planner": BoxSavePlanner(spread=True)}
 
-    dcp.save({name: Held.whole(tensor) for name, tensor in tensors.items()}, **parts, no_dist=True)
+    dcp.save({name: LocalShards.whole(tensor) for name, tensor in tensors.items()}, **parts, no_dist=True)
 
-    assert_same({name: open_newest(tmp_path).whole(name) for name in tensors}, tensors)
+    assert_same({name: open_newest(tmp_path).read(name) for name in tensors}, tensors)
 
 
 def test_replicas_are_written_once_and_share_the_work(tmp_path):
@@ -79,7 +79,7 @@ def test_replicas_are_written_once_and_share_the_work(tmp_path):
 
 def test_a_rank_with_nothing_to_write_saves_in_the_background(tmp_path):
     """Replicas that train apart leave all the writing to the first."""
-    tensors = {"weight": Held.whole(torch.ones(2))}
+    tensors = {"weight": LocalShards.whole(torch.ones(2))}
 
     def script(comm):
         draft = save.PlannedSave(comm, tmp_path, tensors, {}, keep=1, spread=False)
@@ -88,7 +88,7 @@ def test_a_rank_with_nothing_to_write_saves_in_the_background(tmp_path):
 
     on_threads(2, script)
 
-    assert open_newest(tmp_path).whole("weight").tolist() == [1, 1]
+    assert open_newest(tmp_path).read("weight").tolist() == [1, 1]
 
 
 def test_damage_is_found_in_any_block_by_any_number_of_ranks(tmp_path):

@@ -13,10 +13,10 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import shardwise as sw
-from shardwise.checkpoint import dcp
-from shardwise.checkpoint.held import Held
+from shardwise.checkpoint import safetensors
 from shardwise.checkpoint.load import open_newest
 from shardwise.checkpoint.save import PlannedSave
+from shardwise.checkpoint.tensors import LocalShards
 from shardwise.checkpoint.values import decode, encode
 from shardwise.layout import Box, Mesh, Replicate, Shard
 from shardwise.layout.local import take
@@ -88,7 +88,9 @@ layouts = st.one_of(
 
 
 def held(tensor, mesh, layout, rank):
-    return Held(SHAPE, take(tensor, layout, mesh, rank).clone(), local_boxes(SHAPE, layout, mesh, rank))
+    return LocalShards(
+        SHAPE, take(tensor, layout, mesh, rank).clone(), local_boxes(SHAPE, layout, mesh, rank)
+    )
 
 
 @pytest.mark.slow
@@ -100,32 +102,37 @@ def test_any_boxes_load_from_any_others(tmp_path_factory, saved, loaded):
     def save(comm):
         tensors = {"all": held(tensor, *saved, comm.rank)}
         if comm.rank == comm.world_size - 1:  # As on the last stage of a pipeline.
-            tensors["last"] = Held.whole(-tensor)
+            tensors["last"] = LocalShards.whole(-tensor)
         PlannedSave(comm, folder, tensors, {}, keep=1).write(comm)
 
     on_threads(saved[0].size, save)
     checkpoint = open_newest(folder)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dcp, "BLOCK", 100)  # So that a piece takes several reads.
+        patch.setattr(safetensors, "BLOCK", 100)  # So that a piece takes several reads.
         for rank in range(loaded[0].size):
             for name, expected in (("all", tensor), ("last", -tensor)):
                 target = held(torch.zeros(SHAPE), *loaded, rank)
-                checkpoint.fill(name, target)
+                checkpoint.read_into(name, target)
                 assert torch.equal(target.local, held(expected, *loaded, rank).local)
 
 
 @pytest.mark.parametrize(
     ("second", "match"),
     [
-        (Held.whole(torch.ones(4).double()), r"x is float64\[4\] on rank 1, but float32\[4\] on an earlier"),
-        (Held((4,), torch.ones(2), [Box((0,), (2,), (0,))]), "The ranks hold 6 elements of x"),
+        (
+            LocalShards.whole(torch.ones(4).double()),
+            r"x is float64\[4\] on rank 1, but float32\[4\] on an earlier",
+        ),
+        (LocalShards((4,), torch.ones(2), [Box((0,), (2,), (0,))]), "The ranks hold 6 elements of x"),
     ],
 )
 def test_boxes_that_make_no_tensor_are_refused_on_every_rank(tmp_path, second, match):
     def save(comm):
         with pytest.raises(sw.CheckpointError, match=match):
-            PlannedSave(comm, tmp_path, {"x": second if comm.rank else Held.whole(torch.ones(4))}, {}, keep=1)
+            PlannedSave(
+                comm, tmp_path, {"x": second if comm.rank else LocalShards.whole(torch.ones(4))}, {}, keep=1
+            )
 
     on_threads(2, save)
 

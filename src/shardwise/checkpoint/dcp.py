@@ -1,7 +1,7 @@
 """Our planners and reader for `torch.distributed.checkpoint`, and the gathering of tensors for an export.
 
-The planners' state dicts map names to `Held`. Torch picks who writes a box that several ranks hold, and works
-out which stored pieces overlap which boxes.
+The planners' state dicts map names to `LocalShards`. Torch picks who writes a box that several ranks hold,
+and works out which stored pieces overlap which boxes.
 """
 
 import io
@@ -32,10 +32,10 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.futures import Future
 
-from shardwise.checkpoint.held import Form, Held, Shape, window
+from shardwise.checkpoint.errors import EXPORT
 from shardwise.checkpoint.manifest import Manifest, shard_name
-from shardwise.checkpoint.tensor_file import BLOCK, memory_of
-from shardwise.checkpoint.together import EXPORT
+from shardwise.checkpoint.safetensors import StoredTensor
+from shardwise.checkpoint.tensors import LocalShards, Shape, TensorMeta, window
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError
 
@@ -51,7 +51,7 @@ class BoxSavePlanner(DefaultSavePlanner):
         super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=not spread)
 
     def plan_globally(
-        self, comm: Communicator, tensors: Mapping[str, Held], label: str
+        self, comm: Communicator, tensors: Mapping[str, LocalShards], label: str
     ) -> tuple[list[SavePlan], Metadata]:
         """The global plan, on every rank. The local ones travel as JSON, where torch would pickle them."""
         self.set_up_planner(tensors)
@@ -60,26 +60,30 @@ class BoxSavePlanner(DefaultSavePlanner):
         )
 
     def set_up_planner(
-        self, state_dict: Mapping[str, Held], storage_meta: Any = None, is_coordinator: bool = False
+        self, state_dict: Mapping[str, LocalShards], storage_meta: Any = None, is_coordinator: bool = False
     ) -> None:
         self._local_boxes = {
-            name: [Form(held.local.dtype, held.shape).dtype_name, held.shape, [box[:2] for box in held.boxes]]
-            for name, held in state_dict.items()
+            name: [
+                TensorMeta(shards.local.dtype, shards.shape).dtype_name,
+                shards.shape,
+                [box[:2] for box in shards.boxes],
+            ]
+            for name, shards in state_dict.items()
         }
         self._parts = {
-            MetadataIndex(name, box.start): held.part(index)
-            for name, held in state_dict.items()
-            for index, box in enumerate(held.boxes)
+            MetadataIndex(name, box.start): shards.view(box)
+            for name, shards in state_dict.items()
+            for box in shards.boxes
         }
 
     def create_local_plan(self) -> SavePlan:
         return _plan(self._local_boxes)
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        forms = _agreed_forms([plan.planner_data for plan in all_plans])
+        metas = _agreed_metas([plan.planner_data for plan in all_plans])
         plans, metadata = super().create_global_plan(all_plans)
         stored = metadata.state_dict_metadata
-        for name, (dtype, shape) in forms.items():  # Nobody writes a tensor that has no elements.
+        for name, (dtype, shape) in metas.items():  # Nobody writes a tensor that has no elements.
             stored.setdefault(name, TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), []))
         return plans, metadata
 
@@ -106,23 +110,24 @@ class BoxSavePlanner(DefaultSavePlanner):
 
 
 class BoxLoadPlanner(LoadPlanner):
-    """Loads a state dict whose values are `Held`."""
+    """Loads a state dict whose values are `LocalShards`."""
 
     def set_up_planner(
-        self, state_dict: Mapping[str, Held], metadata: Any = None, is_coordinator: bool = False
+        self, state_dict: Mapping[str, LocalShards], metadata: Any = None, is_coordinator: bool = False
     ) -> None:
         self._targets, self._stored = state_dict, metadata.state_dict_metadata
 
     def create_local_plan(self) -> LoadPlan:
         items = []
-        for name, held in self._targets.items():
-            chunks = [chunk_at(box.start, box.size) for box in held.boxes]
+        for name, shards in self._targets.items():
+            chunks = [chunk_at(box.start, box.size) for box in shards.boxes]
             items += create_read_items_for_chunk_list(name, self._stored[name], chunks)
         return LoadPlan(items)
 
     def resolve_tensor(self, read_item: ReadItem) -> Tensor:
         assert read_item.dest_index.index is not None
-        box = self._targets[read_item.dest_index.fqn].part(read_item.dest_index.index)
+        shards = self._targets[read_item.dest_index.fqn]
+        box = shards.view(shards.boxes[read_item.dest_index.index])
         return window(box, read_item.dest_offsets, read_item.lengths)
 
     def commit_tensor(self, read_item: ReadItem, tensor: Tensor) -> None:
@@ -142,9 +147,9 @@ def chunk_at(start: Sequence[int], size: Sequence[int]) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(start), torch.Size(size))
 
 
-def forms_in(metadata: Metadata) -> dict[str, Form]:
+def metas_in(metadata: Metadata) -> dict[str, TensorMeta]:
     return {
-        name: Form(stored.properties.dtype, tuple(stored.size))
+        name: TensorMeta(stored.properties.dtype, tuple(stored.size))
         for name, stored in metadata.state_dict_metadata.items()
         if isinstance(stored, TensorStorageMetadata)
     }
@@ -153,31 +158,31 @@ def forms_in(metadata: Metadata) -> dict[str, Form]:
 def _plan(local_boxes: LocalBoxes) -> SavePlan:
     items = []
     for name, (dtype, shape, boxes) in local_boxes.items():
-        properties = TensorProperties(Form.parse(dtype, shape).dtype)
+        properties = TensorProperties(TensorMeta.parse(dtype, shape).dtype)
         for start, size in boxes:
             data = TensorWriteData(chunk_at(start, size), properties, torch.Size(shape))
             items.append(WriteItem(MetadataIndex(name, start), WriteItemType.SHARD, tensor_data=data))
     return SavePlan(items, planner_data=local_boxes)
 
 
-def _agreed_forms(all_boxes: Sequence[LocalBoxes]) -> dict[str, Form]:
-    """Torch would trust the first rank on a tensor's form, and on the size of a box at a corner."""
-    forms: dict[str, Form] = {}
+def _agreed_metas(all_boxes: Sequence[LocalBoxes]) -> dict[str, TensorMeta]:
+    """Torch would trust the first rank on a tensor's meta, and on the size of a box at a corner."""
+    metas: dict[str, TensorMeta] = {}
     distinct: dict[str, set[tuple[Shape, Shape]]] = {}
     for rank, local_boxes in enumerate(all_boxes):
         for name, (dtype, shape, boxes) in local_boxes.items():
-            form = Form.parse(dtype, shape)
-            if form != (first := forms.setdefault(name, form)):
+            meta = TensorMeta.parse(dtype, shape)
+            if meta != (first := metas.setdefault(name, meta)):
                 raise CheckpointError(
-                    f"{name} is {form} on rank {rank}, but {first} on an earlier rank. Keep the ranks alike."
+                    f"{name} is {meta} on rank {rank}, but {first} on an earlier rank. Keep the ranks alike."
                 )
             distinct.setdefault(name, set()).update((tuple(start), tuple(size)) for start, size in boxes)
-    for name, form in forms.items():
-        if (held := sum(math.prod(size) for _, size in distinct[name])) != math.prod(form.shape):
+    for name, meta in metas.items():
+        if (shards := sum(math.prod(size) for _, size in distinct[name])) != math.prod(meta.shape):
             raise CheckpointError(
-                f"The ranks hold {held} elements of {name}, which is {form}. Did every rank take each step?"
+                f"The ranks hold {shards} elements of {name}, which is {meta}. Did every rank take each step?"
             )
-    return forms
+    return metas
 
 
 # --- Reading ---
@@ -193,11 +198,11 @@ class ShardReader(StorageReader):
         return Metadata(
             {
                 name: TensorStorageMetadata(
-                    TensorProperties(form.dtype),
-                    torch.Size(form.shape),
+                    TensorProperties(meta.dtype),
+                    torch.Size(meta.shape),
                     [chunk_at(piece.start, piece.size) for piece in pieces],
                 )
-                for name, (form, pieces) in self._tensors.items()
+                for name, (meta, pieces) in self._tensors.items()
             }
         )
 
@@ -211,21 +216,13 @@ class ShardReader(StorageReader):
         return done
 
     def _read(self, item: ReadItem, target: Tensor) -> None:
-        """Straight into `target` where it lies as the file does, and else a few rows at a time."""
         assert item.storage_index.index is not None
-        form, pieces = self._tensors[item.storage_index.fqn]
+        meta, pieces = self._tensors[item.storage_index.fqn]
         piece = pieces[item.storage_index.index]
-        target, (first_row, *corner) = torch.atleast_1d(target), item.storage_offsets or [0]
-        row = Form(form.dtype, piece.size[1:])
-        with (self._path / shard_name(piece.rank)).open("rb") as file:
-            file.seek(piece.offset + first_row * row.nbytes)
-            if target.is_cpu and target.is_contiguous() and (target.dtype, target.shape[1:]) == row:
-                _fill(target, file)
-                return
-            for rows in target.split(max(1, BLOCK // row.nbytes)):
-                stored = torch.empty(len(rows), *row.shape, dtype=form.dtype, device="cpu")
-                _fill(stored, file)
-                rows.copy_(window(stored, (0, *corner), rows.shape))
+        stored = StoredTensor(
+            self._path / shard_name(piece.rank), piece.offset, TensorMeta(meta.dtype, piece.size)
+        )
+        stored.read_into(target, item.storage_offsets)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         """A reader is for one checkpoint."""
@@ -244,11 +241,6 @@ class ShardReader(StorageReader):
         return False
 
 
-def _fill(tensor: Tensor, file: io.BufferedReader) -> None:
-    if file.readinto(memory_of(tensor)) != tensor.nbytes:
-        raise CheckpointError(f"{file.name} was cut short while it was being read. Load again.")
-
-
 # --- Gathering whole tensors on rank 0 ---
 
 _TAG = (1 << 22) - 1  # Out of the way of the script's own messages.
@@ -260,18 +252,18 @@ class Collector:
     Every rank builds one. Rank 0 then asks for tensors in any order, while the others `send_requested`.
     """
 
-    def __init__(self, comm: Communicator, tensors: Mapping[str, Held]) -> None:
+    def __init__(self, comm: Communicator, tensors: Mapping[str, LocalShards]) -> None:
         self._comm, self._planner = comm, BoxSavePlanner(spread=False)
         plans, metadata = self._planner.plan_globally(comm, tensors, EXPORT)
-        self.forms = forms_in(metadata)
-        self._items: dict[str, list[tuple[int, WriteItem]]] = {name: [] for name in self.forms}
+        self.metas = metas_in(metadata)
+        self._items: dict[str, list[tuple[int, WriteItem]]] = {name: [] for name in self.metas}
         for holder, plan in enumerate(plans):
             for item in plan.items:
                 self._items[item.index.fqn].append((holder, item))
 
     def whole(self, name: str) -> Tensor:
-        form = self.forms[name]
-        whole = torch.empty(form.shape, dtype=form.dtype, device="cpu")
+        meta = self.metas[name]
+        whole = torch.empty(meta.shape, dtype=meta.dtype, device="cpu")
         self._request(name)
         for holder, item in self._items[name]:
             assert item.tensor_data is not None

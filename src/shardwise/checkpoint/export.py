@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint import export_folder, export_listing
+from shardwise.checkpoint.errors import EXPORT, all_gather_results
 from shardwise.checkpoint.export_folder import Contents
 from shardwise.checkpoint.export_listing import Listing
-from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.load import open_newest
-from shardwise.checkpoint.tensor_file import CODES, has_same_bits, widest_first
-from shardwise.checkpoint.tensor_reader import Entry, read_header
-from shardwise.checkpoint.together import EXPORT, together
+from shardwise.checkpoint.safetensors import CODES, StoredTensor, read_header, widest_first
+from shardwise.checkpoint.tensors import LocalShards, TensorMeta, has_same_bits
 from shardwise.checkpoint.values import below
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import (
@@ -42,7 +41,7 @@ def export_checkpoint(
     if (checkpoint := open_newest(source)) is None:
         raise CheckpointError(f"There is no checkpoint in {source}. Give the path that run.save was given.")
     try:
-        export = _Export(checkpoint.values["model"], checkpoint.forms, checkpoint.whole, largest_file)
+        export = _Export(checkpoint.values["model"], checkpoint.metas, checkpoint.read, largest_file)
     except UsageError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
@@ -55,7 +54,7 @@ def export_held(
     comm: Communicator,
     target: Path,
     values: Mapping[str, Any],
-    tensors: Mapping[str, Held],
+    tensors: Mapping[str, LocalShards],
     *,
     overwrite: bool,
 ) -> None:
@@ -66,7 +65,7 @@ def export_held(
 
     def write() -> None:
         try:
-            export = _Export(values, collector.forms, collector.whole, LARGEST_FILE)
+            export = _Export(values, collector.metas, collector.whole, LARGEST_FILE)
             export.write(target, overwrite, collector.keep_alive)
         except (CollectiveMismatch, RankLost, RankTimeout):
             raise
@@ -75,7 +74,7 @@ def export_held(
             raise
         collector.finish()
 
-    together(comm, EXPORT, write if comm.rank == 0 else collector.send_requested)
+    all_gather_results(comm, EXPORT, write if comm.rank == 0 else collector.send_requested)
 
 
 class _Export:
@@ -84,13 +83,13 @@ class _Export:
     def __init__(
         self,
         values: Mapping[str, Any],
-        forms: Mapping[str, Form],
+        metas: Mapping[str, TensorMeta],
         fetch: Callable[[str], Tensor],
         largest: int,
     ) -> None:
         self._listing = listing = Listing.from_json(values["export"])
         self._fetch, self._steps = fetch, listing.conversions or {}
-        self._forms = {**forms, **export_listing.forms_after(self._steps, listing.keys.values(), forms)}
+        self._metas = {**metas, **export_listing.metas_after(self._steps, listing.keys.values(), metas)}
         self._home = Path(export_listing.BASE if listing.adapter else "")
         """Of the model's own files."""
         self._model = self._split(largest)
@@ -102,7 +101,7 @@ class _Export:
         self._values = {key: encoded[key] for key in listing.left_out if key in encoded}
         self._lacking = [key for key in listing.left_out if key not in encoded]
         prefixes = tuple(f"{below('extra', key)}/" for key in self._values)
-        inside = {name: name for name in forms if f"{name}/".startswith(prefixes)}
+        inside = {name: name for name in metas if f"{name}/".startswith(prefixes)}
         others = {
             export_listing.ADAPTER: listing.adapter,
             export_listing.TENSORS_IN_VALUES: inside,
@@ -158,11 +157,11 @@ class _Export:
         def write_weights(staging: Path) -> None:
             tensors = self._tensors([name for file in files.values() for name in file.values()])
             for path, file in files.items():
-                forms = {key: self._forms[name] for key, name in file.items()}
+                metas = {key: self._metas[name] for key, name in file.items()}
                 beside = {each.name: text for each, text in texts.items() if each.parent == path.parent}
                 converted = listing.conversions is not None and path in self._model
                 export_folder.write_weights(
-                    staging / path, forms, (next(tensors) for _ in file), beside, converted
+                    staging / path, metas, (next(tensors) for _ in file), beside, converted
                 )
 
         # With a config.json, `from_pretrained` would build the model that it describes.
@@ -177,7 +176,7 @@ class _Export:
         try:
             if not paths or self._values or not all(path.is_file() for path in paths):
                 return False
-            files = {path: read_header(path).entries for path in paths}
+            files = {path: read_header(path).tensors for path in paths}
         except (OSError, ValueError, CheckpointError):
             return False
         pairs = zip(self._pretrained.values(), self._tensors(list(self._pretrained)), strict=True)
@@ -193,11 +192,11 @@ class _Export:
         groups: list[dict[str, str]] = [{}] if self._listing.keys else []
         size = 0
         for key, name in self._listing.keys.items():
-            if size and size + self._forms[name].nbytes > largest:
+            if size and size + self._metas[name].nbytes > largest:
                 groups.append({})
                 size = 0
             groups[-1][key] = name
-            size += self._forms[name].nbytes
+            size += self._metas[name].nbytes
         files = {}
         for number, group in enumerate(groups, 1):
             part = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
@@ -205,23 +204,23 @@ class _Export:
         return files
 
     def _file(self, keys: Mapping[str, str]) -> _File:
-        forms = {key: self._forms[name] for key, name in keys.items()}
-        for key, form in forms.items():
-            if form.dtype not in CODES:
+        metas = {key: self._metas[name] for key, name in keys.items()}
+        for key, meta in metas.items():
+            if meta.dtype not in CODES:
                 raise UsageError(
-                    f"{key} is {form}, which safetensors cannot hold. Use run.full_state_dict()."
+                    f"{key} is {meta}, which safetensors cannot hold. Use run.full_state_dict()."
                 )
-        return {key: keys[key] for key in widest_first(forms)}
+        return {key: keys[key] for key in widest_first(metas)}
 
     def _index(self) -> str:
-        total = sum(self._forms[name].nbytes for name in self._listing.keys.values())
+        total = sum(self._metas[name].nbytes for name in self._listing.keys.values())
         places = {key: path.name for path, file in self._model.items() for key in file}
         return _json({"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _was_read_from(tensor: Tensor, entry: Entry) -> bool:
+def _was_read_from(tensor: Tensor, entry: StoredTensor) -> bool:
     """Whether it has the entry's values, or those that they round to when a model is loaded in 16 bits."""
-    if tuple(tensor.shape) != entry.shape:
+    if tuple(tensor.shape) != entry.meta.shape:
         return False
     types = [tensor.dtype, *([torch.bfloat16, torch.float16] if tensor.is_floating_point() else [])]
     rest = tensor.reshape(-1)

@@ -29,9 +29,8 @@ from torch import Tensor
 
 from shardwise.checkpoint import export_listing
 from shardwise.checkpoint.folder import flush_folder
-from shardwise.checkpoint.held import Form
-from shardwise.checkpoint.tensor_file import BLOCK, METADATA, SIGNATURE, write_tensors
-from shardwise.checkpoint.tensor_reader import read_header
+from shardwise.checkpoint.safetensors import BLOCK, METADATA, SIGNATURE, read_header, write_tensors
+from shardwise.checkpoint.tensors import TensorMeta
 from shardwise.errors import CheckpointError, ShardwiseError
 
 # --- Recognising an export's files ---
@@ -46,7 +45,7 @@ _LARGEST_TEXT = 1 << 30
 
 def write_weights(
     path: Path,
-    forms: Mapping[str, Form],
+    metas: Mapping[str, TensorMeta],
     tensors: Iterable[Tensor],
     texts: Mapping[str, str],
     converted: bool,
@@ -56,7 +55,7 @@ def write_weights(
     metadata = {"checksum": _BLANK, _TEXTS: json.dumps(digests)}
     if converted:
         metadata[_KEYS] = "save_pretrained"
-    written = write_tensors(path, forms, tensors, metadata)
+    written = write_tensors(path, metas, tensors, metadata)
     with path.open("r+b") as file:
         file.seek(_CHECKSUM_OFFSET)
         file.write(_joined(written.checksums).encode())

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardwise.checkpoint.held import Form
+from shardwise.checkpoint.tensors import TensorMeta
 
 # --- File names, which are those that Hugging Face's libraries look for ---
 
@@ -59,11 +59,11 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 def record_conversions(
     convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]],
     keys: Mapping[str, str],
-    forms: Mapping[str, Form],
+    metas: Mapping[str, TensorMeta],
 ) -> tuple[dict[str, str], ConversionSteps]:
-    """Runs `convert` on a state dict of meta tensors. `keys` names each one's tensor, and `forms` is by key.
+    """Runs `convert` on a state dict of meta tensors. `keys` names each one's tensor, and `metas` is by key.
     Returns the result's keys, with the steps that make its new tensors."""
-    state = {key: _meta_tensor(forms[key]) for key in keys}
+    state = {key: _meta_tensor(metas[key]) for key in keys}
     recorder = _ConversionRecorder({id(state[key]): name for key, name in keys.items()})
     with recorder:
         converted = convert(dict(state))
@@ -94,11 +94,13 @@ def replay_conversion(
         held.clear()  # `value_of` refers to itself, so only the garbage collector would free them.
 
 
-def forms_after(steps: ConversionSteps, names: Iterable[str], forms: Mapping[str, Form]) -> dict[str, Form]:
+def metas_after(
+    steps: ConversionSteps, names: Iterable[str], metas: Mapping[str, TensorMeta]
+) -> dict[str, TensorMeta]:
     """Those of the tensors that `steps` make."""
     made = [name for name in names if name in steps]
-    tensors = replay_conversion(steps, made, lambda name: _meta_tensor(forms[name]))
-    return {name: Form(each.dtype, tuple(each.shape)) for name, each in zip(made, tensors, strict=True)}
+    tensors = replay_conversion(steps, made, lambda name: _meta_tensor(metas[name]))
+    return {name: TensorMeta(each.dtype, tuple(each.shape)) for name, each in zip(made, tensors, strict=True)}
 
 
 class _ConversionRecorder(TorchFunctionMode):
@@ -184,8 +186,8 @@ def _ancestors(steps: ConversionSteps, name: str) -> set[str]:
     return found
 
 
-def _meta_tensor(form: Form) -> Tensor:
-    return torch.empty(form.shape, dtype=form.dtype, device="meta")
+def _meta_tensor(meta: TensorMeta) -> Tensor:
+    return torch.empty(meta.shape, dtype=meta.dtype, device="meta")
 
 
 # --- The listing ---

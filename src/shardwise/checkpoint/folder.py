@@ -9,12 +9,11 @@ import itertools
 import os
 import re
 import secrets
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from shardwise.checkpoint import manifest, tensor_file
+from shardwise.checkpoint import manifest, safetensors
 from shardwise.comm.addresses import host_identity
 from shardwise.errors import CheckpointError, UsageError
 
@@ -37,21 +36,12 @@ def as_path(path: object) -> Path:
     return Path(os.fsdecode(path)).expanduser().absolute()
 
 
-@contextlib.contextmanager
-def explained(doing: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        culprit = f" ({error.filename})" if error.filename and str(error.filename) not in doing else ""
-        raise CheckpointError(f"Cannot {doing}: {error.strerror or error}{culprit}. {remedy}") from error
-
-
 def is_checkpoint(folder: Path) -> bool:
     """Decides by the files' contents, since a name proves nothing."""
     for path in _files_in(folder):
         with path.open("rb") as file:
             head = file.read(128)
-        if manifest.FORMAT.encode() in head or tensor_file.SIGNATURE in head:
+        if manifest.FORMAT.encode() in head or safetensors.SIGNATURE in head:
             return True
     return False
 

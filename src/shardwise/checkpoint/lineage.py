@@ -18,7 +18,7 @@ from typing import Any
 
 from shardwise.checkpoint import folder as folders
 from shardwise.checkpoint import manifest
-from shardwise.checkpoint.tensor_reader import read_header
+from shardwise.checkpoint.safetensors import read_header
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
 SaveId = tuple[str, int]

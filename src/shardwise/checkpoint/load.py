@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint import folder as folders
-from shardwise.checkpoint.held import Form, Held
+from shardwise.checkpoint.errors import LOAD, all_gather_results, explain_os_errors, on_rank_0
 from shardwise.checkpoint.lineage import History
 from shardwise.checkpoint.manifest import Damage, Manifest, ShardFile, shard_name
-from shardwise.checkpoint.tensor_file import BLOCK
-from shardwise.checkpoint.together import LOAD, on_rank_0, together
+from shardwise.checkpoint.safetensors import BLOCK
+from shardwise.checkpoint.tensors import LocalShards, TensorMeta
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning
 from shardwise.layout import chunk
@@ -31,20 +30,20 @@ class Checkpoint:
         from shardwise.checkpoint.dcp import BoxLoadPlanner, ShardReader
 
         self.path, self.values, self.world_size = path, manifest.values, len(manifest.shards)
-        self.forms: dict[str, Form] = {name: entry.form for name, entry in manifest.tensors.items()}
+        self.metas: dict[str, TensorMeta] = {name: entry.form for name, entry in manifest.tensors.items()}
         self.reader, self._planner = ShardReader(path, manifest), BoxLoadPlanner()
         self._metadata = self.reader.read_metadata()
 
-    def fill(self, name: str, held: Held) -> None:
-        """Writes this rank's boxes of a tensor, converting them to the type of `held`."""
-        assert held.shape == self.forms[name].shape
-        self._planner.set_up_planner({name: held}, self._metadata)
-        with folders.explained(f"read {self.path}", _REMEDY):
+    def read_into(self, name: str, shards: LocalShards) -> None:
+        """Writes this rank's boxes of a tensor, converting them to the type of `shards`."""
+        assert shards.shape == self.metas[name].shape
+        self._planner.set_up_planner({name: shards}, self._metadata)
+        with explain_os_errors(f"read {self.path}", _REMEDY):
             self.reader.read_data(self._planner.create_local_plan(), self._planner)
 
-    def whole(self, name: str) -> Tensor:
-        tensor = torch.empty(self.forms[name].shape, dtype=self.forms[name].dtype, device="cpu")
-        self.fill(name, Held.whole(tensor))
+    def read(self, name: str) -> Tensor:
+        tensor = torch.empty(self.metas[name].shape, dtype=self.metas[name].dtype, device="cpu")
+        self.read_into(name, LocalShards.whole(tensor))
         return tensor
 
 
@@ -61,7 +60,7 @@ def open_newest(
     rank, size = (comm.rank, comm.world_size) if comm else (0, 1)
 
     def on_all(task: Callable[[], Any]) -> list[Any]:
-        return together(comm, LOAD, task) if comm else [task()]
+        return all_gather_results(comm, LOAD, task) if comm else [task()]
 
     def fits(path: Path) -> bool:
         try:
@@ -70,7 +69,7 @@ def open_newest(
             return True
 
     def candidates() -> list[str]:
-        with folders.explained(f"read {folder}", _REMEDY):
+        with explain_os_errors(f"read {folder}", _REMEDY):
             paths = (history or History()).candidates(folder, fits)
             if not paths and (folder / ".metadata").exists():
                 raise CheckpointError(
@@ -83,7 +82,7 @@ def open_newest(
     manifests: dict[Path, Manifest] = {}
 
     def examine(path: Path) -> str | None:
-        with folders.explained(f"read {path}", "Every rank needs access to it, at the same path."):
+        with explain_os_errors(f"read {path}", "Every rank needs access to it, at the same path."):
             path.stat()
             try:
                 manifests[path] = Manifest.read(path)

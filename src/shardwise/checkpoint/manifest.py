@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from shardwise._utils.files import UnreadableText, read_text, shortened
-from shardwise.checkpoint.held import Form, Shape
-from shardwise.checkpoint.tensor_file import BLOCK
+from shardwise.checkpoint.safetensors import BLOCK
+from shardwise.checkpoint.tensors import Shape, TensorMeta
 from shardwise.errors import CheckpointError
 
 NAME = "manifest.json"
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
 
 class TensorEntry(NamedTuple):
-    form: Form
+    form: TensorMeta
     pieces: list[Piece]
 
 
@@ -123,14 +123,14 @@ def _digest(contents: Any) -> str:
 
 
 def _entry(name: str, fields: dict[str, Any], shards: list[ShardFile]) -> TensorEntry:
-    form = Form.parse(fields["dtype"], fields["shape"])
+    form = TensorMeta.parse(fields["dtype"], fields["shape"])
     pieces = [
         Piece(rank, offset, tuple(start), tuple(size)) for rank, offset, start, size in fields["pieces"]
     ]
     for rank, offset, start, size in pieces:
         natural = all(type(number) is int and number >= 0 for number in (rank, offset, *start, *size))
         inside = all(at + length <= limit for at, length, limit in zip(start, size, form.shape, strict=True))
-        if not (natural and inside and offset + Form(form.dtype, size).nbytes <= shards[rank].size):
+        if not (natural and inside and offset + TensorMeta(form.dtype, size).nbytes <= shards[rank].size):
             raise ValueError(f"a piece of {name} is out of bounds")
     if sum(math.prod(piece.size) for piece in pieces) != math.prod(form.shape):
         raise ValueError(f"the pieces of {name} do not add up")

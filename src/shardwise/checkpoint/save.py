@@ -16,12 +16,12 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from shardwise.checkpoint import folder as folders
-from shardwise.checkpoint.dcp import BoxSavePlanner, forms_in
-from shardwise.checkpoint.held import Form, Held
+from shardwise.checkpoint.dcp import BoxSavePlanner, metas_in
+from shardwise.checkpoint.errors import SAVE, all_gather_results, explain_os_errors, on_rank_0
 from shardwise.checkpoint.lineage import History
 from shardwise.checkpoint.manifest import Manifest, Piece, ShardFile, TensorEntry, shard_name
-from shardwise.checkpoint.tensor_file import widest_first, write_tensors
-from shardwise.checkpoint.together import SAVE, on_rank_0, together
+from shardwise.checkpoint.safetensors import widest_first, write_tensors
+from shardwise.checkpoint.tensors import LocalShards, TensorMeta
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
@@ -39,7 +39,7 @@ class PlannedSave:
         self,
         comm: Communicator,
         folder: Path,
-        tensors: Mapping[str, Held],
+        tensors: Mapping[str, LocalShards],
         values: dict[str, Any],
         *,
         keep: int | None,
@@ -62,7 +62,7 @@ class PlannedSave:
             return [result.index.fqn, result.size_in_bytes, result.storage_data]
 
         try:
-            outcomes = together(comm, SAVE, write_data)
+            outcomes = all_gather_results(comm, SAVE, write_data)
             results = [[WriteResult(MetadataIndex(file), *rest)] for file, *rest in outcomes]
             on_rank_0(comm, SAVE, lambda: self._writer.finish(self._metadata, results))
         except CheckpointError:
@@ -83,7 +83,7 @@ class ShardWriter(StorageWriter):
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         """Gives each rank its file, in a new hidden folder."""
-        with folders.explained(f"save to {self._folder}", _REMEDY):
+        with explain_os_errors(f"save to {self._folder}", _REMEDY):
             staging = folders.begin_staging(self._folder).name
             self._lineage = asdict(self._history.next_in(self._folder))
         return [
@@ -94,17 +94,17 @@ class ShardWriter(StorageWriter):
         """The one result is the file's, which has checksums even if it has no pieces."""
         items = {f"{item.index.fqn}{list(item.index.offset or ())}": item for item in plan.items}
         parts = {key: cast(Tensor, planner.resolve_data(item)) for key, item in items.items()}
-        forms = widest_first({key: Form(part.dtype, tuple(part.shape)) for key, part in parts.items()})
+        metas = widest_first({key: TensorMeta(part.dtype, tuple(part.shape)) for key, part in parts.items()})
         path = self._folder / plan.storage_data
-        with folders.explained(f"save to {self._folder}", _REMEDY):
+        with explain_os_errors(f"save to {self._folder}", _REMEDY):
             # A network file system may not show rank 0's folder yet. Rank 0 will check that it is the same.
             path.parent.mkdir(parents=True, exist_ok=True)
             # A second copy, by which a checkpoint with a damaged manifest is still known as its run's.
             metadata = {"lineage": json.dumps(self._lineage)} if self._lineage else {}
-            written = write_tensors(path, forms, (parts[key] for key in forms), metadata)
+            written = write_tensors(path, metas, (parts[key] for key in metas), metadata)
         pieces = [
-            [items[key].index.fqn, offset, items[key].index.offset, form.shape]
-            for (key, form), offset in zip(forms.items(), written.offsets, strict=True)
+            [items[key].index.fqn, offset, items[key].index.offset, meta.shape]
+            for (key, meta), offset in zip(metas.items(), written.offsets, strict=True)
         ]
         done: Future[list[WriteResult]] = Future()
         done.set_result(
@@ -114,8 +114,8 @@ class ShardWriter(StorageWriter):
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         staging = (self._folder / results[0][0].index.fqn).parent
-        shards, tensors = [], {name: TensorEntry(form, []) for name, form in forms_in(metadata).items()}
-        with folders.explained(f"save to {self._folder}", _REMEDY):
+        shards, tensors = [], {name: TensorEntry(meta, []) for name, meta in metas_in(metadata).items()}
+        with explain_os_errors(f"save to {self._folder}", _REMEDY):
             for rank, [result] in enumerate(results):
                 if not (staging / shard_name(rank)).exists():
                     raise CheckpointError(f"Rank {rank}'s file is not in {self._folder}. {_NOT_SHARED}")

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.held import Form
+from shardwise.checkpoint.tensors import TensorMeta
 from shardwise.errors import UsageError
 
 DEEPEST = 64
@@ -30,7 +30,7 @@ _LEAVES: dict[str, Callable[[Any], Any]] = {
     "$scalar": lambda body: np.frombuffer(bytes.fromhex(body[0]), body[1])[0],
     "$range": lambda bounds: range(*bounds),
     "$path": Path,
-    "$dtype": lambda name: Form.parse(name, ()).dtype,
+    "$dtype": lambda name: TensorMeta.parse(name, ()).dtype,
     "$device": torch.device,
 }
 
@@ -88,7 +88,7 @@ def _encode_leaf(value: Any, name: str) -> Any:
     if kind is range:
         return {"$range": [value.start, value.stop, value.step]}
     if kind is torch.dtype:
-        return {"$dtype": Form(value, ()).dtype_name}
+        return {"$dtype": TensorMeta(value, ()).dtype_name}
     if kind in (complex, torch.device):
         return {f"${kind.__name__}": str(value)}
     if isinstance(value, PurePath):

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint import values
-from shardwise.checkpoint.held import Form
+from shardwise.checkpoint.tensors import TensorMeta
 from shardwise.comm.staging import to_bytes, to_tensor
 from shardwise.data.rows import Rows
 from shardwise.errors import UsageError
@@ -62,7 +62,7 @@ class Writer:
         tree = self._write(value, name, 0)
         tensors = {str(key): tensor for key, tensor in self._tensors.items()} | self._arrays
         forms = [
-            [key, Form(each.dtype, ()).dtype_name, each.shape, each.is_cpu, each.requires_grad]
+            [key, TensorMeta(each.dtype, ()).dtype_name, each.shape, each.is_cpu, each.requires_grad]
             for key, each in tensors.items()
         ]
         header = json.dumps([tree, forms], separators=(",", ":")).encode()
@@ -147,7 +147,7 @@ class Reader:
             tree, forms = json.loads(data[_LENGTH.size : start])
             self._tensors = {}
             for key, dtype, shape, is_cpu, requires_grad in forms:
-                form = Form.parse(dtype, shape)
+                form = TensorMeta.parse(dtype, shape)
                 tensor = to_tensor(data[start : start + form.nbytes])
                 tensor = tensor.view(form.dtype) if len(tensor) else tensor.to(form.dtype)
                 tensor = tensor.reshape(form.shape).to("cpu" if is_cpu else self._device)

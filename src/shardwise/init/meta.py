@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from shardwise._torch.autograd import own_parameters, tree_leaves, version
 from shardwise._torch.subclass import StandIn, own_buffers
 from shardwise._utils import rng
+from shardwise.checkpoint.errors import first_few
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.staging import as_bytes
 from shardwise.errors import ShardwiseError, UsageError
-from shardwise.init import defaults
-from shardwise.init.files import TensorSource, some
+from shardwise.init.pretrained import TensorSource, is_pretrained
 from shardwise.layout import chunk
 
 # --- Deferred tensors ---
@@ -125,6 +125,76 @@ class DeferredTensor:
         return [len(chunk(self.like.nbytes, ranks, rank)) for rank in range(ranks)]
 
 
+# --- The default init, by the conventions of torch, transformers and PEFT ---
+
+Reset = Callable[[], object]
+
+_INIT_METHODS = ("_init_weights", "init_weights", "_initialize_weights", "initialize_weights")
+
+
+def _default_resets(
+    model: nn.Module, is_blank: Callable[[nn.Module], bool]
+) -> Iterator[tuple[nn.Module, Reset]]:
+    """Each module with a function that resets it, children first. `is_blank` is asked as they are run."""
+    seen: set[nn.Module] = set()
+
+    def visit(module: Any, owner: Any, adapters: dict[str, Any]) -> Iterator[tuple[nn.Module, Reset]]:
+        seen.add(module)
+        owner = module if is_pretrained(module) else owner
+        adapters = vars(module).get("peft_config", adapters)
+        # An adapter's Linear must not be reset as one: LoRA's second matrix, for one, starts at zero.
+        adapter_layers = getattr(type(module), "adapter_layer_names", ())
+        for name, child in module.named_children():
+            if child not in seen and name not in adapter_layers:
+                yield from visit(child, owner, adapters)
+        if adapter_layers:
+            yield from ((module, reset) for reset in _lora_resets(module, adapters))
+            return
+        if owner is not None:
+            yield module, functools.partial(owner._init_weights, module)
+        if (owner is None or is_blank(module)) and (reset := _torch_reset(module)):
+            yield module, reset
+            if owner is not None:  # It has the last word on the tensors that it does set.
+                yield module, functools.partial(owner._init_weights, module)
+
+    return visit(model, None, {})
+
+
+def _unknown_init_method(modules: Iterable[nn.Module]) -> str | None:
+    """A method that a constructor is likely to have called, with arguments that only it knows."""
+    for module in modules:
+        if not is_pretrained(module) and not _torch_reset(module):
+            for name in filter(functools.partial(hasattr, type(module)), _INIT_METHODS):
+                return f"{type(module).__name__}.{name}"
+    return None
+
+
+def _stock_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """Those that torch's constructors reset once, in torch's way: its own, and subclasses that leave that
+    to it. Not those in the models and adapters of other libraries."""
+    if is_pretrained(module) or hasattr(type(module), "adapter_layer_names"):
+        return
+    makers = (type(module), _torch_reset(module))
+    if any(str(getattr(maker, "__module__", "")).startswith("torch.nn.") for maker in makers):
+        yield module
+    for child in module.children():
+        yield from _stock_modules(child)
+
+
+def _torch_reset(module: nn.Module) -> Reset | None:
+    """Looks at the class, since a wrapper may pass on its module's attributes."""
+    names = (name for name in ("reset_parameters", "_reset_parameters") if hasattr(type(module), name))
+    return next((getattr(module, name) for name in names), None)
+
+
+def _lora_resets(layer: Any, adapters: dict[str, Any]) -> Iterator[Reset]:
+    """The other ways to start LoRA change the base weights too, and are left to `init`."""
+    for name, config in adapters.items():
+        way = getattr(config, "init_lora_weights", None)
+        if way in (True, "gaussian") and hasattr(layer, "reset_lora_parameters"):
+            yield functools.partial(layer.reset_lora_parameters, name, way)
+
+
 # --- Running the initialisation ---
 
 _ROOM = 1 / 64
@@ -164,7 +234,9 @@ class DeferredInit:
                 self._model.apply(functools.partial(self._call, init))
                 self._absorb(self._paths)
             if added := [name for name, _ in self._model.named_parameters() if name not in names]:
-                raise UsageError(f"Initialising the model added {some(added)}. Add that in its constructor.")
+                raise UsageError(
+                    f"Initialising the model added {first_few(added)}. Add that in its constructor."
+                )
             self._buffers = [(m, name, b) for m in self._paths for name, b in own_buffers(m).items()]
         self._live.clear()
         self._check()
@@ -194,14 +266,14 @@ class DeferredInit:
         lacking = {m for m in self._paths if self._is_blank(m) or self._stray_attributes(m)}
         needy = {module for module in self._paths if not lacking.isdisjoint(module.modules())}
         own_writes: dict[str, int] = {}
-        for module, reset in defaults.resets(self._model, self._is_blank):
+        for module, reset in _default_resets(self._model, self._is_blank):
             if module in needy:
                 self._call(functools.partial(self._sparing_ties, reset), module)
                 for slot in self._slots[module]:
                     own_writes[self._name(module, slot.attribute)] = self._deferred[id(slot.original)].writes
         self._absorb(self._paths)
-        unread = defaults.unread_method(module for module in self._paths if module in needy)
-        lost = f"{unread} was not run" if unread else self._lost_writes(own_writes)
+        unknown = _unknown_init_method(module for module in self._paths if module in needy)
+        lost = f"{unknown} was not run" if unknown else self._lost_writes(own_writes)
         if is_all and lost and not self._sources:
             raise UsageError(
                 f"{lost}: a model on meta gets only each module's reset_parameters(), so it would start from "
@@ -212,7 +284,7 @@ class DeferredInit:
     def _lost_writes(self, own_writes: Mapping[str, int]) -> str | None:
         """A tensor on meta has no values, but still counts the writes that it was given.
         `own_writes` has, by name, each tensor's count just after the reset of that module."""
-        modules = list(defaults.stock_modules(self._model))
+        modules = list(_stock_modules(self._model))
         assigned = set(self._assigned(modules, own_writes))
         deferred_tensors = {
             self._deferred[id(s.original)]: s.original for module in modules for s in self._slots[module]
@@ -222,7 +294,7 @@ class DeferredInit:
             for d, t in deferred_tensors.items()
             if t.is_meta and (0 < d.writes < version(t) or d in assigned)
         ]
-        return f"What was written to {some(names)} is lost" if names else None
+        return f"What was written to {first_few(names)} is lost" if names else None
 
     def _assigned(self, modules: list[nn.Module], own_writes: Mapping[str, int]) -> Iterator[DeferredTensor]:
         """The parameters that were handed to torch's layers, whose constructors write to all that they make.
@@ -294,15 +366,16 @@ class DeferredInit:
         buffers = [(self._name(module, name), b) for module, name, b in self._buffers if b is not None]
         if blank := [name for name, tensor in (*tensors, *buffers) if not _is_complete(tensor)]:
             raise UsageError(
-                f"Nothing gives values to all of {some(blank)}: a tensor built on the meta device has none. "
-                "Set them in init= or in the module's reset_parameters(), or build them with device='cpu'."
+                f"Nothing gives values to all of {first_few(blank)}: a tensor built on the meta device has "
+                "none. Set them in init= or in the module's reset_parameters(), or build them with "
+                "device='cpu'."
             )
         if not any(tensor.is_meta for tensor in self._originals.values()):
             return
         if stray := [name for module in self._paths for name in self._stray_attributes(module)]:
             raise UsageError(
-                f"No values reach {some(stray)}: on the meta device, only parameters and buffers get any. "
-                "Use register_buffer, assign a new tensor in init=, or build it with device='cpu'."
+                f"No values reach {first_few(stray)}: on the meta device, only parameters and buffers get "
+                "any. Use register_buffer, assign a new tensor in init=, or build it with device='cpu'."
             )
 
     def _stray_attributes(self, module: nn.Module) -> list[str]:
@@ -332,7 +405,7 @@ class DeferredInit:
     def _start(self, tensor: Tensor) -> Callable[[], Tensor] | None:
         comm = self._comm
         if source := self._sources.get(id(tensor)):
-            return functools.partial(source.read, tensor.dtype, comm.device)
+            return functools.partial(source.read, None, tensor.dtype, comm.device)
 
         def first_ranks() -> Tensor:
             values = tensor.detach().to(comm.device, copy=True, memory_format=torch.contiguous_format)

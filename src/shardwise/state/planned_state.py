@@ -45,7 +45,7 @@ class PlannedState(ShardedState):
                 layout = ParamLayout(tuple(param.shape), (Replicate(),), (0,), rows, 3 * len(rows))
                 param.spec = PlannedSpec(layout, Mesh.of(fsdp=comm.world_size), comm)
                 param.wrap_sharded = lambda local, param=param: ShardedTensor.of(local, param.spec)
-                mine = slice(param.spec.rows.start, param.spec.rows.stop) if rows else None
+                mine = (slice(param.spec.rows.start, param.spec.rows.stop),) if rows else None
                 replace_param(param, param.wrap_sharded(weight_source.take(param.parameter, mine)))
         for optimizer in optimizers:
             repoint_optimizer(optimizer)

@@ -176,10 +176,10 @@ def shard_params(
                 param.unsharded = (
                     common[offset : offset + param.nbytes].view(param.dtype).view(param.shape).data
                 )
-                param.mine(param.unsharded).copy_(weight_source.take(param.parameter, param.rows))
+                param.mine(param.unsharded).copy_(weight_source.take(param.parameter, (param.rows,)))
             offset += aligned_bytes(param.nbytes)
             local = (
-                weight_source.take(param.parameter, param.rows)
+                weight_source.take(param.parameter, (param.rows,))
                 if param.unsharded is None
                 else param.window(param.unsharded)
             )

@@ -1,4 +1,4 @@
-"""Saves and restores parameters, buffers, gradients and extra state."""
+"""Saves and restores parameters, buffers, gradients and extra state, and what a sync policy keeps of them."""
 
 import contextlib
 import warnings
@@ -10,17 +10,18 @@ from torch.optim import Optimizer
 
 from shardwise._torch.autograd import persistent_buffers
 from shardwise._torch.compiling import plain_name
-from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.load import Checkpoint
-from shardwise.checkpoint.values import below, decode
+from shardwise.checkpoint.tensors import LocalShards, TensorMeta
+from shardwise.checkpoint.values import below, decode, encode
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
-from shardwise.init.extra_state import EXTRA, owners_of_extras
-from shardwise.run.checkpointing.export_listing import ExportLister
-from shardwise.run.checkpointing.packing import ManifestSection, Packer, held_like, read_like
+from shardwise.init.pretrained import EXTRA_STATE, extra_state_modules
+from shardwise.run.checkpointing.huggingface import ExportLister
+from shardwise.run.checkpointing.packing import ManifestSection, Packer, read_like, read_local, shards_like
 from shardwise.run.optimizer_hooks import parameters_of
 from shardwise.state.grads import own_part
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_state import ShardedState
+from shardwise.state.sync_checkpoint import PolicyState
 
 _PREFIX, _GRADIENT = "model/", "gradient/"
 
@@ -40,9 +41,9 @@ class ModelState:
     def pack(self, packer: Packer, rank: int) -> dict[str, Any]:
         """Buffers and extra state are rank 0's, which all ranks start from. So is the export's listing."""
         model, params, buffers = self._state.model, self.params(), self._buffers()
-        packer.tensors |= {_PREFIX + name: held_like(param, param.local) for name, param in params.items()}
+        packer.tensors |= {_PREFIX + name: shards_like(param, param.local) for name, param in params.items()}
         entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
-        extras = {key: value for key, value in entries.items() if key.rpartition(".")[2] == EXTRA}
+        extras = {key: value for key, value in entries.items() if key.rpartition(".")[2] == EXTRA_STATE}
         encoded, tensors = packer.pack(extras, "extra", lambda *_: None)
         if rank == 0:
             packer.add_whole({_PREFIX + name: buffer for name, buffer in buffers.items()} | tensors)
@@ -74,7 +75,7 @@ class ModelState:
         for name in names:
             gradient = params[name].parameter.grad
             assert gradient is not None
-            packer.tensors[_GRADIENT + name] = held_like(params[name], own_part(params[name], gradient))
+            packer.tensors[_GRADIENT + name] = shards_like(params[name], own_part(params[name], gradient))
 
     def suits(self, checkpoint: Checkpoint) -> bool:
         return not self._differences(checkpoint)
@@ -87,22 +88,22 @@ class ModelState:
                 f"{checkpoint.path} is of another model: {'; '.join(differences[:3])}{more}. "
                 "Build the model that was saved, or give this run a folder of its own."
             )
-        for name, form in self._forms().items():
-            saved = checkpoint.forms[_PREFIX + name]
-            if saved.dtype != form.dtype and saved.dtype.itemsize >= form.dtype.itemsize:
-                message = f"{name} was saved as {saved}, and is rounded to the model's {form}."
+        for name, meta in self._metas().items():
+            saved = checkpoint.metas[_PREFIX + name]
+            if saved.dtype != meta.dtype and saved.dtype.itemsize >= meta.dtype.itemsize:
+                message = f"{name} was saved as {saved}, and is rounded to the model's {meta}."
                 warnings.warn(message, ShardwiseWarning, stacklevel=1)
                 break
 
     def restore(self, checkpoint: Checkpoint) -> None:
         saved, params = checkpoint.values["model"], self.params()
-        for key, owner in owners_of_extras(self._state.model).items():
-            owner.set_extra_state(decode(saved["extra"][key], checkpoint.whole))
-        for name, held in self._targets().items():
-            checkpoint.fill(_PREFIX + name, held)
+        for key, owner in extra_state_modules(self._state.model).items():
+            owner.set_extra_state(decode(saved["extra"][key], checkpoint.read))
+        for name, shards in self._targets().items():
+            checkpoint.read_into(_PREFIX + name, shards)
         for name, param in params.items():
             param.parameter.grad = None  # It belongs to the weights that are gone.
-            if _GRADIENT + name in checkpoint.forms:
+            if _GRADIENT + name in checkpoint.metas:
                 param.parameter.grad = read_like(checkpoint, _GRADIENT + name, param).to(param.dtype)
         # What the script froze before it began is its own choice. What the run did since will not recur.
         for name, flag in saved["requires_grad"].items():
@@ -110,29 +111,58 @@ class ModelState:
         self._forget(saved["requires_grad"])
         self._lister.add_sources(saved["export"].get("sources", ()))
 
+    def pack_policy(self, packer: Packer) -> Any:
+        """The state of the sync policy: some is sharded like a parameter, and some is each rank's own."""
+        policy = self._state.policy_state()
+        for kind, tensors in policy.common.items():
+            for param, local in tensors.items():
+                packer.tensors[f"policy/{kind}/{param.plain_name}"] = shards_like(param, local)
+        rank = self._state.axes.everyone.rank
+        packer.add_whole({f"policy@{rank}/{key}": tensor for key, tensor in policy.own.items()})
+        return encode(policy.values, "policy", {})
+
+    def read_policy(self, checkpoint: Checkpoint) -> tuple[PolicyState, list[dict[str, Tensor]]]:
+        """The arguments of `ShardedState.load_policy_state`."""
+        comm, params = self._state.axes.everyone, self.params()
+        policy = PolicyState(decode(checkpoint.values["policy"], checkpoint.read))
+        inherited: dict[str, dict[str, Tensor]] = {
+            f"policy@{rank}": {} for rank in range(comm.rank, checkpoint.world_size, comm.world_size)
+        }
+        for path in checkpoint.metas:
+            section, _, rest = path.partition("/")
+            if section == "policy":
+                kind, _, name = rest.partition("/")
+                policy.common.setdefault(kind, {})[params[name]] = read_local(checkpoint, path, params[name])
+            elif section in inherited:
+                inherited[section][rest] = checkpoint.read(path).to(self._state.device)
+        return policy, list(inherited.values())
+
     def _differences(self, checkpoint: Checkpoint) -> list[str]:
         saved = {
-            name.removeprefix(_PREFIX): f for name, f in checkpoint.forms.items() if name.startswith(_PREFIX)
+            name.removeprefix(_PREFIX): f for name, f in checkpoint.metas.items() if name.startswith(_PREFIX)
         }
-        ours = self._forms()
+        ours = self._metas()
         differences = [
-            f"{name} is {saved[name]} there, and {form} here"
-            for name, form in ours.items()
-            if name in saved and not _converts(saved[name], form)
+            f"{name} is {saved[name]} there, and {meta} here"
+            for name, meta in ours.items()
+            if name in saved and not _converts(saved[name], meta)
         ]
-        there, here = saved | checkpoint.values["model"]["extra"], ours | owners_of_extras(self._state.model)
+        there, here = (
+            saved | checkpoint.values["model"]["extra"],
+            ours | extra_state_modules(self._state.model),
+        )
         differences += [f"it lacks {name}" for name in here if name not in there]
         return differences + [f"this model lacks {name}" for name in there if name not in here]
 
-    def _forms(self) -> dict[str, Form]:
-        return {name: Form(held.local.dtype, held.shape) for name, held in self._targets().items()}
+    def _metas(self) -> dict[str, TensorMeta]:
+        return {name: shards.meta for name, shards in self._targets().items()}
 
     def _forget(self, changed: dict[str, bool]) -> None:
         self._at_first = {name: flag for name, flag in self._at_first.items() if name not in changed}
 
-    def _targets(self) -> dict[str, Held]:
-        parameters = {name: held_like(param, param.local) for name, param in self.params().items()}
-        return parameters | {name: Held.whole(buffer) for name, buffer in self._buffers().items()}
+    def _targets(self) -> dict[str, LocalShards]:
+        parameters = {name: shards_like(param, param.local) for name, param in self.params().items()}
+        return parameters | {name: LocalShards.whole(buffer) for name, buffer in self._buffers().items()}
 
     def _buffers(self) -> dict[str, Tensor]:
         return {plain_name(name): buffer for name, buffer in persistent_buffers(self._state.model).items()}
@@ -155,7 +185,7 @@ def _pack_computed(
     return computed
 
 
-def _converts(saved: Form, ours: Form) -> bool:
+def _converts(saved: TensorMeta, ours: TensorMeta) -> bool:
     both_real = saved.dtype.is_floating_point and ours.dtype.is_floating_point
     return saved.shape == ours.shape and (saved.dtype == ours.dtype or both_real)
 
@@ -168,8 +198,8 @@ class OutsideState:
 
     def __init__(self, state: ShardedState, optimizers: Sequence[Optimizer]) -> None:
         self._parameters = [param.parameter for param in state.outside]
-        held = set(map(id, self._parameters))
-        self._optimizers = [each for each in optimizers if held.issuperset(map(id, parameters_of(each)))]
+        outside = set(map(id, self._parameters))
+        self._optimizers = [each for each in optimizers if outside.issuperset(map(id, parameters_of(each)))]
         self._saved: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:

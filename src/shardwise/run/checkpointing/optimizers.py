@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise.checkpoint.load import Checkpoint
-from shardwise.checkpoint.tensor_file import bytes_of
+from shardwise.checkpoint.tensors import bytes_of
 from shardwise.checkpoint.values import below, decode
 from shardwise.errors import CheckpointError, ShardwiseWarning
 from shardwise.run.checkpointing.packing import Packer, read_like, read_replicated
@@ -105,7 +105,7 @@ class NamedOptimizer:
 
         state = optimizer.state_dict()
         for group, options in zip(
-            state["param_groups"], decode(saved["groups"], checkpoint.whole), strict=False
+            state["param_groups"], decode(saved["groups"], checkpoint.read), strict=False
         ):
             for key, value in options.items():
                 if isinstance(value, Tensor) and isinstance(group.get(key), Tensor):
@@ -119,12 +119,12 @@ class NamedOptimizer:
             if name in saved["state"]:
                 read = functools.partial(_read, checkpoint, self._params.get(name), counters)
                 loaded[name] = state["state"][index] = decode(saved["state"][name], read)
-        optimizer.load_state_dict(state | decode(saved["else"], checkpoint.whole))
+        optimizer.load_state_dict(state | decode(saved["else"], checkpoint.read))
 
         # Torch converts all state to its parameter's type, which would round fp32 beside a bf16 weight.
         for name, values in loaded.items():
             parameter = self._parameters[name]
-            if name in self._params and checkpoint.forms[f"model/{name}"].dtype != parameter.dtype:
+            if name in self._params and checkpoint.metas[f"model/{name}"].dtype != parameter.dtype:
                 continue
             for key, value in values.items():
                 if (
@@ -140,14 +140,14 @@ class NamedOptimizer:
             for name, state in saved["state"].items()
             if self._parameters[name].shape
             for path in _tensor_names(state)
-            if not checkpoint.forms[path].shape
+            if not checkpoint.metas[path].shape
         }
 
 
-def merge(everyones: Sequence[SavedOptimizer]) -> SavedOptimizer:
+def merge(by_rank: Sequence[SavedOptimizer]) -> SavedOptimizer:
     states: dict[str, Any] = {}
     checksums: dict[str, int] = {}
-    for saved in everyones:
+    for saved in by_rank:
         states = saved["state"] | states
         for path, checksum in saved["checksums"].items():
             if checksums.setdefault(path, checksum) != checksum:
@@ -155,16 +155,16 @@ def merge(everyones: Sequence[SavedOptimizer]) -> SavedOptimizer:
                     f"{path} differs between ranks, but is a plain tensor that does not say which part it "
                     "is. Make the optimizer's state with torch.zeros_like(parameter)."
                 )
-    return {key: value for key, value in everyones[0].items() if key != "checksums"} | {"state": states}
+    return {key: value for key, value in by_rank[0].items() if key != "checksums"} | {"state": states}
 
 
 def _read(checkpoint: Checkpoint, param: ShardedParam | None, counters: set[str], path: str) -> Tensor:
-    shape = checkpoint.forms[path].shape
+    shape = checkpoint.metas[path].shape
     if param and shape == param.shape and (shape or _last_key(path) not in counters):
         return read_like(checkpoint, path, param)
     if param and shape:
         return read_replicated(checkpoint, path, param.parameter)
-    return checkpoint.whole(path)
+    return checkpoint.read(path)
 
 
 def _tensor_names(state: Any) -> Iterator[str]:

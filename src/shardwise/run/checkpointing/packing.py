@@ -15,9 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.held import Form, Held
 from shardwise.checkpoint.load import Checkpoint
-from shardwise.checkpoint.tensor_file import bytes_of
+from shardwise.checkpoint.tensors import LocalShards, TensorMeta, bytes_of
 from shardwise.checkpoint.values import below, decode, encode, tensors_in
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.state.param import ShardedParam
@@ -29,17 +28,17 @@ Likeness = Callable[[str, Tensor], ShardedParam | None]
 """Given a tensor and its name, the parameter whose layout it may have."""
 
 
-def held_like(param: ShardedParam, local: Tensor) -> Held:
-    return Held(tuple(param.shape), local.detach(), param.boxes)
+def shards_like(param: ShardedParam, local: Tensor) -> LocalShards:
+    return LocalShards(tuple(param.shape), local.detach(), param.boxes)
 
 
-def held_in(tensor: Tensor, param: ShardedParam | None) -> Held | None:
+def shards_of(tensor: Tensor, param: ShardedParam | None) -> LocalShards | None:
     """This rank's shard of a tensor, if it is known which shard that is. Its size does not tell."""
     if isinstance(tensor, ShardedTensor):  # It stays as it was when a plan moves the parameters.
         spec = tensor.spec
-        return Held(tuple(tensor.shape), tensor.to_local().detach(), spec.boxes) if spec else None
+        return LocalShards(tuple(tensor.shape), tensor.to_local().detach(), spec.boxes) if spec else None
     if param and _layout(tensor) == _layout(param.parameter):
-        return held_like(param, local_part(tensor))
+        return shards_like(param, local_part(tensor))
     return None
 
 
@@ -47,8 +46,8 @@ class Packer:
     """Collects the tensors of one save."""
 
     def __init__(self) -> None:
-        self.tensors: dict[str, Held] = {}
-        self.misfits: list[str] = []
+        self.tensors: dict[str, LocalShards] = {}
+        self.unknown_layouts: list[str] = []
         """The sharded tensors whose boxes are not known."""
         self._sharded: dict[str, Any] = {}
 
@@ -61,10 +60,10 @@ class Packer:
         for path, tensor in found.items():
             if is_sharded(tensor):
                 self._sharded[path] = tensor
-                if held := held_in(tensor, like(path, tensor)):
-                    self.tensors[path] = held
+                if shards := shards_of(tensor, like(path, tensor)):
+                    self.tensors[path] = shards
                 else:
-                    self.misfits.append(path)
+                    self.unknown_layouts.append(path)
             elif type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 raise UsageError(
                     f"{path} is a {type(tensor).__name__}, a kind of tensor that a checkpoint cannot hold. "
@@ -73,31 +72,31 @@ class Packer:
         return encoded, {path: tensor for path, tensor in found.items() if not is_sharded(tensor)}
 
     def add_whole(self, tensors: Mapping[str, Tensor], suffix: str = "") -> None:
-        self.tensors |= {name + suffix: Held.whole(tensor) for name, tensor in tensors.items()}
+        self.tensors |= {name + suffix: LocalShards.whole(tensor) for name, tensor in tensors.items()}
 
-    def gather_misfits(self, everyones: Sequence[Sequence[str]], rank: int) -> None:
+    def gather_unknown_layouts(self, by_rank: Sequence[Sequence[str]], rank: int) -> None:
         """All-gathers each tensor whose boxes any rank does not know, since it may fit on another by chance.
 
         Those ranks keep the results in rotation.
         """
         holders: dict[str, list[int]] = {}
-        for holder, names in enumerate(everyones):
+        for holder, names in enumerate(by_rank):
             for name in names:
                 holders.setdefault(name, []).append(holder)
         for turn, (name, ranks) in enumerate(holders.items()):
             if name in self._sharded:
-                self.tensors[name] = Held.whole(self._sharded[name].full_tensor())
+                self.tensors[name] = LocalShards.whole(self._sharded[name].full_tensor())
             if ranks[turn % len(ranks)] != rank:
                 self.tensors.pop(name, None)
 
 
 def read_local(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor:
     """A new tensor laid out as `param.local` is, strides included, which fused optimizers need."""
-    held = sum(math.prod(box.size) for box in param.boxes)
-    make = torch.empty_like if held == param.local.numel() else torch.zeros_like
-    saved = checkpoint.forms[name].dtype
+    count = sum(math.prod(box.size) for box in param.boxes)
+    make = torch.empty_like if count == param.local.numel() else torch.zeros_like
+    saved = checkpoint.metas[name].dtype
     local = make(param.local, dtype=saved)
-    checkpoint.fill(name, held_like(param, local))
+    checkpoint.read_into(name, shards_like(param, local))
     return local
 
 
@@ -105,21 +104,21 @@ def read_like(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor:
     """A new tensor that is sharded as the parameter is."""
     if param.wrap_sharded is None:
         return read_local(checkpoint, name, param)
-    if (dtype := checkpoint.forms[name].dtype) == param.dtype:
+    if (dtype := checkpoint.metas[name].dtype) == param.dtype:
         return param.wrap_sharded(read_local(checkpoint, name, param))
     tensor = torch.zeros_like(param.parameter, dtype=dtype)
-    checkpoint.fill(name, held_like(param, local_part(tensor)))
+    checkpoint.read_into(name, shards_like(param, local_part(tensor)))
     return tensor
 
 
 def read_replicated(checkpoint: Checkpoint, name: str, kind: Tensor) -> Tensor:
     """A new whole tensor that operators will take together with `kind`, which may be sharded."""
-    form = checkpoint.forms[name]
+    meta = checkpoint.metas[name]
     if isinstance(kind, ShardedTensor):  # It goes with plain tensors, and `new_zeros` would gather it.
-        return checkpoint.whole(name).to(kind.device)
+        return checkpoint.read(name).to(kind.device)
     # By way of a scalar, since a new tensor of the same shape as `kind` would be sharded like it.
-    tensor = kind.new_zeros(()).new_zeros(form.shape, dtype=form.dtype)
-    checkpoint.fill(name, Held.whole(local_part(tensor)))
+    tensor = kind.new_zeros(()).new_zeros(meta.shape, dtype=meta.dtype)
+    checkpoint.read_into(name, LocalShards.whole(local_part(tensor)))
     return tensor
 
 
@@ -154,14 +153,14 @@ class ManifestSection:
             notes[name] = {"object": is_stateful(value), "value": encoded, "tensors": _digest(tensors)}
         return notes
 
-    def merge(self, packer: Packer, everyones: Sequence[dict[str, Any]], rank: int) -> dict[str, Any]:
+    def merge(self, packer: Packer, by_rank: Sequence[dict[str, Any]], rank: int) -> dict[str, Any]:
         section = {}
-        for name in dict.fromkeys(name for notes in everyones for name in notes):
-            if lacking := [other for other, notes in enumerate(everyones) if name not in notes]:
+        for name in dict.fromkeys(name for notes in by_rank for name in notes):
+            if lacking := [other for other, notes in enumerate(by_rank) if name not in notes]:
                 raise CheckpointError(
                     f"The state of rank {lacking[0]} lacks {name!r}. Give it the same names on every rank."
                 )
-            notes = [theirs[name] for theirs in everyones]
+            notes = [theirs[name] for theirs in by_rank]
             alike = len({json.dumps(note) for note in notes}) == 1  # To Python, 1 and True are equal.
             packer.add_whole(self._tensors[name], "" if alike else f"@{rank}")
             values = [note["value"] for note in (notes[:1] if alike else notes)]
@@ -214,14 +213,14 @@ class ManifestSection:
         counterparts = dict(tensors_in(current, below(self._section, name)))
 
         def fetch(path: str) -> Tensor:
-            stored = f"{path}@{source}" if f"{path}@{source}" in checkpoint.forms else path
+            stored = f"{path}@{source}" if f"{path}@{source}" in checkpoint.metas else path
             if (like := counterparts.get(path)) is None:
-                return checkpoint.whole(stored)
-            if not is_sharded(like := like.detach()) or like.shape != checkpoint.forms[stored].shape:
-                return checkpoint.whole(stored).to(like.device)
-            tensor = torch.zeros_like(like, dtype=checkpoint.forms[stored].dtype)
-            if held := held_in(tensor, self._like(path, tensor)):
-                checkpoint.fill(stored, held)
+                return checkpoint.read(stored)
+            if not is_sharded(like := like.detach()) or like.shape != checkpoint.metas[stored].shape:
+                return checkpoint.read(stored).to(like.device)
+            tensor = torch.zeros_like(like, dtype=checkpoint.metas[stored].dtype)
+            if shards := shards_of(tensor, self._like(path, tensor)):
+                checkpoint.read_into(stored, shards)
                 return tensor
             return tensor.copy_(read_replicated(checkpoint, stored, like))
 
@@ -238,5 +237,5 @@ class ManifestSection:
 
 
 def _digest(tensors: Mapping[str, Tensor]) -> str:
-    facts = [(path, Form(t.dtype, tuple(t.shape)), zlib.crc32(bytes_of(t))) for path, t in tensors.items()]
+    facts = [(path, TensorMeta.of(t), zlib.crc32(bytes_of(t))) for path, t in tensors.items()]
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()

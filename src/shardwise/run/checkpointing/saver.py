@@ -9,18 +9,17 @@ from torch.optim import Optimizer
 
 from shardwise.checkpoint import export, load
 from shardwise.checkpoint.background import Background
+from shardwise.checkpoint.errors import EXPORT, LOAD, SAVE, all_gather_results, on_rank_0, raise_on_all_ranks
 from shardwise.checkpoint.folder import as_path
 from shardwise.checkpoint.lineage import History
 from shardwise.checkpoint.load import Checkpoint
-from shardwise.checkpoint.together import EXPORT, LOAD, SAVE, on_rank_0, together
 from shardwise.engine.base import Engine, check_idle
 from shardwise.engine.rng import Randomness, script_generators
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.run.checkpointing import optimizers
 from shardwise.run.checkpointing.model import ModelState, OutsideState
-from shardwise.run.checkpointing.optimizers import NamedOptimizer, OptimizerRegistry, SavedOptimizer
+from shardwise.run.checkpointing.optimizers import NamedOptimizer, OptimizerRegistry
 from shardwise.run.checkpointing.packing import ManifestSection, Packer
-from shardwise.run.checkpointing.sync_policy import pack_policy, read_policy
 from shardwise.run.optimizer_hooks import OptimizerHooks
 
 if TYPE_CHECKING:
@@ -116,9 +115,9 @@ class Saver:
 
         def pack() -> list[str]:
             values.update(self._model.pack(packer, rank))
-            return packer.misfits
+            return packer.unknown_layouts
 
-        packer.gather_misfits(together(self._comm, EXPORT, pack), rank)
+        packer.gather_unknown_layouts(all_gather_results(self._comm, EXPORT, pack), rank)
         export.export_held(self._comm, folder, values, packer.tensors, overwrite=overwrite)
         if drift:
             raise UsageError(f"{drift} The weights are exported to {folder} all the same.")
@@ -157,7 +156,7 @@ class Saver:
             found = self._registry.find(user_state.values())
             values["model"] = self._model.pack(packer, rank)
             self._model.pack_gradients(packer, self._registry.awaiting_step())
-            values["policy"] = pack_policy(self._state, params, packer)
+            values["policy"] = self._model.pack_policy(packer)
             own = {
                 "randomness": self._randomness,
                 "loss_scale": self._loss_scale,
@@ -168,15 +167,15 @@ class Saver:
                 "optimizers": [named.pack(packer, f"optimizer/{n}") for n, named in enumerate(found)],
                 "state": sections["state"].pack(packer, self._the_rest(user_state, found)),
                 "run": sections["run"].pack(packer, own),
-                "misfits": packer.misfits,
+                "unknown_layouts": packer.unknown_layouts,
             }
 
-        notes = together(self._comm, SAVE, pack)
+        notes = all_gather_results(self._comm, SAVE, pack)
         if len({len(note["optimizers"]) for note in notes}) > 1:
             raise UsageError(
                 "The ranks have different numbers of optimizers. Pass them all to sw.distribute."
             )
-        packer.gather_misfits([note["misfits"] for note in notes], rank)
+        packer.gather_unknown_layouts([note["unknown_layouts"] for note in notes], rank)
         values["optimizers"] = list(
             map(optimizers.merge, zip(*(n["optimizers"] for n in notes), strict=True))
         )
@@ -190,33 +189,23 @@ class Saver:
         entries = ManifestSection("state", params)
         found = self._registry.find(user_state.values())
         user_state = self._the_rest(user_state, found)
-        pairs: list[tuple[NamedOptimizer, SavedOptimizer]] = []
-        plain: dict[str, Any] = {}
-        policy: list[Any] = []
         outside = OutsideState(self._state, self._optimizers)
-
-        def check() -> None:
+        with raise_on_all_ranks(comm, LOAD):
             self._model.check(checkpoint)
-            pairs.extend(self._registry.pair(found, checkpoint))
+            pairs = self._registry.pair(found, checkpoint)
             entries.check(checkpoint, user_state, comm.world_size)
             outside.check(checkpoint)
-
-        def restore_state() -> None:
-            plain.update(entries.restore(checkpoint, user_state, comm.rank, comm.world_size))
-
-        def restore_run() -> None:
-            self._model.restore(checkpoint)
-            for named, saved in pairs:
-                named.restore(checkpoint, saved)
-            outside.restore()
-            self._restore_own(checkpoint)
-            self._registry.note_load(checkpoint, pairs)
-            policy.extend(read_policy(self._state, params, checkpoint))
-
-        together(comm, LOAD, check)
-        together(comm, LOAD, restore_state)
+        with raise_on_all_ranks(comm, LOAD):
+            plain = entries.restore(checkpoint, user_state, comm.rank, comm.world_size)
         try:
-            together(comm, LOAD, restore_run)
+            with raise_on_all_ranks(comm, LOAD):
+                self._model.restore(checkpoint)
+                for named, saved in pairs:
+                    named.restore(checkpoint, saved)
+                outside.restore()
+                self._restore_own(checkpoint)
+                self._registry.note_load(checkpoint, pairs)
+                policy = self._model.read_policy(checkpoint)
         except CheckpointError as error:
             message = f"{error} The model and its optimizer are partly loaded: load again before training."
             raise CheckpointError(message) from error.__cause__

@@ -16,10 +16,9 @@ from torch import Tensor, nn
 
 from shardwise.checkpoint import export_listing
 from shardwise.checkpoint.export_listing import Listing
-from shardwise.checkpoint.held import Form
-from shardwise.checkpoint.tensor_reader import Entry
-from shardwise.init import defaults, pretrained
-from shardwise.init.files import WeightFiles
+from shardwise.checkpoint.safetensors import StoredTensor
+from shardwise.checkpoint.tensors import TensorMeta
+from shardwise.init.pretrained import WeightFiles, is_diffusers, is_pretrained, translate
 
 # --- What `save_pretrained` would write ---
 
@@ -27,20 +26,18 @@ _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version"
 """The settings of a configuration that do not change what the model computes."""
 
 
-def list_tensors(model: Any, keys: dict[str, str], forms: Mapping[str, Form]) -> Listing:
+def list_tensors(model: Any, keys: dict[str, str], metas: Mapping[str, TensorMeta]) -> Listing:
     """What `save_pretrained` would write for a model of transformers or diffusers, found without its values.
 
-    `keys` names the tensors of the model's `state_dict()`, and `forms` is by key.
+    `keys` names the tensors of the model's `state_dict()`, and `metas` is by key.
     """
-    if not defaults.is_pretrained(model):
-        return Listing(
-            keys, stem=export_listing.DIFFUSERS if defaults.is_diffusers(model) else export_listing.MODEL
-        )
+    if not is_pretrained(model):
+        return Listing(keys, stem=export_listing.DIFFUSERS if is_diffusers(model) else export_listing.MODEL)
     from transformers.core_model_loading import revert_weight_conversion
 
     try:
         revert = functools.partial(revert_weight_conversion, model)
-        reverted, steps = export_listing.record_conversions(revert, _keys_to_save(model, keys), forms)
+        reverted, steps = export_listing.record_conversions(revert, _keys_to_save(model, keys), metas)
     except Exception as error:  # No reason to lose the weights.
         fault = f"It has the keys of the state_dict(), since transformers' conversion failed ({error!r})"
         return Listing(keys, faults=[fault])
@@ -56,27 +53,27 @@ def with_configs(listing: Listing, model: Any) -> Listing:
 
 
 def find_pretrained(
-    model: Any, keys: Mapping[str, str], forms: Mapping[str, Form], listing: Listing, unused: set[str]
+    model: Any, keys: Mapping[str, str], metas: Mapping[str, TensorMeta], listing: Listing, unused: set[str]
 ) -> dict[str, tuple[str, str]]:
     """For each tensor of `listing` but the `unused`, the file and key that `from_pretrained` would read under
     the model's name. Empty if the files are not on this host, lack a tensor, or are of another model."""
-    if not defaults.is_pretrained(model):
+    if not is_pretrained(model):
         return {}
     try:
         folder = _folder_of(model.name_or_path)
         if _settings(model, type(model.config).from_pretrained(folder)) != _settings(model, model.config):
             return {}
-        entries = WeightFiles(folder).entries
-        state = {key: torch.empty(form.shape, device="meta") for key, form in forms.items()}
-        offers = pretrained.translate(model, entries, state)
+        entries = WeightFiles(folder).tensors
+        state = {key: torch.empty(meta.shape, device="meta") for key, meta in metas.items()}
+        candidates = translate(model, entries, state)
     except Exception:  # Whatever the reason, writing the base is right.
         return {}
     # The files may have older names, or lack the base model's prefix. A converted tensor has its saved key.
     converted = listing.conversions or {}
     places = {name: key for key, name in listing.keys.items() if name in converted and key in entries}
     for key, name in keys.items():
-        if (offer := offers.get(key)) and isinstance(offer.source, Entry):
-            places[name] = offer.keys[0]
+        if (candidate := candidates.get(key)) and isinstance(candidate.source, StoredTensor):
+            places[name] = candidate.keys[0]
     needed = [name for name in listing.keys.values() if name not in unused]
     if not all(name in places for name in needed):
         return {}
@@ -101,9 +98,9 @@ def _keys_to_save(model: Any, keys: Mapping[str, str]) -> dict[str, str]:
 
 
 def _configs(model: Any) -> dict[str, str]:
-    if defaults.is_diffusers(model):
+    if is_diffusers(model):
         return {export_listing.CONFIG: model.to_json_string()} if hasattr(model, "to_json_string") else {}
-    if not defaults.is_pretrained(model):
+    if not is_pretrained(model):
         return {}
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -164,21 +161,21 @@ class ExportLister:
     def list(self, entries: Mapping[str, Any], keys: dict[str, str], trained: Set[str]) -> Listing:
         """`keys` names the tensors of the `state_dict()`'s `entries`. Those in `trained` may have moved."""
         model: Any = dict(self._model.named_children()).get("_orig_mod", self._model)
-        forms = {key: Form(entries[key].dtype, tuple(entries[key].shape)) for key in keys}
+        metas = {key: TensorMeta.of(entries[key]) for key in keys}
         if not _has_adapter(model):
             base, prefix = _unwrapped(model)
-            listing = self._whole(base, *(_of_base(keys, forms, prefix) if prefix else (keys, forms)))
+            listing = self._whole(base, *(_of_base(keys, metas, prefix) if prefix else (keys, metas)))
         else:
             try:
-                listing = self._adapter(model, keys, forms, trained)
+                listing = self._adapter(model, keys, metas, trained)
             except Exception as error:  # No reason to lose the weights.
                 reason = str(error) if isinstance(error, _Obstacle) else f"PEFT raised {error!r}"
                 named = {"base_model_name_or_path": getattr(model, "name_or_path", None)}
                 listing = Listing(keys, adapter_config=named, obstacle=reason)
         return replace(listing, left_out=[key for key in entries if key not in keys], sources=self._sources)
 
-    def _whole(self, model: Any, keys: dict[str, str], forms: Mapping[str, Form]) -> Listing:
-        return with_configs(self._cached(list_tensors, model, keys, forms), model)
+    def _whole(self, model: Any, keys: dict[str, str], metas: Mapping[str, TensorMeta]) -> Listing:
+        return with_configs(self._cached(list_tensors, model, keys, metas), model)
 
     def _cached(self, function: Callable[..., _T], *arguments: object) -> _T:
         """Every save needs a listing, and converting the keys of many experts takes seconds."""
@@ -188,7 +185,7 @@ class ExportLister:
         return result
 
     def _adapter(
-        self, model: Any, keys: dict[str, str], forms: Mapping[str, Form], trained: Set[str]
+        self, model: Any, keys: dict[str, str], metas: Mapping[str, TensorMeta], trained: Set[str]
     ) -> Listing:
         """For a `PeftModel`, or a model that has had an adapter put into it."""
         peft = sys.modules["peft"]
@@ -198,7 +195,7 @@ class ExportLister:
 
         # PEFT picks and renames the adapter's entries. It gets stand-ins, or it would gather the real ones.
         stand_ins: dict[str, Tensor] = {
-            key: torch.empty(form.shape, device="meta") for key, form in forms.items()
+            key: torch.empty(meta.shape, device="meta") for key, meta in metas.items()
         }
         names = {id(stand_in): keys[key] for key, stand_in in stand_ins.items()}
         chosen = peft.get_peft_model_state_dict(model, stand_ins, name, save_embedding_layers=False)
@@ -207,7 +204,7 @@ class ExportLister:
         prefix = "" if is_wrapped else _PEFT_PREFIX
         adapter = {prefix + _DORA.sub(r"\g<0>.weight", key): names[id(each)] for key, each in chosen.items()}
 
-        base_keys, base_forms = _of_base(keys, forms, _PEFT_PREFIX if is_wrapped else "")
+        base_keys, base_metas = _of_base(keys, metas, _PEFT_PREFIX if is_wrapped else "")
         if lost := trained - set(adapter.values()) - set(base_keys.values()):
             raise _Obstacle(
                 f"{min(lost)} is trained, but is in neither the active adapter nor the base model"
@@ -221,11 +218,11 @@ class ExportLister:
         if settings.get("init_lora_weights", True) not in _PLAIN_INITS:
             settings["init_lora_weights"] = True
 
-        listing = self._whole(base, base_keys, base_forms)
+        listing = self._whole(base, base_keys, base_metas)
         # The adapter brings its own values for some, as for a new head or for trained biases.
         needed = {name for key, name in base_keys.items() if _PEFT_PREFIX + key not in adapter}
         unused = set(base_keys.values()) - needed | set(adapter.values())
-        pretrained = self._cached(find_pretrained, base, base_keys, base_forms, listing, unused)
+        pretrained = self._cached(find_pretrained, base, base_keys, base_metas, listing, unused)
         return replace(listing, adapter=adapter, adapter_config=settings, pretrained=pretrained)
 
 
@@ -254,10 +251,10 @@ def _adapter_layers(model: nn.Module) -> list[Any]:
 
 
 def _of_base(
-    keys: Mapping[str, str], forms: Mapping[str, Form], prefix: str
-) -> tuple[dict[str, str], dict[str, Form]]:
+    keys: Mapping[str, str], metas: Mapping[str, TensorMeta], prefix: str
+) -> tuple[dict[str, str], dict[str, TensorMeta]]:
     own = dict(_base_keys(keys, prefix))
-    return {key: keys[wrapped] for key, wrapped in own.items()}, {k: forms[w] for k, w in own.items()}
+    return {key: keys[wrapped] for key, wrapped in own.items()}, {k: metas[w] for k, w in own.items()}
 
 
 def _active_adapter(model: nn.Module) -> str:
