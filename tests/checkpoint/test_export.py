@@ -166,7 +166,7 @@ def test_a_checkpoint_of_the_first_release_is_exported_whole(tmp_path):
 
     assert command(source, tmp_path).exit_code == 0
 
-    expected = {key: checkpoint.whole(f"model/{key}") for key in ("weight", "bias")}
+    expected = {key: checkpoint.read(f"model/{key}") for key in ("weight", "bias")}
     assert_same(load_file(tmp_path / "model.safetensors"), expected)
 
 
