@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shardwise as sw
-from shardwise.run import meter
 from tests.comm.test_conformance import with_device_transport_on_gloo
 from tests.crew import on
 from tests.training.models import Net, rows, squared_error
@@ -119,7 +118,7 @@ def test_a_slow_dataset_shows_as_data(crew, ours, plain):
 
 def test_the_first_step_and_what_is_no_step_are_left_out(tmp_path, monkeypatch):
     naps = []  # They alone move the clock.
-    monkeypatch.setattr(meter, "time", types.SimpleNamespace(perf_counter=lambda: sum(naps)))
+    monkeypatch.setattr("shardwise.run.summary.time", types.SimpleNamespace(perf_counter=lambda: sum(naps)))
 
     class Slow:
         def state_dict(self):

@@ -25,9 +25,8 @@ from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
 from shardwise.run import callbacks
 from shardwise.run.checkpointing.saver import Saver
-from shardwise.run.meter import Meter
 from shardwise.run.optimizer_hooks import LossScale, OptimizerHooks
-from shardwise.run.summary import Summary
+from shardwise.run.summary import Meter, Summary
 from shardwise.state.replica_sync import ReplicaSync
 
 if TYPE_CHECKING:  # It brings the planner, of which a data-parallel script has no need.
