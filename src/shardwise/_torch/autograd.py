@@ -96,12 +96,15 @@ def accumulates(leaf: Tensor) -> bool:
 
 def leaves_behind(tensor: Tensor) -> list[Tensor]:
     """The tensors whose `.grad` a backward pass from `tensor` would add to."""
-    nodes, seen = [tensor.grad_fn], set()
-    for node in nodes:
-        if node and node not in seen:
+    nodes, seen, found = [tensor.grad_fn], set(), []
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             nodes += [earlier for earlier, _ in node.next_functions]
-    return [leaf for node in seen if isinstance(leaf := getattr(node, "variable", None), Tensor)]
+            if not node.next_functions and hasattr(node, "variable"):
+                found.append(node.variable)
+    return found
 
 
 def is_sole_user(tensor: Tensor) -> bool:

@@ -43,9 +43,8 @@ def propagate(
     sharding = propagator.propagate_op_sharding_non_cached(schema)
     wanted = sharding.redistribute_schema if sharding.needs_redistribute else schema
     assert wanted is not None
-    return _placements([wanted.args_schema, list(wanted.kwargs_schema.values())]), _placements(
-        sharding.output_spec
-    )
+    operands = [wanted.args_schema, wanted.kwargs_schema]
+    return _placements(operands), _placements(sharding.output_spec)
 
 
 def _placements(value: Any) -> list[Placement]:

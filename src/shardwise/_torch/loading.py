@@ -17,5 +17,5 @@ def collate_with(samples: list[Any], stack: Callable[..., torch.Tensor]) -> Any:
 def compute_serially() -> None:
     """Keeps the calling thread's operators on one core. `torch.set_num_threads` would reach other threads."""
     torch.get_num_threads()  # A thread's first call sets its count, and would undo the next line.
-    with contextlib.suppress(OSError, AttributeError):  # A build without OpenMP has no team for each thread.
+    with contextlib.suppress(OSError, AttributeError):  # A build without OpenMP has no count for each thread.
         ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)

@@ -1,12 +1,12 @@
 """Operators as the dispatcher knows them: their names, schemas and symbolic arguments."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
@@ -32,11 +32,17 @@ def parameters(op: Operator) -> tuple[Parameter, ...]:
     )
 
 
-def named_arguments(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call by their names in the schema, defaults included."""
-    formal = parameters(op)
-    defaults = {each.name: each.default for each in formal if not each.required}
-    return defaults | {each.name: value for each, value in zip(formal, args, strict=False)} | kwargs
+def named_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by name, in the schema's order, defaults included."""
+    return {
+        each.name: args[at] if at < len(args) else kwargs.get(each.name, each.default)
+        for at, each in enumerate(parameters(op))
+    }
+
+
+def fake_arguments(node: fx.Node) -> Any:
+    """The `args` and `kwargs` of a traced node, with the fake value in place of each node that it reads."""
+    return fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
 
 
 def mutates(op: object) -> bool:

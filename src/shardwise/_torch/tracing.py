@@ -1,11 +1,11 @@
 """Fake tensors, `make_fx`, decompositions and the dispatcher, as far as capture needs them."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -15,7 +15,6 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch.distributions import Distribution
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
@@ -27,34 +26,14 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from shardwise._torch.operators import Operator
 from shardwise._utils.host import no_collection
 
-__all__ = [
-    "NO_FAKE_KERNEL",
-    "READS_VALUE",
-    "SHAPE_FROM_VALUES",
-    "TURN",
-    "Fakes",
-    "OpOverload",
-    "Tape",
-    "TorchDispatchMode",
-    "attention_operators",
-    "backward_number",
-    "fake_device",
-    "forward_number",
-    "imitate",
-    "is_fake",
-    "overriding",
-    "run_backward",
-    "tensor_tables",
-    "trace",
-    "untraced",
-]
+__all__ = ["TorchDispatchMode"]
 
 READS_VALUE = (fake_tensor.DataDependentOutputException, GuardOnDataDependentSymNode)
 NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException,)
 SHAPE_FROM_VALUES = (fake_tensor.DynamicOutputShapeException,)
 
 # Tracing sets process-wide flags, so ranks that are threads trace one at a time.
-TURN = threading.RLock()
+TRACE_LOCK = threading.RLock()
 
 untraced = _disable_current_modes
 
@@ -63,6 +42,7 @@ class Fakes:
     """One capture's fake tensors, and what tracing assumed about their sizes."""
 
     def __init__(self, symbolic: bool) -> None:
+        self.symbolic = symbolic
         # By default a value read from a tensor becomes a symbol, which no plan could price.
         self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.mode = fake_tensor.FakeTensorMode(
@@ -79,7 +59,7 @@ class Fakes:
         symbol = self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
         return self._env.create_symintnode(symbol, hint=example), symbol
 
-    def assumptions(self) -> list[sympy.Basic]:
+    def assumptions(self) -> tuple[sympy.Basic, ...]:
         """Every condition on the symbols that the traced path depends on."""
         env = self._env
         found: list[Any] = []
@@ -90,13 +70,13 @@ class Fakes:
         found += [guard.expr for guard in env.guards]
         found += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
         found += [sympy.Eq(symbol, value) for symbol, value in env.replacements.items()]
-        return [condition for condition in dict.fromkeys(found) if condition is not sympy.true]
+        return tuple(condition for condition in dict.fromkeys(found) if condition is not sympy.true)
 
     def owns(self, tensor: Tensor) -> bool:
         return isinstance(tensor, fake_tensor.FakeTensor) and tensor.fake_mode is self.mode
 
 
-class Tape:
+class Tracer:
     """The graph that `make_fx` is writing."""
 
     def __init__(self) -> None:
@@ -114,62 +94,40 @@ class Tape:
         return proxy.node
 
 
-def trace(function: Callable[[Tape], Sequence[Any]], fakes: Fakes) -> fx.GraphModule:
-    """The operators that `function` runs. It takes its inputs from the tape."""
+def trace(function: Callable[[Tracer], Sequence[Any]], fakes: Fakes) -> fx.GraphModule:
+    """The operators that `function` runs. It takes its inputs from the tracer."""
     with (
-        TURN,
-        _compiling(),
+        TRACE_LOCK,
+        torch.compiler.set_stance("force_eager"),  # Traces through `torch.compile`.
+        # Libraries ask `torch.compiler.is_compiling()` before they branch on a tensor's values.
+        patch.object(torch.compiler, "_is_compiling_flag", True),
+        # Distributions do not ask. As under `torch.compile`, they skip checking their arguments.
+        patch.object(Distribution, "_validate_args", False),
+        # A fake tensor logs a page of torch's own frames before it raises an error that capture explains.
+        patch.object(fake_tensor.log, "disabled", True),
         no_collection(),  # Almost all that a trace allocates lives to its end.
-        _no_logged_tracebacks(),
-        _use_lazy_graph_module(True),  # nothing runs the graph's Python source, so do not generate it
-        torch.autograd.grad_mode._force_original_view_tracking(
-            True
-        ),  # else `as_strided`, which no rule can shard
+        _use_lazy_graph_module(True),  # Nothing runs the graph's Python source, so it is not generated.
+        # Otherwise views are replayed with `as_strided`, which no rule can shard.
+        torch.autograd.grad_mode._force_original_view_tracking(True),
         fakes.mode,
         # This makes `dropout` one operator, and replaces `native_batch_norm`, whose schema hides
         # that it writes to the running statistics, with `_native_batch_norm_legit`.
         enable_python_dispatcher(),
     ):
-        return proxy_tensor.make_fx(lambda: list(function(Tape())))()
+        return make_fx(lambda: list(function(Tracer())))()
 
 
 @contextmanager
-def _no_logged_tracebacks() -> Iterator[None]:
-    """A fake tensor logs a page of torch's own frames before it raises an error that capture explains."""
-    disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
-    try:
-        yield
-    finally:
-        fake_tensor.log.disabled = disabled
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """Libraries ask `torch.compiler.is_compiling()` before they branch on a tensor's values."""
-    before = torch.compiler._is_compiling_flag, Distribution._validate_args
-    with torch.compiler.set_stance("force_eager"):  # trace through `torch.compile`
-        # Distributions do not ask. As under `torch.compile`, they skip checking their arguments.
-        torch.compiler._is_compiling_flag, Distribution._validate_args = True, False
-        try:
-            yield
-        finally:
-            torch.compiler._is_compiling_flag, Distribution._validate_args = before
-
-
-@contextmanager
-def overriding(op: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
+def overriding(op: Operator, kernel: Callable[..., Any]) -> Iterator[None]:
     """Traces the composite `op` as `kernel(original, ...)`, even where torch's own code calls it."""
     key = DispatchKey.CompositeImplicitAutograd
-    before = dict(op.py_kernels)
-    original = before.get(key, partial(op._op_dk, key))
-    for each in {key} | ({DispatchKey.Autograd} & before.keys()):
-        op.py_kernels[each] = partial(kernel, original)
-    op._dispatch_cache.clear()
+    original = op.py_kernels.get(key, partial(op._op_dk, key))
+    keys = {key} | ({DispatchKey.Autograd} & op.py_kernels.keys())
     try:
-        yield
+        with patch.dict(op.py_kernels, dict.fromkeys(keys, partial(kernel, original))):
+            op._dispatch_cache.clear()
+            yield
     finally:
-        op.py_kernels.clear()
-        op.py_kernels.update(before)
         op._dispatch_cache.clear()
 
 
@@ -190,18 +148,18 @@ def run_backward(loss: Tensor) -> None:
         )
 
 
-def forward_number() -> int:
+def forward_sequence_nr() -> int:
     """The number of the newest autograd node. Autograd makes an operator's node before running it."""
     return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
-def backward_number() -> int | None:
+def backward_sequence_nr() -> int | None:
     """The number of the autograd node that is running, if one is."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
 
-def imitate(real: Tensor, fake: Tensor) -> None:
+def copy_metadata(real: Tensor, fake: Tensor) -> None:
     """Gives `fake` what code can tell of `real` beyond its shape: class, tags and gradient hooks."""
     fake._is_param = isinstance(real, torch.nn.Parameter)
     for name, value in vars(real).items():
@@ -213,8 +171,8 @@ def imitate(real: Tensor, fake: Tensor) -> None:
             fake.register_hook(hook)
 
 
-def attention_operators() -> tuple[OpOverload, OpOverload, OpOverload]:
-    """CUDA's flash and memory-efficient attention, and the plain matrix form."""
+def attention_operators() -> tuple[Operator, Operator, Operator]:
+    """CUDA's flash and memory-efficient attention, and attention as plain matrix products."""
     aten = torch.ops.aten
     return (
         aten._scaled_dot_product_flash_attention.default,
@@ -230,26 +188,26 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 
 # --- Decompositions, and tracing a small function on a captured graph's fake values ---
 
-Table = Mapping[Operator, Callable[..., Any]]
+Decompositions = Mapping[Operator, Callable[..., Any]]
 
 
-def torch_decompositions() -> Table:
+def torch_decompositions() -> Decompositions:
     return {op: function for op, function in decomposition_table.items() if isinstance(op, Operator)}
 
 
-def trace_function(function: Callable[..., Any], values: Sequence[Any], table: Table) -> fx.Graph:
+def trace_function(function: Callable[..., Any], values: Sequence[Any], table: Decompositions) -> fx.Graph:
     """The operators that `function(*values)` runs, with those in `table` decomposed.
 
     Raises if it would have to assume something new about a symbolic size, because the capture's guards
     are already fixed.
     """
-    with TURN, contextlib.ExitStack() as stack:
+    with TRACE_LOCK, ExitStack() as stack:
         if mode := detect_fake_mode(values):
             stack.enter_context(mode)
             if mode.shape_env:
                 stack.enter_context(mode.shape_env.error_on_new_guards())
         else:
-            stack.enter_context(torch._subclasses.FakeTensorMode())
+            stack.enter_context(fake_tensor.FakeTensorMode())
         stack.enter_context(_use_lazy_graph_module(True))
         stack.enter_context(enable_python_dispatcher())
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -257,6 +215,6 @@ def trace_function(function: Callable[..., Any], values: Sequence[Any], table: T
     return graph
 
 
-def example(size: int | torch.SymInt) -> int:
+def size_hint(size: int | torch.SymInt) -> int:
     """What a symbolic size was at capture. Reading it adds no guard."""
     return size if isinstance(size, int) else int(size.node.hint)

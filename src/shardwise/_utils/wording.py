@@ -32,6 +32,10 @@ def contrast(actions: Iterable[tuple[int, str]]) -> str:
     return f"{first}, but {', and '.join(rest)}" if rest else first
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def user_line(frame: FrameType | None = None) -> str:
     """The innermost line of the user's own code on a stack, by default the caller's."""
     frame = frame or sys._getframe(1)

@@ -1,14 +1,15 @@
 """The graph strategies: `tp`, `pp`, `auto` and saved plans.
 
-`trace` captures a step, and `ir` turns it into plain data, for which the planner chooses layouts. `pipeline`
-cuts it into stages, `lower` writes each rank's program, and `execute` runs those.
+`trace` captures a step, and `ir` turns it into plain data, for which the planner chooses layouts.
+`pipeline_stages` cuts it into stages, and `lower` writes each rank's program. `execute` runs those, in the
+order that `pipeline_schedules` gives.
 """
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shardwise.graph.trace.capture import capture
-    from shardwise.graph.trace.record import Capture, Kind, Phase, provenance
+    from shardwise.graph.trace.result import Capture, Kind, Phase, provenance
 
 __all__ = ["Capture", "Kind", "Phase", "capture", "provenance"]
 
@@ -18,6 +19,6 @@ if not TYPE_CHECKING:
         """These need torch. Schedules are read before it is imported, so that a wrong one fails at once."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from shardwise.graph.trace import capture, record
+        from shardwise.graph.trace import capture, result
 
-        return getattr(capture if name == "capture" else record, name)
+        return getattr(capture if name == "capture" else result, name)

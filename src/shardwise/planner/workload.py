@@ -16,7 +16,7 @@ from shardwise.graph.ir.batch_dim import RowSplit, adds_up, split_rows, with_row
 from shardwise.graph.ir.build import build_ir
 from shardwise.graph.ir.repeat import repeat_layers, truncated
 from shardwise.graph.trace.capture import capture
-from shardwise.graph.trace.record import traced_on
+from shardwise.graph.trace.target import traced_on
 from shardwise.rules.decomposition import Coverage, decompose
 
 

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardwise._torch.tracing import Table, example, torch_decompositions, trace_function
-from shardwise._utils.tree import map_with_path
-from shardwise.graph.trace.record import Capture, provenance
+from shardwise._torch.tracing import Decompositions, size_hint, torch_decompositions, trace_function
+from shardwise.graph.trace.result import Capture, outputs_of, relink_provenance, replace_nodes
 from shardwise.rules.call import Call, Size, Spec, name_of, product
 from shardwise.rules.ops.reductions import MEAN, SUM
 from shardwise.rules.registry import registered, rule_for
@@ -267,11 +266,13 @@ def decompose(capture: Capture, *, split_classes: bool = False) -> tuple[Capture
         elif not rule:
             replicated[name_of(call.op)] += 1
     graph.eliminate_dead_code(lambda node: node.op != "call_function" or node.meta.get("val") is None)
-    _relink_provenance(graph, {old: successors.get(new, new) for old, new in copies.items()})
+    relink_provenance(graph, {old: successors.get(new, new) for old, new in copies.items()})
     return _with_graph(graph, capture, copies), Coverage(dict(decomposed), dict(replicated))
 
 
-def _trace_decomposition(node: fx.Node, function: Callable[..., Any], table: Table) -> fx.Graph | None:
+def _trace_decomposition(
+    node: fx.Node, function: Callable[..., Any], table: Decompositions
+) -> fx.Graph | None:
     """`function` as a graph over the node's inputs, if that graph is one that the rules cover."""
     sources = node.all_input_nodes
 
@@ -296,7 +297,7 @@ def _like(new: Tensor, old: Tensor) -> Tensor:
     if Spec.of(new).shape != Spec.of(old).shape:
         raise ValueError(f"the decomposition gives {Spec.of(new)} for {Spec.of(old)}")
     new = new.to(old.dtype)
-    sizes, wanted, got = ([example(n) for n in each] for each in (old.shape, old.stride(), new.stride()))
+    sizes, wanted, got = ([size_hint(n) for n in each] for each in (old.shape, old.stride(), new.stride()))
     if all(size <= 1 or a == b for size, a, b in zip(sizes, wanted, got, strict=True)):
         return new
     order = sorted(range(old.ndim), key=lambda dim: -wanted[dim])
@@ -324,31 +325,16 @@ def _splice(node: fx.Node, inner: fx.Graph) -> fx.Node:
     return next(result for result in output if isinstance(result, fx.Node))
 
 
-def _relink_provenance(graph: fx.Graph, successors: Mapping[fx.Node, fx.Node]) -> None:
-    alive = set(graph.nodes)
-    for node in alive:
-        if node.op != "output" and (forward := provenance(node).forward):
-            successor = successors.get(forward)
-            node.meta["provenance"] = replace(
-                provenance(node), forward=successor if successor in alive else None
-            )
-
-
 def _with_graph(graph: fx.Graph, capture: Capture, copies: Mapping[fx.Node, fx.Node]) -> Capture:
     """`capture` with `graph`, which has the same inputs and outputs in the same order."""
-    before, after = (each.output_node().args[0] for each in (capture.graph, graph))
-    outputs = dict(zip(before, after, strict=True))  # type: ignore[arg-type]
-
-    def moved(tree: Any) -> Any:
-        return map_with_path(lambda _, leaf: outputs[leaf] if isinstance(leaf, fx.Node) else leaf, tree, "")
-
+    outputs = dict(zip(outputs_of(capture.graph), outputs_of(graph), strict=True))
     return replace(
         capture,
         graph=graph,
         inputs=tuple(replace(each, node=copies[each.node]) for each in capture.inputs),
-        loss=moved(capture.loss),
-        extras=MappingProxyType(moved(capture.extras)),
-        gradients=MappingProxyType(moved(capture.gradients)),
-        updates=MappingProxyType(moved(capture.updates)),
-        result=moved(capture.result),
+        loss=outputs[capture.loss],
+        extras=MappingProxyType(replace_nodes(capture.extras, outputs)),
+        gradients=MappingProxyType(replace_nodes(capture.gradients, outputs)),
+        updates=MappingProxyType(replace_nodes(capture.updates, outputs)),
+        result=replace_nodes(capture.result, outputs),
     )

@@ -13,6 +13,7 @@ from torch import Generator
 
 from shardwise._torch.operators import Operator, mutates
 from shardwise._torch.opinfo import quietly
+from shardwise._utils.wording import first_line
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Replicate
 from shardwise.rules.call import Call, mapped, name_of
@@ -21,7 +22,7 @@ from shardwise.rules.strategy import Strategy, layouts
 from shardwise.validate.claims import Claims, RuleClaims
 from shardwise.validate.samples import NEEDS_GPU, cpu_attention_kernels, parts_of, samples_for
 from shardwise.validate.search import UnclaimedSearch, kind_of
-from shardwise.validate.trial import ERRATIC_ON_NAN, Sample, Trial, first_line, trials
+from shardwise.validate.trial import ERRATIC_ON_NAN, Sample, Trial, trials
 
 # --- Results ---
 

@@ -20,12 +20,13 @@ from shardwise._torch.operators import Operator, mutates, named_arguments, param
 from shardwise._torch.opinfo import cpu_kernels
 from shardwise._utils.rng import cpu_generator, fork
 from shardwise._utils.tree import leaves
+from shardwise._utils.wording import first_line
 from shardwise.errors import UsageError
 from shardwise.rules.call import Call, mapped, name_of
 from shardwise.rules.local import tensors_in
 from shardwise.rules.registry import registered
 from shardwise.rules.rule import read
-from shardwise.validate.trial import Sample, first_line
+from shardwise.validate.trial import Sample
 
 # --- CPU stand-ins for the attention operators that need a GPU ---
 

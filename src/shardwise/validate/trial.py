@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from shardwise._utils.wording import first_line
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, local_shape
 from shardwise.layout.local import assemble, extremes, split
 from shardwise.layout.placement import fits
@@ -268,7 +269,3 @@ def trials(sample: Sample, generator: Generator, *, strides: bool = False) -> It
         except Exception:  # values outside its domain; the given ones ran when the sample was made
             if flavour == "given":
                 raise
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -25,7 +25,7 @@ from shardwise.graph.lower import Chosen, Program, lower, param_strategies
 from shardwise.graph.pipeline_stages import stages_of
 from shardwise.graph.trace.capture import capture
 from shardwise.graph.trace.guards import Snapshot, format_route, refusing_draws_from, snapshot
-from shardwise.graph.trace.record import MODEL_STATE, Capture, Kind
+from shardwise.graph.trace.result import MODEL_STATE, Capture, Kind
 from shardwise.layout import Mesh, fits
 from shardwise.plan import Plan
 from shardwise.planner.options import Choice, Grid
@@ -126,8 +126,8 @@ class CacheEntry:
         self._first = dict(self.snapshot.values)
 
     @property
-    def reads_labels(self) -> bool:
-        return any(each.step.guards.reads_labels for each in self.graphs)
+    def reads_lists(self) -> bool:
+        return any(each.step.guards.reads_lists for each in self.graphs)
 
     def suits(self, now: Snapshot) -> bool:
         """The script may undo a capture's side effects, as by emptying a list that a hook fills."""

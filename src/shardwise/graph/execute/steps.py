@@ -31,7 +31,7 @@ from shardwise.graph.execute.graph_cache import CachedCall, Graph, GraphCache, s
 from shardwise.graph.execute.plan_cache import CachedPlan
 from shardwise.graph.ir import GRADIENT, TARGETS, UPDATE, StepIR, Weighting
 from shardwise.graph.ir.batch_dim import adds_up
-from shardwise.graph.trace.record import Kind
+from shardwise.graph.trace.result import Kind
 from shardwise.plan import Plan, stage_mesh
 from shardwise.plan.presets import StrategySpec
 from shardwise.planner.request import Request
@@ -194,9 +194,9 @@ class GraphSteps:
         if (plan.micro_batches == 1 and not plan.cuts) or global_batch.rows == 1:
             return 1
         entry = call.entry
-        if (form := global_batch.form(entry.reads_labels)) not in (known := entry.micro_batches):
+        if (form := global_batch.form(entry.reads_lists)) not in (known := entry.micro_batches):
             is_exact = self._is_divisible(plan, call, global_batch)
-            form = global_batch.form(entry.reads_labels)  # Judging may have captured the first graph.
+            form = global_batch.form(entry.reads_lists)  # Judging may have captured the first graph.
             known[form] = plan.micro_batches if is_exact else 1
             if entry.gradients and not is_exact:
                 warnings.warn(_DOUBT, ShardwiseWarning, stacklevel=1)

@@ -25,7 +25,7 @@ from shardwise.graph.ir import (
     find_blocks,
 )
 from shardwise.graph.ir.batch_dim import weighting_of
-from shardwise.graph.trace.record import Capture, Kind, Phase, provenance
+from shardwise.graph.trace.result import Capture, Kind, Phase, outputs_of, provenance
 from shardwise.layout import Partial, Placement, Replicate, Shard
 from shardwise.rules.call import Spec, name_of
 from shardwise.rules.propagation import Site, sites
@@ -179,7 +179,7 @@ class _Builder:
     def _sinks(self) -> dict[fx.Node, list[str]]:
         """The names under which nodes leave the graph, other than as what `loss_fn` returned."""
         capture = self._capture
-        outputs: Counter[fx.Node] = Counter(capture.graph.output_node().args[0])  # type: ignore[arg-type]
+        outputs = Counter(outputs_of(capture.graph))
         sinks = defaultdict(list)
 
         def add_terms(name: str, node: fx.Node) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from shardwise._torch.tracing import NO_FAKE_KERNEL, READS_VALUE, SHAPE_FROM_VALUES
+from shardwise._utils.wording import first_line
 from shardwise.errors import CaptureError
 
 _MACHINERY = (Path(torch.__file__).parent, Path(__file__).parents[2])
@@ -56,7 +57,7 @@ def _diagnose(error: Exception) -> tuple[str, str]:
             f"{error.func} cannot give the shape of its result without data",
             "Give it a kernel with `torch.library.register_fake`",
         )
-    summary = str(error).strip().partition("\n")[0].rstrip(".")
+    summary = first_line(error).rstrip(".")
     return (
         f"on tensors that hold no data it raised {type(error).__name__}: {summary}",
         "Check that the step runs in plain torch",

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardwise._torch import tracing
-from shardwise._torch.operators import mutates, written_tensors
-from shardwise._torch.tracing import Fakes, OpOverload, Tape
+from shardwise._torch.operators import Operator, fake_arguments, mutates, written_tensors
+from shardwise._torch.tracing import Fakes, Tracer
 from shardwise.graph.trace.diagnosis import Untraceable
-from shardwise.graph.trace.record import Input, Kind, Provenance, provenance
+from shardwise.graph.trace.result import Input, Kind, Provenance, provenance, relink_provenance
 
 aten = torch.ops.aten
 
@@ -33,14 +33,13 @@ def functionalize_graph(
         graph, inputs = _functionalize(graph, inputs, fakes)
     for node in list(graph.nodes):
         if mutates(node.target):
-            raise Untraceable(f"{node.target} writes in place and has no pure form", "Return a new tensor")
+            raise Untraceable(
+                f"{node.target} writes in place and has no functional variant", "Return a new tensor"
+            )
         if node.target in _IDENTITIES or (node.target is aten.clone.default and _keeps_strides(node)):
             node.replace_all_uses_with(node.args[0])
     graph.eliminate_dead_code(_has_effect)
-    alive = set(graph.nodes)
-    for node in graph.nodes:
-        if provenance(node).forward not in alive:
-            node.meta["provenance"] = replace(provenance(node), forward=None)
+    relink_provenance(graph, {})
     return graph, inputs
 
 
@@ -61,7 +60,7 @@ def _has_effect(node: fx.Node) -> bool:
     if node.op in ("placeholder", "output"):
         return True
     op = node.target
-    return isinstance(op, OpOverload) and op.namespace != "profiler" and node.meta.get("val") is None
+    return isinstance(op, Operator) and op.namespace != "profiler" and node.meta.get("val") is None
 
 
 def _lift_constants(traced: fx.GraphModule, fakes: Fakes) -> list[Input]:
@@ -95,13 +94,13 @@ def _functionalize(graph: fx.Graph, inputs: list[Input], fakes: Fakes) -> tuple[
     """Traces the graph again, through torch's functionalization."""
     renewed: list[Input] = []
 
-    def run(tape: Tape) -> Any:
+    def run(tracer: Tracer) -> Any:
         values = [each.node.meta["val"] for each in inputs]
         for each, value in zip(inputs, values, strict=True):
-            node = tape.add_input(each.node.name, value)
+            node = tracer.add_input(each.node.name, value)
             node.meta["provenance"] = provenance(each.node)
             renewed.append(replace(each, node=node))
-        return torch.func.functionalize(_Retrace(graph, tape).run)(*values)
+        return torch.func.functionalize(_Retrace(graph, tracer).run)(*values)
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         pure = tracing.trace(run, fakes).graph
@@ -112,15 +111,15 @@ def _functionalize(graph: fx.Graph, inputs: list[Input], fakes: Fakes) -> tuple[
 class _Retrace(fx.Interpreter):
     """Runs a graph under the tracer, and hands each node's provenance to the nodes that it becomes."""
 
-    def __init__(self, graph: fx.Graph, tape: Tape) -> None:
+    def __init__(self, graph: fx.Graph, tracer: Tracer) -> None:
         super().__init__(nn.Module(), graph=graph)
-        self._tape = tape
+        self._tracer = tracer
         self._became: dict[fx.Node | None, fx.Node] = {}
         self._written = {
             tensor.untyped_storage()
             for node in graph.nodes
             if mutates(node.target)
-            for tensor in written_tensors(node.target, *_values(node))
+            for tensor in written_tensors(node.target, *fake_arguments(node))
         }
 
     def run_node(self, n: fx.Node) -> Any:
@@ -130,15 +129,11 @@ class _Retrace(fx.Interpreter):
         if n.op == "placeholder" and n.meta["val"].untyped_storage() in self._written:
             result = result.clone()  # the new value is an output, so the input itself stays as it was
         found = replace(provenance(n), forward=self._became.get(provenance(n).forward))
-        for node in reversed(self._tape.graph.nodes):
+        for node in reversed(self._tracer.graph.nodes):
             if "provenance" in node.meta:
                 break
             node.meta["provenance"] = found
             # A write to a view becomes views, the work itself, and then a scatter into the base.
-            if isinstance(node.target, OpOverload) and not (n in self._became and node.target.is_view):
+            if isinstance(node.target, Operator) and not (n in self._became and node.target.is_view):
                 self._became[n] = node
         return result
-
-
-def _values(node: fx.Node) -> Any:
-    return fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])

@@ -1,20 +1,29 @@
-"""Intercepts each operator before the tracer: finds inputs, rewrites RNG calls, and records provenance."""
+"""Records a step's operators, forward and backward, and refuses the calls that the tracer would miss.
+
+Each operator is intercepted before the tracer, to find inputs, rewrite random calls and note provenance.
+"""
 
 import bisect
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import tracing
-from shardwise._torch.operators import written_tensors
-from shardwise._torch.tracing import Fakes, OpOverload, Tape, TorchDispatchMode
+from shardwise._torch.autograd import gradient_hooks, leaves_behind
+from shardwise._torch.operators import Operator, written_tensors
+from shardwise._torch.tracing import Fakes, TorchDispatchMode, Tracer
 from shardwise.graph.trace import rng
 from shardwise.graph.trace.diagnosis import Untraceable, is_refusal
-from shardwise.graph.trace.record import MODEL_STATE, Input, Kind, Phase, Provenance
+from shardwise.graph.trace.result import MODEL_STATE, Input, Kind, Phase, Provenance
+
+# --- Intercepting operators ---
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,24 +38,24 @@ class TracedInput:
 class Recorder(TorchDispatchMode):
     """Runs below autograd and above the tracer, in forward and in backward."""
 
-    def __init__(self, tape: Tape, fakes: Fakes, device: torch.device) -> None:
+    def __init__(self, tracer: Tracer, fakes: Fakes, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.sources: list[TracedInput] = []
         self.running: list[str] = []
         self.phase = Phase.FORWARD
         self.reached: dict[int, TracedInput] = {}  # by the id of a real tensor that an operator was given
-        self._tape = tape
+        self._tracer = tracer
         self._fakes = fakes
         self._device = device
         self._by_real: dict[int, TracedInput] = {}
         self._written: set[torch.UntypedStorage] = set()
-        self._numbers = [tracing.forward_number()]  # of autograd nodes, ascending
+        self._sequence_nrs = [tracing.forward_sequence_nr()]  # of autograd nodes, ascending
         self._makers: list[fx.Node | None] = [None]  # the graph node that made each
         self._seed = fakes.tensor((), torch.int64, device)
         self.add(Kind.SEED, ["seed"], self._seed)
 
     def add(self, kind: Kind, names: Sequence[str], fake: Tensor, real: Tensor | None = None) -> TracedInput:
-        node = self._tape.add_input(names[0], fake)
+        node = self._tracer.add_input(names[0], fake)
         node.meta["provenance"] = Provenance(names[0].rpartition(".")[0] if kind in MODEL_STATE else "")
         held = real if kind is Kind.OUTSIDE else None
         requires_grad = real is not None and real.requires_grad
@@ -81,7 +90,7 @@ class Recorder(TorchDispatchMode):
         return source.fake
 
     def __torch_dispatch__(
-        self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        self, op: Operator, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:  # two calls in three, and never part of the graph
@@ -94,13 +103,13 @@ class Recorder(TorchDispatchMode):
             result = rng.rewrite_random_op(op, args, kwargs, self._seed)
         else:
             result = op(*args, **kwargs)
-        self.note_provenance()
+        self._note_provenance()
         return result
 
-    def note_provenance(self) -> None:
+    def _note_provenance(self) -> None:
         """Gives a provenance to the nodes that have none yet."""
         fresh = []
-        for node in reversed(self._tape.graph.nodes):
+        for node in reversed(self._tracer.graph.nodes):
             if "provenance" not in node.meta:
                 fresh.append(node)
             elif node.op != "placeholder":
@@ -110,10 +119,10 @@ class Recorder(TorchDispatchMode):
         found = self._provenance()
         for node in fresh:
             node.meta["provenance"] = found
-        number = tracing.forward_number()
-        if number > self._numbers[-1] and (found.phase is Phase.FORWARD or found.recomputed):
-            self._numbers.append(number)
-            self._makers.append(next((n for n in fresh if isinstance(n.target, OpOverload)), fresh[0]))
+        number = tracing.forward_sequence_nr()
+        if number > self._sequence_nrs[-1] and (found.phase is Phase.FORWARD or found.recomputed):
+            self._sequence_nrs.append(number)
+            self._makers.append(next((n for n in fresh if isinstance(n.target, Operator)), fresh[0]))
 
     def _provenance(self) -> Provenance:
         module = self.running[-1] if self.running else ""
@@ -121,12 +130,77 @@ class Recorder(TorchDispatchMode):
             return Provenance(module)
         if self.running or torch.is_grad_enabled():
             return Provenance(module, Phase.BACKWARD, recomputed=True)
-        number = tracing.backward_number()
+        number = tracing.backward_sequence_nr()
         # An operator may make several autograd nodes, and only its last was noted.
-        index = len(self._numbers) if number is None else bisect.bisect_left(self._numbers, number)
+        index = len(self._sequence_nrs) if number is None else bisect.bisect_left(self._sequence_nrs, number)
         maker = self._makers[index] if index < len(self._makers) else None
         return Provenance(maker.meta["provenance"].module if maker else "", Phase.BACKWARD, maker)
 
+
+# --- The backward pass ---
+
+
+def differentiate(loss: Tensor, recorder: Recorder) -> dict[str, Tensor | None]:
+    """The gradient of each input that requires one, or None where the loss does not depend on it.
+
+    This calls `backward`, and takes each gradient just before it would be added to `.grad`.
+    `autograd.grad` would skip a reentrant checkpoint, whose weights autograd cannot see.
+    """
+    if loss.numel() != 1 or not loss.is_floating_point():
+        raise Untraceable(
+            f"the loss is {loss.dtype} of shape {list(loss.shape)}, not one real number", "Return a mean loss"
+        )
+    if not loss.requires_grad:
+        raise Untraceable(
+            "the loss depends on no trainable parameter", "Unfreeze one, or keep the loss out of `no_grad`"
+        )
+    for leaf in leaves_behind(loss):
+        recorder.faked(leaf)  # a custom function may return a gradient for a tensor that it never read
+    gradients: dict[str, Tensor | None] = {
+        source.input.name: None for source in recorder.sources if source.input.requires_grad
+    }
+
+    def collect(source: TracedInput, leaf: Tensor, arrived: tuple[Tensor | None, ...]) -> tuple[None, ...]:
+        name = source.input.name
+        for gradient in arrived:
+            if gradient is not None:
+                _check_gradient(source, leaf, gradient)
+                earlier = gradients[name]
+                gradients[name] = gradient if earlier is None else earlier + gradient
+        return (None,) * len(arrived)
+
+    # Autograd sits above the recorder, so it knows the real tensors that the step reached directly.
+    leaves = [(source, source.fake) for source in recorder.sources]
+    leaves += [(source, source.real) for source in recorder.reached.values() if source.real is not None]
+    with ExitStack() as hooks:
+        with tracing.untraced():
+            nodes = [
+                (get_gradient_edge(leaf).node, source, leaf) for source, leaf in leaves if leaf.requires_grad
+            ]
+        for node, source, leaf in nodes:
+            hooks.enter_context(node.register_prehook(partial(collect, source, leaf)))
+        recorder.phase = Phase.BACKWARD
+        tracing.run_backward(loss)
+    return gradients
+
+
+def _check_gradient(source: TracedInput, leaf: Tensor, gradient: Tensor) -> None:
+    name = source.input.name
+    if gradient.is_sparse:
+        raise Untraceable(f"the gradient of {name} is sparse", "Leave out `sparse=True`")
+    if source.real is not None and not source.real.is_leaf and source.input.kind is not Kind.BATCH:
+        raise Untraceable(
+            f"a gradient flows into {name}, of shape {list(leaf.shape)}, which was computed before the step",
+            "Compute it inside `loss_fn`, or detach it",
+        )
+    if leaf is source.real and source.input.kind is not Kind.OUTSIDE and gradient_hooks(leaf):
+        raise Untraceable(
+            f"{name} has a gradient hook and is read other than through the model",
+            "Read it from the model that `loss_fn` is given",
+        )
+
+
+# --- Calls that bypass the dispatcher ---
 
 _LEAVES_TORCH = ("a tensor's values leave torch, for NumPy or a list", "Compute with torch's operators")
 _BYPASSES: dict[object, tuple[str, str]] = {

@@ -25,8 +25,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.operators import named_arguments
-from shardwise._torch.tracing import OpOverload
+from shardwise._torch.operators import Operator, named_arguments
 from shardwise._utils.rng import cpu_generator, fork
 from shardwise.errors import UsageError
 from shardwise.graph.trace.diagnosis import Untraceable
@@ -131,39 +130,34 @@ def _next_site() -> int:
 
 
 @dataclass(frozen=True)
-class _RandomSite:
-    seed: Tensor
-    number: int
-
-    def mask(self, size: Sequence[int], p: float) -> Tensor:
-        return dropout_mask(self.seed, self.number, p, size, [])  # type: ignore[no-any-return]
-
-    def uniform(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return uniform(self.seed, self.number, dtype, size, [])  # type: ignore[no-any-return]
-
-
-@dataclass(frozen=True)
 class _Draw:
-    """One call of a random operator: the tensor that it asks for, and its arguments by name."""
+    """One call of a random operator: its site, the tensor that it asks for, and its arguments by name."""
 
-    site: _RandomSite
+    seed: Tensor
+    site: int
     size: Sequence[int]
     dtype: torch.dtype
     given: dict[str, Any]
 
+    def mask(self, p: float) -> Tensor:
+        return dropout_mask(self.seed, self.site, p, self.size, [])  # type: ignore[no-any-return]
+
+    def uniform(self, dtype: torch.dtype) -> Tensor:
+        return uniform(self.seed, self.site, dtype, self.size, [])  # type: ignore[no-any-return]
+
     def unit(self) -> Tensor:
         # Half precision would cut the tails off whatever is computed from these.
-        return self.site.uniform(self.size, torch.promote_types(self.dtype, torch.float32))
+        return self.uniform(torch.promote_types(self.dtype, torch.float32))
 
 
 def _bernoulli(draw: _Draw) -> Tensor:
     p = draw.given.get("p", draw.given["self"])
-    return draw.unit() < p if isinstance(p, Tensor) else draw.site.mask(draw.size, 1 - p)
+    return draw.unit() < p if isinstance(p, Tensor) else draw.mask(1 - p)
 
 
 def _uniform(draw: _Draw) -> Tensor:
     low, high = draw.given.get("from", 0), draw.given.get("to", 1)
-    unit = draw.site.uniform(draw.size, draw.dtype)
+    unit = draw.uniform(draw.dtype)
     return unit if (low, high) == (0, 1) else unit * (high - low) + low
 
 
@@ -178,11 +172,11 @@ def _exponential(draw: _Draw) -> Tensor:
 
 def _integers(draw: _Draw) -> Tensor:
     low, high = draw.given.get("low", 0), draw.given["high"]
-    return (draw.site.uniform(draw.size, torch.float64) * (high - low)).long() + low  # type: ignore[no-any-return]
+    return (draw.uniform(torch.float64) * (high - low)).long() + low  # type: ignore[no-any-return]
 
 
 def _permutation(draw: _Draw) -> Tensor:
-    return draw.site.uniform(draw.size, torch.float64).argsort()
+    return draw.uniform(torch.float64).argsort()
 
 
 _DISTRIBUTIONS: dict[object, Callable[[_Draw], Tensor]] = {
@@ -195,7 +189,7 @@ _DISTRIBUTIONS: dict[object, Callable[[_Draw], Tensor]] = {
 }
 
 
-def is_random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def is_random(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether this call draws from a generator. Attention is tagged as random even without dropout."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
@@ -204,15 +198,15 @@ def is_random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
     return all(given.get(switch) not in (0, False) for switch in switches)
 
 
-def rewrite_random_op(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], seed: Tensor) -> Any:
+def rewrite_random_op(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], seed: Tensor) -> Any:
     """What `op` returns, drawn from `seed` and the next site."""
     given = named_arguments(op, args, kwargs)
     if given.get("generator") is not None:
         raise Untraceable(f"{op} draws from a generator of its own", "Leave `generator` out")
-    site = _RandomSite(seed, _next_site())
+    site = _next_site()
     if op is aten.native_dropout.default:
         tensor, p = given["input"], given["p"]
-        mask = site.mask(tensor.shape, p).to(tensor.device)
+        mask = dropout_mask(seed, site, p, tensor.shape, []).to(tensor.device)
         return tensor * mask * (0.0 if p == 1 else 1 / (1 - p)), mask
 
     # Torch's own operator says what the result looks like. Its node is left dead, and dropped.
@@ -224,7 +218,7 @@ def rewrite_random_op(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
             f"{op} is random in a way that ranks and recomputation could not repeat",
             "Build it from `torch.rand` or `torch.randn`, or draw it in the data loader",
         )
-    values = distribution(_Draw(site, like.shape, like.dtype, given)).to(like.device, like.dtype)
+    values = distribution(_Draw(seed, site, like.shape, like.dtype, given)).to(like.device, like.dtype)
     if target is not None:
         return target.copy_(values)
     # Later views were chosen for the strides that torch's operator gives.

@@ -1,12 +1,11 @@
-"""The result of a capture: its graph, its target device, and the guards on the batches that it accepts."""
+"""The result of a capture: its graph, and the guards on the batches that it accepts."""
 
 import enum
 import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
@@ -14,62 +13,16 @@ import numpy as np
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
 from shardwise._utils.tree import leaves_by_path, map_with_path
 from shardwise.errors import UsageError
-
-# --- The target device, and its stand-in on a machine that lacks it ---
-
-_CPU = torch.device("cpu")
-
-
-def target_of(model: nn.Module, device: torch.device | str | None) -> torch.device:
-    if device is None:
-        placed = (each.device for each in (*model.parameters(), *model.buffers()) if not each.is_meta)
-        return next(placed, _CPU)
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
-        raise UsageError(f'Capture needs the device that will run the step, "cpu" or "cuda", not {device!r}.')
-    return torch.device(device)
-
-
-def is_absent(target: torch.device) -> bool:
-    return target.type == "cuda" and not torch.cuda.is_available()
-
-
-def traced_on(target: torch.device) -> torch.device:
-    """Without CUDA, backward on fake CUDA tensors aborts the process, so fake CPU tensors stand in."""
-    return _CPU if is_absent(target) else target
-
-
-def redirecting_cuda(target: torch.device) -> AbstractContextManager[Any]:
-    return _CudaAsCpu() if is_absent(target) else nullcontext()
-
-
-class _CudaAsCpu(TorchFunctionMode):
-    """Keeps code that names the GPU, such as `x.cuda()`, on the stand-in."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is Tensor.cuda:
-            return args[0]
-        if func is Tensor.to:
-            args = [_cuda_to_cpu(each) for each in args]
-        if kwargs and "device" in kwargs:
-            kwargs = kwargs | {"device": _cuda_to_cpu(kwargs["device"])}
-        return func(*args, **(kwargs or {}))
-
-
-def _cuda_to_cpu(value: Any) -> Any:
-    return _CPU if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
-
+from shardwise.graph.trace.target import is_absent
 
 # --- Lists of plain values in a batch ---
 
 _PLAIN = (str, bytes, int, float)
 _ITEM = re.compile(r"(.*)\[\d+\]")
-_OF_THE_STAND_IN = ("__class__", "__getattribute__", "__init__", "__init_subclass__", "__new__")
+_NOT_FORWARDED = ("__class__", "__getattribute__", "__init__", "__init_subclass__", "__new__")
 
 
 @dataclass(frozen=True)
@@ -79,7 +32,7 @@ class Unread:
     kind: type
 
 
-class Labels:
+class LazyLists:
     """Finds out whether a step reads a batch's lists of plain values, such as file names.
 
     A graph is right only for the values that it read. Most steps read none of these, which change with every
@@ -123,7 +76,7 @@ def _stand_in_class(kind: type) -> type:
         return lambda self, *arguments: getattr(value_of(self), name)(*arguments)
 
     special = (name for name in dir(kind) if name.startswith("__") and callable(getattr(kind, name)))
-    members: dict[str, Any] = {name: forwarding(name) for name in special if name not in _OF_THE_STAND_IN}
+    members: dict[str, Any] = {name: forwarding(name) for name in special if name not in _NOT_FORWARDED}
     members["__init__"] = lambda self, use: object.__setattr__(self, "use", use)
     # `isinstance` asks only for the class, and that is guarded.
     members["__getattribute__"] = lambda self, n: kind if n == "__class__" else getattr(value_of(self), n)
@@ -143,12 +96,12 @@ class TensorGuard:
 
 
 @dataclass(frozen=True)
-class Guards:
+class BatchGuards:
     """What tracing saw of the batch, and the conditions on its symbolic sizes that it relied on."""
 
     leaves: Mapping[str, Any]
     conditions: tuple[sympy.Basic, ...]
-    reads_labels: bool = False  # whether the step used any list of plain values
+    reads_lists: bool = False  # whether the step used any list of plain values
     # Evaluating the conditions takes milliseconds, and a run meets the same sizes again and again.
     _verdicts: dict[tuple[int, ...], str | None] = field(default_factory=dict, repr=False, compare=False)
 
@@ -180,10 +133,8 @@ class Guards:
     def symbols(self, batch: Any) -> dict[str, int]:
         """The value of each symbolic size, for a batch to which there is no objection."""
         sizes: dict[sympy.Expr, int] = {}
-        for value, expected in zip(
-            leaves_by_path(batch, "batch").values(), self.leaves.values(), strict=True
-        ):
-            if isinstance(expected, TensorGuard):
+        for path, value in leaves_by_path(batch, "batch").items():
+            if isinstance(expected := self.leaves[path], TensorGuard):
                 _bind(value.shape, expected.shape, sizes)
         return {str(symbol): size for symbol, size in sizes.items()}
 
@@ -192,10 +143,10 @@ class Guards:
         for condition in self.conditions:
             if condition.xreplace(values) != sympy.true:
                 found = ", ".join(str(sizes[symbol]) for symbol in sorted(condition.free_symbols, key=str))
-                return f"the graph needs {self._spell(condition)}, but has {found}"
+                return f"the graph needs {self._with_paths(condition)}, but has {found}"
         return None
 
-    def _spell(self, condition: sympy.Basic) -> str:
+    def _with_paths(self, condition: sympy.Basic) -> str:
         names = {
             size: sympy.Symbol(f"{path}.shape[{dim}]")
             for path, guard in self.leaves.items()
@@ -268,6 +219,24 @@ def provenance(node: fx.Node) -> Provenance:
     return found
 
 
+def relink_provenance(graph: fx.Graph, successors: Mapping[fx.Node, fx.Node]) -> None:
+    """After a rewrite, points each node at what its forward node became, or at None if that is gone."""
+    alive = set(graph.nodes)
+    for node in alive:
+        if node.op != "output" and (forward := provenance(node).forward):
+            forward = successors.get(forward, forward)
+            node.meta["provenance"] = replace(provenance(node), forward=forward if forward in alive else None)
+
+
+def outputs_of(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def replace_nodes(tree: Any, values: Mapping[fx.Node, Any]) -> Any:
+    """A copy of `tree` with its value in place of each node."""
+    return map_with_path(lambda _, leaf: values[leaf] if isinstance(leaf, fx.Node) else leaf, tree, "")
+
+
 @dataclass(frozen=True, eq=False)
 class Input:
     """One placeholder. Tied weights are one input with several names."""
@@ -303,7 +272,7 @@ class Capture:
     gradients: Mapping[str, fx.Node | None]  # of each input that requires one; None if the loss ignores it
     updates: Mapping[str, fx.Node]  # the new value of each input that the step writes to
     result: Any  # what `loss_fn` returns, with nodes for its tensors
-    guards: Guards
+    guards: BatchGuards
     training: Mapping[str, bool] = field(repr=False)  # each module's flag
     device: torch.device  # the target, which this machine need not have
 
@@ -368,16 +337,12 @@ class Capture:
             returned = interpreter.run(*map(_as_traced, arguments))
             # Outputs may share memory with each other and with inputs that are about to be written.
             owned = [value.clone() if isinstance(value, Tensor) else value for value in returned]
-            values = dict(zip(self.graph.output_node().args[0], owned, strict=True))  # type: ignore[arg-type]
+            values = dict(zip(outputs_of(self.graph), owned, strict=True))
             for each, tensor in zip(self.inputs, arguments, strict=True):
                 if each.name in self.updates:
                     tensor.copy_(values[self.updates[each.name]])
-
-        def fill(_: str, leaf: Any) -> Any:
-            return values[leaf] if isinstance(leaf, fx.Node) else leaf
-
-        gradients = map_with_path(fill, self.gradients, "")
-        return Replay(values[self.loss], gradients, map_with_path(fill, self.result, ""))
+        gradients = replace_nodes(self.gradients, values)
+        return Replay(values[self.loss], gradients, replace_nodes(self.result, values))
 
     def _check_devices(self, arguments: list[Tensor]) -> None:
         if is_absent(self.device):

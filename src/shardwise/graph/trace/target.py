@@ -1,21 +1,71 @@
-"""Chooses what the composite operators become, where torch's own choice would not do.
+"""Traces for a target device, which this machine may lack.
 
-Torch picks an attention kernel while tracing, by the tensors' device. Where the CPU stands in for a
-GPU, we pick as a recent NVIDIA GPU would, so that a plan prices fused attention and not T×T matrices.
+The CPU then stands in for it. Torch picks an attention kernel while tracing, by the tensors' device. So we
+pick as a recent NVIDIA GPU would, and a plan prices fused attention and not T×T matrices.
 """
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.tracing import attention_operators, overriding
-from shardwise.errors import ShardwiseWarning
+from shardwise.errors import ShardwiseWarning, UsageError
+
+# --- The target device, and its stand-in on a machine that lacks it ---
+
+_CPU = torch.device("cpu")
+
+
+def target_of(model: nn.Module, device: torch.device | str | None) -> torch.device:
+    if device is None:
+        placed = (each.device for each in (*model.parameters(), *model.buffers()) if not each.is_meta)
+        return next(placed, _CPU)
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+        raise UsageError(f'Capture needs the device that will run the step, "cpu" or "cuda", not {device!r}.')
+    return torch.device(device)
+
+
+def is_absent(target: torch.device) -> bool:
+    return target.type == "cuda" and not torch.cuda.is_available()
+
+
+def traced_on(target: torch.device) -> torch.device:
+    """Without CUDA, backward on fake CUDA tensors aborts the process, so fake CPU tensors stand in."""
+    return _CPU if is_absent(target) else target
+
+
+def redirecting_cuda(target: torch.device) -> AbstractContextManager[Any]:
+    return _CudaAsCpu() if is_absent(target) else nullcontext()
+
+
+class _CudaAsCpu(TorchFunctionMode):
+    """Keeps code that names the GPU, such as `x.cuda()`, on the stand-in."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.cuda:
+            return args[0]
+        if func is Tensor.to:
+            args = [_cuda_to_cpu(each) for each in args]
+        if kwargs and "device" in kwargs:
+            kwargs = kwargs | {"device": _cuda_to_cpu(kwargs["device"])}
+        return func(*args, **(kwargs or {}))
+
+
+def _cuda_to_cpu(value: Any) -> Any:
+    return _CPU if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+
+# --- What composite operators become, where torch's own choice would not do ---
 
 _FLASH, _EFFICIENT, _MATRICES = attention_operators()
 _HALF = (torch.float16, torch.bfloat16)
