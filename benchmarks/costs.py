@@ -17,8 +17,7 @@ import shardwise as sw
 from shardwise.cost.local import guessed
 from shardwise.graph import capture
 from shardwise.rules.decomposition import decompose
-from shardwise.tools.calibrate.device import DeviceProbe
-from shardwise.tools.calibrate.timing import Stopwatch, TimedGraph, in_rounds
+from shardwise.tools.calibrate import DeviceProbe, Stopwatch, TimedGraph, in_rounds
 
 RANKS = 2
 

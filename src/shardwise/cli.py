@@ -10,7 +10,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from shardwise._utils.host import available_memory
 from shardwise._utils.units import parse_bytes
 from shardwise.comm import BACKENDS
 from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
-from shardwise.plan.plan import SCHEDULES
+from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.tools.bench.sweep import COLLECTIVES, DATATYPES, OPS, Sweep
 from shardwise.tools.ranks import RANK_BYTES, as_rank, check_size, count_devices, in_job, start_ranks
 
@@ -448,44 +447,19 @@ def calibrate(ranks: int | None, backend: str | None, output: Path | None) -> No
     with as many ranks as you will train on.
     Under mpirun, torchrun, srun or shardwise run it measures that job, and the network between its hosts.
     """
-    if not in_job():
-        _check_output(output)
-        start_ranks(ranks or count_devices(backend)[0], backend)
-    with as_rank():
-        _calibrate(ranks, backend, output)
-
-
-def _check_output(output: Path | None) -> None:
     from shardwise._utils.files import check_writable
 
-    if output:
-        check_writable(output)
+    if not in_job():
+        if output:
+            check_writable(output)
+        start_ranks(ranks or count_devices(backend)[0], backend)
+    with as_rank():
+        from shardwise.comm.connect import connect
+        from shardwise.tools.calibrate import calibrate
 
-
-def _calibrate(ranks: int | None, backend: str | None, output: Path | None) -> None:
-    from shardwise.comm.addresses import host_identity
-    from shardwise.comm.connect import connect
-    from shardwise.cost.files import write_cluster
-    from shardwise.cost.local import path_for
-    from shardwise.tools.calibrate import display
-    from shardwise.tools.calibrate.cluster import measure_cluster
-
-    with connect(backend) as comm:
-        check_size(ranks, comm.world_size)
-        hosts = comm.exchange(host_identity())
-        if comm.rank == 0:
-            _check_output(output)
-            display.announce(comm)
-        cluster, unsteadiness = measure_cluster(comm, hosts)
-        path = output or path_for(comm.backend, comm.device, cluster.devices_per_node)
-        if comm.rank == 0:
-            display.show(cluster, comm.world_size, unsteadiness)
-        # Each host has a cache of its own, unless they share a home.
-        if comm.rank == (0 if output else hosts.index(hosts[comm.rank])):
-            write_cluster(replace(cluster, name=path.stem) if output else cluster, path)
-        if comm.rank == 0:
-            print(f"Saved to {path}. Plan with: --cluster {output or 'local'}", flush=True)
-        comm.barrier()
+        with connect(backend) as comm:
+            check_size(ranks, comm.world_size)
+            calibrate(comm, output)
 
 
 # --- shardwise plan ---
@@ -533,7 +507,7 @@ _COUNT = click.IntRange(1, 1 << 24)
 @click.option("--recompute/--no-recompute", default=None, help="Every block, or none. Default: as needed.")
 @click.option(
     "--schedule",
-    type=click.Choice(SCHEDULES, case_sensitive=False),
+    type=click.Choice([each.value for each in Schedule], case_sensitive=False),
     help="Of a pipeline. Default: the quickest.",
 )
 @click.option("--cut", "cuts", multiple=True, metavar="MODULE", help="Begin a stage here. Repeatable.")

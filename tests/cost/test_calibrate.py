@@ -1,19 +1,27 @@
 """Calibration recovers known figures, and measures real ranks."""
 
 import random
-from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import asdict, replace
 
 import shardwise as sw
-from shardwise.cost import Work, load_cluster, local_cluster
-from shardwise.cost.cluster import Efficiencies, Kernels, Link, Slowdown
+from shardwise.cost import load_cluster
+from shardwise.cost.cluster import Efficiencies, Kernels, Link, Slowdown, Work
+from shardwise.cost.fabric import fabric_of
+from shardwise.cost.local import local_cluster
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Move
-from shardwise.tools.calibrate.cluster import fit_link, measure_cluster, measure_links
-from shardwise.tools.calibrate.timing import Sample, fit_processor, in_rounds
+from shardwise.tools.calibrate import (
+    Sample,
+    fit_link,
+    fit_processor,
+    in_rounds,
+    measure_cluster,
+    measure_links,
+)
 from tests.cli.commands import assert_refused, shardwise
 
 CPU = torch.device("cpu")
@@ -56,7 +64,7 @@ def test_the_fit_predicts_a_device_from_noisy_timings_of_it(cluster):
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_the_fit_recovers_a_link_from_its_own_prices(ranks):
     link = Link("wire", 4e9, 3e-6, 20e-6, Efficiencies(0.9, 0.5, 0.6, 0.7, 1.0))
-    fabric = replace(local_cluster("shm", CPU, ranks, ranks), link=link).fabric(Mesh.of(x=ranks), (0,))
+    fabric = fabric_of(replace(local_cluster("shm", CPU, ranks, ranks), link=link), Mesh.of(x=ranks), (0,))
     sent = np.array([0, 1e6, 3e7])
     taken = [
         [fabric.send_seconds(size) if kind == "send" else fabric.seconds(Move(kind), size) for size in sent]

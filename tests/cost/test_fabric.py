@@ -2,15 +2,15 @@
 
 import itertools
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from shardwise.cost import load_cluster
-from shardwise.cost.cluster import spread_of
+from shardwise.cost.fabric import fabric_of, spread_of
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Move
 
@@ -26,7 +26,7 @@ def mesh_of(*shape):
 
 
 def fabric(shape, *axes, cluster=H100):
-    return cluster.fabric(mesh_of(*shape), axes)
+    return fabric_of(cluster, mesh_of(*shape), axes)
 
 
 def bandwidth(fabric, move=Move.ALL_GATHER):
@@ -77,7 +77,7 @@ def test_placement_equals_walking_through_the_ranks(group):
 @given(groups(), st.sampled_from(["cpu", "cuda"]), st.sampled_from(list(Move)))
 def test_prices_never_fall_with_size_and_arrays_equal_numbers(group, device, move):
     mesh, axes, per_node = group
-    found = replace(H100, device=device, devices_per_node=per_node).fabric(mesh, axes)
+    found = fabric_of(replace(H100, device=device, devices_per_node=per_node), mesh, axes)
     sizes = np.array([0, *(4**n for n in range(19))])
     prices = found.seconds(move, sizes, calls=0.3)
     assert prices.tolist() == [found.seconds(move, int(size), calls=0.3) for size in sizes]

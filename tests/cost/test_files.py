@@ -4,15 +4,16 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 
-from shardwise._utils.units import parse_bandwidth, parse_flops, parse_seconds
-from shardwise.cost import Cluster, format_bytes, load_cluster, local_cluster, parse_bytes
-from shardwise.cost.files import write_cluster
+from shardwise._utils.units import format_bytes, parse_bandwidth, parse_bytes, parse_flops, parse_seconds
+from shardwise.cost import Cluster, load_cluster
+from shardwise.cost.cluster import write_cluster
+from shardwise.cost.local import local_cluster
 from shardwise.errors import UsageError
 
 H100 = load_cluster("h100")
@@ -150,7 +151,7 @@ MALFORMED = {
     P + "link.bandwidth = nan": "link.bandwidth: nan is out of range",
     P + "link.latency = 5": "link.latency: 5.0 is not a plausible number of seconds",
     P + 'link.latency = "-5us"': "link.latency: '-5us' is out of range",
-    P + "link = 5": "link must be a table",
+    P + "link = 5": "link: 5 is not a table",
     P + "compute.efficiency = 70": "compute.efficiency: 70 is not a number from 0.001 to 1",
     P + "devices_per_node = 0": "devices_per_node: 0 is not a whole number",
     P + "devices_per_node = true": "devices_per_node: True is not a whole number",
@@ -190,5 +191,5 @@ def test_what_is_no_cluster_file(tmp_path):
         load_cluster(tmp_path)
     with pytest.raises(UsageError, match="larger than"):
         load_cluster("/dev/zero")
-    with pytest.raises(UsageError, match="must be a table"):
+    with pytest.raises(UsageError, match="is not a table"):
         Cluster.from_json([])

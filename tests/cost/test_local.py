@@ -1,16 +1,16 @@
 """Which calibration a job gets."""
 
 import os
-from dataclasses import replace
 
 import psutil
 import pytest
 import torch
+from msgspec.structs import replace
 
 from shardwise.comm import BACKENDS
-from shardwise.cost import load_cluster, local_cluster
-from shardwise.cost.files import write_cluster
-from shardwise.cost.local import _guessed_gpus, path_for
+from shardwise.cost import load_cluster
+from shardwise.cost.cluster import write_cluster
+from shardwise.cost.local import _guessed_gpus, local_cluster, path_for
 from shardwise.errors import UsageError
 
 CPU = torch.device("cpu")

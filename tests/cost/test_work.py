@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
-from shardwise.cost import load_cluster, local_cluster, work_of
+from shardwise.cost import load_cluster
+from shardwise.cost.local import local_cluster
+from shardwise.cost.work import work_of
 from shardwise.graph import capture
 from shardwise.rules.call import Call
 from shardwise.rules.decomposition import decompose
@@ -149,21 +151,21 @@ def test_only_what_is_read_counts_as_traffic():
 def test_the_roofline():
     def seconds(rows, share=1.0, dtype=torch.bfloat16, width=8192):
         call = call_of(aten.mm.default, meta(rows, width, dtype=dtype), meta(width, width, dtype=dtype))
-        return H100.operator_seconds(work_of(call), share, nbytes_of(call))
+        return H100.compute.seconds(work_of(call), share, nbytes_of(call))
 
     assert seconds(8192) == pytest.approx(2 * 8192**3 / (0.7 * 989e12))
     assert seconds(8192, share=0.25) == pytest.approx(seconds(8192) / 4)
     assert seconds(8192, dtype=torch.float32) == pytest.approx(seconds(8192) * 989 / 67)
     assert seconds(1) == pytest.approx(2 * 8192 * 8194 / (0.7 * 3.35e12))
     assert seconds(1, width=8) == pytest.approx(7e-6)
-    assert H100.operator_seconds(work_of(call_of(aten.t.default, x(2, 3))), 1.0, [48, 48]) == 0
-    assert H100.stream_seconds(0.7 * 3.35e12) == pytest.approx(1)
+    assert H100.compute.seconds(work_of(call_of(aten.t.default, x(2, 3))), 1.0, [48, 48]) == 0
+    assert H100.compute.stream_seconds(0.7 * 3.35e12) == pytest.approx(1)
 
 
 def test_a_gpu_runs_fp32_convolutions_on_its_tensor_cores():
     image, weight = meta(64, 512, 28, 28, dtype=torch.float32), meta(512, 512, 3, 3, dtype=torch.float32)
     call = call_of(aten.convolution.default, image, weight, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)
-    rate = work_of(call).flops / H100.operator_seconds(work_of(call), 1.0, nbytes_of(call))
+    rate = work_of(call).flops / H100.compute.seconds(work_of(call), 1.0, nbytes_of(call))
     assert rate == pytest.approx(0.7 * 494.7e12, rel=0.01)
 
 
@@ -171,9 +173,9 @@ def test_on_a_cpu_splitting_rows_saves_less_than_splitting_the_weight():
     cluster = local_cluster("shm", torch.device("cpu"), 2, 2)
     call = call_of(aten.mm.default, meta(32, 4096), meta(4096, 4096))
     work, (rows, weight, result) = work_of(call), nbytes_of(call)
-    whole = cluster.operator_seconds(work, 1.0, [rows, weight, result])
-    by_rows = cluster.operator_seconds(work, 0.5, [rows // 2, weight, result // 2])
-    by_columns = cluster.operator_seconds(work, 0.5, [rows, weight // 2, result // 2])
+    whole = cluster.compute.seconds(work, 1.0, [rows, weight, result])
+    by_rows = cluster.compute.seconds(work, 0.5, [rows // 2, weight, result // 2])
+    by_columns = cluster.compute.seconds(work, 0.5, [rows, weight // 2, result // 2])
     assert whole / 2 < by_columns < 0.9 * by_rows < 0.9 * whole
 
 

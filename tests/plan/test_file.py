@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import shardwise as sw
 from shardwise.cost import Cluster
 from shardwise.graph.pipeline_schedules import Schedule
-from shardwise.plan import Plan, file
-from shardwise.plan import file as reading
+from shardwise.plan import Plan
+from shardwise.plan.plan import SCHEDULES, from_json, to_json
 from shardwise.plan.presets import parse_strategy
 from tests import zoo
 
@@ -66,13 +66,13 @@ def test_a_solved_plan_comes_back_equal(options, tmp_path):
     plan.save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json") == plan
     saved = json.loads((tmp_path / "plan.json").read_text())
-    assert saved == file.to_json(plan)
+    assert saved == to_json(plan)
     assert len(saved["sequences"]) == len(set(plan.operators.values())) < len(plan.operators)
-    assert file.from_json(json.loads(json.dumps(saved, sort_keys=True))) == plan
+    assert from_json(json.loads(json.dumps(saved, sort_keys=True))) == plan
 
 
 def test_every_schedule_can_be_read():
-    assert set(reading.SCHEDULES) == set(Schedule)
+    assert set(SCHEDULES) == set(Schedule)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -93,7 +93,7 @@ def test_a_file_saved_on_windows_reads_the_same(encoding, tmp_path):
         (b'{"format_version": ' + b"9" * 10_000 + b"}", "not valid JSON"),
         (b'{"model_type": "llama"}', "no format_version"),
         (b'{"format_version": 2, "novelty": 1}', "format_version is 2, which is newer"),
-        (b'{"format_version": 1}', "There is no mesh"),
+        (b'{"format_version": 1}', "No value for mesh"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -115,8 +115,8 @@ def test_a_missing_or_huge_file_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("path", "value", "words"),
     [
-        (["mesh", "x"], 0, "mesh.* from 1"),
-        (["mesh", "x"], True, "mesh.* whole number"),
+        (["mesh", "x"], 0, "mesh.* >= 1"),
+        (["mesh", "x"], True, "mesh.* Expected `int`, got `bool`"),
         (["mesh", "y"], 2, "axes: .* order of the mesh's axes"),
         (["micro_batches"], 1.5, "micro_batches"),
         (["novelty"], 1, "Unknown key 'novelty'"),
@@ -151,7 +151,7 @@ def test_a_missing_or_huge_file_is_refused(tmp_path):
 )
 def test_a_wrong_field_is_named(table, path, value, words):
     with pytest.raises(sw.PlanError, match=words):
-        file.from_json(changed(table, path, value))
+        from_json(changed(table, path, value))
 
 
 @pytest.mark.slow
@@ -165,10 +165,10 @@ def test_any_change_gives_a_plan_that_can_be_saved_or_a_plan_error(table, data):
     leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "R", "S0", "pp"])
     value = data.draw(leaves | st.lists(leaves, max_size=2) | st.dictionaries(st.text(max_size=1), leaves))
     try:
-        plan = file.from_json(changed(table, path, value))
+        plan = from_json(changed(table, path, value))
     except sw.PlanError:
         return
-    assert file.from_json(json.loads(json.dumps(file.to_json(plan), allow_nan=False))) == plan
+    assert from_json(json.loads(json.dumps(to_json(plan), allow_nan=False))) == plan
 
 
 def test_a_save_that_fails_leaves_the_old_plan(tmp_path, monkeypatch):

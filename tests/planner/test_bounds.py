@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from shardwise.cost.fabric import fabric_of
 from shardwise.graph.ir import Role
 from shardwise.plan import Scope
 from shardwise.planner import ilp
@@ -25,7 +26,7 @@ class Plans:
         self.space = spaces.of(
             [spaces.menu(*each, None, 0) for each in zip(self.variables, allowed, strict=True)]
         )
-        self.link = H100.fabric(outcome.plan.mesh, (0,))
+        self.link = fabric_of(H100, outcome.plan.mesh, (0,))
 
     def terms(self):
         return self.space.terms(self.simulator.time_weights(False))

@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 
-from shardwise.cost import parse_bytes
+from shardwise._utils.units import parse_bytes
 from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.plan import Scope
 from shardwise.planner.constraints import Use

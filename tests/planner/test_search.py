@@ -3,6 +3,7 @@ import itertools
 
 import pytest
 
+from shardwise.cost.fabric import fabric_of
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Replicate, Shard
 from shardwise.plan import Scope
@@ -81,7 +82,7 @@ def test_a_folded_plan_costs_the_same_unfolded(mesh, wishes):
     folding = solution.catalogue.folding
     assert len(folding.variables) > 2 * plan.solver.variables
     simulator = Simulator(folding, Pipeline(plan.micro_batches), overlaps=True)
-    again = simulator.predict(solution, [len(plan.recompute)], H100.fabric(plan.mesh, (0,)))
+    again = simulator.predict(solution, [len(plan.recompute)], fabric_of(H100, plan.mesh, (0,)))
     assert again.step_seconds == pytest.approx(seconds(outcome), rel=1e-9)
     assert again.peak_bytes == peak(outcome)
     assert seconds(solve(workload, mesh, fold=False, **wishes)) <= seconds(outcome) * SLACK

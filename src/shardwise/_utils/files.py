@@ -7,12 +7,10 @@ import codecs
 import contextlib
 import os
 import re
-import reprlib
 import uuid
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import webencodings
 
@@ -172,14 +170,6 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 def resolved(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
-
-
-def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """An `object_pairs_hook`. JSON would keep the last of two values in silence."""
-    if len(table := dict(pairs)) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {reprlib.repr(key)} appears twice")
-    return table
 
 
 def _is_stream(path: str | os.PathLike[str]) -> bool:

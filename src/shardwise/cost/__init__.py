@@ -1,44 +1,27 @@
-"""What operators and collectives cost on a cluster.
+"""What operators and collectives cost on a cluster."""
 
-Names load on first use, so that a cluster file can be checked before torch is imported.
-"""
+import os
+from pathlib import Path
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from shardwise.cost.cluster import PRESETS, Cluster, read_cluster
+from shardwise.errors import UsageError
 
-from shardwise._utils.units import format_bytes, parse_bytes
-
-if TYPE_CHECKING:
-    from shardwise.cost.cluster import Cluster, Fabric, Work
-    from shardwise.cost.loading import load_cluster
-    from shardwise.cost.local import local_cluster
-    from shardwise.cost.work import work_of
-
-__all__ = [
-    "Cluster",
-    "Fabric",
-    "Work",
-    "format_bytes",
-    "load_cluster",
-    "local_cluster",
-    "parse_bytes",
-    "work_of",
-]
-
-_HOMES = {
-    "Cluster": "cluster",
-    "Fabric": "cluster",
-    "Work": "cluster",
-    "load_cluster": "loading",
-    "local_cluster": "local",
-    "work_of": "work",
-}
+__all__ = ["Cluster", "load_cluster"]
 
 
-if not TYPE_CHECKING:
+def load_cluster(spec: str | os.PathLike[str] | Cluster) -> Cluster:
+    """A preset by name, `"local"` for this machine, or the path of a TOML or JSON file."""
+    if isinstance(spec, Cluster):
+        return spec
+    if isinstance(spec, str) and spec.lower() in PRESETS:
+        return PRESETS[spec.lower()]
+    if isinstance(spec, str) and spec.lower() == "local":
+        from shardwise.cost.local import this_machine  # Only this needs torch.
 
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-        return globals()[name]
+        return this_machine()
+    if not isinstance(spec, str | os.PathLike) or not os.path.exists(path := os.path.expanduser(spec)):
+        shown = os.fspath(spec) if isinstance(spec, os.PathLike) else spec
+        raise UsageError(
+            f"There is no cluster {shown!r}. Give {', '.join(PRESETS)}, local, or a TOML or JSON file."
+        )
+    return read_cluster(Path(path))

@@ -4,16 +4,26 @@ import hashlib
 import os
 import platform
 import re
-from dataclasses import astuple, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import astuple, replace
 
 from shardwise._utils.files import cache_folder
 from shardwise._utils.host import MOST_CPU_RANKS, total_memory, usable_cores
-from shardwise.cost.cluster import Cluster, Kernels, Link, Peaks, Processor, Slowdown
-from shardwise.cost.files import GIGA, MICRO, PRESETS, read_cluster
+from shardwise.cost.cluster import (
+    GIGA,
+    MICRO,
+    PRESETS,
+    Cluster,
+    Kernels,
+    Link,
+    Peaks,
+    Processor,
+    Slowdown,
+    read_cluster,
+)
 from shardwise.errors import UsageError
 
 # --- Saved calibrations ---

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from shardwise import cost
+from shardwise._utils.units import parse_bytes
 from shardwise._utils.wording import did_you_mean
 from shardwise.cost import Cluster, load_cluster
 from shardwise.errors import PlanError, UsageError
@@ -85,7 +85,7 @@ class Arguments:
 
     @property
     def budget(self) -> int | None:
-        return None if self.memory is None else cost.parse_bytes(self.memory)
+        return None if self.memory is None else parse_bytes(self.memory)
 
 
 def _is_list_of_names(value: object) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.cost import Fabric
+from shardwise.cost.fabric import Fabric
 from shardwise.plan import Prediction
 from shardwise.planner.ilp import Minimum
 from shardwise.planner.simulation import Moment, Peak, Simulator

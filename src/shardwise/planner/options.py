@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.cost import Cluster, Fabric, Work, work_of
+from shardwise.cost import Cluster
+from shardwise.cost.cluster import Work
+from shardwise.cost.fabric import Fabric, fabric_of
+from shardwise.cost.work import work_of
 from shardwise.graph.ir import SUMMED, OpSignature, Role
 from shardwise.layout import Layout, Mesh, Move, Placement, Shard, Step, redistribution
 from shardwise.layout.placement import Shape
@@ -82,7 +85,7 @@ class ZeroCosts:
     def _zero_option(
         self, param: ParamInfo, zero: int, sharded: Axes, replicated: Axes, piece: float, own: float
     ) -> ZeroOption:
-        stream, passes, width = self.cluster.stream_seconds, self.passes, param.spec.dtype.itemsize
+        stream, passes, width = self.cluster.compute.stream_seconds, self.passes, param.spec.dtype.itemsize
         is_gathered = zero > 0 and not self.cluster.shared_memory
         unshards_per_use = is_gathered and zero == 3  # rather than once a step
         resident = piece if is_gathered and not unshards_per_use else own
@@ -148,7 +151,7 @@ class Grid:
         inner, first = stage_mesh(mesh), int(mesh.names[0] == PIPELINE)
         axes = range(first, len(mesh.shape))
         sets = (tuple(a for a in axes if mask >> (a - first) & 1) for mask in range(1 << len(inner.shape)))
-        return cls(inner, tuple(cluster.fabric(mesh, each) for each in sets))
+        return cls(inner, tuple(fabric_of(cluster, mesh, each) for each in sets))
 
     def fabric(self, *axes: int) -> Fabric:
         return self.fabrics[sum(1 << axis for axis in axes)]
@@ -216,7 +219,7 @@ class Catalogue:
         fills = (table.partial[read] & ~table.partial[made, None]) != 0
         if edge.keeps:
             fills |= (seconds == 0) & (table.elements[read] < table.elements[made, None])
-        seconds = seconds * edge.surcharge + fills * sizes * self.cluster.stream_seconds(1)
+        seconds = seconds * edge.surcharge + fills * sizes * self.cluster.compute.stream_seconds(1)
         return seconds, (seconds > 0) * sizes
 
     def crossing(self, edge: Edge, made: int, read: int) -> tuple[float, float]:
@@ -280,7 +283,7 @@ class Catalogue:
         for place, dim in {holder for index in option.choice if (holder := _holder(signature, index))}:
             piece = self._codes(signature)[place][0].lengths.item(option.layouts[place], dim)
             share *= piece / (signature.tensors[place].shape[dim] or 1)
-        return self.cluster.operator_seconds(_work(signature), share, [int(size) for size in sizes])
+        return self.cluster.compute.seconds(_work(signature), share, [int(size) for size in sizes])
 
     def _param_options(self, option: Option, param: ParamInfo) -> Iterator[Option]:
         summed = tuple(axis for axis, index in enumerate(option.choice) if index == SUMMED)

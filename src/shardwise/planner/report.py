@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from shardwise.cost import Cluster
+from shardwise.cost.fabric import fabric_of
 from shardwise.errors import PlanError
 from shardwise.layout import Mesh, Move
 from shardwise.plan import Plan, Prediction
@@ -122,7 +123,7 @@ class Report:
     @functools.cached_property
     def schedule(self) -> "list[list[Timed]]":
         """When each rank of the pipeline runs each of its actions."""
-        candidate, link = self._outcome.candidate, self.cluster.fabric(self.plan.mesh, (0,))
+        candidate, link = self._outcome.candidate, fabric_of(self.cluster, self.plan.mesh, (0,))
         return candidate.simulator.times(candidate.solution, candidate.recomputed, link)[0]
 
     @functools.cached_property

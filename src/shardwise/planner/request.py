@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shardwise.cost import format_bytes
+from shardwise._utils.units import format_bytes
 from shardwise.errors import PlanError, UsageError
 from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.layout import Mesh

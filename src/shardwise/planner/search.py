@@ -11,7 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwise._utils.host import no_collection
-from shardwise.cost import Cluster, work_of
+from shardwise.cost import Cluster
+from shardwise.cost.fabric import fabric_of
+from shardwise.cost.work import work_of
 from shardwise.errors import PlanError
 from shardwise.graph.ir import STORED
 from shardwise.graph.pipeline_schedules import Schedule
@@ -70,7 +72,7 @@ class Problem:
         for signature, calls in Counter(op.signature for op in self.workload.at(1)[0].ops).items():
             if signature.rule:
                 sizes = [math.prod(spec.shape) * spec.dtype.itemsize // devices for spec in signature.tensors]
-                total += calls * self.cluster.operator_seconds(
+                total += calls * self.cluster.compute.seconds(
                     work_of(signature.rule.call), 1 / devices, sizes
                 )
         return total
@@ -207,7 +209,7 @@ class MeshSearch:
         search = LayoutSearch(
             catalogue, limits, radius=radius, relax=request.relax, hint=hint, cache=problem.seeds
         )
-        link = problem.cluster.fabric(self.mesh, (0,))
+        link = fabric_of(problem.cluster, self.mesh, (0,))
         return BudgetSearch(search, simulator, link, problem.budget, request.recompute)
 
     def _preset(self, uses: tuple[Use, ...]) -> Prediction:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.cost import Fabric
+from shardwise.cost.fabric import Fabric
 from shardwise.graph.ir import STORED, Role
 from shardwise.graph.pipeline_schedules import Pass, Schedule, Timed, play
 from shardwise.graph.pipeline_stages import SEND, Staging, Timeline, holders, recomputed_results

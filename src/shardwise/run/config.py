@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.cost import parse_bytes
+from shardwise._utils.units import parse_bytes
 from shardwise.errors import UsageError
 from shardwise.plan import PIPELINE, Plan, presets
 from shardwise.plan.presets import StrategySpec

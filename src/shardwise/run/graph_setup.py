@@ -4,8 +4,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise._utils.units import parse_bytes
 from shardwise.comm.communicator import Communicator
-from shardwise.cost import parse_bytes
 from shardwise.engine.rng import Randomness
 from shardwise.graph.execute import plan_cache
 from shardwise.graph.execute.engine import GraphEngine

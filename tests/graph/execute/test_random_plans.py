@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shardwise.cost import local_cluster
+from shardwise.cost.local import local_cluster
 from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.layout import Mesh
 from shardwise.planner.folding import Folding

@@ -16,11 +16,13 @@ from torch.optim import SGD, Optimizer
 
 from shardwise._utils.files import cache_folder
 from shardwise.comm.communicator import Communicator
-from shardwise.cost import Cluster, local_cluster
+from shardwise.cost import Cluster
+from shardwise.cost.local import local_cluster
 from shardwise.errors import PlanError, ShardwiseError, ShardwiseWarning
 from shardwise.graph.execute.graph_cache import digest_of
 from shardwise.graph.ir import StepIR
-from shardwise.plan import Plan, file, stage_mesh
+from shardwise.plan import Plan, stage_mesh
+from shardwise.plan.plan import from_json, to_json
 from shardwise.plan.presets import StrategySpec
 from shardwise.planner.constraints import Use
 from shardwise.planner.request import Request
@@ -51,10 +53,10 @@ class CachedPlan:
 
     @classmethod
     def of(cls, plan: Plan, problem: str, elements: int) -> "CachedPlan":
-        return cls(json.dumps(file.to_json(plan)), problem, elements)
+        return cls(json.dumps(to_json(plan)), problem, elements)
 
     def read(self) -> Plan:
-        return file.from_json(json.loads(self.plan))
+        return from_json(json.loads(self.plan))
 
     def holds(self, problem: str, elements: int, budget: int) -> bool:
         if problem != self.problem or elements > _GROWTH * self.elements:

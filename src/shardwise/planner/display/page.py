@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise._utils.units import duration, printable
-from shardwise.cost import format_bytes
+from shardwise._utils.units import duration, format_bytes, printable
 from shardwise.graph.pipeline_schedules import Timed
 from shardwise.plan import Prediction, stage_mesh
 from shardwise.planner.display import tables

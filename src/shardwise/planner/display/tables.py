@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from shardwise._utils.units import amount, duration, plural, sizes
-from shardwise.cost import format_bytes
+from shardwise._utils.units import amount, duration, format_bytes, plural, sizes
+from shardwise.cost.fabric import fabric_of
 from shardwise.errors import PlanError
 from shardwise.layout import Mesh, Shard
 from shardwise.plan import ParamLayout, Plan, Prediction, Scope, Solver, stage_mesh
@@ -90,7 +90,7 @@ def predictions(report: Report) -> dict[str, Prediction]:
 def choices(report: Report) -> Table:
     plan, mesh = report.plan, report.plan.mesh
     axes = (
-        f"{name}={size}" + f" ({report.cluster.fabric(mesh, (axis,)).name})" * (size > 1)
+        f"{name}={size}" + f" ({fabric_of(report.cluster, mesh, (axis,)).name})" * (size > 1)
         for axis, (name, size) in enumerate(zip(mesh.names, mesh.shape, strict=True))
     )
     rows = [

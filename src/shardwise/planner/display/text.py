@@ -3,8 +3,7 @@
 import textwrap
 from collections.abc import Callable, Iterator
 
-from shardwise._utils.units import duration, printable
-from shardwise.cost import format_bytes
+from shardwise._utils.units import duration, format_bytes, printable
 from shardwise.planner.display import tables
 from shardwise.planner.display.tables import Table
 from shardwise.planner.report import Report

@@ -16,14 +16,14 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from shardwise.plan import file as plan_file
+from shardwise.plan import Plan
 from shardwise.run.run import Run
 
 # Each function, and the place of the path among its arguments.
 _WRITERS = [
     (Run, "save", 1),
     (Run, "export", 1),
-    (plan_file, "save", 1),
+    (Plan, "save", 1),
     # These write from C++ or Rust, where `guard` cannot see it.
     (torch, "save", 1),
     (torch.serialization, "save", 1),
@@ -36,7 +36,7 @@ _WRITERS = [
 ]
 _READERS = [
     (Run, "load", 1),
-    *((home, "load", 0) for home in (plan_file, torch, torch.serialization, torch.export, torch.jit)),
+    *((home, "load", 0) for home in (Plan, torch, torch.serialization, torch.export, torch.jit)),
     *((home, "load_file", 0) for home in (safetensors.numpy, safetensors.torch)),
 ]
 
@@ -74,4 +74,5 @@ def _replace(home: object, name: str, place: int, folder: Path, *, writes: bool)
             kwargs[keyword] = move(kwargs[keyword])
         return original(*args, **kwargs)
 
-    setattr(home, name, redirected)
+    is_static = isinstance(inspect.getattr_static(home, name), staticmethod)
+    setattr(home, name, staticmethod(redirected) if is_static else redirected)
