@@ -73,6 +73,9 @@ _LONGEST_KEY = 40
 _CAUSE_AND_PATH = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?", re.DOTALL)
 
 
+Natural = Annotated[int, msgspec.Meta(ge=0, description="a whole number from 0 up")]
+
+
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A table in a file. An unknown key is refused, since ignoring it could run a different plan."""
 

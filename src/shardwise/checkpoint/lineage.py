@@ -16,6 +16,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from shardwise.checkpoint import folder as folders
 from shardwise.checkpoint import manifest
 from shardwise.checkpoint.safetensors import read_header
@@ -216,7 +218,7 @@ def _in_manifest(checkpoint: Path, _version: object) -> Lineage:
 
 
 def _checked(fields: Any) -> Lineage:
-    lineage = Lineage(**fields)
-    if any(type(count) is not int for _, count in (lineage.id, *lineage.all_saves())):
-        raise ValueError("a count is not an integer")
+    lineage = msgspec.convert(fields, Lineage)
+    if lineage.run not in lineage.ancestors:
+        raise ValueError("the run has no count")
     return lineage

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import msgspec
+
 from shardwise._utils.files import UnreadableText, read_text, shortened
+from shardwise._utils.schema import Natural
 from shardwise.checkpoint.safetensors import BLOCK
-from shardwise.checkpoint.tensors import Shape, TensorMeta
+from shardwise.checkpoint.tensors import TensorMeta
 from shardwise.errors import CheckpointError
 
 NAME = "manifest.json"
@@ -25,20 +28,32 @@ class Damage(Exception):
 class Piece(NamedTuple):
     """A box of a tensor, stored in row-major order from `offset` in the file of `rank`."""
 
-    rank: int
-    offset: int
-    start: Shape
-    size: Shape
+    rank: Natural
+    offset: Natural
+    start: tuple[Natural, ...]
+    size: tuple[Natural, ...]
 
 
 class TensorEntry(NamedTuple):
-    form: TensorMeta
+    meta: TensorMeta
     pieces: list[Piece]
 
 
-class ShardFile(NamedTuple):
-    size: int
+class ShardFile(msgspec.Struct, rename={"size": "bytes", "checksums": "crc32"}):
+    size: Natural
     checksums: list[int]
+
+
+class _SavedTensor(msgspec.Struct):
+    dtype: str
+    shape: tuple[Natural, ...]
+    pieces: list[Piece]
+
+
+class _Contents(msgspec.Struct):
+    shards: list[ShardFile]
+    tensors: dict[str, _SavedTensor]
+    values: dict[str, Any]
 
 
 def shard_name(rank: int) -> str:
@@ -56,10 +71,10 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         contents = {
-            "shards": [{"bytes": size, "crc32": checksums} for size, checksums in self.shards],
+            "shards": msgspec.to_builtins(self.shards),
             "tensors": {
-                name: {"dtype": form.dtype_name, "shape": form.shape, "pieces": pieces}
-                for name, (form, pieces) in self.tensors.items()
+                name: {"dtype": meta.dtype_name, "shape": meta.shape, "pieces": pieces}
+                for name, (meta, pieces) in self.tensors.items()
             },
             "values": self.values,
         }
@@ -78,13 +93,13 @@ class Manifest:
     def read(cls, folder: Path) -> Self:
         digest, contents = verified(folder)
         try:
-            shards = [ShardFile(shard["bytes"], shard["crc32"]) for shard in contents["shards"]]
-            if any(len(checksums) != -(-size // BLOCK) for size, checksums in shards):
+            saved = msgspec.convert(contents, _Contents)
+            if any(len(shard.checksums) != -(-shard.size // BLOCK) for shard in saved.shards):
                 raise ValueError("a shard lacks checksums")
-            tensors = {name: _entry(name, fields, shards) for name, fields in contents["tensors"].items()}
-            return cls(shards, tensors, contents["values"], digest)
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            raise Damage(f"{NAME} is malformed ({shortened(repr(error))})") from None
+            tensors = {name: _entry(name, each, saved.shards) for name, each in saved.tensors.items()}
+        except ValueError as error:
+            raise Damage(f"{NAME} is malformed ({shortened(str(error))})") from None
+        return cls(saved.shards, tensors, saved.values, digest)
 
 
 def verified(folder: Path) -> tuple[str, Any]:
@@ -122,16 +137,13 @@ def _digest(contents: Any) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def _entry(name: str, fields: dict[str, Any], shards: list[ShardFile]) -> TensorEntry:
-    form = TensorMeta.parse(fields["dtype"], fields["shape"])
-    pieces = [
-        Piece(rank, offset, tuple(start), tuple(size)) for rank, offset, start, size in fields["pieces"]
-    ]
-    for rank, offset, start, size in pieces:
-        natural = all(type(number) is int and number >= 0 for number in (rank, offset, *start, *size))
-        inside = all(at + length <= limit for at, length, limit in zip(start, size, form.shape, strict=True))
-        if not (natural and inside and offset + TensorMeta(form.dtype, size).nbytes <= shards[rank].size):
+def _entry(name: str, saved: _SavedTensor, shards: list[ShardFile]) -> TensorEntry:
+    meta = TensorMeta.parse(saved.dtype, saved.shape)
+    for rank, offset, start, size in saved.pieces:
+        inside = all(at + length <= limit for at, length, limit in zip(start, size, meta.shape, strict=True))
+        stop = offset + TensorMeta(meta.dtype, size).nbytes
+        if not (inside and rank < len(shards) and stop <= shards[rank].size):
             raise ValueError(f"a piece of {name} is out of bounds")
-    if sum(math.prod(piece.size) for piece in pieces) != math.prod(form.shape):
+    if sum(math.prod(piece.size) for piece in saved.pieces) != math.prod(meta.shape):
         raise ValueError(f"the pieces of {name} do not add up")
-    return TensorEntry(form, pieces)
+    return TensorEntry(meta, saved.pieces)

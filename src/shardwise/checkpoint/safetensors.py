@@ -16,9 +16,11 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor
 
+from shardwise._utils.schema import Natural
 from shardwise.checkpoint.errors import explain_os_errors
 from shardwise.checkpoint.tensors import Shape, TensorMeta, bytes_of, memory_of, window
 from shardwise.errors import CheckpointError
@@ -211,10 +213,7 @@ def read_header(path: Path) -> Header:
         size = stamp[0]
         header, start = _decode_header(path, file, size)
         metadata = header.pop("__metadata__", None)
-        try:
-            spans = sorted(_span(path, key, entry) for key, entry in header.items())
-        except (LookupError, TypeError, ValueError) as error:
-            raise CheckpointError(f"The header of {path} is malformed ({error!r}). {AGAIN}") from None
+        spans = sorted(_span(path, key, entry) for key, entry in header.items())
         tensors, end = {}, 0
         for begin, stop, key, meta in spans:
             if begin != end or stop - begin != meta.nbytes:
@@ -257,13 +256,20 @@ def _decode_header(path: Path, file: BufferedReader, size: int) -> tuple[dict[st
         raise CheckpointError(f"The header of {path} is malformed ({error}). {AGAIN}") from None
 
 
-def _span(path: Path, key: str, entry: Any) -> tuple[int, int, str, TensorMeta]:
-    (begin, stop), shape = entry["data_offsets"], tuple(entry["shape"])
-    if not all(type(number) is int and number >= 0 for number in (begin, stop, *shape)):
-        raise ValueError(f"{key} has a size that is not a whole number")
-    if entry["dtype"] not in _DTYPES:
-        raise CheckpointError(f"{path} holds {key} as {entry['dtype']}. Give weights that are not quantised.")
-    return begin, stop, key, TensorMeta(_DTYPES[entry["dtype"]], shape)
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: tuple[Natural, ...]
+    data_offsets: tuple[Natural, Natural]
+
+
+def _span(path: Path, key: str, fields: Any) -> tuple[int, int, str, TensorMeta]:
+    try:
+        entry = msgspec.convert(fields, _HeaderEntry)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"The header of {path} is malformed ({key}: {error}). {AGAIN}") from None
+    if entry.dtype not in _DTYPES:
+        raise CheckpointError(f"{path} holds {key} as {entry.dtype}. Give weights that are not quantised.")
+    return *entry.data_offsets, key, TensorMeta(_DTYPES[entry.dtype], entry.shape)
 
 
 def _stamp(file: BufferedReader) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
@@ -156,20 +157,24 @@ def _choose(folder: Path) -> Path:
     )
 
 
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
 def _parts(index: Path) -> dict[Path, list[str]]:
     """Each file, with the tensors that the index expects of it."""
     try:
-        listed = json.loads(read_text(index, _LARGEST_INDEX))["weight_map"]
-        places = {key: PurePosixPath(name) for key, name in listed.items()}
+        listed = msgspec.convert(json.loads(read_text(index, _LARGEST_INDEX)), _Index).weight_map
     except UnreadableText as cause:
         raise CheckpointError(f"{index} is {cause}. Download or export it again.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(
-            f"{index} is not an index of safetensors ({shortened(repr(error))}): it must be JSON whose "
+            f"{index} is not an index of safetensors ({shortened(str(error))}): it must be JSON whose "
             "weight_map gives each tensor's file. Download or export it again."
         ) from None
     parts: dict[Path, list[str]] = {}
-    for key, place in places.items():
+    for key, name in listed.items():
+        place = PurePosixPath(name)
         # Links are followed, since Hugging Face's cache consists of them.
         if place.is_absolute() or ".." in place.parts:
             raise CheckpointError(

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from shardwise._utils.files import read_user_file, write_whole
-from shardwise._utils.schema import Record, convert, naming, parse_json, within
+from shardwise._utils.schema import Natural, Record, convert, naming, parse_json, within
 from shardwise._utils.units import brief
 from shardwise.cost import Cluster
 from shardwise.errors import PlanError, UsageError
@@ -173,7 +173,6 @@ _LARGEST = 2.0**80
 _REMEDY = "Write a plan with `shardwise plan --json`."
 
 _Text = Annotated[str, msgspec.Meta(max_length=1 << 16)]
-_Natural = Annotated[int, msgspec.Meta(ge=0, description="a whole number from 0 up")]
 _Count = Annotated[int, within(1, _MOST_RANKS)]
 _Number = Annotated[float, msgspec.Meta(ge=-_LARGEST, le=_LARGEST, description="a number in range")]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=_LARGEST, description="a number of seconds")]
@@ -187,26 +186,26 @@ class _SavedShards(Record, frozen=True):
 
 class _SavedPrediction(Record, frozen=True):
     step_seconds: _Seconds
-    peak_bytes: _Natural
+    peak_bytes: Natural
     seconds: dict[_Text, _Number]
-    bytes: dict[_Text, _Natural]
+    bytes: dict[_Text, Natural]
 
 
 class _SavedSolver(Record, frozen=True):
     objective: _Seconds
     lower_bound: _Number
     scope: Scope
-    radius: _Natural | None
+    radius: Natural | None
     lp_objective: _Number
     lp_status: _Text
-    fractional: _Natural
-    variables: _Natural
+    fractional: Natural
+    variables: Natural
     seconds: _Seconds
 
 
 class _SavedParameter(Record, frozen=True):
     layout: list[_Text]
-    shape: Annotated[tuple[_Natural, ...], msgspec.Meta(max_length=_MOST_DIMS)]
+    shape: Annotated[tuple[Natural, ...], msgspec.Meta(max_length=_MOST_DIMS)]
     compute: list[_Text]
     summed: tuple[int, ...]
     sharded: tuple[int, ...]
@@ -229,7 +228,7 @@ class _SavedPlan(Record, frozen=True):
     # The entries of these two are converted one by one, since msgspec would not say which is wrong.
     inputs: dict[_Text, Any]
     parameters: dict[_Text, Any]
-    operators: dict[_Text, _Natural]
+    operators: dict[_Text, Natural]
     sequences: list[tuple[_Text, ...]]
 
 
