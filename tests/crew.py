@@ -9,7 +9,7 @@ from multiprocessing.connection import Client, Listener
 import pytest
 
 import shardwise as sw
-from shardwise.launch.spawned import dumps
+from shardwise.launch.spawn import dumps
 
 TIMEOUT = 60
 

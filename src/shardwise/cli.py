@@ -208,8 +208,8 @@ def run(
     Everything after SCRIPT is passed to it untouched.
     """
     from shardwise.launch.hosts import Hosts
+    from shardwise.launch.job import Script
     from shardwise.launch.launcher import launch
-    from shardwise.launch.script import Script
 
     if not command:
         raise UsageError("Name the script to run, as in 'shardwise run -n 2 train.py'.")
@@ -261,7 +261,7 @@ def check(
     Everything after SCRIPT is passed to it untouched. The exit status is 0 if the two agree,
     1 if they differ, and 3 if the check could not be made.
     """
-    from shardwise.launch.script import Script
+    from shardwise.launch.job import Script
     from shardwise.tools.check.report import describe
     from shardwise.tools.check.trials import compare
 

@@ -1,4 +1,8 @@
+import ctypes
 import os
+import resource
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
+from shardwise.launch.ranks import is_alive, kill_all, wait_until
 from tests.training.models import NET
 from tests.training.parity import Recipe, distance, train
 
@@ -34,6 +39,42 @@ def test_exception_reaches_the_caller_and_frees_the_others(backend):
         sw.spawn(task, 3, backend, timeout=100)
     assert set(psutil.Process().children(recursive=True)) <= children
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("rank ")]
+
+
+def crash_in_native_code():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("ending", "error", "words"),
+    [
+        (crash_in_native_code, sw.RankLost, r"(?s)rank 1 was killed by SIGSEGV.*in crash_in_native_code"),
+        (sys.exit, sw.RankLost, r"rank 1 called sys.exit\(None\)"),
+        (threading.Lock, sw.RankFailed, "result cannot be pickled"),
+    ],
+    ids=["crash", "exit", "unpicklable"],
+)
+def test_a_rank_that_gives_no_result_is_explained(ending, error, words):
+    with pytest.raises(error, match=words):
+        sw.spawn(lambda comm: ending() if comm.rank else None, 2, "shm")
+
+
+@pytest.mark.slow
+def test_ranks_end_when_their_caller_is_killed():
+    code = "import time, shardwise as sw; sw.spawn(lambda _: (print('up'), time.sleep(600)), 1, 'shm')"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as caller:
+        try:
+            assert caller.stdout.readline() == "up\n"
+            ranks = psutil.Process(caller.pid).children()
+        finally:
+            caller.kill()
+    try:
+        assert wait_until(lambda: not any(map(is_alive, ranks)), 30)
+    finally:
+        kill_all(ranks)
 
 
 @pytest.mark.slow

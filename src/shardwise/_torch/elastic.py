@@ -28,7 +28,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 # --- The agent ---
 
 
-class Overseer(Protocol):
+class RoundMonitor(Protocol):
     """Is called in this order in each round, which runs from a rendezvous to the end of its ranks."""
 
     restarts: int
@@ -38,35 +38,35 @@ class Overseer(Protocol):
 
     def take_signals(self) -> None: ...
 
-    def oversee(self, processes: dict[int, Popen[bytes]]) -> bool:
+    def watch(self, processes: dict[int, Popen[bytes]]) -> bool:
         """Given this host's processes by global rank, sees them end. Returns whether to start again."""
 
 
-class OverseenAgent(LocalElasticAgent):
+class MonitoredAgent(LocalElasticAgent):
     """Elastic's agent, with the monitoring of its ranks handed to the caller.
 
     The stock agent terminates all ranks the moment that one exits, often before the rank at fault has
     said why. When a host joins, it gives the ranks no say in when they stop.
     """
 
-    def __init__(self, spec: WorkerSpec, overseer: Overseer) -> None:
+    def __init__(self, spec: WorkerSpec, monitor: RoundMonitor) -> None:
         super().__init__(spec, DefaultLogsSpecs(os.devnull))
-        self._overseer = overseer
+        self._monitor = monitor
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         group: Any = worker_group  # Its fields are declared as None, which they are until the rendezvous.
         world_size = group.workers[0].world_size
-        self._overseer.prepare(group.store, group.group_rank, group.group_world_size, world_size)
-        self._remaining_restarts = group.spec.max_restarts - self._overseer.restarts  # The ranks are told.
+        self._monitor.prepare(group.store, group.group_rank, group.group_world_size, world_size)
+        self._remaining_restarts = group.spec.max_restarts - self._monitor.restarts  # The ranks are told.
         pids: dict[int, Any] = super()._start_workers(worker_group)
-        self._overseer.take_signals()  # Elastic has just installed handlers that raise.
+        self._monitor.take_signals()  # Elastic has just installed handlers that raise.
         return pids
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        while self._overseer.oversee(ranks := self._processes(worker_group)):
+        while self._monitor.watch(ranks := self._processes(worker_group)):
             self._restart_workers(worker_group)
         self._remaining_restarts = 0
-        if self._overseer.status:
+        if self._monitor.status:
             return RunResult(WorkerState.FAILED)
         return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from shardwise._utils.files import NotText, TooLarge, quoted, read_text
+from shardwise._utils.files import quoted, read_user_file
 from shardwise.comm.addresses import LOOPBACK, is_loopback, local_addresses, means_loopback, route_to
 from shardwise.errors import UsageError
 from shardwise.launch.job import loopback_environment
@@ -30,14 +30,7 @@ class Hostfile:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            text = read_text(path, _LARGEST)
-        except OSError as error:
-            raise UsageError(f"Cannot read the hostfile {path}: {error.strerror}. Check the path.") from None
-        except TooLarge as cause:
-            raise UsageError(f"The hostfile {path} is {cause}. Check the path.") from None
-        except NotText as cause:
-            raise UsageError(f"The hostfile {path} is {cause}. Save it as UTF-8.") from None
+        text = read_user_file(path, "hostfile", _LARGEST)
         lines, slots = [], []
         for number, raw in enumerate(text.splitlines(), start=1):
             line = re.sub(" ?= ?", "=", " ".join(raw.partition("#")[0].split()))

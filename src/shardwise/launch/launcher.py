@@ -2,16 +2,24 @@
 
 import math
 import os
+import signal
+import time
+from contextlib import suppress
 from pathlib import Path
+from subprocess import Popen, TimeoutExpired
 from types import ModuleType
 
+import psutil
+
 from shardwise._utils.host import usable_cores
-from shardwise.errors import UsageError
-from shardwise.launch.direct import run_mpi, run_threads
+from shardwise.errors import RankLost, UsageError
+from shardwise.launch import failures
+from shardwise.launch.failures import SETTLE, Failure
 from shardwise.launch.hosts import Hostfile, Hosts
-from shardwise.launch.job import JobSpec
-from shardwise.launch.script import Script
-from shardwise.launch.supervisor import GRACE, supervise
+from shardwise.launch.job import GRACE, WORKER, JobSpec, Script, loopback_environment
+from shardwise.launch.mpirun import start_mpirun
+from shardwise.launch.ranks import TICK, await_saves, catches_signal, is_alive, pass_signal, wait_until
+from shardwise.launch.supervisor import STOP_SIGNALS, supervise
 from shardwise.plan.presets import parse_strategy
 
 _ELASTIC_RESTARTS = 3  # By default. A job that may shrink is meant to outlive a host.
@@ -52,17 +60,17 @@ def launch(
 
     def work(folder: Path) -> int:
         count = ranks if isinstance(ranks, int) else _count(ranks)
-        job = JobSpec(script, count, strategy, backend, restarts, grace)
+        job = JobSpec(script, count, folder, strategy, backend, restarts, grace)
         if strategy is not None and hosts.most == 1:
             parse_strategy(strategy, job.ranks)
         if backend == "mpi":
-            return run_mpi(job, entries, folder)
+            return _run_mpi(job, entries)
         if backend == "threads":
-            return run_threads(job, folder)
+            return _run_threads(job)
         _import_torch()
         from shardwise.launch.agent import run_agent
 
-        return run_agent(job, hosts, folder)
+        return run_agent(job, hosts)
 
     return supervise(work, grace)
 
@@ -101,3 +109,101 @@ def _import_torch() -> ModuleType:
     if quiet:
         del os.environ["TORCH_CPP_LOG_LEVEL"]
     return torch
+
+
+# --- Jobs that need no agent, because one child holds all the ranks: mpirun, or a process of threads ---
+
+
+_ORPHANED = 10.0  # Seconds that mpirun may outlive its ranks.
+_PEER_LOST = 14  # MPI_ERR_UNKNOWN, with which Open MPI aborts a rank whose peer's socket has closed.
+
+
+def _run_mpi(job: JobSpec, hostfile: Hostfile | None) -> int:
+    mpirun = start_mpirun(job, hostfile.write(job.folder / "hostfile") if hostfile else None)
+    if (status := _watch(mpirun, job, is_local_mpirun=hostfile is None)) is not None:
+        return status
+    # No rank here saw it coming. mpirun has named the rank; a signal it passes on as 128 + N.
+    code = mpirun.returncode
+    if code < 0:
+        return failures.show([Failure("mpirun", failures.killed_by(-code), 128 - code)])
+    if code - 128 in signal.valid_signals():
+        crashes = [path for path in job.folder.glob("*.crash") if path.stat().st_size]
+        who, crash = (f"Rank {crashes[0].stem}", crashes[0]) if crashes else ("A rank", job.folder / "none")
+        return failures.show([failures.unreported(who, 128 - code, crash, time.time())])
+    # A surviving rank's abort may reach mpirun before the news of the failure on another host.
+    return 1 if hostfile and code == _PEER_LOST else code
+
+
+def _run_threads(job: JobSpec) -> int:
+    process = Popen(job.command(), env=os.environ | job.environment() | loopback_environment())
+    if (status := _watch(process, job)) is not None:
+        return status
+    crash = failures.crash_file(job.folder, 0)
+    return failures.show([failures.unreported("The ranks' process", process.returncode, crash, time.time())])
+
+
+def _watch(child: Popen[bytes], job: JobSpec, is_local_mpirun: bool = False) -> int | None:
+    """Waits for `child`, and returns the exit status. None: it failed, and no rank reported why."""
+    is_mpirun = job.backend == "mpi"
+    received: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        if received:  # A second would make mpirun leave without tidying up.
+            return
+        received.append(number)
+        if is_mpirun:
+            if number == signal.SIGTERM and _ask_ranks_to_stop(child):
+                return
+            await_saves(job.folder, job.grace)  # mpirun would allow them a second.
+        pass_signal(child, number)
+
+    def has_cause() -> bool:
+        return not all(each.consequence for each in failures.read_reports(job.folder).values())
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, pass_on)
+    last_seen = math.inf
+    while child.poll() is None and (received or not failures.read_reports(job.folder)):
+        time.sleep(TICK)
+        # When its ranks abort while MPI starts up, mpirun may never exit.
+        if is_local_mpirun and any(map(is_alive, _children(child))):
+            last_seen = time.monotonic()
+        elif time.monotonic() - last_seen > _ORPHANED:
+            child.kill()
+            raise RankLost("All ranks have ended, but mpirun did not exit. Look at its output above.")
+    if received:
+        failures.show_own_errors(job.folder)
+        return 128 + received[0]
+
+    if child.poll() is None:
+        await_saves(job.folder, job.grace)
+    # A process of threads exits after a failure. A rank under mpirun waits to be ended.
+    wait_until(lambda: child.poll() is not None or (is_mpirun and has_cause()), SETTLE)
+    reports = list(failures.read_reports(job.folder).values())
+    ended_by_itself = child.poll() is not None
+    child.terminate()
+    with suppress(TimeoutExpired):  # The supervisor kills whatever stays.
+        child.wait(SETTLE + 2)
+    if not reports:
+        return None if child.returncode else 0
+    if ended_by_itself and is_mpirun and all(each.consequence for each in reports):
+        return None  # A rank died, and these only noticed.
+    return failures.show(reports)
+
+
+def _ask_ranks_to_stop(mpirun: Popen[bytes]) -> bool:
+    """Goes round mpirun, which would allow the ranks a second. `should_stop` tells other hosts' ranks."""
+    asked = False
+    with suppress(psutil.Error):
+        for process in _children(mpirun):
+            if WORKER in process.cmdline() and catches_signal(process.pid, signal.SIGTERM):
+                process.terminate()
+                asked = True
+    return asked
+
+
+def _children(parent: Popen[bytes]) -> list[psutil.Process]:
+    try:
+        return psutil.Process(parent.pid).children()
+    except psutil.NoSuchProcess:
+        return []

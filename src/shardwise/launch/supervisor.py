@@ -13,7 +13,6 @@ The first two are forked before torch is imported, and cost next to nothing.
 import ctypes
 import math
 import os
-import re
 import select
 import shutil
 import signal
@@ -24,50 +23,16 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from subprocess import Popen
 
 import psutil
 
 from shardwise.errors import ShardwiseError, UsageError
-from shardwise.launch import saves
-from shardwise.launch.failures import killed_by
+from shardwise.launch.failures import killed_by, say
+from shardwise.launch.ranks import TICK, kill_all, report_unfinished_saves
 
-# --- What only Linux offers ---
-
+_ORPHANED_GRACE = 2  # With the front gone, only enough for mpirun to stop other hosts and tidy up.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-
-
-def die_with_parent() -> None:
-    """Has the kernel kill this process when the one that started it ends."""
-    if sys.platform == "linux":
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def adopt_orphans() -> None:
-    """Makes descendants that lose their parent children of this process, so that none gets away."""
-    if sys.platform == "linux":
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def catches_signal(pid: int, number: int) -> bool:
-    """Whether a process is known to have a handler for a signal."""
-    try:
-        mask = re.search(rb"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)
-    except OSError:
-        return False
-    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
-
-
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
-
-
-# --- Supervising a job ---
-
-GRACE = 30  # Seconds that ranks have to end by themselves after a signal, by default, as under torchrun.
-_ORPHANED_GRACE = 2  # With the front gone, only enough for mpirun to stop other hosts and tidy up.
-_TICK = 0.05
 
 HAS_KEEPER = hasattr(os, "fork")
 """Without one the launcher is a single process, and must itself enforce the grace period after a signal."""
@@ -99,15 +64,7 @@ def sweep_orphans() -> None:
     """For `work` to call once its ranks have ended: kills what they left, which the keeper has adopted."""
     if HAS_KEEPER and sys.platform == "linux":
         keeper, work = psutil.Process(os.getppid()), psutil.Process()
-        for process in _descendants(keeper, sparing={work}):
-            with suppress(psutil.Error):
-                process.kill()
-
-
-def pass_signal(process: Popen[bytes], number: int) -> None:
-    """Windows can send no Ctrl-C to one process, and need not: all of a console's processes get it."""
-    if sys.platform != "win32" or number == signal.SIGTERM:
-        process.send_signal(number)
+        kill_all(_descendants(keeper, sparing={work}))
 
 
 def _keep(work: int, requests: int, grace: float) -> int:
@@ -121,7 +78,7 @@ def _keep(work: int, requests: int, grace: float) -> int:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == work:
             return 128 + stopped_by if stopped_by else _exit_status(status)
-        if pid or not select.select(listening, [], [], _TICK)[0]:
+        if pid or not select.select(listening, [], [], TICK)[0]:
             continue
         request = os.read(requests, 1)
         number = request[0] if request else signal.SIGTERM
@@ -137,7 +94,7 @@ def _keep(work: int, requests: int, grace: float) -> int:
                 with suppress(psutil.Error):
                     process.resume()  # A stopped rank cannot act on a signal.
     if listening:
-        print(f"Killing the ranks, which are still running {grace:g} s after the signal.", file=sys.stderr)
+        say(f"Killing the ranks, which are still running {grace:g} s after the signal.")
     return 128 + stopped_by
 
 
@@ -152,7 +109,7 @@ def _fork(function: Callable[[], int]) -> int:
         status = function()
     except ShardwiseError as error:
         status = 2 if isinstance(error, UsageError) else 1
-        print(f"Error: {error}", file=sys.stderr)
+        say(f"Error: {error}")
     except BaseException:
         traceback.print_exc()
     finally:
@@ -162,14 +119,15 @@ def _fork(function: Callable[[], int]) -> int:
 def _exit_status(wait_status: int) -> int:
     code = os.waitstatus_to_exitcode(wait_status)
     if code < 0:
-        print(f"The launcher {killed_by(-code)}.", file=sys.stderr)
+        say(f"The launcher {killed_by(-code)}.")
     return code if code >= 0 else 128 - code
 
 
 @contextmanager
 def _swept(folder: Path) -> Iterator[Path]:
     """On leaving, kills every process started inside the block and removes `folder`."""
-    adopt_orphans()
+    # Descendants that lose their parent become children of this process, so that none gets away.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # A shell that `exec`s the launcher hands over its children, such as the `tee` of its output.
     inherited = set(psutil.Process().children(recursive=True))
     try:
@@ -178,12 +136,10 @@ def _swept(folder: Path) -> Iterator[Path]:
         # Again and again, since a process may fork as it is killed. One stuck in a driver never goes.
         deadline = time.monotonic() + 10
         while time.monotonic() < deadline and (left := _descendants(psutil.Process(), sparing=inherited)):
-            for process in left:
-                with suppress(psutil.Error):
-                    process.kill()
+            kill_all(left)
             psutil.wait_procs(left, timeout=0.1)
         with suppress(OSError):  # After a hang-up there is nowhere to print.
-            saves.report_unfinished(folder)
+            report_unfinished_saves(folder)
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -193,3 +149,14 @@ def _descendants(parent: psutil.Process, sparing: set[psutil.Process]) -> list[p
         with suppress(psutil.Error):
             found += [child, *child.children(recursive=True)]
     return found
+
+
+def die_with_parent() -> None:
+    """Has Linux kill this process when the one that started it ends."""
+    if sys.platform == "linux":
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -33,8 +33,8 @@ def count_devices(backend: str | None) -> tuple[int, bool]:
 
 def start_ranks(ranks: int, backend: str | None, strategy: str | None = None) -> NoReturn:
     """Runs this very command line under `shardwise run`, and exits with the job's status."""
+    from shardwise.launch.job import Script
     from shardwise.launch.launcher import launch
-    from shardwise.launch.script import Script
 
     if ranks * RANK_BYTES > (available := available_memory()):
         raise UsageError(

@@ -10,7 +10,7 @@ def main(folder: Path, role: str, steps: int, words: list[str]) -> None:
         del sys.path[0]  # Or the files here would stand in for the script's own modules.
     os.dup2(2, 1)  # Standard output is the report's.
 
-    from shardwise.launch.script import Script
+    from shardwise.launch.job import Script
     from shardwise.tools.check import compare, guard, outputs, rng
     from shardwise.tools.check.watcher import Watcher
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from shardwise.launch.job import Script
 from shardwise.launch.launcher import launch
-from shardwise.launch.script import Script
 from shardwise.launch.supervisor import STOP_SIGNALS
 from shardwise.tools.check import guard
 from shardwise.tools.check.notes import MOST_PASSES, Notes, Role, Undecided
