@@ -40,7 +40,7 @@ INTERNAL = {
     sw.Communicator: {"has_shared", "activity"},
     sw.Summary: {"of"},
     sw.data.ImageTransform: {"crop", "normalise"},
-    sw.rules.Call: {"at", "bind", "of", "of_node", "replacing", "result_positions"},
+    sw.rules.Call: {"at", "bind", "name", "of", "of_node", "replacing", "result_positions", "run", "tensors"},
     sw.sync.Policy: {"has_local_sgd_phase"},
 }
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__"}

@@ -100,7 +100,7 @@ def test_a_custom_rule_is_loaded_and_checked(shardwise, tmp_path):
     [
         (["nansun"], "Did you mean nansum"),
         ([""], "There is no operator"),
-        (["add_"], "Name a functional form"),
+        (["add_"], "Name a functional variant"),
         (["linalg_qr"], "has no rule"),
         (["mm", "--json", "nowhere/report.json"], "nowhere is not a folder"),
         (["--load", "absent.py"], "There is no file absent.py"),
@@ -115,9 +115,9 @@ def test_a_mistake_gets_its_remedy(shardwise, args, message):
 
 
 def test_checking_leaves_the_random_generators_alone(shardwise):
-    from shardwise.validate.samples import from_corpus
+    from shardwise.validate.samples import from_examples
 
-    from_corpus.cache_clear()
+    from_examples.cache_clear()
     before = torch.get_rng_state(), random.getstate()
     shardwise("dot")
     assert torch.equal(torch.get_rng_state(), before[0])

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from shardwise.validate import Status, check, select
+from shardwise.validate.claims import KINDS
 from shardwise.validate.samples import NEEDS_GPU
-from shardwise.validate.search import KINDS
 
 MANUAL = Path(__file__).parents[2] / "docs" / "rules.md"
 

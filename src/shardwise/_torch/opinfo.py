@@ -40,7 +40,7 @@ def cpu_kernels(kernels: Mapping[Operator, Callable[..., Any]]) -> Iterator[None
         yield
 
 
-class Entry:
+class OpInfoEntry:
     """What OpInfo says of one public function, or of one variant of it."""
 
     def __init__(self, info: Any) -> None:
@@ -48,12 +48,8 @@ class Entry:
         name = info.name.removeprefix("nn.functional.").replace(".", "_")
         # A variant's name often is the only clue to its operator: `interpolate`'s "bilinear".
         variants = [f"{name}_{info.variant_test_name}"] if info.variant_test_name else []
-        self.names: tuple[str, ...] = (
-            name,
-            info.aten_name or name,
-            *(a.name for a in info.aliases),
-            *variants,
-        )
+        aliases = [alias.name for alias in info.aliases]
+        self.names: list[str] = [name, info.aten_name or name, *aliases, *variants]
 
     def examples(self, limit: int) -> Iterator[Example]:
         """Up to `limit` calls, which are the same whatever ran before."""
@@ -69,11 +65,11 @@ class Entry:
                 yield info, (sample.input, *sample.args), sample.kwargs
 
 
-def entries() -> list[Entry]:
+def entries() -> list[OpInfoEntry]:
     with _sparing_global_state():
         from torch.testing._internal.common_methods_invocations import op_db
 
-    return [Entry(info) for info in op_db if info.name not in _SLOW]
+    return [OpInfoEntry(info) for info in op_db if info.name not in _SLOW]
 
 
 def quietly(function: Callable[[], T]) -> T:

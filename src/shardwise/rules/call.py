@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, fx
 
-from shardwise._torch.operators import Operator, expression, parameters
+from shardwise._torch.operators import Operator, expression, fake_arguments, named_arguments, parameters
 from shardwise._utils.tree import leaves, map_leaves
 from shardwise.errors import UsageError
 
@@ -100,6 +100,10 @@ class Spec:
     def ndim(self) -> int:
         return len(self.shape)
 
+    def at(self, symbols: Mapping[str, int]) -> "Spec":
+        """This tensor with numbers for its symbolic sizes."""
+        return Spec(tuple(evaluate(size, symbols) for size in self.shape), self.dtype)
+
     def __repr__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
 
@@ -115,19 +119,23 @@ class Call:
     @classmethod
     def of(cls, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> "Call":
         """Describes a call on real, fake or meta tensors."""
-        rest = [kwargs.get(p.name, p.default) for p in parameters(op)[len(args) :]]
-        return cls(op, mapped(describe_value, [*args, *rest]), mapped(describe_value, output))
+        arguments = list(named_arguments(op, args, kwargs).values())
+        return cls(op, mapped(describe_value, arguments), mapped(describe_value, output))
 
     @classmethod
     def of_node(cls, node: fx.Node) -> "Call | None":
         """The call at a graph's node. None for inputs, `getitem` and arithmetic on sizes."""
         if not isinstance(node.target, Operator) or name_of(node.target).startswith("sym_"):
             return None
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+        args, kwargs = fake_arguments(node)
         return cls.of(node.target, args, kwargs, node.meta.get("val"))
 
     def __getitem__(self, name: str) -> Any:
         return self.named[name]
+
+    @cached_property
+    def name(self) -> str:
+        return name_of(self.op)
 
     @cached_property
     def named(self) -> Mapping[str, Any]:
@@ -148,6 +156,10 @@ class Call:
     @cached_property
     def results(self) -> tuple[Spec, ...]:
         return tuple(leaf for leaf in leaves(self.output) if isinstance(leaf, Spec))
+
+    @property
+    def tensors(self) -> tuple[Spec, ...]:
+        return self.operands + self.results
 
     @cached_property
     def result_positions(self) -> tuple[int, ...]:
@@ -172,13 +184,16 @@ class Call:
                 kwargs[parameter.name] = value
         return args, kwargs
 
+    def run(self, *operands: Tensor) -> Any:
+        """Makes this call on the given tensors."""
+        args, kwargs = self.bind(operands)
+        return self.op(*args, **kwargs)
+
     def at(self, symbols: Mapping[str, int]) -> "Call":
         """This call with numbers for its symbolic sizes."""
 
         def concrete(value: Any) -> Any:
-            if isinstance(value, Spec):
-                return Spec(mapped(concrete, value.shape), value.dtype)
-            return evaluate(value, symbols)
+            return value.at(symbols) if isinstance(value, Spec) else evaluate(value, symbols)
 
         return Call(self.op, mapped(concrete, self.arguments), mapped(concrete, self.output))
 
@@ -190,7 +205,7 @@ class Call:
                 shown.append(repr(value))
             elif value != parameter.default:
                 shown.append(f"{parameter.name}={value!r}")
-        return f"{name_of(self.op)}({', '.join(shown)})"
+        return f"{self.name}({', '.join(shown)})"
 
 
 def name_of(op: Operator) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from shardwise._torch.tracing import Decompositions, size_hint, torch_decompositions, trace_function
 from shardwise.graph.trace.result import Capture, outputs_of, relink_provenance, replace_nodes
-from shardwise.rules.call import Call, Size, Spec, name_of, product
+from shardwise.rules.call import Call, Size, Spec, product
 from shardwise.rules.ops.reductions import MEAN, SUM
 from shardwise.rules.registry import registered, rule_for
 from shardwise.rules.rule import axes
@@ -21,13 +21,13 @@ from shardwise.rules.rule import axes
 # --- Expansions ---
 
 
-def expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., Any] | None:
+def _expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., Any] | None:
     """What to run in place of a node, with the same arguments. None if it should stay.
 
     These operators are written out as simpler ones, so that a reduction inside them can cross ranks. Each
     has a rule, but that rule must keep whole the dimension that it reduces.
     """
-    match name_of(call.op):
+    match call.name:
         case "nll_loss_forward" | "nll_loss2d_forward" if call["reduction"] == MEAN:
             return functools.partial(_mean_nll_loss, call.op)
         case "_native_batch_norm_legit_functional" if call["training"]:
@@ -37,7 +37,7 @@ def expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., A
         case "native_batch_norm_backward" if call["train"]:
             return _batch_norm_backward
         case "var.correction" | "std.correction" | "var_mean.correction" | "std_mean.correction":
-            return functools.partial(_variance, name_of(call.op)) if _spans_rows(call) else None
+            return functools.partial(_variance, call.name) if _spans_rows(call) else None
         case "_log_softmax" if split_classes and any(_is_nll_loss(user) for user in node.users):
             return _log_softmax
         case "_log_softmax_backward_data" if split_classes and _is_nll_loss(node.all_input_nodes[0]):
@@ -53,10 +53,8 @@ def _spans_rows(call: Call) -> bool:
     """Whether a variance is taken over the first dimension, and has a degree of freedom left."""
     spec = call["self"]
     dims = axes(call["dim"], spec.ndim)
-    count = product(spec.shape[dim] for dim in dims)
-    return (
-        0 in dims and call["correction"] in (None, 0, 1) and count not in (0, 1) and not spec.dtype.is_complex
-    )
+    has_freedom = call["correction"] in (None, 0, 1) and product(spec.shape[d] for d in dims) not in (0, 1)
+    return 0 in dims and has_freedom and not spec.dtype.is_complex
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -108,11 +106,8 @@ def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: 
     grad_weight, grad_bias = (grad * normal).sum(dims), grad.sum(dims)
     count = _count(x, dims)
     shared = _per_channel(grad_bias / count, x) + normal * _per_channel(grad_weight / count, x)
-    return (
-        (grad - shared) * _per_channel(rstd if weight is None else rstd * weight, x),
-        grad_weight,
-        grad_bias,
-    )
+    grad_input = (grad - shared) * _per_channel(rstd if weight is None else rstd * weight, x)
+    return grad_input, grad_weight, grad_bias
 
 
 def _variance(name: str, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
@@ -142,7 +137,7 @@ aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 
-def unfold_batched_product(node: fx.Node) -> bool:
+def _unfold_batched_product(node: fx.Node) -> bool:
     """Restores the `matmul` that torch ran as view, `bmm`, view. Returns whether `node` was the last view.
 
     The views fold batch and heads into one dimension, which two mesh axes cannot split separately.
@@ -174,7 +169,7 @@ def _unfolded(node: object, batch: tuple[Size, ...]) -> tuple[fx.Node, bool] | N
     return None
 
 
-def skip_counting_index(node: fx.Node) -> bool:
+def _skip_counting_index(node: fx.Node) -> bool:
     """Turns `x[arange(b)[:, None, None], arange(t)]` into `x[:, None]`. Returns whether `node` was that.
 
     Hugging Face builds its attention masks so. An index could point anywhere, so it needs all of `x`.
@@ -253,18 +248,18 @@ def decompose(capture: Capture, *, split_classes: bool = False) -> tuple[Capture
 
     # Chosen first, because some depend on neighbours that will themselves be replaced.
     calls = {node: call for node in graph.nodes if (call := Call.of_node(node))}
-    expansions = {node: expansion(node, call, split_classes) for node, call in calls.items()}
+    expansions = {node: _expansion(node, call, split_classes) for node, call in calls.items()}
     successors: dict[fx.Node, fx.Node] = {}
     for node, call in calls.items():
-        if unfold_batched_product(node) or skip_counting_index(node):
+        if _unfold_batched_product(node) or _skip_counting_index(node):
             continue
         rule = rule_for(call)
         function = expansions[node] or (None if rule else table.get(call.op))
         if function and call.results and (inner := _trace_decomposition(node, function, table)):
             successors[node] = _splice(node, inner)
-            decomposed[name_of(call.op)] += 1
+            decomposed[call.name] += 1
         elif not rule:
-            replicated[name_of(call.op)] += 1
+            replicated[call.name] += 1
     graph.eliminate_dead_code(lambda node: node.op != "call_function" or node.meta.get("val") is None)
     relink_provenance(graph, {old: successors.get(new, new) for old, new in copies.items()})
     return _with_graph(graph, capture, copies), Coverage(dict(decomposed), dict(replicated))

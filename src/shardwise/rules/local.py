@@ -78,7 +78,7 @@ def local_call(rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int) -> C
 
     `axes` holds one of the rule's strategies for each mesh axis. Build it once and call it every step.
     """
-    if any(is_symbolic(size) for spec in (*rule.call.operands, *rule.call.results) for size in spec.shape):
+    if any(is_symbolic(size) for spec in rule.call.tensors for size in spec.shape):
         raise UsageError(f"{rule.call} has symbolic sizes. Give its rule and strategies numbers with `at`.")
     if reason := conflict(rule, axes, mesh):
         chosen = " and ".join(f"({strategy})" for strategy in axes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, fx
 
-from shardwise._torch.operators import named_arguments, parameters
+from shardwise._torch.operators import named_arguments
 from shardwise._utils.tree import leaves
 from shardwise.layout import Partial, Placement, Shard
 from shardwise.rules.call import Call, Spec
@@ -24,6 +24,14 @@ class Site:
     operands: tuple[fx.Node, ...]
     results: tuple[fx.Node | None, ...]  # None where nothing reads the result
     strategies: tuple[Strategy, ...] = ()
+
+    @property
+    def call(self) -> Call:
+        return self.rule.call
+
+    @property
+    def tensors(self) -> tuple[fx.Node | None, ...]:
+        return self.operands + self.results
 
 
 def sites(graph: fx.Graph) -> list[Site]:
@@ -63,8 +71,7 @@ def sites(graph: fx.Graph) -> list[Site]:
 
 def _site(node: fx.Node, rule: Rule) -> Site:
     call = rule.call
-    named = named_arguments(call.op, node.args, node.kwargs)
-    given = leaves([named.get(p.name) for p in parameters(call.op)])
+    given = leaves(named_arguments(call.op, node.args, node.kwargs))
     operands = tuple(n for n in given if isinstance(n, fx.Node) and isinstance(n.meta["val"], Tensor))
     items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
     results = (node,) if isinstance(call.output, Spec) else tuple(map(items.get, call.result_positions))
@@ -75,9 +82,7 @@ def _spread_splits(found: list[Site]) -> dict[fx.Node, dict[Split, None]]:
     """For each site, the splits under which one of its tensors lies as some neighbour would have it."""
     touching = collections.defaultdict(list)
     for site in found:
-        for node, dims in zip(
-            site.operands + site.results, site.rule.operands + site.rule.results, strict=True
-        ):
+        for node, dims in zip(site.tensors, site.rule.operands + site.rule.results, strict=True):
             touching[node].append((site, dims))
     splits = {site.node: dict.fromkeys(map(Split, site.rule.factors)) for site in found}
     pending = collections.deque((site, split) for site in found for split in splits[site.node])
@@ -88,7 +93,7 @@ def _spread_splits(found: list[Site]) -> dict[fx.Node, dict[Split, None]]:
         if (key := (id(site.rule), split)) not in derived:
             derived[key] = splitting(site.rule, split)
         strategy = derived[key]
-        for node, shard in zip(site.operands + site.results, strategy.inputs + strategy.outputs, strict=True):
+        for node, shard in zip(site.tensors, strategy.placements, strict=True):
             if node is None or not isinstance(shard, Shard) or (node, shard) in seen:
                 continue
             seen.add((node, shard))

@@ -34,11 +34,7 @@ def register(op: object, rule: str | Family, *, samples: Iterable[Sequence[Any]]
     such as `"m k, k n -> m n"`, or a function from a `Call` to such a line. `samples` are tuples of
     arguments for `shardwise rules check`; keyword-only arguments follow the others in the schema's order.
     """
-    targets = [target for target in find(op) if not mutates(target)]
-    if not targets:
-        raise UsageError(
-            f"{op} changes its arguments, and graphs hold no such call. Register a functional form."
-        )
+    targets = find(op)
     if len(targets) > 1:
         choices = ", ".join(map(str, targets))
         raise UsageError(f"{op} has several overloads, and a rule is for one. Register one of {choices}.")
@@ -77,7 +73,16 @@ def replicated(call: Call) -> Rule:
 
 
 def find(op: object) -> list[Operator]:
-    """The overloads meant by an operator or its name: `sum`, `sum.dim_IntList`, `mylib::gate`."""
+    """The functional overloads meant by an operator or its name: `sum`, `sum.dim_IntList`, `mylib::gate`."""
+    functional = [each for each in _overloads(op) if not mutates(each)]
+    if not functional:
+        raise UsageError(
+            f"{op} changes its arguments, and graphs hold no such call. Name a functional variant."
+        )
+    return functional
+
+
+def _overloads(op: object) -> list[Operator]:
     if not isinstance(op, str):
         if found := overloads(op):
             return found

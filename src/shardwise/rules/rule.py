@@ -140,7 +140,7 @@ _CLAUSES = (*PARTIAL_PROPAGATIONS, "reduce", "once", "ignores", "dense")
 _ELLIPSIS, _ANY = ["..."], ["*"]
 
 
-class _Misfit(Exception):
+class _Mismatch(Exception):
     """Why the text is no rule. `parse` adds which rule and which call."""
 
 
@@ -148,8 +148,8 @@ def parse(call: Call, text: str, kernel: Kernel | None = None, **sizes: Size) ->
     """The rule that `text` states for `call`. `sizes` gives factors that the shapes do not settle."""
     try:
         return _parse(call, text, kernel, sizes)
-    except _Misfit as misfit:
-        raise UsageError(f'The rule "{text}" does not fit {call}: {misfit}.') from None
+    except _Mismatch as mismatch:
+        raise UsageError(f'The rule "{text}" does not fit {call}: {mismatch}.') from None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -158,14 +158,14 @@ def read(text: str) -> tuple[list[Term], list[Term], list[str]]:
     head, *clauses = (part.strip() for part in text.split(";"))
     try:
         if head.count("->") != 1:
-            raise _Misfit('it needs one "->" between operands and results, as in "m k, k n -> m n"')
+            raise _Mismatch('it needs one "->" between operands and results, as in "m k, k n -> m n"')
         operands, results = ([_term(t) for t in s.split(",")] if s.strip() else [] for s in head.split("->"))
         for clause in filter(None, clauses):
             if "=" not in clause and clause.split()[0] not in _CLAUSES:
                 known = ", ".join(_CLAUSES)
-                raise _Misfit(f'"{clause}" is no clause. Start it with one of {known}, or write NAME=SIZE')
-    except _Misfit as misfit:
-        raise UsageError(f'The rule "{text}" cannot be read: {misfit}.') from None
+                raise _Mismatch(f'"{clause}" is no clause. Start it with one of {known}, or write NAME=SIZE')
+    except _Mismatch as mismatch:
+        raise UsageError(f'The rule "{text}" cannot be read: {mismatch}.') from None
     return operands, results, list(filter(None, clauses))
 
 
@@ -179,13 +179,13 @@ def _term(text: str) -> Term:
     if text.strip() == "()":
         return []
     if junk := _DIM.sub("", text).strip():
-        raise _Misfit(f'"{junk}" is no dimension. Write a name, _, ... or a group such as (h d)')
+        raise _Mismatch(f'"{junk}" is no dimension. Write a name, _, ... or a group such as (h d)')
     term = [dim.strip("()").split() for dim in _DIM.findall(text)]
     names = [word for dim in term for word in dim if _splits(word)]
     if len(set(names)) < len(names):
-        raise _Misfit(f'"{text.strip()}" names a factor twice. Write _ for dimensions that stay whole')
+        raise _Mismatch(f'"{text.strip()}" names a factor twice. Write _ for dimensions that stay whole')
     if _ANY in term and len(term) > 1:
-        raise _Misfit("* stands for a whole tensor, so write it alone")
+        raise _Mismatch("* stands for a whole tensor, so write it alone")
     return term
 
 
@@ -198,18 +198,14 @@ def _parse(call: Call, text: str, kernel: Kernel | None, sizes: dict[str, Size])
     slots = [leaf for p in parameters(call.op) if "Tensor" in p.type for leaf in leaves(call[p.name])]
     operands = _present(operands, slots, "operands")
     results = _present(results, leaves(call.output), "results")
-    specs = (*call.operands, *call.results)
-    terms = _spelled_out(operands + results, specs)
+    terms = _spelled_out(operands + results, call.tensors)
     bound = dict(_binding(call, clause) for clause in clauses if "=" in clause)
 
-    lengths = [
-        pair for term, spec in zip(terms, specs, strict=True) for pair in zip(term, spec.shape, strict=True)
-    ]
-    sizes = _solve(lengths + [(words, call[name]) for name, words in bound.items() if words], sizes)
-    dims: list[Dims] = [
-        tuple(_factors(words, length, sizes) for words, length in zip(term, spec.shape, strict=True))
-        for term, spec in zip(terms, specs, strict=True)
-    ]
+    # For each tensor, the words and the length of each dimension.
+    tensors = [list(zip(t, spec.shape, strict=True)) for t, spec in zip(terms, call.tensors, strict=True)]
+    arguments = [(words, call[name]) for name, words in bound.items() if words]
+    sizes = _solve([*itertools.chain(*tensors), *arguments], sizes)
+    dims = [tuple(_factors(words, length, sizes) for words, length in tensor) for tensor in tensors]
     resized = [(name, words and _factors(words, call[name], sizes)) for name, words in bound.items()]
     count = len(operands)
     return Rule(
@@ -229,7 +225,7 @@ def _present(terms: list[Term], slots: Sequence[Any], what: str) -> list[Term]:
         return terms
     if len(terms) == len(slots):
         return list(itertools.compress(terms, present))
-    raise _Misfit(f"it lists {len(terms)} {what}, but there are {sum(present)}. Write () for a 0-d tensor")
+    raise _Mismatch(f"it lists {len(terms)} {what}, but there are {sum(present)}. Write () for a 0-d tensor")
 
 
 def _spelled_out(terms: list[Term], specs: Sequence[Spec]) -> list[Term]:
@@ -246,7 +242,7 @@ def _spelled_out(terms: list[Term], specs: Sequence[Spec]) -> list[Term]:
             at = term.index(_ELLIPSIS)
             term = term[:at] + rest[longest - count :] + term[at + 1 :]
         if len(term) != spec.ndim or _ELLIPSIS in term:
-            raise _Misfit(
+            raise _Mismatch(
                 f"it gives {len(term)} dimensions to {spec}. Name each, or write ... for any number"
             )
         spelled.append(term)
@@ -260,7 +256,7 @@ def _binding(call: Call, clause: str) -> tuple[str, list[str] | None]:
         return name, None
     term = _term(size)
     if size == "shape" or len(term) != 1 or isinstance(call[name], tuple | Spec | None):
-        raise _Misfit(f'"{clause}" must set a number to one dimension, or a list to "shape"')
+        raise _Mismatch(f'"{clause}" must set a number to one dimension, or a list to "shape"')
     return name, term[0]
 
 
@@ -276,7 +272,7 @@ def _solve(lengths: list[tuple[list[str], Size]], given: dict[str, Size]) -> dic
     while pending := [(words, n) for words, n in pending if any(w not in sizes and w != "_" for w in words)]:
         solvable = [(words, n) for words, n in pending if sum(word not in sizes for word in words) == 1]
         if not solvable:
-            raise _Misfit(f"the shapes do not settle ({' '.join(pending[0][0])}). Give a size as a number")
+            raise _Mismatch(f"the shapes do not settle ({' '.join(pending[0][0])}). Give a size as a number")
         words, length = max(solvable, key=lambda pair: pair[1] != 1)
         sizes[next(word for word in words if word not in sizes)] = _remainder(words, length, sizes)
     return sizes
@@ -286,7 +282,7 @@ def _remainder(words: list[str], length: Size, sizes: dict[str, Size]) -> Size:
     known = product(sizes[word] for word in words if word in sizes)
     rest = 0 if length == 0 else quotient(length, known)
     if rest is None:
-        raise _Misfit(f"({' '.join(words)}) needs a multiple of {known}, not {length}")
+        raise _Mismatch(f"({' '.join(words)}) needs a multiple of {known}, not {length}")
     return rest
 
 
@@ -294,11 +290,11 @@ def _factors(words: list[str], length: Size, sizes: dict[str, Size]) -> Dim:
     if words == ["_"] or length == 1:
         return ()
     if words.count("_") > 1:
-        raise _Misfit(f"({' '.join(words)}) has two unknown sizes. Give one as a number")
+        raise _Mismatch(f"({' '.join(words)}) has two unknown sizes. Give one as a number")
     each = [sizes[word] if word in sizes else _remainder(words, length, sizes) for word in words]
     total = product(each)
     if isinstance(total, int) and isinstance(length, int) and total != length:
-        raise _Misfit(f"{' '.join(words)} is {total} in one place and {length} in another. Use two names")
+        raise _Mismatch(f"{' '.join(words)} is {total} in one place and {length} in another. Use two names")
     dim = tuple(Factor(w if _splits(w) else "_", n) for w, n in zip(words, each, strict=True) if n != 1)
     return dim if length != 0 and any(factor.name != "_" for factor in dim) else ()
 
@@ -313,7 +309,7 @@ def _clauses(call: Call, clauses: list[str]) -> dict[str, Any]:
             continue
         if kind == "reduce":
             if len(names) != 1 or names[0] not in get_args(Reduction):
-                raise _Misfit(f'"{clause}" must name one of {", ".join(get_args(Reduction))}')
+                raise _Mismatch(f'"{clause}" must name one of {", ".join(get_args(Reduction))}')
             fields["reduction"] = names[0]
             continue
         _check_names(call, names or ["?"], tensors=True)
@@ -322,7 +318,7 @@ def _clauses(call: Call, clauses: list[str]) -> dict[str, Any]:
             returned = [str(i) for i, _ in enumerate(leaves(call.output))]
             reached = tail.split() if arrow else returned
             if not set(reached) <= set(returned):
-                raise _Misfit(f'after "->", "{clause}" must list results by number, from 0')
+                raise _Mismatch(f'after "->", "{clause}" must list results by number, from 0')
             results = tuple(i for i, position in enumerate(call.result_positions) if str(position) in reached)
             fields["propagations"] += (PartialPropagation(kind, operands, results),) if operands else ()
         else:
@@ -334,7 +330,7 @@ def _check_names(call: Call, names: list[str], tensors: bool = False) -> None:
     known = [p.name for p in parameters(call.op) if "Tensor" in p.type or not tensors]
     if unknown := [name for name in names if name not in known]:
         kind = "tensor argument" if tensors else "argument"
-        raise _Misfit(f'"{unknown[0]}" is no {kind} of it. Choose from {", ".join(known)}')
+        raise _Mismatch(f'"{unknown[0]}" is no {kind} of it. Choose from {", ".join(known)}')
 
 
 # --- Writing the notation from a call's arguments ---
@@ -370,7 +366,7 @@ def along(call: Call, dims: int | Sequence[int] | None, *clauses: str | None) ->
 
     A tensor of lower rank than the others lacks `dims`, as the result of `select` does.
     """
-    ndim = max(spec.ndim for spec in (*call.operands, *call.results))
+    ndim = max(spec.ndim for spec in call.tensors)
     whole = axes(dims, ndim)
     term = names(ndim, whole)
     operands, results = (

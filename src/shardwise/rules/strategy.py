@@ -67,8 +67,8 @@ def strategies(rule: Rule, splits: Iterable[Split] = ()) -> list[Strategy]:
         found += _propagating_partials(rule, propagation)
     for operand, op in itertools.product(rule.ignored, get_args(PartialOp)):
         found.append(replace(found[0], inputs=_placing(len(rule.operands), [operand], Partial(op))))
-    dtypes = [spec.dtype for spec in (*rule.call.operands, *rule.call.results)]
-    return [s for s in dict.fromkeys(found) if all(map(admits, dtypes, s.inputs + s.outputs))]
+    dtypes = [spec.dtype for spec in rule.call.tensors]
+    return [s for s in dict.fromkeys(found) if all(map(admits, dtypes, s.placements))]
 
 
 def split_for(dims: Dims | None, shard: Shard) -> Split | None:
@@ -95,11 +95,10 @@ def conflict(rule: Rule, axes: Sequence[Strategy], mesh: Mesh) -> str | None:
     """
     if len(axes) != len(mesh.shape):
         return f"the mesh has {len(mesh.shape)} axes"
-    specs = (*rule.call.operands, *rule.call.results)
     for pair in itertools.combinations(axes, 2):
-        if reason := clash(specs, *pair):
+        if reason := clash(rule.call.tensors, *pair):
             return reason
-    for spec, layout in zip(specs, itertools.chain(*layouts(axes)), strict=True):
+    for spec, layout in zip(rule.call.tensors, itertools.chain(*layouts(axes)), strict=True):
         if not fits(spec.shape, layout, mesh):
             return f"the pieces of {spec} that one axis leaves do not divide into the next one's blocks"
     return None
@@ -120,9 +119,7 @@ def clash(specs: Sequence[Spec], one: Strategy, other: Strategy) -> str | None:
 
 def admits(dtype: torch.dtype, placement: Placement) -> bool:
     """Whether a tensor of this type can be placed so. Narrow integers would overflow as partial sums."""
-    if not isinstance(placement, Partial):
-        return True
-    return dtype in _REDUCIBLE[placement.op]
+    return not isinstance(placement, Partial) or dtype in _REDUCIBLE[placement.op]
 
 
 def splitting(rule: Rule, split: Split) -> Strategy:

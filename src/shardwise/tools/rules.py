@@ -21,7 +21,7 @@ from shardwise._utils.files import check_writable, write_whole
 from shardwise.errors import ShardwiseError, UsageError
 
 if TYPE_CHECKING:
-    from shardwise.validate import Counterexample, Report
+    from shardwise.validate import Counterexample, RuleReport
 
 
 def check_rules(names: Sequence[str], sources: Sequence[str], dtensor: bool, path: Path | None) -> bool:
@@ -44,7 +44,7 @@ def check_rules(names: Sequence[str], sources: Sequence[str], dtensor: bool, pat
     return True
 
 
-def _run(names: Sequence[str], sources: Sequence[str], dtensor: bool) -> list["Report"]:
+def _run(names: Sequence[str], sources: Sequence[str], dtensor: bool) -> list["RuleReport"]:
 
     console = Console(stderr=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
@@ -99,7 +99,7 @@ _LISTED = 40  # With more operators than this, only those that are not validated
 _WIDEST = 240  # Characters of one tensor in a counterexample.
 
 
-def _show(reports: list["Report"], seconds: float) -> None:
+def _show(reports: list["RuleReport"], seconds: float) -> None:
     from shardwise.validate import Status
 
     few = len(reports) <= _LISTED
@@ -130,7 +130,7 @@ def _show(reports: list["Report"], seconds: float) -> None:
     _show_totals(reports, seconds)
 
 
-def _show_totals(reports: list["Report"], seconds: float) -> None:
+def _show_totals(reports: list["RuleReport"], seconds: float) -> None:
     statuses = collections.Counter(report.status for report in reports)
     correct = sum(report.correct for report in reports)
     incorrect = sum(len(report.incorrect) for report in reports)

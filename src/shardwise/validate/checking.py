@@ -1,27 +1,26 @@
 """Checks an operator's claims on all its samples."""
 
-import contextlib
 import enum
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import Generator
 
-from shardwise._torch.operators import Operator, mutates
+from shardwise._torch import dtensor_rules
+from shardwise._torch.operators import Operator
 from shardwise._torch.opinfo import quietly
 from shardwise._utils.wording import first_line
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Replicate
-from shardwise.rules.call import Call, mapped, name_of
+from shardwise.rules.call import mapped, name_of
 from shardwise.rules.registry import find, registered
 from shardwise.rules.strategy import Strategy, layouts
-from shardwise.validate.claims import Claims, RuleClaims
+from shardwise.validate.claims import Claims, UnclaimedSearch, dtensor_claims, kind_of, rule_claims
 from shardwise.validate.samples import NEEDS_GPU, cpu_attention_kernels, parts_of, samples_for
-from shardwise.validate.search import UnclaimedSearch, kind_of
 from shardwise.validate.trial import ERRATIC_ON_NAN, Sample, Trial, trials
 
 # --- Results ---
@@ -55,11 +54,11 @@ class Missing:
 
     strategy: str
     call: str
-    kind: str | None  # why it may be left out, as one of `search.KINDS`
+    kind: str | None  # why it may be left out, as one of `claims.KINDS`
 
 
 @dataclass
-class Report:
+class RuleReport:
     operator: str
     rule: str = ""  # for one of the samples
     samples: int = 0
@@ -102,8 +101,6 @@ def _number(value: Any) -> Any:
 
 # --- Checking ---
 
-MESHES = [Mesh.of(ranks=2), Mesh.of(ranks=3)]
-
 
 def select(names: Sequence[str] = (), *, dtensor: bool = False) -> list[Operator]:
     """The operators that `names` mean, or all that have a rule of ours.
@@ -111,14 +108,10 @@ def select(names: Sequence[str] = (), *, dtensor: bool = False) -> list[Operator
     A function that torch composes of other operators, as it does `nanmean`, means all those, with a
     rule or without.
     """
-    ruled = _ruled(dtensor)
+    ruled = dtensor_rules.has_rule if dtensor else registered().__contains__
     chosen = [] if names else sorted(filter(ruled, registered()), key=name_of)
     for name in names:
-        found = [op for op in find(name) if not mutates(op)]
-        if not found:
-            raise UsageError(
-                f"{name} changes its arguments, and graphs hold no such call. Name a functional form."
-            )
+        found = find(name)
         meant = list(filter(ruled, found))
         if not meant and found[0].namespace == "aten":
             parts = parts_of(name_of(found[0]).partition(".")[0])
@@ -137,54 +130,40 @@ def select(names: Sequence[str] = (), *, dtensor: bool = False) -> list[Operator
     return list(dict.fromkeys(chosen))
 
 
-def _ruled(dtensor: bool) -> Callable[[Operator], bool]:
-    if not dtensor:
-        return registered().__contains__
-    from shardwise._torch.dtensor_rules import has_rule  # importing DTensor takes a second
-
-    return has_rule
-
-
-def check(op: Operator, *, dtensor: bool = False) -> Report:
+def check(op: Operator, *, dtensor: bool = False) -> RuleReport:
     """Runs every claim of an operator's rule, ours or with `dtensor` torch's, and looks for more."""
-    if not _ruled(dtensor)(op):
-        return Report(name_of(op), ruled=False, note="No rule, so a graph decomposes or replicates it.")
-    claims_of: Callable[[Call], Claims | None] = RuleClaims.of
-    if dtensor:
-        from shardwise.validate.dtensor import DTensorClaims
-
-        claims_of = DTensorClaims.of
-
-    def run() -> Report:
-        with torch.no_grad():
-            samples = samples_for(op)
-            with cpu_attention_kernels() if op in NEEDS_GPU else contextlib.nullcontext():
-                # DTensor promises nothing about strides, so only our rules meet unusual ones.
-                return _report(op, samples, claims_of, strides=not dtensor)
-
-    return quietly(run)
+    if not (dtensor_rules.has_rule(op) if dtensor else op in registered()):
+        return RuleReport(name_of(op), ruled=False, note="No rule, so a graph decomposes or replicates it.")
+    return quietly(lambda: _check(op, dtensor))
 
 
-def _report(
-    op: Operator, samples: list[Sample], claims_of: Callable[[Call], Claims | None], strides: bool
-) -> Report:
-    report = Report(name_of(op), stand_in=op in NEEDS_GPU)
+@torch.no_grad()
+def _check(op: Operator, dtensor: bool) -> RuleReport:
+    samples = samples_for(op)
+    with cpu_attention_kernels([op]):
+        return _report(op, samples, dtensor)
+
+
+def _report(op: Operator, samples: list[Sample], dtensor: bool) -> RuleReport:
+    report = RuleReport(name_of(op), stand_in=op in NEEDS_GPU)
     generator = Generator().manual_seed(zlib.crc32(report.operator.encode()))
     cases: list[tuple[Sample, Claims]] = []
     wrong: dict[str, Counterexample] = {}  # samples come smallest first, so the first of each is kept
     for sample in samples:
         try:
-            claims = claims_of(sample.call)
+            claims = dtensor_claims(sample.call) if dtensor else rule_claims(sample.call)
         except Exception as error:
             wrong.setdefault("", Counterexample("the rule raised", str(sample.call), first_line(error)))
             continue
         if claims is None:
             continue
         cases.append((sample, claims))
-        for strategy, counterexample in _verdicts(sample, claims, generator, strides).items():
+        # DTensor promises nothing about strides, so only our rules meet unusual ones.
+        each = list(trials(sample, generator, strides=not dtensor))
+        for strategy, counterexample in _verdicts(claims, each).items():
             if counterexample:
                 wrong.setdefault(str(strategy), counterexample)
-            elif set(strategy.inputs + strategy.outputs) - {Replicate()}:
+            elif set(strategy.placements) - {Replicate()}:
                 report.correct += 1
 
     missing: dict[tuple[str, str | None], Missing] = {}
@@ -192,13 +171,14 @@ def _report(
         found = Missing(str(strategy), str(sample.call), kind_of(sample, strategy, claims))
         missing.setdefault((found.strategy, found.kind), found)
     report.samples, report.incorrect, report.missing = len(cases), [*wrong.values()], [*missing.values()]
-    if cases and isinstance(shown := cases[len(cases) // 2][1], RuleClaims):
-        report.rule = f"{cases[len(cases) // 2][0].call}: {shown.claim_key}"
+    if cases and not dtensor:
+        sample, claims = cases[len(cases) // 2]
+        report.rule = f"{sample.call}: {claims.key}"
     report.note = _note(report, len(samples))
     return report
 
 
-def _note(report: Report, samples: int) -> str:
+def _note(report: RuleReport, samples: int) -> str:
     if not samples:
         return "No sample runs here. Give some: register(op, rule, samples=[(x, y), ...])."
     if report.status is Status.NOT_RUN:
@@ -210,16 +190,13 @@ def _note(report: Report, samples: int) -> str:
     return ""
 
 
-def _verdicts(
-    sample: Sample, claims: Claims, generator: Generator, strides: bool
-) -> dict[Strategy, Counterexample | None]:
+def _verdicts(claims: Claims, each: list[Trial]) -> dict[Strategy, Counterexample | None]:
     """Each claimed strategy, with what refutes it if anything does."""
-    each = list(trials(sample, generator, strides=strides))
     verdicts: dict[Strategy, Counterexample | None] = {}
-    for mesh in MESHES:
-        for strategy in claims.strategies(mesh.size):
+    for ranks, claimed in claims.strategies.items():
+        for strategy in claimed:
             if not verdicts.get(strategy):
-                verdicts[strategy] = _refute(strategy, claims, each, mesh)
+                verdicts[strategy] = _refute(strategy, claims, each, Mesh.of(ranks=ranks))
     return verdicts
 
 

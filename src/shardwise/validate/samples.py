@@ -1,13 +1,12 @@
 """The calls that an operator is checked on: torch's, ours and the user's."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -37,13 +36,13 @@ NEEDS_GPU = frozenset(
 )
 
 
-def cpu_attention_kernels() -> AbstractContextManager[None]:
-    """A context in which the operators of `NEEDS_GPU` run on the CPU.
+def cpu_attention_kernels(ops: Iterable[Operator]) -> AbstractContextManager[None]:
+    """A context in which those of `ops` that need a GPU run on the CPU.
 
     Shapes and types come from torch's meta kernels, and values from the definition of attention. That
     checks a rule against what the operator means, but says nothing of the CUDA kernel itself.
     """
-    return cpu_kernels({op: functools.partial(_attend, op) for op in NEEDS_GPU})
+    return cpu_kernels({op: functools.partial(_attend, op) for op in ops if op in NEEDS_GPU})
 
 
 def _attend(op: Operator, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -101,16 +100,7 @@ def examples() -> Iterator[Example]:
     Each is a function and its arguments. Lengths of 2 and 4 leave the last of three ranks empty, and odd
     lengths leave two ranks uneven.
     """
-    for group in (
-        _pointwise,
-        _reductions,
-        _shapes,
-        _products,
-        _norms,
-        _indexing,
-        _losses,
-        _attention_examples,
-    ):
+    for group in (_pointwise, _reductions, _shapes, _products, _norms, _indexing, _losses, _attention):
         yield from group()
 
 
@@ -259,7 +249,7 @@ def _losses() -> Iterator[Example]:
             yield (lambda a, b, f=loss, r=reduction: f(a, b, reduction=r)), x(5, 4), x(5, 4).detach()
 
 
-def _attention_examples() -> Iterator[Example]:
+def _attention() -> Iterator[Example]:
     def qkv(heads: int, shared: int) -> list[Tensor]:
         return [x(2, heads, 5, 8), x(2, shared, 7, 8), x(2, shared, 7, 8)]
 
@@ -288,9 +278,13 @@ _PER_ENTRY = 48  # examples
 
 
 @functools.cache
-def from_corpus() -> Recording:
+def from_examples() -> Recording:
     recording: Recording = collections.defaultdict(list)
-    with fork([cpu_generator()], seed=0), warnings.catch_warnings(action="ignore"), cpu_attention_kernels():
+    with (
+        fork([cpu_generator()], seed=0),
+        warnings.catch_warnings(action="ignore"),
+        cpu_attention_kernels(NEEDS_GPU),
+    ):
         for function, *args in examples():
             _record(recording, function, args, {})
             if isinstance(function, Operator):  # torch takes some, such as matmul, apart before we see them
@@ -306,12 +300,12 @@ def from_opinfo(op: Operator) -> list[Arguments]:
     """
     wanted = _trigrams(name_of(op).partition(".")[0])
 
-    def likeness(entry: opinfo.Entry) -> float:
+    def likeness(entry: opinfo.OpInfoEntry) -> float:
         return max(len(wanted & each) / len(wanted | each) for each in map(_trigrams, entry.names))
 
     calls: list[Arguments] = []
     for tried, entry in enumerate(sorted(_entries(), key=likeness, reverse=True)):
-        if tried >= _NEAREST and (calls or op in from_corpus()):
+        if tried >= _NEAREST and (calls or op in from_examples()):
             break
         calls += _recorded(entry).get(op, [])
     return calls
@@ -329,7 +323,7 @@ def detached_copy(value: Any) -> Any:
 
 
 @functools.cache
-def _entries() -> list[opinfo.Entry]:
+def _entries() -> list[opinfo.OpInfoEntry]:
     with warnings.catch_warnings(action="ignore"):
         return opinfo.entries()
 
@@ -341,7 +335,7 @@ def _trigrams(name: str) -> frozenset[str]:
 
 
 @functools.cache
-def _recorded(entry: opinfo.Entry) -> Recording:
+def _recorded(entry: opinfo.OpInfoEntry) -> Recording:
     recording: Recording = collections.defaultdict(list)
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
         for example in entry.examples(_PER_ENTRY):
@@ -358,18 +352,15 @@ def _record(
     """Adds the calls of one example and of its backward pass."""
 
     def note(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = tensors_in([args, list(kwargs.values())])
-        if not mutates(op) and all(
-            t.layout == torch.strided and t.numel() <= LARGEST_OPERAND for t in tensors
-        ):
-            recording[op].append(
-                (mapped(detached_copy, args), {k: detached_copy(v) for k, v in kwargs.items()})
-            )
+        tensors = tensors_in([args, kwargs])
+        is_small = all(t.layout == torch.strided and t.numel() <= LARGEST_OPERAND for t in tensors)
+        if is_small and not mutates(op):
+            recording[op].append((mapped(detached_copy, args), mapped(detached_copy, kwargs)))
         return op(*args, **kwargs)
 
     with torch.enable_grad(), opinfo.Intercepting(note):
         outputs = [t for t in tensors_in(function(*args, **kwargs)) if t.requires_grad]
-        inputs = [t for t in tensors_in([args, list(kwargs.values())]) if t.requires_grad]
+        inputs = [t for t in tensors_in([args, kwargs]) if t.requires_grad]
         if outputs and inputs:
             torch.autograd.grad(outputs, inputs, outputs, allow_unused=True)
 
@@ -384,8 +375,8 @@ def samples_for(op: Operator) -> list[Sample]:
     entry = registered().get(op)
     samples = [_given(op, arguments) for arguments in entry.samples] if entry else []
     if op.namespace == "aten":
-        ours = from_corpus().get(op, [])
-        with cpu_attention_kernels() if op in NEEDS_GPU else contextlib.nullcontext():
+        ours = from_examples().get(op, [])
+        with cpu_attention_kernels([op]):
             samples += _runnable(op, _distinct(op, ours))
         theirs = _runnable(op, _varied(op, from_opinfo(op)))
         samples += itertools.islice(theirs, FROM_OPINFO)
@@ -397,8 +388,7 @@ def samples_for(op: Operator) -> list[Sample]:
 
 
 def _sample(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Sample:
-    given = named_arguments(op, args, kwargs)
-    operands = tuple(map(detached_copy, tensors_in([given.get(p.name) for p in parameters(op)])))
+    operands = tuple(map(detached_copy, tensors_in(named_arguments(op, args, kwargs))))
     args, kwargs = Call.of(op, args, kwargs, None).bind(operands)
     return Sample(Call.of(op, args, kwargs, op(*args, **kwargs)), operands)
 
@@ -434,9 +424,8 @@ def _varied(op: Operator, calls: list[Arguments]) -> Iterator[Arguments]:
     by_key: dict[str, list[Arguments]] = collections.defaultdict(list)
     for args, kwargs in _distinct(op, calls[:: 1 + len(calls) // 600]):
         values = leaves([args, list(kwargs.items())])
-        by_key[str([(v.ndim, v.dtype) if isinstance(v, Tensor) else v for v in values])].append(
-            (args, kwargs)
-        )
+        key = str([(v.ndim, v.dtype) if isinstance(v, Tensor) else v for v in values])
+        by_key[key].append((args, kwargs))
     groups = list(by_key.values())
     order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(0))
     rounds = itertools.zip_longest(*(groups[i] for i in order))

@@ -13,47 +13,41 @@ from shardwise._utils.wording import first_line
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, local_shape
 from shardwise.layout.local import assemble, extremes, split
 from shardwise.layout.placement import fits
-from shardwise.rules.call import Call, Spec, name_of
+from shardwise.rules.call import Call, Spec
 from shardwise.rules.local import tensors_in
 
 # --- Values that make false claims fail, and their pieces on each rank ---
 
 # The plainest come first, so that a counterexample is easy to read.
-FLAVOURS = ("ties", "nan", "infinite", "given", "wide", "lopsided")
+VALUE_PATTERNS = ("ties", "nan", "infinite", "given", "wide", "lopsided")
 
 
-def make_values(flavour: str, given: Sequence[Tensor], indices: bool, generator: Generator) -> list[Tensor]:
-    """Operands with the shapes and types of `given`. With `indices`, integers stay in their range."""
-    if flavour == "given":
-        return list(given)
-    return [_values(flavour, tensor, indices, generator) for tensor in given]
-
-
-def _values(flavour: str, like: Tensor, indices: bool, generator: Generator) -> Tensor:
+def make_values(pattern: str, like: Tensor, indices: bool, generator: Generator) -> Tensor:
+    """An operand with the shape and type of `like`. With `indices`, integers stay in their range."""
     inexact = like.is_floating_point() or like.is_complex()
-    if not like.numel():
+    if pattern == "given" or not like.numel():
         return like
-    if not inexact and like.dtype != torch.bool and (indices or flavour == "wide"):
+    if not inexact and like.dtype != torch.bool and (indices or pattern == "wide"):
         return like.flatten()[torch.randint(like.numel(), like.shape, generator=generator)]
     # About two special values in a tensor: many more would drown every result in NaN.
     special = _chance(like, min(0.5, 2 / like.numel()), generator)
-    if flavour == "lopsided":  # nearly all zero or nearly none, which is what `any` and `all` turn on
+    if pattern == "lopsided":  # nearly all zero or nearly none, which is what `any` and `all` turn on
         return (special == torch.randint(2, (), generator=generator)).to(like.dtype)
     if not inexact:
         return _small(like, generator)
-    if flavour == "wide":
+    if pattern == "wide":
         scale = 3 ** torch.randint(-2, 3, like.shape, generator=generator).double()
         return (torch.randn(like.shape, dtype=like.dtype, generator=generator) * scale).to(like.dtype)
     tensor = _small(like, generator)
-    if flavour == "ties":
+    if pattern == "ties":
         return tensor
-    if flavour == "nan":
+    if pattern == "nan":
         return tensor.masked_fill(special, math.nan)
     negative = _chance(like, 0.5, generator)
     return tensor.masked_fill(special, math.inf).masked_fill(special & negative, -math.inf)
 
 
-def split_values(whole: Tensor, layout: Layout, mesh: Mesh, generator: Generator) -> list[Tensor]:
+def _split_values(whole: Tensor, layout: Layout, mesh: Mesh, generator: Generator) -> list[Tensor]:
     """Each rank's piece. Partial pieces differ from each other and from the whole."""
     pieces = [whole]
     for placement, parts in zip(layout, mesh.shape, strict=True):
@@ -81,7 +75,7 @@ def _parts(whole: Tensor, placement: Placement, count: int, generator: Generator
     return list(torch.where(owns, whole, others))
 
 
-def strided(piece: Tensor) -> Tensor:
+def _column_major(piece: Tensor) -> Tensor:
     """The same values in column-major memory. A collective need not keep a tensor's strides."""
     backwards = list(range(piece.ndim))[::-1]
     return piece.permute(backwards).contiguous().permute(backwards)
@@ -122,13 +116,12 @@ class Sample:
 
     @cached_property
     def size(self) -> int:
-        return sum(torch.Size(spec.shape).numel() for spec in (*self.call.operands, *self.call.results))
+        return sum(torch.Size(spec.shape).numel() for spec in self.call.tensors)
 
     @cached_property
     def magnitudes(self) -> list[float]:
         """How large each result gets on the sample's own values."""
-        args, kwargs = self.call.bind(self.operands)
-        return [_magnitude(result) for result in tensors_in(self.call.op(*args, **kwargs))]
+        return [_magnitude(result) for result in tensors_in(self.call.run(*self.operands))]
 
 
 @dataclass(frozen=True)
@@ -141,14 +134,14 @@ class Failure:
 class Trial:
     """Raises whatever the operator does, if it refuses these values."""
 
-    def __init__(self, sample: Sample, flavour: str, generator: Generator, *, strides: bool = False) -> None:
+    def __init__(self, sample: Sample, pattern: str, generator: Generator, *, strides: bool = False) -> None:
         self.call = sample.call
-        self.operands = make_values(flavour, sample.operands, holds_indices(self.call), generator)
-        args, kwargs = self.call.bind(self.operands)
-        self.expected = tensors_in(self.call.op(*args, **kwargs))
+        indices = holds_indices(self.call)
+        self.operands = [make_values(pattern, each, indices, generator) for each in sample.operands]
+        self.expected = tensors_in(self.call.run(*self.operands))
         self._sample = sample
         self._generator = generator
-        self._arrange = strided if strides else Tensor.contiguous
+        self._arrange = _column_major if strides else Tensor.contiguous
         self._pieces: dict[tuple[int, Layout, Mesh], list[Tensor]] = {}
 
     def pieces(self, layouts: Sequence[Layout], mesh: Mesh) -> list[list[Tensor]]:
@@ -156,7 +149,7 @@ class Trial:
         keys = [(operand, layout, mesh) for operand, layout in enumerate(layouts)]
         for key in keys:
             if key not in self._pieces:
-                pieces = split_values(self.operands[key[0]], key[1], mesh, self._generator)
+                pieces = _split_values(self.operands[key[0]], key[1], mesh, self._generator)
                 self._pieces[key] = list(map(self._arrange, pieces))
         return [self._pieces[key] for key in keys]
 
@@ -197,7 +190,7 @@ class Trial:
             if piece.shape != shape or piece.dtype != whole.dtype:
                 wanted = Spec(shape, whole.dtype)
                 return Failure(f"rank {rank} holds {Spec.of(piece)} of result {result}, not {wanted}")
-        if name_of(self.call.op) in _UNINITIALISED:
+        if self.call.name in _UNINITIALISED:
             return None
         summed = any(isinstance(p, Partial) and p.op in ("sum", "avg") for each in inputs for p in each)
         for got in _assemblies(pieces, layout, mesh):
@@ -232,9 +225,9 @@ class Trial:
     @cached_property
     def _tolerance(self) -> float:
         """Three fifths of the digits of the least precise type in the call."""
-        if name_of(self.call.op) == "nextafter":  # all that it does is within rounding
+        if self.call.name == "nextafter":  # all that it does is within rounding
             return 0
-        dtypes = [spec.dtype for spec in (*self.call.operands, *self.call.results)]
+        dtypes = [spec.dtype for spec in self.call.tensors]
         return float(max(torch.finfo(d).eps for d in dtypes if d.is_floating_point or d.is_complex) ** 0.6)
 
 
@@ -260,12 +253,12 @@ def _assemblies(pieces: Sequence[Tensor], layout: Layout, mesh: Mesh) -> Iterato
 
 
 def trials(sample: Sample, generator: Generator, *, strides: bool = False) -> Iterator[Trial]:
-    """A trial of each flavour that the operator accepts. With `strides`, one has unusual strides."""
-    for flavour in FLAVOURS:
-        if flavour == "nan" and name_of(sample.call.op) in ERRATIC_ON_NAN:
+    """A trial of each pattern that the operator accepts. With `strides`, one has unusual strides."""
+    for pattern in VALUE_PATTERNS:
+        if pattern == "nan" and sample.call.name in ERRATIC_ON_NAN:
             continue
         try:
-            yield Trial(sample, flavour, generator, strides=strides and flavour == "given")
+            yield Trial(sample, pattern, generator, strides=strides and pattern == "given")
         except Exception:  # values outside its domain; the given ones ran when the sample was made
-            if flavour == "given":
+            if pattern == "given":
                 raise

@@ -10,7 +10,7 @@ from torch import fx
 
 from shardwise.graph.ir import STORED, UPDATE, Op, OpSignature, Role, StepIR, Weighting
 from shardwise.layout import Partial, Placement, Shard
-from shardwise.rules.call import Spec, name_of
+from shardwise.rules.call import Spec
 from shardwise.rules.propagation import Site
 from shardwise.rules.strategy import Strategy
 
@@ -150,10 +150,7 @@ def weighting_of(loss: fx.Node, sites: Mapping[fx.Node, Site]) -> tuple[Weightin
         return Weighting.TARGETS, count
     if count := next(filter(None, map(_count, sites)), None):
         return Weighting.MIXED, count
-    if any(
-        name_of(site.rule.call.op).startswith("nll_loss") and site.rule.call["reduction"]
-        for site in sites.values()
-    ):
+    if any(site.call.name.startswith("nll_loss") and site.call["reduction"] for site in sites.values()):
         return Weighting.MIXED, None
     means = all(term in sites and sites[term].rule.reduction == "mean" for term in terms)
     return Weighting.ROWS if means else Weighting.ASSUMED, None
@@ -224,9 +221,9 @@ def _numbers(ops: Iterable[Op]) -> set[tuple[str, float]]:
 def _terms(node: fx.Node, sites: Mapping[fx.Node, Site]) -> list[fx.Node]:
     """The values of which `node` is a sum with constant factors."""
     if site := sites.get(node):
-        name = name_of(site.rule.call.op)
+        name = site.call.name
         # The mean or sum of a scalar is that scalar.
-        is_idle = name in _REDUCING and not site.rule.call.operands[0].shape
+        is_idle = name in _REDUCING and not site.call.operands[0].shape
         if is_idle or name in _ADDING or (name in _SCALING and site.operands == node.args[:1]):
             return [term for operand in site.operands for term in _terms(operand, sites)]
     return [node]

@@ -27,7 +27,7 @@ from shardwise.graph.ir import (
 from shardwise.graph.ir.batch_dim import weighting_of
 from shardwise.graph.trace.result import Capture, Kind, Phase, outputs_of, provenance
 from shardwise.layout import Partial, Placement, Replicate, Shard
-from shardwise.rules.call import Spec, name_of
+from shardwise.rules.call import Spec
 from shardwise.rules.propagation import Site, sites
 from shardwise.rules.strategy import Strategy
 
@@ -124,11 +124,11 @@ class _Builder:
         return self._in_scope[node]
 
     def _compute(self, site: Site) -> dict[fx.Node, int]:
-        call = site.rule.call
+        call = site.call
         if (key := (id(site.rule), site.strategies)) not in self._signatures:
             # Nothing makes a partial average, and each strategy multiplies the planner's work.
-            useful = tuple(s for s in site.strategies if Partial("avg") not in s.inputs + s.outputs)
-            tensors = call.operands + call.results
+            useful = tuple(s for s in site.strategies if Partial("avg") not in s.placements)
+            tensors = call.tensors
             self._signatures[key] = OpSignature(
                 Role.COMPUTE, _name(site), tensors, len(call.operands), useful, site.rule, _is_view(site)
             )
@@ -186,8 +186,8 @@ class _Builder:
             """A tied weight's gradient terms arise far apart, perhaps in different stages. So each is an
             output of its own, and `ShardedState` adds them."""
             site = self._sites.get(node)
-            adds = site and _name(site) == "add.Tensor" and site.rule.call["alpha"] == 1
-            alike = site and site.rule.call.operands == site.rule.call.results * 2
+            adds = site and _name(site) == "add.Tensor" and site.call["alpha"] == 1
+            alike = site and site.call.operands == site.call.results * 2
             if site and adds and alike and len(node.users) == 1 and outputs[node] <= 1:
                 self._skipped.add(node)
                 for term in site.operands:
@@ -210,7 +210,7 @@ class _Builder:
     def _parameter_behind(self, node: fx.Node) -> fx.Node | None:
         """The parameter that `node` is, or that autocast cast it from. It is then gathered after the cast."""
         if (site := self._sites.get(node)) and _name(site) == "_to_copy":
-            old, new = (spec.dtype for spec in site.rule.call.operands + site.rule.call.results)
+            old, new = (spec.dtype for spec in site.call.tensors)
             if old == torch.float32 and new in (torch.float16, torch.bfloat16):
                 node = site.operands[0]
         return node if node in self._inputs and self._inputs[node].kind is Kind.PARAMETER else None
@@ -238,12 +238,12 @@ class _Builder:
         columns: dict[object, list[dict[Placement, None]]] = {}
         for site in self._sites.values():
             if (key := (id(site.rule), site.strategies)) not in columns:
-                rows = (strategy.inputs + strategy.outputs for strategy in site.strategies)
+                rows = (strategy.placements for strategy in site.strategies)
                 columns[key] = [
                     dict.fromkeys(each for each in column if each != Partial("avg"))
                     for column in zip(*rows, strict=True)
                 ]
-            for node, column in zip(site.operands + site.results, columns[key], strict=True):
+            for node, column in zip(site.tensors, columns[key], strict=True):
                 if node:
                     offered[self._same.get(node, node)].update(column)
         return offered
@@ -281,11 +281,11 @@ def _without_idle_relays(ops: list[Op]) -> tuple[Op, ...]:
 
 
 def _name(site: Site) -> str:
-    return name_of(site.rule.call.op)
+    return site.call.name
 
 
 def _is_view(site: Site) -> bool:
-    return len(site.operands) == 1 and (site.rule.call.op.is_view or _name(site) == "_unsafe_view")
+    return len(site.operands) == 1 and (site.call.op.is_view or _name(site) == "_unsafe_view")
 
 
 def _spec(node: fx.Node) -> Spec:

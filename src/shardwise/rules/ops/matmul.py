@@ -65,7 +65,7 @@ def _attention(call: Call) -> Rule:
     if call["dropout_p"] or call.named.get("return_debug_mask") or call["query"].ndim != 4:
         return replicated(call)
     # A causal mask counts queries from 0, and CUDA kernels pad `logsumexp` along them.
-    rows = "q" if "for_cpu" in str(call.op) and not call["is_causal"] else "_"
+    rows = "q" if "for_cpu" in call.name and not call["is_causal"] else "_"
     queries = ["b", "(h g)", rows, "_"]
 
     def term(name: str, spec: Spec) -> list[str]:

@@ -88,7 +88,7 @@ def _direction(slope: object) -> str | None:
 def _add(call: Call) -> str:
     if isinstance(call["other"], Spec):
         return elementwise(call, "linear self other")
-    slope = -call["alpha"] if "rsub" in str(call.op) else 1
+    slope = -call["alpha"] if "rsub" in call.name else 1
     ordered = _direction(slope) if call["other"] == 0 or _direction(call["other"]) else None
     return elementwise(call, "linear self" if call["other"] == 0 else "affine self", ordered)
 
@@ -117,7 +117,7 @@ def filling(value: object) -> str:
 
 
 @family("elu celu leaky_relu")
-def _bend(call: Call) -> str:
+def _leaky(call: Call) -> str:
     rising = all(isinstance(value, int | float) and value > 0 for value in call.arguments[1:])
     return elementwise(call, "increasing self" if rising else None)
 

@@ -40,7 +40,7 @@ def _nansum(call: Call) -> str:
 def _any_or_all(call: Call) -> str:
     if call.named.get("dim") == ():  # unlike the other reductions, these take it to mean no dimension
         return "... -> ..."
-    op = "max" if "any" in str(call.op) else "min"
+    op = "max" if "any" in call.name else "min"
     return _reduction(
         call, f"reduce {op}", f"{op} self" if call["self"].dtype == call.results[0].dtype else None
     )
@@ -190,10 +190,10 @@ def _nll_loss(call: Call) -> Rule:
     # A mean divides by the weight of all the targets, so each rank must see them all. `decompose`
     # avoids that by dividing afterwards.
     seen = "*" if call["reduction"] == MEAN else targets
-    return parse(call, f"{scores}, {seen}, _ -> {loss}, (); linear self -> 0", _pick)
+    return parse(call, f"{scores}, {seen}, _ -> {loss}, (); linear self -> 0", _local_nll)
 
 
-def _pick(
+def _local_nll(
     share: Share, scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore: int
 ) -> Any:
     if reduction != MEAN or not share.splits:
@@ -204,7 +204,7 @@ def _pick(
     for dim, factor in enumerate("nhw"):
         if factor in share.splits:
             target = target.index_select(dim, share.indices(factor, target.device))
-    total, total_weight = _pick(share, scores, target, weight, SUM, ignore)
+    total, total_weight = _local_nll(share, scores, target, weight, SUM, ignore)
     return total / divisor, total_weight
 
 
@@ -213,13 +213,11 @@ def _nll_loss_backward(call: Call) -> Rule:
     scores, targets = _class_terms(call)
     grad = targets if call["reduction"] == NONE else "*"
     clauses = "linear grad_output; linear weight; ignores self; dense"
-    return parse(call, f"{grad}, {scores}, {targets}, _, () -> {scores}; {clauses}", _spread)
+    return parse(call, f"{grad}, {scores}, {targets}, _, () -> {scores}; {clauses}", _local_nll_grad)
 
 
-def _spread(
-    share: Share, grad: Tensor, scores: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
-) -> Any:
-    reduction, ignore, total_weight = rest
+def _local_nll_grad(share: Share, grad: Tensor, scores: Tensor, target: Tensor, *rest: Any) -> Any:
+    weight, reduction, ignore, total_weight = rest
     *own, ignore = _own_classes(share, target, weight, ignore)
     return share.op(grad, scores, *own, reduction, ignore, total_weight)
 

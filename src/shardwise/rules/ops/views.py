@@ -61,7 +61,7 @@ def _common_factors(old: Sequence[Size], new: Sequence[Size]) -> tuple[list[str]
                 left[side][i] = quotient(left[side][i], size) or 1
             continue
         # The boundaries cross, as in (2, 3) to (3, 2). Nothing can be split until they meet again.
-        for side, (start, stop) in enumerate(zip(at, _meeting(left, at), strict=True)):
+        for side, (start, stop) in enumerate(zip(at, _common_boundary(left, at), strict=True)):
             for i in range(start, stop):
                 groups[side][i].append("_")
                 left[side][i] = 1
@@ -75,7 +75,7 @@ def _common_divisor(a: Size, b: Size) -> Size | None:
     return a if quotient(b, a) else b if quotient(a, b) else None
 
 
-def _meeting(shapes: list[list[Size]], at: list[int]) -> tuple[int, int]:
+def _common_boundary(shapes: list[list[Size]], at: list[int]) -> tuple[int, int]:
     """The shortest prefixes, past `at`, in which both shapes hold equally many elements."""
     old, new = shapes
     ends = ((i, j) for i in range(at[0] + 1, len(old)) for j in range(at[1] + 1, len(new) + 1))
@@ -159,7 +159,7 @@ def _flip(call: Call) -> str:
 def _slice(call: Call) -> str:
     resize = "input_sizes=shape" if "input_sizes" in call.named else None
     # Autograd is full of slices that keep everything. Their bounds also keep all of a shard.
-    if len({spec.shape for spec in (*call.operands, *call.results)}) == 1 and call["step"] == 1:
+    if len({spec.shape for spec in call.tensors}) == 1 and call["step"] == 1:
         overwritten = "ignores self" if "src" in call.named else None
         return elementwise(call, f"moves {call.operand_names[-1]}", overwritten, resize)
     return along(call, call["dim"], f"moves {' '.join(call.operand_names)}", resize)
@@ -198,11 +198,9 @@ def _cat(call: Call) -> str:
 @family("glu glu_backward")
 def _glu(call: Call) -> str:
     whole, half = _parts(call["self"].ndim, call["dim"], [1, 1])
-    return (
-        line([whole], [half])
-        if len(call.operands) == 1
-        else line([half, whole], [whole], "linear grad_output")
-    )
+    if call.name == "glu":
+        return line([whole], [half])
+    return line([half, whole], [whole], "linear grad_output")
 
 
 @family("constant_pad_nd")
