@@ -30,7 +30,7 @@ class Checkpoint:
         from shardwise.checkpoint.dcp import BoxLoadPlanner, ShardReader
 
         self.path, self.values, self.world_size = path, manifest.values, len(manifest.shards)
-        self.metas: dict[str, TensorMeta] = {name: entry.form for name, entry in manifest.tensors.items()}
+        self.metas: dict[str, TensorMeta] = {name: entry.meta for name, entry in manifest.tensors.items()}
         self.reader, self._planner = ShardReader(path, manifest), BoxLoadPlanner()
         self._metadata = self.reader.read_metadata()
 
