@@ -9,7 +9,7 @@ from shardwise.validate import Status, check, select
 from shardwise.validate.claims import KINDS
 from shardwise.validate.samples import NEEDS_GPU
 
-MANUAL = Path(__file__).parents[2] / "docs" / "rules.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "internals" / "rules.md"
 
 
 def checked(operators):

@@ -1,4 +1,4 @@
-"""`manifest.json`: what a checkpoint holds, and where. docs/checkpoints.md describes the format."""
+"""`manifest.json`: what a checkpoint holds, and where. docs/internals/formats.md describes the format."""
 
 import hashlib
 import json

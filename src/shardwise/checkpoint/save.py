@@ -32,7 +32,7 @@ _NOT_SHARED = "All ranks must save to one folder, on a file system that they sha
 class PlannedSave:
     """The steps of torch's `save`, over our communicator, with a pause between planning and writing.
 
-    docs/checkpoints.md says why that function cannot take them itself. Every rank must make the same calls.
+    docs/internals/formats.md says why that function cannot take them. Every rank must make the same calls.
     """
 
     def __init__(

@@ -215,7 +215,7 @@ GIGA, TERA, MICRO = 1e9, 1e12, 1e-6
 
 
 def _server(name: str, memory: int, flops: Peaks, hbm: float, nvlink: float, card: float) -> Cluster:
-    """NVIDIA's eight-GPU servers, with one InfiniBand card for each GPU. docs/costs.md has the sources."""
+    """NVIDIA's eight-GPU servers, with one InfiniBand card for each GPU. Sources: docs/internals/costs.md"""
     # By default torch runs fp32 convolutions, but not products, in TF32: at half the rate of bf16.
     full = Kernels(convolution=Slowdown(arithmetic=round(flops.fp32 / (flops.bf16 / 2), 3)))
     return Cluster(

@@ -162,7 +162,7 @@ class Plan:
         return f"{self.mesh} ({'; '.join(notes)})"
 
 
-# --- The schema of a plan file. docs/planner.md describes it. ---
+# --- The schema of a plan file. docs/internals/formats.md describes it. ---
 
 FORMAT_VERSION = 1
 _LARGEST_FILE_BYTES = 64 << 20

@@ -297,7 +297,7 @@ def _allows(call: Call, inputs: Inputs) -> bool:
 
 # --- Why a true strategy may go unclaimed ---
 
-# docs/rules.md explains each kind. A strategy of no kind is a gap in a rule.
+# docs/internals/rules.md explains each kind. A strategy of no kind is a gap in a rule.
 KINDS = ("unread", "replica", "addend", "order", "integer", "narrowing", "incidental", "unsplit")
 
 _ATTENTION = "_scaled_dot_product_"
