@@ -103,7 +103,7 @@ def test_all_hosts_get_their_grace_when_the_one_with_the_rendezvous_goes(
     assert first.finish().status == 128 + signal.SIGTERM
     outcome = second.finish()
     assert (outcome.status, outcome.out) == (1, "saved None\n")
-    assert "The job cannot form anew, since the rendezvous" in outcome.err
+    assert "The job cannot start again, since the rendezvous" in outcome.err
 
 
 def test_a_host_that_joins_after_a_restart_shares_the_count(shell: Shell, hosts: list[Host]) -> None:

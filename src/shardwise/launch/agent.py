@@ -24,10 +24,9 @@ from shardwise.errors import RankLost
 from shardwise.launch import failures, supervisor
 from shardwise.launch.failures import SETTLE, Failure, say
 from shardwise.launch.hosts import Hosts
-from shardwise.launch.job import JobSpec, loopback_environment
+from shardwise.launch.job import JobSpec, check_strategy
 from shardwise.launch.ranks import TICK, RankProcesses, is_saving, report_unfinished_saves
 from shardwise.launch.rendezvous import PeerLaunchers, RoundVerdict, rendezvous_handler
-from shardwise.plan.presets import parse_strategy
 
 _NOTICE_SECONDS = 15  # Seconds of rendezvous before saying what the wait is for.
 
@@ -76,10 +75,10 @@ def _not_met(hosts: Hosts, error: BaseException, again: bool) -> RankLost:
             "Start each with the same --nnodes and address, and check that the port is free and open to them."
         )
     elif isinstance(error, RendezvousTimeoutError):
-        remedy = "Too few are left: add one, or lower the least in --nnodes."
+        remedy = "Too few are left: add one, or lower MIN in --nnodes."
     else:
         return RankLost(
-            f"The job cannot form anew, since the rendezvous at {hosts.endpoint} is gone or out of reach "
+            f"The job cannot start again, since the rendezvous at {hosts.endpoint} is gone or out of reach "
             f"({reason}). Start it again, with the rendezvous on a host that stays."
         )
     return RankLost(
@@ -89,7 +88,7 @@ def _not_met(hosts: Hosts, error: BaseException, again: bool) -> RankLost:
 
 
 class _RoundMonitor:
-    """Decides, together with the other hosts' launchers, how each round ends and whether another follows."""
+    """Decides, with the other hosts' launchers, how each round ends and whether another follows."""
 
     def __init__(self, job: JobSpec, hosts: Hosts) -> None:
         self.rounds = self.restarts = self.status = 0
@@ -104,17 +103,15 @@ class _RoundMonitor:
     def prepare(self, store: Store, node: int, nodes: int, world_size: int) -> None:
         self._notice.cancel()
         job, hosts = self._job, self._hosts
-        if job.strategy is not None:  # Hosts may differ in size, so the total is known only now.
-            parse_strategy(job.strategy, world_size)
-        network = loopback_environment() if hosts.most == 1 else hosts.environment()
-        os.environ.update(job.environment() | network)
+        check_strategy(job.strategy, world_size)  # Hosts may differ in size, so the total is known only now.
+        os.environ.update(job.environment() | hosts.environment())
         # One host looks out for newcomers, which keeps the load on the rendezvous constant.
-        has_room = self._regroups and node == 0 and nodes < hosts.most
+        has_room = self._regroups and node == 0 and nodes < hosts.max_nodes
         self._peers = PeerLaunchers(store, node, nodes, self.handler.num_nodes_waiting if has_room else None)
         if self._regroups:
             self.restarts = self._peers.most_restarts(self.restarts)
         if self.rounds and hosts.is_elastic:
-            say(f"Going on with a world size of {world_size}, on {nodes} of at most {hosts.most} hosts.")
+            say(f"Going on with a world size of {world_size}, on {nodes} of at most {hosts.max_nodes} hosts.")
         self.rounds += 1
 
     def take_signals(self) -> None:
@@ -223,6 +220,6 @@ class _RoundMonitor:
         notice = f"Waiting for {self._hosts.wanted} hosts to meet at {self._hosts.endpoint}."
         timer = threading.Timer(_NOTICE_SECONDS, say, [notice])
         timer.daemon = True
-        if self._hosts.most > 1:
+        if self._hosts.max_nodes > 1:
             timer.start()
         return timer

@@ -60,8 +60,8 @@ _DEFAULT_PORTS = {"static": 29500, "c10d": 29400}  # As torchrun's.
 
 @dataclass(frozen=True)
 class Hosts:
-    least: int = 1
-    most: int = 1
+    min_nodes: int = 1
+    max_nodes: int = 1
     backend: str = "static"
     address: str = LOOPBACK
     port: int = 0  # Any that is free.
@@ -121,11 +121,11 @@ class Hosts:
 
     @property
     def is_elastic(self) -> bool:
-        return self.least < self.most
+        return self.min_nodes < self.max_nodes
 
     @property
     def wanted(self) -> str:
-        return f"{self.least} to {self.most}" if self.is_elastic else str(self.most)
+        return f"{self.min_nodes} to {self.max_nodes}" if self.is_elastic else str(self.max_nodes)
 
     @property
     def endpoint(self) -> str:

@@ -57,6 +57,13 @@ class JobSpec:
         return variables | {name: value for name, value in flags.items() if value is not None}
 
 
+def check_strategy(strategy: str | None, ranks: int) -> None:
+    if strategy is not None:
+        from shardwise.plan.presets import parse_strategy  # Only now: every rank imports this module.
+
+        parse_strategy(strategy, ranks)
+
+
 def _encode(*values: object) -> list[str]:
     """Words that reach a rank intact.
 

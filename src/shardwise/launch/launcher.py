@@ -16,11 +16,10 @@ from shardwise.errors import RankLost, UsageError
 from shardwise.launch import failures
 from shardwise.launch.failures import SETTLE, Failure
 from shardwise.launch.hosts import Hostfile, Hosts
-from shardwise.launch.job import GRACE, WORKER, JobSpec, Script, loopback_environment
+from shardwise.launch.job import GRACE, WORKER, JobSpec, Script, check_strategy, loopback_environment
 from shardwise.launch.mpirun import start_mpirun
 from shardwise.launch.ranks import TICK, await_saves, catches_signal, is_alive, pass_signal, wait_until
 from shardwise.launch.supervisor import STOP_SIGNALS, supervise
-from shardwise.plan.presets import parse_strategy
 
 _ELASTIC_RESTARTS = 3  # By default. A job that may shrink is meant to outlive a host.
 
@@ -55,14 +54,14 @@ def launch(
                 f"{hostfile} does not give every host's slots. Add 'slots=N' to each, or pass -n."
             )
         ranks = entries.slots
-    if strategy is not None:  # Before anything slow. Where the ranks are not counted yet, only its spelling.
-        parse_strategy(strategy, ranks if isinstance(ranks, int) and hosts.most == 1 else 1)
+    # Before anything slow. Where the ranks are not counted yet, only its spelling is checked.
+    check_strategy(strategy, ranks if isinstance(ranks, int) and hosts.max_nodes == 1 else 1)
 
     def work(folder: Path) -> int:
         count = ranks if isinstance(ranks, int) else _count(ranks)
         job = JobSpec(script, count, folder, strategy, backend, restarts, grace)
-        if strategy is not None and hosts.most == 1:
-            parse_strategy(strategy, job.ranks)
+        if hosts.max_nodes == 1:
+            check_strategy(strategy, job.ranks)
         if backend == "mpi":
             return _run_mpi(job, entries)
         if backend == "threads":
@@ -78,9 +77,9 @@ def launch(
 def _check_backend(backend: str | None, hosts: Hosts, hostfile: Path | None) -> None:
     if hostfile and backend != "mpi":
         raise UsageError("--hostfile is for mpirun. Add --backend mpi, or start each host with --nnodes.")
-    if hosts.most > 1 and backend == "mpi":
+    if hosts.max_nodes > 1 and backend == "mpi":
         raise UsageError("mpirun starts the other hosts itself. List them in a --hostfile, without --nnodes.")
-    if hosts.most > 1 and backend == "threads":
+    if hosts.max_nodes > 1 and backend == "threads":
         raise UsageError("Threads cannot span hosts. Leave out --nnodes, or choose another backend.")
 
 

@@ -60,10 +60,10 @@ class _Static(StaticTCPRendezvous):
     """One host, or hosts that the user has numbered. In round 1 the ranks use the launchers' store."""
 
     def __init__(self, hosts: Hosts) -> None:
-        run_id = hosts.run_id or ("none" if hosts.most > 1 else uuid.uuid4().hex)
+        run_id = hosts.run_id or ("none" if hosts.max_nodes > 1 else uuid.uuid4().hex)
         self._hosts, self._rounds = hosts, 0
         self._seconds = int(hosts.options.get("timeout", 600))
-        super().__init__(hosts.address, hosts.port, hosts.node_rank, hosts.most, run_id, self._seconds)
+        super().__init__(hosts.address, hosts.port, hosts.node_rank, hosts.max_nodes, run_id, self._seconds)
 
     def next_rendezvous(self) -> RendezvousInfo:
         self._rounds += 1
@@ -115,7 +115,7 @@ class _Dynamic(DynamicRendezvousHandler):
         if "timeout" in options:  # Torch has a name for each wait.
             options = dict.fromkeys(("join_timeout", "read_timeout"), options["timeout"]) | options
         run_id, address = hosts.run_id or "none", hosts.own_address()
-        given = RendezvousParameters("c10d", hosts.endpoint, run_id, hosts.least, hosts.most)
+        given = RendezvousParameters("c10d", hosts.endpoint, run_id, hosts.min_nodes, hosts.max_nodes)
         given.config.update(options)
         waits = {
             name: timedelta(seconds=seconds)
@@ -132,7 +132,7 @@ class _Dynamic(DynamicRendezvousHandler):
         backend = JsonBackend(C10dRendezvousBackend(store, run_id))
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Or torch serves a store of its own too.
         handler: _Dynamic = cls.from_backend(
-            run_id, store, backend, hosts.least, hosts.most, address, timeout, **heartbeats
+            run_id, store, backend, hosts.min_nodes, hosts.max_nodes, address, timeout, **heartbeats
         )
         # With no address of its own on the way to the rendezvous, this is the host that serves it.
         handler._address = address or hosts.address
@@ -167,7 +167,9 @@ def _c10d_store(hosts: Hosts, given: RendezvousParameters) -> TCPStore:
 
 
 def _cannot_listen(hosts: Hosts, error: OSError) -> UsageError:
-    remedy = "Give all hosts another port" if hosts.most > 1 else "Leave out --master-port to get a free port"
+    remedy = (
+        "Give all hosts another port" if hosts.max_nodes > 1 else "Leave out --master-port to get a free port"
+    )
     return UsageError(f"Cannot listen on {hosts.endpoint}: {os.strerror(error.errno or 0)}. {remedy}.")
 
 
@@ -281,7 +283,7 @@ class PeerLaunchers:
             self.attempt(task, seconds)
 
     def _exchange_heartbeats(self, finished: bool) -> None:
-        self._store.add(f"pulse/{self._node}", 1)
+        self._store.add(f"heartbeats/{self._node}", 1)
         # Comes first: this host's ranks may have ended only because another's were asked to stop.
         if self._store.check(["verdict"]):
             self._adopt(self._store.get("verdict"))
@@ -292,7 +294,7 @@ class PeerLaunchers:
             self.exited = int(self._store.get("exited"))
         elif self.exited is not None:
             self._store.set("exited", str(self.exited))
-        heartbeats = self._store.add(f"pulse/{self._neighbour}", 0)
+        heartbeats = self._store.add(f"heartbeats/{self._neighbour}", 0)
         if heartbeats != self._heartbeats:
             self._heartbeats, self._heard = heartbeats, time.monotonic()
         elif time.monotonic() > self._heard + _SILENCE:
