@@ -5,17 +5,16 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from shardwise.errors import CaptureError, PlanError
-from shardwise.graph.ir import STORED, UPDATE, Op, OpSignature, Role, StepIR
+from shardwise.graph.ir import STORED, UPDATE, Op, OpSignature, Role, StepIR, Weighting
 from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.graph.pipeline_stages import RECEIVE, SEND, Staging, Timeline, TimelineStep
-from shardwise.layout import Layout, Mesh, Partial, Step, local_shape
-from shardwise.layout import Move as MoveKind
+from shardwise.layout import Layout, Mesh, Move, Partial, Step, fits, local_shape
 from shardwise.plan import Plan, stage_mesh
 from shardwise.rules.call import Spec
 from shardwise.rules.local import local_call, tensors_in
@@ -36,7 +35,7 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Move:
+class Redistribute:
     """Redistributes its operand. If it starts `early`, its result is for a `Wait`."""
 
     steps: tuple[Step, ...]
@@ -47,7 +46,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Wait:
-    pass
+    """Finishes a redistribution that started early."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Scale:
+class LossGrad:
     """Gives the gradient of the loss."""
 
     spec: Spec
@@ -91,7 +90,7 @@ class Emit:
 
 @dataclass(frozen=True)
 class Send:
-    pass
+    """Sends its operands to the neighbouring stage."""
 
 
 @dataclass(frozen=True)
@@ -99,13 +98,12 @@ class Receive:
     pieces: tuple[Spec, ...]
 
 
-Action: TypeAlias = (
-    Compute | Move | Wait | Unshard | AccumulateGrad | Reduce | Read | Scale | Emit | Send | Receive
-)
+_ParamTask: TypeAlias = Unshard | AccumulateGrad | Reduce
+Task: TypeAlias = Compute | Redistribute | Wait | Read | LossGrad | Emit | Send | Receive | _ParamTask
 
 
 class Instruction(NamedTuple):
-    action: Action
+    task: Task
     operands: tuple[int, ...] = ()
     results: tuple[int, ...] = ()
     frees: tuple[int, ...] = ()  # the operands that it is the last to read
@@ -126,14 +124,15 @@ class Program:
     """The parameters that get a gradient, on whichever rank."""
     carried: tuple[str, ...]
     """The buffers that a stage would read for the next micro-batch before this one had finished with them."""
+    weighting: Weighting
 
 
 # --- When collectives start, and when tensors are freed ---
 
-_BACKGROUND = (MoveKind.ALL_GATHER, MoveKind.ALL_REDUCE, MoveKind.REDUCE_SCATTER)
+_BACKGROUND = (Move.ALL_GATHER, Move.ALL_REDUCE, Move.REDUCE_SCATTER)
 
 
-def overlap_collectives(instructions: list[Instruction], slots: Iterator[int]) -> list[Instruction]:
+def _overlap_collectives(instructions: list[Instruction], slots: Iterator[int]) -> list[Instruction]:
     """Starts each collective before the last matrix product that it does not depend on.
 
     That hides it behind the product. Going further would hold its result longer than the planner counted.
@@ -141,16 +140,16 @@ def overlap_collectives(instructions: list[Instruction], slots: Iterator[int]) -
     """
     out: list[Instruction] = []
     for each in instructions:
-        move = each.action
+        task = each.task
         if not (
-            isinstance(move, Move)
-            and any(step.move in _BACKGROUND for step in move.steps)
+            isinstance(task, Redistribute)
+            and any(step.move in _BACKGROUND for step in task.steps)
             and (found := _earlier_place(out, each.operands[0]))
         ):
             out.append(each)
             continue
         at, views = found
-        start = Instruction(replace(move, early=True), each.operands, (next(slots),))
+        start = Instruction(replace(task, early=True), each.operands, (next(slots),))
         passed = [other for other in out[at:] if not any(other is view for view in views)]
         out[at:] = [*views, start, *passed, Instruction(Wait(), start.results, each.results)]
     return out
@@ -160,18 +159,18 @@ def _earlier_place(before: list[Instruction], slot: int) -> tuple[int, list[Inst
     """Where the product stands, and the views since then that lead to `slot`."""
     views: list[Instruction] = []
     for at in reversed(range(len(before))):
-        action = before[at].action
+        task = before[at].task
         if slot in before[at].results:
-            if not (isinstance(action, Compute) and action.is_view):
+            if not (isinstance(task, Compute) and task.is_view):
                 return None
             views.insert(0, before[at])
             slot = before[at].operands[0]
-        elif isinstance(action, Compute) and action.is_heavy:
+        elif isinstance(task, Compute) and task.is_heavy:
             return at, views
     return None
 
 
-def with_frees(passes: list[list[Instruction]]) -> list[list[Instruction]]:
+def _with_frees(passes: list[list[Instruction]]) -> list[list[Instruction]]:
     """Marks each slot's last use, over all the passes of a micro-batch."""
     needed: set[int] = set()
 
@@ -187,163 +186,155 @@ def with_frees(passes: list[list[Instruction]]) -> list[list[Instruction]]:
 
 # --- Lowering ---
 
-Chosen = tuple[Strategy, ...]
+Chosen: TypeAlias = tuple[Strategy, ...]
 """An operator's strategy on each axis."""
 
 
-class Router(Protocol):
-    def steps(self, spec: Spec, source: Layout, target: Layout) -> tuple[Step, ...]: ...
+Route: TypeAlias = Callable[[Spec, Layout, Layout], tuple[Step, ...]]
+"""The redistribution of a tensor from one layout to another."""
 
 
 def lower(
-    ir: StepIR, chosen: Sequence[Chosen], plan: Plan, router: Router, rank: int, *, early: bool
+    ir: StepIR, choices: Sequence[tuple[int, ...]], plan: Plan, route: Route, rank: int, *, early: bool
 ) -> Program:
     """Writes one rank's program, step by step from the timeline that the planner simulated.
 
-    `ir` has numbers for sizes. With `early`, collectives start as soon as they can.
+    `ir` has numbers for sizes. `choices` has the index of each operator's strategy on each axis. With
+    `early`, collectives start as soon as they can.
     """
     mesh = stage_mesh(plan.mesh)
     pipeline_rank, place = divmod(rank, mesh.size)
+    fitting = functools.cache(lambda signature, choice: _fitting_strategies(signature, choice, mesh))
+    compute = functools.cache(lambda signature, strategies: _compute(signature, strategies, mesh, place))
+    chosen = [
+        _param_strategies(op, plan) if op.role in STORED else fitting(op.signature, choice)
+        for op, choice in zip(ir.ops, choices, strict=True)
+    ]
     staging = Staging(ir, plan.cuts, defer_weights=plan.schedule == Schedule.ZERO_BUBBLE)
-    sinks = defaultdict(set)
-    for op, stage in zip(ir.ops, staging.stages, strict=True):
+    inputs, outputs, sinks = {}, {}, defaultdict(set)
+    for op, strategies, stage in zip(ir.ops, chosen, staging.stages, strict=True):
         if op.role in STORED and op.signature.tensors[0].shape:
             _check_held(op, stage, plan)
-        if op.role is Role.GRADIENT:
+        if op.role is Role.BATCH:
+            inputs[op.name] = _layout(strategies, 0)
+        elif op.role is Role.OUTPUT:
+            outputs[op.name] = (stage, op.signature.tensors[0])
+        elif op.role is Role.GRADIENT:
             sinks[op.name].add(stage)
     # A gradient that several stages add to is reduced at the end of the step.
     single_stage = {name for name, stages in sinks.items() if len(stages) == 1 and not _is_shared(plan, name)}
-    calls = functools.cache(lambda signature, strategies: _compute(signature, strategies, mesh, place))
     passes = {}
     for stage in range(pipeline_rank, staging.count, plan.pipeline_ranks):
-        writer = _ProgramWriter(
-            ir, chosen, staging.timeline(stage, plan.recompute), router, calls, mesh, place, single_stage
-        )
-        written = [writer.write(steps) for steps in writer.timeline.passes]
-        passes[stage] = with_frees(
-            [overlap_collectives(each, writer.slots) for each in written] if early else written
-        )
-    located = list(zip(ir.ops, chosen, staging.stages, strict=True))
-    return Program(
-        passes,
-        inputs={op.name: _layout(own, 0) for op, own, _ in located if op.role is Role.BATCH},
-        outputs={
-            op.name: (stage, op.signature.tensors[0]) for op, _, stage in located if op.role is Role.OUTPUT
-        },
-        trained=tuple(sinks),
-        carried=_carried(ir, staging),
-    )
+        writer = _StageWriter(staging.timeline(stage, plan.recompute), chosen, route, compute, mesh, place)
+        passes[stage] = writer.write(single_stage, early)
+    return Program(passes, inputs, outputs, tuple(sinks), _carried(staging), ir.weighting)
 
 
-class _ProgramWriter:
-    def __init__(
-        self,
-        ir: StepIR,
-        chosen: Sequence[Chosen],
-        timeline: Timeline,
-        router: Router,
-        calls: Callable[[OpSignature, Chosen], Compute],
-        mesh: Mesh,
-        place: int,
-        single_stage: set[str],
-    ) -> None:
-        self.timeline, self.slots = timeline, itertools.count(len(timeline.values))
-        self._ir, self._chosen, self._router, self._calls = ir, chosen, router, calls
-        self._mesh, self._place = mesh, place
-        self._same: dict[int, int] = {}  # slots that are aliases of another
-        self._param_groups = {
-            param_group[0]: param_group for param_group in timeline.param_groups(ir, Role.PARAMETER)
+@dataclass(eq=False)
+class _StageWriter:
+    """Writes the instructions of one stage, for the rank at `place` in its `mesh`."""
+
+    timeline: Timeline
+    chosen: Sequence[Chosen]
+    route: Route
+    compute: Callable[[OpSignature, Chosen], Compute]
+    mesh: Mesh
+    place: int
+
+    def __post_init__(self) -> None:
+        self._ir = self.timeline.ir
+        self._new_slots = itertools.count(len(self.timeline.values))
+        self._aliases: dict[int, int] = {}
+
+    def write(self, reduced: set[str], early: bool) -> list[list[Instruction]]:
+        """Each pass. The gradients in `reduced` are complete once this stage has added to them."""
+        timeline = self.timeline
+        unsharded = timeline.param_groups(Role.PARAMETER)
+        ends = {
+            timeline.op(at).name: group[-1] for group in timeline.param_groups(Role.GRADIENT) for at in group
         }
-        grad_groups = timeline.param_groups(ir, Role.GRADIENT)
-        last = {self._op(at).name: param_group[-1] for param_group in grad_groups for at in param_group}
-        self._complete: dict[int, list[str]] = defaultdict(list)
-        for name in filter(single_stage.__contains__, last):
-            self._complete[last[name]].append(name)
-
-    def write(self, steps: range) -> list[Instruction]:
-        out: list[Instruction] = []
-        param_groups = [self._param_groups[at] for at in steps if at in self._param_groups]
-        prefetch = {
-            param_group[0]: later
-            for param_group, later in zip(param_groups, [*param_groups[1:], []], strict=False)
-        }
-        for at in steps:
-            if at in self._param_groups:
-                out.append(self._unshard(self._param_groups[at], prefetch[at]))
-            self._step(self.timeline.steps[at], out)
-            if at in self._complete:
-                out.append(Instruction(Reduce(tuple(self._complete[at]))))
-        return out
+        complete = defaultdict(list)
+        for name in filter(reduced.__contains__, ends):
+            complete[ends[name]].append(name)
+        passes = []
+        for steps in timeline.passes:
+            groups = [group for group in unsharded if group[0] in steps]
+            starts = {group[0]: (group, later) for group, later in itertools.pairwise([*groups, []])}
+            out: list[Instruction] = []
+            for at in steps:
+                if at in starts:
+                    out.append(self._unshard(*starts[at]))
+                self._step(timeline.steps[at], out)
+                if at in complete:
+                    out.append(Instruction(Reduce(tuple(complete[at]))))
+            passes.append(out)
+        if early:
+            passes = [_overlap_collectives(each, self._new_slots) for each in passes]
+        return _with_frees(passes)
 
     def _step(self, step: TimelineStep, out: list[Instruction]) -> None:
         if step.op == RECEIVE:
             out.append(Instruction(Receive(tuple(map(self._piece, step.results))), (), step.results))
             return
         if step.op == SEND:
-            out.append(Instruction(Send(), tuple(self._same.get(slot, slot) for slot in step.operands)))
+            out.append(Instruction(Send(), tuple(self._aliases.get(slot, slot) for slot in step.operands)))
             return
-        op, strategies = self._ir.ops[step.op], self._chosen[step.op]
+        op, strategies = self._ir.ops[step.op], self.chosen[step.op]
         operands = tuple(
-            self._moved(slot, op.signature, at, _layout(strategies, at), out)
+            self._redistributed(slot, op.signature, at, _layout(strategies, at), out)
             for at, slot in enumerate(step.operands)
         )
-        action: Action
+        task: Task
         match op.role:
             case Role.PARAMETER:
                 return
             case Role.RELAY | Role.KEEP:
-                self._same[step.results[0]] = operands[0]
+                self._aliases[step.results[0]] = operands[0]
                 return
             case Role.BATCH | Role.INPUT:
-                action = Read(op.name)
+                task = Read(op.name)
             case Role.SCALE:
-                action = Scale(op.signature.tensors[0])
+                task = LossGrad(op.signature.tensors[0])
             case Role.GRADIENT:
-                action = AccumulateGrad(op.name)
+                task = AccumulateGrad(op.name)
             case Role.OUTPUT:
-                action = Emit(op.name)
+                task = Emit(op.name)
             case _:
-                action = self._calls(op.signature, strategies)
-        out.append(Instruction(action, operands, step.results))
+                task = self.compute(op.signature, strategies)
+        out.append(Instruction(task, operands, step.results))
 
-    def _moved(
+    def _redistributed(
         self, slot: int, signature: OpSignature, at: int, target: Layout, out: list[Instruction]
     ) -> int:
-        steps = self._router.steps(signature.tensors[at], self._layout_of(slot), target)
-        source = self._same.get(slot, slot)
+        steps = self.route(signature.tensors[at], self._layout_of(slot), target)
+        source = self._aliases.get(slot, slot)
         if not steps:
             return source
-        move = Move(steps, signature.tensors[at].shape, compact=signature.role is Role.KEEP)
-        out.append(Instruction(move, (source,), (next(self.slots),)))
+        task = Redistribute(steps, signature.tensors[at].shape, compact=signature.role is Role.KEEP)
+        out.append(Instruction(task, (source,), (next(self._new_slots),)))
         return out[-1].results[0]
 
-    def _unshard(self, param_group: list[int], prefetch: list[int]) -> Instruction:
+    def _unshard(self, group: list[int], prefetch: list[int]) -> Instruction:
         firsts: dict[object, int] = {}
-        for at in param_group:
+        for at in group:
             (slot,) = self.timeline.steps[at].results
-            self._same[slot] = firsts.setdefault(self._params([at]), slot)
-        return Instruction(
-            Unshard(self._params(param_group), self._params(prefetch)), (), tuple(firsts.values())
-        )
+            self._aliases[slot] = firsts.setdefault(self._params([at]), slot)
+        return Instruction(Unshard(self._params(group), self._params(prefetch)), (), tuple(firsts.values()))
 
-    def _params(self, param_group: list[int]) -> GroupParams:
-        return tuple(
-            dict.fromkeys((op.name, op.signature.tensors[0].dtype) for op in map(self._op, param_group))
-        )
+    def _params(self, group: list[int]) -> GroupParams:
+        ops = map(self.timeline.op, group)
+        return tuple(dict.fromkeys((op.name, op.signature.tensors[0].dtype) for op in ops))
 
     def _layout_of(self, slot: int) -> Layout:
         maker, place = self._ir.makers[self.timeline.values[slot]]
-        return _layout(self._chosen[maker], place)
+        return _layout(self.chosen[maker], place)
 
     def _piece(self, slot: int) -> Spec:
         spec = self._ir.spec(self.timeline.values[slot])
-        return Spec(local_shape(spec.shape, self._layout_of(slot), self._mesh, self._place), spec.dtype)
-
-    def _op(self, at: int) -> Op:
-        return self._ir.ops[self.timeline.steps[at].op]
+        return Spec(local_shape(spec.shape, self._layout_of(slot), self.mesh, self.place), spec.dtype)
 
 
-def param_strategies(op: Op, plan: Plan) -> Chosen:
+def _param_strategies(op: Op, plan: Plan) -> Chosen:
     """The strategies, from the plan's layout, of an unsharded parameter or of a gradient to accumulate."""
     layout = plan.parameters[op.name]
     if op.role is Role.PARAMETER:
@@ -353,7 +344,17 @@ def param_strategies(op: Op, plan: Plan) -> Chosen:
     )
 
 
-def _layout(strategies: Chosen, place: int) -> Layout:
+def _fitting_strategies(signature: OpSignature, choice: tuple[int, ...], mesh: Mesh) -> Chosen:
+    """Nested splits in blocks may not divide at every size. The inner axes then compute alike."""
+    strategies = [signature.strategies[index] for index in choice]
+    for axis in reversed(range(len(choice))):
+        if all(fits(spec.shape, _layout(strategies, at), mesh) for at, spec in enumerate(signature.tensors)):
+            break
+        strategies[axis] = signature.strategies[0]
+    return tuple(strategies)
+
+
+def _layout(strategies: Sequence[Strategy], place: int) -> Layout:
     return tuple(strategy.placements[place] for strategy in strategies)
 
 
@@ -373,8 +374,8 @@ def _compute(signature: OpSignature, strategies: Chosen, mesh: Mesh, place: int)
     return Compute(function, signature.name, signature.is_view, signature.is_heavy)
 
 
-def _carried(ir: StepIR, staging: Staging) -> tuple[str, ...]:
-    located = list(zip(ir.ops, staging.stages, strict=True))
+def _carried(staging: Staging) -> tuple[str, ...]:
+    located = list(zip(staging.ir.ops, staging.stages, strict=True))
     reads = {(op.name, stage) for op, stage in located if op.role is Role.INPUT}
     writes = {op.name.removeprefix(UPDATE): (op, at) for op, at in located if op.name.startswith(UPDATE)}
     late = (

@@ -42,10 +42,10 @@ class Schedule(enum.StrEnum):
 
     @classmethod
     def named(cls, name: object) -> "Schedule":
-        format_route = str(name).lower().replace("_", "-").replace("zerobubble", "zero-bubble")
-        if format_route not in list(cls):
+        spelling = str(name).lower().replace("_", "-").replace("zerobubble", "zero-bubble")
+        if spelling not in list(cls):
             raise UsageError(f"Unknown schedule {name!r}. Use one of {', '.join(cls)}.")
-        return cls(format_route)
+        return cls(spelling)
 
     def actions(
         self, ranks: int, stages: int, micro_batches: int, *, train: bool = True
@@ -87,7 +87,7 @@ def _with_weights(actions: list[Action], delay: int) -> list[Action]:
     return [*merged, *waiting]
 
 
-def play(
+def simulate(
     lists: Sequence[Sequence[Action]],
     seconds: Callable[[Action], float] = lambda action: 1.0,
     transit: Callable[[Action], float] = lambda action: 0.0,

@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.errors import PlanError
-from shardwise.graph.ir import STORED, Role, StepIR, within
+from shardwise.graph.ir import STORED, Op, Role, StepIR, within
 
 # --- Assigning operators to stages ---
 
@@ -102,33 +101,73 @@ class TimelineStep(NamedTuple):
     is_recompute: bool = False  # whether this recomputes a forward operator
 
 
-@dataclass
 class Timeline:
     """What one stage does for one micro-batch, step by step.
 
     The planner's memory figures and the ranks' programs both follow it.
     """
 
-    steps: list[TimelineStep] = field(default_factory=list)
-    passes: list[range] = field(default_factory=list)
-    """The steps of forward, backward, and the weights' gradients if they are put off."""
-    values: list[int] = field(default_factory=list)
-    """The value that each slot holds."""
-    last: list[int] = field(default_factory=list)
-    """The last step that needs each slot."""
+    def __init__(self, ir: StepIR) -> None:
+        self.ir = ir
+        self.steps: list[TimelineStep] = []
+        self.passes: list[range] = []
+        """The steps of forward, backward, and the weights' gradients if they are put off."""
+        self.values: list[int] = []
+        """The value that each slot holds."""
+        self.last: list[int] = []
+        """The last step that needs each slot."""
+        self._slots: dict[int, int] = {}  # of the values that are held after the last step so far
 
-    def param_groups(self, ir: StepIR, role: Role) -> list[list[int]]:
+    def op(self, at: int) -> Op:
+        return self.ir.ops[self.steps[at].op]
+
+    def param_groups(self, role: Role) -> list[list[int]]:
         """The steps of a role, by parameter group: the runs that are unsharded or reduced together."""
-
-        def group_key(at: int) -> str:
-            op = ir.ops[self.steps[at].op]
-            return op.block or op.module
-
         found = []
         for steps in self.passes:
-            own = [at for at in steps if self.steps[at].op >= 0 and ir.ops[self.steps[at].op].role is role]
-            found += [list(run) for _, run in itertools.groupby(own, group_key)]
+            own = [at for at in steps if self.steps[at].op >= 0 and self.op(at).role is role]
+            runs = itertools.groupby(own, lambda at: self.op(at).block or self.op(at).module)
+            found += [list(run) for _, run in runs]
         return found
+
+    def add_pass(self, received: Sequence[int], indices: Sequence[int], sent: Sequence[int]) -> None:
+        start, ops = len(self.steps), self.ir.ops
+        self._add(RECEIVE, (), received)
+        for index in indices:
+            self._add(index, ops[index].operands, ops[index].results)
+        self._add(SEND, sent, ())
+        self.passes.append(range(start, len(self.steps)))
+
+    def forget(self, values: Iterable[int]) -> None:
+        """A later step that reads one of these recomputes it."""
+        for value in values:
+            del self._slots[value]
+
+    def _add(
+        self, index: int, operands: Sequence[int], results: Sequence[int], is_recompute: bool = False
+    ) -> None:
+        if not (operands or results):
+            return
+        if missing := [value for value in operands if value not in self._slots]:
+            self._recompute(missing)
+        at = len(self.steps)
+        reads = tuple(self._slots[value] for value in operands)
+        for slot in reads:
+            self.last[slot] = at
+        fills = range(len(self.values), len(self.values) + len(results))
+        self._slots.update(zip(results, fills, strict=True))
+        self.values += results
+        self.last += [at] * len(results)
+        self.steps.append(TimelineStep(index, reads, tuple(fills), is_recompute))
+
+    def _recompute(self, values: list[int]) -> None:
+        needed: set[int] = set()
+        for value in values:
+            if value not in self._slots and (index := self.ir.makers[value][0]) not in needed:
+                needed.add(index)
+                values += self.ir.ops[index].operands
+        for index in sorted(needed):
+            self._add(index, self.ir.ops[index].operands, self.ir.ops[index].results, is_recompute=True)
 
 
 class Staging:
@@ -146,60 +185,15 @@ class Staging:
         indices = [index for index, each in enumerate(self.stages) if each == stage]
         forward = [index for index in indices if not ir.ops[index].backward]
         backward = indices[len(forward) :]
-        urgent = _ancestors(ir, backward, back[stage]) if self._defer_weights else set(backward)
-        writer = _TimelineWriter(ir)
-        writer.add_pass(onward[stage], forward, onward[stage + 1])
-        writer.forget(
+        urgent = ir.ancestors(back[stage], backward) if self._defer_weights else set(backward)
+        timeline = Timeline(ir)
+        timeline.add_pass(onward[stage], forward, onward[stage + 1])
+        timeline.forget(
             v for index in forward if ir.ops[index].block in recompute for v in recomputed_results(ir, index)
         )
-        writer.add_pass(back[stage + 1], [index for index in backward if index in urgent], back[stage])
-        writer.add_pass((), [index for index in backward if index not in urgent], ())
-        return writer.timeline
-
-
-class _TimelineWriter:
-    def __init__(self, ir: StepIR) -> None:
-        self.timeline = Timeline()
-        self._ir = ir
-        self._slots: dict[int, int] = {}
-
-    def add_pass(self, received: Sequence[int], indices: Sequence[int], sent: Sequence[int]) -> None:
-        start, ops = len(self.timeline.steps), self._ir.ops
-        self._add(RECEIVE, (), received)
-        for index in indices:
-            self._add(index, ops[index].operands, ops[index].results)
-        self._add(SEND, sent, ())
-        self.timeline.passes.append(range(start, len(self.timeline.steps)))
-
-    def forget(self, values: Iterable[int]) -> None:
-        for value in values:
-            del self._slots[value]
-
-    def _add(
-        self, index: int, operands: Sequence[int], results: Sequence[int], is_recompute: bool = False
-    ) -> None:
-        if not (operands or results):
-            return
-        if missing := [value for value in operands if value not in self._slots]:
-            self._recompute(missing)
-        timeline, at = self.timeline, len(self.timeline.steps)
-        reads = tuple(self._slots[value] for value in operands)
-        for slot in reads:
-            timeline.last[slot] = at
-        fills = range(len(timeline.values), len(timeline.values) + len(results))
-        self._slots.update(zip(results, fills, strict=True))
-        timeline.values += results
-        timeline.last += [at] * len(results)
-        timeline.steps.append(TimelineStep(index, reads, tuple(fills), is_recompute))
-
-    def _recompute(self, values: list[int]) -> None:
-        needed: set[int] = set()
-        for value in values:
-            if value not in self._slots and (index := self._ir.makers[value][0]) not in needed:
-                needed.add(index)
-                values += self._ir.ops[index].operands
-        for index in sorted(needed):
-            self._add(index, self._ir.ops[index].operands, self._ir.ops[index].results, is_recompute=True)
+        timeline.add_pass(back[stage + 1], [index for index in backward if index in urgent], back[stage])
+        timeline.add_pass((), [index for index in backward if index not in urgent], ())
+        return timeline
 
 
 def recomputed_results(ir: StepIR, index: int) -> list[int]:
@@ -225,12 +219,3 @@ def _messages(ir: StepIR, stages: Sequence[int], count: int) -> tuple[list[list[
         for boundary in range(min(reach) + 1, max(reach) + 1):
             (onward if boundary > home else back)[boundary].append(value)
     return onward, back
-
-
-def _ancestors(ir: StepIR, indices: Sequence[int], values: Iterable[int]) -> set[int]:
-    wanted, found = set(values), set()
-    for index in reversed(indices):
-        if wanted.intersection(ir.ops[index].results):
-            wanted.update(ir.ops[index].operands)
-            found.add(index)
-    return found

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardwise.cost.fabric import Fabric
 from shardwise.graph.ir import STORED, Role
-from shardwise.graph.pipeline_schedules import Pass, Schedule, Timed, play
+from shardwise.graph.pipeline_schedules import Pass, Schedule, Timed, simulate
 from shardwise.graph.pipeline_stages import SEND, Staging, Timeline, holders, recomputed_results
 from shardwise.layout import Move
 from shardwise.plan import Prediction
@@ -182,7 +182,7 @@ class Liveness:
     def _mark_unshards(self) -> None:
         """A parameter group is unsharded together, and is prefetched when the group before it begins."""
         ir, steps = self._folding.ir, self.timeline.steps
-        param_groups = self.timeline.param_groups(ir, Role.PARAMETER)
+        param_groups = self.timeline.param_groups(Role.PARAMETER)
         for earlier, param_group in zip([*param_groups[:1], *param_groups], param_groups, strict=False):
             same_pass = any(earlier[0] in each and param_group[0] in each for each in self.timeline.passes)
             firsts: dict[object, int] = {}
@@ -197,7 +197,7 @@ class Liveness:
         On a network the reduction overlaps with the next group, and so ends one group later.
         """
         folding, steps = self._folding, self.timeline.steps
-        param_groups = self.timeline.param_groups(folding.ir, Role.GRADIENT)
+        param_groups = self.timeline.param_groups(Role.GRADIENT)
         ends = [param_group[-1] for param_group in param_groups]
         firsts: dict[str, int] = {}
         reduced: dict[str, int] = {}
@@ -357,7 +357,9 @@ class Simulator:
             own = dict(zip(TIME_KINDS, map(float, (*totals, gathers, reductions, optimizer)), strict=False))
             after = gathers + reductions + optimizer - each_pass[0] - sum(each_pass)
             kinds.append(own | {"after": float(after)})
-        timed = play(self.actions, lambda a: durations[a.stage, a.kind], lambda a: transits[a.stage, a.kind])
+        timed = simulate(
+            self.actions, lambda a: durations[a.stage, a.kind], lambda a: transits[a.stage, a.kind]
+        )
         return timed, kinds
 
     def recomputed(self, counts: Sequence[int]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from shardwise._utils.host import no_collection
 from shardwise.data.rows import count_rows, take_rows
 from shardwise.errors import CaptureError
 from shardwise.graph.ir import StepIR, Weighting
-from shardwise.graph.ir.batch_dim import RowSplit, adds_up, split_rows, with_rows
+from shardwise.graph.ir.batch_dim import RowSplit, adds_up, find_row_split, with_rows
 from shardwise.graph.ir.build import build_ir
 from shardwise.graph.ir.repeat import repeat_layers, truncated
 from shardwise.graph.trace.capture import capture
@@ -95,7 +95,7 @@ class Workload:
     def _new_split(self, rows: int) -> tuple[StepIR, RowSplit]:
         if rows == self.rows or self.rows_interact:
             ir = self._ir_at(rows)
-            return ir, split_rows(ir, rows)
+            return ir, find_row_split(ir, rows)
         ir, split = self._split(self.rows)
         return with_rows(ir, split, self.rows, rows), split
 

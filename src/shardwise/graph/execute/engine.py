@@ -16,7 +16,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.engine.base import Engine, Hook, check_idle
 from shardwise.errors import UsageError
 from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch, Scale
-from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, play, receives
+from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, receives, simulate
 from shardwise.plan import Plan, stage_mesh
 from shardwise.state.planned_state import PlannedState
 
@@ -127,4 +127,4 @@ def _actions(
     schedule: str | None, ranks: int, stages: int, micro_batches: int, train: bool
 ) -> tuple[list[list[Action]], dict[Action, list[Action]]]:
     lists = Schedule(schedule or Schedule.ONE_F_ONE_B).actions(ranks, stages, micro_batches, train=train)
-    return lists, receives(play(lists))  # Raises on every rank if they would deadlock.
+    return lists, receives(simulate(lists))  # Raises on every rank if they would deadlock.

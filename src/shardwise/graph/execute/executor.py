@@ -122,10 +122,10 @@ class Executor:
             handle.wait()
 
     def _carry_out(
-        self, task: lower.Action, operands: list[Any], action: Action, micro_batch: MicroBatch, frame: _Frame
+        self, task: lower.Task, operands: list[Any], action: Action, micro_batch: MicroBatch, frame: _Frame
     ) -> Sequence[Any]:
         match task:
-            case lower.Move():
+            case lower.Redistribute():
                 return [self._move(task, operands.pop())]
             case lower.Wait():
                 return [execute.finish(*operands.pop())]
@@ -139,7 +139,7 @@ class Executor:
                 return wait()
             case lower.Read(name):
                 return [frame.inputs[name].detach()]
-            case lower.Scale(spec):
+            case lower.LossGrad(spec):
                 assert self._scale is not None
                 frame.is_void = not (scale := self._scale(action.micro_batch))
                 return [torch.full(spec.shape, scale, dtype=spec.dtype, device=self._state.device)]
@@ -181,7 +181,7 @@ class Executor:
         )
         return [(tensor, link.recv(tensor, peer, async_op=async_op)) for tensor in tensors]
 
-    def _move(self, task: lower.Move, piece: Tensor) -> Any:
+    def _move(self, task: lower.Redistribute, piece: Tensor) -> Any:
         mesh, groups = self._comms.mesh, self._comms.groups
         transfer = execute.begin(
             task.steps, piece, task.shape, mesh, groups, owned=is_sole_user(piece), early=task.early

@@ -19,14 +19,14 @@ from shardwise._utils.tree import map_with_path
 from shardwise.cost import Cluster
 from shardwise.engine.base import while_tracing
 from shardwise.errors import PlanError, ShardwiseWarning, UsageError
-from shardwise.graph.ir import STORED, OpSignature, StepIR
+from shardwise.graph.ir import StepIR
 from shardwise.graph.ir.build import build_ir
-from shardwise.graph.lower import Chosen, Program, lower, param_strategies
+from shardwise.graph.lower import Program, lower
 from shardwise.graph.pipeline_stages import stages_of
 from shardwise.graph.trace.capture import capture
 from shardwise.graph.trace.guards import Snapshot, format_route, refusing_draws_from, snapshot
 from shardwise.graph.trace.result import MODEL_STATE, Capture, Kind
-from shardwise.layout import Mesh, fits
+from shardwise.layout import Partial
 from shardwise.plan import Plan
 from shardwise.planner.options import Choice, Grid
 from shardwise.planner.transfer import apply_plan
@@ -58,22 +58,7 @@ class Graph:
     def program(self, batch: Any, plan: Plan, rank: int, early: bool) -> Program:
         symbols = self.step.guards.symbols(batch)
         if (key := tuple(symbols.values())) not in self._programs:
-            assert plan.cluster is not None
-            ir = self.ir(splits_classes(plan)).at(symbols)
-            grid = Grid.of(Cluster.from_json(plan.cluster), plan.mesh)
-            if self._choices is None:
-                _check_stages(ir, plan)
-                solution = apply_plan(plan, ir)
-                self._choices = [
-                    solution.options[at].choice for at in solution.catalogue.folding.of_op.tolist()
-                ]
-                self.digest = digest_of(self.ir(splits_classes(plan)), self._choices)
-            fitting = functools.cache(lambda signature, choice: _fitting(signature, choice, grid.mesh))
-            chosen = [
-                param_strategies(op, plan) if op.role in STORED else fitting(op.signature, choice)
-                for op, choice in zip(ir.ops, self._choices, strict=True)
-            ]
-            self._programs[key] = lower(ir, chosen, plan, grid, rank, early=early)
+            self._programs[key] = self._lower(symbols, plan, rank, early)
             if len(self._programs) > _MOST_PROGRAMS:
                 self._programs.popitem(last=False)
         self._programs.move_to_end(key)
@@ -107,6 +92,18 @@ class Graph:
             return evaluate(describe_value(leaf.meta["val"]), symbols)
 
         return map_with_path(fill, step.result, "result")
+
+    def _lower(self, symbols: dict[str, int], plan: Plan, rank: int, early: bool) -> Program:
+        assert plan.cluster is not None
+        symbolic = self.ir(splits_classes(plan))
+        ir = symbolic.at(symbols)
+        if self._choices is None:
+            _check_stages(ir, plan)
+            solution = apply_plan(plan, ir)
+            self._choices = [solution.options[at].choice for at in solution.catalogue.folding.of_op.tolist()]
+            self.digest = digest_of(symbolic, self._choices)
+        grid = Grid.of(Cluster.from_json(plan.cluster), plan.mesh)
+        return lower(ir, self._choices, plan, grid.steps, rank, early=early)
 
     def _build_ir(self, split_classes: bool) -> StepIR:
         return build_ir(decompose(self.step, split_classes=split_classes)[0])
@@ -142,7 +139,8 @@ class GraphCache:
         self._captures_in_a_row, self._has_captured = 0, False
 
     def find(self, function: Callable[..., Any], gradients: bool) -> "CachedCall":
-        self._captures_in_a_row *= self._has_captured
+        if not self._has_captured:
+            self._captures_in_a_row = 0
         self._has_captured = False
         now = snapshot(function, self._model, self._device)
         if now.scalers:
@@ -153,10 +151,8 @@ class GraphCache:
         entry = next((each for each in alike if each.suits(now)), None)
         if entry:
             self._known.remove(entry)
-        self._known = [
-            entry or CacheEntry(Snapshot(dict(now.values)), gradients),
-            *self._known[: _MOST_ENTRIES - 1],
-        ]
+        del self._known[_MOST_ENTRIES - 1 :]
+        self._known.insert(0, entry or CacheEntry(Snapshot(dict(now.values)), gradients))
         cause = None if entry or not alike else now.difference(alike[0].snapshot)
         return CachedCall(self, self._known[0], function, now, not entry, cause)
 
@@ -190,7 +186,8 @@ class GraphCache:
         return graphs[0]
 
     def _warn_if_endless(self, cause: str) -> None:
-        self._captures_in_a_row, self._has_captured = self._captures_in_a_row + 1, True
+        self._captures_in_a_row += 1
+        self._has_captured = True
         if self._captures_in_a_row == _MANY_CAPTURES:
             warnings.warn(
                 f"The step has been captured anew {_MANY_CAPTURES} times in a row, which is slow. The last "
@@ -246,26 +243,16 @@ def _check_stages(ir: StepIR, plan: Plan) -> None:
 
 
 def splits_classes(plan: Plan) -> bool:
-    """Whether the plan splits a softmax, for which that must be written out as a maximum and a sum."""
-    return any("P(max)" in line for lines in plan.operators.values() for line in lines)
+    """Whether the plan splits a softmax, for which that must be written out as a maximum and a sum.
+
+    A plan file has no field for this. It shows in the strategies, which the file holds as text.
+    """
+    partial_max = str(Partial("max"))
+    return any(partial_max in line for lines in plan.operators.values() for line in lines)
 
 
 def digest_of(ir: StepIR, *more: object) -> str:
-    signatures = {op.signature for op in ir.ops}
-    texts = {each: str(each.rule.call if each.rule else each.tensors) for each in signatures}
+    texts = {each: str(each.rule.call if each.rule else each.tensors) for each in ir.signatures}
     lines = [(texts[op.signature], op.operands, op.module, op.name) for op in ir.ops]
     text = repr([lines, dict(ir.parameters), sorted(ir.trainable), ir.weighting, more])
     return hashlib.sha256(re.sub(r", index=\d+", "", text).encode()).hexdigest()[:32]  # not which GPU
-
-
-def _fitting(signature: OpSignature, choice: Choice, mesh: Mesh) -> Chosen:
-    """Nested splits in blocks may not divide at every size. The inner axes then compute alike."""
-    strategies = [signature.strategies[index] for index in choice]
-    for axis in reversed(range(len(choice))):
-        layouts = zip(*(each.placements for each in strategies), strict=True)
-        if all(
-            fits(spec.shape, layout, mesh) for spec, layout in zip(signature.tensors, layouts, strict=True)
-        ):
-            break
-        strategies[axis] = signature.strategies[0]
-    return tuple(strategies)

@@ -69,7 +69,7 @@ class CachedPlan:
 def problem_of(ir: StepIR, *settings: object) -> str:
     """A digest of what a plan is for, less the batch's sizes and the machine's speed."""
     modules = [name for name, _ in itertools.groupby(op.module for op in ir.ops if not op.backward)]
-    dtypes = sorted({str(spec.dtype) for op in ir.ops for spec in op.signature.tensors})
+    dtypes = sorted({str(spec.dtype) for signature in ir.signatures for spec in signature.tensors})
     text = repr([modules, dtypes, dict(ir.parameters), sorted(ir.trainable), settings])
     text = text.replace("StrategySpec(", "Outline(")  # Checkpoints store the digest, of the text so spelt.
     return hashlib.sha256(text.encode()).hexdigest()[:32]
@@ -165,20 +165,16 @@ def _cached(
     with _tolerating("The plan cannot be cached"):
         path.parent.mkdir(parents=True, exist_ok=True)
         plan.save(path)
-        for old in sorted(path.parent.glob("[0-9a-f]" * 32 + ".json"), key=lambda p: -p.stat().st_mtime)[
-            _KEPT_PLANS:
-        ]:
+        cached = sorted(path.parent.glob("[0-9a-f]" * 32 + ".json"), key=lambda each: -each.stat().st_mtime)
+        for old in cached[_KEPT_PLANS:]:
             old.unlink(missing_ok=True)
     return plan
 
 
 def _solved(planners: list[Planner], strategy: StrategySpec, ranks: int) -> Plan:
     if strategy.mesh is not None:
-        return (
-            planners[0]
-            .plan(strategy.mesh, tuple(_USES[name] for name in stage_mesh(strategy.mesh).names))
-            .plan
-        )
+        uses = tuple(_USES[name] for name in stage_mesh(strategy.mesh).names)
+        return planners[0].plan(strategy.mesh, uses).plan
     plans, refusals = [], []
     for planner in planners:
         try:

@@ -420,7 +420,7 @@ class Execution:
     def _local_loss(self, batch: _PreparedBatch) -> LocalLoss:
         outputs, rows = batch.micro_batch.outputs, len(batch.rows)
         result = batch.graph.result(outputs, batch.meta_batch)
-        match batch.graph.ir(splits_classes(self._plan)).weighting:
+        match batch.micro_batch.program.weighting:
             case Weighting.TARGETS:
                 return local_loss_of(result, rows, outputs[TARGETS].item(), [])
             case Weighting.MIXED:

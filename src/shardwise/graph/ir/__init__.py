@@ -7,12 +7,12 @@ lies on an edge.
 import enum
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from shardwise.rules.call import Spec, evaluate
+from shardwise.rules.call import Spec
 from shardwise.rules.rule import Rule
 from shardwise.rules.strategy import Strategy
 
@@ -100,10 +100,7 @@ class OpSignature:
     def at(self, symbols: Mapping[str, int]) -> "OpSignature":
         return replace(
             self,
-            tensors=tuple(
-                Spec(tuple(evaluate(size, symbols) for size in spec.shape), spec.dtype)
-                for spec in self.tensors
-            ),
+            tensors=tuple(spec.at(symbols) for spec in self.tensors),
             strategies=tuple(strategy.at(symbols) for strategy in self.strategies),
             rule=self.rule and self.rule.at(symbols),
         )
@@ -155,6 +152,24 @@ class StepIR:
     def blocks(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(op.block for op in self.ops if op.block and not op.backward))
 
+    @cached_property
+    def signatures(self) -> tuple[OpSignature, ...]:
+        return tuple(dict.fromkeys(op.signature for op in self.ops))
+
+    def ancestors(
+        self,
+        values: Iterable[int],
+        among: Sequence[int],
+        through: Callable[[Op], Sequence[int]] = lambda op: op.operands,
+    ) -> dict[int, Op]:
+        """Those of the operators `among` that lead to `values`, by index, from the last to the first."""
+        wanted, found = set(values), {}
+        for index in reversed(among):
+            if wanted.intersection(self.ops[index].results):
+                wanted.update(through(self.ops[index]))
+                found[index] = self.ops[index]
+        return found
+
     def spec(self, value: int) -> Spec:
         index, place = self.makers[value]
         return self.ops[index].signature.tensors[place]
@@ -163,7 +178,5 @@ class StepIR:
         """This IR with numbers for its symbolic sizes."""
         if not symbols:
             return self
-        signatures = {
-            signature: signature.at(symbols) for signature in dict.fromkeys(op.signature for op in self.ops)
-        }
+        signatures = {each: each.at(symbols) for each in self.signatures}
         return replace(self, ops=tuple(op._replace(signature=signatures[op.signature]) for op in self.ops))

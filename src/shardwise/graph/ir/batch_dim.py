@@ -1,5 +1,6 @@
 """Follows the batch dimension through the IR: whether samples interact, and what the loss is the mean of."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +28,7 @@ class RowSplit:
     """Whether no row affects another's part in the loss, nor any buffer."""
 
 
-def split_rows(ir: StepIR, rows: int) -> RowSplit:
+def find_row_split(ir: StepIR, rows: int) -> RowSplit:
     """What data parallelism does to each operator, and whether the batch's rows interact.
 
     It propagates the split of the batch's first dimension along every edge, forwards and backwards.
@@ -60,16 +61,14 @@ def split_rows(ir: StepIR, rows: int) -> RowSplit:
 
 def with_rows(ir: StepIR, split: RowSplit, rows: int, fewer: int) -> StepIR:
     """`ir` as it would be for `fewer` of its independent `rows`. Fit for pricing, but not for running."""
-    signatures: dict[tuple[OpSignature, int], OpSignature] = {}
+    shrunk = functools.cache(_shrunk)  # Operators that shared a signature still do.
     ops = list(ir.ops)
     for index, strategy in split.strategies.items():
-        if (key := (ops[index].signature, strategy)) not in signatures:
-            signatures[key] = _shrunk(*key, rows, fewer)
-        ops[index] = ops[index]._replace(signature=signatures[key])
+        ops[index] = ops[index]._replace(signature=shrunk(ops[index].signature, strategy, rows, fewer))
     return replace(ir, ops=tuple(ops))
 
 
-def is_linear_in(signature: OpSignature, places: list[int]) -> bool:
+def _is_linear_in(signature: OpSignature, places: list[int]) -> bool:
     """Whether an operator is linear in these operands together, and so accepts them as partial sums."""
     return signature.rule is None or any(
         all(s.inputs[at] == Partial() for at in places) for s in signature.strategies
@@ -91,7 +90,7 @@ def _totals_mix_rows(ir: StepIR, chosen: dict[int, int]) -> bool:
             break
         if places := [place for place, value in enumerate(op.operands) if value in totals]:
             not_scalar = [place for place in places if op.signature.tensors[place].shape]
-            if index in chosen or not is_linear_in(op.signature, not_scalar):
+            if index in chosen or not _is_linear_in(op.signature, not_scalar):
                 return True
             totals.update(op.results)
         elif index in chosen:
@@ -173,13 +172,12 @@ def adds_up(whole: StepIR, split: RowSplit, part: StepIR) -> bool:
 def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit, *, is_weighted: bool = False) -> bool:
     means: set[int] = set()
     for index, op in sorted(ops.items()):
-        signature, operands = op.signature, _all_but_divisor(op) if is_weighted else op.operands
+        signature = op.signature
+        operands = _all_but_divisor(op) if is_weighted else op.operands
         if places := [place for place, value in enumerate(operands) if value in means]:
             # Adding a constant to each part spoils a sum, but not a mean.
-            is_affine = signature.name in _ADDING | _REDUCING or (
-                signature.name in _SCALING and places == [0]
-            )
-            if not (is_affine or is_linear_in(signature, places)):
+            is_scaled = signature.name in _SCALING and places == [0]
+            if not (is_scaled or signature.name in _ADDING | _REDUCING or _is_linear_in(signature, places)):
                 return False
             means.update(op.results)
         elif (strategy := split.strategies.get(index)) is not None and any(
@@ -198,13 +196,8 @@ def _all_but_divisor(op: Op) -> Sequence[int]:
 def _loss_ancestors(
     ir: StepIR, through: Callable[[Op], Sequence[int]] = lambda op: op.operands
 ) -> dict[int, Op]:
-    found: dict[int, Op] = {}
-    wanted: set[int] = set()
-    for index, op in reversed(list(enumerate(ir.ops))):
-        if (op.role is Role.OUTPUT and op.name == "loss") or wanted.intersection(op.results):
-            wanted.update(through(op))
-            found[index] = op
-    return found
+    loss = next(op for op in ir.ops if op.role is Role.OUTPUT and op.name == "loss")
+    return ir.ancestors(loss.operands, range(len(ir.ops)), through)
 
 
 def _numbers(ops: Iterable[Op]) -> set[tuple[str, float]]:

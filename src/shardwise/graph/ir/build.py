@@ -128,9 +128,8 @@ class _Builder:
         if (key := (id(site.rule), site.strategies)) not in self._signatures:
             # Nothing makes a partial average, and each strategy multiplies the planner's work.
             useful = tuple(s for s in site.strategies if Partial("avg") not in s.placements)
-            tensors = call.tensors
             self._signatures[key] = OpSignature(
-                Role.COMPUTE, _name(site), tensors, len(call.operands), useful, site.rule, _is_view(site)
+                Role.COMPUTE, call.name, call.tensors, len(call.operands), useful, site.rule, _is_view(site)
             )
         values = self._emit(self._signatures[key], [self._read(node) for node in site.operands])
         self._first.setdefault(site.node, len(self._ops) - 1)
@@ -186,7 +185,7 @@ class _Builder:
             """A tied weight's gradient terms arise far apart, perhaps in different stages. So each is an
             output of its own, and `ShardedState` adds them."""
             site = self._sites.get(node)
-            adds = site and _name(site) == "add.Tensor" and site.call["alpha"] == 1
+            adds = site and site.call.name == "add.Tensor" and site.call["alpha"] == 1
             alike = site and site.call.operands == site.call.results * 2
             if site and adds and alike and len(node.users) == 1 and outputs[node] <= 1:
                 self._skipped.add(node)
@@ -209,7 +208,7 @@ class _Builder:
 
     def _parameter_behind(self, node: fx.Node) -> fx.Node | None:
         """The parameter that `node` is, or that autocast cast it from. It is then gathered after the cast."""
-        if (site := self._sites.get(node)) and _name(site) == "_to_copy":
+        if (site := self._sites.get(node)) and site.call.name == "_to_copy":
             old, new = (spec.dtype for spec in site.call.tensors)
             if old == torch.float32 and new in (torch.float16, torch.bfloat16):
                 node = site.operands[0]
@@ -223,9 +222,9 @@ class _Builder:
         same: dict[fx.Node, fx.Node] = {}
         casts: dict[object, fx.Node] = {}
         for node, site in self._sites.items():
-            if _name(site) in _IDENTITIES:
+            if site.call.name in _IDENTITIES:
                 same[node] = same.get(site.operands[0], site.operands[0])
-            elif _name(site) == "_to_copy":
+            elif site.call.name == "_to_copy":
                 where = provenance(node)
                 key = (id(site.rule), site.operands, self._blocks[where.module] or where.module, where.phase)
                 if (first := casts.setdefault(key, node)) is not node:
@@ -256,7 +255,7 @@ class _Builder:
             if provenance(site.node).phase is Phase.BACKWARD:
                 saved.update(map(self._root, site.operands))
                 continue
-            if _name(site) in PRODUCTS:
+            if site.call.name in PRODUCTS:
                 moved.update(map(self._root, site.operands))
             if any(s.split and any(isinstance(p, Partial) for p in s.outputs) for s in site.strategies):
                 moved.update(site.results)
@@ -280,12 +279,8 @@ def _without_idle_relays(ops: list[Op]) -> tuple[Op, ...]:
     )
 
 
-def _name(site: Site) -> str:
-    return site.call.name
-
-
 def _is_view(site: Site) -> bool:
-    return len(site.operands) == 1 and (site.call.op.is_view or _name(site) == "_unsafe_view")
+    return len(site.operands) == 1 and (site.call.op.is_view or site.call.name == "_unsafe_view")
 
 
 def _spec(node: fx.Node) -> Spec:
