@@ -14,7 +14,6 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.checkpoint import save
-from shardwise.checkpoint.dcp import BoxSavePlanner
 from shardwise.checkpoint.load import open_newest
 from shardwise.checkpoint.safetensors import BLOCK
 from shardwise.checkpoint.tensors import LocalShards
@@ -48,7 +47,7 @@ def test_a_checkpoint_of_format_1_loads(ranks):
 def test_torchs_own_loader_takes_our_reader():
     state = {"model/weight": torch.zeros(3, 2)}
 
-    dcp.load(state, storage_reader=open_newest(FORMAT_1).reader, no_dist=True)
+    dcp.load(state, storage_reader=open_newest(FORMAT_1), no_dist=True)
 
     assert state["model/weight"].flatten().tolist() == [-0.5, 0, 1.5, 2, 3.5, 4]
 
@@ -56,7 +55,7 @@ def test_torchs_own_loader_takes_our_reader():
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_torchs_own_saver_takes_our_planner_and_writer(tmp_path):
     tensors = {"matrix": torch.rand(3, 2).t(), "scalar": torch.tensor(3), "empty": torch.ones(0, 2)}
-    parts = {"storage_writer": save.ShardWriter(tmp_path, {}, 1), "planner": BoxSavePlanner(spread=True)}
+    parts = {"storage_writer": save.ShardWriter(tmp_path, {}, 1), "planner": save.BoxSavePlanner(spread=True)}
 
     dcp.save({name: LocalShards.whole(tensor) for name, tensor in tensors.items()}, **parts, no_dist=True)
 
@@ -82,9 +81,9 @@ def test_a_rank_with_nothing_to_write_saves_in_the_background(tmp_path):
     tensors = {"weight": LocalShards.whole(torch.ones(2))}
 
     def script(comm):
-        draft = save.PlannedSave(comm, tmp_path, tensors, {}, keep=1, spread=False)
-        draft.planner.copy_into(None)
-        draft.write(comm)
+        planned = save.PlannedSave(comm, tmp_path, tensors, {}, keep=1, spread=False)
+        planned.planner.copy_to_host(None)
+        planned.write(comm)
 
     on_threads(2, script)
 

@@ -53,7 +53,7 @@ def test_an_average_copied_before_the_plan_stays_sharded(tmp_path):
 
     expected = on_threads(2, lambda _: script("pp=2", 0))[0]
 
-    stored = open_newest(tmp_path).reader.read_metadata().state_dict_metadata
+    stored = open_newest(tmp_path).read_metadata().state_dict_metadata
     assert len(stored["state/ema/'0.weight'"].chunks) == 2
     for seed, strategy in enumerate(["tp=2", "zero3"], 1):
         assert_same(on_threads(2, lambda _, s=strategy, n=seed: script(s, n))[-1], expected)

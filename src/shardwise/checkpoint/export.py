@@ -1,32 +1,86 @@
-"""Weights as ordinary safetensors, named and split as Hugging Face's libraries expect."""
+"""Exports weights as ordinary safetensors, named and split as Hugging Face's libraries expect.
+
+1. A `Listing` says what the export consists of. It is made from the model, and every checkpoint holds one.
+2. The tensors come whole, one at a time: read from a checkpoint, or gathered from the ranks of a run.
+3. They are converted as `save_pretrained` would, and written to files that `export_folder` puts in place.
+"""
 
 import functools
 import json
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from shardwise.checkpoint import export_folder, export_listing
-from shardwise.checkpoint.errors import EXPORT, all_gather_results
+from shardwise.checkpoint import export_folder
+from shardwise.checkpoint.errors import COMM_ERRORS, EXPORT, raise_on_all_ranks
 from shardwise.checkpoint.export_folder import Contents
-from shardwise.checkpoint.export_listing import Listing
-from shardwise.checkpoint.load import open_newest
 from shardwise.checkpoint.safetensors import CODES, StoredTensor, read_header, widest_first
-from shardwise.checkpoint.tensors import LocalShards, TensorMeta, has_same_bits
+from shardwise.checkpoint.tensors import LocalShards, TensorMeta, has_same_bits, window
 from shardwise.checkpoint.values import below
 from shardwise.comm.communicator import Communicator
-from shardwise.errors import (
-    CheckpointError,
-    CollectiveMismatch,
-    RankLost,
-    RankTimeout,
-    ShardwiseWarning,
-    UsageError,
-)
+from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint.planner import WriteItem
+
+# --- The listing ---
+
+ConversionSteps = Mapping[str, list[Any]]
+"""By the name of its result, each `[operation, arguments, keywords]`. A tensor is `{"$tensor": name}`."""
+
+_REQUIRED = ("keys", "left_out", "configs")
+
+
+@dataclass
+class Listing:
+    """What a model's export consists of. A checkpoint holds it, so that it exports without the model."""
+
+    keys: dict[str, str] = field(default_factory=dict)
+    """For each key in the model's files, a tensor's name. Tied keys share one, and each gets a copy."""
+    left_out: list[str] = field(default_factory=list)
+    """The keys of its `state_dict()` whose values are not tensors."""
+    configs: dict[str, str] = field(default_factory=dict)
+    """The text of the files that `from_pretrained` needs."""
+    stem: str = export_folder.MODEL
+    conversions: ConversionSteps | None = None
+    """If the keys are those of transformers' `save_pretrained`, the steps that make some of their tensors."""
+    adapter: dict[str, str] = field(default_factory=dict)
+    """As `keys`, for a PEFT adapter. `keys` and `configs` are then its base's."""
+    adapter_config: dict[str, Any] = field(default_factory=dict)
+    """With an obstacle, only the name of the base."""
+    pretrained: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """For each tensor that an adapter needs of its base, the file and key from which `from_pretrained` would
+    take it. If they are all equal, the base need not be written."""
+    obstacle: str = ""
+    """What keeps a PEFT model from being exported as an adapter."""
+    faults: list[str] = field(default_factory=list)
+    """What will be wrong with the export, and why."""
+    sources: list[str] = field(default_factory=list)
+    """The files and folders whose weights the run started from."""
+
+    def as_json(self) -> dict[str, Any]:
+        defaults = vars(Listing())
+        return {key: value for key, value in vars(self).items() if key in _REQUIRED or value != defaults[key]}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        """No file's name is taken from `saved`, which may come from anywhere."""
+        listing = cls(**{each.name: saved[each.name] for each in fields(cls) if each.name in saved})
+        listing.configs = {
+            name: listing.configs[name] for name in export_folder.CONFIGS if name in listing.configs
+        }
+        if listing.stem not in export_folder.STEMS:
+            raise ValueError(f"{listing.stem!r:.40} is no name for weights")
+        return listing
+
+
+# --- Exporting ---
 
 LARGEST_FILE = 5 << 30
 
@@ -38,6 +92,8 @@ def export_checkpoint(
     source: Path, target: Path, largest_file: int = LARGEST_FILE, *, overwrite: bool = False
 ) -> Path:
     """Exports the newest checkpoint in `source`, one tensor in memory at a time. Returns which that was."""
+    from shardwise.checkpoint.load import open_newest  # A slow import.
+
     if (checkpoint := open_newest(source)) is None:
         raise CheckpointError(f"There is no checkpoint in {source}. Give the path that run.save was given.")
     try:
@@ -50,7 +106,7 @@ def export_checkpoint(
     return checkpoint.path
 
 
-def export_held(
+def export_shards(
     comm: Communicator,
     target: Path,
     values: Mapping[str, Any],
@@ -58,23 +114,21 @@ def export_held(
     *,
     overwrite: bool,
 ) -> None:
-    """Rank 0 collects one tensor at a time, and writes it. Its `values` are a manifest's for the model."""
-    from shardwise.checkpoint.dcp import Collector  # It imports torch.distributed.checkpoint.
-
-    collector = Collector(comm, tensors)
-
-    def write() -> None:
+    """Rank 0 gathers one tensor at a time, and writes it. Its `values` are a manifest's for the model."""
+    gatherer = _Gatherer(comm, tensors)
+    with raise_on_all_ranks(comm, EXPORT):
+        if comm.rank != 0:
+            gatherer.send_requested()
+            return
         try:
-            export = _Export(values, collector.metas, collector.whole, LARGEST_FILE)
-            export.write(target, overwrite, collector.keep_alive)
-        except (CollectiveMismatch, RankLost, RankTimeout):
+            export = _Export(values, gatherer.metas, gatherer.gather, LARGEST_FILE)
+            export.write(target, overwrite, gatherer.keep_alive)
+        except COMM_ERRORS:
             raise
         except Exception:
-            collector.finish()
+            gatherer.finish()
             raise
-        collector.finish()
-
-    all_gather_results(comm, EXPORT, write if comm.rank == 0 else collector.send_requested)
+        gatherer.finish()
 
 
 class _Export:
@@ -89,24 +143,24 @@ class _Export:
     ) -> None:
         self._listing = listing = Listing.from_json(values["export"])
         self._fetch, self._steps = fetch, listing.conversions or {}
-        self._metas = {**metas, **export_listing.metas_after(self._steps, listing.keys.values(), metas)}
-        self._home = Path(export_listing.BASE if listing.adapter else "")
-        """Of the model's own files."""
+        converted = [name for name in listing.keys.values() if name in self._steps]
+        results = _replay_conversions(self._steps, converted, lambda name: metas[name].empty("meta"))
+        self._metas = {**metas, **dict(zip(converted, map(TensorMeta.of, results), strict=True))}
+        self._subfolder = Path(export_folder.BASE if listing.adapter else "")
+        """Where the model's own files go."""
         self._model = self._split(largest)
-        self._model_texts = {self._home / name: str(text) for name, text in listing.configs.items()}
+        self._model_texts = {self._subfolder / name: str(text) for name, text in listing.configs.items()}
         if len(self._model) > 1:
-            self._model_texts[self._home / f"{listing.stem}.safetensors.index.json"] = self._index()
+            self._model_texts[self._subfolder / f"{listing.stem}.safetensors.index.json"] = self._index()
 
         encoded = values["extra"] | values.get("computed", {})
         self._values = {key: encoded[key] for key in listing.left_out if key in encoded}
         self._lacking = [key for key in listing.left_out if key not in encoded]
         prefixes = tuple(f"{below('extra', key)}/" for key in self._values)
         inside = {name: name for name in metas if f"{name}/".startswith(prefixes)}
-        others = {
-            export_listing.ADAPTER: listing.adapter,
-            export_listing.TENSORS_IN_VALUES: inside,
-        }  # PEFT reads one file.
+        others = {export_folder.ADAPTER: listing.adapter, export_folder.TENSORS_IN_VALUES: inside}
         self._others = {Path(name): self._file(keys) for name, keys in others.items() if keys}
+        """The files that are never split: PEFT reads an adapter from one."""
 
         base = listing.adapter_config.get("base_model_name_or_path")
         self._base = [Path(base)] if base else []
@@ -118,10 +172,9 @@ class _Export:
     def write(self, target: Path, overwrite: bool, keep_alive: Callable[[], None]) -> None:
         contents = functools.partial(self._contents, overwrite=overwrite)
         export_folder.place(target, contents, self._sources, overwrite, keep_alive)
-        lacking = ", ".join(self._lacking[:5])
-        faults = (
-            [f"It lacks {lacking}: a state_dict() may hold only tensors and plain values"] if lacking else []
-        )
+        faults = []
+        if lacking := ", ".join(self._lacking[:5]):
+            faults.append(f"It lacks {lacking}: a state_dict() may hold only tensors and plain values")
         if not self._base_is_pretrained:
             faults += map(str, self._listing.faults)
         if faults:
@@ -147,10 +200,10 @@ class _Export:
         if has_model:
             files, texts = self._model | files, dict(self._model_texts)
         if self._values:
-            texts[Path(export_listing.VALUES)] = _json(self._values)
+            texts[Path(export_folder.VALUES)] = _json(self._values)
         if listing.adapter:
-            moved = {"base_model_name_or_path": str(folder / self._home), "revision": None}
-            texts[Path(export_listing.ADAPTER_CONFIG)] = _json(
+            moved = {"base_model_name_or_path": str(folder / self._subfolder), "revision": None}
+            texts[Path(export_folder.ADAPTER_CONFIG)] = _json(
                 listing.adapter_config | (moved if has_model else {})
             )
 
@@ -165,7 +218,7 @@ class _Export:
                 )
 
         # With a config.json, `from_pretrained` would build the model that it describes.
-        unwanted = [Path(export_listing.CONFIG)] if listing.adapter or listing.obstacle else []
+        unwanted = [Path(export_folder.CONFIG)] if listing.adapter or listing.obstacle else []
         needs = base if listing.adapter and not has_model else []
         return Contents(list(files), texts, write_weights, unwanted, needs)
 
@@ -185,7 +238,7 @@ class _Export:
         )
 
     def _tensors(self, wanted: list[str]) -> Iterator[Tensor]:
-        return export_listing.replay_conversion(self._steps, wanted, self._fetch)
+        return _replay_conversions(self._steps, wanted, self._fetch)
 
     def _split(self, largest: int) -> dict[Path, _File]:
         """The model's files. A tensor larger than a file should be gets one to itself."""
@@ -200,7 +253,7 @@ class _Export:
         files = {}
         for number, group in enumerate(groups, 1):
             part = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
-            files[self._home / f"{self._listing.stem}{part}.safetensors"] = self._file(group)
+            files[self._subfolder / f"{self._listing.stem}{part}.safetensors"] = self._file(group)
         return files
 
     def _file(self, keys: Mapping[str, str]) -> _File:
@@ -218,13 +271,13 @@ class _Export:
         return _json({"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _was_read_from(tensor: Tensor, entry: StoredTensor) -> bool:
-    """Whether it has the entry's values, or those that they round to when a model is loaded in 16 bits."""
-    if tuple(tensor.shape) != entry.meta.shape:
+def _was_read_from(tensor: Tensor, stored: StoredTensor) -> bool:
+    """Whether it has the stored values, or those that they round to when a model is loaded in 16 bits."""
+    if tuple(tensor.shape) != stored.meta.shape:
         return False
     types = [tensor.dtype, *([torch.bfloat16, torch.float16] if tensor.is_floating_point() else [])]
     rest = tensor.reshape(-1)
-    for block in entry.blocks():
+    for block in stored.blocks():
         ours, rest = rest[: len(block)], rest[len(block) :]
         if not (types := [each for each in types if has_same_bits(block.to(each).to(ours.dtype), ours)]):
             return False
@@ -233,3 +286,197 @@ def _was_read_from(tensor: Tensor, entry: StoredTensor) -> bool:
 
 def _json(value: object) -> str:
     return json.dumps(value, indent=2) + "\n"
+
+
+# --- Gathering whole tensors on rank 0 ---
+
+_TAG = (1 << 22) - 1  # Out of the way of the script's own messages.
+
+
+class _Gatherer:
+    """Gathers the ranks' boxes on rank 0, one tensor at a time.
+
+    Every rank builds one. Rank 0 then asks for tensors in any order, while the others `send_requested`.
+    """
+
+    def __init__(self, comm: Communicator, tensors: Mapping[str, LocalShards]) -> None:
+        from shardwise.checkpoint.save import BoxSavePlanner, metas_in  # A slow import.
+
+        self._comm, self._planner = comm, BoxSavePlanner(spread=False)
+        plans, metadata = self._planner.plan_globally(comm, tensors, EXPORT)
+        self.metas = metas_in(metadata)
+        self._items: dict[str, list[tuple[int, WriteItem]]] = {name: [] for name in self.metas}
+        for holder, plan in enumerate(plans):
+            for item in plan.items:
+                self._items[item.index.fqn].append((holder, item))
+
+    def gather(self, name: str) -> Tensor:
+        whole = self.metas[name].empty("cpu")
+        self._request(name)
+        for holder, item in self._items[name]:
+            assert item.tensor_data is not None
+            box = window(whole, item.tensor_data.chunk.offsets, item.tensor_data.chunk.sizes)
+            if holder == 0:
+                box.copy_(self._planner.resolve_data(item))
+            else:
+                self._comm.recv(box, holder, tag=_TAG)
+        return whole
+
+    def keep_alive(self) -> None:
+        """Starts the other ranks' timeouts anew, while rank 0 works alone."""
+        self._request("")
+
+    def finish(self) -> None:
+        self._request(None)
+
+    def send_requested(self) -> None:
+        """Returns when rank 0 calls `finish`."""
+        while (name := self._request(None)) is not None:
+            for holder, item in self._items.get(name, ()):
+                if holder == self._comm.rank:
+                    self._comm.send(self._planner.resolve_data(item).cpu(), 0, tag=_TAG)
+
+    def _request(self, name: str | None) -> str | None:
+        """Rank 0's `name`. No rank runs ahead, so none waits for longer than one tensor takes to write."""
+        requested: str | None = self._comm.exchange(name, EXPORT)[0]
+        return requested
+
+
+# --- Recording and replaying conversions ---
+#
+# transformers says in code how a model's tensors become those of its files. A checkpoint must hold that as
+# data, since it is exported without the model and may run no code. So a function that splits, joins or
+# transposes tensors is recorded as JSON, and replayed one tensor at a time, with only the `_OPERATIONS`.
+
+_FUNCTIONS = ("cat", "stack")
+_METHODS = (
+    *("chunk", "split", "unbind", "narrow", "select", "__getitem__"),
+    *("squeeze", "unsqueeze", "transpose", "permute", "t", "reshape", "view", "flatten", "unflatten"),
+    *("contiguous", "clone", "new_zeros"),
+)
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name) for name in _FUNCTIONS},
+    **{name: getattr(Tensor, name) for name in _METHODS},
+    "item": lambda results, index: results[index],
+}
+
+
+def record_conversions(
+    convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]],
+    keys: Mapping[str, str],
+    metas: Mapping[str, TensorMeta],
+) -> tuple[dict[str, str], ConversionSteps]:
+    """Runs `convert` on a state dict of meta tensors. `keys` names each one's tensor, and `metas` is by key.
+    Returns the result's keys, with the steps that make its new tensors."""
+    state = {key: metas[key].empty("meta") for key in keys}
+    recorder = _ConversionRecorder({id(state[key]): name for key, name in keys.items()})
+    with recorder:
+        converted = convert(dict(state))
+    return {key: recorder.name_of(tensor) for key, tensor in converted.items()}, recorder.steps
+
+
+def _replay_conversions(
+    steps: ConversionSteps, names: Iterable[str], fetch: Callable[[str], Tensor]
+) -> Iterator[Tensor]:
+    """The tensor of each name. Holds only what the last was made from, which the next often needs too."""
+    cache: dict[str, Any] = {}
+
+    def value_of(name: str) -> Any:
+        if name not in cache and name in steps:
+            operation, arguments, keywords = steps[name]
+            options = {key: _decode(value, value_of) for key, value in keywords.items()}
+            cache[name] = _OPERATIONS[operation](*_decode(arguments, value_of), **options)
+        elif name not in cache:
+            cache[name] = fetch(name)
+        return cache[name]
+
+    try:
+        for name in names:
+            for stale in cache.keys() - _ancestors(steps, name):
+                del cache[stale]
+            yield value_of(name)
+    finally:
+        cache.clear()  # `value_of` refers to itself, so only the garbage collector would free them.
+
+
+class _ConversionRecorder(TorchFunctionMode):
+    def __init__(self, names: dict[int, str]) -> None:
+        super().__init__()
+        self.steps: dict[str, list[Any]] = {}
+        self._names = names
+        self._results: list[Tensor] = []
+        """Kept, so that no other tensor gets the `id` of one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, operation = func(*args, **(kwargs or {})), func.__name__
+        parts = result if isinstance(result, tuple | list) else [result]
+        if not any(isinstance(part, Tensor) for part in parts):
+            if operation == "__setitem__":
+                raise NotImplementedError("it writes into a tensor")
+            return result
+        if operation not in (*_FUNCTIONS, *_METHODS):
+            raise NotImplementedError(f"it calls {operation}")
+        if id(result) in self._names:  # As from `contiguous`, if there was nothing to do.
+            return result
+        options = {key: self._encode(value) for key, value in (kwargs or {}).items()}
+        name = self._add(operation, self._encode(args), options)
+        for index, part in enumerate(parts):
+            self._names[id(part)] = (
+                name if part is result else self._add("item", [{"$tensor": name}, index], {})
+            )
+            self._results.append(part)
+        return result
+
+    def name_of(self, tensor: Tensor) -> str:
+        if id(tensor) not in self._names:
+            raise NotImplementedError("it uses a tensor that is not in the state dict")
+        return self._names[id(tensor)]
+
+    def _add(self, *step: Any) -> str:
+        name = f"converted/{len(self.steps)}"
+        self.steps[name] = list(step)
+        return name
+
+    def _encode(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return {"$tensor": self.name_of(value)}
+        if isinstance(value, list):
+            return [self._encode(item) for item in value]
+        if isinstance(value, tuple):
+            return {"$tuple": self._encode(list(value))}
+        if isinstance(value, slice):
+            return {"$slice": self._encode([value.start, value.stop, value.step])}
+        if value is Ellipsis:
+            return {"$ellipsis": None}
+        if value is None or isinstance(value, int):
+            return value
+        raise NotImplementedError(f"it passes a {type(value).__name__}")
+
+
+def _decode(value: Any, value_of: Callable[[str], Any]) -> Any:
+    match value:
+        case None | int():
+            return value
+        case list():
+            return [_decode(item, value_of) for item in value]
+        case {"$tensor": name}:
+            return value_of(name)
+        case {"$tuple": items}:
+            return tuple(_decode(items, value_of))
+        case {"$slice": bounds}:
+            return slice(*_decode(bounds, value_of))
+        case {"$ellipsis": None}:
+            return Ellipsis
+    raise ValueError(f"{value!r:.40} is no argument of a conversion")
+
+
+def _ancestors(steps: ConversionSteps, name: str) -> set[str]:
+    """With `name` itself."""
+    found, waiting = {name}, [name]
+    while waiting:
+        _, arguments, keywords = steps.get(waiting.pop(), (None, [], {}))
+        inputs: list[str] = []
+        _decode([arguments, *keywords.values()], inputs.append)
+        waiting += set(inputs) - found
+        found.update(inputs)
+    return found

@@ -27,11 +27,31 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise.checkpoint import export_listing
+from shardwise.checkpoint.errors import explain_os_errors, first_few
 from shardwise.checkpoint.folder import flush_folder
 from shardwise.checkpoint.safetensors import BLOCK, METADATA, SIGNATURE, read_header, write_tensors
 from shardwise.checkpoint.tensors import TensorMeta
-from shardwise.errors import CheckpointError, ShardwiseError
+from shardwise.errors import CheckpointError
+
+# --- File names, which are those that Hugging Face's libraries look for ---
+
+MODEL, DIFFUSERS = STEMS = ("model", "diffusion_pytorch_model")
+"""How the names of a model's weights begin."""
+CONFIG, GENERATION_CONFIG = CONFIGS = ("config.json", "generation_config.json")
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+BASE = "base"
+"""The subfolder for an adapter's base model. Beside the adapter, it would pass for the trained model."""
+VALUES, TENSORS_IN_VALUES = "extra_state.json", "extra_state.safetensors"
+
+_LOADED = "|".join([*STEMS, "pytorch_model", "adapter_model", "consolidated"])
+WEIGHTS = re.compile(
+    rf"({_LOADED})(\.safetensors)?(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)|extra_state\.safetensors"
+)
+"""The weights that loaders take from a folder unless they are asked for others."""
+ENTRY_POINTS = re.compile(
+    rf"({_LOADED})\.(safetensors|bin)\.index\.json|adapter_config\.json|extra_state\.json"
+)
+"""The files by which loaders find weights."""
 
 # --- Recognising an export's files ---
 
@@ -51,14 +71,14 @@ def write_weights(
     converted: bool,
 ) -> None:
     """`texts` are the JSON files beside it. `converted` says that the keys are those of `save_pretrained`."""
-    digests = {name: json_digest(text.encode()) for name, text in texts.items()}
+    digests = {name: _json_digest(text.encode()) for name, text in texts.items()}
     metadata = {"checksum": _BLANK, _TEXTS: json.dumps(digests)}
     if converted:
         metadata[_KEYS] = "save_pretrained"
     written = write_tensors(path, metas, tensors, metadata)
     with path.open("r+b") as file:
         file.seek(_CHECKSUM_OFFSET)
-        file.write(_joined(written.checksums).encode())
+        file.write(_digest_of_checksums(written.checksums).encode())
         file.flush()
         os.fsync(file.fileno())
 
@@ -68,7 +88,7 @@ def has_own_keys(metadata: Mapping[str, Any]) -> bool:
     return metadata.get("writer") == METADATA["writer"] and _KEYS not in metadata
 
 
-def is_intact_export(path: Path, keep_alive: Callable[[], None]) -> bool:
+def _is_intact_export(path: Path, keep_alive: Callable[[], None]) -> bool:
     """Whether an export wrote these weights, and nothing has changed them. Reads the whole file."""
     if (metadata := _read_metadata(path)) is None:
         return False
@@ -82,10 +102,10 @@ def is_intact_export(path: Path, keep_alive: Callable[[], None]) -> bool:
                 buffer[_CHECKSUM_OFFSET : _CHECKSUM_OFFSET + len(_BLANK)] = _BLANK.encode()
             checksums.append(zlib.crc32(buffer[:size]))
             keep_alive()
-    return bool(_joined(checksums) == metadata["checksum"])
+    return bool(_digest_of_checksums(checksums) == metadata["checksum"])
 
 
-def written_with(weights: Iterable[Path]) -> set[Path]:
+def _written_with(weights: Iterable[Path]) -> set[Path]:
     """The JSON files that an export wrote together with these weights, and that are unchanged."""
     found = set()
     for path in weights:
@@ -95,11 +115,11 @@ def written_with(weights: Iterable[Path]) -> set[Path]:
         with contextlib.suppress(TypeError, ValueError, RecursionError):
             digests = json.loads(metadata.get(_TEXTS, "{}"))
             beside = (each for each in path.parent.iterdir() if each.name in digests and each not in found)
-            found |= {each for each in beside if json_digest_of(each) == digests[each.name]}
+            found |= {each for each in beside if _json_digest_of(each) == digests[each.name]}
     return {path for path in found if path.is_file() and not path.is_symlink()}
 
 
-def json_digest(text: bytes) -> str:
+def _json_digest(text: bytes) -> str:
     """Of the parsed JSON, so that neither an editor's layout nor a library's version counts as a change."""
     try:
         value = json.loads(text)
@@ -110,8 +130,10 @@ def json_digest(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()[:32]
 
 
-def json_digest_of(path: Path) -> str | None:
-    return json_digest(path.read_bytes()) if path.is_file() and path.stat().st_size <= _LARGEST_TEXT else None
+def _json_digest_of(path: Path) -> str | None:
+    return (
+        _json_digest(path.read_bytes()) if path.is_file() and path.stat().st_size <= _LARGEST_TEXT else None
+    )
 
 
 def _read_metadata(path: Path) -> dict[str, Any] | None:
@@ -123,7 +145,7 @@ def _read_metadata(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def _joined(checksums: list[int]) -> str:
+def _digest_of_checksums(checksums: list[int]) -> str:
     return hashlib.sha256(json.dumps(checksums).encode()).hexdigest()[: len(_BLANK)]
 
 
@@ -134,6 +156,7 @@ _LONGEST_WAIT = 1800
 """Seconds to wait for another export into the same folder."""
 _OVERWRITE = "Pass overwrite=True (--overwrite) to replace what is there, or choose another folder."
 _ELSEWHERE = "Choose another folder."
+_CHECK_DISK = "Check the permissions and the free space."
 
 
 @dataclass(frozen=True)
@@ -164,18 +187,18 @@ def place(
     """Raises unless the export ends up in `target`. `sources` are the weights that the run started from."""
     is_new = not os.path.lexists(target)
     try:
-        with _explained(f"Cannot export to {target}"), _locked(target, keep_alive):
+        with explain_os_errors(f"export to {target}", _CHECK_DISK), _locked(target, keep_alive):
             _Replacement(target, contents_for(target), sources, overwrite, keep_alive).run()
     except _Refusal as refusal:
         reason, remedy = refusal.args
-        refused = f"Cannot export to {target}, since {reason}"
-        with _explained(f"{refused}. Nor could the export be written elsewhere"):
+        refused = f"export to {target}, since {reason}"
+        with explain_os_errors(f"{refused}. Nor could the export be written elsewhere", _CHECK_DISK):
             beside = _make_beside(target)
             try:
                 _Replacement(beside, contents_for(beside), (), False, keep_alive).run()
             finally:
                 _remove_if_empty(beside)
-        raise CheckpointError(f"{refused}. The export is in {beside} instead. {remedy}") from None
+        raise CheckpointError(f"Cannot {refused}. The export is in {beside} instead. {remedy}") from None
     finally:
         if is_new:
             _remove_if_empty(target)
@@ -193,7 +216,7 @@ class _Replacement:
         self._folder, self._contents, self._sources = folder, contents, sources
         self._overwrite, self._keep_alive = overwrite, keep_alive
         self._paths = [*contents.weights, *contents.texts]
-        self._homes = sorted({folder, *(folder / path.parent for path in self._paths)})
+        self._folders = sorted({folder, *(folder / path.parent for path in self._paths)})
         self._intact: set[tuple[int, ...]] = set()
         """The status of the weights that were found to be an export's, so that each is read once."""
 
@@ -216,20 +239,19 @@ class _Replacement:
         except BaseException:
             shutil.rmtree(staging, ignore_errors=True)
             raise
-        with _explained(
-            f"Cannot export to {self._folder}. The files that are not yet in place are in {staging}"
-        ):
+        action = f"export to {self._folder}. The files that are not yet in place are in {staging}"
+        with explain_os_errors(action, _CHECK_DISK):
             self._commit(staging, displaced)
         shutil.rmtree(staging, ignore_errors=True)
 
     def _commit(self, staging: Path, displaced: set[Path]) -> None:
         """The JSON files go first and come back last, so that no loader joins the files of two exports, and
         so that after a crash each file that is left is still known as an export's."""
-        old_weights = {path for path in displaced if export_listing.WEIGHTS.fullmatch(path.name)}
-        for path in sorted(displaced - old_weights, key=lambda path: path.name in export_listing.CONFIGS):
+        old_weights = {path for path in displaced if WEIGHTS.fullmatch(path.name)}
+        for path in sorted(displaced - old_weights, key=lambda path: path.name in CONFIGS):
             path.unlink(missing_ok=True)
-        for home in self._homes:
-            home.mkdir(exist_ok=True)
+        for folder in self._folders:
+            folder.mkdir(exist_ok=True)
         for path in self._contents.weights:
             (staging / path).replace(self._folder / path)
         for path in old_weights - {self._folder / path for path in self._contents.weights}:
@@ -237,58 +259,54 @@ class _Replacement:
         for path in self._contents.texts:
             if not (self._folder / path).exists():
                 (staging / path).replace(self._folder / path)
-        for home in self._homes:
-            flush_folder(home)
+        for folder in self._folders:
+            flush_folder(folder)
 
     def _displaced(self) -> set[Path]:
         """What must go. Raises a `_Refusal` if some of it may not."""
-        odd = {home for home in self._homes[1:] if home.is_symlink() or home.is_file()}
-        homes = [home for home in self._homes if home.is_dir() and home not in odd]
-        present = [path for home in homes for path in sorted(home.iterdir())]
-        weights = [path for path in present if export_listing.WEIGHTS.fullmatch(path.name)]
-        exported = written_with(weights)
+        not_folders = {folder for folder in self._folders[1:] if folder.is_symlink() or folder.is_file()}
+        folders = [folder for folder in self._folders if folder.is_dir() and folder not in not_folders]
+        present = [path for folder in folders for path in sorted(folder.iterdir())]
+        weights = [path for path in present if WEIGHTS.fullmatch(path.name)]
+        exported = _written_with(weights)
         named = {self._folder / path for path in (*self._paths, *self._contents.unwanted)}
-        rivals = [
-            path for path in present if path in named or export_listing.ENTRY_POINTS.fullmatch(path.name)
-        ]
-        same = {path for path in rivals if self._is_as_ours(path)}
+        conflicting = [path for path in present if path in named or ENTRY_POINTS.fullmatch(path.name)]
+        same = {path for path in conflicting if self._has_our_text(path)}
         # With several files of weights, an index that stayed would list those of two exports for a while.
-        staying = {p for p in same if len(self._contents.weights) == 1 or p.name in export_listing.CONFIGS}
-        displaced = {*odd, *weights, *exported, *rivals} - staying
+        staying = {p for p in same if len(self._contents.weights) == 1 or p.name in CONFIGS}
+        displaced = {*not_folders, *weights, *exported, *conflicting} - staying
 
-        holders = [path.parent for path in present if _is_weights(path)]
-        if not self._overwrite and _among(self._sources, [*holders, *displaced]):
+        weight_folders = [path.parent for path in present if _is_weights(path)]
+        if not self._overwrite and _among(self._sources, [*weight_folders, *displaced]):
             raise _Refusal("it holds the weights that this run started from", _OVERWRITE)
-        if _among(self._contents.needs, [*homes, *displaced]):
+        if _among(self._contents.needs, [*folders, *displaced]):
             raise _Refusal("the adapter names it as its base model", _ELSEWHERE)
-        if folders := sorted(path for path in displaced if path.is_dir() and not path.is_symlink()):
-            raise _Refusal(f"it has a folder named {folders[0].name}", _ELSEWHERE)
+        if subfolders := sorted(path for path in displaced if path.is_dir() and not path.is_symlink()):
+            raise _Refusal(f"it has a folder named {subfolders[0].name}", _ELSEWHERE)
         if self._overwrite:
             return displaced
         intact = {path for path in weights if self._is_intact(path)}
         if foreign := displaced - exported - same - intact:
-            listed = sorted(str(path.relative_to(self._folder)) for path in foreign)
-            more = f" and {len(listed) - 5} more" if len(listed) > 5 else ""
-            reason = (
-                f"it holds {', '.join(listed[:5])}{more}, which no export wrote, or which has changed since"
+            listed = first_few(sorted(str(path.relative_to(self._folder)) for path in foreign))
+            raise _Refusal(
+                f"it holds {listed}, which no export wrote, or which has changed since", _OVERWRITE
             )
-            raise _Refusal(reason, _OVERWRITE)
         return displaced
 
-    def _is_as_ours(self, path: Path) -> bool:
+    def _has_our_text(self, path: Path) -> bool:
         text = self._contents.texts.get(path.relative_to(self._folder))
-        return text is not None and json_digest_of(path) == json_digest(text.encode())
+        return text is not None and _json_digest_of(path) == _json_digest(text.encode())
 
     def _is_intact(self, path: Path) -> bool:
         status = path.lstat()
         stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        if stamp not in self._intact and is_intact_export(path, self._keep_alive):
+        if stamp not in self._intact and _is_intact_export(path, self._keep_alive):
             self._intact.add(stamp)
         return stamp in self._intact
 
 
 def _is_weights(path: Path) -> bool:
-    return path.suffix == ".safetensors" or bool(export_listing.WEIGHTS.fullmatch(path.name))
+    return path.suffix == ".safetensors" or bool(WEIGHTS.fullmatch(path.name))
 
 
 def _among(wanted: Sequence[Path], paths: Sequence[Path]) -> bool:
@@ -355,16 +373,3 @@ def _make_beside(target: Path) -> Path:
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
-
-
-@contextlib.contextmanager
-def _explained(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except ShardwiseError:  # A rank's timeout is an OSError too.
-        raise
-    except OSError as error:
-        culprit = f" ({error.filename})" if error.filename else ""
-        raise CheckpointError(
-            f"{failure}: {error.strerror or error}{culprit}. Check the permissions and the free space."
-        ) from error

@@ -1,21 +1,36 @@
-"""The folder that holds checkpoints, one numbered subfolder each. Several jobs may write to it at once.
+"""The folder that holds checkpoints, one numbered subfolder each. Several runs may write to it at once.
 
-A save is written under a hidden name, and one rename makes it a checkpoint.
+A save is written under a hidden name, and one rename makes it a checkpoint. A run prunes, and resumes from,
+only the checkpoints of its own lineage.
+
+[Note: lineage] Every `Run` takes a random id, and a new one at each `load`. A checkpoint is the n-th save
+under one id, and records for each id how many of its saves led up to it. That is a vector clock: it grows
+with the restarts and not with the saves, and stays true when the checkpoints in between are pruned.
 """
 
 import contextlib
+import datetime
 import errno
+import functools
 import itertools
+import json
 import os
 import re
 import secrets
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import psutil
 
 from shardwise.checkpoint import manifest, safetensors
 from shardwise.comm.addresses import host_identity
-from shardwise.errors import CheckpointError, UsageError
+from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
+
+# --- Listing, committing and removing checkpoints ---
 
 _SAVED = re.compile(r"save-([0-9]{6,})")
 _STAGING = re.compile(r"\.saving-[0-9a-f]{16}(?:-(?P<host>[0-9a-f]{16})-(?P<process>[0-9]{1,9}))?")
@@ -46,7 +61,7 @@ def is_checkpoint(folder: Path) -> bool:
     return False
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
+def _checkpoints_in(folder: Path) -> list[Path]:
     """The numbered ones, newest first, damaged or not."""
     try:
         folder.lstat()
@@ -140,3 +155,207 @@ def _files_in(checkpoint: Path) -> list[Path]:
     if not checkpoint.is_dir():
         return []
     return sorted(path for path in checkpoint.iterdir() if _FILE.fullmatch(path.name) and path.is_file())
+
+
+# --- Which checkpoints are a run's own ---
+
+SaveId = tuple[str, int]
+"""A run's id, and a count of its saves."""
+
+_LISTED = 10
+_UNREADABLE = (OSError, manifest.Damage, CheckpointError, LookupError, TypeError, ValueError, AttributeError)
+
+
+@dataclass(frozen=True)
+class Lineage:
+    run: str
+    ancestors: Mapping[str, int]
+    """For each id, how many of its saves led up to this checkpoint, itself included."""
+    abandoned: Mapping[str, int] = field(default_factory=dict)
+    """The same for the saves that a run left behind when it went back to an earlier one."""
+
+    @property
+    def id(self) -> SaveId:
+        return self.run, self.ancestors[self.run]
+
+    def all_saves(self) -> list[SaveId]:
+        return [(run, count) for run, count in (*self.ancestors.items(), *self.abandoned.items()) if count]
+
+    def descends_from(self, other: "Lineage") -> bool:
+        run, count = other.id
+        return self.ancestors.get(run, 0) >= count
+
+    def supersedes(self, other: "Lineage") -> bool:
+        run, count = other.id
+        return self.id != other.id and (self.descends_from(other) or self.abandoned.get(run, 0) >= count)
+
+    def abandoning(self, saves: Iterable[SaveId]) -> "Lineage":
+        abandoned = dict(self.abandoned)
+        for run, count in saves:
+            abandoned[run] = max(count, abandoned.get(run, 0))
+        return replace(self, abandoned=abandoned)
+
+
+class History:
+    """What one `Run` has saved and loaded. Only rank 0's is used."""
+
+    def __init__(self) -> None:
+        self._head = _begin_run()
+        self._written: dict[Path, Lineage] = {}
+        self._named: set[SaveId] = set()
+        """The checkpoints that were loaded by name. The script would ask for them again after a restart."""
+        self._overtaken: set[SaveId] = set()
+        """The later checkpoints that such a load went back from. They may be those of a job like this one."""
+        self._examined: set[Path] = set()
+        """The folders whose abandoned checkpoints are known."""
+        self._warned: set[Path] = set()
+
+    def next_in(self, folder: Path) -> Lineage:
+        """The lineage of a checkpoint that is about to be added to `folder`."""
+        head = self._head
+        if folder.resolve() not in self._examined:
+            # The run that this one resumed may have saved here again, after the checkpoint that was loaded.
+            self._examined.add(folder.resolve())
+            found = filter(None, _lineages_in(folder).values())
+            head = head.abandoning(each.id for each in found if each.run in head.ancestors)
+        self._head = replace(head, ancestors={**head.ancestors, head.run: head.id[1] + 1})
+        return self._head
+
+    def saved(self, checkpoint: Path, keep: int | None) -> None:
+        """Prunes the folder of a checkpoint that was just committed, unless `keep` is None."""
+        folder, head = checkpoint.parent, self._head
+        self._written[checkpoint.resolve()] = head
+        found = {path: lineage for path, lineage in _lineages_in(folder).items() if lineage}
+        own_runs = {each.run for each in self._written.values()}
+        line = [path for path, each in found.items() if head.descends_from(each)]
+        # Counted separately, so that abandoned checkpoints never displace the one that was loaded.
+        left_behind = [path for path, each in found.items() if each.run in own_runs and path not in line]
+        for path in (*line[keep:], *left_behind[keep:]) if keep else ():
+            if found[path].id not in self._named:
+                remove(path)
+                self._written.pop(path.resolve(), None)
+        own = {*line, *left_behind}
+        others = [
+            path
+            for path, each in found.items()
+            if path not in own and (each.id in self._overtaken or not head.supersedes(each))
+        ]
+        if others and folder.resolve() not in self._warned:
+            self._warned.add(folder.resolve())
+            warnings.warn(
+                f"{folder} also holds checkpoints of another run, such as {others[0].name}, which this one "
+                "will not remove. To resume either run, you may have to name its checkpoint, such as "
+                f"{checkpoint.name}. Give each run a folder of its own.",
+                ShardwiseWarning,
+                stacklevel=1,
+            )
+
+    def loaded(self, checkpoint: Path, *, by_name: bool) -> None:
+        found: dict[Path, Lineage | None] = {}
+        with contextlib.suppress(OSError):  # A checkpoint may be readable where its folder is not.
+            found = _lineages_in(checkpoint.parent)
+        start = found.get(checkpoint) or _read_lineage(checkpoint) or _begin_run()
+        later = [each.id for each in found.values() if each and each.supersedes(start)]
+        # Whatever led up to the state that this load replaces is left behind too.
+        self._head = _begin_run(start).abandoning([*later, *self._head.all_saves()])
+        self._examined = {checkpoint.parent.resolve()} if checkpoint in found else set()
+        if by_name:
+            self._named.add(start.id)
+            self._overtaken.update(later)
+
+    def candidates(self, folder: Path, fits: Callable[[Path], bool]) -> list[Path]:
+        """What to load from `folder`, and then what to fall back to. Raises if the run meant is unclear."""
+        if is_checkpoint(folder):
+            return [folder]
+        found = _lineages_in(folder)
+        own = {path: self._written[path.resolve()] for path in found if path.resolve() in self._written}
+        own = {path: lineage for path, lineage in own.items() if found[path] in (None, lineage)}
+        if own:  # Whatever is unreadable beside them is then another run's.
+            found = {path: lineage for path, each in found.items() if (lineage := own.get(path, each))}
+        newest = next(iter(own.values()), None) or _newest(folder, found, fits)
+        line: list[Path] = []
+        by_number = False
+        for path, each in found.items():
+            # Checkpoints that record no lineage can only be taken in the order of their numbers.
+            if (
+                each is None
+                or (newest and newest.descends_from(each))
+                or (by_number and _is_unrecorded(each))
+            ):
+                line.append(path)
+                by_number = by_number or (each is not None and _is_unrecorded(each))
+        return line
+
+
+def _begin_run(start: Lineage | None = None) -> Lineage:
+    run = secrets.token_hex(8)
+    return Lineage(run, {**start.ancestors, run: 0}, start.abandoned) if start else Lineage(run, {run: 0})
+
+
+def _newest(
+    folder: Path, found: Mapping[Path, Lineage | None], fits: Callable[[Path], bool]
+) -> Lineage | None:
+    """The checkpoint that no other supersedes. Of several, the only one that fits the model."""
+    known = {path: lineage for path, lineage in found.items() if lineage}
+    ends: dict[SaveId, Path] = {}
+    for path, lineage in known.items():
+        if not any(other.supersedes(lineage) for other in known.values()):
+            ends.setdefault(lineage.id, path)
+    paths = list(ends.values())
+    if len(paths) > 1:
+        paths = list(filter(fits, paths)) or paths[:1]
+    if len(paths) > 1:
+        listing = "".join(f"\n  {path}, saved {_time_of(path)}" for path in paths[:_LISTED])
+        raise CheckpointError(
+            f"{folder} holds the checkpoints of {len(paths)} runs, and it is unclear which is meant. Give "
+            f"the path of one, or move the others away. The newest of each run:{listing}"
+        )
+    return known[paths[0]] if paths else None
+
+
+def _time_of(checkpoint: Path) -> str:
+    return f"{datetime.datetime.fromtimestamp(checkpoint.stat().st_mtime):%Y-%m-%d %X}"
+
+
+def _lineages_in(folder: Path) -> dict[Path, Lineage | None]:
+    """The numbered checkpoints, newest first. One whose lineage cannot be read has None."""
+    found: dict[Path, Lineage | None] = {}
+    earlier: list[SaveId] = []
+    for path in reversed(_checkpoints_in(folder)):
+        if (lineage := _read_lineage(path)) and _is_unrecorded(lineage):
+            # It is newer than those before it, but may be of another run, so they are not its ancestors.
+            lineage = lineage.abandoning(earlier)
+            earlier.append(lineage.id)
+        found[path] = lineage
+    return dict(reversed(found.items()))
+
+
+def _is_unrecorded(lineage: Lineage) -> bool:
+    """Whether its checkpoint records no lineage, and so goes by the manifest's digest."""
+    return lineage.run.startswith("sha256:")
+
+
+def _read_lineage(checkpoint: Path) -> Lineage | None:
+    """From the manifest, or if that is damaged, from the copy in rank 0's file."""
+    with contextlib.suppress(*_UNREADABLE):
+        status = (checkpoint / manifest.NAME).stat()
+        return _in_manifest(checkpoint, (status.st_ino, status.st_size, status.st_mtime_ns))
+    with contextlib.suppress(*_UNREADABLE):
+        metadata = safetensors.read_header(checkpoint / manifest.shard_name(0)).metadata
+        return _checked(json.loads(metadata["lineage"]))
+    return None  # Loading it will say what is wrong.
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_manifest(checkpoint: Path, _version: object) -> Lineage:
+    digest, contents = manifest.verified(checkpoint)
+    if (recorded := contents["values"].get("lineage")) is None:
+        return Lineage(f"sha256:{digest}", {f"sha256:{digest}": 1})
+    return _checked(recorded)
+
+
+def _checked(fields: Any) -> Lineage:
+    lineage = msgspec.convert(fields, Lineage)
+    if lineage.run not in lineage.ancestors:
+        raise ValueError("the run has no count")
+    return lineage

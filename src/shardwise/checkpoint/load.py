@@ -1,58 +1,45 @@
-"""Finds the newest checkpoint that is whole, and reads tensors from it in any layout."""
+"""Finds the newest checkpoint that is whole, verifies every byte, and reads its tensors in any layout."""
 
 import errno
 import functools
+import os
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint import LoadPlan, LoadPlanner, ReadItem, StorageReader
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.futures import Future
 
 from shardwise.checkpoint.errors import LOAD, all_gather_results, explain_os_errors, on_rank_0
-from shardwise.checkpoint.lineage import History
-from shardwise.checkpoint.manifest import Damage, Manifest, ShardFile, shard_name
-from shardwise.checkpoint.safetensors import BLOCK
-from shardwise.checkpoint.tensors import LocalShards, TensorMeta
+from shardwise.checkpoint.folder import History
+from shardwise.checkpoint.manifest import Damage, Manifest, Piece, ShardFile, shard_name
+from shardwise.checkpoint.safetensors import BLOCK, StoredTensor
+from shardwise.checkpoint.tensors import LocalShards, TensorMeta, window
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning
-from shardwise.layout import chunk
+from shardwise.layout import Box, chunk
 
 _REMEDY = "Check the path and its permissions."
 _IN_CACHE = 1 << 19  # Bytes to check at a time, so that they are still in the processor's cache.
-
-
-class Checkpoint:
-    def __init__(self, path: Path, manifest: Manifest) -> None:
-        # Importing torch.distributed.checkpoint takes a fifth of a second, which only its users should pay.
-        from shardwise.checkpoint.dcp import BoxLoadPlanner, ShardReader
-
-        self.path, self.values, self.world_size = path, manifest.values, len(manifest.shards)
-        self.metas: dict[str, TensorMeta] = {name: entry.meta for name, entry in manifest.tensors.items()}
-        self.reader, self._planner = ShardReader(path, manifest), BoxLoadPlanner()
-        self._metadata = self.reader.read_metadata()
-
-    def read_into(self, name: str, shards: LocalShards) -> None:
-        """Writes this rank's boxes of a tensor, converting them to the type of `shards`."""
-        assert shards.shape == self.metas[name].shape
-        self._planner.set_up_planner({name: shards}, self._metadata)
-        with explain_os_errors(f"read {self.path}", _REMEDY):
-            self.reader.read_data(self._planner.create_local_plan(), self._planner)
-
-    def read(self, name: str) -> Tensor:
-        tensor = torch.empty(self.metas[name].shape, dtype=self.metas[name].dtype, device="cpu")
-        self.read_into(name, LocalShards.whole(tensor))
-        return tensor
 
 
 def open_newest(
     folder: Path,
     comm: Communicator | None = None,
     history: History | None = None,
-    suits: Callable[[Checkpoint], bool] = lambda _: True,
-) -> Checkpoint | None:
+    suits: Callable[["Checkpoint"], bool] = lambda _: True,
+) -> "Checkpoint | None":
     """None if there is no checkpoint. With `comm`, the ranks share the checking, and all decide alike.
 
     Where several runs have saved to `folder`, it is the one in `history`, or else the only one that `suits`.
@@ -134,3 +121,73 @@ def _verify(path: Path, shards: list[ShardFile], rank: int, size: int) -> None:
         if checksum != shard.checksums[block]:
             first, end = block * BLOCK, min((block + 1) * BLOCK, shard.size)
             raise Damage(f"{file_path.name} was altered: bytes {first} to {end} do not match their checksum")
+
+
+class Checkpoint(StorageReader):
+    """A checkpoint to read from. `torch.distributed.checkpoint.load` takes it too, as its reader."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path, self.values, self.world_size = path, manifest.values, len(manifest.shards)
+        self.metas = {name: meta for name, (meta, _) in manifest.tensors.items()}
+        self._pieces = {name: pieces for name, (_, pieces) in manifest.tensors.items()}
+
+    def read(self, name: str) -> Tensor:
+        """A whole tensor, on the CPU."""
+        tensor = self.metas[name].empty("cpu")
+        self.read_into(name, LocalShards.whole(tensor))
+        return tensor
+
+    def read_into(self, name: str, shards: LocalShards) -> None:
+        """Fills this rank's boxes of a tensor, in their type. Torch finds the pieces that overlap them."""
+        assert shards.shape == self.metas[name].shape
+        for item in create_read_items_for_chunk_list(name, self._metadata_of(name), _chunks(shards.boxes)):
+            assert item.dest_index.index is not None
+            box = shards.view(shards.boxes[item.dest_index.index])
+            self._read_item(item, window(box, item.dest_offsets, item.lengths))
+
+    def _metadata_of(self, name: str) -> TensorStorageMetadata:
+        dtype, shape = self.metas[name]
+        return TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), _chunks(self._pieces[name]))
+
+    def _read_item(self, item: ReadItem, target: Tensor) -> None:
+        name, index = item.storage_index.fqn, item.storage_index.index
+        assert index is not None
+        piece = self._pieces[name][index]
+        meta = TensorMeta(self.metas[name].dtype, piece.size)
+        stored = StoredTensor(self.path / shard_name(piece.rank), piece.offset, meta)
+        with explain_os_errors(f"read {self.path}", _REMEDY):
+            stored.read_into(target.detach(), item.storage_offsets)
+
+    # --- The interface of a `StorageReader` ---
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return Metadata({name: self._metadata_of(name) for name in self.metas})
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        for item in plan.items:
+            target = planner.resolve_tensor(item)
+            self._read_item(item, target)
+            planner.commit_tensor(item, target)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        """A reader is for one checkpoint."""
+
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kw: Any) -> None:
+        """The manifest holds all that the reader needs."""
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+
+def _chunks(boxes: Sequence[Box | Piece]) -> list[ChunkStorageMetadata]:
+    return [ChunkStorageMetadata(torch.Size(box.start), torch.Size(box.size)) for box in boxes]

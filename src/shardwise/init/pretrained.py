@@ -22,7 +22,7 @@ from shardwise._torch.compiling import plain_name
 from shardwise._utils.files import UnreadableText, read_text, shortened
 from shardwise.checkpoint import export_folder
 from shardwise.checkpoint.errors import explain_os_errors, first_few
-from shardwise.checkpoint.export_listing import STEMS, TENSORS_IN_VALUES, VALUES
+from shardwise.checkpoint.export_folder import STEMS, TENSORS_IN_VALUES, VALUES
 from shardwise.checkpoint.safetensors import AGAIN, Index, StoredTensor, read_header, refuse_pickle
 from shardwise.checkpoint.tensors import TensorMeta, has_same_bits
 from shardwise.checkpoint.values import decode

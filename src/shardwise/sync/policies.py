@@ -1,11 +1,11 @@
 """The sync policies, as data. Many runs may use one, since its state lives in each run's `ReplicaSync`."""
 
-import difflib
 import math
 import numbers
 import operator
 from dataclasses import KW_ONLY, dataclass, fields
 
+from shardwise._utils.wording import did_you_mean
 from shardwise.errors import UsageError
 from shardwise.plan import Plan
 
@@ -176,5 +176,4 @@ def check_plan(policy: Policy, plan: Plan) -> None:
 
 
 def _choose(given: object, choices: tuple[str, ...]) -> str:
-    close = difflib.get_close_matches(str(given).lower(), choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"The names are {', '.join(map(repr, choices))}."
+    return did_you_mean(str(given).lower(), choices) or f"The names are {', '.join(map(repr, choices))}."

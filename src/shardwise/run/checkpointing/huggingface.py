@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shardwise.checkpoint import export_listing
-from shardwise.checkpoint.export_listing import Listing
+from shardwise.checkpoint import export_folder
+from shardwise.checkpoint.export import Listing, record_conversions
 from shardwise.checkpoint.safetensors import StoredTensor
 from shardwise.checkpoint.tensors import TensorMeta
 from shardwise.init.pretrained import WeightFiles, is_diffusers, is_pretrained, translate
@@ -32,12 +32,12 @@ def list_tensors(model: Any, keys: dict[str, str], metas: Mapping[str, TensorMet
     `keys` names the tensors of the model's `state_dict()`, and `metas` is by key.
     """
     if not is_pretrained(model):
-        return Listing(keys, stem=export_listing.DIFFUSERS if is_diffusers(model) else export_listing.MODEL)
+        return Listing(keys, stem=export_folder.DIFFUSERS if is_diffusers(model) else export_folder.MODEL)
     from transformers.core_model_loading import revert_weight_conversion
 
     try:
         revert = functools.partial(revert_weight_conversion, model)
-        reverted, steps = export_listing.record_conversions(revert, _keys_to_save(model, keys), metas)
+        reverted, steps = record_conversions(revert, _keys_to_save(model, keys), metas)
     except Exception as error:  # No reason to lose the weights.
         fault = f"It has the keys of the state_dict(), since transformers' conversion failed ({error!r})"
         return Listing(keys, faults=[fault])
@@ -99,16 +99,16 @@ def _keys_to_save(model: Any, keys: Mapping[str, str]) -> dict[str, str]:
 
 def _configs(model: Any) -> dict[str, str]:
     if is_diffusers(model):
-        return {export_listing.CONFIG: model.to_json_string()} if hasattr(model, "to_json_string") else {}
+        return {export_folder.CONFIG: model.to_json_string()} if hasattr(model, "to_json_string") else {}
     if not is_pretrained(model):
         return {}
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     vars(config).pop("transformers_weights", None)  # It names the file that the model was read from.
-    texts = {export_listing.CONFIG: config.to_json_string()}
+    texts = {export_folder.CONFIG: config.to_json_string()}
     if (generation := getattr(model, "generation_config", None)) is not None:
-        texts[export_listing.GENERATION_CONFIG] = generation.to_json_string(keys_to_pop=["compile_config"])
+        texts[export_folder.GENERATION_CONFIG] = generation.to_json_string(keys_to_pop=["compile_config"])
     return texts
 
 
@@ -118,7 +118,7 @@ def _folder_of(name: str) -> Path:
 
     if os.path.isdir(name):
         return Path(name).absolute()
-    if not isinstance(config := try_to_load_from_cache(name, export_listing.CONFIG), str):
+    if not isinstance(config := try_to_load_from_cache(name, export_folder.CONFIG), str):
         raise FileNotFoundError(name)
     return Path(config).parent
 

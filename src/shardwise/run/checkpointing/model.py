@@ -1,16 +1,17 @@
 """Saves and restores parameters, buffers, gradients and extra state, and what a sync policy keeps of them."""
 
+from __future__ import annotations
+
 import contextlib
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._torch.autograd import persistent_buffers
 from shardwise._torch.compiling import plain_name
-from shardwise.checkpoint.load import Checkpoint
 from shardwise.checkpoint.tensors import LocalShards, TensorMeta
 from shardwise.checkpoint.values import below, decode, encode
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
@@ -22,6 +23,9 @@ from shardwise.state.grads import own_part
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_state import ShardedState
 from shardwise.state.sync_checkpoint import PolicyState
+
+if TYPE_CHECKING:
+    from shardwise.checkpoint.load import Checkpoint
 
 _PREFIX, _GRADIENT = "model/", "gradient/"
 

@@ -1,16 +1,17 @@
 """Finds a model's optimizers, and saves and restores their state by parameter name."""
 
+from __future__ import annotations
+
 import functools
 import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise.checkpoint.load import Checkpoint
 from shardwise.checkpoint.tensors import bytes_of
 from shardwise.checkpoint.values import below, decode
 from shardwise.errors import CheckpointError, ShardwiseWarning
@@ -20,6 +21,9 @@ from shardwise.state.grads import Gradients
 from shardwise.state.optim import LOCAL_OPTIONS
 from shardwise.state.param import ShardedParam, repoint_optimizer
 from shardwise.state.sharded_tensor import is_sharded
+
+if TYPE_CHECKING:
+    from shardwise.checkpoint.load import Checkpoint
 
 # --- One optimizer's state ---
 

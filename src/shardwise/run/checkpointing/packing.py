@@ -4,23 +4,27 @@ A tensor counts as sharded if it has a `full_tensor` method. A `ShardedTensor` i
 a DTensor by those of a parameter with the same layout. Any other is all-gathered first.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 import math
 import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.load import Checkpoint
 from shardwise.checkpoint.tensors import LocalShards, TensorMeta, bytes_of
 from shardwise.checkpoint.values import below, decode, encode, tensors_in
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_tensor import ShardedTensor, is_sharded, local_part
+
+if TYPE_CHECKING:
+    from shardwise.checkpoint.load import Checkpoint
 
 # --- Tensors ---
 

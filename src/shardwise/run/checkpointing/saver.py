@@ -1,4 +1,8 @@
-"""Saves, loads and exports a run."""
+"""Saves, loads and exports a run.
+
+`checkpoint.save` and `checkpoint.load` are imported when they are first needed. They import
+`torch.distributed.checkpoint`, which takes a fifth of a second.
+"""
 
 import os
 import warnings
@@ -7,12 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from shardwise.checkpoint import export, load
-from shardwise.checkpoint.background import Background
 from shardwise.checkpoint.errors import EXPORT, LOAD, SAVE, all_gather_results, on_rank_0, raise_on_all_ranks
-from shardwise.checkpoint.folder import as_path
-from shardwise.checkpoint.lineage import History
-from shardwise.checkpoint.load import Checkpoint
+from shardwise.checkpoint.export import export_shards
+from shardwise.checkpoint.folder import History, as_path
 from shardwise.engine.base import Engine, check_idle
 from shardwise.engine.rng import Randomness, script_generators
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
@@ -23,6 +24,8 @@ from shardwise.run.checkpointing.packing import ManifestSection, Packer
 from shardwise.run.optimizer_hooks import OptimizerHooks
 
 if TYPE_CHECKING:
+    from shardwise.checkpoint.load import Checkpoint
+    from shardwise.checkpoint.save import AsyncSaver
     from shardwise.graph.execute.steps import GraphSteps
 
 
@@ -44,12 +47,12 @@ class Saver:
         )
         optimizer_hooks.before_step_listeners.append(self._registry.note_step)
         self._history = History()
-        self._background: Background | None = None
+        self._async_saver: AsyncSaver | None = None
 
     def save(
         self, path: str | os.PathLike[str], user_state: Mapping[str, Any], *, background: bool, keep: int
     ) -> None:
-        from shardwise.checkpoint.save import PlannedSave  # It imports torch.distributed.checkpoint.
+        from shardwise.checkpoint.save import AsyncSaver, PlannedSave
 
         folder = as_path(path)
         _check_state(user_state)
@@ -60,21 +63,21 @@ class Saver:
         drift = self._sync_and_compare(user_state, SAVE)
         packer = Packer()
         values = self._pack(packer, user_state)
-        draft = PlannedSave(
+        save = PlannedSave(
             self._comm,
             folder,
             packer.tensors,
             values,
-            keep=None if drift else keep,  # The older ones may be from before the ranks drifted apart.
+            keep=None if drift else keep,  # The older ones may be from before the ranks diverged.
             spread=not (drift or self._state.in_local_sgd_phase),  # Replicas that differ must not be mixed.
             history=self._history,
         )
         if background and not drift:
-            self._background = self._background or Background(self._comm)
-            self._background.start(draft)
+            self._async_saver = self._async_saver or AsyncSaver(self._comm)
+            self._async_saver.start(save)
             self._comm.barrier()  # In shared memory, a rank that went on could change another's shard.
         else:
-            draft.write(self._comm)
+            save.write(self._comm)
         if drift:
             raise UsageError(
                 f"{drift} The first replica's state is saved in {folder}, and no older checkpoint is removed."
@@ -90,10 +93,12 @@ class Saver:
     def load(
         self, path: str | os.PathLike[str], user_state: Mapping[str, Any], *, missing_ok: bool
     ) -> dict[str, Any] | None:
+        from shardwise.checkpoint.load import open_newest
+
         folder = as_path(path)
         _check_state(user_state)
         self._begin(LOAD)
-        checkpoint = load.open_newest(folder, self._comm, self._history, self._model.suits)
+        checkpoint = open_newest(folder, self._comm, self._history, self._model.suits)
         if checkpoint is not None:
             plain, found = self._restore(checkpoint, user_state), checkpoint.path
             on_rank_0(self._comm, LOAD, lambda: self._history.loaded(found, by_name=found == folder))
@@ -111,22 +116,18 @@ class Saver:
         self._begin(EXPORT)
         drift = self._sync_and_compare({}, EXPORT)
         packer, rank = Packer(), self._comm.rank
-        values: dict[str, Any] = {}
-
-        def pack() -> list[str]:
-            values.update(self._model.pack(packer, rank))
-            return packer.unknown_layouts
-
-        packer.gather_unknown_layouts(all_gather_results(self._comm, EXPORT, pack), rank)
-        export.export_held(self._comm, folder, values, packer.tensors, overwrite=overwrite)
+        with raise_on_all_ranks(self._comm, EXPORT):
+            values = self._model.pack(packer, rank)
+        packer.gather_unknown_layouts(self._comm.exchange(packer.unknown_layouts, EXPORT), rank)
+        export_shards(self._comm, folder, values, packer.tensors, overwrite=overwrite)
         if drift:
             raise UsageError(f"{drift} The weights are exported to {folder} all the same.")
 
     def close(self) -> None:
         """Waits for a save in the background."""
-        background, self._background = self._background, None
-        if background:
-            background.close()
+        async_saver, self._async_saver = self._async_saver, None
+        if async_saver:
+            async_saver.close()
 
     def _begin(self, label: str) -> None:
         engine = self._engine
@@ -135,8 +136,8 @@ class Saver:
         engine.check_model()
         check_idle(engine.active, f"run.{label}")
         engine.barrier(label)
-        if self._background:
-            self._background.wait()
+        if self._async_saver:
+            self._async_saver.wait()
 
     def _sync_and_compare(self, user_state: Mapping[str, Any], label: str) -> str | None:
         """Makes local-SGD replicas equal. Returns how the ranks differ where they should not."""
@@ -165,7 +166,7 @@ class Saver:
             }
             return {
                 "optimizers": [named.pack(packer, f"optimizer/{n}") for n, named in enumerate(found)],
-                "state": sections["state"].pack(packer, self._the_rest(user_state, found)),
+                "state": sections["state"].pack(packer, self._other_state(user_state, found)),
                 "run": sections["run"].pack(packer, own),
                 "unknown_layouts": packer.unknown_layouts,
             }
@@ -183,12 +184,12 @@ class Saver:
             values[name] = entries.merge(packer, [note[name] for note in notes], rank)
         return values
 
-    def _restore(self, checkpoint: Checkpoint, user_state: Mapping[str, Any]) -> dict[str, Any]:
+    def _restore(self, checkpoint: "Checkpoint", user_state: Mapping[str, Any]) -> dict[str, Any]:
         """All that can refuse the checkpoint does so, on every rank, before the model is touched."""
         comm, params = self._comm, self._model.params()
         entries = ManifestSection("state", params)
         found = self._registry.find(user_state.values())
-        user_state = self._the_rest(user_state, found)
+        user_state = self._other_state(user_state, found)
         outside = OutsideState(self._state, self._optimizers)
         with raise_on_all_ranks(comm, LOAD):
             self._model.check(checkpoint)
@@ -203,7 +204,7 @@ class Saver:
                 for named, saved in pairs:
                     named.restore(checkpoint, saved)
                 outside.restore()
-                self._restore_own(checkpoint)
+                self._restore_run_state(checkpoint)
                 self._registry.note_load(checkpoint, pairs)
                 policy = self._model.read_policy(checkpoint)
         except CheckpointError as error:
@@ -215,7 +216,7 @@ class Saver:
             self._optimizer_hooks.check_overflow()
         return plain
 
-    def _restore_own(self, checkpoint: Checkpoint) -> None:
+    def _restore_run_state(self, checkpoint: "Checkpoint") -> None:
         entries, rank = ManifestSection("run", {}), self._comm.rank
         self._randomness.load_state_dict(entries.read(checkpoint, "randomness", 0))
         if self._loss_scale and (scale := entries.read(checkpoint, "loss_scale", 0)):
@@ -228,7 +229,7 @@ class Saver:
             if len(saved) == 1 or rank < len(saved):
                 generator.load_state_dict(entries.read(checkpoint, name, rank))
 
-    def _the_rest(self, user_state: Mapping[str, Any], found: Sequence[NamedOptimizer]) -> dict[str, Any]:
+    def _other_state(self, user_state: Mapping[str, Any], found: Sequence[NamedOptimizer]) -> dict[str, Any]:
         """A script may list the model and its optimizers, which are saved anyway."""
         known = {id(self._state.model), *(id(named.optimizer) for named in found)}
         return {name: value for name, value in user_state.items() if id(value) not in known}
