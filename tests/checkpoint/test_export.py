@@ -1,5 +1,6 @@
 """Exports load without Shardwise."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -68,11 +69,12 @@ def files_in(folder):
 def test_from_pretrained_takes_an_export_whole_or_split(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    llama()  # Threads cannot import transformers at the same time.
+    # Threads cannot build them at the same time: transformers patches torch.nn.init meanwhile.
+    task = dataclasses.replace(LLAMA, build=[llama() for _ in range(3)].pop)
     output = tmp_path / "model"
 
     def script(_):
-        with trained(course=Course(LLAMA)) as (run, _, _):
+        with trained(course=Course(task)) as (run, _, _):
             run.save(tmp_path / "ckpt")
             run.export(output)
             return run.full_state_dict()
