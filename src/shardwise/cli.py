@@ -534,19 +534,21 @@ def plan(
     from shardwise._utils.files import write_whole
     from shardwise.cost import load_cluster
     from shardwise.planner import solve
-    from shardwise.planner.api import Arguments
+    from shardwise.planner.report import text_of
+    from shardwise.planner.request import parse_request
+    from shardwise.tools.plan import Sizes
     from shardwise.tools.plan.progress import working
-    from shardwise.tools.plan.source import Sizes, source_of
+    from shardwise.tools.plan.source import source_of
 
     options |= {"pins": _pins(options["pins"]), "cuts": options["cuts"] or None}
-    arguments = Arguments(**options)
+    mesh, _ = parse_request(**options)
     _check_outputs([path for path in (plan_path, page_path) if path], model, cluster)
     with working() as progress:
         progress.begin("Reading the model")
         source, machines = source_of(model), load_cluster(cluster)
         if machines.device == "cuda":
             options["precision"] = options["precision"] or "bf16"
-        devices = mesh.size if (mesh := arguments.given_mesh) else options["devices"]
+        devices = mesh.size if mesh else options["devices"]
         step = source.build(Sizes(devices, batch, seq, image_size))
         progress.begin("Planning")
         report = solve(*step, cluster=machines, progress=progress.meshes, **options)
@@ -555,8 +557,6 @@ def plan(
         if page_path:
             progress.begin("Exploring time against memory")
             write_whole(report.html(), page_path)
-    from shardwise.planner.display.text import text_of  # Only now, since it brings torch.
-
     click.echo(text_of(report, lambda line: click.style(line, bold=True)))
     for what, path in (("plan", plan_path), ("report", page_path)):
         if path:

@@ -222,10 +222,11 @@ def test_what_needs_the_model_fails_before_it_is_traced(line, words, monkeypatch
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ("", "not valid JSON"),
+        ("", "It is empty"),
+        ("{", "not valid JSON"),
         ("{\0}\0", "line 1 has a NUL. Save it as UTF-8"),
         ("[]", "names no model_type"),
-        ("[" * 100_000, "nested more than"),
+        ("[" * 100_000, "nested too deeply"),
         ({"model_type": "novel"}, "no model of type 'novel'"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Novel"}}, "needs remote code"),
         (LLAMA | {"architectures": ["Own"], "auto_map": {"AutoModel": "code.Own"}}, "needs remote code"),

@@ -1,17 +1,17 @@
 import pytest
 
 from shardwise._utils.units import duration
-from shardwise.planner.display.tables import fold_names
+from shardwise.planner.report import fold_names
 
 
 def names(looks):
-    return [each.name for each in fold_names(looks)]
+    return list(fold_names(looks))
 
 
 def test_layers_fold_only_where_they_look_alike():
     looks = {f"h.{i}.{part}": (part, i == 3) for i in range(6) for part in "ab"} | {"head": 0}
     assert names(looks) == ["h.{0-2,4-5}.a", "h.{0-2,4-5}.b", "h.3.a", "h.3.b", "head"]
-    assert sorted(name for each in fold_names(looks) for name in each.members) == sorted(looks)
+    assert sorted(name for members in fold_names(looks).values() for name in members) == sorted(looks)
 
 
 def test_alternating_and_nested_layers_fold():

@@ -36,9 +36,10 @@ def naming(place: str, error: type[ShardwiseError] = UsageError) -> Iterator[Non
 _MOST_DOTS = 200
 
 
-def parse_json(text: str, remedy: str = "") -> Any:
-    """Refuses a repeated key, of whose values a parser would keep the last in silence."""
-    return _parse(lambda: json.loads(text, object_pairs_hook=_unique_keys), text, "JSON", remedy)
+def parse_json(text: str, remedy: str = "", *, last_key_wins: bool = False) -> Any:
+    """A repeated key is refused, unless the file is another library's, for which the last wins."""
+    hook = None if last_key_wins else _unique_keys
+    return _parse(lambda: json.loads(text, object_pairs_hook=hook), text, "JSON", remedy)
 
 
 def parse_toml(text: str, remedy: str = "") -> Any:

@@ -1,20 +1,27 @@
-"""What a user asks of the planner, and the meshes that can be planned."""
+"""What a user asks of the planner, and the meshes that can be planned. It needs no torch."""
 
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from shardwise._utils.units import format_bytes
+from shardwise._utils.units import format_bytes, parse_bytes
 from shardwise.errors import PlanError, UsageError
 from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.layout import Mesh
 from shardwise.plan import PIPELINE, Prediction, stage_mesh
 
+PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_SMALLEST_BUDGET = 1024
+
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asks of a plan. None leaves a choice to the planner."""
+    """What the user asks of a plan. None leaves a choice to the planner.
+
+    Checkpoints store a digest of its `repr`, so its name and fields must stay as they are.
+    """
 
     memory: int | None = None
     pins: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
@@ -27,6 +34,69 @@ class Request:
     schedule: Schedule | None = None
     cuts: tuple[str, ...] | None = None
     fold: bool = True
+
+
+def parse_request(
+    *,
+    mesh: str | Sequence[int] | None,
+    devices: int | None,
+    memory: str | int | None,
+    precision: str | None,
+    optimizer_states: int,
+    pins: Mapping[str, str] | None,
+    schedule: str | None,
+    cuts: Sequence[str] | None,
+    **choices: Any,
+) -> tuple[Mesh | None, Request]:
+    """From the arguments of `solve`, which documents them. It makes every check that needs no model."""
+    if (mesh is None) == (devices is None):
+        raise UsageError("Give either a mesh, such as 32x8, or a number of devices to search meshes for.")
+    if devices is not None and not (isinstance(devices, int) and 1 <= devices <= MOST_DEVICES):
+        raise UsageError(f"The planner takes 1 to {MOST_DEVICES:,} devices, not {devices!r}.")
+    if precision is not None and precision not in PRECISIONS:
+        raise UsageError(f"Unknown precision {precision!r}. Use one of {', '.join(PRECISIONS)}.")
+    _check_count("optimizer_states", optimizer_states, 0)
+    if cuts is not None and not (isinstance(cuts, list | tuple) and all(isinstance(c, str) for c in cuts)):
+        raise UsageError(f"cuts must be a list of modules' names, such as ['layers.8'], not {cuts!r}.")
+    if not isinstance(pins, Mapping | None):
+        raise UsageError(f"pins must map globs to layouts, as in {{'*.weight': 'S0'}}, not {pins!r}.")
+    budget = None if memory is None else parse_bytes(memory)
+    if budget and budget < _SMALLEST_BUDGET and not str(memory)[-1].isalpha():
+        raise UsageError(f"A memory of {memory} would be in bytes. Give a unit, as in {budget}GiB.")
+    request = Request(
+        memory=budget,
+        pins=pins or {},
+        schedule=None if schedule is None else Schedule.named(schedule),
+        cuts=None if cuts is None else tuple(cuts),
+        **choices,
+    )
+    text = "x".join(map(str, mesh)) if isinstance(mesh, tuple | list) else str(mesh)
+    given = None if mesh is None else parse_mesh(text)
+    _check_request(request, given)
+    return given, request
+
+
+def _check_request(request: Request, mesh: Mesh | None) -> None:
+    for name, least in (("micro_batches", 1), ("radius", 0)):
+        if (count := getattr(request, name)) is not None:
+            _check_count(name, count, least)
+    for name in ("recompute", "seeded", "relax"):
+        if not isinstance(flag := getattr(request, name), bool | None):
+            raise UsageError(f"{name} must be True or False, not {flag!r}.")
+    for layout in ("" if request.inputs is None else request.inputs, *request.pins.values()):
+        if not isinstance(layout, str | list | tuple):
+            raise UsageError(f"A layout is text, such as 'S0' or 'R,S1', not {layout!r}.")
+    if request.seeded is False and request.radius is not None:
+        raise UsageError("A radius is for a seeded search. Drop it, or do not ask for a full search.")
+    if mesh is None and (request.pins or request.inputs):
+        raise UsageError("A pin has one placement for each axis, so it needs a mesh. Give one.")
+    if mesh and (request.schedule or request.cuts) and mesh.names[0] != PIPELINE:
+        raise UsageError(f"The mesh {mesh} has no pipeline to schedule or cut. Give it an axis named pp.")
+
+
+def _check_count(name: str, count: object, least: int) -> None:
+    if type(count) is not int or count < least:
+        raise UsageError(f"{name} must be a whole number, at least {least}, not {count!r}.")
 
 
 class NothingFits(PlanError):
@@ -78,11 +148,6 @@ def check_mesh(mesh: Mesh) -> None:
         )
     if PIPELINE in mesh.names[1:]:
         raise UsageError(f"In the mesh {mesh}, {PIPELINE} must be the first axis.")
-
-
-def check_devices(devices: object) -> None:
-    if not isinstance(devices, int) or not 1 <= devices <= MOST_DEVICES:
-        raise UsageError(f"The planner takes 1 to {MOST_DEVICES:,} devices, not {devices!r}.")
 
 
 def meshes_of(devices: int, *, stages: int = 1) -> list[Mesh]:

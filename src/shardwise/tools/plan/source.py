@@ -2,44 +2,22 @@
 
 import gc
 import importlib.util
-import json
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shardwise._utils.files import read_user_file
 from shardwise._utils.host import no_collection
+from shardwise._utils.schema import naming, parse_json
 from shardwise._utils.wording import install_line
 from shardwise.errors import UsageError
-
-if TYPE_CHECKING:
-    from torch import nn
+from shardwise.tools.plan import Sizes, TrainingStep
 
 _LARGEST = 16 << 20  # A classifier's config lists its classes.
 _DEEPEST = 16
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _KINDS = "Give a Hugging Face name, a folder with a config.json, or file.py:function."
-
-
-class Sizes(NamedTuple):
-    """As the user gave them."""
-
-    devices: int
-    batch: int | None
-    seq: int | None
-    image_size: int | None
-
-    @property
-    def rows(self) -> int:
-        return self.batch or self.devices
-
-
-class TrainingStep(NamedTuple):
-    model: "nn.Module"
-    loss_fn: Callable[[Any, Any], Any]
-    batch: Any
 
 
 class Config(NamedTuple):
@@ -48,9 +26,9 @@ class Config(NamedTuple):
 
     def build(self, sizes: Sizes) -> TrainingStep:
         with no_collection():
-            from shardwise.tools.plan import configs
+            from shardwise.tools.plan.step import step_of_config
 
-            step = configs.step_of(configs.model_of(self.name, self.table), sizes)
+            step = step_of_config(self.name, self.table, sizes)
             gc.freeze()  # Torch and transformers have made a million objects that last.
         return step
 
@@ -60,9 +38,9 @@ class Function(NamedTuple):
     name: str
 
     def build(self, sizes: Sizes) -> TrainingStep:
-        from shardwise.tools.plan import functions
+        from shardwise.tools.plan.step import step_of_function
 
-        return functions.step_of(self.path, self.name, sizes)
+        return step_of_function(self.path, self.name, sizes)
 
 
 def source_of(model: str) -> Config | Function:
@@ -100,12 +78,8 @@ def _downloaded(name: str) -> str:
 
 def _read(path: str) -> dict[str, Any]:
     text = read_user_file(path, "config", _LARGEST, remedy=_KINDS)
-    try:
-        table = _inert(json.loads(text), _DEEPEST)
-    except RecursionError:
-        raise UsageError(f"{path} is nested more than {_DEEPEST} deep.") from None
-    except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+    with naming(f"Config {path}"):
+        table = _inert(parse_json(text, last_key_wins=True), _DEEPEST)
     if not isinstance(table, dict) or not isinstance(table.get("model_type"), str):
         raise UsageError(f"{path} names no model_type, so it is no Hugging Face model's config. {_KINDS}")
     return table
@@ -114,7 +88,7 @@ def _read(path: str) -> dict[str, Any]:
 def _inert(value: Any, depth: int) -> Any:
     """Without the keys that can name a kernel on the hub, which transformers would fetch and run."""
     if not depth:
-        raise RecursionError
+        raise UsageError(f"It is nested too deeply: the limit is {_DEEPEST}.")
     if isinstance(value, list):
         return [_inert(each, depth - 1) for each in value]
     if isinstance(value, dict):

@@ -1,43 +1,46 @@
-"""A report as one page of HTML, with charts in SVG."""
+"""Renders a report's page from the template `page.html`, and draws its charts in SVG."""
 
-import html
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from importlib import resources
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import jinja2
 import numpy as np
+from markupsafe import Markup, escape
 
 from shardwise._utils.units import duration, format_bytes, printable
 from shardwise.graph.pipeline_schedules import Timed
-from shardwise.plan import Prediction, stage_mesh
-from shardwise.planner.display import tables
-from shardwise.planner.display.tables import Row, Table
-from shardwise.planner.report import Report
-
-# --- Markup ---
+from shardwise.plan import Prediction
 
 
-class Markup(str):  # HTML or SVG that was made here. `tag` escapes all other text.
-    pass
+def render(**context: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("shardwise.planner", ""),
+        autoescape=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    charts = (time_bars, memory_bars, memory_chart, frontier_chart, schedule_chart)
+    page = environment.get_template("page.html").render(context | {each.__name__: each for each in charts})
+    return page.lstrip() + "\n"
 
 
 def tag(name: str, /, *children: str, **attributes: str | float) -> Markup:
-    """In an attribute's name, a last underscore is dropped and the others are hyphens."""
+    """An element of SVG. Text among its children is escaped, and a last underscore of a keyword dropped."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_attribute_value(value)}"'
         for key, value in attributes.items()
-        if value != ""
     )
-    inner = "".join(each if isinstance(each, Markup) else html.escape(printable(each)) for each in children)
-    return Markup(f"<{name}{written}>{inner}</{name}>")
+    return Markup(f"<{name}{written}>{Markup().join(children)}</{name}>")
 
 
 def _attribute_value(value: str | float) -> str:
-    return html.escape(printable(value)) if isinstance(value, str) else f"{round(value, 2):g}"
+    return escape(value) if isinstance(value, str) else f"{round(value, 2):g}"
 
 
-# --- Charts in SVG. Their colours come from the page's style sheet, by class. ---
+# --- Charts. Their colours come from `page.css`, by class. ---
 
 _WIDTH, _HEIGHT = 520, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 18, 16, 42
@@ -67,7 +70,15 @@ class ChartAxis(NamedTuple):
         return self.ticks(1024 ** int(math.log(max(self.most, 1), 1024)))
 
 
-def bar_chart(
+def time_bars(predictions: Mapping[str, Prediction]) -> Markup:
+    return _bar_chart({name: each.seconds for name, each in predictions.items()}, duration)
+
+
+def memory_bars(predictions: Mapping[str, Prediction], budget: int) -> Markup:
+    return _bar_chart({name: each.bytes for name, each in predictions.items()}, format_bytes, budget)
+
+
+def _bar_chart(
     parts: Mapping[str, Mapping[str, float]], written: Callable[[float], str], limit: float | None = None
 ) -> Markup:
     """A stacked bar for each name. One that is far longer than the first runs off the chart."""
@@ -208,149 +219,3 @@ def _budget_upright(at: float, bottom: float) -> Markup:
 
 def _caption(text: str, width: float, level: float) -> Markup:
     return tag("text", text, x=(width + _LEFT - _RIGHT) / 2, y=level, class_="middle")
-
-
-# --- The page ---
-
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
-    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-)
-_FIRST_MESHES = 10
-
-
-def page_of(report: Report) -> str:
-    style = Markup(resources.files(__package__).joinpath("page.css").read_text("utf-8"))
-    head = tag("head", _HEAD, tag("title", f"{report.title} on {report.plan.mesh}"), tag("style", style))
-    header = tag("header", tag("h1", report.title), tag("p", tables.subject(report)), _headlines(report))
-    sections = [
-        _section(tables.choices(report)),
-        _section(tables.solver(report)),
-        *_comparisons(report),
-        *_pictures(report),
-        _layouts(report),
-        _section(tables.collectives(report), wide=True),
-        *([_ranking(report)] if report.ranking else []),
-    ]
-    footer = tag("footer", "Planned by Shardwise. Every figure is its cost model's, and none was measured.")
-    body = tag("body", header, tag("main", *sections), footer)
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
-
-
-def _headlines(report: Report) -> Markup:
-    predicted, solver = report.plan.predicted, report.plan.solver
-    assert predicted
-    assert solver
-    fitting = {name: p.step_seconds for name, p in report.presets.items() if p.peak_bytes <= report.budget}
-    rival = min(fitting, key=fitting.__getitem__, default=None)
-    figures = [
-        (duration(predicted.step_seconds), "a step"),
-        (format_bytes(predicted.peak_bytes), f"at the peak, of {format_bytes(report.budget)}"),
-        (f"{fitting[rival] / predicted.step_seconds:,.2f}×", f"as fast as {rival}, the best preset")
-        if rival
-        else ("No preset", "fits on this mesh"),
-        (f"{solver.gap:.2%}", f"above the bound of the {solver.scope} problem"),
-    ]
-    return tag("ul", *(tag("li", tag("b", figure), words) for figure, words in figures), class_="headlines")
-
-
-def _comparisons(report: Report) -> list[Markup]:
-    found = tables.predictions(report)
-    time = bar_chart({name: each.seconds for name, each in found.items()}, duration)
-    memory = bar_chart({name: each.bytes for name, each in found.items()}, format_bytes, report.budget)
-
-    def cell(row: Row, at: int) -> Markup:
-        if at == 0 and row[0] in (*found["this plan"].seconds, *found["this plan"].bytes):
-            return _key(row[0])
-        return tag("span", row[at], class_="warn" * (row[at] == "does not fit"))
-
-    return [
-        _section(tables.time(report), time, cell=cell),
-        _section(tables.memory(report), memory, cell=cell),
-    ]
-
-
-def _pictures(report: Report) -> list[Markup]:
-    timeline, found = report.memory_timeline, tables.predictions(report)
-    pictures = [
-        tag(
-            "section",
-            tag("h2", "Memory through a step"),
-            memory_chart(timeline, report.budget),
-            _legend(kind for kind, sizes in timeline.items() if any(sizes)),
-        ),
-        tag(
-            "section",
-            tag("h2", "Time against memory"),
-            frontier_chart(report.frontier, found, report.budget),
-            _notes(["The line joins the quickest plans found on this mesh for each amount of memory."]),
-        ),
-    ]
-    if report.plan.cuts:
-        kinds = sorted({timed.action.kind for rank in report.schedule for timed in rank})
-        notes = ["Numbers are micro-batches. Gaps are the bubble, and at the end, the optimizer's step."]
-        if len(report.plan.cuts) >= report.plan.pipeline_ranks:
-            notes.append("A rank's later stages are paler.")
-        chart = schedule_chart(report.schedule, found["this plan"].step_seconds)
-        parts = (chart, _legend(kind.name.lower() for kind in kinds), _notes(notes))
-        pictures.append(tag("section", tag("h2", f"Schedule: {report.plan.schedule}"), *parts, class_="wide"))
-    return pictures
-
-
-def _layouts(report: Report) -> Markup:
-    axes = stage_mesh(report.plan.mesh).names
-
-    def cell(row: Row, at: int) -> Markup:
-        if not 2 <= at < 2 + len(axes):
-            return tag("span" if at else "code", row[at])
-        stage, _, sharded = row[2 + len(axes)].partition(" on ")
-        is_gathered = stage == "ZeRO-3" and axes[at - 2] in sharded.split(",")
-        kind = "stored" if is_gathered else {"R": "whole", "S0": "rows"}.get(row[at][:2], "other")
-        return tag("span", row[at], class_=f"chip {kind}")
-
-    return _section(tables.layouts(report), cell=cell, wide=True)
-
-
-def _ranking(report: Report) -> Markup:
-    table = tables.ranking(report)
-    parts = [tag("h2", table.title), _table(table._replace(rows=table.rows[:_FIRST_MESHES]))]
-    if rest := table.rows[_FIRST_MESHES:]:
-        more = _table(table._replace(rows=rest, totals=()))
-        parts.append(tag("details", tag("summary", f"{len(rest)} more"), more))
-    return tag("section", *parts, _notes(table.notes), class_="wide")
-
-
-def _plain(row: Row, at: int) -> str:
-    return row[at]
-
-
-def _section(
-    table: Table, *above: Markup, cell: Callable[[Row, int], str] = _plain, wide: bool = False
-) -> Markup:
-    parts = (tag("h2", table.title), *above, _table(table, cell), _notes(table.notes))
-    return tag("section", *parts, class_="wide" * wide)
-
-
-def _table(table: Table, cell: Callable[[Row, int], str] = _plain) -> Markup:
-    def line(name: str, cells: Iterable[str], kind: str = "") -> Markup:
-        aligned = (tag(name, each, class_="number" * (at in table.numeric)) for at, each in enumerate(cells))
-        return tag("tr", *aligned, class_=kind)
-
-    rows = [
-        line("td", (cell(row, at) for at in range(len(row))), "total" * (index in table.totals))
-        for index, row in enumerate(table.rows)
-    ]
-    header = [line("th", table.header)] if table.header and rows else []
-    return tag("div", tag("table", *header, *rows, class_="" if table.header else "facts"), class_="scroll")
-
-
-def _key(kind: str) -> Markup:
-    return tag("span", tag("i", class_=kind), kind, class_="key")
-
-
-def _legend(kinds: Iterable[str]) -> Markup:
-    return tag("p", *map(_key, kinds), class_="legend")
-
-
-def _notes(notes: Sequence[str]) -> Markup:
-    return tag("p", " ".join(notes), class_="notes") if notes else Markup()

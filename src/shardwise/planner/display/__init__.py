@@ -1,1 +1,0 @@
-"""A report for people. `tables` says what it holds, and `text` and `page` how it looks."""
