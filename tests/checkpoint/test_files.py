@@ -77,7 +77,7 @@ def test_replicas_are_written_once_and_share_the_work(tmp_path):
 
 
 def test_a_rank_with_nothing_to_write_saves_in_the_background(tmp_path):
-    """Replicas that train apart leave all the writing to the first."""
+    """Replicas that train independently leave all the writing to the first."""
     tensors = {"weight": LocalShards.whole(torch.ones(2))}
 
     def script(comm):

@@ -1,4 +1,4 @@
-"""Replicas that train apart: what they never wait for, and when they are equal again."""
+"""Replicas that train independently: what they never wait for, and when they are equal again."""
 
 import math
 import time

@@ -366,9 +366,9 @@ def record_conversions(
     keys: Mapping[str, str],
     metas: Mapping[str, TensorMeta],
 ) -> tuple[dict[str, str], ConversionSteps]:
-    """Runs `convert` on a state dict of meta tensors. `keys` names each one's tensor, and `metas` is by key.
+    """Runs `convert` on a state dict of meta tensors. `keys` gives each one's name in `metas`.
     Returns the result's keys, with the steps that make its new tensors."""
-    state = {key: metas[key].empty("meta") for key in keys}
+    state = {key: metas[name].empty("meta") for key, name in keys.items()}
     recorder = _ConversionRecorder({id(state[key]): name for key, name in keys.items()})
     with recorder:
         converted = convert(dict(state))

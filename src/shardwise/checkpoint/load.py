@@ -38,11 +38,11 @@ def open_newest(
     folder: Path,
     comm: Communicator | None = None,
     history: History | None = None,
-    suits: Callable[["Checkpoint"], bool] = lambda _: True,
+    is_compatible: Callable[["Checkpoint"], bool] = lambda _: True,
 ) -> "Checkpoint | None":
     """None if there is no checkpoint. With `comm`, the ranks share the checking, and all decide alike.
 
-    Where several runs have saved to `folder`, it is the one in `history`, or else the only one that `suits`.
+    Where several runs have saved to `folder`, it is the one in `history`, or else the only compatible one.
     """
     rank, size = (comm.rank, comm.world_size) if comm else (0, 1)
 
@@ -51,7 +51,7 @@ def open_newest(
 
     def fits(path: Path) -> bool:
         try:
-            return suits(Checkpoint(path, Manifest.read(path)))
+            return is_compatible(Checkpoint(path, Manifest.read(path)))
         except Damage:
             return True
 

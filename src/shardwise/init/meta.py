@@ -31,8 +31,8 @@ class LiveTensors:
     The ranks run the same operators, so they all evict the same tensors.
     """
 
-    def __init__(self, comm: Communicator, room: int) -> None:
-        self.comm, self._room = comm, room
+    def __init__(self, comm: Communicator, limit: int) -> None:
+        self.comm, self._limit = comm, limit
         self._open: dict[DeferredTensor, None] = {}
         self._nbytes = 0
 
@@ -47,7 +47,7 @@ class LiveTensors:
             self._nbytes -= deferred.like.nbytes
 
     def evict(self) -> None:
-        while self._nbytes > self._room and len(self._open) > 1:
+        while self._nbytes > self._limit and len(self._open) > 1:
             next(iter(self._open)).close()
 
     def clear(self) -> None:
@@ -72,7 +72,7 @@ class DeferredTensor:
         """Up to date only while it is closed."""
         self._has_nan = like.is_floating_point() or like.is_complex()
         self._whole: Tensor | None = None
-        self._part: Tensor | None = None
+        self._shard: Tensor | None = None
 
     @property
     def is_written(self) -> bool:
@@ -99,9 +99,9 @@ class DeferredTensor:
         if self._has_nan:
             self.is_complete = not whole.isnan().any()
         comm = self._live.comm
-        mine = as_bytes(whole).split(self._counts())[comm.rank]
+        shard = as_bytes(whole).split(self._counts())[comm.rank]
         # On the host, since the parameters may be offloaded there.
-        self._part = mine.to("cpu", copy=comm.world_size > 1)
+        self._shard = shard.to("cpu", copy=comm.world_size > 1)
 
     def take(self) -> Tensor:
         """The whole tensor, of which this object then keeps nothing. Every rank must call it."""
@@ -111,13 +111,13 @@ class DeferredTensor:
         return whole
 
     def _fetch(self) -> Tensor:
-        part, self._part = self._part, None
-        if part is None and self._start:
+        shard, self._shard = self._shard, None
+        if shard is None and self._start:
             return self._start()
-        if part is None:
+        if shard is None:
             return torch.full_like(self.like, math.nan if self._has_nan else 0, device=self.device)
         whole = torch.empty_like(self.like, device=self.device)
-        self._live.comm.all_gather(as_bytes(whole), part.to(self.device), counts=self._counts())
+        self._live.comm.all_gather(as_bytes(whole), shard.to(self.device), counts=self._counts())
         return whole
 
     def _counts(self) -> list[int]:
@@ -154,7 +154,7 @@ def _default_resets(
             yield module, functools.partial(owner._init_weights, module)
         if (owner is None or is_blank(module)) and (reset := _torch_reset(module)):
             yield module, reset
-            if owner is not None:  # It has the last word on the tensors that it does set.
+            if owner is not None:  # The tensors that it does set must end with its values.
                 yield module, functools.partial(owner._init_weights, module)
 
     return visit(model, None, {})
@@ -197,7 +197,7 @@ def _lora_resets(layer: Any, adapters: dict[str, Any]) -> Iterator[Reset]:
 
 # --- Running the initialisation ---
 
-_ROOM = 1 / 64
+_LIVE_FRACTION = 1 / 64
 """The part of the model that may be whole at once, beside the tensors of one operator."""
 
 
@@ -219,7 +219,7 @@ class DeferredInit:
         self._slots = {module: list(_slots(module)) for module in self._paths}
         named = [*model.named_parameters(), *model.named_buffers()]
         self._originals = {id(tensor): tensor for _, tensor in named}
-        self._live = LiveTensors(comm, int(_ROOM * sum(tensor.nbytes for _, tensor in named)))
+        self._live = LiveTensors(comm, int(_LIVE_FRACTION * sum(tensor.nbytes for _, tensor in named)))
         self._deferred = {id(t): DeferredTensor(name, t, self._live, self._start(t)) for name, t in named}
         self._stand_ins = {id(tensor): _stand_in(tensor, self._deferred[id(tensor)]) for _, tensor in named}
         self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
@@ -227,12 +227,12 @@ class DeferredInit:
     def run(self, init: Callable[[nn.Module], object] | None, seed: int) -> None:
         """Raises unless every tensor then has its values. The model keeps the tensors that it had."""
         names = {name for name, _ in self._model.named_parameters()}
-        with self._standing_in(), _seeded(seed, self._comm.device), torch.no_grad():
+        with self._with_stand_ins(), _seeded(seed, self._comm.device), torch.no_grad():
             self._construct(is_all=init is None)
             if init:
                 self._lock(lambda tensor: id(tensor) in self._sources)
                 self._model.apply(functools.partial(self._call, init))
-                self._absorb(self._paths)
+                self._copy_assigned(self._paths)
             if added := [name for name, _ in self._model.named_parameters() if name not in names]:
                 raise UsageError(
                     f"Initialising the model added {first_few(added)}. Add that in its constructor."
@@ -264,15 +264,15 @@ class DeferredInit:
         """Does for the tensors that lack values what building the model on a real device would have."""
         self._lock(lambda tensor: id(tensor) in self._sources or not tensor.is_meta)
         lacking = {m for m in self._paths if self._is_blank(m) or self._stray_attributes(m)}
-        needy = {module for module in self._paths if not lacking.isdisjoint(module.modules())}
+        to_reset = {module for module in self._paths if not lacking.isdisjoint(module.modules())}
         own_writes: dict[str, int] = {}
         for module, reset in _default_resets(self._model, self._is_blank):
-            if module in needy:
-                self._call(functools.partial(self._sparing_ties, reset), module)
+            if module in to_reset:
+                self._call(functools.partial(self._reset_untied, reset), module)
                 for slot in self._slots[module]:
                     own_writes[self._name(module, slot.attribute)] = self._deferred[id(slot.original)].writes
-        self._absorb(self._paths)
-        unknown = _unknown_init_method(module for module in self._paths if module in needy)
+        self._copy_assigned(self._paths)
+        unknown = _unknown_init_method(module for module in self._paths if module in to_reset)
         lost = f"{unknown} was not run" if unknown else self._lost_writes(own_writes)
         if is_all and lost and not self._sources:
             raise UsageError(
@@ -316,7 +316,7 @@ class DeferredInit:
             if not version(parameter) and (module in built or (is_table and built)):
                 yield deferred
 
-    def _sparing_ties(self, reset: Callable[[], object], module: nn.Module) -> None:
+    def _reset_untied(self, reset: Callable[[], object], module: nn.Module) -> None:
         """A tied parameter keeps what its first module gave it, so the others reset a spare one."""
         tied = []
         for slot in self._slots[module]:
@@ -338,9 +338,9 @@ class DeferredInit:
         except Exception as error:
             where = f"{self._paths.get(module) or 'the model'} ({type(module).__name__})"
             raise UsageError(f"Initialising {where} failed with {error!r}.") from error
-        self._absorb([module])
+        self._copy_assigned([module])
 
-    def _absorb(self, modules: Iterable[nn.Module]) -> None:
+    def _copy_assigned(self, modules: Iterable[nn.Module]) -> None:
         """A parameter that was assigned gives its values to the one it replaced. A buffer may stay."""
         for module in modules:
             for table, attribute, original in self._slots.get(module, ()):
@@ -380,15 +380,15 @@ class DeferredInit:
 
     def _stray_attributes(self, module: nn.Module) -> list[str]:
         def is_stray(value: object) -> bool:
-            is_hollow = isinstance(value, StandIn) or (isinstance(value, Tensor) and value.is_meta)
-            return is_hollow and id(value) not in self._originals
+            has_no_values = isinstance(value, StandIn) or (isinstance(value, Tensor) and value.is_meta)
+            return has_no_values and id(value) not in self._originals
 
         tables = (id(own_parameters(module)), id(own_buffers(module)))
         plain = {name: value for name, value in vars(module).items() if id(value) not in tables}
         return [self._name(module, name) for name, v in plain.items() if any(map(is_stray, tree_leaves(v)))]
 
     @contextlib.contextmanager
-    def _standing_in(self) -> Iterator[None]:
+    def _with_stand_ins(self) -> Iterator[None]:
         tables = [
             (t, dict(t)) for module in self._paths for t in (own_parameters(module), own_buffers(module))
         ]
@@ -407,12 +407,12 @@ class DeferredInit:
         if source := self._sources.get(id(tensor)):
             return functools.partial(source.read, None, tensor.dtype, comm.device)
 
-        def first_ranks() -> Tensor:
+        def broadcast_from_rank_0() -> Tensor:
             values = tensor.detach().to(comm.device, copy=True, memory_format=torch.contiguous_format)
             comm.broadcast(values, root=0)
             return values
 
-        return None if tensor.is_meta else first_ranks
+        return None if tensor.is_meta else broadcast_from_rank_0
 
     def _lock(self, is_locked: Callable[[Tensor], bool]) -> None:
         for key, deferred in self._deferred.items():

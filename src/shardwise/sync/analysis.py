@@ -173,10 +173,10 @@ def check_cover(groups: Sequence[SyncGroup], sizes: dict[str, int]) -> None:
     """Raises unless the groups hold every element of the parameters with these sizes, once."""
     entries = [entry for group in groups for entry in group.entries]
     places = Counter(entry.name for entry in entries)
-    held = {entry.name: entry.numel for entry in entries}
-    for name in {**sizes, **held}:
-        if places[name] != 1 or held[name] != sizes.get(name):
+    covered = {entry.name: entry.numel for entry in entries}
+    for name in {**sizes, **covered}:
+        if places[name] != 1 or covered[name] != sizes.get(name):
             raise PlanError(
                 f"The groups do not cover {name} once: it has {sizes.get(name, 'no')} elements, and "
-                f"{places[name]} groups hold {held.get(name, 0)} of them. Please report this."
+                f"{places[name]} groups hold {covered.get(name, 0)} of them. Please report this."
             )

@@ -127,18 +127,18 @@ class Rounding(Codec):
         table = values[0].new_zeros(comm.world_size, sum(self._width(value.shape) for value in values))
         for piece, cells in self._places(values, table):
             cells.copy_(piece)
-        leaving = self.encode(table)
-        arriving = torch.empty_like(leaving)
-        handle = comm.all_to_all(arriving, leaving, async_op=background)
-        table -= self.decode(leaving)
+        sent = self.encode(table)
+        received = torch.empty_like(sent)
+        handle = comm.all_to_all(received, sent, async_op=background)
+        table -= self.decode(sent)
         yield from pause(handle)
 
-        sums = self.decode(arriving)
-        fold(mine := sums[comm.rank], sums.unbind(), "sum")
+        sums = self.decode(received)
+        fold(own := sums[comm.rank], sums.unbind(), "sum")
         if not self.route.scatters:
-            yield from pause(comm.all_gather(arriving, self.encode(mine[None]), async_op=background))
-            sums = self.decode(arriving)
-            table[comm.rank] += mine - sums[comm.rank]
+            yield from pause(comm.all_gather(received, self.encode(own[None]), async_op=background))
+            sums = self.decode(received)
+            table[comm.rank] += own - sums[comm.rank]
         for piece, cells in (*self._places(values, table), *self._places(totals, sums)):
             piece.copy_(cells)
 
@@ -217,12 +217,12 @@ class PowerSGD(Codec):
         yield from self._int8.sum(lefts)
 
         bases = [_orthonormal(left.total) for left in lefts]
-        owed = [_times(basis, matrix) for basis, matrix in zip(bases, matrices, strict=True)]
-        rights = [_factor(right.clone()) for right in owed]
+        projections = [_times(basis, matrix) for basis, matrix in zip(bases, matrices, strict=True)]
+        rights = [_factor(right.clone()) for right in projections]
         yield from self._int8.sum(rights)
 
-        for term, guess, basis, mine, right in zip(terms, guesses, bases, owed, rights, strict=True):
-            term.value.flatten(1).addmm_(basis.T, mine - right.value, alpha=-1)
+        for term, guess, basis, own, right in zip(terms, guesses, bases, projections, rights, strict=True):
+            term.value.flatten(1).addmm_(basis.T, own - right.value, alpha=-1)
             term.total.flatten(1).copy_(_times(basis.T, right.total))
             # A gradient of zeros or NaN says nothing of where to look next.
             learnt = right.total.isfinite().all() & right.total.any()
@@ -276,13 +276,13 @@ class TopK(Codec):
 
     def sum(self, terms: Sequence[Term]) -> Stages:
         sizes = [self._sizes(term.value.numel()) for term in terms]
-        leaving = torch.cat([part for term in terms for part in self._take(term.value.view(-1))])
-        arriving = leaving.new_empty(self.route.ranks, len(leaving))
-        yield from pause(self.route.comm.all_gather(arriving, leaving[None], async_op=self.route.background))
+        sent = torch.cat([part for term in terms for part in self._take(term.value.view(-1))])
+        received = sent.new_empty(self.route.ranks, len(sent))
+        yield from pause(self.route.comm.all_gather(received, sent[None], async_op=self.route.background))
 
-        for term, parts, everyones in zip(terms, sizes, arriving.split([*map(sum, sizes)], 1), strict=True):
+        for term, parts, by_rank in zip(terms, sizes, received.split([*map(sum, sizes)], 1), strict=True):
             total = torch.zeros_like(term.value).view(-1)
-            for message in everyones:  # One rank at a time, so that a GPU adds in a fixed order too.
+            for message in by_rank:  # One rank at a time, so that a GPU adds in a fixed order too.
                 places, values = (part.clone() for part in message.split(parts))  # A copy is aligned.
                 indices = _unpack(places) if self._as_bits else places.view(torch.int32)
                 total.index_add_(0, indices, values.view(torch.bfloat16).float())
@@ -375,7 +375,7 @@ class Reducer:
                 tensors[name].copy_(total)
             # The sum shows an overflow, so that its step can be skipped. Later steps must not inherit it.
             left_out.nan_to_num_(0, 0, 0)
-            earlier = self.residuals.get(name)  # A shared weight may be under way twice.
+            earlier = self.residuals.get(name)  # A shared weight may be in flight twice.
             self.residuals[name] = left_out if earlier is None else earlier.add_(left_out)
 
     def _compressed_cost(self, shape: torch.Size, dtype: torch.dtype) -> int | None:

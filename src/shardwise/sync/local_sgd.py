@@ -84,12 +84,12 @@ class Rounds(abc.ABC):
         return interleave([self._reducer.sum(group) for group in groups])
 
 
-def widened(weight: Tensor) -> Tensor:
+def _wide_copy(weight: Tensor) -> Tensor:
     """A copy, in a type that small changes do not vanish in."""
     return weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
 
 
-def travelling_dtype(dtype: torch.dtype) -> torch.dtype:
+def _comm_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which changes to a parameter are sent. fp16 lacks the range."""
     return torch.float32 if dtype == torch.float16 else dtype
 
@@ -128,7 +128,7 @@ class LocalRounds(Rounds):
             finish(self._reducer.sum(terms))
             for name, start in starts.items():
                 if start is not None:
-                    weights[name].copy_(self._outer_step(name, widened(start), terms[name]))
+                    weights[name].copy_(self._outer_step(name, _wide_copy(start), terms[name]))
         self.reset()
         self.may_exchange = True
 
@@ -149,7 +149,7 @@ class LocalRounds(Rounds):
 
 def _term(weight: Tensor, start: Tensor | None) -> Tensor:
     """The change since `start`, or without one the weight itself, which is then averaged in place."""
-    return weight if start is None else (weight - start).to(travelling_dtype(weight.dtype))
+    return weight if start is None else (weight - start).to(_comm_dtype(weight.dtype))
 
 
 # --- Asynchronous SGD ---
@@ -186,21 +186,21 @@ class DelayedRounds(Rounds):
     def track(self, weights: Weights) -> None:
         self._stepped |= weights.keys()
         for name in weights.keys() - self._common.keys():
-            self._common[name], self._last[name] = widened(weights[name]), weights[name].clone()
+            self._common[name], self._last[name] = _wide_copy(weights[name]), weights[name].clone()
 
     def step(self, weights: Weights, number: int, work: float) -> bool:
-        self._publish(weights, work or _NO_WORK)
-        self._take_in(weights, keep=self._staleness)
+        self._start_average(weights, work or _NO_WORK)
+        self._apply_averages(weights, keep=self._staleness)
         return False
 
     def synchronise(self, weights: Weights, number: int) -> None:
         # The script may have written to some since the last step, as in clamping.
         written = [name for name, last in self._last.items() if not torch.equal(weights[name], last)]
-        everyones = self._comm.exchange(written, f"AsyncSGD's synchronisation after {number} steps")
-        self._stepped.update(*everyones)
+        by_rank = self._comm.exchange(written, f"AsyncSGD's synchronisation after {number} steps")
+        self._stepped.update(*by_rank)
         if self._stepped:
-            self._publish(weights, 1.0)
-        self._take_in(weights, keep=0)
+            self._start_average(weights, 1.0)
+        self._apply_averages(weights, keep=0)
         self.may_exchange = True
 
     def reset(self) -> None:
@@ -208,9 +208,9 @@ class DelayedRounds(Rounds):
             finish(self._pending.popleft().transfer)
         self._common, self._last, self._stepped = {}, {}, set()
 
-    def _publish(self, weights: Weights, work: float) -> None:
+    def _start_average(self, weights: Weights, work: float) -> None:
         own = {name: weights[name] - self._last[name] for name in self._stepped}
-        sums = {name: update.to(travelling_dtype(update.dtype)) * work for name, update in own.items()}
+        sums = {name: update.to(_comm_dtype(update.dtype)) * work for name, update in own.items()}
         totals = torch.tensor([work, self.wish], dtype=torch.float64, device="cpu")
         transfer = interleave([self._reducer.route.all_reduce([totals]), self._sums(sums)])
         next(transfer)
@@ -219,7 +219,7 @@ class DelayedRounds(Rounds):
             self._last[name].copy_(weights[name])
         self._stepped = set()
 
-    def _take_in(self, weights: Weights, keep: int) -> None:
+    def _apply_averages(self, weights: Weights, keep: int) -> None:
         moved: set[str] = set()
         while len(self._pending) > keep:
             update = self._pending.popleft()

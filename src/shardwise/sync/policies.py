@@ -169,8 +169,8 @@ def resolve(sync: object) -> Policy:
 def check_plan(policy: Policy, plan: Plan) -> None:
     if policy.has_local_sgd_phase and plan.mesh.size > 1 and plan.mesh.shape[0] == 1:
         raise UsageError(
-            f"{policy} lets replicas of the model train apart, but the strategy {plan} has only one, which "
-            "needs all the ranks at every step. Use strategy='ddp' or axes such as 'dp=2,fsdp=*', "
+            f"{policy} lets replicas of the model train independently, but the strategy {plan} has only one, "
+            "which needs all the ranks at every step. Use strategy='ddp' or axes such as 'dp=2,fsdp=*', "
             "or sync=sw.sync.Compress(...)."
         )
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,17 +20,105 @@ from shardwise.checkpoint.safetensors import StoredTensor
 from shardwise.checkpoint.tensors import TensorMeta
 from shardwise.init.pretrained import WeightFiles, is_diffusers, is_pretrained, translate
 
+_T = TypeVar("_T")
+
+Keys = dict[str, str]
+"""For each key of a `state_dict()`, its tensor's name in a checkpoint. Tied keys share one."""
+Metas = Mapping[str, TensorMeta]
+"""By the names in a checkpoint."""
+
+
+class ExportLister:
+    """Makes the listing of a plain model, or one of transformers, diffusers or PEFT, at each save."""
+
+    def __init__(self, model: nn.Module, sources: Iterable[str]) -> None:
+        self._model, self._sources = model, list(sources)
+        self._last: dict[object, tuple[object, Any]] = {}
+
+    def add_sources(self, sources: Iterable[str]) -> None:
+        self._sources = list(dict.fromkeys([*self._sources, *sources]))
+
+    def list(self, entries: Mapping[str, Any], keys: Keys, trained: Set[str]) -> Listing:
+        """`keys` names the tensors of the `state_dict()`'s `entries`. Those in `trained` may have changed."""
+        model: Any = dict(self._model.named_children()).get("_orig_mod", self._model)
+        metas = {name: TensorMeta.of(entries[key]) for key, name in keys.items()}
+        if not _has_adapter(model):
+            base, prefix = _unwrapped(model)
+            listing = self._list_model(base, _base_keys(keys, prefix) if prefix else keys, metas)
+        else:
+            try:
+                listing = self._list_adapter(model, keys, metas, trained)
+            except Exception as error:  # No reason to lose the weights.
+                reason = str(error) if isinstance(error, _Obstacle) else f"PEFT raised {error!r}"
+                named = {"base_model_name_or_path": getattr(model, "name_or_path", None)}
+                listing = Listing(keys, adapter_config=named, obstacle=reason)
+        return replace(listing, left_out=[key for key in entries if key not in keys], sources=self._sources)
+
+    def _list_model(self, model: Any, keys: Keys, metas: Metas) -> Listing:
+        listing = self._cached(_list_tensors, model, keys, metas)
+        try:
+            return replace(listing, configs=_configs(model))
+        except Exception as error:  # No reason to lose the weights.
+            fault = f"It lacks config.json, since writing the configuration raised {error!r}"
+            return replace(listing, faults=[*listing.faults, fault])
+
+    def _cached(self, function: Callable[..., _T], *arguments: object) -> _T:
+        """Every save needs a listing, and converting the keys of many experts takes seconds."""
+        if function not in self._last or self._last[function][0] != arguments:
+            self._last[function] = arguments, function(*arguments)
+        result: _T = self._last[function][1]
+        return result
+
+    def _list_adapter(self, model: Any, keys: Keys, metas: Metas, trained: Set[str]) -> Listing:
+        """For a `PeftModel`, or a model that has had an adapter put into it."""
+        peft = sys.modules["peft"]
+        name = _active_adapter(model)
+        is_wrapped = isinstance(model, peft.PeftModel)
+        base, config = model.get_base_model() if is_wrapped else model, model.peft_config[name]
+
+        # PEFT picks and renames the adapter's entries. It gets stand-ins, or it would gather the real ones.
+        stand_ins = _meta_state_dict(keys, metas)
+        names = {id(stand_in): keys[key] for key, stand_in in stand_ins.items()}
+        chosen = peft.get_peft_model_state_dict(model, stand_ins, name, save_embedding_layers=False)
+        if not all(id(tensor) in names for tensor in chosen.values()):
+            raise _Obstacle("PEFT computes this kind of adapter's file from the weights")
+        prefix = "" if is_wrapped else _PEFT_PREFIX
+        adapter = {prefix + _DORA.sub(r"\g<0>.weight", key): names[id(each)] for key, each in chosen.items()}
+
+        base_keys = _base_keys(keys, _PEFT_PREFIX if is_wrapped else "")
+        if lost := trained - set(adapter.values()) - set(base_keys.values()):
+            raise _Obstacle(
+                f"{min(lost)} is trained, but is in neither the active adapter nor the base model"
+            )
+
+        settings = json.loads(json.dumps(config.to_dict(), default=sorted))
+        settings |= {"inference_mode": True, "base_model_name_or_path": getattr(base, "name_or_path", None)}
+        if config.task_type is None:
+            library, kind = type(base).__module__, type(base).__name__
+            settings["auto_mapping"] = {"base_model_class": kind, "parent_library": library}
+        if settings.get("init_lora_weights", True) not in _PLAIN_INITS:
+            settings["init_lora_weights"] = True
+
+        listing = self._list_model(base, base_keys, metas)
+        # The adapter brings its own values for some, as for a new head or for trained biases.
+        needed = {name for key, name in base_keys.items() if _PEFT_PREFIX + key not in adapter}
+        unused = set(base_keys.values()) - needed | set(adapter.values())
+        pretrained = self._cached(_find_pretrained, base, base_keys, metas, listing, unused)
+        return replace(listing, adapter=adapter, adapter_config=settings, pretrained=pretrained)
+
+
+def _meta_state_dict(keys: Keys, metas: Metas) -> dict[str, Tensor]:
+    return {key: torch.empty(metas[name].shape, device="meta") for key, name in keys.items()}
+
+
 # --- What `save_pretrained` would write ---
 
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 """The settings of a configuration that do not change what the model computes."""
 
 
-def list_tensors(model: Any, keys: dict[str, str], metas: Mapping[str, TensorMeta]) -> Listing:
-    """What `save_pretrained` would write for a model of transformers or diffusers, found without its values.
-
-    `keys` names the tensors of the model's `state_dict()`, and `metas` is by key.
-    """
+def _list_tensors(model: Any, keys: Keys, metas: Metas) -> Listing:
+    """For a model of transformers or diffusers, found without its values."""
     if not is_pretrained(model):
         return Listing(keys, stem=export_folder.DIFFUSERS if is_diffusers(model) else export_folder.MODEL)
     from transformers.core_model_loading import revert_weight_conversion
@@ -44,16 +132,8 @@ def list_tensors(model: Any, keys: dict[str, str], metas: Mapping[str, TensorMet
     return Listing(reverted, conversions=steps)
 
 
-def with_configs(listing: Listing, model: Any) -> Listing:
-    try:
-        return replace(listing, configs=_configs(model))
-    except Exception as error:  # No reason to lose the weights.
-        fault = f"It lacks config.json, since writing the configuration raised {error!r}"
-        return replace(listing, faults=[*listing.faults, fault])
-
-
-def find_pretrained(
-    model: Any, keys: Mapping[str, str], metas: Mapping[str, TensorMeta], listing: Listing, unused: set[str]
+def _find_pretrained(
+    model: Any, keys: Keys, metas: Metas, listing: Listing, unused: set[str]
 ) -> dict[str, tuple[str, str]]:
     """For each tensor of `listing` but the `unused`, the file and key that `from_pretrained` would read under
     the model's name. Empty if the files are not on this host, lack a tensor, or are of another model."""
@@ -63,24 +143,23 @@ def find_pretrained(
         folder = _folder_of(model.name_or_path)
         if _settings(model, type(model.config).from_pretrained(folder)) != _settings(model, model.config):
             return {}
-        entries = WeightFiles(folder).tensors
-        state = {key: torch.empty(meta.shape, device="meta") for key, meta in metas.items()}
-        candidates = translate(model, entries, state)
+        stored = WeightFiles(folder).tensors
+        candidates = translate(model, stored, _meta_state_dict(keys, metas))
     except Exception:  # Whatever the reason, writing the base is right.
         return {}
     # The files may have older names, or lack the base model's prefix. A converted tensor has its saved key.
     converted = listing.conversions or {}
-    places = {name: key for key, name in listing.keys.items() if name in converted and key in entries}
+    places = {name: key for key, name in listing.keys.items() if name in converted and key in stored}
     for key, name in keys.items():
         if (candidate := candidates.get(key)) and isinstance(candidate.source, StoredTensor):
             places[name] = candidate.keys[0]
     needed = [name for name in listing.keys.values() if name not in unused]
     if not all(name in places for name in needed):
         return {}
-    return {name: (os.path.realpath(entries[places[name]].path), places[name]) for name in needed}
+    return {name: (os.path.realpath(stored[places[name]].path), places[name]) for name in needed}
 
 
-def _keys_to_save(model: Any, keys: Mapping[str, str]) -> dict[str, str]:
+def _keys_to_save(model: Any, keys: Keys) -> Keys:
     """A tied key is left out only if `from_pretrained` will tie it again, as the configuration says."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
@@ -133,9 +212,7 @@ def _settings(model: Any, config: Any) -> object:
     )
 
 
-# --- Whole models and PEFT adapters ---
-
-_T = TypeVar("_T")
+# --- PEFT's wrappers and adapters ---
 
 _PEFT_PREFIX = "base_model.model."
 _WRAPPED = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)")
@@ -148,82 +225,6 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 class _Obstacle(Exception):
     """Why a PEFT model cannot be exported as an adapter."""
-
-
-class ExportLister:
-    def __init__(self, model: nn.Module, sources: Iterable[str]) -> None:
-        self._model, self._sources = model, list(sources)
-        self._last: dict[object, tuple[object, Any]] = {}
-
-    def add_sources(self, sources: Iterable[str]) -> None:
-        self._sources = list(dict.fromkeys([*self._sources, *sources]))
-
-    def list(self, entries: Mapping[str, Any], keys: dict[str, str], trained: Set[str]) -> Listing:
-        """`keys` names the tensors of the `state_dict()`'s `entries`. Those in `trained` may have moved."""
-        model: Any = dict(self._model.named_children()).get("_orig_mod", self._model)
-        metas = {key: TensorMeta.of(entries[key]) for key in keys}
-        if not _has_adapter(model):
-            base, prefix = _unwrapped(model)
-            listing = self._whole(base, *(_of_base(keys, metas, prefix) if prefix else (keys, metas)))
-        else:
-            try:
-                listing = self._adapter(model, keys, metas, trained)
-            except Exception as error:  # No reason to lose the weights.
-                reason = str(error) if isinstance(error, _Obstacle) else f"PEFT raised {error!r}"
-                named = {"base_model_name_or_path": getattr(model, "name_or_path", None)}
-                listing = Listing(keys, adapter_config=named, obstacle=reason)
-        return replace(listing, left_out=[key for key in entries if key not in keys], sources=self._sources)
-
-    def _whole(self, model: Any, keys: dict[str, str], metas: Mapping[str, TensorMeta]) -> Listing:
-        return with_configs(self._cached(list_tensors, model, keys, metas), model)
-
-    def _cached(self, function: Callable[..., _T], *arguments: object) -> _T:
-        """Every save needs a listing, and converting the keys of many experts takes seconds."""
-        if function not in self._last or self._last[function][0] != arguments:
-            self._last[function] = arguments, function(*arguments)
-        result: _T = self._last[function][1]
-        return result
-
-    def _adapter(
-        self, model: Any, keys: dict[str, str], metas: Mapping[str, TensorMeta], trained: Set[str]
-    ) -> Listing:
-        """For a `PeftModel`, or a model that has had an adapter put into it."""
-        peft = sys.modules["peft"]
-        name = _active_adapter(model)
-        is_wrapped = isinstance(model, peft.PeftModel)
-        base, config = model.get_base_model() if is_wrapped else model, model.peft_config[name]
-
-        # PEFT picks and renames the adapter's entries. It gets stand-ins, or it would gather the real ones.
-        stand_ins: dict[str, Tensor] = {
-            key: torch.empty(meta.shape, device="meta") for key, meta in metas.items()
-        }
-        names = {id(stand_in): keys[key] for key, stand_in in stand_ins.items()}
-        chosen = peft.get_peft_model_state_dict(model, stand_ins, name, save_embedding_layers=False)
-        if not all(id(tensor) in names for tensor in chosen.values()):
-            raise _Obstacle("PEFT computes this kind of adapter's file from the weights")
-        prefix = "" if is_wrapped else _PEFT_PREFIX
-        adapter = {prefix + _DORA.sub(r"\g<0>.weight", key): names[id(each)] for key, each in chosen.items()}
-
-        base_keys, base_metas = _of_base(keys, metas, _PEFT_PREFIX if is_wrapped else "")
-        if lost := trained - set(adapter.values()) - set(base_keys.values()):
-            raise _Obstacle(
-                f"{min(lost)} is trained, but is in neither the active adapter nor the base model"
-            )
-
-        settings = json.loads(json.dumps(config.to_dict(), default=sorted))
-        settings |= {"inference_mode": True, "base_model_name_or_path": getattr(base, "name_or_path", None)}
-        if config.task_type is None:
-            library, kind = type(base).__module__, type(base).__name__
-            settings["auto_mapping"] = {"base_model_class": kind, "parent_library": library}
-        if settings.get("init_lora_weights", True) not in _PLAIN_INITS:
-            settings["init_lora_weights"] = True
-
-        listing = self._whole(base, base_keys, base_metas)
-        # The adapter brings its own values for some, as for a new head or for trained biases.
-        needed = {name for key, name in base_keys.items() if _PEFT_PREFIX + key not in adapter}
-        unused = set(base_keys.values()) - needed | set(adapter.values())
-        pretrained = self._cached(find_pretrained, base, base_keys, base_metas, listing, unused)
-        return replace(listing, adapter=adapter, adapter_config=settings, pretrained=pretrained)
 
 
 def _has_adapter(model: Any) -> bool:
@@ -250,13 +251,6 @@ def _adapter_layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, kind)]
 
 
-def _of_base(
-    keys: Mapping[str, str], metas: Mapping[str, TensorMeta], prefix: str
-) -> tuple[dict[str, str], dict[str, TensorMeta]]:
-    own = dict(_base_keys(keys, prefix))
-    return {key: keys[wrapped] for key, wrapped in own.items()}, {k: metas[w] for k, w in own.items()}
-
-
 def _active_adapter(model: nn.Module) -> str:
     if not (layers := _adapter_layers(model)):
         raise _Obstacle("its adapter is not made of layers, as LoRA is")
@@ -267,10 +261,12 @@ def _active_adapter(model: nn.Module) -> str:
     return str(names.pop())
 
 
-def _base_keys(keys: Mapping[str, str], prefix: str) -> Iterator[tuple[str, str]]:
-    """Those that the model had before PEFT changed it, as it spelled them, each with its key now."""
+def _base_keys(keys: Keys, prefix: str) -> Keys:
+    """Those that the model had before PEFT changed it, as it spelled them."""
     wrappers = {key[: match.start()] for key in keys for match in _WRAPPED.finditer(key)}
-    for key in keys:
+    found = {}
+    for key, name in keys.items():
         exits = (at for at, letter in enumerate(key) if letter == "." and key[:at] in wrappers)
         if key.startswith(prefix) and all(_WRAPPED.match(key, at) for at in exits):
-            yield _WRAPPED.sub("", key).removeprefix(prefix), key
+            found[_WRAPPED.sub("", key).removeprefix(prefix)] = name
+    return found

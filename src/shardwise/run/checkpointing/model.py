@@ -35,7 +35,7 @@ class ModelState:
 
     def __init__(self, state: ShardedState) -> None:
         self._state = state
-        self._at_first = {name: param.parameter.requires_grad for name, param in self.params().items()}
+        self._initial_flags = self._flags()
         """Whether each parameter began trainable. One whose flag has changed since is left out."""
         self._lister = ExportLister(state.model, state.weight_paths)
 
@@ -48,7 +48,7 @@ class ModelState:
         packer.tensors |= {_PREFIX + name: shards_like(param, param.local) for name, param in params.items()}
         entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
         extras = {key: value for key, value in entries.items() if key.rpartition(".")[2] == EXTRA_STATE}
-        encoded, tensors = packer.pack(extras, "extra", lambda *_: None)
+        encoded, tensors = packer.pack(extras, "extra")
         if rank == 0:
             packer.add_whole({_PREFIX + name: buffer for name, buffer in buffers.items()} | tensors)
 
@@ -64,12 +64,13 @@ class ModelState:
             if isinstance(value, Tensor) and (key in computed or key not in others)
         }
 
-        flags = {name: param.parameter.requires_grad for name, param in params.items()}
-        changed = {name: flag for name, flag in flags.items() if flag != self._at_first.get(name)}
-        self._forget(changed)
+        changed = {
+            name: flag for name, flag in self._flags().items() if flag != self._initial_flags.get(name)
+        }
+        self._mark_changed(changed)
         values = {"extra": encoded, "requires_grad": changed}
         if rank == 0:
-            trained = {_PREFIX + name for name in params if self._at_first.get(name, True)}
+            trained = {_PREFIX + name for name in params if self._initial_flags.get(name, True)}
             values["export"] = self._lister.list(entries, keys, trained).as_json()
             values["computed"] = computed
         return values
@@ -81,7 +82,7 @@ class ModelState:
             assert gradient is not None
             packer.tensors[_GRADIENT + name] = shards_like(params[name], own_part(params[name], gradient))
 
-    def suits(self, checkpoint: Checkpoint) -> bool:
+    def is_compatible(self, checkpoint: Checkpoint) -> bool:
         return not self._differences(checkpoint)
 
     def check(self, checkpoint: Checkpoint) -> None:
@@ -112,7 +113,7 @@ class ModelState:
         # What the script froze before it began is its own choice. What the run did since will not recur.
         for name, flag in saved["requires_grad"].items():
             params[name].parameter.requires_grad_(flag)
-        self._forget(saved["requires_grad"])
+        self._mark_changed(saved["requires_grad"])
         self._lister.add_sources(saved["export"].get("sources", ()))
 
     def pack_policy(self, packer: Packer) -> Any:
@@ -151,18 +152,20 @@ class ModelState:
             for name, meta in ours.items()
             if name in saved and not _converts(saved[name], meta)
         ]
-        there, here = (
-            saved | checkpoint.values["model"]["extra"],
-            ours | extra_state_modules(self._state.model),
-        )
+        there = saved | checkpoint.values["model"]["extra"]
+        here = ours | extra_state_modules(self._state.model)
         differences += [f"it lacks {name}" for name in here if name not in there]
         return differences + [f"this model lacks {name}" for name in there if name not in here]
 
     def _metas(self) -> dict[str, TensorMeta]:
         return {name: shards.meta for name, shards in self._targets().items()}
 
-    def _forget(self, changed: dict[str, bool]) -> None:
-        self._at_first = {name: flag for name, flag in self._at_first.items() if name not in changed}
+    def _flags(self) -> dict[str, bool]:
+        return {name: param.parameter.requires_grad for name, param in self.params().items()}
+
+    def _mark_changed(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._initial_flags.pop(name, None)
 
     def _targets(self) -> dict[str, LocalShards]:
         parameters = {name: shards_like(param, param.local) for name, param in self.params().items()}

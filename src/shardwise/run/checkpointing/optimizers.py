@@ -53,7 +53,7 @@ class NamedOptimizer:
         """What this rank has. `merge` joins it with the others'."""
 
         def pack(value: Any, name: str) -> Any:
-            encoded, tensors = packer.pack(value, name, lambda *_: None)
+            encoded, tensors = packer.pack(value, name)
             packer.add_whole(tensors)
             return encoded
 
@@ -82,14 +82,14 @@ class NamedOptimizer:
         theirs = {name for names in saved["parameters"] for name in names}
         return sum(name in theirs for names in self.names for name in names)
 
-    def objection(self, saved: SavedOptimizer) -> str | None:
+    def mismatch(self, saved: SavedOptimizer) -> str | None:
         """Why `saved` is not this optimizer's. It may have more groups: the run may have added some."""
         if saved["kind"] != self.kind:
             return f"it was saved with {saved['kind']}, and this run has {self.kind}"
         for index, (ours, theirs) in enumerate(zip(self.names, saved["parameters"], strict=False)):
-            if odd := sorted(set(ours) ^ set(theirs)):
-                where = "here, but not there" if odd[0] in ours else "there, but not here"
-                return f"{odd[0]} is in group {index} of {self.kind} {where}"
+            if differing := sorted(set(ours) ^ set(theirs)):
+                where = "here, but not there" if differing[0] in ours else "there, but not here"
+                return f"{differing[0]} is in group {index} of {self.kind} {where}"
         for names in saved["parameters"][len(self.names) :]:
             if any(name not in self._params for name in names):
                 return f"its {self.kind} has a further group, with parameters from outside the model"
@@ -230,15 +230,15 @@ class OptimizerRegistry:
         left: list[SavedOptimizer] = list(checkpoint.values["optimizers"])
         pairs, unpaired = [], []
         for named in optimizers:
-            place = next((place for place, saved in enumerate(left) if not named.objection(saved)), None)
+            place = next((place for place, saved in enumerate(left) if not named.mismatch(saved)), None)
             if place is None:
                 unpaired.append(named)
             else:
                 pairs.append((named, left.pop(place)))
         for named in unpaired:
-            if rivals := [saved for saved in left if named.overlap(saved)]:
+            if overlapping := [saved for saved in left if named.overlap(saved)]:
                 raise CheckpointError(
-                    f"{checkpoint.path} is of another optimizer: {named.objection(rivals[0])}. Build the "
+                    f"{checkpoint.path} is of another optimizer: {named.mismatch(overlapping[0])}. Build the "
                     "optimizer as it was. To take only the weights, build the new one after run.load."
                 )
             message = f"{checkpoint.path} holds no state for this run's {named.kind}, which stays as it is."
@@ -259,7 +259,7 @@ class OptimizerRegistry:
             named = self._named(optimizer)
             # Some, such as Adagrad, make their state when they are built.
             is_fresh = named.trains_model() and all(s.get("step") == 0 for s in optimizer.state.values() if s)
-            if is_fresh and any(not named.objection(saved) for saved in self._unclaimed):
+            if is_fresh and any(not named.mismatch(saved) for saved in self._unclaimed):
                 raise CheckpointError(
                     f"The checkpoint holds the state of this {named.kind}, but run.load did not know of it. "
                     "Build it first, and pass it: run.load(path, {'optimizer': optimizer}). "

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # --- Tensors ---
 
-Likeness = Callable[[str, Tensor], ShardedParam | None]
+ParamFinder = Callable[[str, Tensor], ShardedParam | None]
 """Given a tensor and its name, the parameter whose layout it may have."""
 
 
@@ -55,8 +55,10 @@ class Packer:
         """The sharded tensors whose boxes are not known."""
         self._sharded: dict[str, Any] = {}
 
-    def pack(self, value: Any, name: str, like: Likeness) -> tuple[Any, dict[str, Tensor]]:
-        """`value` as JSON, and its plain tensors. Who is to write those is for the caller to say."""
+    def pack(
+        self, value: Any, name: str, like: ParamFinder = lambda *_: None
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """`value` as JSON, and its plain tensors. The caller decides which rank writes those."""
         found: dict[str, Tensor] = {}
         encoded = encode(value, name, found)
         # A parameter that the script has kept since before `distribute` thereby becomes its replacement.
@@ -98,8 +100,7 @@ def read_local(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor
     """A new tensor laid out as `param.local` is, strides included, which fused optimizers need."""
     count = sum(math.prod(box.size) for box in param.boxes)
     make = torch.empty_like if count == param.local.numel() else torch.zeros_like
-    saved = checkpoint.metas[name].dtype
-    local = make(param.local, dtype=saved)
+    local = make(param.local, dtype=checkpoint.metas[name].dtype)
     checkpoint.read_into(name, shards_like(param, local))
     return local
 
@@ -133,7 +134,7 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 # --- Named values ---
 
 
-def is_stateful(value: object) -> bool:
+def _is_stateful(value: object) -> bool:
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
@@ -151,10 +152,10 @@ class ManifestSection:
         """What the ranks must compare before `merge`."""
         notes = {}
         for name, value in state.items():
-            contents = value.state_dict() if is_stateful(value) else value
+            contents = value.state_dict() if _is_stateful(value) else value
             encoded, tensors = packer.pack(contents, below(self._section, name), self._like)
             self._tensors[name] = tensors
-            notes[name] = {"object": is_stateful(value), "value": encoded, "tensors": _digest(tensors)}
+            notes[name] = {"object": _is_stateful(value), "value": encoded, "tensors": _digest(tensors)}
         return notes
 
     def merge(self, packer: Packer, by_rank: Sequence[dict[str, Any]], rank: int) -> dict[str, Any]:
@@ -179,11 +180,11 @@ class ManifestSection:
                     f"{checkpoint.path} holds no {name!r}, only {list(saved) or 'the run itself'}. "
                     "Leave it out of the load, or pass it to run.save too."
                 )
-            if is_stateful(value) != saved[name]["object"]:
+            if _is_stateful(value) != saved[name]["object"]:
                 kinds = ["a plain value", "an object with a state_dict"]
                 raise CheckpointError(
                     f"{name!r} was saved as {kinds[saved[name]['object']]}, but is now "
-                    f"{kinds[is_stateful(value)]}. Pass run.load the same kind as run.save."
+                    f"{kinds[_is_stateful(value)]}. Pass run.load the same kind as run.save."
                 )
         for name, entry in saved.items():
             if len(entry["values"]) in (1, world_size):

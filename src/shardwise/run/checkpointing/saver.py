@@ -98,7 +98,7 @@ class Saver:
         folder = as_path(path)
         _check_state(user_state)
         self._begin(LOAD)
-        checkpoint = open_newest(folder, self._comm, self._history, self._model.suits)
+        checkpoint = open_newest(folder, self._comm, self._history, self._model.is_compatible)
         if checkpoint is not None:
             plain, found = self._restore(checkpoint, user_state), checkpoint.path
             on_rank_0(self._comm, LOAD, lambda: self._history.loaded(found, by_name=found == folder))
