@@ -25,7 +25,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import shardwise as sw
-from shardwise.data.tfrecord.framing import checksum, header_of
+from shardwise.data.tfrecord import checksum, header_of
 
 SIDE, MEAN, STD = 224, np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 IMAGE_BATCH, RECORD_BATCH, TOKENS = 64, 256, 128

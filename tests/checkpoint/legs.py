@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 import shardwise as sw
-from shardwise.data.order import shuffled
+from shardwise.data.sampler import shuffled
 from tests.training.models import NET, Task
 from tests.training.parity import adamw, distance
 

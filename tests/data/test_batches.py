@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
 
 import shardwise as sw
-from shardwise.data.loader.assembly import Assembly
-from shardwise.data.order import shuffled
+from shardwise.data.collate import Collator
+from shardwise.data.sampler import shuffled
 from tests.data.helpers import Stream, batches, errors_on, joined, lists, on_ranks, saved, seeded
 
 
@@ -199,11 +199,11 @@ def test_batches_reach_a_gpu_through_pinned_memory(workers, monkeypatch):
     def collate(samples):
         return {"x": torch.stack(samples), "positions": torch.arange(3).expand(len(samples), 3)}
 
-    def deliver(self, batch, deliver=Assembly.deliver):
+    def to_device(self, batch, to_device=Collator.to_device):
         assert all(tensor.is_pinned() for tensor in batch.values())
-        return deliver(self, batch)
+        return to_device(self, batch)
 
-    monkeypatch.setattr(Assembly, "deliver", deliver)
+    monkeypatch.setattr(Collator, "to_device", to_device)
     samples, device = torch.randn(32, 1 << 18), torch.device("cuda", torch.cuda.device_count() - 1)
     delivered = list(batches(samples, 4, collate_fn=collate, workers=workers, device=device))
     assert {tensor.device for batch in delivered for tensor in batch.values()} == {device}

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Subset
 
 import shardwise as sw
-from shardwise.data.images.decode import Picture
+from shardwise.data.images import ImageDecoder
 from tests.data.helpers import batches, on_ranks, seeded, shared
 
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -296,7 +296,7 @@ def test_the_transform_matches_pillows_antialiased_resize(tmp_path, height, widt
 def test_stopping_early_leaves_the_rows_above_as_they_are(tmp_path, options, shrink):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (101, 67, 3), np.uint8))
     (tmp_path / "a").write_bytes(encoded(noise, "JPEG", **options))
-    picture = Picture(tmp_path / "a")
+    picture = ImageDecoder(tmp_path / "a")
     whole = picture.pixels(shrink)
     with Image.open(tmp_path / "a") as expected:
         expected.draft("RGB", (67 // shrink, 101 // shrink))

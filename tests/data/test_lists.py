@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwise as sw
-from shardwise.data.files.lists import read_list
+from shardwise.data.labels import read_list
 from tests.data.helpers import seeded
 
 ENTRIES = [("cats/my cat 2.JPG", 0), ("#1.jpg", 12), ("dogs/é, it's; #3.png", -1)]

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import shardwise as sw
 from shardwise.data.rows import take_rows
-from shardwise.data.tfrecord.example import collate, parse, parse_together
+from shardwise.data.tfrecord_example import collate, parse, parse_batch
 from tests.data.helpers import batches, seeded, shared
 
 
@@ -160,9 +160,9 @@ def test_parsing_together_agrees_with_parsing_one_by_one(written, data):
 
     written += [dict(reversed(each.items())) for each in written]
     payloads = [example(each, None, data.draw(st.integers(0, 9))) for each in written]
-    together = outcome(lambda: parse_together(payloads, None, {}))
+    together = outcome(lambda: parse_batch(payloads, None, {}))
     assert (together is None) == any(not each or each.keys() != written[0].keys() for each in written)
-    assert together in (None, outcome(lambda: collate([parse(payload, None) for payload in payloads])))
+    assert together in (None, outcome(lambda: collate([parse(payload, None, {}) for payload in payloads])))
 
 
 @seeded

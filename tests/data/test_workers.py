@@ -227,7 +227,7 @@ def test_threads_end_with_their_batches_and_leave_torch_its_cores():
 def test_a_stream_that_waits_for_data_does_not_keep_the_process_from_ending():
     script = """
 import threading
-from shardwise.data.loader import workers
+from shardwise.data import workers
 from tests.data.helpers import batches
 
 def stream():
@@ -235,7 +235,7 @@ def stream():
     waiting.set()
     threading.Event().wait()
 
-workers._PATIENCE, waiting = 0.1, threading.Event()
+workers._EXIT_TIMEOUT, waiting = 0.1, threading.Event()
 next(iter(source := batches(stream(), 1)))
 waiting.wait()
 """

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import shardwise as sw
-from shardwise.data.order import shuffled
+from shardwise.data.sampler import shuffled
 from tests.data.helpers import Stream
 from tests.hard_cases.habits import faint
 from tests.hard_cases.models import Rotating, small

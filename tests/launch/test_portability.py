@@ -34,7 +34,7 @@ hide(sys, [], platform="win32")
 TRAINING = """
     import torch
     import shardwise as sw
-    from shardwise.data.tfrecord.framing import checksum, header_of
+    from shardwise.data.tfrecord import checksum, header_of
 
     with open(f"{rank}.tfrecord", "wb") as file:
         file.write(b"".join(header_of(len(each)) + each + checksum(each) for each in (b"one", b"two")))

@@ -36,7 +36,7 @@ NOT_MADE_BY_USERS = {
 # Members without an underscore that only the package's other modules use, and that may change.
 INTERNAL = {
     Batches: {"whole_epoch"},
-    Reader: {"decodes_in_parallel", "shortcut"},
+    Reader: {"decodes_in_parallel", "fast_path"},
     sw.Communicator: {"has_shared", "activity"},
     sw.Summary: {"of"},
     sw.data.ImageTransform: {"crop", "normalise"},

@@ -7,21 +7,21 @@ from shardwise._utils.wording import install_line
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:
-    from shardwise.data.images.files import ImageFiles
-    from shardwise.data.images.transform import ImageTransform
+    from shardwise.data.image_transform import ImageTransform
+    from shardwise.data.images import ImageFiles
     from shardwise.data.sampler import ShardSampler
     from shardwise.data.text import TextBlocks
-    from shardwise.data.tfrecord.records import TFRecords
+    from shardwise.data.tfrecord import TFRecords
     from shardwise.data.video import VideoClips
 
 __all__ = ["ImageFiles", "ImageTransform", "ShardSampler", "TFRecords", "TextBlocks", "VideoClips"]
 
-# Each is loaded at its first use, since some need an extra: the one that their package is named after.
+# Each is loaded at its first use, since some need an extra: the one that their module is named after.
 _LAZY = {
-    "ImageFiles": "images.files",
-    "ImageTransform": "images.transform",
+    "ImageFiles": "images",
+    "ImageTransform": "image_transform",
     "ShardSampler": "sampler",
-    "TFRecords": "tfrecord.records",
+    "TFRecords": "tfrecord",
     "TextBlocks": "text",
     "VideoClips": "video",
 }
@@ -37,7 +37,7 @@ if not TYPE_CHECKING:
         except ModuleNotFoundError as error:
             if str(error.name).partition(".")[0] not in _MODULES_OF_EXTRAS:
                 raise
-            extra = _LAZY[name].partition(".")[0]
+            extra = _LAZY[name]
             raise UsageError(f"{name} needs the {extra} extra. Run: {install_line(extra)}") from None
 
     def __dir__() -> list[str]:

@@ -1,75 +1,39 @@
-"""Gives each rank its share of every global batch."""
+"""`run.batches`: gives each rank its share of every global batch, and keeps the ranks on the same step."""
 
+import collections
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from shardwise._utils.arguments import check_callable, check_choice, integer
-from shardwise.data.job import decoding_threads
-from shardwise.data.loader import agreement, kinds
-from shardwise.data.loader.agreement import Exchanger, Lookahead
-from shardwise.data.loader.assembly import Assembly
-from shardwise.data.loader.indexed import IndexedSource
-from shardwise.data.loader.source import BatchSource, LoadedStep, Position, StepBuffer
-from shardwise.data.loader.stream import StreamSource
-from shardwise.data.loader.workers import Workers
-from shardwise.data.reader import Collate
+from shardwise._utils.host import usable_cores
+from shardwise._utils.wording import contrast, name_ranks
+from shardwise.comm import DEFAULT_TIMEOUT
+from shardwise.comm.communicator import Communicator
+from shardwise.comm.world import current_world, has_joined
+from shardwise.data import reader
+from shardwise.data.collate import Collate, Collator
 from shardwise.data.rows import BatchSplit, emptied, split_rows
+from shardwise.data.sampler import ShardSampler
+from shardwise.data.sources import (
+    Fingerprint,
+    IndexedSource,
+    LoadedStep,
+    Position,
+    StreamSource,
+    fingerprints_match,
+)
+from shardwise.data.workers import Workers, user_code_lock
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
-
-# --- Choosing how a dataset is read ---
-
-
-def open_source(
-    dataset: Any,
-    assembly: Assembly,
-    threads: int | None,
-    key: object,
-    shuffle_seed: int | None,
-    *,
-    skips: bool,
-    shares_process: bool,
-) -> BatchSource:
-    asked_for, has_collate_fn = threads is not None, assembly.collate_fn is not None
-    is_indexed, watches = kinds.is_indexed(dataset), has_collate_fn or kinds.runs_users_code(dataset)
-    if threads is None:
-        # Ranks that are threads share the global generators, so none could tell who has drawn.
-        threads = (
-            0 if watches and shares_process else _default_threads(dataset, has_collate_fn, assembly.device)
-        )
-    workers = Workers(
-        threads if is_indexed else min(threads, 1),
-        assembly.device,
-        asked_for=asked_for,
-        watches=watches,
-        can_repeat=is_indexed,
-    )
-    if is_indexed:
-        return IndexedSource(dataset, assembly, workers, key=key, shuffle_seed=shuffle_seed, skips=skips)
-    if shuffle_seed is not None:
-        raise UsageError(
-            f"shuffle=True needs a length and an index, and a {type(dataset).__name__} is a stream. Let it "
-            "shuffle itself, as with dataset.shuffle(seed=0) from Hugging Face, and leave shuffle out."
-        )
-    return StreamSource(dataset, assembly, workers, key=key, skips=skips)
-
-
-def _default_threads(dataset: Any, has_collate_fn: bool, device: torch.device) -> int:
-    if kinds.gives_batches(dataset):
-        return 0  # A DataLoader has its own workers, and should fork them from the script's thread.
-    if kinds.is_in_memory(dataset) and not has_collate_fn and device.type == "cpu":
-        return 0  # Handing a batch over would take longer than making it.
-    return decoding_threads() if kinds.decodes_in_parallel(dataset) else 1
-
-
-# --- Batches ---
 
 _WINDOW = 8
 """Where only reading shows how many steps there are, the ranks agree on this many at a time."""
+_MOST_LOST_STEPS = 1000
 
 
 class _NoLength(UsageError, TypeError):
@@ -91,43 +55,41 @@ class Batches:
         sharded: bool,
         on_error: str,
         workers: int | None,
-        comm: Exchanger,
+        comm: Communicator,
         device: torch.device,
         on_split: Callable[[BatchSplit], None],
         collate_whole: bool = False,
         fetching: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        kinds.check_dataset(dataset, sharded=sharded)
+        _check_dataset(dataset, sharded=sharded)
         if collate_fn is not None:
             check_callable("collate_fn=", collate_fn, "samples")
         check_choice("on_error", on_error, ("raise", "skip"))
         batch_size, seed = integer("batch_size", batch_size), integer("seed", seed, None)
         workers = None if workers is None else integer("workers", workers, 0)
-        self._gives_batches, self._is_stream = kinds.gives_batches(dataset), not kinds.is_indexed(dataset)
+        self._gives_batches, self._is_stream = reader.gives_batches(dataset), not reader.is_indexed(dataset)
         if sharded and batch_size < comm.world_size and not self._gives_batches:
             raise UsageError(
-                f"With sharded=True every rank needs a row of each batch, so batch_size={batch_size} is too "
-                f"small. Use {comm.world_size} or more."
+                f"With sharded=True every rank needs a sample of each batch, so batch_size={batch_size} is "
+                f"too small. Use {comm.world_size} or more."
             )
-        self._assembly = Assembly(
+        self._collator = Collator(
             batch_size=len(split_rows(batch_size, comm.world_size, comm.rank)) if sharded else batch_size,
             drop_last=drop_last,
-            parts=1 if sharded else comm.world_size,
-            part=0 if sharded else comm.rank,
+            world_size=1 if sharded else comm.world_size,
+            rank=0 if sharded else comm.rank,
             collate_fn=collate_fn,
             collate_whole=collate_whole and not sharded,
-            locks_user_code=workers is None,
+            lock=user_code_lock if workers is None else nullcontext(),
             device=device,
         )
-        key, shuffle_seed = (seed, comm.rank if sharded else 0), seed if shuffle else None
-        self._source = open_source(
+        self._source = (StreamSource if self._is_stream else IndexedSource)(
             dataset,
-            self._assembly,
-            workers,
-            key,
-            shuffle_seed,
+            self._collator,
+            _workers_for(dataset, workers, self._collator, comm),
+            key=(seed, comm.rank if sharded else 0),
+            shuffle_seed=seed if shuffle else None,
             skips=on_error == "skip",
-            shares_process=comm.world_size > 1 and comm.backend == "threads",
         )
         self._comm, self._on_split, self._fetching = comm, on_split, fetching
         self._is_sharded = sharded and comm.world_size > 1
@@ -139,10 +101,11 @@ class Batches:
             "drop_last": bool(drop_last),
             "on_error": on_error,
         }
+        self._window = _WINDOW if self._source.count({}) is None and comm.world_size > 1 else 1
         self._skips = _Skips()
         self._lengths: list[int | None] | None = None
-        self._buffer: StepBuffer | None = None
-        self._blank: Any = None
+        self._buffer: _StepBuffer | None = None
+        self._empty_batch: Any = None
         self._epoch = self._step = 0
         self._position: Position = {}
         if self._own_length() == 0 and not self._is_sharded:
@@ -186,7 +149,7 @@ class Batches:
                     raise
                 if batch is None:
                     continue
-                batch = self._assembly.deliver(batch)
+                batch = self._collator.to_device(batch)
             yield batch
 
     def whole_epoch(self) -> Iterator[Any]:
@@ -194,12 +157,10 @@ class Batches:
         self._check_same_data()
         if self._is_stream:
             self._drop_buffer()  # Two passes through one stream would disturb each other.
-        buffer = StepBuffer(self._source.steps(self._epoch, {}, 1), self._skips.add)
-        if self._is_stream and self._assembly.parts > 1:
-            agreement.agree_on_one_stream(
-                self._comm, agreement.lookahead_of(buffer.peek(_WINDOW), _WINDOW), 0
-            )
-        return (self._assembly.deliver(step.batch) for step in iter(buffer.take, None))
+        buffer = _StepBuffer(self._source.steps(self._epoch, {}, 1), self._skips)
+        if self._is_stream and self._collator.world_size > 1:
+            _agree_on_one_stream(self._comm, _lookahead_of(buffer.peek(_WINDOW), _WINDOW), 0)
+        return (self._collator.to_device(step.batch) for step in iter(buffer.take, None))
 
     def state_dict(self) -> dict[str, Any]:
         """The position, as JSON. Unless sharded, it is equal on all ranks and resumes on any number."""
@@ -228,7 +189,7 @@ class Batches:
 
     def _own_length(self) -> int | None:
         size = self._source.size
-        return size if size is None or self._gives_batches else self._assembly.steps(size)
+        return size if size is None or self._gives_batches else self._collator.count_steps(size)
 
     def _check_same_data(self) -> list[int | None]:
         """Compares the ranks' data, once. Returns the length of each one's epoch."""
@@ -238,15 +199,15 @@ class Batches:
             facts, probes = self._settings | {"epoch": self._epoch, "step": self._step}, {}
             if not self._is_sharded:
                 facts["size"], probes = self._source.size, self._source.probes(self._epoch, self._position)
-            self._lengths = agreement.check_same_data(self._comm, facts, self._own_length(), probes)
+            self._lengths = _compare_ranks(self._comm, facts, self._own_length(), probes)
         return self._lengths
 
     def _advance(self) -> Any:
         """Moves on by a step, and returns its batch, or None if the epoch turns out to be over."""
         if self._buffer is None:
             self._check_same_data()
-            ahead = _WINDOW if self._agrees_per_window() else 1
-            self._buffer = StepBuffer(self._source.steps(self._epoch, self._position, ahead), self._skips.add)
+            steps = self._source.steps(self._epoch, self._position, self._window)
+            self._buffer = _StepBuffer(steps, self._skips)
             self._plan(self._buffer, self._position, self._step)
         if not self._steps_left:
             if not self._step:
@@ -257,8 +218,8 @@ class Batches:
             self._move_to(self._epoch + 1)
             return None
 
-        step = self._buffer.take() or LoadedStep(self._blank, 0, self._position)
-        samples = None if self._gives_batches else len(range(step.rows)[self._assembly.own(step.rows)])
+        step = self._buffer.take() or LoadedStep(self._empty_batch, 0, self._position)
+        samples = None if self._gives_batches else len(self._collator.own(step.samples))
         self._on_split(BatchSplit(self._is_uneven(step), samples))
         self._steps_left -= 1
         if not (self._steps_left or self._reaches_end):
@@ -272,35 +233,31 @@ class Batches:
             self._position = step.after | {"next": upcoming[0] if upcoming else None}
         return step.batch
 
-    def _agrees_per_window(self) -> bool:
-        return self._source.count({}) is None and self._comm.world_size > 1
-
-    def _plan(self, buffer: StepBuffer, position: Position, step: int) -> None:
+    def _plan(self, buffer: "_StepBuffer", position: Position, step: int) -> None:
         """Finds how many more steps all ranks are sure to take."""
-        limit, known = _WINDOW if self._agrees_per_window() else 1, self._source.count(position)
-        upcoming = buffer.peek(limit)
-        lookahead = agreement.lookahead_of(upcoming, limit)
-        if known is not None:
-            lookahead = Lookahead(known, True, [], lookahead.form)
+        upcoming = buffer.peek(self._window)
+        lookahead = _lookahead_of(upcoming, self._window)
+        if (known := self._source.count(position)) is not None:
+            lookahead = _Lookahead(known, True, [], lookahead.schema)
         if self._is_sharded:
-            lookahead = agreement.agree_on_own_streams(self._comm, lookahead, step)
+            lookahead = _agree_on_own_streams(self._comm, lookahead, step)
             if upcoming and isinstance(upcoming[0], LoadedStep):
-                self._blank = emptied(upcoming[0].batch)
-            elif self._blank is None:
-                self._blank = agreement.empty_batch(lookahead.form)
-        elif self._agrees_per_window() and self._is_stream:
-            lookahead = agreement.agree_on_one_stream(self._comm, lookahead, step)
+                self._empty_batch = emptied(upcoming[0].batch)
+            elif self._empty_batch is None:
+                self._empty_batch = _from_schema(lookahead.schema)
+        elif self._window > 1 and self._is_stream:
+            lookahead = _agree_on_one_stream(self._comm, lookahead, step)
             for each, fingerprint in zip(upcoming, lookahead.fingerprints, strict=False):
                 if isinstance(each, LoadedStep):
                     each.fingerprint = fingerprint  # So that the position is equal on all ranks.
-        elif self._agrees_per_window():
-            lookahead = agreement.agree_on_lost_steps(self._comm, upcoming, limit)
+        elif self._window > 1:
+            lookahead = _agree_on_lost_steps(self._comm, lookahead, upcoming)
         self._steps_left, self._reaches_end = lookahead.steps, lookahead.reaches_end
 
     def _is_uneven(self, step: LoadedStep) -> bool:
         if self._is_sharded:
-            return bool(step.rows * self._comm.world_size != self._settings["batch_size"])
-        return step.rows % self._comm.world_size != 0
+            return bool(step.samples * self._comm.world_size != self._settings["batch_size"])
+        return step.samples % self._comm.world_size != 0
 
     def _move_to(self, epoch: int, step: int = 0, position: Position | None = None) -> None:
         self._drop_buffer()
@@ -313,6 +270,8 @@ class Batches:
 
 
 class _Skips:
+    """Separate from `Batches`, so that the buffer does not refer back to it and keep its threads alive."""
+
     def __init__(self) -> None:
         self.count = 0
 
@@ -321,3 +280,240 @@ class _Skips:
         if self.count == 1:
             message = f"A sample is skipped, and any more are counted in batches.skipped. {error}"
             warnings.warn(message, ShardwiseWarning, stacklevel=2)
+
+
+class _StepBuffer:
+    """An epoch's steps, with a view of those to come. An error waits until its step is taken."""
+
+    def __init__(self, steps: Generator[LoadedStep, None, None], skips: _Skips) -> None:
+        self._steps, self._skips = steps, skips
+        self._ready: collections.deque[LoadedStep | Exception] = collections.deque()
+
+    def peek(self, limit: int) -> list[LoadedStep | Exception]:
+        """The next `limit` steps, or as many as are left."""
+        try:
+            while len(self._ready) < limit and (step := self._pull()):
+                self._ready.append(step)
+        except Exception as error:
+            self._ready.append(error)
+        return list(self._ready)[:limit]
+
+    def take(self) -> LoadedStep | None:
+        step = self._ready.popleft() if self._ready else self._pull()
+        if isinstance(step, Exception):
+            raise step
+        return step
+
+    def close(self) -> None:
+        self._steps.close()
+
+    def _pull(self) -> LoadedStep | None:
+        for lost, step in enumerate(self._steps, start=1):
+            for error in step.skipped:
+                self._skips.add(error)
+            if step.batch is not None:
+                return step
+            if lost == _MOST_LOST_STEPS:
+                raise DataError(
+                    f"{lost:,} batches in a row had no sample that could be read. Check the data."
+                )
+        return None
+
+
+# --- Choosing how a dataset is read ---
+
+_MOST_THREADS = 16
+
+
+def _check_dataset(dataset: Any, *, sharded: bool) -> None:
+    if isinstance(dataset, type):
+        raise UsageError(f"run.batches needs a dataset, not its class. Pass {dataset.__name__}(...).")
+    name = type(dataset).__name__
+    has_names = isinstance(dataset, Mapping) and 0 not in dataset
+    has_samples = reader.is_indexed(dataset) or isinstance(dataset, Iterable)
+    if has_names or isinstance(dataset, str | bytes | set) or not has_samples:
+        hint = " Choose one of its entries, such as a split." if has_names else ""
+        raise UsageError(
+            f"run.batches needs a dataset with a length and an index, or a stream, not a {name}.{hint}"
+        )
+    if sharded:
+        return
+    if sharder := _sharder(dataset):
+        raise UsageError(
+            f"This {name} is already split between the ranks by {sharder}, and splitting it again would lose "
+            "samples. Pass the whole dataset, or sharded=True."
+        )
+    if reader.gives_batches(dataset):
+        raise UsageError(
+            "run.batches takes samples, and a DataLoader gives batches. Pass its .dataset, or sharded=True "
+            "if each rank's loader has its own data."
+        )
+
+
+def _sharder(dataset: Any) -> str | None:
+    for each in (dataset, *reader.samplers_of(dataset)):
+        if isinstance(each, DistributedSampler | ShardSampler):
+            return f"a {type(each).__name__}"
+    return "split_dataset_by_node" if getattr(dataset, "_distributed", None) else None
+
+
+def _workers_for(dataset: Any, threads: int | None, collator: Collator, comm: Communicator) -> Workers:
+    """`threads` is the user's `workers=`."""
+    asked_for, is_indexed = threads is not None, reader.is_indexed(dataset)
+    watches = collator.collate_fn is not None or reader.runs_users_code(dataset)
+    if threads is None:
+        # Ranks that are threads share the global generators, so none could tell who has drawn.
+        shares_process = comm.world_size > 1 and comm.backend == "threads"
+        threads = 0 if watches and shares_process else _default_threads(dataset, collator)
+    threads = threads if is_indexed else min(threads, 1)
+    return Workers(threads, collator.device, asked_for=asked_for, watches=watches, can_repeat=is_indexed)
+
+
+def _default_threads(dataset: Any, collator: Collator) -> int:
+    if reader.gives_batches(dataset):
+        return 0  # A DataLoader has its own workers, and should fork them from the script's thread.
+    if reader.is_in_memory(dataset) and collator.collate_fn is None and collator.device.type == "cpu":
+        return 0  # Handing a batch over would take longer than making it.
+    if not reader.decodes_in_parallel(dataset):
+        return 1
+    # This rank's share of the host's cores. torch's own count will not do alone: torchrun sets it to 1.
+    local_ranks = current_world(DEFAULT_TIMEOUT).local_size if has_joined() else 1
+    return min(_MOST_THREADS, max(torch.get_num_threads(), usable_cores() // local_ranks))
+
+
+# --- Checking that the ranks' data agrees, and finding how many steps they have ---
+
+
+_REMEDY = (
+    "Give every rank the same dataset, in the same order, and run.batches will split it. "
+    "If each rank has its own part, pass sharded=True."
+)
+_ON_THREADS = "These ranks are threads: build the stream on each, or they may take samples from one another."
+_REREADINGS = 24
+
+
+class _Lookahead(NamedTuple):
+    """The steps that a rank is sure to have."""
+
+    steps: int
+    reaches_end: bool
+    fingerprints: list[Fingerprint | None]
+    schema: Any
+    """Of the first batch, as `_schema_of` gives it."""
+
+
+def _compare_ranks(
+    comm: Communicator,
+    facts: dict[str, Any],
+    steps: int | None,
+    probes: Mapping[int, Callable[[], Fingerprint | None]],
+) -> list[int | None]:
+    """Checks that the ranks have the same facts and samples. Returns each one's `steps`."""
+    fingerprints = [probe() for probe in probes.values()]
+    label = "the first batch of run.batches()"
+    gathered = comm.exchange([facts, steps, fingerprints], label)
+    all_facts, all_steps, all_fingerprints = zip(*gathered, strict=True)
+    for name in facts:
+        values = [theirs.get(name) for theirs in all_facts]
+        if any(value != values[0] for value in values):
+            remedy = _REMEDY if name == "size" else "Make the same calls on every rank."
+            found = contrast((rank, f"gave {name}={value}") for rank, value in enumerate(values))
+            raise UsageError(f"The ranks' batches differ: {found}. {remedy}")
+
+    for number, (index, probe) in enumerate(probes.items()):
+        theirs = [each[number] for each in all_fingerprints]
+        if None not in theirs and (others := _unlike_first(theirs)):
+            # A dataset with a generator of its own gives another sample each time, which proves nothing.
+            is_steady = all(fingerprints_match(probe(), fingerprints[number]) for _ in range(_REREADINGS))
+            if all(comm.exchange(is_steady, label)):
+                raise UsageError(f"Sample {index:,} is not the same on {others} as on rank 0. {_REMEDY}")
+            break
+    return list(all_steps)
+
+
+def _lookahead_of(steps: list[LoadedStep | Exception], limit: int) -> _Lookahead:
+    """An error counts as a step, and hides what lies beyond it."""
+    good = [step for step in steps if isinstance(step, LoadedStep)]
+    reaches_end = len(steps) == len(good) < limit
+    schema = _schema_of(good[0].batch) if good else None
+    return _Lookahead(len(steps), reaches_end, [step.fingerprint for step in good], schema)
+
+
+def _agree_on_lost_steps(
+    comm: Communicator, own: _Lookahead, upcoming: list[LoadedStep | Exception]
+) -> _Lookahead:
+    """All ranks must pass over the same steps of an indexed dataset, though each finds them for itself."""
+    kept = [step.after["steps"] - 1 for step in upcoming if isinstance(step, LoadedStep)]
+    gathered = comm.exchange([kept + [None] * own.reaches_end, own.steps], "run.batches()")
+    all_kept, all_steps = zip(*gathered, strict=True)
+    for numbers in zip(*all_kept, strict=False):
+        if len(set(numbers)) > 1:
+            lost = min(number for number in numbers if number is not None)
+            ranks = name_ranks([rank for rank, number in enumerate(numbers) if number != lost])
+            raise DataError(
+                f"No sample of batch {lost:,} could be read on {ranks}, though some could elsewhere. Check "
+                "that every host has all the files, and that its storage works."
+            )
+    return _Lookahead(min(all_steps), all(None in each for each in all_kept), [], None)
+
+
+def _agree_on_own_streams(comm: Communicator, own: _Lookahead, step: int) -> _Lookahead:
+    """There is a step for as long as any rank has samples."""
+    shown = own._replace(fingerprints=[]) if step else own
+    lookaheads = [_Lookahead(*theirs) for theirs in comm.exchange(shown, "run.batches()")]
+    first = lookaheads[0].fingerprints
+    same = [rank for rank, each in enumerate(lookaheads) if each.fingerprints == first]
+    # Samples that are all alike, as a benchmark's are, show nothing.
+    if len(same) > 1 and any(fingerprint != first[0] for fingerprint in first):
+        raise UsageError(
+            f"With sharded=True each rank needs its own data, but the stream gives {name_ranks(same)} the "
+            "same samples. Leave out sharded=True, or split the stream by run.rank. Before sw.distribute, "
+            "torch.distributed does not know the rank."
+        )
+    schema = next((each.schema for each in (own, *lookaheads) if each.schema), None)
+    reaches_end = all(each.reaches_end for each in lookaheads)
+    return _Lookahead(max(each.steps for each in lookaheads), reaches_end, [], schema)
+
+
+def _agree_on_one_stream(comm: Communicator, own: _Lookahead, step: int) -> _Lookahead:
+    """All ranks must have read the same. The fingerprints are rank 0's, since floats may differ a little."""
+    lookaheads = [_Lookahead(*theirs) for theirs in comm.exchange(own._replace(schema=None), "run.batches()")]
+    remedy = f"{_REMEDY} {_ON_THREADS}" if comm.backend == "threads" else _REMEDY
+    for ahead, fingerprints in enumerate(zip(*(each.fingerprints for each in lookaheads), strict=False)):
+        if others := _unlike_first(list(fingerprints)):
+            raise UsageError(
+                f"The stream's batch {step + ahead:,} is not the same on {others} as on rank 0. {remedy}"
+            )
+    steps = min(each.steps for each in lookaheads)
+    ended = [rank for rank, each in enumerate(lookaheads) if each.reaches_end and each.steps == steps]
+    if 0 < len(ended) < len(lookaheads):
+        raise UsageError(
+            f"The stream ends after {step + steps:,} batches only on {name_ranks(ended)}. {remedy}"
+        )
+    return _Lookahead(steps, bool(ended), lookaheads[0].fingerprints, None)
+
+
+def _schema_of(batch: Any) -> Any:
+    """Enough JSON for a rank with no data at all to make an empty batch."""
+    if isinstance(batch, torch.Tensor):
+        return ["tensor", str(batch.dtype).removeprefix("torch."), list(batch.shape[1:])]
+    if isinstance(batch, Mapping):
+        return ["dict", *([key, _schema_of(batch[key])] for key in batch if isinstance(key, str | int))]
+    if type(batch) in (list, tuple) and any(isinstance(item, torch.Tensor | Mapping) for item in batch):
+        return ["list", *map(_schema_of, batch)]
+    return ["list"]
+
+
+def _from_schema(schema: Any) -> Any:
+    kind, *parts = schema or ["list"]
+    if kind == "tensor":
+        return torch.empty(0, *parts[1], dtype=getattr(torch, parts[0]))
+    if kind == "dict":
+        return {key: _from_schema(each) for key, each in parts}
+    return list(map(_from_schema, parts))
+
+
+def _unlike_first(fingerprints: list[Fingerprint | None]) -> str:
+    """Names the ranks, if any, whose fingerprint is not rank 0's."""
+    ranks = [rank for rank, each in enumerate(fingerprints) if not fingerprints_match(fingerprints[0], each)]
+    return name_ranks(ranks) if ranks else ""

@@ -1,21 +1,30 @@
-"""What our readers have in common, and what they tell the loader."""
+"""The base class of our readers, and what the loader can tell about any dataset from its type."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, NamedTuple, cast
 
-from torch.utils.data import Dataset
+import numpy as np
+from torch import Tensor
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+)
 
+from shardwise.data.collate import Collate
+from shardwise.data.image_transform import ImageTransform
 from shardwise.errors import UsageError
 
-Collate = Callable[[list[Any]], Any]
 
-
-class Shortcut(NamedTuple):
+class FastPath(NamedTuple):
     """A faster way to the batch that the default `collate_fn` would make."""
 
     read: Callable[[int], Any]
-    """Gives a half-made sample."""
+    """Gives a sample in the state that `finish` takes."""
     finish: Collate
     read_batch: Callable[[list[int]], Any] | None = None
     """Does both at once. If it gives None or fails, the other two find out why."""
@@ -42,5 +51,78 @@ class Reader(Dataset[Any], ABC):
             )
         return self._read(range(len(self))[index])
 
-    def shortcut(self) -> Shortcut | None:
+    def fast_path(self) -> FastPath | None:
         return None
+
+
+# --- Kinds of dataset ---
+
+
+_IN_MEMORY = (list, tuple, range, Tensor, np.ndarray, TensorDataset)
+
+
+def is_indexed(dataset: Any) -> bool:
+    has_index = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return has_index and not isinstance(dataset, IterableDataset)
+
+
+def gives_batches(dataset: Any) -> bool:
+    return isinstance(dataset, DataLoader) and dataset.batch_sampler is not None
+
+
+def is_in_memory(dataset: Any) -> bool:
+    return all(type(part) in _IN_MEMORY for part in _parts(dataset))
+
+
+def is_thread_safe(dataset: Any) -> bool:
+    return all(type(part) in _IN_MEMORY or _is_ours(part) for part in _parts(dataset))
+
+
+def may_draw(dataset: Any) -> bool:
+    """Whether reading a sample may draw random numbers."""
+    return not is_thread_safe(dataset) or bool(_transforms(dataset))
+
+
+def runs_users_code(dataset: Any) -> bool:
+    return not is_thread_safe(dataset) or any(type(t) is not ImageTransform for t in _transforms(dataset))
+
+
+def decodes_in_parallel(dataset: Any) -> bool:
+    return all(_is_ours(part) and part.decodes_in_parallel for part in _parts(dataset))
+
+
+def fast_path_of(dataset: Any) -> FastPath | None:
+    if type(dataset) is Subset and (inner := fast_path_of(dataset.dataset)):
+        (read, finish, read_batch), whole = inner, range(len(cast(Sized, dataset.dataset)))
+
+        def outer(index: int) -> int:
+            return whole[dataset.indices[index]]
+
+        read_outer = None if read_batch is None else lambda indices: read_batch(list(map(outer, indices)))
+        return FastPath(lambda index: read(outer(index)), finish, read_outer)
+    return dataset.fast_path() if _is_ours(dataset) else None
+
+
+def samplers_of(dataset: Any) -> list[Any]:
+    batch_sampler = getattr(dataset, "batch_sampler", None)
+    found = [batch_sampler, *(getattr(each, "sampler", None) for each in (dataset, batch_sampler))]
+    return [each for each in found if each is not None]
+
+
+def _transforms(dataset: Any) -> list[Any]:
+    return [part.transform for part in _parts(dataset) if getattr(part, "transform", None)]
+
+
+def _is_ours(dataset: Any) -> bool:
+    return isinstance(dataset, Reader) and type(dataset).__getitem__ is Reader.__getitem__
+
+
+def _parts(dataset: Any) -> Iterator[Any]:
+    """The datasets inside any subsets and concatenations."""
+    if type(dataset) is Subset:
+        yield from _parts(dataset.dataset)
+    elif type(dataset) is ConcatDataset:
+        for part in dataset.datasets:
+            yield from _parts(part)
+    else:
+        yield dataset

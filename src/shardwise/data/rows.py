@@ -74,7 +74,7 @@ def take_rows(batch: Any, rows: range) -> Any:
 
 
 def emptied(batch: Any) -> Any:
-    """A batch of the same form with no rows."""
+    """A batch of the same structure with no rows."""
     return map_fields(lambda field: _cut(field, range(0)) if has_rows(field) else field, batch)
 
 

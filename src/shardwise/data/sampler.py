@@ -1,17 +1,70 @@
-"""DALI's way of sharding, as a torch batch sampler."""
+"""Which samples come when: the shuffled order of an epoch, and DALI's way of sharding as a batch sampler."""
 
 import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+import torch.distributed as dist
 from torch.utils.data import Sampler, default_collate
 
 from shardwise._utils.arguments import check_choice, integer
-from shardwise.data.job import global_place
-from shardwise.data.order import shuffled
-from shardwise.data.reader import Collate
+from shardwise.comm import DEFAULT_TIMEOUT
+from shardwise.comm.launchers import launched
+from shardwise.comm.world import current_world, has_joined
+from shardwise.data.collate import Collate
 from shardwise.data.rows import emptied, mark_rows
 from shardwise.errors import UsageError
+
+# --- The shuffled order of an epoch, computed where it is needed instead of kept in a table ---
+
+
+_ROUNDS = 12
+_BLOCK = 8192  # Positions that are worked out at once, since NumPy's calls cost more than their work.
+
+_Words = npt.NDArray[Any]
+
+
+def shuffled(positions: range, size: int, seed: int, epoch: int) -> list[int]:
+    """The samples at `positions` of a permutation of `range(size)`."""
+    samples: list[int] = []
+    for start in range(positions.start - positions.start % _BLOCK, positions.stop, _BLOCK):
+        samples += _block(start, size, seed, epoch)[max(positions.start - start, 0) : positions.stop - start]
+    return samples
+
+
+@functools.lru_cache(maxsize=8)
+def _block(start: int, size: int, seed: int, epoch: int) -> list[int]:
+    """A Feistel network permutes the next even power of two, and whatever lands outside the range goes
+    through again (Black and Rogaway, 2002).
+    """
+    half = max(1, -(-(size - 1).bit_length() // 2))
+    base = _mix(_mix(np.full(_ROUNDS, seed % 2**64, np.uint64)) + epoch)
+    keys = _mix(base + np.arange(_ROUNDS, dtype=np.uint64))
+    samples = np.arange(start, min(start + _BLOCK, size), dtype=np.uint64)
+    outside = np.ones(len(samples), dtype=bool)
+    while outside.any():
+        left, right = samples[outside] >> half, samples[outside] & (1 << half) - 1
+        for key in keys:
+            left, right = right, (left + _mix(right ^ key)) & (1 << half) - 1
+        samples[outside] = left << half | right
+        outside = samples >= size
+    return list(samples.tolist())
+
+
+def _mix(words: _Words) -> _Words:
+    """SplitMix64's finaliser."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    words ^= words >> 30
+    words *= 0xBF58476D1CE4E5B9
+    words ^= words >> 27
+    words *= 0x94D049BB133111EB
+    words ^= words >> 31
+    return words
+
+
+# --- Sharding ---
 
 
 class ShardSampler(Sampler[list[int]]):
@@ -44,7 +97,7 @@ class ShardSampler(Sampler[list[int]]):
         seed: int = 0,
     ) -> None:
         if shard_id is None or num_shards is None:
-            shard_id, num_shards = _complete(shard_id, num_shards)
+            shard_id, num_shards = _default_shard(shard_id, num_shards)
         self.size, self.batch_size = integer("size", size, 0), integer("batch_size", batch_size)
         self.shard_id, self.num_shards = integer("shard_id", shard_id, 0), integer("num_shards", num_shards)
         self._pads, self._sticks = pad_last_batch, stick_to_shard
@@ -88,7 +141,7 @@ class ShardSampler(Sampler[list[int]]):
     @staticmethod
     def collate_fn(dataset: Any, collate_fn: Collate = default_collate) -> Collate:
         """A DataLoader's `collate_fn` that turns an empty list, which "partial" may give, into no rows."""
-        return functools.partial(_collate_any, dataset, collate_fn)
+        return functools.partial(_collate_or_empty, dataset, collate_fn)
 
     def _shard(self, epoch: int) -> range:
         shard = self.shard_id if self._sticks else (self.shard_id + epoch) % self.num_shards
@@ -120,13 +173,24 @@ class ShardSampler(Sampler[list[int]]):
         return batch
 
 
-def _complete(shard_id: int | None, num_shards: int | None) -> tuple[int, int]:
-    rank, world_size = global_place()
+def _default_shard(shard_id: int | None, num_shards: int | None) -> tuple[int, int]:
+    rank, world_size = _global_rank()
     if shard_id is None and num_shards not in (None, 1, world_size):
         raise UsageError(f"The job has {world_size} ranks, so num_shards={num_shards} needs a shard_id too.")
     num_shards = world_size if num_shards is None else num_shards
     return rank % num_shards if shard_id is None else shard_id, num_shards
 
 
-def _collate_any(dataset: Any, collate_fn: Collate, samples: list[Any]) -> Any:
+def _collate_or_empty(dataset: Any, collate_fn: Collate, samples: list[Any]) -> Any:
     return collate_fn(samples) if samples else emptied(mark_rows(collate_fn([dataset[0]]), 1))
+
+
+def _global_rank() -> tuple[int, int]:
+    """The rank among all hosts, and the world size. It does not wait for the other ranks."""
+    if has_joined():
+        world = current_world(DEFAULT_TIMEOUT)
+        return world.rank, world.size
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    launch = launched()
+    return launch.rank, launch.size

@@ -12,13 +12,13 @@ import numpy.typing as npt
 import torch
 
 from shardwise._utils.arguments import integer
-from shardwise.data.files.finding import Paths, find_files, read_text_pieces
+from shardwise.data.files import Paths, find_files, read_text_pieces
 from shardwise.data.reader import Reader
 from shardwise.errors import DataError, UsageError
 
 _PIECE = 1 << 20  # Characters. Tokenizers take a hundred times their input's size in memory.
 # Where to cut a long text, the best place first. Few tokens span the gap between two words.
-_SEAMS = [re.compile(seam) for seam in (r"(?<=\w)(?= \w)", r"(?<=\S\n)(?=\S)", r"(?<=\n)", r"")]
+_BREAKS = [re.compile(pattern) for pattern in (r"(?<=\w)(?= \w)", r"(?<=\S\n)(?=\S)", r"(?<=\n)", r"")]
 
 
 class TextBlocks(Reader):
@@ -78,9 +78,8 @@ def _encoder(tokenizer: Any) -> Callable[[str], Any]:
         plain.no_padding()
         plain.encode_special_tokens = True
         return functools.partial(plain.encode, add_special_tokens=False)
-    encode: Callable[[str], Any] = getattr(tokenizer, "encode_ordinary", None) or getattr(
-        tokenizer, "encode", tokenizer
-    )
+    method = "encode_ordinary" if hasattr(tokenizer, "encode_ordinary") else "encode"
+    encode: Callable[[str], Any] = getattr(tokenizer, method, tokenizer)
     if isinstance(tokenizer, str) or not callable(encode):
         raise UsageError(
             f"tokenizer must have an `encode` or be a function, not {tokenizer!r}. "
@@ -104,7 +103,7 @@ def _pieces(texts: Iterable[str]) -> Iterator[str]:
     for text in texts:
         rest += text
         while len(rest) > 2 * _PIECE:
-            cut = next(found.start() for seam in _SEAMS if (found := seam.search(rest, _PIECE, 2 * _PIECE)))
+            cut = next(filter(None, (each.search(rest, _PIECE, 2 * _PIECE) for each in _BREAKS))).start()
             yield rest[:cut]
             rest = rest[cut:]
     if rest:

@@ -15,10 +15,8 @@ import numpy.typing as npt
 import torch
 
 from shardwise._utils.arguments import check_callable, check_choice, integer
-from shardwise.data.files.cache import Numbers, cached_numbers
-from shardwise.data.files.classes import class_folders
-from shardwise.data.files.finding import Path, Paths, absolute, find_files, unreadable
-from shardwise.data.files.lists import ListEntry, check_list_arguments, read_list
+from shardwise.data.files import Numbers, Path, Paths, absolute, cached_numbers, find_files, unreadable
+from shardwise.data.labels import ListEntry, check_list_arguments, class_folders, read_list
 from shardwise.data.reader import Reader
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
@@ -27,7 +25,7 @@ from shardwise.errors import DataError, ShardwiseWarning, UsageError
 _MOST_BOXES = 64  # Only a fragmented file has more, and any whole number of fragments is a valid file.
 
 
-def is_cut_off(path: str) -> bool:
+def _is_truncated(path: str) -> bool:
     """Whether a video was cut off, as by a broken download. FFmpeg would take it for a shorter one."""
     with open(path, "rb") as file:
         start, size = file.read(12), os.fstat(file.fileno()).st_size
@@ -72,7 +70,7 @@ def _mp4_end(file: BinaryIO) -> int:
 _MOST_PIXELS = 8192 * 8192
 
 
-class Video:
+class _VideoDecoder:
     """Headers often lack the number of frames or get it wrong, so the frames' timestamps are listed."""
 
     def __init__(self, path: str) -> None:
@@ -109,19 +107,18 @@ class Video:
         with _opened(self.path) as (container, stream):
             if seek_to is not None:
                 container.seek(int(self._stamps[seek_to]), stream=stream)
-            is_anchored = seek_to is None  # Before a key frame, some decoders make up what they lack.
+            has_key_frame = seek_to is None  # Before a key frame, some decoders make up what they lack.
             for count, frame in enumerate(container.decode(stream)):
-                is_anchored = is_anchored or frame.key_frame
+                has_key_frame = has_key_frame or frame.key_frame
                 stamp = frame.pts if self._can_seek else count
                 if stamp is None or stamp < wanted[len(found)]:
                     continue
-                if stamp > wanted[len(found)] or frame.is_corrupt or not is_anchored:
+                if stamp > wanted[len(found)] or frame.is_corrupt or not has_key_frame:
                     break
                 size = size or {"width": frame.width, "height": frame.height}
                 pixels = frame.to_ndarray(format="rgb24", **size)
-                found.append(
-                    np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)).transpose(2, 0, 1))
-                )
+                upright = np.rot90(pixels, round(frame.rotation / 90))
+                found.append(np.ascontiguousarray(upright.transpose(2, 0, 1)))
                 if len(found) == len(wanted):
                     break
         return found
@@ -130,7 +127,7 @@ class Video:
 def _scan_timestamps(path: str) -> Numbers:
     """Whether the timestamps can be sought, their unit as a fraction, and the timestamps themselves."""
     with _opened(path) as (container, stream):
-        if is_cut_off(path):
+        if _is_truncated(path):
             raise ValueError("it is shorter than its header says")
         packets = [(p.pts, p.is_keyframe, p.is_discard) for p in container.demux(stream) if p.size]
         stamps = [stamp for stamp, _, is_discarded in packets if not is_discarded]
@@ -216,13 +213,13 @@ class VideoClips(Reader):
         self._pad_mode, self.transform = pad_mode, transform
         self.classes: list[str] | None = None
         if file_list is not None:
-            folder = None if root is None else absolute(cast(Path, root))
+            folder = cast(Path | None, root)
             entries = list(read_list(file_list, folder, encoding, bounds=file_list_format, columns=columns))
         else:
             entries, self.classes = _find_videos(root, extensions)
         self.files, self.labels = [entry.file for entry in entries], [entry.label for entry in entries]
 
-        self._videos = list(map(functools.cache(Video), self.files))
+        self._videos = list(map(functools.cache(_VideoDecoder), self.files))
         self._frames = [
             _frames_of(video, entry, file_list, file_list_format == "frames")
             for video, entry in zip(self._videos, entries, strict=True)
@@ -250,9 +247,8 @@ class VideoClips(Reader):
     def _read(self, index: int) -> tuple[Any, int]:
         entry = bisect.bisect(self._starts, index) - 1
         first = self._firsts[entry][index - self._starts[entry]]
-        frames = self._videos[entry].read(
-            range(first, self._frames[entry].stop, self._stride)[: self._length]
-        )
+        numbers = range(first, self._frames[entry].stop, self._stride)[: self._length]
+        frames = self._videos[entry].read(numbers)
         if missing := self._length - len(frames):
             filler = frames[-1:] if self._pad_mode == "edge" else np.zeros_like(frames[-1:])
             frames = np.concatenate([frames, *[filler] * missing])
@@ -266,12 +262,12 @@ def _find_videos(root: Any, extensions: Iterable[str] | None) -> tuple[list[List
     if not (isinstance(root, str | os.PathLike) and os.path.isdir(absolute(root))):
         if extensions is not None:
             raise UsageError("extensions= chooses files in class folders. Put the extension in the pattern.")
-        return [ListEntry(file, 0, (), 0) for file in find_files(root)], None
-    found = class_folders(root, "video", extensions)
-    return [ListEntry(*each, (), 0) for each in zip(found.files, found.labels, strict=True)], found.classes
+        return [ListEntry(file, 0) for file in find_files(root)], None
+    files, labels, classes = class_folders(root, "video", extensions)
+    return list(map(ListEntry, files, labels)), classes
 
 
-def _frames_of(video: Video, entry: ListEntry, file_list: Path | None, in_frames: bool) -> range:
+def _frames_of(video: _VideoDecoder, entry: ListEntry, file_list: Path | None, in_frames: bool) -> range:
     """The frames that show at some time from start to end. An end of 0 is the video's own."""
     start, end = (*entry.bounds, 0.0, 0.0)[:2]
     where = f"{file_list}, line {entry.line:,}"

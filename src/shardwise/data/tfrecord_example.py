@@ -11,12 +11,11 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from shardwise._utils.tree import map_only
 from shardwise.data.rows import Rows
-from shardwise.data.tfrecord.framing import BadRecord
 from shardwise.errors import UsageError
 
-# --- One record. An `Example` is a `SequenceExample` without its feature lists. ---
-
+# An `Example` is a `SequenceExample` without its feature lists.
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
 message_type { name: "Bytes" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
@@ -46,20 +45,45 @@ message_type {
   field { name: "features" number: 1 type_name: "Features" }
   field { name: "lists" number: 2 type_name: "Lists" }
 }
+# The same bytes, as `parse_batch` reads them.
+message_type {
+  name: "Entries"
+  field { name: "names" number: 1 label: LABEL_REPEATED type: TYPE_STRING }
+  field { name: "values" number: 2 label: LABEL_REPEATED type: TYPE_BYTES }
+}
+message_type { name: "Table" field { name: "all" number: 1 type_name: "Entries" } }
+message_type {
+  name: "Batch"
+  field { name: "features" number: 1 type_name: "Table" }
+  field { name: "lists" number: 2 label: LABEL_REPEATED type: TYPE_BYTES }
+}
+message_type { name: "Packed" field { name: "rows" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
+message_type {
+  name: "Column"
+  field { name: "float32" number: 2 type_name: "Packed" }
+  field { name: "int64" number: 3 type_name: "Packed" }
+}
 """
 
 
-def message_types(schema: str, *names: str) -> list[Any]:
+def _message_types(*names: str) -> list[Any]:
     pool = descriptor_pool.DescriptorPool()  # Our own, so that the names cannot clash with TensorFlow's.
-    pool.Add(text_format.Parse(schema, descriptor_pb2.FileDescriptorProto()))
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
     return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
 
 
-_Example, _Feature = message_types(_SCHEMA, "Example", "Feature")
+_Example, _Feature, _Batch, _Column = _message_types("Example", "Feature", "Batch", "Column")
+
+# --- One record ---
+
 _NO_EXAMPLE = "it is no Example or SequenceExample. To get its bytes, pass raw=True"
 
 
-def parse(payload: bytes, wanted: Collection[str] | None) -> dict[str, Any]:
+class BadRecord(Exception):
+    """Its text is the cause. Whoever catches it knows the file and the record."""
+
+
+def parse(payload: bytes, wanted: Collection[str] | None, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Numbers come as arrays, bytes as a list, a feature of no kind as None, and a feature list as a list."""
     try:
         example = _Example.FromString(payload)
@@ -79,25 +103,29 @@ def parse(payload: bytes, wanted: Collection[str] | None) -> dict[str, Any]:
         record |= {name: list(map(_values, steps)) for name, steps in lists.items()}
     if not record and len(UnknownFieldSet(example)):
         raise BadRecord(_NO_EXAMPLE)
+    for name, default in defaults.items():
+        record[name] = _or_default(record.get(name), default)
+    if wanted and (missing := set(wanted) - record.keys()):
+        raise BadRecord(
+            f"it has no feature {min(missing)!r}. Correct features=, or give it a value in defaults="
+        )
     return record
 
 
 def with_tensors(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(with_tensors, value))
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+    return map_only(np.ndarray, torch.from_numpy, value)
 
 
 def collate(records: list[Mapping[str, Any]]) -> dict[str, Any]:
     names = sorted(set().union(*records))
-    return {name: collate_feature(name, [record.get(name) for record in records]) for name in names}
+    return {name: _collate_feature(name, [record.get(name) for record in records]) for name in names}
 
 
-def collate_feature(name: str, column: list[Any]) -> Any:
-    """Numbers are stacked. Bytes and feature lists stay an entry for each row."""
+def _collate_feature(name: str, column: list[Any]) -> Any:
+    """Numbers are stacked. Bytes and feature lists stay an entry for each sample."""
     kinds = {(each.dtype, len(each)) if type(each) is np.ndarray else type(each) for each in column}
     if kinds == {list}:
-        return Rows(map(with_tensors, column))
+        return Rows(with_tensors(column))
     if type(None) in kinds:
         raise UsageError(f"Some records have no {name!r}. Give it a value in defaults=, or choose features=.")
     if len(kinds) > 1:
@@ -107,11 +135,7 @@ def collate_feature(name: str, column: list[Any]) -> Any:
     return torch.from_numpy(np.array(column))
 
 
-def parse_feature(data: bytes) -> Any:
-    return _values(_Feature.FromString(data))
-
-
-def or_default(value: Any, default: Any) -> Any:
+def _or_default(value: Any, default: Any) -> Any:
     return copy.copy(default) if default is not None and (value is None or not len(value)) else value
 
 
@@ -135,33 +159,11 @@ def _values(feature: Any) -> Any:
 
 # --- A batch at once ---
 
-_COLUMNS_SCHEMA = """
-name: "columns.proto" syntax: "proto3"
-message_type {
-  name: "Entries"
-  field { name: "names" number: 1 label: LABEL_REPEATED type: TYPE_STRING }
-  field { name: "values" number: 2 label: LABEL_REPEATED type: TYPE_BYTES }
-}
-message_type { name: "Table" field { name: "all" number: 1 type_name: "Entries" } }
-message_type {
-  name: "Batch"
-  field { name: "features" number: 1 type_name: "Table" }
-  field { name: "lists" number: 2 label: LABEL_REPEATED type: TYPE_BYTES }
-}
-message_type { name: "Packed" field { name: "rows" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
-message_type {
-  name: "Column"
-  field { name: "float32" number: 2 type_name: "Packed" }
-  field { name: "int64" number: 3 type_name: "Packed" }
-}
-"""
-_Batch, _Column = message_types(_COLUMNS_SCHEMA, "Batch", "Column")
-
 _END = "\0end"  # A feature that is put after each record, to show where it ends.
 _ENDING = _Batch(features={"all": {"names": [_END], "values": [b""]}}).SerializeToString()
 
 
-def parse_together(
+def parse_batch(
     payloads: list[bytes], wanted: Collection[str] | None, defaults: Mapping[str, Any]
 ) -> dict[str, Any] | None:
     """What `collate` gives, or None if the records are not all plain and of the same features.
@@ -172,31 +174,31 @@ def parse_together(
     """
     merged = _Batch.FromString(_ENDING.join([*payloads, b""]))
     names, values = merged.features.all.names[:], merged.features.all.values[:]
-    width, rows = names.index(_END) + 1, len(payloads)
+    width, count = names.index(_END) + 1, len(payloads)
     features = sorted(names[: width - 1])
-    if merged.lists or not features or len(values) != len(names) or len(names) != width * rows:
+    if merged.lists or not features or len(values) != len(names) or len(names) != width * count:
         return None
-    if names != names[:width] * rows:  # TensorFlow writes a record's features in any order.
+    if names != names[:width] * count:  # TensorFlow writes a record's features in any order.
         starts = range(0, len(names), width)
         order = [i for at in starts for i in sorted(range(at, at + width), key=names.__getitem__)]
         names, values = [names[i] for i in order], [values[i] for i in order]
-    if (
-        names != names[:width] * rows
-        or len(set(features)) < width - 1
-        or {*(wanted or ()), *defaults} - {*features}
-    ):
+    lacking = {*(wanted or ()), *defaults} - {*features}
+    if names != names[:width] * count or len(set(features)) < width - 1 or lacking:
         return None
 
-    batch = {}
-    for name in features:
-        if wanted is None or name in wanted:
-            column = values[names.index(name) :: width]
-            if (numbers := _numbers(column)) is not None:
-                batch[name] = torch.from_numpy(numbers)
-            else:
-                parsed = [or_default(parse_feature(each), defaults.get(name)) for each in column]
-                batch[name] = collate_feature(name, parsed)
-    return batch
+    return {
+        name: _parse_column(name, values[names.index(name) :: width], defaults.get(name))
+        for name in features
+        if wanted is None or name in wanted
+    }
+
+
+def _parse_column(name: str, column: list[bytes], default: Any) -> Any:
+    if (numbers := _numbers(column)) is not None:
+        return torch.from_numpy(numbers)
+    return _collate_feature(
+        name, [_or_default(_values(_Feature.FromString(each)), default) for each in column]
+    )
 
 
 def _numbers(column: list[bytes]) -> npt.NDArray[Any] | None:

@@ -1,4 +1,8 @@
-"""Prefetches batches, on threads where that is safe.
+"""Prefetches batches, on threads where that is safe, and gives each sample random numbers of its own.
+
+The generators of torch, NumPy and `random` belong to the whole process. On the script's thread they can be
+seeded for each sample, and then restored. A background thread cannot do that while the script draws
+from them too. There, torch's random functions are handed a private generator, which gives the same numbers.
 
 [Note: global generators] A thread cannot seed NumPy's or Python's global generator for each sample, and the
 user's code may begin to use one at any sample. So while threads run such code, the generators must stand
@@ -12,30 +16,173 @@ import collections
 import concurrent.futures
 import functools
 import itertools
+import os
 import queue
+import random
+import re
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.loading import compute_serially
-from shardwise.data.loader.seeding import GlobalSeeding, GlobalStates, Seeding, UnseededDraw
+from shardwise._utils import rng
 from shardwise.errors import ShardwiseWarning, UsageError
+
+# --- Seeding each sample ---
+
+
+_FUNCTIONS = (
+    "bernoulli multinomial normal poisson rand rand_like randint randint_like randn randn_like randperm"
+)
+_METHODS = (
+    "bernoulli bernoulli_ cauchy_ exponential_ geometric_ log_normal_ multinomial normal_ random_ uniform_"
+)
+_TAKE_A_GENERATOR = {getattr(torch, name) for name in _FUNCTIONS.split()} | {
+    getattr(torch.Tensor, name) for name in _METHODS.split()
+}
+# These draw too, but from the global generator: dropout, torch.nn.init, and those behind torch.distributions.
+_UNSEEDED = re.compile(r"dropout|rrelu|gumbel_softmax|standard_gamma|dirichlet|binomial|(uniform|normal)_$")
+
+_global_rng_lock = threading.RLock()  # Ranks may be threads of one process.
+
+
+class _UnseededDraw(BaseException):
+    """Stops a thread before it draws from the script's generator. `except Exception` does not catch it."""
+
+
+class _GlobalStates:
+    """NumPy's and Python's global generators as they are now, and the seed of torch's."""
+
+    def __init__(self) -> None:
+        with _global_rng_lock:
+            self._others = rng.RngSnapshot(rng.PYTHON_AND_NUMPY)
+            self._torch_seed = rng.cpu_generator().initial_seed()
+
+    def have_moved(self) -> bool:
+        with _global_rng_lock:
+            return bool(self._others.moved()) or self.was_torch_seeded()
+
+    def was_torch_seeded(self) -> bool:
+        with _global_rng_lock:
+            return rng.cpu_generator().initial_seed() != self._torch_seed
+
+    def restore(self) -> None:
+        """Not torch's, from which the script draws all the time."""
+        with _global_rng_lock:
+            self._others.restore()
+
+
+class Seeding(TorchFunctionMode):
+    """A context for a background thread, in which `call` seeds torch's random functions."""
+
+    def __init__(self, key: object) -> None:
+        super().__init__()
+        self.drew = False
+        """Whether any call has drawn a random number."""
+        self._key, self._process = key, os.getpid()
+        self._generator = torch.Generator()
+
+    def call(self, sample: object, function: Callable[..., Any], *args: Any) -> Any:
+        self._generator.manual_seed(self._seed(sample))
+        return function(*args)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_seeded = func in _TAKE_A_GENERATOR
+        draws = (is_seeded or _is_unseeded(func, args, kwargs)) and _uses_cpu_generator(args, kwargs)
+        # A DataLoader's forked workers inherit the mode, and must keep the seeds that it gives them.
+        if draws and os.getpid() == self._process:
+            if is_seeded:
+                self.drew = True
+                return self._draw(func, args, kwargs)
+            self._before_unseeded_draw()
+        return func(*args, **kwargs)
+
+    def _before_unseeded_draw(self) -> None:
+        raise _UnseededDraw
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs | {"generator": self._generator})
+
+    def _seed(self, sample: object) -> int:
+        return rng.seed_from(f"{self._key} {sample}")
+
+
+class GlobalSeeding(Seeding):
+    """A context for the script's thread, in which `call` seeds all the global generators."""
+
+    def __init__(self, key: object) -> None:
+        super().__init__(key)
+        self.needed = False
+        """Whether any call used them in a way that would not work on a background thread."""
+        self._generator = rng.cpu_generator()
+
+    def __enter__(self) -> Self:
+        _global_rng_lock.acquire()
+        self._saved = rng.RngSnapshot([self._generator, *rng.PYTHON_AND_NUMPY])
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        self._saved.restore()
+        _global_rng_lock.release()
+
+    def call(self, sample: object, function: Callable[..., Any], *args: Any) -> Any:
+        seed = self._seed(sample)
+        self._generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed >> 32)  # torch takes the low half, and has the same algorithm.
+        if self.needed:
+            return function(*args)
+        others = rng.RngSnapshot(rng.PYTHON_AND_NUMPY)
+        self._expected = rng.RngSnapshot([self._generator])
+        try:
+            return function(*args)
+        finally:
+            if others.moved() or self._expected.moved():
+                self.needed = self.drew = True
+
+    def _before_unseeded_draw(self) -> None:
+        self.needed = self.drew = True
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.needed = self.needed or bool(self._expected.moved())  # As after `torch.manual_seed`.
+        result = func(*args, **kwargs)
+        self._expected = rng.RngSnapshot([self._generator])
+        return result
+
+
+def _is_unseeded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not _UNSEEDED.search(getattr(func, "__name__", "")):
+        return False
+    is_off = kwargs.get("training", kwargs.get("train")) is False or any(each is False for each in args[2:3])
+    return not is_off and kwargs.get("p") != 0
+
+
+def _uses_cpu_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    devices = (arg.device for arg in args if isinstance(arg, torch.Tensor))
+    device = kwargs.get("device") or next(devices, "cpu")
+    return kwargs.get("generator") is None and torch.device(device).type == "cpu"
+
 
 # --- The thread pool ---
 
 T = TypeVar("T")
 
-_PATIENCE = 10.0  # Seconds.
-_pools: weakref.WeakSet["DaemonPool"] = weakref.WeakSet()
+_EXIT_TIMEOUT = 10.0  # Seconds.
+_pools: weakref.WeakSet["_DaemonPool"] = weakref.WeakSet()
 
 
-class DaemonPool:
+class _DaemonPool:
     """Threads that cannot keep a process from ending.
 
     Python waits without limit for a ThreadPoolExecutor's, and a stream that is prefetched may wait for ever.
@@ -82,7 +229,7 @@ class DaemonPool:
 @atexit.register
 def _close_all() -> None:
     """A thread that is inside torch when the interpreter ends aborts the process, so tasks may finish."""
-    pools, deadline = list(_pools), time.monotonic() + _PATIENCE
+    pools, deadline = list(_pools), time.monotonic() + _EXIT_TIMEOUT
     for pool in pools:
         pool.close()
     for thread in (thread for pool in pools for thread in pool.threads):
@@ -92,6 +239,9 @@ def _close_all() -> None:
 # --- Prefetching ---
 
 Task = Callable[[Seeding], T]
+
+user_code_lock = threading.RLock()
+"""Held around code that is not known to be safe on threads, such as a dataset that seeks in an open file."""
 
 _QUIET_BATCHES = 16  # Without a draw, before threads start again. It doubles each time that they must stop.
 
@@ -109,28 +259,28 @@ class Workers:
     ) -> None:
         self._threads, self._device, self._asked_for = threads, device, asked_for
         self._watches, self._can_repeat = watches, can_repeat
-        self._trials = 1  # How many more batches are read on the script's thread.
+        self._inline_batches = 1  # How many more batches are read on the script's thread.
         self._quiet_batches = _QUIET_BATCHES
         self._script_drew = self._thread_drew = self._has_warned = False
         self._is_unexplained = False  # A generator moved while a thread read a stream.
 
     def run(self, tasks: Iterator[Task[T]], key: object, ahead: int) -> Generator[T, None, None]:
-        """The tasks' results, in order. `ahead` of them are kept ready, beside those in the making."""
+        """The tasks' results, in order. `ahead` of them are kept ready, beside those that are running."""
         while True:
             ready = []
-            while self._trials or not self._threads:
+            while self._inline_batches or not self._threads:
                 if (task := next(tasks, None)) is None:
                     return
-                ready = [self._run_here(task, key)]
-                if self._trials or not self._threads:
-                    yield from self._hand_out(ready)
+                ready = [self._run_inline(task, key)]
+                if self._inline_batches or not self._threads:
+                    yield from self._yield_watching(ready)
             if not (yield from self._prefetch(ready, tasks, key, ahead)):
                 return
 
-    def _run_here(self, task: Task[T], key: object, seeding: GlobalSeeding | None = None) -> T:
+    def _run_inline(self, task: Task[T], key: object, seeding: GlobalSeeding | None = None) -> T:
         seeding = seeding or GlobalSeeding(key)
         result = task(seeding)
-        self._trials = max(0, self._trials - 1)
+        self._inline_batches = max(0, self._inline_batches - 1)
         if seeding.needed and self._is_unexplained:
             raise _late_draw()
         if seeding.needed and self._threads:
@@ -144,10 +294,10 @@ class Workers:
                 )
         return result
 
-    def _hand_out(self, ready: list[T]) -> Iterator[T]:
+    def _yield_watching(self, ready: list[T]) -> Iterator[T]:
         """With no thread running, a generator that moves meanwhile is the script's doing."""
         while ready:
-            states = GlobalStates() if self._watches and (self._threads or self._thread_drew) else None
+            states = _GlobalStates() if self._watches and (self._threads or self._thread_drew) else None
             yield ready.pop(0)
             if states and states.have_moved():
                 self._note_draw_by_script()
@@ -156,15 +306,15 @@ class Workers:
         self, ready: list[T], tasks: Iterator[Task[T]], key: object, ahead: int
     ) -> Generator[T, None, bool]:
         """Returns whether the threads had to stop before the last task."""
-        states = GlobalStates() if self._watches else None
-        pool = DaemonPool(self._threads, functools.partial(_prepare_thread, self._device))
+        states = _GlobalStates() if self._watches else None
+        pool = _DaemonPool(self._threads, functools.partial(_prepare_thread, self._device))
         started = ((task, pool.submit(functools.partial(task, Seeding(key)))) for task in tasks)
         try:
             pending = collections.deque(itertools.islice(started, self._threads + ahead))
             while ready:
                 yield ready.pop()
             while pending:
-                if isinstance(pending[0][1].exception(), UnseededDraw) or (states and states.have_moved()):
+                if isinstance(pending[0][1].exception(), _UnseededDraw) or (states and states.have_moved()):
                     break
                 pending[0][1].result()
                 pending.extend(itertools.islice(started, 1))
@@ -175,12 +325,13 @@ class Workers:
                 concurrent.futures.wait([future for _, future in pending])
                 yield from self._repeat([task for task, _ in pending], key, states)
             else:
-                self._is_unexplained, self._threads = True, self._threads if self._asked_for else 0
+                self._is_unexplained = True
+                self._threads = self._threads if self._asked_for else 0
                 while pending:
-                    if isinstance(pending[0][1].exception(), UnseededDraw):
+                    if isinstance(pending[0][1].exception(), _UnseededDraw):
                         raise _late_draw()
                     yield pending.popleft()[1].result()
-            self._trials = self._quiet_batches
+            self._inline_batches = self._quiet_batches
             self._quiet_batches *= 2
             if self._asked_for and self._threads:  # With workers=, threads go on beside a script that draws.
                 self._watches = False
@@ -188,13 +339,13 @@ class Workers:
         finally:
             pool.close()
 
-    def _repeat(self, tasks: list[Task[T]], key: object, states: GlobalStates | None) -> Iterator[T]:
+    def _repeat(self, tasks: list[Task[T]], key: object, states: _GlobalStates | None) -> Iterator[T]:
         """Reads all of them before the script goes on, so that it finds its generators as it left them."""
         ready, failure = [], None
         seedings = [GlobalSeeding(key) for _ in tasks]
         for task, seeding in zip(tasks, seedings, strict=True):
             try:
-                ready.append(self._run_here(task, key, seeding))
+                ready.append(self._run_inline(task, key, seeding))
             except Exception as error:  # It waits until its batch is due.
                 failure = error
                 break
@@ -206,15 +357,15 @@ class Workers:
             else:
                 states.restore()
                 self._thread_drew = True
-        yield from self._hand_out(ready)
+        yield from self._yield_watching(ready)
         if failure:
             raise failure
 
     def _note_draw_by_script(self) -> None:
         if self._thread_drew:  # Then the two may have drawn at once, and taken each other's numbers.
             raise _late_draw()
-        is_regular = self._script_drew and self._trials
-        self._script_drew, self._trials = True, self._quiet_batches
+        is_regular = self._script_drew and self._inline_batches
+        self._script_drew, self._inline_batches = True, self._quiet_batches
         if is_regular and self._threads > 1 and not (self._asked_for or self._has_warned):
             self._has_warned = True
             warnings.warn(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from shardwise._utils.arguments import integer
-from shardwise.data import memory
+from shardwise.data.collate import pooled_empty
 from shardwise.errors import UsageError
 
 Pixels = npt.NDArray[np.uint8]
@@ -65,10 +65,10 @@ class ImageTransform:
     def crop(self, height: int, width: int, decode: Callable[[int, int], Pixels]) -> Planes:
         """`decode(n, rows)` gives the image. It may make it n times smaller, and stop after `rows`."""
         if self._augments:
-            coin, *dice = torch.rand(3 + 2 * _ATTEMPTS, dtype=torch.float64).tolist()
-            top, left, rows, columns = self._random_part(height, width, dice)
+            flip_draw, *draws = torch.rand(3 + 2 * _ATTEMPTS, dtype=torch.float64).tolist()
+            top, left, rows, columns = self._random_part(height, width, draws)
         else:
-            coin, rows = 1.0, max(1, round(min(height, width) * _CENTRE))
+            flip_draw, rows = 1.0, max(1, round(min(height, width) * _CENTRE))
             top, left, columns = (height - rows) // 2, (width - rows) // 2, rows
         # The decoder's own shrinking is coarse, so it leaves at least a halving to the filter.
         shrink = next(n for n in (8, 4, 2, 1) if n == 1 or min(rows, columns) >= 2 * n * self.size)
@@ -80,26 +80,31 @@ class ImageTransform:
         # zero for a new axis, it takes as long again to reorder its output.
         image = torch.from_numpy(part.copy().reshape(1, *part.shape).transpose(0, 3, 1, 2))
         crop: Planes = F.interpolate(image, self.size, mode="bilinear", antialias=True).numpy()[0]
-        return (crop[:, :, ::-1] if self._flips and coin < 0.5 else crop).copy()
+        return (crop[:, :, ::-1] if self._flips and flip_draw < 0.5 else crop).copy()
 
     def normalise(self, crops: Sequence[Planes]) -> torch.Tensor:
         """One by one, so that each is still in the processor's cache for the arithmetic."""
-        batch = memory.empty((len(crops), 3, self.size, self.size), torch.float32)
+        batch = pooled_empty((len(crops), 3, self.size, self.size), torch.float32)
         for image, crop in zip(batch.numpy(), crops, strict=True):
             np.copyto(image, crop)
             image *= self._gain
             image += self._offset
         return batch
 
-    def _random_part(self, height: int, width: int, dice: list[float]) -> tuple[int, int, int, int]:
+    def _random_part(self, height: int, width: int, draws: list[float]) -> tuple[int, int, int, int]:
         """Top, left, rows and columns, as in Szegedy et al., "Going deeper with convolutions" (2015)."""
         (smallest, largest), (narrowest, widest) = self._scale, self._ratio
-        for size, shape in zip(dice[2::2], dice[3::2], strict=True):
+        for size, shape in zip(draws[2::2], draws[3::2], strict=True):
             area = height * width * (smallest + size * (largest - smallest))
             ratio = narrowest * (widest / narrowest) ** shape
             rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < rows <= height and 0 < columns <= width:
-                return int(dice[0] * (height - rows + 1)), int(dice[1] * (width - columns + 1)), rows, columns
+                return (
+                    int(draws[0] * (height - rows + 1)),
+                    int(draws[1] * (width - columns + 1)),
+                    rows,
+                    columns,
+                )
         rows = max(1, min(height, round(width / narrowest)))
         columns = max(1, min(width, round(height * widest)))
         return (height - rows) // 2, (width - columns) // 2, rows, columns

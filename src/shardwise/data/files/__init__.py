@@ -1,1 +1,0 @@
-"""Finding, listing and decoding files, for all the readers."""
