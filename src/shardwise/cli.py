@@ -262,13 +262,13 @@ def check(
     1 if they differ, and 3 if the check could not be made.
     """
     from shardwise.launch.job import Script
+    from shardwise.tools.check import check_script
     from shardwise.tools.check.report import describe
-    from shardwise.tools.check.trials import compare
 
     try:
         if not command:
             raise UsageError("Name the script to check, as in 'shardwise check -n 2 train.py'.")
-        verdict = compare(Script(command[0], command[1:], module), ranks, strategy, backend, steps)
+        verdict = check_script(Script(command[0], command[1:], module), ranks, strategy, backend, steps)
     except (ShardwiseError, OSError) as error:  # Left alone, these would exit as a difference does.
         click.echo(f"Error: {error}", err=True)
         raise SystemExit(_MISUSED if isinstance(error, UsageError) else _UNDECIDED) from None

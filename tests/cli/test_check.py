@@ -12,9 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 from shardwise.tools.check import compare
-from shardwise.tools.check.notes import Gap, Moment, Notes, Undecided
 from shardwise.tools.check.report import describe
-from shardwise.tools.check.verdict import judge
+from shardwise.tools.check.verdict import ComparisonPoint, Gap, RunLog, Undecided, judge
 from tests.cli.commands import TIMEOUT, assert_refused, execute, shardwise, started
 
 CHECK = [sys.executable, "-P", "-c", "from shardwise.cli import check; check()"]
@@ -467,14 +466,14 @@ def test_an_interrupt_in_the_second_run_ends_the_check_and_leaves_nothing(tmp_pa
 
 def notes(*steps, **moment):
     """A run's notes, from each step's gaps."""
-    moments = [Moment("start")]
+    moments = [ComparisonPoint("start")]
     for number, gaps in enumerate(steps, 1):
         early = [gap for gap in gaps if gap.kind in ("loss", "gradient")]
-        moments.append(Moment("gradients", f"step {number}", gaps=early, **moment))
+        moments.append(ComparisonPoint("gradients", f"step {number}", gaps=early, **moment))
         moments.append(
-            Moment("weights", f"step {number}", gaps=[g for g in gaps if g not in early], **moment)
+            ComparisonPoint("weights", f"step {number}", gaps=[g for g in gaps if g not in early], **moment)
         )
-    return Notes(moments, was_stopped=True, precision="float32")
+    return RunLog(moments, was_stopped=True, precision="float32")
 
 
 def gap(distance, kind="gradient", name="w", dtype="float32", **more):
@@ -499,9 +498,9 @@ def test_another_learning_rate_is_a_difference_however_small_the_step():
 
 def test_a_start_that_differs_in_every_run_passes_and_excuses_no_later_fault():
     many, one, nudged = notes([]), notes([gap(0)]), notes([gap(0)])
-    one.moments[0].gaps = nudged.moments[0].gaps = [gap(1, "weight")]
+    one.points[0].gaps = nudged.points[0].gaps = [gap(1, "weight")]
     assert not judge(2, many, one, nudged).differs
-    one.moments[2].gaps = [gap(1e-3, "weight")]
+    one.points[2].gaps = [gap(1e-3, "weight")]
     assert judge(2, many, one, nudged).differs
 
 
@@ -516,7 +515,7 @@ def test_steps_of_zeros_are_not_counted_and_no_optimizer_hides_behind_another():
     zero = Gap("gradient", "w", "float32", 0.0, 0.0, 0.0)
     many, one = notes([], [], optimizer="SGD"), notes([gap(0)], [zero], optimizer="SGD")
     assert "in 1 step of SGD." in describe(judge(2, many, one, None), 2)
-    for moment in one.moments[3:]:
+    for moment in one.points[3:]:
         moment.optimizer = "Adam"
     with pytest.raises(Undecided, match="Every gradient was zero in 1 step of Adam"):
         judge(2, many, one, None)

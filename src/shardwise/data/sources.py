@@ -123,6 +123,10 @@ class BatchSource(ABC):
     size: int | None = field(init=False)
 
     @abstractmethod
+    def __post_init__(self) -> None:
+        """Inspects the dataset, and sets `size`."""
+
+    @abstractmethod
     def steps(self, epoch: int, position: Position, ahead: int) -> Generator[LoadedStep, None, None]: ...
 
     def count(self, position: Position) -> int | None:

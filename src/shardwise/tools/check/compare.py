@@ -18,20 +18,19 @@ from torch import Tensor
 
 from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import fields_of
-from shardwise.tools.check.notes import Gap, Kind, Moment, Notes, Undecided
-from shardwise.tools.check.verdict import ROUNDING, coarsest
+from shardwise.tools.check.verdict import ROUNDING, ComparisonPoint, Gap, Kind, RunLog, Undecided, coarsest
 
 # --- Storing and measuring tensors ---
 
-_SKETCH = 4099  # A prime, so that it falls in with no tensor's rows.
+_SKETCH = 4099  # A prime, so that it lines up with no tensor's rows.
 _PIECE = 256 * _SKETCH
 
 
 class TensorFolder:
-    """The tensors of one moment, each in a file of its own."""
+    """The tensors of one comparison point, each in a file of its own."""
 
-    def __init__(self, folder: Path, moment: int) -> None:
-        self._folder = folder / str(moment)
+    def __init__(self, folder: Path, point: int) -> None:
+        self._folder = folder / str(point)
 
     def put(self, name: str, tensor: Tensor) -> None:
         self._folder.mkdir(exist_ok=True)
@@ -50,7 +49,7 @@ class TensorFolder:
         return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.safetensors"
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """All of `tensor`, dense, real and on the CPU. Every rank must call it."""
     with torch.no_grad():
         tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
@@ -59,7 +58,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """The reverse of `whole`, on one rank. Autograd is not told, so a live graph stays valid."""
+    """The reverse of `full_tensor`, on one rank. Autograd is not told, so a live graph stays valid."""
     target = torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
     if target.shape == values.shape:
         target.copy_(values)
@@ -93,10 +92,8 @@ def sketch(tensor: Tensor) -> Tensor:
     """
     if tensor.numel() <= _SKETCH:
         return _finite(tensor.double())
-    generator, total = (
-        torch.Generator().manual_seed(0),
-        torch.zeros(_SKETCH, dtype=torch.float64, device="cpu"),
-    )
+    generator = torch.Generator().manual_seed(0)
+    total = torch.zeros(_SKETCH, dtype=torch.float64, device="cpu")
     for piece in tensor.flatten().split(_PIECE):
         rows = torch.nn.functional.pad(_finite(piece.double()), (0, -len(piece) % _SKETCH)).view(-1, _SKETCH)
         total += (torch.randint(2, (len(rows),), generator=generator, device="cpu") * 2 - 1).double() @ rows
@@ -130,9 +127,9 @@ def _finite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
-# --- What each run does with the tensors of a moment ---
+# --- What each run does with the tensors of a comparison point ---
 
-_PATIENCE = 5
+_MOST_STEPS_FACTOR = 5
 """For the sake of an optimizer that is slower, or has yet to train, one may take up to this many times the
 steps that were asked for."""
 
@@ -161,38 +158,40 @@ class NamedTensor(NamedTuple):
         return self.tensor.grad if self.kind == "gradient" else self.tensor
 
 
-class Side(ABC):
+class Trial(ABC):
+    """One run of the script."""
+
     seed = 0
     """For what the models draw besides dropout."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.outputs = folder, folder.resolve() / "outputs"
-        self.notes = Notes()
+        self.log = RunLog()
 
     def begin_pass(self, weights: Sequence[NamedTensor]) -> None:
         """Called before each forward pass that trains."""
 
     @abstractmethod
-    def visit(self, moment: Moment, entries: Sequence[NamedTensor], comm: Communicator) -> None:
-        """Called before `moment` is added to the notes."""
+    def visit(self, point: ComparisonPoint, entries: Sequence[NamedTensor], comm: Communicator) -> None:
+        """Called before `point` is added to the log."""
 
     @abstractmethod
     def is_done(self, optimizers: Sequence[Progress]) -> bool:
         """Whether to stop the script."""
 
     def _files(self, folder: Path) -> TensorFolder:
-        return TensorFolder(folder, len(self.notes.moments))
+        return TensorFolder(folder, len(self.log.points))
 
 
-def choose_side(folder: Path, role: str, steps: int) -> Side:
+def start_trial(folder: Path, role: str, steps: int) -> Trial:
     if role == "recorded":
-        return Recorded(folder / role, steps)
-    if role == "following":
-        return Following(folder / role, folder / "recorded")
-    return Nudged(folder / role, folder / "recorded", folder / "following")
+        return RecordedTrial(folder / role, steps)
+    if role == "replay":
+        return ReplayTrial(folder / role, folder / "recorded")
+    return NudgedTrial(folder / role, folder / "recorded", folder / "replay")
 
 
-class Recorded(Side):
+class RecordedTrial(Trial):
     """The run on N ranks."""
 
     def __init__(self, folder: Path, steps: int) -> None:
@@ -201,70 +200,71 @@ class Recorded(Side):
         self._before: dict[str, int] = {}
         """The checksums of the weights before the step that is under way."""
 
-    def visit(self, moment: Moment, entries: Sequence[NamedTensor], comm: Communicator) -> None:
+    def visit(self, point: ComparisonPoint, entries: Sequence[NamedTensor], comm: Communicator) -> None:
         files, sums, has_gradient = self._files(self.folder), {}, False
         for entry in entries:
             if entry.kind == "gradient" and entry.name not in self._before:
-                self._before[entry.name] = checksum(whole(entry.tensor))
+                self._before[entry.name] = checksum(full_tensor(entry.tensor))
             if (value := entry.value) is None:
                 continue
-            value = whole(value)
+            value = full_tensor(value)
             if comm.rank == 0:
                 files.put(entry.name, value)
             if entry.kind == "weight":
                 sums[entry.name] = checksum(value)
             has_gradient = has_gradient or (entry.kind == "gradient" and bool(value.any()))
         has_moved = any(self._before.get(name, after) != after for name, after in sums.items())
-        everyones, signs = zip(
-            *comm.exchange([sums, has_gradient or has_moved], "shardwise check"), strict=True
-        )
-        moment.is_blank = moment.kind != "start" and not any(signs)
-        if moment.kind == "weights":
+        gathered = comm.exchange([sums, has_gradient or has_moved], "shardwise check")
+        all_sums, has_trained = zip(*gathered, strict=True)
+        point.is_blank = point.kind != "start" and not any(has_trained)
+        if point.kind == "weights":
             self._before.clear()
-        moment.drifted = [name for name in sums if any(each.get(name) != sums[name] for each in everyones)]
+        point.drifted = [name for name in sums if any(each.get(name) != sums[name] for each in all_sums)]
 
     def is_done(self, optimizers: Sequence[Progress]) -> bool:
         return bool(optimizers) and (
             all(each.with_gradient >= self._steps and each.has_moved for each in optimizers)
-            or any(each.steps - each.overflowed >= _PATIENCE * self._steps for each in optimizers)
+            or any(each.steps - each.overflowed >= _MOST_STEPS_FACTOR * self._steps for each in optimizers)
         )
 
 
-class Following(Side):
+class ReplayTrial(Trial):
     """The run on one rank. It measures its gap to each recorded tensor, then takes that one for its own."""
 
     def __init__(self, folder: Path, recorded: Path) -> None:
         super().__init__(folder)
-        self._recorded, self._lead = recorded, Notes.read(recorded)
-        self._has_parted = False
+        self._recorded, self._recorded_log = recorded, RunLog.read(recorded)
+        self._has_diverged = False
 
-    def visit(self, moment: Moment, entries: Sequence[NamedTensor], comm: Communicator) -> None:
-        lead = next(iter(self._lead.moments[len(self.notes.moments) :]), None)
-        if lead is None or lead.event != moment.event:
-            self._has_parted = True
+    def visit(self, point: ComparisonPoint, entries: Sequence[NamedTensor], comm: Communicator) -> None:
+        expected = next(iter(self._recorded_log.points[len(self.log.points) :]), None)
+        if expected is None or expected.event != point.event:
+            self._has_diverged = True
             return
         # Whether fp16 overflows depends on how the sums are split, so the runs may rightly disagree.
-        compares = not (lead.overflowed or moment.overflowed)
+        compares = not (expected.overflowed or point.overflowed)
         # A script may accumulate over more calls on fewer ranks. Then only the gradients correspond.
-        if compares and len(lead.losses) == len(moment.losses) > 0:
-            ours, theirs = (torch.tensor(m.losses, dtype=torch.float64, device="cpu") for m in (moment, lead))
-            moment.gaps.append(self._measure("loss", "loss", ours, theirs))
+        if compares and len(expected.losses) == len(point.losses) > 0:
+            ours, theirs = (
+                torch.tensor(m.losses, dtype=torch.float64, device="cpu") for m in (point, expected)
+            )
+            point.gaps.append(self._measure("loss", "loss", ours, theirs))
         files = self._files(self._recorded)
         for entry in entries:
             recorded, value = files.get(entry.name), entry.value
             if compares and not (recorded is None and value is None):
                 # No gradient is as good as zeros here. If the optimizer minds, the weights will show it.
-                ours = torch.zeros_like(whole(entry.tensor)) if value is None else whole(value)
+                ours = torch.zeros_like(full_tensor(entry.tensor)) if value is None else full_tensor(value)
                 theirs = torch.zeros_like(ours) if recorded is None else recorded
-                moment.gaps.append(self._measure(entry.kind, entry.name, ours, theirs))
+                point.gaps.append(self._measure(entry.kind, entry.name, ours, theirs))
             if entry.kind == "gradient" and not compares:
                 entry.tensor.grad = None if recorded is None else torch.zeros_like(entry.tensor)
             if recorded is not None and entry.value is not None and not entry.value.is_sparse:
                 overwrite(entry.value, self._adopted(entry, recorded))
 
     def is_done(self, optimizers: Sequence[Progress]) -> bool:
-        return self._has_parted or (
-            self._lead.was_stopped and len(self.notes.moments) == len(self._lead.moments)
+        return self._has_diverged or (
+            self._recorded_log.was_stopped and len(self.log.points) == len(self._recorded_log.points)
         )
 
     def _measure(self, kind: Kind, name: str, ours: Tensor, theirs: Tensor) -> Gap:
@@ -275,7 +275,7 @@ class Following(Side):
         return recorded
 
 
-class Nudged(Following):
+class NudgedTrial(ReplayTrial):
     """Another run on one rank, with errors like rounding's put in. Its gaps are to the first such run.
 
     Each pass gets nudged weights, and each optimizer step true weights and nudged gradients.
@@ -283,9 +283,9 @@ class Nudged(Following):
 
     seed = 1 << 32  # Other draws count as noise too, since N ranks would make other draws.
 
-    def __init__(self, folder: Path, recorded: Path, following: Path) -> None:
+    def __init__(self, folder: Path, recorded: Path, replay: Path) -> None:
         super().__init__(folder, recorded)
-        self._following, self._first = following, Notes.read(following)
+        self._replay_folder, self._replay_log = replay, RunLog.read(replay)
         self._generator = torch.Generator().manual_seed(0)
         self._true_weights = TensorFolder(folder, -1)
         self._nudged: list[NamedTensor] = []
@@ -295,25 +295,25 @@ class Nudged(Following):
             return
         for entry in weights:
             if (dtype := dtype_name(entry.tensor.dtype)) in ROUNDING:
-                self._true_weights.put(entry.name, true := whole(entry.tensor))
-                by = ROUNDING[coarsest(self._first.precision, dtype)].nudge
+                self._true_weights.put(entry.name, true := full_tensor(entry.tensor))
+                by = ROUNDING[coarsest(self._replay_log.precision, dtype)].nudge
                 overwrite(entry.tensor, nudged(true, by, self._generator))
                 self._nudged.append(entry)
 
-    def visit(self, moment: Moment, entries: Sequence[NamedTensor], comm: Communicator) -> None:
+    def visit(self, point: ComparisonPoint, entries: Sequence[NamedTensor], comm: Communicator) -> None:
         while self._nudged:
             entry = self._nudged.pop()
             if (true := self._true_weights.get(entry.name)) is not None:
                 overwrite(entry.tensor, true)
-        super().visit(moment, entries, comm)
+        super().visit(point, entries, comm)
 
     def _measure(self, kind: Kind, name: str, ours: Tensor, theirs: Tensor) -> Gap:
         ours = sketch(ours)
-        first = self._files(self._following).get(f"{kind} {name}")
+        first = self._files(self._replay_folder).get(f"{kind} {name}")
         return measure(kind, name, ours if first is None else first, ours)
 
     def _adopted(self, entry: NamedTensor, recorded: Tensor) -> Tensor:
         if entry.kind != "gradient":
             return recorded
-        dtype = coarsest(self._first.step_precision, dtype_name(recorded.dtype))
+        dtype = coarsest(self._replay_log.step_precision, dtype_name(recorded.dtype))
         return nudged(recorded, ROUNDING[dtype].nudge, self._generator)

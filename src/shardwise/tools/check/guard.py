@@ -1,4 +1,4 @@
-"""Protects the user's files from the writes that `outputs` cannot redirect.
+"""Protects the user's files from the writes that `patches` cannot redirect.
 
 A script is stopped before it destroys saved weights. Any other file is copied first, and put back after the
 run: a script that starts its log afresh must still be checkable.
@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardwise.tools.check.notes import Undecided
+from shardwise.tools.check.verdict import Undecided
 
 _SUFFIXES = {
     *(".bin", ".ckpt", ".distcp", ".gguf", ".h5", ".msgpack", ".npz", ".onnx"),

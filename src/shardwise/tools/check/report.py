@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from shardwise._utils.units import plural
-from shardwise.tools.check.notes import Gap
-from shardwise.tools.check.verdict import StepComparison, Verdict, relative
+from shardwise.tools.check.verdict import Gap, StepComparison, Verdict, relative
 
 # --- Likely causes ---
 
@@ -151,8 +150,8 @@ def _conclusion(verdict: Verdict) -> list[str]:
             f"  The {gap.kind} {gap.name} {_differs(gap)}.",
             "Likely cause: The script seeds, initialises or loads the model by the number of ranks.",
         ]
-    assert verdict.parting is not None
-    many, one = verdict.parting
+    assert verdict.divergence is not None
+    many, one = verdict.divergence
     return [
         _wrap(f"Different: on {ranks} ranks the script {many}, where on one rank it {one}."),
         "Likely cause: The number of batches, or a branch in the script, depends on the number of ranks.",

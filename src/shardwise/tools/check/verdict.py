@@ -1,13 +1,112 @@
-"""Tells rounding from a fault."""
+"""What a run of the script logs, and how the logs tell rounding from a fault. It imports no torch."""
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, Self
+
+from msgspec import msgpack
 
 from shardwise._utils.units import plural
-from shardwise.tools.check.notes import Gap, Moment, Notes, Undecided
+from shardwise.errors import ShardwiseError
+
+# --- The log of a run ---
+
+
+Role = Literal["recorded", "replay", "nudged"]
+Kind = Literal["loss", "gradient", "weight", "buffer"]
+
+MOST_PASSES = 1024
+"""Backward passes without an optimizer step, after which none is expected."""
+
+
+class Undecided(ShardwiseError):
+    """The check could not be made."""
+
+
+@dataclass
+class Gap:
+    """How far a value on one rank lies from another run's. All three measures are 2-norms."""
+
+    kind: Kind
+    name: str
+    dtype: str
+    distance: float
+    size: float
+    other_size: float
+    is_finite: bool = True
+
+
+@dataclass
+class ComparisonPoint:
+    """Where the runs are compared: after `distribute`, or on either side of an optimizer step."""
+
+    kind: Literal["start", "gradients", "weights"]
+    step: str = ""
+    optimizer: str = ""
+    losses: list[float] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    """How many rows each rank fed its model since the last step."""
+    digest: int = 0
+    """Of those rows, in whatever order and on whichever rank."""
+    rates: list[float] = field(default_factory=list)
+    overflowed: bool = False
+    is_blank: bool = False
+    """Whether, on N ranks, all the gradients are zero or missing, or the step moved no weight."""
+    drifted: list[str] = field(default_factory=list)
+    """The parameters on whose values the ranks disagree among themselves."""
+    gaps: list[Gap] = field(default_factory=list)
+
+    @property
+    def event(self) -> str:
+        return {
+            "start": "calls sw.distribute",
+            "gradients": f"has the gradients for {self.step}",
+            "weights": f"finishes {self.step}",
+        }[self.kind]
+
+
+@dataclass
+class RunLog:
+    """What a run of the script tells the command."""
+
+    points: list[ComparisonPoint] = field(default_factory=list)
+    was_stopped: bool = False
+    """By the check. Otherwise the script came to its own end."""
+    backend: str | None = None
+    precision: str = "float64"
+    """The coarsest type that the models were seen to compute in."""
+    step_precision: str = "float64"
+    """Likewise for the optimizers."""
+    is_seeded: bool = True
+    has_dropout: bool = False
+    has_plain_loop: bool = False
+    has_sync_policy: bool = False
+    has_local_statistics: bool = False
+    """Whether a BatchNorm would see only its own rank's rows."""
+    batch_norm: str | None = None
+    """The first that ran in training mode."""
+    idle_optimizers: list[str] = field(default_factory=list)
+
+    def write(self, folder: Path) -> None:
+        """Call it after each point: it writes only the last."""
+        (folder / f"{len(self.points) - 1:09}.point").write_bytes(msgpack.encode(self.points[-1]))
+        (folder / "log").write_bytes(msgpack.encode(replace(self, points=[])))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (folder / "log").exists():
+            return cls()
+        points = [
+            msgpack.decode(path.read_bytes(), type=ComparisonPoint) for path in sorted(folder.glob("*.point"))
+        ]
+        return replace(msgpack.decode((folder / "log").read_bytes(), type=cls), points=points)
+
+
+# --- The verdict ---
 
 
 @dataclass(frozen=True)
@@ -33,7 +132,7 @@ ROUNDING = {  # The coarsest last.
     "bfloat16": Tolerance(8e-3, 2e-3, 2**-7, 3, 0.2),
 }
 
-_BLIND = 0.5
+_MOST_ALLOWANCE = 0.5
 """An allowance of this much of the gradients would let any fault through."""
 _NEGLIGIBLE = 1e-7
 """Of all a step's gradients. One that is zero on paper is all rounding, and may be exactly 0 in two runs."""
@@ -45,8 +144,8 @@ _OTHER_START = 0.01
 class StepComparison:
     """The gradients and then the weights of one optimizer step, on N ranks and on one."""
 
-    many: list[Moment] = field(default_factory=list)
-    one: list[Moment] = field(default_factory=list)
+    many: list[ComparisonPoint] = field(default_factory=list)
+    one: list[ComparisonPoint] = field(default_factory=list)
     faults: list[Gap] = field(default_factory=list)
     rates_differ: bool = False
     """Early in a warm-up, the whole step may be smaller than a weight's rounding."""
@@ -72,30 +171,30 @@ class StepComparison:
 
     @property
     def has_moved(self) -> bool:
-        return any(moment.kind == "weights" and not moment.is_blank for moment in self.many)
+        return any(point.kind == "weights" and not point.is_blank for point in self.many)
 
     @property
     def drifted(self) -> list[str]:
         """Only rank 0's weights are compared with one rank's, so the others' must equal them."""
-        return [name for moment in self.many for name in moment.drifted]
+        return [name for point in self.many for name in point.drifted]
 
     @property
     def differs(self) -> bool:
         return bool(self.faults or self.drifted or self.rates_differ)
 
     def gaps(self, kind: str) -> list[Gap]:
-        return [gap for moment in self.one for gap in moment.gaps if gap.kind == kind]
+        return [gap for point in self.one for gap in point.gaps if gap.kind == kind]
 
 
 @dataclass
 class Verdict:
     ranks: int
-    many: Notes
-    one: Notes
+    many: RunLog
+    one: RunLog
     steps: list[StepComparison]
     """Up to the first that differs."""
-    parting: tuple[str, str] | None = None
-    """If the script took another course on N ranks than on one, what each did."""
+    divergence: tuple[str, str] | None = None
+    """If the script did something else on N ranks than on one, what each did."""
     other_start: Gap | None = None
     """The first tensor to which `distribute` gave other values on N ranks than on one."""
     has_random_start: bool = False
@@ -103,7 +202,7 @@ class Verdict:
 
     @property
     def differs(self) -> bool:
-        return bool(self.parting or self.other_start or self.steps[-1].differs)
+        return bool(self.divergence or self.other_start or self.steps[-1].differs)
 
 
 def relative(gaps: Iterable[Gap]) -> float:
@@ -113,25 +212,25 @@ def relative(gaps: Iterable[Gap]) -> float:
     return distance / size if size else math.inf if distance else 0.0
 
 
-def needs_noise(one: Notes) -> bool:
-    return any(gap.distance > _tiny(gap, one) for moment in one.moments for gap in moment.gaps)
+def needs_noise(one: RunLog) -> bool:
+    return any(gap.distance > _tiny(gap, one) for point in one.points for gap in point.gaps)
 
 
-def judge(ranks: int, many: Notes, one: Notes, nudged: Notes | None) -> Verdict:
+def judge(ranks: int, many: RunLog, one: RunLog, nudged: RunLog | None) -> Verdict:
     """`one` has its gaps to `many`, and `nudged` its gaps to `one`."""
-    if nudged and _course(nudged) != _course(one):
+    if nudged and _events(nudged) != _events(one):
         raise Undecided(f"Two runs on one rank took different steps. {_REPEAT}")
-    noise = _noise(nudged or Notes())
+    noise = _noise(nudged or RunLog())
     verdict = Verdict(ranks, many, one, [])
-    for place, (theirs, ours) in enumerate(itertools.zip_longest(many.moments, one.moments)):
+    for place, (theirs, ours) in enumerate(itertools.zip_longest(many.points, one.points)):
         step = verdict.steps[-1] if verdict.steps else None
         if step and step.differs and not (ours and ours.step == step.name):
             break
         if theirs is None or ours is None or theirs.event != ours.event:
-            verdict.parting = theirs.event if theirs else "ends", ours.event if ours else "ends"
+            verdict.divergence = theirs.event if theirs else "ends", ours.event if ours else "ends"
             break
         if ours.kind == "start":
-            unrepeatable = {gap.name for gap in _far_apart(nudged.moments[place])} if nudged else set()
+            unrepeatable = {gap.name for gap in _far_apart(nudged.points[place])} if nudged else set()
             verdict.has_random_start |= bool(unrepeatable)
             verdict.other_start = next((g for g in _far_apart(ours) if g.name not in unrepeatable), None)
             if verdict.other_start:
@@ -141,7 +240,7 @@ def judge(ranks: int, many: Notes, one: Notes, nudged: Notes | None) -> Verdict:
             verdict.steps.append(step := StepComparison())
         step.many.append(theirs)
         step.one.append(ours)
-        _judge_moment(step, one, noise, nudged.moments[place] if nudged else None)
+        _judge_point(step, one, noise, nudged.points[place] if nudged else None)
     if not verdict.differs:
         for optimizer in dict.fromkeys(step.optimizer for step in verdict.steps):
             _require_training([step for step in verdict.steps if step.optimizer == optimizer])
@@ -170,12 +269,12 @@ def _require_training(steps: list[StepComparison]) -> None:
         )
 
 
-def _far_apart(start: Moment) -> list[Gap]:
+def _far_apart(start: ComparisonPoint) -> list[Gap]:
     return [gap for gap in start.gaps if gap.distance > _OTHER_START * gap.size]
 
 
-def _judge_moment(
-    step: StepComparison, one: Notes, noise: dict[tuple[str, str], float], nudged: Moment | None
+def _judge_point(
+    step: StepComparison, one: RunLog, noise: dict[tuple[str, str], float], nudged: ComparisonPoint | None
 ) -> None:
     ours = step.one[-1]
     rates = itertools.zip_longest(step.many[0].rates, step.one[0].rates, fillvalue=math.inf)
@@ -200,7 +299,7 @@ def _judge_moment(
         return
     rounding = ROUNDING[one.precision]
     moved = relative(gap for gap in nudged.gaps if gap.kind == "gradient")
-    if moved * rounding.margin > _BLIND or (not step.faults and relative(gradients) > rounding.most):
+    if moved * rounding.margin > _MOST_ALLOWANCE or (not step.faults and relative(gradients) > rounding.most):
         raise Undecided(
             f"At {step.name}, two runs on one rank differ from each other by {moved:.0%} of the gradients, "
             f"which would hide a fault. {_why_noisy(one, ours, nudged)}"
@@ -213,7 +312,7 @@ _REPEAT = (
 )
 
 
-def _why_noisy(one: Notes, ours: Moment, nudged: Moment) -> str:
+def _why_noisy(one: RunLog, ours: ComparisonPoint, nudged: ComparisonPoint) -> str:
     if ours.digest != nudged.digest:
         return f"They got different data. {_REPEAT}"
     draws = "the model draws random numbers other than dropout: turn those off for the check."
@@ -222,26 +321,26 @@ def _why_noisy(one: Notes, ours: Moment, nudged: Moment) -> str:
     return f"Most likely {draws} Or it magnifies rounding: try model.double()."
 
 
-def _noise(nudged: Notes) -> dict[tuple[str, str], float]:
+def _noise(nudged: RunLog) -> dict[tuple[str, str], float]:
     """The most that the nudge moved each tensor in any step. One draw may be small by chance."""
     noise: dict[tuple[str, str], float] = defaultdict(float)
-    for gap in (gap for moment in nudged.moments if moment.kind != "start" for gap in moment.gaps):
+    for gap in (gap for point in nudged.points if point.kind != "start" for gap in point.gaps):
         if math.isfinite(gap.distance):
             noise[gap.kind, gap.name] = max(noise[gap.kind, gap.name], gap.distance)
     return noise
 
 
-def _course(notes: Notes) -> list[str]:
-    return [moment.event for moment in notes.moments]
+def _events(log: RunLog) -> list[str]:
+    return [point.event for point in log.points]
 
 
-def _rounding(gap: Gap, one: Notes) -> Tolerance:
+def _rounding(gap: Gap, one: RunLog) -> Tolerance:
     if gap.kind == "weight" and gap.dtype in ROUNDING:
         return ROUNDING[gap.dtype]
     return ROUNDING[coarsest(one.precision, gap.dtype)]
 
 
-def _tiny(gap: Gap, one: Notes) -> float:
+def _tiny(gap: Gap, one: RunLog) -> float:
     if gap.dtype not in ROUNDING:  # Counters and flags are exact.
         return 0.0
     rounding = _rounding(gap, one)

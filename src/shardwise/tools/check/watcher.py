@@ -1,11 +1,15 @@
-"""Watches a script's passes and optimizer steps, and stops it when enough have gone by."""
+"""What each rank of a check runs: the user's script, unchanged.
+
+Its passes and optimizer steps are watched, and it is stopped when enough have gone by.
+"""
 
 import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +20,14 @@ from shardwise._torch.autograd import in_backward, persistent_buffers
 from shardwise._utils.rng import fork, torch_generators
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import connect
+from shardwise.launch.job import Script
 from shardwise.run import callbacks
 from shardwise.run.callbacks import Backward, Callback, StepArguments
 from shardwise.run.config import Options
 from shardwise.run.run import Run
-from shardwise.tools.check import compare, outputs, rng
-from shardwise.tools.check.compare import NamedTensor, Progress, Side
-from shardwise.tools.check.notes import MOST_PASSES, Kind, Moment, Notes
-from shardwise.tools.check.verdict import coarsest
+from shardwise.tools.check import compare, guard, patches
+from shardwise.tools.check.compare import NamedTensor, Progress, Trial
+from shardwise.tools.check.verdict import MOST_PASSES, ComparisonPoint, Kind, RunLog, coarsest
 
 
 class Models:
@@ -40,14 +44,22 @@ class Models:
         self._models.append((model, suffix))
         for name, module in model.named_modules():
             self.module_names[id(module)] = (f"Module {name}" if name else "The model") + suffix
-        return [*_weights(model, suffix), *_buffers(model, suffix)]
+        return self.weights(first=-1) + self.buffers(first=-1)
 
-    def weights(self) -> list[NamedTensor]:
-        # Looked up afresh: a strategy may replace the parameters when it first lays them out.
-        return [entry for model, suffix in self._models for entry in _weights(model, suffix)]
+    def weights(self, first: int = 0) -> list[NamedTensor]:
+        """Of the models from `first` on. They are looked up afresh, since a strategy may replace them."""
+        return [
+            NamedTensor("weight", name + suffix, parameter)
+            for model, suffix in self._models[first:]
+            for name, parameter in model.named_parameters()
+        ]
 
-    def buffers(self) -> list[NamedTensor]:
-        return [entry for model, suffix in self._models for entry in _buffers(model, suffix)]
+    def buffers(self, first: int = 0) -> list[NamedTensor]:
+        return [
+            NamedTensor("buffer", name + suffix, buffer)
+            for model, suffix in self._models[first:]
+            for name, buffer in persistent_buffers(model).items()
+        ]
 
     def trained_by(self, optimizer: Optimizer, label: str, kind: Kind) -> list[NamedTensor]:
         """In the models' order. Any parameter that is in none of them comes last."""
@@ -61,24 +73,14 @@ class Models:
         return [*named, *held.values()]
 
 
-def _weights(model: nn.Module, suffix: str) -> Iterator[NamedTensor]:
-    return (NamedTensor("weight", name + suffix, parameter) for name, parameter in model.named_parameters())
-
-
-def _buffers(model: nn.Module, suffix: str) -> Iterator[NamedTensor]:
-    return (
-        NamedTensor("buffer", name + suffix, buffer) for name, buffer in persistent_buffers(model).items()
-    )
-
-
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class PassWatcher:
     """Watches the forward and backward passes between two optimizer steps, in either kind of loop."""
 
-    def __init__(self, side: Side, models: Models, give_up: Callable[[], None]) -> None:
-        self._side, self._models, self._give_up = side, models, give_up
+    def __init__(self, trial: Trial, models: Models, give_up: Callable[[], None]) -> None:
+        self._trial, self._models, self._give_up = trial, models, give_up
         self._losses: list[float] = []
         self._rows = self._digest = 0
         self._in_call = False
@@ -86,14 +88,14 @@ class PassWatcher:
         self._forwards = 0
         self._forward: tuple[nn.Module, contextlib.ExitStack] | None = None
         """The outermost module that a plain loop is running."""
-        self._entrance: nn.Module | None = None
+        self._input_module: nn.Module | None = None
         """The first such module since the last step. Its inputs are the data."""
 
     def run_backward(self, run: Run, backward: Backward, loss_fn: Any, batch: Any) -> Tensor:
-        self._side.begin_pass(self._models.weights())
+        self._trial.begin_pass(self._models.weights())
         self._count(batch)
-        if self._side.seed:
-            loss_fn = self._own_draws(run.device)(loss_fn)
+        if self._trial.seed:
+            loss_fn = self._forked_rng(run.device)(loss_fn)
         loss: Tensor = self._call(backward, loss_fn, batch)
         self._add(loss.item())
         return loss
@@ -107,7 +109,7 @@ class PassWatcher:
             is_scripts = not self._in_call and self._models.module_names
             self._call(tensor_backward, loss, *args, **kwargs)
             if is_scripts:
-                self._side.notes.has_plain_loop = True
+                self._trial.log.has_plain_loop = True
                 self._add(loss.item() if loss.numel() == 1 and not loss.is_complex() else 0.0)
 
         Tensor.backward = plain_backward  # type: ignore[method-assign, assignment]
@@ -115,15 +117,15 @@ class PassWatcher:
         nn.modules.module.register_module_forward_pre_hook(self._before)
         nn.modules.module.register_module_forward_hook(self._after, with_kwargs=True, always_call=True)
 
-    def conclude(self, moment: Moment, comm: Communicator) -> None:
-        """Puts what all ranks saw since the last step into `moment`."""
-        everyones = comm.exchange([self._losses, self._rows, self._digest], "shardwise check")
-        losses, rows, digests = zip(*everyones, strict=True)
-        moment.rows, moment.digest = list(rows), sum(digests)
+    def conclude(self, point: ComparisonPoint, comm: Communicator) -> None:
+        """Puts what all ranks saw since the last step into `point`."""
+        gathered = comm.exchange([self._losses, self._rows, self._digest], "shardwise check")
+        losses, rows, digests = zip(*gathered, strict=True)
+        point.rows, point.digest = list(rows), sum(digests)
         # In a plain loop each rank has its own loss, and their mean is the one that is trained on.
         if len({len(each) for each in losses}) == 1:
-            moment.losses = [sum(each) / len(each) for each in zip(*losses, strict=True)]
-        self._losses, self._rows, self._digest, self._entrance = [], 0, 0, None
+            point.losses = [sum(each) / len(each) for each in zip(*losses, strict=True)]
+        self._losses, self._rows, self._digest, self._input_module = [], 0, 0, None
 
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before, self._in_call = self._in_call, True
@@ -144,15 +146,18 @@ class PassWatcher:
     def _before(self, module: nn.Module, _: object) -> None:
         if self._in_call or self._forward or in_backward() or not self._is_training(module):
             return
-        self._side.begin_pass(self._models.weights())
+        self._trial.begin_pass(self._models.weights())
         self._forward = module, contextlib.ExitStack()
         device = next((each.device for each in module.parameters()), torch.device("cpu"))
-        self._forward[1].enter_context(self._own_draws(device))
+        self._forward[1].enter_context(self._forked_rng(device))
 
-    def _own_draws(self, device: torch.device) -> Any:
-        """A context, or a decorator."""
+    def _forked_rng(self, device: torch.device) -> Any:
+        """Keeps a forward pass from moving the script's generators by an amount that depends on its rows.
+
+        The result is a context, or a decorator.
+        """
         self._forwards += 1
-        return fork(torch_generators(device), self._side.seed + self._forwards)
+        return fork(torch_generators(device), self._trial.seed + self._forwards)
 
     def _after(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """`rest` is the keyword arguments and the output, or after an exception just the output."""
@@ -161,49 +166,51 @@ class PassWatcher:
         if self._forward and module is self._forward[0]:
             self._forward[1].close()
             self._forward = None
-            if self._entrance is None or self._entrance is module:
-                self._entrance = module
+            if self._input_module is None or self._input_module is module:
+                self._input_module = module
                 self._count([args, *rest[:-1]])
 
     def _is_training(self, module: nn.Module) -> bool:
         return id(module) in self._models.module_names and (self._in_call or torch.is_grad_enabled())
 
     def _note(self, module: nn.Module, output: object) -> None:
-        notes = self._side.notes
-        if isinstance(module, _BATCH_NORMS) and module.training and not notes.batch_norm:
-            notes.batch_norm = self._models.module_names[id(module)]
+        log = self._trial.log
+        if isinstance(module, _BATCH_NORMS) and module.training and not log.batch_norm:
+            log.batch_norm = self._models.module_names[id(module)]
         dtypes = [
             torch.get_autocast_dtype(each) for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)
         ]
         dtypes += [output.dtype] if isinstance(output, Tensor) else []
-        notes.precision = coarsest(notes.precision, *map(compare.dtype_name, dtypes))
+        log.precision = _coarsest(log.precision, *dtypes)
+
+
+def _coarsest(precision: str, *dtypes: torch.dtype) -> str:
+    return coarsest(precision, *map(compare.dtype_name, dtypes))
 
 
 class _StepPrecision(TorchFunctionMode):
-    """Notes the types that an optimizer computes in. Muon's is bfloat16, whatever the weights' is."""
+    """RunLog the types that an optimizer computes in. Muon's is bfloat16, whatever the weights' is."""
 
-    def __init__(self, notes: Notes) -> None:
-        self._notes = notes
+    def __init__(self, log: RunLog) -> None:
+        self._log = log
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if isinstance(result, Tensor) and result.ndim:  # A step counter is fp32 beside any weights.
-            self._notes.step_precision = coarsest(
-                self._notes.step_precision, compare.dtype_name(result.dtype)
-            )
+            self._log.step_precision = _coarsest(self._log.step_precision, result.dtype)
         return result
 
 
 class Watcher(Callback):
-    """Watches a script from outside, finds its moments, and stops it when enough have passed."""
+    """Finds the points at which the runs are compared, and stops the script when enough have passed."""
 
     _comm: Communicator
     """The check's own, since the script may close a run and go on with another."""
 
-    def __init__(self, side: Side) -> None:
-        self._side, self._notes = side, side.notes
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._log = trial, trial.log
         self._models = Models()
-        self._passes = PassWatcher(side, self._models, self._stop)
+        self._passes = PassWatcher(trial, self._models, self._stop)
         self._runs: list[Run] = []
         self._progress: dict[Optimizer, Progress] = {}
         self._depth = 0
@@ -223,39 +230,37 @@ class Watcher(Callback):
     def after_distribute(
         self, run: Run, model: nn.Module, optimizers: Sequence[Optimizer], options: Options
     ) -> None:
-        notes = self._notes
-        notes.has_sync_policy |= options.sync is not None
+        log = self._log
+        log.has_sync_policy |= options.sync is not None
         if run.plan and not run.plan.is_solved and options.batch_norm != "global":
-            notes.has_local_statistics = True
+            log.has_local_statistics = True
         if not self._runs:
             self._comm = connect(run.comm.backend)
-            notes.backend, notes.is_seeded = run.comm.backend, rng.script_has_seeded()
+            log.backend, log.is_seeded = run.comm.backend, patches.script_has_seeded()
         self._runs.append(run)
         for optimizer in optimizers:
             self._progress_of(optimizer)
-        rng.turn_off_recurrent_dropout(model, notes)
-        outputs.redirect_pretrained(model, self._side.outputs)
-        notes.precision = coarsest(
-            notes.precision, *(compare.dtype_name(p.dtype) for p in model.parameters())
-        )
-        self._reach(Moment("start"), self._models.add(model))
+        patches.turn_off_recurrent_dropout(model, log)
+        patches.redirect_pretrained(model, self._trial.outputs)
+        log.precision = _coarsest(log.precision, *(each.dtype for each in model.parameters()))
+        self._visit(ComparisonPoint("start"), self._models.add(model))
 
     def before_step(self, optimizer: Optimizer, arguments: StepArguments) -> StepArguments:
         args, kwargs = arguments
-        if self._notes.was_stopped:
+        if self._log.was_stopped:
             self._stop()
         self._depth += 1
         if self._depth > 1:
             return arguments
         if not any(map(callable, (*args[1:], kwargs.get("closure")))):
-            self._reach_gradients(optimizer)
+            self._visit_gradients(optimizer)
             if self._comm.world_size == 1:
-                self._during_step.enter_context(_StepPrecision(self._notes))
+                self._during_step.enter_context(_StepPrecision(self._log))
             return arguments
 
         def watched(closure: Callable[[], Any]) -> Any:
             loss = closure()
-            self._reach_gradients(optimizer)
+            self._visit_gradients(optimizer)
             return loss
 
         def watch(value: Any) -> Any:
@@ -263,67 +268,91 @@ class Watcher(Callback):
 
         return (args[0], *map(watch, args[1:])), {name: watch(value) for name, value in kwargs.items()}
 
-    def _reach_gradients(self, optimizer: Optimizer) -> None:
+    def _visit_gradients(self, optimizer: Optimizer) -> None:
         skipped = sum(run.skipped_steps for run in self._runs)
         self._skipped, self._overflowed = skipped, skipped > self._skipped
-        moment = self._moment(optimizer, Moment("gradients"))
-        self._passes.conclude(moment, self._comm)
+        point = self._point("gradients", optimizer)
+        self._passes.conclude(point, self._comm)
         progress = self._progress_of(optimizer)
-        self._reach(moment, self._models.trained_by(optimizer, progress.label, "gradient"), progress)
+        self._visit(point, self._models.trained_by(optimizer, progress.label, "gradient"), progress)
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._depth -= 1
         if self._depth:
             return
         self._during_step.close()
-        moment, progress = self._moment(optimizer, Moment("weights")), self._progress_of(optimizer)
+        point, progress = self._point("weights", optimizer), self._progress_of(optimizer)
         weights = self._models.trained_by(optimizer, progress.label, "weight")
-        self._reach(moment, [*weights, *self._models.buffers()], progress)
+        self._visit(point, [*weights, *self._models.buffers()], progress)
 
-    def _moment(self, optimizer: Optimizer, moment: Moment) -> Moment:
+    def _point(self, kind: Literal["gradients", "weights"], optimizer: Optimizer) -> ComparisonPoint:
         progress = self._progress_of(optimizer)
-        moment.step, moment.overflowed = f"step {progress.steps + 1} of {progress.label}", self._overflowed
-        moment.optimizer = progress.label
-        moment.rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
-        return moment
+        step = f"step {progress.steps + 1} of {progress.label}"
+        rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+        return ComparisonPoint(kind, step, progress.label, rates=rates, overflowed=self._overflowed)
 
     def _progress_of(self, optimizer: Optimizer) -> Progress:
         if optimizer not in self._progress:
-            alike = sum(type(other) is type(optimizer) for other in self._progress)
-            self._progress[optimizer] = Progress(type(optimizer).__name__ + f"#{alike + 1}" * bool(alike))
+            same_class = sum(type(other) is type(optimizer) for other in self._progress)
+            self._progress[optimizer] = Progress(
+                type(optimizer).__name__ + f"#{same_class + 1}" * bool(same_class)
+            )
         return self._progress[optimizer]
 
-    def _reach(
-        self, moment: Moment, entries: Sequence[NamedTensor], progress: Progress | None = None
+    def _visit(
+        self, point: ComparisonPoint, entries: Sequence[NamedTensor], progress: Progress | None = None
     ) -> None:
-        self._side.visit(moment, entries, self._comm)
+        self._trial.visit(point, entries, self._comm)
         if progress:
-            self._count(moment, progress)
-        self._notes.moments.append(moment)
-        self._notes.idle_optimizers = [each.label for each in self._progress.values() if not each.steps]
-        self._write_notes()
-        if self._side.is_done(list(self._progress.values())):
+            self._count(point, progress)
+        self._log.points.append(point)
+        self._log.idle_optimizers = [each.label for each in self._progress.values() if not each.steps]
+        self._write_log()
+        if self._trial.is_done(list(self._progress.values())):
             self._stop()
 
-    def _count(self, moment: Moment, progress: Progress) -> None:
-        if moment.kind == "gradients":
-            self._has_gradient |= not (moment.is_blank or moment.overflowed)
+    def _count(self, point: ComparisonPoint, progress: Progress) -> None:
+        if point.kind == "gradients":
+            self._has_gradient |= not (point.is_blank or point.overflowed)
             return
         progress.steps += 1
-        progress.overflowed += moment.overflowed
+        progress.overflowed += point.overflowed
         progress.with_gradient += self._has_gradient
-        progress.has_moved |= self._has_gradient and not moment.is_blank
+        progress.has_moved |= self._has_gradient and not point.is_blank
         self._has_gradient = False
 
-    def _write_notes(self) -> None:
+    def _write_log(self) -> None:
         if self._comm.rank == 0:
-            self._notes.write(self._side.folder)
+            self._log.write(self._trial.folder)
 
     def _stop(self) -> NoReturn:
-        if self._notes.was_stopped:  # The script caught the exit, and went on.
+        if self._log.was_stopped:  # The script caught the exit, and went on.
             sys.stdout.flush()
             os._exit(0)
-        self._notes.was_stopped = True
-        self._write_notes()
+        self._log.was_stopped = True
+        self._write_log()
         self._comm.barrier()
         raise SystemExit(0)
+
+
+def main(folder: Path, role: str, steps: int, words: list[str]) -> None:
+    if sys.path[0] == str(Path(__file__).resolve().parent):
+        del sys.path[0]  # Or the files here would stand in for the script's own modules.
+    os.dup2(2, 1)  # Standard output is the report's.
+
+    trial = compare.start_trial(folder, role, steps)
+    patches.seed_everything()
+    patches.turn_off_dropout(trial.log)
+    patches.redirect_files(trial.outputs)
+    guard.protect(trial.folder, (folder / "began").stat().st_mtime_ns)
+    Watcher(trial).install()
+
+    script = Script.decode(words)
+    script.enter()
+    module, code = script.load()
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+    exec(code, vars(module))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), sys.argv[4:])
