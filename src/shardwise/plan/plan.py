@@ -22,7 +22,7 @@ PIPELINE = "pp"
 """The mesh axis of a pipeline. It is always the first, and layouts leave it out."""
 ScheduleName = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 SCHEDULES = typing.get_args(ScheduleName)
-"""The values of `graph.pipeline.schedules.Schedule`, for code that must not import the graph engine."""
+"""The values of `graph.pipeline_schedules.Schedule`, for code that must not import the graph engine."""
 
 
 def pipeline_ranks(mesh: Mesh) -> int:

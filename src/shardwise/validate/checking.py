@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Generator
 
-from shardwise._torch import dtensor_rules
 from shardwise._torch.operators import Operator
-from shardwise._torch.opinfo import quietly
+from shardwise._torch.validation import dtensor_has_rule, quietly
 from shardwise._utils.wording import first_line
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Replicate
@@ -108,7 +107,7 @@ def select(names: Sequence[str] = (), *, dtensor: bool = False) -> list[Operator
     A function that torch composes of other operators, as it does `nanmean`, means all those, with a
     rule or without.
     """
-    ruled = dtensor_rules.has_rule if dtensor else registered().__contains__
+    ruled = dtensor_has_rule if dtensor else registered().__contains__
     chosen = [] if names else sorted(filter(ruled, registered()), key=name_of)
     for name in names:
         found = find(name)
@@ -132,7 +131,7 @@ def select(names: Sequence[str] = (), *, dtensor: bool = False) -> list[Operator
 
 def check(op: Operator, *, dtensor: bool = False) -> RuleReport:
     """Runs every claim of an operator's rule, ours or with `dtensor` torch's, and looks for more."""
-    if not (dtensor_rules.has_rule(op) if dtensor else op in registered()):
+    if not (dtensor_has_rule(op) if dtensor else op in registered()):
         return RuleReport(name_of(op), ruled=False, note="No rule, so a graph decomposes or replicates it.")
     return quietly(lambda: _check(op, dtensor))
 

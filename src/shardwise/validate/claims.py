@@ -11,7 +11,7 @@ import torch
 from torch import Generator
 from torch.distributed import tensor as dtensor
 
-from shardwise._torch import dtensor_rules
+from shardwise._torch.validation import dtensor_has_rule, dtensor_operand, dtensor_propagate
 from shardwise.layout import Mesh, Partial, Placement, Replicate, Shard, chunk, fits, local_shape
 from shardwise.layout.placement import PartialOp
 from shardwise.rules.call import Call, Spec
@@ -152,7 +152,7 @@ def _coarser_splits(rule: Rule) -> Iterator[Split]:
 
 def dtensor_claims(call: Call) -> Claims | None:
     """DTensor is offered every combination. Whatever it then runs the operator on is a claim."""
-    if not call.operands or not dtensor_rules.has_rule(call.op):
+    if not call.operands or not dtensor_has_rule(call.op):
         return None
     claimed = _ask_dtensor(call, _combinations(call), ranks=2)
     unsharded = [s for s in claimed if not any(isinstance(p, Shard) for p in s.inputs)]
@@ -169,11 +169,11 @@ def _ask_dtensor(call: Call, offers: Iterable[Inputs], ranks: int) -> list[Strat
     found = []
     for offer in offers:
         operands = [
-            dtensor_rules.operand(spec.shape, spec.dtype, _to_dtensor(placement), ranks)
+            dtensor_operand(spec.shape, spec.dtype, _to_dtensor(placement), ranks)
             for spec, placement in zip(call.operands, offer, strict=True)
         ]
         try:
-            answer = dtensor_rules.propagate(call.op, *call.bind(operands))
+            answer = dtensor_propagate(call.op, *call.bind(operands))
         except Exception:  # a refusal claims nothing
             continue
         inputs, outputs = (tuple(filter(None, map(_from_dtensor, side))) for side in answer)

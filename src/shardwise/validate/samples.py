@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shardwise._torch import opinfo
 from shardwise._torch.operators import Operator, mutates, named_arguments, parameters
-from shardwise._torch.opinfo import cpu_kernels
+from shardwise._torch.validation import Intercepting, OpInfoEntry, cpu_kernels, opinfo_entries
 from shardwise._utils.rng import cpu_generator, fork
 from shardwise._utils.tree import leaves
 from shardwise._utils.wording import first_line
@@ -300,7 +299,7 @@ def from_opinfo(op: Operator) -> list[Arguments]:
     """
     wanted = _trigrams(name_of(op).partition(".")[0])
 
-    def likeness(entry: opinfo.OpInfoEntry) -> float:
+    def likeness(entry: OpInfoEntry) -> float:
         return max(len(wanted & each) / len(wanted | each) for each in map(_trigrams, entry.names))
 
     calls: list[Arguments] = []
@@ -323,9 +322,9 @@ def detached_copy(value: Any) -> Any:
 
 
 @functools.cache
-def _entries() -> list[opinfo.OpInfoEntry]:
+def _entries() -> list[OpInfoEntry]:
     with warnings.catch_warnings(action="ignore"):
-        return opinfo.entries()
+        return opinfo_entries()
 
 
 @functools.cache
@@ -335,7 +334,7 @@ def _trigrams(name: str) -> frozenset[str]:
 
 
 @functools.cache
-def _recorded(entry: opinfo.OpInfoEntry) -> Recording:
+def _recorded(entry: OpInfoEntry) -> Recording:
     recording: Recording = collections.defaultdict(list)
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
         for example in entry.examples(_PER_ENTRY):
@@ -358,7 +357,7 @@ def _record(
             recording[op].append((mapped(detached_copy, args), mapped(detached_copy, kwargs)))
         return op(*args, **kwargs)
 
-    with torch.enable_grad(), opinfo.Intercepting(note):
+    with torch.enable_grad(), Intercepting(note):
         outputs = [t for t in tensors_in(function(*args, **kwargs)) if t.requires_grad]
         inputs = [t for t in tensors_in([args, kwargs]) if t.requires_grad]
         if outputs and inputs:

@@ -132,6 +132,8 @@ class CacheEntry:
 
 
 class GraphCache:
+    """Finds a function's entry by a snapshot of what it closes over, and captures it when no graph fits."""
+
     def __init__(self, model: nn.Module, device: torch.device, compute_dtype: torch.dtype | None) -> None:
         self._model, self._device, self._compute_dtype = model, device, compute_dtype
         self._known: list[CacheEntry] = []

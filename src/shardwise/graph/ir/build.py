@@ -41,6 +41,8 @@ def build_ir(capture: Capture) -> StepIR:
 
 
 class _Builder:
+    """Visits a graph's nodes in order, and emits each one's operators."""
+
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._sites = {site.node: site for site in sites(capture.graph)}
@@ -58,7 +60,9 @@ class _Builder:
         self._made: dict[fx.Node, int] = {}
         self._in_scope: dict[fx.Node, int] = {}  # in this block and phase
         self._first: dict[fx.Node | None, int] = {}  # the first operator made for each node
-        self._location = ("", "", False, -1)  # module, block, backward, anchor
+        self._scope = ("", False)  # the block, and whether this is backward
+        self._module = ""
+        self._anchor = -1
 
     def build(self) -> StepIR:
         capture = self._capture
@@ -105,10 +109,12 @@ class _Builder:
             self._sink(name, node)
 
     def _enter(self, module: str, *, backward: bool, forward: fx.Node | None = None) -> None:
-        block = self._blocks.get(module, "")
-        if (block, backward) != self._location[1:3]:
+        scope = (self._blocks.get(module, ""), backward)
+        if scope != self._scope:
             self._in_scope = {}
-        self._location = (module, block, backward, self._first.get(forward, -1))
+        self._scope = scope
+        self._module = module
+        self._anchor = self._first.get(forward, -1)
 
     def _read(self, node: fx.Node) -> int:
         node = self._same.get(node, node)
@@ -172,7 +178,9 @@ class _Builder:
 
     def _emit(self, signature: OpSignature, operands: Sequence[int], name: str = "") -> tuple[int, ...]:
         results = tuple(itertools.islice(self._numbers, len(signature.tensors) - signature.arity))
-        self._ops.append(Op(signature, tuple(operands), results, *self._location, name))
+        self._ops.append(
+            Op(signature, tuple(operands), results, self._module, *self._scope, self._anchor, name)
+        )
         return results
 
     def _sinks(self) -> dict[fx.Node, list[str]]:

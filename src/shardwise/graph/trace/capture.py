@@ -1,4 +1,7 @@
-"""Captures `loss_fn(model, batch)` and its backward pass."""
+"""Captures `loss_fn(model, batch)` and its backward pass.
+
+The model's tensors are swapped for fake ones, the step is traced, and the trace is functionalized.
+"""
 
 import copy
 import functools
@@ -6,7 +9,8 @@ import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
@@ -14,11 +18,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardwise._torch import tracing
+from shardwise._torch.operators import Operator, fake_arguments, mutates, written_tensors
 from shardwise._torch.tracing import Fakes, Tracer, tensor_tables
 from shardwise._utils.tree import leaves_by_path, map_with_path
 from shardwise.errors import ShardwiseWarning
 from shardwise.graph.trace.diagnosis import Untraceable, explain
-from shardwise.graph.trace.functionalize import functionalize_graph
 from shardwise.graph.trace.guards import refusing_global_draws
 from shardwise.graph.trace.recorder import NoBypass, Recorder, TracedInput, differentiate
 from shardwise.graph.trace.result import (
@@ -28,10 +32,13 @@ from shardwise.graph.trace.result import (
     Input,
     Kind,
     LazyLists,
+    Provenance,
     TensorGuard,
     Unread,
     guard_value,
     outputs_of,
+    provenance,
+    relink_provenance,
 )
 from shardwise.graph.trace.rng import counting_sites
 from shardwise.graph.trace.target import composites_for, redirecting_cuda, target_of, traced_on
@@ -40,7 +47,7 @@ from shardwise.graph.trace.target import composites_for, redirecting_cuda, targe
 
 
 @dataclass(frozen=True, eq=False)
-class TensorSlot:
+class _TensorSlot:
     """One place where a module keeps a tensor."""
 
     kind: Kind
@@ -49,21 +56,21 @@ class TensorSlot:
     key: str
 
 
-def tensor_slots(model: nn.Module) -> list[list[TensorSlot]]:
+def _tensor_slots(model: nn.Module) -> list[list[_TensorSlot]]:
     """For each distinct tensor of the model, the slots that hold it. Parameters come first."""
     modules = list(model.named_modules(remove_duplicate=False))
-    found: dict[int, list[TensorSlot]] = {}
+    found: dict[int, list[_TensorSlot]] = {}
     for index, kind in enumerate(MODEL_STATE):
         for path, module in modules:
             table = tensor_tables(module)[index]
             for key, value in table.items():
                 if isinstance(value, Tensor):
-                    found.setdefault(id(value), []).append(TensorSlot(kind, _join(path, key), table, key))
+                    found.setdefault(id(value), []).append(_TensorSlot(kind, _join(path, key), table, key))
     return list(found.values())
 
 
 @contextmanager
-def tracking_modules(model: nn.Module, running: list[str]) -> Iterator[None]:
+def _tracking_modules(model: nn.Module, running: list[str]) -> Iterator[None]:
     """Keeps the paths of the modules being run in `running`. Undoes every change to the modules.
 
     Without that, the fake tensors that a forward pass caches would stay in the real model.
@@ -167,7 +174,7 @@ def capture(
                 with counting_sites(), refusing_global_draws(), composites_for(target):
                     traced = tracing.trace(step.run, step.fakes)
                 if not lists.must_trace_again(failed=False):
-                    return step.finish(*functionalize_graph(traced, step.inputs, step.fakes))
+                    return step.finish(*_pure_graph(traced, step.inputs, step.fakes))
         except Warning:  # one that the user's filters made an error
             raise
         except Exception as error:
@@ -193,8 +200,8 @@ class _TracedStep:
 
     def run(self, tracer: Tracer) -> Sequence[Any]:
         recorder = Recorder(tracer, self.fakes, traced_on(self.target))
-        with tracking_modules(self.model, recorder.running):
-            state = {self._fake_state(recorder, slots): slots for slots in tensor_slots(self.model)}
+        with _tracking_modules(self.model, recorder.running):
+            state = {self._fake_state(recorder, slots): slots for slots in _tensor_slots(self.model)}
             batch = map_with_path(functools.partial(self._fake_batch_leaf, recorder), self.batch, "batch")
             no_bypass = NoBypass(recorder)
             with recorder, no_bypass, redirecting_cuda(self.target):
@@ -214,7 +221,7 @@ class _TracedStep:
         self.inputs = [source.input for source in recorder.sources]
         return [value for values in self.outputs for value in values.values() if value is not None]
 
-    def _fake_state(self, recorder: Recorder, slots: list[TensorSlot]) -> TracedInput:
+    def _fake_state(self, recorder: Recorder, slots: list[_TensorSlot]) -> TracedInput:
         """Puts one fake tensor in all the slots that hold one real tensor."""
         real = slots[0].table[slots[0].key]
         # `model.to(device)` moves no plain attribute.
@@ -255,6 +262,7 @@ class _TracedStep:
         ]
         returned, gradients, updates = traced
         (_, loss), *extras = returned.items()
+        guards = BatchGuards(MappingProxyType(self.guards), self.fakes.assumptions(), bool(self.lists.read))
         return Capture(
             graph=graph,
             inputs=_drop_unread(graph, inputs, gradients, updates),
@@ -263,15 +271,13 @@ class _TracedStep:
             gradients=MappingProxyType(gradients),
             updates=MappingProxyType(updates),
             result=map_with_path(returned.get, self.result, "result"),
-            guards=BatchGuards(
-                MappingProxyType(self.guards), self.fakes.assumptions(), bool(self.lists.read)
-            ),
+            guards=guards,
             training=MappingProxyType({name: each.training for name, each in self.model.named_modules()}),
             device=self.target,
         )
 
 
-def _updates(recorder: Recorder, state: dict[TracedInput, list[TensorSlot]]) -> dict[str, Tensor]:
+def _updates(recorder: Recorder, state: dict[TracedInput, list[_TensorSlot]]) -> dict[str, Tensor]:
     """The final value of each input that was written in place, or replaced on its module."""
     updates = {}
     for source in recorder.sources:
@@ -304,3 +310,130 @@ def _drop_unread(
             graph.erase_node(each.node)
             gradients.pop(each.name, None)
     return tuple(kept)
+
+
+# --- Functionalization: from a raw trace to a graph of pure operators, with no dead code ---
+
+aten = torch.ops.aten
+
+# Without autograd and without mutation, these do nothing.
+_IDENTITIES = (aten.detach.default, aten.alias.default, aten.lift_fresh_copy.default)
+
+
+def _pure_graph(
+    traced: fx.GraphModule, inputs: Sequence[Input], fakes: Fakes
+) -> tuple[fx.Graph, list[Input]]:
+    """The pure graph, with the same outputs in the same order, and its inputs, constants included."""
+    graph = traced.graph
+    _fill_missing_provenance(graph)
+    inputs = [*inputs, *_lift_constants(traced, fakes)]
+    _move_to_front([each.node for each in inputs], graph)
+    # The second trace costs as much as the first, and most transformers mutate nothing.
+    if any(mutates(node.target) for node in graph.nodes):
+        graph, inputs = _functionalize(graph, inputs, fakes)
+    for node in list(graph.nodes):
+        if mutates(node.target):
+            raise Untraceable(
+                f"{node.target} writes in place and has no functional variant", "Return a new tensor"
+            )
+        if node.target in _IDENTITIES or (node.target is aten.clone.default and _keeps_strides(node)):
+            node.replace_all_uses_with(node.args[0])
+    graph.eliminate_dead_code(_has_effect)
+    relink_provenance(graph, {})
+    return graph, inputs
+
+
+def _fill_missing_provenance(graph: fx.Graph) -> None:
+    """The tracer writes some nodes only when they are returned: sizes, and views of updated tensors."""
+    for node in graph.nodes:
+        node.meta.setdefault("provenance", Provenance(""))
+
+
+def _keeps_strides(node: fx.Node) -> bool:
+    # As text, because comparing symbolic sizes would add a guard.
+    before, after = (each.meta["val"] for each in (node.all_input_nodes[0], node))
+    return str((before.stride(), before.storage_offset())) == str((after.stride(), after.storage_offset()))
+
+
+def _has_effect(node: fx.Node) -> bool:
+    """Inputs and outputs stay, and so do assertions: operators that return nothing."""
+    if node.op in ("placeholder", "output"):
+        return True
+    op = node.target
+    return isinstance(op, Operator) and op.namespace != "profiler" and node.meta.get("val") is None
+
+
+def _lift_constants(traced: fx.GraphModule, fakes: Fakes) -> list[Input]:
+    constants = []
+    for index, node in enumerate(traced.graph.find_nodes(op="get_attr")):
+        tensor = attrgetter(node.target)(traced)
+        if not isinstance(tensor, Tensor) or tracing.is_fake(tensor):
+            raise Untraceable(
+                f"module {provenance(node).module!r} uses a value that no operator produced",
+                "Compute it with torch's operators",
+            )
+        with traced.graph.inserting_before(node):
+            placeholder = traced.graph.placeholder(f"constant_{index}")
+        placeholder.meta.update(
+            provenance=provenance(node), val=fakes.tensor(tensor.shape, tensor.dtype, tensor.device)
+        )
+        node.replace_all_uses_with(placeholder)
+        traced.graph.erase_node(node)
+        # `torch.from_numpy` shares the array's memory, which its owner may refill.
+        constants.append(Input(Kind.CONSTANT, (f"constant[{index}]",), placeholder, tensor=tensor.clone()))
+    return constants
+
+
+def _move_to_front(nodes: Sequence[fx.Node], graph: fx.Graph) -> None:
+    for node in reversed(nodes):
+        if (first := next(iter(graph.nodes))) is not node:
+            first.prepend(node)
+
+
+def _functionalize(graph: fx.Graph, inputs: list[Input], fakes: Fakes) -> tuple[fx.Graph, list[Input]]:
+    """Traces the graph again, through torch's functionalization."""
+    renewed: list[Input] = []
+
+    def run(tracer: Tracer) -> Any:
+        values = [each.node.meta["val"] for each in inputs]
+        for each, value in zip(inputs, values, strict=True):
+            node = tracer.add_input(each.node.name, value)
+            node.meta["provenance"] = provenance(each.node)
+            renewed.append(replace(each, node=node))
+        return torch.func.functionalize(_Retrace(graph, tracer).run)(*values)
+
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        pure = tracing.trace(run, fakes).graph
+    _fill_missing_provenance(pure)
+    return pure, renewed
+
+
+class _Retrace(fx.Interpreter):
+    """Runs a graph under the tracer, and hands each node's provenance to the nodes that it becomes."""
+
+    def __init__(self, graph: fx.Graph, tracer: Tracer) -> None:
+        super().__init__(nn.Module(), graph=graph)
+        self._tracer = tracer
+        self._became: dict[fx.Node | None, fx.Node] = {}
+        self._written = {
+            tensor.untyped_storage()
+            for node in graph.nodes
+            if mutates(node.target)
+            for tensor in written_tensors(node.target, *fake_arguments(node))
+        }
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        if n.op == "output":
+            return result
+        if n.op == "placeholder" and n.meta["val"].untyped_storage() in self._written:
+            result = result.clone()  # the new value is an output, so the input itself stays as it was
+        found = replace(provenance(n), forward=self._became.get(provenance(n).forward))
+        for node in reversed(self._tracer.graph.nodes):
+            if "provenance" in node.meta:
+                break
+            node.meta["provenance"] = found
+            # A write to a view becomes views, the work itself, and then a scatter into the base.
+            if isinstance(node.target, Operator) and not (n in self._became and node.target.is_view):
+                self._became[n] = node
+        return result

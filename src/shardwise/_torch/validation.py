@@ -1,16 +1,24 @@
-"""Torch's own test inputs (OpInfo), and a way to see the ATen calls that running them makes."""
+"""What checking rules needs of torch's internals: its own test inputs, and DTensor's own rules."""
 
 import contextlib
+import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._op_schema import OpSchema
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise._torch.operators import Operator
 from shardwise._utils import rng
+from shardwise._utils.tree import leaves
+
+# --- Torch's test inputs (OpInfo), and the ATen calls that running them makes ---
 
 T = TypeVar("T")
 Handler: TypeAlias = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -65,7 +73,7 @@ class OpInfoEntry:
                 yield info, (sample.input, *sample.args), sample.kwargs
 
 
-def entries() -> list[OpInfoEntry]:
+def opinfo_entries() -> list[OpInfoEntry]:
     with _sparing_global_state():
         from torch.testing._internal.common_methods_invocations import op_db
 
@@ -99,3 +107,48 @@ def _sparing_global_state() -> Iterator[None]:
             yield
     finally:
         flags["__allow_nonbracketed_mutation_flag"] = saved
+
+
+# --- What DTensor would do with a call, asked without a process group ---
+
+
+def dtensor_has_rule(op: Operator) -> bool:
+    """Whether DTensor runs `op` by a rule. A few operators have handlers that communicate instead."""
+    dispatcher = DTensor._op_dispatcher
+    tables = dispatcher.sharding_propagator
+    ruled = (tables.op_strategy_funcs, tables.op_single_dim_strategy_funcs, tables.op_to_rules)
+    return any(op in table for table in ruled) and op not in dispatcher._custom_op_handlers
+
+
+def dtensor_operand(shape: Sequence[int], dtype: torch.dtype, placement: Placement, ranks: int) -> object:
+    """Stands for a tensor in the arguments of `dtensor_propagate`."""
+    strides = torch.empty(shape, device="meta").stride()
+    return DTensorSpec(_mesh(ranks), (placement,), TensorMeta(torch.Size(shape), strides, dtype))
+
+
+def dtensor_propagate(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Placement], list[Placement]]:
+    """How DTensor would place the operands before it runs `op` locally, and what it calls the results."""
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    schema = OpSchema(
+        op,
+        tuple(args),
+        kwargs,
+        schema_info=propagator.op_to_schema_info.get(op)
+        or propagator.op_to_schema_info_for_single_dim_strategy.get(op),
+    )
+    sharding = propagator.propagate_op_sharding_non_cached(schema)
+    wanted = sharding.redistribute_schema if sharding.needs_redistribute else schema
+    assert wanted is not None
+    operands = [wanted.args_schema, wanted.kwargs_schema]
+    return _placements(operands), _placements(sharding.output_spec)
+
+
+def _placements(value: Any) -> list[Placement]:
+    return [leaf.placements[0] for leaf in leaves(value) if isinstance(leaf, DTensorSpec)]
+
+
+@functools.cache
+def _mesh(ranks: int) -> DeviceMesh:
+    return DeviceMesh("cpu", list(range(ranks)), _init_backend=False, _rank=0)
