@@ -114,7 +114,20 @@ def rooted(
     if rank == root and whole is None:
         raise UsageError(f"{name}: rank {rank} is the root, so it must pass the whole tensor, not None.")
     counts, shown = _pieces(name, piece, whole, rows, rank, size)
-    return named(_text(name, shown, root=root, counts=rows), name, counts, root, own_offset=None)
+    text = _text(name, shown, root=root, counts=rows)
+    return named(text, "all_to_all", *as_all_to_all(name, counts, root, rank), own_offset=None)
+
+
+def as_all_to_all(name: str, counts: Counts, root: int, rank: int) -> tuple[Counts, Counts, int]:
+    """The elements that `rank` receives and sends in a `gather` or a `scatter`, and the longest piece."""
+    pieces = counts if rank == root else (0,) * len(counts)
+    own = only(root, counts[rank], len(counts))
+    return (pieces, own, max(counts)) if name == "gather" else (own, pieces, max(counts))
+
+
+def only(rank: int, count: int, size: int) -> Counts:
+    """Counts that are zero for every rank but one."""
+    return tuple(count if member == rank else 0 for member in range(size))
 
 
 @_cached

@@ -1,8 +1,9 @@
-"""The collectives that users call. It checks, orders and stages them; a transport moves the data."""
+"""The collectives and messages that users call. They are checked, ordered and staged for a transport."""
 
 import contextlib
 import functools
 import json
+import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,16 +15,15 @@ import torch
 from shardwise._torch.autograd import is_profiling
 from shardwise._utils.wording import user_line
 from shardwise.comm import calls
-from shardwise.comm.async_work import GpuWork, Handle, WorkerThread
+from shardwise.comm.async_work import GpuWork, Handle, QueuedWork, WorkerThread
 from shardwise.comm.calls import CallSpec, Counts
-from shardwise.comm.p2p import PointToPoint
 from shardwise.comm.spans import Activity, Span
-from shardwise.comm.staging import NOTHING, Staged, are_flat
+from shardwise.comm.staging import NOTHING, Staged, are_flat, as_bytes, to_bytes, to_tensor
 from shardwise.comm.transports import open_transports
-from shardwise.comm.transports.base import Disagreement
+from shardwise.comm.transports.base import Disagreement, Transport
 from shardwise.comm.watchdog import SequencedCall, Watchdog, active, mismatch_error
 from shardwise.comm.world import CommGroup
-from shardwise.errors import UsageError
+from shardwise.errors import CollectiveMismatch, UsageError
 
 T = TypeVar("T")
 
@@ -47,9 +47,9 @@ class Communicator:
         self._prepared = functools.lru_cache(maxsize=1024)(self._host.prepare)
         self._worker = WorkerThread(group.watchdog, idle_seconds=2.0)
         self.activity = group.watchdog.activity
-        self._blocked = Activity.WAITING if group.size > 1 else Activity.OWN
+        self._blocked = Activity.WAITING if group.size > 1 else Activity.COMPUTE
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._p2p = PointToPoint(group, self._host)
+        self._p2p = _PointToPoint(group, self._host)
         self._children: list[Communicator] = []
         group.world.closers.append(self._close)
         group.watchdog.watched.update(filter(None, (self._host, self._accelerator)))
@@ -174,14 +174,16 @@ class Communicator:
 
     def send(self, tensor: torch.Tensor, dst: int, tag: int = 0, *, async_op: bool = False) -> Handle | None:
         self._check_message(tensor, "dst", dst, tag)
-        with self._span(text := f"send(dst={dst}, tag={tag})", async_op):
+        text = f"send(dst={dst}, tag={tag})"
+        with self._span(text, async_op):
             if self._accelerator and self._accelerator.takes(tensor):
                 return self._finish(self._accelerator.transfer(tensor, self.rank, dst, tag), text, async_op)
             return self._p2p.send(tensor, dst, tag, async_op)
 
     def recv(self, tensor: torch.Tensor, src: int, tag: int = 0, *, async_op: bool = False) -> Handle | None:
         self._check_message(tensor, "src", src, tag)
-        with self._span(text := f"recv(src={src}, tag={tag})", async_op):
+        text = f"recv(src={src}, tag={tag})"
+        with self._span(text, async_op):
             if self._accelerator and self._accelerator.takes(tensor):
                 return self._finish(self._accelerator.transfer(tensor, src, self.rank, tag), text, async_op)
             return self._p2p.recv(tensor, src, tag, async_op)
@@ -301,7 +303,7 @@ class Communicator:
 
     def _span(self, text: str, async_op: bool = False) -> Span:
         if async_op:
-            return Span(self.activity, Activity.OWN, text, "start ")
+            return Span(self.activity, Activity.COMPUTE, text, "start ")
         return Span(self.activity, self._blocked, text)
 
     def _issue(self, call: CallSpec) -> SequencedCall:
@@ -436,3 +438,96 @@ def _rows(counts: Sequence[int] | None) -> Counts | None:
         return None if counts is None else tuple(map(operator.index, counts))
     except TypeError:
         raise UsageError(f"counts must be a list of each rank's number of rows, not {counts!r}.") from None
+
+
+# --- Messages in host memory. Those with one tag arrive in order; tags do not hold each other up. ---
+
+
+_Workers = dict[tuple[int, int], WorkerThread]
+"""By peer and tag."""
+
+_ENVELOPE_BYTES = 1024
+# A blocking send up to this size is copied and returns at once, so two ranks may both send first.
+_BUFFERED_BYTES = 1 << 16
+
+
+class _PointToPoint:
+    def __init__(self, group: CommGroup, transport: Transport) -> None:
+        self._group = group
+        self._transport = transport
+        self.outgoing: _Workers = {}
+        self.incoming: _Workers = {}
+
+    def send(self, tensor: torch.Tensor, peer: int, tag: int, async_op: bool) -> QueuedWork | None:
+        group, described = self._group, calls.describe(tensor.dtype, tensor.shape)
+        payload = as_bytes(Staged(tensor, read=True, on_host=True).flat)
+        sequenced = group.issue(
+            f"send({described}, dst={peer}, tag={tag})", f"/{group.rank}>{peer}#{tag}", peer
+        )
+        sequenced.line = user_line()
+        envelope = json.dumps([described, len(payload), str(sequenced)]).encode().ljust(_ENVELOPE_BYTES)
+        buffered = not async_op and len(payload) <= _BUFFERED_BYTES
+        if buffered:
+            payload = payload.clone()
+
+        def task() -> None:
+            self._transport.send(to_tensor(envelope), peer, tag)
+            if len(payload):
+                self._transport.send(payload, peer, tag)
+
+        handle = self._run(self.outgoing, (peer, tag), sequenced, task, async_op or buffered)
+        return handle if async_op else None
+
+    def recv(self, tensor: torch.Tensor, peer: int, tag: int, async_op: bool) -> QueuedWork | None:
+        group, described = self._group, calls.describe(tensor.dtype, tensor.shape)
+        staged = Staged(tensor, read=False, on_host=True)
+        sequenced = group.issue(
+            f"recv({described}, src={peer}, tag={tag})", f"/{peer}>{group.rank}#{tag}", peer
+        )
+
+        def task() -> None:
+            envelope = torch.empty(_ENVELOPE_BYTES, dtype=torch.uint8)
+            self._transport.recv(envelope, peer, tag)
+            arriving, size, sent = json.loads(to_bytes(envelope))
+            # A message that does not fit is still taken, so that the next one is found.
+            payload = as_bytes(staged.flat) if arriving == described else torch.empty(size, dtype=torch.uint8)
+            if size:
+                self._transport.recv(payload, peer, tag)
+            if arriving != described:
+                sequenced.line = sequenced.line or user_line()
+                raise CollectiveMismatch(
+                    f"rank {group.ranks[peer]} called {sent}, but rank {group.world.rank} "
+                    f"called {sequenced}. Give both tensors the same dtype and shape."
+                )
+            staged.write_back()
+
+        return self._run(self.incoming, (peer, tag), sequenced, task, async_op)
+
+    def _run(
+        self,
+        workers: _Workers,
+        key: tuple[int, int],
+        sequenced: SequencedCall,
+        task: Callable[[], None],
+        later: bool,
+    ) -> QueuedWork | None:
+        for other, worker in list(workers.items()):
+            if other != key and not (worker.last or worker.failed):
+                del workers[other]
+        if not later and not (key in workers and workers[key].last):
+            active.sequenced = sequenced
+            try:
+                task()
+            except CollectiveMismatch:
+                raise
+            except BaseException as error:
+                self._group.fail_interrupted(sequenced, error)
+                raise
+            return None
+        if key not in workers:
+            workers[key] = WorkerThread(self._group.watchdog, idle_seconds=0.01)
+        sequenced.needed_since = math.inf
+        handle = workers[key].submit(sequenced, task)
+        if not later:
+            handle.wait()
+        return handle if later else None

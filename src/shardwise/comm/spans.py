@@ -12,10 +12,11 @@ from shardwise._torch.autograd import in_backward, is_profiling
 class Activity(enum.IntEnum):
     """Where spans nest the greater counts: a wait inside the loader is a wait, and one in a save is not."""
 
-    OWN = 0
+    COMPUTE = 0
     DATA = 1
     WAITING = 2
-    ASIDE = 3
+    OUTSIDE_STEP = 3
+    """Work that belongs to no step, such as a save."""
 
 
 class Watch(Protocol):
@@ -28,7 +29,7 @@ class ActivityTracker:
 
     def __init__(self) -> None:
         self.watches: tuple[Watch, ...] = ()
-        self.current = Activity.OWN
+        self.current = Activity.COMPUTE
         self.thread = 0
         """The script's. What a background thread waits for does not hold a step up."""
 

@@ -70,10 +70,6 @@ def wait_for_saves(seconds: float = math.inf) -> bool:
     return all(save.wait(deadline) for save in _pending.copy())
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pending.clear)  # A child has none of the threads that write.
-
-
 # --- Signals ---
 
 # Python's own handler of SIGINT raises, and a process that exits waits for its saves anyway.
@@ -154,7 +150,8 @@ def _is_main_thread() -> bool:
 
 
 def _after_fork() -> None:
-    """Or a pool could no longer terminate its workers."""
+    _pending.clear()  # A child has none of the threads that write.
+    # With our handlers in place, a pool could no longer terminate its workers.
     _restore_handler()
     stop_deferring()
 

@@ -189,14 +189,14 @@ class StepTimes:
         self._has_first, self._count = False, 0
 
     def add_work(self, seconds: Sequence[float], sent: int) -> None:
-        self._open += (seconds[Activity.OWN], seconds[Activity.WAITING], seconds[Activity.DATA], sent)
+        self._open += (seconds[Activity.COMPUTE], seconds[Activity.WAITING], seconds[Activity.DATA], sent)
 
     def add_gap(self, seconds: Sequence[float], sent: int) -> None:
         """The script's time before a forward pass. Unless our own loader shows otherwise, it went to data."""
         if seconds[Activity.DATA]:
             self.add_work(seconds, sent)
         else:
-            self._open += (0, seconds[Activity.WAITING], seconds[Activity.OWN], sent)
+            self._open += (0, seconds[Activity.WAITING], seconds[Activity.COMPUTE], sent)
 
     def close_step(self, weight: int) -> None:
         """`weight` is how many steps this one stands for."""
@@ -341,7 +341,7 @@ class Meter:
         """A stretch that belongs to no step."""
         self._lap(self._times.add_work)
         try:
-            with self._run_call(), Span(self._activity, Activity.ASIDE, name):
+            with self._run_call(), Span(self._activity, Activity.OUTSIDE_STEP, name):
                 yield
         finally:
             self._lap(None)

@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from shardwise.comm.calls import CallSpec, Counts
+from shardwise.comm.calls import CallSpec, Counts, only
 from shardwise.comm.staging import copy_if_overlapping, to_bytes, to_tensor
 from shardwise.comm.world import CommGroup
 from shardwise.layout import chunk
@@ -98,14 +98,6 @@ class Transport(abc.ABC):
         counts = only(root, input.numel(), self.size)
         self.all_gather(output, input[: counts[self.rank]], counts)
 
-    def gather(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
-        received = counts if self.rank == root else only(root, 0, self.size)
-        self.all_to_all(output, input, received, only(root, input.numel(), self.size), max(counts))
-
-    def scatter(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
-        sent = counts if self.rank == root else only(root, 0, self.size)
-        self.all_to_all(output, input, only(root, output.numel(), self.size), sent, max(counts))
-
     def alloc(self, numel: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(numel, dtype=dtype)
 
@@ -123,10 +115,6 @@ class Transport(abc.ABC):
 
     def close(self) -> None:
         """Releases what the garbage collector would not."""
-
-
-def only(rank: int, count: int, size: int) -> Counts:
-    return tuple(count if member == rank else 0 for member in range(size))
 
 
 def even_counts(numel: int, parts: int) -> Counts:

@@ -25,7 +25,7 @@ from shardwise.comm import calls
 from shardwise.comm.calls import CallSpec, Counts
 from shardwise.comm.job import post_and_collect
 from shardwise.comm.staging import Staged, as_bytes, check_plain, copy_if_overlapping
-from shardwise.comm.transports.base import accumulator, divide, only, place
+from shardwise.comm.transports.base import accumulator, divide, place
 from shardwise.comm.watchdog import Absent, Message, SequencedCall, Wait, active, mismatch_error
 from shardwise.comm.world import CommGroup, assign_gpus
 from shardwise.errors import UsageError
@@ -290,22 +290,12 @@ class NcclTransport:
         )
 
     def _all_to_all(
-        self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int = 0
+        self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int
     ) -> _Started:
         size = input.element_size()
         self._group.sent += input.nbytes - sent[self._group.rank] * size
         splits = ([count * size for count in counts] for counts in (received, sent))
         return self._native.all_to_all(as_bytes(output), as_bytes(input), *splits), None
-
-    def _gather(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> _Started:
-        size = self._group.size
-        received = counts if self._group.rank == root else only(root, 0, size)
-        return self._all_to_all(output, input, received, only(root, input.numel(), size))
-
-    def _scatter(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> _Started:
-        size = self._group.size
-        sent = counts if self._group.rank == root else only(root, 0, size)
-        return self._all_to_all(output, input, only(root, output.numel(), size), sent)
 
     def _narrow(self, output: Tensor, total: Tensor, op: str) -> None:
         if op == "avg" and not total.is_floating_point():

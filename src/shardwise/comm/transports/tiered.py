@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardwise.comm.calls import Counts
+from shardwise.comm.calls import Counts, as_all_to_all
 from shardwise.comm.transports.base import SoloTransport, Transport, accumulator, divide
 from shardwise.comm.transports.shm import ShmTransport
 from shardwise.comm.world import CommGroup
@@ -52,13 +52,15 @@ class TieredTransport(Transport):
             self._leaders.reduce_scatter(ours, total, self._host_counts(counts), _summing(op))
         if op == "avg":
             divide(ours, self.size)
-        self._local.scatter(output, ours.to(output.dtype), local_counts, 0)
+        scatter = as_all_to_all("scatter", local_counts, 0, self._local.rank)
+        self._local.all_to_all(output, ours.to(output.dtype), *scatter)
 
     def all_gather(self, output: Tensor, input: Tensor, counts: Counts) -> None:
         by_host = output if self._order == sorted(self._order) else torch.empty_like(output)
         host_counts = self._host_counts(counts)
         ours = by_host.split_with_sizes(host_counts)[self._hosts.index(self._here)]
-        self._local.gather(ours if self._leaders else ours[:0], input, self._local_counts(counts), 0)
+        gather = as_all_to_all("gather", self._local_counts(counts), 0, self._local.rank)
+        self._local.all_to_all(ours if self._leaders else ours[:0], input, *gather)
         if self._leaders:
             self._leaders.all_gather(by_host, ours, host_counts)
         self._local.broadcast(by_host, by_host, 0)
