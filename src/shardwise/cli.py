@@ -500,7 +500,7 @@ _COUNT = click.IntRange(1, 1 << 24)
     "pins",
     multiple=True,
     metavar="GLOB=LAYOUT",
-    help="A resting layout, such as '*.q_proj.weight=*,S0'. Repeatable.",
+    help="A parameter's layout, such as '*.q_proj.weight=*,S0'. Repeatable.",
 )
 @click.option("--inputs", metavar="LAYOUT", help="The batch's layout, such as S0,R.")
 @click.option("--micro-batches", type=_COUNT, metavar="N", help="Default: the planner's choice.")
@@ -516,47 +516,17 @@ _COUNT = click.IntRange(1, 1 << 24)
 @click.option("--lp", "relax", is_flag=True, help="Solve the LP relaxation, and fail if it is fractional.")
 @click.option("--json", "plan_path", type=_OUTPUT_FILE, help="Save the plan, to run as a strategy.")
 @click.option("--html", "page_path", type=_OUTPUT_FILE, help="Save the report as one page, with charts.")
-def plan(
-    model: str,
-    cluster: str,
-    batch: int | None,
-    seq: int | None,
-    image_size: int | None,
-    plan_path: Path | None,
-    page_path: Path | None,
-    **options: Any,
-) -> None:
+def plan(model: str, plan_path: Path | None, page_path: Path | None, **options: Any) -> None:
     """Find how to shard a model, with no GPU and no weights.
 
     MODEL is a Hugging Face name, a folder with a config.json, or file.py:function. The function returns a
     model, or (model, loss_fn, batch), and is given `batch` and `seq` if it takes them.
     """
-    from shardwise._utils.files import write_whole
-    from shardwise.cost import load_cluster
-    from shardwise.planner import solve
     from shardwise.planner.report import text_of
-    from shardwise.planner.request import parse_request
-    from shardwise.tools.plan import Sizes
-    from shardwise.tools.plan.progress import working
-    from shardwise.tools.plan.source import source_of
+    from shardwise.tools.plan.command import make_plan
 
     options |= {"pins": _pins(options["pins"]), "cuts": options["cuts"] or None}
-    mesh, _ = parse_request(**options)
-    _check_outputs([path for path in (plan_path, page_path) if path], model, cluster)
-    with working() as progress:
-        progress.begin("Reading the model")
-        source, machines = source_of(model), load_cluster(cluster)
-        if machines.device == "cuda":
-            options["precision"] = options["precision"] or "bf16"
-        devices = mesh.size if mesh else options["devices"]
-        step = source.build(Sizes(devices, batch, seq, image_size))
-        progress.begin("Planning")
-        report = solve(*step, cluster=machines, progress=progress.meshes, **options)
-        if plan_path:
-            report.plan.save(plan_path)
-        if page_path:
-            progress.begin("Exploring time against memory")
-            write_whole(report.html(), page_path)
+    report = make_plan(model, plan_path=plan_path, page_path=page_path, **options)
     click.echo(text_of(report, lambda line: click.style(line, bold=True)))
     for what, path in (("plan", plan_path), ("report", page_path)):
         if path:
@@ -574,18 +544,6 @@ def _pins(texts: tuple[str, ...]) -> dict[str, str]:
         if pins.setdefault(glob, layout) != layout:
             raise UsageError(f"The pins of {glob!r} conflict: {pins[glob]} and {layout}. Drop one.")
     return pins
-
-
-def _check_outputs(paths: list[Path], model: str, cluster: str) -> None:
-    from shardwise._utils.files import check_writable, resolved
-
-    read = (model, os.path.join(model, "config.json"), model.rpartition(":")[0], cluster)
-    taken = set(filter(os.path.isfile, map(resolved, read)))
-    for path in paths:
-        if resolved(path) in taken:
-            raise UsageError(f"Cannot write {path}: this command already uses that file. Choose another.")
-        taken.add(resolved(path))
-        check_writable(path)
 
 
 # --- shardwise rules ---
