@@ -10,8 +10,8 @@ import shardwise as sw
 from shardwise.checkpoint.load import open_newest
 from shardwise.layout import Mesh, Replicate
 from shardwise.plan import ParamLayout
-from shardwise.state.shard_spec import PlannedSpec
 from shardwise.state.sharded_tensor import ShardedTensor
+from shardwise.state.sharding import Sharding
 from tests.checkpoint.legs import Course, assert_same, on_threads, trained, whole
 from tests.checkpoint.test_resume import relay
 from tests.training.models import regression
@@ -67,8 +67,8 @@ def test_parts_of_the_same_size_as_a_parameters_need_not_be_the_same_parts(tmp_p
         with trained("tp=2", steps=0, course=Course(regression(small))) as (run, model, _):
             rest = ParamLayout((8, 8), (Replicate(),), (0,), (0,), 3)
             reversed_ranks = run.comm.split(0, -run.rank)
-            holding = PlannedSpec(rest, Mesh.of(fsdp=2), reversed_ranks)
-            copied = {"2.weight": ShardedTensor.of(holding.part_of(values).clone(), holding)}
+            sharding = Sharding(rest, Mesh.of(fsdp=2), reversed_ranks)
+            copied = {"2.weight": ShardedTensor.of(sharding.shard_of(values).clone(), sharding)}
             assert copied["2.weight"].to_local().shape == model[2].weight.to_local().shape
 
             run.save(tmp_path, {"copy": copied})

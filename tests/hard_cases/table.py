@@ -190,7 +190,7 @@ TABLE = {
     },
     "randomness": {
         "dropout": Case(lifetimes.dropout, tolerance=None),
-        "dropout on any mesh": "programs/test_run.py::test_dropout_is_the_same_on_any_mesh",
+        "dropout on any mesh": "graph/execute/test_run.py::test_dropout_is_the_same_on_any_mesh",
     },
     "pipelines": {
         "8 rows in 3 micro-batches": in_three_stages(Net),
@@ -212,7 +212,9 @@ TABLE = {
             "checkpoint/test_faults.py::test_damage_is_named_and_the_checkpoint_before_serves"
         ),
         "4 ranks, then 3": "checkpoint/test_resume.py::test_tied_weights_go_through_replicated_shards",
-        "any strategy, then any other": "programs/test_checkpoints.py::test_any_strategy_resumes_any_other",
+        "any strategy, then any other": (
+            "graph/execute/test_checkpoints.py::test_any_strategy_resumes_any_other"
+        ),
     },
     "launching": {
         "awkward arguments": "launch/test_run.py::test_a_rank_sees_what_python_would_give_it",

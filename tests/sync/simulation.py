@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise as sw
+from shardwise.layout import ShardSpec
 
 ROWS = [6, 5, 7, 1, 6, 6, 4]
 """Of each step's global batch. Most do not divide evenly, and one leaves ranks without any."""
@@ -132,8 +133,9 @@ def with_feedback(method, warmup=0, shards=1):
         if step < warmup or not terms[0].ndim:
             return sum(terms)
         errors[name] = errors[name] + torch.stack(terms)
-        pieces = errors[name].chunk(shards, dim=1)
-        return torch.cat([method((name, index), piece) for index, piece in enumerate(pieces)])
+        dim = ShardSpec.for_parameter(terms[0].shape, shards).dim
+        pieces = errors[name].chunk(shards, dim + 1)
+        return torch.cat([method((name, index), piece) for index, piece in enumerate(pieces)], dim)
 
     return summed
 
@@ -160,12 +162,14 @@ def rounding(rounded, least=0, scatters=False):
         ranks, total = len(errors), []
         if errors[0].numel() <= least * ranks:
             return exactly(errors)
-        for owner, pieces in enumerate((errors if scatters else errors.flatten(1)).chunk(ranks, dim=1)):
+        dim = ShardSpec.for_parameter(errors.shape[1:], ranks).dim if scatters else 0
+        split = errors.movedim(dim + 1, 1) if scatters else errors.flatten(1)
+        for owner, pieces in enumerate(split.chunk(ranks, dim=1)):
             sent = torch.stack([rounded(piece.flatten()) for piece in pieces])
             total.append(sum(sent) if scatters else rounded(sum(sent)))
             pieces -= sent.view(pieces.shape)
             pieces[owner] += (sum(sent) - total[-1]).view(pieces[owner].shape)
-        return torch.cat(total).view(errors.shape[1:])
+        return torch.cat(total).view(split.shape[1:]).movedim(0, dim).reshape(errors.shape[1:])
 
     return method
 

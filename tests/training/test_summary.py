@@ -340,7 +340,10 @@ def test_run_imports_no_planner():
 @pytest.mark.parametrize(
     ("strategy", "expected"),
     [
-        ("zero3", ["unshard group 0, from weight", "reshard group 0", "reduce 2 gradients, from weight"]),
+        (
+            "zero3",
+            ["unshard 2 parameters, from weight", "reshard group 0", "reduce 2 gradients, from weight"],
+        ),
         ("tp=2", ["capture the step", "reduce ", "aten.sort.default cannot run on shards"]),
     ],
 )

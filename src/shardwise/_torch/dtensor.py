@@ -1,8 +1,7 @@
 """The private parts of DTensor: its constructor, its local tensor, and what a subclass must supply."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,38 +9,26 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-Make = Callable[[Tensor], DTensor]
-
-_SUBCLASSES_DISPATCH = torch.__version__ >= "2.12"  # Before that, torch runs its own rules regardless.
+SUBCLASSES_DISPATCH = torch.__version__ >= "2.12"
+"""Before that, torch runs DTensor's own rules for a subclass too."""
 
 
 class Wrapper:
-    """Makes DTensors of one shape, dtype and layout."""
+    """Makes stock DTensors of one shape and layout."""
 
-    subclass: ClassVar[Callable[["Wrapper"], Make]]
-    """Supplies the constructor for those that are not partial."""
-
-    def __init__(
-        self, mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, dtype: torch.dtype
-    ) -> None:
-        self.mesh, self.placements, self.shape, self._dtype = mesh, tuple(placements), shape, dtype
+    def __init__(self, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> None:
+        self.mesh, self.placements, self._shape = mesh, tuple(placements), torch.Size(shape)
         self._specs: dict[torch.dtype, DTensorSpec] = {}
 
     def __call__(self, local: Tensor) -> DTensor:
-        return self._make(local)
+        stock: Any = DTensor
+        return stock(local, self.spec(local.dtype), requires_grad=False)  # type: ignore[no-any-return]
 
     def spec(self, dtype: torch.dtype) -> DTensorSpec:
         if dtype not in self._specs:
-            meta = TensorMeta(self.shape, torch.empty(self.shape, device="meta").stride(), dtype)
+            meta = TensorMeta(self._shape, torch.empty(self._shape, device="meta").stride(), dtype)
             self._specs[dtype] = DTensorSpec(self.mesh, self.placements, tensor_meta=meta)
         return self._specs[dtype]
-
-    @functools.cached_property
-    def _make(self) -> Make:
-        if _SUBCLASSES_DISPATCH and not self.placements[-1].is_partial():
-            return Wrapper.subclass(self)
-        stock: Any = DTensor
-        return lambda local: stock(local, self.spec(self._dtype), requires_grad=False)
 
 
 class Subclass(DTensor):

@@ -18,7 +18,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.comm.world import current_world, has_joined
 from shardwise.data import reader
 from shardwise.data.collate import Collate, Collator
-from shardwise.data.rows import BatchSplit, emptied, split_rows
+from shardwise.data.rows import BatchSplit, emptied
 from shardwise.data.sampler import ShardSampler
 from shardwise.data.sources import (
     Fingerprint,
@@ -30,6 +30,7 @@ from shardwise.data.sources import (
 )
 from shardwise.data.workers import Workers, user_code_lock
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
+from shardwise.layout import ShardSpec
 
 _WINDOW = 8
 """Where only reading shows how many steps there are, the ranks agree on this many at a time."""
@@ -74,7 +75,9 @@ class Batches:
                 f"too small. Use {comm.world_size} or more."
             )
         self._collator = Collator(
-            batch_size=len(split_rows(batch_size, comm.world_size, comm.rank)) if sharded else batch_size,
+            batch_size=ShardSpec.balanced(batch_size, comm.world_size).sizes[comm.rank]
+            if sharded
+            else batch_size,
             drop_last=drop_last,
             world_size=1 if sharded else comm.world_size,
             rank=0 if sharded else comm.rank,

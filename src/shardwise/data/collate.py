@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from shardwise._torch.loading import collate_with
-from shardwise.data.rows import count_rows, emptied, map_tensors, mark_rows, split_rows, take_rows
+from shardwise.data.rows import count_rows, emptied, map_tensors, mark_rows, take_rows
 from shardwise.data.workers import Seeding
 from shardwise.errors import UsageError
+from shardwise.layout import ShardSpec
 
 Collate = Callable[[list[Any]], Any]
 
@@ -43,7 +44,7 @@ class Collator:
 
     def own(self, samples: int) -> range:
         """This rank's part of a global batch."""
-        return split_rows(samples, self.world_size, self.rank)
+        return ShardSpec.balanced(samples, self.world_size).ranges[self.rank]
 
     def wanted(self, samples: int) -> slice:
         """The part of a global batch that this rank collates."""

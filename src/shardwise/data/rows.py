@@ -78,12 +78,6 @@ def emptied(batch: Any) -> Any:
     return map_fields(lambda field: _cut(field, range(0)) if has_rows(field) else field, batch)
 
 
-def split_rows(rows: int, parts: int, index: int) -> range:
-    """Part `index` of `rows` consecutive rows, split as evenly as they go, the larger parts first."""
-    each, extra = divmod(rows, parts)
-    return range(index * each + min(index, extra), (index + 1) * each + min(index + 1, extra))
-
-
 def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
     def visit(field: Any) -> Any:
         if isinstance(field, Rows):

@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.autograd import BatchNorm
 from shardwise._torch.compiling import never_entered
+from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.scheduler import CollectiveScheduler
-from shardwise.eager.wrap_forward import Forward
 from shardwise.engine.loss import TargetCounter
 from shardwise.errors import ShardwiseWarning, UsageError
 

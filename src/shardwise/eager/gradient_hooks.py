@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from shardwise._torch import autograd
 from shardwise._torch.autograd import version
@@ -30,6 +31,32 @@ class OurHook:
             method(param, tensor)
 
 
+def hook_gradients(
+    param: ShardedParam, pre: Callable[[ShardedParam, Any], None], post: Callable[[ShardedParam, Any], None]
+) -> list[RemovableHandle]:
+    """Calls `pre` with each gradient before autograd accumulates it, and `post` with the leaf afterwards."""
+    parameter = param.parameter
+    if not (parameter.is_floating_point() or parameter.is_complex()):
+        return []
+    trainable = parameter.requires_grad
+    parameter.requires_grad_(True)  # A frozen parameter takes no hooks, but may be thawed later.
+    handles = [
+        parameter.register_hook(OurHook(pre, param)),
+        parameter.register_post_accumulate_grad_hook(OurHook(post, param)),
+    ]
+    autograd.carry_hooks(parameter, param.leaf)
+    parameter.requires_grad_(trainable)
+    return handles
+
+
+def unhook_gradients(param: ShardedParam, handles: Iterable[RemovableHandle]) -> None:
+    """Removes the engine's hooks, and the checks around the script's."""
+    for table in autograd.hook_tables(param.parameter):
+        table.update({key: each.hook for key, each in table.items() if isinstance(each, _Checked)})
+    for handle in handles:
+        handle.remove()
+
+
 def check_hooks(params: Iterable[ShardedParam]) -> None:
     """Puts a check around each hook that has none yet."""
     for param in params:
@@ -42,20 +69,15 @@ def check_hooks(params: Iterable[ShardedParam]) -> None:
                     table[key] = hook if isinstance(hook, OurHook | _Checked) else kind(hook, param.name)
 
 
-def uncheck_hooks(params: Iterable[ShardedParam]) -> None:
-    for table in (table for param in params for table in autograd.hook_tables(param.parameter)):
-        table.update({key: each.hook for key, each in table.items() if isinstance(each, _Checked)})
-
-
 class _Checked:
     __torch_unserializable__ = True
 
     def __init__(self, hook: Callable[[Tensor], Any], name: str) -> None:
         self.hook, self._name = hook, name
 
-    def refusal(self, deed: str) -> UsageError:
+    def refusal(self, action: str) -> UsageError:
         return UsageError(
-            f"A hook on {self._name} {deed}. It is given only one rank's or micro-batch's term of that, so "
+            f"A hook on {self._name} {action}. It is given only one rank's or micro-batch's term of that, so "
             "the result would not be one device's. Remove it, and change .grad after backward, as "
             "clip_grad_value_ does."
         )

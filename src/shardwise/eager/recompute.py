@@ -22,9 +22,9 @@ from shardwise._torch.autograd import function_modes
 from shardwise._torch.subclass import own_buffers
 from shardwise._utils import rng
 from shardwise._utils.tree import copy_containers
-from shardwise.eager.wrap_forward import Forward
+from shardwise._utils.wrap_forward import Forward
 from shardwise.errors import UsageError
-from shardwise.state.param_group import CONTAINERS
+from shardwise.state.param import CONTAINERS
 
 # --- Restoring a block's state ---
 

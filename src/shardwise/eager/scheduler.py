@@ -20,18 +20,24 @@ from torch import Tensor
 
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import UsageError
-from shardwise.state.param_group import ParamGroup
-from shardwise.state.sharded_state import AllGatherWait, ShardedState
+from shardwise.state.param import ParamGroup
+from shardwise.state.sharded_state import AllGatherWait, Requests, ShardedState
 
-# A request is [kind, model, subject], and the least runs first.
+# What a rank asks for is [kind, model, subject], and the least runs first.
 _JOIN, _ALL_GATHER, _REDUCE, _SUM, _BARRIER = range(5)
 
 
 class CollectiveScheduler:
     def __init__(
-        self, state: ShardedState, control: Communicator, enter_nested: Callable[[int], "CollectiveScheduler"]
+        self,
+        state: ShardedState,
+        requests: Sequence[Requests],
+        control: Communicator,
+        enter_nested: Callable[[int], "CollectiveScheduler"],
     ) -> None:
-        """`enter_nested` opens a pass of the model with the given number inside this one's."""
+        """`requests` has what to all-gather for each group. `enter_nested` opens a pass of the model with
+        the given number inside this one's."""
+        self._requests = requests
         self._state, self._everyone, self._enter_nested = state, control, enter_nested
         self._control = control
         self._label = ""
@@ -43,7 +49,6 @@ class CollectiveScheduler:
         self._recent: tuple[int, int] = (-1, -1)
         self._next: dict[tuple[str, int, int], int | None] = {}
         """The group that was all-gathered after these two, the last time in this kind of pass."""
-        self._prefetch: tuple[int, AllGatherWait] | None = None
 
     def begin(self, label: str, note: Any = None, *, local_sgd: bool = False) -> list[Any]:
         """Starts a pass. No rank returns until all have finished writing to their parameters.
@@ -55,7 +60,7 @@ class CollectiveScheduler:
         self._control = (
             self._state.dp_group if local_sgd and self._state.in_local_sgd_phase else self._everyone
         )
-        self._label, self._recent, self._prefetch = label, (-1, -1), None
+        self._label, self._recent = label, (-1, -1)
         self._outer, self._models = self, [self]
         return self._control.exchange(note, label)
 
@@ -63,7 +68,7 @@ class CollectiveScheduler:
         """Ends a pass. No rank returns until all have finished reading the parameters."""
         notes = self.barrier(note)
         self._next[self._label, *self._recent] = None
-        self._drop_prefetch()
+        self._state.drop_prefetch()
         return notes
 
     def join_nested(self, model: int) -> None:
@@ -130,21 +135,11 @@ class CollectiveScheduler:
         return total, list(counts)
 
     def _run_all_gather(self, index: int) -> AllGatherWait:
-        if self._prefetch and self._prefetch[0] == index:
-            wait, self._prefetch = self._prefetch[1], None
-        else:
-            self._drop_prefetch()
-            wait = self._state.all_gather(self._state.groups[index])
         self._next[self._label, *self._recent] = index
         self._recent = (self._recent[1], index)
-        if (following := self._next.get((self._label, *self._recent))) is not None:
-            self._prefetch = following, self._state.all_gather(self._state.groups[following])
-        return wait
-
-    def _drop_prefetch(self) -> None:
-        if self._prefetch:
-            self._prefetch[1]()
-            self._prefetch = None
+        following = self._next.get((self._label, *self._recent))
+        prefetch = () if following is None else self._requests[following]
+        return self._state.all_gather(self._requests[index], prefetch)
 
     def _run_reduce(self, group: ParamGroup, masks: Sequence[str], requested: bool) -> None:
         """A parameter that no rank has used keeps no gradient, as on one device."""

@@ -11,11 +11,16 @@ This needs no hook on a block's outputs, so a tensor may leave a block in any wa
 [Note: when groups are resharded] Where unsharding makes a copy, every group that is not `in_use` is resharded
 just before another is unsharded. The engine also reshards a group once it has all its gradients, and `close`
 reshards the rest. Resharding early is safe, since the next read unshards again.
+
+[Note: resharding frees nothing by force] Unlike FSDP2, `reshard` does not resize any storage. It only drops
+references, so whoever still holds an unsharded tensor keeps a valid one. Nothing is copied back to the shard
+either, so `reshard` raises if the tensor was changed in place.
 """
 
+import logging
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -27,9 +32,10 @@ from shardwise._torch.autograd import NO_TORCH_FUNCTION, is_sole_user
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.errors import UsageError
-from shardwise.state.param import ShardedParam
-from shardwise.state.param_group import ParamGroup
-from shardwise.state.sharded_state import ShardedState
+from shardwise.state.param import ParamGroup, ShardedParam
+from shardwise.state.sharded_state import Requests, ShardedState
+
+_log = logging.getLogger(__name__)
 
 # --- Routing gradients to the sharded parameter ---
 
@@ -103,18 +109,54 @@ class _Fork(torch.autograd.Function):
 # --- Unsharding and resharding ---
 
 
+_EXACT = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+
+
+def group_requests(state: ShardedState, compute_dtype: torch.dtype | None) -> list[Requests]:
+    """What to all-gather for each group. A weight that autocast would cast down is cast beforehand.
+
+    That halves the traffic, and leaves autograd no second copy to keep. Embeddings and norms stay exact, as
+    under autocast.
+    """
+
+    def dtype_of(param: ShardedParam) -> torch.dtype:
+        is_matrix = param.dtype == torch.float32 and len(param.shape) > 1
+        is_cast = all(
+            name.endswith("weight") and not isinstance(owner, _EXACT) for owner, name in param.owners
+        )
+        if compute_dtype and is_matrix and is_cast and (state.zero == 3 or state.offloads):
+            return compute_dtype
+        return param.dtype
+
+    return [
+        tuple((p, dtype_of(p)) for p in group.params if p.owners and (p.sharding or state.offloads))
+        for group in state.groups
+    ]
+
+
+class _UnshardedGroup(NamedTuple):
+    tensors: dict[ShardedParam, Tensor]
+    versions: list[int]
+
+
 class Unsharder:
     def __init__(
-        self, state: ShardedState, scheduler: CollectiveScheduler, on_backward: Callable[[], None]
+        self, state: ShardedState, requests: Sequence[Requests], scheduler: CollectiveScheduler
     ) -> None:
         self.in_use: Counter[ParamGroup] = Counter()
-        self._state, self._scheduler, self._on_backward = state, scheduler, on_backward
+        """How many of each group's modules are running."""
+        self.makes_copies = state.offloads or any(
+            param.needs_all_gather or dtype != param.dtype for own in requests for param, dtype in own
+        )
+        """Whether unsharding a group allocates memory."""
+        self._state, self._requests, self._scheduler = state, requests, scheduler
+        self._groups: dict[ParamGroup, _UnshardedGroup] = {}
         self._is_open = False
         self._by_address: dict[int, ShardedParam] = {}
         # Not a WeakValueDictionary: its callbacks run all through backward, and would swallow a Ctrl-C.
         self._attached: dict[tuple[ShardedParam, bool], weakref.ref[Tensor]] = {}
         self._forks: dict[ShardedParam, tuple[Tensor, Tensor]] = {}
-        sharded = [param for param in state.params if param.wrap_sharded or state.offloads]
+        sharded = [param for own in requests for param, _ in own]
         self._by_parameter = {id(param.parameter): param for param in sharded}
         self._param_tables = {
             owner: autograd.own_parameters(owner) for param in sharded for owner, _ in param.owners
@@ -129,7 +171,7 @@ class Unsharder:
                 self._versions[param] = now
                 torch.autograd.graph.increment_version(param.unsharded)
         for owner, table in self._param_tables.items():
-            autograd.set_own_parameters(owner, _UnshardOnAccess(owner, table, self._unshard))
+            autograd.set_own_parameters(owner, _UnshardOnAccess(owner, table, self._on_access))
         self._is_open = True
         self._set_sparse_embeddings(True)
 
@@ -142,7 +184,7 @@ class Unsharder:
         self._forks.clear()
         self._attached.clear()
         with ExitStack() as reshards:  # One may raise, and the rest must still go.
-            for group in self._state.unsharded_groups:
+            for group in list(self._groups):
                 reshards.callback(self.reshard, group)
 
     @contextmanager
@@ -177,14 +219,26 @@ class Unsharder:
                 autograd.set_own_parameters(owner, lazy_table)
 
     def reshard(self, group: ParamGroup) -> None:
-        if unsharded_params := self._state.get_unsharded(group):
-            for unsharded in unsharded_params.values():
-                self._by_address.pop(unsharded.data_ptr(), None)
-            self._state.reshard(group)
+        """Drops a group's unsharded parameters. See [Note: resharding frees nothing by force]."""
+        if group not in self._groups:
+            return
+        _log.debug("reshard group %d", group.index)
+        tensors, versions = self._groups.pop(group)
+        for unsharded in tensors.values():
+            self._by_address.pop(unsharded.data_ptr(), None)
+        for (param, unsharded), before in zip(tensors.items(), versions, strict=True):
+            if autograd.version(unsharded) != before:
+                raise UsageError(
+                    f"{param.name} was changed in place while the model ran, which a sharded parameter "
+                    "cannot keep. Change it between steps, make it a buffer, or use strategy='ddp'."
+                )
 
-    def saving_param_refs(self) -> AbstractContextManager[object]:
-        """Keeps autograd from holding copies that are to be freed. See [Note: saved parameter refs]."""
-        if not self._state.unshard_copies:
+    def saving_param_refs(self, begin_backward: Callable[[], None]) -> AbstractContextManager[object]:
+        """Keeps autograd from holding copies that are to be freed. See [Note: saved parameter refs].
+
+        Unpacking a ref may be the first sign of a plain `loss.backward()`, so it calls `begin_backward`.
+        """
+        if not self.makes_copies:
             return nullcontext()
         pack_other, unpack_other = autograd.outer_saved_tensor_hooks() or (_stamp, _check_stamp)
 
@@ -204,7 +258,7 @@ class Unsharder:
                     f"{saved.param.name} was changed in place between its forward and backward passes. "
                     "Call backward before the optimizer's step."
                 )
-            self._on_backward()
+            begin_backward()
             return self._unsharded(saved.param).as_strided(*saved.view)
 
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
@@ -215,9 +269,9 @@ class Unsharder:
                 table.sparse = sparse
 
     @never_entered
-    def _unshard(self, parameter: Tensor | None, owner: nn.Module | None) -> Any:
+    def _on_access(self, parameter: Tensor | None, owner: nn.Module | None) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return outside_the_graph(self._unshard, parameter, owner)
+            return outside_the_graph(self._on_access, parameter, owner)
         if (param := self._by_parameter.get(id(parameter))) is None:
             return parameter
         as_rows = owner in self._embeddings.get(param, ())
@@ -237,23 +291,25 @@ class Unsharder:
         return tensor
 
     def _unsharded(self, param: ShardedParam) -> Tensor:
-        state, group = self._state, self._state.group_of[param]
-        if (unsharded_params := state.get_unsharded(group)) is None:
-            if state.unshard_copies:
-                for other in state.unsharded_groups:
-                    if not self.in_use[other]:
-                        self.reshard(other)
-            with torch.inference_mode(False):
-                state.unshard(
-                    group,
-                    self._scheduler.all_gather(group) if state.needs_all_gather else state.all_gather(group),
-                )
-            unsharded_params = state.get_unsharded(group)
-            assert unsharded_params is not None
-            self._by_address |= {
-                w.data_ptr(): s for s, w in unsharded_params.items() if w is not s.unsharded and w.numel()
-            }
-        return unsharded_params[param]
+        if (group := self._state.group_of[param]) not in self._groups:
+            self._unshard(group)
+        return self._groups[group].tensors[param]
+
+    def _unshard(self, group: ParamGroup) -> None:
+        for other in list(self._groups) if self.makes_copies else ():
+            if not self.in_use[other]:
+                self.reshard(other)
+        requests = self._requests[group.index]
+        needs_others = any(param.needs_all_gather for param, _ in requests)
+        with torch.inference_mode(False):
+            wait = (
+                self._scheduler.all_gather(group) if needs_others else self._state.start_all_gather(requests)
+            )
+            tensors = {param: tensor for (param, _), tensor in zip(requests, wait(), strict=True)}
+        self._groups[group] = _UnshardedGroup(tensors, [autograd.version(each) for each in tensors.values()])
+        for param, tensor in tensors.items():
+            if tensor is not param.unsharded and tensor.numel():
+                self._by_address[tensor.data_ptr()] = param
 
 
 class _UnshardOnAccess(dict[str, Any]):

@@ -2,19 +2,23 @@
 
 import abc
 import contextlib
+import enum
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise.data.rows import BatchSplit
 from shardwise.errors import UsageError
-from shardwise.state import wrappers
+from shardwise.state.dtensor import DTensorSharding
+from shardwise.state.model_checks import check_unwrapped
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_state import ShardedState
 from shardwise.state.sharded_tensor import local_part
@@ -34,10 +38,10 @@ class ModelGuard:
             raise UsageError(
                 "This run is closed, and its model stays sharded. Take run.full_state_dict() before closing."
             )
-        wrappers.check_unwrapped([self._state.model])
+        check_unwrapped([self._state.model])
         for name, parameter in self._state.model.named_parameters():
             if id(parameter) not in self.known:
-                wrappers.check_unwrapped(self._state.model.modules())
+                check_unwrapped(self._state.model.modules())
                 raise UsageError(
                     f"{name} was added or replaced after sw.distribute. Change the model first, or if "
                     "torch.func.functional_call replaced it, call that inside the loss_fn of run.backward."
@@ -65,13 +69,13 @@ class _Mark(NamedTuple):
     @classmethod
     def of(cls, param: ShardedParam) -> "_Mark":
         parameter = param.parameter
-        form = parameter.dtype, parameter.shape, parameter.device
-        if param.wrap_sharded is None or param.spec:  # `ShardedTensor` checks this itself.
-            return cls(autograd.identity(parameter), 0, form)
+        meta = parameter.dtype, parameter.shape, parameter.device
+        if not isinstance(parameter, DTensor):  # Any other `ShardedTensor` checks this itself.
+            return cls(autograd.identity(parameter), 0, meta)
         return cls(
             autograd.identity(parameter),
             autograd.storage_identity(parameter),
-            (*form, local_part(parameter).data_ptr()),
+            (*meta, local_part(parameter).data_ptr()),
         )
 
 
@@ -107,32 +111,64 @@ class UnreducedLeaves:
                 self._found[tensor] = self._suspects.pop(tensor)
 
 
+class TrainingState(enum.Enum):
+    """What a model is doing. Outside a pass it holds its sharded parameters."""
+
+    IDLE = enum.auto()
+    FORWARD = enum.auto()
+    """A pass that takes no gradients: a plain call of the model, `evaluate` or `predict`."""
+    BACKWARD = enum.auto()
+    """A pass that only takes gradients: a plain `loss.backward()`, or reducing what `no_sync()` left."""
+    FORWARD_BACKWARD = enum.auto()
+    """The pass of `run.backward`."""
+    GATHERED = enum.auto()
+    """The whole model is unsharded, as in `run.gathered()`, so the engine has nothing to do."""
+
+    @property
+    def takes_gradients(self) -> bool:
+        return self in (TrainingState.BACKWARD, TrainingState.FORWARD_BACKWARD)
+
+
 class Engine(abc.ABC):
     """Decides when parameters are unsharded and resharded, and when gradients are reduced."""
 
     def __init__(self, state: ShardedState) -> None:
         self.state = state
+        self.training_state = TrainingState.IDLE
         self.guard = ModelGuard(state)
-        self.suspended = False
-        """Whether the whole model is unsharded, as in `run.gathered()`, so that the engine has nothing to do.
-        """
         self.last_split = BatchSplit()
         self.unreduced: UnreducedLeaves | None = None
         """Set if the gradient that autograd leaves on a tensor outside `state` would be wrong."""
+        self.has_deferred = False
+        """Whether some rank may hold gradients that `no_sync()` left unreduced."""
+        self.local_grad_passes = 0
+        """Rises, alike on all ranks, when the script is given gradients that were not summed over them."""
         self.owner: object = None
 
+        weak = weakref.ref(self)  # A copy of a weight must not keep the run alive.
+        for param in state.params:
+            if isinstance(sharding := param.sharding, DTensorSharding):
+                sharding.is_running = lambda: (engine := weak()) is not None and engine.active
+                sharding.in_local_sgd_phase = lambda: (
+                    (engine := weak()) is not None and engine.state.in_local_sgd_phase
+                )
+
     @property
-    @abc.abstractmethod
     def active(self) -> bool:
-        """Whether the model is running."""
+        """Whether a pass is open."""
+        return self.training_state is not TrainingState.IDLE and not self.is_gathered
+
+    @property
+    def is_gathered(self) -> bool:
+        return self.training_state is TrainingState.GATHERED
 
     @abc.abstractmethod
     def barrier(self, label: str, note: Any = None) -> list[Any]:
-        """Every rank's `note`, once all have finished writing to their parameters."""
+        """Every rank's `note`, outside a pass, once all have finished writing to their parameters."""
 
-    @abc.abstractmethod
-    def finish_reading(self) -> None:
-        """Returns once all ranks have finished reading the parameters."""
+    def check_idle(self, label: str) -> None:
+        if self.active:
+            raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")
 
     def check_model(self) -> None:
         self.guard.check()
@@ -143,22 +179,16 @@ class Engine(abc.ABC):
     def flush(self) -> None:
         """Reduces the gradients that were deferred."""
 
-    @property
-    def has_deferred(self) -> bool:
-        return False
-
-    @property
-    def local_grad_passes(self) -> int:
-        """Rises, alike on all ranks, when the script is given gradients that were not summed over them."""
-        return 0
-
     def close(self) -> None:
         self.guard.closed = True
 
-
-def check_idle(is_running: bool, label: str) -> None:
-    if is_running:
-        raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")
+    @contextlib.contextmanager
+    def entering(self, training_state: TrainingState) -> Iterator[None]:
+        before, self.training_state = self.training_state, training_state
+        try:
+            yield
+        finally:
+            self.training_state = before
 
 
 class _Tracing(threading.local):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch import autograd
-from shardwise.engine.base import Engine, check_idle
+from shardwise.engine.base import Engine, TrainingState
 from shardwise.errors import UsageError
 from shardwise.state.drift import checksum
 from shardwise.state.param import ShardedParam, forward_to_replacement
@@ -16,23 +16,21 @@ from shardwise.state.param import ShardedParam, forward_to_replacement
 @contextlib.contextmanager
 def unsharded_model(engine: Engine, label: str, device: torch.device | None = None) -> Iterator[None]:
     """Puts private, unsharded parameters in the model, for reading. By default on the shards' device."""
-    if engine.suspended:
+    if engine.is_gathered:
         yield
         return
-    check_idle(engine.active, label)
+    engine.check_idle(label)
     engine.check_model()
     engine.barrier(label)
     standins = {
-        s: _stand_in(s, unsharded.to(device)) for s, unsharded in engine.state.private_copies().items()
+        param: _stand_in(param, whole.to(device)) for param, whole in engine.state.private_copies().items()
     }
-    engine.finish_reading()
     for param, standin in standins.items():
         param.install(standin)
-    engine.suspended = True
     try:
-        yield
+        with engine.entering(TrainingState.GATHERED):
+            yield
     finally:
-        engine.suspended = False
         for param, standin in standins.items():
             param.parameter.requires_grad_(standin.requires_grad)
             param.install(param.parameter)
@@ -42,7 +40,7 @@ def unsharded_model(engine: Engine, label: str, device: torch.device | None = No
 @contextlib.contextmanager
 def gathered(engine: Engine) -> Iterator[None]:
     """As `unsharded_model`, but writes are kept. One that only some ranks made is meant for all."""
-    if engine.suspended:
+    if engine.is_gathered:
         yield
         return
     state = engine.state
@@ -68,7 +66,7 @@ def gathered(engine: Engine) -> Iterator[None]:
             state.axes.everyone.broadcast(
                 values, min(r for r, places in enumerate(everyones) if place in places)
             )
-            param.local.copy_(param.part_of(values))
+            param.local.copy_(param.shard_of(values))
 
 
 def _fingerprint(unsharded: Tensor) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from shardwise.layout.placement import (
     local_shape,
 )
 from shardwise.layout.search import Move, Step, redistribution
+from shardwise.layout.shard_spec import ShardSpec
 
 __all__ = [
     "Box",
@@ -30,6 +31,7 @@ __all__ = [
     "Placement",
     "Replicate",
     "Shard",
+    "ShardSpec",
     "Step",
     "canonical",
     "check_layout",

@@ -14,7 +14,7 @@ from shardwise.errors import UsageError
 from shardwise.plan import PIPELINE, Plan, presets
 from shardwise.plan.presets import StrategySpec
 from shardwise.run.optimizer_hooks import is_distributed, is_owned, parameters_of
-from shardwise.state import sharded_state
+from shardwise.state import model_checks
 from shardwise.state.param import ShardedParam, repoint_optimizer
 from shardwise.state.sharded_tensor import is_sharded
 from shardwise.sync import Exact, Policy, policies
@@ -91,7 +91,7 @@ def check_arguments(
         )
     if not isinstance(seed, int | None):
         raise UsageError(f"seed must be an integer, not {seed!r}.")
-    sharded_state.check_model(model)
+    model_checks.check_model(model)
     if is_distributed(model.parameters()):
         raise UsageError("This model is already distributed. Use its Run, or close that first.")
     held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise._utils import host
 from shardwise._utils.host import total_memory
+from shardwise._utils.units import parse_bytes
 from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import check_cpu_is_meant, check_request, connect
@@ -27,9 +28,9 @@ from shardwise.plan.presets import StrategySpec
 from shardwise.run import callbacks, config, optimizer_hooks
 from shardwise.run.config import Options
 from shardwise.run.run import Run
-from shardwise.state import sharded_state
-from shardwise.state.mesh import Axes, start_torch_distributed
-from shardwise.state.sharded_state import ShardedState
+from shardwise.state import model_checks
+from shardwise.state.sharded_state import ShardedState, move_model
+from shardwise.state.sharding import Axes, start_torch_distributed
 from shardwise.sync import Policy, policies
 
 if TYPE_CHECKING:
@@ -158,15 +159,15 @@ def distribute(
         if device.type == "cpu":
             check_cpu_is_meant(backend)
         settings = {name: str(value) for name, value in ({"strategy": plan} | vars(options)).items()}
-        sharded_state.check_alike(comm, settings, "Pass sw.distribute the same arguments on every rank.")
+        model_checks.check_alike(comm, settings, "Pass sw.distribute the same arguments on every rank.")
         config.check_combination(plan, options, comm.world_size, device)
         outside = config.find_outside(model, optimizers, policy)
-        facts = sharded_state.describe_model(model, optimizers, outside)
-        sharded_state.check_alike(comm, facts, "Build the same model on every rank.")
-        if config.is_graph_strategy(plan):
-            from shardwise.run import graph_setup  # The planner takes a while to import.
+        facts = model_checks.describe_model(model, optimizers, outside)
+        model_checks.check_alike(comm, facts, "Build the same model on every rank.")
+        if isinstance(plan, Plan) and plan.is_solved:
+            from shardwise.graph.execute import plan_cache  # The planner takes a while to import.
 
-            graph_setup.check_suits(plan, model)
+            plan_cache.check_suits(plan, model)
         seed = comm.exchange(default_seed(model) if seed is None else seed, "distribute()")[0]
         weight_source = WeightSource(model, weights, init, seed, comm)
     except ShardwiseError:
@@ -177,31 +178,51 @@ def distribute(
     storage_device = torch.device("cpu") if offload else device
     if storage_device.type == "cpu" and has_memory_pressure(model, plan, comm):
         host.stop_keeping_freed_blocks()
-    sharded_state.move_model(model, optimizers, storage_device, precision)
+    move_model(model, optimizers, storage_device, precision)
     for norm in find_norms(model):
         make_plain(norm)
     randomness = Randomness(seed, comm.rank, device)
     start_torch_distributed(comm, storage_device, timeout)
     if config.is_graph_strategy(plan):
-        steps: EagerSteps | GraphSteps = graph_setup.planned_steps(
-            model, optimizers, outside, weight_source, plan, comm, device, options, randomness
-        )
+        state = ShardedState(model, optimizers, outside, weight_source, 3, Axes(comm), device)
+        steps: EagerSteps | GraphSteps = _graph_steps(state, plan, optimizers, options, randomness)
     else:
         assert isinstance(plan, Plan)
-        axes, dtype = Axes.open(comm, plan.mesh, storage_device), options.compute_dtype
-        state = ShardedState(
-            model, optimizers, outside, weight_source, plan, axes, device, dtype, policy, offload
-        )
+        axes = Axes.data_parallel(comm, plan.mesh, storage_device)
+        zero = plan.shards_optimizer + plan.shards_gradients + plan.shards_parameters
+        state = ShardedState(model, optimizers, outside, weight_source, zero, axes, device, policy, offload)
         control = comm.split(0)  # Its small messages must not queue behind the parameters.
         assert control is not None
-        engine = EagerEngine(state, control, dtype, micro_batches or 1)
+        engine = EagerEngine(state, control, options.compute_dtype, micro_batches or 1)
         apply_module_options(engine, options)
         watches_norms = batch_norm == "global" and comm.world_size > 1
-        steps = EagerSteps(engine, micro_batches or 1, randomness, watches_norms)
+        steps = EagerSteps(engine, plan, micro_batches or 1, randomness, watches_norms)
     run = Run(steps, optimizers, randomness)
     for callback in callbacks.registered:
         callback.after_distribute(run, model, optimizers, options)
     return run
+
+
+def _graph_steps(
+    state: ShardedState,
+    plan: Plan | StrategySpec,
+    optimizers: Sequence[Optimizer],
+    options: Options,
+    randomness: Randomness,
+) -> "GraphSteps":
+    from shardwise.graph.execute.engine import GraphEngine
+    from shardwise.graph.execute.steps import GraphSteps
+    from shardwise.graph.pipeline_schedules import Schedule
+    from shardwise.planner.request import Request
+
+    request = Request(
+        memory=None if options.memory is None else parse_bytes(options.memory),
+        micro_batches=options.micro_batches,
+        recompute=options.recompute,
+        schedule=None if options.schedule is None else Schedule.named(options.schedule),
+        cuts=None if options.cuts is None else tuple(options.cuts),
+    )
+    return GraphSteps(GraphEngine(state), plan, request, optimizers, options.compute_dtype, randomness)
 
 
 def _choose_device(model: nn.Module, comm: Communicator) -> torch.device:

@@ -20,9 +20,8 @@ from shardwise.engine.rng import SyncedRng
 from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
 from shardwise.run import callbacks
 from shardwise.run.callbacks import StepArguments
-from shardwise.state import optim, wrappers
+from shardwise.state import model_checks, optim
 from shardwise.state.drift import OUTSIDE_REMEDY
-from shardwise.state.dtensor import ShardedDTensor
 from shardwise.state.param import ShardedParam, repoint_optimizer
 
 _INITIAL = 2.0**16
@@ -89,10 +88,9 @@ class OptimizerHooks:
         self.after_step_listeners: list[Callable[[Optimizer], None]] = []
         """For other parts of the run. They hear of each optimizer that holds one of its parameters."""
         _install_hooks()
-        wrappers.refuse_new_wrappers(is_distributed)
+        model_checks.refuse_new_wrappers(is_distributed)
         _owners.update((id(param.parameter), self) for param in self._params())
         _rank.open_runs.add(self)
-        _attach_dtensors(engine)
 
     def check_overflow(self) -> None:
         """Looks for overflow, before clipping can hide it. The norm is global, so all ranks decide alike."""
@@ -209,20 +207,6 @@ def release_outside(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         if owner := _owners.pop(id(parameter), None):
             owner.drop_outside_param(parameter)
-
-
-def _attach_dtensors(engine: Engine) -> None:
-    weak = weakref.ref(engine)  # A copy of a weight must not keep the run alive.
-
-    def is_running() -> bool:
-        return (engine := weak()) is not None and engine.active
-
-    def in_local_sgd_phase() -> bool:
-        return (engine := weak()) is not None and engine.state.in_local_sgd_phase
-
-    for param in engine.state.params:
-        if isinstance(param.parameter, ShardedDTensor):
-            param.parameter.join(param.name, is_running, in_local_sgd_phase)
 
 
 @functools.cache

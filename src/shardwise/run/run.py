@@ -154,7 +154,7 @@ class Run:
 
     def _backward(self, loss_fn: LossFn, batch: Any) -> Tensor:
         check_function("run.backward", loss_fn)
-        if self._engine.suspended:
+        if self._engine.is_gathered:
             raise UsageError("run.backward cannot train inside run.gathered(). Call it outside.")
         with self._meter.backward():
             accumulator = self._steps.backward(loss_fn, batch, self.loss_scale)
@@ -217,7 +217,7 @@ class Run:
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the model's `state_dict()`, as plain whole tensors."""
-        is_private = any(param.wrap_sharded for param in self._state.params) and not self._engine.suspended
+        is_private = any(param.sharding for param in self._state.params) and not self._engine.is_gathered
         with self._meter.aside("full_state_dict()"), unsharded_model(self._engine, "full_state_dict()"):
             state_dict = self._model.state_dict()
             # Gathered parameters are copies already. All else is the model's own memory.

@@ -133,10 +133,10 @@ def _duration(seconds: float) -> str:
 
 
 def parameter_bytes(state: ShardedState) -> int:
-    """Of a copy in shared memory, each rank counts its own rows."""
+    """Of a copy in shared memory, each rank counts its own shard."""
     total = 0
     for param in state.params:
-        unsharded, shards = param.unsharded, (param.axes or state.axes).shards
+        unsharded, shards = param.unsharded, param.axes.shards
         total += (
             param.local if unsharded is None or (shards and shards.has_shared(unsharded)) else unsharded
         ).nbytes
@@ -150,8 +150,8 @@ def gradient_bytes(state: ShardedState) -> int:
             continue
         if param.zero >= 2:
             total += local_part(gradient).nbytes
-        else:  # Under ZeRO-1 a rank's rows keep the whole alive.
-            total += torch.Size(param.piece).numel() * param.dtype.itemsize
+        else:  # Under ZeRO-1 a rank's shard keeps the whole alive.
+            total += param.piece.numel() * param.dtype.itemsize
     return total
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwise.comm.async_work import Handle
 from shardwise.comm.communicator import Communicator
+from shardwise.layout import ShardSpec
 
 T = TypeVar("T")
 Finish: TypeAlias = Callable[[], None]
@@ -20,40 +21,37 @@ _ALONE_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
 
 
 class Split(NamedTuple):
-    """A tensor, this rank's rows of it, and every rank's number of rows."""
+    """A tensor, this rank's shard of it, and how it is split over the ranks."""
 
     whole: Tensor
-    mine: Tensor
-    counts: tuple[int, ...]
+    shard: Tensor
+    spec: ShardSpec
 
 
 def all_gather(comm: Communicator, splits: Sequence[Split]) -> Finish:
     transfers = _Transfers()
     for bucket in _buckets(splits, lambda split: split.whole):
-        if len(bucket) == 1:
-            whole, mine, counts = bucket[0]
-            transfers.add(comm.all_gather(whole, mine, counts=counts, async_op=comm.overlaps))
+        if _needs_no_copy(bucket):
+            whole, shard, spec = bucket[0]
+            transfers.add(comm.all_gather(whole, shard, counts=spec.sizes, async_op=comm.overlaps))
             continue
-        pieces, totals = _by_rank(bucket)
-        packed = pieces[0].new_empty(sum(totals))
-        handle = comm.all_gather(
-            packed, _pack(split.mine for split in bucket), counts=totals, async_op=comm.overlaps
-        )
-        transfers.add(handle, packed, pieces)
+        shards, totals = _by_rank(bucket)
+        packed, own = shards[0].new_empty(sum(totals)), _pack([split.shard for split in bucket])
+        transfers.add(comm.all_gather(packed, own, counts=totals, async_op=comm.overlaps), packed, shards)
     return transfers.finish
 
 
 def reduce_scatter(comm: Communicator, splits: Sequence[Split]) -> Finish:
     transfers = _Transfers()
     for bucket in _buckets(splits, lambda split: split.whole):
-        if len(bucket) == 1:
-            whole, mine, counts = bucket[0]
-            transfers.add(comm.reduce_scatter(mine, whole, counts=counts, async_op=comm.overlaps))
+        if _needs_no_copy(bucket):
+            whole, shard, spec = bucket[0]
+            transfers.add(comm.reduce_scatter(shard, whole, counts=spec.sizes, async_op=comm.overlaps))
             continue
-        pieces, totals = _by_rank(bucket)
-        packed = pieces[0].new_empty(totals[comm.rank])
-        handle = comm.reduce_scatter(packed, _pack(pieces), counts=totals, async_op=comm.overlaps)
-        transfers.add(handle, packed, [split.mine for split in bucket])
+        shards, totals = _by_rank(bucket)
+        packed = shards[0].new_empty(totals[comm.rank])
+        handle = comm.reduce_scatter(packed, _pack(shards), counts=totals, async_op=comm.overlaps)
+        transfers.add(handle, packed, [split.shard for split in bucket])
     return transfers.finish
 
 
@@ -91,8 +89,8 @@ class _Transfers:
             if handle:
                 handle.wait()
             if packed is not None:
-                for target, piece in zip(targets, packed.split([t.numel() for t in targets]), strict=True):
-                    target.copy_(piece.view(target.shape))
+                for target, place in _places(targets, packed):
+                    target.copy_(place)
 
 
 def _buckets(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> Iterator[list[T]]:
@@ -106,11 +104,29 @@ def _buckets(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> Iterator[l
     yield from small.values()
 
 
+def _needs_no_copy(bucket: Sequence[Split]) -> bool:
+    """Whether it is one tensor, whose shards lie one after another."""
+    return len(bucket) == 1 and bucket[0].spec.dim == 0
+
+
 def _by_rank(bucket: Sequence[Split]) -> tuple[list[Tensor], list[int]]:
-    """The pieces of a bucket's tensors, rank 0's first, and each rank's number of elements."""
-    table = list(zip(*(split.whole.split_with_sizes(split.counts) for split in bucket), strict=True))
-    return [piece for row in table for piece in row], [sum(piece.numel() for piece in row) for row in table]
+    """The shards of a bucket's tensors, rank 0's first, and each rank's number of elements."""
+    table = list(
+        zip(*(whole.split_with_sizes(spec.sizes, spec.dim) for whole, _, spec in bucket), strict=True)
+    )
+    return [shard for row in table for shard in row], [sum(shard.numel() for shard in row) for row in table]
 
 
-def _pack(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+def _pack(tensors: Sequence[Tensor]) -> Tensor:
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return torch.cat([tensor.view(-1) for tensor in tensors])
+    packed = tensors[0].new_empty(sum(tensor.numel() for tensor in tensors))
+    for tensor, place in _places(tensors, packed):
+        place.copy_(tensor)
+    return packed
+
+
+def _places(tensors: Sequence[Tensor], packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor, with its place in a bucket."""
+    for tensor, place in zip(tensors, packed.split([t.numel() for t in tensors]), strict=True):
+        yield tensor, place.view(tensor.shape)

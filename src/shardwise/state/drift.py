@@ -23,10 +23,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from shardwise._utils.wording import contrast, name_ranks
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import UsageError
-from shardwise.state.mesh import Axes
 from shardwise.state.optim import LOCAL_OPTIONS
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_tensor import is_sharded
+from shardwise.state.sharding import Axes
 
 _INTERVAL = 4
 """Backward passes between two checks."""
@@ -109,7 +109,7 @@ class DriftCheck:
         self._sums = {param: int(total) for param, total in sums.items()}  # On a GPU, only this waits.
         parts = defaultdict(list)
         for param, total in self._sums.items():
-            parts[self._part(param)].append(total)
+            parts[_shard_name(param)].append(total)
         return {"": _digest(self._history())} | {part: _digest(each) for part, each in parts.items()}
 
     def _compare(self, dp_group: Communicator, everyones: Sequence[dict[str, str]]) -> str | None:
@@ -121,7 +121,7 @@ class DriftCheck:
         label = "a comparison of the ranks"
         if difference := _differing_setting(dp_group.exchange(history, label)):
             return f"The ranks differ in {difference}. {_SETTINGS_REMEDY}"
-        own = {param.name: [self._part(param), total] for param, total in self._sums.items()}
+        own = {param.name: [_shard_name(param), total] for param, total in self._sums.items()}
         sums = dp_group.exchange(own, label)
         for param in self.params:
             found = {tuple(theirs[param.name]) for theirs in sums if param.name in theirs}
@@ -137,13 +137,11 @@ class DriftCheck:
     def _sync_if_rounding(self, dp_group: Communicator, param: ShardedParam) -> float:
         """Takes the first replica's values if only rounding separates them. Else returns the distance."""
         local = param.local
-        if param.spec:
-            param.spec.broadcast(whole := param.spec.gather(local))
-            first = param.part_of(whole)
+        if param.sharding:
+            param.sharding.broadcast(whole := param.sharding.gather(local))
+            first = param.shard_of(whole)
         else:
-            replicas = self._axes.replicas if param.counts else dp_group
-            assert replicas is not None
-            replicas.broadcast(first := local.clone(memory_format=torch.contiguous_format))
+            dp_group.broadcast(first := local.clone(memory_format=torch.contiguous_format))
         wide = torch.promote_types(local.dtype, torch.float32)
         ours, theirs = (each.to(wide).nan_to_num(1e9, 1e9, -1e9) for each in (local, first))
         gap = float((ours - theirs).norm() / torch.maximum(ours.norm(), theirs.norm()).clamp(min=1e-30))
@@ -154,17 +152,7 @@ class DriftCheck:
 
     def _replicated(self, dp_group: Communicator) -> list[ShardedParam]:
         has_replicas = self._axes.replicas is not None and dp_group is self._axes.everyone
-        return [
-            param
-            for param in self.params
-            if (param.spec.has_replicas if param.spec else has_replicas or not param.counts)
-        ]
-
-    def _part(self, param: ShardedParam) -> str:
-        """Equal on the ranks that hold the same shard of it."""
-        if param.spec:
-            return param.spec.part
-        return str(self._axes.shards.rank) if param.counts and self._axes.shards else "all"
+        return [p for p in self.params if has_replicas or p.sharding is None or p.sharding.has_replicas]
 
     def _history(self) -> list[dict[str, Any]]:
         steps = [
@@ -177,7 +165,7 @@ class DriftCheck:
 class _OtherOptimizers:
     """Tracks the optimizers of tensors that no run holds.
 
-    They are compared only where every rank has one of the same form, so one rank may train a model of its
+    They are compared only where every rank has one of the same kind, so one rank may train a model of its
     own, and a script may reduce such gradients itself.
     """
 
@@ -200,8 +188,8 @@ class _OtherOptimizers:
             )
         ]
         if shared:
-            form = f"{type(optimizer).__name__} of {len(shared)} parameter{'s' * (len(shared) > 1)}"
-            self._stepped[f"{form}, the first of shape {list(shared[0].shape)}"] = list(
+            kind = f"{type(optimizer).__name__} of {len(shared)} parameter{'s' * (len(shared) > 1)}"
+            self._stepped[f"{kind}, the first of shape {list(shared[0].shape)}"] = list(
                 map(weakref.ref, shared)
             )
             self.is_due = self.is_due or self._steps % _INTERVAL == 0
@@ -210,9 +198,9 @@ class _OtherOptimizers:
     def sums(self) -> dict[str, list[float]]:
         """Of the values and of their magnitudes, for each optimizer that has stepped."""
         self.is_due, sums = False, {}
-        for form, references in self._stepped.items():
+        for kind, references in self._stepped.items():
             if tensors := [each.detach() for ref in references if (each := ref()) is not None]:
-                sums[form] = [
+                sums[kind] = [
                     sum(
                         float(each.sum(dtype=torch.promote_types(each.dtype, torch.float32)).real)
                         for each in tensors
@@ -222,13 +210,17 @@ class _OtherOptimizers:
         return sums
 
 
+def _shard_name(param: ShardedParam) -> str:
+    return param.sharding.shard_name if param.sharding else "all"
+
+
 def _differing_other(everyones: Sequence[dict[str, list[float]]]) -> str | None:
-    for form, (total, size) in everyones[0].items():
-        if all(form in theirs for theirs in everyones):
-            gaps = [abs(theirs[form][0] - total) + abs(theirs[form][1] - size) for theirs in everyones]
+    for kind, (total, size) in everyones[0].items():
+        if all(kind in theirs for theirs in everyones):
+            gaps = [abs(theirs[kind][0] - total) + abs(theirs[kind][1] - size) for theirs in everyones]
             if ranks := [rank for rank, gap in enumerate(gaps) if gap > _ROUNDING[4] * size]:
                 return (
-                    f"An optimizer ({form}) steps what is in no distributed model, and that now differs on "
+                    f"An optimizer ({kind}) steps what is in no distributed model, and that now differs on "
                     f"{name_ranks(ranks)} from rank 0's. {OUTSIDE_REMEDY}"
                 )
     return None

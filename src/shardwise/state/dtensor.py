@@ -4,85 +4,79 @@ It has DTensor's type and layout, for other libraries' sake, and computes as a `
 rules refuse plain operands and many uneven shapes, and leave a norm as a partial result.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from shardwise._torch import dtensor
-from shardwise._torch.autograd import in_backward
+from shardwise._torch.autograd import in_backward, own_parameters
 from shardwise._torch.distributed import READ_BY_FULLY_SHARD, REDUCE_OPS
 from shardwise._torch.operators import Operator
 from shardwise._torch.subclass import allow_foreach
 from shardwise.comm.staging import as_bytes
 from shardwise.errors import UsageError
-from shardwise.layout import Box, chunk
-from shardwise.state import wrappers
+from shardwise.layout import Mesh
+from shardwise.plan import ParamLayout
 from shardwise.state.sharded_tensor import ShardedTensor, aten, on_full_tensors
+from shardwise.state.sharding import Axes, Sharding
 
 
-class RowSpec:
-    """Shards dimension 0 over the mesh's last axis. Its process groups outlive the run, as the tensors do."""
+class DTensorSharding(Sharding):
+    """Shards over a device mesh's last axis. Its process groups outlive the run, as the tensors do."""
 
-    def __init__(self, wrapper: dtensor.Wrapper) -> None:
-        self.wrapper, self.shape = wrapper, tuple(wrapper.shape)
-        self._mesh, self._axis = wrapper.mesh, wrapper.mesh.ndim - 1
-        self.reduce_group: object = self._mesh
-        self._ranks, rank = self._mesh.size(self._axis), self._mesh.get_local_rank(self._axis)
-        self.is_first = bool(self.shape) or rank == 0
-        self._rows = chunk(self.shape[0], self._ranks, rank) if self.shape else range(1)
-        corner = (0,) * len(self.shape)
-        start, size = (self._rows.start, *corner[1:]), (len(self._rows), *self.shape[1:])
-        box = Box(start, size, corner) if self.shape else Box((), (), ())
-        self.boxes = [box] if all(box.size) else []
+    def __init__(self, layout: ParamLayout, axes: Axes, name: str) -> None:
+        assert axes.shards is not None
+        assert axes.mesh is not None
+        super().__init__(layout, Mesh.of(fsdp=axes.shards.world_size), axes.shards)
+        self._device_mesh, self._axis = axes.mesh, axes.mesh.ndim - 1
+        self.reduce_group = axes.mesh
+        self._key = (self._key, id(axes.mesh))
+        placements = [Replicate()] * self._axis + [Shard(self.spec.dim) if self.spec else Replicate()]
+        self.wrapper = dtensor.Wrapper(axes.mesh, placements, self.shape)
 
-        self.name = "a parameter"
+        self._name = name
         self.is_running: Callable[[], bool] = lambda: False
         """Whether the model is running. The ranks are then not in step, and may wait for one another."""
         self.in_local_sgd_phase: Callable[[], bool] = lambda: False
         """Whether the replicas are training separately, under a sync policy."""
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, RowSpec) and self._mesh is other._mesh and self.shape == other.shape
-
-    def __hash__(self) -> int:
-        return hash(self.shape)
-
-    def part_of(self, whole: Tensor) -> Tensor:
-        return whole[self._rows.start : self._rows.stop] if self.shape else whole
+    def wrap(self, local: Tensor) -> Tensor:
+        return ShardedDTensor.of(local, self) if dtensor.SUBCLASSES_DISPATCH else self.wrapper(local)
 
     def gather(self, local: Tensor) -> Tensor:
-        if not self.shape:
+        """A process group gathers only equal sizes, so the last shards are padded to the first one's."""
+        if self.spec is None:
             return local.clone()
-        most = len(chunk(self.shape[0], self._ranks, 0))
-        own = local.new_empty((most, *self.shape[1:]), device=self._mesh.device_type)
-        own[: len(local)] = local
-        joined = own.new_empty((most * self._ranks, *self.shape[1:]))
+        dim, sizes = self.spec.dim, self.spec.sizes
+        moved = local.movedim(dim, 0)
+        own = moved.new_empty((sizes[0], *moved.shape[1:]), device=self._device_mesh.device_type)
+        own[: len(moved)] = moved
+        joined = own.new_empty((sizes[0] * len(sizes), *own.shape[1:]))
         dist.all_gather_single(as_bytes(joined), as_bytes(own), self._process_group(self._axis))
-        return joined[: self.shape[0]].to(local.device)
+        return joined[: self.spec.length].movedim(0, dim).contiguous().to(local.device)
 
     def all_reduce(self, own: Tensor, op: Literal["sum", "max"]) -> None:
-        staged = own.to(self._mesh.device_type)
+        staged = own.to(self._device_mesh.device_type)
         dist.all_reduce(staged, REDUCE_OPS[op], self._process_group(self._axis))
         own.copy_(staged)
 
     def broadcast(self, whole: Tensor) -> None:
-        staged = whole.to(self._mesh.device_type)
-        for axis in [self._axis] if self.in_local_sgd_phase() else range(self._mesh.ndim):
+        staged = whole.to(self._device_mesh.device_type)
+        for axis in [self._axis] if self.in_local_sgd_phase() else range(self._device_mesh.ndim):
             dist.broadcast(as_bytes(staged), group=self._process_group(axis), group_src=0)
         whole.copy_(staged)
 
     def _process_group(self, axis: int) -> dist.ProcessGroup:
         if self.is_running():
             raise UsageError(
-                f"The loss uses {self.name}, or a copy of it, through a reference that was taken outside the "
-                "step. Read it from the model inside the loss_fn of run.backward."
+                f"The loss uses {self._name}, or a copy of it, through a reference that was taken outside "
+                "the step. Read it from the model inside the loss_fn of run.backward."
             )
-        return self._mesh.get_group(axis)
+        return self._device_mesh.get_group(axis)
 
 
 class ShardedDTensor(ShardedTensor, dtensor.Subclass):
@@ -91,19 +85,10 @@ class ShardedDTensor(ShardedTensor, dtensor.Subclass):
     def full_tensor(self) -> Tensor:  # type: ignore[override]
         return _Gather.apply(self)  # type: ignore[no-any-return, no-untyped-call]
 
-    def join(self, name: str, is_running: Callable[[], bool], in_local_sgd_phase: Callable[[], bool]) -> None:
-        """Makes it a parameter of a run. Tensors that are made from it know that too."""
-        spec = self._row_spec
-        spec.name, spec.is_running, spec.in_local_sgd_phase = name, is_running, in_local_sgd_phase
-        self._is_owned_by_state = True
-
     def unwrap(self) -> tuple[Tensor, dtensor.Wrapper]:
-        return self._contents.local, self._row_spec.wrapper
-
-    @property
-    def _row_spec(self) -> RowSpec:
-        assert isinstance(self._contents.spec, RowSpec)
-        return self._contents.spec
+        sharding = self._contents.sharding
+        assert isinstance(sharding, DTensorSharding)
+        return self._contents.local, sharding.wrapper
 
     @classmethod
     def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -160,20 +145,39 @@ class PartialGrad(DTensor):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rows: ShardedDTensor) -> Tensor:
-        return rows._whole().detach()
+    def forward(context: Any, sharded: ShardedDTensor) -> Tensor:
+        return sharded._whole().detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
         return gradient
 
 
+def shard_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: object) -> None:
+    """Lets `load_state_dict` take whole tensors: each rank keeps its own shard."""
+    for name, parameter in own_parameters(module).items():
+        value: Any = state_dict.get(prefix + name)
+        whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
+        if whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:
+            state_dict[prefix + name] = distribute_tensor(
+                value.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None
+            )
+
+
+def wrapper_refusal(wrapper: str) -> UsageError:
+    return UsageError(
+        f"torch's {wrapper} and sw.distribute cannot both have a model, since each takes its gradients. "
+        f"Leave out {wrapper}: sw.distribute does its work. transformers' Trainer, Lightning's 'ddp' and "
+        "accelerator.prepare add such a wrapper themselves, so keep the model out of them, and train it "
+        "with run.backward."
+    )
+
+
 def _refuse_fully_shard(_: ShardedDTensor) -> NoReturn:
     """It would take our DTensors for those of tensor parallelism, and fail on their mesh."""
-    raise wrappers.refusal("fully_shard")
+    raise wrapper_refusal("fully_shard")
 
 
 setattr(ShardedDTensor, READ_BY_FULLY_SHARD, property(_refuse_fully_shard))
 allow_foreach(ShardedDTensor)
 allow_foreach(PartialGrad)
-dtensor.Wrapper.subclass = lambda wrapper: functools.partial(ShardedDTensor.of, spec=RowSpec(wrapper))

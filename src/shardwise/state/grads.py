@@ -21,18 +21,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
+from shardwise._torch import dtensor
 from shardwise._torch.autograd import is_sole_user
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import UsageError
+from shardwise.layout import ShardSpec
 from shardwise.state import buckets
 from shardwise.state.buckets import Split
 from shardwise.state.dtensor import PartialGrad
-from shardwise.state.mesh import Axes
 from shardwise.state.offload import OffloadQueue
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_tensor import ShardedTensor, is_sharded, local_part
+from shardwise.state.sharding import Axes
 
 _log = logging.getLogger(__name__)
 
@@ -49,8 +51,10 @@ class Gradients:
         self._params, self._outside = params, outside
         self.backward_passes = 0
         """How many backward passes have ended."""
-        self.axes = axes
-        """In a local-SGD phase, the sync policy removes the replica axis from these."""
+        self._axes = axes
+        self._partial_grads: dict[ShardedParam, dtensor.Wrapper] = {}
+        self.sums_replicas = True
+        """False in a local-SGD phase."""
         self.comm_hook: Callable[[dict[ShardedParam, Tensor]], Iterator[None]] | None = None
         """A sync policy's own in-place sum over the replicas, or else over the shards.
 
@@ -61,7 +65,7 @@ class Gradients:
         for param in (*self._params, *self._outside):
             if (gradient := param.parameter.grad) is None:
                 continue
-            if _is_partial(param, gradient):
+            if _is_partial(gradient):
                 self.unreduced[param] = local_part(gradient).detach().to(param.leaf.device)
             else:
                 self._reduced[param] = own_part(param, gradient).detach()
@@ -72,13 +76,13 @@ class Gradients:
         self.backward_passes += 1
         for param in (*self._params, *self._outside):
             unreduced, reduced = self.unreduced.pop(param, None), self._reduced.pop(param, None)
-            if deferred and param.partial and (unreduced is not None or reduced is not None):
+            if deferred and self._axes.mesh and (unreduced is not None or reduced is not None):
                 unreduced = (param.zeros() if unreduced is None else unreduced).to(param.parameter.device)
                 if reduced is not None and self._counts_once(param):
-                    param.mine(unreduced).add_(reduced)
-                param.parameter.grad = PartialGrad.mark(param.partial(unreduced))
+                    param.shard_of(unreduced).add_(reduced)
+                param.parameter.grad = self._partial_grad(param, unreduced)
             elif reduced is not None:
-                param.parameter.grad = param.wrap_sharded(reduced) if param.wrap_sharded else reduced
+                param.parameter.grad = param.wrap(reduced)
 
     def accumulate_grad(self, param: ShardedParam, gradient: Tensor, factor: float) -> None:
         """Adds `factor` times `gradient`, which may be overwritten, to this rank's term."""
@@ -105,11 +109,11 @@ class Gradients:
         by_axes: dict[Axes, dict[ShardedParam, Tensor]] = defaultdict(dict)
         for param in params:
             has_term = contribute and param in self.unreduced
-            by_axes[param.axes or self.axes][param] = self.unreduced.pop(param) if has_term else param.zeros()
+            by_axes[param.axes][param] = self.unreduced.pop(param) if has_term else param.zeros()
         reductions = list(itertools.starmap(self._reduction, by_axes.items()))
         for reduction in reductions:
             next(reduction)
-        if not self.axes.everyone.overlaps:
+        if not self._axes.everyone.overlaps:
             deque(itertools.chain(*reductions), maxlen=0)
             return
         # Unsharded gradients that are to be freed stay in flight for no more than one group.
@@ -146,16 +150,14 @@ class Gradients:
         dtype = (
             torch.float64 if any(param.dtype == torch.float64 for param in self._params) else torch.float32
         )
-        shards = self.axes.everyone if self._params[0].spec else self.axes.shards
-        # What is not split counts on one rank of the axis only.
-        is_first = shards is None or shards.rank == 0
-        counted = [part for s, part in parts if (s.spec.is_first if s.spec else s.counts or is_first)]
+        # A shard that several ranks hold counts on one of them.
+        counted = [part for param, part in parts if param.sharding is None or param.sharding.is_first]
         norms = [
             torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, dtype)) for part in counted
         ]
         squares = torch.stack([*norms, self._params[0].local.new_zeros((), dtype=dtype)]).square().sum()
-        if shards:
-            shards.all_reduce(squares)
+        if sharding := self._params[0].sharding:
+            sharding.comm.all_reduce(squares)
         return squares.sqrt()
 
     def are_finite(self) -> bool:
@@ -184,15 +186,18 @@ class Gradients:
 
     def _reduction(self, axes: Axes, terms: dict[ShardedParam, Tensor]) -> Iterator[None]:
         """Reduce-scatters over the shards, then all-reduces over the replicas. Yields after starting each."""
-        shards, replicas = axes.shards, axes.replicas
+        shards, replicas = axes.shards, axes.replicas if self.sums_replicas else None
         sums, finishes = dict(terms), []
         if shards and self.comm_hook and not replicas:
             yield from self.comm_hook(terms)
-            sums = {param: param.mine(total).contiguous().clone() for param, total in terms.items()}
+            sums = {
+                param: param.shard_of(total).clone(memory_format=torch.contiguous_format)
+                for param, total in terms.items()
+            }
         elif shards:
-            splits = {param: self._split(param, term) for param, term in terms.items() if param.counts}
-            sums.update({param: split.mine for param, split in splits.items()})
-            scalars = [term for param, term in terms.items() if not param.counts]
+            splits = {param: _split(param, term, param.spec) for param, term in terms.items() if param.spec}
+            sums.update({param: split.shard for param, split in splits.items()})
+            scalars = [term for param, term in terms.items() if not param.spec]
             finishes = [
                 buckets.reduce_scatter(shards, list(splits.values())),
                 buckets.all_reduce(shards, scalars),
@@ -223,20 +228,28 @@ class Gradients:
         for param, total in self._offload_queue.arrived():
             _accumulate(self._reduced, param, total)
 
-    def _split(self, param: ShardedParam, term: Tensor) -> Split:
-        assert param.counts is not None
-        term = term.contiguous()
-        mine = torch.empty_like(param.mine(term)) if param.zero >= 2 else param.window(term)
-        return Split(term, mine, param.counts)
-
     def _advance(self) -> None:
         reductions, self._in_flight = self._in_flight, deque()
         self._in_flight.extend(reduction for reduction in reductions if next(reduction, "ended") is None)
 
     def _counts_once(self, param: ShardedParam) -> bool:
         """Whether this is the one rank, of those with the same shard of a sum, to put it in a new sum."""
-        replicas, shards = self.axes.replicas, self.axes.shards
-        return not (replicas and replicas.rank) and not (shards and shards.rank and not param.counts)
+        is_first_replica = not (self.sums_replicas and param.axes.replicas and param.axes.replicas.rank)
+        return is_first_replica and not (param.axes.shards and param.axes.shards.rank and not param.spec)
+
+    def _partial_grad(self, param: ShardedParam, term: Tensor) -> Tensor:
+        if param not in self._partial_grads:
+            mesh = self._axes.mesh
+            assert mesh is not None
+            self._partial_grads[param] = dtensor.Wrapper(mesh, [Partial()] * mesh.ndim, param.shape)
+        return PartialGrad.mark(self._partial_grads[param](term))
+
+
+def _split(param: ShardedParam, term: Tensor, spec: ShardSpec) -> Split:
+    """Under ZeRO-1 the sum lands in the term's own memory."""
+    term = term.contiguous()
+    shard = param.shard_view(term) if param.zero < 2 else term.new_empty(param.local.shape)
+    return Split(term, shard, spec)
 
 
 def _accumulate(totals: dict[ShardedParam, Tensor], param: ShardedParam, term: Tensor) -> None:
@@ -257,18 +270,14 @@ def _sums(gradient: Tensor | None) -> tuple[float, float]:
     return values.abs().sum(dtype=torch.float64).item(), values.real.sum(dtype=torch.float64).item()
 
 
-def _is_partial(param: ShardedParam, gradient: Tensor) -> bool:
-    return (
-        isinstance(gradient, DTensor)
-        and param.partial is not None
-        and gradient.placements == param.partial.placements
-    )
+def _is_partial(gradient: Tensor) -> bool:
+    return isinstance(gradient, DTensor) and all(each == Partial() for each in gradient.placements)
 
 
 def own_part(param: ShardedParam, gradient: Tensor) -> Tensor:
-    if param.wrap_sharded is None and not isinstance(gradient, DTensor):
+    if param.sharding is None and not isinstance(gradient, DTensor):
         return gradient
-    if isinstance(gradient, ShardedTensor) and gradient.spec == param.spec:
+    if isinstance(gradient, ShardedTensor) and gradient.sharding == param.sharding:
         return local_part(gradient)
     parameter = param.parameter
     if (

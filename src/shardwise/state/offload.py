@@ -15,9 +15,7 @@ from shardwise.state.param import ShardedParam
 def prepare_offload(model: nn.Module, params: Iterable[ShardedParam], device: torch.device) -> None:
     move_buffers(model, device)
     for param in params:
-        if (
-            param.wrap_sharded is None
-        ):  # Its gradients will be contiguous, and fused optimizers need both alike.
+        if param.sharding is None:  # Its gradients will be contiguous, and fused optimizers need both alike.
             param.parameter.data = param.parameter.data.contiguous()
         param.grad_leaf = torch.empty((), dtype=param.dtype, device=device).expand(param.shape).detach()
         param.grad_leaf.requires_grad_(param.dtype.is_floating_point or param.dtype.is_complex)

@@ -32,8 +32,13 @@ def shard_optimizer_state(optimizer: Optimizer) -> None:
                 state[key] = kept
 
 
+def tensor_state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    state = optimizer.state.get(parameter, {})
+    return {key: value for key, value in state.items() if isinstance(value, Tensor)}
+
+
 def shard_like(parameter: ShardedTensor, whole: Tensor) -> ShardedTensor:
-    return parameter.alike(parameter.part_of(whole).clone(memory_format=torch.contiguous_format))
+    return parameter.alike(parameter.shard_of(whole).clone(memory_format=torch.contiguous_format))
 
 
 def _is_whole(value: object, parameter: Tensor) -> bool:
@@ -102,22 +107,30 @@ class _LocalParamGroups:
     def __iter__(self) -> Iterator[OptimizerGroup]:
         for group in self._optimizer.param_groups:
             stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
-            may_fuse = type(self._optimizer) in _FUSED and _leaves_the_choice(group)
-            pairs = [(parameter, self._local(parameter)) for parameter in stepped]
-            fused: list[Tensor] = []
-            others: list[Tensor] = []
-            for parameter, local in pairs:
-                can_fuse = may_fuse and local is not parameter and _can_fuse(local, self.state[local])
-                if can_fuse and (step := self.state[local].get("step")) is not None:
-                    self.state[local]["step"] = step.to(local.device, torch.float32)
-                (fused if can_fuse else others).append(local)
-            if fused:
-                yield group | {"params": fused, "fused": True}
-            if others:
-                yield group | {"params": others}
-            for parameter, local in pairs:
-                self._keep_state(parameter, self.state.pop(local), is_local=local is not parameter)
+            strided = [parameter for parameter in stepped if _is_strided_shard(parameter)]
+            yield from self._step(group, [each for each in stepped if not _is_strided_shard(each)])
+            for parameter in strided:  # One at a time, since each is stepped as a contiguous copy.
+                yield from self._step(group, [parameter])
             torch.autograd.graph.increment_version(stepped)
+
+    def _step(self, group: OptimizerGroup, parameters: list[Tensor]) -> Iterator[OptimizerGroup]:
+        may_fuse = type(self._optimizer) in _FUSED and _leaves_the_choice(group)
+        pairs = [(parameter, self._local(parameter)) for parameter in parameters]
+        fused: list[Tensor] = []
+        others: list[Tensor] = []
+        for parameter, local in pairs:
+            can_fuse = may_fuse and local is not parameter and _can_fuse(local, self.state[local])
+            if can_fuse and (step := self.state[local].get("step")) is not None:
+                self.state[local]["step"] = step.to(local.device, torch.float32)
+            (fused if can_fuse else others).append(local)
+        if fused:
+            yield group | {"params": fused, "fused": True}
+        if others:
+            yield group | {"params": others}
+        for parameter, local in pairs:
+            self._keep_state(parameter, self.state.pop(local), is_local=local is not parameter)
+            if local is not parameter and _is_strided_shard(parameter):
+                local_part(parameter).detach().copy_(local)
 
     def _local(self, parameter: Tensor) -> Tensor:
         """This rank's shard of a parameter, with its gradient and state.
@@ -129,14 +142,15 @@ class _LocalParamGroups:
         is_usual = gradient.layout is torch.strided and gradient.dtype == parameter.dtype
         if is_usual and isinstance(parameter, ShardedTensor):
             for key, value in state.items():
-                is_alike = isinstance(value, ShardedTensor) and value.spec == parameter.spec
+                is_alike = isinstance(value, ShardedTensor) and value.sharding == parameter.sharding
                 if not is_alike and isinstance(value, Tensor) and key not in _COUNTERS:
                     state[key] = shard_like(parameter, value)  # It was loaded whole.
-            gradient = parameter.part_of(gradient)
+            gradient = parameter.shard_of(gradient)
         elif not (is_usual and type(parameter) in (nn.Parameter, Tensor) and type(gradient) is Tensor):
             self.state[parameter] = state
             return parameter
         local = local_part(parameter).detach()
+        local = local.contiguous() if _is_strided_shard(parameter) else local
         # Replicas must all choose the same kernel, whichever strides their gradients came with.
         is_laid_alike = gradient.stride() == local.stride()
         local.grad = gradient if is_laid_alike else torch.empty_like(local).copy_(gradient)
@@ -151,6 +165,11 @@ class _LocalParamGroups:
                 kept[key] = value
             elif kept.get(key) is None:
                 kept[key] = None if value is None else parameter.alike(value)
+
+
+def _is_strided_shard(parameter: Tensor) -> bool:
+    """Whether it is split along a later dimension of a retained copy. A fused kernel cannot step that."""
+    return isinstance(parameter, ShardedTensor) and not local_part(parameter).is_contiguous()
 
 
 def _leaves_the_choice(group: OptimizerGroup) -> bool:

@@ -1,26 +1,26 @@
-"""One sharded parameter, and the plain one that it replaced."""
+"""A sharded parameter, the plain one that it replaced, and the groups in which they are all-gathered."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import Partial, Replicate, Shard
 
 from shardwise._torch.autograd import carry_hooks, own_parameters
 from shardwise._torch.compiling import plain_name
-from shardwise._torch.dtensor import Wrapper
 from shardwise._utils.tree import map_only
-from shardwise.layout import Box, chunk
-from shardwise.state.mesh import Axes
-from shardwise.state.shard_spec import PlannedSpec
+from shardwise.layout import Box, ShardSpec
+from shardwise.state.dtensor import DTensorSharding
 from shardwise.state.sharded_tensor import ShardedTensor, local_part
+from shardwise.state.sharding import Axes, Sharding
+
+# --- Parameters ---
 
 
 @dataclass(eq=False)
 class ShardedParam:
-    """One parameter, as one rank holds it."""
+    """One parameter, as one rank holds it, under any strategy. See [Note: pieces and shards]."""
 
     name: str
     parameter: nn.Parameter
@@ -28,24 +28,12 @@ class ShardedParam:
     """The modules that hold it, and under which attribute. A tied parameter has several, and one outside
     the model has none."""
 
-    counts: tuple[int, ...] | None = None
-    """If it is split along dimension 0, each rank's number of rows."""
-    rows: slice = field(default_factory=lambda: slice(None))
+    axes: Axes = field(init=False)
+    """The ranks over which its gradient is reduced."""
+    sharding: Sharding | None = None
+    """None if it stays a plain tensor, as under DDP."""
     unsharded: Tensor | None = None
-    """The unsharded copy of which a DTensor parameter is a view, if one is retained."""
-    wrap_sharded: Callable[[Tensor], Tensor] | None = None
-    """Wraps this rank's shard as a DTensor or a `ShardedTensor`.
-
-    None if the parameter stays a plain tensor.
-    """
-    partial: Wrapper | None = None
-    """Wraps a gradient that is still to be summed over the ranks."""
-    zero: int = 0
-    """Its stage of ZeRO."""
-    spec: PlannedSpec | None = None
-    """Set under a graph strategy, where `counts`, `rows` and `unsharded` describe this rank's `piece`."""
-    axes: Axes | None = None
-    """Its own replicas and shards, under a graph strategy."""
+    """The whole piece, of which the shard is a view, if one is retained between steps."""
     grad_leaf: Tensor | None = None
     """If the parameter is offloaded, the leaf that takes its gradients on the GPU.
 
@@ -57,25 +45,29 @@ class ShardedParam:
         self.shape, self.dtype = self.parameter.shape, self.parameter.dtype
         self.nbytes = self.shape.numel() * self.dtype.itemsize
 
-    def init_sharding(self, axes: Axes) -> None:
-        if axes.mesh is None:
-            return
-        self.partial = Wrapper(axes.mesh, [Partial()] * axes.mesh.ndim, self.shape, self.dtype)
-        if axes.shards is None or not self.owners:
-            return
-        # A scalar cannot be split. It still becomes a DTensor, since optimizers cannot mix the two kinds.
-        if self.shape:
-            parts = [
-                chunk(self.shape[0], axes.shards.world_size, rank) for rank in range(axes.shards.world_size)
-            ]
-            self.counts = tuple(map(len, parts))
-            self.rows = slice(parts[axes.shards.rank].start, parts[axes.shards.rank].stop)
-        placements = [Replicate()] * (axes.mesh.ndim - 1) + [Shard(0) if self.shape else Replicate()]
-        self.wrap_sharded = Wrapper(axes.mesh, placements, self.shape, self.dtype)
-
     @property
     def plain_name(self) -> str:
         return plain_name(self.name)
+
+    @property
+    def spec(self) -> ShardSpec | None:
+        """How its piece is split over `axes.shards`, if it is."""
+        return self.sharding.spec if self.sharding else None
+
+    @property
+    def zero(self) -> int:
+        """Its stage of ZeRO."""
+        return self.sharding.layout.zero if self.sharding else 0
+
+    @property
+    def needs_all_gather(self) -> bool:
+        """Whether each use of the piece takes the other ranks' shards."""
+        return self.unsharded is None and self.spec is not None
+
+    @property
+    def piece(self) -> torch.Size:
+        """The shape that this rank computes with."""
+        return torch.Size(self.sharding.piece) if self.sharding else self.shape
 
     @property
     def local(self) -> Tensor:
@@ -90,51 +82,50 @@ class ShardedParam:
     @property
     def boxes(self) -> list[Box]:
         """Where the parts of `local` lie in the whole parameter."""
-        if self.spec:
-            return self.spec.boxes
-        corner, size = (0,) * len(self.shape), tuple(self.local.shape)
-        start = corner if self.counts is None else (self.rows.start, *corner[1:])
-        return [Box(start, size, corner)] if all(size) else []
+        if self.sharding:
+            return self.sharding.boxes
+        corner = (0,) * len(self.shape)
+        return [Box(corner, tuple(self.shape), corner)] if self.shape.numel() else []
 
     def install(self, parameter: nn.Parameter) -> None:
         for owner, name in self.owners:
             setattr(owner, name, parameter)
 
-    @property
-    def piece(self) -> Sequence[int]:
-        """The shape that this rank computes with."""
-        return self.spec.piece if self.spec else self.shape
+    def wrap(self, local: Tensor) -> Tensor:
+        """The tensor of the parameter's shape and kind, of which this rank's shard is `local`."""
+        if isinstance(self.sharding, DTensorSharding):
+            return self.sharding.wrap(local)
+        return ShardedTensor.of(local, self.sharding) if self.sharding else local
 
-    def part_of(self, whole: Tensor) -> Tensor:
+    def shard_of(self, whole: Tensor) -> Tensor:
         """This rank's shard of a tensor of the parameter's shape."""
-        return self.spec.part_of(whole) if self.spec else self.mine(whole)
+        return self.sharding.shard_of(whole) if self.sharding else whole
 
     def shard_tensor(self, tensor: Tensor) -> Tensor:
-        """Shards a tensor of the parameter's shape as the parameter is.
-
-        It may come whole or in any layout.
-        """
-        if self.wrap_sharded is None or (isinstance(tensor, ShardedTensor) and tensor.spec == self.spec):
+        """Shards a tensor of the parameter's shape as the parameter is. It may come in any layout."""
+        if self.sharding is None or (isinstance(tensor, ShardedTensor) and tensor.sharding == self.sharding):
             return tensor
         whole = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
-        return self.wrap_sharded(self.part_of(whole).clone(memory_format=torch.contiguous_format))
+        return self.wrap(self.shard_of(whole).clone(memory_format=torch.contiguous_format))
 
-    def mine(self, whole: Tensor) -> Tensor:
-        """This rank's rows of a piece."""
-        return whole if self.counts is None else whole[self.rows]
+    def shard_view(self, piece: Tensor) -> Tensor:
+        """This rank's shard of a contiguous tensor of the piece's shape, as a view.
 
-    def window(self, whole: Tensor) -> Tensor:
-        """As `mine`, but its storage ends with it. Copying or saving a view would take all of `whole`."""
-        part = self.mine(whole)
-        start = int(part.storage_offset()) * part.element_size()
-        if not part.numel():
-            return part.new_empty(part.shape)
+        Its storage ends with it, since copying or saving an ordinary view would take all of `piece`.
+        """
+        view = piece[self.sharding.index] if self.sharding else piece
+        if not view.numel():
+            return view.new_empty(view.shape)
+        span = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        start, stop = ((int(view.storage_offset()) + at) * view.element_size() for at in (0, span))
+        flat = view.new_empty(0).set_(view.untyped_storage()[start:stop])
         return (
-            part.new_empty(0).set_(part.untyped_storage()[start : start + part.nbytes]).view(part.shape).data
-        )
+            flat.view(view.shape) if span == view.numel() else flat.as_strided(view.shape, view.stride())
+        ).data
 
     def zeros(self) -> Tensor:
-        if self.wrap_sharded is None:  # With the parameter's strides, which fused optimizers need.
+        """A gradient of zeros for the piece."""
+        if self.sharding is None:  # With the parameter's strides, which fused optimizers need.
             return torch.zeros_like(self.local, device=self.leaf.device)
         return self.local.new_zeros(self.piece, device=self.leaf.device)
 
@@ -146,6 +137,9 @@ def find_params(model: nn.Module) -> list[ShardedParam]:
             if parameter is not None:
                 params[id(parameter)].owners.append((module, attribute))
     return list(params.values())
+
+
+# --- Replacing the model's own ---
 
 
 class ReplacedParam(nn.Parameter):
@@ -165,10 +159,12 @@ class ReplacedParam(nn.Parameter):
         return func(*args, **kwargs)
 
 
-def replace_param(param: ShardedParam, sharded: Tensor) -> None:
-    """Puts `sharded` in the parameter's place, with its attributes and hooks."""
+def replace_param(param: ShardedParam, local: Tensor) -> None:
+    """Puts a sharded parameter in the plain one's place, with its attributes and hooks."""
     old: Any = param.parameter
-    param.parameter = nn.Parameter(sharded, old.requires_grad)
+    param.parameter = nn.Parameter(param.wrap(local), old.requires_grad)
+    if isinstance(param.parameter, ShardedTensor) and param.sharding:
+        param.parameter.move(local, param.sharding)
     vars(param.parameter).update(vars(old))
     carry_hooks(old, param.parameter)
     param.install(param.parameter)
@@ -192,3 +188,67 @@ def repoint_optimizer(optimizer: torch.optim.Optimizer) -> None:
                 if type(value) is Tensor and value.shape == param.shape and key != "step":
                     value = param.shard_tensor(value)
                 optimizer.state[param.parameter][key] = value
+
+
+# --- Groups ---
+
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+# A group should be worth a collective, and a small part of the model.
+_ENOUGH_BYTES = 4 << 20
+_SMALL_PART = 1 / 16
+_LARGE_PART = 1 / 3
+
+
+@dataclass(eq=False)
+class ParamGroup:
+    """Parameters that are all-gathered, resharded and reduced as one."""
+
+    index: int
+    params: list[ShardedParam]
+    modules: list[nn.Module]
+    """While one of these runs, the group is in use."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(param.nbytes for param in self.params)
+
+
+def find_param_groups(model: nn.Module, params: Sequence[ShardedParam]) -> list[ParamGroup]:
+    """A group for each block of the model, with small neighbours joined.
+
+    Any grouping gives the right result, since a parameter is unsharded whenever it is read.
+    """
+    by_id = {id(param.parameter): param for param in params}
+    total = sum(param.nbytes for param in params)
+    enough = min(_ENOUGH_BYTES, total * _SMALL_PART)
+
+    def size(module: nn.Module) -> int:
+        return sum(by_id[id(parameter)].nbytes for parameter in module.parameters())
+
+    def blocks(module: nn.Module, listed: bool) -> Iterator[tuple[nn.Module, bool]]:
+        """Modules, each with whether its children's parameters go with it."""
+        # An item of a list is a block, unless it is a whole stage with a list of blocks of its own.
+        # So is any other module that holds no list and is not much of the model.
+        has_list = any(isinstance(inner, CONTAINERS) for inner in module.modules())
+        small = size(module) <= total * _LARGE_PART
+        if (listed and (small or not has_list)) or (small and not has_list):
+            yield module, True
+            return
+        yield module, False
+        for child in module.children():
+            yield from blocks(child, isinstance(module, CONTAINERS))
+
+    groups: list[ParamGroup] = []
+    unclaimed = dict(by_id)
+    for module, recurse in blocks(model, listed=False):
+        claimed = [unclaimed.pop(id(p)) for p in module.parameters(recurse) if id(p) in unclaimed]
+        if not claimed:
+            continue
+        group = ParamGroup(len(groups), claimed, [module] if recurse else [])
+        if groups and groups[-1].nbytes + group.nbytes <= enough:
+            groups[-1].params += group.params
+            groups[-1].modules += group.modules
+        else:
+            groups.append(group)
+    return groups

@@ -1,7 +1,6 @@
 """Applies a sync policy to the sharded state: when replicas synchronise, and how gradients are reduced."""
 
 import contextlib
-import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -14,12 +13,10 @@ from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.world import current_world
 from shardwise.errors import UsageError
-from shardwise.layout import chunk
 from shardwise.state import buckets
 from shardwise.state.grads import Gradients
-from shardwise.state.mesh import Axes
-from shardwise.state.param import ShardedParam
-from shardwise.state.param_group import ParamGroup
+from shardwise.state.param import ParamGroup, ShardedParam
+from shardwise.state.sharding import Axes
 from shardwise.sync import analysis
 from shardwise.sync.analysis import Analysis, MeasuredLink, ParamCost, measure_link
 from shardwise.sync.compression import Reducer, Route, Stages
@@ -32,8 +29,8 @@ def analyse_groups(
 ) -> Analysis:
     def cost_of(param: ShardedParam) -> ParamCost:
         shape = param.shape
-        if axes.replicas and axes.shards and shape:  # The first shard stands for all, so that all agree.
-            shape = torch.Size((len(chunk(shape[0], axes.shards.world_size, 0)), *shape[1:]))
+        if axes.replicas and param.spec:  # The first shard stands for all, so that all agree.
+            shape = torch.Size(param.spec.shard_shape(shape, 0))
         costs = reducer.cost(shape, param.dtype), reducer.exact_cost(shape, param.dtype)
         return ParamCost(
             param.name,
@@ -182,7 +179,7 @@ class ReplicaSync:
     def choose_route(self) -> None:
         local_sgd, route = self._rounds_in_force() is not None, self.reducer.route
         self.dp_group = self._replica if local_sgd else self.axes.everyone
-        self._gradients.axes = dataclasses.replace(self.axes, replicas=None) if local_sgd else self.axes
+        self._gradients.sums_replicas = not local_sgd
         # Between shards, the ordinary reduce-scatter is the better way to be exact.
         uses_hook = (
             not local_sgd

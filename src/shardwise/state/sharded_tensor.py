@@ -20,21 +20,9 @@ from shardwise._torch.operators import Operator, mutates, written_arguments, wri
 from shardwise._torch.subclass import allow_foreach, is_composite, wrapper, wrapper_like
 from shardwise._utils.tree import map_leaves
 from shardwise.errors import UsageError
-from shardwise.state.shard_spec import ShardSpec
+from shardwise.state.sharding import Sharding
 
 _log = logging.getLogger(__name__)
-
-# --- Computing with shards ---
-
-aten = torch.ops.aten
-_LOCAL = {"_to_copy", "_pin_memory", "clone", "copy_", "fill_", "zero_", "masked_fill_"} | {
-    f"{values}_like" for values in ("empty", "zeros", "ones", "full")
-}
-_BLIND = {"is_pinned", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
-"""Operators that read no values."""
-_MIXING = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm", "equal")
-"""Operators that are not elementwise, though their name or their tag suggests it."""
-_FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
 View = Callable[[Tensor], Tensor]
 Handler = Callable[[Operator, Any, dict[str, Any]], Any]
@@ -45,227 +33,48 @@ class Contents:
     """Shared between a tensor and its aliases, so that they all see a change of layout."""
 
     local: Tensor
-    spec: ShardSpec
+    sharding: Sharding
 
 
-class ShardedTensorBase(Tensor):
-    """A tensor of which each rank holds a shard, as its `ShardSpec` describes."""
+class ShardedTensor(Tensor):
+    """A tensor of which each rank holds a shard, as its `Sharding` describes.
+
+    That may be a layout that DTensor cannot express, such as the heads of a fused Q, K and V, 9 heads split
+    as 5 and 4, or no elements at all on another stage of a pipeline.
+    """
+
+    __torch_function__ = NO_TORCH_FUNCTION
 
     _contents: Contents
     _views: tuple[View, ...] = ()
     """A view, such as one row, is taken anew from the whole tensor whenever it is used."""
-
-    @classmethod
-    def of(cls, local: Tensor, spec: ShardSpec) -> Self:
-        sharded = wrapper(cls, spec.shape, local.dtype, local.device)
-        sharded._contents = Contents(local, spec)
-        return sharded
-
-    @property
-    def spec(self) -> ShardSpec | None:
-        return None if self._views else self._contents.spec
-
-    def alike(self, local: Tensor) -> Self:
-        """Another tensor with the same `ShardSpec`."""
-        return self.of(local, self._contents.spec)
-
-    def part_of(self, value: Any) -> Any:
-        """This rank's shard of an operand that broadcasts to the whole tensor. Scalars pass unchanged."""
-        if not isinstance(value, Tensor):
-            return value
-        spec = self._contents.spec
-        if isinstance(value, ShardedTensorBase) and value.spec == spec:
-            return value._contents.local
-        if hasattr(value, "full_tensor"):
-            value = cast(Any, value.detach()).full_tensor()
-        return spec.part_of(value.expand(spec.shape)) if value.ndim else value
-
-    def _whole(self) -> Tensor:
-        return self._seen_in(self._contents.spec.gather(self._contents.local))
-
-    def _seen_in(self, whole: Tensor) -> Tensor:
-        return functools.reduce(lambda base, view: view(base), self._views, whole)
-
-
-def _compute_handler(op: Operator) -> Handler:
-    """The handler of any operator but a view."""
-    name = op.overloadpacket.__name__
-    if op in (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar):
-        return _norms
-    if op in (aten.sum.default, aten.mean.default, aten.any.default, aten.all.default):
-        return _total
-    if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
-        return _unscale
-    if name in _BLIND and not mutates(op):
-        return lambda op, args, kwargs: op(args[0]._contents.local, *args[1:], **kwargs)
-    if torch.Tag.nondeterministic_seeded in op.tags or name in _MIXING:
-        return on_full_tensors
-    if name.startswith("_foreach_") or name in _FUSED:
-        return _on_lists
-    return _on_shards if torch.Tag.pointwise in op.tags or name in _LOCAL else on_full_tensors
-
-
-def _is_sharded_non_view(value: Any) -> bool:
-    return isinstance(value, ShardedTensorBase) and not value._views
-
-
-def _lead(operands: Sequence[Any], written: Sequence[Any]) -> ShardedTensorBase | None:
-    """The operand on whose shards an elementwise operator can run, if there is one.
-
-    A new tensor is unsharded if a plain one goes into it, since that may be this rank's own data.
-    """
-    sized = [each for each in operands if isinstance(each, Tensor) and each.ndim]
-    deciding: Sequence[Any] = (
-        written or sized or [each for each in operands if isinstance(each, ShardedTensorBase)]
-    )
-    if not deciding or not all(map(_is_sharded_non_view, deciding)):
-        return None
-    lead: ShardedTensorBase = deciding[0]
-    if any(each.spec != lead.spec for each in written[1:]):
-        return None
-    shapes = {each.shape for each in sized}
-    return lead if shapes <= {lead.shape} or torch.broadcast_shapes(*shapes) == lead.shape else None
-
-
-def _on_shards(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    written = written_arguments(op, args, kwargs)
-    if (lead := _lead([*args, *kwargs.values()], written)) is None:
-        return on_full_tensors(op, args, kwargs)
-    result = op(*map(lead.part_of, args), **{key: lead.part_of(value) for key, value in kwargs.items()})
-    if written:
-        return written[0]
-    return lead.alike(result) if isinstance(result, Tensor) else tuple(map(lead.alike, result))
-
-
-def _on_lists(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Lists of tensors that go together position by position, as an optimizer's do."""
-    places = [
-        at for at, each in enumerate(args) if isinstance(each, list | tuple) and len(each) == len(args[0])
-    ]
-    columns = list(zip(*(args[at] for at in places), strict=True))
-    written = [
-        each for each in written_arguments(op, args, kwargs) if isinstance(each, list | tuple) and each
-    ]
-    leads = []
-    for index, column in enumerate(columns):
-        # A fused optimizer counts its steps in plain scalars, which all ranks keep alike.
-        targets = [each[index] for at, each in enumerate(written) if not at or each[index].ndim]
-        leads.append(_lead(column, targets))
-        if leads[-1] is None and any(isinstance(each, ShardedTensorBase) for each in column):
-            return on_full_tensors(op, args, kwargs)
-    local: list[Any] = [each._whole() if isinstance(each, ShardedTensorBase) else each for each in args]
-    for at in places:
-        local[at] = [x if lead is None else lead.part_of(x) for x, lead in zip(args[at], leads, strict=True)]
-    results = op(*local, **kwargs)
-    return results and [x if lead is None else lead.alike(x) for x, lead in zip(results, leads, strict=True)]
-
-
-def _are_split_alike(tensors: Sequence[Any]) -> bool:
-    """Whether one all-reduce can cover them all."""
-    return (
-        all(map(_is_sharded_non_view, tensors)) and len({id(each.spec.reduce_group) for each in tensors}) == 1
-    )
-
-
-def _counted(tensor: ShardedTensorBase) -> Tensor:
-    """This rank's shard, or an empty tensor if an earlier replica of that shard counts it."""
-    local, spec = tensor._contents.local, tensor._contents.spec
-    return local if spec.is_first else local.new_empty(0)
-
-
-def _norms(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    many = op is aten._foreach_norm.Scalar
-    tensors, order = args[0] if many else args[:1], args[1] if len(args) > 1 else 2
-    if len(args) > 2 or order <= 0 or not _are_split_alike(tensors) or not (many or args[0].ndim):
-        return on_full_tensors(op, args, kwargs)
-    dtypes = [kwargs.get("dtype") or each.dtype for each in tensors]
-    own = [  # Half precision is rounded to once, at the end, as on one device.
-        torch.linalg.vector_norm(
-            part if part.numel() else part.new_zeros(1),
-            order,
-            dtype=torch.promote_types(dtype, torch.float32),
-        ).double()
-        for part, dtype in zip(map(_counted, tensors), dtypes, strict=True)
-    ]
-    totals = torch.stack(own) ** (power := 1 if order == math.inf else order)
-    # Not every backend's maximum keeps a NaN.
-    totals = torch.stack([totals, totals.isnan().double()])
-    tensors[0].spec.all_reduce(totals, "max" if order == math.inf else "sum")
-    roots = totals[0].masked_fill(totals[1] > 0, math.nan) ** (1 / power)
-    norms = [root.to(dtype.to_real(), copy=True) for root, dtype in zip(roots, dtypes, strict=True)]
-    return norms if many else norms[0]
-
-
-def _total(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    (tensor,), is_logical = args, op in (aten.any.default, aten.all.default)
-    is_usual = tensor.dtype == torch.bool if is_logical else tensor.is_floating_point()
-    if not (_is_sharded_non_view(tensor) and tensor.ndim and is_usual) or kwargs.get("dtype"):
-        return on_full_tensors(op, args, kwargs)
-    dtype = None if is_logical else torch.promote_types(tensor.dtype, torch.float32)
-    total = _counted(tensor).sum(dtype=dtype).double()
-    tensor.spec.all_reduce(total, "sum")
-    if is_logical:
-        return total > 0 if op is aten.any.default else total == tensor.numel()
-    return (total / tensor.numel() if op is aten.mean.default else total).to(tensor.dtype)
-
-
-def _unscale(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`GradScaler`'s unscaling, for which all gradients would otherwise be unsharded at once."""
-    gradients, found_inf, factor = args
-    if not _are_split_alike(gradients):
-        return on_full_tensors(op, args, kwargs)
-    op([each._contents.local for each in gradients], found_inf, factor)
-    return gradients[0].spec.all_reduce(found_inf, "max")
-
-
-def on_full_tensors(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    _log.debug("%s cannot run on shards, so its operands are all-gathered", op)
-    wholes: dict[Contents, Tensor] = {}
-    seen: dict[int, Tensor] = {}
-
-    def whole(value: Any) -> Any:
-        if not isinstance(value, ShardedTensorBase):
-            return value
-        if (contents := value._contents) not in wholes:
-            wholes[contents] = contents.spec.gather(contents.local)
-        return seen.setdefault(id(value), value._seen_in(wholes[contents]))
-
-    result = op(*map_leaves(whole, tuple(args)), **map_leaves(whole, kwargs))
-    written = written_tensors(op, args, kwargs)
-    # The ranks' generators may differ. A plain operand may too, and then the result is this rank's own.
-    is_random = torch.Tag.nondeterministic_seeded in op.tags
-    if is_random and not written and isinstance(result, Tensor) and isinstance(args[0], ShardedTensorBase):
-        args[0]._contents.spec.broadcast(result := result.contiguous())
-    for target in written:
-        if isinstance(target, ShardedTensorBase):
-            contents, changed = target._contents, seen[id(target)]
-            is_in_place = changed.untyped_storage() is wholes[contents].untyped_storage()
-            if not is_in_place or (changed.shape, changed.stride()) != (target.shape, target.stride()):
-                raise UsageError(
-                    f"{op} cannot change the shape or memory of a sharded tensor. "
-                    "Use the operator that returns a new tensor."
-                )
-            if is_random:
-                contents.spec.broadcast(wholes[contents])
-            contents.local.copy_(contents.spec.part_of(wholes[contents]))
-            result = target if result is changed else result
-    return result
-
-
-# --- The tensor that scripts see ---
-
-
-class ShardedTensor(ShardedTensorBase):
-    """Allows layouts that DTensor cannot express.
-
-    Examples are the heads of a fused Q, K and V, 9 heads split as 5 and 4, or no elements at all on another
-    stage of a pipeline.
-    """
-
     _is_owned_by_state = False
     """Whether `ShardedState` allocated its local shard and reads that memory."""
 
-    __torch_function__ = NO_TORCH_FUNCTION
+    @classmethod
+    def of(cls, local: Tensor, sharding: Sharding) -> Self:
+        sharded = wrapper(cls, sharding.shape, local.dtype, local.device)
+        sharded._contents = Contents(local, sharding)
+        return sharded
+
+    @property
+    def sharding(self) -> Sharding | None:
+        return None if self._views else self._contents.sharding
+
+    def alike(self, local: Tensor) -> Self:
+        """Another tensor with the same `Sharding`."""
+        return self.of(local, self._contents.sharding)
+
+    def shard_of(self, value: Any) -> Any:
+        """This rank's shard of an operand that broadcasts to the whole tensor. Scalars pass unchanged."""
+        if not isinstance(value, Tensor):
+            return value
+        sharding = self._contents.sharding
+        if isinstance(value, ShardedTensor) and value.sharding == sharding:
+            return value._contents.local
+        if hasattr(value, "full_tensor"):
+            value = cast(Any, value.detach()).full_tensor()
+        return sharding.shard_of(value.expand(sharding.shape)) if value.ndim else value
 
     def to_local(self) -> Tensor:
         """This rank's shard."""
@@ -275,8 +84,9 @@ class ShardedTensor(ShardedTensorBase):
         """A plain, whole copy. Every rank must call it."""
         return self._whole()
 
-    def move(self, local: Tensor, spec: ShardSpec) -> None:
-        self._contents.local, self._contents.spec = local, spec
+    def move(self, local: Tensor, sharding: Sharding) -> None:
+        """Gives it, and its aliases, memory that `ShardedState` has allocated."""
+        self._contents.local, self._contents.sharding = local, sharding
         self._is_owned_by_state = True
 
     @property
@@ -296,11 +106,11 @@ class ShardedTensor(ShardedTensorBase):
         if isinstance(value, ShardedTensor) and value._contents is old and not value._views:
             return
         # As in torch, aliases keep the old values: `backup = p.data` survives `p.data = average`.
-        local = self.part_of(value.detach()).clone(memory_format=torch.contiguous_format)
+        local = self.shard_of(value.detach()).clone(memory_format=torch.contiguous_format)
         if self._is_owned_by_state:
             memory, old.local = old.local, old.local.clone()
             local = memory.copy_(local)
-        self._contents = Contents(local, old.spec)
+        self._contents = Contents(local, old.sharding)
 
     def tolist(self) -> Any:
         return self._whole().tolist()
@@ -323,12 +133,18 @@ class ShardedTensor(ShardedTensorBase):
             "A sharded tensor has no storage to save. Use run.export, or save inside `with run.gathered():`."
         )
 
-    def __format__(self, spec: str) -> str:
-        return repr(self) if self.ndim else format(self._whole(), spec)
+    def __format__(self, sharding: str) -> str:
+        return repr(self) if self.ndim else format(self._whole(), sharding)
 
     def __repr__(self) -> str:  # type: ignore[override]
         kind, held = type(self).__name__, list(self._contents.local.shape)
         return f"{kind}(shape={list(self.shape)}, dtype={self.dtype}, of which this rank holds {held})"
+
+    def _whole(self) -> Tensor:
+        return self._seen_in(self._contents.sharding.gather(self._contents.local))
+
+    def _seen_in(self, whole: Tensor) -> Tensor:
+        return functools.reduce(lambda base, view: view(base), self._views, whole)
 
     @classmethod
     def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -350,6 +166,19 @@ def local_part(tensor: Tensor) -> Tensor:
     if tensor._views:
         raise UsageError("A view of a sharded tensor has no part of its own. Use its full_tensor().")
     return tensor._contents.local
+
+
+# --- Computing with shards ---
+
+aten = torch.ops.aten
+_LOCAL = {"_to_copy", "_pin_memory", "clone", "copy_", "fill_", "zero_", "masked_fill_"} | {
+    f"{values}_like" for values in ("empty", "zeros", "ones", "full")
+}
+_BLIND = {"is_pinned", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
+"""Operators that read no values."""
+_MIXING = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm", "equal")
+"""Operators that are not elementwise, though their name or their tag suggests it."""
+_FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
 
 @functools.cache
@@ -381,6 +210,185 @@ def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         sharded._contents, sharded._views = base._contents, (*base._views, take)
         return sharded
 
-    blank = base._contents.local.new_empty(base._contents.spec.shape, device="meta")
+    blank = base._contents.local.new_empty(base._contents.sharding.shape, device="meta")
     forms = op(base._seen_in(blank), *rest, **kwargs)
     return view(forms, None) if isinstance(forms, Tensor) else [view(f, i) for i, f in enumerate(forms)]
+
+
+def _compute_handler(op: Operator) -> Handler:
+    """The handler of any operator but a view."""
+    name = op.overloadpacket.__name__
+    if op in (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar):
+        return _norms
+    if op in (aten.sum.default, aten.mean.default, aten.any.default, aten.all.default):
+        return _total
+    if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        return _unscale
+    if name in _BLIND and not mutates(op):
+        return lambda op, args, kwargs: op(args[0]._contents.local, *args[1:], **kwargs)
+    if torch.Tag.nondeterministic_seeded in op.tags or name in _MIXING:
+        return on_full_tensors
+    if name.startswith("_foreach_") or name in _FUSED:
+        return _on_lists
+    return _on_shards if torch.Tag.pointwise in op.tags or name in _LOCAL else on_full_tensors
+
+
+def _is_sharded_non_view(value: Any) -> bool:
+    return isinstance(value, ShardedTensor) and not value._views
+
+
+def _lead(operands: Sequence[Any], written: Sequence[Any]) -> ShardedTensor | None:
+    """The operand on whose shards an elementwise operator can run, if there is one.
+
+    A new tensor is unsharded if a plain one goes into it, since that may be this rank's own data.
+    """
+    sized = [each for each in operands if isinstance(each, Tensor) and each.ndim]
+    deciding: Sequence[Any] = (
+        written or sized or [each for each in operands if isinstance(each, ShardedTensor)]
+    )
+    if not deciding or not all(map(_is_sharded_non_view, deciding)):
+        return None
+    lead: ShardedTensor = deciding[0]
+    if any(each.sharding != lead.sharding for each in written[1:]):
+        return None
+    shapes = {each.shape for each in sized}
+    return lead if shapes <= {lead.shape} or torch.broadcast_shapes(*shapes) == lead.shape else None
+
+
+def _on_shards(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    written = written_arguments(op, args, kwargs)
+    if (lead := _lead([*args, *kwargs.values()], written)) is None:
+        return on_full_tensors(op, args, kwargs)
+    result = op(*map(lead.shard_of, args), **{key: lead.shard_of(value) for key, value in kwargs.items()})
+    if written:
+        return written[0]
+    return lead.alike(result) if isinstance(result, Tensor) else tuple(map(lead.alike, result))
+
+
+def _on_lists(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Lists of tensors that go together position by position, as an optimizer's do."""
+    places = [
+        at for at, each in enumerate(args) if isinstance(each, list | tuple) and len(each) == len(args[0])
+    ]
+    columns = list(zip(*(args[at] for at in places), strict=True))
+    written = [
+        each for each in written_arguments(op, args, kwargs) if isinstance(each, list | tuple) and each
+    ]
+    leads = []
+    for index, column in enumerate(columns):
+        # A fused optimizer counts its steps in plain scalars, which all ranks keep alike.
+        targets = [each[index] for at, each in enumerate(written) if not at or each[index].ndim]
+        leads.append(_lead(column, targets))
+        if leads[-1] is None and any(isinstance(each, ShardedTensor) for each in column):
+            return on_full_tensors(op, args, kwargs)
+    local: list[Any] = [each._whole() if isinstance(each, ShardedTensor) else each for each in args]
+    for at in places:
+        local[at] = [x if lead is None else lead.shard_of(x) for x, lead in zip(args[at], leads, strict=True)]
+    if op.overloadpacket.__name__ in _FUSED:
+        return _fused_step(op, local, kwargs)
+    results = op(*local, **kwargs)
+    return results and [x if lead is None else lead.alike(x) for x, lead in zip(results, leads, strict=True)]
+
+
+def _fused_step(op: Operator, local: list[Any], kwargs: dict[str, Any]) -> None:
+    """A fused kernel walks memory in order, so a shard that is a strided view is stepped as a copy."""
+    lists = {at: each for at, each in enumerate(local) if isinstance(each, list)}
+    dense = {at: [tensor.contiguous() for tensor in each] for at, each in lists.items()}
+    op(*(dense.get(at, each) for at, each in enumerate(local)), **kwargs)
+    for at, tensors in lists.items():
+        for tensor, stepped in zip(tensors, dense[at], strict=True):
+            if stepped is not tensor:
+                tensor.copy_(stepped)
+
+
+def _are_split_alike(tensors: Sequence[Any]) -> bool:
+    """Whether one all-reduce can cover them all."""
+    return (
+        all(map(_is_sharded_non_view, tensors))
+        and len({id(each.sharding.reduce_group) for each in tensors}) == 1
+    )
+
+
+def _counted(tensor: ShardedTensor) -> Tensor:
+    """This rank's shard, or an empty tensor if an earlier replica of that shard counts it."""
+    local, sharding = tensor._contents.local, tensor._contents.sharding
+    return local if sharding.is_first else local.new_empty(0)
+
+
+def _norms(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    many = op is aten._foreach_norm.Scalar
+    tensors, order = args[0] if many else args[:1], args[1] if len(args) > 1 else 2
+    if len(args) > 2 or order <= 0 or not _are_split_alike(tensors) or not (many or args[0].ndim):
+        return on_full_tensors(op, args, kwargs)
+    dtypes = [kwargs.get("dtype") or each.dtype for each in tensors]
+    own = [  # Half precision is rounded to once, at the end, as on one device.
+        torch.linalg.vector_norm(
+            part if part.numel() else part.new_zeros(1),
+            order,
+            dtype=torch.promote_types(dtype, torch.float32),
+        ).double()
+        for part, dtype in zip(map(_counted, tensors), dtypes, strict=True)
+    ]
+    totals = torch.stack(own) ** (power := 1 if order == math.inf else order)
+    # Not every backend's maximum keeps a NaN.
+    totals = torch.stack([totals, totals.isnan().double()])
+    tensors[0].sharding.all_reduce(totals, "max" if order == math.inf else "sum")
+    roots = totals[0].masked_fill(totals[1] > 0, math.nan) ** (1 / power)
+    norms = [root.to(dtype.to_real(), copy=True) for root, dtype in zip(roots, dtypes, strict=True)]
+    return norms if many else norms[0]
+
+
+def _total(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    (tensor,), is_logical = args, op in (aten.any.default, aten.all.default)
+    is_usual = tensor.dtype == torch.bool if is_logical else tensor.is_floating_point()
+    if not (_is_sharded_non_view(tensor) and tensor.ndim and is_usual) or kwargs.get("dtype"):
+        return on_full_tensors(op, args, kwargs)
+    dtype = None if is_logical else torch.promote_types(tensor.dtype, torch.float32)
+    total = _counted(tensor).sum(dtype=dtype).double()
+    tensor.sharding.all_reduce(total, "sum")
+    if is_logical:
+        return total > 0 if op is aten.any.default else total == tensor.numel()
+    return (total / tensor.numel() if op is aten.mean.default else total).to(tensor.dtype)
+
+
+def _unscale(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`GradScaler`'s unscaling, for which all gradients would otherwise be unsharded at once."""
+    gradients, found_inf, factor = args
+    if not _are_split_alike(gradients):
+        return on_full_tensors(op, args, kwargs)
+    op([each._contents.local for each in gradients], found_inf, factor)
+    return gradients[0].sharding.all_reduce(found_inf, "max")
+
+
+def on_full_tensors(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    _log.debug("%s cannot run on shards, so its operands are all-gathered", op)
+    wholes: dict[Contents, Tensor] = {}
+    seen: dict[int, Tensor] = {}
+
+    def whole(value: Any) -> Any:
+        if not isinstance(value, ShardedTensor):
+            return value
+        if (contents := value._contents) not in wholes:
+            wholes[contents] = contents.sharding.gather(contents.local)
+        return seen.setdefault(id(value), value._seen_in(wholes[contents]))
+
+    result = op(*map_leaves(whole, tuple(args)), **map_leaves(whole, kwargs))
+    written = written_tensors(op, args, kwargs)
+    # The ranks' generators may differ. A plain operand may too, and then the result is this rank's own.
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    if is_random and not written and isinstance(result, Tensor) and isinstance(args[0], ShardedTensor):
+        args[0]._contents.sharding.broadcast(result := result.contiguous())
+    for target in written:
+        if isinstance(target, ShardedTensor):
+            contents, changed = target._contents, seen[id(target)]
+            is_in_place = changed.untyped_storage() is wholes[contents].untyped_storage()
+            if not is_in_place or (changed.shape, changed.stride()) != (target.shape, target.stride()):
+                raise UsageError(
+                    f"{op} cannot change the shape or memory of a sharded tensor. "
+                    "Use the operator that returns a new tensor."
+                )
+            if is_random:
+                contents.sharding.broadcast(wholes[contents])
+            contents.local.copy_(contents.sharding.shard_of(wholes[contents]))
+            result = target if result is changed else result
+    return result

@@ -17,7 +17,8 @@ from shardwise.errors import ShardwiseWarning
 from shardwise.state import buckets
 from shardwise.state.param import ShardedParam
 from shardwise.state.replica_sync import ReplicaSync
-from shardwise.state.sharded_tensor import local_part
+from shardwise.state.sharded_state import ShardedState
+from shardwise.state.sharded_tensor import is_sharded, local_part
 
 # --- Each replica's optimizer state ---
 
@@ -68,11 +69,15 @@ class _Piece(NamedTuple):
     param: ShardedParam
     key: str
     start: int | None
-    """If it holds rows of a tensor in the parameter's shape, the first of them."""
+    """If it is a shard of a tensor in the parameter's shape, where along `dim` it begins."""
+    dim: int
     tensor: Tensor
 
 
-def collect_policy_state(replica_sync: ReplicaSync) -> PolicyState:
+def collect_policy_state(replica_sync: ReplicaSync | None) -> PolicyState:
+    """What the sync policy must keep across a restart, once the replicas have synchronised."""
+    if replica_sync is None:
+        return PolicyState()
     reducer, params = replica_sync.reducer, replica_sync.params
     policy_state = PolicyState(
         {
@@ -89,9 +94,12 @@ def collect_policy_state(replica_sync: ReplicaSync) -> PolicyState:
 
     def add(kind: str, param: ShardedParam, key: str, tensor: Tensor) -> None:
         local = local_part(tensor)
-        has_rows = param.shape and tensor.shape in (param.shape, param.local.shape)
-        start = 0 if local.shape == param.shape else param.rows.start
-        policy_state.own[json.dumps([kind, param.plain_name, key, start if has_rows else None])] = local
+        start, dim = 0, param.spec.dim if param.spec else 0
+        if param.sharding and param.spec and local.shape != param.shape:
+            start = param.spec.ranges[param.sharding.shard].start
+        is_shaped_alike = param.shape and tensor.shape in (param.shape, param.local.shape)
+        label = [kind, param.plain_name, key, start if is_shaped_alike else None]
+        policy_state.own[json.dumps([*label, dim] if dim else label)] = local
 
     for name, residual in reducer.residuals.items():
         add(_RESIDUAL, params[name], "", residual)
@@ -105,12 +113,24 @@ def collect_policy_state(replica_sync: ReplicaSync) -> PolicyState:
 
 
 def restore_policy_state(
-    replica_sync: ReplicaSync,
+    state: ShardedState,
     optimizers: Sequence[Optimizer],
     policy_state: PolicyState,
     inherited: Sequence[dict[str, Tensor]],
 ) -> None:
-    pieces, momentum = _pieces_by_kind(replica_sync.params, inherited), policy_state.common.get(_MOMENTUM, {})
+    """Restores a saved state, once the parameters and `optimizers` are loaded. Every rank must call it.
+
+    `policy_state.own` is empty. `inherited` has that of each saved rank r with r % world_size == rank.
+    """
+    comm, params = state.axes.everyone, {param.name: param for param in state.params}
+    pieces = _pieces_by_kind(params, inherited)
+    if (replica_sync := state.replica_sync) is None:
+        if policy_state.values:
+            _warn_of_loss(policy_state, "a run without sync=")
+            restore_replica_states(optimizers, _mean_states(comm, params, pieces[_OPTIMIZER]))
+        return
+
+    momentum = policy_state.common.get(_MOMENTUM, {})
     if policy_state.values.get("policy") != _kind(replica_sync):
         _warn_of_loss(policy_state, str(replica_sync.policy))
         momentum, pieces[_RESIDUAL], pieces[_MEMORY] = {}, [], []
@@ -121,33 +141,26 @@ def restore_policy_state(
     _restore_memory(replica_sync, pieces[_MEMORY])
 
     states: States = {}
-    if (
-        policy_state.values.get("layout") == _layout(replica_sync)
-        and replica_sync.dp_group is not replica_sync.axes.everyone
-    ):
-        for piece in pieces[_OPTIMIZER]:
-            states.setdefault(piece.param, {})[piece.key] = piece.tensor
-        stepped = set().union(
-            *replica_sync.axes.everyone.exchange([param.name for param in states], "load()")
-        )
-        forget_replica_states(optimizers, {replica_sync.params[name] for name in stepped} - states.keys())
+    if policy_state.values.get("layout") == _layout(replica_sync) and state.in_local_sgd_phase:
+        for piece in sorted(pieces[_OPTIMIZER], key=lambda piece: (piece.param.name, piece.key)):
+            states.setdefault(piece.param, {})[piece.key] = _as_sharded_now(piece, optimizers)
+        stepped = set().union(*comm.exchange([param.name for param in states], "load()"))
+        forget_replica_states(optimizers, {params[name] for name in stepped} - states.keys())
     else:
-        states = _mean_states(replica_sync.axes.everyone, replica_sync.params, pieces[_OPTIMIZER])
+        states = _mean_states(comm, params, pieces[_OPTIMIZER])
     restore_replica_states(optimizers, states)
     replica_sync.optimizers.update(dict.fromkeys(optimizers))
 
 
-def restore_without_policy(
-    comm: Communicator,
-    params: Mapping[str, ShardedParam],
-    optimizers: Sequence[Optimizer],
-    policy_state: PolicyState,
-    inherited: Sequence[dict[str, Tensor]],
-) -> None:
-    if policy_state.values:
-        _warn_of_loss(policy_state, "a run without sync=")
-        means = _mean_states(comm, params, _pieces_by_kind(params, inherited)[_OPTIMIZER])
-        restore_replica_states(optimizers, means)
+def _as_sharded_now(piece: _Piece, optimizers: Sequence[Optimizer]) -> Tensor:
+    """This rank's shard of its replica's tensor, which may have been saved split along another dimension."""
+    param = piece.param
+    loaded = [each.state.get(param.parameter, {}).get(piece.key) for each in optimizers]
+    is_split = any(isinstance(each, Tensor) and is_sharded(each) for each in loaded)
+    if not (is_split and param.spec and param.axes.shards) or piece.dim == param.spec.dim:
+        return piece.tensor
+    param.axes.shards.all_reduce(whole := _add_up(param, [piece], torch.float64))
+    return param.shard_of(whole)
 
 
 def _pieces_by_kind(
@@ -156,8 +169,8 @@ def _pieces_by_kind(
     by_plain_name = {param.plain_name: param for param in params.values()}
     pieces: dict[str, list[_Piece]] = {_RESIDUAL: [], _MEMORY: [], _OPTIMIZER: []}
     for label, tensor in (item for own in inherited for item in own.items()):
-        kind, name, key, start = json.loads(label)
-        pieces[kind].append(_Piece(by_plain_name[name], key, start, tensor))
+        kind, name, key, start, *dim = json.loads(label)  # Dimension 0 is left out.
+        pieces[kind].append(_Piece(by_plain_name[name], key, start, dim[0] if dim else 0, tensor))
     return pieces
 
 
@@ -181,8 +194,8 @@ def _restore_residuals(replica_sync: ReplicaSync, pieces: Sequence[_Piece]) -> N
     for param in map(replica_sync.params.__getitem__, sorted(names)):
         residual = whole = _add_up(param, (piece for piece in pieces if piece.param is param), torch.float32)
         if shards:
-            residual = torch.empty_like(param.mine(whole))
-            shards.reduce_scatter(residual, whole, counts=param.counts)
+            shards.all_reduce(whole)
+            residual = param.shard_of(whole).clone(memory_format=torch.contiguous_format)
         replica_sync.reducer.residuals[param.name] = residual
 
 
@@ -215,14 +228,14 @@ def _mean_states(comm: Communicator, params: Mapping[str, ShardedParam], pieces:
         mine = (piece for piece in pieces if piece.param is param and piece.key == key)
         total = _add_up(param, mine, torch.promote_types(param.dtype, torch.float32))
         comm.all_reduce(total)
-        states.setdefault(param, {})[key] = param.part_of(total) / count
+        states.setdefault(param, {})[key] = param.shard_of(total) / count
     return states
 
 
 def _add_up(param: ShardedParam, pieces: Iterable[_Piece], dtype: torch.dtype) -> Tensor:
     whole = param.local.new_zeros(param.shape, dtype=dtype)
     for piece in pieces:
-        whole[piece.start :][: len(piece.tensor)] += piece.tensor
+        whole.narrow(piece.dim, piece.start or 0, piece.tensor.shape[piece.dim]).add_(piece.tensor)
     return whole
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from shardwise.comm.async_work import Handle
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.transports.base import fold
+from shardwise.layout import ShardSpec
 from shardwise.sync.policies import Compress
 
 # --- The interface of a codec ---
@@ -38,7 +39,7 @@ class Route:
 
     comm: Communicator
     scatters: bool = False
-    """Whether each rank needs only its own rows of a sum."""
+    """Whether each rank needs only its own shard of a sum."""
     background: bool = False
     """Whether collectives run in the background."""
 
@@ -142,23 +143,28 @@ class Rounding(Codec):
         for piece, cells in (*self._places(values, table), *self._places(totals, sums)):
             piece.copy_(cells)
 
-    def _span(self, shape: torch.Size) -> int:
-        """How many of a tensor's elements each rank adds up. The last ranks may have fewer."""
-        unit = shape[1:].numel() if self.route.scatters else 1
-        return -(-shape.numel() // unit // self.route.ranks) * unit
+    def _dim(self, shape: torch.Size) -> int | None:
+        """The dimension whose shards the ranks add up. None if each takes a run of the flat elements."""
+        return ShardSpec.for_parameter(shape, self.route.ranks).dim if self.route.scatters else None
 
     def _width(self, shape: torch.Size) -> int:
-        return -(-self._span(shape) // self.block) * self.block
+        """How many of a tensor's elements the first rank adds up, rounded up to whole blocks."""
+        length = shape.numel() if (dim := self._dim(shape)) is None else shape[dim]
+        span = -(-length // self.route.ranks) * (shape.numel() // length)
+        return -(-span // self.block) * self.block
 
     def _places(self, tensors: Sequence[Tensor], table: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pieces of the tensors, each with its cells in the table."""
+        """Pieces of the tensors, each with its cells in the table. The last ranks may have fewer."""
         widths = [self._width(tensor.shape) for tensor in tensors]
         for tensor, columns in zip(tensors, table.split(widths, dim=1), strict=True):
-            flat, span = tensor.view(-1), self._span(tensor.shape)
-            rows, rest = divmod(len(flat), span)
-            yield flat[: rows * span].view(rows, span), columns[:rows, :span]
+            items = tensor.view(-1) if (dim := self._dim(tensor.shape)) is None else tensor.movedim(dim, 0)
+            each = -(-len(items) // self.route.ranks)
+            ranks, rest = divmod(len(items), each)
+            full = items[: ranks * each].unflatten(0, (ranks, each))
+            yield full, columns[:ranks, : full[0].numel()].view(full.shape)
             if rest:
-                yield flat[rows * span :], columns[rows, :rest]
+                last = items[ranks * each :]
+                yield last, columns[ranks, : last.numel()].view(last.shape)
 
 
 class Bfloat16(Rounding):
@@ -348,7 +354,7 @@ class Reducer:
         return self._compressed_cost(shape, dtype) is not None
 
     def sum(self, tensors: Mapping[str, Tensor]) -> Stages:
-        """Sums in place. If the route scatters, only this rank's rows of a compressed sum are valid."""
+        """Sums in place. If the route scatters, only this rank's shard of a compressed sum is valid."""
         terms, messages = [], []
         small: dict[torch.dtype, list[Tensor]] = {}
         for name, tensor in tensors.items():

@@ -109,7 +109,7 @@ def test_optimizer_state_moves_with_the_parameters():
         before = optimizer.state[model.head.weight]["exp_avg"].full_tensor()
         run.backward(squared_error, share(comm, rows()))
         state = optimizer.state[model.head.weight]["exp_avg"]
-        assert state.spec == model.head.weight.spec
+        assert state.sharding == model.head.weight.sharding
         assert torch.equal(state.full_tensor(), before)
 
     on_two_ranks(script)

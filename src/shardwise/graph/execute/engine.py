@@ -13,39 +13,29 @@ from torch import nn
 
 from shardwise._torch.subclass import below_autograd
 from shardwise.comm.communicator import Communicator
-from shardwise.engine.base import Engine, Hook, check_idle
+from shardwise.engine.base import Engine, Hook, TrainingState
 from shardwise.errors import UsageError
 from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch, Scale
 from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, receives, simulate
 from shardwise.plan import Plan, stage_mesh
-from shardwise.state.planned_state import PlannedState
+from shardwise.state.sharded_state import ShardedState
 
 
 class GraphEngine(Engine):
-    state: PlannedState
-
-    def __init__(self, state: PlannedState) -> None:
+    def __init__(self, state: ShardedState) -> None:
         super().__init__(state)
         self.comm = state.axes.everyone
         self.plan: Plan | None = None
-        self._active = False
         for module in state.model.modules():
             if next(module.parameters(), None) is not None:
                 module.register_forward_pre_hook(Hook(self._refuse_plain_call), prepend=True)
 
-    @property
-    def active(self) -> bool:
-        return self._active
-
     def barrier(self, label: str, note: Any = None) -> list[Any]:
         return self.comm.exchange(note, label)
 
-    def finish_reading(self) -> None:
-        """Nothing to wait for: outside a step, a rank reads only its own rows."""
-
     def apply_plan(self, plan: Plan) -> None:
         """Moves the state to a plan's layouts, and connects the ranks that its programs join."""
-        self.state.move(plan)
+        self.state.apply_plan(plan)
         mesh, ranks = stage_mesh(plan.mesh), plan.pipeline_ranks
         holder, place = divmod(self.comm.rank, mesh.size)
 
@@ -72,15 +62,14 @@ class GraphEngine(Engine):
         self.plan = plan
 
     @contextlib.contextmanager
-    def running(self, label: str) -> Iterator[None]:
-        check_idle(self._active, label)
-        if not self.suspended:
-            self.check_model()
-        self._active = True
-        try:
+    def running(self, label: str, kind: TrainingState) -> Iterator[None]:
+        if self.is_gathered:
             yield
-        finally:
-            self._active = False
+            return
+        self.check_idle(label)
+        self.check_model()
+        with self.entering(kind):
+            yield
 
     def run(
         self,
@@ -95,20 +84,20 @@ class GraphEngine(Engine):
             plan.schedule, plan.pipeline_ranks, len(plan.cuts) + 1, len(micro_batches), bool(scale)
         )
         executor = Executor(state, self._comms, mutable_inputs, len(micro_batches), scale)
-        state.post_step_all_gather()
+        state.begin_pass(post_step_all_gather=True)
         with torch.no_grad(), torch.autocast(state.device.type, enabled=False), below_autograd():
             for action in lists[self.comm.rank // self._comms.mesh.size]:
                 for later in expected[action] if self.comm.overlaps else ():
                     executor.expect(later, micro_batches[later.micro_batch])
                 executor.perform(action, micro_batches[action.micro_batch])
             executor.finish({name for micro_batch in micro_batches for name in micro_batch.program.trained})
-        state.finish_post_step_all_gather()
+        state.end_pass()
 
     def _along(self, color: str, size: int) -> Any:
         return self.comm.split(color) if size > 1 else _Alone
 
     def _refuse_plain_call(self, module: nn.Module, _: object) -> None:
-        if not self.suspended:
+        if not self.is_gathered:
             self.guard.check()
             raise UsageError(
                 f"Under a graph strategy no rank can run a {type(module).__name__} by itself. Use "

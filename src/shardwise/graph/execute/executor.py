@@ -17,7 +17,7 @@ from shardwise.graph.ir import UPDATE
 from shardwise.graph.lower import Program
 from shardwise.graph.pipeline_schedules import Action, Pass
 from shardwise.layout import Mesh, execute
-from shardwise.state.planned_state import PlannedState
+from shardwise.state.sharded_state import Requests, ShardedState
 
 Scale = Callable[[int], float]
 """The gradient of a micro-batch's loss. Only the last stage asks, once that has its forward outputs."""
@@ -54,23 +54,18 @@ class _Frame:
 class Executor:
     def __init__(
         self,
-        state: PlannedState,
+        state: ShardedState,
         comms: Communicators,
         mutable_inputs: dict[str, Tensor],
         micro_batches: int,
         scale: Scale | None,
     ) -> None:
         """`mutable_inputs` has the inputs that the step writes to. Updated buffers replace theirs in it."""
-        self._state, self._comms, self._mutable_inputs, self._last = (
-            state,
-            comms,
-            mutable_inputs,
-            micro_batches - 1,
-        )
+        self._state, self._comms, self._mutable_inputs = state, comms, mutable_inputs
+        self._last = micro_batches - 1
         self._scale = scale
         self._params = {param.name: param for param in state.params}
         self._frames: dict[tuple[int, int], _Frame] = {}
-        self._prefetch: tuple[lower.GroupParams, Callable[[], list[Tensor]]] | None = None
         self._sending: list[Handle | None] = []
         self._arriving: dict[Action, list[tuple[Tensor, Handle | None]]] = {}
         self._reduced: set[str] = set()
@@ -130,13 +125,10 @@ class Executor:
             case lower.Wait():
                 return [execute.finish(*operands.pop())]
             case lower.Unshard(requests, following):
-                wait = (
-                    self._prefetch[1]
-                    if self._prefetch and self._prefetch[0] == requests
-                    else self._unshard(requests)
-                )
-                self._prefetch = (following, self._unshard(following)) if following else None
-                return wait()
+                wait = self._state.all_gather(self._requests(requests), self._requests(following or ()))
+                return [
+                    piece.data for piece in wait()
+                ]  # A retained piece must not look like ours to overwrite.
             case lower.Read(name):
                 return [frame.inputs[name].detach()]
             case lower.LossGrad(spec):
@@ -191,8 +183,8 @@ class Executor:
         moved = execute.finish(transfer)
         return moved.clone() if task.compact and moved.nbytes < moved.untyped_storage().nbytes() else moved
 
-    def _unshard(self, requests: lower.GroupParams) -> Callable[[], list[Tensor]]:
-        return self._state.unshard_pieces([(self._params[name], dtype) for name, dtype in requests])
+    def _requests(self, params: lower.GroupParams) -> Requests:
+        return tuple((self._params[name], dtype) for name, dtype in params)
 
     def _link(self, action: Action, *, sending: bool) -> tuple[Communicator, int]:
         is_earlier = sending == (action.kind is Pass.FORWARD)

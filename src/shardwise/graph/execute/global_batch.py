@@ -17,7 +17,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import Rows, count_rows, fields_of, has_rows, map_fields, take_rows, to_device
 from shardwise.engine.gather import all_gather_objects
 from shardwise.errors import UsageError
-from shardwise.layout import Layout, Mesh, Replicate, Shard, local_boxes
+from shardwise.layout import Layout, Mesh, Replicate, Shard, ShardSpec, local_boxes
 from shardwise.layout.local import take
 
 _ROWS, _LIST, _SHARED = "rows of", "a list of rows", "one value for all rows,"
@@ -32,12 +32,12 @@ class GlobalBatch:
         forms = {path: _form(value, own) for path, value in fields.items() if own or not has_rows(value)}
         notes = comm.exchange([batch is not None, own, forms], label)
         self.exists = any(given for given, *_ in notes)
-        self.counts: list[int] = [count for _, count, _ in notes]
-        self.rows = sum(self.counts)
+        self.spec = ShardSpec(tuple(count for _, count, _ in notes))
+        self.rows = self.spec.length
         if not self.rows:
             return
         kinds = _agreed({rank: theirs for rank, (_, count, theirs) in enumerate(notes) if count})
-        if not all(self.counts):  # A rank with no rows need not know their form.
+        if not all(self.spec.sizes):  # A rank with no rows need not know their form.
             batch = self._with_form(batch, kinds, [theirs for *_, theirs in notes], label)
         self._batch = to_device(batch, device)
         self._fields = fields_of(self._batch)
@@ -63,10 +63,10 @@ class GlobalBatch:
             paths = iter(kinds)
             return map_fields(lambda value: by(path) if (path := next(paths)) in common else value, whole)
 
-        has_own = self.counts[self._comm.rank] > 0
+        has_own = self.spec.sizes[self._comm.rank] > 0
         blank = replace_common(take_rows(batch, range(0)), lambda _: torch.empty(0)) if has_own else None
         blanks = itertools.compress(
-            all_gather_objects(self._comm, blank, "batch", label, self._device), self.counts
+            all_gather_objects(self._comm, blank, "batch", label, self._device), self.spec.sizes
         )
         return batch if has_own else replace_common(next(blanks), _named_fields(batch).__getitem__)
 
@@ -116,7 +116,7 @@ class GlobalBatch:
 
     @property
     def own_rows(self) -> range:
-        return self._held[self._comm.rank]
+        return self.spec.ranges[self._comm.rank]
 
     def deliver(
         self, micro_batches: Sequence[tuple[range, Mapping[str, Layout]]], mesh: Mesh
@@ -139,7 +139,7 @@ class GlobalBatch:
 
     def _fetch(self, tensor: Tensor, needs: list[list[range]]) -> list[Tensor]:
         """The rows in each of this rank's ranges. `needs` has every rank's."""
-        comm, held = self._comm, self._held
+        comm, held = self._comm, self.spec.ranges
         mine, ranges = held[comm.rank], needs[comm.rank]
 
         def cut(rows: range) -> Tensor:
@@ -152,7 +152,7 @@ class GlobalBatch:
         # Ranges and ranks both come in the order of the rows, so what arrives is in that order too.
         received = tensor.new_empty(sum(map(len, ranges)), *tensor.shape[1:])
         if all(sum(map(len, theirs)) == self.rows for theirs in needs):
-            comm.all_gather(received, tensor, counts=self.counts)
+            comm.all_gather(received, tensor, counts=self.spec.sizes)
         else:
             outgoing = [[_within(rows, mine) for rows in theirs] for theirs in needs]
             sent = torch.cat([cut(rows) for theirs in outgoing for rows in theirs])
@@ -162,7 +162,7 @@ class GlobalBatch:
     @property
     def _held(self) -> list[range]:
         return list(
-            itertools.starmap(range, itertools.pairwise(itertools.accumulate(self.counts, initial=0)))
+            itertools.starmap(range, itertools.pairwise(itertools.accumulate(self.spec.sizes, initial=0)))
         )
 
 

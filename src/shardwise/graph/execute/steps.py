@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._torch.autograd import accumulation_hooks, gradient_hooks, leaves_behind, version
-from shardwise.data.rows import split_rows
 from shardwise.eager.steps import check_divisible, evaluating
+from shardwise.engine.base import TrainingState
 from shardwise.engine.gathered import unsharded_model
 from shardwise.engine.loss import LocalLoss, LossAccumulator, LossFn, local_loss_of, measure_loss
 from shardwise.engine.rng import Randomness
@@ -32,11 +32,12 @@ from shardwise.graph.execute.plan_cache import CachedPlan
 from shardwise.graph.ir import GRADIENT, TARGETS, UPDATE, StepIR, Weighting
 from shardwise.graph.ir.batch_dim import adds_up
 from shardwise.graph.trace.result import Kind
+from shardwise.layout import ShardSpec
 from shardwise.plan import Plan, stage_mesh
 from shardwise.plan.presets import StrategySpec
 from shardwise.planner.request import Request
 from shardwise.planner.workload import Workload, aliases_of
-from shardwise.state import sharded_state
+from shardwise.state import model_checks
 from shardwise.state.sharded_tensor import is_sharded
 
 # --- Steps ---
@@ -74,7 +75,7 @@ class GraphSteps:
         return self.engine.plan
 
     def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
-        with self.engine.running("backward()"):
+        with self.engine.running("backward()", TrainingState.FORWARD_BACKWARD):
             global_batch = self._join(batch, "backward()")
             _check_trainable(self._model, global_batch)
             if (count := self._request.micro_batches or 1) > 1 and not self._randomness.calls["backward"]:
@@ -89,7 +90,7 @@ class GraphSteps:
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> LossAccumulator:
         """A rank that has run out of batches goes on with no rows."""
         accumulator, source = LossAccumulator(), iter(batches)
-        with self.engine.running("evaluate()"):
+        with self.engine.running("evaluate()", TrainingState.FORWARD):
             while True:
                 global_batch = GlobalBatch(self._comm, next(source, None), self._state.device, "evaluate()")
                 if not global_batch.exists:
@@ -98,11 +99,11 @@ class GraphSteps:
 
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         global_batch = self._join(batch, "predict()")
-        if self.plan is None or self.engine.suspended:
+        if self.plan is None or self.engine.is_gathered:
             _log.info("predict runs on the unsharded model")
             with unsharded_model(self.engine, "predict()"), self._eagerly("predict()"):
                 return fn(self._model, global_batch.joined())
-        with self.engine.running("predict()"):
+        with self.engine.running("predict()", TrainingState.FORWARD):
             call = self._graph_cache.find(fn, gradients=False)
             execution = Execution(self.engine, self.plan, call, global_batch, 1, self._checksums)
             return execution.predict(self._randomness.key("predict()"))
@@ -119,7 +120,7 @@ class GraphSteps:
             self._cached_plan = CachedPlan(**mutable_inputs) if mutable_inputs else None
 
     def _evaluate(self, loss_fn: LossFn, global_batch: GlobalBatch) -> list[Any]:
-        if self.engine.suspended:
+        if self.engine.is_gathered:
             with evaluating(self._model), self._eagerly("evaluate()"):
                 return [measure_loss(loss_fn, self._model, global_batch.joined(), global_batch.rows)[1]]
         if self.plan is None:
@@ -209,7 +210,7 @@ class GraphSteps:
         if has_hooks or not workload.divisible:
             return False
         count = min(plan.micro_batches, global_batch.rows)
-        first = global_batch.meta_batch(split_rows(global_batch.rows, count, 0))
+        first = global_batch.meta_batch(ShardSpec.balanced(global_batch.rows, count).ranges[0])
         return adds_up(
             *workload.at(1), call.ir(first, splits_classes(plan), steady=global_batch.rows % count == 0)
         )
@@ -270,7 +271,7 @@ class Execution:
         checksums: Checksums,
     ) -> None:
         self._engine, self._comm, self._plan, self._global_batch = engine, engine.comm, plan, global_batch
-        row_ranges = [split_rows(global_batch.rows, count, index) for index in range(count)]
+        row_ranges = ShardSpec.balanced(global_batch.rows, count).ranges
         meta_batches = [global_batch.meta_batch(rows) for rows in row_ranges]
         graphs = [
             call.graph(meta_batch, steady=global_batch.rows % count == 0) for meta_batch in meta_batches
@@ -385,7 +386,7 @@ class Execution:
             "Under this strategy every rank computes the loss of the whole batch, so all that loss_fn reads "
             "must be the same on all of them. Put what differs into the batch, or seed it alike."
         )
-        sharded_state.check_alike(self._comm, facts, remedy, "the step's graph")
+        model_checks.check_alike(self._comm, facts, remedy, "the step's graph")
 
     def _everywhere(self, batch: _PreparedBatch, name: str, tensor: Tensor | None) -> Tensor:
         """An output of one stage, on every rank of the pipeline."""

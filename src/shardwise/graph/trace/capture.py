@@ -21,6 +21,7 @@ from shardwise._torch import tracing
 from shardwise._torch.operators import Operator, fake_arguments, mutates, written_tensors
 from shardwise._torch.tracing import Fakes, Tracer, tensor_tables
 from shardwise._utils.tree import leaves_by_path, map_with_path
+from shardwise._utils.wrap_forward import Forward, Override
 from shardwise.errors import ShardwiseWarning
 from shardwise.graph.trace.diagnosis import Untraceable, explain
 from shardwise.graph.trace.guards import refusing_global_draws
@@ -89,7 +90,7 @@ def _tracking_modules(model: nn.Module, running: list[str]) -> Iterator[None]:
     ]
     try:
         for path, module in modules.items():
-            vars(module)["forward"] = _tracking_forward(module.forward, path, running)
+            Override(module, functools.partial(_tracked, path, running))
         yield
         for path, module in modules.items():
             _warn_of_python_state(path, held[path], _module_state(module))
@@ -100,17 +101,15 @@ def _tracking_modules(model: nn.Module, running: list[str]) -> Iterator[None]:
             _refill(container, contents)
 
 
-def _tracking_forward(forward: Callable[..., Any], path: str, running: list[str]) -> Callable[..., Any]:
-    # Hooks would miss both `module.forward(x)` and the exception that ends a recomputation early.
-    @functools.wraps(forward)
-    def tracked(*args: Any, **kwargs: Any) -> Any:
-        running.append(path)
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            running.pop()
-
-    return tracked
+def _tracked(
+    path: str, running: list[str], _: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Hooks would miss both `module.forward(x)` and the exception that ends a recomputation early."""
+    running.append(path)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        running.pop()
 
 
 def _warn_of_python_state(path: str, before: dict[str, Any], after: dict[str, Any]) -> None:

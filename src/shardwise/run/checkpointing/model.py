@@ -22,7 +22,7 @@ from shardwise.run.optimizer_hooks import parameters_of
 from shardwise.state.grads import own_part
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_state import ShardedState
-from shardwise.state.sync_checkpoint import PolicyState
+from shardwise.state.sync_checkpoint import PolicyState, collect_policy_state
 
 if TYPE_CHECKING:
     from shardwise.checkpoint.load import Checkpoint
@@ -118,7 +118,7 @@ class ModelState:
 
     def pack_policy(self, packer: Packer) -> Any:
         """The state of the sync policy: some is sharded like a parameter, and some is each rank's own."""
-        policy = self._state.policy_state()
+        policy = collect_policy_state(self._state.replica_sync)
         for kind, tensors in policy.common.items():
             for param, local in tensors.items():
                 packer.tensors[f"policy/{kind}/{param.plain_name}"] = shards_like(param, local)
@@ -127,7 +127,7 @@ class ModelState:
         return encode(policy.values, "policy", {})
 
     def read_policy(self, checkpoint: Checkpoint) -> tuple[PolicyState, list[dict[str, Tensor]]]:
-        """The arguments of `ShardedState.load_policy_state`."""
+        """The last arguments of `restore_policy_state`."""
         comm, params = self._state.axes.everyone, self.params()
         policy = PolicyState(decode(checkpoint.values["policy"], checkpoint.read))
         inherited: dict[str, dict[str, Tensor]] = {

@@ -75,7 +75,7 @@ class NamedOptimizer:
             return  # Only ranks that hold a shard of a parameter are sure to have stepped it.
         saved["state"][name] = encoded
         packer.add_whole(tensors)
-        if param and param.wrap_sharded:  # These pass for whole, but an optimizer might keep shards in them.
+        if param and param.sharding:  # These pass for whole, but an optimizer might keep shards in them.
             saved["checksums"] |= {path: zlib.crc32(bytes_of(t)) for path, t in tensors.items() if t.ndim}
 
     def overlap(self, saved: SavedOptimizer) -> int:

@@ -39,8 +39,10 @@ def shards_like(param: ShardedParam, local: Tensor) -> LocalShards:
 def shards_of(tensor: Tensor, param: ShardedParam | None) -> LocalShards | None:
     """This rank's shard of a tensor, if it is known which shard that is. Its size does not tell."""
     if isinstance(tensor, ShardedTensor):  # It stays as it was when a plan moves the parameters.
-        spec = tensor.spec
-        return LocalShards(tuple(tensor.shape), tensor.to_local().detach(), spec.boxes) if spec else None
+        sharding = tensor.sharding
+        return (
+            LocalShards(tuple(tensor.shape), tensor.to_local().detach(), sharding.boxes) if sharding else None
+        )
     if param and _layout(tensor) == _layout(param.parameter):
         return shards_like(param, local_part(tensor))
     return None
@@ -107,13 +109,7 @@ def read_local(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor
 
 def read_like(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor:
     """A new tensor that is sharded as the parameter is."""
-    if param.wrap_sharded is None:
-        return read_local(checkpoint, name, param)
-    if (dtype := checkpoint.metas[name].dtype) == param.dtype:
-        return param.wrap_sharded(read_local(checkpoint, name, param))
-    tensor = torch.zeros_like(param.parameter, dtype=dtype)
-    checkpoint.read_into(name, shards_like(param, local_part(tensor)))
-    return tensor
+    return param.wrap(read_local(checkpoint, name, param))
 
 
 def read_replicated(checkpoint: Checkpoint, name: str, kind: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.errors import EXPORT, LOAD, SAVE, all_gather_results, on_rank_0, raise_on_all_ranks
 from shardwise.checkpoint.export import export_shards
 from shardwise.checkpoint.folder import History, as_path
-from shardwise.engine.base import Engine, check_idle
+from shardwise.engine.base import Engine
 from shardwise.engine.rng import Randomness, script_generators
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.run.checkpointing import optimizers
@@ -22,6 +22,7 @@ from shardwise.run.checkpointing.model import ModelState, OutsideState
 from shardwise.run.checkpointing.optimizers import NamedOptimizer, OptimizerRegistry
 from shardwise.run.checkpointing.packing import ManifestSection, Packer
 from shardwise.run.optimizer_hooks import OptimizerHooks
+from shardwise.state.sync_checkpoint import restore_policy_state
 
 if TYPE_CHECKING:
     from shardwise.checkpoint.load import Checkpoint
@@ -131,10 +132,10 @@ class Saver:
 
     def _begin(self, label: str) -> None:
         engine = self._engine
-        if engine.suspended:
+        if engine.is_gathered:
             raise UsageError(f"run.{label} cannot work inside run.gathered(). Call it outside.")
         engine.check_model()
-        check_idle(engine.active, f"run.{label}")
+        engine.check_idle(f"run.{label}")
         engine.barrier(label)
         if self._async_saver:
             self._async_saver.wait()
@@ -210,7 +211,7 @@ class Saver:
         except CheckpointError as error:
             message = f"{error} The model and its optimizer are partly loaded: load again before training."
             raise CheckpointError(message) from error.__cause__
-        self._state.load_policy_state(*policy, optimizers=[named.optimizer for named, _ in pairs])
+        restore_policy_state(self._state, [named.optimizer for named, _ in pairs], *policy)
         self._state.drift.forget_steps()
         if self._registry.awaiting_step():
             self._optimizer_hooks.check_overflow()

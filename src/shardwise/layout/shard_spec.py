@@ -1,0 +1,61 @@
+"""How a parameter or a batch is split over a group of ranks."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardwise.layout.placement import chunk
+
+_EVEN_ENOUGH = 1.05
+"""The largest shard, as a multiple of the mean, up to which an earlier dimension is preferred."""
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """Dimension `dim` in consecutive shards, one of each of `sizes`. Any of them may be empty."""
+
+    sizes: tuple[int, ...]
+    dim: int = 0
+
+    @classmethod
+    def balanced(cls, length: int, parts: int) -> "ShardSpec":
+        """For a batch: sizes that differ by at most one, the larger first."""
+        each, extra = divmod(length, parts)
+        return cls((each + 1,) * extra + (each,) * (parts - extra))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def chunked(length: int, parts: int, dim: int) -> "ShardSpec":
+        """The sizes that DTensor requires. The largest is no larger than a balanced one."""
+        return ShardSpec(tuple(len(chunk(length, parts, index)) for index in range(parts)), dim)
+
+    @classmethod
+    def for_parameter(cls, shape: Sequence[int], parts: int) -> "ShardSpec":
+        """Splits the first dimension that divides nearly evenly, or failing that, the one that does best.
+
+        That is nearly always dimension 0, whose shards are contiguous and so travel without a copy. It is a
+        later one for, say, 8 stacked experts on 64 ranks.
+        """
+        largest = [len(chunk(length, parts, 0)) * parts / length if length else 1 for length in shape]
+        dim = min(range(len(shape)), key=lambda dim: max(largest[dim], _EVEN_ENOUGH))
+        return cls.chunked(shape[dim], parts, dim)
+
+    @property
+    def length(self) -> int:
+        return self.ranges[-1].stop
+
+    @functools.cached_property
+    def ranges(self) -> tuple[range, ...]:
+        """Each shard's positions along `dim`."""
+        return tuple(
+            itertools.starmap(range, itertools.pairwise(itertools.accumulate(self.sizes, initial=0)))
+        )
+
+    def index(self, shard: int) -> tuple[slice, ...]:
+        """What to index the whole tensor with, for a view of one shard."""
+        positions = self.ranges[shard]
+        return (*[slice(None)] * self.dim, slice(positions.start, positions.stop))
+
+    def shard_shape(self, shape: Sequence[int], shard: int) -> tuple[int, ...]:
+        return (*shape[: self.dim], self.sizes[shard], *shape[self.dim + 1 :])
