@@ -39,7 +39,7 @@ _MOST_ENTRIES, _MOST_PROGRAMS = 8, 128
 _MANY_CAPTURES = 10
 
 
-class Graph:
+class CachedGraph:
     """One capture, and a program for each set of sizes that it has met."""
 
     def __init__(self, step: Capture, found: Snapshot) -> None:
@@ -115,7 +115,7 @@ class CacheEntry:
 
     snapshot: Snapshot
     gradients: bool
-    graphs: list[Graph] = field(default_factory=list)
+    graphs: list[CachedGraph] = field(default_factory=list)
     micro_batches: dict[int, int] = field(default_factory=dict)
     """How many are exact, for each structure of batch."""
 
@@ -158,7 +158,7 @@ class GraphCache:
         cause = None if entry or not alike else now.difference(alike[0].snapshot)
         return CachedCall(self, self._known[0], function, now, not entry, cause)
 
-    def graph(self, call: "CachedCall", batch: Any, steady: bool) -> Graph:
+    def graph(self, call: "CachedCall", batch: Any, steady: bool) -> CachedGraph:
         """A graph that is right for `batch`. Symbolic sizes are slow to trace, so they wait until sizes
         are seen to vary. Equal micro-batches of an entry's first batch, which are `steady`, do not count."""
         graphs = call.entry.graphs
@@ -173,7 +173,7 @@ class GraphCache:
         varies = bool(current) and not (steady and call.is_first)
         with while_tracing(), refusing_draws_from(call.now.generators):
             step = capture(function, self._model, batch, gradients=call.entry.gradients, symbolic=varies)
-        graphs[:] = [Graph(step, call.now), *graphs[: _MOST_ENTRIES - 1]]
+        graphs[:] = [CachedGraph(step, call.now), *graphs[: _MOST_ENTRIES - 1]]
         after = snapshot(call.function, self._model, self._device)
         for flag in call.now.flags_flipped(after):
             warnings.warn(
@@ -212,7 +212,7 @@ class CachedCall:
     cause: str | None
     """What has changed, if this entry is new."""
 
-    def graph(self, batch: Any, *, steady: bool = False) -> Graph:
+    def graph(self, batch: Any, *, steady: bool = False) -> CachedGraph:
         return self.graph_cache.graph(self, batch, steady)
 
     def ir(self, batch: Any, split_classes: bool, *, steady: bool) -> StepIR:

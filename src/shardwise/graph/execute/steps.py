@@ -27,7 +27,7 @@ from shardwise.graph.execute import plan_cache
 from shardwise.graph.execute.engine import GraphEngine
 from shardwise.graph.execute.executor import MicroBatch, Scale
 from shardwise.graph.execute.global_batch import GlobalBatch, checksum
-from shardwise.graph.execute.graph_cache import CachedCall, Graph, GraphCache, splits_classes
+from shardwise.graph.execute.graph_cache import CachedCall, CachedGraph, GraphCache, splits_classes
 from shardwise.graph.execute.plan_cache import CachedPlan
 from shardwise.graph.ir import GRADIENT, TARGETS, UPDATE, StepIR, Weighting
 from shardwise.graph.ir.batch_dim import adds_up
@@ -44,7 +44,7 @@ from shardwise.state.sharded_tensor import is_sharded
 
 _log = logging.getLogger(__name__)
 
-_DOUBT = (
+_NOT_SPLIT = (
     "The rows of a batch may interact in this step, or its loss may not be their mean, "
     "or a parameter's hook may need the whole gradient, so it is not split into micro-batches. "
     "Pass micro_batches= to split it all the same."
@@ -115,9 +115,9 @@ class GraphSteps:
     def state_dict(self) -> dict[str, Any] | None:
         return asdict(self._cached_plan) if self._cached_plan else None
 
-    def load_state_dict(self, mutable_inputs: dict[str, Any] | None) -> None:
+    def load_state_dict(self, saved: dict[str, Any] | None) -> None:
         if self.plan is None:
-            self._cached_plan = CachedPlan(**mutable_inputs) if mutable_inputs else None
+            self._cached_plan = CachedPlan(**saved) if saved else None
 
     def _evaluate(self, loss_fn: LossFn, global_batch: GlobalBatch) -> list[Any]:
         if self.engine.is_gathered:
@@ -150,45 +150,43 @@ class GraphSteps:
         plan = self._planned(call, global_batch)
         if self._cached_plan and gradients:
             self._cached_plan.elements = max(self._cached_plan.elements, global_batch.elements)
-        count = min(
-            self._request.micro_batches or self._exact_micro_batches(plan, call, global_batch),
-            global_batch.rows,
-        )
+        wanted = self._request.micro_batches or self._exact_micro_batches(plan, call, global_batch)
+        count = min(wanted, global_batch.rows)
         return Execution(self.engine, plan, call, global_batch, count, self._checksums)
 
     def _planned(self, call: CachedCall, global_batch: GlobalBatch) -> Plan:
         if self.plan:
             return self.plan
-        plan = self._strategy
-        if isinstance(plan, StrategySpec):
-            call.graph(
-                global_batch.meta_batch(range(global_batch.rows))
-            )  # On every rank, so that all raise if it cannot be.
-            common, workload = list(call.entry.graphs), functools.partial(self._workload, call, global_batch)
-            self._cached_plan = plan_cache.find_plan(
-                self._comm,
-                self._state.device,
-                plan,
-                self._request,
-                workload,
-                global_batch.elements,
-                self._cached_plan,
-            )
-            plan = self._cached_plan.read()
-            call.entry.graphs[:] = common  # The solving rank's own would make its later choices differ.
+        strategy = self._strategy
+        plan = strategy if isinstance(strategy, Plan) else self._find_plan(strategy, call, global_batch)
         with torch.inference_mode(False):  # A first call in that mode must leave a model that can train.
             self.engine.apply_plan(plan)
         return plan
 
+    def _find_plan(self, strategy: StrategySpec, call: CachedCall, global_batch: GlobalBatch) -> Plan:
+        # Every rank captures, so that all raise if the step cannot be captured.
+        call.graph(global_batch.meta_batch(range(global_batch.rows)))
+        common = list(call.entry.graphs)
+        workload = functools.partial(self._workload, call, global_batch)
+        self._cached_plan = plan_cache.find_plan(
+            self._comm,
+            self._state.device,
+            strategy,
+            self._request,
+            workload,
+            global_batch.elements,
+            self._cached_plan,
+        )
+        call.entry.graphs[:] = common  # The solving rank's own would make its later choices differ.
+        return self._cached_plan.read()
+
     def _workload(self, call: CachedCall, global_batch: GlobalBatch, split_classes: bool) -> Workload:
         def ir_at(rows: int) -> StepIR:
-            return call.ir(
-                global_batch.meta_batch(range(rows)), split_classes, steady=global_batch.rows % rows == 0
-            )
+            meta_batch = global_batch.meta_batch(range(rows))
+            return call.ir(meta_batch, split_classes, steady=global_batch.rows % rows == 0)
 
-        return Workload(
-            ir_at, global_batch.rows, aliases_of(self._model), plan_cache.states_kept(self._optimizers)
-        )
+        states = plan_cache.states_kept(self._optimizers)
+        return Workload(ir_at, global_batch.rows, aliases_of(self._model), states)
 
     def _exact_micro_batches(self, plan: Plan, call: CachedCall, global_batch: GlobalBatch) -> int:
         """The planner's number was exact for the function that it saw. It must be shown to be for each."""
@@ -200,7 +198,7 @@ class GraphSteps:
             form = global_batch.form(entry.reads_lists)  # Judging may have captured the first graph.
             known[form] = plan.micro_batches if is_exact else 1
             if entry.gradients and not is_exact:
-                warnings.warn(_DOUBT, ShardwiseWarning, stacklevel=1)
+                warnings.warn(_NOT_SPLIT, ShardwiseWarning, stacklevel=1)
         return known[form]
 
     def _is_divisible(self, plan: Plan, call: CachedCall, global_batch: GlobalBatch) -> bool:
@@ -236,12 +234,13 @@ def _check_trainable(model: nn.Module, global_batch: GlobalBatch) -> None:
 _ALWAYS_READ_BYTES = 1 << 18
 
 
-@dataclass(frozen=True)
-class _PreparedBatch:
+@dataclass(eq=False, kw_only=True)
+class _PreparedBatch(MicroBatch):
+    """A micro-batch, with its rows of the global batch and the graph that its program came from."""
+
     rows: range
     meta_batch: Any
-    graph: Graph
-    micro_batch: MicroBatch
+    graph: CachedGraph
 
 
 class Checksums:
@@ -282,9 +281,9 @@ class Execution:
         try:
             self._batches = [
                 _PreparedBatch(
-                    rows, meta_batch, graph, MicroBatch(graph.program(meta_batch, plan, rank, early))
+                    graph.program(meta, plan, rank, early), rows=rows, meta_batch=meta, graph=graph
                 )
-                for rows, meta_batch, graph in zip(row_ranges, meta_batches, graphs, strict=True)
+                for rows, meta, graph in zip(row_ranges, meta_batches, graphs, strict=True)
             ]
         except PlanError:
             self._check_alike(checksums)  # The plan may fit the other ranks' graphs, and they are waiting.
@@ -308,13 +307,10 @@ class Execution:
         try:
             self._run(seed, scale)
             # Only the last stage has the losses.
-            *_, (last_losses, last_guess) = self._comm.exchange(
-                [local_losses, guess], "the end of backward()"
-            )
+            last_losses, last_guess = self._comm.exchange([local_losses, guess], "the end of backward()")[-1]
             accumulator.add(0, last_losses)
-            gradients.unstash_grads(
-                factor := (last_guess / accumulator.weight if accumulator.weight else 1.0) / loss_scale
-            )
+            factor = (last_guess / accumulator.weight if accumulator.weight else 1.0) / loss_scale
+            gradients.unstash_grads(factor)
         finally:
             gradients.store_grads(deferred=False)
         self._pass_on_gradients(factor)
@@ -322,48 +318,44 @@ class Execution:
 
     def evaluate(self, seed: int) -> list[Any]:
         self._run(seed)
-        local_losses = [
-            self._local_loss(each) for each in self._batches if "loss" in each.micro_batch.outputs
-        ]
+        local_losses = [self._local_loss(each) for each in self._batches if "loss" in each.outputs]
         last: list[Any] = self._comm.exchange(local_losses, "the end of evaluate()")[-1]
         return last
 
     def predict(self, seed: int) -> Any:
         self._run(seed)
         (only,) = self._batches
-        names = [name for name in only.micro_batch.program.outputs if not name.startswith(UPDATE)]
-        outputs = {name: self._everywhere(only, name, only.micro_batch.outputs.get(name)) for name in names}
+        names = [name for name in only.program.outputs if not name.startswith(UPDATE)]
+        outputs = {name: self._broadcast(only, name, only.outputs.get(name)) for name in names}
         self._comm.exchange(None, "the end of predict()")
         return only.graph.result(outputs, only.meta_batch)
 
     def _run(self, seed: int, scale: Scale | None = None) -> None:
-        wanted = [(each.rows, each.micro_batch.program.inputs) for each in self._batches]
+        wanted = [(each.rows, each.program.inputs) for each in self._batches]
         pieces = self._global_batch.deliver(wanted, stage_mesh(self._plan.mesh))
         # What the step writes to is carried from one micro-batch to the next.
         written = [name for name in self._given if name in self._batches[0].graph.step.updates]
         mutable_inputs = {name: self._given[name].detach() for name in written}
         fixed = {
-            graph: {name: _plain(tensor) for name, tensor in own.items() if name not in mutable_inputs}
+            graph: {name: _unsharded(tensor) for name, tensor in own.items() if name not in mutable_inputs}
             for graph, own in self._inputs.items()
         }
         for index, (each, batch) in enumerate(zip(self._batches, pieces, strict=True)):
             key = torch.tensor((seed + index) % 2**63, device=self._engine.state.device)
-            each.micro_batch.inputs.update(fixed[each.graph] | batch, seed=key)
+            each.inputs.update(fixed[each.graph] | batch, seed=key)
         for wave in self._waves():
-            micro_batches = [self._batches[index].micro_batch for index in wave]
-            self._engine.run(
-                micro_batches, mutable_inputs, scale and functools.partial(_counting_from, wave.start, scale)
-            )
+            wave_scale = scale and functools.partial(_counting_from, wave.start, scale)
+            self._engine.run(self._batches[wave.start : wave.stop], mutable_inputs, wave_scale)
             # One's new value may be another's old memory.
             mutable_inputs = {
-                n: self._everywhere(self._batches[0], UPDATE + n, mutable_inputs[n]).clone() for n in written
+                n: self._broadcast(self._batches[0], UPDATE + n, mutable_inputs[n]).clone() for n in written
             }
         for name, value in mutable_inputs.items():
             self._given[name].data.copy_(value)
 
     def _waves(self) -> list[range]:
         """The micro-batches that may be in the pipeline together."""
-        count, carried = len(self._batches), self._batches[0].micro_batch.program.carried
+        count, carried = len(self._batches), self._batches[0].program.carried
         if count == 1 or not carried:
             return [range(count)]
         warnings.warn(
@@ -388,9 +380,9 @@ class Execution:
         )
         model_checks.check_alike(self._comm, facts, remedy, "the step's graph")
 
-    def _everywhere(self, batch: _PreparedBatch, name: str, tensor: Tensor | None) -> Tensor:
+    def _broadcast(self, batch: _PreparedBatch, name: str, tensor: Tensor | None) -> Tensor:
         """An output of one stage, on every rank of the pipeline."""
-        stage, spec = batch.micro_batch.program.outputs[name]
+        stage, spec = batch.program.outputs[name]
         if across := self._engine.across:
             if tensor is None or across.rank != stage % across.world_size:
                 tensor = torch.empty(spec.shape, dtype=spec.dtype, device=self._engine.state.device)
@@ -401,33 +393,33 @@ class Execution:
     def _pass_on_gradients(self, factor: float) -> None:
         """Gives tensors outside the model their gradients, and this rank's rows of the batch theirs."""
         tensors, totals = [], []
-        for output in self._batches[0].micro_batch.program.outputs:
-            if output.startswith(GRADIENT):
-                terms = [
-                    self._everywhere(b, output, b.micro_batch.outputs.get(output)) for b in self._batches
-                ]
-                name, rows = output.removeprefix(GRADIENT), self._global_batch.own_rows
-                tensor, has_rows = (
-                    (self._given[name], False) if name in self._given else self._global_batch.tensors()[name]
-                )
+        for output in self._batches[0].program.outputs:
+            if not output.startswith(GRADIENT):
+                continue
+            terms = [self._broadcast(each, output, each.outputs.get(output)) for each in self._batches]
+            name = output.removeprefix(GRADIENT)
+            if name in self._given:
+                tensor, has_rows = self._given[name], False
+            else:
+                tensor, has_rows = self._global_batch.tensors()[name]
+            if tensor.requires_grad:
+                rows = self._global_batch.own_rows
                 total = torch.cat(terms)[rows.start : rows.stop] if has_rows else torch.stack(terms).sum(0)
-                if tensor.requires_grad:
-                    tensors.append(tensor)
-                    total = total * factor
-                    totals.append(torch.empty_like(tensor).copy_(total) if is_sharded(tensor) else total)
+                total = total * factor
+                tensors.append(tensor)
+                totals.append(torch.empty_like(tensor).copy_(total) if is_sharded(tensor) else total)
         if tensors:  # In one pass, since they may come from one computation.
             torch.autograd.backward(tensors, totals)
 
     def _local_loss(self, batch: _PreparedBatch) -> LocalLoss:
-        outputs, rows = batch.micro_batch.outputs, len(batch.rows)
+        outputs, rows = batch.outputs, len(batch.rows)
         result = batch.graph.result(outputs, batch.meta_batch)
-        match batch.micro_batch.program.weighting:
+        match batch.program.weighting:
             case Weighting.TARGETS:
                 return local_loss_of(result, rows, outputs[TARGETS].item(), [])
             case Weighting.MIXED:
-                return local_loss_of(
-                    result, rows, None, [outputs[TARGETS].item() / rows] if TARGETS in outputs else None
-                )
+                per_row = [outputs[TARGETS].item() / rows] if TARGETS in outputs else None
+                return local_loss_of(result, rows, None, per_row)
         return local_loss_of(result, rows, None, [])
 
 
@@ -435,7 +427,7 @@ def _counting_from(first: int, scale: Scale, index: int) -> float:
     return scale(first + index)
 
 
-def _plain(tensor: Any) -> Tensor:
+def _unsharded(tensor: Any) -> Tensor:
     """Another distributed model, such as a teacher or a critic, is gathered for the step."""
     plain: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach().contiguous()
     return plain
