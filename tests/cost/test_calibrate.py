@@ -15,7 +15,7 @@ from shardwise.cost.local import local_cluster
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Move
 from shardwise.tools.calibrate import (
-    Sample,
+    TimedCall,
     fit_link,
     fit_processor,
     in_rounds,
@@ -51,7 +51,7 @@ def test_the_fit_predicts_a_device_from_noisy_timings_of_it(cluster):
             )
 
     samples = [
-        Sample(work, nbytes, truth.seconds(work, 1, nbytes) * rng.uniform(0.9, 1.1))
+        TimedCall(work, nbytes, truth.seconds(work, 1, nbytes) * rng.uniform(0.9, 1.1))
         for _ in range(40)
         for work, nbytes in cases()
     ]

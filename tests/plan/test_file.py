@@ -2,8 +2,11 @@ import codecs
 import copy
 import json
 import os
+import subprocess
+import sys
 import threading
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from hypothesis import given, settings
@@ -13,7 +16,7 @@ import shardwise as sw
 from shardwise.cost import Cluster
 from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.plan import Plan
-from shardwise.plan.plan import SCHEDULES, from_json, to_json
+from shardwise.plan.plan import ScheduleName, from_json, to_json
 from shardwise.plan.presets import parse_strategy
 from tests import zoo
 
@@ -71,8 +74,14 @@ def test_a_solved_plan_comes_back_equal(options, tmp_path):
     assert from_json(json.loads(json.dumps(saved, sort_keys=True))) == plan
 
 
+def test_the_launcher_can_read_a_plan_without_torch_or_numpy():
+    code = "import sys, shardwise; shardwise.Plan.load(sys.argv[1]); "
+    code += "assert not {'torch', 'numpy'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code, FORMAT_1], check=True, timeout=60)
+
+
 def test_every_schedule_can_be_read():
-    assert set(SCHEDULES) == set(Schedule)
+    assert set(get_args(ScheduleName)) == set(Schedule)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -120,6 +129,12 @@ def test_a_missing_or_huge_file_is_refused(tmp_path):
         (["mesh", "y"], 2, "axes: .* order of the mesh's axes"),
         (["micro_batches"], 1.5, "micro_batches"),
         (["novelty"], 1, "Unknown key 'novelty'"),
+        (["solver", "radios"], 1, "Unknown key 'solver.radios'. Did you mean 'radius'"),
+        (["a` - at `$.mesh"], 1, "Unknown key"),
+        (["schedule"], "\ud800", "not valid text"),
+        (["recompute"], [0], r"recompute\[0\]: Expected `str`.* Write a plan"),
+        (["predicted", "peak_bytes"], 10**30, "predicted.peak_bytes"),
+        (["parameters", WEIGHT], 3, "c_fc.weight.*: 3 is not a table"),
         (["shards"], {"parameters": True, "gradients": False, "optimizer": True}, "need sharded gradients"),
         (["cuts"], ["transformer.h.1"], "cuts: They make 2 stages"),
         (["schedule"], "1f1b", "schedule: .* axis pp"),

@@ -24,7 +24,7 @@ class Plans:
         self.variables, spaces = catalogue.folding.variables, Spaces(catalogue)
         allowed = [(Allowed(tuple(range(len(each.signature.strategies)))),) for each in self.variables]
         self.space = spaces.of(
-            [spaces.menu(*each, None, 0) for each in zip(self.variables, allowed, strict=True)]
+            [spaces.domain(*each, None, 0) for each in zip(self.variables, allowed, strict=True)]
         )
         self.link = fabric_of(H100, outcome.plan.mesh, (0,))
 

@@ -93,12 +93,12 @@ def test_a_plan_is_the_least_of_all_that_its_graph_has(rows, width):
     outcome = solve(Workload.of(model, lambda m, x: m(x).sum(), batch, device="cuda"), "4", micro_batches=1)
     catalogue = outcome.candidate.solution.catalogue
     spaces = Spaces(catalogue)
-    menus = [
-        spaces.menu(each, (Allowed(tuple(range(len(each.signature.strategies)))),), None, 0)
+    domains = [
+        spaces.domain(each, (Allowed(tuple(range(len(each.signature.strategies)))),), None, 0)
         for each in catalogue.folding.variables
     ]
-    assert 1000 < np.prod([float(len(menu.options)) for menu in menus]) < 1e9
-    terms = spaces.of(menus).terms(outcome.candidate.simulator.time_weights(False))
+    assert 1000 < np.prod([float(len(domain.options)) for domain in domains]) < 1e9
+    terms = spaces.of(domains).terms(outcome.candidate.simulator.time_weights(False))
     # A slice at a time, to spare memory.
     first = sorted(terms.unary, key=lambda v: -len(terms.unary[v]))[:2]
     whole = {v: np.arange(len(costs)) for v, costs in terms.unary.items()}

@@ -7,7 +7,7 @@ import torch
 from shardwise._utils.units import parse_bytes
 from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.plan import Scope
-from shardwise.planner.constraints import Use
+from shardwise.planner.constraints import Parallelism
 from shardwise.planner.request import NothingFits, Request
 from shardwise.planner.search import Planner, best_of
 from shardwise.planner.simulation import Moment
@@ -39,11 +39,11 @@ def test_the_simulated_peak_is_what_torch_allocates(rows, width):
     ("workload", "mesh", "uses", "micro_batches", "schedule"),
     [
         (blocks, "2x4", (), 1, None),
-        (blocks, "4", (Use.ZERO3,), 2, None),
+        (blocks, "4", (Parallelism.ZERO3,), 2, None),
         *((blocks, "pp=2,x=2", (), 4, schedule) for schedule in Schedule),
         (one_block_repeated, "pp=2", (), 2, Schedule.INTERLEAVED),
-        (lambda: from_zoo("llama"), "2", (Use.TENSOR,), 1, None),
-        (lambda: from_zoo("gpt2"), "2", (Use.ZERO3,), 1, None),
+        (lambda: from_zoo("llama"), "2", (Parallelism.TENSOR,), 1, None),
+        (lambda: from_zoo("gpt2"), "2", (Parallelism.ZERO3,), 1, None),
     ],
 )
 def test_linear_memory_is_never_above_the_simulated(workload, mesh, uses, micro_batches, schedule):

@@ -7,7 +7,7 @@ from shardwise.cost.fabric import fabric_of
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Replicate, Shard
 from shardwise.plan import Scope
-from shardwise.planner.constraints import Use
+from shardwise.planner.constraints import Parallelism
 from shardwise.planner.request import NothingFits, Request, parse_mesh
 from shardwise.planner.search import Planner, best_of
 from shardwise.planner.simulation import Pipeline, Simulator
@@ -36,7 +36,7 @@ def test_plentiful_memory_gives_data_parallelism():
 def test_scarce_memory_shards_the_state():
     workload = blocks(depth=8, width=2048, rows=8, tokens=8192, inner=1)
     whole = 16 * 2048 * 2048 * 4
-    ddp = solve(workload, "8", (Use.DDP,), recompute=True)
+    ddp = solve(workload, "8", (Parallelism.DDP,), recompute=True)
     plan = solve(workload, "8", memory=peak(ddp) - 2 * whole).plan
     assert plan.predicted.bytes["optimizer"] <= 2 * whole / 8
     assert plan.predicted.peak_bytes <= peak(ddp) - 2 * whole
@@ -99,7 +99,7 @@ def test_seeds_are_shared_by_size_fabric_and_constraints():
     assert new_seeds("2x4") == (2, 0)
     assert new_seeds("4x2") == (0, 2)  # all within a node
     assert new_seeds("2x8") == (2, 0)  # This axis of 2 joins nodes.
-    assert new_seeds("2x4", (Use.DDP, Use.TENSOR)) == (2, 0)
+    assert new_seeds("2x4", (Parallelism.DDP, Parallelism.TENSOR)) == (2, 0)
 
 
 @pytest.mark.parametrize("mesh", ["4", "2x4"])
@@ -123,7 +123,7 @@ def test_no_preset_that_fits_is_quicker(mesh, share):
 
 @pytest.mark.slow
 def test_nor_is_one_that_fits_only_with_many_micro_batches():
-    ddp = solve(narrow(), "8", (Use.DDP,), micro_batches=16, recompute=False)
+    ddp = solve(narrow(), "8", (Parallelism.DDP,), micro_batches=16, recompute=False)
     outcome = solve(narrow(), "8", presets=True, memory=peak(ddp))
     assert outcome.presets["DDP"].peak_bytes <= peak(ddp)
     assert seconds(outcome) <= seconds(ddp) * SLACK
@@ -137,7 +137,11 @@ def test_a_ranking_is_led_by_a_plan_that_no_preset_beats(workload):
     times = [plan.predicted.step_seconds for _, plan in ranking]
     assert len(times) == 7
     assert all(less <= more * (1 + 1e-5) for less, more in itertools.pairwise(times))
-    for mesh, uses in [("8", (Use.DDP,)), ("8", (Use.ZERO3,)), ("2x4", (Use.ZERO1, Use.TENSOR))]:
+    for mesh, uses in [
+        ("8", (Parallelism.DDP,)),
+        ("8", (Parallelism.ZERO3,)),
+        ("2x4", (Parallelism.ZERO1, Parallelism.TENSOR)),
+    ]:
         with contextlib.suppress(NothingFits):
             assert times[0] <= seconds(solve(workload(), mesh, uses)) * (1 + 1e-5)
     assert seconds(planner.plan(best_of(ranking).mesh)) <= times[0]

@@ -3,7 +3,7 @@ import torch
 
 from shardwise.cost.local import guessed
 from shardwise.layout import Shard
-from shardwise.planner.constraints import Use
+from shardwise.planner.constraints import Parallelism
 from shardwise.planner.workload import Workload
 from tests import zoo
 from tests.planner.cases import from_zoo, llama, solve
@@ -21,7 +21,7 @@ MEGATRON = {
 
 
 def split(workload):
-    return solve(workload, "2", (Use.TENSOR,), cluster=LOCAL).plan
+    return solve(workload, "2", (Parallelism.TENSOR,), cluster=LOCAL).plan
 
 
 def weights(plan, *endings):
@@ -60,7 +60,7 @@ def test_nine_heads_split_on_two_ranks_with_their_shared_keys():
 
 
 def test_it_mixes_with_sharded_data_parallelism():
-    plan = solve(from_zoo("llama"), "2x2", (Use.ZERO3, Use.TENSOR), cluster=LOCAL).plan
+    plan = solve(from_zoo("llama"), "2x2", (Parallelism.ZERO3, Parallelism.TENSOR), cluster=LOCAL).plan
     down = plan.parameters["model.layers.0.mlp.down_proj.weight"]
     assert (down.layout, down.zero) == ((Shard(0), Shard(1)), 3)
     assert {layout[0] for layout in plan.inputs.values()} == {Shard(0)}

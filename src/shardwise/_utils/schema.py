@@ -74,7 +74,7 @@ _LONGEST_KEY = 40
 _CAUSE_AND_PATH = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?", re.DOTALL)
 
 
-Natural = Annotated[int, msgspec.Meta(ge=0, description="a whole number from 0 up")]
+Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1, description="a whole number from 0 up")]
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -87,18 +87,18 @@ def within(least: float, most: float) -> msgspec.Meta:
     return msgspec.Meta(ge=least, le=most, description=f"a {whole}number from {least:,} to {most:,}")
 
 
-def convert(value: Any, kind: type[T], if_missing: str) -> T:
-    """Parsed JSON or TOML as a `kind`. `if_missing` is the remedy for a key that is not there."""
+def convert(value: Any, kind: type[T], remedy: str) -> T:
+    """Parsed JSON or TOML as a `kind`. `remedy` is for faults that have none of their own."""
     try:
         # Tools that hold every number as a float write 2 as 2.0, which the strict mode refuses.
         return msgspec.convert(value, kind, strict=False)
     except UnicodeEncodeError as error:  # JSON can spell half of a surrogate pair.
         raise UsageError(f"{brief(error.object)} is not valid text. Correct it.") from None
     except msgspec.ValidationError as error:
-        raise UsageError(_explain(str(error), value, kind, if_missing)) from None
+        raise UsageError(_explain(str(error), value, kind, remedy)) from None
 
 
-def _explain(message: str, value: Any, kind: Any, if_missing: str) -> str:
+def _explain(message: str, value: Any, kind: Any, remedy: str) -> str:
     """msgspec gives a cause and a path. Following the path finds the value, and what would be right there."""
     match = _CAUSE_AND_PATH.fullmatch(message)
     assert match
@@ -108,16 +108,16 @@ def _explain(message: str, value: Any, kind: Any, if_missing: str) -> str:
             break
         fields = {field.name: field for field in msgspec.structs.fields(kind)}
         if unknown := [str(key)[:_LONGEST_KEY] for key in value if key not in fields]:
-            remedy = did_you_mean(unknown[0].lower(), fields) or f"The keys here are {', '.join(fields)}."
-            return f"Unknown key {prefix + unknown[0]!r}. {remedy}"
+            hint = did_you_mean(unknown[0].lower(), fields) or f"The keys here are {', '.join(fields)}."
+            return f"Unknown key {prefix + unknown[0]!r}. {hint}"
         if missing := [prefix + key for key, field in fields.items() if field.required and key not in value]:
-            return f"No value for {', '.join(missing)}. {if_missing}"
+            return f"No value for {', '.join(missing)}. {remedy}"
         if step not in fields:  # The fault is in an item of a list or a mapping.
-            return f"{path}: {cause}."
+            return f"{path}: {cause}. {remedy}"
         value, kind, prefix = value[step], fields[step].type, f"{prefix}{step}."
         if type(None) in get_args(kind):
             kind = get_args(kind)[0]
-    problem = f"{brief(value)} is not {wanted}." if (wanted := _wanted(kind)) else f"{cause}."
+    problem = f"{brief(value)} is not {wanted}." if (wanted := _wanted(kind)) else f"{cause}. {remedy}"
     return f"{path}: {problem}" if path else problem
 
 

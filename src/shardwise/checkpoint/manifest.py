@@ -140,7 +140,9 @@ def _digest(contents: Any) -> str:
 def _entry(name: str, saved: _SavedTensor, shards: list[ShardFile]) -> TensorEntry:
     meta = TensorMeta.parse(saved.dtype, saved.shape)
     for rank, offset, start, size in saved.pieces:
-        inside = all(at + length <= limit for at, length, limit in zip(start, size, meta.shape, strict=True))
+        inside = len(start) == len(size) == len(meta.shape) and all(
+            at + length <= limit for at, length, limit in zip(start, size, meta.shape, strict=True)
+        )
         stop = offset + TensorMeta(meta.dtype, size).nbytes
         if not (inside and rank < len(shards) and stop <= shards[rank].size):
             raise ValueError(f"a piece of {name} is out of bounds")

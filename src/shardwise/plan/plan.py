@@ -3,7 +3,6 @@
 import enum
 import json
 import os
-import typing
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal
@@ -21,8 +20,7 @@ from shardwise.layout.placement import parse_placement
 PIPELINE = "pp"
 """The mesh axis of a pipeline. It is always the first, and layouts leave it out."""
 ScheduleName = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
-SCHEDULES = typing.get_args(ScheduleName)
-"""The values of `graph.pipeline_schedules.Schedule`, for code that must not import the graph engine."""
+"""The values of the graph engine's `Schedule`, which a data-parallel script must not import."""
 
 
 def pipeline_ranks(mesh: Mesh) -> int:
@@ -214,7 +212,7 @@ class _SavedParameter(Record, frozen=True):
 
 
 class _SavedPlan(Record, frozen=True):
-    format_version: Annotated[int, within(1, FORMAT_VERSION)]
+    format_version: Annotated[int, msgspec.Meta(ge=1, le=FORMAT_VERSION, description="a known version")]
     mesh: Annotated[dict[_Text, _Count], msgspec.Meta(min_length=1, max_length=_MOST_AXES)]
     axes: tuple[_Text, ...]
     shards: _SavedShards

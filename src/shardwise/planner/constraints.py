@@ -108,7 +108,7 @@ Pin = tuple[Placement | None, ...]
 _COMMA = re.compile(r",(?![^\[]*\])")
 
 
-class Use(enum.Enum):
+class Parallelism(enum.Enum):
     """What a preset does with an axis. The first four split the rows, at each stage of ZeRO."""
 
     DDP, ZERO1, ZERO2, ZERO3 = range(4)
@@ -117,18 +117,18 @@ class Use(enum.Enum):
 
 @dataclass(frozen=True)
 class Constraints:
-    uses: tuple[Use, ...] = ()
+    uses: tuple[Parallelism, ...] = ()
     parameters: Mapping[str, Pin] = field(default_factory=dict)
     inputs: Pin | None = None
 
     def limits(self, folding: Folding, rows: RowSplit, mesh: Mesh) -> list[tuple[Allowed, ...]]:
-        tensor = TensorAxis(folding.ir) if Use.TENSOR in self.uses else None
+        tensor = TensorAxis(folding.ir) if Parallelism.TENSOR in self.uses else None
         limits = []
         for variable in folding.variables:
             allowed = [Allowed(tuple(range(len(variable.signature.strategies))))] * len(mesh.shape)
             by_rows = rows.strategies.get(variable.ops[0]) if variable.ops else None
             for axis, use in enumerate(self.uses):
-                if tensor and use is Use.TENSOR:
+                if tensor and use is Parallelism.TENSOR:
                     allowed[axis] = tensor.allowed(variable, by_rows)
                 else:
                     allowed[axis] = _by_rows(variable, by_rows, use, bool(rows.strategies))
@@ -193,14 +193,14 @@ def _pinned(variable: Variable, name: str, allowed: Allowed, pin: Placement) -> 
             dict.fromkeys(str(variable.signature.strategies[i].outputs[0]) for i in allowed.strategies)
         )
         raise UsageError(
-            f"{name}, of shape {list(spec.shape)}, cannot be pinned as {pin}. It can lie as {possible}."
+            f"{name}, of shape {list(spec.shape)}, cannot be pinned as {pin}. It can be {possible}."
         )
     return Allowed(strategies, tuple(s for s in allowed.stages if (s == 3) != isinstance(pin, Replicate)))
 
 
-def _by_rows(variable: Variable, by_rows: int | None, use: Use, has_rows: bool) -> Allowed:
+def _by_rows(variable: Variable, by_rows: int | None, use: Parallelism, has_rows: bool) -> Allowed:
     if variable.param:
-        frozen = not variable.param.trained and use is not Use.ZERO3
+        frozen = not variable.param.trained and use is not Parallelism.ZERO3
         return Allowed((SUMMED,), (0 if frozen else int(use.value),))
     if by_rows is not None:
         return Allowed((by_rows,))

@@ -26,9 +26,9 @@ from shardwise.planner.ilp import Costs
 from shardwise.rules.call import Spec
 from shardwise.rules.strategy import clash
 
-# --- The cost of a parameter's state under ZeRO ---
-
 Axes = tuple[int, ...]
+Choice = tuple[int, ...]
+"""An index into a signature's strategies, for each axis."""
 
 _BUCKET_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}  # Smaller parameters share a collective.
 
@@ -51,12 +51,23 @@ class StateSeconds(NamedTuple):
     optimizer: float = 0.0
 
 
-class ZeroOption(NamedTuple):
-    figures: tuple[float, ...]  # of memory, from OWN to PIECE
-    zero: int
-    sharded: Axes
-    state: StateSeconds
-    traffic: tuple[ParamCollective, ...]
+class Option(NamedTuple):
+    choice: Choice
+    layouts: tuple[int, ...]  # the number of each tensor's layout
+    seconds: float  # of one call, or of one parameter in one step
+    figures: tuple[float, ...]  # of memory: a parameter's from OWN to PIECE, or the bytes of each result
+    zero: int = 0
+    sharded: tuple[int, ...] = ()
+    state: StateSeconds = StateSeconds()
+    traffic: tuple[ParamCollective, ...] = ()
+
+    @property
+    def summed(self) -> Axes:
+        """For a parameter, the axes along which its gradient is summed."""
+        return tuple(axis for axis, index in enumerate(self.choice) if index == SUMMED)
+
+
+# --- The cost of a parameter's state under ZeRO ---
 
 
 @dataclass(frozen=True)
@@ -68,23 +79,23 @@ class ZeroCosts:
     passes: int
     optimizer_states: int
 
-    def zero_options(self, param: ParamInfo, summed: Axes, piece: float, rows: float) -> Iterator[ZeroOption]:
-        """For a parameter that is computed with in pieces of so many elements and rows. Any of the axes
-        along which its gradient is `summed` can shard those rows."""
-        yield self._zero_option(param, 0, (), summed, piece, piece)
+    def options(self, plain: Option, param: ParamInfo, piece: float, rows: float) -> Iterator[Option]:
+        """`plain` with each way to shard the state of a parameter whose piece has so many elements and rows.
+
+        Any of the axes along which its gradient is summed can shard those rows.
+        """
+        summed = plain.summed
+        yield self._option(plain, param, 0, (), piece, piece)
         # The first of equals wins. ZeRO-1 saves time over ZeRO-2 only by reducing once for many passes.
         stages = (3, 2, 1) if self.cluster.shared_memory else (2, 1, 3)
         for count in range(len(summed) if param.spec.shape else 0, 0, -1):
             for sharded in itertools.combinations(summed, count):
-                replicated = tuple(axis for axis in summed if axis not in sharded)
                 own = piece and piece / rows * math.ceil(rows / self.fabric(*sharded).size)
-                yield from (
-                    self._zero_option(param, zero, sharded, replicated, piece, own) for zero in stages
-                )
+                yield from (self._option(plain, param, zero, sharded, piece, own) for zero in stages)
 
-    def _zero_option(
-        self, param: ParamInfo, zero: int, sharded: Axes, replicated: Axes, piece: float, own: float
-    ) -> ZeroOption:
+    def _option(
+        self, plain: Option, param: ParamInfo, zero: int, sharded: Axes, piece: float, own: float
+    ) -> Option:
         stream, passes, width = self.cluster.compute.stream_seconds, self.passes, param.spec.dtype.itemsize
         is_gathered = zero > 0 and not self.cluster.shared_memory
         unshards_per_use = is_gathered and zero == 3  # rather than once a step
@@ -107,7 +118,7 @@ class ZeroCosts:
             gradient, stepped, often = (own, own, passes) if zero >= 2 else (piece, own, 1)
             if sharded:
                 reductions.append(self._traffic(Move.REDUCE_SCATTER, sharded, piece, own, width, often))
-            if replicated:
+            if replicated := tuple(axis for axis in plain.summed if axis not in sharded):
                 reductions.append(self._traffic(Move.ALL_REDUCE, replicated, own, own, width, often))
 
         state = StateSeconds(
@@ -116,9 +127,8 @@ class ZeroCosts:
             stream((3 + 2 * self.optimizer_states) * stepped * width),
         )
         held = (resident * width, gradient * width, stepped * width * self.optimizer_states)
-        return ZeroOption(
-            (*held, piece * unshards_per_use, piece), zero, sharded, state, (*gathers, *reductions)
-        )
+        figures, traffic = (*held, piece * unshards_per_use, piece), (*gathers, *reductions)
+        return Option(plain.choice, plain.layouts, sum(state), figures, zero, sharded, state, traffic)
 
     def _traffic(
         self, move: Move, axes: Axes, before: float, after: float, width: int, calls: int
@@ -133,10 +143,7 @@ def _seconds(traffic: list[ParamCollective]) -> float:
     return sum(each.calls * each.seconds for each in traffic)
 
 
-# --- Options ---
-
-Choice = tuple[int, ...]
-"""An index into a signature's strategies, for each axis."""
+# --- The options on one mesh ---
 
 
 @dataclass(frozen=True)
@@ -174,17 +181,6 @@ class _Price:
 
     def __call__(self, move: Move, axis: int, elements: Any) -> Any:
         return self.fabrics[1 << axis].seconds(move, elements * self.itemsize)
-
-
-class Option(NamedTuple):
-    choice: Choice
-    layouts: tuple[int, ...]  # the number of each tensor's layout
-    seconds: float  # of one call, or of one parameter in one step
-    figures: tuple[float, ...]  # of memory
-    zero: int = 0
-    sharded: tuple[int, ...] = ()
-    state: StateSeconds = StateSeconds()
-    traffic: tuple[ParamCollective, ...] = ()
 
 
 class Catalogue:
@@ -230,9 +226,6 @@ class Catalogue:
             self._crossings[key] = seconds.item(), copies.item()
         return self._crossings[key]
 
-    def layout(self, variable: Variable, option: Option, place: int) -> Layout:
-        return tuple(variable.signature.strategies[index].placements[place] for index in option.choice)
-
     def layouts(self, shape: Shape) -> Layouts:
         if shape not in self._layouts:
             self._layouts[shape] = Layouts(shape, self._placements[shape], self.grid.mesh)
@@ -268,7 +261,9 @@ class Catalogue:
             return []
         option = Option(choice, tuple(numbers), 0.0, tuple(sizes[signature.arity :]))
         if param:
-            return list(self._param_options(option, param))
+            table = self.layouts(param.spec.shape)
+            rows = table.lengths.item(numbers[1], 0) if param.spec.shape else 0
+            return list(self._zero_costs.options(option, param, table.elements.item(numbers[1]), rows))
         return [option._replace(seconds=self._seconds(signature, option, sizes))]
 
     def _seconds(self, signature: OpSignature, option: Option, sizes: Sequence[float]) -> float:
@@ -284,13 +279,6 @@ class Catalogue:
             piece = self._codes(signature)[place][0].lengths.item(option.layouts[place], dim)
             share *= piece / (signature.tensors[place].shape[dim] or 1)
         return self.cluster.compute.seconds(_work(signature), share, [int(size) for size in sizes])
-
-    def _param_options(self, option: Option, param: ParamInfo) -> Iterator[Option]:
-        summed = tuple(axis for axis, index in enumerate(option.choice) if index == SUMMED)
-        table, layout = self.layouts(param.spec.shape), option.layouts[1]
-        piece, rows = table.elements.item(layout), table.lengths.item(layout, 0) if param.spec.shape else 0
-        for zero_option in self._zero_costs.zero_options(param, summed, piece, rows):
-            yield Option(option.choice, option.layouts, sum(zero_option.state), *zero_option)
 
 
 @functools.lru_cache(maxsize=8)

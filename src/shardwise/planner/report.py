@@ -41,13 +41,12 @@ class Collective(NamedTuple):
 
 def _collectives_of(candidate: "Candidate") -> list[Collective]:
     solution, simulator = candidate.solution, candidate.simulator
-    catalogue, variables, grid = solution.catalogue, simulator.folding.variables, solution.catalogue.grid
+    variables, grid = simulator.folding.variables, solution.catalogue.grid
     totals: dict[tuple[str, Move, tuple[int, ...]], np.ndarray] = defaultdict(lambda: np.zeros(3))
 
     crossings = simulator.runs(candidate.recomputed)[1] * simulator.pipeline.micro_batches
     for edge, count in zip(simulator.folding.edges, crossings, strict=True):
-        source = catalogue.layout(variables[edge.maker], solution.options[edge.maker], edge.made)
-        target = catalogue.layout(variables[edge.reader], solution.options[edge.reader], edge.read)
+        source, target = solution.layout(edge.maker, edge.made), solution.layout(edge.reader, edge.read)
         is_gradient = variables[edge.reader].param is not None
         carries = "gradients" if is_gradient else "parameters" if edge.surcharge > 1 else "activations"
         for step in grid.steps(edge.spec, source, target):
@@ -239,7 +238,7 @@ def _layouts_table(report: Report) -> Table:
     if any(each.zero for each in plan.parameters.values()):
         notes.append(
             "ZeRO-1 shards optimizer state, ZeRO-2 gradients too, and ZeRO-3 also the parameter, which is "
-            "gathered for use. Any other split is computed with as it lies."
+            "gathered for use. Any other split is kept in the computation."
         )
     axes = (f"{name}={size}" for name, size in zip(mesh.names, mesh.shape, strict=True))
     return Table("Layouts", ["tensor", "shape", *axes, "state", *["pp rank"] * piped], rows, notes=notes)

@@ -21,7 +21,7 @@ from shardwise.graph.pipeline_stages import balanced_cuts
 from shardwise.layout import Mesh
 from shardwise.plan import PIPELINE, Plan, Prediction, Scope, Solver, pipeline_ranks, stage_mesh
 from shardwise.planner.budget import BudgetSearch, Candidate
-from shardwise.planner.constraints import Constraints, Pin, Use, match_pins, parse_pin
+from shardwise.planner.constraints import Constraints, Parallelism, Pin, match_pins, parse_pin
 from shardwise.planner.folding import Folding
 from shardwise.planner.options import Catalogue, Grid
 from shardwise.planner.request import NothingFits, Request, check_mesh, meshes_of
@@ -113,7 +113,7 @@ _PERSISTENT = ("parameters", "optimizer")  # the kinds of memory that micro-batc
 class MeshSearch:
     """The search on one mesh: a run for each number of micro-batches, then the presets and the schedules."""
 
-    def __init__(self, problem: Problem, mesh: Mesh, uses: tuple[Use, ...] = ()) -> None:
+    def __init__(self, problem: Problem, mesh: Mesh, uses: tuple[Parallelism, ...] = ()) -> None:
         check_mesh(mesh)
         self.mesh, self._problem, self.started = mesh, problem, time.perf_counter()
         """When the search began, or would have, had it not been set aside for other meshes."""
@@ -157,9 +157,9 @@ class MeshSearch:
     def try_presets(self) -> dict[str, Prediction]:
         """Prices the presets, and offers each to the search, so that no plan is slower than one that fits."""
         presets = {
-            "DDP": (Use.DDP,) * self._axes,
-            "ZeRO-3": (Use.ZERO3,) * self._axes,
-            "tensor parallel": (*[Use.ZERO1] * (self._axes - 1), Use.TENSOR),
+            "DDP": (Parallelism.DDP,) * self._axes,
+            "ZeRO-3": (Parallelism.ZERO3,) * self._axes,
+            "tensor parallel": (*[Parallelism.ZERO1] * (self._axes - 1), Parallelism.TENSOR),
         }
         return {name: self._preset(uses) for name, uses in presets.items()}
 
@@ -212,7 +212,7 @@ class MeshSearch:
         link = fabric_of(problem.cluster, self.mesh, (0,))
         return BudgetSearch(search, simulator, link, problem.budget, request.recompute)
 
-    def _preset(self, uses: tuple[Use, ...]) -> Prediction:
+    def _preset(self, uses: tuple[Parallelism, ...]) -> Prediction:
         """At its quickest if it fits, and otherwise at its smallest."""
         problem, budget = self._problem, self._problem.budget
         competes = not (self._constraints.parameters or self._constraints.inputs or problem.request.relax)
@@ -294,12 +294,12 @@ class Planner:
     """Plans one workload, on one mesh or on each that some devices can form."""
 
     def __init__(self, workload: Workload, cluster: Cluster, request: Request | None = None) -> None:
-        self.workload, self.cluster, self.request = workload, cluster, request or Request()
+        self.workload, self.request = workload, request or Request()
         self._problem = Problem(workload, cluster, self.request)
         self.budget, self.seeds = self._problem.budget, self._problem.seeds
         self._leader: tuple[MeshSearch, float] | None = None  # of the last ranking, with the seconds it took
 
-    def plan(self, mesh: Mesh, uses: tuple[Use, ...] = (), *, presets: bool = True) -> Outcome:
+    def plan(self, mesh: Mesh, uses: tuple[Parallelism, ...] = (), *, presets: bool = True) -> Outcome:
         """The quickest plan on `mesh` that fits. `uses` makes it a preset, with a use for each stage axis."""
         if self._leader and self._leader[0].mesh == mesh and not uses:
             mesh_search, spent = self._leader

@@ -270,9 +270,7 @@ class Simulator:
         """The most that a rank holds, if it recomputes so many of its blocks."""
         stages = self._stages(rank, recomputed)
         profiles = {stage: liveness.profile(solution) for stage, liveness in stages.items()}
-        persistent = {
-            kind: self._persistent(rank, kind) @ solution.figures for kind in (OWN, GRADIENT, OPTIMIZER)
-        }
+        parameters, gradients, optimizer = self._persistent_bytes(solution, rank)
 
         @functools.cache
         def extremes(stage: int, kind: Pass, room: float) -> tuple[int, Costs, Costs]:
@@ -283,36 +281,30 @@ class Simulator:
             return steps.start + max(at - 1, 0) // 2, growth[:, at], growth[:, -1]
 
         held = np.zeros(3)
-        most, where = np.array([0, 0, persistent[GRADIENT]]), Moment(rank, len(self.actions[rank]), None)
+        most, where = np.array([0, 0, gradients]), Moment(rank, len(self.actions[rank]), None)
         for index, (kind, stage, micro_batch) in enumerate(self.actions[rank]):
-            step, rise, change = extremes(stage, kind, 0 if micro_batch else persistent[GRADIENT] - held[-1])
+            step, rise, change = extremes(stage, kind, 0 if micro_batch else gradients - held[-1])
             if (held + rise).sum() > most.sum():
                 later = stages[stage].timeline.steps[step : stages[stage].timeline.passes[kind].stop]
                 op = next((each.op for each in later if each.op >= 0 and not each.is_recompute), None)
                 most, where = held + rise, Moment(rank, index + (op is None), op)
             held = held + change
-        kinds = {
-            "parameters": persistent[OWN],
-            "optimizer": persistent[OPTIMIZER],
-            **Profile(*most)._asdict(),
-        }
+        kinds = {"parameters": parameters, "optimizer": optimizer, **Profile(*most)._asdict()}
         return Peak({kind: round(kinds[kind]) for kind in MEMORY_KINDS}, where)
 
     def memory_timeline(self, solution: Solution, rank: int, recomputed: int) -> dict[str, Costs]:
         """A rank's bytes by kind, at each step of each of its actions."""
         stages, held, parts = self._stages(rank, recomputed), np.zeros((3, 1)), []
         profiles = {stage: liveness.profile(solution) for stage, liveness in stages.items()}
-        persistent = {
-            kind: self._persistent(rank, kind) @ solution.figures for kind in (OWN, GRADIENT, OPTIMIZER)
-        }
+        parameters, gradients, optimizer = self._persistent_bytes(solution, rank)
         for kind, stage, micro_batch in self.actions[rank]:
-            room = 0 if micro_batch else persistent[GRADIENT] - held[-1, 0]
+            room = 0 if micro_batch else gradients - held[-1, 0]
             growth = _growth(profiles[stage], stages[stage].timeline.passes[kind], room)
             parts.append(held + growth[:, 1::2])
             held = held + growth[:, -1:]
         kinds = Profile(*np.concatenate([*parts, held], 1))._asdict()
         flat = np.ones_like(kinds["gradients"])
-        kinds |= {"parameters": persistent[OWN] * flat, "optimizer": persistent[OPTIMIZER] * flat}
+        kinds |= {"parameters": parameters * flat, "optimizer": optimizer * flat}
         return {kind: kinds[kind] for kind in MEMORY_KINDS}
 
     def predict(self, solution: Solution, recomputed: Sequence[int], link: Fabric) -> Prediction:
@@ -420,6 +412,9 @@ class Simulator:
                 moment.op
             )
         return reached
+
+    def _persistent_bytes(self, solution: Solution, rank: int) -> list[float]:
+        return [float(self._persistent(rank, each) @ solution.figures) for each in (OWN, GRADIENT, OPTIMIZER)]
 
     def _persistent(self, rank: int, figure: int) -> Costs:
         weights, stored = np.zeros(self.folding.figures), np.flatnonzero(self._held[rank])

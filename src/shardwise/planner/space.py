@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwise.errors import PlanError
 from shardwise.graph.ir import SUMMED, OpSignature
-from shardwise.layout import Shard
+from shardwise.layout import Layout, Shard
 from shardwise.planner.folding import Folding, Variable
 from shardwise.planner.ilp import Costs, Minimum, Picks, Terms, minimise
 from shardwise.planner.options import Catalogue, Choice, Grid, Option
@@ -54,14 +54,19 @@ class Solution:
         self.figures = np.array([*itertools.chain.from_iterable(o.figures for o in options), *self.copies])
         """The variables' figures of memory, and then the edges'."""
 
+    def layout(self, variable: int, place: int) -> Layout:
+        """Of one of a variable's tensors."""
+        strategies = self.catalogue.folding.variables[variable].signature.strategies
+        return tuple(strategies[index].placements[place] for index in self.options[variable].choice)
+
     def value(self, weights: Weights) -> float:
         return float(
             self.seconds @ weights.calls + self.transfers @ weights.crossings + self.figures @ weights.held
         )
 
 
-class Menu:
-    """Some of one variable's options, as arrays."""
+class Domain:
+    """The options that one variable may take, as arrays."""
 
     def __init__(self, options: Sequence[Option]) -> None:
         self.options = options
@@ -74,7 +79,7 @@ class Menu:
 @dataclass(frozen=True, eq=False)
 class Space:
     catalogue: Catalogue
-    menus: Sequence[Menu]
+    domains: Sequence[Domain]
     crossings: Sequence[tuple[Costs, Costs]]  # each edge's seconds and bytes, by the options at its ends
 
     def terms(self, weights: Weights) -> Terms:
@@ -82,10 +87,10 @@ class Space:
         held, offsets = weights.held, folding.offsets.tolist()
         holds = np.add.reduceat(np.append(held, 0), folding.offsets) > 0
         unary = {}
-        for at, (menu, calls) in enumerate(zip(self.menus, weights.calls.tolist(), strict=True)):
-            unary[at] = menu.seconds * calls
+        for at, (domain, calls) in enumerate(zip(self.domains, weights.calls.tolist(), strict=True)):
+            unary[at] = domain.seconds * calls
             if holds[at]:
-                unary[at] += menu.figures @ held[offsets[at] : offsets[at + 1]]
+                unary[at] += domain.figures @ held[offsets[at] : offsets[at + 1]]
         terms = Terms(unary)
         counts = zip(weights.crossings.tolist(), held[offsets[-1] :].tolist(), strict=True)
         for edge, (seconds, copies), (count, memory_cost) in zip(
@@ -99,53 +104,55 @@ class Space:
         return terms
 
     def picks(self, choices: Sequence[Choice | None]) -> Picks:
-        """For those variables whose menus have the choice."""
-        pairs = enumerate(zip(self.menus, choices, strict=True))
-        return {at: menu.places[choice] for at, (menu, choice) in pairs if choice and choice in menu.places}
+        """For those variables whose domains have the choice."""
+        pairs = enumerate(zip(self.domains, choices, strict=True))
+        return {
+            at: domain.places[choice] for at, (domain, choice) in pairs if choice and choice in domain.places
+        }
 
     def solution(self, picks: Picks) -> Solution:
-        return Solution(self.catalogue, [menu.options[picks[at]] for at, menu in enumerate(self.menus)])
+        return Solution(self.catalogue, [domain.options[picks[at]] for at, domain in enumerate(self.domains)])
 
 
 class Spaces:
-    """Makes the spaces of one catalogue. They share their menus and the prices between those."""
+    """Makes the spaces of one catalogue. They share their domains and the prices between those."""
 
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
-        self._menus: dict[object, Menu] = {}
+        self._domains: dict[object, Domain] = {}
         self._prices: dict[object, tuple[Costs, Costs]] = {}
 
-    def menu(
+    def domain(
         self, variable: Variable, allowed: tuple[Allowed, ...], centre: Choice | None, radius: int
-    ) -> Menu:
+    ) -> Domain:
         """The allowed options that differ from `centre` on at most `radius` axes. Without one, all."""
-        if (key := (variable.signature, variable.param, allowed, centre, radius)) not in self._menus:
+        if (key := (variable.signature, variable.param, allowed, centre, radius)) not in self._domains:
             options = (
                 option
                 for choice in _ball([each.strategies for each in allowed], centre, radius)
                 for option in self.catalogue.options(variable, choice)
                 if not variable.param or _is_allowed(option, allowed, bool(variable.param.spec.shape))
             )
-            self._menus[key] = Menu(_distinct(self.catalogue, variable.signature, options))
-        return self._menus[key]
+            self._domains[key] = Domain(_distinct(self.catalogue, variable.signature, options))
+        return self._domains[key]
 
-    def of(self, menus: Sequence[Menu]) -> Space:
+    def of(self, domains: Sequence[Domain]) -> Space:
         catalogue, edges = self.catalogue, self.catalogue.folding.edges
         keys = [
-            (menus[e.maker], e.made, menus[e.reader], e.read, e.spec.dtype, e.surcharge, e.keeps)
+            (domains[e.maker], e.made, domains[e.reader], e.read, e.spec.dtype, e.surcharge, e.keeps)
             for e in edges
         ]
         fresh = {key: edge for key, edge in zip(keys, edges, strict=True) if key not in self._prices}
         sources: dict[Spec, list[int]] = defaultdict(list)
         for edge in fresh.values():
-            sources[edge.spec] += menus[edge.maker].layouts[edge.made].tolist()
+            sources[edge.spec] += domains[edge.maker].layouts[edge.made].tolist()
         for spec, numbers in sources.items():
             catalogue.routes(spec).prepare(numbers)
         for key, edge in fresh.items():
-            made, read = menus[edge.maker].layouts[edge.made], menus[edge.reader].layouts[edge.read]
+            made, read = domains[edge.maker].layouts[edge.made], domains[edge.reader].layouts[edge.read]
             seconds, copies = catalogue.crossings(edge, made, read)
             self._prices[key] = seconds + TIE * (made[:, None] != read), copies
-        return Space(catalogue, menus, [self._prices[key] for key in keys])
+        return Space(catalogue, domains, [self._prices[key] for key in keys])
 
 
 def _distinct(catalogue: Catalogue, signature: OpSignature, options: Iterable[Option]) -> list[Option]:
@@ -269,8 +276,8 @@ class LayoutSearch:
     def around(self, centre: Solution | None, weights: Weights) -> Solved:
         """The best plan within the radius of `centre`."""
         choices = None if centre is None else [option.choice for option in centre.options]
-        menus = self._menus(self._limits, None if self.is_full else choices, self.radius or 0)
-        return self._solve(menus, weights, self.gap, choices)
+        domains = self._domains(self._limits, None if self.is_full else choices, self.radius or 0)
+        return self._solve(domains, weights, self.gap, choices)
 
     def _stitched(self, weights: Weights) -> Solution:
         """Each axis solved alone, and then the solutions side by side."""
@@ -282,12 +289,14 @@ class LayoutSearch:
             for axis in self._axes
         ]
         choices = list(map(self._without_conflict, variables, self._limits, zip(*columns, strict=True)))
-        return self._solve(self._menus(self._limits, choices), weights, ROUGH).solution
+        return self._solve(self._domains(self._limits, choices), weights, ROUGH).solution
 
     def _without_conflict(self, variable: Variable, allowed: tuple[Allowed, ...], choice: Choice) -> Choice:
         """`choice`, or the nearest that has no conflict between its axes."""
-        menus = (self._spaces.menu(variable, allowed, choice, radius) for radius in range(len(choice) + 1))
-        nearest = next((menu for menu in menus if menu.options), None)
+        domains = (
+            self._spaces.domain(variable, allowed, choice, radius) for radius in range(len(choice) + 1)
+        )
+        nearest = next((domain for domain in domains if domain.options), None)
         return choice if nearest is None else nearest.options[int(nearest.seconds.argmin())].choice
 
     def _conditioned(self, weights: Weights) -> Solution:
@@ -298,26 +307,28 @@ class LayoutSearch:
         for axis in self._axes:
             pairs = zip(self._limits, choices, strict=True)
             limits = [_free_along(axis, allowed, choice) for allowed, choice in pairs]
-            solution = self._solve(self._menus(limits), weights, ROUGH).solution
+            solution = self._solve(self._domains(limits), weights, ROUGH).solution
             choices = [option.choice for option in solution.options]
         return solution
 
-    def _menus(self, limits: Limits, centres: Sequence[Choice] | None = None, radius: int = 0) -> list[Menu]:
-        menus = []
+    def _domains(
+        self, limits: Limits, centres: Sequence[Choice] | None = None, radius: int = 0
+    ) -> list[Domain]:
+        domains = []
         for at, (variable, allowed) in enumerate(zip(self.folding.variables, limits, strict=True)):
-            menus.append(self._spaces.menu(variable, allowed, centres[at] if centres else None, radius))
-            if not menus[-1].options:
+            domains.append(self._spaces.domain(variable, allowed, centres[at] if centres else None, radius))
+            if not domains[-1].options:
                 what = variable.names[0] if variable.names else variable.signature.name
                 raise PlanError(
                     f"No layout of {what}, of shape {list(variable.signature.tensors[-1].shape)}, keeps to "
                     f"the pins on mesh {self.catalogue.grid.mesh}. Loosen its pin, or use '*' for an axis."
                 )
-        return menus
+        return domains
 
     def _solve(
-        self, menus: Sequence[Menu], weights: Weights, gap: float, start: Sequence[Choice] | None = None
+        self, domains: Sequence[Domain], weights: Weights, gap: float, start: Sequence[Choice] | None = None
     ) -> Solved:
-        space = self._spaces.of(menus)
+        space = self._spaces.of(domains)
         hints = [space.picks(choices) for choices in (start, *self._hints) if choices]
         minimum = minimise(space.terms(weights), relax=self.relax, gap=gap, hints=hints)
         ties = TIE * float(weights.crossings.sum())

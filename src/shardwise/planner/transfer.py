@@ -22,7 +22,7 @@ from shardwise.planner.budget import Candidate
 from shardwise.planner.folding import Folding, Variable
 from shardwise.planner.ilp import estimate
 from shardwise.planner.options import Catalogue, Choice, Grid
-from shardwise.planner.space import Allowed, Menu, Solution, Spaces, Weights
+from shardwise.planner.space import Allowed, Domain, Solution, Spaces, Weights
 
 _BLOCKS = re.compile(r"\[[^\]]*\]")
 
@@ -44,17 +44,18 @@ def plan_of(candidate: Candidate, mesh: Mesh, solver: Solver) -> Plan:
 
 def layouts_of(solution: Solution, holders: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
     """The fields of a plan that hold layouts."""
-    catalogue, folding = solution.catalogue, solution.catalogue.folding
+    folding = solution.catalogue.folding
     parameters = {}
     for name, at in folding.parameters.items():
         option, shape = solution.options[at], folding.ir.parameters[name].shape
-        compute = catalogue.layout(folding.variables[at], option, 1)
-        summed = tuple(axis for axis, index in enumerate(option.choice) if index == SUMMED)
-        parameters[name] = ParamLayout(shape, compute, summed, option.sharded, option.zero, holders[name])
+        compute = solution.layout(at, 1)
+        parameters[name] = ParamLayout(
+            shape, compute, option.summed, option.sharded, option.zero, holders[name]
+        )
     operators, inputs = defaultdict(list), {}
     for op, at in zip(folding.ir.ops, folding.of_op.tolist(), strict=True):
         if op.role is Role.BATCH:
-            inputs[op.name] = catalogue.layout(folding.variables[at], solution.options[at], 0)
+            inputs[op.name] = solution.layout(at, 0)
         elif _is_recorded(op):
             operators[_section(op)].append(_written(op.signature, solution.options[at].choice))
     zero = max((layout.zero for layout in parameters.values()), default=0)
@@ -76,11 +77,11 @@ def apply_plan(plan: Plan, ir: StepIR) -> Solution:
     spaces = Spaces(Catalogue(folding, grid, cluster, plan.micro_batches, optimizer_states=2))
     recorded = dict(_matches(plan, ir))
 
-    def menu(variable: Variable) -> Menu:
+    def domain(variable: Variable) -> Domain:
         signature = variable.signature
         if variable.param:
             allowed = _allowed_by_layout(signature, plan.parameters[variable.names[0]])
-            if not (own := spaces.menu(variable, allowed, None, 0)).options:
+            if not (own := spaces.domain(variable, allowed, None, 0)).options:
                 raise PlanError(
                     f"The plan's layout of {variable.names[0]} does not fit its shape. Plan again."
                 )
@@ -91,11 +92,11 @@ def apply_plan(plan: Plan, ir: StepIR) -> Solution:
             texts = tuple(f"-> {placement}" for placement in plan.inputs[op.name])
         # The strategies themselves; or like ones, where a block's size has changed; or any.
         for allowed in _like(signature, texts, len(grid.mesh.shape)):
-            if (own := spaces.menu(variable, allowed, None, 0)).options:
+            if (own := spaces.domain(variable, allowed, None, 0)).options:
                 return own
         raise AssertionError("every operator can run whole")
 
-    space = spaces.of([menu(variable) for variable in folding.variables])
+    space = spaces.of([domain(variable) for variable in folding.variables])
     ones = Weights(np.ones(len(folding.variables)), np.ones(len(folding.edges)), np.zeros(folding.figures))
     return space.solution(estimate(space.terms(ones)))
 

@@ -112,7 +112,7 @@ def _run(comm: Communicator, task: Task) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Sample:
+class TimedCall:
     work: Work
     nbytes: tuple[int, ...]
     seconds: float
@@ -132,10 +132,10 @@ class TimedGraph:
 
         Interpreter(nn.Module(), graph=self._graph).run(*self._arguments)
 
-    def samples(self, rounds: Times) -> list[Sample]:
+    def samples(self, rounds: Times) -> list[TimedCall]:
         calls = (Call.of_node(node) for node in self._graph.nodes if node.op == "call_function")
         return [
-            Sample(work_of(call), _nbytes(call), float(seconds))
+            TimedCall(work_of(call), _nbytes(call), float(seconds))
             for call, seconds in zip(calls, np.median(rounds, axis=0), strict=True)
             if call
         ]
@@ -153,7 +153,7 @@ _TINY_BYTES = 64 << 10
 _TRAFFIC, _ARITHMETIC = np.geomspace(1 / 4, 256, 321), np.geomspace(1 / 32, 256, 417)
 
 
-def fit_processor(start: Processor, samples: Sequence[Sample]) -> Processor:
+def fit_processor(start: Processor, samples: Sequence[TimedCall]) -> Processor:
     """`start` with its overheads and its kernels' slowdowns taken from the samples."""
     views = [each.seconds for each in samples if each.work.is_view]
     computing = [each for each in samples if not each.work.is_view]
@@ -166,7 +166,7 @@ def fit_processor(start: Processor, samples: Sequence[Sample]) -> Processor:
         full=Kernels(),
         half=Kernels(),
     )
-    families: defaultdict[tuple[bool, str], list[Sample]] = defaultdict(list)
+    families: defaultdict[tuple[bool, str], list[TimedCall]] = defaultdict(list)
     for each in computing:
         families[each.work.dtype in ("bf16", "fp16"), each.work.kernel].append(each)
     found: dict[bool, dict[str, Slowdown]] = {False: {}, True: {}}
@@ -175,7 +175,7 @@ def fit_processor(start: Processor, samples: Sequence[Sample]) -> Processor:
     return replace(bare, full=Kernels(**found[False]), half=Kernels(**found[True]))
 
 
-def _slowdown(bare: Processor, samples: Sequence[Sample]) -> Slowdown:
+def _slowdown(bare: Processor, samples: Sequence[TimedCall]) -> Slowdown:
     """The best pair on a grid. That needs no solver, and fits a roofline's `max` as well as a sum."""
     flops = _ARITHMETIC[:, None] if any(each.work.flops for each in samples) else np.ones((1, 1))
     # A figure that the samples say nothing about stays at 1.

@@ -119,7 +119,7 @@ def random_plan(seed, task, rows, mesh):
     options = []
     for variable in folding.variables:
         anything = (Allowed(tuple(range(len(variable.signature.strategies)))),) * len(grid.mesh.shape)
-        options.append(draw.choice(spaces.menu(variable, anything, None, 0).options))
+        options.append(draw.choice(spaces.domain(variable, anything, None, 0).options))
     holders = {name: rest.holders for name, rest in plan.parameters.items()}
     recompute = tuple(block for block in folding.ir.blocks if draw.random() < 0.5)
     return dataclasses.replace(

@@ -1,10 +1,11 @@
 import itertools
+from typing import get_args
 
 import pytest
 
 from shardwise.errors import PlanError, UsageError
 from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, receives, simulate
-from shardwise.plan.plan import SCHEDULES
+from shardwise.plan.plan import ScheduleName
 
 
 @pytest.mark.parametrize("schedule", Schedule)
@@ -75,4 +76,4 @@ def test_every_schedule_ends_even_if_sending_blocks(schedule):
 
 
 def test_plan_files_and_the_command_know_every_schedule():
-    assert tuple(Schedule) == SCHEDULES
+    assert tuple(Schedule) == get_args(ScheduleName)

@@ -24,7 +24,7 @@ from shardwise.graph.ir import StepIR
 from shardwise.plan import Plan, stage_mesh
 from shardwise.plan.plan import from_json, to_json
 from shardwise.plan.presets import StrategySpec
-from shardwise.planner.constraints import Use
+from shardwise.planner.constraints import Parallelism
 from shardwise.planner.request import Request
 from shardwise.planner.search import Planner
 from shardwise.planner.workload import Workload
@@ -77,7 +77,7 @@ def problem_of(ir: StepIR, *settings: object) -> str:
 
 # --- Finding a plan ---
 
-_USES = {"dp": Use.DDP, "fsdp": Use.ZERO3, "tp": Use.TENSOR}
+_USES = {"dp": Parallelism.DDP, "fsdp": Parallelism.ZERO3, "tp": Parallelism.TENSOR}
 _KEPT_PLANS = 256
 
 
