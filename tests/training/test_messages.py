@@ -15,7 +15,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.comm.staging import to_tensor
-from shardwise.graph.execute.global_batch import GlobalBatch
+from shardwise.engine.global_batch import GlobalBatch
 from tests.crew import on
 from tests.launch.test_exposure import Touch
 

@@ -22,13 +22,13 @@ def wrapper(cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torc
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
-def wrapper_like(cls: type[T], form: Tensor, base: Tensor) -> T:
-    """The same for a view of `base`, with the shape, strides and dtype of `form`."""
+def wrapper_like(cls: type[T], meta: Tensor, base: Tensor) -> T:
+    """The same for a view of `base`, with the shape, strides and dtype of `meta`."""
     if torch.is_inference_mode_enabled() != base.is_inference():
         with torch.inference_mode(base.is_inference()):  # They are to share a version counter.
-            return wrapper_like(cls, form, base)
+            return wrapper_like(cls, meta, base)
     return Tensor._make_wrapper_subclass(
-        cls, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype, device=base.device
+        cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=base.device
     )
 
 

@@ -264,7 +264,7 @@ class EagerEngine(Engine):
         if trains and nested.state.dp_group.world_size != self.state.dp_group.world_size:
             raise UsageError(
                 "loss_fn calls another distributed model, but the replicas of only one of the two train "
-                "apart. Give both the same strategy and sync=, or freeze the one that is called."
+                "independently. Give both the same strategy and sync=, or freeze the one that is called."
             )
         nested_pass = nested._pass("another model's loss_fn", kind, local_sgd=kind.takes_gradients)
         self._current.nested_passes.enter_context(nested_pass)

@@ -153,11 +153,11 @@ class Writer:
         self._arrays: dict[str, Tensor] = {}
         tree = self._write(value, name, 0)
         tensors = {str(key): tensor for key, tensor in self._tensors.items()} | self._arrays
-        forms = [
+        metas = [
             [key, TensorMeta(each.dtype, ()).dtype_name, each.shape, each.is_cpu, each.requires_grad]
             for key, each in tensors.items()
         ]
-        header = json.dumps([tree, forms], separators=(",", ":")).encode()
+        header = json.dumps([tree, metas], separators=(",", ":")).encode()
         self.data = b"".join([_LENGTH.pack(len(header)), header, *map(_bytes_of, tensors.values())])
 
     def _write(self, value: Any, path: str, depth: int) -> Any:
@@ -236,15 +236,15 @@ class Reader:
     def read(self, data: bytes) -> Any:
         try:
             start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-            tree, forms = json.loads(data[_LENGTH.size : start])
+            tree, metas = json.loads(data[_LENGTH.size : start])
             self._tensors = {}
-            for key, dtype, shape, is_cpu, requires_grad in forms:
-                form = TensorMeta.parse(dtype, shape)
-                tensor = to_tensor(data[start : start + form.nbytes])
-                tensor = tensor.view(form.dtype) if len(tensor) else tensor.to(form.dtype)
-                tensor = tensor.reshape(form.shape).to("cpu" if is_cpu else self._device)
+            for key, dtype, shape, is_cpu, requires_grad in metas:
+                meta = TensorMeta.parse(dtype, shape)
+                tensor = to_tensor(data[start : start + meta.nbytes])
+                tensor = tensor.view(meta.dtype) if len(tensor) else tensor.to(meta.dtype)
+                tensor = tensor.reshape(meta.shape).to("cpu" if is_cpu else self._device)
                 self._tensors[key] = tensor.requires_grad_(requires_grad)
-                start += form.nbytes
+                start += meta.nbytes
             return self._read(tree)
         except UsageError:
             raise

@@ -201,18 +201,18 @@ def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """A view has the strides that it would have in the whole tensor, by which torch decides when to copy."""
     base, *rest = args
 
-    def view(form: Tensor, index: int | None) -> ShardedTensor:
+    def view(meta: Tensor, index: int | None) -> ShardedTensor:
         def take(whole: Tensor) -> Tensor:
             seen = op(whole, *rest, **kwargs)
             return seen if index is None else seen[index]  # type: ignore[no-any-return]
 
-        sharded = wrapper_like(ShardedTensor, form, base)
+        sharded = wrapper_like(ShardedTensor, meta, base)
         sharded._contents, sharded._views = base._contents, (*base._views, take)
         return sharded
 
     blank = base._contents.local.new_empty(base._contents.sharding.shape, device="meta")
-    forms = op(base._seen_in(blank), *rest, **kwargs)
-    return view(forms, None) if isinstance(forms, Tensor) else [view(f, i) for i, f in enumerate(forms)]
+    metas = op(base._seen_in(blank), *rest, **kwargs)
+    return view(metas, None) if isinstance(metas, Tensor) else [view(f, i) for i, f in enumerate(metas)]
 
 
 def _compute_handler(op: Operator) -> Handler:

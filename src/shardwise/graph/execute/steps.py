@@ -20,13 +20,13 @@ from shardwise._torch.autograd import accumulation_hooks, gradient_hooks, leaves
 from shardwise.eager.steps import check_divisible, evaluating
 from shardwise.engine.base import TrainingState
 from shardwise.engine.gathered import unsharded_model
+from shardwise.engine.global_batch import GlobalBatch, checksum
 from shardwise.engine.loss import LocalLoss, LossAccumulator, LossFn, local_loss_of, measure_loss
 from shardwise.engine.rng import Randomness
 from shardwise.errors import CaptureError, PlanError, ShardwiseWarning, UsageError
 from shardwise.graph.execute import plan_cache
 from shardwise.graph.execute.engine import GraphEngine
 from shardwise.graph.execute.executor import MicroBatch, Scale
-from shardwise.graph.execute.global_batch import GlobalBatch, checksum
 from shardwise.graph.execute.graph_cache import CachedCall, CachedGraph, GraphCache, splits_classes
 from shardwise.graph.execute.plan_cache import CachedPlan
 from shardwise.graph.ir import GRADIENT, TARGETS, UPDATE, StepIR, Weighting
@@ -193,13 +193,15 @@ class GraphSteps:
         if (plan.micro_batches == 1 and not plan.cuts) or global_batch.rows == 1:
             return 1
         entry = call.entry
-        if (form := global_batch.form(entry.reads_lists)) not in (known := entry.micro_batches):
+        if (signature := global_batch.signature(entry.reads_lists)) not in (known := entry.micro_batches):
             is_exact = self._is_divisible(plan, call, global_batch)
-            form = global_batch.form(entry.reads_lists)  # Judging may have captured the first graph.
-            known[form] = plan.micro_batches if is_exact else 1
+            signature = global_batch.signature(
+                entry.reads_lists
+            )  # Judging may have captured the first graph.
+            known[signature] = plan.micro_batches if is_exact else 1
             if entry.gradients and not is_exact:
                 warnings.warn(_NOT_SPLIT, ShardwiseWarning, stacklevel=1)
-        return known[form]
+        return known[signature]
 
     def _is_divisible(self, plan: Plan, call: CachedCall, global_batch: GlobalBatch) -> bool:
         workload = self._workload(call, global_batch, splits_classes(plan))

@@ -29,16 +29,18 @@ class GlobalBatch:
         self._comm, self._device = comm, device
         own = 0 if batch is None else count_rows(batch)
         fields = {} if batch is None else _named_fields(batch)
-        forms = {path: _form(value, own) for path, value in fields.items() if own or not has_rows(value)}
-        notes = comm.exchange([batch is not None, own, forms], label)
+        descriptions = {
+            path: _describe(value, own) for path, value in fields.items() if own or not has_rows(value)
+        }
+        notes = comm.exchange([batch is not None, own, descriptions], label)
         self.exists = any(given for given, *_ in notes)
         self.spec = ShardSpec(tuple(count for _, count, _ in notes))
         self.rows = self.spec.length
         if not self.rows:
             return
         kinds = _agreed({rank: theirs for rank, (_, count, theirs) in enumerate(notes) if count})
-        if not all(self.spec.sizes):  # A rank with no rows need not know their form.
-            batch = self._with_form(batch, kinds, [theirs for *_, theirs in notes], label)
+        if not all(self.spec.sizes):  # A rank with no rows need not know their structure.
+            batch = self._with_structure(batch, kinds, [theirs for *_, theirs in notes], label)
         self._batch = to_device(batch, device)
         self._fields = fields_of(self._batch)
         self._split = [kind.startswith(_ROWS) for kind in kinds.values()]
@@ -48,7 +50,9 @@ class GlobalBatch:
             if kind == _LIST
         }
 
-    def _with_form(self, batch: Any, kinds: dict[str, str], forms: list[dict[str, str]], label: str) -> Any:
+    def _with_structure(
+        self, batch: Any, kinds: dict[str, str], descriptions: list[dict[str, str]], label: str
+    ) -> Any:
         """`batch`, or on a rank with no rows, another's without its rows.
 
         A value that every rank already has is not sent, so it may be any object.
@@ -56,7 +60,7 @@ class GlobalBatch:
         common = {
             path
             for path, kind in kinds.items()
-            if kind.startswith(_SHARED) and all(theirs.get(path) == kind for theirs in forms)
+            if kind.startswith(_SHARED) and all(theirs.get(path) == kind for theirs in descriptions)
         }
 
         def replace_common(whole: Any, by: Callable[[str], Any]) -> Any:
@@ -79,7 +83,7 @@ class GlobalBatch:
 
         return self._with(rows, to_meta)
 
-    def form(self, with_lists: bool) -> int:
+    def signature(self, with_lists: bool) -> int:
         """Equal for batches that differ only in tensor sizes and values, and perhaps in their lists."""
         found = leaves_by_path(self.meta_batch(range(self.rows if with_lists else 0)), "batch").items()
         return hash(repr([(path, (v.dtype, v.ndim) if isinstance(v, Tensor) else v) for path, v in found]))
@@ -182,7 +186,7 @@ def _named_fields(batch: Any) -> dict[str, Any]:
     return {path: fields[at] for path, at in numbered.items()}
 
 
-def _form(value: Any, rows: int) -> str:
+def _describe(value: Any, rows: int) -> str:
     """What must be the same on every rank."""
     if isinstance(value, Rows) and any(
         isinstance(each, Tensor) for each in leaves_by_path(list(value), "").values()
@@ -212,18 +216,18 @@ def checksum(tensor: Tensor) -> str:
     return hashlib.blake2b(data.data, digest_size=4).hexdigest()
 
 
-def _agreed(forms: Mapping[int, dict[str, str]]) -> dict[str, str]:
-    first = next(iter(forms.values()))
-    for path in dict.fromkeys(itertools.chain(*forms.values())):
-        if len(own := {each.get(path, "nothing") for each in forms.values()}) > 1:
-            deeds = ((rank, f"gave {each.get(path, 'nothing')}") for rank, each in forms.items())
+def _agreed(descriptions: Mapping[int, dict[str, str]]) -> dict[str, str]:
+    first = next(iter(descriptions.values()))
+    for path in dict.fromkeys(itertools.chain(*descriptions.values())):
+        if len(own := {each.get(path, "nothing") for each in descriptions.values()}) > 1:
+            given = ((rank, f"gave {each.get(path, 'nothing')}") for rank, each in descriptions.items())
             remedy = (
                 "Pad all ranks' rows to one shape, as run.batches does"
                 if all(each.startswith(_ROWS) for each in own)
                 else "Give each field an entry for each row, or one value on all ranks"
             )
-            raise UsageError(f"The ranks' batches cannot be joined at {path}: {contrast(deeds)}. {remedy}.")
-    if any(list(each) != list(first) for each in forms.values()):
+            raise UsageError(f"The ranks' batches cannot be joined at {path}: {contrast(given)}. {remedy}.")
+    if any(list(each) != list(first) for each in descriptions.values()):
         raise UsageError("The ranks' batches have their fields in different orders. Build them alike.")
     return first
 
