@@ -132,3 +132,24 @@ def test_one_seed_gives_the_same_bits(crew, strategy):
     first = weights(1)
     torch.testing.assert_close(weights(1), first, rtol=0, atol=0)
     assert not torch.equal(weights(2)["weights"]["0.weight"], first["weights"]["0.weight"])
+
+
+class Positions(nn.Module):
+    """With one row to a rank, each offset's gradient is the very memory of an activation's."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(5, 4), nn.Linear(4, 4), nn.Linear(4, 3)
+        self.offsets = nn.ParameterList([torch.randn(1, 4), torch.randn(4)])
+
+    def forward(self, x):
+        x = (self.first(x) + self.offsets[0]).tanh()
+        return self.last((self.middle(x) + self.offsets[1][None]).tanh())
+
+
+@on(["shm", "gloo"], [2])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("plain_loop", [False, True])
+def test_a_gradient_that_shares_its_memory_is_not_changed_in_place(crew, strategy, plain_loop):
+    recipe = Recipe(regression(Positions, count=4), batch_size=2, plain_loop=plain_loop)
+    assert_parity(crew, recipe, strategy)

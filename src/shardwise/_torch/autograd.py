@@ -113,6 +113,18 @@ def is_sole_user(tensor: Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
 
 
+def shares_memory(gradient: Tensor) -> bool:
+    """Whether another tensor that is in use has the memory of a gradient that autograd has just made.
+
+    A view's base does not count if only the view keeps it, as for the weight of a linear layer.
+    """
+    base = gradient._base
+    if base is None:
+        return not is_sole_user(gradient)
+    storage = gradient.untyped_storage()  # Both it and the variable `base` are users themselves.
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 3 or base._use_count() > 2)
+
+
 # --- The hooks that a script has put on tensors and modules ---
 
 Hooks = list[Callable[..., Any]]

@@ -362,7 +362,17 @@ class EagerEngine(Engine):
         if self.training_state is BACKWARD and not autograd.in_backward():
             self._close_hook_pass(RuntimeError("the backward pass did not finish"))
 
-    def _pre_accumulate_grad(self, param: ShardedParam, gradient: Tensor | None) -> None:
+    def _pre_accumulate_grad(self, param: ShardedParam, gradient: Tensor | None) -> Tensor | None:
+        """Returns a gradient to take the place of one that may not be scaled and reduced in place.
+
+        In `x + weight`, where the two have as many elements, both gradients are the same memory.
+        """
+        self._note_gradient(param, gradient)
+        if type(gradient) is Tensor and gradient.layout is torch.strided and autograd.shares_memory(gradient):
+            return gradient.clone()
+        return None
+
+    def _note_gradient(self, param: ShardedParam, gradient: Tensor | None) -> None:
         if self.training_state is FORWARD_BACKWARD:
             return  # `backward` has seen to everything, and asking autograd is slow.
         if gradient is None or tracing.active or isinstance(gradient, DTensor):

@@ -23,16 +23,17 @@ class OurHook:
 
     __torch_unserializable__ = True
 
-    def __init__(self, method: Callable[[ShardedParam, Any], None], param: ShardedParam) -> None:
+    def __init__(self, method: Callable[[ShardedParam, Any], Any], param: ShardedParam) -> None:
         self._method, self._param = weakref.WeakMethod(method), weakref.ref(param)
 
-    def __call__(self, tensor: Tensor) -> None:
+    def __call__(self, tensor: Tensor) -> Any:
         if (method := self._method()) and (param := self._param()):
-            method(param, tensor)
+            return method(param, tensor)
+        return None
 
 
 def hook_gradients(
-    param: ShardedParam, pre: Callable[[ShardedParam, Any], None], post: Callable[[ShardedParam, Any], None]
+    param: ShardedParam, pre: Callable[[ShardedParam, Any], Any], post: Callable[[ShardedParam, Any], Any]
 ) -> list[RemovableHandle]:
     """Calls `pre` with each gradient before autograd accumulates it, and `post` with the leaf afterwards."""
     parameter = param.parameter
