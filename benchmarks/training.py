@@ -3,17 +3,19 @@
     python benchmarks/training.py [--batch 2x64] [--rounds N] [CONTESTANT...]
 
 Each contestant is a job of its own, with the same optimizer, threads and allocator settings. The jobs stay
-up, and take turns at a few steps each, so that a slow minute of the machine hits them all alike.
+up, and take turns at a few steps each, so that a slow minute of the machine hits them all alike. A
+contestant such as zero3-shm@../other runs the Shardwise of another checkout.
 """
 
 import argparse
 import contextlib
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
-import traceback
 from multiprocessing.connection import Client, Listener
 
 import psutil
@@ -101,22 +103,26 @@ def compete(comm, name, rows, length, address):
             referee.send(time.perf_counter() - started)
 
 
+def host(name, rows, length, address):
+    sw.spawn(lambda comm: compete(comm, name, int(rows), int(length), address), CONTESTANTS[name][0], "shm")
+
+
 class Job:
-    def __init__(self, name, rows, length, folder):
-        ranks, address = CONTESTANTS[name][0], f"{folder}/{name}"
+    def __init__(self, contestant, rows, length, folder):
+        name, _, checkout = contestant.partition("@")
+        ranks, address = CONTESTANTS[name][0], f"{tempfile.mkdtemp(dir=folder)}/job"
+        # The installed entry point for torch's backends need not fit the other checkout.
+        other = {"PYTHONPATH": f"{checkout}/src", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"} if checkout else {}
+        command = [sys.executable, __file__, "--host", name, str(rows), str(length), address]
         with Listener(address, backlog=ranks) as listener:
-            task = (lambda comm: compete(comm, name, rows, length, address), ranks, "shm")
-            self._thread = threading.Thread(target=self._host, args=task)
+            self._thread = threading.Thread(target=self._host, args=(command, os.environ | other))
             self._thread.start()
             self._ranks = [listener.accept() for _ in range(ranks)]
         self._processes = [psutil.Process(rank.recv()) for rank in self._ranks]
 
     @staticmethod
-    def _host(*task):
-        try:
-            sw.spawn(*task)
-        except BaseException:
-            traceback.print_exc()
+    def _host(command, environment):
+        if subprocess.run(command, env=environment).returncode:
             os._exit(1)  # The main thread may be waiting for ranks that will never call.
 
     def step(self, meanwhile=None):
@@ -175,4 +181,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    host(*sys.argv[2:]) if sys.argv[1:2] == ["--host"] else main()
