@@ -118,7 +118,7 @@ def shares_memory(gradient: Tensor) -> bool:
 
     A view's base does not count if only the view keeps it, as for the weight of a linear layer.
     """
-    base = gradient._base
+    base: Any = gradient._base
     if base is None:
         return not is_sole_user(gradient)
     storage = gradient.untyped_storage()  # Both it and the variable `base` are users themselves.
