@@ -247,3 +247,19 @@ def test_an_optimizer_that_only_the_load_knows_of_gets_no_mixture_of_replicas(tm
 
     (first, scalars), (second, _) = in_threads(2, lambda comm: job(LocalSGD(2)))
     torch.testing.assert_close(job(None), ((first + second) / 2, scalars), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(2, 5), (6, 2)], ids=str)
+def test_a_factor_with_the_shape_of_a_shard_loads_on_another_layout(tmp_path, shape):
+    def script(comm, strategy):
+        model = torch.nn.Linear(*shape)
+        optimizer = torch.optim.Adafactor(model.parameters())
+        with sw.distribute(model, optimizer, strategy, sync=LocalSGD(2)) as run:
+            if not run.load(tmp_path, missing_ok=True):
+                run.backward(lambda model, x: model(x).square().mean(), torch.ones(2, shape[0]))
+                optimizer.step()
+                run.save(tmp_path, {"saved": True})
+            return [whole(optimizer.state[model.weight][key]) for key in ("row_var", "col_var")]
+
+    saved = in_threads(4, lambda comm: script(comm, "dp=2,fsdp=2"))
+    torch.testing.assert_close(in_threads(2, lambda comm: script(comm, "ddp"))[0], saved[0])

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise.comm.communicator import Communicator
 from shardwise.errors import ShardwiseWarning
 from shardwise.state import buckets
 from shardwise.state.param import ShardedParam
@@ -97,7 +96,7 @@ def collect_policy_state(replica_sync: ReplicaSync | None) -> PolicyState:
         start, dim = 0, param.spec.dim if param.spec else 0
         if param.sharding and param.spec and local.shape != param.shape:
             start = param.spec.ranges[param.sharding.shard].start
-        is_shaped_alike = param.shape and tensor.shape in (param.shape, param.local.shape)
+        is_shaped_alike = param.shape and (tensor.shape == param.shape or kind == _RESIDUAL)
         label = [kind, param.plain_name, key, start if is_shaped_alike else None]
         policy_state.own[json.dumps([*label, dim] if dim else label)] = local
 
@@ -127,7 +126,7 @@ def restore_policy_state(
     if (replica_sync := state.replica_sync) is None:
         if policy_state.values:
             _warn_of_loss(policy_state, "a run without sync=")
-            restore_replica_states(optimizers, _mean_states(comm, params, pieces[_OPTIMIZER]))
+            restore_replica_states(optimizers, _mean_states(state, optimizers, pieces[_OPTIMIZER]))
         return
 
     momentum = policy_state.common.get(_MOMENTUM, {})
@@ -147,16 +146,21 @@ def restore_policy_state(
         stepped = set().union(*comm.exchange([param.name for param in states], "load()"))
         forget_replica_states(optimizers, {params[name] for name in stepped} - states.keys())
     else:
-        states = _mean_states(comm, params, pieces[_OPTIMIZER])
+        states = _mean_states(state, optimizers, pieces[_OPTIMIZER])
     restore_replica_states(optimizers, states)
     replica_sync.optimizers.update(dict.fromkeys(optimizers))
+
+
+def _loaded(piece: _Piece, optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    """The common state that the checkpoint has put in the piece's place."""
+    found = (each.state.get(piece.param.parameter, {}).get(piece.key) for each in optimizers)
+    return [each for each in found if isinstance(each, Tensor)]
 
 
 def _as_sharded_now(piece: _Piece, optimizers: Sequence[Optimizer]) -> Tensor:
     """This rank's shard of its replica's tensor, which may have been saved split along another dimension."""
     param = piece.param
-    loaded = [each.state.get(param.parameter, {}).get(piece.key) for each in optimizers]
-    is_split = any(isinstance(each, Tensor) and is_sharded(each) for each in loaded)
+    is_split = any(map(is_sharded, _loaded(piece, optimizers)))
     if not (is_split and param.spec and param.axes.shards) or piece.dim == param.spec.dim:
         return piece.tensor
     param.axes.shards.all_reduce(whole := _add_up(param, [piece], torch.float64))
@@ -213,13 +217,21 @@ def _restore_memory(replica_sync: ReplicaSync, pieces: Sequence[_Piece]) -> None
         buckets.broadcast(comm, list(codec.memory.values()), root=0)()
 
 
-def _mean_states(comm: Communicator, params: Mapping[str, ShardedParam], pieces: Sequence[_Piece]) -> States:
+def _mean_states(state: ShardedState, optimizers: Sequence[Optimizer], pieces: Sequence[_Piece]) -> States:
     """The mean of the saved replicas' moments.
 
     A checkpoint's common optimizer state is the first replica's, which knows nothing of the rows that only
     the others have used.
     """
-    pieces = [piece for piece in pieces if piece.start is not None and piece.tensor.is_floating_point()]
+    comm, params = state.axes.everyone, {param.name: param for param in state.params}
+    pieces = [
+        piece
+        for piece in pieces
+        if piece.start is not None
+        and piece.tensor.is_floating_point()
+        # A factor of Adafactor's may have a shard's shape, and some checkpoints label it as one.
+        and any(each.shape == piece.param.shape for each in _loaded(piece, optimizers))
+    ]
     firsts = [(piece.param.name, piece.key) for piece in pieces if piece.start == 0]
     replicas = Counter(tuple(first) for theirs in comm.exchange(firsts, "load()") for first in theirs)
     states: States = {}
