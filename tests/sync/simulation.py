@@ -134,8 +134,10 @@ def with_feedback(method, warmup=0, shards=1):
             return sum(terms)
         errors[name] = errors[name] + torch.stack(terms)
         dim = ShardSpec.for_parameter(terms[0].shape, shards).dim
-        pieces = errors[name].chunk(shards, dim + 1)
-        return torch.cat([method((name, index), piece) for index, piece in enumerate(pieces)], dim)
+        pieces = [piece.contiguous() for piece in errors[name].chunk(shards, dim + 1)]
+        total = torch.cat([method((name, index), piece) for index, piece in enumerate(pieces)], dim)
+        errors[name] = torch.cat(pieces, dim + 1)
+        return total
 
     return summed
 
