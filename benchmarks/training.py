@@ -63,6 +63,12 @@ def ours(model, strategy, backend):
     return lambda tokens: run.backward(loss_fn, tokens), optimizer
 
 
+def on_a_global_batch(model):
+    optimizer = adamw(model)
+    run = sw.distribute(model, optimizer, "zero3", backend="shm")
+    return lambda tokens: loss_fn(model, run.join(tokens)).backward(), optimizer
+
+
 CONTESTANTS = {
     "one-process": (1, plain),
     "no-communication": (2, plain),
@@ -70,6 +76,7 @@ CONTESTANTS = {
     "torch-fsdp2": (2, fsdp2, "gloo"),
     "torch-fsdp2-on-shm": (2, fsdp2, "shm"),
     "zero3-shm": (2, ours, "zero3", "shm"),
+    "zero3-shm-global": (2, on_a_global_batch),
     "zero3-gloo": (2, ours, "zero3", "gloo"),
     "zero2-gloo": (2, ours, "zero2", "gloo"),
     "ddp-shm": (2, ours, "ddp", "shm"),

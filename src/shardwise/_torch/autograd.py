@@ -34,6 +34,11 @@ def is_in_this_backward(leaf: Tensor) -> bool:
     return bool(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node))
 
 
+def accumulating_leaf() -> Tensor | None:
+    """The tensor whose `.grad` autograd is setting or adding to just now, if any."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
 def outer_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks or None

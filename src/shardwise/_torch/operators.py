@@ -40,6 +40,27 @@ def named_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     }
 
 
+def bind(op: Operator, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The `args` and `kwargs` of a call that gives one value to each parameter."""
+    pairs = list(zip(parameters(op), values, strict=True))
+    args = [value for each, value in pairs if not each.keyword_only]
+    return args, {each.name: value for each, value in pairs if each.keyword_only}
+
+
+@functools.cache
+def functional_variant(op: Operator) -> Operator | None:
+    """`add` for `add_`: the operator that takes the same arguments, and returns what `op` would write."""
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or not name.endswith("_") or name.startswith("_foreach"):
+        return None
+    candidates = overloads(getattr(torch.ops.aten, name[:-1], None))
+    types = [each.type for each in parameters(op)]
+    alike = (each for each in candidates if [p.type for p in parameters(each)] == types and not mutates(each))
+    return (
+        next(alike, None) if [at for at, _ in _written_places(op)] == [0] and types[0] == "Tensor" else None
+    )
+
+
 def fake_arguments(node: fx.Node) -> Any:
     """The `args` and `kwargs` of a traced node, with the fake value in place of each node that it reads."""
     return fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])

@@ -32,6 +32,21 @@ def wrapper_like(cls: type[T], meta: Tensor, base: Tensor) -> T:
     )
 
 
+def with_memory_of(cls: type[T], tensor: Tensor, base: Tensor) -> T:
+    """`tensor` as an instance of `cls`, which is to share a version counter with `base`."""
+    if torch.is_inference_mode_enabled() != base.is_inference():
+        with torch.inference_mode(base.is_inference()):
+            return with_memory_of(cls, tensor, base)
+    return Tensor._make_subclass(cls, tensor)
+
+
+def set_geometry(tensor: Tensor, like: Tensor) -> None:
+    """Gives a wrapper the shape, strides and offset of `like`, from inside its own dispatch."""
+    with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
+
+
 def is_composite(op: Operator) -> bool:
     """Whether `op` is written in terms of others. Only in inference mode does a subclass get to see it."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)

@@ -131,6 +131,11 @@ def overriding(op: Operator, kernel: Callable[..., Any]) -> Iterator[None]:
         op._dispatch_cache.clear()
 
 
+def fake_tensors() -> fake_tensor.FakeTensorMode:
+    """A context in which new tensors have no values, and operators give the shapes that a device would."""
+    return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 

@@ -70,12 +70,12 @@ def count_rows(batch: Any) -> int:
 def take_rows(batch: Any, rows: range) -> Any:
     """Fields of another length, such as class weights, belong to all rows and are kept whole."""
     total = count_rows(batch)
-    return map_fields(lambda f: _cut(f, rows) if has_rows(f) and len(f) == total else f, batch)
+    return map_fields(lambda f: cut_rows(f, rows) if has_rows(f) and len(f) == total else f, batch)
 
 
 def emptied(batch: Any) -> Any:
     """A batch of the same structure with no rows."""
-    return map_fields(lambda field: _cut(field, range(0)) if has_rows(field) else field, batch)
+    return map_fields(lambda field: cut_rows(field, range(0)) if has_rows(field) else field, batch)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
@@ -94,7 +94,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch if is_there else map_tensors(lambda tensor: tensor.to(device), batch)
 
 
-def _cut(field: Any, rows: range) -> Any:
+def cut_rows(field: Any, rows: range) -> Any:
     part = field[rows.start : rows.stop]
     return Rows(part) if isinstance(field, Rows) else part
 

@@ -52,6 +52,7 @@ from shardwise.eager.recompute import recomputed
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.unshard import Unsharder, group_requests
 from shardwise.engine.base import Engine, Hook, TrainingState, UnreducedLeaves, tracing
+from shardwise.engine.batch_tensor import BatchTensor, global_tensors
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.state.dtensor import shard_loaded
 from shardwise.state.model_checks import check_caller
@@ -233,6 +234,10 @@ class EagerEngine(Engine):
         """Every rank's `note`, inside a pass. Until all have come this far, it joins their collectives."""
         return self._scheduler.barrier(note)
 
+    def wait_for_all(self) -> None:
+        if self.active:
+            self._scheduler.barrier()
+
     def backward(self, loss: Tensor | None, fraction: float, loss_scale: float, *, is_last: bool) -> None:
         """Adds `fraction` of the gradient of one micro-batch's loss. A rank without rows has no loss."""
         for engine in self.engines:
@@ -354,6 +359,7 @@ class EagerEngine(Engine):
 
     def _post_backward(self) -> None:
         self._close_hook_pass()
+        self.gather_buffers()
         if not self._defers:
             self.state.broadcast_buffers(root=0)
 
@@ -363,11 +369,14 @@ class EagerEngine(Engine):
             self._close_hook_pass(RuntimeError("the backward pass did not finish"))
 
     def _pre_accumulate_grad(self, param: ShardedParam, gradient: Tensor | None) -> Tensor | None:
-        """Returns a gradient to take the place of one that may not be scaled and reduced in place.
+        """Returns a gradient to take the place of one that cannot be scaled and reduced in place.
 
-        In `x + weight`, where the two have as many elements, both gradients are the same memory.
+        A global batch's becomes a term of the mean over the ranks, as any other is. In `x + weight`, where
+        the two have as many elements, both gradients are the same memory.
         """
         self._note_gradient(param, gradient)
+        if isinstance(gradient, BatchTensor):
+            return gradient.term_of_mean() if autograd.accumulates(param.leaf) else None
         if type(gradient) is Tensor and gradient.layout is torch.strided and autograd.shares_memory(gradient):
             return gradient.clone()
         return None
@@ -471,7 +480,7 @@ class EagerEngine(Engine):
         return self._in_a_pass(module, bare)
 
     def _call_norm(self, norm: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_gathered or not takes_statistics(norm):
+        if self.is_gathered or not takes_statistics(norm) or global_tensors(args):
             return forward(*args, **kwargs)
         call = functools.partial(self._norms.forward, norm, forward, *args, **kwargs)
         return outside_the_graph(self._in_a_pass, norm, call)
@@ -493,7 +502,7 @@ class EagerEngine(Engine):
 
     def check_model(self) -> None:
         self._recover()
-        self.guard.check()
+        super().check_model()
         self._find_compiled()
         if self.unreduced is not None:
             check_hooks(self._gradient_hooks)

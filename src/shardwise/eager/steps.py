@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._utils.tree import map_with_path
 from shardwise.data.rows import count_rows, take_rows, to_device
 from shardwise.eager.batch_norm import NormWatcher, warn_of_stray_norm
 from shardwise.eager.engine import EagerEngine
 from shardwise.engine.base import Engine, TrainingState
+from shardwise.engine.batch_tensor import BatchTensor, global_tensors
 from shardwise.engine.gather import join_results
-from shardwise.engine.loss import LocalLoss, LossAccumulator, LossFn, measure_loss
+from shardwise.engine.loss import LocalLoss, LossAccumulator, LossFn, as_loss, local_loss_of, measure_loss
 from shardwise.engine.rng import Randomness
 from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
@@ -70,7 +72,7 @@ def accumulate(
 
 
 class EagerSteps:
-    """Each rank runs `loss_fn` on its own rows of the batch."""
+    """Each rank runs `loss_fn` on its own rows of the batch, or all run it together on global tensors."""
 
     def __init__(
         self, engine: EagerEngine, plan: Plan, micro_batches: int, randomness: Randomness, watches_norms: bool
@@ -81,16 +83,27 @@ class EagerSteps:
         self._watches_norms, self._warned = watches_norms, False
 
     def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
+        is_global = bool(global_tensors(batch))
+        if self._micro_batches > 1 and is_global:
+            raise UsageError(
+                "The rows of a global batch may interact, so it cannot be split into micro-batches. Drop "
+                "micro_batches= and save memory with recompute=True, or pass run.local(batch)."
+            )
         if self._micro_batches > 1 and not self._randomness.calls["backward"]:
             rows = self._state.dp_group.exchange(count_rows(batch), "backward()")
             check_divisible(self.engine, self._micro_batches, max(rows), sum(rows))
         with (
             self.engine.running("backward()", TrainingState.FORWARD_BACKWARD),
-            self._randomness.stream("backward"),
+            self._randomness.stream("backward", alike=is_global),
         ):
-            accumulator = accumulate(self.engine, self._split(loss_fn, batch), loss_scale)
-            states = [each.state for each in self.engine.engines]
-        for state in states:
+            forwards = (
+                [self._global(loss_fn, batch, counts=False)] if is_global else self._split(loss_fn, batch)
+            )
+            accumulator = accumulate(self.engine, forwards, loss_scale)
+            engines = self.engine.engines
+        for engine in engines:
+            engine.gather_buffers()
+            state = engine.state
             has_same_ranks = state.in_local_sgd_phase == self._state.in_local_sgd_phase
             state.broadcast_buffers(root=accumulator.first_rank if has_same_ranks else 0)
             if state.replica_sync:
@@ -99,12 +112,14 @@ class EagerSteps:
 
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> LossAccumulator:
         with evaluating(self._state.model), self._inference("evaluate()"):
-            local_losses = [
-                micro_batch()[1]
-                for batch in batches
-                for micro_batch in self._split(loss_fn, batch)
-                if micro_batch
-            ]
+            local_losses = []
+            for batch in batches:
+                if global_tensors(batch):
+                    with self._randomness.stream("evaluate()", alike=True):
+                        _, local_loss = self._global(loss_fn, batch, counts=True)()
+                    local_losses += [] if self._state.axes.everyone.rank else [local_loss]
+                else:
+                    local_losses += [forward()[1] for forward in self._split(loss_fn, batch) if forward]
             everyones = self.engine.exchange(local_losses)
         accumulator = LossAccumulator()
         for rank, theirs in enumerate(everyones):
@@ -112,6 +127,12 @@ class EagerSteps:
         return accumulator
 
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        if global_tensors(batch):
+            with self._inference("predict()", alike=True), self.engine.forward():
+                result = fn(self._state.model, batch)
+                return map_with_path(
+                    lambda _, x: x.full_tensor() if isinstance(x, BatchTensor) else x, result, ""
+                )
         rows, device = count_rows(batch), self._state.device
         with self._inference("predict()"), self.engine.forward():
             result = fn(self._state.model, to_device(batch, device)) if rows else None
@@ -119,6 +140,20 @@ class EagerSteps:
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return self.engine.no_sync()
+
+    def _global(self, loss_fn: LossFn, batch: Any, *, counts: bool) -> MicroBatchForward:
+        """The forward pass of a global batch, whose loss every rank gets. Only to weight one batch against
+        another must it count the targets."""
+        model, rows = self._state.model, max(global_tensors(batch)[0].shape[:1], default=1)
+
+        def forward() -> tuple[Tensor, LocalLoss]:
+            with self.engine.forward():
+                if counts:
+                    return measure_loss(loss_fn, model, batch, rows)
+                result = loss_fn(model, batch)
+            return as_loss(result).value, local_loss_of(result, rows, None, [])
+
+        return forward
 
     def _split(self, loss_fn: LossFn, batch: Any) -> list[MicroBatchForward | None]:
         """The forward pass of each micro-batch, or None for one that has no rows on this rank."""
@@ -140,10 +175,10 @@ class EagerSteps:
         return [functools.partial(forward, rows) if rows else None for rows in row_ranges]
 
     @contextlib.contextmanager
-    def _inference(self, label: str) -> Iterator[None]:
+    def _inference(self, label: str, *, alike: bool = False) -> Iterator[None]:
         with (
             self.engine.running(label, TrainingState.FORWARD),
-            self._randomness.stream(label),
+            self._randomness.stream(label, alike=alike),
             torch.no_grad(),
         ):
             yield

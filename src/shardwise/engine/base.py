@@ -16,6 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise.data.rows import BatchSplit
+from shardwise.engine.batch_tensor import gather_buffers
 from shardwise.errors import UsageError
 from shardwise.state.dtensor import DTensorSharding
 from shardwise.state.model_checks import check_unwrapped
@@ -143,6 +144,8 @@ class Engine(abc.ABC):
         """Whether some rank may hold gradients that `no_sync()` left unreduced."""
         self.local_grad_passes = 0
         """Rises, alike on all ranks, when the script is given gradients that were not summed over them."""
+        self.has_global_batches = False
+        """Whether the script has made one, so that a buffer may have been set from it."""
         self.owner: object = None
 
         weak = weakref.ref(self)  # A copy of a weight must not keep the run alive.
@@ -166,12 +169,20 @@ class Engine(abc.ABC):
     def barrier(self, label: str, note: Any = None) -> list[Any]:
         """Every rank's `note`, outside a pass, once all have finished writing to their parameters."""
 
+    def wait_for_all(self) -> None:
+        """Returns once no other rank needs this one to join a collective for the parameters."""
+
     def check_idle(self, label: str) -> None:
         if self.active:
             raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")
 
     def check_model(self) -> None:
         self.guard.check()
+        self.gather_buffers()
+
+    def gather_buffers(self) -> None:
+        if self.has_global_batches:
+            gather_buffers(self.state.model)
 
     def drop_outside_param(self, param: ShardedParam) -> None:
         self.state.drop_outside_param(param)

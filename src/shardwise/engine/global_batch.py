@@ -1,4 +1,4 @@
-"""The ranks' batches as one, which is what a graph strategy computes the loss of."""
+"""The ranks' batches as one: for a graph strategy to compute the loss of, or as global tensors."""
 
 import hashlib
 import itertools
@@ -9,16 +9,28 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from shardwise._utils.tree import leaves_by_path
+from shardwise._utils.tree import leaves, leaves_by_path, map_with_path
 from shardwise._utils.wording import contrast
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import Communicator
-from shardwise.data.rows import Rows, count_rows, fields_of, has_rows, map_fields, take_rows, to_device
+from shardwise.data.rows import (
+    Rows,
+    count_rows,
+    cut_rows,
+    fields_of,
+    has_rows,
+    map_fields,
+    take_rows,
+    to_device,
+)
+from shardwise.engine.batch_tensor import BatchGroup, BatchTensor, from_local, from_whole, row_spec, to_local
 from shardwise.engine.gather import all_gather_objects
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Replicate, Shard, ShardSpec, local_boxes
 from shardwise.layout.local import take
+from shardwise.state.model_checks import check_alike
 
 _ROWS, _LIST, _SHARED = "rows of", "a list of rows", "one value for all rows,"
 
@@ -63,16 +75,28 @@ class GlobalBatch:
             if kind.startswith(_SHARED) and all(theirs.get(path) == kind for theirs in descriptions)
         }
 
-        def replace_common(whole: Any, by: Callable[[str], Any]) -> Any:
+        def without_common(whole: Any) -> Any:
             paths = iter(kinds)
-            return map_fields(lambda value: by(path) if (path := next(paths)) in common else value, whole)
+            return map_fields(lambda value: torch.empty(0) if next(paths) in common else value, whole)
 
         has_own = self.spec.sizes[self._comm.rank] > 0
-        blank = replace_common(take_rows(batch, range(0)), lambda _: torch.empty(0)) if has_own else None
+        blank = without_common(take_rows(batch, range(0))) if has_own else None
         blanks = itertools.compress(
             all_gather_objects(self._comm, blank, "batch", label, self._device), self.spec.sizes
         )
-        return batch if has_own else replace_common(next(blanks), _named_fields(batch).__getitem__)
+        if has_own:
+            return batch
+        own, paths = {} if batch is None else _named_fields(batch), iter(kinds)
+
+        def keep_own(value: Any) -> Any:
+            """An empty tensor that fits is kept too, since gradients may flow through it."""
+            field = own.get(path := next(paths))
+            fits = (
+                isinstance(field, Tensor) and field.shape[:1] == (0,) and _describe(field, 0) == kinds[path]
+            )
+            return field if fits or path in common else value
+
+        return map_fields(keep_own, next(blanks))
 
     def meta_batch(self, rows: range) -> Any:
         """These rows of the global batch, with tensors that have only a shape."""
@@ -94,6 +118,13 @@ class GlobalBatch:
         needs = [[rows]] * self._comm.world_size
         return self._with(
             rows, lambda tensor, is_split: self._fetch(tensor, needs)[0] if is_split else tensor
+        )
+
+    def as_global(self, group: BatchGroup) -> Any:
+        """The global batch, in tensors of which this rank holds its own rows."""
+        return self._with(
+            range(self.rows),
+            lambda tensor, is_split: from_local(tensor, self.spec, group) if is_split else tensor,
         )
 
     def _with(self, rows: range, change: Callable[[Tensor, bool], Tensor]) -> Any:
@@ -170,6 +201,54 @@ class GlobalBatch:
         )
 
 
+def split_batch(batch: Any, group: BatchGroup, device: torch.device) -> Any:
+    """A batch that every rank holds whole, with its tensors split where they are as long as the first.
+
+    The values are the same however a field is split, so one that only happens to be that long does no harm.
+    """
+    containers = leaves(batch, lambda each: type(each) not in (list, tuple, dict))
+    # Torch reads these straight from host memory.
+    kept = {id(each.batch_sizes) for each in containers if isinstance(each, PackedSequence)}
+    fields = leaves_by_path(batch, "batch")
+    dense = [each for each in fields.values() if type(each) is Tensor and each.layout is torch.strided]
+    rows = next((len(each) for each in dense if each.ndim), 0)
+    to_split = {id(each) for each in dense if each.shape[:1] == (rows,)} - kept
+
+    # A rank uses only its own rows of a split tensor. All else must be equal.
+    facts = {path: repr(each) for path, each in fields.items() if isinstance(each, int | float | str | None)}
+    for path, each in fields.items():
+        if type(each) is Tensor and each.layout is torch.strided:
+            facts[path] = describe(each.dtype, each.shape) if id(each) in to_split else _describe(each, -1)
+    check_alike(group.comm, facts, "Give every rank the whole batch, or its own rows to run.join.", "split()")
+
+    def split(_: str, field: Any) -> Any:
+        if id(field) in to_split:
+            field = from_whole(field, ShardSpec.balanced(rows, group.comm.world_size), group)
+        return field.to(device) if isinstance(field, Tensor) and id(field) not in kept else field
+
+    return map_with_path(split, batch, "batch")
+
+
+def local_rows(value: Any, group: BatchGroup) -> Any:
+    """This rank's rows of each global tensor, and of each list that is as long as the first."""
+    specs: dict[int, ShardSpec] = {}
+    for tensor in (each for each in fields_of(value) if isinstance(each, BatchTensor) and each.ndim):
+        specs.setdefault(
+            len(tensor), row_spec(tensor) or ShardSpec.balanced(len(tensor), group.comm.world_size)
+        )
+    first = next(iter(specs.values()), None)
+
+    def own(field: Any) -> Any:
+        if isinstance(field, Tensor):
+            return to_local(
+                field, specs[len(field)] if isinstance(field, BatchTensor) and field.ndim else None, group
+            )
+        is_rows = first and has_rows(field) and len(field) == first.length
+        return cut_rows(field, first.ranges[group.comm.rank]) if first and is_rows else field
+
+    return map_fields(own, value)
+
+
 def _needed(rows: range, layout: Layout, mesh: Mesh, place: int) -> range:
     by_rows = tuple(each if each == Shard(0) else Replicate() for each in layout)
     boxes = local_boxes([len(rows)], by_rows, mesh, place)
@@ -192,8 +271,8 @@ def _describe(value: Any, rows: int) -> str:
         isinstance(each, Tensor) for each in leaves_by_path(list(value), "").values()
     ):
         raise UsageError(
-            "The batch has a list with a tensor for each row, which a graph cannot split. "
-            'Pad them into one tensor, or use strategy="zero3".'
+            "The batch has a list with a tensor for each row, which cannot be joined across the ranks. "
+            'Pad them into one tensor, or use strategy="zero3" without run.join.'
         )
     if has_rows(value) and len(value) == rows:
         return (
@@ -222,7 +301,7 @@ def _agreed(descriptions: Mapping[int, dict[str, str]]) -> dict[str, str]:
         if len(own := {each.get(path, "nothing") for each in descriptions.values()}) > 1:
             given = ((rank, f"gave {each.get(path, 'nothing')}") for rank, each in descriptions.items())
             remedy = (
-                "Pad all ranks' rows to one shape, as run.batches does"
+                "Pad all ranks' rows to one shape"
                 if all(each.startswith(_ROWS) for each in own)
                 else "Give each field an entry for each row, or one value on all ranks"
             )

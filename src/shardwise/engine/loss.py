@@ -164,7 +164,7 @@ def measure_loss(
 ) -> tuple[Tensor, LocalLoss]:
     with counter or TargetCounter() as counter:
         result = loss_fn(model, batch)
-    value = _as_loss(result).value
+    value = as_loss(result).value
     if mean := counter.mean_behind(value):
         return value, local_loss_of(result, rows, mean.targets, list(mean.factors))
     return value, local_loss_of(
@@ -177,7 +177,7 @@ def local_loss_of(
 ) -> LocalLoss:
     """Weights what `loss_fn` returned: as it says, or else by the `targets` of which it is the mean, or
     else by its rows."""
-    loss = _as_loss(result)
+    loss = as_loss(result)
     weight, basis = (rows, _ROWS) if targets is None else (targets, _TARGETS)
     if loss.weight is not None:
         weight, basis, weighting_check = _number("The weight of sw.Loss", loss.weight), _GIVEN, []
@@ -189,7 +189,7 @@ def local_loss_of(
     )
 
 
-def _as_loss(result: Tensor | Loss) -> Loss:
+def as_loss(result: Tensor | Loss) -> Loss:
     loss = result if isinstance(result, Loss) else Loss(result)
     if not isinstance(loss.value, Tensor) or loss.value.numel() != 1:
         found = (

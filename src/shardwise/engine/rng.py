@@ -1,6 +1,7 @@
 """Random streams for the model and the optimizer, separate from the script's own."""
 
 import contextlib
+import pickle
 import random
 import zlib
 from collections import Counter
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 from shardwise._utils import rng
 from shardwise.comm.communicator import Communicator
+from shardwise.data.workers import user_code_lock
+from shardwise.engine.gather import all_gather_objects
 
 # --- The model's streams ---
 
@@ -85,6 +88,19 @@ def script_generators(device: torch.device) -> dict[str, GlobalGenerator]:
 
 
 # --- The optimizer's stream ---
+
+
+def agree_on_generators(comm: Communicator, device: torch.device, label: str) -> None:
+    """Gives every rank the first one's global generators, so that the script draws the same on all."""
+    generators = script_generators(device)
+    with user_code_lock:  # A loader's threads borrow them.
+        states = {name: generator.state_dict() for name, generator in generators.items()}
+        raw = {name: each.numpy() if isinstance(each, Tensor) else each for name, each in states.items()}
+    if len(set(comm.exchange(zlib.crc32(pickle.dumps(raw)), label))) > 1:
+        first = all_gather_objects(comm, None if comm.rank else states, "generators", label, device)[0]
+        with user_code_lock:
+            for name, generator in generators.items():
+                generator.load_state_dict(first[name])
 
 
 class SyncedRng:

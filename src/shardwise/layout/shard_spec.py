@@ -4,8 +4,12 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from shardwise.layout.placement import chunk
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _EVEN_ENOUGH = 1.05
 """The largest shard, as a multiple of the mean, up to which an earlier dimension is preferred."""
@@ -17,6 +21,8 @@ class ShardSpec:
 
     sizes: tuple[int, ...]
     dim: int = 0
+    groups: int = 1
+    """The dimension is this many equal runs, each split by `sizes`, as when (time, batch) is flattened."""
 
     @classmethod
     def balanced(cls, length: int, parts: int) -> "ShardSpec":
@@ -43,19 +49,25 @@ class ShardSpec:
 
     @property
     def length(self) -> int:
-        return self.ranges[-1].stop
+        return self.groups * self.ranges[-1].stop
 
     @functools.cached_property
     def ranges(self) -> tuple[range, ...]:
-        """Each shard's positions along `dim`."""
+        """Each shard's positions along `dim`, within a run."""
         return tuple(
             itertools.starmap(range, itertools.pairwise(itertools.accumulate(self.sizes, initial=0)))
         )
 
     def index(self, shard: int) -> tuple[slice, ...]:
-        """What to index the whole tensor with, for a view of one shard."""
+        """What to index the whole tensor with, for a view of one shard. There must be one run."""
         positions = self.ranges[shard]
         return (*[slice(None)] * self.dim, slice(positions.start, positions.stop))
 
+    def take(self, whole: "Tensor", shard: int) -> "Tensor":
+        """One shard of a tensor. It may share memory with it."""
+        runs = whole.unflatten(self.dim, (self.groups, self.ranges[-1].stop))
+        own: Tensor = runs.narrow(self.dim + 1, self.ranges[shard].start, self.sizes[shard])
+        return own.flatten(self.dim, self.dim + 1)
+
     def shard_shape(self, shape: Sequence[int], shard: int) -> tuple[int, ...]:
-        return (*shape[: self.dim], self.sizes[shard], *shape[self.dim + 1 :])
+        return (*shape[: self.dim], self.groups * self.sizes[shard], *shape[self.dim + 1 :])

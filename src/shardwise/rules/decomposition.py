@@ -21,8 +21,8 @@ from shardwise.rules.rule import axes
 # --- Expansions ---
 
 
-def _expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., Any] | None:
-    """What to run in place of a node, with the same arguments. None if it should stay.
+def expansion(call: Call) -> Callable[..., Any] | None:
+    """What to run in place of a call, with the same arguments. None if it should stay.
 
     These operators are written out as simpler ones, so that a reduction inside them can cross ranks. Each
     has a rule, but that rule must keep whole the dimension that it reduces.
@@ -38,11 +38,17 @@ def _expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., 
             return _batch_norm_backward
         case "var.correction" | "std.correction" | "var_mean.correction" | "std_mean.correction":
             return functools.partial(_variance, call.name) if _spans_rows(call) else None
+    return None
+
+
+def _expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., Any] | None:
+    """As `expansion`, and with `split_classes` for the softmax of a cross-entropy too."""
+    match call.name:
         case "_log_softmax" if split_classes and any(_is_nll_loss(user) for user in node.users):
             return _log_softmax
         case "_log_softmax_backward_data" if split_classes and _is_nll_loss(node.all_input_nodes[0]):
             return _log_softmax_backward
-    return None
+    return expansion(call)
 
 
 def _is_nll_loss(node: fx.Node) -> bool:

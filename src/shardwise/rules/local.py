@@ -22,7 +22,7 @@ class Share:
 
     def __init__(self, rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int) -> None:
         self.op, self.call = rule.call.op, rule.call
-        self._rule, self._mesh, self._rank = rule, mesh, rank
+        self._rule, self._axes, self._mesh, self._rank = rule, axes, mesh, rank
         self.result_layouts = layouts(axes)[1]
         self.result_shapes = [
             local_shape(spec.shape, layout, mesh, rank)
@@ -83,7 +83,12 @@ def local_call(rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int) -> C
     if reason := conflict(rule, axes, mesh):
         chosen = " and ".join(f"({strategy})" for strategy in axes)
         raise UsageError(f"{rule.call} cannot run as {chosen} on mesh {mesh}: {reason}. Choose others.")
-    share = Share(rule, axes, mesh, rank)
+    return share_call(Share(rule, axes, mesh, rank))
+
+
+def share_call(share: Share) -> Callable[..., Any]:
+    """As `local_call`, for a share whose strategies are known to fit."""
+    rule, axes = share._rule, share._axes
     if _is_idle(rule, axes, share):
         return functools.partial(_identities, share)
 
@@ -97,7 +102,7 @@ def local_call(rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int) -> C
     function = functools.partial(rule.kernel, share) if rule.kernel else call.op
     added_elsewhere = {
         operand
-        for strategy, index in zip(axes, mesh.coordinates(rank), strict=True)
+        for strategy, index in zip(axes, share._mesh.coordinates(share._rank), strict=True)
         if index and Partial("sum") in strategy.outputs
         for operand in rule.once
         if strategy.inputs[operand] == Replicate()

@@ -13,14 +13,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise._utils.tree import map_with_path
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.termination import Listener
 from shardwise.data.batches import Batches
+from shardwise.data.rows import BatchSplit, to_device
 from shardwise.eager.steps import EagerSteps
+from shardwise.engine.batch_tensor import BatchGroup, BatchTensor, global_tensors
 from shardwise.engine.gather import join_rows
 from shardwise.engine.gathered import gathered, unsharded_model
+from shardwise.engine.global_batch import GlobalBatch, local_rows, split_batch
 from shardwise.engine.loss import LossAccumulator, LossFn, check_function
-from shardwise.engine.rng import Randomness
+from shardwise.engine.rng import Randomness, agree_on_generators
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
 from shardwise.run import callbacks
@@ -96,6 +100,7 @@ class Run:
         self._stopper = PatientStopper(state.replica_sync) if state.replica_sync else Stopper(self.comm)
         self._meter = Meter(state, optimizers, plain_loops=isinstance(steps, EagerSteps))
         self._optimizer_hooks.after_step_listeners.append(self._meter.stepped)
+        self._batch_group = BatchGroup(self.comm, engine.wait_for_all)
         self._warned = False
         engine.owner = self  # The model's hooks keep its run alive, even if the script drops it.
 
@@ -145,6 +150,33 @@ class Run:
             fetching=self._meter.fetching,
         )
 
+    def split(self, batch: Any) -> Any:
+        """A batch that every rank holds whole, as a global batch on this rank's device.
+
+        From here on, every rank draws the first one's random numbers from torch, NumPy and `random`.
+        """
+        self._begin_global_batch("run.split")
+        if self.world_size == 1:
+            return map_with_path(lambda _, x: x.to(self.device) if isinstance(x, Tensor) else x, batch, "")
+        agree_on_generators(self.comm, self.device, "split()")
+        return split_batch(batch, self._batch_group, self.device)
+
+    def join(self, batch: Any) -> Any:
+        """The ranks' own rows, whatever their counts, as one global batch on this rank's device."""
+        self._begin_global_batch("run.join")
+        if global_tensors(batch):
+            raise UsageError("run.join takes a rank's own rows, and these are global already. Leave it out.")
+        if self.world_size == 1:
+            return to_device(batch, self.device)
+        global_batch = GlobalBatch(self.comm, batch, self.device, "join()")
+        if not global_batch.rows:
+            raise UsageError("No rank had a row for run.join. Pass a batch that is not empty.")
+        return global_batch.as_global(self._batch_group)
+
+    def local(self, value: Any) -> Any:
+        """This rank's rows of a global batch or tensor, as plain tensors."""
+        return value if self.world_size == 1 else local_rows(value, self._batch_group)
+
     def backward(self, loss_fn: LossFn, batch: Any) -> Tensor:
         """Adds the gradient of the global batch's loss to the parameters', and returns that loss."""
         backward: callbacks.Backward = self._backward
@@ -157,7 +189,7 @@ class Run:
         if self._engine.is_gathered:
             raise UsageError("run.backward cannot train inside run.gathered(). Call it outside.")
         with self._meter.backward():
-            accumulator = self._steps.backward(loss_fn, batch, self.loss_scale)
+            accumulator = self._steps.backward(loss_fn, self._for_steps(batch), self.loss_scale)
         if self._state.in_local_sgd_phase and not accumulator.weight:  # The batch is with the other replicas.
             self.metrics, result = {}, torch.zeros((), device=self.device)
         else:
@@ -181,16 +213,18 @@ class Run:
             )
         with self._meter.aside("evaluate()"):
             source = batches.whole_epoch() if isinstance(batches, Batches) else batches
-            return self._conclude(self._steps.evaluate(loss_fn, source))
+            return self._conclude(self._steps.evaluate(loss_fn, map(self._for_steps, source)))
 
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`fn(model, batch)` for the global batch, without gradients. Every rank gets all the rows."""
         check_function("run.predict", fn)
         with self._meter.aside("predict()"):
-            return self._steps.predict(fn, batch)
+            return self._steps.predict(fn, self._for_steps(batch))
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's rows of `tensor`, in rank order, whatever their counts."""
+        """All of a global tensor, differentiably, or every rank's rows of a plain one."""
+        if isinstance(tensor, BatchTensor):
+            return tensor.full_tensor()
         if not isinstance(tensor, Tensor):
             raise UsageError(
                 f"run.gather takes a tensor, not a {type(tensor).__name__}. Try run.comm.exchange."
@@ -303,6 +337,22 @@ class Run:
     def __repr__(self) -> str:
         plan = self.plan or "not yet planned"
         return f"Run(rank {self.rank} of {self.world_size}, {plan}, on {self.comm.backend})"
+
+    def _begin_global_batch(self, caller: str) -> None:
+        if self._state.replica_sync and self._state.replica_sync.policy.has_local_sgd_phase:
+            raise UsageError(
+                f"Under {self._state.replica_sync.policy} the replicas train independently, so {caller} "
+                "cannot make a batch that spans them. Give each rank its own rows, or use sw.sync.Compress."
+            )
+        self._engine.wait_for_all()
+        self._engine.last_split = BatchSplit()
+        self._engine.has_global_batches = True
+
+    def _for_steps(self, batch: Any) -> Any:
+        """A graph strategy joins the ranks' rows itself."""
+        return (
+            batch if isinstance(self._steps, EagerSteps) or not global_tensors(batch) else self.local(batch)
+        )
 
     def _conclude(self, accumulator: LossAccumulator, stacklevel: int = 3) -> Tensor:
         if accumulator.is_inexact() and not self._warned:

@@ -1,0 +1,618 @@
+"""A tensor of a global batch. It has one device's shape and values, and each rank holds its own rows.
+
+Each operator runs on the local rows where a sharding rule allows that, and on gathered tensors where none
+does. So every rank must run the same operators. A plain tensor is taken to be the same on every rank.
+
+[Note: sums] A sum over the rows is reduced at once, so that reading it needs no other rank. Only in backward
+does it stay partial, since most such sums are the gradients of parameters, which the engine reduces in its
+own way.
+
+[Note: replicated results] Whatever is computed from a global tensor is global too, even if every rank holds
+all of it, or else `run.gather` could not tell it from a rank's own rows. Only a scalar is plain. A replicated
+result has real memory, for code that reads that directly.
+
+[Note: gathered views] A view that no rank can take alone, such as `x[0]`, holds no values. It is taken anew
+from its gathered source whenever it is used, and a write to it goes back into that source.
+
+[Note: gradients of local code] The gradient of a global tensor is one device's. Code that runs on `local`
+rows has torch DDP's meaning, in which the ranks' gradients are averaged. So a gradient is multiplied by the
+number of ranks as it goes from the first kind of code into the second, and divided as it comes back.
+"""
+
+import functools
+import logging
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch.autograd import NO_TORCH_FUNCTION, accumulating_leaf, in_backward
+from shardwise._torch.compiling import never_entered, outside_the_graph
+from shardwise._torch.operators import Operator, functional_variant, mutates, named_arguments, written_tensors
+from shardwise._torch.subclass import (
+    is_composite,
+    own_buffers,
+    set_geometry,
+    with_memory_of,
+    wrapper_like,
+)
+from shardwise._utils.tree import leaves, leaves_by_path, map_only
+from shardwise._utils.units import format_bytes
+from shardwise._utils.wording import user_line
+from shardwise.comm.communicator import Communicator
+from shardwise.errors import ShardwiseWarning, UsageError
+from shardwise.layout import Partial, Replicate, ShardSpec
+from shardwise.layout.local import join
+
+if TYPE_CHECKING:
+    from shardwise.engine.batch_rules import LocalCall, Operand, Where
+
+_log = logging.getLogger(__name__)
+
+aten = torch.ops.aten
+Handler = Callable[[Operator, Any, dict[str, Any]], Any]
+
+_MANY_BYTES = 16 << 20
+
+
+@dataclass(eq=False)
+class BatchGroup:
+    """The ranks over which a run's batches lie."""
+
+    comm: Communicator
+    wait_for_all: Callable[[], object]
+    """Is called before each collective, since another rank may first need this one for a parameter."""
+    warned_of: set[str] = field(default_factory=set)
+
+    def gather(self, local: Tensor, where: ShardSpec | Partial, reason: object) -> Tensor:
+        """The whole tensor, in new memory and in any order of it."""
+        self.wait_for_all()
+        if where == Partial():
+            self.comm.all_reduce(whole := local.clone(memory_format=torch.contiguous_format))
+            return whole
+        if isinstance(where, Partial):  # Not every backend's maximum keeps a NaN.
+            self.comm.all_gather(terms := local.new_empty(self.comm.world_size, *local.shape), local[None])
+            return join(terms.unbind(), where)
+        dim = where.dim
+        own = local.unflatten(dim, (where.groups, where.sizes[self.comm.rank])).movedim(dim + 1, 0)
+        whole = own.new_empty(sum(where.sizes), *own.shape[1:])
+        self._report(reason, whole.nbytes)
+        self.comm.all_gather(whole, own, counts=where.sizes)
+        return torch.flatten(whole.movedim(0, dim + 1), dim, dim + 1)
+
+    def take(self, whole: Tensor, where: "Where") -> Tensor:
+        """This rank's piece of a plain tensor. It may share memory with it."""
+        if isinstance(where, ShardSpec):
+            return where.take(whole, self.comm.rank)
+        if not isinstance(where, Partial):
+            return whole
+        if in_backward():  # It may be a gradient of local code, which differs between the ranks.
+            return whole / self.comm.world_size
+        return torch.zeros_like(whole) if self.comm.rank else whole
+
+    def _report(self, reason: object, nbytes: int) -> None:
+        if reason is None:
+            return
+        _log.debug("%s needs all the rows, so %d bytes are all-gathered", reason, nbytes)
+        if nbytes >= _MANY_BYTES and (place := f"{reason} at {user_line()}") not in self.warned_of:
+            self.warned_of.add(place)
+            warnings.warn(
+                f"{place} needs all the rows of a tensor, so every rank gathers {format_bytes(nbytes)}. The "
+                "result is right, but slow. Reduce each row first, or use an operator that keeps the rows.",
+                ShardwiseWarning,
+                stacklevel=1,
+            )
+
+
+def _needing_memory(name: str) -> Any:
+    """A method that would otherwise read a null pointer."""
+
+    def method(self: "BatchTensor", *args: Any, **kwargs: Any) -> Any:
+        if not self._is_replicated:
+            raise _no_memory(f"{name}()")
+        return getattr(self._local, name)(*args, **kwargs)
+
+    return method
+
+
+def _no_memory(user: str) -> UsageError:
+    return UsageError(
+        f"A tensor of a global batch has no memory of its own for {user}. Use run.local(tensor) for this "
+        "rank's rows, or run.gather(tensor) for all."
+    )
+
+
+class BatchTensor(Tensor):
+    """Made by `run.split` and `run.join`, and by operators on what those return."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    _group: BatchGroup
+    _local: Tensor
+    _where: ShardSpec | Partial | Replicate
+    _source: "tuple[BatchTensor, Callable[[Tensor], Tensor]] | None" = None
+    """If set, it takes the place of the two above. See [Note: gathered views]."""
+
+    @classmethod
+    def of(cls, local: Tensor, where: ShardSpec | Partial, group: BatchGroup, like: Tensor) -> Self:
+        """A new tensor with the shape and strides of `like`. Views rely on `local` to follow those."""
+        tensor = cls._without_memory(like, local, group)
+        tensor._local, tensor._where = _in_order_of(like, local), where
+        return tensor
+
+    @classmethod
+    def _without_memory(cls, like: Tensor, base: Tensor, group: BatchGroup) -> Self:
+        tensor = wrapper_like(cls, like, base)
+        tensor._group = group
+        return tensor
+
+    @property
+    def _is_replicated(self) -> bool:
+        return self._source is None and isinstance(self._where, Replicate)
+
+    def full_tensor(self) -> Tensor:
+        """A plain, whole copy, through which gradients flow. Every rank must call it."""
+        return _Gather.apply(self)  # type: ignore[no-any-return, no-untyped-call]
+
+    def term_of_mean(self) -> Tensor:
+        """For a gradient: a plain tensor whose mean over the ranks it is."""
+        if _where(self) == Partial():
+            return self._local * self._group.comm.world_size
+        return _whole_copy(self, "a parameter's gradient")
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise UsageError("A tensor of a global batch cannot be resized or converted in place. Use .to().")
+        if self._source:
+            raise UsageError("This view of a global batch cannot be given other data. Use copy_().")
+        if isinstance(self._where, Replicate):
+            self._local = _whole(value.detach(), None)
+            Tensor.data.__set__(self, self._local)  # type: ignore[attr-defined]
+        else:
+            self._local = torch.empty_like(self._local).copy_(
+                _piece(value.detach(), self._where, self._group)
+            )
+
+    def tolist(self) -> Any:
+        return _whole(self, None).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.full_tensor().numpy(force=force)
+        array.flags.writeable = False  # It is a copy, so a write would be lost.
+        return array
+
+    data_ptr = _needing_memory("data_ptr")
+    apply_ = _needing_memory("apply_")
+    share_memory_ = _needing_memory("share_memory_")
+    __dlpack__ = _needing_memory("__dlpack__")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self._is_replicated:
+            raise UsageError("A tensor of a global batch cannot be pickled. Save run.gather(tensor).")
+        return self._local.__reduce_ex__(protocol)
+
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self.ndim else format(_whole(self, None), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if self._is_replicated:
+            return repr(self._local)
+        held = "" if self._source else f", of which this rank holds {list(self._local.shape)}"
+        return f"BatchTensor(shape={list(self.shape)}, dtype={self.dtype}{held})"
+
+    @classmethod
+    @never_entered
+    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return outside_the_graph(_dispatch, op, args, kwargs or {})
+
+
+def global_tensors(value: Any) -> list[BatchTensor]:
+    """Those in a batch or a result, wherever they are nested."""
+    return [each for each in leaves_by_path(value, "").values() if isinstance(each, BatchTensor)]
+
+
+def gather_buffers(model: nn.Module) -> None:
+    """Makes plain each buffer that has been replaced by a global tensor, so that it can be sent and saved."""
+    for name, each in (*model.named_parameters(), *model.named_buffers()):
+        if type(each) in (Tensor, nn.Parameter) and each.numel() and not each.data_ptr():
+            raise _no_memory(f"the .data of {name}")  # Torch lets a plain tensor take it, and would crash.
+    for table in map(own_buffers, model.modules()):
+        table.update(
+            {name: each.full_tensor() for name, each in table.items() if isinstance(each, BatchTensor)}
+        )
+
+
+# --- Between global tensors and plain ones ---
+
+
+def _where(tensor: Tensor) -> "Where":
+    """None for a tensor that every rank has whole, and for a view that is gathered before it is used."""
+    if not isinstance(tensor, BatchTensor) or tensor._source or isinstance(tensor._where, Replicate):
+        return None
+    return tensor._where
+
+
+def _whole(tensor: Tensor, reason: object) -> Tensor:
+    """All the values in a plain tensor: a copy, if they had to be gathered. `reason` is for the log."""
+    if not isinstance(tensor, BatchTensor):
+        return tensor
+    if tensor._source:
+        source, view = tensor._source
+        return view(_whole(source, reason))
+    if isinstance(tensor._where, Replicate):
+        return tensor._local
+    return _in_order_of(tensor, tensor._group.gather(tensor._local, tensor._where, reason))
+
+
+def _whole_copy(tensor: BatchTensor, reason: object) -> Tensor:
+    return tensor._local.clone() if tensor._is_replicated else _whole(tensor, reason).detach()
+
+
+def _replicated(whole: Tensor, group: BatchGroup, base: Tensor | None = None) -> Tensor:
+    """See [Note: replicated results]. A view has a `base`."""
+    if not (whole.ndim or base is not None) or whole.layout is not torch.strided or whole.is_nested:
+        return whole
+    tensor = with_memory_of(BatchTensor, whole, whole if base is None else base)
+    tensor._group, tensor._local, tensor._where = group, whole, Replicate()
+    return tensor
+
+
+def _piece(tensor: Tensor, where: "Where", group: BatchGroup, reason: object = None) -> Tensor:
+    """What this rank would hold of `tensor`, if that lay `where`."""
+    if isinstance(tensor, BatchTensor) and where and _where(tensor) == where:
+        return tensor._local
+    return group.take(_whole(tensor, reason), where)
+
+
+def _in_order_of(like: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor`, dense and with its dimensions in memory as those of `like` are. Copies only if it must."""
+    if like.is_contiguous():
+        return tensor.contiguous()
+    order = sorted(range(like.ndim), key=lambda dim: -like.stride()[dim])
+    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
+
+
+def _sharded(whole: Tensor, spec: ShardSpec, group: BatchGroup) -> BatchTensor:
+    like = torch.empty_like(whole, device="meta")
+    return BatchTensor.of(group.take(whole, spec).clone(), spec, group, like)
+
+
+def from_whole(whole: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
+    """A global tensor with a copy of this rank's rows of `whole`."""
+    return _Split.apply(whole, spec, group)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def from_local(local: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
+    """The global tensor of which `local` has this rank's rows. See [Note: gradients of local code]."""
+    return _Join.apply(local, spec, group)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def to_local(tensor: Tensor, spec: ShardSpec | None, group: BatchGroup) -> Tensor:
+    """This rank's rows of a global or plain tensor, or without a `spec`, all of it."""
+    return _Local.apply(tensor, spec, group)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def row_spec(tensor: Tensor) -> ShardSpec | None:
+    """How dimension 0 lies, if the ranks hold consecutive rows of it."""
+    where = _where(tensor)
+    return where if isinstance(where, ShardSpec) and (where.dim, where.groups) == (0, 1) else None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: BatchTensor) -> Tensor:
+        return _whole_copy(tensor, None)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
+        return _sharded(whole, spec, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None, None
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
+        ctx.spec, ctx.group = spec, group
+        like = torch.empty(spec.length, *local.shape[1:], dtype=local.dtype, device="meta")
+        return BatchTensor.of(local.detach().clone(), spec, group, like)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return to_local(gradient, ctx.spec, ctx.group) * ctx.group.comm.world_size, None, None
+
+
+class _Local(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, spec: ShardSpec | None, group: BatchGroup) -> Tensor:
+        ctx.spec, ctx.group = spec, group
+        return _piece(tensor, spec, group, "run.local").detach().clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ranks = ctx.group.comm.world_size
+        if ctx.spec:
+            return from_local(gradient / ranks, ctx.spec, ctx.group), None, None
+        return from_local(gradient[None], ShardSpec((1,) * ranks), ctx.group).mean(0), None, None
+
+
+# --- Operators ---
+
+
+def _dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op in _FLAG_VIEWS:
+        return _FLAG_VIEWS[op](*args)
+    tensors = [each for each in leaves([args, kwargs]) if isinstance(each, BatchTensor)]
+    if all(each._is_replicated for each in tensors) and torch.Tag.inplace_view not in op.tags:
+        return _for_leaf(_on_gathered(op, args, kwargs))
+    return _for_leaf(_handler(op)(op, args, kwargs))
+
+
+@functools.cache
+def _handler(op: Operator) -> Handler:
+    if op in _SPECIAL:
+        return _SPECIAL[op]
+    if is_composite(op):
+        return lambda op, args, kwargs: op.decompose(*args, **kwargs)
+    if torch.Tag.inplace_view in op.tags:
+        return _view_in_place
+    if op.is_view:
+        return _view
+    return _write if mutates(op) else _compute
+
+
+def _plan(
+    op: Operator, args: Any, kwargs: dict[str, Any]
+) -> "tuple[LocalCall | None, list[Tensor], BatchGroup]":
+    """The local call, the operands in its order, and their ranks."""
+    from shardwise.engine.batch_rules import local_call  # The rules take a while to import.
+
+    tensors: list[Tensor] = []
+    arguments = tuple([_freeze(each, tensors) for each in named_arguments(op, args, kwargs).values()])
+    group = next(each._group for each in tensors if isinstance(each, BatchTensor))
+    if not all(each.layout is torch.strided and not each.is_nested for each in tensors):
+        return None, tensors, group
+    tensors = [each.conj().conj_physical() if each.is_conj() else each for each in tensors]
+    operands, ranks = tuple(map(_operand, tensors)), group.comm.world_size
+    return (
+        local_call(op, arguments, operands, group.comm.rank, ranks, torch.get_default_dtype()),
+        tensors,
+        group,
+    )
+
+
+def _freeze(value: Any, tensors: list[Tensor]) -> tuple[type, Any]:
+    """A key that tells 1 from 1.0 and 0.0 from -0.0. Tensors are left out of it, and added to `tensors`."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return Tensor, None
+    if isinstance(value, list | tuple):
+        return list, tuple([_freeze(each, tensors) for each in value])
+    return (float, repr(value)) if type(value) is float else (type(value), value)
+
+
+def _operand(tensor: Tensor) -> "Operand":
+    where = _where(tensor)
+    return tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.device, where
+
+
+def _compute(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    call, tensors, group = _plan(op, args, kwargs)
+    if call and call.expansion:
+        return _as_dtypes_of(call.output, call.expansion(*args, **kwargs))
+    if call is None or call.run is None:
+        return _on_gathered(op, args, kwargs)
+
+    pieces = (_piece(each, where, group, op) for each, where in zip(tensors, call.operands, strict=True))
+    results = zip(
+        call.results, (each for each in leaves(call.output) if isinstance(each, Tensor)), strict=True
+    )
+
+    def wrap(local: Tensor) -> Tensor:
+        where, like = next(results)
+        if where is None:
+            return _replicated(local, group)
+        if isinstance(where, Partial) and not _stays_partial(where, like):
+            return _replicated(_in_order_of(like, group.gather(local, where, op).to(like.dtype)), group)
+        return BatchTensor.of(local, where, group, like)
+
+    # A rank's term may overflow in fp16 where the sum does not.
+    if all(where == Partial() for where in call.results) and not in_backward():
+        pieces = (each.float() if each.dtype == torch.float16 else each for each in pieces)
+    return map_only(Tensor, wrap, call.run(*pieces))
+
+
+def _stays_partial(where: Partial, like: Tensor) -> bool:
+    """See [Note: sums]."""
+    return where == Partial() and like.ndim > 0 and in_backward()
+
+
+def _for_leaf(output: Any) -> Any:
+    """Autograd is given a plain tensor to keep as a plain tensor's `.grad`."""
+    if not isinstance(output, BatchTensor) or isinstance(leaf := accumulating_leaf(), BatchTensor | None):
+        return output
+    return _whole(output, f"the gradient of a tensor of shape {list(leaf.shape)}")
+
+
+def _as_dtypes_of(expected: Any, output: Any) -> Any:
+    if isinstance(expected, Tensor):
+        return output.to(expected.dtype)
+    return tuple(
+        like if like is None else each.to(like.dtype) for like, each in zip(expected, output, strict=True)
+    )
+
+
+def _on_gathered(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs any operator on whole tensors, and copies what it wrote back."""
+    tensors = [each for each in leaves([args, kwargs]) if isinstance(each, Tensor)]
+    # Every rank draws for the whole batch, which gives the numbers that one device gets.
+    only_draws = (
+        torch.Tag.nondeterministic_seeded in op.tags
+        and len(tensors) == 1
+        and (mutates(op) or op.overloadpacket.__name__.endswith("_like"))
+    )
+    wholes = {
+        id(each): _blank(each) if only_draws and _where(each) else _whole(each, op)
+        for each in {id(t): t for t in tensors}.values()
+    }
+    whole_args, whole_kwargs = map_only(Tensor, lambda each: wholes[id(each)], (args, kwargs))
+    output = op(*whole_args, **whole_kwargs)
+    for target in written_tensors(op, args, kwargs):
+        if isinstance(target, BatchTensor) and not target._is_replicated:
+            _assign(target, wholes[id(target)], op)
+    group = next(each._group for each in tensors if isinstance(each, BatchTensor))
+    operands = {id(wholes[id(each)]): each for each in tensors if mutates(op)}
+
+    def wrap(result: Tensor) -> Tensor:
+        if id(result) in operands:
+            return operands[id(result)]
+        return _replicated(result, group, args[0]) if op.is_view else _split_again(result, tensors, group)
+
+    return map_only(Tensor, wrap, output)
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return torch.empty_like(meta, device=tensor.device)
+
+
+def _split_again(result: Tensor, operands: list[Tensor], group: BatchGroup) -> Tensor:
+    """Splits a result that seems to have an operand's rows, so that later work is not repeated on each rank.
+
+    Any split has the same values, so a wrong guess costs only time. Integers stay whole, since torch reads
+    some of those, such as a packed sequence's sizes, straight from memory.
+    """
+    if result.is_floating_point() and result.layout is torch.strided and not result.is_nested:
+        for each in operands:
+            spec = _where(each)
+            if isinstance(spec, ShardSpec) and result.shape[: spec.dim + 1] == each.shape[: spec.dim + 1]:
+                return _sharded(result, spec, group)
+    return _replicated(result, group)
+
+
+def _write(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Computes the new values as the functional variant would, and copies them in."""
+    variant = functional_variant(op) if torch.Tag.nondeterministic_seeded not in op.tags else None
+    if variant is None:
+        return _on_gathered(op, args, kwargs)
+    value = variant(*args, **kwargs)
+    if not torch.can_cast(value.dtype, args[0].dtype):
+        raise UsageError(
+            f"{op} gives {value.dtype}, which {args[0].dtype} cannot hold. Convert the tensor first."
+        )
+    _assign(args[0], value, op)
+    return args[0]
+
+
+def _assign(target: Tensor, value: Tensor, op: Operator) -> None:
+    if value.shape != target.shape:
+        raise UsageError(
+            f"{op} would change the shape of a tensor from {list(target.shape)} to {list(value.shape)}. Use "
+            "the operator that returns a new tensor."
+        )
+    if not isinstance(target, BatchTensor) or target._is_replicated:
+        _whole(target, None).copy_(_whole(value, op))
+    elif target._source:
+        source, view = target._source
+        view(whole := _whole(source, op)).copy_(_whole(value, op))
+        _assign(source, whole, op)
+    else:
+        target._local.copy_(_piece(value, _where(target), target._group, op))
+
+
+def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    base, *rest = args
+    call, _, group = _plan(op, args, kwargs)
+    if call is None or (
+        op is aten.as_strided.default and not _is_dense(base._source[0] if base._source else base)
+    ):
+        op(_blank(base), *rest, **kwargs)  # Most likely it is wrong, and torch says why.
+        raise UsageError(f"{op} cannot take this view of a global batch. Call .clone() first.")
+    views = map_only(Tensor, lambda like: BatchTensor._without_memory(like, base, group), call.output)
+    if call.run and not base._source:
+        for view, local, where in zip(
+            leaves(views), leaves(call.run(base._local)), call.results, strict=True
+        ):
+            view._local, view._where = local, where
+        return views
+
+    source, earlier = base._source or (_twin(base), lambda whole: whole)
+    for at, view in enumerate(leaves(views)):
+        view._source = source, lambda whole, at=at: leaves(op(earlier(whole), *rest, **kwargs))[at]
+    return views
+
+
+def _twin(tensor: BatchTensor) -> BatchTensor:
+    """Another tensor on the same memory, which keeps its shape if `tensor` is given a new one in place."""
+    twin = wrapper_like(BatchTensor, tensor, tensor)
+    twin._group, twin._local, twin._where = tensor._group, tensor._local, tensor._where
+    return twin
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its gathered copy lies in memory exactly as it claims to."""
+    order = sorted(range(tensor.ndim), key=lambda dim: tensor.stride(dim))
+    dims = [dim for dim in order if tensor.shape[dim] != 1]
+    steps = (math.prod(tensor.shape[dim] for dim in dims[:at]) for at in range(len(dims)))
+    return not tensor.storage_offset() and [tensor.stride(dim) for dim in dims] == list(steps)
+
+
+def _view_in_place(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    target, variant = args[0], functional_variant(op)
+    if not (variant and variant.is_view and isinstance(target, BatchTensor)):
+        raise UsageError(f"{op} cannot replace the memory of a tensor of a global batch. Use a new tensor.")
+    view = variant(*args, **kwargs)
+    set_geometry(target, view)
+    vars(target).update(vars(view), _source=view._source)
+    return target
+
+
+def _batch_norm(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """It updates its statistics in place, though its first schema says that it writes to nothing."""
+    x, weight, bias, mean, variance, training, momentum, eps = args
+    if not training:
+        return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)
+    if mean is None or variance is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, True, momentum, eps)
+    *results, new_mean, new_variance = aten._native_batch_norm_legit_functional(*args)
+    mean.copy_(new_mean)
+    variance.copy_(new_variance)
+    return tuple(results)
+
+
+def _dropout(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Draws the mask of the whole batch, without gathering the values."""
+    x, *options = args
+    scale, mask = op(_blank(x).fill_(1), *options)
+    spec = _where(x)
+    return x * scale, _sharded(mask, spec, x._group) if isinstance(spec, ShardSpec) else mask
+
+
+# Torch would take these as views with a flag, which operators do not see below this level.
+_FLAG_VIEWS = {aten._conj.default: torch.conj_physical, aten._neg_view.default: torch.neg}
+_SPECIAL: dict[Operator, Handler] = {
+    aten.native_batch_norm.default: _batch_norm,
+    aten._native_batch_norm_legit.default: _batch_norm,
+    aten.native_dropout.default: _dropout,
+    aten.zero_.default: lambda op, args, kwargs: args[0].fill_(0),
+}
