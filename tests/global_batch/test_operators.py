@@ -158,9 +158,8 @@ def assert_all_right(programs, counts):
             )
 
 
-@pytest.mark.parametrize(
-    "counts", [COUNTS[3], *(pytest.param(c, marks=pytest.mark.slow) for c in COUNTS[:3])], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("counts", COUNTS[:4], ids=str)
 def test_each_operator(doubles, counts):
     losses = list(LOSSES)
     assert_all_right([([name], losses[at % len(losses)]) for at, name in enumerate(STEPS)], counts)

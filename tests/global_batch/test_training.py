@@ -134,6 +134,7 @@ def test_a_plain_loop(crew, build):
     assert_parity(crew, functools.partial(train, build=build, plain_loop=True), "zero3", 1e-4)
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize(
     ("build", "strategy"), [(clip, "zero3"), (graphs, "ddp"), (codebook, "zero2"), (packed, "zero1")]
@@ -196,10 +197,9 @@ def with_habits(world, habit):
     world.step(optimizer)
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
-@pytest.mark.parametrize(
-    "habit", ["recompute", "no_sync", "gradient penalty", pytest.param("compile", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("habit", ["recompute", "no_sync", "gradient penalty", "compile"])
 def test_habits_of_a_plain_loop(crew, habit):
     assert_parity(crew, functools.partial(with_habits, habit=habit), "zero3")
 

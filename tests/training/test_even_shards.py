@@ -104,6 +104,7 @@ def test_they_train_as_on_one_device(crew, strategy, optimizer):
     assert_parity(crew, recipe, strategy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", [None, sw.sync.LocalSGD(2, compress=sw.sync.Compress("bf16"))], ids=str)
 def test_a_checkpoint_that_split_every_parameter_by_rows_resumes(tmp_path, monkeypatch, sync):
     def script(_, resuming):
