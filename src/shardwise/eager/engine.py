@@ -52,7 +52,7 @@ from shardwise.eager.recompute import recomputed
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.unshard import Unsharder, group_requests
 from shardwise.engine.base import Engine, Hook, TrainingState, UnreducedLeaves, tracing
-from shardwise.engine.batch_tensor import BatchTensor, global_tensors
+from shardwise.engine.batch_tensor import BatchTensor
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.state.dtensor import shard_loaded
 from shardwise.state.model_checks import check_caller
@@ -480,7 +480,7 @@ class EagerEngine(Engine):
         return self._in_a_pass(module, bare)
 
     def _call_norm(self, norm: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_gathered or not takes_statistics(norm) or global_tensors(args):
+        if self.is_gathered or not takes_statistics(norm) or any(isinstance(x, BatchTensor) for x in args):
             return forward(*args, **kwargs)
         call = functools.partial(self._norms.forward, norm, forward, *args, **kwargs)
         return outside_the_graph(self._in_a_pass, norm, call)

@@ -543,9 +543,7 @@ def _assign(target: Tensor, value: Tensor, op: Operator) -> None:
 def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     base, *rest = args
     call, _, group = _plan(op, args, kwargs)
-    if call is None or (
-        op is aten.as_strided.default and not _is_dense(base._source[0] if base._source else base)
-    ):
+    if call is None or (op is aten.as_strided.default and not _is_dense(_root(base))):
         op(_blank(base), *rest, **kwargs)  # Most likely it is wrong, and torch says why.
         raise UsageError(f"{op} cannot take this view of a global batch. Call .clone() first.")
     views = map_only(Tensor, lambda like: BatchTensor._without_memory(like, base, group), call.output)
@@ -562,10 +560,15 @@ def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return views
 
 
+def _root(tensor: BatchTensor) -> BatchTensor:
+    """The tensor that holds its values. See [Note: gathered views]."""
+    return tensor._source[0] if tensor._source else tensor
+
+
 def _twin(tensor: BatchTensor) -> BatchTensor:
     """Another tensor on the same memory, which keeps its shape if `tensor` is given a new one in place."""
-    twin = wrapper_like(BatchTensor, tensor, tensor)
-    twin._group, twin._local, twin._where = tensor._group, tensor._local, tensor._where
+    twin = BatchTensor._without_memory(tensor, tensor, tensor._group)
+    twin._local, twin._where = tensor._local, tensor._where
     return twin
 
 
