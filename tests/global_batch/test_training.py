@@ -369,6 +369,8 @@ def test_a_large_gather_is_named_once():
         ({}, lambda run: run.split((torch.ones(4), torch.full((3,), run.rank))), r"batch\[1\].*run.join"),
         ({}, lambda run: run.join(torch.ones(2, 3 + run.rank)), "one shape"),
         ({}, lambda run: run.split(torch.arange(4)).add_(0.5), "cannot hold"),
+        ({}, lambda run: run.split(torch.ones(4, 3)).unfold(1, 2, 1)[1, 0].zero_(), "share elements"),
+        ({}, lambda run: torch._foreach_mul_([x := run.split(torch.ones(4)), x[0]], 2), "share elements"),
         ({}, lambda run: run.join(run.split(regression())), "global already"),
         ({}, lambda run: run.comm.all_reduce(run.split(torch.ones(4))), "run.local"),
         ({}, lambda run: torch.save(run.split(torch.ones(4)), "unwritten.pt"), "run.gather"),

@@ -30,7 +30,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.autograd import NO_TORCH_FUNCTION, accumulating_leaf, in_backward
+from shardwise._torch.autograd import NO_TORCH_FUNCTION, accumulating_leaf, in_backward, storage_identity
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._torch.operators import Operator, functional_variant, mutates, named_arguments, written_tensors
 from shardwise._torch.subclass import (
@@ -477,9 +477,12 @@ def _on_gathered(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     }
     whole_args, whole_kwargs = map_only(Tensor, lambda each: wholes[id(each)], (args, kwargs))
     output = op(*whole_args, **whole_kwargs)
-    for target in written_tensors(op, args, kwargs):
-        if isinstance(target, BatchTensor) and not target._is_replicated:
-            _assign(target, wholes[id(target)], op)
+    written = {id(each): each for each in written_tensors(op, args, kwargs)}.values()
+    targets = [each for each in written if isinstance(each, BatchTensor) and not each._is_replicated]
+    if len({storage_identity(_root(each)._local) for each in targets}) < len(targets):
+        raise _overlap(op)
+    for target in targets:
+        _assign(target, wholes[id(target)], op)
     group = next(each._group for each in tensors if isinstance(each, BatchTensor))
     operands = {id(wholes[id(each)]): each for each in tensors if mutates(op)}
 
@@ -534,10 +537,29 @@ def _assign(target: Tensor, value: Tensor, op: Operator) -> None:
         _whole(target, None).copy_(_whole(value, op))
     elif target._source:
         source, view = target._source
+        if _may_overlap(source):
+            raise _overlap(op)
         view(whole := _whole(source, op)).copy_(_whole(value, op))
         _assign(source, whole, op)
     else:
         target._local.copy_(_piece(value, _where(target), target._group, op))
+
+
+def _overlap(op: Operator) -> UsageError:
+    """Each is gathered into a copy of its own, so writing one back would undo the write to the other."""
+    return UsageError(
+        f"{op} writes through views of a global batch that may share elements. Call .clone() on them first."
+    )
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    """Whether two of its elements may be the same memory, as after `unfold` or `expand`."""
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += (size - 1) * stride
+    return False
 
 
 def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
