@@ -8,7 +8,7 @@ from torch import nn
 
 from shardwise.cost import load_cluster
 from shardwise.planner.request import Request, parse_mesh
-from shardwise.planner.search import Planner
+from shardwise.planner.search import MeshSearch, Outcome, Planner, no_collection
 from shardwise.planner.workload import Workload
 from tests import zoo
 
@@ -66,8 +66,17 @@ def llama(layers=2, heads=4, shared_heads=2, **settings):
     return hf.LlamaForCausalLM(config)
 
 
+def search_alone(planner, mesh, uses=()):
+    """As `planner.plan`, but no preset can make up for a search that fails."""
+    search = MeshSearch(planner._problem, mesh, uses)
+    with no_collection():
+        search.search()
+        return Outcome(*search.conclude(), {}, list(search.runs.values()))
+
+
 def solve(workload, mesh, uses=(), *, cluster=H100, presets=False, **request):
-    return Planner(workload, cluster, Request(**request)).plan(parse_mesh(mesh), uses, presets=presets)
+    planner = Planner(workload, cluster, Request(**request))
+    return (Planner.plan if presets else search_alone)(planner, parse_mesh(mesh), uses)
 
 
 def seconds(outcome):

@@ -12,7 +12,7 @@ from shardwise.planner.request import NothingFits, Request, parse_mesh
 from shardwise.planner.search import Planner, best_of
 from shardwise.planner.simulation import Pipeline, Simulator
 from shardwise.planner.transfer import apply_plan
-from tests.planner.cases import H100, blocks, peak, seconds, solve
+from tests.planner.cases import H100, blocks, peak, search_alone, seconds, solve
 
 R = Replicate()
 SLACK = 1 + 1e-6
@@ -92,21 +92,21 @@ def test_seeds_are_shared_by_size_fabric_and_constraints():
     planner = Planner(blocks(), H100, Request(seeded=True))
 
     def new_seeds(mesh, uses=()):
-        before = len(planner.seeds.entries), planner.seeds.hits
-        planner.plan(parse_mesh(mesh), uses, presets=False)
-        return len(planner.seeds.entries) - before[0], planner.seeds.hits - before[1]
+        before = len(planner.seeds.entries)
+        search_alone(planner, parse_mesh(mesh), uses)
+        return len(planner.seeds.entries) - before
 
-    assert new_seeds("2x4") == (2, 0)
-    assert new_seeds("4x2") == (0, 2)  # all within a node
-    assert new_seeds("2x8") == (2, 0)  # This axis of 2 joins nodes.
-    assert new_seeds("2x4", (Parallelism.DDP, Parallelism.TENSOR)) == (2, 0)
+    assert new_seeds("2x4") == 2
+    assert new_seeds("4x2") == 0  # all within a node
+    assert new_seeds("2x8") == 2  # This axis of 2 joins nodes.
+    assert new_seeds("2x4", (Parallelism.DDP, Parallelism.TENSOR)) == 2
 
 
 @pytest.mark.parametrize("mesh", ["4", "2x4"])
 def test_a_full_search_leaves_the_seeds_alone(mesh):
     planner = Planner(blocks(), H100, Request(seeded=False))
     planner.plan(parse_mesh(mesh))
-    assert (planner.seeds.entries, planner.seeds.hits) == ({}, 0)
+    assert planner.seeds.entries == {}
 
 
 @pytest.mark.slow

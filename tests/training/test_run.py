@@ -1,6 +1,7 @@
 """The members of `Run`, and stock code on a sharded model."""
 
 import copy
+import dataclasses
 import gc
 import sys
 import warnings
@@ -359,6 +360,20 @@ def bf16_computes_low_and_keeps_fp32(comm, strategy):
         assert seen == [torch.bfloat16] * 2
         assert {tensor.dtype for p in model.parameters() for tensor in (p, p.grad)} == {torch.float32}
         assert model.exact == 257
+
+
+@dataclasses.dataclass
+class Scores:
+    values: torch.Tensor
+
+
+@case
+def a_plain_call_under_bf16_returns_fp32_in_any_container(comm, strategy):
+    model = nn.Linear(2, 2)
+    model.register_forward_hook(lambda module, _, output: ({"values": output}, Scores(output)))
+    with sw.distribute(model, strategy=strategy, precision="bf16"):
+        mapping, record = model(torch.ones(1, 2))
+        assert (mapping["values"].dtype, record.values.dtype) == (torch.float32,) * 2
 
 
 @case

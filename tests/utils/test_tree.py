@@ -3,8 +3,16 @@ from collections import namedtuple
 from types import MappingProxyType, SimpleNamespace
 
 import torch
+from torch.utils._pytree import register_pytree_node
 
-from shardwise._utils.tree import copy_containers, leaves, leaves_by_path, map_leaves, map_with_path
+from shardwise._torch.tree import (
+    copy_containers,
+    is_opaque,
+    leaves,
+    leaves_by_path,
+    map_leaves,
+    map_with_path,
+)
 
 Pair = namedtuple("Pair", "left right")
 
@@ -52,3 +60,24 @@ def test_a_copy_of_the_containers_shares_the_tensors_and_ends_in_a_cycle():
     cache.items.clear()
     assert len(copied.items) == 2
     assert copied.items[0] is tensor
+
+
+class Registered:
+    __slots__ = ("name", "value")
+
+    def __init__(self, value, name):
+        self.value, self.name = value, name
+
+
+register_pytree_node(
+    Registered, lambda each: ([each.value], each.name), lambda values, name: Registered(*values, name)
+)
+
+
+def test_a_type_that_is_registered_with_torch_is_opened_and_a_cache_is_not():
+    cache = Cache(torch.ones(1))
+    tree = [Registered(Record(1), "kept"), cache]
+    assert leaves(tree, is_opaque) == [1, cache]
+    changed = map_leaves(lambda leaf: leaf if leaf is cache else leaf + 1, tree, is_opaque)
+    assert (changed[0].value, changed[0].name, changed[1]) == (Record(2), "kept", cache)
+    assert leaves_by_path(tree[0], "result") == {"result[0].value": 1}

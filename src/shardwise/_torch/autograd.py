@@ -9,9 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["tree_leaves", "tree_map_only"]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 

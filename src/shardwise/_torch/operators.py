@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
-from shardwise._utils.tree import leaves
+from shardwise._torch.tree import leaves
 
 Operator: TypeAlias = OpOverload
 

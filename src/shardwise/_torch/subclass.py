@@ -10,7 +10,7 @@ from torch.utils import _foreach_utils
 
 from shardwise._torch.autograd import NO_TORCH_FUNCTION, carry_hooks
 from shardwise._torch.operators import Operator, written_tensors
-from shardwise._utils.tree import leaves, map_only
+from shardwise._torch.tree import leaves, map_only
 
 # --- What a wrapper subclass needs from the dispatcher ---
 

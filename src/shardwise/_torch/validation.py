@@ -15,8 +15,8 @@ from torch.distributed.tensor._op_schema import OpSchema
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise._torch.operators import Operator
+from shardwise._torch.tree import leaves
 from shardwise._utils import rng
-from shardwise._utils.tree import leaves
 
 # --- Torch's test inputs (OpInfo), and the ATen calls that running them makes ---
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._utils.tree import leaves, map_leaves, same_type
+from shardwise._torch.tree import leaves, map_leaves, same_type
 from shardwise.errors import UsageError
 
 

@@ -11,7 +11,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from shardwise._utils.tree import map_only
+from shardwise._torch.tree import map_only
 from shardwise.data.rows import Rows
 from shardwise.errors import UsageError
 

@@ -44,6 +44,7 @@ from torch.utils.hooks import RemovableHandle
 from shardwise._torch import autograd
 from shardwise._torch.autograd import without_hooks
 from shardwise._torch.compiling import compiled_entry, outside_the_graph, uncompiled_module
+from shardwise._torch.tree import is_opaque, leaves, map_leaves
 from shardwise._utils.wrap_forward import Forward, Override
 from shardwise.comm.communicator import Communicator
 from shardwise.eager.batch_norm import GlobalNorms, takes_statistics
@@ -327,8 +328,8 @@ class EagerEngine(Engine):
             return None
         self._close_hook_pass()
         if self.compute_dtype:
-            output = autograd.tree_map_only(Tensor, _to_full_precision, output)
-        for leaf in autograd.tree_leaves(output):
+            output = map_leaves(_to_full_precision, output, is_opaque)
+        for leaf in leaves(output, is_opaque):
             # The other hooks would open the pass too, but perhaps inside a checkpoint's own short backward.
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.register_hook(lambda _: self._pre_backward())
@@ -543,5 +544,6 @@ def _backward(loss: Tensor, factor: float, unreduced: UnreducedLeaves | None) ->
         ) from None
 
 
-def _to_full_precision(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+def _to_full_precision(value: Any) -> Any:
+    is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if is_half else value

@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from shardwise._torch import autograd
 from shardwise._torch.autograd import function_modes
 from shardwise._torch.subclass import own_buffers
+from shardwise._torch.tree import copy_containers, is_opaque, leaves
 from shardwise._utils import rng
-from shardwise._utils.tree import copy_containers
 from shardwise._utils.wrap_forward import Forward
 from shardwise.errors import UsageError
 from shardwise.state.param import CONTAINERS
@@ -208,8 +208,8 @@ def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> A
     # A cache among the arguments will hold the block's results, so the graph must not hold the cache.
     unused, as_given = [(args, kwargs)], copy_containers((args, kwargs), _DEPTH)
     modes = [(mode, copy_containers(mode, 2)) for mode in function_modes()]
-    leaves = autograd.tree_leaves((args, kwargs))
-    before = BlockSnapshot(block, leaves)
+    arguments = leaves((args, kwargs), is_opaque)
+    before = BlockSnapshot(block, arguments)
 
     def run(*_: Tensor) -> Any:
         args, kwargs = unused[0] if unused else copy_containers(as_given, _DEPTH)
@@ -217,11 +217,11 @@ def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> A
             unused.clear()
             return forward(*args, **kwargs)
 
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in arguments if isinstance(leaf, Tensor)]
     versions = list(map(autograd.version, tensors))
     output = checkpoint(run, *tensors, use_reentrant=False)
     if versions != list(map(autograd.version, tensors)) and any(
-        isinstance(leaf, Tensor) and leaf.requires_grad for leaf in autograd.tree_leaves(output)
+        isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(output, is_opaque)
     ):
         raise UsageError(
             f"A {type(block).__name__} changes its input in place, so recompute=True cannot run it again. "

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._utils.tree import map_with_path
+from shardwise._torch.tree import map_with_path
 from shardwise.data.rows import count_rows, take_rows, to_device
 from shardwise.eager.batch_norm import NormWatcher, warn_of_stray_norm
 from shardwise.eager.engine import EagerEngine

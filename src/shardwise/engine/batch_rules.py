@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise._torch.operators import Operator, bind
 from shardwise._torch.tracing import fake_tensors
-from shardwise._utils.tree import map_leaves
+from shardwise._torch.tree import map_leaves
 from shardwise.layout import Mesh, Partial, Placement, Replicate, Shard, ShardSpec
 from shardwise.rules import Call, Share, parse
 from shardwise.rules.decomposition import expansion

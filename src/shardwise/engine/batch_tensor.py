@@ -40,7 +40,7 @@ from shardwise._torch.subclass import (
     with_memory_of,
     wrapper_like,
 )
-from shardwise._utils.tree import leaves, leaves_by_path, map_only
+from shardwise._torch.tree import leaves, leaves_by_path, map_only
 from shardwise._utils.units import format_bytes
 from shardwise._utils.wording import user_line
 from shardwise.comm.communicator import Communicator

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from shardwise._utils.tree import leaves, leaves_by_path, map_with_path
+from shardwise._torch.tree import leaves, leaves_by_path, map_with_path
 from shardwise._utils.wording import contrast
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import Communicator

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.autograd import own_parameters, tree_leaves, version
+from shardwise._torch.autograd import own_parameters, version
 from shardwise._torch.subclass import StandIn, own_buffers
+from shardwise._torch.tree import leaves
 from shardwise._utils import rng
 from shardwise.checkpoint.errors import first_few
 from shardwise.comm.communicator import Communicator
@@ -385,7 +386,7 @@ class DeferredInit:
 
         tables = (id(own_parameters(module)), id(own_buffers(module)))
         plain = {name: value for name, value in vars(module).items() if id(value) not in tables}
-        return [self._name(module, name) for name, v in plain.items() if any(map(is_stray, tree_leaves(v)))]
+        return [self._name(module, name) for name, v in plain.items() if any(map(is_stray, leaves(v)))]
 
     @contextlib.contextmanager
     def _with_stand_ins(self) -> Iterator[None]:

@@ -299,7 +299,7 @@ class Planner:
         self.budget, self.seeds = self._problem.budget, self._problem.seeds
         self._leader: tuple[MeshSearch, float] | None = None  # of the last ranking, with the seconds it took
 
-    def plan(self, mesh: Mesh, uses: tuple[Parallelism, ...] = (), *, presets: bool = True) -> Outcome:
+    def plan(self, mesh: Mesh, uses: tuple[Parallelism, ...] = ()) -> Outcome:
         """The quickest plan on `mesh` that fits. `uses` makes it a preset, with a use for each stage axis."""
         if self._leader and self._leader[0].mesh == mesh and not uses:
             mesh_search, spent = self._leader
@@ -308,7 +308,7 @@ class Planner:
             mesh_search = MeshSearch(self._problem, mesh, uses)
         with no_collection():
             mesh_search.search()
-            rivals = mesh_search.try_presets() if presets and not uses else {}
+            rivals = {} if uses else mesh_search.try_presets()
             plan, candidate = mesh_search.conclude()
         return Outcome(plan, candidate, rivals, list(mesh_search.runs.values()))
 

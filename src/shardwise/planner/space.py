@@ -213,15 +213,12 @@ class SeedCache:
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, list[int]] = {}
-        self.hits = 0
 
     def solve(self, whole: Catalogue, grid: Grid, limits: Limits, weights: Weights) -> list[int]:
         # A grid is a size and a fabric. Only the weights' proportions matter.
         shares = np.concatenate([weights.calls, weights.crossings, weights.held]) / weights.calls.max()
         settings = (whole.folding, grid, whole.cluster, whole.micro_batches, whole.optimizer_states)
-        if (key := (settings, tuple(limits), shares.round(12).tobytes())) in self.entries:
-            self.hits += 1
-        else:
+        if (key := (settings, tuple(limits), shares.round(12).tobytes())) not in self.entries:
             solved = LayoutSearch(Catalogue(*settings), limits, gap=ROUGH).solve(weights)
             self.entries[key] = [option.choice[0] for option in solved.solution.options]
         return self.entries[key]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from shardwise._torch.operators import Operator, expression, fake_arguments, named_arguments, parameters
-from shardwise._utils.tree import leaves, map_leaves
+from shardwise._torch.tree import leaves, map_leaves
 from shardwise.errors import UsageError
 
 # --- Arithmetic on sizes ---

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._utils.tree import leaves
+from shardwise._torch.tree import leaves
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard, local_shape
 from shardwise.layout.local import extremes, local_indices

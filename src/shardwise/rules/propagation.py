@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor, fx
 
 from shardwise._torch.operators import named_arguments
-from shardwise._utils.tree import leaves
+from shardwise._torch.tree import leaves
 from shardwise.layout import Partial, Placement, Shard
 from shardwise.rules.call import Call, Spec
 from shardwise.rules.registry import replicated, rule_for

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
 from shardwise._torch.operators import parameters
-from shardwise._utils.tree import leaves
+from shardwise._torch.tree import leaves
 from shardwise.errors import UsageError
 from shardwise.layout.placement import PartialOp
 from shardwise.rules.call import Call, Size, Spec, evaluate, product, quotient

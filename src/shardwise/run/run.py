@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._utils.tree import map_with_path
+from shardwise._torch.tree import map_with_path
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.termination import Listener
 from shardwise.data.batches import Batches

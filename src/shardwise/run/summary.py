@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._torch import autograd
-from shardwise._torch.autograd import tree_leaves
 from shardwise._torch.compiling import uncompiled
+from shardwise._torch.tree import is_opaque, leaves
 from shardwise._utils.units import format_bytes
 from shardwise.comm.spans import Activity, Span
 from shardwise.engine.base import Hook
@@ -157,7 +157,9 @@ def gradient_bytes(state: ShardedState) -> int:
 
 def optimizer_bytes(state: ShardedState, optimizers: Iterable[Optimizer]) -> int:
     optimizer_states = [each.state.get(param.parameter) for each in optimizers for param in state.params]
-    return sum(local_part(leaf).nbytes for leaf in tree_leaves(optimizer_states) if isinstance(leaf, Tensor))
+    return sum(
+        local_part(each).nbytes for each in leaves(optimizer_states, is_opaque) if isinstance(each, Tensor)
+    )
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -459,7 +461,7 @@ class Meter:
             return
         if _is_evaluating(model) and not self._in_pass:
             self._lap(None)
-        for leaf in autograd.tree_leaves(output):
+        for leaf in leaves(output, is_opaque):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.register_hook(self._on_backward)
 

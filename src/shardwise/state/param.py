@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwise._torch.autograd import carry_hooks, own_parameters
 from shardwise._torch.compiling import plain_name
-from shardwise._utils.tree import map_only
+from shardwise._torch.tree import map_only
 from shardwise.layout import Box, ShardSpec
 from shardwise.state.dtensor import DTensorSharding
 from shardwise.state.sharded_tensor import ShardedTensor, local_part

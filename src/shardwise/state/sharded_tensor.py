@@ -18,7 +18,7 @@ from shardwise._torch import dtensor
 from shardwise._torch.autograd import NO_TORCH_FUNCTION
 from shardwise._torch.operators import Operator, mutates, written_arguments, written_tensors
 from shardwise._torch.subclass import allow_foreach, is_composite, wrapper, wrapper_like
-from shardwise._utils.tree import map_leaves
+from shardwise._torch.tree import map_leaves
 from shardwise.errors import UsageError
 from shardwise.state.sharding import Sharding
 

@@ -53,7 +53,7 @@ class Missing:
 
     strategy: str
     call: str
-    kind: str | None  # why it may be left out, as one of `claims.KINDS`
+    kind: str | None  # why it may be left out, as a `claims.Omission`
 
 
 @dataclass

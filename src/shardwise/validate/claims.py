@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import torch
 from torch import Generator
@@ -298,7 +298,7 @@ def _allows(call: Call, inputs: Inputs) -> bool:
 # --- Why a true strategy may go unclaimed ---
 
 # docs/internals/rules.md explains each kind. A strategy of no kind is a gap in a rule.
-KINDS = ("unread", "replica", "addend", "order", "integer", "narrowing", "incidental", "unsplit")
+Omission = Literal["unread", "replica", "addend", "order", "integer", "narrowing", "incidental", "unsplit"]
 
 _ATTENTION = "_scaled_dot_product_"
 # Linear or affine in something that is never partial in a training step, such as a target.
@@ -321,8 +321,8 @@ _INCIDENTAL = (
 _UNSPLIT = (_ATTENTION, "_native_batch_norm_legit_functional", "aminmax")
 
 
-def kind_of(sample: Sample, strategy: Strategy, claims: Claims) -> str | None:
-    """Which of `KINDS` explains that `strategy` is true of `sample` but not claimed."""
+def kind_of(sample: Sample, strategy: Strategy, claims: Claims) -> Omission | None:
+    """What explains that `strategy` is true of `sample` but not claimed."""
     call, inputs = sample.call, strategy.inputs
     claimed = claims.strategies[2]
     read = [not _is_unread(sample, i) for i in range(len(inputs))]

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardwise._torch.operators import Operator, mutates, named_arguments, parameters
+from shardwise._torch.tree import leaves
 from shardwise._torch.validation import Intercepting, OpInfoEntry, cpu_kernels, opinfo_entries
 from shardwise._utils.rng import cpu_generator, fork
-from shardwise._utils.tree import leaves
 from shardwise._utils.wording import first_line
 from shardwise.errors import UsageError
 from shardwise.rules.call import Call, mapped, name_of

@@ -19,6 +19,7 @@ from shardwise.planner.space import Allowed, Solution, Spaces
 from shardwise.planner.transfer import layouts_of
 from shardwise.planner.workload import Workload
 from tests.crew import Crew, on
+from tests.planner.cases import search_alone
 from tests.training.models import Task
 from tests.training.parity import Recipe, assert_parity
 
@@ -109,11 +110,9 @@ def random_plan(seed, task, rows, mesh):
         if "pp" in mesh.names
         else None
     )
-    plan = (
-        Planner(workload, cluster, Request(micro_batches=count, schedule=schedule))
-        .plan(mesh, presets=False)
-        .plan
-    )
+    plan = search_alone(
+        Planner(workload, cluster, Request(micro_batches=count, schedule=schedule)), mesh
+    ).plan
     folding, grid = Folding(workload.at(count)[0], fold=False), Grid.of(cluster, mesh)
     spaces = Spaces(Catalogue(folding, grid, cluster, count, 1))
     options = []

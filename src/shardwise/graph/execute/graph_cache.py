@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.distributed.tensor import DTensor
 
-from shardwise._utils.tree import map_with_path
+from shardwise._torch.tree import map_with_path
 from shardwise.cost import Cluster
 from shardwise.engine.base import while_tracing
 from shardwise.errors import PlanError, ShardwiseWarning, UsageError

@@ -20,7 +20,7 @@ from torch import Tensor, fx, nn
 from shardwise._torch import tracing
 from shardwise._torch.operators import Operator, fake_arguments, mutates, written_tensors
 from shardwise._torch.tracing import Fakes, Tracer, tensor_tables
-from shardwise._utils.tree import leaves_by_path, map_with_path
+from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise._utils.wrap_forward import Forward, Override
 from shardwise.errors import ShardwiseWarning
 from shardwise.graph.trace.diagnosis import Untraceable, explain

@@ -14,7 +14,7 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx, nn
 
-from shardwise._utils.tree import leaves_by_path, map_with_path
+from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise.errors import UsageError
 from shardwise.graph.trace.target import is_absent
 

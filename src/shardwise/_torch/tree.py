@@ -1,10 +1,11 @@
 """Walks nested containers: an operator's arguments, a batch, a step's result.
 
 Torch's pytrees stop at dataclasses, at a tokenizer's `BatchEncoding` and at plain objects, in which batches
-often come. They are used only for the values of a model, whose author may have registered types with torch.
+often come.
 
 By default the containers are lists, tuples and dicts. With `is_leaf`, they are whatever it rejects, which may
-also be any mapping or a dataclass. The functions with paths find every tensor, even in a plain object.
+also be any mapping, a dataclass, or a type that is registered with torch's pytrees. The functions with paths
+find every tensor, even in a plain object.
 """
 
 import copy
@@ -14,12 +15,20 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, fx
+from torch.utils._pytree import SUPPORTED_NODES
 
 IsLeaf = Callable[[Any], bool]
 
 _SEQUENCES = (list, tuple)
 _CONTAINERS = (list, tuple, dict)
 _TENSORS = (Tensor, fx.Node)  # In a captured result, nodes stand for the tensors.
+
+
+def is_opaque(value: Any) -> bool:
+    """An `is_leaf` for a model's arguments and results. It opens all but plain objects, such as a cache."""
+    if isinstance(value, (*_SEQUENCES, Mapping)) or type(value) in SUPPORTED_NODES:
+        return False
+    return isinstance(value, type) or not dataclasses.is_dataclass(value)
 
 
 def leaves(tree: Any, is_leaf: IsLeaf | None = None) -> list[Any]:
@@ -72,10 +81,12 @@ def map_with_path(function: Callable[[str, Any], Any], tree: Any, path: str) -> 
     An object that holds a tensor is walked too, or the tensor would become a constant of a captured graph.
     """
     if isinstance(tree, _SEQUENCES):
-        items = [map_with_path(function, item, f"{path}[{index}]") for index, item in enumerate(tree)]
-        return same_type(tree, items)
-    if isinstance(tree, Mapping):
-        entries = {key: map_with_path(function, value, f"{path}[{key!r}]") for key, value in tree.items()}
+        return same_type(
+            tree, [map_with_path(function, item, f"{path}[{at}]") for at, item in enumerate(tree)]
+        )
+    if isinstance(tree, Mapping) or _is_registered(tree):
+        items = _entries(tree).items()
+        entries = {key: map_with_path(function, value, f"{path}[{key!r}]") for key, value in items}
     elif names := _attributes_to_walk(tree):
         entries = {name: map_with_path(function, getattr(tree, name), f"{path}.{name}") for name in names}
     else:
@@ -109,17 +120,30 @@ def copy_containers(tree: Any, depth: int) -> Any:
     return copied
 
 
+def _is_registered(value: Any) -> bool:
+    """Whether only torch knows how to take it apart."""
+    return type(value) in SUPPORTED_NODES and not (
+        isinstance(value, Mapping) or dataclasses.is_dataclass(value)
+    )
+
+
 def _entries(record: Any) -> Mapping[Any, Any]:
-    """The items of a mapping, or the fields of a dataclass."""
+    """The items of a mapping, the children of a registered type, or the fields of a dataclass."""
     if isinstance(record, Mapping):
         return record
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    if _is_registered(record):
+        return dict(enumerate(SUPPORTED_NODES[type(record)].flatten_fn(record)[0]))
+    names = (field.name for field in dataclasses.fields(record))
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 
 def _with_entries(record: Any, entries: dict[Any, Any]) -> Any:
     """A copy of a mapping with other values, or of an object with other attributes."""
     if type(record) is dict or (isinstance(record, Mapping) and not isinstance(record, MutableMapping)):
         return entries
+    if _is_registered(record):
+        node = SUPPORTED_NODES[type(record)]
+        return node.unflatten_fn(entries.values(), node.flatten_fn(record)[1])
     copied = copy.copy(record)
     for key, value in entries.items():
         if isinstance(record, Mapping):
