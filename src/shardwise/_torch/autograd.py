@@ -1,14 +1,18 @@
 """The private parts of autograd and of nn.Module, with their hooks and modes."""
 
 import contextlib
+import inspect
+import sys
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -19,6 +23,45 @@ MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def gives_gradients_back() -> bool:
+    """Whether the backward pass that is running is only for some tensors, as that of `autograd.grad` is."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running. Inference mode looks the same."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def python_references(ref: "weakref.ref[Tensor]") -> int:
+    """How many times Python's objects refer to a tensor. Autograd's nodes and views do not count."""
+    if (tensor := ref()) is None:
+        return 0
+    return sys.getrefcount(tensor) - 2 - (tensor._use_count() > 1)  # type: ignore[attr-defined,no-any-return,unused-ignore]
+
+
+def checkpoint_rewinder() -> Callable[[], None]:
+    """A function that makes the activation checkpoint in force, if any, forget what it saves from now on."""
+    hooks = outer_saved_tensor_hooks()
+    pack = hooks and inspect.unwrap(hooks[0])
+    if not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
+        return lambda: None
+    frame = cast(Any, pack).__closure__[0].cell_contents
+    count = len(frame.weak_holders)
+
+    def rewind() -> None:
+        del frame.weak_holders[count:], frame.x_metadatas[count:]
+
+    return rewind
+
+
+def caches_operators() -> bool:
+    """Whether selective checkpointing is in force, which replays the results of operators in their order."""
+    return any(
+        type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()
+    )
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -140,6 +183,15 @@ def module_hooks(module: nn.Module) -> dict[str, Hooks]:
     return {kind.strip("_"): list(own[kind].values()) for kind in _ON_MODULES if own[kind]}
 
 
+def has_hooks(modules: Sequence[nn.Module], ours: type) -> bool:
+    """Whether any of them runs a hook that is no instance of `ours`."""
+    everyones = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    tables = (vars(module)[kind] for module in modules for kind in _ON_MODULES)
+    return bool(modules and everyones) or any(
+        type(hook) is not ours for table in tables if table for hook in table.values()
+    )
+
+
 def gradient_hooks(tensor: Tensor) -> Hooks:
     return list((tensor._backward_hooks or {}).values())
 
@@ -168,6 +220,8 @@ def without_hooks(modules: Iterable[nn.Module], kind: type) -> Iterator[None]:
 
 
 # --- Function modes ---
+
+no_function_modes: Any = torch._C.DisableTorchFunction
 
 
 def function_modes() -> list[TorchFunctionMode]:

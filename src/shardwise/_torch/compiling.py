@@ -11,6 +11,8 @@ from torch._C._dynamo import eval_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_ENTRY = "compile_wrapper"
+
 
 def compiled_entry(module: nn.Module) -> str | None:
     """The attribute that leads into compiled code, after `module.compile()` or `torch.compile`."""
@@ -26,6 +28,40 @@ def compiled_entry(module: nn.Module) -> str | None:
 def uncompiled_module(module: nn.Module) -> nn.Module:
     """The one that `torch.compile` was given."""
     return module if (inner := module._modules.get("_orig_mod")) is None else inner
+
+
+def _context_of(entry: Any) -> Any:
+    closure = dict(zip(entry.__code__.co_freevars, entry.__closure__ or (), strict=True))
+    return closure["self"].cell_contents
+
+
+def without_compiler(entry: Any) -> Callable[..., Any]:
+    """The function that `torch.compile` has made `entry` from."""
+    return cast(Callable[..., Any], getattr(entry, "_torchdynamo_orig_callable", entry))
+
+
+def compiler_of(entry: Any) -> Any:
+    """A decorator that compiles a function with the options that `entry` was compiled with."""
+    return _context_of(entry) if entry.__code__.co_name == _ENTRY else None
+
+
+def compiler_around() -> Any:
+    """The same for the compiled function that is running, if any."""
+    frame: Any = sys._getframe(1) if "torch._dynamo" in sys.modules else None
+    while frame and frame.f_code.co_name != _ENTRY:
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
+def count_graphs() -> int:
+    """How many this process has compiled."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils.counters["stats"]["unique_graphs"] if utils else 0
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the compiler could not trace a function that must be one graph."""
+    return type(error).__module__ == "torch._dynamo.exc"
 
 
 def never_entered(function: F) -> F:

@@ -40,6 +40,15 @@ def with_memory_of(cls: type[T], tensor: Tensor, base: Tensor) -> T:
     return Tensor._make_subclass(cls, tensor)
 
 
+def forbid_data_pointer(tensor: Tensor) -> None:
+    """A kernel in C++ then raises, where it would read a wrapper's null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def is_about_data_pointer(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error)
+
+
 def set_geometry(tensor: Tensor, like: Tensor) -> None:
     """Gives a wrapper the shape, strides and offset of `like`, from inside its own dispatch."""
     with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():

@@ -10,6 +10,7 @@ find every tensor, even in a plain object.
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -170,3 +171,113 @@ def _holds_tensor(value: Any, depth: int) -> bool:
     if not isinstance(value, _SEQUENCES):
         value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
     return any(_holds_tensor(each, depth - 1) for each in value)
+
+
+# --- Changing tensors in place ---
+
+Path = tuple[Any, ...]
+
+_SCALARS = (bool, int, float, str, type(None))
+_DEPTH = 10
+_NOT_DATA = ("shardwise", "torch", "logging", "threading", "builtins", "enum")
+"""The packages whose objects are not looked into."""
+
+
+class _Walk:
+    """Visits every tensor, even in a plain object. A container that can be changed keeps its identity, so
+    that a cache or a dict that a module fills is still the caller's."""
+
+    def __init__(self, kind: type, change: Callable[[Path, Any], Any]) -> None:
+        self._kind, self._change = kind, change
+        self.scalars: list[Any] = []
+        self.containers: dict[int, tuple[Any, dict[Any, Any]]] = {}
+        """Each one that can be changed, with the entries that it had."""
+
+    def __call__(self, value: Any, path: Path = ()) -> Any:
+        if isinstance(value, self._kind):
+            return self._change(path, value)
+        if isinstance(value, _SCALARS):
+            self.scalars.append(value)
+        elif isinstance(value, tuple):
+            items = [self(item, (*path, at)) for at, item in enumerate(value)]
+            if any(map(operator.is_not, items, value)):  # A named tuple's constructor may check its fields.
+                return tuple.__new__(type(value), items) if hasattr(value, "_fields") else type(value)(items)
+        elif (
+            len(path) < _DEPTH
+            and id(value) not in self.containers
+            and (entries := _own_entries(value)) is not None
+        ):
+            self.containers[id(value)] = value, entries
+            for key, item in entries.items():
+                if (changed := self(item, (*path, key))) is not item:
+                    _set_entry(value, key, changed)
+        return value
+
+
+def _own_entries(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, list):
+        return dict(enumerate(value))
+    if isinstance(value, MutableMapping):
+        return dict(value.items())
+    if callable(value) or type(value).__module__.partition(".")[0] in _NOT_DATA:
+        return None
+    if hasattr(value, "__dict__"):
+        return dict(vars(value))
+    return dict(_entries(value)) if dataclasses.is_dataclass(value) else None
+
+
+def _set_entry(container: Any, key: Any, value: Any) -> None:
+    if isinstance(container, list | MutableMapping):
+        container[key] = value
+    else:
+        object.__setattr__(container, key, value)
+
+
+class Contents:
+    """The distinct tensors in some values, and what their containers hold now."""
+
+    def __init__(self, tree: Any) -> None:
+        found: dict[int, tuple[Path, Tensor]] = {}
+        walk = _Walk(Tensor, lambda path, tensor: found.setdefault(id(tensor), (path, tensor))[1])
+        walk(tree)
+        self.paths, self.tensors = [path for path, _ in found.values()], [each for _, each in found.values()]
+        self._containers = walk.containers.values()
+
+    def restore(self) -> None:
+        for container, entries in self._containers:
+            if isinstance(container, list):
+                container[:] = entries.values()
+                continue
+            now = _own_entries(container) or {}
+            for key in now.keys() - entries.keys():
+                del (container if isinstance(container, MutableMapping) else vars(container))[key]
+            for key, value in entries.items():
+                if key not in now or now[key] is not value:
+                    _set_entry(container, key, value)
+
+
+class _Slot(int):
+    """Stands for a tensor that has been taken out."""
+
+
+class Skeleton:
+    """Takes the distinct tensors out of some values, until `fill` puts them or others back."""
+
+    def __init__(self, tree: Any) -> None:
+        self.paths: list[Path] = []
+        self.tensors: list[Tensor] = []
+        slots: dict[int, _Slot] = {}
+
+        def take(path: Path, tensor: Tensor) -> _Slot:
+            if id(tensor) not in slots:
+                slots[id(tensor)] = _Slot(len(self.tensors))
+                self.paths.append(path)
+                self.tensors.append(tensor)
+            return slots[id(tensor)]
+
+        walk = _Walk(Tensor, take)
+        self._tree, self.scalars = walk(tree), walk.scalars
+
+    def fill(self, tensors: Sequence[Tensor]) -> Any:
+        tree, self._tree = self._tree, None
+        return _Walk(_Slot, lambda _, slot: tensors[slot])(tree)

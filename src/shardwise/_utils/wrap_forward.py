@@ -1,8 +1,9 @@
 """Runs a module's `forward` through a function of ours, without changing its class."""
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -33,6 +34,21 @@ class Override:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (_as_it_is, (self._inner,)) if self._was_own else (_class_forward, (self._module,))
+
+
+@contextlib.contextmanager
+def hidden(overrides: Iterable[Override]) -> Iterator[None]:
+    """Meanwhile the modules have their classes' `forward`, unless something else has wrapped it too."""
+    outermost = [
+        each for each in overrides if vars(each._module).get(each._attribute) is each and not each._was_own
+    ]
+    for each in outermost:
+        del vars(each._module)[each._attribute]
+    try:
+        yield
+    finally:
+        for each in outermost:
+            vars(each._module)[each._attribute] = each
 
 
 def _directly(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

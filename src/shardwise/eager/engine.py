@@ -43,17 +43,19 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise._torch import autograd
 from shardwise._torch.autograd import without_hooks
-from shardwise._torch.compiling import compiled_entry, outside_the_graph, uncompiled_module
+from shardwise._torch.compiling import compiled_entry, outside_the_graph, uncompiled_module, without_compiler
 from shardwise._torch.tree import is_opaque, leaves, map_leaves
-from shardwise._utils.wrap_forward import Forward, Override
+from shardwise._utils.wrap_forward import Forward, Override, hidden
 from shardwise.comm.communicator import Communicator
-from shardwise.eager.batch_norm import GlobalNorms, takes_statistics
+from shardwise.eager.batch_norm import on_joined_rows, takes_statistics
 from shardwise.eager.gradient_hooks import check_hooks, hook_gradients, unhook_gradients
+from shardwise.eager.local_blocks import LocalBlocks
 from shardwise.eager.recompute import recomputed
 from shardwise.eager.scheduler import CollectiveScheduler
-from shardwise.eager.unshard import Unsharder, group_requests
+from shardwise.eager.unshard import UnshardedParam, Unsharder, group_requests
 from shardwise.engine.base import Engine, Hook, TrainingState, UnreducedLeaves, tracing
-from shardwise.engine.batch_tensor import BatchTensor
+from shardwise.engine.batch_group import BatchGroup
+from shardwise.engine.batch_tensor import BatchTensor, global_tensors, mean_of_terms
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.state.dtensor import shard_loaded
 from shardwise.state.model_checks import check_caller
@@ -73,6 +75,8 @@ class _Rank:
         self.engines: weakref.WeakValueDictionary[int, EagerEngine] = weakref.WeakValueDictionary()
         self.outer: EagerEngine | None = None
         """The model whose `loss_fn` is running."""
+        self.loss_scale = 1.0
+        """What the plain backward pass that is running has multiplied its loss by."""
 
 
 class _Thread(threading.local):
@@ -111,11 +115,14 @@ class EagerEngine(Engine):
         super().__init__(state)
         if control.world_size > 1 or compute_dtype == torch.float16 or micro_batches > 1:
             self.unreduced = UnreducedLeaves()
-        self.compute_dtype = compute_dtype
+        self.compute_dtype, self._micro_batches = compute_dtype, micro_batches
         requests = group_requests(state, compute_dtype)
         self._scheduler = CollectiveScheduler(state, requests, control, self._enter_nested)
-        self._unsharder = Unsharder(state, requests, self._scheduler)
-        self._norms = GlobalNorms(self._scheduler)
+        self._unsharder = Unsharder(state, requests, self._scheduler, _weakly(self._average_for_caller))
+        self._blocks: LocalBlocks | None = None
+        self._joined_norms: dict[nn.Module, str] = {}
+        self.global_group: BatchGroup | None = None
+        """That of the batch which the model was last given, if that was global."""
 
         self._current = _Pass()
         self._opened_by_hook: contextlib.ExitStack | None = None
@@ -127,6 +134,8 @@ class EagerEngine(Engine):
         self._gave_local_grads = False
         """Whether `autograd.grad` has given the script this rank's own term of a parameter's gradient."""
         self._warned = False
+        self.after_backward_listeners: list[Callable[[], None]] = []
+        """They hear of the end of each plain `loss.backward()`."""
 
         self._rank = _thread.rank  # On a GPU, autograd calls back from another thread.
         self._number = next(self._rank.numbers)
@@ -138,6 +147,7 @@ class EagerEngine(Engine):
             for param in (*state.params, *state.outside)
         }
         self._overrides: list[Override] = []
+        self._block_entries: dict[nn.Module, Override] = {}
         self._recomputing: dict[nn.Module, Override] = {}
         self._find_compiled()
 
@@ -177,7 +187,6 @@ class EagerEngine(Engine):
 
     def _end_pass(self, kind: TrainingState) -> None:
         self._current = _Pass()
-        self._norms.take_sums()
         self.state.end_pass()
         if kind.takes_gradients:
             self.has_deferred = self._defers
@@ -217,6 +226,7 @@ class EagerEngine(Engine):
             yield
             return
         self.check_model()
+        self.global_group = None
         with self._pass(label, kind, local_sgd=kind.takes_gradients), self._current.nested_passes:
             previous, self._rank.outer = self._rank.outer, self
             try:
@@ -232,29 +242,32 @@ class EagerEngine(Engine):
         return [self, *self._current.nested]
 
     def exchange(self, note: Any) -> list[Any]:
-        """Every rank's `note`, inside a pass. Until all have come this far, it joins their collectives."""
-        return self._scheduler.barrier(note)
+        """Every rank's `note`. Inside a pass, it joins their collectives until all have come this far."""
+        if self.active:
+            return self._scheduler.barrier(note)
+        return self.state.axes.everyone.exchange(note, "a module on a global batch")
 
     def wait_for_all(self) -> None:
         if self.active:
             self._scheduler.barrier()
 
-    def backward(self, loss: Tensor | None, fraction: float, loss_scale: float, *, is_last: bool) -> None:
-        """Adds `fraction` of the gradient of one micro-batch's loss. A rank without rows has no loss."""
+    def backward(
+        self, loss: Tensor | None, fraction: float, loss_scale: float, *, is_last: bool, terms: int = 1
+    ) -> None:
+        """Adds `fraction` of the gradient of one micro-batch's loss. A rank without rows has no loss.
+
+        For a global batch the gradient is the mean of so many `terms`, and one device's for any other tensor.
+        """
+        is_exact = fraction == loss_scale == 1 and terms == self.state.dp_group.world_size
+        unreduced = None if is_exact and self._micro_batches == 1 else self.unreduced
         for engine in self.engines:
             # Gradients that stay unsharded anyway are reduced once, after the last micro-batch.
             is_due = is_last or engine.state.reduces_each_micro_batch
             engine._current.reduces_early = is_due and not engine._defers
         if loss is not None:
-            # Rows that count for nothing themselves still move the other ranks' losses, through BatchNorm.
-            sums = [each for engine in self.engines for each in engine._norms.take_sums()]
-            self._current.grad_scale = 1 / loss_scale if fraction or sums else 0.0
-            if sums and not fraction and not (loss.requires_grad and loss.isfinite()):
-                torch.autograd.backward(sums, [torch.zeros_like(each) for each in sums])
-            elif loss.requires_grad or fraction:
-                _backward(loss, fraction * loss_scale, self.unreduced)
-            for engine in self.engines:
-                engine._norms.take_sums()  # Those of blocks that were recomputed.
+            self._current.grad_scale = 1 / (loss_scale * terms) if fraction else 0.0
+            if loss.requires_grad or fraction:
+                _backward(loss, fraction * loss_scale, unreduced)
         if self._current.reduces_early:
             self._reduce_the_rest()
 
@@ -309,6 +322,7 @@ class EagerEngine(Engine):
     def _begin_forward(self) -> None:
         if not self.active:
             self.check_model()
+            self.global_group = None
         with contextlib.ExitStack() as stack:
             if not self._join_outer():
                 stack.enter_context(self._pass("the model's forward", FORWARD, alone=self._can_run_alone))
@@ -343,7 +357,7 @@ class EagerEngine(Engine):
 
     @property
     def _can_run_alone(self) -> bool:
-        return not (self.state.zero or self._norms.need_others)
+        return not (self.state.zero or self.needs_rows_on_all_ranks)
 
     # --- Backward hooks ---
 
@@ -362,7 +376,14 @@ class EagerEngine(Engine):
         self._close_hook_pass()
         self.gather_buffers()
         if not self._defers:
-            self.state.broadcast_buffers(root=0)
+            self.broadcast_buffers(root=0)
+        for listener in self.after_backward_listeners:
+            listener()
+
+    def broadcast_buffers(self, root: int) -> None:
+        """Gives all ranks the buffers of `root`, if they may have been set from each rank's own rows."""
+        if self.global_group is None or (self._blocks and self._blocks.local_norms):
+            self.state.broadcast_buffers(root)
 
     def _recover(self) -> None:
         """A backward pass that raised never reached `_post_backward`."""
@@ -375,12 +396,22 @@ class EagerEngine(Engine):
         A global batch's becomes a term of the mean over the ranks, as any other is. In `x + weight`, where
         the two have as many elements, both gradients are the same memory.
         """
+        if self.global_group and autograd.gives_gradients_back() and not autograd.accumulates(param.leaf):
+            return self._average_for_caller(gradient)
         self._note_gradient(param, gradient)
         if isinstance(gradient, BatchTensor):
             return gradient.term_of_mean() if autograd.accumulates(param.leaf) else None
         if type(gradient) is Tensor and gradient.layout is torch.strided and autograd.shares_memory(gradient):
             return gradient.clone()
         return None
+
+    def _average_for_caller(self, gradient: Tensor | None) -> Tensor | None:
+        """`autograd.grad` is to give one device's gradient, and local blocks give it this rank's term."""
+        if gradient is None or not (self.global_group and autograd.gives_gradients_back()):
+            return None
+        if not isinstance(gradient, BatchTensor):
+            gradient = mean_of_terms(gradient.to_dense(), self.global_group)
+        return gradient.full_tensor() if isinstance(gradient, BatchTensor) else gradient
 
     def _note_gradient(self, param: ShardedParam, gradient: Tensor | None) -> None:
         if self.training_state is FORWARD_BACKWARD:
@@ -402,17 +433,15 @@ class EagerEngine(Engine):
 
     def _plain_grad_scale(self) -> float:
         """A plain loop takes the mean of the ranks' losses, as torch's DDP does."""
-        if self.compute_dtype == torch.float16:
-            raise UsageError("precision='fp16' must scale the loss. Use run.backward(loss_fn, batch).")
-        if self.last_split.is_uneven and not self._warned:
+        if self.last_split.is_uneven and not (self._warned or self.global_group):
             self._warned = True
             warnings.warn(
                 "The ranks got different numbers of rows, but loss.backward() weights them equally. "
-                "For the single-device result use run.backward(loss_fn, batch).",
+                "For the single-device result drop batch='local', or use run.backward(loss_fn, batch).",
                 ShardwiseWarning,
                 stacklevel=1,
             )
-        return 1 / self.state.dp_group.world_size
+        return 1 / (self.state.dp_group.world_size * self._rank.loss_scale)
 
     def _post_accumulate_grad(self, param: ShardedParam, leaf: Tensor) -> None:
         if (gradient := leaf.grad) is None or not self.training_state.takes_gradients:
@@ -454,9 +483,42 @@ class EagerEngine(Engine):
             self._recomputing[block] = Override(block, recomputed, compiled_entry(block) or "forward")
             self._overrides.append(self._recomputing[block])
 
-    def use_global_statistics(self, norms: dict[nn.Module, str]) -> None:
-        self._norms.names = norms
+    def use_local_blocks(
+        self, seed: Callable[[], int], local_norms: Iterable[nn.Module], *, has_global_dropout: bool
+    ) -> None:
+        model = self.state.model
+        self._blocks = LocalBlocks(
+            self, model, self.state.device, seed, has_global_dropout=has_global_dropout
+        )
+        self._blocks.local_norms.update(local_norms)
+        for module in model.modules():
+            if not (compiled_entry(module) == "forward" or isinstance(module, torch.jit.ScriptModule)):
+                self._block_entries[module] = Override(module, self._blocks.forward)
+        self._overrides += self._block_entries.values()
+
+    def is_parameter(self, tensor: Tensor) -> bool:
+        """Whether its gradient is averaged over the ranks."""
+        return isinstance(tensor, UnshardedParam) or any(
+            id(tensor) in each.guard.known or any(tensor is param.parameter for param in each.state.outside)
+            for each in self._rank.engines.values()
+        )
+
+    def note_global_call(self, group: BatchGroup) -> None:
+        self.global_group, self.has_global_batches = group, True
+
+    def join_rows_for(self, norms: dict[nn.Module, str]) -> None:
+        """Gives these norms global statistics in a script that makes no global batch."""
+        self._joined_norms = norms
         self._overrides += [Override(norm, self._call_norm) for norm in norms]
+
+    def _joins_rows(self, norm: nn.Module) -> bool:
+        """Beside global batches, a plain tensor is the same on all ranks."""
+        engines = (each for each in self._rank.engines.values() if not each.guard.closed)
+        return takes_statistics(norm) and not any(each.has_global_batches for each in engines)
+
+    @property
+    def needs_rows_on_all_ranks(self) -> bool:
+        return any(map(self._joins_rows, self._joined_norms))
 
     def _find_compiled(self) -> None:
         """A script may compile its blocks at any time."""
@@ -472,19 +534,31 @@ class EagerEngine(Engine):
         """Does our hooks' work beforehand, so that the compiler sees an ordinary block, in one graph."""
         if torch.compiler.is_dynamo_compiling():  # It is inside a larger one.
             return call(*args, **kwargs)
-        inner = list(module.modules())
+        if self._blocks is None:
+            return self._in_a_pass(module, lambda: self.without_hooks(module, call)(*args, **kwargs))
+        run = functools.partial(self._blocks.call, module, without_compiler(call), call, args, kwargs)
+        return self._in_a_pass(module, run)
 
-        def bare() -> Any:
-            with self._unsharder.all_of(inner), without_hooks(inner, Hook):
-                return call(*args, **kwargs)
+    def without_hooks(self, module: nn.Module, compiled: Forward) -> Forward:
+        def bare(*args: Any, **kwargs: Any) -> Any:
+            inner = list(module.modules())
+            entries = filter(None, map(self._block_entries.get, inner))
+            with self._unsharder.all_of(inner), without_hooks(inner, Hook), hidden(entries):
+                return compiled(*args, **kwargs)
 
-        return self._in_a_pass(module, bare)
+        return bare
 
     def _call_norm(self, norm: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_gathered or not takes_statistics(norm) or any(isinstance(x, BatchTensor) for x in args):
+        if not takes_statistics(norm):
             return forward(*args, **kwargs)
-        call = functools.partial(self._norms.forward, norm, forward, *args, **kwargs)
-        return outside_the_graph(self._in_a_pass, norm, call)
+        return outside_the_graph(self._norm_of_joined_rows, norm, forward, args, kwargs)
+
+    def _norm_of_joined_rows(self, norm: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        if self.is_gathered or tracing.active or not self._joins_rows(norm) or global_tensors(args):
+            return forward(*args, **kwargs)
+        group = BatchGroup(self.state.dp_group, self.wait_for_all)
+        call = functools.partial(on_joined_rows, group, self._joined_norms[norm], forward, *args, **kwargs)
+        return self._in_a_pass(norm, call)
 
     def _in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any:
         """Calls as though between the module's hooks."""
@@ -522,6 +596,22 @@ class EagerEngine(Engine):
         for override in reversed(self._overrides):
             override.remove()
         self.state.move_buffers_to_host()
+
+
+def _weakly(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a tensor's hook, through which the garbage collector cannot see a cycle."""
+    ref = weakref.WeakMethod(method)
+    return lambda gradient: bound(gradient) if (bound := ref()) else None
+
+
+@contextlib.contextmanager
+def scaled_backward(loss_scale: float) -> Iterator[None]:
+    """Around a plain backward pass whose loss is multiplied by `loss_scale`, which all models divide out."""
+    before, _thread.rank.loss_scale = _thread.rank.loss_scale, loss_scale
+    try:
+        yield
+    finally:
+        _thread.rank.loss_scale = before
 
 
 def _backward(loss: Tensor, factor: float, unreduced: UnreducedLeaves | None) -> None:

@@ -1,7 +1,7 @@
 """Keeps the ranks' collectives in one order, even when their models take different paths.
 
 [Note: one order of collectives] FSDP2 requires every rank to run the same modules in the same order. Here,
-before each all-gather, reduction or sum, the ranks exchange their requests, and all of them run the least
+before each all-gather or reduction, the ranks exchange their requests, and all of them run the least
 one. A rank repeats this until its own request has run, so it also joins collectives that only others need. A
 rank that has finished, or has an empty batch, requests a barrier. That sorts last, so it joins the others'
 collectives until all request it. Usually all ranks request the same thing, and the cost is one small exchange
@@ -15,16 +15,12 @@ every rank prefetches the same group. A wrong prefetch is waited for and dropped
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from shardwise.comm.communicator import Communicator
-from shardwise.errors import UsageError
 from shardwise.state.param import ParamGroup
 from shardwise.state.sharded_state import AllGatherWait, Requests, ShardedState
 
 # What a rank asks for is [kind, model, subject], and the least runs first.
-_JOIN, _ALL_GATHER, _REDUCE, _SUM, _BARRIER = range(5)
+_JOIN, _ALL_GATHER, _REDUCE, _BARRIER = range(4)
 
 
 class CollectiveScheduler:
@@ -41,7 +37,6 @@ class CollectiveScheduler:
         self._state, self._everyone, self._enter_nested = state, control, enter_nested
         self._control = control
         self._label = ""
-        self._terms: Tensor | None = None
         # What follows depends only on the requests that have run, so it is the same on every rank.
         self._outer = self
         """The scheduler that orders this model's requests: its own, unless it is a nested model."""
@@ -85,12 +80,6 @@ class CollectiveScheduler:
             # Backward visits the last group first. Running that request first lets the slowest rank catch up.
             self._request(_REDUCE, -group.index, f"{sum(1 << place for place in held):x}")
 
-    def sum(self, terms: Tensor, name: str, count: int) -> tuple[Tensor, list[int]]:
-        """The sum of `terms`, which are doubles, and each `count`, over the ranks that come to `name`."""
-        self._terms = terms
-        result: tuple[Tensor, list[int]] = self._request(_SUM, 0, [name, terms.shape, count])
-        return result
-
     def barrier(self, note: Any = None) -> list[Any]:
         """Every rank's `note`, once all have come this far."""
         notes: list[Any] = self._request(_BARRIER, 0, note)
@@ -116,23 +105,7 @@ class CollectiveScheduler:
             return wait if requested else wait()
         elif kind == _REDUCE:
             self._run_reduce(self._state.groups[-subject], notes, requested)
-        elif kind == _SUM:
-            return self._run_sum(notes, requested)
         return notes
-
-    def _run_sum(self, notes: list[Any], requested: bool) -> tuple[Tensor, list[int]]:
-        """A sum runs only when no rank can do anything else, so nobody is still on the way to it."""
-        names, shapes, counts = zip(*notes, strict=True)
-        if others := set(names) - {names[0]}:
-            raise UsageError(
-                f"One rank came to {names[0]}, and another to {min(others)}. BatchNorm with global "
-                "statistics needs the ranks to take one path through the model. Use batch_norm='local'."
-            )
-        total = torch.zeros(shapes[0], dtype=torch.float64, device=self._state.device)
-        if requested and self._terms is not None:
-            total, self._terms = total.copy_(self._terms), None
-        self._outer._control.all_reduce(total)
-        return total, list(counts)
 
     def _run_all_gather(self, index: int) -> AllGatherWait:
         self._next[self._label, *self._recent] = index

@@ -8,15 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.tree import map_with_path
-from shardwise.data.rows import count_rows, take_rows, to_device
-from shardwise.eager.batch_norm import NormWatcher, warn_of_stray_norm
+from shardwise._torch.tree import leaves_by_path, map_with_path
+from shardwise._utils import rng
+from shardwise.data.rows import count_rows, has_rows, take_rows, to_device
+from shardwise.data.workers import user_code_lock
 from shardwise.eager.engine import EagerEngine
 from shardwise.engine.base import Engine, TrainingState
-from shardwise.engine.batch_tensor import BatchTensor, global_tensors
+from shardwise.engine.batch_group import BatchGroup, MicroBatchGroup, across_micro_batches
+from shardwise.engine.batch_split import BatchSplitter
+from shardwise.engine.batch_tensor import BatchTensor, global_tensors, group_of, shard_spec, term_of_sum
 from shardwise.engine.gather import join_results
-from shardwise.engine.loss import LocalLoss, LossAccumulator, LossFn, as_loss, local_loss_of, measure_loss
-from shardwise.engine.rng import Randomness
+from shardwise.engine.loss import (
+    LocalLoss,
+    Loss,
+    LossAccumulator,
+    LossFn,
+    TargetCounter,
+    as_loss,
+    local_loss_of,
+    measure_loss,
+)
+from shardwise.engine.rng import Randomness, agree_on_generators
 from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
 from shardwise.plan import Plan
@@ -36,11 +48,20 @@ def check_divisible(engine: Engine, micro_batches: int, to_split: int, in_all: i
         return
     samples = engine.state.dp_group.exchange(engine.last_split.samples, "backward()")
     if None in samples or sum(samples) > in_all:
-        raise UsageError(
-            f"micro_batches={micro_batches} splits a batch by its rows, and this one has a single row, as a "
-            "packed batch does. Pack the samples into several rows, or drop micro_batches= and save memory "
-            "with recompute=True or a smaller batch."
-        )
+        raise single_row_error(micro_batches)
+
+
+def _check_one_row_is_one_sample(micro_batches: int, rows: ShardSpec, samples: int) -> None:
+    if max(rows.sizes) <= 1 and (rows.length < samples or rows.length == 1):
+        raise single_row_error(micro_batches)
+
+
+def single_row_error(micro_batches: int) -> UsageError:
+    return UsageError(
+        f"micro_batches={micro_batches} splits a batch by its rows, and this one has a single row, as a "
+        "packed batch does. Pack the samples into several rows, or drop micro_batches= and save memory "
+        "with recompute=True or a smaller batch."
+    )
 
 
 def accumulate(
@@ -72,116 +93,230 @@ def accumulate(
 
 
 class EagerSteps:
-    """Each rank runs `loss_fn` on its own rows of the batch, or all run it together on global tensors."""
+    """All ranks run `loss_fn` together on a global batch, or with `batch="local"` each on its own rows."""
 
     def __init__(
-        self, engine: EagerEngine, plan: Plan, micro_batches: int, randomness: Randomness, watches_norms: bool
+        self, engine: EagerEngine, plan: Plan, micro_batches: int, randomness: Randomness, *, is_global: bool
     ) -> None:
         self.engine, self.plan, self.compute_dtype = engine, plan, engine.compute_dtype
-        self._state = engine.state
+        self.is_global = is_global
+        self.splitter = BatchSplitter(engine, has_micro_batches=is_global and micro_batches > 1)
+        self._state, self._comm = engine.state, engine.state.axes.everyone
         self._micro_batches, self._randomness = micro_batches, randomness
-        self._watches_norms, self._warned = watches_norms, False
 
     def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
-        is_global = bool(global_tensors(batch))
-        if self._micro_batches > 1 and is_global:
-            raise UsageError(
-                "The rows of a global batch may interact, so it cannot be split into micro-batches. Drop "
-                "micro_batches= and save memory with recompute=True, or pass run.local(batch)."
-            )
+        if self.is_global or global_tensors(batch):
+            with self._as_global(batch, "run.backward") as batch:
+                return self._global_backward(loss_fn, batch, loss_scale)
         if self._micro_batches > 1 and not self._randomness.calls["backward"]:
             rows = self._state.dp_group.exchange(count_rows(batch), "backward()")
             check_divisible(self.engine, self._micro_batches, max(rows), sum(rows))
+        forwards = self._local_forwards(loss_fn, batch)
+        if self.engine.needs_rows_on_all_ranks and not all(
+            self._state.dp_group.exchange(all(forwards), "backward()")
+        ):
+            raise UsageError(
+                "BatchNorm with global statistics needs every rank to call it, and a rank without rows skips "
+                "loss_fn. Drop batch='local', or pass batch_norm='local'."
+            )
         with (
             self.engine.running("backward()", TrainingState.FORWARD_BACKWARD),
-            self._randomness.stream("backward", alike=is_global),
+            self._randomness.stream("backward"),
         ):
-            forwards = (
-                [self._global(loss_fn, batch, counts=False)] if is_global else self._split(loss_fn, batch)
-            )
-            accumulator = accumulate(self.engine, forwards, loss_scale)
-            engines = self.engine.engines
-        for engine in engines:
-            engine.gather_buffers()
-            state = engine.state
-            has_same_ranks = state.in_local_sgd_phase == self._state.in_local_sgd_phase
-            state.broadcast_buffers(root=accumulator.first_rank if has_same_ranks else 0)
-            if state.replica_sync:
-                state.replica_sync.count_work(accumulator.weight)
-        return accumulator
+            accumulator, engines = accumulate(self.engine, forwards, loss_scale), self.engine.engines
+        return self._after_backward(accumulator, engines)
 
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> LossAccumulator:
+        """Without `batch="local"`, a rank that has run out of batches goes on with no rows."""
+        accumulator = LossAccumulator()
         with evaluating(self._state.model), self._inference("evaluate()"):
+            if self.is_global:
+                for batch in self._until_all_end(batches):
+                    with self._as_global(batch, "run.evaluate") as batch:
+                        accumulator.add(0, [] if batch is None else [self._global_loss(loss_fn, batch)])
+                return accumulator
             local_losses = []
             for batch in batches:
                 if global_tensors(batch):
-                    with self._randomness.stream("evaluate()", alike=True):
-                        _, local_loss = self._global(loss_fn, batch, counts=True)()
-                    local_losses += [] if self._state.axes.everyone.rank else [local_loss]
+                    accumulator.add(0, [self._global_loss(loss_fn, batch)])
                 else:
-                    local_losses += [forward()[1] for forward in self._split(loss_fn, batch) if forward]
-            everyones = self.engine.exchange(local_losses)
-        accumulator = LossAccumulator()
-        for rank, theirs in enumerate(everyones):
-            accumulator.add(rank, theirs)
+                    local_losses += [each()[1] for each in self._local_forwards(loss_fn, batch) if each]
+            for rank, theirs in enumerate(self.engine.exchange(local_losses)):
+                accumulator.add(rank, theirs)
         return accumulator
 
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
-        if global_tensors(batch):
-            with self._inference("predict()", alike=True), self.engine.forward():
-                result = fn(self._state.model, batch)
-                return map_with_path(
-                    lambda _, x: x.full_tensor() if isinstance(x, BatchTensor) else x, result, ""
-                )
+        if self.is_global or global_tensors(batch):
+            with (
+                self._as_global(batch, "run.predict") as batch,
+                self._inference("predict()"),
+                self.engine.forward(),
+            ):
+                if batch is None:
+                    raise UsageError("No rank had a row to predict for. Pass a batch that is not empty.")
+                return map_with_path(_whole, fn(self._state.model, batch), "")
         rows, device = count_rows(batch), self._state.device
         with self._inference("predict()"), self.engine.forward():
             result = fn(self._state.model, to_device(batch, device)) if rows else None
-        return join_results(self._state.axes.everyone, result, rows, device)
+        return join_results(self._comm, result, rows, device)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return self.engine.no_sync()
 
-    def _global(self, loss_fn: LossFn, batch: Any, *, counts: bool) -> MicroBatchForward:
-        """The forward pass of a global batch, whose loss every rank gets. Only to weight one batch against
-        another must it count the targets."""
-        model, rows = self._state.model, max(global_tensors(batch)[0].shape[:1], default=1)
+    def _after_backward(self, accumulator: LossAccumulator, engines: list[EagerEngine]) -> LossAccumulator:
+        for engine in engines:
+            engine.gather_buffers()
+            state = engine.state
+            has_same_ranks = state.in_local_sgd_phase == self._state.in_local_sgd_phase
+            engine.broadcast_buffers(root=accumulator.first_rank if has_same_ranks else 0)
+            if state.replica_sync:
+                state.replica_sync.count_work(accumulator.weight)
+        return accumulator
 
-        def forward() -> tuple[Tensor, LocalLoss]:
-            with self.engine.forward():
-                if counts:
-                    return measure_loss(loss_fn, model, batch, rows)
-                result = loss_fn(model, batch)
-            return as_loss(result).value, local_loss_of(result, rows, None, [])
+    @contextlib.contextmanager
+    def _inference(self, label: str) -> Iterator[None]:
+        stream = self._randomness.shared_stream if self.is_global else self._randomness.stream
+        with self.engine.running(label, TrainingState.FORWARD), stream(label), torch.no_grad():
+            yield
 
-        return forward
+    # --- Global batches ---
 
-    def _split(self, loss_fn: LossFn, batch: Any) -> list[MicroBatchForward | None]:
+    @contextlib.contextmanager
+    def _as_global(self, batch: Any, caller: str) -> Iterator[Any]:
+        """Joins the ranks' own rows, to None if there are none.
+
+        The generators may be what makes those rows differ, so the ranks share the first one's only meanwhile.
+        """
+        if self.splitter.is_global(batch):
+            yield batch
+            return
+        batch = self.splitter.join(batch, caller)
+        take_back = (
+            agree_on_generators(self._comm, self._state.device, caller) if self._comm.world_size > 1 else None
+        )
+        try:
+            yield batch
+        finally:
+            if take_back:
+                take_back()
+
+    def _until_all_end(self, batches: Iterable[Any]) -> Iterator[Any]:
+        source = iter(batches)
+        while True:
+            self.engine.wait_for_all()  # Fetching a global batch takes collectives of its own.
+            batch = next(source, None)
+            if all(self.engine.exchange(batch is None)):
+                return
+            yield batch
+
+    def _global_backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
+        if batch is None:
+            return LossAccumulator()
+        model, engine, results = self._state.model, self.engine, []
+        with (
+            engine.running("backward()", TrainingState.FORWARD_BACKWARD),
+            self._randomness.shared_stream("backward"),
+        ):
+            for group, copied, is_last in self._global_micro_batches(batch, is_training=True):
+                engine.note_global_call(group)
+                with engine.forward():
+                    loss = as_loss(loss_fn(model, copied))
+                results.append(_terms_of(loss, group))
+                engine.backward(loss.value, 1.0, loss_scale, is_last=is_last, terms=group.parts)
+            engines = engine.engines
+        (accumulator := LossAccumulator()).add(
+            0, [local_loss_of(_sum_of(results), self._samples_in(batch), None, [])]
+        )
+        return self._after_backward(accumulator, engines)
+
+    def _global_loss(self, loss_fn: LossFn, batch: Any) -> LocalLoss:
+        """Only to weight one batch against another must it count the targets."""
+        results, samples = [], self._samples_in(batch)
+        for group, copied, _ in self._global_micro_batches(batch, is_training=False):
+            with self.engine.forward(), TargetCounter() as counter:
+                loss = as_loss(loss_fn(self._state.model, copied))
+            results.append(_terms_of(loss, group))
+        return local_loss_of(_sum_of(results), samples, *counter.weighting_of(loss.value, samples))
+
+    def _samples_in(self, batch: Any) -> int:
+        if (samples := self.splitter.samples_in(batch)) is not None:
+            return samples
+        specs = filter(None, map(shard_spec, global_tensors(batch)))
+        sized = (len(each) for each in leaves_by_path(batch, "").values() if has_rows(each))
+        return next((spec.length for spec in specs), 0) or next(sized, 1)
+
+    def _global_micro_batches(
+        self, batch: Any, *, is_training: bool
+    ) -> Iterator[tuple[BatchGroup, Any, bool]]:
+        """Each one's group and batch, and whether it is the last. See [Note: micro-batches].
+
+        Each starts from a copy of the batch and from the same generators, since `loss_fn` may change those.
+        """
+        tensors = global_tensors(batch)
+        whole = group_of(tensors[0]) if tensors else self.splitter.group
+        rows = next(filter(None, map(shard_spec, tensors)), ShardSpec((0,)))
+        count = min(self._micro_batches, max(rows.sizes))
+        if is_training and self._micro_batches > 1 and not self._randomness.calls["backward"] > 1:
+            _check_one_row_is_one_sample(self._micro_batches, rows, self._samples_in(batch))
+        if count <= 1:
+            yield whole, batch, True
+            return
+        groups = [MicroBatchGroup(whole, rows, count, index) for index in range(count)]
+        with user_code_lock:
+            generators = rng.RngSnapshot([*rng.torch_generators(self._state.device), *rng.PYTHON_AND_NUMPY])
+        try:
+            for group in groups:
+                with user_code_lock:
+                    generators.restore()
+                whole.current, whole.has_summed_activations = group, False
+                yield group, map_with_path(_cloned, batch, ""), group is groups[-1]
+        finally:
+            whole.current = whole
+        for line, answers in groups[0].decisions.items():
+            if any(group.decisions.get(line, answers) != answers for group in groups):
+                raise across_micro_batches(f"The branch at {line}")
+
+    # --- Each rank's own rows ---
+
+    def _local_forwards(self, loss_fn: LossFn, batch: Any) -> list[MicroBatchForward | None]:
         """The forward pass of each micro-batch, or None for one that has no rows on this rank."""
-        batch = to_device(batch, self._state.device)
+        samples, batch = self.splitter.samples_in(batch), to_device(batch, self._state.device)
         total = count_rows(batch)
 
         def forward(rows: range) -> tuple[Tensor, LocalLoss]:
+            own = batch if len(rows) == total else take_rows(batch, rows)
             with self.engine.forward():
-                own = batch if len(rows) == total else take_rows(batch, rows)
-                watches = self._watches_norms and not self.engine.is_gathered
-                watcher = NormWatcher(self._state.model) if watches else None
-                measured = measure_loss(loss_fn, self._state.model, own, len(rows), watcher)
-            if watcher and watcher.saw_one and not self._warned:
-                self._warned = True  # The watch goes on, since another mode would compile blocks anew.
-                warn_of_stray_norm()
-            return measured
+                return measure_loss(loss_fn, self._state.model, own, len(rows) * (samples or total) / total)
 
         row_ranges = ShardSpec.balanced(total, self._micro_batches).ranges
         return [functools.partial(forward, rows) if rows else None for rows in row_ranges]
 
-    @contextlib.contextmanager
-    def _inference(self, label: str, *, alike: bool = False) -> Iterator[None]:
-        with (
-            self.engine.running(label, TrainingState.FORWARD),
-            self._randomness.stream(label, alike=alike),
-            torch.no_grad(),
-        ):
-            yield
+
+def _whole(_: str, value: Any) -> Any:
+    return value.full_tensor() if isinstance(value, BatchTensor) else value
+
+
+def _cloned(_: str, value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _terms_of(loss: Loss, group: BatchGroup) -> Loss:
+    """What one micro-batch adds to the loss, to its weight and to each metric."""
+
+    def term(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return term_of_sum(value, group)
+        return value * group.whole.parts / group.parts if isinstance(value, int | float) else value
+
+    return Loss(term(loss.value), term(loss.weight), {k: term(v) for k, v in (loss.metrics or {}).items()})
+
+
+def _sum_of(terms: Sequence[Loss]) -> Loss:
+    def total(values: Iterable[Any]) -> Any:
+        return functools.reduce(lambda a, b: None if a is None else a + b, values)
+
+    metrics = {name: total((each.metrics or {})[name] for each in terms) for name in terms[0].metrics or {}}
+    return Loss(total(each.value for each in terms), total(each.weight for each in terms), metrics)
 
 
 @contextlib.contextmanager

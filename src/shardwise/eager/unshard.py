@@ -17,6 +17,7 @@ references, so whoever still holds an unsharded tensor keeps a valid one. Nothin
 either, so `reshard` raises if the tensor was changed in place.
 """
 
+import functools
 import logging
 import weakref
 from collections import Counter
@@ -141,8 +142,14 @@ class _UnshardedGroup(NamedTuple):
 
 class Unsharder:
     def __init__(
-        self, state: ShardedState, requests: Sequence[Requests], scheduler: CollectiveScheduler
+        self,
+        state: ShardedState,
+        requests: Sequence[Requests],
+        scheduler: CollectiveScheduler,
+        on_gradient: Callable[[Any], Any],
     ) -> None:
+        """`on_gradient` is a hook for the gradient of each unsharded parameter."""
+        self._on_gradient = on_gradient
         self.in_use: Counter[ParamGroup] = Counter()
         """How many of each group's modules are running."""
         self.makes_copies = state.offloads or any(
@@ -242,7 +249,12 @@ class Unsharder:
             return nullcontext()
         pack_other, unpack_other = autograd.outer_saved_tensor_hooks() or (_stamp, _check_stamp)
 
+        @functools.wraps(pack_other)
         def pack(tensor: Tensor) -> object:
+            with autograd.no_function_modes():
+                return pack_param(tensor)
+
+        def pack_param(tensor: Tensor) -> object:
             plain = type(tensor) in (Tensor, UnshardedParam) and tensor.layout is torch.strided
             param = self._by_address.get(tensor.untyped_storage().data_ptr()) if plain else None
             if param is None or tensor.dtype != self._unsharded(param).dtype:
@@ -274,6 +286,10 @@ class Unsharder:
             return outside_the_graph(self._on_access, parameter, owner)
         if (param := self._by_parameter.get(id(parameter))) is None:
             return parameter
+        with autograd.no_function_modes():  # What is done here is no part of the model's own code.
+            return self._attach(param, owner)
+
+    def _attach(self, param: ShardedParam, owner: nn.Module | None) -> Tensor:
         as_rows = owner in self._embeddings.get(param, ())
         # As long as anyone holds a tied parameter, its other names must give the very same tensor.
         earlier = self._attached.get((param, as_rows))
@@ -285,6 +301,8 @@ class Unsharder:
                     self._forks[param] = fork_gradient(param.leaf)
                 source = self._forks[param][as_rows] if param in self._forks else param.leaf
                 tensor = attach_unsharded(source, self._unsharded(param))
+                if tensor.requires_grad:
+                    tensor.register_hook(self._on_gradient)
             self._attached[param, as_rows] = weakref.ref(tensor)
         if tensor.dtype != param.dtype and not torch.is_autocast_enabled(tensor.device.type):
             return tensor.to(param.dtype)  # The model has asked for full precision here.

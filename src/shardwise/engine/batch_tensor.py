@@ -16,15 +16,13 @@ from its gathered source whenever it is used, and a write to it goes back into t
 
 [Note: gradients of local code] The gradient of a global tensor is one device's. Code that runs on `local`
 rows has torch DDP's meaning, in which the ranks' gradients are averaged. So a gradient is multiplied by the
-number of ranks as it goes from the first kind of code into the second, and divided as it comes back.
+number of parts as it goes from the first kind of code into the second, and divided as it comes back.
 """
 
 import functools
-import logging
+import itertools
 import math
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -34,6 +32,7 @@ from shardwise._torch.autograd import NO_TORCH_FUNCTION, accumulating_leaf, in_b
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._torch.operators import Operator, functional_variant, mutates, named_arguments, written_tensors
 from shardwise._torch.subclass import (
+    forbid_data_pointer,
     is_composite,
     own_buffers,
     set_geometry,
@@ -41,71 +40,23 @@ from shardwise._torch.subclass import (
     wrapper_like,
 )
 from shardwise._torch.tree import leaves, leaves_by_path, map_only
-from shardwise._utils.units import format_bytes
-from shardwise._utils.wording import user_line
-from shardwise.comm.communicator import Communicator
-from shardwise.errors import ShardwiseWarning, UsageError
+from shardwise.engine.batch_group import (
+    PER_RANK_REMEDY,
+    BatchGroup,
+    Crossing,
+    MicroBatchGroup,
+    across_micro_batches,
+    report_crossing,
+    watched,
+)
+from shardwise.errors import UsageError
 from shardwise.layout import Partial, Replicate, ShardSpec
-from shardwise.layout.local import join
 
 if TYPE_CHECKING:
     from shardwise.engine.batch_rules import LocalCall, Operand, Where
 
-_log = logging.getLogger(__name__)
-
 aten = torch.ops.aten
 Handler = Callable[[Operator, Any, dict[str, Any]], Any]
-
-_MANY_BYTES = 16 << 20
-
-
-@dataclass(eq=False)
-class BatchGroup:
-    """The ranks over which a run's batches lie."""
-
-    comm: Communicator
-    wait_for_all: Callable[[], object]
-    """Is called before each collective, since another rank may first need this one for a parameter."""
-    warned_of: set[str] = field(default_factory=set)
-
-    def gather(self, local: Tensor, where: ShardSpec | Partial, reason: object) -> Tensor:
-        """The whole tensor, in new memory and in any order of it."""
-        self.wait_for_all()
-        if where == Partial():
-            self.comm.all_reduce(whole := local.clone(memory_format=torch.contiguous_format))
-            return whole
-        if isinstance(where, Partial):  # Not every backend's maximum keeps a NaN.
-            self.comm.all_gather(terms := local.new_empty(self.comm.world_size, *local.shape), local[None])
-            return join(terms.unbind(), where)
-        dim = where.dim
-        own = local.unflatten(dim, (where.groups, where.sizes[self.comm.rank])).movedim(dim + 1, 0)
-        whole = own.new_empty(sum(where.sizes), *own.shape[1:])
-        self._report(reason, whole.nbytes)
-        self.comm.all_gather(whole, own, counts=where.sizes)
-        return torch.flatten(whole.movedim(0, dim + 1), dim, dim + 1)
-
-    def take(self, whole: Tensor, where: "Where") -> Tensor:
-        """This rank's piece of a plain tensor. It may share memory with it."""
-        if isinstance(where, ShardSpec):
-            return where.take(whole, self.comm.rank)
-        if not isinstance(where, Partial):
-            return whole
-        if in_backward():  # It may be a gradient of local code, which differs between the ranks.
-            return whole / self.comm.world_size
-        return torch.zeros_like(whole) if self.comm.rank else whole
-
-    def _report(self, reason: object, nbytes: int) -> None:
-        if reason is None:
-            return
-        _log.debug("%s needs all the rows, so %d bytes are all-gathered", reason, nbytes)
-        if nbytes >= _MANY_BYTES and (place := f"{reason} at {user_line()}") not in self.warned_of:
-            self.warned_of.add(place)
-            warnings.warn(
-                f"{place} needs all the rows of a tensor, so every rank gathers {format_bytes(nbytes)}. The "
-                "result is right, but slow. Reduce each row first, or use an operator that keeps the rows.",
-                ShardwiseWarning,
-                stacklevel=1,
-            )
 
 
 def _needing_memory(name: str) -> Any:
@@ -113,21 +64,27 @@ def _needing_memory(name: str) -> Any:
 
     def method(self: "BatchTensor", *args: Any, **kwargs: Any) -> Any:
         if not self._is_replicated:
-            raise _no_memory(f"{name}()")
+            raise NoMemory(f"{name}()")
         return getattr(self._local, name)(*args, **kwargs)
 
     return method
 
 
-def _no_memory(user: str) -> UsageError:
-    return UsageError(
-        f"A tensor of a global batch has no memory of its own for {user}. Use run.local(tensor) for this "
-        "rank's rows, or run.gather(tensor) for all."
-    )
+class NoMemory(UsageError):
+    """Code has tried to read the memory of a global tensor, as a custom kernel does."""
+
+    def __init__(self, user: str) -> None:
+        super().__init__(
+            f"A tensor of a global batch has no memory of its own for {user}. Use run.local(tensor) for this "
+            "rank's rows, or run.gather(tensor) for all."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UsageError, self.args
 
 
 class BatchTensor(Tensor):
-    """Made by `run.split` and `run.join`, and by operators on what those return."""
+    """Made by `run.batches`, `run.split` and `run.join`, and by operators on what those return."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
@@ -147,6 +104,7 @@ class BatchTensor(Tensor):
     @classmethod
     def _without_memory(cls, like: Tensor, base: Tensor, group: BatchGroup) -> Self:
         tensor = wrapper_like(cls, like, base)
+        forbid_data_pointer(tensor)
         tensor._group = group
         return tensor
 
@@ -154,14 +112,14 @@ class BatchTensor(Tensor):
     def _is_replicated(self) -> bool:
         return self._source is None and isinstance(self._where, Replicate)
 
-    def full_tensor(self) -> Tensor:
+    def full_tensor(self, reason: object = None) -> Tensor:
         """A plain, whole copy, through which gradients flow. Every rank must call it."""
-        return _Gather.apply(self)  # type: ignore[no-any-return, no-untyped-call]
+        return _Gather.apply(self, reason)  # type: ignore[no-any-return, no-untyped-call]
 
     def term_of_mean(self) -> Tensor:
-        """For a gradient: a plain tensor whose mean over the ranks it is."""
+        """For a gradient: a plain tensor whose mean over the parts of the batch it is."""
         if _where(self) == Partial():
-            return self._local * self._group.comm.world_size
+            return self._local * self._group.parts
         return _whole_copy(self, "a parameter's gradient")
 
     @property
@@ -227,7 +185,7 @@ def gather_buffers(model: nn.Module) -> None:
     """Makes plain each buffer that has been replaced by a global tensor, so that it can be sent and saved."""
     for name, each in (*model.named_parameters(), *model.named_buffers()):
         if type(each) in (Tensor, nn.Parameter) and each.numel() and not each.data_ptr():
-            raise _no_memory(f"the .data of {name}")  # Torch lets a plain tensor take it, and would crash.
+            raise NoMemory(f"the .data of {name}")  # Torch lets a plain tensor take it, and would crash.
     for table in map(own_buffers, model.modules()):
         table.update(
             {name: each.full_tensor() for name, each in table.items() if isinstance(each, BatchTensor)}
@@ -265,7 +223,7 @@ def _replicated(whole: Tensor, group: BatchGroup, base: Tensor | None = None) ->
     if not (whole.ndim or base is not None) or whole.layout is not torch.strided or whole.is_nested:
         return whole
     tensor = with_memory_of(BatchTensor, whole, whole if base is None else base)
-    tensor._group, tensor._local, tensor._where = group, whole, Replicate()
+    tensor._group, tensor._local, tensor._where = group.whole, whole, Replicate()
     return tensor
 
 
@@ -273,7 +231,21 @@ def _piece(tensor: Tensor, where: "Where", group: BatchGroup, reason: object = N
     """What this rank would hold of `tensor`, if that lay `where`."""
     if isinstance(tensor, BatchTensor) and where and _where(tensor) == where:
         return tensor._local
-    return group.take(_whole(tensor, reason), where)
+    if not isinstance(where, ShardSpec):
+        return group.take(_whole(tensor, reason), where)
+    if isinstance(tensor, BatchTensor) and _where(tensor) == group.over_ranks(where):
+        return group.take_own(tensor._local, where)
+    whole = _whole(tensor, reason)
+    if watched.listener:
+        watched.listener.cut(whole, where)
+    return group.take(whole, where)
+
+
+def _group_of(tensors: Sequence[Tensor]) -> BatchGroup:
+    """That of a micro-batch, if any of them has only those rows."""
+    return max(
+        (each._group for each in tensors if isinstance(each, BatchTensor)), key=lambda each: each.parts
+    )
 
 
 def _in_order_of(like: Tensor, tensor: Tensor) -> Tensor:
@@ -294,36 +266,99 @@ def from_whole(whole: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
     return _Split.apply(whole, spec, group)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def from_local(local: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
-    """The global tensor of which `local` has this rank's rows. See [Note: gradients of local code]."""
-    return _Join.apply(local, spec, group)  # type: ignore[no-any-return, no-untyped-call]
+def from_local(local: Tensor, spec: ShardSpec, group: BatchGroup, order: Sequence[int] = ()) -> Tensor:
+    """The global tensor of which `local` has this rank's rows. See [Note: gradients of local code].
+
+    `order` has its dimensions as they lie in memory, the outermost first. It may share memory with `local`.
+    """
+    return _Join.apply(local, spec, group, order)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def to_local(tensor: Tensor, spec: ShardSpec | None, group: BatchGroup) -> Tensor:
-    """This rank's rows of a global or plain tensor, or without a `spec`, all of it."""
+    """This rank's rows of a global or plain tensor, or without a `spec`, all of it. It may share memory."""
     return _Local.apply(tensor, spec, group)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def row_spec(tensor: Tensor) -> ShardSpec | None:
-    """How dimension 0 lies, if the ranks hold consecutive rows of it."""
+def from_alike(local: Tensor) -> Tensor:
+    """For a result of local code that has no rows, and is the same on every rank."""
+    return _Alike.apply(local) if local.requires_grad else local  # type: ignore[no-untyped-call]
+
+
+def from_replica(whole: Tensor, group: BatchGroup) -> Tensor:
+    """For a result that every rank has computed whole. Its gradient is plain and whole too."""
+    return _Replica.apply(whole, group)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def mean_of_terms(gradient: Tensor, group: BatchGroup) -> Tensor:
+    """The gradient of which local code has given each rank one term."""
+    return from_local(gradient[None], ShardSpec((1,) * group.parts), group).mean(0)
+
+
+def term_of_sum(tensor: Tensor, group: BatchGroup) -> Tensor:
+    """A plain tensor whose sum over the micro-batches is `tensor`. Every rank gets the same."""
+    if isinstance(tensor, BatchTensor) and _where(tensor) == Partial():
+        return group.reduce(tensor._local, Partial())
+    return _whole(tensor, None).detach() / (group.parts // group.whole.parts)
+
+
+def group_of(tensor: Tensor) -> BatchGroup:
+    assert isinstance(tensor, BatchTensor)
+    return tensor._group
+
+
+def shard_spec(tensor: Tensor) -> ShardSpec | None:
+    """How it lies, if each rank holds consecutive entries of one dimension."""
     where = _where(tensor)
-    return where if isinstance(where, ShardSpec) and (where.dim, where.groups) == (0, 1) else None
+    return where if isinstance(where, ShardSpec) and where.groups == 1 else None
+
+
+def row_spec(tensor: Tensor) -> ShardSpec | None:
+    """The same, if that is dimension 0."""
+    spec = shard_spec(tensor)
+    return spec if spec and spec.dim == 0 else None
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether it can be read without the other ranks."""
+    return not isinstance(tensor, BatchTensor) or tensor._is_replicated
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: BatchTensor) -> Tensor:
-        return _whole_copy(tensor, None)
+    def forward(ctx: Any, tensor: BatchTensor, reason: object) -> Tensor:
+        return _whole_copy(tensor, reason)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None
+
+
+class _Replica(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: BatchGroup) -> Tensor:
+        return _replicated(whole.detach(), group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient.full_tensor() if isinstance(gradient, BatchTensor) else gradient, None
+
+
+class _Alike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor) -> Tensor:
+        return local.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+        if not isinstance(gradient, BatchTensor):
+            return gradient
+        return gradient.full_tensor() if gradient.requires_grad else gradient.term_of_mean()
 
 
 class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
-        return _sharded(whole, spec, group)
+        return _sharded(_whole(whole, None), spec, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -332,28 +367,35 @@ class _Split(torch.autograd.Function):
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
+    def forward(ctx: Any, local: Tensor, spec: ShardSpec, group: BatchGroup, order: Sequence[int]) -> Tensor:
         ctx.spec, ctx.group = spec, group
-        like = torch.empty(spec.length, *local.shape[1:], dtype=local.dtype, device="meta")
-        return BatchTensor.of(local.detach().clone(), spec, group, like)
+        ctx.set_materialize_grads(False)
+        shape = (*local.shape[: spec.dim], spec.length, *local.shape[spec.dim + 1 :])
+        like = torch.empty_permuted(
+            shape, tuple(order or range(local.ndim)), dtype=local.dtype, device="meta"
+        )
+        return BatchTensor.of(local.detach(), spec, group, like)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return to_local(gradient, ctx.spec, ctx.group) * ctx.group.comm.world_size, None, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        own = None if gradient is None else to_local(gradient, ctx.spec, ctx.group) * ctx.group.parts
+        return own, None, None, None
 
 
 class _Local(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, spec: ShardSpec | None, group: BatchGroup) -> Tensor:
         ctx.spec, ctx.group = spec, group
-        return _piece(tensor, spec, group, "run.local").detach().clone()
+        ctx.set_materialize_grads(False)
+        return _piece(tensor, spec, group, "Code on local rows").detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        ranks = ctx.group.comm.world_size
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return None, None, None
         if ctx.spec:
-            return from_local(gradient / ranks, ctx.spec, ctx.group), None, None
-        return from_local(gradient[None], ShardSpec((1,) * ranks), ctx.group).mean(0), None, None
+            return from_local(gradient / ctx.group.parts, ctx.spec, ctx.group), None, None
+        return mean_of_terms(gradient, ctx.group), None, None
 
 
 # --- Operators ---
@@ -362,6 +404,11 @@ class _Local(torch.autograd.Function):
 def _dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if op in _FLAG_VIEWS:
         return _FLAG_VIEWS[op](*args)
+    if op.namespace in _COLLECTIVES:
+        raise UsageError(
+            f"{op} was given a tensor of a global batch, which has every rank's rows already, so they would "
+            f"be counted twice. Leave the call out. {PER_RANK_REMEDY}"
+        )
     tensors = [each for each in leaves([args, kwargs]) if isinstance(each, BatchTensor)]
     if all(each._is_replicated for each in tensors) and torch.Tag.inplace_view not in op.tags:
         return _for_leaf(_on_gathered(op, args, kwargs))
@@ -389,16 +436,13 @@ def _plan(
 
     tensors: list[Tensor] = []
     arguments = tuple([_freeze(each, tensors) for each in named_arguments(op, args, kwargs).values()])
-    group = next(each._group for each in tensors if isinstance(each, BatchTensor))
+    group = _group_of(tensors)
     if not all(each.layout is torch.strided and not each.is_nested for each in tensors):
         return None, tensors, group
     tensors = [each.conj().conj_physical() if each.is_conj() else each for each in tensors]
-    operands, ranks = tuple(map(_operand, tensors)), group.comm.world_size
-    return (
-        local_call(op, arguments, operands, group.comm.rank, ranks, torch.get_default_dtype()),
-        tensors,
-        group,
-    )
+    operands = tuple([_operand(each, group) for each in tensors])
+    call = local_call(op, arguments, operands, group.part, group.parts, torch.get_default_dtype())
+    return call, tensors, group
 
 
 def _freeze(value: Any, tensors: list[Tensor]) -> tuple[type, Any]:
@@ -411,8 +455,9 @@ def _freeze(value: Any, tensors: list[Tensor]) -> tuple[type, Any]:
     return (float, repr(value)) if type(value) is float else (type(value), value)
 
 
-def _operand(tensor: Tensor) -> "Operand":
-    where = _where(tensor)
+def _operand(tensor: Tensor, group: BatchGroup) -> "Operand":
+    """Beside the rows of a micro-batch, a tensor that has all its rows can be cut as a plain one can."""
+    where = _where(tensor) if isinstance(tensor, BatchTensor) and tensor._group.parts == group.parts else None
     return tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.device, where
 
 
@@ -432,9 +477,12 @@ def _compute(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         where, like = next(results)
         if where is None:
             return _replicated(local, group)
-        if isinstance(where, Partial) and not _stays_partial(where, like):
+        if isinstance(where, Partial) and not _stays_partial(where, like, group):
+            group.has_summed_activations |= any(each.requires_grad for each in tensors)
             return _replicated(_in_order_of(like, group.gather(local, where, op).to(like.dtype)), group)
-        return BatchTensor.of(local, where, group, like)
+        if isinstance(where, Partial):
+            report_crossing(Crossing.SUM if like.is_floating_point() else Crossing.COUNT, True)
+        return BatchTensor.of(local.to(like.dtype), where, group, like)
 
     # A rank's term may overflow in fp16 where the sum does not.
     if all(where == Partial() for where in call.results) and not in_backward():
@@ -442,9 +490,9 @@ def _compute(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return map_only(Tensor, wrap, call.run(*pieces))
 
 
-def _stays_partial(where: Partial, like: Tensor) -> bool:
-    """See [Note: sums]."""
-    return where == Partial() and like.ndim > 0 and in_backward()
+def _stays_partial(where: Partial, like: Tensor, group: BatchGroup) -> bool:
+    """See [Note: sums] and [Note: micro-batches]."""
+    return where == Partial() and (group is not group.whole or (like.ndim > 0 and in_backward()))
 
 
 def _for_leaf(output: Any) -> Any:
@@ -483,7 +531,7 @@ def _on_gathered(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         raise _overlap(op)
     for target in targets:
         _assign(target, wholes[id(target)], op)
-    group = next(each._group for each in tensors if isinstance(each, BatchTensor))
+    group = _group_of(tensors).whole
     operands = {id(wholes[id(each)]): each for each in tensors if mutates(op)}
 
     def wrap(result: Tensor) -> Tensor:
@@ -508,7 +556,11 @@ def _split_again(result: Tensor, operands: list[Tensor], group: BatchGroup) -> T
     if result.is_floating_point() and result.layout is torch.strided and not result.is_nested:
         for each in operands:
             spec = _where(each)
-            if isinstance(spec, ShardSpec) and result.shape[: spec.dim + 1] == each.shape[: spec.dim + 1]:
+            if (
+                isinstance(spec, ShardSpec)
+                and len(spec.sizes) == group.parts
+                and result.shape[: spec.dim + 1] == each.shape[: spec.dim + 1]
+            ):
                 return _sharded(result, spec, group)
     return _replicated(result, group)
 
@@ -615,6 +667,8 @@ def _view_in_place(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 def _batch_norm(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """It updates its statistics in place, though its first schema says that it writes to nothing."""
     x, weight, bias, mean, variance, training, momentum, eps = args
+    if training and isinstance(x, BatchTensor) and isinstance(x._group.current, MicroBatchGroup):
+        raise across_micro_batches("BatchNorm, unless batch_norm='local',")
     if not training:
         return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)
     if mean is None or variance is None:
@@ -625,6 +679,85 @@ def _batch_norm(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return tuple(results)
 
 
+def _index(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`x[mask]` and `x[arange(len(x)), ...]` stay within each rank's rows, which only their values show."""
+    x, indices = args
+    if not (isinstance(x, BatchTensor) and (spec := row_spec(x))):
+        return _compute(op, args, kwargs)
+    if (own := _own_indices(indices, spec, x._group)) is None:
+        return _compute(op, args, kwargs)
+    local = op(x._local, own)
+    spec = _selected(indices[0], spec, x._group) if _is_mask(indices[0]) else spec
+    return BatchTensor.of(local, spec, x._group, _meta((spec.length, *local.shape[1:]), local.dtype))
+
+
+def _index_put(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The same for a write, and so for the backward pass of `_index`."""
+    x, indices, values, *accumulate = args
+    group = _group_of([x, *indices, values])
+    spec = row_spec(x) or (row_spec(indices[0]) if _is_mask(indices[0]) else row_spec(values))
+    if spec and len(spec.sizes) != group.parts:
+        spec = group.narrow(spec)
+    if not spec or spec.length != len(x) or (own := _own_indices(indices, spec, group)) is None:
+        return _compute(op, args, kwargs)
+    if _is_mask(indices[0]):
+        ndim = 1 + x.ndim - indices[0].ndim
+    else:
+        ndim = max(each.ndim for each in indices) + x.ndim - len(indices)
+    rows = None
+    if values.ndim == ndim and len(values) != 1:
+        rows = _selected(indices[0], spec, group) if _is_mask(indices[0]) else spec
+        if rows.length != len(values):
+            return _compute(op, args, kwargs)  # It is wrong, and torch says why.
+    elif values.ndim >= ndim:
+        return _compute(op, args, kwargs)
+    local = op(_piece(x, spec, group, op), own, _piece(values, rows, group, op), *accumulate)
+    return BatchTensor.of(local, spec, group, _meta(x.shape, x.dtype))
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool
+
+
+def _own_indices(indices: Sequence[Any], spec: ShardSpec, group: BatchGroup) -> list[Tensor] | None:
+    """The indices into this rank's rows, if each row of the result comes from that rank's own."""
+    first, *others = indices
+    if (
+        any(each is None for each in indices)
+        or any(map(_is_mask, others))
+        or first.shape[:1] != (spec.length,)
+    ):
+        return None
+    if _is_mask(first):
+        return None if others else [_piece(first, spec, group)]
+    if _where(first) or first.numel() != spec.length or any(each.ndim > first.ndim for each in others):
+        return None
+    if any(each.ndim == first.ndim and len(each) not in (1, spec.length) for each in others):
+        return None
+    first = _whole(first, None)
+    if not torch.equal(first.flatten(), torch.arange(spec.length, dtype=first.dtype, device=first.device)):
+        return None
+    has_rows = (each.ndim == first.ndim and len(each) == spec.length for each in others)
+    pieces = (
+        _piece(each, spec if rows else None, group) for each, rows in zip(others, has_rows, strict=True)
+    )
+    return [first[: spec.sizes[group.part]], *pieces]
+
+
+def _selected(mask: Tensor, spec: ShardSpec, group: BatchGroup) -> ShardSpec:
+    """How the entries that `mask` selects lie."""
+    if isinstance(group, MicroBatchGroup):
+        own = _piece(mask, group.over_ranks(spec), group.whole).split(group.within_rank(spec).sizes)
+    else:
+        own = (_piece(mask, spec, group),)
+    report_crossing(Crossing.GATHER)
+    return ShardSpec(tuple(itertools.chain(*group.exchange([int(each.count_nonzero()) for each in own]))))
+
+
+def _meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def _dropout(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """Draws the mask of the whole batch, without gathering the values."""
     x, *options = args
@@ -633,11 +766,14 @@ def _dropout(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return x * scale, _sharded(mask, spec, x._group) if isinstance(spec, ShardSpec) else mask
 
 
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 # Torch would take these as views with a flag, which operators do not see below this level.
 _FLAG_VIEWS = {aten._conj.default: torch.conj_physical, aten._neg_view.default: torch.neg}
 _SPECIAL: dict[Operator, Handler] = {
     aten.native_batch_norm.default: _batch_norm,
     aten._native_batch_norm_legit.default: _batch_norm,
     aten.native_dropout.default: _dropout,
+    aten.index.Tensor: _index,
+    aten.index_put.default: _index_put,
     aten.zero_.default: lambda op, args, kwargs: args[0].fill_(0),
 }

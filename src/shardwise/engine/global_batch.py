@@ -9,28 +9,26 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from shardwise._torch.tree import leaves, leaves_by_path, map_with_path
+from shardwise._torch.tree import leaves_by_path
 from shardwise._utils.wording import contrast
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import (
     Rows,
     count_rows,
-    cut_rows,
     fields_of,
     has_rows,
     map_fields,
     take_rows,
     to_device,
 )
-from shardwise.engine.batch_tensor import BatchGroup, BatchTensor, from_local, from_whole, row_spec, to_local
+from shardwise.engine.batch_group import BatchGroup
+from shardwise.engine.batch_tensor import from_local
 from shardwise.engine.gather import all_gather_objects
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Replicate, Shard, ShardSpec, local_boxes
 from shardwise.layout.local import take
-from shardwise.state.model_checks import check_alike
 
 _ROWS, _LIST, _SHARED = "rows of", "a list of rows", "one value for all rows,"
 
@@ -42,7 +40,7 @@ class GlobalBatch:
         own = 0 if batch is None else count_rows(batch)
         fields = {} if batch is None else _named_fields(batch)
         descriptions = {
-            path: _describe(value, own) for path, value in fields.items() if own or not has_rows(value)
+            path: describe_field(value, own) for path, value in fields.items() if own or not has_rows(value)
         }
         notes = comm.exchange([batch is not None, own, descriptions], label)
         self.exists = any(given for given, *_ in notes)
@@ -92,7 +90,9 @@ class GlobalBatch:
             """An empty tensor that fits is kept too, since gradients may flow through it."""
             field = own.get(path := next(paths))
             fits = (
-                isinstance(field, Tensor) and field.shape[:1] == (0,) and _describe(field, 0) == kinds[path]
+                isinstance(field, Tensor)
+                and field.shape[:1] == (0,)
+                and describe_field(field, 0) == kinds[path]
             )
             return field if fits or path in common else value
 
@@ -194,60 +194,6 @@ class GlobalBatch:
             comm.all_to_all(received, sent, counts=[sum(map(len, theirs)) for theirs in outgoing])
         return list(received.split(list(map(len, ranges))))
 
-    @property
-    def _held(self) -> list[range]:
-        return list(
-            itertools.starmap(range, itertools.pairwise(itertools.accumulate(self.spec.sizes, initial=0)))
-        )
-
-
-def split_batch(batch: Any, group: BatchGroup, device: torch.device) -> Any:
-    """A batch that every rank holds whole, with its tensors split where they are as long as the first.
-
-    The values are the same however a field is split, so one that only happens to be that long does no harm.
-    """
-    containers = leaves(batch, lambda each: type(each) not in (list, tuple, dict))
-    # Torch reads these straight from host memory.
-    kept = {id(each.batch_sizes) for each in containers if isinstance(each, PackedSequence)}
-    fields = leaves_by_path(batch, "batch")
-    dense = [each for each in fields.values() if type(each) is Tensor and each.layout is torch.strided]
-    rows = next((len(each) for each in dense if each.ndim), 0)
-    to_split = {id(each) for each in dense if each.shape[:1] == (rows,)} - kept
-
-    # A rank uses only its own rows of a split tensor. All else must be equal.
-    facts = {path: repr(each) for path, each in fields.items() if isinstance(each, int | float | str | None)}
-    for path, each in fields.items():
-        if type(each) is Tensor and each.layout is torch.strided:
-            facts[path] = describe(each.dtype, each.shape) if id(each) in to_split else _describe(each, -1)
-    check_alike(group.comm, facts, "Give every rank the whole batch, or its own rows to run.join.", "split()")
-
-    def split(_: str, field: Any) -> Any:
-        if id(field) in to_split:
-            field = from_whole(field, ShardSpec.balanced(rows, group.comm.world_size), group)
-        return field.to(device) if isinstance(field, Tensor) and id(field) not in kept else field
-
-    return map_with_path(split, batch, "batch")
-
-
-def local_rows(value: Any, group: BatchGroup) -> Any:
-    """This rank's rows of each global tensor, and of each list that is as long as the first."""
-    specs: dict[int, ShardSpec] = {}
-    for tensor in (each for each in fields_of(value) if isinstance(each, BatchTensor) and each.ndim):
-        specs.setdefault(
-            len(tensor), row_spec(tensor) or ShardSpec.balanced(len(tensor), group.comm.world_size)
-        )
-    first = next(iter(specs.values()), None)
-
-    def own(field: Any) -> Any:
-        if isinstance(field, Tensor):
-            return to_local(
-                field, specs[len(field)] if isinstance(field, BatchTensor) and field.ndim else None, group
-            )
-        is_rows = first and has_rows(field) and len(field) == first.length
-        return cut_rows(field, first.ranges[group.comm.rank]) if first and is_rows else field
-
-    return map_fields(own, value)
-
 
 def _needed(rows: range, layout: Layout, mesh: Mesh, place: int) -> range:
     by_rows = tuple(each if each == Shard(0) else Replicate() for each in layout)
@@ -265,7 +211,7 @@ def _named_fields(batch: Any) -> dict[str, Any]:
     return {path: fields[at] for path, at in numbered.items()}
 
 
-def _describe(value: Any, rows: int) -> str:
+def describe_field(value: Any, rows: int) -> str:
     """What must be the same on every rank."""
     if isinstance(value, Rows) and any(
         isinstance(each, Tensor) for each in leaves_by_path(list(value), "").values()

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,9 +53,11 @@ class TargetCounter(TorchFunctionMode):
         self._unreduced = False
         self._means: dict[int, Mean] = {}
 
-    def mean_behind(self, loss: Tensor) -> Mean | None:
-        """The one mean over targets of which `loss` is a multiple, if it is."""
-        return self._means.get(id(loss))
+    def weighting_of(self, loss: Tensor, rows: float) -> tuple[float | None, list[float] | None]:
+        """The targets of the one mean of which `loss` is a multiple, if it is, and a `weighting_check`."""
+        if mean := self._means.get(id(loss)):
+            return mean.targets, list(mean.factors)
+        return None, None if self.summed else [count / rows for count in self.counts]
 
     @never_entered
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -159,21 +161,15 @@ def check_function(caller: str, fn: object) -> None:
     check_callable(caller, fn, "model", "batch", remedy=remedy)
 
 
-def measure_loss(
-    loss_fn: LossFn, model: nn.Module, batch: Any, rows: int, counter: TargetCounter | None = None
-) -> tuple[Tensor, LocalLoss]:
-    with counter or TargetCounter() as counter:
+def measure_loss(loss_fn: LossFn, model: nn.Module, batch: Any, rows: float) -> tuple[Tensor, LocalLoss]:
+    with TargetCounter() as counter:
         result = loss_fn(model, batch)
     value = as_loss(result).value
-    if mean := counter.mean_behind(value):
-        return value, local_loss_of(result, rows, mean.targets, list(mean.factors))
-    return value, local_loss_of(
-        result, rows, None, None if counter.summed else [n / rows for n in counter.counts]
-    )
+    return value, local_loss_of(result, rows, *counter.weighting_of(value, rows))
 
 
 def local_loss_of(
-    result: Tensor | Loss, rows: int, targets: float | None, weighting_check: list[float] | None
+    result: Tensor | Loss, rows: float, targets: float | None, weighting_check: list[float] | None
 ) -> LocalLoss:
     """Weights what `loss_fn` returned: as it says, or else by the `targets` of which it is the mean, or
     else by its rows."""
@@ -215,7 +211,7 @@ class LossAccumulator:
         """The first rank that had rows."""
         self._local_losses: list[LocalLoss] = []
 
-    def add(self, rank: int, local_losses: Iterable[list[Any]]) -> None:
+    def add(self, rank: int, local_losses: Iterable[Sequence[Any]]) -> None:
         for local_loss in (LocalLoss(*fields) for fields in local_losses):
             if self._local_losses and local_loss.basis != self._local_losses[0].basis:
                 raise UsageError(

@@ -37,8 +37,8 @@ def default_seed(model: nn.Module) -> int:
 class Randomness:
     """Each call gets a stream that depends only on the seed, its kind and number, and the rank."""
 
-    def __init__(self, seed: int, rank: int, device: torch.device) -> None:
-        self.seed, self._rank, self._device = seed, rank, device
+    def __init__(self, seed: int, rank: int, device: torch.device, *, is_seeded: bool = False) -> None:
+        self.seed, self._rank, self._device, self._is_seeded = seed, rank, device, is_seeded
         self.calls: Counter[str] = Counter()
 
     def key(self, kind: str) -> int:
@@ -49,6 +49,11 @@ class Randomness:
         """Counts a call, during which torch draws from its stream. With `alike`, all ranks share it."""
         key = self.key(kind) if alike else rng.seed_from(f"{self._count(kind)} {self._rank}")
         return rng.fork(rng.torch_generators(self._device), key)
+
+    def shared_stream(self, kind: str) -> contextlib.AbstractContextManager[None]:
+        """For a global batch, which draws as one device does unless the script has given a seed."""
+        stream = self.stream(kind, alike=True)
+        return stream if self._is_seeded else contextlib.nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self.seed, "calls": dict(self.calls)}
@@ -90,17 +95,27 @@ def script_generators(device: torch.device) -> dict[str, GlobalGenerator]:
 # --- The optimizer's stream ---
 
 
-def agree_on_generators(comm: Communicator, device: torch.device, label: str) -> None:
-    """Gives every rank the first one's global generators, so that the script draws the same on all."""
+def agree_on_generators(comm: Communicator, device: torch.device, label: str) -> Callable[[], None]:
+    """Gives every rank the first one's global generators, so that the script draws the same on all.
+
+    Returns a function that gives a rank its own back, if those were others.
+    """
     generators = script_generators(device)
     with user_code_lock:  # A loader's threads borrow them.
         states = {name: generator.state_dict() for name, generator in generators.items()}
         raw = {name: each.numpy() if isinstance(each, Tensor) else each for name, each in states.items()}
-    if len(set(comm.exchange(zlib.crc32(pickle.dumps(raw)), label))) > 1:
-        first = all_gather_objects(comm, None if comm.rank else states, "generators", label, device)[0]
+
+    def load(given: dict[str, Any]) -> None:
         with user_code_lock:
-            for name, generator in generators.items():
-                generator.load_state_dict(first[name])
+            for name, state in given.items():
+                generators[name].load_state_dict(state)
+
+    digests = comm.exchange({name: zlib.crc32(pickle.dumps(each)) for name, each in raw.items()}, label)
+    others = [name for name in states if digests[comm.rank][name] != digests[0][name]]
+    if any(theirs != digests[0] for theirs in digests):
+        first = all_gather_objects(comm, None if comm.rank else states, "generators", label, device)[0]
+        load({name: first[name] for name in others})
+    return lambda: load({name: states[name] for name in others})
 
 
 class SyncedRng:

@@ -35,7 +35,9 @@ class Options:
     recompute: bool | None
     offload: bool
     precision: str | None
+    batch: str | None
     batch_norm: str | None
+    dropout: str | None
     sync: Policy | None
 
     def __post_init__(self) -> None:
@@ -48,8 +50,20 @@ class Options:
                 raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if self.precision not in tuple(_COMPUTE_DTYPES):
             raise UsageError(f"Unknown precision {self.precision!r}. Use 'fp32', 'bf16' or 'fp16'.")
-        if self.batch_norm not in (None, "global", "local"):
-            raise UsageError(f"Unknown batch_norm {self.batch_norm!r}. Use 'global' or 'local'.")
+        for name in ("batch", "batch_norm", "dropout"):
+            if getattr(self, name) not in (None, "global", "local"):
+                raise UsageError(f"Unknown {name} {getattr(self, name)!r}. Use 'global' or 'local'.")
+        has_local_sgd = bool(self.sync and self.sync.has_local_sgd_phase)
+        if has_local_sgd and self.batch == "global":
+            raise UsageError(
+                f"Under {self.sync} the replicas train independently, so no batch can span them. Drop "
+                "batch='global', or use sw.sync.Compress."
+            )
+        self.batch = self.batch or ("local" if has_local_sgd else "global")
+        if self.batch == "local" and self.dropout == "global":
+            raise UsageError(
+                "dropout='global' needs global batches. Drop it, or batch='local' and local SGD."
+            )
         if self.schedule is not None:
             from shardwise.graph.pipeline_schedules import Schedule
 
@@ -156,11 +170,12 @@ def check_combination(plan: Plan | StrategySpec, options: Options, ranks: int, d
             f"offload=True does not work with {policy or f'the strategy {plan}'}, which keeps its state on "
             "the GPU. Use strategy='zero3' without sync=, or drop offload=."
         )
-    if options.batch_norm == "local" and is_graph:
-        raise UsageError(
-            f"The strategy {plan} computes BatchNorm of the global batch. Drop batch_norm='local', or use a "
-            "data-parallel strategy."
-        )
+    for name in ("batch", "batch_norm") if is_graph else ():
+        if getattr(options, name) == "local":
+            raise UsageError(
+                f"The strategy {plan} computes the loss and BatchNorm of the global batch. Drop "
+                f"{name}='local', or use a data-parallel strategy."
+            )
     is_open = isinstance(plan, StrategySpec)
     has_pipeline = is_open and (plan.mesh is None or plan.mesh.names[0] == PIPELINE)
     honoured = {

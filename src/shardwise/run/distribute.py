@@ -37,30 +37,34 @@ if TYPE_CHECKING:
     from shardwise.graph.execute.steps import GraphSteps
 
 
-def apply_module_options(engine: EagerEngine, options: Options) -> None:
-    """Applies `recompute` and `batch_norm` to the model's modules under a data-parallel strategy."""
+def apply_module_options(engine: EagerEngine, options: Options, randomness: Randomness) -> None:
+    """Applies `batch`, `batch_norm`, `dropout` and `recompute` under a data-parallel strategy."""
     model, ranks = engine.state.model, engine.state.axes.everyone.world_size
-    norms = {} if options.batch_norm == "local" else find_norms(model)
-    asked = {
-        norm: name for norm, name in norms.items() if options.batch_norm or isinstance(norm, nn.SyncBatchNorm)
+    norms, has_micro_batches = find_norms(model), (options.micro_batches or 1) > 1
+    global_norms = {
+        norm: name
+        for norm, name in norms.items()
+        if (options.batch_norm or ("global" if isinstance(norm, nn.SyncBatchNorm) else options.batch))
+        == "global"
     }
+    if options.batch == "global" and (ranks > 1 or has_micro_batches):
+        engine.use_local_blocks(
+            lambda: randomness.seed,
+            norms.keys() - global_norms.keys(),
+            has_global_dropout=options.dropout == "global",
+        )
     if ranks > 1:
-        engine.use_global_statistics(asked)
-    if norms and (options.micro_batches or 1) > 1:
+        engine.join_rows_for(global_norms)
+    if options.batch == "local" and global_norms and has_micro_batches:
         _warn(
             f"{next(iter(norms.values()))} is a BatchNorm, whose statistics will be those of a micro-batch. "
             "For the single-device result drop micro_batches=. To accept this, pass batch_norm='local'."
         )
-    elif ranks > 1 and (local := [name for norm, name in norms.items() if norm not in asked]):
-        _warn(
-            f"{local[0]} is a BatchNorm, which will see only its own rank's rows. For the single-device "
-            "result pass batch_norm='global'. To accept this, pass batch_norm='local'."
-        )
-    for name, module in model.named_modules() if ranks > 1 else ():
+    for name, module in model.named_modules() if ranks > 1 and options.batch == "local" else ():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             _warn(
                 f"{name or 'The model'} has max_norm, so each rank rewrites the rows that it looks up, and "
-                "their weights drift apart. Drop max_norm, and call renorm_ on the weight after each step."
+                "their weights drift apart. Drop batch='local', or call renorm_ after each step."
             )
     if options.recompute:
         engine.recompute(blocks := recomputable_blocks(model))
@@ -107,7 +111,9 @@ def distribute(
     recompute: bool | None = None,
     offload: bool = False,
     precision: str | None = None,
+    batch: str | None = None,
     batch_norm: str | None = None,
+    dropout: str | None = None,
     weights: str | os.PathLike[str] | None = None,
     init: Callable[[nn.Module], object] | None = None,
     sync: Policy | str | None = None,
@@ -134,8 +140,13 @@ def distribute(
             A GPU then holds only the blocks in use.
         precision: "fp32", "bf16" or "fp16": the type to compute in, with fp32 master weights.
             By default the model's own types.
-        batch_norm: Under a data-parallel strategy: "global" for the statistics of the global batch, or
-            "local" for each rank's own. By default "local" with a warning, or "global" for a SyncBatchNorm.
+        batch: "global" for one device's value of whatever is computed from a batch, or "local" for plain
+            tensors of each rank's own rows, whose losses are averaged. By default "global", except under
+            local SGD.
+        batch_norm: "global" for the statistics of the global batch, or "local" for each rank's own. By
+            default as `batch`, or "global" for a SyncBatchNorm.
+        dropout: "global" for the masks that one device would draw. By default each rank draws its own,
+            which is faster.
         weights: Safetensors to load straight into the shards: a file, or a folder as `export` writes it.
         init: For a model built on `meta`: initialises one module, as for `Module.apply`.
             By default the model's own way.
@@ -148,7 +159,17 @@ def distribute(
     optimizers: list[Optimizer] = list(given) if isinstance(given, list | tuple) else [given]
     policy = None if sync is None else policies.resolve(sync)
     options = Options(
-        micro_batches, schedule, cuts, memory, recompute, offload, precision, batch_norm, policy
+        micro_batches,
+        schedule,
+        cuts,
+        memory,
+        recompute,
+        offload,
+        precision,
+        batch,
+        batch_norm,
+        dropout,
+        policy,
     )
     config.check_arguments(model, optimizers, strategy, seed, options)
     check_request(backend, timeout)
@@ -168,6 +189,7 @@ def distribute(
             from shardwise.graph.execute import plan_cache  # The planner takes a while to import.
 
             plan_cache.check_suits(plan, model)
+        is_seeded = seed is not None
         seed = comm.exchange(default_seed(model) if seed is None else seed, "distribute()")[0]
         weight_source = WeightSource(model, weights, init, seed, comm)
     except ShardwiseError:
@@ -181,7 +203,7 @@ def distribute(
     move_model(model, optimizers, storage_device, precision)
     for norm in find_norms(model):
         make_plain(norm)
-    randomness = Randomness(seed, comm.rank, device)
+    randomness = Randomness(seed, comm.rank, device, is_seeded=is_seeded)
     start_torch_distributed(comm, storage_device, timeout)
     if config.is_graph_strategy(plan):
         state = ShardedState(model, optimizers, outside, weight_source, 3, Axes(comm), device)
@@ -194,9 +216,8 @@ def distribute(
         control = comm.split(0)  # Its small messages must not queue behind the parameters.
         assert control is not None
         engine = EagerEngine(state, control, options.compute_dtype, micro_batches or 1)
-        apply_module_options(engine, options)
-        watches_norms = batch_norm == "global" and comm.world_size > 1
-        steps = EagerSteps(engine, plan, micro_batches or 1, randomness, watches_norms)
+        apply_module_options(engine, options, randomness)
+        steps = EagerSteps(engine, plan, micro_batches or 1, randomness, is_global=options.batch == "global")
     run = Run(steps, optimizers, randomness)
     for callback in callbacks.registered:
         callback.after_distribute(run, model, optimizers, options)

@@ -1,5 +1,6 @@
 """Hooks around every optimizer's step: deferred gradients, fp16's loss scale, and sharded state."""
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -15,7 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardwise._torch import autograd
 from shardwise._torch.compiling import outside_the_graph
-from shardwise.engine.base import Engine
+from shardwise._torch.tree import leaves
+from shardwise.eager.engine import scaled_backward
+from shardwise.eager.gradient_hooks import OurHook
+from shardwise.engine.base import Engine, TrainingState
 from shardwise.engine.rng import SyncedRng
 from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
 from shardwise.run import callbacks
@@ -88,9 +92,16 @@ class OptimizerHooks:
         self.after_step_listeners: list[Callable[[Optimizer], None]] = []
         """For other parts of the run. They hear of each optimizer that holds one of its parameters."""
         _install_hooks()
+        if loss_scale:
+            _scale_plain_backward()
         model_checks.refuse_new_wrappers(is_distributed)
         _owners.update((id(param.parameter), self) for param in self._params())
         _rank.open_runs.add(self)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether `loss_fn` is, whose loss `Run.backward` scales itself."""
+        return self._engine.training_state is TrainingState.FORWARD_BACKWARD
 
     def check_overflow(self) -> None:
         """Looks for overflow, before clipping can hide it. The norm is global, so all ranks decide alike."""
@@ -213,6 +224,31 @@ def release_outside(parameters: Iterable[Tensor]) -> None:
 def _install_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+
+
+@functools.cache
+def _scale_plain_backward() -> None:
+    """Torch has no hook at the start of `loss.backward()`, and only there can the whole loss be scaled."""
+    stock = torch.autograd.backward
+
+    @functools.wraps(stock)
+    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+        runs = list(_rank.open_runs)
+        scales = [run.loss_scale.value for run in runs if run.loss_scale]
+        losses = leaves(tensors)
+        is_ours = autograd.in_backward() or any(run.is_running for run in runs)
+        if is_ours or not scales or not all(isinstance(each, Tensor) and each.grad_fn for each in losses):
+            return stock(tensors, grad_tensors, *args, **kwargs)
+        scale = min(scales)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(scaled_backward(scale))
+            for leaf in {leaf for loss in losses for leaf in autograd.leaves_behind(loss)}:
+                if not any(isinstance(hook, OurHook) for hook in autograd.gradient_hooks(leaf)):
+                    stack.enter_context(leaf.register_hook(lambda gradient: gradient / scale))
+            scaled = [loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale for loss in losses]
+            return stock(scaled, grad_tensors, *args, **kwargs)
+
+    torch.autograd.backward = backward
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -13,18 +13,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._torch.tree import map_with_path
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.termination import Listener
 from shardwise.data.batches import Batches
-from shardwise.data.rows import BatchSplit, to_device
+from shardwise.eager.engine import EagerEngine
 from shardwise.eager.steps import EagerSteps
-from shardwise.engine.batch_tensor import BatchGroup, BatchTensor, global_tensors
+from shardwise.engine.batch_group import Crossing, report_crossing
+from shardwise.engine.batch_tensor import BatchTensor, global_tensors
 from shardwise.engine.gather import join_rows
 from shardwise.engine.gathered import gathered, unsharded_model
-from shardwise.engine.global_batch import GlobalBatch, local_rows, split_batch
 from shardwise.engine.loss import LossAccumulator, LossFn, check_function
-from shardwise.engine.rng import Randomness, agree_on_generators
+from shardwise.engine.rng import Randomness
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
 from shardwise.run import callbacks
@@ -100,7 +99,9 @@ class Run:
         self._stopper = PatientStopper(state.replica_sync) if state.replica_sync else Stopper(self.comm)
         self._meter = Meter(state, optimizers, plain_loops=isinstance(steps, EagerSteps))
         self._optimizer_hooks.after_step_listeners.append(self._meter.stepped)
-        self._batch_group = BatchGroup(self.comm, engine.wait_for_all)
+        self._splitter = steps.splitter
+        if loss_scale and isinstance(engine, EagerEngine):
+            engine.after_backward_listeners.append(self._optimizer_hooks.check_overflow)
         self._warned = False
         engine.owner = self  # The model's hooks keep its run alive, even if the script drops it.
 
@@ -155,27 +156,17 @@ class Run:
 
         From here on, every rank draws the first one's random numbers from torch, NumPy and `random`.
         """
-        self._begin_global_batch("run.split")
-        if self.world_size == 1:
-            return map_with_path(lambda _, x: x.to(self.device) if isinstance(x, Tensor) else x, batch, "")
-        agree_on_generators(self.comm, self.device, "split()")
-        return split_batch(batch, self._batch_group, self.device)
+        return self._splitter.split(batch)
 
     def join(self, batch: Any) -> Any:
         """The ranks' own rows, whatever their counts, as one global batch on this rank's device."""
-        self._begin_global_batch("run.join")
-        if global_tensors(batch):
-            raise UsageError("run.join takes a rank's own rows, and these are global already. Leave it out.")
-        if self.world_size == 1:
-            return to_device(batch, self.device)
-        global_batch = GlobalBatch(self.comm, batch, self.device, "join()")
-        if not global_batch.rows:
+        if (joined := self._splitter.join(batch)) is None:
             raise UsageError("No rank had a row for run.join. Pass a batch that is not empty.")
-        return global_batch.as_global(self._batch_group)
+        return joined
 
     def local(self, value: Any) -> Any:
         """This rank's rows of a global batch or tensor, as plain tensors."""
-        return value if self.world_size == 1 else local_rows(value, self._batch_group)
+        return self._splitter.local(value)
 
     def backward(self, loss_fn: LossFn, batch: Any) -> Tensor:
         """Adds the gradient of the global batch's loss to the parameters', and returns that loss."""
@@ -223,6 +214,7 @@ class Run:
 
     def gather(self, tensor: Tensor) -> Tensor:
         """All of a global tensor, differentiably, or every rank's rows of a plain one."""
+        report_crossing(Crossing.SUM)
         if isinstance(tensor, BatchTensor):
             return tensor.full_tensor()
         if not isinstance(tensor, Tensor):
@@ -337,16 +329,6 @@ class Run:
     def __repr__(self) -> str:
         plan = self.plan or "not yet planned"
         return f"Run(rank {self.rank} of {self.world_size}, {plan}, on {self.comm.backend})"
-
-    def _begin_global_batch(self, caller: str) -> None:
-        if self._state.replica_sync and self._state.replica_sync.policy.has_local_sgd_phase:
-            raise UsageError(
-                f"Under {self._state.replica_sync.policy} the replicas train independently, so {caller} "
-                "cannot make a batch that spans them. Give each rank its own rows, or use sw.sync.Compress."
-            )
-        self._engine.wait_for_all()
-        self._engine.last_split = BatchSplit()
-        self._engine.has_global_batches = True
 
     def _for_steps(self, batch: Any) -> Any:
         """A graph strategy joins the ranks' rows itself."""

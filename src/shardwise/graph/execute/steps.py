@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from shardwise._torch.autograd import accumulation_hooks, gradient_hooks, leaves_behind, version
 from shardwise.eager.steps import check_divisible, evaluating
 from shardwise.engine.base import TrainingState
+from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.gathered import unsharded_model
 from shardwise.engine.global_batch import GlobalBatch, checksum
 from shardwise.engine.loss import LocalLoss, LossAccumulator, LossFn, local_loss_of, measure_loss
@@ -65,6 +66,7 @@ class GraphSteps:
         self._state, self._comm, self._model = engine.state, engine.comm, engine.state.model
         self._strategy, self._request, self._optimizers = strategy, request, list(optimizers)
         self._randomness = randomness
+        self.is_global, self.splitter = True, BatchSplitter(engine, has_micro_batches=False)
         self._graph_cache = GraphCache(self._model, self._state.device, compute_dtype)
         self._checksums = Checksums()
         self._cached_plan: CachedPlan | None = None

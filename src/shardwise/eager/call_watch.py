@@ -1,0 +1,350 @@
+"""Watches the torch calls that a module makes, to tell whether it may run on local rows.
+
+An `Observer` watches a run on global tensors, in which the sharding rules show every operator that crosses
+rows. A `Guard` watches a run on local rows, and stops it at a call site that has not been shown.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Container, Iterable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardwise._torch import autograd
+from shardwise._torch.compiling import never_entered
+from shardwise._torch.tree import leaves
+from shardwise.engine.batch_group import Crossing, watched
+from shardwise.engine.batch_tensor import BatchTensor
+from shardwise.layout import ShardSpec
+
+Function = Callable[..., Any]
+Made = tuple["weakref.ref[Tensor]", int]
+"""A tensor, and the call site that made it."""
+
+
+class Stopped(Exception):
+    """A run was given up before its end, to be made in another way."""
+
+
+# --- Call sites ---
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_METADATA = _names("""
+    shape size dim ndim numel __len__ dtype device stride is_contiguous is_floating_point is_complex
+    requires_grad is_nested is_cuda is_cpu is_meta is_sparse layout _version
+""")
+_TAKES_SIZES = _names("""
+    view reshape expand repeat unflatten narrow split pad arange zeros ones empty full eye new_zeros new_ones
+    new_empty new_full broadcast_to as_strided interpolate __getitem__ __setitem__
+""")
+_ARITHMETIC = _names("add sub mul div truediv true_divide floordiv pow tensor")
+_WRAPPERS = tuple(
+    each.__code__.co_filename
+    for each in (torch.overrides.handle_torch_function, torch.einsum, torch.nn.functional.relu, Tensor.split)
+)
+_SMALL = 8
+
+
+@functools.lru_cache(maxsize=4096)
+def _name_of(function: Any) -> str:
+    name: str = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return str(function.__self__.__name__) + ("" if name == "__get__" else "=")
+    return name
+
+
+def _site(name: str, arguments: Iterable[Any]) -> int:
+    """Tells calls apart by where they are made, and by the numbers that may turn an interaction on.
+
+    Those are small integers, such as a dimension or a shift, and whether any other number is zero.
+    """
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_filename in _WRAPPERS or frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    most = 1 if _is_arithmetic(name) else _SMALL
+    numbers = () if name in _TAKES_SIZES else tuple([_coarse(each, most) for each in arguments])
+    return _digest(frame.f_code, frame.f_lasti, name, numbers)
+
+
+def _coarse(value: Any, most: int) -> Any:
+    if type(value) in (int, bool):
+        return max(-most, min(int(value), most))
+    if type(value) in (tuple, list) and len(value) < _SMALL:
+        return tuple([_coarse(each, most) for each in value if type(each) is int])
+    return int(bool(value)) if type(value) is float else None
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _digest(code: CodeType, offset: int, name: str, numbers: tuple[Any, ...]) -> int:
+    """The same on every rank."""
+    return zlib.crc32(repr((code.co_qualname, code.co_firstlineno, offset, name, numbers)).encode())
+
+
+def _numbers(name: str, site: int, arguments: Iterable[Any]) -> set[tuple[int, str]]:
+    """Those with which a call computes. One that follows `len(x)` is another on local rows."""
+    numbers = (each for each in arguments if type(each) in (int, float)) if _is_arithmetic(name) else ()
+    return {(site, repr(each)) for each in numbers}
+
+
+@functools.cache
+def _is_arithmetic(name: str) -> bool:
+    """Also in place or reflected, as `__imul__` and `__rmul__` are."""
+    return name.strip("_") in _ARITHMETIC or name.strip("_")[1:] in _ARITHMETIC
+
+
+def _tensors(result: Any) -> Iterable[Tensor]:
+    if isinstance(result, Tensor):
+        return (result,)
+    return [each for each in result if isinstance(each, Tensor)] if isinstance(result, tuple | list) else ()
+
+
+# --- Dropout ---
+
+_DROPOUTS = {
+    **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d", "dropout_"), (1, "p")),
+    **dict.fromkeys(("alpha_dropout", "feature_alpha_dropout"), (1, "p")),
+    "scaled_dot_product_attention": (4, "dropout_p"),
+    "multi_head_attention_forward": (10, "dropout_p"),
+}
+"""The place and the name of each function's probability."""
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def _without_dropout(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """The arguments with a probability of zero, or None if the call drops nothing anyway."""
+    if name in _RECURRENT:
+        at = next(at for at, each in enumerate(args) if type(each) is float)
+        return ((*args[:at], 0.0, *args[at + 1 :]), kwargs) if args[at] and args[at + 1] else None
+    if name not in _DROPOUTS or kwargs.get("training") is False:
+        return None
+    at, keyword = _DROPOUTS[name]
+    if len(args) > at:
+        return ((*args[:at], 0.0, *args[at + 1 :]), kwargs) if args[at] else None
+    return (args, kwargs | {keyword: 0.0}) if kwargs.get(keyword) else None
+
+
+# --- Watches ---
+
+
+class _Thread(threading.local):
+    is_watching = False
+    is_dry = False
+    """Whether the run is only to be compared with another, and so has no dropout and is not compiled."""
+
+
+thread = _Thread()
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.has_dropout = False
+        self.numbers: set[tuple[int, str]] = set()
+
+    def call(self, name: str, site: int, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def crossed(self, crossing: Crossing, is_costly: bool) -> None:
+        raise NotImplementedError
+
+    def cut(self, whole: Tensor, spec: ShardSpec) -> None:
+        pass
+
+    def _run(self, name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        if changed := _without_dropout(name, args, kwargs):
+            self.has_dropout = True
+            args, kwargs = changed if thread.is_dry else (args, kwargs)
+        return function(*args, **kwargs)
+
+
+class _Mode(TorchFunctionMode):
+    """It has no state, so a compiled block finds the same mode whichever watch is on."""
+
+    @never_entered
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs or {})
+        watch: Any = watched.listener
+        if watch is None or (name := _name_of(func)) in _METADATA:
+            return func(*args, **kwargs or {})
+        site = _site(name, (*args, *kwargs.values()) if kwargs else args)
+        return watch.call(name, site, func, args, kwargs or {})
+
+
+@contextlib.contextmanager
+def watching(watch: Watch | None, *, dry: bool = False) -> Iterator[None]:
+    """Hands the calls to `watch` alone, or with None to nobody."""
+    before = watched.listener, thread.is_watching, thread.is_dry
+    with _Mode() if watch and not thread.is_watching else contextlib.nullcontext():
+        watched.listener = watch
+        thread.is_watching |= watch is not None
+        thread.is_dry |= dry
+        try:
+            yield
+        finally:
+            watched.listener, thread.is_watching, thread.is_dry = before
+
+
+class Guard(Watch):
+    """For a run on local rows. Without `known`, it lets any call site pass."""
+
+    def __init__(self, known: Container[int] | None = None) -> None:
+        super().__init__()
+        self.sites: set[int] = set()
+        """Those that were called, and the branches that were taken on a tensor's truth."""
+        self.was_stopped = False
+        """Stays set even if the module catches the exception."""
+        self._known = known
+        self._made: list[Made] = []
+
+    def call(self, name: str, site: int, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._known is None:
+            self.numbers |= _numbers(name, site, (*args, *kwargs.values()))
+        elif site not in self._known:
+            self._stop()
+        self.sites.add(site)
+        result = self._run(name, function, args, kwargs)
+        if type(result) is bool:
+            self.sites.add(site + 1 + result)
+        for tensor in _tensors(result):
+            if type(tensor) is BatchTensor:
+                self._stop()
+            if not (args and tensor is args[0]):
+                self._made.append((weakref.ref(tensor), site))
+        return result
+
+    def crossed(self, crossing: Crossing, is_costly: bool) -> None:
+        self._stop()
+
+    def know(self, inputs: Iterable[Tensor]) -> None:
+        """These were made for the run."""
+        self._made += [(weakref.ref(each), 0) for each in inputs]
+
+    def stored(self, ours: list[Tensor]) -> list[Made]:
+        """The tensors of the run to which Python refers, other than from the list `ours`."""
+        return _still_referred_to(self._made, ours, {})
+
+    def _stop(self) -> None:
+        self.was_stopped = True
+        raise Stopped
+
+
+class Observer(Watch):
+    """For a run on global tensors."""
+
+    def __init__(self, is_parameter: Callable[[Tensor], bool], *, can_test_values: bool) -> None:
+        super().__init__()
+        self.obstacle = ""
+        """Why the module must run on global tensors, if the run has shown a reason."""
+        self.needs_values = False
+        """Whether an operator needed all the rows. Routing does so too, though it keeps each row's result
+        to itself, so only the results' values can tell."""
+        self.has_cut = False
+        """Whether a plain tensor whose rows differ was taken to have an entry for each row."""
+        self.has_custom_backward = False
+        self.was_stopped = False
+        self._is_parameter, self._can_test_values = is_parameter, can_test_values
+        self._known: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._counts: dict[int, Tensor] = {}
+        """Scalars counted over all the rows, which are harmless while they only choose a branch."""
+        self._has_counted = False
+        self._references: dict[int, int] = {}
+        self._began_in_function = autograd.in_custom_function()
+
+    def begin(self, arguments: list[Tensor]) -> None:
+        self.know(arguments)
+        refs = list(map(weakref.ref, arguments))
+        self._references = {id(ref()): autograd.python_references(ref) for ref in refs}
+
+    def know(self, tensors: Iterable[Tensor]) -> None:
+        """These are the run's own: its arguments, or results."""
+        self._known.update((id(each), each) for each in tensors)
+
+    def object(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
+    def call(self, name: str, site: int, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        operands = [each for each in leaves([args, kwargs]) if isinstance(each, Tensor)]
+        self._has_counted = any(id(each) in self._counts for each in operands)
+        self._check(name, operands, kwargs)
+        self.numbers |= _numbers(name, site, (*args, *kwargs.values()))
+        self.needs_values |= self._has_counted and not _only_decides(name, operands)
+        result = self._run(name, function, args, kwargs)
+        self.know(_tensors(result))
+        if self._has_counted:
+            self._counts.update((id(each), each) for each in _tensors(result))
+            self.needs_values |= any(each.ndim for each in _tensors(result))
+        self._has_counted = False
+        return result
+
+    def crossed(self, crossing: Crossing, is_costly: bool) -> None:
+        if crossing is Crossing.SUM:
+            self.object("it reduces over the rows")
+        self._has_counted |= crossing is Crossing.COUNT
+        self.needs_values |= crossing is Crossing.GATHER or is_costly
+        if is_costly and self._can_test_values and not self.obstacle:
+            self.was_stopped = True
+            raise Stopped
+
+    def cut(self, whole: Tensor, spec: ShardSpec) -> None:
+        if whole.stride(spec.dim):
+            first = whole.narrow(spec.dim, 0, 1).expand_as(whole)
+            self.has_cut |= whole.requires_grad or not torch.equal(whole, first)
+
+    def stores_rows(self, ours: list[Tensor]) -> bool:
+        """Whether Python refers to a global tensor of the run, other than from the list `ours`."""
+        if any(id(each) in self._counts for each in ours):
+            self.object("it returns a count over the rows")
+        made: list[Made] = [
+            (weakref.ref(each), 0) for each in self._known.values() if isinstance(each, BatchTensor)
+        ]
+        self._counts.clear()
+        return bool(_still_referred_to(made, ours, self._references))
+
+    def check_operands(self, operands: Iterable[Tensor]) -> None:
+        for each in operands:
+            if id(each) in self._known:
+                self.needs_values |= id(each) in self._counts and not self._has_counted
+            elif isinstance(each, BatchTensor) or (each.requires_grad and not self._is_parameter(each)):
+                self.object("it uses a tensor that is neither an argument nor a parameter")
+
+    def _check(self, name: str, operands: list[Tensor], kwargs: dict[str, Any]) -> None:
+        self.check_operands(operands)
+        if kwargs.get("generator") is not None:
+            self.object("it draws random numbers")
+        if any(isinstance(each, BatchTensor) for each in operands):
+            self.has_custom_backward |= autograd.in_custom_function() and not self._began_in_function
+            if name in (
+                "register_hook",
+                "retain_grad",
+                "requires_grad_",
+                "requires_grad=",
+                "grad",
+                "backward",
+            ):
+                self.object("it reads or changes gradients")
+
+
+def _only_decides(name: str, operands: list[Tensor]) -> bool:
+    """As in `if mask.all()`, or `if mask.sum() == mask.numel()`. A guard notes the branch on each rank."""
+    is_comparison = name.strip("_") in ("eq", "ne") and len(operands) == 1
+    return is_comparison or all(each.dtype == torch.bool and not each.ndim for each in operands)
+
+
+def _still_referred_to(made: list[Made], ours: list[Tensor], before: dict[int, int]) -> list[Made]:
+    """Autograd keeps a saved tensor alive too, so it is not enough that a weak reference still holds."""
+    allowed = dict(before)
+    for key in map(id, ours):
+        allowed[key] = allowed.get(key, 0) + 1
+    return [(ref, site) for ref, site in made if autograd.python_references(ref) > allowed.get(id(ref()), 0)]

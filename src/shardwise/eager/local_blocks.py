@@ -1,0 +1,571 @@
+"""Runs the modules that treat each row alone on plain local tensors, at full speed.
+
+[Note: showing] The first time that a module is given global tensors of some kind, it runs on them, while an
+`Observer` notes what stands against local rows: a reduction over rows, a write to a buffer, a random draw, a
+tensor that is stored outside the result. If anything does, that run counts, and the module goes on with
+global tensors. Its children are shown in their turn. Otherwise the run is undone and made again on local
+rows. It is a **local block** if both runs agree, which also catches `x / len(x)`.
+
+[Note: showing by values] The rules cannot follow routing, or a kernel that reads memory. Such a module is
+compared in another way: its own rows run alone, and then between rows of NaN and of large values. If a
+kernel fails that test, every rank runs the module on all the rows.
+
+[Note: guarding] A local block's later calls are watched by a `Guard`, and the ranks then compare what they
+saw. If the call sites and branches of all ranks together are not a combination that has been shown, all
+undo the run and show the module again. A compiled block hides its calls, so there a new graph does that.
+
+[Note: dropout] A block that has dropout draws one seed from the script's generator, and its masks from a
+stream made of that seed and the rank. So the ranks' generators stay equal, and a checkpoint that restores
+them gets the same masks.
+"""
+
+import contextlib
+import enum
+import gc
+import logging
+import zlib
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch import autograd, compiling
+from shardwise._torch.subclass import is_about_data_pointer
+from shardwise._torch.tree import Path
+from shardwise._utils import rng
+from shardwise._utils.wrap_forward import Forward
+from shardwise.eager.batch_norm import takes_statistics
+from shardwise.eager.call_watch import Guard, Made, Observer, Stopped, thread, watching
+from shardwise.eager.module_call import FullSnapshot, Layouts, ModuleCall, Result, RowDim, Snapshot
+from shardwise.engine.base import Hook
+from shardwise.engine.batch_group import PER_RANK_REMEDY, BatchGroup, in_step, watched
+from shardwise.engine.batch_tensor import BatchTensor, NoMemory, shard_spec
+from shardwise.errors import CollectiveMismatch, ShardwiseError, UsageError
+
+_log = logging.getLogger(__name__)
+
+Compiler = Callable[[Forward], Forward]
+
+_MOST_PATHS = 32
+"""A module that takes more goes back to global tensors if it can, since each costs a showing."""
+
+
+class Host(Protocol):
+    """What the engine does for the blocks."""
+
+    def exchange(self, note: Any) -> list[Any]: ...
+
+    def is_parameter(self, tensor: Tensor) -> bool: ...
+
+    def without_hooks(self, module: nn.Module, compiled: Forward) -> Forward: ...
+
+    def note_global_call(self, group: BatchGroup) -> None: ...
+
+
+class Way(enum.Enum):
+    """How a module that is no local block runs."""
+
+    GLOBAL = "on global tensors"
+    GATHERED = "on all the rows"
+
+
+@dataclass
+class Shown:
+    """How a local block runs for one kind of call, and the paths through it that are known."""
+
+    splits_plain_rows: bool
+    layouts: Layouts
+    has_dropout: bool
+    sites: set[int] = field(default_factory=set)
+    storing_sites: set[int] = field(default_factory=set)
+    """Those whose results outlive the call, such as a cached table. They do not depend on the rows."""
+    paths: set[frozenset[int]] = field(default_factory=set)
+
+    def add(self, earlier: "Shown | Way | None") -> None:
+        """Keeps what was known before, if that was to be run in the same way."""
+        if not isinstance(earlier, Shown) or any(
+            self.layouts.get(k, v) != v for k, v in earlier.layouts.items()
+        ):
+            return
+        if (earlier.splits_plain_rows, earlier.has_dropout) == (self.splits_plain_rows, self.has_dropout):
+            self.layouts |= earlier.layouts
+            self.sites |= earlier.sites
+            self.storing_sites |= earlier.storing_sites
+            self.paths |= earlier.paths
+
+
+class Block:
+    """A module, or its compiled entry, with what is known of it."""
+
+    def __init__(self, module: nn.Module, name: str, *, is_compiled: bool) -> None:
+        self.name, self.module, self.modules = name, module, list(module.modules())
+        self._hooked = self.modules if is_compiled else self.modules[1:]
+        self.ways: dict[Hashable, Shown | Way] = {}
+        """By the signature of the call."""
+        self.compiler: Compiler | None = None
+        """That of a compiled module around it, which is no local block itself."""
+
+    @property
+    def has_hooks(self) -> bool:
+        """Inside the call. A hook may store an activation at any time, with no call for a guard to see."""
+        return autograd.has_hooks(self._hooked, Hook)
+
+    def signature(self, call: ModuleCall) -> Hashable:
+        return call.signature, tuple([each.training for each in self.modules]), self.has_hooks
+
+
+class _Forwards(NamedTuple):
+    eager: Forward
+    fast: Forward
+    """The same, unless the module is compiled."""
+
+
+class _Attempt(NamedTuple):
+    """A run on local rows."""
+
+    result: Result | None
+    path: int | None = None
+    """A digest of the call sites and branches. None if the run has failed."""
+    shapes: int | None = None
+    """A digest of the results' global shapes, on which the ranks must agree."""
+
+
+class LocalBlocks:
+    def __init__(
+        self,
+        host: Host,
+        model: nn.Module,
+        device: torch.device,
+        seed: Callable[[], int],
+        *,
+        has_global_dropout: bool,
+    ) -> None:
+        self.host, self.device, self.has_global_dropout = host, device, has_global_dropout
+        self.local_norms: set[nn.Module] = set()
+        """The BatchNorms that are to take the statistics of each rank's own rows."""
+        self._seed = seed
+        self._names = {module: name or "the model" for name, module in model.named_modules()}
+        self._blocks: dict[tuple[nn.Module, bool], Block] = {}
+        self._compiler: Compiler | None = None
+
+    def forward(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """For an `Override` of any module's `forward`."""
+        if torch.compiler.is_dynamo_compiling():
+            if not any(isinstance(each, BatchTensor) for each in (*args, *kwargs.values())):
+                return forward(*args, **kwargs)
+            return compiling.outside_the_graph(self.call, module, forward, None, args, kwargs)
+        if type(watched.listener) is Guard:
+            return forward(*args, **kwargs)
+        return self.call(module, forward, None, args, kwargs)
+
+    def call(
+        self, module: nn.Module, eager: Forward, compiled: Forward | None, args: Any, kwargs: Any
+    ) -> Any:
+        """Calls a module. For one that is compiled, `eager` is its entry without the compiler."""
+        fast = eager if compiled is None or thread.is_dry else self.host.without_hooks(module, compiled)
+        with autograd.no_function_modes():
+            call = None if type(watched.listener) is Guard else ModuleCall.of(args, kwargs)
+        if call is None:
+            return fast(*args, **kwargs)
+        if (block := self._blocks.get(key := (module, compiled is not None))) is None:
+            name = self._names.get(module, type(module).__name__)
+            block = self._blocks[key] = Block(module, name, is_compiled=compiled is not None)
+        compiler = (
+            compiling.compiler_of(compiled) if compiled else self._compiler or compiling.compiler_around()
+        )
+        if compiler is None:
+            return self._call(block, call, _Forwards(eager, fast))
+        before, self._compiler = self._compiler, compiler
+        try:
+            return compiling.outside_the_graph(self._call, block, call, _Forwards(eager, fast))
+        finally:
+            self._compiler = before
+
+    def _call(self, block: Block, call: ModuleCall, forwards: _Forwards) -> Any:
+        outer = watched.listener
+        self.host.note_global_call(call.group)
+        if forwards.fast is forwards.eager and len(block.modules) > 1 and not thread.is_dry:
+            if outer is None and not autograd.in_backward():
+                block.compiler = block.compiler or self._compiler
+            if block.compiler:
+                compiled = self.host.without_hooks(block.module, block.compiler(forwards.eager))
+                forwards = forwards._replace(fast=compiled)
+        with watching(None):
+            output, way = self._run(block, call, forwards)
+            if isinstance(outer, Observer):
+                outer.check_operands(call.tensors)
+                outer.know(call.made)
+                if isinstance(way, Shown):
+                    outer.has_dropout |= way.has_dropout
+                else:
+                    outer.object(f"{block.name} runs {way.value}")
+        return output
+
+    def _run(self, block: Block, call: ModuleCall, forwards: _Forwards) -> tuple[Any, Shown | Way]:
+        if block.module in self.local_norms and takes_statistics(block.module):
+            result = call.on_rows(forwards.eager)
+            return call.join(
+                result, {path: RowDim.of(each, 0) for path, each in result.new.items()}
+            ), Way.GLOBAL
+        if call.rows.length == 1:  # One row shows nothing, and cannot be shared.
+            return call.on_whole(forwards.fast, None), Way.GATHERED
+        way = (
+            Way.GLOBAL if autograd.caches_operators() else block.ways.get(signature := block.signature(call))
+        )
+        if way is Way.GATHERED:
+            return call.on_whole(forwards.fast, block.name), way
+        if way is Way.GLOBAL or (way is None and autograd.in_backward()):
+            return call.as_given(forwards.eager), Way.GLOBAL
+
+        stored: list[Made] = []
+        if way is not None:
+            call.split_plain_rows(way.splits_plain_rows)
+            if autograd.in_backward():  # A checkpoint repeats a call that has passed its guard.
+                with self._dropout_stream(call, way):
+                    return call.join(call.on_rows(forwards.fast), way.layouts), way
+            if passed := self._guarded(block, call, forwards.fast, way, stored):
+                return call.join(passed, way.layouts), way
+        output, found = _Showing(self, block, call, forwards, way).run()
+        block.ways[signature] = found
+        if way is not None and isinstance(found, Way):
+            _check_none_left(block, lambda: any(autograd.python_references(ref) for ref, _ in stored))
+            self._forget_paths()  # Another block may take a graph that has just been compiled for this one.
+        return output, found
+
+    def _guarded(
+        self, block: Block, call: ModuleCall, forward: Forward, shown: Shown, stored: list[Made]
+    ) -> Result | None:
+        """See [Note: guarding]. If the run is undone, `stored` gets its tensors that are still around."""
+        snapshot, graphs, guard = (
+            Snapshot(block.modules, self.device),
+            compiling.count_graphs(),
+            Guard(shown.sites),
+        )
+        result, path, shapes = self.attempt(call, forward, shown, guard)
+        paths, all_shapes = self.agree(block, path if compiling.count_graphs() == graphs else None, shapes)
+        if frozenset(paths) in shown.paths and len(set(all_shapes)) == 1:
+            return result
+        call.undo(result)
+        snapshot.restore()
+        stored += [(ref, site) for ref, site in guard.stored([]) if site not in shown.storing_sites]
+        _check_none_left(block, lambda: call.has_written_arguments)
+        return None
+
+    def attempt(self, call: ModuleCall, forward: Forward, shown: Shown, guard: Guard) -> _Attempt:
+        with self._dropout_stream(call, shown):
+            result = _unless_it_fails(lambda: call.on_rows(forward, guard))
+        if result is None or guard.was_stopped or call.has_written_arguments:
+            return _Attempt(result)
+        if (specs := call.specs_of(result, shown.layouts)) is None:
+            return _Attempt(result)
+        storing = sorted({site for _, site in guard.stored(result.tensors)})
+        shapes = [
+            (
+                spec,
+                each.requires_grad,
+                [size for dim, size in enumerate(each.shape) if not spec or dim != spec.dim],
+            )
+            for each, spec in zip(result.new.values(), specs.values(), strict=True)
+        ]
+        return _Attempt(result, _digest(sorted(guard.sites), storing), _digest(shapes))
+
+    def agree(self, block: Block, *notes: Any) -> list[tuple[Any, ...]]:
+        """For each of `notes`, every rank's."""
+        with in_step():
+            everyones = self.host.exchange([block.name, *notes])
+            for rank, theirs in enumerate(everyones):
+                if not (
+                    isinstance(theirs, list) and len(theirs) == 1 + len(notes) and theirs[0] == block.name
+                ):
+                    raise CollectiveMismatch(f"This rank has run {block.name}, and rank {rank} has not.")
+        return list(zip(*everyones, strict=True))[1:]
+
+    @contextlib.contextmanager
+    def _dropout_stream(self, call: ModuleCall, shown: Shown) -> Iterator[None]:
+        """See [Note: dropout]."""
+        if not shown.has_dropout or thread.is_dry:
+            yield
+            return
+        drawn = int(torch.randint(1 << 62, (), generator=rng.cpu_generator(), device="cpu"))
+        seed = rng.seed_from(f"{self._seed()} {drawn} {call.group.part}")
+        with rng.fork(rng.torch_generators(self.device), seed):
+            yield
+
+    def _forget_paths(self) -> None:
+        for block in self._blocks.values() if self._compiler else ():
+            for way in block.ways.values():
+                if isinstance(way, Shown):
+                    way.paths.clear()
+
+
+def _digest(*values: Any) -> int:
+    return zlib.crc32(repr(values).encode())
+
+
+def _unless_it_fails(run: Callable[[], Result]) -> Result | None:
+    """If the module itself is at fault, it raises again on global tensors."""
+    try:
+        return run()
+    except ShardwiseError:
+        raise
+    except Exception as error:
+        _log.debug("a run on local rows has failed: %r", error)
+        return None
+
+
+def _check_none_left(block: Block, is_left: Callable[[], bool]) -> None:
+    if is_left() and gc.collect() >= 0 and is_left():
+        raise UsageError(
+            f"{block.name} must run again on the whole batch, but has already stored a tensor outside the "
+            "model, or written to an argument. Return that tensor, or keep it in an attribute. "
+            f"{PER_RANK_REMEDY}"
+        )
+
+
+# --- Showing a module ---
+
+
+class _Trace(NamedTuple):
+    """What a run has given, for comparing with another."""
+
+    tensors: dict[Path, Tensor]
+    stored: list[Tensor]
+    facts: Any
+    """Its plain values: those in its result, and the modules' attributes."""
+    numbers: set[tuple[int, str]]
+
+
+class _Showing:
+    """See [Note: showing]. Every rank takes the same steps, since they agree on each finding."""
+
+    def __init__(
+        self, blocks: LocalBlocks, block: Block, call: ModuleCall, forwards: _Forwards, earlier: Shown | None
+    ) -> None:
+        self._blocks, self._block, self._call = blocks, block, call
+        self._forwards, self._earlier = forwards, earlier
+        self._snapshot = FullSnapshot(block.modules, call.values, blocks.device)
+        self._needs_memory = False
+
+    def run(self) -> tuple[Any, Shown | Way]:
+        """The call's output, and how such calls are to be run."""
+        has_plain_rows = any(dim is not None for dim in self._call.plain_row_dims)
+        for splits in (False, True)[: 1 + has_plain_rows]:
+            self._call.split_plain_rows(splits)
+            observer, result = self._observe()
+            obstacle, may_retry = observer.obstacle, has_plain_rows and not splits
+            if not obstacle and observer.has_cut and not observer.needs_values:
+                obstacle = "a plain tensor in it has an entry for each row"
+            if result and obstacle and (observer.obstacle or not may_retry):
+                return self._found(self._call.keep(result), Way.GLOBAL, obstacle)
+            if obstacle:
+                self._undo(result)
+            elif found := (self._by_values if observer.needs_values else self._by_rules)(
+                observer, result, splits
+            ):
+                return self._found(*found, "")
+            if observer.obstacle:
+                break
+        obstacle = obstacle or "its results on local rows are not the same"
+        if self._needs_memory:
+            return self._found(
+                self._call.on_whole(self._forwards.fast, self._block.name), Way.GATHERED, obstacle
+            )
+        return self._found(self._call.as_given(self._forwards.eager), Way.GLOBAL, obstacle)
+
+    def _found(self, output: Any, way: Shown | Way, obstacle: str) -> tuple[Any, Shown | Way]:
+        how = f"{way.value}, since {obstacle}" if isinstance(way, Way) else "on local rows"
+        _log.debug("%s runs %s", self._block.name, how)
+        return output, way
+
+    def _undo(self, result: Result | None) -> None:
+        self._call.undo(result)
+        self._snapshot.restore()
+
+    def _observe(self) -> tuple[Observer, Result | None]:
+        """Runs on global tensors. There is no result if it was stopped, or came to a kernel."""
+        call, block = self._call, self._block
+        observer = Observer(self._blocks.host.is_parameter, can_test_values=call.has_real_rows)
+        if block.has_hooks or self._snapshot.has_iterator:
+            observer.object("it has hooks or an iterator")
+        versions, result = list(map(autograd.version, call.tensors)), None
+        try:
+            result = call.on_global(self._forwards.eager, observer)
+        except Stopped:
+            pass
+        except Exception as error:
+            if not (
+                isinstance(error, NoMemory) or is_about_data_pointer(error) or compiling.is_refusal(error)
+            ):
+                raise
+            self._needs_memory = observer.needs_values = True
+        if result is None or observer.was_stopped:
+            observer.object(self._snapshot.lasting_change)
+            self._undo(result)
+            result = None
+            _check_none_left(
+                block,
+                lambda: versions != list(map(autograd.version, call.tensors)) or observer.stores_rows([]),
+            )
+        else:
+            observer.object(self._obstacle_in(observer, result))
+        obstacles, *flags = self._blocks.agree(
+            block, observer.obstacle, observer.needs_values, observer.has_cut, observer.has_dropout
+        )
+        observer.obstacle = max(obstacles)
+        observer.needs_values, observer.has_cut, observer.has_dropout = map(any, flags)
+        return observer, result
+
+    def _obstacle_in(self, observer: Observer, result: Result) -> str:
+        if self._snapshot.generators.moved() and (
+            not observer.has_dropout or thread.is_dry or self._blocks.has_global_dropout
+        ):
+            return "it draws random numbers"
+        if self._earlier and len(self._earlier.paths) >= _MOST_PATHS:
+            return "it takes many paths"
+        if observer.needs_values:
+            return self._snapshot.lasting_change if self._call.has_real_rows else "it needs all the rows"
+        if observer.has_custom_backward:
+            return "it has a backward pass of its own"
+        if any(isinstance(each, BatchTensor) and not shard_spec(each) for each in result.new.values()):
+            return "a result is not split by rows"
+        return self._snapshot.lasting_change
+
+    def _trace(self, result: Result, tensors: dict[Path, Tensor], numbers: set[tuple[int, str]]) -> _Trace:
+        return _Trace(tensors, [], (repr(result.scalars), self._snapshot.numbers()), numbers)
+
+    def _by_rules(self, observer: Observer, result: Result | None, splits: bool) -> tuple[Any, Shown] | None:
+        """Compares the run on global tensors with one on local rows."""
+        call = self._call
+        if observer.has_dropout and not thread.is_dry:
+            self._undo(result)
+            with watching(None, dry=True):
+                observer, result = self._observe()
+            if observer.obstacle or observer.needs_values:
+                self._undo(result)
+                return None
+        assert result is not None
+        layouts: Layouts = {
+            path: RowDim.of(each, spec.dim) if (spec := shard_spec(each)) else None
+            for path, each in result.new.items()
+        }
+        pieces = {path: call.piece_of(each) for path, each in result.new.items()}
+        expected = self._trace(result, pieces, observer.numbers)
+        self._undo(result)
+        shown = Shown(splits, layouts, observer.has_dropout)
+
+        def is_right(trace: _Trace | None) -> bool:
+            if trace is None or not call.has_own_rows:
+                return trace is not None
+            sites = {site for site, _ in trace.numbers}
+            return (
+                _is_same(trace, expected)
+                and {each for each in expected.numbers if each[0] in sites} <= trace.numbers
+            )
+
+        if not shown.has_dropout and self._forwards.fast is self._forwards.eager:
+            return self._accept(shown, is_right)
+        (everyones,) = self._blocks.agree(self._block, is_right(self._dry_run(Guard())))
+        return self._accept(shown) if all(everyones) else None
+
+    def _by_values(self, observer: Observer, result: Result | None, splits: bool) -> tuple[Any, Shown] | None:
+        """See [Note: showing by values]."""
+        self._undo(result)
+        together, alone = self._dry_run(Guard(), among_others=True), self._dry_run(guard := Guard())
+        layouts: Layouts = {}
+        is_right = (
+            together is not None and alone is not None and together.tensors.keys() == alone.tensors.keys()
+        )
+        if is_right and together and alone:
+            for path, tensor in together.tensors.items():
+                own = alone.tensors[path].shape
+                dim = next(
+                    (dim for dim, size in enumerate(own[: tensor.ndim]) if tensor.shape[dim] == 3 * size),
+                    None,
+                )
+                layouts[path] = None if dim is None else RowDim.of(tensor, dim)
+                if dim is not None:
+                    together.tensors[path] = tensor.narrow(dim, own[dim], own[dim])
+            is_right = _is_same(alone, together) and _are_close(alone.stored, together.stored)
+        everyones, dropouts = self._blocks.agree(self._block, is_right, guard.has_dropout)
+        if not all(everyones) or (any(dropouts) and self._blocks.has_global_dropout):
+            return None
+        return self._accept(Shown(splits, layouts, any(dropouts)))
+
+    def _dry_run(self, guard: Guard, *, among_others: bool = False) -> _Trace | None:
+        """Runs on local rows, without dropout, and undoes it. None if it fails, draws or writes."""
+        with watching(None, dry=True):
+            result = _unless_it_fails(
+                lambda: self._call.on_rows(self._forwards.eager, guard, among_others=among_others)
+            )
+        trace = None
+        is_clean = not (
+            guard.was_stopped or self._call.has_written_arguments or self._snapshot.lasting_change
+        )
+        if result and is_clean and not self._snapshot.generators.moved():
+            trace = self._trace(
+                result, {path: each.detach() for path, each in result.new.items()}, guard.numbers
+            )
+        self._call.undo(result)  # Its graph goes too, and with it whatever only that has stored.
+        if trace:
+            trace.stored.extend(
+                tensor.detach() for ref, _ in guard.stored([]) if (tensor := ref()) is not None
+            )
+        self._snapshot.restore()
+        return trace
+
+    def _accept(
+        self, shown: Shown, is_right: Callable[[_Trace], bool] = lambda _: True
+    ) -> tuple[Any, Shown] | None:
+        """Makes the run that counts, and notes its path."""
+        call, guard = self._call, Guard()
+        result, path, shapes = self._blocks.attempt(call, self._forwards.fast, shown, guard)
+        is_fine = (
+            result is not None
+            and path is not None
+            and guard.has_dropout <= shown.has_dropout
+            and is_right(self._trace(result, result.new, guard.numbers))
+        )
+        everyones, paths, all_shapes = self._blocks.agree(self._block, is_fine, path, shapes)
+        if result is None or not all(everyones) or len(set(all_shapes)) > 1:
+            self._undo(result)
+            return None
+        shown.sites, shown.paths = guard.sites, {frozenset(paths)}
+        shown.storing_sites = {site for _, site in guard.stored(result.tensors)}
+        output = call.join(result, shown.layouts)
+        shown.add(self._earlier)
+        return output, shown
+
+
+def _is_same(trace: _Trace, other: _Trace) -> bool:
+    is_alike = trace.facts == other.facts and list(trace.tensors) == list(other.tensors)
+    return is_alike and _are_close(list(trace.tensors.values()), list(other.tensors.values()))
+
+
+@torch.no_grad()
+def _are_close(tensors: list[Tensor], others: list[Tensor]) -> bool:
+    """To the rounding of a kernel that is given another number of rows."""
+
+    def is_close(tensor: Tensor, other: Tensor) -> bool:
+        if (tensor.shape, tensor.dtype, tensor.layout) != (other.shape, other.dtype, torch.strided):
+            return False
+        if torch.equal(tensor, other) or not tensor.is_floating_point():
+            return torch.equal(tensor, other)
+        if not torch.equal(tensor.isfinite(), other.isfinite()):
+            return False
+        tensor, other = (each.nan_to_num(0, 0, 0) for each in (tensor, other))
+        error, size = (
+            torch.linalg.vector_norm(each, dtype=torch.float64) for each in (tensor - other, other)
+        )
+        return bool(error <= _epsilon(tensor) ** 0.6 * size)
+
+    return len(tensors) == len(others) and all(map(is_close, tensors, others))
+
+
+def _epsilon(tensor: Tensor) -> float:
+    """Of the least precise type that may have gone into it. A GPU may multiply in TF32, as fine as fp16."""
+    dtypes = [tensor.dtype, *([torch.float16] if tensor.is_cuda else [])]
+    if torch.is_autocast_enabled(tensor.device.type):
+        dtypes.append(torch.get_autocast_dtype(tensor.device.type))
+    return max(torch.finfo(dtype).eps for dtype in dtypes)

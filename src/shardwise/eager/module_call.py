@@ -1,0 +1,360 @@
+"""One call of a module with global tensors, which can be run in several ways and undone."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch import autograd
+from shardwise._torch.subclass import own_buffers
+from shardwise._torch.tree import Contents, Path, Skeleton
+from shardwise._utils import rng
+from shardwise._utils.wrap_forward import Forward
+from shardwise.data.workers import user_code_lock
+from shardwise.eager.call_watch import Guard, Observer, Watch, thread, watching
+from shardwise.engine.batch_group import BatchGroup
+from shardwise.engine.batch_tensor import (
+    BatchTensor,
+    from_alike,
+    from_local,
+    from_replica,
+    from_whole,
+    group_of,
+    is_whole,
+    shard_spec,
+    to_local,
+)
+from shardwise.errors import UsageError
+from shardwise.layout import ShardSpec
+
+Change = Callable[[Path, Tensor], Tensor]
+
+
+class RowDim(NamedTuple):
+    """Where a result has its rows."""
+
+    dim: int
+    order: tuple[int, ...]
+    """Its dimensions as they lie in memory, the outermost first."""
+
+    @classmethod
+    def of(cls, tensor: Tensor, dim: int) -> "RowDim":
+        return cls(dim, tuple(sorted(range(tensor.ndim), key=lambda each: -tensor.stride()[each])))
+
+
+Layouts = dict[Path, RowDim | None]
+"""For each tensor that a run makes, by its path. None if it has no rows."""
+
+
+class Result:
+    """What a run has returned and left in its arguments, with the tensors taken out until it is finished."""
+
+    def __init__(self, output: Any, arguments: Any, given: Sequence[Tensor]) -> None:
+        self._skeleton = Skeleton([output, arguments])
+        self.tensors, self.scalars = self._skeleton.tensors, self._skeleton.scalars
+        places = {id(each): at for at, each in enumerate(given)}
+        self._origins = [places.get(id(each)) for each in self.tensors]
+        """For each tensor that was an argument, which one."""
+
+    @property
+    def new(self) -> dict[Path, Tensor]:
+        found = zip(self._skeleton.paths, self.tensors, self._origins, strict=True)
+        return {path: tensor for path, tensor, origin in found if origin is None}
+
+    def finish(self, arguments: Sequence[Tensor], change: Change) -> tuple[Any, list[Tensor]]:
+        """The output, and the tensors in it and in the arguments, of which each new one is changed."""
+        found = zip(self._skeleton.paths, self.tensors, self._origins, strict=True)
+        tensors = [change(path, each) if at is None else arguments[at] for path, each, at in found]
+        self.tensors.clear()
+        return self._skeleton.fill(tensors)[0], tensors
+
+
+class ModuleCall:
+    """After each run, its result is to be kept, joined or undone."""
+
+    def __init__(self, arguments: tuple[Any, dict[str, Any]], contents: Contents, group: BatchGroup) -> None:
+        self._arguments, self._contents = arguments, contents
+        self.tensors, self.group = contents.tensors, group
+        self._specs = self._given_specs = [self._narrowed(shard_spec(each)) for each in self.tensors]
+        self.rows = next(filter(None, self._specs), ShardSpec((0,)))
+        """How the first split argument lies."""
+        self.has_written_arguments = False
+        self.made: list[Tensor] = []
+        """The tensors of the result that was kept."""
+
+    @classmethod
+    def of(cls, args: Any, kwargs: dict[str, Any]) -> "ModuleCall | None":
+        """None unless some arguments are split, all in the same shares, and the others are whole."""
+        contents = Contents((args, kwargs))
+        if (first := next(filter(shard_spec, contents.tensors), None)) is None:
+            return None
+        call = cls((args, kwargs), contents, group_of(first).whole.current)
+        is_aligned = all(
+            call._scaled(spec.length, call.rows.length, spec.dim) == spec if spec else is_whole(tensor)
+            for tensor, spec in zip(call.tensors, call._specs, strict=True)
+        )
+        return call if is_aligned else None
+
+    # --- How the arguments lie ---
+
+    @property
+    def signature(self) -> Hashable:
+        """What the path through a module is likely to depend on. Sizes are left out, but for one: a rank's
+        only row may be squeezed away or broadcast."""
+        args, kwargs = self._arguments
+        tensors = zip(self._contents.paths, self.tensors, self._given_specs, self.plain_row_dims, strict=True)
+        return (
+            tuple(
+                [(path, each.ndim, each.dtype, spec and spec.dim, dim) for path, each, spec, dim in tensors]
+            ),
+            tuple([each for each in (*args, *kwargs.values()) if type(each) is bool]),
+            1 in self.group.present(self.rows),
+        )
+
+    @property
+    def values(self) -> list[Any]:
+        """The arguments, and all the tensors in them."""
+        return [*self._arguments[0], *self._arguments[1].values(), *self.tensors]
+
+    @property
+    def has_real_rows(self) -> bool:
+        return any(
+            spec and each.is_floating_point() for each, spec in zip(self.tensors, self._specs, strict=True)
+        )
+
+    @property
+    def has_own_rows(self) -> bool:
+        return self.rows.sizes[self.group.part] > 0
+
+    @functools.cached_property
+    def plain_row_dims(self) -> list[int | None]:
+        """For each whole argument, the dimension that is as long as the batch, as in a mask or a state."""
+        length = self.rows.length
+        return [
+            each.shape.index(length) if not spec and length in each.shape[:2] else None
+            for each, spec in zip(self.tensors, self._given_specs, strict=True)
+        ]
+
+    def split_plain_rows(self, splits: bool) -> None:
+        """Sets whether those dimensions count as rows. Any split has the same values, so a try is safe."""
+        self._specs = [
+            ShardSpec(self.rows.sizes, dim) if splits and dim is not None else spec
+            for spec, dim in zip(self._given_specs, self.plain_row_dims, strict=True)
+        ]
+
+    def piece_of(self, tensor: Tensor) -> Tensor:
+        """What a run on local rows would give in place of this result of a run on global tensors."""
+        return to_local(tensor.detach(), self._narrowed(shard_spec(tensor)), self.group)
+
+    def specs_of(self, result: Result, layouts: Layouts) -> dict[Path, ShardSpec | None] | None:
+        """How each new tensor of a run on local rows lies, or None if they do not fit `layouts`."""
+        rows = self.rows.sizes[self.group.part] or next(filter(None, self.group.present(self.rows)))
+        specs: dict[Path, ShardSpec | None] = {}
+        for path, tensor in result.new.items():
+            if path not in layouts or ((layout := layouts[path]) and len(layout.order) != tensor.ndim):
+                return None
+            specs[path] = self._scaled(tensor.shape[layout.dim], rows, layout.dim) if layout else None
+            if layout and not specs[path]:
+                return None
+        return specs
+
+    def _narrowed(self, spec: ShardSpec | None) -> ShardSpec | None:
+        return self.group.narrow(spec) if spec and len(spec.sizes) != self.group.parts else spec
+
+    def _scaled(self, entries: int, rows: int, dim: int) -> ShardSpec | None:
+        """How a dimension lies that has `entries` for so many `rows`."""
+        if not rows or not entries or any(size * entries % rows for size in self.rows.sizes):
+            return None
+        return ShardSpec(tuple([size * entries // rows for size in self.rows.sizes]), dim)
+
+    # --- Runs ---
+
+    def as_given(self, forward: Forward) -> Any:
+        """Returns the output."""
+        return forward(*self._arguments[0], **self._arguments[1])
+
+    def on_whole(self, forward: Forward, reason: object) -> Any:
+        """Every rank runs all the rows, as plain tensors. Returns the output."""
+        given = [each.full_tensor(reason) if isinstance(each, BatchTensor) else each for each in self.tensors]
+        versions = list(map(autograd.version, given))
+        result = self._run(forward, Skeleton(self._arguments), given, None)
+        for tensor, whole, version in zip(self.tensors, given, versions, strict=True):
+            if whole is not tensor and autograd.version(whole) != version:
+                tensor.copy_(whole)
+        return self.keep(result, lambda _, tensor: from_replica(tensor, self.group))
+
+    def on_global(self, forward: Forward, observer: Observer) -> Result:
+        skeleton, whole = Skeleton(self._arguments), self.group.whole
+        given = [
+            from_whole(each, self.group.over_ranks(spec), whole) if spec and is_whole(each) else each
+            for each, spec in zip(self.tensors, self._specs, strict=True)
+        ]
+        observer.begin(given)
+        result = self._run(forward, skeleton, given, observer)
+        if observer.stores_rows(result.tensors):
+            observer.object("it stores a tensor outside its result")
+        return result
+
+    def on_rows(self, forward: Forward, guard: Guard | None = None, *, among_others: bool = False) -> Result:
+        """Runs this rank's rows. A rank that has none runs another's, and `join` then drops the results.
+
+        With `among_others`, they lie between two sets of rows that would show in any result that they reach.
+        """
+        given = [self._own_rows(*each, among_others) for each in zip(self.tensors, self._specs, strict=True)]
+        if guard:
+            guard.know(itertools.compress(given, self._specs))
+        versions = list(map(autograd.version, given))
+        try:
+            return self._run(forward, Skeleton(self._arguments), given, guard)
+        finally:
+            self.has_written_arguments = versions != list(map(autograd.version, given))
+
+    def _run(self, forward: Forward, skeleton: Skeleton, given: list[Tensor], watch: Watch | None) -> Result:
+        args, kwargs = skeleton.fill(given)
+        try:
+            with watching(watch):
+                output = forward(*args, **kwargs)
+        except BaseException:
+            self._contents.restore()
+            raise
+        return Result(output, (args, kwargs), given)
+
+    def _own_rows(self, tensor: Tensor, spec: ShardSpec | None, among_others: bool) -> Tensor:
+        if spec is None:
+            needs_alias = tensor.requires_grad or isinstance(tensor, BatchTensor)
+            return to_local(tensor, None, self.group) if needs_alias else tensor
+        local = to_local(tensor, spec, self.group)
+        if not all(self.group.present(spec)):
+            first = self.group.first_piece(local, spec)
+            local = local if self.has_own_rows else torch.cat([local, first], spec.dim)
+        if among_others:
+            return torch.cat([_poisoned(local), local, _amplified(local)], spec.dim)
+        return local.clone() if thread.is_dry else local  # A kernel may write to it unseen.
+
+    # --- Results ---
+
+    def keep(self, result: Result, change: Change = lambda _, tensor: tensor) -> Any:
+        output, self.made = result.finish(self.tensors, change)
+        return output
+
+    def join(self, result: Result, layouts: Layouts) -> Any:
+        """The output of a run on local rows, in global tensors."""
+        if (specs := self.specs_of(result, layouts)) is None:
+            raise UsageError("A module gave results of other shapes when a checkpoint ran it again.")
+
+        def to_global(path: Path, local: Tensor) -> Tensor:
+            if not ((spec := specs[path]) and (layout := layouts[path])):
+                return from_alike(local)
+            own = local if self.has_own_rows else local.narrow(spec.dim, 0, 0)
+            return from_local(own, spec, self.group, layout.order)
+
+        return self.keep(result, to_global)
+
+    def undo(self, result: Result | None) -> None:
+        """Puts the arguments back as they were."""
+        if result:
+            result.finish(self.tensors, lambda _, tensor: tensor)  # It may hold one of the module's objects.
+        self._contents.restore()
+
+
+def _poisoned(rows: Tensor) -> Tensor:
+    """A NaN spreads even through a weight that is still zero."""
+    return torch.full_like(rows, torch.nan) if rows.is_floating_point() else rows
+
+
+def _amplified(rows: Tensor) -> Tensor:
+    """A NaN passes no threshold, and these do. Integers are only moved, so that they stay valid."""
+    return rows * -100 if rows.is_floating_point() else rows.flatten().roll(1).view(rows.shape)
+
+
+# --- Undoing a run ---
+
+_SCALARS = (bool, int, float, str, type(None))
+_SMALL_BYTES = 1 << 20
+
+
+class Snapshot:
+    """What is put back before a module runs again: the attributes of the modules, torch's generators, and
+    what an activation checkpoint around the call has saved."""
+
+    def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
+        self._tables = [
+            (table, table.copy()) for each in modules for table in (vars(each), own_buffers(each))
+        ]
+        self.generators = rng.RngSnapshot(rng.torch_generators(device))
+        self._rewind = autograd.checkpoint_rewinder()
+
+    def restore(self) -> None:
+        for table, before in self._tables:
+            for name in table.keys() - before.keys():
+                del table[name]
+            table.update(before)
+        self.generators.restore()
+        self._rewind()
+
+
+class FullSnapshot(Snapshot):
+    """Also puts back the modules' lists, dicts and small tensors, and notices other changes."""
+
+    def __init__(self, modules: Sequence[nn.Module], arguments: Iterable[Any], device: torch.device) -> None:
+        super().__init__(modules, device)
+        self._modules, arguments = modules, list(arguments)
+        values = [value for each in modules for value in _attributes(each)]
+        self.has_iterator = any(isinstance(each, Iterator) for each in values)
+        self._containers = [(each, copy.copy(each)) for each in values if type(each) in (list, dict, set)]
+        tables = (table for each in modules for table in (own_buffers(each), autograd.own_parameters(each)))
+        # Reading the table as a dict leaves a sharded parameter sharded.
+        tensors = [*values, *arguments, *(value for table in tables for value in dict.values(table))]
+        self._versions = [(each, autograd.version(each)) for each in tensors if isinstance(each, Tensor)]
+        # A write through `.data` leaves the version alone.
+        small = (each for each, _ in self._versions if type(each) is Tensor and _is_small(each))
+        self._values = [(each, each.detach().clone()) for each in small]
+        with user_code_lock:  # A loader's threads borrow the global generators.
+            self._others = rng.RngSnapshot(
+                filter(rng.is_generator, (*rng.PYTHON_AND_NUMPY, *values, *arguments))
+            )
+
+    @property
+    def lasting_change(self) -> str:
+        if any(autograd.version(each) != version for each, version in self._versions) or self._changed():
+            return "it writes to an argument, a buffer or a parameter"
+        with user_code_lock:
+            return "it draws random numbers" if self._others.moved() else ""
+
+    def numbers(self) -> list[Any]:
+        """The modules' plain attributes, which a count of rows may have gone into."""
+        values = (value for each in self._modules for value in _attributes(each))
+        return [
+            repr([each for each in value if isinstance(each, _SCALARS)] if type(value) is list else value)
+            for value in values
+            if type(value) is list or isinstance(value, _SCALARS)
+        ]
+
+    def restore(self) -> None:
+        super().restore()
+        for tensor, before in self._changed():
+            tensor.detach().copy_(before)
+        for container, before in self._containers:
+            container.clear()
+            (container.extend if type(container) is list else container.update)(before)
+
+    def _changed(self) -> list[tuple[Tensor, Tensor]]:
+        return [pair for pair in self._values if not torch.allclose(*pair, rtol=0, atol=0, equal_nan=True)]
+
+
+def _attributes(module: nn.Module) -> list[Any]:
+    return [value for name, value in vars(module).items() if name not in autograd.MODULE_INTERNALS]
+
+
+def _is_small(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (
+        tensor.is_nested
+        or tensor.is_meta
+        or (tensor.itemsize == 1 and tensor.is_floating_point())
+        or tensor.is_quantized
+    )
+    return is_dense and tensor.nbytes <= _SMALL_BYTES
