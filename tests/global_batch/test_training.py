@@ -112,7 +112,7 @@ CASES = [zoo.gpt2, zoo.resnet, clip, balanced_mixtral, token_mean, mixup, graphs
 def train(world, build, plain_loop):
     case = build()
     optimizer = sgd(case.model.parameters())
-    run = world.distribute(case.model, optimizer, batch_norm="global")
+    run = world.distribute(case.model, optimizer)
     for step, size in enumerate(ROWS):
         torch.manual_seed(step + 10 * world.rank)  # The ranks must come to draw the first one's numbers.
         batch = case.batch(size=size, seed=step)
@@ -184,7 +184,7 @@ def with_habits(world, habit):
     if habit == "compile" and world.strategy:
         model[1].compile(backend="aot_eager")
     optimizer = sgd(model.parameters())
-    run = world.distribute(model, optimizer, batch_norm="local", recompute=habit == "recompute")
+    run = world.distribute(model, optimizer, dropout="global", recompute=habit == "recompute")
     x, y = run.split(regression()) if world.strategy else regression()
     if habit == "no_sync":
         with run.no_sync():
@@ -329,9 +329,9 @@ def test_after_a_split_the_ranks_draw_alike_and_hold_their_own_rows(crew):
 
 def gathers(comm, build):
     case, found = build(), []
-    handler, log = logging.Handler(), logging.getLogger("shardwise.engine.batch_tensor")
+    handler, log = logging.Handler(), logging.getLogger("shardwise.engine.batch_group")
     handler.emit = lambda record: found.append(record.args)
-    with sw.distribute(case.model, strategy="ddp", batch_norm="global") as run:
+    with sw.distribute(case.model, strategy="ddp") as run:
         batch = run.split(case.batch(size=4, seed=0))
         log.addHandler(handler), log.setLevel(logging.DEBUG)
         case.loss_fn(case.model, batch).backward()
@@ -363,7 +363,11 @@ def test_a_large_gather_is_named_once():
 @pytest.mark.parametrize(
     ("options", "misuse", "message"),
     [
-        ({"micro_batches": 2}, lambda run: run.backward(root_of_mean, run.split(regression())), "run.local"),
+        (
+            {"micro_batches": 2},
+            lambda run: run.backward(root_of_mean, run.split(regression())),
+            "sqrt.*micro_batches",
+        ),
         ({"sync": sw.sync.LocalSGD(2)}, lambda run: run.split(regression()), "train independently"),
         ({}, lambda run: run.split(regression(3 + run.rank)), r"batch\[0\].*run.join"),
         ({}, lambda run: run.split((torch.ones(4), torch.full((3,), run.rank))), r"batch\[1\].*run.join"),

@@ -45,6 +45,10 @@ def forbid_data_pointer(tensor: Tensor) -> None:
     torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
+def has_no_memory(tensor: Tensor) -> bool:
+    return not torch._C._data_address(tensor)
+
+
 def is_about_data_pointer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error)
 

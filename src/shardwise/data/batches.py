@@ -60,6 +60,7 @@ class Batches:
         device: torch.device,
         on_split: Callable[[BatchSplit], None],
         collate_whole: bool = False,
+        to_global: Callable[[Any], Any] = lambda batch: batch,
         fetching: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         _check_dataset(dataset, sharded=sharded)
@@ -95,6 +96,7 @@ class Batches:
             skips=on_error == "skip",
         )
         self._comm, self._on_split, self._fetching = comm, on_split, fetching
+        self._to_global = to_global
         self._is_sharded = sharded and comm.world_size > 1
         self._settings = {
             "sharded": self._is_sharded,
@@ -152,7 +154,7 @@ class Batches:
                     raise
                 if batch is None:
                     continue
-                batch = self._collator.to_device(batch)
+                batch = self._to_global(self._collator.to_device(batch))
             yield batch
 
     def whole_epoch(self) -> Iterator[Any]:

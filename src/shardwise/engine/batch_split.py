@@ -51,6 +51,11 @@ class BatchSplitter:
         global_batch = GlobalBatch(self.group.comm, batch, self._device, f"{caller.removeprefix('run.')}()")
         return global_batch.as_global(self.group) if global_batch.rows else None
 
+    def from_loader(self, batch: Any) -> Any:
+        if self.group.parts > 1:
+            agree_on_generators(self.group.comm, self._device, "run.batches()")
+        return self.join(batch, "run.batches")
+
     def local(self, value: Any) -> Any:
         report_crossing(Crossing.SUM)  # A module that takes the batch apart itself needs global tensors.
         return value if self._is_plain else local_rows(value, self.group)

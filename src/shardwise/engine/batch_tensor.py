@@ -33,6 +33,7 @@ from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._torch.operators import Operator, functional_variant, mutates, named_arguments, written_tensors
 from shardwise._torch.subclass import (
     forbid_data_pointer,
+    has_no_memory,
     is_composite,
     own_buffers,
     set_geometry,
@@ -184,7 +185,7 @@ def global_tensors(value: Any) -> list[BatchTensor]:
 def gather_buffers(model: nn.Module) -> None:
     """Makes plain each buffer that has been replaced by a global tensor, so that it can be sent and saved."""
     for name, each in (*model.named_parameters(), *model.named_buffers()):
-        if type(each) in (Tensor, nn.Parameter) and each.numel() and not each.data_ptr():
+        if type(each) in (Tensor, nn.Parameter) and each.numel() and has_no_memory(each):
             raise NoMemory(f"the .data of {name}")  # Torch lets a plain tensor take it, and would crash.
     for table in map(own_buffers, model.modules()):
         table.update(

@@ -133,7 +133,7 @@ class Run:
         on_error: str = "raise",
         workers: int | None = None,
     ) -> Batches:
-        """This rank's share of each global batch of `batch_size` rows, on its device."""
+        """Global batches of `batch_size` samples, of which each rank loads only its own onto its device."""
         return Batches(
             dataset,
             batch_size,
@@ -144,7 +144,8 @@ class Run:
             sharded=sharded,
             on_error=on_error,
             workers=workers,
-            collate_whole=not isinstance(self._steps, EagerSteps),
+            collate_whole=self._steps.is_global,
+            to_global=self._splitter.from_loader if self._steps.is_global else lambda batch: batch,
             comm=self.comm,
             device=self.device,
             on_split=lambda split: setattr(self._engine, "last_split", split),
