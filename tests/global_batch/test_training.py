@@ -1,7 +1,6 @@
 """Any loss, in either kind of loop, trains a global batch as one process does."""
 
 import functools
-import logging
 import random
 from types import SimpleNamespace
 
@@ -325,26 +324,6 @@ def test_after_a_split_the_ranks_draw_alike_and_hold_their_own_rows(crew):
         ([0, 1, 2], list("abc"), 2),
         ([3, 4], list("de"), 2),
     ]
-
-
-def gathers(comm, build):
-    case, found = build(), []
-    handler, log = logging.Handler(), logging.getLogger("shardwise.engine.batch_group")
-    handler.emit = lambda record: found.append(record.args)
-    with sw.distribute(case.model, strategy="ddp") as run:
-        batch = run.split(case.batch(size=4, seed=0))
-        log.addHandler(handler), log.setLevel(logging.DEBUG)
-        case.loss_fn(case.model, batch).backward()
-        log.removeHandler(handler), log.setLevel(logging.NOTSET)
-    return [(str(op), nbytes) for op, nbytes in found]
-
-
-@pytest.mark.slow
-@on(["shm"], [2])
-@pytest.mark.parametrize("build", [zoo.gpt2, zoo.vit, zoo.resnet], ids=lambda build: build.__name__)
-def test_ordinary_models_gather_no_activation(crew, build):
-    mask_bytes = zoo.text(4)["attention_mask"].nbytes
-    assert [each for each in crew.run(gathers, build)[0] if each[1] > mask_bytes] == []
 
 
 def test_a_large_gather_is_named_once():

@@ -50,7 +50,9 @@ class Recipe:
             with run.no_sync() if self.no_sync and accumulating else contextlib.nullcontext():
                 if self.plain_loop and world.strategy:
                     (loss := value_of(self.task.loss(model, batch))).backward()
-                    world.note("losses", run.gather(loss).mean())
+                    world.note(
+                        "losses", run.gather(loss).mean() if self.options.get("batch") == "local" else loss
+                    )
                 else:
                     world.note("losses", run.backward(self.task.loss, batch))
             if accumulating:

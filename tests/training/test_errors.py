@@ -209,7 +209,7 @@ MISUSES = {
     "no storage to save": lambda model, run: safetensors.torch.save_model(model, os.devnull),
     "This run is closed": use_after_close,
     "already sharded": lambda model, run: sw.distribute(model),
-    r"mean loss.*not shape \[2, 3\]": lambda model, run: run.backward(lambda m, batch: m(batch[0]), BATCH),
+    r"mean loss.*not shape \[4, 3\]": lambda model, run: run.backward(lambda m, batch: m(batch[0]), BATCH),
     "No rank had a row": lambda model, run: run.backward(squared_error, [tensor[:0] for tensor in BATCH]),
     "Cannot count the rows": lambda model, run: run.backward(squared_error, 3),
     "finite count": lambda model, run: run.backward(lambda m, b: sw.Loss(squared_error(m, b), -1), BATCH),

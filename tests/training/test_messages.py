@@ -76,7 +76,7 @@ def test_what_cannot_be_sent_is_refused_on_every_rank(crew, tmp_path):
             return collections.namedtuple("OnlyHere", "y")(model(x))
 
         x = torch.ones(comm.rank, 1)
-        with sw.distribute(nn.Linear(1, 1)) as run:
+        with sw.distribute(nn.Linear(1, 1), batch="local") as run:
             with pytest.raises(sw.UsageError, match=r"rank 1's result .* result\['own'\]\[0\] is a Touch"):
                 run.predict(lambda model, x: {"own": [Touch(tmp_path / "ran")]}, x)
             with pytest.raises(sw.UsageError, match=r"rank 0 cannot read .*OnlyHere.* defined on every rank"):

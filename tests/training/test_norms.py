@@ -146,5 +146,7 @@ def test_a_copy_and_a_gathered_model_need_no_other_rank(crew):
 def test_an_embedding_that_renormalises_its_rows_is_told():
     with pytest.warns(sw.ShardwiseWarning, match="max_norm"):
         sw.spawn(
-            lambda _: sw.distribute(nn.Embedding(5, 3, max_norm=1), strategy="ddp").close(), 2, "threads"
+            lambda _: sw.distribute(nn.Embedding(5, 3, max_norm=1), strategy="ddp", batch="local").close(),
+            2,
+            "threads",
         )

@@ -179,7 +179,7 @@ def steps_with_a_head(comm, strategy, backward):
     torch.manual_seed(0)
     model, head, steps = Net(), nn.Linear(3, 3), 0
     other = sgd(head.parameters())
-    with sw.distribute(model, sgd(model.parameters()), strategy) as run:
+    with sw.distribute(model, sgd(model.parameters()), strategy, batch="local") as run:
         try:
             for batch in run.batches(rows(32), 4):
                 backward(run, model, head, batch)
@@ -209,6 +209,21 @@ def test_an_optimizer_that_was_not_given_may_not_train_apart(crew, strategy, bac
 
 
 @on(["shm"], [2])
+@pytest.mark.parametrize("backward", [in_the_loss, in_a_plain_loss, as_a_probe])
+def test_on_global_batches_a_module_that_was_not_given_trains_as_on_one_device(crew, backward):
+    def script(world):
+        torch.manual_seed(0)
+        model, head = Net(), nn.Linear(3, 3)
+        run, other = world.distribute(model), sgd(head.parameters())
+        for batch in run.batches(rows(11), 4):
+            backward(run, model, head, batch)
+            other.step()
+        world.note("tensors", head.state_dict())
+
+    assert_parity(crew, script, "zero3")
+
+
+@on(["shm"], [2])
 def test_each_batch_may_have_a_perturbation_with_its_own_optimizer(crew):
     def script(world):
         model = Net()
@@ -234,8 +249,9 @@ def test_one_rank_may_train_a_model_of_its_own(crew):
         with sw.distribute(model) as run:
             for batch in run.batches(rows(12), 4):
                 run.backward(squared_error, batch)
+                own = run.local(batch)
                 if comm.rank == 0:
-                    squared_error(probe, batch).backward()
+                    squared_error(probe, own).backward()
                     optimizer.step()
         return not torch.equal(probe.bias, before)
 

@@ -92,7 +92,11 @@ def predict_and_gather_join_rows_in_order(comm, strategy):
         assert len(batch[0])
         return {"y": (model(batch[0]), None), "signs": [bool(value > 0) for value in batch[0][:, 0]]}
 
-    with sw.distribute(model, strategy=strategy) as run:
+    with sw.distribute(twins()[0], strategy=strategy) as run:
+        for count, function in ((7, fn), (2, fn), (3, squared_error)):
+            expected = function(plain, default_collate(rows(count)))
+            assert_close(run.predict(function, share(run, rows(count))), expected)
+    with sw.distribute(model, strategy=strategy, batch="local") as run:
         for count in (7, 2):
             assert_close(run.predict(fn, share(run, rows(count))), fn(plain, default_collate(rows(count))))
         mine = torch.full((comm.rank, 2), comm.rank) if comm.rank else torch.empty(0)
@@ -261,7 +265,7 @@ def rows_of_different_lengths_in_a_list(comm, strategy):
     def loss_fn(model, batch):
         return torch.stack([output.square().mean() for output in outputs(model, batch)]).mean()
 
-    with sw.distribute(model, strategy=strategy, micro_batches=2) as run:
+    with sw.distribute(model, strategy=strategy, micro_batches=2, batch="local") as run:
         for batch, start in zip(run.batches(samples, 5, collate_fn=list), (0, 5), strict=True):
             assert_close(run.backward(loss_fn, batch), loss_fn(plain, samples[start : start + 5]))
             assert_close(run.predict(outputs, batch), outputs(plain, samples[start : start + 5]))
@@ -291,7 +295,7 @@ def losses_that_only_look_like_a_mean_warn(comm, strategy):
         lambda model, batch: entropy(model, batch) * batch[0].mean(),
     ):
         with (
-            sw.distribute(Net(), strategy=strategy) as run,
+            sw.distribute(Net(), strategy=strategy, batch="local") as run,
             pytest.warns(sw.ShardwiseWarning, match="sw.Loss"),
         ):
             run.backward(loss_fn, share(run, rows(6)))
@@ -314,7 +318,7 @@ def dropout_differs_between_ranks_and_spares_the_script(comm, strategy):
         masks.append(F.dropout(torch.ones(64)).tolist())
         return squared_error(model, batch)
 
-    with sw.distribute(twins()[0], strategy=strategy) as run:
+    with sw.distribute(twins()[0], strategy=strategy, batch="local") as run:
         state = torch.get_rng_state()
         for _ in range(2):
             run.backward(loss_fn, share(run, rows(3)))
@@ -383,7 +387,10 @@ def inexact_weighting_warns_once(comm, strategy):
         loss += model.model.norm.weight.sum()
         return loss
 
-    with sw.distribute(llama(), strategy=strategy) as run, warnings.catch_warnings(record=True) as caught:
+    with (
+        sw.distribute(llama(), strategy=strategy, batch="local") as run,
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("always", sw.ShardwiseWarning)
         run.backward(mixed, share(run, texts(1) * 5))
         assert not caught

@@ -26,7 +26,10 @@ def in_backward() -> bool:
 
 
 def gives_gradients_back() -> bool:
-    """Whether the backward pass that is running is only for some tensors, as that of `autograd.grad` is."""
+    """Whether the backward pass that is running is only for some tensors, as that of `autograd.grad` is.
+
+    Only a node's own `backward` can tell.
+    """
     return not torch.autograd._is_checkpoint_valid()
 
 

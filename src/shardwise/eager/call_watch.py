@@ -22,7 +22,7 @@ from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered
 from shardwise._torch.tree import leaves
 from shardwise.engine.batch_group import Crossing, watched
-from shardwise.engine.batch_tensor import BatchTensor
+from shardwise.engine.batch_tensor import BatchTensor, is_whole
 from shardwise.layout import ShardSpec
 
 Function = Callable[..., Any]
@@ -49,6 +49,11 @@ _TAKES_SIZES = _names("""
     view reshape expand repeat unflatten narrow split pad arange zeros ones empty full eye new_zeros new_ones
     new_empty new_full broadcast_to as_strided interpolate __getitem__ __setitem__
 """)
+_MIXES_ROWS = _names("""
+    cumsum cumprod cummax cummin logcumsumexp flip roll topk kthvalue median quantile softmax log_softmax
+""")
+_SCATTERS = _names("index_add scatter_add scatter_reduce index_put setitem getitem index_select gather")
+_READS_VALUES = _names("item tolist numpy __int__ __index__")
 _ARITHMETIC = _names("add sub mul div truediv true_divide floordiv pow tensor")
 _WRAPPERS = tuple(
     each.__code__.co_filename
@@ -255,10 +260,11 @@ class Observer(Watch):
         self.has_custom_backward = False
         self.was_stopped = False
         self._is_parameter, self._can_test_values = is_parameter, can_test_values
-        self._known: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._known: dict[int, weakref.ref[Tensor]] = {}  # A WeakValueDictionary would swallow a Ctrl-C.
         self._counts: dict[int, Tensor] = {}
         """Scalars counted over all the rows, which are harmless while they only choose a branch."""
-        self._has_counted = False
+        self._has_counted = self._reads_values = False
+        self._name = ""
         self._references: dict[int, int] = {}
         self._began_in_function = autograd.in_custom_function()
 
@@ -269,7 +275,7 @@ class Observer(Watch):
 
     def know(self, tensors: Iterable[Tensor]) -> None:
         """These are the run's own: its arguments, or results."""
-        self._known.update((id(each), each) for each in tensors)
+        self._known.update((id(each), weakref.ref(each)) for each in tensors)
 
     def object(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
@@ -280,7 +286,11 @@ class Observer(Watch):
         self._check(name, operands, kwargs)
         self.numbers |= _numbers(name, site, (*args, *kwargs.values()))
         self.needs_values |= self._has_counted and not _only_decides(name, operands)
+        self._name = name
         result = self._run(name, function, args, kwargs)
+        self._reads_values |= name in _READS_VALUES
+        if name == "__getitem__" and not self._reads_values and _truncates(*args):
+            self.object("it keeps only some of the rows that it selects")
         self.know(_tensors(result))
         if self._has_counted:
             self._counts.update((id(each), each) for each in _tensors(result))
@@ -289,8 +299,10 @@ class Observer(Watch):
         return result
 
     def crossed(self, crossing: Crossing, is_costly: bool) -> None:
-        if crossing is Crossing.SUM:
-            self.object("it reduces over the rows")
+        if self._name.strip("_") in _SCATTERS:  # They sum each rank's terms, but most of those are zero.
+            crossing = Crossing.GATHER
+        if crossing is Crossing.SUM or (crossing is Crossing.GATHER and self._name in _MIXES_ROWS):
+            self.object(f"{self._name or 'it'} mixes the rows")
         self._has_counted |= crossing is Crossing.COUNT
         self.needs_values |= crossing is Crossing.GATHER or is_costly
         if is_costly and self._can_test_values and not self.obstacle:
@@ -306,15 +318,13 @@ class Observer(Watch):
         """Whether Python refers to a global tensor of the run, other than from the list `ours`."""
         if any(id(each) in self._counts for each in ours):
             self.object("it returns a count over the rows")
-        made: list[Made] = [
-            (weakref.ref(each), 0) for each in self._known.values() if isinstance(each, BatchTensor)
-        ]
+        made = [(ref, 0) for ref in self._known.values() if isinstance(ref(), BatchTensor)]
         self._counts.clear()
         return bool(_still_referred_to(made, ours, self._references))
 
     def check_operands(self, operands: Iterable[Tensor]) -> None:
         for each in operands:
-            if id(each) in self._known:
+            if (ref := self._known.get(id(each))) and ref() is each:
                 self.needs_values |= id(each) in self._counts and not self._has_counted
             elif isinstance(each, BatchTensor) or (each.requires_grad and not self._is_parameter(each)):
                 self.object("it uses a tensor that is neither an argument nor a parameter")
@@ -334,6 +344,13 @@ class Observer(Watch):
                 "backward",
             ):
                 self.object("it reads or changes gradients")
+
+
+def _truncates(tensor: Tensor, index: Any) -> bool:
+    """As in `chosen[:capacity]`. A bound that was not read from the rows may begin to bite at any step."""
+    first = index[0] if isinstance(index, tuple) and index else index
+    is_selection = isinstance(tensor, BatchTensor) and is_whole(tensor) and not tensor.is_floating_point()
+    return is_selection and isinstance(first, slice) and type(first.stop) is int and first.stop > 0
 
 
 def _only_decides(name: str, operands: list[Tensor]) -> bool:

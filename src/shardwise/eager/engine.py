@@ -54,7 +54,7 @@ from shardwise.eager.recompute import recomputed
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.unshard import UnshardedParam, Unsharder, group_requests
 from shardwise.engine.base import Engine, Hook, TrainingState, UnreducedLeaves, tracing
-from shardwise.engine.batch_group import BatchGroup
+from shardwise.engine.batch_group import BatchGroup, across_micro_batches
 from shardwise.engine.batch_tensor import BatchTensor, global_tensors, mean_of_terms
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.state.dtensor import shard_loaded
@@ -396,7 +396,7 @@ class EagerEngine(Engine):
         A global batch's becomes a term of the mean over the ranks, as any other is. In `x + weight`, where
         the two have as many elements, both gradients are the same memory.
         """
-        if self.global_group and autograd.gives_gradients_back() and not autograd.accumulates(param.leaf):
+        if self.global_group and self.global_group.is_giving_back and not autograd.accumulates(param.leaf):
             return self._average_for_caller(gradient)
         self._note_gradient(param, gradient)
         if isinstance(gradient, BatchTensor):
@@ -407,8 +407,10 @@ class EagerEngine(Engine):
 
     def _average_for_caller(self, gradient: Tensor | None) -> Tensor | None:
         """`autograd.grad` is to give one device's gradient, and local blocks give it this rank's term."""
-        if gradient is None or not (self.global_group and autograd.gives_gradients_back()):
+        if gradient is None or not (self.global_group and self.global_group.is_giving_back):
             return None
+        if self.global_group is not self.global_group.whole:
+            raise across_micro_batches("torch.autograd.grad of a parameter")
         if not isinstance(gradient, BatchTensor):
             gradient = mean_of_terms(gradient.to_dense(), self.global_group)
         return gradient.full_tensor() if isinstance(gradient, BatchTensor) else gradient

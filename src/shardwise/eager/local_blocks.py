@@ -7,7 +7,7 @@ global tensors. Its children are shown in their turn. Otherwise the run is undon
 rows. It is a **local block** if both runs agree, which also catches `x / len(x)`.
 
 [Note: showing by values] The rules cannot follow routing, or a kernel that reads memory. Such a module is
-compared in another way: its own rows run alone, and then between rows of NaN and of large values. If a
+compared in another way: its own rows run alone, after rows of NaN, and before rows of large values. If a
 kernel fails that test, every rank runs the module on all the rows.
 
 [Note: guarding] A local block's later calls are watched by a `Guard`, and the ranks then compare what they
@@ -38,7 +38,8 @@ from shardwise._utils import rng
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.batch_norm import takes_statistics
 from shardwise.eager.call_watch import Guard, Made, Observer, Stopped, thread, watching
-from shardwise.eager.module_call import FullSnapshot, Layouts, ModuleCall, Result, RowDim, Snapshot
+from shardwise.eager.module_call import Layouts, ModuleCall, Neighbours, Result, RowDim
+from shardwise.eager.snapshot import FullSnapshot, Snapshot
 from shardwise.engine.base import Hook
 from shardwise.engine.batch_group import PER_RANK_REMEDY, BatchGroup, in_step, watched
 from shardwise.engine.batch_tensor import BatchTensor, NoMemory, shard_spec
@@ -199,7 +200,7 @@ class LocalBlocks:
                 outer.know(call.made)
                 if isinstance(way, Shown):
                     outer.has_dropout |= way.has_dropout
-                else:
+                elif call.rows.length > 1:  # One row among several has been selected, as for an expert.
                     outer.object(f"{block.name} runs {way.value}")
         return output
 
@@ -311,7 +312,7 @@ def _unless_it_fails(run: Callable[[], Result]) -> Result | None:
     except ShardwiseError:
         raise
     except Exception as error:
-        _log.debug("a run on local rows has failed: %r", error)
+        _log.debug("a run on local rows has failed: %s", repr(error))  # Its frames hold tensors.
         return None
 
 
@@ -472,33 +473,31 @@ class _Showing:
     def _by_values(self, observer: Observer, result: Result | None, splits: bool) -> tuple[Any, Shown] | None:
         """See [Note: showing by values]."""
         self._undo(result)
-        together, alone = self._dry_run(Guard(), among_others=True), self._dry_run(guard := Guard())
-        layouts: Layouts = {}
-        is_right = (
-            together is not None and alone is not None and together.tensors.keys() == alone.tensors.keys()
-        )
-        if is_right and together and alone:
+        alone, layouts = self._dry_run(guard := Guard()), Layouts()
+        is_right = True
+        for beside in Neighbours:  # Every rank makes each run, since a rank without rows needs the others.
+            together = self._dry_run(Guard(), beside=beside)
+            if alone is None or together is None or together.tensors.keys() != alone.tensors.keys():
+                is_right = False
+                continue
             for path, tensor in together.tensors.items():
-                own = alone.tensors[path].shape
+                own = alone.tensors[path].shape[: tensor.ndim]
                 dim = next(
-                    (dim for dim, size in enumerate(own[: tensor.ndim]) if tensor.shape[dim] == 3 * size),
-                    None,
+                    (dim for dim, size in enumerate(own) if size and tensor.shape[dim] == 2 * size), None
                 )
                 layouts[path] = None if dim is None else RowDim.of(tensor, dim)
                 if dim is not None:
-                    together.tensors[path] = tensor.narrow(dim, own[dim], own[dim])
-            is_right = _is_same(alone, together) and _are_close(alone.stored, together.stored)
+                    together.tensors[path] = tensor.chunk(2, dim)[beside is Neighbours.NAN_BEFORE]
+            is_right &= _is_same(alone, together) and _are_close(alone.stored, together.stored)
         everyones, dropouts = self._blocks.agree(self._block, is_right, guard.has_dropout)
         if not all(everyones) or (any(dropouts) and self._blocks.has_global_dropout):
             return None
         return self._accept(Shown(splits, layouts, any(dropouts)))
 
-    def _dry_run(self, guard: Guard, *, among_others: bool = False) -> _Trace | None:
+    def _dry_run(self, guard: Guard, *, beside: Neighbours | None = None) -> _Trace | None:
         """Runs on local rows, without dropout, and undoes it. None if it fails, draws or writes."""
         with watching(None, dry=True):
-            result = _unless_it_fails(
-                lambda: self._call.on_rows(self._forwards.eager, guard, among_others=among_others)
-            )
+            result = _unless_it_fails(lambda: self._call.on_rows(self._forwards.eager, guard, beside=beside))
         trace = None
         is_clean = not (
             guard.was_stopped or self._call.has_written_arguments or self._snapshot.lasting_change

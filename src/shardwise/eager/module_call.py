@@ -1,20 +1,17 @@
-"""One call of a module with global tensors, which can be run in several ways and undone."""
+"""One call of a module with global tensors, which can be run in several ways."""
 
-import copy
+import enum
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise._torch import autograd
-from shardwise._torch.subclass import own_buffers
 from shardwise._torch.tree import Contents, Path, Skeleton
-from shardwise._utils import rng
 from shardwise._utils.wrap_forward import Forward
-from shardwise.data.workers import user_code_lock
 from shardwise.eager.call_watch import Guard, Observer, Watch, thread, watching
 from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_tensor import (
@@ -48,6 +45,22 @@ class RowDim(NamedTuple):
 
 Layouts = dict[Path, RowDim | None]
 """For each tensor that a run makes, by its path. None if it has no rows."""
+
+
+class Neighbours(enum.Enum):
+    """As many rows again as a rank's own, which would show in any result that they reach."""
+
+    NAN_BEFORE = enum.auto()
+    """A NaN spreads even through a weight that is still zero."""
+    LARGE_AFTER = enum.auto()
+    """These pass a threshold, which a NaN does not."""
+
+    def around(self, rows: Tensor, dim: int) -> Tensor:
+        if not rows.is_floating_point():  # Integers are only moved, so that they stay valid.
+            others = rows.flatten().roll(1).view(rows.shape)
+        else:
+            others = rows * (torch.nan if self is Neighbours.NAN_BEFORE else -100)
+        return torch.cat([others, rows] if self is Neighbours.NAN_BEFORE else [rows, others], dim)
 
 
 class Result:
@@ -199,12 +212,11 @@ class ModuleCall:
             observer.object("it stores a tensor outside its result")
         return result
 
-    def on_rows(self, forward: Forward, guard: Guard | None = None, *, among_others: bool = False) -> Result:
-        """Runs this rank's rows. A rank that has none runs another's, and `join` then drops the results.
-
-        With `among_others`, they lie between two sets of rows that would show in any result that they reach.
-        """
-        given = [self._own_rows(*each, among_others) for each in zip(self.tensors, self._specs, strict=True)]
+    def on_rows(
+        self, forward: Forward, guard: Guard | None = None, *, beside: Neighbours | None = None
+    ) -> Result:
+        """Runs this rank's rows. A rank that has none runs another's, and `join` then drops the results."""
+        given = [self._own_rows(*each, beside) for each in zip(self.tensors, self._specs, strict=True)]
         if guard:
             guard.know(itertools.compress(given, self._specs))
         versions = list(map(autograd.version, given))
@@ -223,7 +235,7 @@ class ModuleCall:
             raise
         return Result(output, (args, kwargs), given)
 
-    def _own_rows(self, tensor: Tensor, spec: ShardSpec | None, among_others: bool) -> Tensor:
+    def _own_rows(self, tensor: Tensor, spec: ShardSpec | None, beside: Neighbours | None) -> Tensor:
         if spec is None:
             needs_alias = tensor.requires_grad or isinstance(tensor, BatchTensor)
             return to_local(tensor, None, self.group) if needs_alias else tensor
@@ -231,8 +243,8 @@ class ModuleCall:
         if not all(self.group.present(spec)):
             first = self.group.first_piece(local, spec)
             local = local if self.has_own_rows else torch.cat([local, first], spec.dim)
-        if among_others:
-            return torch.cat([_poisoned(local), local, _amplified(local)], spec.dim)
+        if beside:
+            return beside.around(local, spec.dim)
         return local.clone() if thread.is_dry else local  # A kernel may write to it unseen.
 
     # --- Results ---
@@ -259,102 +271,3 @@ class ModuleCall:
         if result:
             result.finish(self.tensors, lambda _, tensor: tensor)  # It may hold one of the module's objects.
         self._contents.restore()
-
-
-def _poisoned(rows: Tensor) -> Tensor:
-    """A NaN spreads even through a weight that is still zero."""
-    return torch.full_like(rows, torch.nan) if rows.is_floating_point() else rows
-
-
-def _amplified(rows: Tensor) -> Tensor:
-    """A NaN passes no threshold, and these do. Integers are only moved, so that they stay valid."""
-    return rows * -100 if rows.is_floating_point() else rows.flatten().roll(1).view(rows.shape)
-
-
-# --- Undoing a run ---
-
-_SCALARS = (bool, int, float, str, type(None))
-_SMALL_BYTES = 1 << 20
-
-
-class Snapshot:
-    """What is put back before a module runs again: the attributes of the modules, torch's generators, and
-    what an activation checkpoint around the call has saved."""
-
-    def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
-        self._tables = [
-            (table, table.copy()) for each in modules for table in (vars(each), own_buffers(each))
-        ]
-        self.generators = rng.RngSnapshot(rng.torch_generators(device))
-        self._rewind = autograd.checkpoint_rewinder()
-
-    def restore(self) -> None:
-        for table, before in self._tables:
-            for name in table.keys() - before.keys():
-                del table[name]
-            table.update(before)
-        self.generators.restore()
-        self._rewind()
-
-
-class FullSnapshot(Snapshot):
-    """Also puts back the modules' lists, dicts and small tensors, and notices other changes."""
-
-    def __init__(self, modules: Sequence[nn.Module], arguments: Iterable[Any], device: torch.device) -> None:
-        super().__init__(modules, device)
-        self._modules, arguments = modules, list(arguments)
-        values = [value for each in modules for value in _attributes(each)]
-        self.has_iterator = any(isinstance(each, Iterator) for each in values)
-        self._containers = [(each, copy.copy(each)) for each in values if type(each) in (list, dict, set)]
-        tables = (table for each in modules for table in (own_buffers(each), autograd.own_parameters(each)))
-        # Reading the table as a dict leaves a sharded parameter sharded.
-        tensors = [*values, *arguments, *(value for table in tables for value in dict.values(table))]
-        self._versions = [(each, autograd.version(each)) for each in tensors if isinstance(each, Tensor)]
-        # A write through `.data` leaves the version alone.
-        small = (each for each, _ in self._versions if type(each) is Tensor and _is_small(each))
-        self._values = [(each, each.detach().clone()) for each in small]
-        with user_code_lock:  # A loader's threads borrow the global generators.
-            self._others = rng.RngSnapshot(
-                filter(rng.is_generator, (*rng.PYTHON_AND_NUMPY, *values, *arguments))
-            )
-
-    @property
-    def lasting_change(self) -> str:
-        if any(autograd.version(each) != version for each, version in self._versions) or self._changed():
-            return "it writes to an argument, a buffer or a parameter"
-        with user_code_lock:
-            return "it draws random numbers" if self._others.moved() else ""
-
-    def numbers(self) -> list[Any]:
-        """The modules' plain attributes, which a count of rows may have gone into."""
-        values = (value for each in self._modules for value in _attributes(each))
-        return [
-            repr([each for each in value if isinstance(each, _SCALARS)] if type(value) is list else value)
-            for value in values
-            if type(value) is list or isinstance(value, _SCALARS)
-        ]
-
-    def restore(self) -> None:
-        super().restore()
-        for tensor, before in self._changed():
-            tensor.detach().copy_(before)
-        for container, before in self._containers:
-            container.clear()
-            (container.extend if type(container) is list else container.update)(before)
-
-    def _changed(self) -> list[tuple[Tensor, Tensor]]:
-        return [pair for pair in self._values if not torch.allclose(*pair, rtol=0, atol=0, equal_nan=True)]
-
-
-def _attributes(module: nn.Module) -> list[Any]:
-    return [value for name, value in vars(module).items() if name not in autograd.MODULE_INTERNALS]
-
-
-def _is_small(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (
-        tensor.is_nested
-        or tensor.is_meta
-        or (tensor.itemsize == 1 and tensor.is_floating_point())
-        or tensor.is_quantized
-    )
-    return is_dense and tensor.nbytes <= _SMALL_BYTES

@@ -89,6 +89,9 @@ class BatchGroup:
         self.current = self
         """The group whose rows local blocks are to run."""
         self.has_summed_activations = False
+        """Whether a sum over all the rows has a gradient, which no micro-batch could pass back alone."""
+        self.is_giving_back = False
+        """Whether the backward pass that last entered local code was one of `autograd.grad`."""
         self._warned_of: set[str] = set()
 
     def narrow(self, spec: ShardSpec) -> ShardSpec:

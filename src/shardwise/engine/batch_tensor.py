@@ -28,7 +28,13 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.autograd import NO_TORCH_FUNCTION, accumulating_leaf, in_backward, storage_identity
+from shardwise._torch.autograd import (
+    NO_TORCH_FUNCTION,
+    accumulating_leaf,
+    gives_gradients_back,
+    in_backward,
+    storage_identity,
+)
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._torch.operators import Operator, functional_variant, mutates, named_arguments, written_tensors
 from shardwise._torch.subclass import (
@@ -379,6 +385,7 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.group.is_giving_back = gives_gradients_back()
         own = None if gradient is None else to_local(gradient, ctx.spec, ctx.group) * ctx.group.parts
         return own, None, None, None
 
@@ -680,6 +687,25 @@ def _batch_norm(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return tuple(results)
 
 
+def _nll_loss(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In a micro-batch, the mean divides by what the targets of the whole batch weigh."""
+    scores, target, weight, reduction, ignored = args
+    if reduction != _MEAN or not isinstance(group := _group_of(args), MicroBatchGroup):
+        return _compute(op, args, kwargs)
+    counted = target != ignored
+    if isinstance(target, BatchTensor) and target._group is group:  # A model has made them.
+        if weight is not None or not counted.all():
+            raise across_micro_batches(
+                "A mean over targets that a model has made, with weights or ignored ones,"
+            )
+        divisor = torch.tensor(target.numel(), device=scores.device)
+    else:
+        divisor = (counted if weight is None else weight[target * counted] * counted).sum()
+    wide = scores.float() if scores.dtype == torch.float16 else scores  # The sum may overflow.
+    total, _ = op(wide, target, weight if weight is None else weight.to(wide.dtype), _SUM, ignored)
+    return (total / divisor).to(scores.dtype), divisor.to(scores.dtype)
+
+
 def _index(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """`x[mask]` and `x[arange(len(x)), ...]` stay within each rank's rows, which only their values show."""
     x, indices = args
@@ -767,6 +793,7 @@ def _dropout(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return x * scale, _sharded(mask, spec, x._group) if isinstance(spec, ShardSpec) else mask
 
 
+_MEAN, _SUM = 1, 2
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 # Torch would take these as views with a flag, which operators do not see below this level.
 _FLAG_VIEWS = {aten._conj.default: torch.conj_physical, aten._neg_view.default: torch.neg}
@@ -774,6 +801,8 @@ _SPECIAL: dict[Operator, Handler] = {
     aten.native_batch_norm.default: _batch_norm,
     aten._native_batch_norm_legit.default: _batch_norm,
     aten.native_dropout.default: _dropout,
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss2d_forward.default: _nll_loss,
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     aten.zero_.default: lambda op, args, kwargs: args[0].fill_(0),

@@ -1,0 +1,353 @@
+"""Modules that treat each row alone run on local rows, and no other does."""
+
+import contextlib
+import copy
+import ctypes
+import functools
+import logging
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardwise as sw
+from tests import zoo
+from tests.crew import on
+from tests.global_batch.test_training import balanced_mixtral, clip, on_threads
+from tests.training.parity import assert_traces, sgd, train
+
+WIDTH = 4
+ROWS = (6, 6, 7, 6, 2, 1, 6)
+LATE = 3
+"""The call from which a module changes its ways."""
+
+
+class Middle(nn.Module):
+    """`body(self, x)` between two layers. It counts its calls."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.calls = body, 0
+        self.before, self.after = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.gate = nn.Parameter(torch.zeros(()))
+        self.table = nn.Parameter(torch.zeros(8, WIDTH))
+        self.register_buffer("seen", torch.zeros(WIDTH))
+        self.kept, self.samples = None, 0
+
+    @property
+    def is_late(self):
+        return self.calls >= LATE
+
+    def forward(self, x):
+        self.calls += 1
+        return self.after(self.body(self, self.before(x)).tanh())
+
+
+class Kernel(torch.autograd.Function):
+    """Copies by address, as a kernel in C or Triton would. It may reverse the rows."""
+
+    @staticmethod
+    def forward(ctx, x, reverses):
+        ctx.reverses, x = reverses, x.contiguous()
+        y = torch.empty_like(x)
+        ctypes.memmove(y.data_ptr(), x.data_ptr(), x.nbytes)
+        return y.flip(0) if reverses else y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return Kernel.apply(gradient, ctx.reverses), None
+
+
+class Centred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - gradient.mean(0)
+
+
+def routed(self, x, capacity=None):
+    choice, y = x[:, :3].argmax(1), torch.zeros_like(x)
+    for number, expert in enumerate(self.experts):
+        (rows,) = torch.where(choice == number)
+        y = y.index_add(0, rows[:capacity], expert(x[rows[:capacity]]))
+    return y
+
+
+def with_state(self, x):
+    self.seen.lerp_(x.detach().mean(0), 0.5)
+    return x + self.seen
+
+
+def counting_samples(self, x):
+    self.samples += len(x)
+    return x * (self.samples > 15)
+
+
+def storing(self, x, always=True):
+    if always or self.is_late:
+        self.kept = x
+    return x
+
+
+def hooked(self, x):
+    x.register_hook(lambda gradient: gradient / gradient.norm())
+    return x
+
+
+LOCAL = {
+    "layers": lambda self, x: x,
+    "zeros of the batch's size": lambda self, x: torch.cat([x, torch.zeros(len(x), 1)], 1)[:, 1:],
+    "a parameter for all rows": lambda self, x: x + self.table[:1].expand(len(x), -1),
+    "a later branch": lambda self, x: x.sin() if self.is_late else x,
+    "a check for NaN": lambda self, x: x * 0 if x.isnan().any() else x,
+    "a class for each row": lambda self, x: x * x[torch.arange(len(x)), x.argmax(1)][:, None],
+    "a kernel": lambda self, x: Kernel.apply(x, False),
+    "routing": routed,
+}
+NOT_LOCAL = {
+    "a mean": lambda self, x: x - x.mean(0),
+    "a mean behind a gate at zero": lambda self, x: x + self.gate * x.mean(0),
+    "a flip behind a gate at zero": lambda self, x: x + self.gate * x.flip(0),
+    "the length": lambda self, x: x * 6 / len(x),
+    "the length behind a gate at zero": lambda self, x: x + self.gate * (x / len(x)),
+    "a branch on the length": lambda self, x: x.sin() if len(x) > 5 else x,
+    "a table at zero with an entry for each row": lambda self, x: x + self.table[: len(x)],
+    "positions": lambda self, x: x + torch.arange(len(x))[:, None],
+    "a later mean": lambda self, x: x - x.mean(0) if self.is_late else x,
+    "a later dimension": lambda self, x: x - x.mean(0 if self.is_late else 1, keepdim=True),
+    "a later shift": lambda self, x: x.roll(int(self.is_late), 0),
+    "a branch that one rank would take": lambda self, x: x.sin() if (x > 3).any() else x,
+    "noise": lambda self, x: x + torch.randn_like(x) + torch.randn(len(x), 1),
+    "a buffer": with_state,
+    "a count of samples": counting_samples,
+    "a stored activation": storing,
+    "an activation stored later": functools.partial(storing, always=False),
+    "a backward pass across rows": lambda self, x: Centred.apply(x),
+    "a hook on a gradient": hooked,
+    "a kernel across rows": lambda self, x: Kernel.apply(x, True),
+    "routing with a capacity": functools.partial(routed, capacity=5),
+}
+BODIES = LOCAL | NOT_LOCAL
+
+
+@contextlib.contextmanager
+def logged(name):
+    records, handler, log = [], logging.Handler(), logging.getLogger(f"shardwise.{name}")
+    handler.emit = records.append
+    log.addHandler(handler), log.setLevel(logging.DEBUG)
+    try:
+        yield records
+    finally:
+        log.removeHandler(handler), log.setLevel(logging.NOTSET)
+
+
+def ways_of(records):
+    found = (re.fullmatch(r"(.*) runs on (local|global|all).*", each.getMessage()) for each in records)
+    return [each.groups() for each in found if each]
+
+
+def batch_at(step):
+    """From the fifth step on one row is large, and at the last all rows are alike."""
+    x = torch.randn(ROWS[step], WIDTH, generator=torch.Generator().manual_seed(step))
+    x[0] *= 30 if step >= LATE else 1
+    return x[1:2].expand_as(x) + x / 100 if step == len(ROWS) - 1 else x
+
+
+def train_middle(world, body, wrap=None):
+    model = nn.Sequential(Middle(BODIES[body]), nn.Linear(WIDTH, 2))
+    optimizer = sgd(model.parameters())
+    run = world.distribute(model, optimizer, recompute=wrap == "recompute")
+    for step in range(len(ROWS)):
+        x = run.split(batch_at(step)) if world.strategy else batch_at(step)
+        loss = model(x).std()
+        if (kept := model[0].kept) is not None:
+            loss = loss + kept.var() / 100
+        loss.backward()
+        world.note("losses", loss)
+        world.step(optimizer)
+        optimizer.zero_grad()
+    world.note("tensors", {"calls": torch.tensor(model[0].calls)})
+
+
+def trained(comm, script, strategy):
+    with logged("eager.local_blocks") as records:
+        return train(script, strategy, comm.rank), ways_of(records)
+
+
+def check(crew, script, strategy="zero3"):
+    traces, ways = zip(*crew.run(trained, script, strategy), strict=True)
+    assert_traces(traces, train(script), 1e-4)
+    return ways[0]
+
+
+@pytest.mark.slow
+@on(["shm", "gloo"], [2, 3])
+@pytest.mark.sampled(len(BODIES))
+@pytest.mark.parametrize("body", BODIES)
+def test_a_module_runs_on_local_rows_only_if_that_is_right(crew, body):
+    ways = {way for name, way in check(crew, functools.partial(train_middle, body=body)) if name == "0"}
+    assert (ways == {"local"}) == (body in LOCAL)
+
+
+@on(["gloo"], [3])
+@pytest.mark.parametrize("body", ["a later branch", "a later mean", "a kernel"])
+def test_a_block_may_change_its_path_under_a_checkpoint(crew, body):
+    check(crew, functools.partial(train_middle, body=body, wrap="recompute"))
+
+
+class Filling(nn.Module):
+    """Takes a dict and a list, and writes its results into them."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.cell = nn.Linear(WIDTH, WIDTH), nn.GRU(WIDTH, WIDTH, batch_first=True)
+
+    def forward(self, features, log, state, scale):
+        features["hidden"] = self.cell(self.layer(features.pop("x"))[:, None], state)[1] * scale
+        log.append(features["hidden"].squeeze())
+        return self.layer.weight.norm()
+
+
+def fill_arguments(world):
+    model = Filling()
+    optimizer = sgd(model.parameters())
+    run = world.distribute(model, optimizer)
+    for step in range(len(ROWS)):
+        x = run.split(batch_at(step)) if world.strategy else batch_at(step)
+        features, log = {"x": x}, []
+        penalty = model(features, log, torch.randn(1, len(x), WIDTH), model(copy.copy(features), [], None, 1))
+        assert (list(features), len(log)) == (["hidden"], 1)
+        (features["hidden"].std() + log[0].square().sum() / 50 + penalty).backward()
+        world.step(optimizer)
+        optimizer.zero_grad()
+
+
+@on(["gloo"], [3])
+def test_results_left_in_arguments_are_global_too(crew):
+    ways = check(crew, fill_arguments)
+    assert [way for name, way in ways if name == "the model"][:2] == ["local"] * 2
+
+
+ACTIVATIONS = []
+
+
+def appending(self, x, always=True):
+    if always or self.is_late:
+        ACTIVATIONS.append(x)
+    return x
+
+
+def collect(world):
+    model = nn.Sequential(Middle(appending), Middle(LOCAL["layers"]))
+    optimizer = sgd(model.parameters())
+    run = world.distribute(model, optimizer)
+    for step in range(4):
+        if step == 2:
+            model[1].before.register_forward_hook(lambda module, args, y: ACTIVATIONS.append(y))
+        ACTIVATIONS.clear()
+        y = model(run.split(batch_at(step)) if world.strategy else batch_at(step))
+        torch.cat([y, *ACTIVATIONS]).std().backward()
+        world.step(optimizer)
+
+
+@on(["shm"], [2])
+def test_activations_that_leave_by_a_list_or_a_hook_are_global_and_leave_once(crew):
+    check(crew, collect)
+
+
+def append_later(comm):
+    with sw.distribute(model := Middle(functools.partial(appending, always=False))) as run:
+        for step in range(LATE - 1):
+            model(run.split(batch_at(step)))
+        with pytest.raises(sw.UsageError, match=r"already stored a tensor outside.*batch='local'"):
+            model(run.split(batch_at(0)))
+
+
+@on(["shm"], [2])
+def test_local_rows_that_leave_by_a_list_only_later_are_refused(crew):
+    crew.run(append_later)
+
+
+def gradients_for_the_caller(world):
+    model = Middle(LOCAL["layers"])
+    optimizer = sgd(model.parameters())
+    run = world.distribute(model, optimizer)
+
+    def loss_fn(model, x):
+        weights = [model.before.weight, model.after.bias]
+        gradients = torch.autograd.grad(model(x).std(), weights, create_graph=True)
+        return sum(each.square().sum() for each in gradients)
+
+    for step in range(2):
+        world.note(
+            "losses", run.backward(loss_fn, run.split(batch_at(step)) if world.strategy else batch_at(step))
+        )
+        world.step(optimizer)
+
+
+@on(["gloo"], [3])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+def test_autograd_grad_gives_the_whole_batch_s_gradient_of_a_block_s_parameter(crew, strategy):
+    check(crew, gradients_for_the_caller, strategy)
+
+
+def dropped(comm, wrap):
+    """The gradient of a sum of dropped ones shows the mask that backward has used."""
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Dropout(0.5))
+    nn.init.eye_(model[0].weight)
+    with sw.distribute(model) as run:
+        found = []
+        for _ in range(2):
+            x = run.split(torch.ones(4, 64)).requires_grad_()
+            y = checkpoint(model, x, use_reentrant=wrap == "reentrant") if wrap else model(x)
+            y.sum().backward()
+            torch.testing.assert_close(run.gather(x.grad), run.gather(y))
+            found += run.gather(y).tolist()
+        return found, torch.rand(()).item()
+
+
+@on(["shm"], [2])
+@pytest.mark.parametrize("wrap", [None, "reentrant", "not reentrant"])
+def test_each_rank_draws_its_own_masks_and_the_script_s_generator_stays_shared(crew, wrap):
+    first, second = crew.run(dropped, wrap)
+    assert first == second
+    assert len(set(map(tuple, first[0]))) == 8
+    assert 0.8 < torch.tensor(first[0]).mean() < 1.2
+
+
+def steady_step(comm, build):
+    case = build()
+    with sw.distribute(case.model, strategy="ddp") as run:
+        for seed in range(3):
+            with logged("engine.batch_group") as gathers, logged("eager.local_blocks") as shown:
+                case.loss_fn(case.model, run.split(case.batch(size=4, seed=seed))).backward()
+    return [record.args[1] for record in gathers], ways_of(shown)
+
+
+@pytest.mark.slow
+@on(["shm"], [2])
+@pytest.mark.parametrize(
+    ("build", "largest"),
+    [(zoo.gpt2, 0), (zoo.vit, 0), (zoo.resnet, 0), (balanced_mixtral, 0), (clip, 4 * 8 * 4)],
+    ids=["gpt2", "vit", "resnet", "mixtral", "clip"],
+)
+def test_a_steady_step_shows_nothing_again_and_gathers_no_activation(crew, build, largest):
+    gathered, shown = crew.run(steady_step, build)[0]
+    assert (max(gathered, default=0), shown) == (largest, [])
+
+
+def test_ranks_that_call_different_modules_are_told():
+    def script(comm):
+        with sw.distribute(Middle(LOCAL["layers"]), strategy="ddp") as run:
+            x = run.split(batch_at(0))
+            with pytest.raises(sw.CollectiveMismatch, match="batch='local'"):
+                run.backward(lambda model, x: F.mse_loss(model.experts[comm.rank](x), x), x)
+
+    on_threads(script)

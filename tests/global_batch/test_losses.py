@@ -1,0 +1,230 @@
+"""Losses that are no mean over rows, with `run.batches` and nothing else changed."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import shardwise as sw
+from tests.crew import on
+from tests.global_batch.test_training import balanced_mixtral, on_threads, small
+from tests.training.models import LLAMA, Net, Task, llama, regression, rows, squared_error, texts
+from tests.training.parity import Recipe, assert_parity, sgd, whole
+
+
+def errors(model, batch):
+    return model(batch[0]) - batch[1]
+
+
+def mask_of(batch):
+    """The last batch has one row, and so has this."""
+    return (batch[0][:, 0] > 0) | (torch.arange(len(batch[0])) == 0)
+
+
+def token_mean(model, batch):
+    ids, mask = batch["input_ids"][:, 1:], batch["labels"][:, 1:] != -100
+    scores = model(batch["input_ids"]).logits[:, :-1].log_softmax(-1).gather(-1, ids[..., None]).squeeze(-1)
+    return -(scores * mask).sum() / mask.sum()
+
+
+def two_means_and_a_penalty(model, batch):
+    error, mask = errors(model, batch), mask_of(batch)
+    loss = (error[:, 0].square() * mask).sum() / mask.sum() + 0.3 * error[:, 1].abs().mean() + 1
+    loss += 0.01 * model.head.weight.square().sum()
+    return loss
+
+
+def diffusion(model, batch):
+    x = batch[0]
+    time, noise = torch.randint(1, 10, (len(x),)), torch.randn_like(x)
+    return F.mse_loss(model(x + noise * time[:, None] / 10), noise[:, :3])
+
+
+def mixup(model, batch):
+    (x, y), weight = batch, torch.rand(())
+    x.mul_(weight).add_((1 - weight) * x.flip(0))
+    return F.mse_loss(model(x), weight * y + (1 - weight) * y.flip(0))
+
+
+SUMS = {
+    "a sum": lambda m, b: F.binary_cross_entropy_with_logits(m(b[0]), b[1].sigmoid(), reduction="sum") / 9,
+    "a sum by the length": lambda m, b: errors(m, b).square().sum() / len(b[0]) / 3,
+    "a mean by x[mask]": lambda m, b: errors(m, b)[mask_of(b)].square().mean(),
+    "a class for each row": lambda m, b: (
+        -m(b[0]).log_softmax(1)[torch.arange(len(b[0])), b[1].argmax(1)].mean()
+    ),
+    "class weights": lambda m, b: F.cross_entropy(m(b[0]), b[1].argmax(1), torch.tensor([1.0, 5, 0.2])),
+    "two means and a penalty": two_means_and_a_penalty,
+    "diffusion": diffusion,
+    "mixup": mixup,
+}
+"""Each needs only sums and counts over the model's rows."""
+INTERACTING = {
+    "a root of a mean": lambda m, b: squared_error(m, b).sqrt(),
+    "in-batch negatives": lambda m, b: F.cross_entropy(m(b[0]) @ b[1].T, torch.arange(len(b[0]))),
+    "a mask from the results": lambda m, b: (e := errors(m, b))[e.abs() > 0.01].square().mean(),
+    "a branch on the loss": lambda m, b: (loss := squared_error(m, b)) * (1 if loss.item() > 1 else 2),
+}
+TASKS = {name: regression(Net, loss) for name, loss in (SUMS | INTERACTING).items()}
+TASKS |= {"a token mean": Task(llama, texts, token_mean), "ignored labels": LLAMA}
+DIVISIBLE = [name for name in TASKS if name not in INTERACTING]
+
+
+@on(["shm", "gloo"], [2, 3])
+@pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow
+@pytest.mark.sampled(2 * len(TASKS))
+def test_any_loss(crew, task, plain_loop):
+    strategy = "ddp" if plain_loop and "penalty" in task else "zero3"
+    assert_parity(crew, Recipe(TASKS[task], plain_loop=plain_loop), strategy)
+
+
+@on(["gloo"], [1, 3])
+@pytest.mark.parametrize("task", DIVISIBLE)
+@pytest.mark.slow
+def test_sums_and_counts_are_exact_in_micro_batches(crew, task):
+    assert_parity(crew, Recipe(TASKS[task], batch_size=8, options={"micro_batches": 3}), "zero3")
+
+
+def normed():
+    return nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))
+
+
+def one_micro_batch_branches(model, batch):
+    y = model(batch[0] * (1 + 100 * (torch.arange(len(batch[0])) == 0))[:, None])
+    return y.mean() * (2 if (y.abs() > 10).any() else 1)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("build", "loss_fn"),
+    [
+        *((Net, each) for each in INTERACTING.values()),
+        (normed, squared_error),
+        (Net, one_micro_batch_branches),
+    ],
+    ids=[*INTERACTING, "BatchNorm", "a branch"],
+)
+def test_rows_that_interact_across_micro_batches_are_refused(build, loss_fn, ranks):
+    def script(_):
+        torch.manual_seed(0)
+        with sw.distribute(build(), micro_batches=2) as run:
+            batch = next(iter(run.batches(rows(8), 8)))
+            with pytest.raises(sw.UsageError, match=r"all the micro-batches.*Drop micro_batches="):
+                run.backward(loss_fn, batch)
+
+    on_threads(script, ranks)
+
+
+@pytest.mark.slow
+def test_a_router_s_balancing_term_is_refused_in_micro_batches_and_its_experts_are_not():
+    def script(_):
+        case = balanced_mixtral()
+        expected = case.model(**case.batch(size=4)).loss
+        with sw.distribute(case.model, micro_batches=2) as run:
+            batch = run.split(case.batch(size=4))
+            torch.testing.assert_close(
+                run.backward(lambda model, batch: model(**batch).loss, batch), expected
+            )
+            with pytest.raises(sw.UsageError, match="all the micro-batches"):
+                run.backward(case.loss_fn, batch)
+
+    on_threads(script, 1)
+
+
+def validate_and_decide(world):
+    model = small()
+    optimizer = sgd(model.parameters())
+    schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+    run = world.distribute(model, optimizer)
+    samples = [(x[:3], y[:2]) for x, y in rows(13)]
+    for _ in range(3):
+        for batch in run.batches(samples, 6):
+            squared_error(model, batch).backward()
+            world.step(optimizer)
+            optimizer.zero_grad()
+        with torch.no_grad():
+            correct = sum(
+                (model(x).argmax(1) == y.argmax(1)).sum().item() for x, y in run.batches(samples, 5)
+            )
+        schedule.step(correct / len(samples))
+        world.note("tensors", {"rate": torch.tensor(optimizer.param_groups[0]["lr"])})
+
+
+@on(["gloo"], [3])
+def test_a_plain_validation_loop_decides_as_one_device_does(crew):
+    assert_parity(crew, validate_and_decide, "zero3")
+
+
+def with_dropout(world, plain_loop):
+    model = nn.Sequential(nn.Linear(5, 8), nn.Dropout(), nn.Unflatten(1, (2, 4)))
+    model.extend([nn.TransformerEncoderLayer(4, 2, 6, 0.3, batch_first=True), nn.Flatten(), nn.Linear(8, 3)])
+    Recipe(regression(lambda: model), plain_loop=plain_loop, options={"dropout": "global"})(world)
+
+
+@pytest.mark.slow
+@on(["shm", "gloo"], [2, 3])
+@pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])
+def test_global_dropout_has_one_device_s_masks(crew, plain_loop):
+    assert_parity(crew, functools.partial(with_dropout, plain_loop=plain_loop), "zero3")
+
+
+def renormalised():
+    return nn.Sequential(nn.Embedding(9, 4, max_norm=1.0), nn.Linear(4, 3))
+
+
+@on(["gloo"], [3])
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero3"])
+def test_an_embedding_renormalises_the_rows_of_the_whole_batch(crew, strategy):
+    samples = [(torch.tensor(index % 8), y) for index, (_, y) in enumerate(rows(13))]
+    assert_parity(crew, Recipe(Task(renormalised, lambda: samples, squared_error)), strategy)
+
+
+def plain_fp16(comm):
+    torch.manual_seed(0)
+    model, scale = Net(), torch.tensor(1e-7, requires_grad=True)  # Unscaled, the gradients would vanish.
+    optimizer = sgd(model.parameters())
+    batch = [torch.stack(column) for column in zip(*rows(5), strict=True)]
+    expected = torch.autograd.grad(squared_error(model, batch) * scale, [model.stem.weight, scale])
+    with sw.distribute(model, optimizer, precision="fp16") as run:
+        (squared_error(model, run.split(batch)) * scale).backward()
+        torch.testing.assert_close(
+            (whole(model.stem.weight.grad), scale.grad), expected, rtol=0.01, atol=2e-10
+        )
+        optimizer.step()
+        before = run.full_state_dict()
+        (squared_error(model, run.split(batch)) * 1e9).backward()
+        with pytest.warns(sw.ShardwiseWarning, match="skipped"):
+            optimizer.step()
+        assert (run.skipped_steps, run.loss_scale) == (1, 2**15)
+        torch.testing.assert_close(run.full_state_dict(), before, rtol=0, atol=0)
+
+
+@on(["gloo"], [3])
+def test_a_plain_loop_scales_its_loss_under_fp16(crew):
+    crew.run(plain_fp16)
+
+
+def test_gathering_by_hand_is_refused_since_it_would_count_rows_twice():
+    def script(comm):
+        with sw.distribute(model := small()) as run:
+            y = model(run.split(torch.ones(4, 3)))
+            with pytest.raises(sw.UsageError, match=r"counted twice.*batch='local'"):
+                torch.distributed.all_gather([torch.empty_like(y) for _ in range(2)], y)
+
+    on_threads(script)
+
+
+def test_each_rank_keeps_the_generator_that_makes_its_own_rows():
+    def script(comm):
+        with sw.distribute(small()) as run:
+            torch.manual_seed(comm.rank)
+            drawn = run.predict(lambda model, x: torch.rand(()), torch.ones(2, 3))
+            return drawn, torch.rand(()).item()
+
+    (inside, after), (others_inside, others_after) = on_threads(script)
+    assert inside == others_inside
+    assert after != others_after
