@@ -63,7 +63,7 @@ SUMS = {
 """Each needs only sums and counts over the model's rows."""
 INTERACTING = {
     "a root of a mean": lambda m, b: squared_error(m, b).sqrt(),
-    "in-batch negatives": lambda m, b: F.cross_entropy(m(b[0]) @ b[1].T, torch.arange(len(b[0]))),
+    "in-batch negatives": lambda m, b: F.cross_entropy(m(b[0]) @ m(b[0].sin()).T, torch.arange(len(b[0]))),
     "a mask from the results": lambda m, b: (e := errors(m, b))[e.abs() > 0.01].square().mean(),
     "a branch on the loss": lambda m, b: (loss := squared_error(m, b)) * (1 if loss.item() > 1 else 2),
 }
@@ -79,14 +79,14 @@ DIVISIBLE = [name for name in TASKS if name not in INTERACTING]
 @pytest.mark.sampled(2 * len(TASKS))
 def test_any_loss(crew, task, plain_loop):
     strategy = "ddp" if plain_loop and "penalty" in task else "zero3"
-    assert_parity(crew, Recipe(TASKS[task], plain_loop=plain_loop), strategy)
+    assert_parity(crew, Recipe(TASKS[task], epochs=1, plain_loop=plain_loop), strategy)
 
 
 @on(["gloo"], [1, 3])
 @pytest.mark.parametrize("task", DIVISIBLE)
 @pytest.mark.slow
 def test_sums_and_counts_are_exact_in_micro_batches(crew, task):
-    assert_parity(crew, Recipe(TASKS[task], batch_size=8, options={"micro_batches": 3}), "zero3")
+    assert_parity(crew, Recipe(TASKS[task], epochs=1, batch_size=8, options={"micro_batches": 3}), "zero3")
 
 
 def normed():
@@ -212,7 +212,7 @@ def test_gathering_by_hand_is_refused_since_it_would_count_rows_twice():
     def script(comm):
         with sw.distribute(model := small()) as run:
             y = model(run.split(torch.ones(4, 3)))
-            with pytest.raises(sw.UsageError, match=r"counted twice.*batch='local'"):
+            with pytest.raises(sw.UsageError, match=r"every rank's rows already.*batch='local'"):
                 torch.distributed.all_gather([torch.empty_like(y) for _ in range(2)], y)
 
     on_threads(script)

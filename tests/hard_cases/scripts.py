@@ -56,18 +56,18 @@ def through(model, blocks, batch):
     return squared_error(nn.Sequential(model.stem, *blocks, model.head), batch)
 
 
-def an_expert_for_each_rank(world):
-    run, _, optimizer = begin(world, Net, adamw)
+def an_expert_for_each_rank(world, batch="local"):
+    run, _, optimizer = begin(world, Net, adamw, batch=batch)
     fit(world, run, optimizer, by_rank(world, lambda rank, m, batch: through(m, [m.blocks[rank % 2]], batch)))
 
 
-def layer_drop_on_each_rank(world):
+def layer_drop_on_each_rank(world, batch="local"):
     generators = [random.Random(rank) for rank in range(world.size)]
 
     def loss_of(rank, model, batch):
         return through(model, [block for block in model.blocks if generators[rank].random() < 0.5], batch)
 
-    run, _, optimizer = begin(world, Net, adamw)
+    run, _, optimizer = begin(world, Net, adamw, batch=batch)
     fit(world, run, optimizer, by_rank(world, loss_of))
 
 

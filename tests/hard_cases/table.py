@@ -1,6 +1,7 @@
 """Ordinary things that training scripts do, each of which has broken a well-known library."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -70,11 +71,17 @@ TABLE = {
         "thawing into a new group": Case(scripts.thawing_into_a_new_group),
     },
     "ranks that act differently": {
-        "an expert for each rank": Case(
-            scripts.an_expert_for_each_rank, refused={GRAPH: "differ in the step's graph"}
+        "an expert for each rank": Case(scripts.an_expert_for_each_rank, DATA),
+        "an expert for each rank, on a global batch": Case(
+            functools.partial(scripts.an_expert_for_each_rank, batch=None),
+            refused={DATA: "batch='local'", GRAPH: "differ in the step's graph"},
         ),
         "experts chosen by the rows": recipe(models.Routed, optimizer=adamw, refused=BRANCHES),
-        "layer drop on each rank": Case(scripts.layer_drop_on_each_rank, refused=DRAWS),
+        "layer drop on each rank": Case(scripts.layer_drop_on_each_rank, DATA),
+        "layer drop on each rank, on a global batch": Case(
+            functools.partial(scripts.layer_drop_on_each_rank, batch=None),
+            refused={DATA: "batch='local'"} | DRAWS,
+        ),
         "layer drop by Python": recipe(models.dropping_by_python, drop_last=True, refused=DRAWS),
         "layer drop by NumPy": recipe(models.dropping_by_numpy, drop_last=True, refused=DRAWS),
         "layer drop by its own generator": recipe(models.dropping_by_its_own, drop_last=True, refused=DRAWS),

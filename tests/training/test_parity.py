@@ -22,6 +22,7 @@ RECIPES = {
     "micro-batches": Recipe(LLAMA, sgd, accumulate=2, options={"micro_batches": 3}),
     "odd sizes": Recipe(NET, functools.partial(adamw, fused=True), clip=0.1),
     "odd sizes, all at once": Recipe(NET, accumulate=3, no_sync=True, options={"micro_batches": 2}),
+    "each rank's own rows": Recipe(LLAMA, accumulate=2, options={"micro_batches": 3, "batch": "local"}),
 }
 each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 

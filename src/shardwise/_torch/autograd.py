@@ -97,6 +97,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def unwatched(tensor: Tensor) -> Tensor:
+    """The same memory, to which a write leaves the version alone."""
+    return cast(Tensor, Tensor.data.__get__(tensor))  # type: ignore[attr-defined]
+
+
 def identity(tensor: Tensor) -> int:
     """Changes when the tensor behind a Python object is swapped, as `Module.to` may do."""
     return int(tensor._cdata)

@@ -46,7 +46,7 @@ def forbid_data_pointer(tensor: Tensor) -> None:
 
 
 def has_no_memory(tensor: Tensor) -> bool:
-    return not torch._C._data_address(tensor)
+    return not torch._C._data_address(tensor)  # type: ignore[attr-defined]
 
 
 def is_about_data_pointer(error: BaseException) -> bool:

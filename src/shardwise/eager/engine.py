@@ -54,7 +54,7 @@ from shardwise.eager.recompute import recomputed
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.unshard import UnshardedParam, Unsharder, group_requests
 from shardwise.engine.base import Engine, Hook, TrainingState, UnreducedLeaves, tracing
-from shardwise.engine.batch_group import BatchGroup, across_micro_batches
+from shardwise.engine.batch_group import BatchGroup, Crossing, across_micro_batches, report_crossing
 from shardwise.engine.batch_tensor import BatchTensor, global_tensors, mean_of_terms
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.state.dtensor import shard_loaded
@@ -497,6 +497,31 @@ class EagerEngine(Engine):
             if not (compiled_entry(module) == "forward" or isinstance(module, torch.jit.ScriptModule)):
                 self._block_entries[module] = Override(module, self._blocks.forward)
         self._overrides += self._block_entries.values()
+        tables = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+        self._overrides += [
+            Override(each, self._call_renormalising) for each in tables if each.max_norm is not None
+        ]
+
+    def _call_renormalising(
+        self, table: Any, forward: Forward, ids: Tensor, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """An embedding with `max_norm` first rewrites the rows that the whole batch looks up."""
+        weight, limit = dict.get(autograd.own_parameters(table), "weight"), table.max_norm
+        if limit is None or not (
+            self.active and self.has_global_batches and self._unsharder.is_sharded(weight)
+        ):
+            return forward(ids, *args, **kwargs)
+        report_crossing(Crossing.SUM)
+        with autograd.no_function_modes():
+            whole = ids.full_tensor() if isinstance(ids, BatchTensor) else ids
+            self._unsharder.write(
+                weight, lambda rows: torch.embedding_renorm_(rows, whole.contiguous(), limit, table.norm_type)
+            )
+        table.max_norm = None
+        try:
+            return forward(ids, *args, **kwargs)
+        finally:
+            table.max_norm = limit
 
     def is_parameter(self, tensor: Tensor) -> bool:
         """Whether its gradient is averaged over the ranks."""

@@ -240,6 +240,19 @@ class Unsharder:
                     "cannot keep. Change it between steps, make it a buffer, or use strategy='ddp'."
                 )
 
+    def write(self, parameter: object, change: Callable[[Tensor], object]) -> None:
+        """Changes a sharded parameter during a pass. Every rank must make the same change."""
+        param = self._by_parameter[id(parameter)]
+        unsharded = self._unsharded(param)
+        change(whole := unsharded.detach().clone())
+        self._scheduler.barrier()  # Ranks with shared memory all read the one copy.
+        autograd.unwatched(unsharded).copy_(whole)
+        autograd.unwatched(param.local).copy_(param.shard_of(whole))
+        self._scheduler.barrier()
+
+    def is_sharded(self, parameter: object) -> bool:
+        return id(parameter) in self._by_parameter
+
     def saving_param_refs(self, begin_backward: Callable[[], None]) -> AbstractContextManager[object]:
         """Keeps autograd from holding copies that are to be freed. See [Note: saved parameter refs].
 

@@ -687,6 +687,17 @@ def _batch_norm(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return tuple(results)
 
 
+def _add(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The rules can add a tensor to one term of a sum, but not a number."""
+    x, other, *alpha = args
+    if isinstance(other, Tensor) or not isinstance(_where(x), Partial):
+        return _compute(op, args, kwargs)
+    other = torch.tensor(other, dtype=torch.result_type(x._local, other), device=x.device)
+    if op is aten.rsub.Scalar:
+        return torch.sub(other, x, alpha=alpha[0] if alpha else 1)
+    return _compute(op, (x, other), kwargs)
+
+
 def _nll_loss(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """In a micro-batch, the mean divides by what the targets of the whole batch weigh."""
     scores, target, weight, reduction, ignored = args
@@ -803,6 +814,7 @@ _SPECIAL: dict[Operator, Handler] = {
     aten.native_dropout.default: _dropout,
     aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss2d_forward.default: _nll_loss,
+    **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar), _add),
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     aten.zero_.default: lambda op, args, kwargs: args[0].fill_(0),
