@@ -1,6 +1,6 @@
-"""A training step of distilgpt2 on 2 ranks, beside torch's own wrappers.
+"""A training step on 2 ranks, beside torch's own wrappers.
 
-    python benchmarks/training.py [--batch 2x64] [--rounds N] [CONTESTANT...]
+    python benchmarks/training.py [--model distilgpt2] [--batch 2x64] [--rounds N] [CONTESTANT...]
 
 Each contestant is a job of its own, with the same optimizer, threads and allocator settings. The jobs stay
 up, and take turns at a few steps each, so that a slow minute of the machine hits them all alike. A
@@ -9,6 +9,8 @@ contestant such as zero3-shm@../other runs the Shardwise of another checkout.
 
 import argparse
 import contextlib
+import functools
+import logging.handlers
 import os
 import statistics
 import subprocess
@@ -26,12 +28,60 @@ from rich.table import Table
 
 import shardwise as sw
 
-MODEL = "distilbert/distilgpt2"
 STEPS_A_TURN = 2
 
 
-def loss_fn(model, tokens):
-    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+def tokens(vocabulary, rows, length):
+    ids = torch.randint(vocabulary, (rows, length))
+    return {"input_ids": ids, "labels": ids}
+
+
+def images(rows):
+    return {"pixel_values": torch.randn(rows, 3, 224, 224), "labels": torch.randint(10, (rows,))}
+
+
+def distilgpt2(hf, rows, length):
+    off = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "use_cache": False}
+    model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **off)
+    return model, tokens(model.config.vocab_size, rows, length)
+
+
+def vit(hf, rows, _):
+    """ViT-S/16."""
+    config = hf.ViTConfig(hidden_size=384, intermediate_size=1536, num_attention_heads=6, num_labels=10)
+    return hf.ViTForImageClassification(config), images(rows)
+
+
+def resnet18(hf, rows, _):
+    config = hf.ResNetConfig(
+        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=10
+    )
+    return hf.ResNetForImageClassification(config), images(rows)
+
+
+def mixtral(hf, rows, length):
+    """Four layers of width 512, with the router's balancing term."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8}
+    config = hf.MixtralConfig(vocab_size=8000, output_router_logits=True, use_cache=False, **sizes)
+    return hf.MixtralForCausalLM(config), tokens(8000, rows, length)
+
+
+def clip(hf, rows, length):
+    """Two towers of four layers of width 384."""
+    tower = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 4, "num_attention_heads": 6}
+    model = hf.CLIPModel(hf.CLIPConfig(text_config=tower, vision_config=tower))
+    model.forward = functools.partial(model.forward, return_loss=True)
+    return model, {
+        "input_ids": torch.randint(49408, (rows, length)),
+        "pixel_values": images(rows)["pixel_values"],
+    }
+
+
+MODELS = {build.__name__: build for build in (distilgpt2, vit, resnet18, mixtral, clip)}
+
+
+def loss_fn(model, batch):
+    return model(**batch).loss
 
 
 def adamw(model):
@@ -39,7 +89,7 @@ def adamw(model):
 
 
 def plain(model):
-    return lambda tokens: loss_fn(model, tokens).backward(), adamw(model)
+    return lambda batch: loss_fn(model, batch).backward(), adamw(model)
 
 
 def ddp(model):
@@ -57,16 +107,10 @@ def fsdp2(model, backend):
     return plain(model)
 
 
-def ours(model, strategy, backend):
+def ours(model, strategy, backend, options=None):
     optimizer = adamw(model)
-    run = sw.distribute(model, optimizer, strategy, backend=backend)
-    return lambda tokens: run.backward(loss_fn, tokens), optimizer
-
-
-def on_a_global_batch(model):
-    optimizer = adamw(model)
-    run = sw.distribute(model, optimizer, "zero3", backend="shm")
-    return lambda tokens: loss_fn(model, run.join(tokens)).backward(), optimizer
+    run = sw.distribute(model, optimizer, strategy, backend=backend, **options or {})
+    return lambda batch: run.backward(loss_fn, batch), optimizer
 
 
 CONTESTANTS = {
@@ -76,7 +120,7 @@ CONTESTANTS = {
     "torch-fsdp2": (2, fsdp2, "gloo"),
     "torch-fsdp2-on-shm": (2, fsdp2, "shm"),
     "zero3-shm": (2, ours, "zero3", "shm"),
-    "zero3-shm-global": (2, on_a_global_batch),
+    "zero3-shm-local": (2, ours, "zero3", "shm", {"batch": "local"}),
     "zero3-gloo": (2, ours, "zero3", "gloo"),
     "zero2-gloo": (2, ours, "zero2", "gloo"),
     "ddp-shm": (2, ours, "ddp", "shm"),
@@ -86,41 +130,47 @@ CONTESTANTS = {
 DEFAULT = ["one-process", "no-communication", "torch-ddp", "torch-fsdp2", "zero3-shm"]
 
 
-def compete(comm, name, rows, length, address):
-    from transformers import AutoModelForCausalLM, logging
+def compete(comm, name, model, rows, length, address):
+    import transformers as hf
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Gloo stalls under the default scheduler.
-    model = AutoModelForCausalLM.from_pretrained(MODEL, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0).train()
+    torch.manual_seed(0)
+    model, batch = MODELS[model](hf, rows, length)
+    batch = {key: value.chunk(comm.world_size)[comm.rank] for key, value in batch.items()}
     _, prepare, *arguments = CONTESTANTS[name]
-    backward, optimizer = prepare(model, *arguments)
-    tokens = torch.randint(
-        model.config.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0)
+    backward, optimizer = prepare(model.train(), *arguments)
+    gathers, log = (
+        logging.handlers.BufferingHandler(1 << 20),
+        logging.getLogger("shardwise.engine.batch_group"),
     )
+    log.addHandler(gathers), log.setLevel(logging.DEBUG)
     with Client(address) as referee:
         referee.send(os.getpid())
         while referee.recv():
+            gathers.flush()
             comm.barrier()
             started = time.perf_counter()
-            backward(tokens.chunk(comm.world_size)[comm.rank])
+            backward(batch)
             optimizer.step()
             optimizer.zero_grad()
             comm.barrier()
-            referee.send(time.perf_counter() - started)
+            referee.send((time.perf_counter() - started, sum(each.args[1] for each in gathers.buffer)))
 
 
-def host(name, rows, length, address):
-    sw.spawn(lambda comm: compete(comm, name, int(rows), int(length), address), CONTESTANTS[name][0], "shm")
+def host(name, model, rows, length, address):
+    arguments = name, model, int(rows), int(length), address
+    sw.spawn(lambda comm: compete(comm, *arguments), CONTESTANTS[name][0], "shm")
 
 
 class Job:
-    def __init__(self, contestant, rows, length, folder):
+    def __init__(self, contestant, model, rows, length, folder):
         name, _, checkout = contestant.partition("@")
         ranks, address = CONTESTANTS[name][0], f"{tempfile.mkdtemp(dir=folder)}/job"
         # The installed entry point for torch's backends need not fit the other checkout.
         other = {"PYTHONPATH": f"{checkout}/src", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"} if checkout else {}
-        command = [sys.executable, __file__, "--host", name, str(rows), str(length), address]
+        command = [sys.executable, __file__, "--host", name, model, str(rows), str(length), address]
         with Listener(address, backlog=ranks) as listener:
             self._thread = threading.Thread(target=self._host, args=(command, os.environ | other))
             self._thread.start()
@@ -137,7 +187,8 @@ class Job:
             rank.send(True)
         while meanwhile and not self._ranks[0].poll():
             meanwhile()
-        return max(rank.recv() for rank in self._ranks)
+        seconds, self.gathered = max(rank.recv() for rank in self._ranks)
+        return seconds
 
     def peak_memory(self):
         """The highest summed PSS seen during three steps. Sampling slows them, so they are not timed."""
@@ -157,6 +208,7 @@ def main():
     parser.add_argument(
         "names", nargs="*", metavar="CONTESTANT", default=DEFAULT, help=", ".join(CONTESTANTS)
     )
+    parser.add_argument("--model", default="distilgpt2", choices=MODELS)
     parser.add_argument("--batch", default="2x64", help="global rows x tokens")
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--memory", action="store_true", help="measure memory instead, one job at a time")
@@ -164,8 +216,8 @@ def main():
     rows, length = map(int, arguments.batch.split("x"))
 
     def start(name, stack):
-        job = stack.enter_context(contextlib.closing(Job(name, rows, length, folder)))
-        job.step(), job.step()
+        job = stack.enter_context(contextlib.closing(Job(name, arguments.model, rows, length, folder)))
+        job.first, _, _ = job.step(), job.step(), job.step()
         return job
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
@@ -181,9 +233,20 @@ def main():
             for _ in range(arguments.rounds):
                 for name, job in jobs.items():
                     times[name] += [job.step() for _ in range(STEPS_A_TURN)]
-            table = Table(arguments.batch, "median step, s", "fastest", "slowest", box=None)
+            table = Table(
+                arguments.batch,
+                "median step, s",
+                "fastest",
+                "slowest",
+                "first",
+                "rows gathered, KiB",
+                box=None,
+            )
             for name, seconds in times.items():
-                table.add_row(name, *(f"{pick(seconds):.3f}" for pick in (statistics.median, min, max)))
+                figures = (*(pick(seconds) for pick in (statistics.median, min, max)), jobs[name].first)
+                table.add_row(
+                    name, *(f"{each:.3f}" for each in figures), f"{jobs[name].gathered / 1024:,.0f}"
+                )
     Console().print(table)
 
 

@@ -31,9 +31,9 @@ def check_plain(tensor: Tensor) -> Tensor:
     if type(plain) is not Tensor or plain.layout is not strided or plain.is_meta:
         raise UsageError(
             f"Collectives take plain dense tensors, not a {type(plain).__name__} with layout "
-            f"{plain.layout} on {plain.device}. Convert it first, with to_local(), run.local() or to_dense(). "
-            "A global batch has every rank's rows already: for code that gathers or sums them by itself, "
-            "pass sw.distribute batch='local'."
+            f"{plain.layout} on {plain.device}. Convert it first, with to_local(), run.local() or "
+            "to_dense(). A global batch has every rank's rows already: for code that gathers or sums them "
+            "by itself, pass sw.distribute batch='local'."
         )
     return plain
 
