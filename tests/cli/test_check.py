@@ -68,7 +68,7 @@ def assert_says(result, status, *phrases):
 
 @pytest.mark.slow
 def test_per_rank_batch_norm_is_caught(check):
-    result = check("train(mlp(nn.BatchNorm1d(16)))", "--strategy", "ddp")
+    result = check("train(mlp(nn.BatchNorm1d(16)), batch_norm='local')", "--strategy", "ddp")
     assert_says(
         result,
         1,
@@ -82,8 +82,89 @@ def test_per_rank_batch_norm_is_caught(check):
     assert "The weight" not in result.stdout, "the optimizer is not to blame"
 
 
+NOISY = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = mlp(nn.BatchNorm1d(16), nn.Dropout(0.5))
+
+        def forward(self, *, x):
+            return self.body(x + torch.randn_like(x))
+
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run = sw.distribute(model, optimizer)
+    for x, y in {batches}:
+        output = model(x=x) + torch.rand(len(x), 1)
+        (output.roll(1, 0) - y).square().sum().div({divisor}).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.slow
+def test_a_plain_loop_with_dropout_noise_and_rows_that_interact_passes_as_it_is(check):
+    result = check(NOISY.format(batches="run.batches(data, 7)", divisor=7))
+    assert_says(result, 0, "in 3 steps")
+    assert "Dropout" not in result.stdout
+    assert "could hide" not in result.stdout
+
+
 @pytest.mark.full
-def test_dropout_no_seeds_and_a_gradient_that_is_all_rounding_pass(check):
+@pytest.mark.parametrize(
+    ("batches", "divisor", "words"),
+    [
+        ("run.batches(data, 7)", "1 + run.world_size / 100", "something that depends on the ranks"),
+        ("[run.join(data[run.rank : 7 : run.world_size])]", 7, "rows in another order"),
+    ],
+    ids=["world size", "order"],
+)
+def test_a_fault_shows_through_dropout_and_noise(check, batches, divisor, words):
+    result = check(NOISY.format(batches=batches, divisor=divisor))
+    assert_says(result, 1, "at step 1 of SGD.", words)
+    assert result.stdout.count("Likely cause") == 1
+
+
+@pytest.mark.full
+def test_dropout_is_off_from_the_first_step_in_which_the_ranks_bring_their_own_rows(check):
+    script = """
+        model = mlp(nn.Dropout(0.5))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run = sw.distribute(model, optimizer)
+        for step, rows in enumerate([8, 8, 7]):
+            batch = data[run.rank : rows : run.world_size] if step else run.split(data[:rows])
+            loss_fn(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    assert_says(check(script), 1, "at step 3 of SGD.", "Dropout was", "got [4, 3] rows")
+
+
+@pytest.mark.full
+def test_routing_passes_with_micro_batches(check):
+    script = """
+        class Routed(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
+
+            def forward(self, x):
+                output = torch.zeros_like(x)
+                for number, expert in enumerate(self.experts):
+                    (rows,) = torch.where(x[:, :2].argmax(1) == number)
+                    output = output.index_add(0, rows, expert(x[rows]))
+                return output
+
+        train(mlp(Routed(), nn.Dropout(0.5)), micro_batches=2)
+    """
+    result = check(script)
+    assert_says(result, 0, "in 3 steps")
+    assert "Dropout" not in result.stdout
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("batch", ["global", "local"])
+def test_dropout_no_seeds_and_a_gradient_that_is_all_rounding_pass(check, batch):
     """The key's bias has no gradient on paper, and AdamW makes a full step of what rounding leaves."""
     script = """
         from torch.utils.checkpoint import checkpoint
@@ -107,10 +188,11 @@ def test_dropout_no_seeds_and_a_gradient_that_is_all_rounding_pass(check):
         random.shuffle(order)
         data = torch.utils.data.Subset(data, order)
         print("the script's own output")
-        train(Net(), after=lambda run, step: step > 3 and sys.exit("not stopped"))
+        train(Net(), after=lambda run, step: step > 3 and sys.exit("not stopped"), batch=BATCH)
     """
-    result = check(script, arguments=["--steps", "a b", "$HOME", ""])
-    assert_says(result, 0, "agree with one, up to rounding, in 3 steps", "Dropout was", "does not seed")
+    result = check(script.replace("BATCH", repr(batch)), arguments=["--steps", "a b", "$HOME", ""])
+    assert_says(result, 0, "agree with one, up to rounding, in 3 steps", "does not seed")
+    assert ("Dropout was" in result.stdout) == (batch == "local")
     assert "own output" not in result.stdout
     assert "could hide" not in result.stdout
 
@@ -424,7 +506,7 @@ def test_rounding_that_a_model_and_an_optimizer_magnify_is_measured_and_passes(c
 def test_a_fault_shows_through_bf16(check):
     script = """
         total = lambda model, batch: loss_fn(model, batch) * len(batch[0])
-        train(mlp(), total, precision="bf16")
+        train(mlp(), total, precision="bf16", batch="local")
     """
     assert_says(check(script), 1, "at step 1 of AdamW.", "it is a sum over the rows")
 
@@ -444,7 +526,7 @@ UNSEEDED = (
     ],
 )
 def test_a_script_that_differs_from_itself_is_not_blamed_on_the_ranks(check, script, words):
-    assert_says(check(script + "\ntrain(mlp())"), 3, "two runs on one rank differ", words)
+    assert_says(check(script + "\ntrain(mlp(), batch='local')"), 3, "two runs on one rank differ", words)
 
 
 @pytest.mark.slow
@@ -536,14 +618,24 @@ def test_another_number_of_steps_is_a_difference():
         (gap(1), {"digest": 1}, {"digest": 2}, "other inputs"),
         (gap(1), {"drifted": ["w"]}, {}, "on only some of the ranks"),
         (gap(1, name="SGD.param_groups[0]['params'][0]"), {}, {}, "in no distributed model"),
-        (gap(1, "loss"), {}, {}, "sw.Loss"),
+        (gap(1), {"order": 1}, {"order": 2}, "in another order"),
+        (gap(1, "loss"), {}, {}, "loss is computed from something that depends on the ranks"),
         (gap(1, "weight"), {"rates": [0.2]}, {"rates": [0.1]}, "learning rate is [0.2] on 2 ranks"),
         (gap(1, "weight"), {}, {}, "same gradients gave another step"),
-        (gap(1, "buffer"), {}, {}, "updated from each rank's own rows"),
+        (gap(1, "buffer"), {}, {}, "buffer is computed from something that depends on the ranks"),
     ],
 )
 def test_the_likely_cause_follows_the_evidence(fault, many, one, words):
     report = describe(judge(2, notes([], **many), notes([fault], **one), None), 1)
+    assert words in re.sub(r"\s+", " ", report)
+    assert report.count("Likely cause") == 1
+
+
+@pytest.mark.parametrize(("kind", "words"), [("loss", "sw.Loss"), ("buffer", "from each rank's own rows")])
+def test_local_batches_are_blamed_and_their_order_is_not(kind, words):
+    many = notes([], order=1)
+    many.has_local_loss, many.draws_differ_from = True, 1
+    report = describe(judge(2, many, notes([gap(1, kind)]), None), 1)
     assert words in re.sub(r"\s+", " ", report)
     assert report.count("Likely cause") == 1
 

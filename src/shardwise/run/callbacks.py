@@ -19,6 +19,9 @@ Backward = Callable[[LossFn, Any], Tensor]
 class Callback:
     """Each method does nothing until it is overridden. Add an instance to `registered`."""
 
+    def adjust_options(self, options: "Options") -> None:
+        """Under a data-parallel strategy, may change `dropout` before it is applied."""
+
     def after_distribute(
         self, run: "Run", model: nn.Module, optimizers: Sequence[Optimizer], options: "Options"
     ) -> None:

@@ -216,6 +216,8 @@ def distribute(
         control = comm.split(0)  # Its small messages must not queue behind the parameters.
         assert control is not None
         engine = EagerEngine(state, control, options.compute_dtype, micro_batches or 1)
+        for callback in callbacks.registered:
+            callback.adjust_options(options)
         apply_module_options(engine, options, randomness)
         steps = EagerSteps(engine, plan, micro_batches or 1, randomness, is_global=options.batch == "global")
     run = Run(steps, optimizers, randomness)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import fields_of
+from shardwise.engine.batch_tensor import BatchTensor
 from shardwise.tools.check.verdict import ROUNDING, ComparisonPoint, Gap, Kind, RunLog, Undecided, coarsest
 
 # --- Storing and measuring tensors ---
@@ -112,15 +113,16 @@ def checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def digest_rows(batch: Any) -> tuple[int, int]:
-    """How many rows `batch` has, and a digest that adds up over its parts."""
+def digest_rows(batch: Any) -> list[int]:
+    """A digest of each row. A global batch is gathered, so every rank must call it for one."""
     tensors = [
-        field.detach().cpu()
+        full_tensor(field)
         for field in fields_of(batch)
-        if type(field) is Tensor and field.ndim and field.layout == torch.strided
+        if type(field) in (Tensor, BatchTensor) and field.ndim and field.layout == torch.strided
     ]
     rows = len(tensors[0]) if tensors else 0
-    return rows, sum(checksum(row) for each in tensors if len(each) == rows and each.numel() for row in each)
+    fields = [each for each in tensors if len(each) == rows and each.numel()]
+    return [sum(checksum(each[row]) for each in fields) for row in range(rows)]
 
 
 def _finite(tensor: Tensor) -> Tensor:
@@ -162,11 +164,18 @@ class Trial(ABC):
     """One run of the script."""
 
     seed = 0
-    """For what the models draw besides dropout."""
+    """For what the models draw besides dropout, where that differs on N ranks."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.outputs = folder, folder.resolve() / "outputs"
         self.log = RunLog()
+        self.calls = 0
+
+    def count_call(self, *, draws_alike: bool) -> None:
+        """Of `distribute`, `Run.backward` or a model. Only the run on N ranks knows `draws_alike`."""
+        self.calls += 1
+        if self.log.draws_differ_from is None and not draws_alike:
+            self.log.draws_differ_from = self.calls
 
     def begin_pass(self, weights: Sequence[NamedTensor]) -> None:
         """Called before each forward pass that trains."""
@@ -235,6 +244,9 @@ class ReplayTrial(Trial):
         super().__init__(folder)
         self._recorded, self._recorded_log = recorded, RunLog.read(recorded)
         self._has_diverged = False
+
+    def count_call(self, *, draws_alike: bool) -> None:
+        super().count_call(draws_alike=self.calls + 1 != self._recorded_log.draws_differ_from)
 
     def visit(self, point: ComparisonPoint, entries: Sequence[NamedTensor], comm: Communicator) -> None:
         expected = next(iter(self._recorded_log.points[len(self.log.points) :]), None)

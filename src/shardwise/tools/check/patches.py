@@ -1,14 +1,14 @@
 """Changes what a script's calls do, so that its runs can be compared and leave the user's files alone.
 
 Each run saves checkpoints and exports into a folder of its own, and reads back from there what it saved
-itself. So every run finds the same files. Every run also has the same seed, and no dropout.
+itself. So every run finds the same files. Every run also has the same seed, and dropout can be turned off.
 """
 
 import functools
 import hashlib
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -123,10 +123,15 @@ def script_has_seeded() -> bool:
     return torch.initial_seed() != _SEED
 
 
-def turn_off_dropout(log: RunLog) -> None:
-    """Replaces torch's functions. A `TorchFunctionMode` would miss a checkpoint's recomputation."""
+def patch_dropout(log: RunLog) -> None:
+    """Turns it off once the log says that the draws differ.
+
+    It replaces torch's functions. A `TorchFunctionMode` would miss a checkpoint's recomputation.
+    """
 
     def to_zero(probability: float) -> float:
+        if log.draws_differ_from is None:
+            return probability
         log.has_dropout |= bool(probability)
         return 0.0
 
@@ -136,8 +141,8 @@ def turn_off_dropout(log: RunLog) -> None:
     _change_argument(nn.functional, "scaled_dot_product_attention", 4, "dropout_p", to_zero)
 
 
-def turn_off_recurrent_dropout(model: nn.Module, log: RunLog) -> None:
+def turn_off_recurrent_dropout(modules: Iterable[nn.Module], log: RunLog) -> None:
     """These drop inside their kernel."""
-    for module in model.modules():
+    for module in modules:
         if isinstance(module, nn.RNNBase) and module.dropout:
             module.dropout, log.has_dropout = 0.0, True

@@ -10,6 +10,12 @@ from shardwise.tools.check.verdict import Gap, StepComparison, Verdict, relative
 
 # --- Likely causes ---
 
+_USE_GLOBAL = "Train on global batches: take them from run.batches, without batch='local' or run.local."
+_DEPENDS_ON_RANKS = (
+    "is computed from something that depends on the ranks, such as run.local, the world size, or a plain "
+    "tensor that differs between them. A global batch needs none of those."
+)
+
 
 def likely_causes(verdict: Verdict, step: StepComparison) -> list[str]:
     return list(_evident(verdict, step)) or [_by_elimination(verdict, step)]
@@ -39,31 +45,32 @@ def _evident(verdict: Verdict, step: StepComparison) -> Iterator[str]:
             f"The {ranks} ranks got other inputs than one rank did: other samples, other padding, or other "
             "random draws. Use run.batches, and seed any noise or augmentation by the sample."
         )
+    elif many.order != one.order and verdict.many.draws_differ_from is None:
+        yield (
+            f"The {ranks} ranks got one rank's rows in another order, so each row got other dropout masks, "
+            "noise or neighbours. Use run.batches."
+        )
     if verdict.one.batch_norm and verdict.many.has_local_statistics:
         yield (
-            f"{verdict.one.batch_norm} is a BatchNorm, which under a data-parallel strategy takes its "
-            "statistics from each rank's own rows. Pass sw.distribute batch_norm='global', "
-            "or use strategy 'auto'."
+            f"{verdict.one.batch_norm} is a BatchNorm, which was told to take its statistics from each "
+            "rank's own rows. Pass sw.distribute batch_norm='global'."
         )
     if verdict.many.has_plain_loop and len(set(many.rows)) > 1:
-        yield (
-            f"The ranks got {many.rows} rows, but loss.backward() weights them equally. "
-            "Use run.backward(loss_fn, batch)."
-        )
-    losses = step.gaps("loss")
+        yield f"The ranks got {many.rows} rows, but loss.backward() weights them equally. {_USE_GLOBAL}"
+    losses = step.gaps("loss") if verdict.many.has_local_loss else []
     if losses and all(math.isclose(gap.other_size * ranks, gap.size, rel_tol=0.02) for gap in losses):
-        yield f"The loss is 1/{ranks} of one rank's, so it is a sum over the rows. Take their mean."
+        yield f"The loss is 1/{ranks} of one rank's, so it is a sum over the rows. {_USE_GLOBAL}"
 
 
 def _by_elimination(verdict: Verdict, step: StepComparison) -> str:
     kinds = {gap.kind for gap in step.faults}
-    if "loss" in kinds:
-        use = "use run.backward and " if verdict.many.has_plain_loop else ""
+    if "loss" in kinds and verdict.many.has_local_loss:
         return (
-            f"The loss is no mean over rows. If it is a mean over tokens or the like, {use}return "
-            "sw.Loss(value, weight=their_count). If rows interact, as in a contrastive loss, use "
-            "strategy 'auto'."
+            f"Each rank computes the loss of its own rows, and it is no mean over rows. {_USE_GLOBAL} For a "
+            "mean over tokens or the like, run.backward also takes sw.Loss(value, weight=their_count)."
         )
+    if "loss" in kinds:
+        return f"The loss {_DEPENDS_ON_RANKS}"
     if "gradient" in kinds:
         return (
             "Something between the loss and the step treats one rank's part of a gradient as the whole, "
@@ -74,7 +81,9 @@ def _by_elimination(verdict: Verdict, step: StepComparison) -> str:
             "The same gradients gave another step. The optimizer's settings or state depend on the ranks, "
             "or the script changes the weights on only some of them."
         )
-    return "The buffer is updated from each rank's own rows. Use strategy 'auto', or reduce it with run.comm."
+    if verdict.many.has_local_loss:
+        return f"The buffer is updated from each rank's own rows. {_USE_GLOBAL}"
+    return f"The buffer {_DEPENDS_ON_RANKS}"
 
 
 # --- The report ---
@@ -106,7 +115,10 @@ def _cell(step: StepComparison, kind: str) -> str:
 def _remarks(verdict: Verdict, steps: int) -> Iterator[str]:
     many, one = verdict.many, verdict.one
     if one.has_dropout:
-        yield "Dropout was turned off in all runs, since each rank draws its own masks."
+        yield (
+            "Dropout was turned off in all runs. The ranks can draw one rank's masks only for global "
+            "batches, under a data-parallel strategy."
+        )
     if not one.is_seeded:
         yield (
             "The script does not seed torch, so the check did, alike on every rank. If it makes or shuffles "

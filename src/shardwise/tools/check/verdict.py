@@ -49,9 +49,11 @@ class ComparisonPoint:
     optimizer: str = ""
     losses: list[float] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
-    """How many rows each rank fed its model since the last step."""
+    """How many rows each rank fed its model since the last step. A global batch counts as rank 0's."""
     digest: int = 0
     """Of those rows, in whatever order and on whichever rank."""
+    order: int = 0
+    """A digest of rank 0's rows in their order."""
     rates: list[float] = field(default_factory=list)
     overflowed: bool = False
     is_blank: bool = False
@@ -82,8 +84,14 @@ class RunLog:
     step_precision: str = "float64"
     """Likewise for the optimizers."""
     is_seeded: bool = True
+    draws_differ_from: int | None = None
+    """The call from which N ranks cannot draw what one does, so that dropout is off. See [Note: draws]."""
     has_dropout: bool = False
+    """Whether there was any to turn off."""
+    has_local_loss: bool = False
+    """Whether each rank computed the loss of its own rows."""
     has_plain_loop: bool = False
+    """Whether the script called `backward` on such a loss itself."""
     has_sync_policy: bool = False
     has_local_statistics: bool = False
     """Whether a BatchNorm would see only its own rank's rows."""
@@ -316,6 +324,8 @@ def _why_noisy(one: RunLog, ours: ComparisonPoint, nudged: ComparisonPoint) -> s
     if ours.digest != nudged.digest:
         return f"They got different data. {_REPEAT}"
     draws = "the model draws random numbers other than dropout: turn those off for the check."
+    if one.draws_differ_from is None:
+        draws = "the model draws from a generator that the check cannot seed: seed it."
     if one.precision in ("float16", "bfloat16"):
         return f"Check in fp32, as {one.precision} may be too coarse. Or {draws}"
     return f"Most likely {draws} Or it magnifies rounding: try model.double()."

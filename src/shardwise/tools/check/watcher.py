@@ -1,13 +1,19 @@
 """What each rank of a check runs: the user's script, unchanged.
 
 Its passes and optimizer steps are watched, and it is stopped when enough have gone by.
+
+[Note: draws] On a global batch under `dropout="global"`, N ranks draw the numbers that one rank does, so the
+script runs as it is. They cannot under a graph strategy or `batch="local"`, or when each rank brings its own
+rows, whose order may not be one rank's. From the first such call on, dropout is off, and other draws count as
+noise. One rank has plain tensors either way, so it takes the number of that call from the run on N ranks.
 """
 
 import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -20,6 +26,8 @@ from shardwise._torch.autograd import in_backward, persistent_buffers
 from shardwise._utils.rng import fork, torch_generators
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import connect
+from shardwise.engine.base import Hook
+from shardwise.engine.batch_tensor import global_tensors
 from shardwise.launch.job import Script
 from shardwise.run import callbacks
 from shardwise.run.callbacks import Backward, Callback, StepArguments
@@ -45,6 +53,9 @@ class Models:
         for name, module in model.named_modules():
             self.module_names[id(module)] = (f"Module {name}" if name else "The model") + suffix
         return self.weights(first=-1) + self.buffers(first=-1)
+
+    def modules(self) -> list[nn.Module]:
+        return [module for model, _ in self._models for module in model.modules()]
 
     def weights(self, first: int = 0) -> list[NamedTensor]:
         """Of the models from `first` on. They are looked up afresh, since a strategy may replace them."""
@@ -73,7 +84,7 @@ class Models:
         return [*named, *held.values()]
 
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 class PassWatcher:
@@ -82,50 +93,74 @@ class PassWatcher:
     def __init__(self, trial: Trial, models: Models, give_up: Callable[[], None]) -> None:
         self._trial, self._models, self._give_up = trial, models, give_up
         self._losses: list[float] = []
-        self._rows = self._digest = 0
+        self._batches: list[tuple[list[int], bool]] = []
+        """The digests of each one's rows, and whether it was global."""
         self._in_call = False
         """Of `Run.backward` or `Tensor.backward`."""
-        self._forwards = 0
         self._forward: tuple[nn.Module, contextlib.ExitStack] | None = None
         """The outermost module that a plain loop is running."""
         self._input_module: nn.Module | None = None
         """The first such module since the last step. Its inputs are the data."""
-
-    def run_backward(self, run: Run, backward: Backward, loss_fn: Any, batch: Any) -> Tensor:
-        self._trial.begin_pass(self._models.weights())
-        self._count(batch)
-        if self._trial.seed:
-            loss_fn = self._forked_rng(run.device)(loss_fn)
-        loss: Tensor = self._call(backward, loss_fn, batch)
-        self._add(loss.item())
-        return loss
+        self._with_micro_batches: list[Run] = []
 
     def install(self) -> None:
         """Watches plain loops too."""
-        tensor_backward = Tensor.backward
+        tensor_backward, log = Tensor.backward, self._trial.log
 
         @functools.wraps(tensor_backward)
         def plain_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
             is_scripts = not self._in_call and self._models.module_names
             self._call(tensor_backward, loss, *args, **kwargs)
             if is_scripts:
-                self._trial.log.has_plain_loop = True
+                if not all(is_global for _, is_global in self._batches):
+                    log.has_plain_loop = log.has_local_loss = True
                 self._add(loss.item() if loss.numel() == 1 and not loss.is_complex() else 0.0)
 
         Tensor.backward = plain_backward  # type: ignore[method-assign, assignment]
-        # Hooks on the models themselves would go into any copy or pickle of them.
-        nn.modules.module.register_module_forward_pre_hook(self._before)
-        nn.modules.module.register_module_forward_hook(self._after, with_kwargs=True, always_call=True)
+        self._hook_all_modules()
+
+    def watch(self, run: Run, model: nn.Module, options: Options) -> None:
+        is_data_parallel = bool(run.plan and not run.plan.is_solved)
+        if is_data_parallel and options.batch == "global" and (options.micro_batches or 1) > 1:
+            self._with_micro_batches.append(run)
+        for module in model.modules():  # Torch's hooks on all modules are not given keyword arguments.
+            module.register_forward_pre_hook(Hook(self._before), prepend=True, with_kwargs=True)
+        self._count_call(draws_alike=is_data_parallel and options.dropout == "global")
+
+    def run_backward(self, run: Run, backward: Backward, loss_fn: Any, batch: Any) -> Tensor:
+        self._trial.begin_pass(self._models.weights())
+        self._count_call(draws_alike=self._count_rows(batch))
+        if self._trial.seed and self._trial.log.draws_differ_from:
+            loss_fn = self._forked_rng(run.device)(loss_fn)
+        with self._with_local_blocks() if run in self._with_micro_batches else contextlib.nullcontext():
+            loss: Tensor = self._call(backward, loss_fn, batch)
+        self._add(loss.item())
+        return loss
 
     def conclude(self, point: ComparisonPoint, comm: Communicator) -> None:
         """Puts what all ranks saw since the last step into `point`."""
-        gathered = comm.exchange([self._losses, self._rows, self._digest], "shardwise check")
+        own = [row for rows, is_global in self._batches if comm.rank == 0 or not is_global for row in rows]
+        gathered = comm.exchange([self._losses, len(own), sum(own)], "shardwise check")
         losses, rows, digests = zip(*gathered, strict=True)
-        point.rows, point.digest = list(rows), sum(digests)
-        # In a plain loop each rank has its own loss, and their mean is the one that is trained on.
+        point.rows, point.digest, point.order = list(rows), sum(digests), zlib.crc32(repr(own).encode())
+        # The ranks' losses are equal, except in a plain loop on their own rows, which trains on their mean.
         if len({len(each) for each in losses}) == 1:
             point.losses = [sum(each) / len(each) for each in zip(*losses, strict=True)]
-        self._losses, self._rows, self._digest, self._input_module = [], 0, 0, None
+        self._losses, self._batches, self._input_module = [], [], None
+
+    def _hook_all_modules(self) -> None:
+        """Unlike a `Hook`, it also runs while a step is captured or compiled."""
+        self._handle = nn.modules.module.register_module_forward_hook(self._after, always_call=True)
+
+    @contextlib.contextmanager
+    def _with_local_blocks(self) -> Iterator[None]:
+        """That hook keeps a module with children on global tensors, where micro-batches refuse routing."""
+        self._handle.remove()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._hook_all_modules)
+            for module in self._models.modules():
+                stack.enter_context(module.register_forward_hook(Hook(self._after)))
+            yield
 
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before, self._in_call = self._in_call, True
@@ -139,36 +174,43 @@ class PassWatcher:
         if len(self._losses) > MOST_PASSES:
             self._give_up()
 
-    def _count(self, batch: Any) -> None:
-        rows, digest = compare.digest_rows(batch)
-        self._rows, self._digest = self._rows + rows, self._digest + digest
+    def _count_rows(self, batch: Any) -> bool:
+        """Returns whether the batch is global."""
+        self._batches.append((compare.digest_rows(batch), is_global := bool(global_tensors(batch))))
+        return is_global
 
-    def _before(self, module: nn.Module, _: object) -> None:
+    def _count_call(self, *, draws_alike: bool) -> None:
+        self._trial.count_call(draws_alike=draws_alike)
+        if self._trial.log.draws_differ_from:
+            patches.turn_off_recurrent_dropout(self._models.modules(), self._trial.log)
+
+    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._in_call or self._forward or in_backward() or not self._is_training(module):
             return
         self._trial.begin_pass(self._models.weights())
+        is_first = self._input_module is None
+        if is_first or self._input_module is module:
+            self._input_module = module
+            self._count_rows([args, kwargs])
+        self._count_call(draws_alike=not is_first or bool(global_tensors([args, kwargs])))
         self._forward = module, contextlib.ExitStack()
-        device = next((each.device for each in module.parameters()), torch.device("cpu"))
-        self._forward[1].enter_context(self._forked_rng(device))
+        if self._trial.log.draws_differ_from:
+            device = next((each.device for each in module.parameters()), torch.device("cpu"))
+            self._forward[1].enter_context(self._forked_rng(device))
 
     def _forked_rng(self, device: torch.device) -> Any:
         """Keeps a forward pass from moving the script's generators by an amount that depends on its rows.
 
         The result is a context, or a decorator.
         """
-        self._forwards += 1
-        return fork(torch_generators(device), self._trial.seed + self._forwards)
+        return fork(torch_generators(device), self._trial.seed + self._trial.calls)
 
-    def _after(self, module: nn.Module, args: Any, *rest: Any) -> None:
-        """`rest` is the keyword arguments and the output, or after an exception just the output."""
+    def _after(self, module: nn.Module, _: object, output: object) -> None:
         if self._is_training(module):
-            self._note(module, rest[-1])
+            self._note(module, output)
         if self._forward and module is self._forward[0]:
             self._forward[1].close()
             self._forward = None
-            if self._input_module is None or self._input_module is module:
-                self._input_module = module
-                self._count([args, *rest[:-1]])
 
     def _is_training(self, module: nn.Module) -> bool:
         return id(module) in self._models.module_names and (self._in_call or torch.is_grad_enabled())
@@ -189,7 +231,7 @@ def _coarsest(precision: str, *dtypes: torch.dtype) -> str:
 
 
 class _StepPrecision(TorchFunctionMode):
-    """RunLog the types that an optimizer computes in. Muon's is bfloat16, whatever the weights' is."""
+    """Logs the types that an optimizer computes in. Muon's is bfloat16, whatever the weights' is."""
 
     def __init__(self, log: RunLog) -> None:
         self._log = log
@@ -227,23 +269,29 @@ class Watcher(Callback):
     def around_backward(self, run: Run, backward: Backward, loss_fn: Any, batch: Any) -> Tensor:
         return self._passes.run_backward(run, backward, loss_fn, batch)
 
+    def adjust_options(self, options: Options) -> None:
+        if options.batch == "global":
+            options.dropout = "global"
+
     def after_distribute(
         self, run: Run, model: nn.Module, optimizers: Sequence[Optimizer], options: Options
     ) -> None:
         log = self._log
         log.has_sync_policy |= options.sync is not None
-        if run.plan and not run.plan.is_solved and options.batch_norm != "global":
-            log.has_local_statistics = True
+        log.has_local_loss |= options.batch == "local"
+        log.has_local_statistics |= (options.batch_norm or options.batch) == "local"
         if not self._runs:
             self._comm = connect(run.comm.backend)
             log.backend, log.is_seeded = run.comm.backend, patches.script_has_seeded()
         self._runs.append(run)
         for optimizer in optimizers:
             self._progress_of(optimizer)
-        patches.turn_off_recurrent_dropout(model, log)
         patches.redirect_pretrained(model, self._trial.outputs)
-        log.precision = _coarsest(log.precision, *(each.dtype for each in model.parameters()))
-        self._visit(ComparisonPoint("start"), self._models.add(model))
+        dtypes = [each.dtype for each in model.parameters()]
+        log.precision = _coarsest(log.precision, *dtypes, options.compute_dtype or torch.float64)
+        state = self._models.add(model)
+        self._passes.watch(run, model, options)
+        self._visit(ComparisonPoint("start"), state)
 
     def before_step(self, optimizer: Optimizer, arguments: StepArguments) -> StepArguments:
         args, kwargs = arguments
@@ -342,7 +390,7 @@ def main(folder: Path, role: str, steps: int, words: list[str]) -> None:
 
     trial = compare.start_trial(folder, role, steps)
     patches.seed_everything()
-    patches.turn_off_dropout(trial.log)
+    patches.patch_dropout(trial.log)
     patches.redirect_files(trial.outputs)
     guard.protect(trial.folder, (folder / "began").stat().st_mtime_ns)
     Watcher(trial).install()
