@@ -62,7 +62,7 @@ def main():
     report(step := 0)
     for _ in range(args.epochs):
         for batch in batches:
-            run.backward(loss_fn, batch)
+            loss_fn(model, batch).backward()
             run.clip_grad_norm(1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -78,7 +78,7 @@ def main():
 
 
 def loss_fn(model, batch):
-    """The mean over the replies' tokens, however unevenly the ranks share them."""
+    """The mean over the replies' tokens in the global batch."""
     return model(**batch, use_cache=False).loss
 
 

@@ -38,7 +38,8 @@ def main():
     model.train()
     for epoch in range(1, args.epochs + 1):
         for step, batch in enumerate(batches, start=1):
-            loss = run.backward(loss_fn, batch)
+            loss = loss_fn(model, batch)
+            loss.backward()
             run.clip_grad_norm(1.0)
             optimizer.step()
             optimizer.zero_grad()

@@ -37,8 +37,9 @@ def main():
     run.print(f"Starting at step {step}, with a world size of {run.world_size}")
 
     for _ in range(batches.epoch, args.epochs):
-        for batch in batches:
-            loss = run.backward(loss_fn, batch)
+        for points, arms in batches:
+            loss = nn.functional.cross_entropy(model(points), arms)
+            loss.backward()
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
@@ -55,11 +56,6 @@ def main():
     run.save(args.checkpoints, state | {"step": step})
     run.export(args.output)
     run.print(f"Finished at step {step}. The weights are in {args.output}")
-
-
-def loss_fn(model, batch):
-    points, arms = batch
-    return nn.functional.cross_entropy(model(points), arms)
 
 
 def spirals(count):

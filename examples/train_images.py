@@ -36,13 +36,13 @@ def main():
     run.print(f"{len(training_set):,} images of {len(classes)} classes to train on; ranks: {run.world_size}")
 
     for epoch in range(1, args.epochs + 1):
-        for batch in batches:
-            run.backward(loss_fn, batch)
+        for images, labels in batches:
+            F.cross_entropy(model(images), labels).backward()
             run.clip_grad_norm(1.0)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-        loss = run.evaluate(loss_fn, held_out)
+        loss = run.evaluate(loss_and_accuracy, held_out)
         run.print(f"epoch {epoch}: validation loss {loss:.4f}, accuracy {run.metrics['accuracy']:.1%}")
 
     weights = run.full_state_dict()
@@ -53,7 +53,7 @@ def main():
     run.close()
 
 
-def loss_fn(model, batch):
+def loss_and_accuracy(model, batch):
     images, labels = batch
     logits = model(images)
     accuracy = (logits.argmax(1) == labels).float().mean()
@@ -83,7 +83,7 @@ class Block(nn.Module):
 
 
 def convolution(inputs, outputs, kernel, stride=1):
-    # BatchNorm would see only its own rank's images. GroupNorm gives the same result on any number of ranks.
+    # Unlike BatchNorm, GroupNorm needs no communication between the ranks, and works on a single image.
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.GroupNorm(4, outputs)
     )
