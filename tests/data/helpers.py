@@ -8,7 +8,7 @@ from hypothesis import settings
 from torch.utils.data import IterableDataset
 
 import shardwise as sw
-from shardwise.data.batches import Batches
+from shardwise.data.batches import DatasetBatches
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
@@ -36,7 +36,7 @@ def batches(dataset, batch_size, comm=None, **options):
         "device": torch.device("cpu"),
         "on_split": lambda _: None,
     }
-    return Batches(
+    return DatasetBatches(
         dataset, batch_size, comm=comm or SimpleNamespace(rank=0, world_size=1), **defaults | options
     )
 

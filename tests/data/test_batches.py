@@ -1,4 +1,5 @@
 import collections
+import functools
 import itertools
 import warnings
 
@@ -108,16 +109,18 @@ def test_another_order_may_take_over_only_between_epochs(change):
     assert other.epoch == 1
 
 
+def global_batches(dataset, batch_size, **options):
+    return sw.distribute(torch.nn.Linear(1, 1)).batches(dataset, batch_size, **options)
+
+
 @pytest.mark.parametrize("wrap", [list, Stream])
-def test_collate_whole_pads_as_one_device_does(wrap):
+def test_a_global_batch_is_padded_as_on_one_device(wrap):
     def pad(samples):
         return torch.nn.utils.rnn.pad_sequence(samples, batch_first=True)
 
     samples = [torch.ones(1), torch.ones(3)]
-    shares = on_ranks(
-        3, lambda comm: next(iter(batches(wrap(samples), 2, comm, collate_fn=pad, collate_whole=True)))
-    )
-    assert torch.equal(torch.cat(shares), pad(samples))
+    found = on_ranks(3, lambda _: lists(global_batches(wrap(samples), 2, collate_fn=pad)))
+    assert found == [[pad(samples).tolist()]] * 3
 
 
 def test_large_batches_stack_like_small_ones():
@@ -146,18 +149,21 @@ class Flawed:
         return index
 
 
+@pytest.mark.slow
 @seeded
 @given(st.sets(st.integers(0, 11), max_size=11), st.integers(1, 5), st.integers(1, 4), st.booleans())
-def test_skipping_keeps_the_ranks_in_step(bad, batch_size, ranks, collate_whole):
+def test_skipping_keeps_the_ranks_in_step(bad, batch_size, ranks, is_global):
     def read(comm):
-        source = batches(Flawed(12, bad), batch_size, comm, on_error="skip", collate_whole=collate_whole)
+        make = global_batches if is_global else functools.partial(batches, comm=comm)
+        source = make(Flawed(12, bad), batch_size, on_error="skip")
         return lists(source), source.skipped, source.epoch
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         shares, counts, epochs = zip(*on_ranks(ranks, read), strict=True)
     whole = [[i for i in range(12)[at : at + batch_size] if i not in bad] for at in range(0, 12, batch_size)]
-    assert joined(shares) == [batch for batch in whole if batch]
+    for found in shares if is_global else [joined(shares)]:
+        assert found == [batch for batch in whole if batch]
     assert (sum(counts), set(epochs)) == (len(bad), {1})
     assert any("bad sector" in str(warning.message) for warning in caught) == bool(bad)
 

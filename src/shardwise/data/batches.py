@@ -2,7 +2,9 @@
 
 import collections
 import copy
+import itertools
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ from shardwise.data import reader
 from shardwise.data.collate import Collate, Collator
 from shardwise.data.rows import BatchSplit, emptied
 from shardwise.data.sampler import ShardSampler
+from shardwise.data.share import Assembler, Collation, Share
 from shardwise.data.sources import (
     Fingerprint,
     IndexedSource,
@@ -28,96 +31,25 @@ from shardwise.data.sources import (
     StreamSource,
     fingerprints_match,
 )
-from shardwise.data.workers import Workers, user_code_lock
+from shardwise.data.workers import GlobalSeeding, Workers, user_code_lock
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 from shardwise.layout import ShardSpec
 
 _WINDOW = 8
 """Where only reading shows how many steps there are, the ranks agree on this many at a time."""
 _MOST_LOST_STEPS = 1000
+UNKNOWN_LENGTH = "These batches come from a stream of unknown length. Count them as they come."
 
 
-class _NoLength(UsageError, TypeError):
+class NoLength(UsageError, TypeError):
     """`list` and progress bars ask for a length, and do without on a TypeError."""
 
 
-class Batches:
-    """One `for` is one epoch. After a `break`, the next `for` goes on where that one stopped."""
+class Batches(ABC):
+    """What `run.batches` returns. One `for` is one epoch."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        batch_size: int,
-        *,
-        shuffle: bool,
-        seed: int,
-        drop_last: bool,
-        collate_fn: Collate | None,
-        sharded: bool,
-        on_error: str,
-        workers: int | None,
-        comm: Communicator,
-        device: torch.device,
-        on_split: Callable[[BatchSplit], None],
-        collate_whole: bool = False,
-        to_global: Callable[[Any], Any] = lambda batch: batch,
-        fetching: Callable[[], AbstractContextManager[object]] = nullcontext,
-    ) -> None:
-        _check_dataset(dataset, sharded=sharded)
-        if collate_fn is not None:
-            check_callable("collate_fn=", collate_fn, "samples")
-        check_choice("on_error", on_error, ("raise", "skip"))
-        batch_size, seed = integer("batch_size", batch_size), integer("seed", seed, None)
-        workers = None if workers is None else integer("workers", workers, 0)
-        self._gives_batches, self._is_stream = reader.gives_batches(dataset), not reader.is_indexed(dataset)
-        if sharded and batch_size < comm.world_size and not self._gives_batches:
-            raise UsageError(
-                f"With sharded=True every rank needs a sample of each batch, so batch_size={batch_size} is "
-                f"too small. Use {comm.world_size} or more."
-            )
-        self._collator = Collator(
-            batch_size=ShardSpec.balanced(batch_size, comm.world_size).sizes[comm.rank]
-            if sharded
-            else batch_size,
-            drop_last=drop_last,
-            world_size=1 if sharded else comm.world_size,
-            rank=0 if sharded else comm.rank,
-            collate_fn=collate_fn,
-            collate_whole=collate_whole and not sharded,
-            lock=user_code_lock if workers is None else nullcontext(),
-            device=device,
-        )
-        self._source = (StreamSource if self._is_stream else IndexedSource)(
-            dataset,
-            self._collator,
-            _workers_for(dataset, workers, self._collator, comm),
-            key=(seed, comm.rank if sharded else 0),
-            shuffle_seed=seed if shuffle else None,
-            skips=on_error == "skip",
-        )
-        self._comm, self._on_split, self._fetching = comm, on_split, fetching
-        self._to_global = to_global
-        self._is_sharded = sharded and comm.world_size > 1
-        self._settings = {
-            "sharded": self._is_sharded,
-            "batch_size": batch_size,
-            "shuffle": bool(shuffle),
-            "seed": seed,
-            "drop_last": bool(drop_last),
-            "on_error": on_error,
-        }
-        self._window = _WINDOW if self._source.count({}) is None and comm.world_size > 1 else 1
-        self._skips = _Skips()
-        self._lengths: list[int | None] | None = None
-        self._buffer: _StepBuffer | None = None
-        self._empty_batch: Any = None
-        self._epoch = self._step = 0
-        self._position: Position = {}
-        if self._own_length() == 0 and not self._is_sharded:
-            raise UsageError(
-                f"A dataset of {self._source.size} samples gives no batch of {batch_size}"
-                f"{' with drop_last=True' if drop_last else ''}. Use more data or a smaller batch_size."
-            )
+    _epoch = _step = 0
+    _position: Position
 
     @property
     def epoch(self) -> int:
@@ -131,41 +63,24 @@ class Batches:
     @property
     def skipped(self) -> int:
         """How many samples this rank has skipped. No two ranks count the same one."""
-        return self._skips.count
+        return 0
 
+    @abstractmethod
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        lengths = self._check_same_data() if self._is_sharded else [self._own_length()]
-        if None in lengths:
-            raise _NoLength("These batches come from a stream of unknown length. Count them as they come.")
-        return max(length or 0 for length in lengths)
 
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator[Any]:
-        epoch = self._epoch
-        while self._epoch == epoch:
-            with self._fetching():
-                try:
-                    batch = self._advance()
-                except BaseException:
-                    self._drop_buffer()  # Another `for` tries the same step again.
-                    raise
-                if batch is None:
-                    continue
-                batch = self._to_global(self._collator.to_device(batch))
-            yield batch
+    @abstractmethod
+    def __iter__(self) -> Iterator[Any]: ...
 
+    @abstractmethod
     def whole_epoch(self) -> Iterator[Any]:
-        """Every batch of the current epoch, without moving the position. If sharded, only our own."""
-        self._check_same_data()
-        if self._is_stream:
-            self._drop_buffer()  # Two passes through one stream would disturb each other.
-        buffer = _StepBuffer(self._source.steps(self._epoch, {}, 1), self._skips)
-        if self._is_stream and self._collator.world_size > 1:
-            _agree_on_one_stream(self._comm, _lookahead_of(buffer.peek(_WINDOW), _WINDOW), 0)
-        return (self._collator.to_device(step.batch) for step in iter(buffer.take, None))
+        """Every batch of the current epoch, without moving the position.
+
+        Afterwards a rank has its own generators again, from which the script may draw that rank's data.
+        """
 
     def state_dict(self) -> dict[str, Any]:
         """The position, as JSON. Unless sharded, it is equal on all ranks and resumes on any number."""
@@ -184,8 +99,175 @@ class Batches:
                 )
         self._move_to(state["epoch"], state["step"], copy.deepcopy(state.get("place")))
 
+    @abstractmethod
     def _order(self) -> dict[str, Any]:
         """All that decides which samples lie before a position."""
+
+    def _move_to(self, epoch: int, step: int = 0, position: Position | None = None) -> None:
+        self._epoch, self._step, self._position = epoch, step, position or {}
+
+
+class DatasetBatches(Batches):
+    """After a `break`, the next `for` goes on where that one stopped.
+
+    Without an `assembler`, a batch is this rank's own rows, and `on_rows` is told how many samples those are.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None,
+        *,
+        shuffle: bool,
+        seed: int,
+        drop_last: bool,
+        collate_fn: Collate | None,
+        sharded: bool,
+        on_error: str,
+        workers: int | None,
+        comm: Communicator,
+        device: torch.device,
+        on_split: Callable[[BatchSplit], None],
+        assembler: Assembler | None = None,
+        on_rows: Callable[[Any, int | None], None] = lambda batch, samples: None,
+        fetching: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        _check_dataset(dataset, sharded=sharded)
+        if collate_fn is not None:
+            check_callable("collate_fn=", collate_fn, "samples")
+        check_choice("on_error", on_error, ("raise", "skip"))
+        if batch_size is None and not reader.gives_batches(dataset):
+            raise UsageError("run.batches needs a batch_size for a dataset. Pass one, or a DataLoader.")
+        if batch_size is None:
+            batch_size = (getattr(dataset.batch_sampler, "batch_size", None) or 1) * comm.world_size
+        batch_size, seed = integer("batch_size", batch_size), integer("seed", seed, None)
+        workers = None if workers is None else integer("workers", workers, 0)
+        self._gives_batches, self._is_stream = reader.gives_batches(dataset), not reader.is_indexed(dataset)
+        if sharded and batch_size < comm.world_size and not self._gives_batches:
+            raise UsageError(
+                f"With sharded=True every rank needs a sample of each batch, so batch_size={batch_size} is "
+                f"too small. Use {comm.world_size} or more."
+            )
+        self._collator = Collator(
+            batch_size=ShardSpec.balanced(batch_size, comm.world_size).sizes[comm.rank]
+            if sharded
+            else batch_size,
+            drop_last=drop_last,
+            world_size=1 if sharded else comm.world_size,
+            rank=0 if sharded else comm.rank,
+            collate_fn=collate_fn,
+            is_global=assembler is not None,
+            is_sharded=sharded and comm.world_size > 1,
+            lock=user_code_lock if workers is None else nullcontext(),
+            device=device,
+        )
+        self._source = (StreamSource if self._is_stream else IndexedSource)(
+            dataset,
+            self._collator,
+            _workers_for(dataset, workers, self._collator, comm),
+            key=(seed, comm.rank if sharded else 0),
+            shuffle_seed=seed if shuffle else None,
+            skips=on_error == "skip",
+        )
+        self._comm, self._on_split, self._fetching = comm, on_split, fetching
+        self._assembler, self._on_rows, self._seed = assembler, on_rows, seed
+        self._is_sharded = sharded and comm.world_size > 1
+        self._settings = {
+            "sharded": self._is_sharded,
+            "batch_size": batch_size,
+            "shuffle": bool(shuffle),
+            "seed": seed,
+            "drop_last": bool(drop_last),
+            "on_error": on_error,
+        }
+        self._window = _WINDOW if self._source.count({}) is None and comm.world_size > 1 else 1
+        self._skips = _Skips()
+        self._lengths: list[int | None] | None = None
+        self._buffer: _StepBuffer | None = None
+        self._empty_batch: Any = Share(0, samples=[]) if assembler else None
+        self._position = {}
+        if self._own_length() == 0 and not self._is_sharded:
+            raise UsageError(
+                f"A dataset of {self._source.size} samples gives no batch of {batch_size}"
+                f"{' with drop_last=True' if drop_last else ''}. Use more data or a smaller batch_size."
+            )
+
+    @property
+    def skipped(self) -> int:
+        return self._skips.count
+
+    def __len__(self) -> int:
+        lengths = self._check_same_data() if self._is_sharded else [self._own_length()]
+        if None in lengths:
+            raise NoLength(UNKNOWN_LENGTH)
+        return max(length or 0 for length in lengths)
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch = self._epoch
+        while self._epoch == epoch:
+            with self._fetching():
+                number, position = self._step, self._position
+                try:
+                    # This comes first, or the threads would take it for a draw. Sharded data stays
+                    # different on each rank, since it is read under generators that are seeded by the rank.
+                    if self._assembler:
+                        self._assembler.agree_on_generators()
+                    step = self._advance()
+                    batch = None if step is None else self._deliver(step, epoch, number)
+                except BaseException:
+                    self._move_to(epoch, number, position)  # Another `for` tries the same step again.
+                    raise
+            if batch is not None:
+                yield batch
+
+    def whole_epoch(self) -> Iterator[Any]:
+        if self._assembler:
+            return self._global_epoch(self._assembler, self._epoch)
+        return (self._deliver(step, self._epoch, 0) for step in self._all_steps(self._epoch))
+
+    def _global_epoch(self, assembler: Assembler, epoch: int) -> Iterator[Any]:
+        take_back = assembler.agree_on_generators()
+        try:
+            steps = self._all_steps(epoch)
+            if self._is_sharded:
+                steps = itertools.chain(steps, itertools.repeat(LoadedStep(self._empty_batch, 0, {})))
+            for number, step in enumerate(steps):
+                if (batch := self._deliver(step, epoch, number)) is None:
+                    return
+                yield batch
+        finally:
+            take_back()
+
+    def _all_steps(self, epoch: int) -> Iterator[LoadedStep]:
+        self._check_same_data()
+        if self._is_stream:
+            self._drop_buffer()  # Two passes through one stream would disturb each other.
+        buffer = _StepBuffer(self._source.steps(epoch, {}, 1), self._skips)
+        if self._is_stream and self._collator.world_size > 1:
+            _agree_on_one_stream(self._comm, _lookahead_of(buffer.peek(_WINDOW), _WINDOW), 0)
+        return iter(buffer.take, None)
+
+    def _deliver(self, step: LoadedStep, epoch: int, number: int) -> Any:
+        """The batch on the device, or None if no rank has a sample."""
+        collator = self._collator
+        if self._assembler is None:
+            batch = collator.to_device(step.batch)
+            self._on_rows(batch, self._own_samples(step))
+            return batch
+
+        def collate(samples: list[Any]) -> Any:
+            start = number if self._is_sharded else step.batch.start
+            seeding = GlobalSeeding(((self._seed, 0), epoch))
+            return collator.collate(samples, seeding, start, self._source.finish)
+
+        is_default = collator.collate_fn is None and not self._gives_batches
+        collation = Collation(None if self._gives_batches else collate, is_default, collator.unsendable)
+        return self._assembler.assemble(step.batch, collation)
+
+    def _own_samples(self, step: LoadedStep) -> int | None:
+        return None if self._gives_batches else len(self._collator.own(step.samples))
+
+    def _order(self) -> dict[str, Any]:
         order = {name: self._settings[name] for name in ("sharded", "batch_size", "shuffle")}
         if self._is_sharded:
             order |= {"world_size": self._comm.world_size, "rank": self._comm.rank}
@@ -207,8 +289,8 @@ class Batches:
             self._lengths = _compare_ranks(self._comm, facts, self._own_length(), probes)
         return self._lengths
 
-    def _advance(self) -> Any:
-        """Moves on by a step, and returns its batch, or None if the epoch turns out to be over."""
+    def _advance(self) -> LoadedStep | None:
+        """Moves on by a step, and returns it, or None if the epoch turns out to be over."""
         if self._buffer is None:
             self._check_same_data()
             steps = self._source.steps(self._epoch, self._position, self._window)
@@ -224,19 +306,19 @@ class Batches:
             return None
 
         step = self._buffer.take() or LoadedStep(self._empty_batch, 0, self._position)
-        samples = None if self._gives_batches else len(self._collator.own(step.samples))
-        self._on_split(BatchSplit(self._is_uneven(step), samples))
+        if self._assembler is None:
+            self._on_split(BatchSplit(self._is_uneven(step), self._own_samples(step)))
         self._steps_left -= 1
         if not (self._steps_left or self._reaches_end):
             self._plan(self._buffer, step.after, self._step + 1)
         if not self._steps_left:
             self._move_to(self._epoch + 1)
-            return step.batch
+            return step
         self._step, self._position = self._step + 1, step.after
         if self._is_stream:  # On resuming, the next samples show whether the stream is back at its place.
             upcoming = [each.fingerprint for each in self._buffer.peek(1) if isinstance(each, LoadedStep)]
             self._position = step.after | {"next": upcoming[0] if upcoming else None}
-        return step.batch
+        return step
 
     def _plan(self, buffer: "_StepBuffer", position: Position, step: int) -> None:
         """Finds how many more steps all ranks are sure to take."""
@@ -246,7 +328,7 @@ class Batches:
             lookahead = _Lookahead(known, True, [], lookahead.schema)
         if self._is_sharded:
             lookahead = _agree_on_own_streams(self._comm, lookahead, step)
-            if upcoming and isinstance(upcoming[0], LoadedStep):
+            if self._assembler is None and upcoming and isinstance(upcoming[0], LoadedStep):
                 self._empty_batch = emptied(upcoming[0].batch)
             elif self._empty_batch is None:
                 self._empty_batch = _from_schema(lookahead.schema)
@@ -266,7 +348,7 @@ class Batches:
 
     def _move_to(self, epoch: int, step: int = 0, position: Position | None = None) -> None:
         self._drop_buffer()
-        self._epoch, self._step, self._position = epoch, step, position or {}
+        super()._move_to(epoch, step, position)
 
     def _drop_buffer(self) -> None:
         buffer, self._buffer = self._buffer, None
@@ -343,15 +425,19 @@ def _check_dataset(dataset: Any, *, sharded: bool) -> None:
         )
     if sharded:
         return
-    if sharder := _sharder(dataset):
-        raise UsageError(
-            f"This {name} is already split between the ranks by {sharder}, and splitting it again would lose "
-            "samples. Pass the whole dataset, or sharded=True."
-        )
+    check_unsharded(dataset)
     if reader.gives_batches(dataset):
         raise UsageError(
-            "run.batches takes samples, and a DataLoader gives batches. Pass its .dataset, or sharded=True "
-            "if each rank's loader has its own data."
+            "With batch='local', run.batches takes samples, and a DataLoader gives batches. Pass its "
+            ".dataset, or sharded=True if each rank's loader has its own data."
+        )
+
+
+def check_unsharded(dataset: Any) -> None:
+    if sharder := _sharder(dataset):
+        raise UsageError(
+            f"This {type(dataset).__name__} is already split between the ranks by {sharder}, and splitting "
+            "it again would lose samples. Pass the whole dataset, or sharded=True."
         )
 
 
@@ -440,7 +526,7 @@ def _lookahead_of(steps: list[LoadedStep | Exception], limit: int) -> _Lookahead
     """An error counts as a step, and hides what lies beyond it."""
     good = [step for step in steps if isinstance(step, LoadedStep)]
     reaches_end = len(steps) == len(good) < limit
-    schema = _schema_of(good[0].batch) if good else None
+    schema = _schema_of(good[0].batch) if good and not isinstance(good[0].batch, Share) else None
     return _Lookahead(len(steps), reaches_end, [step.fingerprint for step in good], schema)
 
 

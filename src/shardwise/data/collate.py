@@ -1,12 +1,13 @@
-"""Turns samples into this rank's rows of a batch, and takes them to the device."""
+"""Turns samples into this rank's share of a batch, and takes it to the device."""
 
 import collections
 import contextlib
 import math
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from shardwise._torch.loading import collate_with
-from shardwise.data.rows import count_rows, emptied, map_tensors, mark_rows, take_rows
+from shardwise.data.rows import emptied, map_tensors, mark_rows
+from shardwise.data.share import Share
 from shardwise.data.workers import Seeding
 from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
@@ -33,11 +35,14 @@ class Collator:
     world_size: int
     rank: int
     collate_fn: Collate | None
-    collate_whole: bool
-    """Whether each rank collates the global batch before it takes its rows, so that all are padded alike."""
+    is_global: bool
+    """Whether it gives a `Share` of a global batch, and not this rank's rows as a batch of their own."""
+    is_sharded: bool
+    """Whether other ranks add samples of their own to each batch."""
     lock: AbstractContextManager[Any]
     """Held around the user's code."""
     device: torch.device
+    unsendable: threading.Event = field(default_factory=threading.Event)
 
     def count_steps(self, samples: int) -> int:
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
@@ -46,34 +51,39 @@ class Collator:
         """This rank's part of a global batch."""
         return ShardSpec.balanced(samples, self.world_size).ranges[self.rank]
 
-    def wanted(self, samples: int) -> slice:
-        """The part of a global batch that this rank collates."""
-        part = range(samples) if self.collate_whole else self.own(samples)
-        return slice(part.start, part.stop)
+    def reads_whole(self, *, is_stream: bool = False) -> bool:
+        """Whether this rank collates all the samples of a global batch."""
+        has_all = is_stream or self.world_size == 1 or self.unsendable.is_set()
+        return self.is_global and has_all and not self.is_sharded
 
-    def collate(
+    def collate(self, samples: list[Any], seeding: Seeding, at: int, default: Collate | None = None) -> Any:
+        if self.collate_fn is None:
+            return (default or default_collate_rows)(samples)
+        with self.lock, seeding:
+            return check_batch(seeding.call(f"batch at {at}", self.collate_fn, samples))
+
+    def own_part(
         self, samples: list[Any], seeding: Seeding, at: int, *, empty: bool, default: Collate | None = None
     ) -> Any:
         """With `empty`, the samples only show a rank that has none what a batch looks like."""
-        if self.collate_fn is None:
-            batch = (default or _default_collate)(samples)
-        else:
-            with self.lock, seeding:
-                batch = seeding.call(f"batch at {at}", self.collate_fn, samples)
-        return self.finish(batch, len(samples), empty=empty)
+        if not self.is_global:
+            batch = mark_rows(self.collate(samples, seeding, at, default), len(samples))
+            return self.pin(emptied(batch) if empty else batch)
+        if empty:
+            return Share(0, samples=[])
+        rows = None if self.collate_fn else self.pin(self.collate(samples, seeding, at, default))
+        return Share(len(samples), rows=rows, samples=samples if self.collate_fn or self.is_sharded else None)
 
-    def finish(self, batch: Any, samples: int, *, empty: bool = False) -> Any:
-        batch = mark_rows(batch, samples)
-        if self.collate_whole and batch is not None:
-            batch = take_rows(batch, self.own(count_rows(batch)))
-        return self.pin(emptied(batch) if empty else batch)
+    def collated(self, batch: Any, samples: int | None, *, is_whole: bool) -> Any:
+        """For samples that are collated already."""
+        if not self.is_global:
+            return self.pin(batch if samples is None else mark_rows(batch, samples))
+        if not is_whole:
+            return Share(samples, rows=self.pin(batch))
+        return Share(samples, whole=self.pin(batch) if self.world_size == 1 else batch)
 
     def pin(self, batch: Any) -> Any:
-        if batch is None:
-            raise UsageError(
-                "The collate_fn gave None, and a rank that left out a batch would fall out of step. Let the "
-                "dataset raise an error for a bad sample, and pass on_error='skip'."
-            )
+        check_batch(batch)
         return map_tensors(_pinned, batch) if self.device.type == "cuda" else batch
 
     def to_device(self, batch: Any) -> Any:
@@ -82,7 +92,16 @@ class Collator:
         return map_tensors(lambda tensor: tensor.to(self.device, non_blocking=is_cuda), batch)
 
 
-def _default_collate(samples: list[Any]) -> Any:
+def check_batch(batch: Any) -> Any:
+    if batch is None:
+        raise UsageError(
+            "The collate_fn gave None, and a rank that left out a batch would fall out of step. Let the "
+            "dataset raise an error for a bad sample, and pass on_error='skip'."
+        )
+    return batch
+
+
+def default_collate_rows(samples: list[Any]) -> Any:
     """torch's default, but faster for large batches."""
     try:
         return collate_with(samples, _stack)

@@ -24,8 +24,9 @@ import torch
 from torch.utils.data import IterableDataset
 
 from shardwise.data import reader
-from shardwise.data.collate import Collator
+from shardwise.data.collate import Collate, Collator
 from shardwise.data.sampler import shuffled
+from shardwise.data.share import Share
 from shardwise.data.workers import GlobalSeeding, Seeding, Workers
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
@@ -100,7 +101,7 @@ Position = dict[str, Any]
 @dataclass
 class LoadedStep:
     batch: Any
-    """This rank's rows, or None if no sample of the global batch could be read."""
+    """This rank's rows or `Share`, or None if no sample of the global batch could be read."""
     samples: int
     """In the global batch."""
     after: Position
@@ -121,6 +122,8 @@ class BatchSource(ABC):
     shuffle_seed: int | None
     skips: bool
     size: int | None = field(init=False)
+    finish: Collate | None = field(init=False, default=None)
+    """What takes the place of the default `collate_fn`."""
 
     @abstractmethod
     def __post_init__(self) -> None:
@@ -167,7 +170,7 @@ class IndexedSource(BatchSource):
         self._everything = range(len(dataset))
         fast_path = None if self.collator.collate_fn else reader.fast_path_of(dataset)
         self._read_one = fast_path.read if fast_path else dataset.__getitem__
-        self._finish = fast_path.finish if fast_path else None
+        self.finish = fast_path.finish if fast_path else None
         self._read_batch = fast_path.read_batch if fast_path else None
         self._may_draw, is_ours = reader.may_draw(dataset), reader.is_thread_safe(dataset)
         self._read_many = None if is_ours else getattr(dataset, "__getitems__", None)
@@ -207,16 +210,30 @@ class IndexedSource(BatchSource):
         return shuffled(positions, len(self._everything), self.shuffle_seed, epoch)
 
     def _load(self, epoch: int, step: int, seeding: Seeding) -> LoadedStep:
-        positions = self._positions(step)
-        wanted = positions[self.collator.wanted(len(positions))]
+        loaded = self._load_part(epoch, step, seeding, is_whole=self.collator.reads_whole())
+        if isinstance(loaded.batch, Share) and not self.collator.is_sharded:
+            read_all = functools.partial(self._read_all, epoch, step)
+            loaded.batch = loaded.batch._replace(read_all=read_all, start=self._positions(step).start)
+        return loaded
+
+    def _read_all(self, epoch: int, step: int) -> Share:
+        share: Share = self._load_part(epoch, step, GlobalSeeding((self.key, epoch)), is_whole=True).batch
+        return share
+
+    def _load_part(self, epoch: int, step: int, seeding: Seeding, *, is_whole: bool) -> LoadedStep:
+        collator, positions = self.collator, self._positions(step)
+        own = collator.own(len(positions))
+        wanted = positions if is_whole else positions[own.start : own.stop]
         indices, after = self._indices(epoch, wanted), {"steps": step + 1}
         if self._read_batch and indices:
             with contextlib.suppress(Exception):
                 if (batch := self._read_batch(indices)) is not None:
-                    return LoadedStep(self.collator.finish(batch, len(indices)), len(positions), after)
+                    batch = collator.collated(batch, len(indices), is_whole=is_whole)
+                    return LoadedStep(batch, len(positions), after)
+        if collator.is_global and not (indices or self.skips):
+            return LoadedStep(Share(0, samples=[]), len(positions), after)
 
         samples, errors = self._read(indices, seeding)
-        own = self.collator.own(len(positions))
         skipped = [error for at, error in errors.items() if wanted[at] - positions.start in own]
         is_empty = not samples
         # Any sample shows what an empty batch looks like. If there is none, the step is passed over.
@@ -226,10 +243,11 @@ class IndexedSource(BatchSource):
             if samples:
                 break
         batch = None
-        if samples:
-            batch = self.collator.collate(
-                samples, seeding, wanted.start, empty=is_empty, default=self._finish
-            )
+        if samples and is_whole:
+            batch = collator.collate(samples, seeding, wanted.start, self.finish)
+            batch = collator.collated(batch, len(samples), is_whole=True)
+        elif samples:
+            batch = collator.own_part(samples, seeding, wanted.start, empty=is_empty, default=self.finish)
         return LoadedStep(batch, len(positions) - len(errors), after, skipped)
 
     def _read(self, indices: list[int], seeding: Seeding) -> tuple[list[Any], dict[int, DataError]]:
@@ -375,12 +393,16 @@ class StreamSource(BatchSource):
                 return LoadedStep(None, 0, {}, skipped)
             after = {"samples": cursor.taken} | ({"state": self._state()} if self._has_state else {})
         fingerprint = fingerprint_of(samples[:1] + samples[1:][-1:])
+        is_whole = collator.reads_whole(is_stream=True)
         if self._gives_batches:
-            return LoadedStep(collator.pin(samples[0]), collator.batch_size, after, skipped, fingerprint)
-        part = collator.wanted(len(samples))
-        batch = collator.collate(
-            samples[part] or samples[:1], seeding, at + part.start, empty=not samples[part]
-        )
+            batch = collator.collated(samples[0], None, is_whole=is_whole)
+            return LoadedStep(batch, collator.batch_size, after, skipped, fingerprint)
+        if is_whole:
+            batch = collator.collated(collator.collate(samples, seeding, at), len(samples), is_whole=True)
+        else:
+            part = collator.own(len(samples))
+            own = samples[part.start : part.stop]
+            batch = collator.own_part(own or samples[:1], seeding, at + part.start, empty=not own)
         return LoadedStep(batch, len(samples), after, skipped, fingerprint)
 
     def _state(self) -> Any:

@@ -54,6 +54,15 @@ _UNSEEDED = re.compile(r"dropout|rrelu|gumbel_softmax|standard_gamma|dirichlet|b
 _global_rng_lock = threading.RLock()  # Ranks may be threads of one process.
 
 
+def _renew_lock() -> None:
+    """A DataLoader's worker may be forked while another rank's thread holds it."""
+    global _global_rng_lock
+    _global_rng_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 class _UnseededDraw(BaseException):
     """Stops a thread before it draws from the script's generator. `except Exception` does not catch it."""
 

@@ -1,22 +1,32 @@
 """Makes global batches, from a whole batch or from the ranks' own rows, and takes them apart again."""
 
+import hashlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._torch.tree import leaves, leaves_by_path, map_with_path
+from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise.comm.calls import describe
 from shardwise.data.rows import BatchSplit, cut_rows, fields_of, has_rows, map_fields
 from shardwise.engine.base import Engine
 from shardwise.engine.batch_group import BatchGroup, Crossing, report_crossing
 from shardwise.engine.batch_tensor import BatchTensor, from_whole, global_tensors, row_spec, to_local
-from shardwise.engine.global_batch import GlobalBatch, describe_field
+from shardwise.engine.global_batch import GlobalBatch, checksum
 from shardwise.engine.rng import agree_on_generators
 from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
 from shardwise.state.model_checks import check_alike
+
+_JOIN_REMEDY = (
+    "Or give run.batches the dataset and its collate_fn, which then sees all the samples together, or pass "
+    "sw.distribute batch='local' for a loss on each rank's own rows."
+)
+_DEEPEST = 8
 
 
 class BatchSplitter:
@@ -26,41 +36,74 @@ class BatchSplitter:
         self.group = BatchGroup(engine.state.axes.everyone, engine.wait_for_all)
         self._engine, self._device = engine, engine.state.device
         self._is_plain = self.group.parts == 1 and not has_micro_batches
+        self._samples = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._has_whole_fields = False
 
     def is_global(self, batch: Any) -> bool:
-        return bool(global_tensors(batch))
+        """Every rank must call it.
+
+        Once the script has had fields that every rank holds whole, such as strings, it may make plain tensors
+        from them. Those are told from the ranks' own rows by being equal on all ranks.
+        """
+        if global_tensors(batch):
+            return True
+        if not self._has_whole_fields:
+            return False
+        self._engine.wait_for_all()
+        digests = self.group.comm.exchange(_digest(batch), "a batch of plain tensors")
+        return batch is not None and len(set(digests)) == 1
 
     def samples_in(self, batch: Any) -> int | None:
         """The samples in a batch from `run.batches`: of all ranks if it is global, else of this one."""
-        return None
+        tensors = global_tensors(batch) or _tensors_in(batch)
+        counts = {self._samples.get(each) for each in tensors} - {None}  # type: ignore[no-untyped-call]
+        return counts.pop() if len(counts) == 1 else None
+
+    def note_samples(self, batch: Any, samples: int | None) -> None:
+        """A tensor that comes with batches of several sizes, such as class weights, counts for none."""
+        for tensor in _tensors_in(batch):
+            is_alike = self._samples.get(tensor, samples) == samples  # type: ignore[no-untyped-call]
+            self._samples[tensor] = samples if is_alike else None
+
+    def note_batch(self, batch: Any, samples: int | None) -> None:
+        """For a global batch that the script is about to get."""
+        self.note_samples(batch, samples)
+        if self.group.parts > 1 and not self._has_whole_fields:
+            fields = leaves_by_path(batch, "").values()
+            self._has_whole_fields = not all(isinstance(each, BatchTensor | None) for each in fields)
 
     def split(self, batch: Any, caller: str = "run.split") -> Any:
-        self._begin(caller)
-        if self._is_plain:
-            return map_with_path(lambda _, x: x.to(self._device) if isinstance(x, Tensor) else x, batch, "")
-        agree_on_generators(self.group.comm, self._device, "split()")
-        return split_batch(batch, self.group, self._device)
+        self.begin(caller)
+        if self.group.parts > 1:
+            agree_on_generators(self.group.comm, self._device, "split()")
+        batch = self._split(batch, None, "Give every rank the whole batch, or its own rows to run.join.")
+        if not global_tensors(batch) and self.group.parts > 1:
+            self._has_whole_fields = True
+        return batch
+
+    def split_collated(self, batch: Any, samples: int | None) -> Any:
+        """For `run.batches`, when every rank has collated all the samples."""
+        remedy = "Let the dataset and the collate_fn draw only from the global random generators."
+        return self._split(batch, samples, remedy)
 
     def join(self, batch: Any, caller: str = "run.join") -> Any:
-        """None if no rank has a row."""
-        self._begin(caller)
-        if self.is_global(batch):
+        """A rank that has run out of batches gives None. Returns None if no rank has a row."""
+        self.begin(caller)
+        if global_tensors(batch):
             raise UsageError("run.join takes a rank's own rows, and these are global already. Leave it out.")
         if self.group.parts == 1:
-            return self.split(batch, caller)
-        global_batch = GlobalBatch(self.group.comm, batch, self._device, f"{caller.removeprefix('run.')}()")
-        return global_batch.as_global(self.group) if global_batch.rows else None
-
-    def from_loader(self, batch: Any) -> Any:
-        if self.group.parts > 1:
-            agree_on_generators(self.group.comm, self._device, "run.batches()")
-        return self.join(batch, "run.batches")
+            return None if _is_empty(batch) else self.split(batch, caller)
+        try:
+            joined = GlobalBatch(self.group.comm, batch, self._device, f"{caller.removeprefix('run.')}()")
+        except UsageError as error:
+            raise UsageError(f"{error} {_JOIN_REMEDY}") from None
+        return joined.as_global(self.group) if joined.rows else None
 
     def local(self, value: Any) -> Any:
         report_crossing(Crossing.SUM)  # A module that takes the batch apart itself needs global tensors.
         return value if self._is_plain else local_rows(value, self.group)
 
-    def _begin(self, caller: str) -> None:
+    def begin(self, caller: str) -> None:
         replica_sync = self._engine.state.replica_sync
         if replica_sync and replica_sync.policy.has_local_sgd_phase:
             raise UsageError(
@@ -72,35 +115,117 @@ class BatchSplitter:
         self._engine.last_split = BatchSplit()
         self._engine.has_global_batches = True
 
+    def _split(self, batch: Any, samples: int | None, remedy: str) -> Any:
+        """A batch that every rank holds whole. Its values are the same however a field is split."""
+        group, device = self.group, self._device
+        packed = [each for each in _nested(batch) if isinstance(each, PackedSequence)]
+        on_host = {id(each.batch_sizes) for each in packed}  # Torch reads these straight from host memory.
+        dims = {} if self._is_plain else _dims_to_split(batch, samples, packed)
 
-def split_batch(batch: Any, group: BatchGroup, device: torch.device) -> Any:
-    """A batch that every rank holds whole, with its tensors split where they are as long as the first.
+        if group.parts > 1:  # A rank uses only its own rows of a split tensor. All else must be equal.
+            facts = {
+                path: describe(each.dtype, each.shape) if id(each) in dims else _describe_whole(each)
+                for path, each in leaves_by_path(batch, "batch").items()
+            }
+            check_alike(group.comm, facts, remedy, "split()")
 
-    The values are the same however a field is split, so one that only happens to be that long does no harm.
-    """
-    containers = leaves(batch, lambda each: type(each) not in (list, tuple, dict))
-    # Torch reads these straight from host memory.
-    kept = {id(each.batch_sizes) for each in containers if isinstance(each, PackedSequence)}
-    fields = leaves_by_path(batch, "batch")
-    dense = [each for each in fields.values() if type(each) is Tensor and each.layout is torch.strided]
-    rows = next((len(each) for each in dense if each.ndim), 0)
-    to_split = {id(each) for each in dense if each.shape[:1] == (rows,)} - kept
+        def split(_: str, field: Any) -> Any:
+            if not isinstance(field, Tensor) or id(field) in on_host:
+                return field
+            if (dim := dims.get(id(field))) is None:
+                return field.to(device, non_blocking=device.type == "cuda" and _is_pinned(field))
+            sizes = ShardSpec.balanced(field.shape[dim], group.comm.world_size).sizes
+            return from_whole(field, ShardSpec(sizes, dim), group).to(device)
 
-    # A rank uses only its own rows of a split tensor. All else must be equal.
-    facts = {path: repr(each) for path, each in fields.items() if isinstance(each, int | float | str | None)}
-    for path, each in fields.items():
-        if type(each) is Tensor and each.layout is torch.strided:
-            facts[path] = (
-                describe(each.dtype, each.shape) if id(each) in to_split else describe_field(each, -1)
-            )
-    check_alike(group.comm, facts, "Give every rank the whole batch, or its own rows to run.join.", "split()")
+        return map_with_path(split, batch, "batch")
 
-    def split(_: str, field: Any) -> Any:
-        if id(field) in to_split:
-            field = from_whole(field, ShardSpec.balanced(rows, group.comm.world_size), group)
-        return field.to(device) if isinstance(field, Tensor) and id(field) not in kept else field
 
-    return map_with_path(split, batch, "batch")
+# --- Choosing the dimensions to split ---
+
+
+def _dims_to_split(batch: Any, samples: int | None, packed: list[PackedSequence]) -> dict[int, int]:
+    """By the tensors' ids. Without a count of the samples, the first tensor's length stands for it."""
+    kept = {id(index) for each in packed for index in each[1:]}
+    for each in _nested(batch) if samples else ():
+        if type(each) is not PackedSequence and _has_entry_for_each(each, samples):
+            kept.update(map(id, _tensors_in(each)))
+    dense = [each for each in _tensors_in(batch) if _is_dense(each) and each.ndim and id(each) not in kept]
+    if not dense:
+        return {}
+    if samples is None:
+        return {id(each): 0 for each in dense if len(each) == len(dense[0])}
+    largest = max(dense, key=Tensor.numel)
+    dims = {id(each): each.shape.index(samples) for each in dense if samples in each.shape[:2]}
+    if id(largest) not in dims and len(largest) > samples:  # Such as the nodes of graphs.
+        dims |= {id(each): 0 for each in dense if len(each) == len(largest)}
+    return dims
+
+
+def _has_entry_for_each(value: Any, samples: int | None) -> bool:
+    """Whether it is a list such as images of different sizes, and not one of fields."""
+    if not isinstance(value, list | tuple) or len(value) != samples or hasattr(value, "_fields"):
+        return False
+    entries = list(map(_tensors_in, value))
+    are_alike = len({tuple((each.dtype, each.ndim) for each in entry) for entry in entries}) == 1
+    return are_alike and not all(samples in each.shape[:2] for entry in entries for each in entry)
+
+
+def _nested(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
+    """The lists and tuples in a batch, even in a plain object."""
+    if not depth or isinstance(value, Tensor | str | int | float) or callable(value):
+        return
+    if isinstance(value, list | tuple):
+        yield value
+    else:
+        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+    for each in value:
+        yield from _nested(each, depth - 1)
+
+
+def _tensors_in(batch: Any) -> list[Any]:
+    return [each for each in leaves_by_path(batch, "").values() if isinstance(each, Tensor)]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _is_pinned(tensor: Tensor) -> bool:
+    return _is_dense(tensor) and tensor.is_pinned()
+
+
+def _is_empty(batch: Any) -> bool:
+    """An object whose rows cannot be counted is not."""
+    fields = [each for each in fields_of(batch) if has_rows(each)]
+    if tensors := [each for each in fields if isinstance(each, Tensor) and not each.is_nested]:
+        return not len(tensors[0])
+    return batch is None or (bool(fields) and not any(isinstance(f, Tensor) or len(f) for f in fields))
+
+
+# --- Comparing what every rank holds whole ---
+
+
+def _describe_whole(value: Any) -> str:
+    """Of an unknown object only the type counts."""
+    if isinstance(value, Tensor) and not value.is_nested:
+        is_dense = value.layout is torch.strided
+        parts = [value] if is_dense else [(coo := value.to_sparse().coalesce()).indices(), coo.values()]
+        return f"{describe(value.dtype, value.shape)} with checksum {' '.join(map(checksum, parts))}"
+    if isinstance(value, int | float | str | None):
+        return repr(value)
+    if isinstance(value, bytes) or hasattr(type(value), "__array_interface__"):
+        array = np.asarray(value)
+        data = repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes()
+        return f"a {type(value).__name__} with checksum {hashlib.blake2b(data, digest_size=8).hexdigest()}"
+    return f"a {type(value).__name__}"
+
+
+def _digest(batch: Any) -> str:
+    facts = [(path, _describe_whole(each)) for path, each in leaves_by_path(batch, "batch").items()]
+    return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
+
+
+# --- Taking a global batch apart ---
 
 
 def local_rows(value: Any, group: BatchGroup) -> Any:

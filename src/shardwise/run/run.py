@@ -15,9 +15,11 @@ from torch.optim import Optimizer
 
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.termination import Listener
-from shardwise.data.batches import Batches
+from shardwise.data.batches import Batches, DatasetBatches
+from shardwise.data.loader import LoaderBatches, check_loader_options, is_loader
 from shardwise.eager.engine import EagerEngine
 from shardwise.eager.steps import EagerSteps
+from shardwise.engine.batch_assembly import BatchAssembler
 from shardwise.engine.batch_group import Crossing, report_crossing
 from shardwise.engine.batch_tensor import BatchTensor, global_tensors
 from shardwise.engine.gather import join_rows
@@ -123,7 +125,7 @@ class Run:
     def batches(
         self,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -133,19 +135,24 @@ class Run:
         on_error: str = "raise",
         workers: int | None = None,
     ) -> Batches:
-        """Global batches of `batch_size` samples, of which each rank loads only its own onto its device."""
-        return Batches(
+        """Global batches of `batch_size` samples, or a DataLoader's. Each rank loads only its own samples."""
+        assembler = BatchAssembler(self._splitter, self.device) if self._steps.is_global else None
+        options: dict[str, Any] = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}
+        options |= {
+            "drop_last": drop_last,
+            "collate_fn": collate_fn,
+            "on_error": on_error,
+            "workers": workers,
+        }
+        if assembler and not sharded and is_loader(dataset, batch_size):
+            check_loader_options(dataset, options)
+            return LoaderBatches(dataset, self.comm, assembler, self._meter.fetching)
+        return DatasetBatches(
             dataset,
-            batch_size,
-            shuffle=shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            collate_fn=collate_fn,
+            **options,
             sharded=sharded,
-            on_error=on_error,
-            workers=workers,
-            collate_whole=self._steps.is_global,
-            to_global=self._splitter.from_loader if self._steps.is_global else lambda batch: batch,
+            assembler=assembler,
+            on_rows=self._splitter.note_samples,
             comm=self.comm,
             device=self.device,
             on_split=lambda split: setattr(self._engine, "last_split", split),

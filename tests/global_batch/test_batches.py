@@ -1,0 +1,378 @@
+"""`run.batches` gives every rank the batches that one process would get."""
+
+import copy
+import gc
+import itertools
+import json
+import random
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch.utils.data import (
+    DataLoader,
+    RandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+    get_worker_info,
+)
+
+import shardwise as sw
+from shardwise._torch.tree import leaves_by_path
+from shardwise.engine.batch_tensor import BatchTensor, shard_spec
+from tests.crew import on
+from tests.data.helpers import Stream, errors_on, lists, on_ranks
+
+quiet = pytest.mark.filterwarnings("ignore:This batch has no tensor")
+
+
+def new_run(**options):
+    return sw.distribute(nn.Linear(2, 1), **options)
+
+
+def values(batch):
+    def value(leaf):
+        if isinstance(leaf, torch.Tensor):
+            return leaf.dtype, (leaf.to_dense() if leaf.is_sparse else leaf).tolist()
+        return leaf
+
+    return {path: value(leaf) for path, leaf in leaves_by_path(batch, "").items()}
+
+
+class Recorded:
+    def __init__(self, make, size=7):
+        self.make, self.size, self.reads = make, size, []
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return self.make(index)
+
+
+class Box:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+def sequence(index):
+    return torch.arange(index % 4 + 4.0) + index
+
+
+def graphs(samples):
+    sizes = torch.tensor([len(each) for each in samples])
+    return Box(nodes=torch.cat(samples), owner=torch.repeat_interleave(sizes), y=sizes)
+
+
+COLLATED = {
+    "names": (lambda i: {"x": torch.full((2,), i), "name": f"n{i}", "pair": (i, "a")}, None),
+    "transposed strings": (lambda i: (i, [f"a{i}", f"b{i}"]), None),
+    "padded": (sequence, lambda samples: pad_sequence(samples, batch_first=True)),
+    "time first": (sequence, pad_sequence),
+    "graphs": (sequence, graphs),
+    "packed": (sequence, lambda samples: (pack_sequence(samples, enforce_sorted=False), len(samples))),
+    "sparse": (sequence, lambda samples: pad_sequence(samples).to_sparse()),
+    "one row": (sequence, lambda samples: torch.cat(samples)[None]),
+    "list": (sequence, list),
+    "unsendable": (lambda i: Box(x=sequence(i)), lambda samples: pad_sequence([each.x for each in samples])),
+}
+
+
+@quiet
+@pytest.mark.parametrize("kind", COLLATED)
+def test_a_batch_is_what_the_collate_fn_gives_for_all_the_samples(kind):
+    make, collate = COLLATED[kind]
+    expected = list(map(values, DataLoader(Recorded(make), 5, collate_fn=collate)))
+
+    def read(comm):
+        with new_run() as run:
+            source = run.batches(dataset := Recorded(make), 5, collate_fn=collate)
+            assert list(map(values, source)) == expected
+            dataset.reads.clear()
+            assert list(map(values, source.whole_epoch())) == expected
+            assert (
+                list(map(values, run.batches(Stream(map(make, range(7))), 5, collate_fn=collate))) == expected
+            )
+            loader = DataLoader(other := Recorded(make), 5, collate_fn=collate)
+            assert list(map(values, run.batches(loader))) == expected
+            return dataset.reads, other.reads
+
+    for reads in zip(*on_ranks(3, read), strict=True):
+        if kind not in ("unsendable", "transposed strings"):
+            assert reads == ([0, 1, 5], [2, 3, 6], [4])
+
+
+@pytest.mark.parametrize(("kind", "dims"), [("time first", [1]), ("graphs", [0, 0, 0]), ("padded", [0])])
+def test_the_samples_or_else_the_long_dimension_is_split(kind, dims):
+    def read(comm):
+        with new_run() as run:
+            batch = next(iter(run.batches(Recorded(sequence), 3, collate_fn=COLLATED[kind][1])))
+            return [shard_spec(each).dim for each in leaves_by_path(batch, "").values()]
+
+    assert on_ranks(2, read) == [dims] * 2
+
+
+def test_a_collate_fn_draws_the_same_on_any_number_of_ranks():
+    def mixup(samples):
+        x, weight = torch.tensor(samples), torch.rand(()) * random.random() * np.random.rand()
+        return weight * x + (1 - weight) * x[torch.randperm(len(x))]
+
+    def read(comm):
+        with new_run() as run:
+            return lists(run.batches(range(9), 4, shuffle=True, collate_fn=mixup))
+
+    assert on_ranks(3, read) == on_ranks(1, read) * 3
+
+
+@pytest.mark.parametrize("kind", ["names", "padded", "graphs"])
+def test_sharded_data_that_runs_out_at_different_steps(kind):
+    make, collate = COLLATED[kind]
+    own = [[], [0, 1, 2], [3, 4, 5, 6, 7]]
+    steps = [[0, 1, 3, 4], [2, 5, 6], [7]]
+    expected = [values((collate or default_collate)(list(map(make, step)))) for step in steps]
+
+    def read(comm):
+        with new_run() as run:
+            source = run.batches(list(map(make, own[comm.rank])), 6, collate_fn=collate, sharded=True)
+            assert list(map(values, source.whole_epoch())) == list(map(values, source)) == expected
+
+    on_ranks(3, read)
+
+
+def test_agreeing_on_the_generators_leaves_each_rank_its_own_data():
+    def read(comm):
+        torch.manual_seed(comm.rank)
+        with new_run() as run:
+            before = torch.get_rng_state()
+            run.evaluate(lambda model, x: model(x).mean(), run.batches(torch.ones(4, 2), 2))
+            assert torch.equal(torch.get_rng_state(), before)
+            loader = DataLoader(range(10**4), 4, sampler=RandomSampler(range(10**4), True, 8))
+            source = run.batches(loader, sharded=True)
+            steps = [(batch.tolist(), torch.rand(()).item()) for _ in range(2) for batch in source]
+            assert len({index for batch, _ in steps for index in batch}) == 32
+            return steps
+
+    first, second = on_ranks(2, read)
+    assert first == second
+
+
+def test_rows_that_cannot_be_joined_name_the_remedies():
+    for error in errors_on(2, lambda comm: new_run().join(torch.ones(1, 2 + comm.rank))):
+        assert "run.batches" in error
+        assert "batch='local'" in error
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_batches_with_no_rows_are_passed_over(ranks):
+    def evaluate(comm):
+        with new_run() as run:
+            own = [torch.ones(0, 2), torch.ones(1, 2)] + [torch.ones(1, 2)] * comm.rank
+            return run.evaluate(lambda model, x: x.mean() + 0 * model(x).mean(), own).item()
+
+    assert on_ranks(ranks, evaluate) == [1.0] * ranks
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_tensors_made_from_strings_count_once(has_labels):
+    texts, model = ["a", "bb", "cccc", "ddd", "e"], nn.Linear(2, 1)
+
+    def tokenize(batch):
+        return torch.tensor([[len(text), ord(text[0]) / 99] for text in (batch[0] if has_labels else batch)])
+
+    def loss_fn(model, x):
+        return model(x).square().sum()
+
+    def train(comm):
+        own, plain = copy.deepcopy(model), copy.deepcopy(model)
+        dataset = [(text, 0) for text in texts] if has_labels else texts
+        with sw.distribute(own, strategy="ddp") as run:
+            for batch, whole in zip(run.batches(dataset, 3), DataLoader(dataset, 3), strict=True):
+                (loss := loss_fn(plain, tokenize(whole))).backward()
+                torch.testing.assert_close(run.backward(loss_fn, tokenize(batch)), loss)
+                torch.testing.assert_close(own.weight.grad, plain.weight.grad)
+            rows = torch.arange(4.0).view(2, 2)  # A rank's own rows are still joined.
+            torch.testing.assert_close(run.backward(loss_fn, rows[comm.rank, None]), loss_fn(plain, rows))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        on_ranks(2, train)
+    messages = [str(each.message) for each in caught]
+    assert sum("run.split" in each and "batch='local'" in each for each in messages) == 2 * (not has_labels)
+
+
+@pytest.mark.parametrize(("ranks", "options"), [(1, {}), (1, {"micro_batches": 2}), (2, {})])
+def test_evaluate_weights_batches_by_their_samples(ranks, options):
+    def evaluate(comm):
+        with new_run(**options) as run:
+            source = list(run.batches(torch.arange(5.0)[:, None].expand(5, 7), 4, collate_fn=pad_sequence))
+            assert isinstance(source[0], BatchTensor) == (ranks > 1 or bool(options))
+            loss = run.evaluate(lambda model, x: model(x[:2].T).mean() * 0 + x.mean(), source)
+            alive = weakref.ref(source[0])
+            del source
+            gc.collect(0)
+            assert alive() is None
+            return loss.item()
+
+    assert on_ranks(ranks, evaluate) == pytest.approx([2.0] * ranks)
+
+
+def test_local_batches_are_weighted_by_their_samples():
+    def evaluate(comm):
+        with new_run(batch="local") as run:
+            source = list(run.batches(torch.arange(5.0)[:, None].expand(5, 7), 5, collate_fn=pad_sequence))
+            return run.evaluate(lambda model, x: x.mean(), source).item()
+
+    assert on_ranks(2, evaluate) == pytest.approx([2.0] * 2)
+
+
+# --- DataLoaders ---
+
+
+def noisy(index):
+    return index + torch.rand(())
+
+
+def shuffle_rows(samples):
+    return torch.tensor(samples)[torch.randperm(len(samples))]
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(range(11), 4, shuffle=True),
+    "generator": lambda: DataLoader(range(12), 4, shuffle=True, generator=torch.Generator().manual_seed(3)),
+    "weighted": lambda: DataLoader(range(5), 3, sampler=WeightedRandomSampler([1] * 5, 11), drop_last=True),
+    "batch sampler": lambda: DataLoader(range(9), batch_sampler=[[8], [1, 2, 3, 4], [0, 5]]),
+    "augmented": lambda: DataLoader(Recorded(noisy, 10), 4, shuffle=True),
+    "random collate": lambda: DataLoader(range(11), 4, shuffle=True, collate_fn=shuffle_rows),
+    "stream": lambda: DataLoader(Stream(range(10)), 4),
+    "unbatched": lambda: DataLoader(torch.arange(12).view(3, 4), None, shuffle=True),
+}
+
+
+def steps_of(source, epochs):
+    """Each batch, with what the script then draws."""
+    return ((batch.tolist(), torch.rand(()).item()) for _ in range(epochs) for batch in source)
+
+
+def check_loader(comm, make, stop):
+    torch.manual_seed(0)
+    expected = list(steps_of(make(), 3))
+    with new_run() as run:
+        torch.manual_seed(comm.rank)
+        source = run.batches(make())
+        seen = list(itertools.islice(steps_of(source, 3), stop))
+        state, generator = json.loads(json.dumps(source.state_dict())), torch.get_rng_state()
+        resumed = run.batches(make())
+        resumed.load_state_dict(state)
+        torch.set_rng_state(generator)
+        assert seen + list(steps_of(resumed, 3 - resumed.epoch)) == expected
+        assert resumed.epoch == 3
+    return state
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize(("ranks", "stop"), [(1, 3), (3, 5)])
+def test_a_loader_gives_one_process_batches_and_resumes(kind, ranks, stop):
+    on_ranks(ranks, lambda comm: check_loader(comm, LOADERS[kind], stop))
+
+
+def test_a_loader_begins_again_after_a_break_and_resumes_on_other_ranks():
+    def begin(comm):
+        torch.manual_seed(0)
+        source = new_run().batches(LOADERS["shuffled"]())
+        return [next(iter(source)).tolist() for _ in range(2)], source.state_dict(), len(source)
+
+    def resume(comm):
+        source = new_run().batches(DataLoader(dataset := Recorded(int, 11), 4, shuffle=True))
+        source.load_state_dict(state)
+        return lists(source), len(dataset.reads)
+
+    torch.manual_seed(0)
+    first, second = next(iter(loader := LOADERS["shuffled"]())).tolist(), lists(loader)
+    seen, state, length = on_ranks(2, begin)[1]
+    assert (seen, length) == ([first, second[0]], 3)
+    assert on_ranks(3, resume) == [(second[1:], 3), (second[1:], 2), (second[1:], 2)]
+
+
+def give_offset(worker):
+    get_worker_info().dataset.make = abs
+
+
+def load_in_workers(comm):
+    for options in ({}, {"persistent_workers": True, "collate_fn": torch.tensor}):
+
+        def make(options=options):
+            return DataLoader(
+                Recorded(None, 11), 4, True, num_workers=1, worker_init_fn=give_offset, **options
+            )
+
+        check_loader(comm, make, 5)
+    with new_run() as run:
+        noise = torch.tensor(lists(run.batches(DataLoader(Recorded(noisy, 8), 4, num_workers=1)))).frac()
+        assert len(noise.unique()) == 8
+
+
+@pytest.mark.slow
+@on(["shm"], [2])
+def test_a_loaders_worker_processes(crew):
+    crew.run(load_in_workers)
+
+
+def train_from_a_loader(comm):
+    def train(model, source):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in source(model, optimizer):
+            weight = np.random.rand() * random.random()
+            F.mse_loss(model(x + weight * x.flip(0) + torch.randn_like(x)), y, reduction="sum").backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def seed(value):
+        for function in (torch.manual_seed, np.random.seed, random.seed):
+            function(value)
+
+    seed(0)
+    loader = DataLoader(list(zip(torch.randn(9, 2), torch.randn(9, 1), strict=True)), 4, shuffle=True)
+    plain, runs = copy.deepcopy(model := nn.Linear(2, 1)), []
+
+    def distributed(model, optimizer):
+        runs.append(sw.distribute(model, optimizer))
+        seed(1 + comm.rank)
+        return runs[0].batches(loader)
+
+    seed(1)
+    train(plain, lambda *_: loader)
+    train(model, distributed)
+    with runs[0] as run:
+        torch.testing.assert_close(run.full_state_dict(), plain.state_dict())
+
+
+@pytest.mark.slow
+@on(["shm"], [2])
+def test_a_plain_loop_over_a_loader_trains_like_one_process(crew):
+    crew.run(train_from_a_loader)
+
+
+def test_loaders_that_differ_are_an_error_on_all_ranks():
+    def read(comm):
+        list(new_run().batches(DataLoader(range(4 + 2 * comm.rank), 2)))
+
+    assert all("batch 2 is not the same on rank 1" in error for error in errors_on(2, read))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"batch_size": 3}, {"shuffle": True}, {"drop_last": True}, {"collate_fn": list}, {"workers": 2}],
+)
+def test_options_that_contradict_the_loader_are_refused(option):
+    with new_run() as run:
+        assert len(run.batches(DataLoader(range(4), 2), 2)) == 2
+        with pytest.raises(sw.UsageError, match=f"{next(iter(option))}=.* contradicts"):
+            run.batches(DataLoader(range(4), 2), **option)
+        with pytest.raises(sw.UsageError, match="needs a batch_size"):
+            run.batches(range(4))
