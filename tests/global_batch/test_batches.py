@@ -283,8 +283,8 @@ def test_a_loader_gives_one_process_batches_and_resumes(kind, ranks, stop):
 
 def test_a_loader_begins_again_after_a_break_and_resumes_on_other_ranks():
     def begin(comm):
-        torch.manual_seed(0)
         source = new_run().batches(LOADERS["shuffled"]())
+        torch.manual_seed(0)
         return [next(iter(source)).tolist() for _ in range(2)], source.state_dict(), len(source)
 
     def resume(comm):
@@ -358,11 +358,17 @@ def test_a_plain_loop_over_a_loader_trains_like_one_process(crew):
     crew.run(train_from_a_loader)
 
 
-def test_loaders_that_differ_are_an_error_on_all_ranks():
-    def read(comm):
-        list(new_run().batches(DataLoader(range(4 + 2 * comm.rank), 2)))
-
-    assert all("batch 2 is not the same on rank 1" in error for error in errors_on(2, read))
+@pytest.mark.parametrize(
+    ("make", "what"),
+    [
+        (lambda rank: DataLoader(range(4 + 2 * rank), 2), "length"),
+        (lambda rank: DataLoader(range(9), 2, sampler=[0, 1, 2, 3 + rank]), "batch 1"),
+        (lambda rank: DataLoader(Stream(range(4 + 2 * rank)), 2), "batch 2"),
+    ],
+)
+def test_loaders_that_differ_are_an_error_on_all_ranks(make, what):
+    for error in errors_on(2, lambda comm: list(new_run().batches(make(comm.rank)))):
+        assert f"{what} is not the same on rank 1" in error
 
 
 @pytest.mark.parametrize(

@@ -324,16 +324,25 @@ class LoaderBatches(Batches):
         """None once the loader has ended."""
         needs_all = bool(read and read.task and read.share.size is None)
         if self._comm.world_size > 1:
-            notes = self._comm.exchange([read and read.fingerprint, needs_all], "run.batches()")
-            if others := [
-                at for at, note in enumerate(notes) if not fingerprints_match(notes[0][0], note[0])
-            ]:
+            own = [
+                read and read.fingerprint,
+                None if step or not self._is_indexed else self._length(),
+                needs_all,
+            ]
+            fingerprints, lengths, needs = zip(*self._comm.exchange(own, "run.batches()"), strict=True)
+            others = [
+                rank
+                for rank, fingerprint in enumerate(fingerprints)
+                if lengths[rank] != lengths[0] or not fingerprints_match(fingerprints[0], fingerprint)
+            ]
+            if others:
+                what = f"batch {step:,}" if len(set(lengths)) == 1 else "length"
                 raise UsageError(
-                    f"The DataLoader's batch {step:,} is not the same on {name_ranks(others)} as on rank 0. "
+                    f"The DataLoader's {what} is not the same on {name_ranks(others)} as on rank 0. "
                     "Give every rank the same loader, with any generator of its own seeded alike. If each "
                     "rank has its own part, pass sharded=True."
                 )
-            if any(needs_all for _, needs_all in notes):
+            if any(needs):
                 self._reads_all.set()
         if read is None:
             return None
