@@ -118,6 +118,38 @@ def test_the_samples_or_else_the_long_dimension_is_split(kind, dims):
     assert on_ranks(2, read) == [dims] * 2
 
 
+def pooled(model, batch):
+    scores = model(batch.nodes[:, None].expand(-1, 2))[:, 0]
+    return F.mse_loss(scores.new_zeros(len(batch.y)).index_add(0, batch.owner, scores), batch.y.float())
+
+
+def by_step(model, ids):
+    return model(torch.stack([ids, ids.cumsum(0)], -1))[-1].square().mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "loss_fn", "ranks", "micro_batches"),
+    [("graphs", pooled, 3, 1), ("time first", by_step, 3, 1), ("time first", by_step, 1, 2)],
+)
+def test_batches_that_are_not_rows_train_like_one_process(kind, loss_fn, ranks, micro_batches):
+    model, collate = nn.Linear(2, 1), COLLATED[kind][1]
+
+    def train(comm):
+        own, plain = copy.deepcopy(model), copy.deepcopy(model)
+        loader = DataLoader(Recorded(sequence), 5, collate_fn=collate)
+        with sw.distribute(own, strategy="ddp", micro_batches=micro_batches) as run:
+            for batch, whole in zip(run.batches(loader), loader, strict=True):
+                (loss := loss_fn(plain, whole)).backward()
+                torch.testing.assert_close(run.backward(loss_fn, batch), loss)
+                torch.testing.assert_close(own.weight.grad, plain.weight.grad)
+                assert not any(
+                    isinstance(x, BatchTensor) for x in leaves_by_path(run.local(batch), "").values()
+                )
+
+    on_ranks(ranks, train)
+
+
 def test_a_collate_fn_draws_the_same_on_any_number_of_ranks():
     def mixup(samples):
         x, weight = torch.tensor(samples), torch.rand(()) * random.random() * np.random.rand()

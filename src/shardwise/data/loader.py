@@ -293,8 +293,9 @@ class LoaderBatches(Batches):
                 iter(inner)
             self._has_workers = True
         with user_code_lock:
-            position = {"start": list(map(_state_of, generators)), "workers": self._has_workers}
-        self._tasks.key = f"{self._epoch} {rng.seed_from(json.dumps(position['start'][:1]))}"
+            start = list(map(_state_of, generators))
+        position = {"start": start, "workers": self._has_workers}
+        self._tasks.key = f"{self._epoch} {rng.seed_from(start[0])}"
         self._tasks.skipped, self._has_workers = skipped, self._has_workers or persists
         return iter(inner) if self._is_stock else map(_read_whole, inner), position
 

@@ -36,7 +36,7 @@ class BatchSplitter:
         self.group = BatchGroup(engine.state.axes.everyone, engine.wait_for_all)
         self._engine, self._device = engine, engine.state.device
         self._is_plain = self.group.parts == 1 and not has_micro_batches
-        self._samples = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._samples = WeakIdKeyDictionary()
         self._has_whole_fields = False
 
     def is_global(self, batch: Any) -> bool:
@@ -56,18 +56,21 @@ class BatchSplitter:
     def samples_in(self, batch: Any) -> int | None:
         """The samples in a batch from `run.batches`: of all ranks if it is global, else of this one."""
         tensors = global_tensors(batch) or _tensors_in(batch)
-        counts = {self._samples.get(each) for each in tensors} - {None}  # type: ignore[no-untyped-call]
+        counts = {self._samples.get(each) for each in tensors} - {None}
         return counts.pop() if len(counts) == 1 else None
 
     def note_samples(self, batch: Any, samples: int | None) -> None:
         """A tensor that comes with batches of several sizes, such as class weights, counts for none."""
         for tensor in _tensors_in(batch):
-            is_alike = self._samples.get(tensor, samples) == samples  # type: ignore[no-untyped-call]
+            is_alike = self._samples.get(tensor, samples) == samples
             self._samples[tensor] = samples if is_alike else None
 
     def note_batch(self, batch: Any, samples: int | None) -> None:
         """For a global batch that the script is about to get."""
         self.note_samples(batch, samples)
+        self._note_whole_fields(batch)
+
+    def _note_whole_fields(self, batch: Any) -> None:
         if self.group.parts > 1 and not self._has_whole_fields:
             fields = leaves_by_path(batch, "").values()
             self._has_whole_fields = not all(isinstance(each, BatchTensor | None) for each in fields)
@@ -77,8 +80,7 @@ class BatchSplitter:
         if self.group.parts > 1:
             agree_on_generators(self.group.comm, self._device, "split()")
         batch = self._split(batch, None, "Give every rank the whole batch, or its own rows to run.join.")
-        if not global_tensors(batch) and self.group.parts > 1:
-            self._has_whole_fields = True
+        self._note_whole_fields(batch)
         return batch
 
     def split_collated(self, batch: Any, samples: int | None) -> Any:
@@ -97,7 +99,10 @@ class BatchSplitter:
             joined = GlobalBatch(self.group.comm, batch, self._device, f"{caller.removeprefix('run.')}()")
         except UsageError as error:
             raise UsageError(f"{error} {_JOIN_REMEDY}") from None
-        return joined.as_global(self.group) if joined.rows else None
+        batch = joined.as_global(self.group) if joined.rows else None
+        if caller == "run.join":  # The script sees no other caller's.
+            self._note_whole_fields(batch)
+        return batch
 
     def local(self, value: Any) -> Any:
         report_crossing(Crossing.SUM)  # A module that takes the batch apart itself needs global tensors.
@@ -231,7 +236,7 @@ def _digest(batch: Any) -> str:
 def local_rows(value: Any, group: BatchGroup) -> Any:
     """This rank's rows of each global tensor, and of each list that is as long as the first."""
     specs: dict[int, ShardSpec] = {}
-    for tensor in (each for each in fields_of(value) if isinstance(each, BatchTensor) and each.ndim):
+    for tensor in (each for each in global_tensors(value) if each.ndim):
         specs.setdefault(
             len(tensor), row_spec(tensor) or ShardSpec.balanced(len(tensor), group.comm.world_size)
         )
@@ -241,6 +246,8 @@ def local_rows(value: Any, group: BatchGroup) -> Any:
         if isinstance(field, Tensor):
             spec = specs[len(field)] if isinstance(field, BatchTensor) and field.ndim else None
             return to_local(field, spec, group).clone()
+        if not has_rows(field) and global_tensors(field):  # A plain object.
+            return map_with_path(lambda _, each: own(each), field, "")
         is_rows = first and has_rows(field) and len(field) == first.length
         return cut_rows(field, first.ranges[group.comm.rank]) if first and is_rows else field
 
