@@ -161,7 +161,7 @@ def _dims_to_split(batch: Any, samples: int | None, packed: list[PackedSequence]
         return {id(each): 0 for each in dense if len(each) == len(dense[0])}
     largest = max(dense, key=Tensor.numel)
     dims = {id(each): each.shape.index(samples) for each in dense if samples in each.shape[:2]}
-    if id(largest) not in dims and len(largest) > samples:  # Such as the nodes of graphs.
+    if id(largest) not in dims and (len(largest) > samples or not dims):  # Graphs' nodes, or packed rows.
         dims |= {id(each): 0 for each in dense if len(each) == len(largest)}
     return dims
 
