@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -27,8 +27,7 @@ from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_tensor import from_local
 from shardwise.engine.gather import all_gather_objects
 from shardwise.errors import UsageError
-from shardwise.layout import Layout, Mesh, Replicate, Shard, ShardSpec, local_boxes
-from shardwise.layout.local import take
+from shardwise.layout import ShardSpec
 
 _ROWS, _LIST, _SHARED = "rows of", "a list of rows", "one value for all rows,"
 
@@ -98,107 +97,47 @@ class GlobalBatch:
 
         return map_fields(keep_own, next(blanks))
 
-    def meta_batch(self, rows: range) -> Any:
-        """These rows of the global batch, with tensors that have only a shape."""
-
-        def to_meta(tensor: Tensor, is_split: bool) -> Tensor:
-            shape = (len(rows), *tensor.shape[1:]) if is_split else tensor.shape
-            return torch.empty(shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
-
-        return self._with(rows, to_meta)
-
-    def signature(self, with_lists: bool) -> int:
-        """Equal for batches that differ only in tensor sizes and values, and perhaps in their lists."""
-        found = leaves_by_path(self.meta_batch(range(self.rows if with_lists else 0)), "batch").items()
-        return hash(repr([(path, (v.dtype, v.ndim) if isinstance(v, Tensor) else v) for path, v in found]))
-
-    def joined(self) -> Any:
-        """All of the global batch."""
-        rows = range(self.rows)
-        needs = [[rows]] * self._comm.world_size
-        return self._with(
-            rows, lambda tensor, is_split: self._fetch(tensor, needs)[0] if is_split else tensor
-        )
-
     def as_global(self, group: BatchGroup) -> Any:
         """The global batch, in tensors of which this rank holds its own rows."""
-        return self._with(
-            range(self.rows),
-            lambda tensor, is_split: from_local(tensor, self.spec, group) if is_split else tensor,
-        )
+        return self._with(lambda tensor: from_local(tensor, self.spec, group))
 
-    def _with(self, rows: range, change: Callable[[Tensor, bool], Tensor]) -> Any:
+    def with_own_rows(self) -> tuple[Any, dict[str, ShardSpec]]:
+        """The batch with its lists joined, and by path the tensors that hold only this rank's rows."""
+        split = {id(value) for value in itertools.compress(self._fields, self._split)}
+        batch = self._with(lambda tensor: tensor)
+        found = leaves_by_path(batch, "batch").items()
+        return batch, {path: self.spec for path, value in found if id(value) in split}
+
+    def _with(self, change: Callable[[Tensor], Tensor]) -> Any:
         places = itertools.count()
 
         def changed(value: Any) -> Any:
             if (at := next(places)) in self._lists:
-                return self._lists[at][rows.start : rows.stop]
-            return change(value, self._split[at]) if isinstance(value, Tensor) else value
+                return self._lists[at]
+            return change(value) if self._split[at] else value
 
         return map_fields(changed, self._batch)
 
-    def tensors(self) -> dict[str, tuple[Tensor, bool]]:
-        """This rank's tensors by their paths in a graph, each with whether it has a row for each row."""
-        split = {id(value) for value in itertools.compress(self._fields, self._split)}
-        found = leaves_by_path(self._batch, "batch").items()
-        return {path: (value, id(value) in split) for path, value in found if isinstance(value, Tensor)}
 
-    @property
-    def elements(self) -> int:
-        """Of the tensors that have rows, on all ranks together."""
-        split = itertools.compress(self._fields, self._split)
-        return self.rows * sum(tensor.shape[1:].numel() for tensor in split)
+def fetch_rows(comm: Communicator, tensor: Tensor, spec: ShardSpec, needs: list[list[range]]) -> list[Tensor]:
+    """The rows in each of this rank's ranges. `needs` has every rank's."""
+    held = spec.ranges
+    mine, ranges = held[comm.rank], needs[comm.rank]
 
-    @property
-    def own_rows(self) -> range:
-        return self.spec.ranges[self._comm.rank]
+    def cut(rows: range) -> Tensor:
+        return tensor[rows.start - mine.start :][: len(rows)]
 
-    def deliver(
-        self, micro_batches: Sequence[tuple[range, Mapping[str, Layout]]], mesh: Mesh
-    ) -> list[dict[str, Tensor]]:
-        """This rank's pieces of each micro-batch, given its rows and each tensor's layout on a stage."""
-        comm, delivered = self._comm, list[dict[str, Tensor]]({} for _ in micro_batches)
-        for path, (tensor, is_split) in self.tensors().items():
-            wanted = [(at, rows, own[path]) for at, (rows, own) in enumerate(micro_batches) if path in own]
-            pieces = [tensor.detach()] * len(wanted)
-            if is_split and wanted:
-                needs = [
-                    [_needed(*each[1:], mesh, rank % mesh.size) for each in wanted]
-                    for rank in range(comm.world_size)
-                ]
-                pieces = self._fetch(tensor.detach(), needs)
-            for (at, _, layout), piece in zip(wanted, pieces, strict=True):
-                rest = tuple(Replicate() if is_split and each == Shard(0) else each for each in layout)
-                delivered[at][path] = take(piece, rest, mesh, comm.rank % mesh.size).contiguous()
-        return delivered
-
-    def _fetch(self, tensor: Tensor, needs: list[list[range]]) -> list[Tensor]:
-        """The rows in each of this rank's ranges. `needs` has every rank's."""
-        comm, held = self._comm, self.spec.ranges
-        mine, ranges = held[comm.rank], needs[comm.rank]
-
-        def cut(rows: range) -> Tensor:
-            return tensor[rows.start - mine.start :][: len(rows)]
-
-        if all(
-            _within(rows, own) == rows for own, theirs in zip(held, needs, strict=True) for rows in theirs
-        ):
-            return list(map(cut, ranges))
-        # Ranges and ranks both come in the order of the rows, so what arrives is in that order too.
-        received = tensor.new_empty(sum(map(len, ranges)), *tensor.shape[1:])
-        if all(sum(map(len, theirs)) == self.rows for theirs in needs):
-            comm.all_gather(received, tensor, counts=self.spec.sizes)
-        else:
-            outgoing = [[_within(rows, mine) for rows in theirs] for theirs in needs]
-            sent = torch.cat([cut(rows) for theirs in outgoing for rows in theirs])
-            comm.all_to_all(received, sent, counts=[sum(map(len, theirs)) for theirs in outgoing])
-        return list(received.split(list(map(len, ranges))))
-
-
-def _needed(rows: range, layout: Layout, mesh: Mesh, place: int) -> range:
-    by_rows = tuple(each if each == Shard(0) else Replicate() for each in layout)
-    boxes = local_boxes([len(rows)], by_rows, mesh, place)
-    return rows[boxes[0].start[0] :][: boxes[0].size[0]] if boxes else rows[:0]
+    if all(_within(rows, own) == rows for own, theirs in zip(held, needs, strict=True) for rows in theirs):
+        return list(map(cut, ranges))
+    # Ranges and ranks both come in the order of the rows, so what arrives is in that order too.
+    received = tensor.new_empty(sum(map(len, ranges)), *tensor.shape[1:])
+    if all(sum(map(len, theirs)) == spec.length for theirs in needs):
+        comm.all_gather(received, tensor, counts=spec.sizes)
+    else:
+        outgoing = [[_within(rows, mine) for rows in theirs] for theirs in needs]
+        sent = torch.cat([cut(rows) for theirs in outgoing for rows in theirs])
+        comm.all_to_all(received, sent, counts=[sum(map(len, theirs)) for theirs in outgoing])
+    return list(received.split(list(map(len, ranges))))
 
 
 def _within(rows: range, others: range) -> range:

@@ -19,7 +19,7 @@ from shardwise.data.batches import Batches
 from shardwise.eager.engine import EagerEngine
 from shardwise.eager.steps import EagerSteps
 from shardwise.engine.batch_group import Crossing, report_crossing
-from shardwise.engine.batch_tensor import BatchTensor, global_tensors
+from shardwise.engine.batch_tensor import BatchTensor
 from shardwise.engine.gather import join_rows
 from shardwise.engine.gathered import gathered, unsharded_model
 from shardwise.engine.loss import LossAccumulator, LossFn, check_function
@@ -181,7 +181,7 @@ class Run:
         if self._engine.is_gathered:
             raise UsageError("run.backward cannot train inside run.gathered(). Call it outside.")
         with self._meter.backward():
-            accumulator = self._steps.backward(loss_fn, self._for_steps(batch), self.loss_scale)
+            accumulator = self._steps.backward(loss_fn, batch, self.loss_scale)
         if self._state.in_local_sgd_phase and not accumulator.weight:  # The batch is with the other replicas.
             self.metrics, result = {}, torch.zeros((), device=self.device)
         else:
@@ -205,13 +205,13 @@ class Run:
             )
         with self._meter.aside("evaluate()"):
             source = batches.whole_epoch() if isinstance(batches, Batches) else batches
-            return self._conclude(self._steps.evaluate(loss_fn, map(self._for_steps, source)))
+            return self._conclude(self._steps.evaluate(loss_fn, source))
 
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`fn(model, batch)` for the global batch, without gradients. Every rank gets all the rows."""
         check_function("run.predict", fn)
         with self._meter.aside("predict()"):
-            return self._steps.predict(fn, self._for_steps(batch))
+            return self._steps.predict(fn, batch)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """All of a global tensor, differentiably, or every rank's rows of a plain one."""
@@ -330,12 +330,6 @@ class Run:
     def __repr__(self) -> str:
         plan = self.plan or "not yet planned"
         return f"Run(rank {self.rank} of {self.world_size}, {plan}, on {self.comm.backend})"
-
-    def _for_steps(self, batch: Any) -> Any:
-        """A graph strategy joins the ranks' rows itself."""
-        return (
-            batch if isinstance(self._steps, EagerSteps) or not global_tensors(batch) else self.local(batch)
-        )
 
     def _conclude(self, accumulator: LossAccumulator, stacklevel: int = 3) -> Tensor:
         if accumulator.is_inexact() and not self._warned:

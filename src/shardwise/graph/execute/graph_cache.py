@@ -1,5 +1,6 @@
 """Caches the captured graphs of a script's functions, and each graph's program for each size."""
 
+import enum
 import functools
 import hashlib
 import logging
@@ -37,6 +38,14 @@ _log = logging.getLogger(__name__)
 
 _MOST_ENTRIES, _MOST_PROGRAMS = 8, 128
 _MANY_CAPTURES = 10
+
+
+class Cut(enum.Enum):
+    """How the losses of micro-batches make up the batch's."""
+
+    NONE = enum.auto()
+    MEAN = enum.auto()
+    SUM = enum.auto()
 
 
 class CachedGraph:
@@ -116,8 +125,8 @@ class CacheEntry:
     snapshot: Snapshot
     gradients: bool
     graphs: list[CachedGraph] = field(default_factory=list)
-    micro_batches: dict[int, int] = field(default_factory=dict)
-    """How many are exact, for each structure of batch."""
+    cuts: dict[int, Cut] = field(default_factory=dict)
+    """Whether micro-batches are exact, for each structure of batch."""
 
     def __post_init__(self) -> None:
         self._first = dict(self.snapshot.values)

@@ -1,7 +1,8 @@
 """`Run`'s steps under a graph strategy, which computes `loss_fn` of the global batch itself.
 
-`GraphSteps` joins the ranks' batches, finds the plan and chooses the number of micro-batches. An `Execution`
-then runs that one call: it delivers each micro-batch's inputs, runs the programs and collects the results.
+`GraphSteps` takes a global batch or joins the ranks' rows, finds the plan and chooses the number of
+micro-batches. An `Execution` then runs that one call: it delivers each micro-batch's inputs, runs the
+programs and collects the results.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._torch.autograd import accumulation_hooks, gradient_hooks, leaves_behind, version
-from shardwise.eager.steps import check_divisible, evaluating
+from shardwise.eager.steps import evaluating, single_row_error
 from shardwise.engine.base import TrainingState
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.gathered import unsharded_model
@@ -28,10 +29,11 @@ from shardwise.errors import CaptureError, PlanError, ShardwiseWarning, UsageErr
 from shardwise.graph.execute import plan_cache
 from shardwise.graph.execute.engine import GraphEngine
 from shardwise.graph.execute.executor import MicroBatch, Scale
-from shardwise.graph.execute.graph_cache import CachedCall, CachedGraph, GraphCache, splits_classes
+from shardwise.graph.execute.graph_cache import CachedCall, CachedGraph, Cut, GraphCache, splits_classes
+from shardwise.graph.execute.micro_batches import Trial, proved_cut, refuse_interaction, tried_cut
 from shardwise.graph.execute.plan_cache import CachedPlan
+from shardwise.graph.execute.step_batch import StepBatch, check_dense
 from shardwise.graph.ir import GRADIENT, TARGETS, UPDATE, StepIR, Weighting
-from shardwise.graph.ir.batch_dim import adds_up
 from shardwise.graph.trace.result import Kind
 from shardwise.layout import ShardSpec
 from shardwise.plan import Plan, stage_mesh
@@ -48,8 +50,14 @@ _log = logging.getLogger(__name__)
 _NOT_SPLIT = (
     "The rows of a batch may interact in this step, or its loss may not be their mean, "
     "or a parameter's hook may need the whole gradient, so it is not split into micro-batches. "
-    "Pass micro_batches= to split it all the same."
+    "Pass micro_batches= to have that checked by values."
 )
+_NOT_SPLIT_AS_ASKED = (
+    "Micro-batches cannot be shown to give one device's result for this step, so it runs as one, which takes "
+    "more memory. Divide all the terms that come from the batch by one count, or return "
+    "sw.Loss(mean, weight=count), and remove any gradient hooks."
+)
+_FEWEST_TRIAL_ROWS = 4
 
 
 class GraphSteps:
@@ -80,24 +88,35 @@ class GraphSteps:
         with self.engine.running("backward()", TrainingState.FORWARD_BACKWARD):
             global_batch = self._join(batch, "backward()")
             _check_trainable(self._model, global_batch)
-            if (count := self._request.micro_batches or 1) > 1 and not self._randomness.calls["backward"]:
-                check_divisible(self.engine, count, global_batch.rows, global_batch.rows)
+            is_first = not self._randomness.calls["backward"]
+            if is_first and (count := self._request.micro_batches or 1) > 1 and global_batch.rows == 1:
+                if self.splitter.samples_in(batch) != 1:
+                    raise single_row_error(count)
             if (drift := self._state.drift).is_due(self._comm):
                 drift.check(
                     self._comm, self._comm.exchange(drift.report(self._comm, is_due=True), "backward()")
                 )
             execution = self._prepare(loss_fn, global_batch, gradients=True)
-            return execution.backward(self._randomness.key("backward"), loss_scale)
+            key = self._randomness.key("backward")
+            accumulator = execution.backward(key, loss_scale)
+            if (
+                execution.is_clamped and not accumulator.weight
+            ):  # No gradient was added, not even a penalty's.
+                call = self._graph_cache.find(loss_fn, gradients=True)
+                return self._execution(call, global_batch, [range(global_batch.rows)]).backward(
+                    key, loss_scale
+                )
+            return accumulator
 
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> LossAccumulator:
         """A rank that has run out of batches goes on with no rows."""
         accumulator, source = LossAccumulator(), iter(batches)
         with self.engine.running("evaluate()", TrainingState.FORWARD):
             while True:
-                global_batch = GlobalBatch(self._comm, next(source, None), self._state.device, "evaluate()")
-                if not global_batch.exists:
+                global_batch, exists = self._step_batch(next(source, None), "evaluate()")
+                if not exists:
                     return accumulator
-                accumulator.add(0, self._evaluate(loss_fn, global_batch) if global_batch.rows else [])
+                accumulator.add(0, self._evaluate(loss_fn, global_batch) if global_batch else [])
 
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         global_batch = self._join(batch, "predict()")
@@ -107,7 +126,7 @@ class GraphSteps:
                 return fn(self._model, global_batch.joined())
         with self.engine.running("predict()", TrainingState.FORWARD):
             call = self._graph_cache.find(fn, gradients=False)
-            execution = Execution(self.engine, self.plan, call, global_batch, 1, self._checksums)
+            execution = self._execution(call, global_batch, [range(global_batch.rows)])
             return execution.predict(self._randomness.key("predict()"))
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -121,10 +140,10 @@ class GraphSteps:
         if self.plan is None:
             self._cached_plan = CachedPlan(**saved) if saved else None
 
-    def _evaluate(self, loss_fn: LossFn, global_batch: GlobalBatch) -> list[Any]:
+    def _evaluate(self, loss_fn: LossFn, global_batch: StepBatch) -> list[Any]:
         if self.engine.is_gathered:
             with evaluating(self._model), self._eagerly("evaluate()"):
-                return [measure_loss(loss_fn, self._model, global_batch.joined(), global_batch.rows)[1]]
+                return [measure_loss(loss_fn, self._model, global_batch.joined(), global_batch.samples)[1]]
         if self.plan is None:
             # The plan is to serve for training too, if this function can be differentiated.
             with contextlib.suppress(CaptureError), torch.enable_grad():
@@ -141,22 +160,42 @@ class GraphSteps:
         with torch.no_grad(), lowered, self._randomness.stream(kind, alike=True):
             yield
 
-    def _join(self, batch: Any, label: str) -> GlobalBatch:
-        global_batch = GlobalBatch(self._comm, batch, self._state.device, label)
-        if not global_batch.rows:
+    def _step_batch(self, batch: Any, label: str) -> tuple[StepBatch | None, bool]:
+        """None if it has no rows, and whether any rank gave a batch."""
+        comm, device = self._comm, self._state.device
+        if batch is not None and (self.splitter.is_global(batch) or comm.world_size == 1):
+            given = StepBatch(comm, batch, device, self.splitter.samples_in(batch))
+            return given if given.rows else None, True
+        check_dense(batch)
+        joined = GlobalBatch(comm, batch, device, label)
+        if not joined.rows:
+            return None, joined.exists
+        batch, own_rows = joined.with_own_rows()
+        return StepBatch(comm, batch, device, joined.rows, own_rows), True
+
+    def _join(self, batch: Any, label: str) -> StepBatch:
+        if not (global_batch := self._step_batch(batch, label)[0]):
             raise UsageError(f"No rank had a row for {label}. Pass a batch that is not empty.")
         return global_batch
 
-    def _prepare(self, loss_fn: LossFn, global_batch: GlobalBatch, *, gradients: bool) -> "Execution":
+    def _prepare(self, loss_fn: LossFn, global_batch: StepBatch, *, gradients: bool) -> "Execution":
         call = self._graph_cache.find(loss_fn, gradients)
         plan = self._planned(call, global_batch)
         if self._cached_plan and gradients:
             self._cached_plan.elements = max(self._cached_plan.elements, global_batch.elements)
-        wanted = self._request.micro_batches or self._exact_micro_batches(plan, call, global_batch)
-        count = min(wanted, global_batch.rows)
-        return Execution(self.engine, plan, call, global_batch, count, self._checksums)
+        count = min(self._request.micro_batches or plan.micro_batches, global_batch.rows)
+        is_wanted = count > 1 or (plan.cuts and global_batch.rows > 1 and not self._request.micro_batches)
+        cut = self._cut(plan, call, global_batch, count) if is_wanted else Cut.NONE
+        ranges = ShardSpec.balanced(global_batch.rows, 1 if cut is Cut.NONE else count).ranges
+        return self._execution(call, global_batch, ranges, cut)
 
-    def _planned(self, call: CachedCall, global_batch: GlobalBatch) -> Plan:
+    def _execution(
+        self, call: CachedCall, global_batch: StepBatch, ranges: Sequence[range], cut: Cut = Cut.NONE
+    ) -> "Execution":
+        assert self.plan is not None
+        return Execution(self.engine, self.plan, call, global_batch, ranges, cut, self._checksums)
+
+    def _planned(self, call: CachedCall, global_batch: StepBatch) -> Plan:
         if self.plan:
             return self.plan
         strategy = self._strategy
@@ -165,7 +204,7 @@ class GraphSteps:
             self.engine.apply_plan(plan)
         return plan
 
-    def _find_plan(self, strategy: StrategySpec, call: CachedCall, global_batch: GlobalBatch) -> Plan:
+    def _find_plan(self, strategy: StrategySpec, call: CachedCall, global_batch: StepBatch) -> Plan:
         # Every rank captures, so that all raise if the step cannot be captured.
         call.graph(global_batch.meta_batch(range(global_batch.rows)))
         common = list(call.entry.graphs)
@@ -182,51 +221,71 @@ class GraphSteps:
         call.entry.graphs[:] = common  # The solving rank's own would make its later choices differ.
         return self._cached_plan.read()
 
-    def _workload(self, call: CachedCall, global_batch: GlobalBatch, split_classes: bool) -> Workload:
+    def _workload(self, call: CachedCall, global_batch: StepBatch, split_classes: bool) -> Workload:
         def ir_at(rows: int) -> StepIR:
             meta_batch = global_batch.meta_batch(range(rows))
-            return call.ir(meta_batch, split_classes, steady=global_batch.rows % rows == 0)
+            try:
+                return call.ir(meta_batch, split_classes, steady=global_batch.rows % rows == 0)
+            except CaptureError:
+                if rows == global_batch.rows:
+                    raise
+                return ir_at(global_batch.rows)  # The batch cannot be cut, so this is what will run.
 
         states = plan_cache.states_kept(self._optimizers)
         return Workload(ir_at, global_batch.rows, aliases_of(self._model), states)
 
-    def _exact_micro_batches(self, plan: Plan, call: CachedCall, global_batch: GlobalBatch) -> int:
+    def _cut(self, plan: Plan, call: CachedCall, global_batch: StepBatch, count: int) -> Cut:
         """The planner's number was exact for the function that it saw. It must be shown to be for each."""
-        if (plan.micro_batches == 1 and not plan.cuts) or global_batch.rows == 1:
-            return 1
         entry = call.entry
-        if (signature := global_batch.signature(entry.reads_lists)) not in (known := entry.micro_batches):
-            is_exact = self._is_divisible(plan, call, global_batch)
-            signature = global_batch.signature(
-                entry.reads_lists
-            )  # Judging may have captured the first graph.
-            known[signature] = plan.micro_batches if is_exact else 1
-            if entry.gradients and not is_exact:
-                warnings.warn(_NOT_SPLIT, ShardwiseWarning, stacklevel=1)
-        return known[signature]
+        if (signature := global_batch.signature(entry.reads_lists)) not in entry.cuts:
+            cut = self._judge(call, global_batch, count, splits_classes(plan))
+            signature = global_batch.signature(entry.reads_lists)  # It may now have its first graph.
+            entry.cuts[signature] = cut
+            if entry.gradients and cut is Cut.NONE:
+                message = _NOT_SPLIT_AS_ASKED if self._request.micro_batches else _NOT_SPLIT
+                warnings.warn(message, ShardwiseWarning, stacklevel=1)
+        return entry.cuts[signature]
 
-    def _is_divisible(self, plan: Plan, call: CachedCall, global_batch: GlobalBatch) -> bool:
-        workload = self._workload(call, global_batch, splits_classes(plan))
+    def _judge(self, call: CachedCall, global_batch: StepBatch, count: int, split_classes: bool) -> Cut:
         # A hook would see each micro-batch's gradient, and need not be linear.
-        has_hooks = call.entry.gradients and any(map(gradient_hooks, self._model.parameters()))
-        if has_hooks or not workload.divisible:
-            return False
-        count = min(plan.micro_batches, global_batch.rows)
-        first = global_batch.meta_batch(ShardSpec.balanced(global_batch.rows, count).ranges[0])
-        return adds_up(
-            *workload.at(1), call.ir(first, splits_classes(plan), steady=global_batch.rows % count == 0)
-        )
+        if call.entry.gradients and any(map(gradient_hooks, self._model.parameters())):
+            return Cut.NONE
+        cut = proved_cut(call, global_batch, count, split_classes)
+        if cut is not Cut.NONE or not self._request.micro_batches:
+            return cut
+        whole = call.ir(global_batch.meta_batch(range(global_batch.rows)), split_classes, steady=True)
+        try:
+            refuse_interaction(call, global_batch, count, split_classes)
+            return tried_cut(whole, global_batch, functools.partial(self._trial, call, global_batch, count))
+        except UsageError:
+            if call.entry.gradients:
+                raise
+            return Cut.NONE  # An evaluation keeps no activations, so it needs no micro-batches.
+
+    def _trial(self, call: CachedCall, global_batch: StepBatch, count: int) -> Trial | None:
+        """Runs forward on about as many rows as a micro-batch has. Dropout is turned off for it."""
+        rows = min(global_batch.rows, max(_FEWEST_TRIAL_ROWS, global_batch.rows // count))
+        is_random = call.graph(global_batch.meta_batch(range(global_batch.rows))).step.inputs_of(Kind.SEED)
+        with evaluating(self._model) if is_random else contextlib.nullcontext():
+            forward = self._graph_cache.find(call.function, gradients=False)
+            step = forward.graph(global_batch.meta_batch(range(rows)), steady=True).step
+            if step.inputs_of(Kind.SEED) or step.updates:
+                return None
+            (whole,) = self._execution(forward, global_batch, [range(rows)]).evaluate(0)
+            halves = self._execution(forward, global_batch, ShardSpec.balanced(rows, 2).ranges).evaluate(0)
+        (mean := LossAccumulator()).add(0, halves)
+        return Trial(LocalLoss(*whole).value, mean, sum(LocalLoss(*each).value for each in halves))
 
 
-def _check_trainable(model: nn.Module, global_batch: GlobalBatch) -> None:
+def _check_trainable(model: nn.Module, global_batch: StepBatch) -> None:
     for name, parameter in model.named_parameters():
         if accumulation_hooks(parameter):
             raise UsageError(
                 f"{name} has a post-accumulate-grad hook, which a graph would never call. "
                 "Remove it, and do its work after run.backward."
             )
-    for path, (tensor, has_rows) in global_batch.tensors().items():
-        if has_rows and any(isinstance(leaf, nn.Parameter) for leaf in leaves_behind(tensor)):
+    for path, tensor in global_batch.own_tensors().items():
+        if any(isinstance(leaf, nn.Parameter) for leaf in leaves_behind(tensor)):
             raise UsageError(
                 f"{path} was computed from parameters, which would get only this rank's part of their "
                 "gradient. Put them in the model and compute it inside loss_fn, or detach it."
@@ -236,6 +295,7 @@ def _check_trainable(model: nn.Module, global_batch: GlobalBatch) -> None:
 # --- One call, in micro-batches ---
 
 _ALWAYS_READ_BYTES = 1 << 18
+_COUNTED = (Weighting.COUNTED, Weighting.CLAMPED)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -269,16 +329,15 @@ class Execution:
         engine: GraphEngine,
         plan: Plan,
         call: CachedCall,
-        global_batch: GlobalBatch,
-        count: int,
+        global_batch: StepBatch,
+        row_ranges: Sequence[range],
+        cut: Cut,
         checksums: Checksums,
     ) -> None:
         self._engine, self._comm, self._plan, self._global_batch = engine, engine.comm, plan, global_batch
-        row_ranges = ShardSpec.balanced(global_batch.rows, count).ranges
+        self._cut, steady = cut, len(set(map(len, row_ranges))) == 1
         meta_batches = [global_batch.meta_batch(rows) for rows in row_ranges]
-        graphs = [
-            call.graph(meta_batch, steady=global_batch.rows % count == 0) for meta_batch in meta_batches
-        ]
+        graphs = [call.graph(meta_batch, steady=steady) for meta_batch in meta_batches]
         self._inputs = {graph: graph.inputs(engine.state.model, call.now) for graph in dict.fromkeys(graphs)}
         self._given = {name: tensor for own in self._inputs.values() for name, tensor in own.items()}
         rank, early = self._comm.rank, self._comm.overlaps
@@ -294,6 +353,11 @@ class Execution:
             raise
         self._check_alike(checksums)
 
+    @property
+    def is_clamped(self) -> bool:
+        """Whether each of several micro-batches divides by a clamped count of its own."""
+        return len(self._batches) > 1 and self._batches[0].program.weighting is Weighting.CLAMPED
+
     def backward(self, seed: int, loss_scale: float) -> LossAccumulator:
         """A micro-batch goes backward before the later ones' weights are known. So each is divided by a
         guess at their total, which is corrected at the end if it was wrong."""
@@ -303,8 +367,12 @@ class Execution:
         def scale(index: int) -> float:
             nonlocal guess
             local_losses.append(local_loss := self._local_loss(self._batches[index]))
+            if len(self._batches) == 1 and self._batches[0].program.weighting in _COUNTED:
+                local_losses[0] = local_loss = local_loss._replace(weight=1.0)  # Even if nothing counts.
             guess = guess or local_loss.weight * self._global_batch.rows / len(self._batches[index].rows)
-            return local_loss.weight and local_loss.weight / guess * loss_scale
+            return local_loss.weight and local_loss.weight / guess * loss_scale * self._gain(
+                self._batches[index]
+            )
 
         gradients.load_grads()
         gradients.stash_grads()
@@ -317,6 +385,7 @@ class Execution:
             gradients.unstash_grads(factor)
         finally:
             gradients.store_grads(deferred=False)
+        self._check_counts(last_losses)
         self._pass_on_gradients(factor)
         return accumulator
 
@@ -324,6 +393,7 @@ class Execution:
         self._run(seed)
         local_losses = [self._local_loss(each) for each in self._batches if "loss" in each.outputs]
         last: list[Any] = self._comm.exchange(local_losses, "the end of evaluate()")[-1]
+        self._check_counts(last)
         return last
 
     def predict(self, seed: int) -> Any:
@@ -402,24 +472,37 @@ class Execution:
                 continue
             terms = [self._broadcast(each, output, each.outputs.get(output)) for each in self._batches]
             name = output.removeprefix(GRADIENT)
-            if name in self._given:
-                tensor, has_rows = self._given[name], False
-            else:
-                tensor, has_rows = self._global_batch.tensors()[name]
+            tensor = self._given[name] if name in self._given else self._global_batch.tensors[name]
             if tensor.requires_grad:
-                rows = self._global_batch.own_rows
-                total = torch.cat(terms)[rows.start : rows.stop] if has_rows else torch.stack(terms).sum(0)
+                is_given = name in self._given
+                total = torch.stack(terms).sum(0) if is_given else self._global_batch.gradient(name, terms)
                 total = total * factor
                 tensors.append(tensor)
                 totals.append(torch.empty_like(tensor).copy_(total) if is_sharded(tensor) else total)
         if tensors:  # In one pass, since they may come from one computation.
             torch.autograd.backward(tensors, totals)
 
+    def _check_counts(self, local_losses: Sequence[Any]) -> None:
+        if self.is_clamped and any(0 < LocalLoss(*each).weight < 1 for each in local_losses):
+            raise UsageError(
+                "The loss divides by a clamped count, which is between 0 and 1 in a micro-batch, so the clamp "
+                "may change the result. Return sw.Loss(total / count, weight=count), or drop micro_batches=."
+            )
+
+    def _gain(self, batch: _PreparedBatch) -> float:
+        """What makes a sum the mean of its micro-batches' losses, weighted by their rows."""
+        return self._global_batch.rows / len(batch.rows) if self._cut is Cut.SUM else 1.0
+
     def _local_loss(self, batch: _PreparedBatch) -> LocalLoss:
-        outputs, rows = batch.outputs, len(batch.rows)
+        local_loss = self._weighted(batch)
+        return local_loss._replace(value=local_loss.value * self._gain(batch))
+
+    def _weighted(self, batch: _PreparedBatch) -> LocalLoss:
+        outputs = batch.outputs
+        rows = len(batch.rows) * self._global_batch.samples / self._global_batch.rows
         result = batch.graph.result(outputs, batch.meta_batch)
         match batch.program.weighting:
-            case Weighting.TARGETS:
+            case Weighting.TARGETS | Weighting.COUNTED | Weighting.CLAMPED:
                 return local_loss_of(result, rows, outputs[TARGETS].item(), [])
             case Weighting.MIXED:
                 per_row = [outputs[TARGETS].item() / rows] if TARGETS in outputs else None

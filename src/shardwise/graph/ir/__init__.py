@@ -65,6 +65,11 @@ class Weighting(enum.StrEnum):
     GIVEN = "given"  # `loss_fn` returns a weight
     TARGETS = "targets"  # one mean cross-entropy: exact by its counted targets
     ROWS = "rows"  # a sum of means: exact by the rows
+    COUNTED = "counted"  # sums divided by one count, and terms without the batch: exact by that count
+    CLAMPED = "clamped"  # the same, with a count that is clamped to at most 1 from below
+    SUMS = "sums"  # sums alone: exact if they are added
+    NONLINEAR = "nonlinear"  # does more with a total over the rows than scale it
+    UNEQUAL = "unequal"  # terms that are divided by different counts
     MIXED = "mixed"  # a cross-entropy among other terms: by the rows, if its targets are spread evenly
     ASSUMED = "assumed"  # by the rows, if it is the mean that it should be
 

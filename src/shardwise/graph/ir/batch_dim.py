@@ -1,18 +1,15 @@
 """Follows the batch dimension through the IR: whether samples interact, and what the loss is the mean of."""
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-from torch import fx
 
 from shardwise.graph.ir import STORED, UPDATE, Op, OpSignature, Role, StepIR, Weighting
+from shardwise.graph.ir.weighting import ADDING, REDUCING, SCALING
 from shardwise.layout import Partial, Placement, Shard
 from shardwise.rules.call import Spec
-from shardwise.rules.propagation import Site
 from shardwise.rules.strategy import Strategy
 
 # --- Splitting the batch ---
@@ -56,7 +53,7 @@ def find_row_split(ir: StepIR, rows: int) -> RowSplit:
                 pending += [(each, p) for each, p in tensors if isinstance(p, Shard)]
             fits = index in chosen and op.signature.strategies[chosen[index]].placements[place] == shard
             independent &= fits and not op.signature.name.startswith(_COUNTING)
-    return RowSplit(chosen, independent and not _totals_mix_rows(ir, chosen))
+    return RowSplit(chosen, independent and not totals_mix_rows(ir, chosen))
 
 
 def with_rows(ir: StepIR, split: RowSplit, rows: int, fewer: int) -> StepIR:
@@ -81,7 +78,7 @@ def _strategy_with(signature: OpSignature, place: int, shard: Placement) -> int 
     return next((i for i, each in enumerate(signature.strategies) if each.placements[place] == shard), None)
 
 
-def _totals_mix_rows(ir: StepIR, chosen: dict[int, int]) -> bool:
+def totals_mix_rows(ir: StepIR, chosen: dict[int, int]) -> bool:
     """Whether forward applies a total over all rows to each of them, as BatchNorm does, or does more with
     totals than add them up, as a loss on a covariance does. `adds_up` judges what is done to scalars."""
     totals: set[int] = set()
@@ -136,37 +133,45 @@ def _shrunk(signature: OpSignature, strategy: int, rows: int, fewer: int) -> OpS
 
 # --- What the loss is the mean of ---
 
-_SCALING = {"mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "neg", "_to_copy", "alias", "clone"}
-_ADDING = {"add.Tensor", "sub.Tensor"}
-_REDUCING = {"mean", "mean.dim", "sum", "sum.dim_IntList"}
-
-
-def weighting_of(loss: fx.Node, sites: Mapping[fx.Node, Site]) -> tuple[Weighting, fx.Node | None]:
-    """How to weight the loss, and the node that counts the targets of its cross-entropy, if it has one."""
-    terms = _terms(loss, sites)
-    count = _count(terms[0])
-    if count and all(_is_smoothing(term, count.all_input_nodes[0]) for term in terms[1:]):
-        return Weighting.TARGETS, count
-    if count := next(filter(None, map(_count, sites)), None):
-        return Weighting.MIXED, count
-    if any(site.call.name.startswith("nll_loss") and site.call["reduction"] for site in sites.values()):
-        return Weighting.MIXED, None
-    means = all(term in sites and sites[term].rule.reduction == "mean" for term in terms)
-    return Weighting.ROWS if means else Weighting.ASSUMED, None
-
 
 def adds_up(whole: StepIR, split: RowSplit, part: StepIR) -> bool:
-    """Whether a loss that ends in a mean is made up of those of its micro-batches, such as `part`.
+    """Whether a loss is made up of those of its micro-batches, such as `part`, as its weighting says.
 
-    It is not if it sums the rows first, computes with their number, or does more with a mean than scale it.
+    A mean is not if it sums the rows first, computes with their number, or is more than scaled.
     Where a weight is given, a sum may be divided by anything, which is taken to be that weight.
     """
     if whole.weighting is Weighting.GIVEN:
         return _is_mean_of_rows(_loss_ancestors(whole, _all_but_divisor), split, is_weighted=True)
     ancestors = _loss_ancestors(whole)
-    if whole.weighting is Weighting.ROWS and not _is_mean_of_rows(ancestors, split):
+    if whole.weighting in (Weighting.COUNTED, Weighting.CLAMPED, Weighting.SUMS):
+        if _reductions(ancestors, split) != {"sum"}:
+            return False
+    elif whole.weighting not in (Weighting.TARGETS, Weighting.ROWS, Weighting.ASSUMED):
+        return False
+    if whole.weighting in (Weighting.ROWS, Weighting.ASSUMED) and not _is_mean_of_rows(ancestors, split):
         return False
     return _numbers(ancestors.values()) == _numbers(_loss_ancestors(part).values())
+
+
+def updates_from_batch(ir: StepIR) -> list[str]:
+    """The inputs, such as BatchNorm's statistics, whose new values are computed from the batch."""
+    return [
+        op.name.removeprefix(UPDATE)
+        for op in ir.ops
+        if op.name.startswith(UPDATE)
+        and any(each.role is Role.BATCH for each in ir.ancestors(op.operands, range(len(ir.ops))).values())
+    ]
+
+
+def _reductions(ops: Mapping[int, Op], split: RowSplit) -> set[str | None]:
+    """The ways in which these operators reduce over the rows."""
+    return {
+        rule.reduction
+        for index, op in ops.items()
+        if index in split.strategies
+        and (rule := op.signature.rule)
+        and any(isinstance(p, Partial) for p in op.signature.strategies[split.strategies[index]].outputs)
+    }
 
 
 def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit, *, is_weighted: bool = False) -> bool:
@@ -176,8 +181,8 @@ def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit, *, is_weighted: boo
         operands = _all_but_divisor(op) if is_weighted else op.operands
         if places := [place for place, value in enumerate(operands) if value in means]:
             # Adding a constant to each part spoils a sum, but not a mean.
-            is_scaled = signature.name in _SCALING and places == [0]
-            if not (is_scaled or signature.name in _ADDING | _REDUCING or _is_linear_in(signature, places)):
+            is_scaled = signature.name in SCALING and places == [0]
+            if not (is_scaled or signature.name in ADDING | REDUCING or _is_linear_in(signature, places)):
                 return False
             means.update(op.results)
         elif (strategy := split.strategies.get(index)) is not None and any(
@@ -209,44 +214,3 @@ def _numbers(ops: Iterable[Op]) -> set[tuple[str, float]]:
         for name, value in rule.call.named.items()
         if isinstance(value, int | float) and value == value and (name, value) != ("alpha", 1)
     }
-
-
-def _terms(node: fx.Node, sites: Mapping[fx.Node, Site]) -> list[fx.Node]:
-    """The values of which `node` is a sum with constant factors."""
-    if site := sites.get(node):
-        name = site.call.name
-        # The mean or sum of a scalar is that scalar.
-        is_idle = name in _REDUCING and not site.call.operands[0].shape
-        if is_idle or name in _ADDING or (name in _SCALING and site.operands == node.args[:1]):
-            return [term for operand in site.operands for term in _terms(operand, sites)]
-    return [node]
-
-
-def _count(node: fx.Node) -> fx.Node | None:
-    """The divisor, if `node` is a mean cross-entropy as `decompose` writes it."""
-    parts = node.all_input_nodes
-    if str(node.target) != "aten.div.Tensor" or [part.target for part in parts] != [operator.getitem] * 2:
-        return None
-    total, count = (part.all_input_nodes[0] for part in parts)
-    return parts[1] if total is count and str(total.target).startswith("aten.nll_loss") else None
-
-
-def _is_smoothing(node: fx.Node, nll: fx.Node) -> bool:
-    """Whether `node` is a mean over the same targets as `nll`, as torch writes it for `label_smoothing`."""
-    _, target, weight, _, ignore_index = nll.args
-    ignored = "eq", _expression(target, 0), ignore_index
-    match _expression(node, 4):
-        case ("div", ("sum", ("masked_fill", _, mask, 0)), ("sum", ("bitwise_not", same))):
-            return weight is None and mask == same == ignored
-        case ("div", ("sum", ("masked_fill", _, mask, 0)), ("sum", ("masked_fill", (*taken,), same, 0))):
-            return taken[:2] == ["gather", _expression(weight, 0)] and mask == same == ignored
-    return False
-
-
-def _expression(value: Any, depth: int) -> Any:
-    """The operators that led to a value, as nested tuples of a name and arguments, without the views."""
-    while isinstance(value, fx.Node) and str(value.target) == "aten.view.default":
-        value = value.args[0]
-    if not (depth and isinstance(value, fx.Node) and str(value.target).startswith("aten.")):
-        return value
-    return str(value.target).split(".")[1], *(_expression(each, depth - 1) for each in value.args)

@@ -24,7 +24,7 @@ from shardwise.graph.ir import (
     Weighting,
     find_blocks,
 )
-from shardwise.graph.ir.batch_dim import weighting_of
+from shardwise.graph.ir.weighting import weighting_of
 from shardwise.graph.trace.result import Capture, Kind, Phase, outputs_of, provenance
 from shardwise.layout import Partial, Placement, Replicate, Shard
 from shardwise.rules.call import Spec
@@ -66,7 +66,7 @@ class _Builder:
 
     def build(self) -> StepIR:
         capture = self._capture
-        weighting, count = weighting_of(capture.loss, self._sites)
+        weighting, count = weighting_of(capture, self._sites)
         if getattr(capture.result, "weight", None) is not None:
             weighting = Weighting.GIVEN
         sinks = self._sinks()

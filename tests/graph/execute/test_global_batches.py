@@ -1,0 +1,145 @@
+"""Global batches of every form, and micro-batches that are exact or refused."""
+
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+
+import shardwise as sw
+from shardwise.engine.batch_tensor import from_whole
+from shardwise.layout import ShardSpec
+from tests.graph.execute.test_corners import assert_exact
+from tests.graph.execute.test_sharded_tensor import small
+from tests.graph.execute.test_staleness import on_two_ranks, rows, start
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The rows of a batch may interact")]
+
+
+def masked():
+    x, y = rows(8)
+    return x, y, torch.tensor([1.0, 1, 0, 1, 0, 0, 0, 1])
+
+
+def errors(model, batch):
+    return (model(batch[0]) - batch[1]).square().sum(1)
+
+
+def penalty(model):
+    return 0.1 * model[0].weight.square().sum()
+
+
+def token_mean(model, batch):
+    taken = model(batch[0]).log_softmax(1).gather(1, batch[1].argmax(1, keepdim=True))[:, 0]
+    return -(taken * batch[2]).sum() / batch[2].sum().clamp(min=1) + penalty(model)
+
+
+def contrastive(model, batch):
+    return F.cross_entropy(model(batch[0]) @ batch[1].T, torch.arange(len(batch[0])))
+
+
+EXACT = {
+    "sum": lambda m, b: F.mse_loss(m(b[0]), b[1], reduction="sum"),
+    "masked mean": lambda m, b: (errors(m, b) * b[2]).sum() / b[2].sum(),
+    "token mean and penalty": token_mean,
+    "sum over its length": lambda m, b: errors(m, b).sum() / len(b[0]) + penalty(m),
+    "indexed by position": lambda m, b: m(b[0])[torch.arange(len(b[0])), b[1].argmax(1)].mean(),
+}
+REFUSED = {"contrastive": contrastive, "root": lambda m, b: errors(m, b).mean().sqrt()}
+
+
+@pytest.mark.filterwarnings("error:Micro-batches cannot be shown")
+@pytest.mark.parametrize("name", EXACT)
+def test_sums_and_counts_are_exact_in_micro_batches(name):
+    def script(comm):
+        run, model, plain = start(comm, small, "pp=2", micro_batches=4)
+        assert_exact(run, model, plain, EXACT[name], run.split(masked()), masked())
+        if name == "token mean and penalty":
+            empty = (*rows(8), torch.zeros(8))
+            assert_exact(run, model, plain, token_mean, run.split(empty), empty)
+
+    on_two_ranks(script)
+
+
+def test_terms_that_need_different_weights_run_as_one_micro_batch():
+    def loss_fn(model, batch):
+        return errors(model, batch).sum() + penalty(model)
+
+    def script(comm):
+        run, model, plain = start(comm, small, "pp=2", micro_batches=2)
+        assert_exact(run, model, plain, loss_fn, run.split(masked()), masked())
+
+    with pytest.warns(sw.ShardwiseWarning, match="runs as one"):
+        on_two_ranks(script)
+
+
+@pytest.mark.parametrize("name", [*REFUSED, "batch norm"])
+def test_rows_that_interact_are_refused(name):
+    def script(comm):
+        build = small if name in REFUSED else lambda: nn.Sequential(*small(), nn.BatchNorm1d(3))
+        run, _, _ = start(comm, build, "pp=2", micro_batches=2)
+        with pytest.raises(sw.UsageError, match="Drop micro_batches="):
+            run.backward(REFUSED.get(name, EXACT["sum"]), run.split(masked()))
+
+    on_two_ranks(script)
+
+
+def graphs():
+    owner = torch.arange(4).repeat_interleave(torch.tensor([1, 2, 6, 9]))
+    return {"nodes": rows(18)[0], "owner": owner, "y": rows(4)[1]}
+
+
+def pooled(model, batch):
+    pools = torch.zeros_like(batch["y"]).index_add(0, batch["owner"], model(batch["nodes"]))
+    return F.mse_loss(pools, batch["y"])
+
+
+def over_time(model, batch):
+    return model(batch[0]).cumsum(0).square().mean()
+
+
+def time_first():
+    return (rows(24)[0].view(6, 4, 5),)
+
+
+FORMS = {
+    "graphs": (graphs, pooled, "Drop micro_batches="),
+    "time first": (time_first, over_time, None),
+    "time first, split by time": (time_first, over_time, "Drop micro_batches="),
+    "object": (lambda: types.SimpleNamespace(x=rows(8)[0]), lambda m, b: m(b.x).square().mean(), None),
+    "packed row": (lambda: (rows(160)[0][None],), over_time, "single row"),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_batches": 2}], ids=["whole", "cut"])
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_of_batch(name, options):
+    make, loss_fn, refusal = FORMS[name]
+
+    def script(comm):
+        run, model, plain = start(comm, small, "pp=2", **options)
+        batch = run.split(make())
+        if name == "time first":
+            batch = (from_whole(make()[0], ShardSpec((2, 2), 1), run._steps.splitter.group),)
+        if options and refusal:
+            with pytest.raises(sw.UsageError, match=refusal):
+                run.backward(loss_fn, batch)
+            return
+        assert_exact(run, model, plain, loss_fn, batch, make())
+        torch.testing.assert_close(run.evaluate(loss_fn, [batch]), loss_fn(plain, make()).detach())
+
+    on_two_ranks(script)
+
+
+@pytest.mark.parametrize("name", ["PackedSequence", "sparse"])
+def test_what_cannot_be_captured_is_refused(name):
+    def script(comm):
+        run, _, _ = start(comm, small, "tp=2")
+        x, y = rows(4)
+        field = x.to_sparse() if name == "sparse" else pack_sequence([x, x[:3], x[:2], x[:1]])
+        with pytest.raises(sw.CaptureError, match=f"{name}.*zero3"):
+            run.backward(lambda m, b: m(b[0]).mean(), run.split((field, y)))
+
+    on_two_ranks(script)
