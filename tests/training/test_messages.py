@@ -126,11 +126,11 @@ def test_a_rank_with_no_rows_learns_the_form_of_a_batch(crew):
                 "scale": (torch.ones(()),),
             }
 
-        whole = GlobalBatch(comm, batch(2) if comm.rank else None, CPU, "backward()").meta_batch(range(2))
-        assert (whole["tokens"].ids.shape, whole["tokens"].ids.requires_grad) == ((2, 3), True)
+        whole = GlobalBatch(comm, batch(2) if comm.rank else None, CPU, "backward()").with_own_rows()[0]
+        assert (whole["tokens"].ids.shape, whole["tokens"].ids.requires_grad) == ((2 * comm.rank, 3), True)
         assert whole["names"].tolist() == ["a", "b"]
         # Any object will do that both ranks have.
         whole = GlobalBatch(comm, batch(2 * comm.rank) | {"reduce": torch.sum}, CPU, "backward()")
-        assert whole.meta_batch(range(2))["reduce"] is torch.sum
+        assert whole.with_own_rows()[0]["reduce"] is torch.sum
 
     crew.run(script)

@@ -63,12 +63,13 @@ def test_a_gradient_hook_counts_from_when_it_is_added_and_sees_the_whole_batch()
 
 @pytest.mark.slow
 def test_what_only_the_solving_rank_captured_does_not_set_it_apart():
-    def centred(model, batch):
-        return F.mse_loss(model(batch[0] - batch[0].mean(0)), batch[1])
+    def by_position(model, batch):
+        """Its rows cannot be proved independent, so the planner captures it for each size."""
+        return F.mse_loss(model(batch[0][torch.arange(len(batch[0]))]), batch[1])
 
     def script(comm):
         run, _, _ = start(comm, small, "pp=2", micro_batches=4)
-        return run.backward(centred, share(comm, rows(6)))
+        return run.backward(by_position, share(comm, rows(6)))
 
     torch.testing.assert_close(*on_two_ranks(script))
 

@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The rows of a
 
 def masked():
     x, y = rows(8)
-    return x, y, torch.tensor([1.0, 1, 0, 1, 0, 0, 0, 1])
+    return x, y, torch.tensor([1.0, 1, 0, 0, 0, 0, 0, 1]), torch.tensor(5.0)
 
 
 def errors(model, batch):
@@ -36,6 +36,14 @@ def token_mean(model, batch):
     return -(taken * batch[2]).sum() / batch[2].sum().clamp(min=1) + penalty(model)
 
 
+def unlike_terms(model, batch):
+    out, counted = model(batch[0]), batch[1][:, 0] > 0
+    labels = torch.where(batch[2] > 0, batch[1].argmax(1), -100)
+    means = F.cross_entropy(out, labels, torch.tensor([1.0, 2, 3])) + F.mse_loss(out, batch[1])
+    total = F.cross_entropy(out, labels, reduction="sum")
+    return means + (out[:, 0] * counted).sum() / counted.sum() + 0.1 * total + penalty(model)
+
+
 def contrastive(model, batch):
     return F.cross_entropy(model(batch[0]) @ batch[1].T, torch.arange(len(batch[0])))
 
@@ -45,6 +53,10 @@ EXACT = {
     "masked mean": lambda m, b: (errors(m, b) * b[2]).sum() / b[2].sum(),
     "token mean and penalty": token_mean,
     "sum over its length": lambda m, b: errors(m, b).sum() / len(b[0]) + penalty(m),
+    "sum and penalty": lambda m, b: errors(m, b).sum() + penalty(m),
+    "sum over a given total": lambda m, b: errors(m, b).sum() / b[3],
+    "unlike terms": unlike_terms,
+    "noisy sum over its length": lambda m, b: (errors(m, b) + 0 * torch.rand(len(b[0]))).sum() / len(b[0]),
     "indexed by position": lambda m, b: m(b[0])[torch.arange(len(b[0])), b[1].argmax(1)].mean(),
 }
 REFUSED = {"contrastive": contrastive, "root": lambda m, b: errors(m, b).mean().sqrt()}
@@ -54,22 +66,27 @@ REFUSED = {"contrastive": contrastive, "root": lambda m, b: errors(m, b).mean().
 @pytest.mark.parametrize("name", EXACT)
 def test_sums_and_counts_are_exact_in_micro_batches(name):
     def script(comm):
-        run, model, plain = start(comm, small, "pp=2", micro_batches=4)
+        run, model, plain = start(comm, small, "pp=2", micro_batches=3)
         assert_exact(run, model, plain, EXACT[name], run.split(masked()), masked())
         if name == "token mean and penalty":
-            empty = (*rows(8), torch.zeros(8))
+            empty = (*rows(8), torch.zeros(8), torch.tensor(5.0))
             assert_exact(run, model, plain, token_mean, run.split(empty), empty)
 
     on_two_ranks(script)
 
 
-def test_terms_that_need_different_weights_run_as_one_micro_batch():
-    def loss_fn(model, batch):
-        return errors(model, batch).sum() + penalty(model)
+UNPROVED = {
+    "a mean times the rows": lambda m, b: errors(m, b).mean() * len(b[0]) + penalty(m),
+    "a total of a field without rows": lambda m, b: errors(m, b).sum() / b[2].sum(),
+}
 
+
+@pytest.mark.parametrize("name", UNPROVED)
+def test_a_loss_that_is_not_shown_to_add_up_runs_as_one_micro_batch(name):
     def script(comm):
         run, model, plain = start(comm, small, "pp=2", micro_batches=2)
-        assert_exact(run, model, plain, loss_fn, run.split(masked()), masked())
+        batch = (*rows(8), torch.ones(3))
+        assert_exact(run, model, plain, UNPROVED[name], run.split(batch), batch)
 
     with pytest.warns(sw.ShardwiseWarning, match="runs as one"):
         on_two_ranks(script)
@@ -143,3 +160,15 @@ def test_what_cannot_be_captured_is_refused(name):
             run.backward(lambda m, b: m(b[0]).mean(), run.split((field, y)))
 
     on_two_ranks(script)
+
+
+@pytest.mark.parametrize("strategy", ["dp=2,pp=2", "fsdp=2,tp=2"])
+def test_a_global_batch_gets_its_gradient(strategy):
+    def script(comm):
+        run, model, plain = start(comm, small, strategy, micro_batches=2)
+        ours, theirs = ((x.requires_grad_(), *rest) for x, *rest in (masked(), masked()))
+        assert_exact(run, model, plain, unlike_terms, run.split(ours), theirs)
+        torch.testing.assert_close(ours[0].grad, theirs[0].grad)
+        torch.testing.assert_close(run.predict(lambda m, b: m(b[0]), run.split(masked())), plain(theirs[0]))
+
+    sw.spawn(script, 4, "threads")

@@ -8,7 +8,7 @@ import re
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
@@ -20,8 +20,9 @@ from shardwise._torch.tree import map_with_path
 from shardwise.cost import Cluster
 from shardwise.engine.base import while_tracing
 from shardwise.errors import PlanError, ShardwiseWarning, UsageError
-from shardwise.graph.ir import StepIR
+from shardwise.graph.ir import StepIR, Weighting
 from shardwise.graph.ir.build import build_ir
+from shardwise.graph.ir.rescale import Rescaling, rescale
 from shardwise.graph.lower import Program, lower
 from shardwise.graph.pipeline_stages import stages_of
 from shardwise.graph.trace.capture import capture
@@ -46,14 +47,17 @@ class Cut(enum.Enum):
     NONE = enum.auto()
     MEAN = enum.auto()
     SUM = enum.auto()
+    """A sum in the loss is over the whole batch, and is not divided by the number of rows."""
 
 
 class CachedGraph:
     """One capture, and a program for each set of sizes that it has met."""
 
-    def __init__(self, step: Capture, found: Snapshot) -> None:
+    def __init__(self, step: Capture, found: Snapshot, may_rescale: bool) -> None:
         _check_supported(step)
-        self.step = step
+        self.step, self._may_rescale = step, may_rescale
+        self.rescalings: dict[bool, Rescaling | None] = {}
+        """For each `ir` that has been built."""
         routes = {id(tensor): route for route, tensor in found.tensors.items()}
         self._routes = {
             name: routes.get(id(each.tensor)) for name, each in step.inputs_of(Kind.OUTSIDE).items()
@@ -115,7 +119,12 @@ class CachedGraph:
         return lower(ir, self._choices, plan, grid.steps, rank, early=early)
 
     def _build_ir(self, split_classes: bool) -> StepIR:
-        return build_ir(decompose(self.step, split_classes=split_classes)[0])
+        step = decompose(self.step, split_classes=split_classes)[0]
+        ir = build_ir(step)
+        has_unlike_terms = ir.weighting in (Weighting.UNEQUAL, Weighting.MIXED, Weighting.ASSUMED)
+        rescaling = rescale(step) if self._may_rescale and has_unlike_terms else None
+        self.rescalings[split_classes] = rescaling
+        return replace(build_ir(rescaling.capture), weighting=Weighting.RESCALED) if rescaling else ir
 
 
 @dataclass(eq=False)
@@ -143,7 +152,10 @@ class CacheEntry:
 class GraphCache:
     """Finds a function's entry by a snapshot of what it closes over, and captures it when no graph fits."""
 
-    def __init__(self, model: nn.Module, device: torch.device, compute_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, model: nn.Module, device: torch.device, compute_dtype: torch.dtype | None, *, may_rescale: bool
+    ) -> None:
+        self._may_rescale = may_rescale
         self._model, self._device, self._compute_dtype = model, device, compute_dtype
         self._known: list[CacheEntry] = []
         """The last used first."""
@@ -182,7 +194,7 @@ class GraphCache:
         varies = bool(current) and not (steady and call.is_first)
         with while_tracing(), refusing_draws_from(call.now.generators):
             step = capture(function, self._model, batch, gradients=call.entry.gradients, symbolic=varies)
-        graphs[:] = [CachedGraph(step, call.now), *graphs[: _MOST_ENTRIES - 1]]
+        graphs[:] = [CachedGraph(step, call.now, self._may_rescale), *graphs[: _MOST_ENTRIES - 1]]
         after = snapshot(call.function, self._model, self._device)
         for flag in call.now.flags_flipped(after):
             warnings.warn(

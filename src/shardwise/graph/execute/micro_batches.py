@@ -16,8 +16,18 @@ from shardwise.errors import CaptureError, UsageError
 from shardwise.graph.execute.graph_cache import CachedCall, Cut
 from shardwise.graph.execute.step_batch import StepBatch
 from shardwise.graph.ir import UPDATE, StepIR, Weighting
-from shardwise.graph.ir.batch_dim import adds_up, find_row_split, totals_mix_rows, updates_from_batch
+from shardwise.graph.ir.batch_dim import (
+    adds_up,
+    divides_by_rows,
+    find_row_split,
+    totals_are_over_rows,
+    totals_mix_rows,
+    updates_from_batch,
+)
 from shardwise.layout import ShardSpec
+
+_MEANS = (Weighting.TARGETS, Weighting.ROWS, Weighting.GIVEN)
+_SURELY_DIFFERENT = 1e-3  # beyond the rounding of TF32
 
 
 class Trial(NamedTuple):
@@ -25,7 +35,9 @@ class Trial(NamedTuple):
 
     whole: float
     mean: LossAccumulator
-    total: float
+    total: LossAccumulator
+    magnitude: float
+    """Of the largest of those losses. The halves may cancel."""
 
 
 def proved_cut(call: CachedCall, batch: StepBatch, count: int, split_classes: bool) -> Cut:
@@ -37,26 +49,27 @@ def proved_cut(call: CachedCall, batch: StepBatch, count: int, split_classes: bo
         part = _first_part(call, batch, count, split_classes)
     except CaptureError:
         return Cut.NONE
-    if not adds_up(whole, split, part):
+    if whole.weighting not in _MEANS and not totals_are_over_rows(whole, part):
         return Cut.NONE
-    return Cut.SUM if whole.weighting is Weighting.SUMS else Cut.MEAN
+    if adds_up(whole, split, part):
+        return Cut.SUM if whole.weighting in (Weighting.SUMS, Weighting.RESCALED) else Cut.MEAN
+    share = ShardSpec.balanced(batch.rows, count).sizes[0] / batch.rows
+    return Cut.MEAN if divides_by_rows(whole, split, part, share) else Cut.NONE
 
 
-def refuse_interaction(call: CachedCall, batch: StepBatch, count: int, split_classes: bool) -> None:
-    """Raises if the graph shows that the batch cannot be cut."""
+def checked_cut(
+    call: CachedCall, batch: StepBatch, count: int, split_classes: bool, run_trial: Callable[[], Trial | None]
+) -> Cut:
+    """For a step with no proof. Raises if the rows interact. `run_trial` gives None for a random loss."""
     whole = call.ir(batch.meta_batch(range(batch.rows)), split_classes, steady=True)
     if names := updates_from_batch(whole):
         raise _refusal(f"The step computes {names[0]} from all the rows, as BatchNorm does")
     if whole.weighting is Weighting.NONLINEAR:
         raise _refusal("The loss does more with a sum or a mean over the rows than scale it")
     try:
-        _first_part(call, batch, count, split_classes)
+        part = _first_part(call, batch, count, split_classes)
     except CaptureError as error:
         raise _refusal("The step fails on a part of the batch's rows") from error
-
-
-def tried_cut(whole: StepIR, batch: StepBatch, run_trial: Callable[[], Trial | None]) -> Cut:
-    """For a step with no proof. `run_trial` gives None if the loss is random."""
     split = find_row_split(whole, batch.rows)
     if any(op.name.startswith(UPDATE) for op in whole.ops) or whole.weighting is Weighting.UNEQUAL:
         return Cut.NONE
@@ -65,30 +78,38 @@ def tried_cut(whole: StepIR, batch: StepBatch, run_trial: Callable[[], Trial | N
         return Cut.MEAN
     if (is_independent and whole.weighting is Weighting.MIXED) or not (trial := run_trial()):
         return Cut.NONE
+    cut = _matching_cut(trial, whole, may_refuse=not is_independent)
+    # These may agree on a few rows, and not on the next batch.
+    is_suspect = (
+        whole.weighting is Weighting.MIXED
+        or totals_mix_rows(whole, split.strategies)
+        or not totals_are_over_rows(whole, part)
+    )
+    return Cut.NONE if is_suspect else cut
+
+
+def _matching_cut(trial: Trial, whole: StepIR, *, may_refuse: bool) -> Cut:
+    if not (trial.magnitude and math.isfinite(trial.whole)) or trial.mean.is_inexact():
+        return Cut.NONE
     floats = {s.dtype for each in whole.signatures for s in each.tensors if s.dtype.is_floating_point}
     tolerance = max(min(100 * torch.finfo(dtype).eps, 1e-2) for dtype in floats)
-    mean = trial.mean.loss(torch.device("cpu")).item()
-    if not (trial.whole and math.isfinite(trial.whole)) or trial.mean.is_inexact():
-        return Cut.NONE
-    if math.isclose(mean, trial.whole, rel_tol=tolerance):
-        cut = Cut.MEAN
-    elif math.isclose(trial.total, trial.whole, rel_tol=tolerance):
+    as_mean, as_sum = (
+        abs(each.loss(torch.device("cpu")).item() - trial.whole) / trial.magnitude
+        for each in (trial.mean, trial.total)
+    )
+    if as_mean <= tolerance:
+        # A sum may be too small here to show whether it is divided by the number of rows.
+        return Cut.MEAN if as_sum > tolerance or as_sum == as_mean else Cut.NONE
+    if as_sum <= tolerance:
         # A term without the batch would be added once for each micro-batch, however small it is now.
-        cut = Cut.SUM if whole.weighting in (Weighting.SUMS, Weighting.ROWS) else Cut.NONE
-    elif is_independent:
-        return Cut.NONE
-    elif whole.weighting is Weighting.ASSUMED and min(mean, trial.total) < trial.whole < max(
-        mean, trial.total
-    ):
-        return Cut.NONE  # It may be a sum beside a mean or a penalty.
-    else:
+        has_no_other = whole.weighting in (Weighting.SUMS, Weighting.ROWS, Weighting.RESCALED)
+        return Cut.SUM if has_no_other else Cut.NONE
+    if may_refuse and min(as_mean, as_sum) > _SURELY_DIFFERENT:
         raise _refusal(
             f"Some rows have a loss of {trial.whole:.7g} together, which those of their halves do not make "
             "up, so they interact or lie along another dimension"
         )
-    # These may agree on a few rows, and not on the next batch.
-    is_suspect = whole.weighting is Weighting.MIXED or totals_mix_rows(whole, split.strategies)
-    return Cut.NONE if is_suspect else cut
+    return Cut.NONE
 
 
 def _first_part(call: CachedCall, batch: StepBatch, count: int, split_classes: bool) -> StepIR:

@@ -1,5 +1,6 @@
 """A global batch as a step's graph takes it: shapes for a capture, and pieces for each rank's program."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -71,21 +72,21 @@ class StepBatch:
             return torch.empty(shape, dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad)
 
         def cut(field: Any) -> Any:
-            is_list = has_rows(field) and not isinstance(field, Tensor) and len(field) == self.rows
-            return cut_rows(field, rows) if is_list else field
+            return cut_rows(field, rows) if _is_list(field) and len(field) == self.rows else field
 
         whole = map_with_path(to_meta, self._batch, "batch")
         return whole if len(rows) == self.rows else map_fields(cut, whole)
 
     def signature(self, with_lists: bool) -> int:
         """Equal for batches that differ only in tensor sizes and values, and perhaps in their lists."""
-        found = leaves_by_path(self.meta_batch(range(self.rows if with_lists else 0)), "batch").items()
+        batch = self.meta_batch(range(self.rows))
+        if not with_lists:
+            batch = map_fields(lambda field: None if _is_list(field) else field, batch)
         described = [
             (path, (each.dtype, each.ndim, self._dims.get(path)) if isinstance(each, Tensor) else each)
-            for path, each in found
-            if with_lists or isinstance(each, Tensor | int | float | str | None)
+            for path, each in leaves_by_path(batch, "batch").items()
         ]
-        return hash(repr(described))
+        return hash(re.sub(r" at 0x\w+", "", repr(described)))  # Addresses would set the ranks apart.
 
     def joined(self) -> Any:
         """All of it, in plain tensors."""
@@ -164,6 +165,10 @@ def _packed_sequences(tree: Any) -> list[PackedSequence]:
     found = leaves(tree, lambda each: isinstance(each, PackedSequence) or not _is_container(each))
     inner = (getattr(each, "__dict__", {}).values() for each in found if not isinstance(each, Tensor))
     return [each for values in (found, *inner) for each in values if isinstance(each, PackedSequence)]
+
+
+def _is_list(field: Any) -> bool:
+    return has_rows(field) and not isinstance(field, Tensor)
 
 
 def _is_container(value: Any) -> bool:

@@ -30,12 +30,12 @@ from shardwise.graph.execute import plan_cache
 from shardwise.graph.execute.engine import GraphEngine
 from shardwise.graph.execute.executor import MicroBatch, Scale
 from shardwise.graph.execute.graph_cache import CachedCall, CachedGraph, Cut, GraphCache, splits_classes
-from shardwise.graph.execute.micro_batches import Trial, proved_cut, refuse_interaction, tried_cut
+from shardwise.graph.execute.micro_batches import Trial, checked_cut, proved_cut
 from shardwise.graph.execute.plan_cache import CachedPlan
 from shardwise.graph.execute.step_batch import StepBatch, check_dense
 from shardwise.graph.ir import GRADIENT, TARGETS, UPDATE, StepIR, Weighting
 from shardwise.graph.trace.result import Kind
-from shardwise.layout import ShardSpec
+from shardwise.layout import Replicate, ShardSpec
 from shardwise.plan import Plan, stage_mesh
 from shardwise.plan.presets import StrategySpec
 from shardwise.planner.request import Request
@@ -54,8 +54,8 @@ _NOT_SPLIT = (
 )
 _NOT_SPLIT_AS_ASKED = (
     "Micro-batches cannot be shown to give one device's result for this step, so it runs as one, which takes "
-    "more memory. Divide all the terms that come from the batch by one count, or return "
-    "sw.Loss(mean, weight=count), and remove any gradient hooks."
+    "more memory. Write the loss as sums and means over rows, or return sw.Loss(mean, weight=count), and "
+    "remove any gradient hooks."
 )
 _FEWEST_TRIAL_ROWS = 4
 
@@ -75,7 +75,9 @@ class GraphSteps:
         self._strategy, self._request, self._optimizers = strategy, request, list(optimizers)
         self._randomness = randomness
         self.is_global, self.splitter = True, BatchSplitter(engine, has_micro_batches=False)
-        self._graph_cache = GraphCache(self._model, self._state.device, compute_dtype)
+        self._graph_cache = GraphCache(
+            self._model, self._state.device, compute_dtype, may_rescale=(request.micro_batches or 1) > 1
+        )
         self._checksums = Checksums()
         self._cached_plan: CachedPlan | None = None
         """The plan in force, or until there is one, that of the checkpoint that was loaded."""
@@ -88,10 +90,9 @@ class GraphSteps:
         with self.engine.running("backward()", TrainingState.FORWARD_BACKWARD):
             global_batch = self._join(batch, "backward()")
             _check_trainable(self._model, global_batch)
-            is_first = not self._randomness.calls["backward"]
-            if is_first and (count := self._request.micro_batches or 1) > 1 and global_batch.rows == 1:
-                if self.splitter.samples_in(batch) != 1:
-                    raise single_row_error(count)
+            count, is_first = self._request.micro_batches or 1, not self._randomness.calls["backward"]
+            if is_first and count > 1 and global_batch.rows == 1 and self.splitter.samples_in(batch) != 1:
+                raise single_row_error(count)
             if (drift := self._state.drift).is_due(self._comm):
                 drift.check(
                     self._comm, self._comm.exchange(drift.report(self._comm, is_due=True), "backward()")
@@ -253,10 +254,9 @@ class GraphSteps:
         cut = proved_cut(call, global_batch, count, split_classes)
         if cut is not Cut.NONE or not self._request.micro_batches:
             return cut
-        whole = call.ir(global_batch.meta_batch(range(global_batch.rows)), split_classes, steady=True)
+        trial = functools.partial(self._trial, call, global_batch, count)
         try:
-            refuse_interaction(call, global_batch, count, split_classes)
-            return tried_cut(whole, global_batch, functools.partial(self._trial, call, global_batch, count))
+            return checked_cut(call, global_batch, count, split_classes, trial)
         except UsageError:
             if call.entry.gradients:
                 raise
@@ -272,9 +272,12 @@ class GraphSteps:
             if step.inputs_of(Kind.SEED) or step.updates:
                 return None
             (whole,) = self._execution(forward, global_batch, [range(rows)]).evaluate(0)
-            halves = self._execution(forward, global_batch, ShardSpec.balanced(rows, 2).ranges).evaluate(0)
-        (mean := LossAccumulator()).add(0, halves)
-        return Trial(LocalLoss(*whole).value, mean, sum(LocalLoss(*each).value for each in halves))
+            halves, mean, total = ShardSpec.balanced(rows, 2).ranges, LossAccumulator(), LossAccumulator()
+            mean.add(0, parts := self._execution(forward, global_batch, halves, Cut.MEAN).evaluate(0))
+            total.add(0, self._execution(forward, global_batch, halves, Cut.SUM).evaluate(0))
+        losses = [LocalLoss(*each) for each in (whole, *parts)]
+        magnitude = max((abs(each.value) for each in losses if each.weight), default=0.0)
+        return Trial(losses[0].value, mean, total, magnitude)
 
 
 def _check_trainable(model: nn.Module, global_batch: StepBatch) -> None:
@@ -352,6 +355,8 @@ class Execution:
             self._check_alike(checksums)  # The plan may fit the other ranks' graphs, and they are waiting.
             raise
         self._check_alike(checksums)
+        self._rows = range(row_ranges[-1].stop)
+        self._give_factors(call)
 
     @property
     def is_clamped(self) -> bool:
@@ -485,13 +490,46 @@ class Execution:
     def _check_counts(self, local_losses: Sequence[Any]) -> None:
         if self.is_clamped and any(0 < LocalLoss(*each).weight < 1 for each in local_losses):
             raise UsageError(
-                "The loss divides by a clamped count, which is between 0 and 1 in a micro-batch, so the clamp "
-                "may change the result. Return sw.Loss(total / count, weight=count), or drop micro_batches=."
+                "The loss divides by a clamped count, which is between 0 and 1 in a micro-batch. "
+                "Return sw.Loss(total / count, weight=count), or drop micro_batches=."
             )
+
+    def _give_factors(self, call: CachedCall) -> None:
+        """The inputs that `rescale` added to the graphs."""
+        split_classes, counts = splits_classes(self._plan), None
+        if not any(each.graph.rescalings[split_classes] for each in self._batches):
+            return
+        if len(self._batches) > 1:
+            counts = self._whole_counts(call, split_classes)
+        for each in self._batches:
+            rescaling, share = each.graph.rescalings[split_classes], len(each.rows) / len(self._rows)
+            if not rescaling or (counts is not None and len(counts) != len(rescaling.divisors)):
+                raise UsageError("The loss has other terms for a part of the batch. Drop micro_batches=.")
+            gain = 1 / share if self._cut is Cut.SUM else 1.0
+            shares = None if counts is None else [count * share for count in counts]
+            each.inputs.update(rescaling.inputs(gain, shares, self._engine.state.device))
+
+    def _whole_counts(self, call: CachedCall, split_classes: bool) -> list[float]:
+        """What the loss of all the micro-batches' rows divides by."""
+        graph = call.graph(self._global_batch.meta_batch(self._rows), steady=True)
+        graph.ir(split_classes)
+        if not (rescaling := graph.rescalings[split_classes]):
+            return []
+        mesh = stage_mesh(self._plan.mesh)
+        whole = (Replicate(),) * len(mesh.shape)
+        layouts = {each.name: whole for each in rescaling.counted_from if each.kind is Kind.BATCH}
+        (tensors,) = self._global_batch.deliver([(self._rows, layouts)], mesh)
+        given = graph.inputs(self._engine.state.model, call.now)
+        tensors |= {
+            each.name: _unsharded(given[each.name]) for each in rescaling.counted_from if each.name in given
+        }
+        with torch.no_grad(), torch.autocast(self._engine.state.device.type, enabled=False):
+            return rescaling.counts(tensors)
 
     def _gain(self, batch: _PreparedBatch) -> float:
         """What makes a sum the mean of its micro-batches' losses, weighted by their rows."""
-        return self._global_batch.rows / len(batch.rows) if self._cut is Cut.SUM else 1.0
+        is_sum = self._cut is Cut.SUM and batch.program.weighting is not Weighting.RESCALED
+        return len(self._rows) / len(batch.rows) if is_sum else 1.0
 
     def _local_loss(self, batch: _PreparedBatch) -> LocalLoss:
         local_loss = self._weighted(batch)

@@ -70,6 +70,7 @@ class Weighting(enum.StrEnum):
     SUMS = "sums"  # sums alone: exact if they are added
     NONLINEAR = "nonlinear"  # does more with a total over the rows than scale it
     UNEQUAL = "unequal"  # terms that are divided by different counts
+    RESCALED = "rescaled"  # unlike terms, each with a factor from `rescale`: exact by the rows
     MIXED = "mixed"  # a cross-entropy among other terms: by the rows, if its targets are spread evenly
     ASSUMED = "assumed"  # by the rows, if it is the mean that it should be
 

@@ -1,6 +1,7 @@
 """Follows the batch dimension through the IR: whether samples interact, and what the loss is the mean of."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -144,7 +145,10 @@ def adds_up(whole: StepIR, split: RowSplit, part: StepIR) -> bool:
         return _is_mean_of_rows(_loss_ancestors(whole, _all_but_divisor), split, is_weighted=True)
     ancestors = _loss_ancestors(whole)
     if whole.weighting in (Weighting.COUNTED, Weighting.CLAMPED, Weighting.SUMS):
-        if _reductions(ancestors, split) != {"sum"}:
+        if not _only_sums(ancestors, split):
+            return False
+    elif whole.weighting is Weighting.RESCALED:
+        if any(whole.spec(value).shape for op in _reducing(ancestors, split) for value in op.results):
             return False
     elif whole.weighting not in (Weighting.TARGETS, Weighting.ROWS, Weighting.ASSUMED):
         return False
@@ -163,15 +167,61 @@ def updates_from_batch(ir: StepIR) -> list[str]:
     ]
 
 
-def _reductions(ops: Mapping[int, Op], split: RowSplit) -> set[str | None]:
-    """The ways in which these operators reduce over the rows."""
-    return {
-        rule.reduction
+def divides_by_rows(whole: StepIR, split: RowSplit, part: StepIR, share: float) -> bool:
+    """Whether a loss is sums that are each divided once by a multiple of the number of rows, and so a mean.
+
+    `part` has this `share` of the rows.
+    """
+    ancestors = _loss_ancestors(whole)
+    ours, theirs = _numbers(ancestors.values()), _numbers(_loss_ancestors(part).values())
+    varying = ours - theirs
+    if whole.weighting is not Weighting.SUMS or not _only_sums(ancestors, split):
+        return False
+    if {(name, round(value * share, 6)) for name, value in varying} != theirs - ours:
+        return False
+    divisions = [op for op in ancestors.values() if _numbers([op]) & varying]
+    before = whole.ancestors([value for op in divisions for value in op.operands], range(len(whole.ops)))
+    after = _loss_ancestors(whole, lambda op: () if op in divisions else op.operands)
+    return (
+        all(op.signature.name.startswith("div.") and not op.signature.tensors[0].shape for op in divisions)
+        and not any(op in divisions for op in before.values())
+        and not any(index in split.strategies for index in after)
+    )
+
+
+def totals_are_over_rows(whole: StepIR, part: StepIR) -> bool:
+    """Whether each tensor that the loss reduces from the batch to a scalar shrinks with the rows.
+
+    One that does not may be a total itself, as a router's load is. This needs no operator's rule.
+    """
+    ours, theirs = _reduced_shapes(whole), _reduced_shapes(part)
+    return len(ours) == len(theirs) and all(map(operator.ne, ours, theirs))
+
+
+def _reduced_shapes(ir: StepIR) -> list[list[tuple[object, ...]]]:
+    of_batch: set[int] = set()
+    found: list[list[tuple[object, ...]]] = []
+    for _, op in sorted(_loss_ancestors(ir).items()):
+        shapes: list[tuple[object, ...]] = [ir.spec(each).shape for each in op.operands if each in of_batch]
+        if shapes or (op.role is Role.BATCH and op.signature.tensors[0].shape):
+            of_batch.update(op.results)
+        if any(shapes) and not any(ir.spec(each).shape for each in op.results):
+            found.append(shapes)
+    return found
+
+
+def _reducing(ops: Mapping[int, Op], split: RowSplit) -> list[Op]:
+    """Those that reduce over the rows."""
+    return [
+        op
         for index, op in ops.items()
         if index in split.strategies
-        and (rule := op.signature.rule)
         and any(isinstance(p, Partial) for p in op.signature.strategies[split.strategies[index]].outputs)
-    }
+    ]
+
+
+def _only_sums(ops: Mapping[int, Op], split: RowSplit) -> bool:
+    return {op.signature.rule and op.signature.rule.reduction for op in _reducing(ops, split)} == {"sum"}
 
 
 def _is_mean_of_rows(ops: Mapping[int, Op], split: RowSplit, *, is_weighted: bool = False) -> bool:

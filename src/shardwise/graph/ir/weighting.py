@@ -23,7 +23,7 @@ def weighting_of(capture: Capture, sites: Mapping[fx.Node, Site]) -> tuple[Weigh
     count = _count(terms[0])
     if count and all(_is_smoothing(term, count.all_input_nodes[0]) for term in terms[1:]):
         return Weighting.TARGETS, count
-    weighting, count = _Totals(capture, sites).weighting(capture.loss)
+    weighting, count = Totals(capture, sites).weighting(capture.loss)
     if weighting not in (Weighting.ASSUMED, Weighting.UNEQUAL):
         return weighting, count
     if count := next(filter(None, map(_count, sites)), None):
@@ -34,16 +34,17 @@ def weighting_of(capture: Capture, sites: Mapping[fx.Node, Site]) -> tuple[Weigh
     return Weighting.ROWS if means else weighting, None
 
 
-class _Totals:
+class Totals:
     """What a loss does with the scalars that it has reduced the batch to."""
 
     def __init__(self, capture: Capture, sites: Mapping[fx.Node, Site]) -> None:
         self._makers = {node: site for site in sites.values() for node in site.results if node}
-        self._of_batch = self._downstream(each.node for each in capture.inputs if each.kind is Kind.BATCH)
+        fields = (each.node for each in capture.inputs if each.kind is Kind.BATCH)
+        self._of_batch = self._downstream(node for node in fields if node.meta["val"].ndim)
         self._trained = self._downstream(each.node for each in capture.inputs if each.requires_grad)
 
     def weighting(self, loss: fx.Node) -> tuple[Weighting, fx.Node | None]:
-        terms, has_others = self._terms(loss)
+        terms, has_others = self.terms(loss)
         quotients = [self._quotient(term) for term in terms]
         if any(self._is_nonlinear(term) for term, found in zip(terms, quotients, strict=True) if not found):
             return Weighting.NONLINEAR, None
@@ -60,7 +61,7 @@ class _Totals:
                 found.add(node)
         return found
 
-    def _terms(self, node: fx.Node) -> tuple[list[fx.Node], bool]:
+    def terms(self, node: fx.Node) -> tuple[list[fx.Node], bool]:
         """The values from the batch of which `node` is a sum with factors, and whether it has other terms."""
         if node not in self._of_batch:
             return [], True
@@ -68,17 +69,33 @@ class _Totals:
             return [node], False
         name, own = site.call.name, [each for each in site.operands if each in self._of_batch]
         if name in ADDING:
-            parts = list(map(self._terms, site.operands))
+            parts = list(map(self.terms, site.operands))
             adds_number = len(parts) == 1 and node.args[1] != 0
             return [term for terms, _ in parts for term in terms], adds_number or any(o for _, o in parts)
         is_linear = name in SCALING | REDUCING or site.call.op.is_view
         if is_linear and len(own) == 1 and (own[0] is site.operands[0] or name == "mul.Tensor"):
-            return self._terms(own[0])
+            return self.terms(own[0])
         return [node], False
 
-    def _is_sum(self, node: fx.Node) -> bool:
+    def maker(self, node: fx.Node) -> fx.Node:
+        return self._makers[node].node
+
+    def is_trained(self, node: fx.Node) -> bool:
+        return node in self._trained
+
+    def reduction(self, node: fx.Node) -> str | None:
+        """How it is reduced to a scalar from a larger tensor, if it is."""
         site = self._makers.get(node)
-        return site is not None and not _is_of_scalars(site) and site.rule.reduction == "sum"
+        return (
+            site.rule.reduction if site and not _is_of_scalars(site) and not node.meta["val"].ndim else None
+        )
+
+    def divisor(self, node: fx.Node) -> fx.Node | None:
+        """If `node` is sums that are divided by a count."""
+        return node.all_input_nodes[1] if self._quotient(node) else None
+
+    def _is_sum(self, node: fx.Node) -> bool:
+        return self.reduction(node) == "sum"
 
     def _is_nonlinear(self, node: fx.Node) -> bool:
         """A product with a total that has no gradient may still be a mean, written in another way."""
@@ -95,7 +112,7 @@ class _Totals:
         site = self._makers.get(node)
         if not site or site.call.name != "div.Tensor" or len(site.operands) != 2 or not _is_of_scalars(site):
             return None
-        (terms, has_others), count = self._terms(site.operands[0]), site.operands[1]
+        (terms, has_others), count = self.terms(site.operands[0]), site.operands[1]
         if has_others or count in self._trained or not all(map(self._is_sum, terms)):
             return None
         weighting = Weighting.COUNTED
