@@ -70,7 +70,7 @@ class Totals:
         name, own = site.call.name, [each for each in site.operands if each in self._of_batch]
         if name in ADDING:
             parts = list(map(self.terms, site.operands))
-            adds_number = len(parts) == 1 and node.args[1] != 0
+            adds_number = len(parts) == 1 and bool(node.args[1] != 0)
             return [term for terms, _ in parts for term in terms], adds_number or any(o for _, o in parts)
         is_linear = name in SCALING | REDUCING or site.call.op.is_view
         if is_linear and len(own) == 1 and (own[0] is site.operands[0] or name == "mul.Tensor"):
