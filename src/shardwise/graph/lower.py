@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import CaptureError, PlanError
-from shardwise.graph.ir import STORED, UPDATE, Op, OpSignature, Role, StepIR, Weighting
+from shardwise.graph.ir import STORED, Op, OpSignature, Role, StepIR, Weighting
 from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.graph.pipeline_stages import RECEIVE, SEND, Staging, Timeline, TimelineStep
 from shardwise.layout import Layout, Mesh, Move, Partial, Step, fits, local_shape
@@ -122,8 +122,6 @@ class Program:
     """The stage that makes each output."""
     trained: tuple[str, ...]
     """The parameters that get a gradient, on whichever rank."""
-    carried: tuple[str, ...]
-    """The buffers that a stage would read for the next micro-batch before this one had finished with them."""
     weighting: Weighting
 
 
@@ -227,7 +225,7 @@ def lower(
     for stage in range(pipeline_rank, staging.count, plan.pipeline_ranks):
         writer = _StageWriter(staging.timeline(stage, plan.recompute), chosen, route, compute, mesh, place)
         passes[stage] = writer.write(single_stage, early)
-    return Program(passes, inputs, outputs, tuple(sinks), _carried(staging), ir.weighting)
+    return Program(passes, inputs, outputs, tuple(sinks), ir.weighting)
 
 
 @dataclass(eq=False)
@@ -372,18 +370,6 @@ def _compute(signature: OpSignature, strategies: Chosen, mesh: Mesh, place: int)
         return (output,) if isinstance(output, Tensor) else tensors_in(output)
 
     return Compute(function, signature.name, signature.is_view, signature.is_heavy)
-
-
-def _carried(staging: Staging) -> tuple[str, ...]:
-    located = list(zip(staging.ir.ops, staging.stages, strict=True))
-    reads = {(op.name, stage) for op, stage in located if op.role is Role.INPUT}
-    writes = {op.name.removeprefix(UPDATE): (op, at) for op, at in located if op.name.startswith(UPDATE)}
-    late = (
-        name
-        for name, stage in reads
-        if name in writes and (writes[name][0].backward or writes[name][1] != stage)
-    )
-    return tuple(sorted(set(late))) if staging.count > 1 else ()
 
 
 def _is_shared(plan: Plan, name: str) -> bool:

@@ -412,7 +412,7 @@ class Execution:
     def _run(self, seed: int, scale: Scale | None = None) -> None:
         wanted = [(each.rows, each.program.inputs) for each in self._batches]
         pieces = self._global_batch.deliver(wanted, stage_mesh(self._plan.mesh))
-        # What the step writes to is carried from one micro-batch to the next.
+        # A step that writes to an input has one micro-batch.
         written = [name for name in self._given if name in self._batches[0].graph.step.updates]
         mutable_inputs = {name: self._given[name].detach() for name in written}
         fixed = {
@@ -422,28 +422,13 @@ class Execution:
         for index, (each, batch) in enumerate(zip(self._batches, pieces, strict=True)):
             key = torch.tensor((seed + index) % 2**63, device=self._engine.state.device)
             each.inputs.update(fixed[each.graph] | batch, seed=key)
-        for wave in self._waves():
-            wave_scale = scale and functools.partial(_counting_from, wave.start, scale)
-            self._engine.run(self._batches[wave.start : wave.stop], mutable_inputs, wave_scale)
-            # One's new value may be another's old memory.
-            mutable_inputs = {
-                n: self._broadcast(self._batches[0], UPDATE + n, mutable_inputs[n]).clone() for n in written
-            }
-        for name, value in mutable_inputs.items():
+        self._engine.run(self._batches, mutable_inputs, scale)
+        # One's new value may be another's old memory.
+        values = {
+            n: self._broadcast(self._batches[0], UPDATE + n, mutable_inputs[n]).clone() for n in written
+        }
+        for name, value in values.items():
             self._given[name].data.copy_(value)
-
-    def _waves(self) -> list[range]:
-        """The micro-batches that may be in the pipeline together."""
-        count, carried = len(self._batches), self._batches[0].program.carried
-        if count == 1 or not carried:
-            return [range(count)]
-        warnings.warn(
-            f"Each micro-batch needs {carried[0]} as the one before left it in another stage or in backward, "
-            "so they pass through the pipeline one at a time. Use and change it in one stage's forward pass.",
-            ShardwiseWarning,
-            stacklevel=1,
-        )
-        return [range(index, index + 1) for index in range(count)]
 
     def _check_alike(self, checksums: Checksums) -> None:
         facts = {f"the step's graph{' again' * at}": graph.digest for at, graph in enumerate(self._inputs)}
@@ -546,10 +531,6 @@ class Execution:
                 per_row = [outputs[TARGETS].item() / rows] if TARGETS in outputs else None
                 return local_loss_of(result, rows, None, per_row)
         return local_loss_of(result, rows, None, [])
-
-
-def _counting_from(first: int, scale: Scale, index: int) -> float:
-    return scale(first + index)
 
 
 def _unsharded(tensor: Any) -> Tensor:
