@@ -172,3 +172,24 @@ def test_random_losses(doubles, counts):
     draw = random.Random(str(counts))
     programs = [(draw.sample(list(STEPS), 4), draw.choice(list(LOSSES))) for _ in range(25)]
     assert_all_right(programs, counts)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_batch_norm_that_a_gpu_chooses_is_the_native_one(training):
+    def results(batch_norm, split=lambda x: x, gather=lambda x: x):
+        generator = torch.Generator().manual_seed(0)
+        x, weight, bias = (torch.randn(shape, generator=generator) for shape in ((5, 3, 2), (3,), (3,)))
+        inputs, running = (
+            [each.requires_grad_() for each in (x, weight, bias)],
+            [torch.zeros(3), torch.ones(3)],
+        )
+        y = batch_norm(split(x), weight, bias, *running, training, 0.1, 1e-5)[0]
+        y.sin().sum().backward()
+        return gather(y), running, [each.grad for each in inputs]
+
+    def script(_):
+        with sw.distribute(nn.Linear(1, 1)) as run:
+            return results(torch.cudnn_batch_norm, run.split, run.gather)
+
+    for found in sw.spawn(script, 2, "threads", timeout=60):
+        torch.testing.assert_close(found, results(torch.native_batch_norm))

@@ -62,7 +62,16 @@ def test_only_the_slow_axis_of_a_hybrid_mesh_is_compressed(crew, sync):
 @pytest.mark.parametrize("strategy", ["ddp", "zero2"])
 def test_compress_after_a_warm_up_with_adam_clipping_and_micro_batches(crew, strategy):
     expected = sim.synchronous(crew.size, sim.with_feedback(sim.topk(0.01), warmup=2), adam, clip=0.5)
-    check(crew, expected, Compress("topk", ratio=0.01, warmup=2), strategy, adam, clip=0.5, micro_batches=2)
+    check(
+        crew,
+        expected,
+        Compress("topk", ratio=0.01, warmup=2),
+        strategy,
+        adam,
+        clip=0.5,
+        micro_batches=2,
+        batch="local",
+    )
 
 
 @pytest.mark.slow

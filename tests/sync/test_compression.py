@@ -96,7 +96,7 @@ class Experts(nn.Module):
 
 def test_ranks_that_use_different_experts(crew, sync):
     def job(comm):
-        model, _, run = start(sync, model=Experts)
+        model, _, run = start(sync, model=Experts, batch="local")
         with run:
             run.backward(lambda model, rows: loss_fn(model.experts[run.rank], rows), part(0, run.rank, 3))
             return [expert.layers[2].weight.grad for expert in model.experts]

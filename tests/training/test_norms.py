@@ -15,6 +15,7 @@ from tests.training.models import Task, regression, rows, squared_error
 from tests.training.parity import STRATEGIES, Recipe, assert_parity
 
 GLOBAL = {"batch_norm": "global"}
+JOINED = {"batch": "local", **GLOBAL}
 
 
 class Normed(nn.Module):
@@ -71,6 +72,7 @@ RECIPES = {
     "recomputed, and a rank's loss is NaN": Recipe(
         Task(Normed, labelled, weighted), epochs=1, options={"recompute": True, **GLOBAL}
     ),
+    "each rank's own rows": Recipe(regression(Normed, count=11), options=JOINED),
     "plain loop": Recipe(
         regression(Normed, count=12), plain_loop=True, accumulate=2, no_sync=True, options=GLOBAL
     ),
@@ -106,21 +108,57 @@ def warned(comm, options):
 
 
 @on(["gloo"], [2])
-def test_a_model_that_does_not_ask_gets_one_warning(crew):
-    for (text,) in crew.run(warned, {}):
+def test_only_statistics_of_a_micro_batch_that_were_not_asked_for_get_a_warning(crew):
+    for (text,) in crew.run(warned, {"micro_batches": 2, **JOINED}):
         assert "blocks.0.1" in text
-        assert "batch_norm='global'" in text
-    for (text,) in crew.run(warned, {"micro_batches": 2, **GLOBAL}):
         assert "micro-batch" in text
-    assert crew.run(warned, GLOBAL) == crew.run(warned, {"batch_norm": "local"}) == [[], []]
+    for options in ({}, GLOBAL, {"batch_norm": "local", "micro_batches": 2}, {"batch": "local"}):
+        assert crew.run(warned, options) == [[], []]
+
+
+def own_statistics(comm):
+    torch.manual_seed(0)
+    plain, x = flat(), torch.randn(6, 5)
+    with sw.distribute(model := copy.deepcopy(plain), batch_norm="local") as run:
+        (y := model(run.split(x))).sum().backward()
+        torch.testing.assert_close(run.gather(y)[3:], copy.deepcopy(plain)(x[3:]))
+        torch.testing.assert_close(run.gather(y)[:3], plain(x[:3]))
+        torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
+
+
+@on(["shm"], [2])
+def test_local_statistics_are_each_rank_s_and_the_first_one_s_are_kept(crew):
+    crew.run(own_statistics)
+
+
+def of_different_lengths(comm):
+    torch.manual_seed(0)
+    plain, parts = nn.BatchNorm1d(3), [torch.randn(2, 3, 4), torch.randn(1, 3, 5)]
+    with sw.distribute(model := copy.deepcopy(plain)):
+        expected = plain(torch.cat([each.movedim(1, -1).flatten(0, 1) for each in parts])).split([8, 5])
+        torch.testing.assert_close(model(parts[comm.rank]).movedim(1, -1).flatten(0, 1), expected[comm.rank])
+
+
+@on(["shm"], [2])
+def test_a_plain_loop_on_each_rank_s_own_rows_has_global_statistics_too(crew):
+    crew.run(of_different_lengths)
+
+
+@on(["gloo"], [3])
+def test_a_rank_that_would_skip_a_norm_with_global_statistics_is_told(crew):
+    def train(comm):
+        with sw.distribute(Normed(), **JOINED) as run, pytest.raises(sw.UsageError, match="without rows"):
+            run.backward(squared_error, next(iter(run.batches(rows(2), 2))))
+
+    crew.run(train)
 
 
 @on(["gloo"], [2])
 def test_ranks_at_different_norms_are_told(crew):
     def train(comm):
         with (
-            pytest.raises(sw.UsageError, match=r"blocks\.0\.1.*blocks\.1\.1"),
-            sw.distribute(Normed(), **GLOBAL) as run,
+            pytest.raises(sw.UsageError, match=r"(?=.*blocks\.0\.1).*blocks\.1\.1"),
+            sw.distribute(Normed(), **JOINED) as run,
         ):
             run.backward(lambda model, x: model.blocks[comm.rank](x).mean(), torch.ones(2, 4, 3, 3))
 

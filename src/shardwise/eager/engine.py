@@ -49,7 +49,7 @@ from shardwise._utils.wrap_forward import Forward, Override, hidden
 from shardwise.comm.communicator import Communicator
 from shardwise.eager.batch_norm import on_joined_rows, takes_statistics
 from shardwise.eager.gradient_hooks import check_hooks, hook_gradients, unhook_gradients
-from shardwise.eager.local_blocks import LocalBlocks
+from shardwise.eager.local_blocks import LocalBlocks, may_be_block
 from shardwise.eager.recompute import recomputed
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.unshard import UnshardedParam, Unsharder, group_requests
@@ -266,10 +266,16 @@ class EagerEngine(Engine):
             engine._current.reduces_early = is_due and not engine._defers
         if loss is not None:
             self._current.grad_scale = 1 / (loss_scale * terms) if fraction else 0.0
+            if terms > 1:
+                self._scale_after_reducing(self._current.grad_scale)
             if loss.requires_grad or fraction:
                 _backward(loss, fraction * loss_scale, unreduced)
         if self._current.reduces_early:
             self._reduce_the_rest()
+
+    def _scale_after_reducing(self, factor: float) -> None:
+        if not (self._defers or self.has_deferred):
+            self.state.gradients.scale_after_reducing(factor)
 
     def _join_outer(self) -> bool:
         """Takes part in the pass of the model whose `loss_fn` is calling this one, if there is one."""
@@ -370,6 +376,7 @@ class EagerEngine(Engine):
             self._pass("loss.backward()", BACKWARD, alone=self._defers and self._can_run_alone)
         )
         self._opened_by_hook = stack
+        self._scale_after_reducing(1 / (self.state.dp_group.world_size * self._rank.loss_scale))
         autograd.after_backward(self._post_backward)
 
     def _post_backward(self) -> None:
@@ -494,7 +501,7 @@ class EagerEngine(Engine):
         )
         self._blocks.local_norms.update(local_norms)
         for module in model.modules():
-            if not (compiled_entry(module) == "forward" or isinstance(module, torch.jit.ScriptModule)):
+            if compiled_entry(module) != "forward" and may_be_block(module):
                 self._block_entries[module] = Override(module, self._blocks.forward)
         self._overrides += self._block_entries.values()
         tables = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))

@@ -22,6 +22,7 @@ them gets the same masks.
 import contextlib
 import enum
 import gc
+import inspect
 import logging
 import zlib
 from collections.abc import Callable, Hashable, Iterator
@@ -51,6 +52,17 @@ Compiler = Callable[[Forward], Forward]
 
 _MOST_PATHS = 32
 """A module that takes more goes back to global tensors if it can, since each costs a showing."""
+
+
+_ELEMENTWISE = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
+"""These are one operator, which is quicker on global tensors than a block's two boundaries."""
+_ONE_PATH = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+"""Once shown, these need no guard."""
+
+
+def may_be_block(module: nn.Module) -> bool:
+    """No watch sees inside a scripted module."""
+    return type(module) not in _ELEMENTWISE and not isinstance(module, torch.jit.ScriptModule)
 
 
 class Host(Protocol):
@@ -223,7 +235,10 @@ class LocalBlocks:
         stored: list[Made] = []
         if way is not None:
             call.split_plain_rows(way.splits_plain_rows)
-            if autograd.in_backward():  # A checkpoint repeats a call that has passed its guard.
+            # In backward, a checkpoint repeats a call that has passed its guard.
+            if autograd.in_backward() or (
+                type(block.module) in _ONE_PATH and inspect.ismethod(forwards.fast)
+            ):
                 with self._dropout_stream(call, way):
                     return call.join(call.on_rows(forwards.fast), way.layouts), way
             if passed := self._guarded(block, call, forwards.fast, way, stored):

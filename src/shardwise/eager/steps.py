@@ -188,7 +188,7 @@ class EagerSteps:
         The generators may be what makes those rows differ, so the ranks share the first one's only meanwhile.
         """
         if self.splitter.is_global(batch):
-            yield batch
+            yield batch if global_tensors(batch) else to_device(batch, self._state.device)
             return
         batch = self.splitter.join(batch, caller)
         take_back = (

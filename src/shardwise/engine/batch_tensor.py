@@ -20,7 +20,6 @@ number of parts as it goes from the first kind of code into the second, and divi
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -51,8 +50,6 @@ from shardwise.engine.batch_group import (
     PER_RANK_REMEDY,
     BatchGroup,
     Crossing,
-    MicroBatchGroup,
-    across_micro_batches,
     report_crossing,
     watched,
 )
@@ -125,7 +122,7 @@ class BatchTensor(Tensor):
 
     def term_of_mean(self) -> Tensor:
         """For a gradient: a plain tensor whose mean over the parts of the batch it is."""
-        if _where(self) == Partial():
+        if where_of(self) == Partial():
             return self._local * self._group.parts
         return _whole_copy(self, "a parameter's gradient")
 
@@ -140,15 +137,15 @@ class BatchTensor(Tensor):
         if self._source:
             raise UsageError("This view of a global batch cannot be given other data. Use copy_().")
         if isinstance(self._where, Replicate):
-            self._local = _whole(value.detach(), None)
+            self._local = whole_of(value.detach(), None)
             Tensor.data.__set__(self, self._local)  # type: ignore[attr-defined]
         else:
             self._local = torch.empty_like(self._local).copy_(
-                _piece(value.detach(), self._where, self._group)
+                piece_of(value.detach(), self._where, self._group)
             )
 
     def tolist(self) -> Any:
-        return _whole(self, None).tolist()
+        return whole_of(self, None).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.full_tensor().numpy(force=force)
@@ -169,7 +166,7 @@ class BatchTensor(Tensor):
         return self._local.__reduce_ex__(protocol)
 
     def __format__(self, spec: str) -> str:
-        return repr(self) if self.ndim else format(_whole(self, None), spec)
+        return repr(self) if self.ndim else format(whole_of(self, None), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         if self._is_replicated:
@@ -202,27 +199,27 @@ def gather_buffers(model: nn.Module) -> None:
 # --- Between global tensors and plain ones ---
 
 
-def _where(tensor: Tensor) -> "Where":
+def where_of(tensor: Tensor) -> "Where":
     """None for a tensor that every rank has whole, and for a view that is gathered before it is used."""
     if not isinstance(tensor, BatchTensor) or tensor._source or isinstance(tensor._where, Replicate):
         return None
     return tensor._where
 
 
-def _whole(tensor: Tensor, reason: object) -> Tensor:
+def whole_of(tensor: Tensor, reason: object) -> Tensor:
     """All the values in a plain tensor: a copy, if they had to be gathered. `reason` is for the log."""
     if not isinstance(tensor, BatchTensor):
         return tensor
     if tensor._source:
         source, view = tensor._source
-        return view(_whole(source, reason))
+        return view(whole_of(source, reason))
     if isinstance(tensor._where, Replicate):
         return tensor._local
     return _in_order_of(tensor, tensor._group.gather(tensor._local, tensor._where, reason))
 
 
 def _whole_copy(tensor: BatchTensor, reason: object) -> Tensor:
-    return tensor._local.clone() if tensor._is_replicated else _whole(tensor, reason).detach()
+    return tensor._local.clone() if tensor._is_replicated else whole_of(tensor, reason).detach()
 
 
 def _replicated(whole: Tensor, group: BatchGroup, base: Tensor | None = None) -> Tensor:
@@ -234,21 +231,21 @@ def _replicated(whole: Tensor, group: BatchGroup, base: Tensor | None = None) ->
     return tensor
 
 
-def _piece(tensor: Tensor, where: "Where", group: BatchGroup, reason: object = None) -> Tensor:
+def piece_of(tensor: Tensor, where: "Where", group: BatchGroup, reason: object = None) -> Tensor:
     """What this rank would hold of `tensor`, if that lay `where`."""
-    if isinstance(tensor, BatchTensor) and where and _where(tensor) == where:
+    if isinstance(tensor, BatchTensor) and where and where_of(tensor) == where:
         return tensor._local
     if not isinstance(where, ShardSpec):
-        return group.take(_whole(tensor, reason), where)
-    if isinstance(tensor, BatchTensor) and _where(tensor) == group.over_ranks(where):
+        return group.take(whole_of(tensor, reason), where)
+    if isinstance(tensor, BatchTensor) and where_of(tensor) == group.over_ranks(where):
         return group.take_own(tensor._local, where)
-    whole = _whole(tensor, reason)
+    whole = whole_of(tensor, reason)
     if watched.listener:
         watched.listener.cut(whole, where)
     return group.take(whole, where)
 
 
-def _group_of(tensors: Sequence[Tensor]) -> BatchGroup:
+def narrowest_group(tensors: Sequence[Tensor]) -> BatchGroup:
     """That of a micro-batch, if any of them has only those rows."""
     return max(
         (each._group for each in tensors if isinstance(each, BatchTensor)), key=lambda each: each.parts
@@ -263,7 +260,7 @@ def _in_order_of(like: Tensor, tensor: Tensor) -> Tensor:
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
 
 
-def _sharded(whole: Tensor, spec: ShardSpec, group: BatchGroup) -> BatchTensor:
+def sharded(whole: Tensor, spec: ShardSpec, group: BatchGroup) -> BatchTensor:
     like = torch.empty_like(whole, device="meta")
     return BatchTensor.of(group.take(whole, spec).clone(), spec, group, like)
 
@@ -303,9 +300,9 @@ def mean_of_terms(gradient: Tensor, group: BatchGroup) -> Tensor:
 
 def term_of_sum(tensor: Tensor, group: BatchGroup) -> Tensor:
     """A plain tensor whose sum over the micro-batches is `tensor`. Every rank gets the same."""
-    if isinstance(tensor, BatchTensor) and _where(tensor) == Partial():
+    if isinstance(tensor, BatchTensor) and where_of(tensor) == Partial():
         return group.reduce(tensor._local, Partial())
-    return _whole(tensor, None).detach() / (group.parts // group.whole.parts)
+    return whole_of(tensor, None).detach() / (group.parts // group.whole.parts)
 
 
 def group_of(tensor: Tensor) -> BatchGroup:
@@ -313,9 +310,15 @@ def group_of(tensor: Tensor) -> BatchGroup:
     return tensor._group
 
 
+def local_of(tensor: Tensor) -> Tensor:
+    """What this rank holds of a split or partial tensor, outside autograd."""
+    assert isinstance(tensor, BatchTensor)
+    return tensor._local
+
+
 def shard_spec(tensor: Tensor) -> ShardSpec | None:
     """How it lies, if each rank holds consecutive entries of one dimension."""
-    where = _where(tensor)
+    where = where_of(tensor)
     return where if isinstance(where, ShardSpec) and where.groups == 1 else None
 
 
@@ -365,7 +368,7 @@ class _Alike(torch.autograd.Function):
 class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
-        return _sharded(_whole(whole, None), spec, group)
+        return sharded(whole_of(whole, None), spec, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -395,7 +398,7 @@ class _Local(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, spec: ShardSpec | None, group: BatchGroup) -> Tensor:
         ctx.spec, ctx.group = spec, group
         ctx.set_materialize_grads(False)
-        return _piece(tensor, spec, group, "Code on local rows").detach()
+        return piece_of(tensor, spec, group, "Code on local rows").detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -425,15 +428,17 @@ def _dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @functools.cache
 def _handler(op: Operator) -> Handler:
-    if op in _SPECIAL:
-        return _SPECIAL[op]
+    from shardwise.engine.batch_operators import HANDLERS  # They are written in terms of this module.
+
+    if op in HANDLERS:
+        return HANDLERS[op]
     if is_composite(op):
         return lambda op, args, kwargs: op.decompose(*args, **kwargs)
     if torch.Tag.inplace_view in op.tags:
         return _view_in_place
     if op.is_view:
         return _view
-    return _write if mutates(op) else _compute
+    return _write if mutates(op) else by_rules
 
 
 def _plan(
@@ -444,7 +449,7 @@ def _plan(
 
     tensors: list[Tensor] = []
     arguments = tuple([_freeze(each, tensors) for each in named_arguments(op, args, kwargs).values()])
-    group = _group_of(tensors)
+    group = narrowest_group(tensors)
     if not all(each.layout is torch.strided and not each.is_nested for each in tensors):
         return None, tensors, group
     tensors = [each.conj().conj_physical() if each.is_conj() else each for each in tensors]
@@ -465,18 +470,20 @@ def _freeze(value: Any, tensors: list[Tensor]) -> tuple[type, Any]:
 
 def _operand(tensor: Tensor, group: BatchGroup) -> "Operand":
     """Beside the rows of a micro-batch, a tensor that has all its rows can be cut as a plain one can."""
-    where = _where(tensor) if isinstance(tensor, BatchTensor) and tensor._group.parts == group.parts else None
+    where = (
+        where_of(tensor) if isinstance(tensor, BatchTensor) and tensor._group.parts == group.parts else None
+    )
     return tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.device, where
 
 
-def _compute(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+def by_rules(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     call, tensors, group = _plan(op, args, kwargs)
     if call and call.expansion:
         return _as_dtypes_of(call.output, call.expansion(*args, **kwargs))
     if call is None or call.run is None:
         return _on_gathered(op, args, kwargs)
 
-    pieces = (_piece(each, where, group, op) for each, where in zip(tensors, call.operands, strict=True))
+    pieces = (piece_of(each, where, group, op) for each, where in zip(tensors, call.operands, strict=True))
     results = zip(
         call.results, (each for each in leaves(call.output) if isinstance(each, Tensor)), strict=True
     )
@@ -507,7 +514,7 @@ def _for_leaf(output: Any) -> Any:
     """Autograd is given a plain tensor to keep as a plain tensor's `.grad`."""
     if not isinstance(output, BatchTensor) or isinstance(leaf := accumulating_leaf(), BatchTensor | None):
         return output
-    return _whole(output, f"the gradient of a tensor of shape {list(leaf.shape)}")
+    return whole_of(output, f"the gradient of a tensor of shape {list(leaf.shape)}")
 
 
 def _as_dtypes_of(expected: Any, output: Any) -> Any:
@@ -528,7 +535,7 @@ def _on_gathered(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         and (mutates(op) or op.overloadpacket.__name__.endswith("_like"))
     )
     wholes = {
-        id(each): _blank(each) if only_draws and _where(each) else _whole(each, op)
+        id(each): blank_like(each) if only_draws and where_of(each) else whole_of(each, op)
         for each in {id(t): t for t in tensors}.values()
     }
     whole_args, whole_kwargs = map_only(Tensor, lambda each: wholes[id(each)], (args, kwargs))
@@ -539,7 +546,7 @@ def _on_gathered(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         raise _overlap(op)
     for target in targets:
         _assign(target, wholes[id(target)], op)
-    group = _group_of(tensors).whole
+    group = narrowest_group(tensors).whole
     operands = {id(wholes[id(each)]): each for each in tensors if mutates(op)}
 
     def wrap(result: Tensor) -> Tensor:
@@ -550,7 +557,7 @@ def _on_gathered(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return map_only(Tensor, wrap, output)
 
 
-def _blank(tensor: Tensor) -> Tensor:
+def blank_like(tensor: Tensor) -> Tensor:
     meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     return torch.empty_like(meta, device=tensor.device)
 
@@ -563,13 +570,13 @@ def _split_again(result: Tensor, operands: list[Tensor], group: BatchGroup) -> T
     """
     if result.is_floating_point() and result.layout is torch.strided and not result.is_nested:
         for each in operands:
-            spec = _where(each)
+            spec = where_of(each)
             if (
                 isinstance(spec, ShardSpec)
                 and len(spec.sizes) == group.parts
                 and result.shape[: spec.dim + 1] == each.shape[: spec.dim + 1]
             ):
-                return _sharded(result, spec, group)
+                return sharded(result, spec, group)
     return _replicated(result, group)
 
 
@@ -578,6 +585,12 @@ def _write(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     variant = functional_variant(op) if torch.Tag.nondeterministic_seeded not in op.tags else None
     if variant is None:
         return _on_gathered(op, args, kwargs)
+    target, *others = (each for each in leaves([args, kwargs]) if isinstance(each, Tensor))
+    is_alike = all(where_of(each) == where_of(target) and each.shape == target.shape for each in others)
+    if is_alike and shard_spec(target) and target.is_floating_point() and torch.Tag.pointwise in op.tags:
+        local_args, local_kwargs = map_only(BatchTensor, local_of, (args, kwargs))
+        op(*local_args, **local_kwargs)
+        return target
     value = variant(*args, **kwargs)
     if not torch.can_cast(value.dtype, args[0].dtype):
         raise UsageError(
@@ -594,15 +607,15 @@ def _assign(target: Tensor, value: Tensor, op: Operator) -> None:
             "the operator that returns a new tensor."
         )
     if not isinstance(target, BatchTensor) or target._is_replicated:
-        _whole(target, None).copy_(_whole(value, op))
+        whole_of(target, None).copy_(whole_of(value, op))
     elif target._source:
         source, view = target._source
         if _may_overlap(source):
             raise _overlap(op)
-        view(whole := _whole(source, op)).copy_(_whole(value, op))
+        view(whole := whole_of(source, op)).copy_(whole_of(value, op))
         _assign(source, whole, op)
     else:
-        target._local.copy_(_piece(value, _where(target), target._group, op))
+        target._local.copy_(piece_of(value, where_of(target), target._group, op))
 
 
 def _overlap(op: Operator) -> UsageError:
@@ -626,7 +639,7 @@ def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     base, *rest = args
     call, _, group = _plan(op, args, kwargs)
     if call is None or (op is aten.as_strided.default and not _is_dense(_root(base))):
-        op(_blank(base), *rest, **kwargs)  # Most likely it is wrong, and torch says why.
+        op(blank_like(base), *rest, **kwargs)  # Most likely it is wrong, and torch says why.
         raise UsageError(f"{op} cannot take this view of a global batch. Call .clone() first.")
     views = map_only(Tensor, lambda like: BatchTensor._without_memory(like, base, group), call.output)
     if call.run and not base._source:
@@ -672,150 +685,6 @@ def _view_in_place(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return target
 
 
-def _batch_norm(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """It updates its statistics in place, though its first schema says that it writes to nothing."""
-    x, weight, bias, mean, variance, training, momentum, eps = args
-    if training and isinstance(x, BatchTensor) and isinstance(x._group.current, MicroBatchGroup):
-        raise across_micro_batches("BatchNorm, unless batch_norm='local',")
-    if not training:
-        return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)
-    if mean is None or variance is None:
-        return aten._native_batch_norm_legit.no_stats(x, weight, bias, True, momentum, eps)
-    *results, new_mean, new_variance = aten._native_batch_norm_legit_functional(*args)
-    mean.copy_(new_mean)
-    variance.copy_(new_variance)
-    return tuple(results)
-
-
-def _add(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The rules can add a tensor to one term of a sum, but not a number."""
-    x, other, *alpha = args
-    if isinstance(other, Tensor) or not isinstance(_where(x), Partial):
-        return _compute(op, args, kwargs)
-    other = torch.tensor(other, dtype=torch.result_type(x._local, other), device=x.device)
-    if op is aten.rsub.Scalar:
-        return torch.sub(other, x, alpha=alpha[0] if alpha else 1)
-    return _compute(op, (x, other), kwargs)
-
-
-def _nll_loss(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """In a micro-batch, the mean divides by what the targets of the whole batch weigh."""
-    scores, target, weight, reduction, ignored = args
-    if reduction != _MEAN or not isinstance(group := _group_of(args), MicroBatchGroup):
-        return _compute(op, args, kwargs)
-    counted = target != ignored
-    if isinstance(target, BatchTensor) and target._group is group:  # A model has made them.
-        if weight is not None or not counted.all():
-            raise across_micro_batches(
-                "A mean over targets that a model has made, with weights or ignored ones,"
-            )
-        divisor = torch.tensor(target.numel(), device=scores.device)
-    else:
-        divisor = (counted if weight is None else weight[target * counted] * counted).sum()
-    wide = scores.float() if scores.dtype == torch.float16 else scores  # The sum may overflow.
-    total, _ = op(wide, target, weight if weight is None else weight.to(wide.dtype), _SUM, ignored)
-    return (total / divisor).to(scores.dtype), divisor.to(scores.dtype)
-
-
-def _index(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`x[mask]` and `x[arange(len(x)), ...]` stay within each rank's rows, which only their values show."""
-    x, indices = args
-    if not (isinstance(x, BatchTensor) and (spec := row_spec(x))):
-        return _compute(op, args, kwargs)
-    if (own := _own_indices(indices, spec, x._group)) is None:
-        return _compute(op, args, kwargs)
-    local = op(x._local, own)
-    spec = _selected(indices[0], spec, x._group) if _is_mask(indices[0]) else spec
-    return BatchTensor.of(local, spec, x._group, _meta((spec.length, *local.shape[1:]), local.dtype))
-
-
-def _index_put(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The same for a write, and so for the backward pass of `_index`."""
-    x, indices, values, *accumulate = args
-    group = _group_of([x, *indices, values])
-    spec = row_spec(x) or (row_spec(indices[0]) if _is_mask(indices[0]) else row_spec(values))
-    if spec and len(spec.sizes) != group.parts:
-        spec = group.narrow(spec)
-    if not spec or spec.length != len(x) or (own := _own_indices(indices, spec, group)) is None:
-        return _compute(op, args, kwargs)
-    if _is_mask(indices[0]):
-        ndim = 1 + x.ndim - indices[0].ndim
-    else:
-        ndim = max(each.ndim for each in indices) + x.ndim - len(indices)
-    rows = None
-    if values.ndim == ndim and len(values) != 1:
-        rows = _selected(indices[0], spec, group) if _is_mask(indices[0]) else spec
-        if rows.length != len(values):
-            return _compute(op, args, kwargs)  # It is wrong, and torch says why.
-    elif values.ndim >= ndim:
-        return _compute(op, args, kwargs)
-    local = op(_piece(x, spec, group, op), own, _piece(values, rows, group, op), *accumulate)
-    return BatchTensor.of(local, spec, group, _meta(x.shape, x.dtype))
-
-
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype == torch.bool
-
-
-def _own_indices(indices: Sequence[Any], spec: ShardSpec, group: BatchGroup) -> list[Tensor] | None:
-    """The indices into this rank's rows, if each row of the result comes from that rank's own."""
-    first, *others = indices
-    if (
-        any(each is None for each in indices)
-        or any(map(_is_mask, others))
-        or first.shape[:1] != (spec.length,)
-    ):
-        return None
-    if _is_mask(first):
-        return None if others else [_piece(first, spec, group)]
-    if _where(first) or first.numel() != spec.length or any(each.ndim > first.ndim for each in others):
-        return None
-    if any(each.ndim == first.ndim and len(each) not in (1, spec.length) for each in others):
-        return None
-    first = _whole(first, None)
-    if not torch.equal(first.flatten(), torch.arange(spec.length, dtype=first.dtype, device=first.device)):
-        return None
-    has_rows = (each.ndim == first.ndim and len(each) == spec.length for each in others)
-    pieces = (
-        _piece(each, spec if rows else None, group) for each, rows in zip(others, has_rows, strict=True)
-    )
-    return [first[: spec.sizes[group.part]], *pieces]
-
-
-def _selected(mask: Tensor, spec: ShardSpec, group: BatchGroup) -> ShardSpec:
-    """How the entries that `mask` selects lie."""
-    if isinstance(group, MicroBatchGroup):
-        own = _piece(mask, group.over_ranks(spec), group.whole).split(group.within_rank(spec).sizes)
-    else:
-        own = (_piece(mask, spec, group),)
-    report_crossing(Crossing.GATHER)
-    return ShardSpec(tuple(itertools.chain(*group.exchange([int(each.count_nonzero()) for each in own]))))
-
-
-def _meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def _dropout(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Draws the mask of the whole batch, without gathering the values."""
-    x, *options = args
-    scale, mask = op(_blank(x).fill_(1), *options)
-    spec = _where(x)
-    return x * scale, _sharded(mask, spec, x._group) if isinstance(spec, ShardSpec) else mask
-
-
-_MEAN, _SUM = 1, 2
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 # Torch would take these as views with a flag, which operators do not see below this level.
 _FLAG_VIEWS = {aten._conj.default: torch.conj_physical, aten._neg_view.default: torch.neg}
-_SPECIAL: dict[Operator, Handler] = {
-    aten.native_batch_norm.default: _batch_norm,
-    aten._native_batch_norm_legit.default: _batch_norm,
-    aten.native_dropout.default: _dropout,
-    aten.nll_loss_forward.default: _nll_loss,
-    aten.nll_loss2d_forward.default: _nll_loss,
-    **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar), _add),
-    aten.index.Tensor: _index,
-    aten.index_put.default: _index_put,
-    aten.zero_.default: lambda op, args, kwargs: args[0].fill_(0),
-}

@@ -52,6 +52,7 @@ class Gradients:
         self.backward_passes = 0
         """How many backward passes have ended."""
         self._axes = axes
+        self._late_factor = 1.0
         self._partial_grads: dict[ShardedParam, dtensor.Wrapper] = {}
         self.sums_replicas = True
         """False in a local-SGD phase."""
@@ -73,7 +74,7 @@ class Gradients:
 
     def store_grads(self, *, deferred: bool) -> None:
         self.unstash_grads(1.0)
-        self.backward_passes += 1
+        self.backward_passes, self._late_factor = self.backward_passes + 1, 1.0
         for param in (*self._params, *self._outside):
             unreduced, reduced = self.unreduced.pop(param, None), self._reduced.pop(param, None)
             if deferred and self._axes.mesh and (unreduced is not None or reduced is not None):
@@ -84,12 +85,19 @@ class Gradients:
             elif reduced is not None:
                 param.parameter.grad = param.wrap(reduced)
 
+    def scale_after_reducing(self, factor: float) -> None:
+        """For the rest of a pass that reduces every gradient, a factor that all ranks share waits for the sum.
+
+        That is only a shard. A sync policy's residuals need the true terms.
+        """
+        self._late_factor = 1.0 if self.comm_hook else factor
+
     def accumulate_grad(self, param: ShardedParam, gradient: Tensor, factor: float) -> None:
         """Adds `factor` times `gradient`, which may be overwritten, to this rank's term."""
         gradient = gradient.detach().to_dense().to(param.leaf.device)
         if factor == 0:
             gradient.zero_()  # It may be NaN, as the gradient of a mean of nothing.
-        elif factor != 1:
+        elif (factor := factor / _late(param, self._late_factor)) != 1:
             gradient.mul_(factor)
         _accumulate(self.unreduced, param, gradient)
 
@@ -217,6 +225,8 @@ class Gradients:
             for finish in finishes:
                 finish()
         for param, total in sums.items():
+            if (factor := _late(param, self._late_factor)) != 1:
+                total.mul_(factor)
             if param.grad_leaf is None:
                 _accumulate(self._reduced, param, total)
                 continue
@@ -250,6 +260,11 @@ def _split(param: ShardedParam, term: Tensor, spec: ShardSpec) -> Split:
     term = term.contiguous()
     shard = param.shard_view(term) if param.zero < 2 else term.new_empty(param.local.shape)
     return Split(term, shard, spec)
+
+
+def _late(param: ShardedParam, factor: float) -> float:
+    """In fp16 the sum of terms that are not yet scaled could overflow."""
+    return 1.0 if param.dtype == torch.float16 else factor
 
 
 def _accumulate(totals: dict[ShardedParam, Tensor], param: ShardedParam, term: Tensor) -> None:

@@ -1,0 +1,256 @@
+"""The operators on global tensors for which a sharding rule is not enough."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.operators import Operator
+from shardwise.engine.batch_group import (
+    BatchGroup,
+    Crossing,
+    MicroBatchGroup,
+    across_micro_batches,
+    report_crossing,
+)
+from shardwise.engine.batch_tensor import (
+    BatchTensor,
+    Handler,
+    aten,
+    blank_like,
+    by_rules,
+    group_of,
+    local_of,
+    narrowest_group,
+    piece_of,
+    row_spec,
+    shard_spec,
+    sharded,
+    where_of,
+    whole_of,
+)
+from shardwise.layout import Partial, ShardSpec
+
+_MEAN, _SUM = 1, 2
+"""Torch's numbers for a loss's reductions."""
+
+# --- BatchNorm ---
+
+
+def _batch_norm(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """It updates its statistics in place, though its first schema says that it writes to nothing."""
+    x, weight, bias, mean, variance, training, momentum, eps = args
+    if not training:
+        return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)
+    if row_spec(x) and isinstance(group_of(x).current, MicroBatchGroup):
+        raise across_micro_batches("BatchNorm, unless batch_norm='local',")
+    if row_spec(x) and all(type(each) is not BatchTensor for each in args[1:]):
+        return _normalise(x, weight, bias, mean, variance, momentum, eps)
+    if mean is None or variance is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, True, momentum, eps)
+    *results, new_mean, new_variance = aten._native_batch_norm_legit_functional(*args)
+    mean.copy_(new_mean)
+    variance.copy_(new_variance)
+    return tuple(results)
+
+
+def _normalise(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """With fused kernels and one collective. The moments are summed in doubles."""
+    *running, momentum, eps = rest
+    local, group, channels = local_of(x), group_of(x), x.shape[1]
+    moments = local.new_zeros(2, channels, dtype=torch.float64)
+    if local.numel():
+        wide = local.float() if local.is_cpu and local.itemsize < 4 else local
+        mean, variance = (each.double() for each in torch.batch_norm_update_stats(wide, None, None, 0.0))
+        moments = torch.stack([mean, variance + mean.square()]) * (len(local) / len(x))
+    mean, square = group.gather(moments, Partial(), "BatchNorm")
+    variance, count = (square - mean.square()).clamp_(min=0), x.numel() // channels
+    for kept, now in zip(running, (mean, variance * count / max(count - 1, 1)), strict=True):
+        if kept is not None:
+            kept.lerp_(now.to(kept.dtype), momentum)
+    dtype = (x if weight is None else weight).dtype
+    mean, variance = mean.to(dtype), variance.to(dtype)
+    y = (
+        aten.native_batch_norm(local, weight, bias, mean, variance, False, 0.0, eps)[0]
+        if local.numel()
+        else local.clone()
+    )
+    return _like(x, y), mean, (variance + eps).rsqrt()
+
+
+def _batch_norm_backward(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    gradient, x, weight, _, _, mean, rstd, training, eps, wanted = args
+    if not (training and (spec := row_spec(x))) or any(type(each) is BatchTensor for each in args[2:]):
+        return by_rules(op, args, kwargs)
+    group, local = group_of(x), local_of(x)
+    own, sums = piece_of(gradient, spec, group, op), mean.new_zeros(2, len(mean))
+    if local.numel():
+        ones = torch.ones_like(mean) if weight is None else weight
+        sums = torch.stack(op(own, local, ones, None, None, mean, rstd, True, eps, [False, True, True])[1:])
+    sums = group.gather(sums, Partial(), op)
+    # The gradient is scale * (own - mean(own) - normal * mean(own * normal)), where normal is x normalised.
+    scale = rstd if weight is None else rstd * weight
+    slope, shift = -scale * sums / (x.numel() // len(mean))
+    shape = (-1, *(1,) * (x.ndim - 2))
+    result = (local - mean.view(shape)).mul_((slope * rstd).view(shape)).add_(shift.view(shape))
+    results = _like(x, result.addcmul_(own, scale.view(shape)).to(x.dtype)), sums[0].clone(), sums[1].clone()
+    return tuple(each if is_wanted else None for each, is_wanted in zip(results, wanted, strict=True))
+
+
+def _cudnn_batch_norm(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    return *aten.native_batch_norm(*args), torch.empty(0, dtype=torch.uint8, device=args[0].device)
+
+
+def _cudnn_batch_norm_backward(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    x, gradient, *statistics, eps, _ = args
+    return aten.native_batch_norm_backward(gradient, x, *statistics, True, eps, [True] * 3)
+
+
+def _like(x: Tensor, local: Tensor) -> Tensor:
+    """A global tensor that lies as `x` does."""
+    like = torch.empty_like(torch.empty_strided(x.shape, x.stride(), dtype=local.dtype, device="meta"))
+    return BatchTensor.of(local, cast(ShardSpec, shard_spec(x)), group_of(x), like)
+
+
+# --- Sums in micro-batches ---
+
+
+def _add(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The rules can add a tensor to one term of a sum, but not a number."""
+    x, other, *alpha = args
+    if isinstance(other, Tensor) or not isinstance(where_of(x), Partial):
+        return by_rules(op, args, kwargs)
+    other = torch.tensor(other, dtype=torch.result_type(local_of(x), other), device=x.device)
+    if op is aten.rsub.Scalar:
+        return torch.sub(other, x, alpha=alpha[0] if alpha else 1)
+    return by_rules(op, (x, other), kwargs)
+
+
+def _nll_loss(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In a micro-batch, the mean divides by what the targets of the whole batch weigh."""
+    scores, target, weight, reduction, ignored = args
+    if reduction != _MEAN or not isinstance(group := narrowest_group(args), MicroBatchGroup):
+        return by_rules(op, args, kwargs)
+    counted = target != ignored
+    if isinstance(target, BatchTensor) and group_of(target) is group:  # A model has made them.
+        if weight is not None or not counted.all():
+            raise across_micro_batches(
+                "A mean over targets that a model has made, with weights or ignored ones,"
+            )
+        divisor = torch.tensor(target.numel(), device=scores.device)
+    else:
+        divisor = (counted if weight is None else weight[target * counted] * counted).sum()
+    wide = scores.float() if scores.dtype == torch.float16 else scores  # The sum may overflow.
+    total, _ = op(wide, target, weight if weight is None else weight.to(wide.dtype), _SUM, ignored)
+    return (total / divisor).to(scores.dtype), divisor.to(scores.dtype)
+
+
+# --- Indexing ---
+
+
+def _index(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`x[mask]` and `x[arange(len(x)), ...]` stay within each rank's rows, which only their values show."""
+    x, indices = args
+    if not (isinstance(x, BatchTensor) and (spec := row_spec(x))):
+        return by_rules(op, args, kwargs)
+    if (own := _own_indices(indices, spec, group_of(x))) is None:
+        return by_rules(op, args, kwargs)
+    local = op(local_of(x), own)
+    spec = _selected(indices[0], spec, group_of(x)) if _is_mask(indices[0]) else spec
+    return BatchTensor.of(local, spec, group_of(x), _meta((spec.length, *local.shape[1:]), local.dtype))
+
+
+def _index_put(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The same for a write, and so for the backward pass of `_index`."""
+    x, indices, values, *accumulate = args
+    group = narrowest_group([x, *indices, values])
+    spec = row_spec(x) or (row_spec(indices[0]) if _is_mask(indices[0]) else row_spec(values))
+    if spec and len(spec.sizes) != group.parts:
+        spec = group.narrow(spec)
+    if not spec or spec.length != len(x) or (own := _own_indices(indices, spec, group)) is None:
+        return by_rules(op, args, kwargs)
+    if _is_mask(indices[0]):
+        ndim = 1 + x.ndim - indices[0].ndim
+    else:
+        ndim = max(each.ndim for each in indices) + x.ndim - len(indices)
+    rows = None
+    if values.ndim == ndim and len(values) != 1:
+        rows = _selected(indices[0], spec, group) if _is_mask(indices[0]) else spec
+        if rows.length != len(values):
+            return by_rules(op, args, kwargs)  # It is wrong, and torch says why.
+    elif values.ndim >= ndim:
+        return by_rules(op, args, kwargs)
+    local = op(piece_of(x, spec, group, op), own, piece_of(values, rows, group, op), *accumulate)
+    return BatchTensor.of(local, spec, group, _meta(x.shape, x.dtype))
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool
+
+
+def _own_indices(indices: Sequence[Any], spec: ShardSpec, group: BatchGroup) -> list[Tensor] | None:
+    """The indices into this rank's rows, if each row of the result comes from that rank's own."""
+    first, *others = indices
+    if (
+        any(each is None for each in indices)
+        or any(map(_is_mask, others))
+        or first.shape[:1] != (spec.length,)
+    ):
+        return None
+    if _is_mask(first):
+        return None if others else [piece_of(first, spec, group)]
+    if where_of(first) or first.numel() != spec.length or any(each.ndim > first.ndim for each in others):
+        return None
+    if any(each.ndim == first.ndim and len(each) not in (1, spec.length) for each in others):
+        return None
+    first = whole_of(first, None)
+    if not torch.equal(first.flatten(), torch.arange(spec.length, dtype=first.dtype, device=first.device)):
+        return None
+    has_rows = (each.ndim == first.ndim and len(each) == spec.length for each in others)
+    pieces = (
+        piece_of(each, spec if rows else None, group) for each, rows in zip(others, has_rows, strict=True)
+    )
+    return [first[: spec.sizes[group.part]], *pieces]
+
+
+def _selected(mask: Tensor, spec: ShardSpec, group: BatchGroup) -> ShardSpec:
+    """How the entries that `mask` selects lie."""
+    if isinstance(group, MicroBatchGroup):
+        own = piece_of(mask, group.over_ranks(spec), group.whole).split(group.within_rank(spec).sizes)
+    else:
+        own = (piece_of(mask, spec, group),)
+    report_crossing(Crossing.GATHER)
+    return ShardSpec(tuple(itertools.chain(*group.exchange([int(each.count_nonzero()) for each in own]))))
+
+
+def _meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+# --- Random numbers ---
+
+
+def _dropout(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Draws the mask of the whole batch, without gathering the values."""
+    x, *options = args
+    scale, mask = op(blank_like(x).fill_(1), *options)
+    spec = where_of(x)
+    return x * scale, sharded(mask, spec, group_of(x)) if isinstance(spec, ShardSpec) else mask
+
+
+HANDLERS: dict[Operator, Handler] = {
+    aten.native_batch_norm.default: _batch_norm,
+    aten._native_batch_norm_legit.default: _batch_norm,
+    aten.native_batch_norm_backward.default: _batch_norm_backward,
+    aten.cudnn_batch_norm.default: _cudnn_batch_norm,
+    aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
+    aten.native_dropout.default: _dropout,
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss2d_forward.default: _nll_loss,
+    **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar), _add),
+    aten.index.Tensor: _index,
+    aten.index_put.default: _index_put,
+    aten.zero_.default: lambda op, args, kwargs: args[0].fill_(0),
+}
