@@ -86,7 +86,7 @@ class Gradients:
                 param.parameter.grad = param.wrap(reduced)
 
     def scale_after_reducing(self, factor: float) -> None:
-        """For the rest of a pass that reduces every gradient, a factor that all ranks share waits for the sum.
+        """For the rest of a pass that reduces everything, a factor that all ranks share waits for the sum.
 
         That is only a shard. A sync policy's residuals need the true terms.
         """
