@@ -414,3 +414,17 @@ def test_options_that_contradict_the_loader_are_refused(option):
             run.batches(DataLoader(range(4), 2), **option)
         with pytest.raises(sw.UsageError, match="needs a batch_size"):
             run.batches(range(4))
+
+
+def zipped(wrap):
+    torch.manual_seed(0)
+    first, second = (wrap(DataLoader(torch.arange(8), 4, shuffle=True)) for _ in range(2))
+    return [(a.tolist(), b.tolist()) for a, b in zip(first, second, strict=True)], len(first.dataset)
+
+
+def test_two_loaders_side_by_side_shuffle_as_in_one_process_and_keep_their_attributes():
+    def script(_):
+        with sw.distribute(nn.Linear(1, 1)) as run:
+            return zipped(run.batches)
+
+    assert sw.spawn(script, 2, "threads", timeout=60) == [zipped(lambda loader: loader)] * 2

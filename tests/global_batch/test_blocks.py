@@ -5,12 +5,14 @@ import copy
 import ctypes
 import functools
 import logging
+import random
 import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
@@ -85,8 +87,15 @@ def with_state(self, x):
     return x + self.seen
 
 
-def counting_samples(self, x):
-    self.samples += len(x)
+def halting(self, x):
+    for _ in range(9):
+        if ((x := x / 2).abs() < 1).all():
+            break
+    return x
+
+
+def counting_samples(self, x, always=True):
+    self.samples += len(x) * (always or self.is_late)
     return x * (self.samples > 15)
 
 
@@ -132,6 +141,11 @@ NOT_LOCAL = {
     "a backward pass across rows": lambda self, x: Centred.apply(x),
     "a hook on a gradient": hooked,
     "a kernel across rows": lambda self, x: Kernel.apply(x, True),
+    "a loop until all rows are small": halting,
+    "a later factor of the length": lambda self, x: x * (1 + 0.1 * self.is_late * len(x)),
+    "a later count of samples": functools.partial(counting_samples, always=False),
+    "a later draw by Python": lambda self, x: x.sin() if self.is_late and random.random() < 0.5 else x,
+    "the longest row": lambda self, x: x[:, : max((x > 2).sum(1).max().item(), 1)].sum(1, keepdim=True) + x,
     "routing with a capacity": functools.partial(routed, capacity=5),
 }
 BODIES = LOCAL | NOT_LOCAL
@@ -161,6 +175,7 @@ def batch_at(step):
 
 
 def train_middle(world, body, wrap=None):
+    random.seed(0)
     model = nn.Sequential(Middle(BODIES[body]), nn.Linear(WIDTH, 2))
     optimizer = sgd(model.parameters())
     run = world.distribute(model, optimizer, recompute=wrap == "recompute")
@@ -233,6 +248,43 @@ def fill_arguments(world):
 def test_results_left_in_arguments_are_global_too(crew):
     ways = check(crew, fill_arguments)
     assert [way for name, way in ways if name == "the model"][:2] == ["local"] * 2
+
+
+class Pooling(nn.Module):
+    def __init__(self, longest):
+        super().__init__()
+        self.layer, self.longest = nn.Linear(1, 2), longest
+
+    def forward(self, x, lengths):
+        return self.layer(x[:, : self.longest(x, lengths), None]).mean(1)
+
+
+def by_packing(x, lengths):
+    return pad_packed_sequence(pack_padded_sequence(x, lengths, True, False), True)[0].shape[1]
+
+
+LONGEST = {
+    "max": lambda x, lengths: lengths.max(),
+    "sort": lambda x, lengths: lengths.sort().values[-1].item(),
+    "unique": lambda x, lengths: lengths.unique()[-1].item(),
+    "tolist": lambda x, lengths: max(lengths.tolist()),
+    "packing": by_packing,
+}
+
+
+@pytest.mark.parametrize("way", LONGEST)
+def test_the_longest_length_is_the_batch_s_even_if_at_first_every_rank_has_it(way):
+    def results(start=contextlib.nullcontext):
+        torch.manual_seed(0)
+        model, x = Pooling(LONGEST[way]), torch.randn(4, WIDTH)
+        with start(model) as run:
+            batches = [(x, torch.tensor(lengths)) for lengths in ([4, 4, 4, 4], [4, 2, 2, 1])]
+            return [
+                run.gather(model(*run.split(each))) if run is not model else model(*each) for each in batches
+            ]
+
+    for found in on_threads(lambda _: results(start=sw.distribute)):
+        torch.testing.assert_close(found, results())
 
 
 ACTIVATIONS = []

@@ -69,6 +69,7 @@ INTERACTING = {
 }
 TASKS = {name: regression(Net, loss) for name, loss in (SUMS | INTERACTING).items()}
 TASKS |= {"a token mean": Task(llama, texts, token_mean), "ignored labels": LLAMA}
+TASKS["a spectral norm"] = regression(lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(5, 3)))
 DIVISIBLE = [name for name in TASKS if name not in INTERACTING]
 
 
@@ -218,6 +219,22 @@ def test_gathering_by_hand_is_refused_since_it_would_count_rows_twice():
     on_threads(script)
 
 
+@pytest.mark.parametrize(
+    "again",
+    [
+        lambda run, y: run.comm.all_reduce(0 + (y > 0).sum()),
+        lambda run, y: run.gather(torch.tensor(y.tolist())),
+    ],
+    ids=["a count", "predictions"],
+)
+def test_what_has_all_the_rows_already_is_not_summed_or_gathered_again(again):
+    def script(_):
+        with sw.distribute(model := small()) as run, pytest.raises(sw.UsageError, match="batch='local'"):
+            again(run, model(next(iter(run.batches(torch.ones(4, 3), 4)))))
+
+    on_threads(script)
+
+
 def test_each_rank_keeps_the_generator_that_makes_its_own_rows():
     def script(comm):
         with sw.distribute(small()) as run:
@@ -228,3 +245,34 @@ def test_each_rank_keeps_the_generator_that_makes_its_own_rows():
     (inside, after), (others_inside, others_after) = on_threads(script)
     assert inside == others_inside
     assert after != others_after
+
+
+def under_local_sgd(build, loss_fn, **options):
+    def script(_):
+        with sw.distribute(build(), sync=sw.sync.LocalSGD(2), **options) as run:
+            return run.backward(loss_fn, next(iter(run.batches(texts(6) if build is llama else rows(6), 6))))
+
+    return on_threads(script)
+
+
+@pytest.mark.parametrize(
+    ("build", "loss_fn", "option"),
+    [
+        (normed, squared_error, "batch_norm"),
+        (Net, INTERACTING["in-batch negatives"], "batch"),
+        (Net, mixup, "batch"),
+        (Net, lambda m, b: ((y := m(b[0])) - y.mean(0)).square().mean(), "batch"),
+        (Net, lambda m, b: ((y := m(b[0])).mean(0) * y.softmax(1).mean(0)).sum(), "batch"),
+    ],
+    ids=["BatchNorm", "in-batch negatives", "mixup", "centring", "a balancing term"],
+)
+def test_rows_that_interact_under_local_sgd_are_refused_unless_that_is_accepted(build, loss_fn, option):
+    with pytest.raises(sw.UsageError, match=f"interact.*local SGD.*{option}='local'"):
+        under_local_sgd(build, loss_fn)
+    assert all(each.isfinite() for each in under_local_sgd(build, loss_fn, **{option: "local"}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", [name for name in DIVISIBLE if name != "mixup"])
+def test_sums_over_rows_are_not_refused_under_local_sgd(task):
+    assert all(each.isfinite() for each in under_local_sgd(TASKS[task].build, TASKS[task].loss))

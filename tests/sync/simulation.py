@@ -77,6 +77,7 @@ def assert_identical(results):
 def start(sync, strategy="ddp", optimizer=sgd, model=Net, **options):
     model = build(model)
     optimizer = optimizer(model.parameters())
+    options = {"batch": "local"} | options  # The simulations compress the term of each rank's own rows.
     return model, optimizer, sw.distribute(model, optimizer, strategy, sync=sync, timeout=60, **options)
 
 

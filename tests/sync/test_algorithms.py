@@ -60,6 +60,14 @@ def test_only_the_slow_axis_of_a_hybrid_mesh_is_compressed(crew, sync):
 
 @replicated
 @pytest.mark.parametrize("strategy", ["ddp", "zero2"])
+def test_compress_on_global_batches(crew, strategy):
+    """The first three batches have several rows. A single one is computed by all ranks, in other terms."""
+    expected = sim.synchronous(crew.size, sim.with_feedback(sim.topk(0.01)), steps=3)
+    check(crew, expected, Compress("topk", ratio=0.01), strategy, steps=3, batch="global")
+
+
+@replicated
+@pytest.mark.parametrize("strategy", ["ddp", "zero2"])
 def test_compress_after_a_warm_up_with_adam_clipping_and_micro_batches(crew, strategy):
     expected = sim.synchronous(crew.size, sim.with_feedback(sim.topk(0.01), warmup=2), adam, clip=0.5)
     check(
@@ -70,7 +78,6 @@ def test_compress_after_a_warm_up_with_adam_clipping_and_micro_batches(crew, str
         adam,
         clip=0.5,
         micro_batches=2,
-        batch="local",
     )
 
 

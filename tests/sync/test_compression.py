@@ -19,7 +19,7 @@ pytestmark = [on(["gloo"], [3]), pytest.mark.parametrize("sync", METHODS, ids=st
 def delivered(sync, parameters, scales):
     """The gradient after each backward pass of a loss whose own gradient is `scale` times the weights."""
     model = nn.ParameterList(parameters)
-    with sw.distribute(model, sync=sync, timeout=60) as run:
+    with sw.distribute(model, sync=sync, timeout=60, batch="local") as run:
         gradients = []
         for scale in scales:
             run.backward(
@@ -96,7 +96,7 @@ class Experts(nn.Module):
 
 def test_ranks_that_use_different_experts(crew, sync):
     def job(comm):
-        model, _, run = start(sync, model=Experts, batch="local")
+        model, _, run = start(sync, model=Experts)
         with run:
             run.backward(lambda model, rows: loss_fn(model.experts[run.rank], rows), part(0, run.rank, 3))
             return [expert.layers[2].weight.grad for expert in model.experts]

@@ -204,12 +204,22 @@ class LoaderBatches(Batches):
             raise NoLength(UNKNOWN_LENGTH) from None
 
     def __iter__(self) -> Iterator[Any]:
+        """The pass begins at once, since a DataLoader draws its seed here and not at its first batch."""
         if self._step and not self._resumes:
             self._move_to(self._epoch + 1)
         epoch, step, self._resumes = self._epoch, self._step, False
         with self._fetching():
             self._assembler.agree_on_generators()
             reads, position = self._resume() if step else self._begin(self._inner)
+        return self._batches(reads, position, epoch, step)
+
+    def __getattr__(self, name: str) -> Any:
+        """A script may go on reading `loader.dataset`, `loader.batch_size` and the like."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def _batches(self, reads: Iterator[_Read], position: Position, epoch: int, step: int) -> Iterator[Any]:
         length = self._length() if self._is_indexed else None
         while True:
             with self._fetching():

@@ -11,8 +11,8 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
-from types import CodeType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -51,13 +51,20 @@ _TAKES_SIZES = _names("""
 """)
 _MIXES_ROWS = _names("""
     cumsum cumprod cummax cummin logcumsumexp flip roll topk kthvalue median quantile softmax log_softmax
+    max min amax amin aminmax argmax argmin mode _pack_padded_sequence _pad_packed_sequence tolist numpy
 """)
 _SCATTERS = _names("index_add scatter_add scatter_reduce index_put setitem getitem index_select gather")
 _READS_VALUES = _names("item tolist numpy __int__ __index__")
 _ARITHMETIC = _names("add sub mul div truediv true_divide floordiv pow tensor")
 _WRAPPERS = tuple(
     each.__code__.co_filename
-    for each in (torch.overrides.handle_torch_function, torch.einsum, torch.nn.functional.relu, Tensor.split)
+    for each in (
+        _names,
+        torch.overrides.handle_torch_function,
+        torch.einsum,
+        torch.nn.functional.relu,
+        Tensor.split,
+    )
 )
 _SMALL = 8
 
@@ -73,14 +80,26 @@ def _name_of(function: Any) -> str:
 def _site(name: str, arguments: Iterable[Any]) -> int:
     """Tells calls apart by where they are made, and by the numbers that may turn an interaction on.
 
-    Those are small integers, such as a dimension or a shift, and whether any other number is zero.
+    Those are real numbers, which may follow `len(x)`, small integers such as a dimension or a shift, and
+    whether any other is zero.
     """
-    frame: Any = sys._getframe(2)
-    while frame.f_code.co_filename in _WRAPPERS or frame.f_code.co_name == "__torch_function__":
-        frame = frame.f_back
+    frame = _caller()
     most = 1 if _is_arithmetic(name) else _SMALL
     numbers = () if name in _TAKES_SIZES else tuple([_coarse(each, most) for each in arguments])
     return _digest(frame.f_code, frame.f_lasti, name, numbers)
+
+
+def _place(name: str) -> int:
+    """As `_site`, whatever the numbers."""
+    frame = _caller()
+    return _digest(frame.f_code, frame.f_lasti, name, ())
+
+
+def _caller() -> FrameType:
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_filename in _WRAPPERS or frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return cast(FrameType, frame)
 
 
 def _coarse(value: Any, most: int) -> Any:
@@ -88,7 +107,7 @@ def _coarse(value: Any, most: int) -> Any:
         return max(-most, min(int(value), most))
     if type(value) in (tuple, list) and len(value) < _SMALL:
         return tuple([_coarse(each, most) for each in value if type(each) is int])
-    return int(bool(value)) if type(value) is float else None
+    return repr(value) if type(value) is float else None
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -97,10 +116,10 @@ def _digest(code: CodeType, offset: int, name: str, numbers: tuple[Any, ...]) ->
     return zlib.crc32(repr((code.co_qualname, code.co_firstlineno, offset, name, numbers)).encode())
 
 
-def _numbers(name: str, site: int, arguments: Iterable[Any]) -> set[tuple[int, str]]:
+def _numbers(name: str, arguments: Iterable[Any]) -> set[tuple[int, str]]:
     """Those with which a call computes. One that follows `len(x)` is another on local rows."""
     numbers = (each for each in arguments if type(each) in (int, float)) if _is_arithmetic(name) else ()
-    return {(site, repr(each)) for each in numbers}
+    return {(_place(name), repr(each)) for each in numbers}
 
 
 @functools.cache
@@ -207,7 +226,8 @@ class Guard(Watch):
     def __init__(self, known: Container[int] | None = None) -> None:
         super().__init__()
         self.sites: set[int] = set()
-        """Those that were called, and the branches that were taken on a tensor's truth."""
+        self.branches: list[tuple[int, bool]] = []
+        """Each time that Python has read a tensor's truth, where, and what that was."""
         self.was_stopped = False
         """Stays set even if the module catches the exception."""
         self._known = known
@@ -215,13 +235,13 @@ class Guard(Watch):
 
     def call(self, name: str, site: int, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._known is None:
-            self.numbers |= _numbers(name, site, (*args, *kwargs.values()))
+            self.numbers |= _numbers(name, (*args, *kwargs.values()))
         elif site not in self._known:
             self._stop()
         self.sites.add(site)
         result = self._run(name, function, args, kwargs)
         if type(result) is bool:
-            self.sites.add(site + 1 + result)
+            self.branches.append((site, result))
         for tensor in _tensors(result):
             if type(tensor) is BatchTensor:
                 self._stop()
@@ -258,6 +278,8 @@ class Observer(Watch):
         self.has_cut = False
         """Whether a plain tensor whose rows differ was taken to have an entry for each row."""
         self.has_custom_backward = False
+        self.deciding: set[int] = set()
+        """The sites at which Python branches on a count over all the rows."""
         self.was_stopped = False
         self._is_parameter, self._can_test_values = is_parameter, can_test_values
         self._known: dict[int, weakref.ref[Tensor]] = {}  # A WeakValueDictionary would swallow a Ctrl-C.
@@ -284,7 +306,7 @@ class Observer(Watch):
         operands = [each for each in leaves([args, kwargs]) if isinstance(each, Tensor)]
         self._has_counted = any(id(each) in self._counts for each in operands)
         self._check(name, operands, kwargs)
-        self.numbers |= _numbers(name, site, (*args, *kwargs.values()))
+        self.numbers |= _numbers(name, (*args, *kwargs.values()))
         self.needs_values |= self._has_counted and not _only_decides(name, operands)
         self._name = name
         result = self._run(name, function, args, kwargs)
@@ -292,6 +314,8 @@ class Observer(Watch):
         if name == "__getitem__" and not self._reads_values and _truncates(*args):
             self.object("it keeps only some of the rows that it selects")
         self.know(_tensors(result))
+        if self._has_counted and type(result) is bool:
+            self.deciding.add(site)
         if self._has_counted:
             self._counts.update((id(each), each) for each in _tensors(result))
             self.needs_values |= any(each.ndim for each in _tensors(result))
@@ -301,7 +325,7 @@ class Observer(Watch):
     def crossed(self, crossing: Crossing, is_costly: bool) -> None:
         if self._name.strip("_") in _SCATTERS:  # They sum each rank's terms, but most of those are zero.
             crossing = Crossing.GATHER
-        if crossing is Crossing.SUM or (crossing is Crossing.GATHER and self._name in _MIXES_ROWS):
+        if crossing is Crossing.SUM or self._name in _MIXES_ROWS:
             self.object(f"{self._name or 'it'} mixes the rows")
         self._has_counted |= crossing is Crossing.COUNT
         self.needs_values |= crossing is Crossing.GATHER or is_costly

@@ -52,6 +52,7 @@ from shardwise.eager.gradient_hooks import check_hooks, hook_gradients, unhook_g
 from shardwise.eager.local_blocks import LocalBlocks, may_be_block
 from shardwise.eager.recompute import recomputed
 from shardwise.eager.scheduler import CollectiveScheduler
+from shardwise.eager.snapshot import BufferSnapshot, Mutables
 from shardwise.eager.unshard import UnshardedParam, Unsharder, group_requests
 from shardwise.engine.base import Engine, Hook, TrainingState, UnreducedLeaves, tracing
 from shardwise.engine.batch_group import BatchGroup, Crossing, across_micro_batches, report_crossing
@@ -120,6 +121,7 @@ class EagerEngine(Engine):
         self._scheduler = CollectiveScheduler(state, requests, control, self._enter_nested)
         self._unsharder = Unsharder(state, requests, self._scheduler, _weakly(self._average_for_caller))
         self._blocks: LocalBlocks | None = None
+        self._mutables: Mutables | None = None
         self._joined_norms: dict[nn.Module, str] = {}
         self.global_group: BatchGroup | None = None
         """That of the batch which the model was last given, if that was global."""
@@ -529,6 +531,13 @@ class EagerEngine(Engine):
             return forward(ids, *args, **kwargs)
         finally:
             table.max_norm = limit
+
+    def snapshot_of_model(self) -> BufferSnapshot:
+        """Without the norms that take each micro-batch's own statistics."""
+        own = self._blocks.local_norms if self._blocks else ()
+        modules = [each for each in self.state.model.modules() if each not in own]
+        self._mutables = self._mutables or Mutables.of(modules)
+        return BufferSnapshot(modules, self._mutables, self.state.device)
 
     def is_parameter(self, tensor: Tensor) -> bool:
         """Whether its gradient is averaged over the ranks."""

@@ -7,8 +7,8 @@ global tensors. Its children are shown in their turn. Otherwise the run is undon
 rows. It is a **local block** if both runs agree, which also catches `x / len(x)`.
 
 [Note: showing by values] The rules cannot follow routing, or a kernel that reads memory. Such a module is
-compared in another way: its own rows run alone, after rows of NaN, and before rows of large values. If a
-kernel fails that test, every rank runs the module on all the rows.
+compared in another way: its own rows run alone, after rows of NaN, and before rows of greater values.
+If a kernel fails that test, every rank runs the module on all the rows.
 
 [Note: guarding] A local block's later calls are watched by a `Guard`, and the ranks then compare what they
 saw. If the call sites and branches of all ranks together are not a combination that has been shown, all
@@ -39,8 +39,8 @@ from shardwise._utils import rng
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.batch_norm import takes_statistics
 from shardwise.eager.call_watch import Guard, Made, Observer, Stopped, thread, watching
-from shardwise.eager.module_call import Layouts, ModuleCall, Neighbours, Result, RowDim
-from shardwise.eager.snapshot import FullSnapshot, Snapshot
+from shardwise.eager.module_call import Layouts, ModuleCall, Neighbours, Result, RowChange, RowDim, halved
+from shardwise.eager.snapshot import FullSnapshot, Mutables, Snapshot
 from shardwise.engine.base import Hook
 from shardwise.engine.batch_group import PER_RANK_REMEDY, BatchGroup, in_step, watched
 from shardwise.engine.batch_tensor import BatchTensor, NoMemory, shard_spec
@@ -91,6 +91,9 @@ class Shown:
     splits_plain_rows: bool
     layouts: Layouts
     has_dropout: bool
+    mutables: Mutables
+    deciding: set[int]
+    """The sites of branches on all the rows, such as `if done.all()`, for which the order matters too."""
     sites: set[int] = field(default_factory=set)
     storing_sites: set[int] = field(default_factory=set)
     """Those whose results outlive the call, such as a cached table. They do not depend on the rows."""
@@ -104,6 +107,7 @@ class Shown:
             return
         if (earlier.splits_plain_rows, earlier.has_dropout) == (self.splits_plain_rows, self.has_dropout):
             self.layouts |= earlier.layouts
+            self.deciding |= earlier.deciding
             self.sites |= earlier.sites
             self.storing_sites |= earlier.storing_sites
             self.paths |= earlier.paths
@@ -212,6 +216,7 @@ class LocalBlocks:
                 outer.know(call.made)
                 if isinstance(way, Shown):
                     outer.has_dropout |= way.has_dropout
+                    outer.deciding |= way.deciding
                 elif call.rows.length > 1:  # One row among several has been selected, as for an expert.
                     outer.object(f"{block.name} runs {way.value}")
         return output
@@ -255,11 +260,11 @@ class LocalBlocks:
     ) -> Result | None:
         """See [Note: guarding]. If the run is undone, `stored` gets its tensors that are still around."""
         snapshot, graphs, guard = (
-            Snapshot(block.modules, self.device),
+            Snapshot(block.modules, shown.mutables, self.device),
             compiling.count_graphs(),
             Guard(shown.sites),
         )
-        result, path, shapes = self.attempt(call, forward, shown, guard)
+        result, path, shapes = self.attempt(call, forward, shown, guard, snapshot)
         paths, all_shapes = self.agree(block, path if compiling.count_graphs() == graphs else None, shapes)
         if frozenset(paths) in shown.paths and len(set(all_shapes)) == 1:
             return result
@@ -269,7 +274,9 @@ class LocalBlocks:
         _check_none_left(block, lambda: call.has_written_arguments)
         return None
 
-    def attempt(self, call: ModuleCall, forward: Forward, shown: Shown, guard: Guard) -> _Attempt:
+    def attempt(
+        self, call: ModuleCall, forward: Forward, shown: Shown, guard: Guard, snapshot: Snapshot
+    ) -> _Attempt:
         with self._dropout_stream(call, shown):
             result = _unless_it_fails(lambda: call.on_rows(forward, guard))
         if result is None or guard.was_stopped or call.has_written_arguments:
@@ -285,7 +292,11 @@ class LocalBlocks:
             )
             for each, spec in zip(result.new.values(), specs.values(), strict=True)
         ]
-        return _Attempt(result, _digest(sorted(guard.sites), storing), _digest(shapes))
+        decisions = [each for each in guard.branches if each[0] in shown.deciding]
+        path = _digest(
+            sorted(guard.sites), sorted(set(guard.branches)), decisions, storing, snapshot.changes()
+        )
+        return _Attempt(result, path, _digest(shapes))
 
     def agree(self, block: Block, *notes: Any) -> list[tuple[Any, ...]]:
         """For each of `notes`, every rank's."""
@@ -469,15 +480,15 @@ class _Showing:
         pieces = {path: call.piece_of(each) for path, each in result.new.items()}
         expected = self._trace(result, pieces, observer.numbers)
         self._undo(result)
-        shown = Shown(splits, layouts, observer.has_dropout)
+        shown = Shown(splits, layouts, observer.has_dropout, self._snapshot.mutables, observer.deciding)
 
         def is_right(trace: _Trace | None) -> bool:
             if trace is None or not call.has_own_rows:
                 return trace is not None
-            sites = {site for site, _ in trace.numbers}
+            places = {place for place, _ in trace.numbers}
             return (
                 _is_same(trace, expected)
-                and {each for each in expected.numbers if each[0] in sites} <= trace.numbers
+                and {each for each in expected.numbers if each[0] in places} <= trace.numbers
             )
 
         if not shown.has_dropout and self._forwards.fast is self._forwards.eager:
@@ -488,10 +499,17 @@ class _Showing:
     def _by_values(self, observer: Observer, result: Result | None, splits: bool) -> tuple[Any, Shown] | None:
         """See [Note: showing by values]."""
         self._undo(result)
-        alone, layouts = self._dry_run(guard := Guard()), Layouts()
-        is_right = True
+        guard, layouts, is_right = Guard(), Layouts(), True
+        own_rows = self._dry_run(guard)
         for beside in Neighbours:  # Every rank makes each run, since a rank without rows needs the others.
-            together = self._dry_run(Guard(), beside=beside)
+            alone = own_rows
+            if beside is Neighbours.GREATER_INTEGERS:
+                if not self._call.has_integer_rows:
+                    continue
+                alone = self._dry_run(Guard(), halved)
+            together = self._dry_run(Guard(), beside.around)
+            if alone is None and own_rows is not None:  # The module has refused those integers.
+                continue
             if alone is None or together is None or together.tensors.keys() != alone.tensors.keys():
                 is_right = False
                 continue
@@ -507,12 +525,12 @@ class _Showing:
         everyones, dropouts = self._blocks.agree(self._block, is_right, guard.has_dropout)
         if not all(everyones) or (any(dropouts) and self._blocks.has_global_dropout):
             return None
-        return self._accept(Shown(splits, layouts, any(dropouts)))
+        return self._accept(Shown(splits, layouts, any(dropouts), self._snapshot.mutables, set()))
 
-    def _dry_run(self, guard: Guard, *, beside: Neighbours | None = None) -> _Trace | None:
+    def _dry_run(self, guard: Guard, change: RowChange | None = None) -> _Trace | None:
         """Runs on local rows, without dropout, and undoes it. None if it fails, draws or writes."""
         with watching(None, dry=True):
-            result = _unless_it_fails(lambda: self._call.on_rows(self._forwards.eager, guard, beside=beside))
+            result = _unless_it_fails(lambda: self._call.on_rows(self._forwards.eager, guard, change))
         trace = None
         is_clean = not (
             guard.was_stopped or self._call.has_written_arguments or self._snapshot.lasting_change
@@ -534,7 +552,7 @@ class _Showing:
     ) -> tuple[Any, Shown] | None:
         """Makes the run that counts, and notes its path."""
         call, guard = self._call, Guard()
-        result, path, shapes = self._blocks.attempt(call, self._forwards.fast, shown, guard)
+        result, path, shapes = self._blocks.attempt(call, self._forwards.fast, shown, guard, self._snapshot)
         is_fine = (
             result is not None
             and path is not None

@@ -29,6 +29,8 @@ from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
 
 Change = Callable[[Path, Tensor], Tensor]
+RowChange = Callable[[Tensor, int], Tensor]
+"""Makes other rows from a rank's own, which lie along the given dimension."""
 
 
 class RowDim(NamedTuple):
@@ -54,13 +56,26 @@ class Neighbours(enum.Enum):
     """A NaN spreads even through a weight that is still zero."""
     LARGE_AFTER = enum.auto()
     """These pass a threshold, which a NaN does not."""
+    GREATER_INTEGERS = enum.auto()
+    """Greater integers might be out of range, so here the rank's own are halved instead."""
 
     def around(self, rows: Tensor, dim: int) -> Tensor:
+        if self is Neighbours.GREATER_INTEGERS:
+            return torch.cat([halved(rows, dim), rows], dim)
         if not rows.is_floating_point():  # Integers are only moved, so that they stay valid.
             others = rows.flatten().roll(1).view(rows.shape)
         else:
             others = rows * (torch.nan if self is Neighbours.NAN_BEFORE else -100)
         return torch.cat([others, rows] if self is Neighbours.NAN_BEFORE else [rows, others], dim)
+
+
+def halved(rows: Tensor, dim: int) -> Tensor:
+    """Rows with smaller lengths or indices, or in a mask, with the second half cleared."""
+    if rows.is_floating_point() or rows.is_complex() or (rows.dtype == torch.bool and dim == rows.ndim - 1):
+        return rows.clone()
+    if rows.dtype == torch.bool:
+        return rows & (2 * torch.arange(rows.shape[-1], device=rows.device) < rows.shape[-1])
+    return torch.where(rows > 0, rows - rows // 2, rows)
 
 
 class Result:
@@ -140,6 +155,10 @@ class ModuleCall:
         )
 
     @property
+    def has_integer_rows(self) -> bool:
+        return not all(each.is_floating_point() for each in itertools.compress(self.tensors, self._specs))
+
+    @property
     def has_own_rows(self) -> bool:
         return self.rows.sizes[self.group.part] > 0
 
@@ -213,10 +232,10 @@ class ModuleCall:
         return result
 
     def on_rows(
-        self, forward: Forward, guard: Guard | None = None, *, beside: Neighbours | None = None
+        self, forward: Forward, guard: Guard | None = None, change: RowChange | None = None
     ) -> Result:
         """Runs this rank's rows. A rank that has none runs another's, and `join` then drops the results."""
-        given = [self._own_rows(*each, beside) for each in zip(self.tensors, self._specs, strict=True)]
+        given = [self._own_rows(*each, change) for each in zip(self.tensors, self._specs, strict=True)]
         if guard:
             guard.know(itertools.compress(given, self._specs))
         versions = list(map(autograd.version, given))
@@ -235,7 +254,7 @@ class ModuleCall:
             raise
         return Result(output, (args, kwargs), given)
 
-    def _own_rows(self, tensor: Tensor, spec: ShardSpec | None, beside: Neighbours | None) -> Tensor:
+    def _own_rows(self, tensor: Tensor, spec: ShardSpec | None, change: RowChange | None) -> Tensor:
         if spec is None:
             needs_alias = tensor.requires_grad or isinstance(tensor, BatchTensor)
             return to_local(tensor, None, self.group) if needs_alias else tensor
@@ -243,8 +262,8 @@ class ModuleCall:
         if not all(self.group.present(spec)):
             first = self.group.first_piece(local, spec)
             local = local if self.has_own_rows else torch.cat([local, first], spec.dim)
-        if beside:
-            return beside.around(local, spec.dim)
+        if change:
+            return change(local, spec.dim)
         return local.clone() if thread.is_dry else local  # A kernel may write to it unseen.
 
     # --- Results ---

@@ -6,9 +6,10 @@ attributes and its `forward` refer to. A change further away, such as a `print`,
 
 import copy
 import functools
+import operator
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,89 +20,153 @@ from shardwise._utils import rng
 from shardwise.data.workers import user_code_lock
 
 _SCALARS = (bool, int, float, str, type(None))
+_CONTAINERS = (list, dict, set)
 _NO_STATE = (*_SCALARS, Tensor, nn.Module, type, types.ModuleType)
 _SMALL_BYTES = 1 << 20
 _SHORT = 64
 _STEPS = 4
 
 
-class Snapshot:
-    """What is put back before a module runs again: the attributes of the modules, torch's generators, and
-    what an activation checkpoint around the call has saved."""
+class Mutables(NamedTuple):
+    """Where some modules keep state, besides their attributes. Finding that takes too long for each call."""
 
-    def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
+    containers: list[tuple[dict[str, Any], str]]
+    """Each list, dict or set, as a module's attributes and its name among them."""
+    objects: list[Any]
+    """Whatever the attributes and `forward` refer to."""
+    generators: list[rng.Generator]
+    """Those among the objects, and Python's and NumPy's global ones."""
+
+    @classmethod
+    def of(cls, modules: Sequence[nn.Module]) -> "Mutables":
+        tables = [(vars(each), _attributes(each)) for each in modules]
+        containers = [
+            (own, name) for own, table in tables for name in table if type(own[name]) in _CONTAINERS
+        ]
+        values = (value for _, table in tables for value in table.values())
+        objects = _reachable([*values, *{type(each).forward for each in modules}])
+        return cls(containers, objects, [*rng.PYTHON_AND_NUMPY, *filter(rng.is_generator, objects)])
+
+
+class Snapshot:
+    """What is put back before a module runs again: the modules' attributes, the generators, and what an
+    activation checkpoint around the call has saved. It is quick enough for every call."""
+
+    def __init__(self, modules: Sequence[nn.Module], mutables: Mutables, device: torch.device) -> None:
         self._tables = [
             (table, table.copy()) for each in modules for table in (vars(each), own_buffers(each))
         ]
+        containers = (own.get(name) for own, name in mutables.containers)
+        self._containers: list[tuple[Any, Any]] = [
+            (each, copy.copy(each)) for each in containers if type(each) in _CONTAINERS
+        ]
         self.generators = rng.RngSnapshot(rng.torch_generators(device))
+        self._others = rng.RngSnapshot(())
+        if user_code_lock.acquire(blocking=False):  # Or else a loader's thread may have borrowed some.
+            self._others = rng.RngSnapshot(mutables.generators)
+            user_code_lock.release()
         self._rewind = autograd.checkpoint_rewinder()
+
+    def changes(self) -> list[Any]:
+        """Which attributes have been set since, and which containers have grown or shrunk."""
+        found: list[Any] = [at for at, pair in enumerate(self._containers) if len(pair[0]) != len(pair[1])]
+        for table, before in self._tables:
+            if len(table) != len(before) or not all(map(operator.is_, table.values(), before.values())):
+                found += sorted(name for name, value in table.items() if _differs(before.get(name), value))
+        return found
 
     def restore(self) -> None:
         for table, before in self._tables:
             for name in table.keys() - before.keys():
                 del table[name]
             table.update(before)
+        for container, before in self._containers:
+            container.clear()
+            (container.extend if type(container) is list else container.update)(before)
         self.generators.restore()
+        with user_code_lock:
+            for generator in self._others.moved():
+                rng.set_state(generator, self._others.states[generator])
         self._rewind()
 
 
-class FullSnapshot(Snapshot):
-    """Also puts back the modules' lists, dicts and small tensors, and notices other changes."""
+class BufferSnapshot(Snapshot):
+    """Also puts back the values of small buffers, and of small tensors among the attributes."""
 
-    def __init__(self, modules: Sequence[nn.Module], arguments: Iterable[Any], device: torch.device) -> None:
-        super().__init__(modules, device)
-        self._modules, arguments = modules, list(arguments)
-        values = [value for each in modules for value in _attributes(each)]
-        self._outside = _reachable([*values, *{type(each).forward for each in modules}])
-        self._states = list(map(_state_of, self._outside))
-        self.has_iterator = any(isinstance(each, Iterator) for each in self._outside)
-        self._containers = [(each, copy.copy(each)) for each in values if type(each) in (list, dict, set)]
-        tables = (table for each in modules for table in (own_buffers(each), autograd.own_parameters(each)))
-        # Reading the table as a dict leaves a sharded parameter sharded.
-        tensors = [*values, *arguments, *(value for table in tables for value in dict.values(table))]
-        self._versions = [(each, autograd.version(each)) for each in tensors if isinstance(each, Tensor)]
+    def __init__(self, modules: Sequence[nn.Module], mutables: Mutables, device: torch.device) -> None:
+        with user_code_lock:
+            super().__init__(modules, mutables, device)
+        values = (
+            value
+            for each in modules
+            for table in (own_buffers(each), _attributes(each))
+            for value in table.values()
+        )
+        tensors = [each for each in values if type(each) is Tensor]
         # A write through `.data` leaves the version alone.
-        small = (each for each, _ in self._versions if type(each) is Tensor and _is_small(each))
-        self._values = [(each, each.detach().clone()) for each in small]
-        with user_code_lock:  # A loader's threads borrow the global generators.
-            self._others = rng.RngSnapshot(
-                filter(rng.is_generator, (*rng.PYTHON_AND_NUMPY, *self._outside, *arguments))
-            )
+        self._values = [(each, each.detach().clone()) for each in tensors if _is_small(each)]
+        self._versions = [(each, autograd.version(each)) for each in tensors if not _is_small(each)]
+
+    @property
+    def has_lost_values(self) -> bool:
+        """Whether a tensor of which there is no copy has been written to."""
+        return any(autograd.version(each) != version for each, version in self._versions)
+
+    def restore(self) -> None:
+        super().restore()
+        for tensor, before in self._changed():
+            tensor.detach().copy_(before)
+
+    def _changed(self) -> list[tuple[Tensor, Tensor]]:
+        return [pair for pair in self._values if not torch.allclose(*pair, rtol=0, atol=0, equal_nan=True)]
+
+
+class FullSnapshot(BufferSnapshot):
+    """Also notices every change for which a module must run once, and on global tensors."""
+
+    def __init__(self, modules: Sequence[nn.Module], arguments: Sequence[Any], device: torch.device) -> None:
+        self.mutables = Mutables.of(modules)
+        generators = [*self.mutables.generators, *filter(rng.is_generator, arguments)]
+        super().__init__(modules, self.mutables._replace(generators=generators), device)
+        self._modules = modules
+        restored = {id(each) for each, _ in self._containers}
+        self._states = [(each, _state_of(each)) for each in self.mutables.objects if id(each) not in restored]
+        self.has_iterator = any(isinstance(each, Iterator) for each in self.mutables.objects)
+        # Reading the table as a dict leaves a sharded parameter sharded.
+        parameters = (value for each in modules for value in dict.values(autograd.own_parameters(each)))
+        tensors = [each for each in (*parameters, *arguments) if isinstance(each, Tensor)]
+        self._versions += [
+            (each, autograd.version(each)) for each in (*tensors, *(pair[0] for pair in self._values))
+        ]
 
     @property
     def lasting_change(self) -> str:
-        if any(autograd.version(each) != version for each, version in self._versions) or self._changed():
+        if self.has_lost_values or self._changed():
             return "it writes to an argument, a buffer or a parameter"
-        restored = {id(each) for each, _ in self._containers}
-        for each, before in zip(self._outside, self._states, strict=True):
-            if id(each) not in restored and _state_of(each) != before:
+        for each, before in self._states:
+            if _state_of(each) != before:
                 return f"it changes a {type(each).__name__} outside the model"
         with user_code_lock:
             return "it draws random numbers" if self._others.moved() else ""
 
     def numbers(self) -> list[Any]:
         """The modules' plain attributes, which a count of rows may have gone into."""
-        values = (value for each in self._modules for value in _attributes(each))
+        values = (value for each in self._modules for value in _attributes(each).values())
         return [
             repr([each for each in value if isinstance(each, _SCALARS)] if type(value) is list else value)
             for value in values
             if type(value) is list or isinstance(value, _SCALARS)
         ]
 
-    def restore(self) -> None:
-        super().restore()
-        for tensor, before in self._changed():
-            tensor.detach().copy_(before)
-        for container, before in self._containers:
-            container.clear()
-            (container.extend if type(container) is list else container.update)(before)
 
-    def _changed(self) -> list[tuple[Tensor, Tensor]]:
-        return [pair for pair in self._values if not torch.allclose(*pair, rtol=0, atol=0, equal_nan=True)]
+def _differs(value: Any, other: Any) -> bool:
+    return (
+        value != other if isinstance(value, _SCALARS) and isinstance(other, _SCALARS) else value is not other
+    )
 
 
-def _attributes(module: nn.Module) -> list[Any]:
-    return [value for name, value in vars(module).items() if name not in autograd.MODULE_INTERNALS]
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in autograd.MODULE_INTERNALS}
 
 
 def _reachable(roots: Iterable[Any]) -> list[Any]:

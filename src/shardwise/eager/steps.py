@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.compiling import compiled_entry
 from shardwise._torch.tree import leaves_by_path, map_with_path
-from shardwise._utils import rng
 from shardwise.data.rows import count_rows, has_rows, take_rows, to_device
-from shardwise.data.workers import user_code_lock
 from shardwise.eager.engine import EagerEngine
 from shardwise.engine.base import Engine, TrainingState
 from shardwise.engine.batch_group import BatchGroup, MicroBatchGroup, across_micro_batches
@@ -103,6 +102,13 @@ class EagerSteps:
         self.splitter = BatchSplitter(engine, has_micro_batches=is_global and micro_batches > 1)
         self._state, self._comm = engine.state, engine.state.axes.everyone
         self._micro_batches, self._randomness = micro_batches, randomness
+        self._row_check: Callable[[Any, int], contextlib.AbstractContextManager[object]] | None = None
+
+    def check_rows_once(self, *, allows_norms: bool) -> None:
+        """In the first training step that has several rows."""
+        from shardwise.eager.row_check import RowCheck  # The rules take a while to import.
+
+        self._row_check = functools.partial(RowCheck, allows_norms=allows_norms)
 
     def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
         if self.is_global or global_tensors(batch):
@@ -250,7 +256,7 @@ class EagerSteps:
     ) -> Iterator[tuple[BatchGroup, Any, bool]]:
         """Each one's group and batch, and whether it is the last. See [Note: micro-batches].
 
-        Each starts from a copy of the batch and from the same generators, since `loss_fn` may change those.
+        Each starts from the same batch, buffers and generators, so `loss_fn` changes those once in all.
         """
         tensors = global_tensors(batch)
         whole = group_of(tensors[0]) if tensors else self.splitter.group
@@ -262,12 +268,12 @@ class EagerSteps:
             yield whole, batch, True
             return
         groups = [MicroBatchGroup(whole, rows, count, index) for index in range(count)]
-        with user_code_lock:
-            generators = rng.RngSnapshot([*rng.torch_generators(self._state.device), *rng.PYTHON_AND_NUMPY])
+        snapshot = self.engine.snapshot_of_model()
         try:
             for group in groups:
-                with user_code_lock:
-                    generators.restore()
+                if snapshot.has_lost_values:
+                    raise across_micro_batches("A write to a large buffer")
+                snapshot.restore()
                 whole.current, whole.has_summed_activations = group, False
                 yield group, map_with_path(_cloned, batch, ""), group is groups[-1]
         finally:
@@ -285,11 +291,21 @@ class EagerSteps:
 
         def forward(rows: range) -> tuple[Tensor, LocalLoss]:
             own = batch if len(rows) == total else take_rows(batch, rows)
-            with self.engine.forward():
+            with self.engine.forward(), self._checking(own, len(rows), samples in (None, total)):
                 return measure_loss(loss_fn, self._state.model, own, len(rows) * (samples or total) / total)
 
         row_ranges = ShardSpec.balanced(total, self._micro_batches).ranges
         return [functools.partial(forward, rows) if rows else None for rows in row_ranges]
+
+    def _checking(
+        self, batch: Any, rows: int, has_row_per_sample: bool
+    ) -> contextlib.AbstractContextManager[object]:
+        """The check would keep a compiled block from being compiled."""
+        if not (self._row_check and rows > 1 and has_row_per_sample and torch.is_grad_enabled()):
+            return contextlib.nullcontext()
+        check, self._row_check = self._row_check, None
+        is_compiled = any(map(compiled_entry, self._state.model.modules()))
+        return contextlib.nullcontext() if is_compiled else check(batch, rows)
 
 
 def _whole(_: str, value: Any) -> Any:

@@ -8,8 +8,9 @@ does it stay partial, since most such sums are the gradients of parameters, whic
 own way.
 
 [Note: replicated results] Whatever is computed from a global tensor is global too, even if every rank holds
-all of it, or else `run.gather` could not tell it from a rank's own rows. Only a scalar is plain. A replicated
-result has real memory, for code that reads that directly.
+all of it, or else `run.gather` could not tell it from a rank's own rows. Only a scalar is plain, unless it is
+a count, which old code would sum over the ranks again. A replicated result has real memory, for code that
+reads that directly.
 
 [Note: gathered views] A view that no rank can take alone, such as `x[0]`, holds no values. It is taken anew
 from its gathered source whenever it is used, and a write to it goes back into that source.
@@ -46,10 +47,12 @@ from shardwise._torch.subclass import (
     wrapper_like,
 )
 from shardwise._torch.tree import leaves, leaves_by_path, map_only
+from shardwise._utils.wording import user_line
 from shardwise.engine.batch_group import (
     PER_RANK_REMEDY,
     BatchGroup,
     Crossing,
+    across_micro_batches,
     report_crossing,
     watched,
 )
@@ -224,7 +227,8 @@ def _whole_copy(tensor: BatchTensor, reason: object) -> Tensor:
 
 def _replicated(whole: Tensor, group: BatchGroup, base: Tensor | None = None) -> Tensor:
     """See [Note: replicated results]. A view has a `base`."""
-    if not (whole.ndim or base is not None) or whole.layout is not torch.strided or whole.is_nested:
+    is_plain = not whole.ndim and base is None and whole.dtype != torch.int64
+    if is_plain or whole.layout is not torch.strided or whole.is_nested:
         return whole
     tensor = with_memory_of(BatchTensor, whole, whole if base is None else base)
     tensor._group, tensor._local, tensor._where = group.whole, whole, Replicate()
@@ -247,9 +251,15 @@ def piece_of(tensor: Tensor, where: "Where", group: BatchGroup, reason: object =
 
 def narrowest_group(tensors: Sequence[Tensor]) -> BatchGroup:
     """That of a micro-batch, if any of them has only those rows."""
-    return max(
-        (each._group for each in tensors if isinstance(each, BatchTensor)), key=lambda each: each.parts
-    )
+    groups = [each._group for each in tensors if isinstance(each, BatchTensor)]
+    for group in groups:
+        if group is not group.whole:
+            if any(each is not each.whole and each is not each.whole.current for each in groups):
+                raise across_micro_batches(
+                    f"A result that was kept from another micro-batch, at {user_line()},"
+                )
+            return group
+    return groups[0]
 
 
 def _in_order_of(like: Tensor, tensor: Tensor) -> Tensor:
@@ -447,8 +457,7 @@ def _plan(
     """The local call, the operands in its order, and their ranks."""
     from shardwise.engine.batch_rules import local_call  # The rules take a while to import.
 
-    tensors: list[Tensor] = []
-    arguments = tuple([_freeze(each, tensors) for each in named_arguments(op, args, kwargs).values()])
+    arguments, tensors = frozen_arguments(op, args, kwargs)
     group = narrowest_group(tensors)
     if not all(each.layout is torch.strided and not each.is_nested for each in tensors):
         return None, tensors, group
@@ -456,6 +465,16 @@ def _plan(
     operands = tuple([_operand(each, group) for each in tensors])
     call = local_call(op, arguments, operands, group.part, group.parts, torch.get_default_dtype())
     return call, tensors, group
+
+
+def frozen_arguments(op: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
+    """A key for all but the tensors, and those in their order."""
+    tensors: list[Tensor] = []
+    return tuple([_freeze(each, tensors) for each in named_arguments(op, args, kwargs).values()]), tensors
+
+
+def geometry_of(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int, torch.dtype, torch.device]:
+    return tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.device
 
 
 def _freeze(value: Any, tensors: list[Tensor]) -> tuple[type, Any]:
@@ -473,7 +492,7 @@ def _operand(tensor: Tensor, group: BatchGroup) -> "Operand":
     where = (
         where_of(tensor) if isinstance(tensor, BatchTensor) and tensor._group.parts == group.parts else None
     )
-    return tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.device, where
+    return *geometry_of(tensor), where
 
 
 def by_rules(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

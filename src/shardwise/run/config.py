@@ -59,6 +59,8 @@ class Options:
                 f"Under {self.sync} the replicas train independently, so no batch can span them. Drop "
                 "batch='global', or use sw.sync.Compress."
             )
+        self.checks_rows = has_local_sgd and self.batch is None
+        """Whether batches are local although the script has not accepted that."""
         self.batch = self.batch or ("local" if has_local_sgd else "global")
         if self.batch == "local" and self.dropout == "global":
             raise UsageError(

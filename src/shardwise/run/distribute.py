@@ -220,6 +220,8 @@ def distribute(
             callback.adjust_options(options)
         apply_module_options(engine, options, randomness)
         steps = EagerSteps(engine, plan, micro_batches or 1, randomness, is_global=options.batch == "global")
+        if options.checks_rows and comm.world_size > 1:
+            steps.check_rows_once(allows_norms=batch_norm is not None)
     run = Run(steps, optimizers, randomness)
     for callback in callbacks.registered:
         callback.after_distribute(run, model, optimizers, options)

@@ -229,6 +229,7 @@ class Run:
             raise UsageError(
                 f"run.gather takes a tensor, not a {type(tensor).__name__}. Try run.comm.exchange."
             )
+        self._splitter.check_own_rows(tensor)
         return join_rows(self.comm, tensor, self.device)
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
