@@ -22,7 +22,7 @@ TRAFFIC = """
     def traffic(sync):
         model, steps = TinyGPT(), 8 if sync == "low_bandwidth" or isinstance(sync, LocalSGD) else 2
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        with sw.distribute(model, optimizer, sync=sync, timeout=80) as run:
+        with sw.distribute(model, optimizer, sync=sync, batch="local", timeout=80) as run:
             run.comm.barrier()
             before = bytes_on_interface(), run.comm.bytes_sent
             run.comm.barrier()

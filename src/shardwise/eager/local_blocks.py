@@ -224,14 +224,12 @@ class LocalBlocks:
     def _run(self, block: Block, call: ModuleCall, forwards: _Forwards) -> tuple[Any, Shown | Way]:
         if block.module in self.local_norms and takes_statistics(block.module):
             result = call.on_rows(forwards.eager)
-            return call.join(
-                result, {path: RowDim.of(each, 0) for path, each in result.new.items()}
-            ), Way.GLOBAL
+            layouts: Layouts = {path: RowDim.of(each, 0) for path, each in result.new.items()}
+            return call.join(result, layouts), Way.GLOBAL
         if call.rows.length == 1:  # One row shows nothing, and cannot be shared.
             return call.on_whole(forwards.fast, None), Way.GATHERED
-        way = (
-            Way.GLOBAL if autograd.caches_operators() else block.ways.get(signature := block.signature(call))
-        )
+        signature = block.signature(call)
+        way = Way.GLOBAL if autograd.caches_operators() else block.ways.get(signature)
         if way is Way.GATHERED:
             return call.on_whole(forwards.fast, block.name), way
         if way is Way.GLOBAL or (way is None and autograd.in_backward()):
@@ -240,10 +238,8 @@ class LocalBlocks:
         stored: list[Made] = []
         if way is not None:
             call.split_plain_rows(way.splits_plain_rows)
-            # In backward, a checkpoint repeats a call that has passed its guard.
-            if autograd.in_backward() or (
-                type(block.module) in _ONE_PATH and inspect.ismethod(forwards.fast)
-            ):
+            has_one_path = type(block.module) in _ONE_PATH and inspect.ismethod(forwards.fast)
+            if has_one_path or autograd.in_backward():  # There a checkpoint repeats a call that has passed.
                 with self._dropout_stream(call, way):
                     return call.join(call.on_rows(forwards.fast), way.layouts), way
             if passed := self._guarded(block, call, forwards.fast, way, stored):
@@ -259,11 +255,8 @@ class LocalBlocks:
         self, block: Block, call: ModuleCall, forward: Forward, shown: Shown, stored: list[Made]
     ) -> Result | None:
         """See [Note: guarding]. If the run is undone, `stored` gets its tensors that are still around."""
-        snapshot, graphs, guard = (
-            Snapshot(block.modules, shown.mutables, self.device),
-            compiling.count_graphs(),
-            Guard(shown.sites),
-        )
+        snapshot = Snapshot(block.modules, shown.mutables, self.device)
+        graphs, guard = compiling.count_graphs(), Guard(shown.sites)
         result, path, shapes = self.attempt(call, forward, shown, guard, snapshot)
         paths, all_shapes = self.agree(block, path if compiling.count_graphs() == graphs else None, shapes)
         if frozenset(paths) in shown.paths and len(set(all_shapes)) == 1:
@@ -285,11 +278,7 @@ class LocalBlocks:
             return _Attempt(result)
         storing = sorted({site for _, site in guard.stored(result.tensors)})
         shapes = [
-            (
-                spec,
-                each.requires_grad,
-                [size for dim, size in enumerate(each.shape) if not spec or dim != spec.dim],
-            )
+            (spec, each.requires_grad, spec.shard_shape(each.shape, 0) if spec else each.shape)
             for each, spec in zip(result.new.values(), specs.values(), strict=True)
         ]
         decisions = [each for each in guard.branches if each[0] in shown.deciding]
@@ -303,8 +292,9 @@ class LocalBlocks:
         with in_step():
             everyones = self.host.exchange([block.name, *notes])
             for rank, theirs in enumerate(everyones):
-                if not (
-                    isinstance(theirs, list) and len(theirs) == 1 + len(notes) and theirs[0] == block.name
+                if not isinstance(theirs, list) or (theirs[:1], len(theirs)) != (
+                    [block.name],
+                    1 + len(notes),
                 ):
                     raise CollectiveMismatch(f"This rank has run {block.name}, and rank {rank} has not.")
         return list(zip(*everyones, strict=True))[1:]
@@ -343,7 +333,9 @@ def _unless_it_fails(run: Callable[[], Result]) -> Result | None:
 
 
 def _check_none_left(block: Block, is_left: Callable[[], bool]) -> None:
-    if is_left() and gc.collect() >= 0 and is_left():
+    if is_left():
+        gc.collect()  # Only a cycle may be keeping it.
+    if is_left():
         raise UsageError(
             f"{block.name} must run again on the whole batch, but has already stored a tensor outside the "
             "model, or written to an argument. Return that tensor, or keep it in an attribute. "
@@ -388,17 +380,14 @@ class _Showing:
                 return self._found(self._call.keep(result), Way.GLOBAL, obstacle)
             if obstacle:
                 self._undo(result)
-            elif found := (self._by_values if observer.needs_values else self._by_rules)(
-                observer, result, splits
-            ):
+            elif found := self._compare(observer, result, splits):
                 return self._found(*found, "")
             if observer.obstacle:
                 break
         obstacle = obstacle or "its results on local rows are not the same"
         if self._needs_memory:
-            return self._found(
-                self._call.on_whole(self._forwards.fast, self._block.name), Way.GATHERED, obstacle
-            )
+            output = self._call.on_whole(self._forwards.fast, self._block.name)
+            return self._found(output, Way.GATHERED, obstacle)
         return self._found(self._call.as_given(self._forwards.eager), Way.GLOBAL, obstacle)
 
     def _found(self, output: Any, way: Shown | Way, obstacle: str) -> tuple[Any, Shown | Way]:
@@ -422,9 +411,7 @@ class _Showing:
         except Stopped:
             pass
         except Exception as error:
-            if not (
-                isinstance(error, NoMemory) or is_about_data_pointer(error) or compiling.is_refusal(error)
-            ):
+            if not _is_from_kernel(error):
                 raise
             self._needs_memory = observer.needs_values = True
         if result is None or observer.was_stopped:
@@ -462,6 +449,13 @@ class _Showing:
     def _trace(self, result: Result, tensors: dict[Path, Tensor], numbers: set[tuple[int, str]]) -> _Trace:
         return _Trace(tensors, [], (repr(result.scalars), self._snapshot.numbers()), numbers)
 
+    def _compare(self, observer: Observer, result: Result | None, splits: bool) -> tuple[Any, Shown] | None:
+        """The output on local rows and how to get it, if that is right."""
+        if not observer.needs_values:
+            return self._by_rules(observer, result, splits)
+        self._undo(result)
+        return self._by_values(splits)
+
     def _by_rules(self, observer: Observer, result: Result | None, splits: bool) -> tuple[Any, Shown] | None:
         """Compares the run on global tensors with one on local rows."""
         call = self._call
@@ -496,9 +490,8 @@ class _Showing:
         (everyones,) = self._blocks.agree(self._block, is_right(self._dry_run(Guard())))
         return self._accept(shown) if all(everyones) else None
 
-    def _by_values(self, observer: Observer, result: Result | None, splits: bool) -> tuple[Any, Shown] | None:
+    def _by_values(self, splits: bool) -> tuple[Any, Shown] | None:
         """See [Note: showing by values]."""
-        self._undo(result)
         guard, layouts, is_right = Guard(), Layouts(), True
         own_rows = self._dry_run(guard)
         for beside in Neighbours:  # Every rank makes each run, since a rank without rows needs the others.
@@ -566,8 +559,13 @@ class _Showing:
         shown.sites, shown.paths = guard.sites, {frozenset(paths)}
         shown.storing_sites = {site for _, site in guard.stored(result.tensors)}
         output = call.join(result, shown.layouts)
+        shown.mutables = shown.mutables._replace(objects=[])  # They must not be kept alive.
         shown.add(self._earlier)
         return output, shown
+
+
+def _is_from_kernel(error: Exception) -> bool:
+    return isinstance(error, NoMemory) or is_about_data_pointer(error) or compiling.is_refusal(error)
 
 
 def _is_same(trace: _Trace, other: _Trace) -> bool:

@@ -112,8 +112,8 @@ def agree_on_generators(comm: Communicator, device: torch.device, label: str) ->
 
     digests = comm.exchange({name: zlib.crc32(pickle.dumps(each)) for name, each in raw.items()}, label)
     others = [name for name in states if digests[comm.rank][name] != digests[0][name]]
-    if any(theirs != digests[0] for theirs in digests):
-        first = all_gather_objects(comm, None if comm.rank else states, "generators", label, device)[0]
+    if unequal := {name: states[name] for name in states if len({each[name] for each in digests}) > 1}:
+        first = all_gather_objects(comm, None if comm.rank else unequal, "generators", label, device)[0]
         load({name: first[name] for name in others})
     return lambda: load({name: states[name] for name in others})
 
