@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 
 import pytest
 import torch
@@ -13,7 +12,8 @@ from torch.utils.data import default_collate
 
 import shardwise as sw
 from tests.crew import on
-from tests.training.models import Net, rows, squared_error
+from tests.training.models import Net, regression, rows, squared_error
+from tests.training.parity import Recipe, assert_parity
 
 pytestmark = on(["gloo"], [2])
 each_strategy = pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3"])
@@ -167,19 +167,6 @@ class Functional(nn.Linear):
         return F.batch_norm(super().forward(x), torch.zeros(3), torch.ones(3), None, None, self.training)
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_a_functional_batch_norm_gets_one_warning(crew, training):
-    def train(comm):
-        model = nn.Sequential(nn.BatchNorm1d(5), Functional(5, 3).train(training))
-        with warnings.catch_warnings(record=True) as caught, sw.distribute(model, batch_norm="global") as run:
-            warnings.simplefilter("always")
-            for batch in run.batches(rows(16), 8):
-                run.backward(squared_error, batch)
-        return sum("F.batch_norm" in str(each.message) for each in caught)
-
-    assert crew.run(train) == [int(training)] * 2
-
-
 class Standardised(nn.Linear):
     def forward(self, x):
         return F.linear(x, F.batch_norm(self.weight[None], None, None, training=True)[0], self.bias)
@@ -190,16 +177,19 @@ class OneRow(nn.Linear):
         return F.batch_norm(super().forward(x).T[None], None, None, training=True)[0].T
 
 
-@pytest.mark.parametrize(("layer", "count"), [(Standardised, 0), (OneRow, 1)])
-def test_standardising_weights_gets_none_but_data_in_one_row_does(crew, layer, count):
-    def train(comm):
-        model = nn.Sequential(nn.BatchNorm1d(5), layer(5, 3))
-        with warnings.catch_warnings(record=True) as caught, sw.distribute(model, batch_norm="global") as run:
-            warnings.simplefilter("always")
-            run.backward(squared_error, next(iter(run.batches(rows(8), 8))))
-        return ["F.batch_norm" in str(each.message) for each in caught]
+def compiled_functional(*sizes):
+    (layer := Functional(*sizes)).compile(fullgraph=True, backend="eager")
+    return layer
 
-    assert crew.run(train) == [[True] * count] * 2
+
+@pytest.mark.parametrize(
+    "layer",
+    [Functional, lambda *sizes: Functional(*sizes).eval(), Standardised, OneRow, compiled_functional],
+    ids=["training", "eval", "of weights", "of data in one row", "compiled"],
+)
+def test_a_functional_batch_norm_has_one_device_s_statistics(crew, layer):
+    task = regression(lambda: nn.Sequential(nn.BatchNorm1d(5), layer(5, 3)), count=16)
+    assert_parity(crew, Recipe(task, batch_size=8), "zero3")
 
 
 def test_clipping_as_torch_spells_it_is_refused(crew):
@@ -209,16 +199,3 @@ def test_clipping_as_torch_spells_it_is_refused(crew):
             run.clip_grad_norm(model.parameters())
 
     crew.run(train)
-
-
-def test_watching_for_it_keeps_a_compiled_block_in_one_graph(crew):
-    def train(comm):
-        graphs = []
-        model = nn.Sequential(Functional(5, 3), nn.BatchNorm1d(3))
-        model[0].compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-        with sw.distribute(model, batch_norm="global") as run:
-            for batch in run.batches(rows(24), 8):
-                run.backward(squared_error, batch)
-        return len(graphs)
-
-    assert crew.run(train) == [1, 1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,11 +18,15 @@ class Override:
     def __init__(self, module: nn.Module, around: Forward, attribute: str = "forward") -> None:
         self._module, self._around, self._attribute = module, around, attribute
         self._inner, self._was_own = getattr(module, attribute), attribute in vars(module)
-        functools.update_wrapper(self, self._inner, updated=())  # Libraries read the signature.
+        functools.update_wrapper(self, self._inner, updated=())
         vars(module)[attribute] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._module, self._inner, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._inner)
 
     def remove(self) -> None:
         own = vars(self._module)

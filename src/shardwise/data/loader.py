@@ -100,6 +100,11 @@ class _Tasks:
 class _TaskReader(Dataset[_Read]):
     """Its other attributes are the dataset's, which a `worker_init_fn` may get and set."""
 
+    _source: Any
+    _collate_fn: Collate
+    _is_seeded: bool
+    _draws: bool
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         vars(self).update(_source=loader.dataset, _collate_fn=loader.collate_fn)
         vars(self).update(_is_seeded=loader.num_workers > 0, _draws=False)

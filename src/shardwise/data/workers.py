@@ -60,7 +60,8 @@ def _renew_lock() -> None:
     _global_rng_lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class _UnseededDraw(BaseException):

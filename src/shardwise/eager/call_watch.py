@@ -163,7 +163,6 @@ def _without_dropout(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
 
 
 class _Thread(threading.local):
-    is_watching = False
     is_dry = False
     """Whether the run is only to be compared with another, and so has no dropout and is not compiled."""
 
@@ -209,15 +208,15 @@ class _Mode(TorchFunctionMode):
 @contextlib.contextmanager
 def watching(watch: Watch | None, *, dry: bool = False) -> Iterator[None]:
     """Hands the calls to `watch` alone, or with None to nobody."""
-    before = watched.listener, thread.is_watching, thread.is_dry
-    with _Mode() if watch and not thread.is_watching else contextlib.nullcontext():
+    before = watched.listener, thread.is_dry
+    needs_mode = watch and not any(type(each) is _Mode for each in autograd.function_modes())
+    with _Mode() if needs_mode else contextlib.nullcontext():
         watched.listener = watch
-        thread.is_watching |= watch is not None
         thread.is_dry |= dry
         try:
             yield
         finally:
-            watched.listener, thread.is_watching, thread.is_dry = before
+            watched.listener, thread.is_dry = before
 
 
 class Guard(Watch):

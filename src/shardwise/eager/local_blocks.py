@@ -240,8 +240,9 @@ class LocalBlocks:
             call.split_plain_rows(way.splits_plain_rows)
             has_one_path = type(block.module) in _ONE_PATH and inspect.ismethod(forwards.fast)
             if has_one_path or autograd.in_backward():  # There a checkpoint repeats a call that has passed.
+                guard = None if has_one_path else Guard()  # Without one, a graph would be compiled anew.
                 with self._dropout_stream(call, way):
-                    return call.join(call.on_rows(forwards.fast), way.layouts), way
+                    return call.join(call.on_rows(forwards.fast, guard), way.layouts), way
             if passed := self._guarded(block, call, forwards.fast, way, stored):
                 return call.join(passed, way.layouts), way
         output, found = _Showing(self, block, call, forwards, way).run()
