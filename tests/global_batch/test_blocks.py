@@ -211,6 +211,7 @@ def test_a_module_runs_on_local_rows_only_if_that_is_right(crew, body):
     assert (ways == {"local"}) == (body in LOCAL)
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize("body", ["a later branch", "a later mean", "a kernel"])
 def test_a_block_may_change_its_path_under_a_checkpoint(crew, body):
@@ -244,6 +245,7 @@ def fill_arguments(world):
         optimizer.zero_grad()
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 def test_results_left_in_arguments_are_global_too(crew):
     ways = check(crew, fill_arguments)
@@ -348,6 +350,31 @@ def gradients_for_the_caller(world):
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_autograd_grad_gives_the_whole_batch_s_gradient_of_a_block_s_parameter(crew, strategy):
     check(crew, gradients_for_the_caller, strategy)
+
+
+def adapt_and_train(world):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 2))
+    optimizer = sgd(model.parameters())
+    run = world.distribute(model, optimizer)
+
+    def loss_fn(model, x):
+        weights = dict(model.named_parameters())
+        gradients = torch.autograd.grad(model(x).std(), list(weights.values()), create_graph=True)
+        adapted = {name: weights[name] - each for name, each in zip(weights, gradients, strict=True)}
+        return torch.func.functional_call(model, adapted, x.sin()).square().mean()
+
+    for step in range(2):
+        world.note(
+            "losses", run.backward(loss_fn, run.split(batch_at(step)) if world.strategy else batch_at(step))
+        )
+        world.step(optimizer)
+
+
+@pytest.mark.slow
+@on(["gloo"], [3])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+def test_a_block_may_be_given_weights_that_depend_on_the_batch(crew, strategy):
+    check(crew, adapt_and_train, strategy)
 
 
 def dropped(comm, wrap):

@@ -130,7 +130,14 @@ class Block:
         return autograd.has_hooks(self._hooked, Hook)
 
     def signature(self, call: ModuleCall) -> Hashable:
-        return call.signature, tuple([each.training for each in self.modules]), self.has_hooks
+        modes = tuple([each.training for each in self.modules])
+        return call.signature, modes, self.has_hooks, self._has_own_parameters
+
+    @property
+    def _has_own_parameters(self) -> bool:
+        """False under `functional_call`, whose tensors may have been computed from the whole batch."""
+        tables = (dict.values(autograd.own_parameters(each)) for each in self.modules)
+        return all(each is None or isinstance(each, nn.Parameter) for table in tables for each in table)
 
 
 class _Forwards(NamedTuple):
