@@ -128,17 +128,18 @@ def train(world, build, plain_loop):
 @pytest.mark.slow
 @pytest.mark.sampled(9)
 @on(["shm", "gloo"], [2, 3])
+@pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])
 @pytest.mark.parametrize("build", CASES, ids=lambda build: build.__name__)
-def test_a_plain_loop(crew, build):
-    assert_parity(crew, functools.partial(train, build=build, plain_loop=True), "zero3", 1e-4)
+def test_in_either_loop(crew, build, plain_loop):
+    assert_parity(crew, functools.partial(train, build=build, plain_loop=plain_loop), "zero3", 1e-4)
 
 
 @pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize(
-    ("build", "strategy"), [(clip, "zero3"), (graphs, "ddp"), (codebook, "zero2"), (packed, "zero1")]
+    ("build", "strategy"), [(clip, "ddp"), (graphs, "ddp"), (codebook, "zero2"), (packed, "zero1")]
 )
-def test_run_backward(crew, build, strategy):
+def test_under_other_strategies(crew, build, strategy):
     assert_parity(crew, functools.partial(train, build=build, plain_loop=False), strategy, 1e-4)
 
 
