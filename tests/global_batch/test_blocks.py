@@ -381,7 +381,7 @@ def dropped(comm, wrap):
     """The gradient of a sum of dropped ones shows the mask that backward has used."""
     model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Dropout(0.5))
     nn.init.eye_(model[0].weight)
-    with sw.distribute(model) as run:
+    with sw.distribute(model) as run, logged("eager.local_blocks") as records:
         found = []
         for _ in range(2):
             x = run.split(torch.ones(4, 64)).requires_grad_()
@@ -389,6 +389,7 @@ def dropped(comm, wrap):
             y.sum().backward()
             torch.testing.assert_close(run.gather(x.grad), run.gather(y))
             found += run.gather(y).tolist()
+        assert {way for _, way in ways_of(records)} == {"local"}
         return found, torch.rand(()).item()
 
 
@@ -420,6 +421,34 @@ def steady_step(comm, build):
 def test_a_steady_step_shows_nothing_again_and_gathers_no_activation(crew, build, largest):
     gathered, shown = crew.run(steady_step, build)[0]
     assert (max(gathered, default=0), shown) == (largest, [])
+
+
+def resumed_with_dropout(comm, folder, stop, recompute):
+    case = zoo.gpt2(dropout=True)
+    optimizer = sgd(case.model.parameters())
+    torch.manual_seed(0)
+    with (
+        sw.distribute(case.model, optimizer, recompute=recompute) as run,
+        logged("eager.local_blocks") as records,
+    ):
+        start = (run.load(folder, missing_ok=True) or {"step": 0})["step"]
+        for step in range(start, stop):
+            run.backward(case.loss_fn, run.split(case.batch(size=5, seed=step)))
+            optimizer.step()
+            optimizer.zero_grad()
+        run.save(folder, {"step": stop})
+        assert {way for name, way in ways_of(records) if name == "transformer.h.0"} == {"local"}
+        return run.full_state_dict()
+
+
+@pytest.mark.slow
+@on(["gloo"], [3])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_blocks_with_dropout_are_local_and_resume_bit_for_bit(crew, tmp_path, recompute):
+    unbroken = crew.run(resumed_with_dropout, tmp_path / "unbroken", 3, recompute)
+    crew.run(resumed_with_dropout, tmp_path / "broken", 2, recompute)
+    resumed = crew.run(resumed_with_dropout, tmp_path / "broken", 3, recompute)
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
 def test_ranks_that_call_different_modules_are_told():

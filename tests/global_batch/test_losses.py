@@ -57,6 +57,9 @@ SUMS = {
     ),
     "class weights": lambda m, b: F.cross_entropy(m(b[0]), b[1].argmax(1), torch.tensor([1.0, 5, 0.2])),
     "two means and a penalty": two_means_and_a_penalty,
+    "a weight that also meets the batch": lambda m, b: (
+        (m(b[0]) @ m.head.weight).square().mean() + (b[1] @ m.head.weight).square().mean()
+    ),
     "diffusion": diffusion,
     "mixup": mixup,
 }
@@ -79,7 +82,7 @@ DIVISIBLE = [name for name in TASKS if name not in INTERACTING]
 @pytest.mark.slow
 @pytest.mark.sampled(2 * len(TASKS))
 def test_any_loss(crew, task, plain_loop):
-    strategy = "ddp" if plain_loop and "penalty" in task else "zero3"
+    strategy = "ddp" if plain_loop and ("penalty" in task or "a weight" in task) else "zero3"
     assert_parity(crew, Recipe(TASKS[task], epochs=1, plain_loop=plain_loop), strategy)
 
 
@@ -88,6 +91,24 @@ def test_any_loss(crew, task, plain_loop):
 @pytest.mark.slow
 def test_sums_and_counts_are_exact_in_micro_batches(crew, task):
     assert_parity(crew, Recipe(TASKS[task], epochs=1, batch_size=8, options={"micro_batches": 3}), "zero3")
+
+
+def with_a_second_model(world):
+    torch.manual_seed(0)
+    model, critic = Net(), nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4))
+    run = world.distribute(model, optimizer := sgd(model.parameters()), micro_batches=2)
+    world.distribute(critic)
+    for batch in run.batches(rows(12), 6):
+        world.note(
+            "losses", run.backward(lambda model, batch: critic(model(batch[0])).square().mean(), batch)
+        )
+        world.step(optimizer)
+
+
+@pytest.mark.slow
+@on(["gloo"], [3])
+def test_a_second_model_s_buffers_change_once_in_micro_batches(crew):
+    assert_parity(crew, with_a_second_model, "zero3")
 
 
 def normed():

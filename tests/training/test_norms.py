@@ -136,7 +136,10 @@ def of_different_lengths(comm):
     plain, parts = nn.BatchNorm1d(3), [torch.randn(2, 3, 4), torch.randn(1, 3, 5)]
     with sw.distribute(model := copy.deepcopy(plain)):
         expected = plain(torch.cat([each.movedim(1, -1).flatten(0, 1) for each in parts])).split([8, 5])
-        torch.testing.assert_close(model(parts[comm.rank]).movedim(1, -1).flatten(0, 1), expected[comm.rank])
+        for _ in range(2):
+            torch.testing.assert_close(
+                model(parts[comm.rank]).movedim(1, -1).flatten(0, 1), expected[comm.rank]
+            )
 
 
 @on(["shm"], [2])

@@ -428,8 +428,8 @@ def _check_dataset(dataset: Any, *, sharded: bool) -> None:
     check_unsharded(dataset)
     if reader.gives_batches(dataset):
         raise UsageError(
-            "With batch='local', run.batches takes samples, and a DataLoader gives batches. Pass its "
-            ".dataset, or sharded=True if each rank's loader has its own data."
+            "With batch='local' or local SGD, run.batches takes samples, and a DataLoader gives batches. "
+            "Pass its .dataset, or sharded=True if each rank's loader has its own data."
         )
 
 

@@ -1,7 +1,7 @@
 """Finds a model's BatchNorms. On global tensors they need nothing more to have one device's statistics."""
 
 import types
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -32,14 +32,20 @@ def make_plain(norm: nn.Module) -> None:
 def on_joined_rows(
     group: BatchGroup, name: str, forward: Forward, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Gives a norm the statistics of all the ranks' rows, where each rank has its own as a plain tensor."""
-    notes = group.exchange([name, x.shape])
+    """Gives a norm the statistics of all the ranks' rows, where each rank has its own as a plain tensor.
+
+    A plain tensor that is the same on all ranks, such as one made from noise, has all the rows already.
+    """
+    wide = x.detach().float()
+    notes = group.exchange([name, x.shape, repr([wide.sum().item(), wide.norm().item()])])
     if others := {note[0] if isinstance(note, list) else "none" for note in notes} - {name}:
         raise UsageError(
             f"One rank came to {name}, and another to {min(others)}. BatchNorm with global statistics needs "
             "the ranks to take one path through the model. Use batch_norm='local'."
         )
-    shapes = [shape for _, shape in notes]
+    if all(note == notes[0] for note in notes):
+        return cast(Tensor, forward(x, *args, **kwargs))
+    shapes = [shape for _, shape, _ in notes]
     if len({tuple(shape[1:]) for shape in shapes}) > 1:  # As when each rank pads its own rows.
         rows = x.movedim(1, -1)
         flat = on_joined_rows(

@@ -185,9 +185,18 @@ class Watch:
         pass
 
     def _run(self, name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        if changed := _without_dropout(name, args, kwargs):
-            self.has_dropout = True
-            args, kwargs = changed if thread.is_dry else (args, kwargs)
+        if not (changed := _without_dropout(name, args, kwargs)):
+            return function(*args, **kwargs)
+        self.has_dropout = True
+        if not thread.is_dry:
+            return self._drop(function, args, kwargs)
+        result = function(*changed[0], **changed[1])
+        is_in_place = name.endswith("_") or kwargs.get("inplace")
+        return (
+            result.clone() if args and result is args[0] and not is_in_place else result
+        )  # As a real mask would.
+
+    def _drop(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
 
@@ -331,6 +340,12 @@ class Observer(Watch):
         if is_costly and self._can_test_values and not self.obstacle:
             self.was_stopped = True
             raise Stopped
+
+    def _drop(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A mask is a plain tensor whose rows differ, but any other mask would do as well."""
+        has_cut, result = self.has_cut, function(*args, **kwargs)
+        self.has_cut = has_cut
+        return result
 
     def cut(self, whole: Tensor, spec: ShardSpec) -> None:
         if whole.stride(spec.dim):

@@ -532,11 +532,15 @@ class EagerEngine(Engine):
         finally:
             table.max_norm = limit
 
-    def snapshot_of_model(self) -> BufferSnapshot:
+    def snapshots_of_models(self) -> list[BufferSnapshot]:
+        """Of all this rank's, since a `loss_fn` may call any."""
+        return [each._snapshot() for each in self._rank.engines.values() if not each.guard.closed]
+
+    def _snapshot(self) -> BufferSnapshot:
         """Without the norms that take each micro-batch's own statistics."""
         own = self._blocks.local_norms if self._blocks else ()
         modules = [each for each in self.state.model.modules() if each not in own]
-        self._mutables = self._mutables or Mutables.of(modules)
+        self._mutables = self._mutables or Mutables.of(modules)._replace(objects=[])
         return BufferSnapshot(modules, self._mutables, self.state.device)
 
     def is_parameter(self, tensor: Tensor) -> bool:
@@ -550,18 +554,13 @@ class EagerEngine(Engine):
         self.global_group, self.has_global_batches = group, True
 
     def join_rows_for(self, norms: dict[nn.Module, str]) -> None:
-        """Gives these norms global statistics in a script that makes no global batch."""
+        """Gives these norms global statistics on plain tensors too."""
         self._joined_norms = norms
         self._overrides += [Override(norm, self._call_norm) for norm in norms]
 
-    def _joins_rows(self, norm: nn.Module) -> bool:
-        """Beside global batches, a plain tensor is the same on all ranks."""
-        engines = (each for each in self._rank.engines.values() if not each.guard.closed)
-        return takes_statistics(norm) and not any(each.has_global_batches for each in engines)
-
     @property
     def needs_rows_on_all_ranks(self) -> bool:
-        return any(map(self._joins_rows, self._joined_norms))
+        return any(map(takes_statistics, self._joined_norms))
 
     def _find_compiled(self) -> None:
         """A script may compile its blocks at any time."""
@@ -597,7 +596,7 @@ class EagerEngine(Engine):
         return outside_the_graph(self._norm_of_joined_rows, norm, forward, args, kwargs)
 
     def _norm_of_joined_rows(self, norm: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        if self.is_gathered or tracing.active or not self._joins_rows(norm) or global_tensors(args):
+        if self.is_gathered or tracing.active or global_tensors(args):
             return forward(*args, **kwargs)
         group = BatchGroup(self.state.dp_group, self.wait_for_all)
         call = functools.partial(on_joined_rows, group, self._joined_norms[norm], forward, *args, **kwargs)

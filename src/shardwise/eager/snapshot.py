@@ -21,6 +21,8 @@ from shardwise.data.workers import user_code_lock
 
 _SCALARS = (bool, int, float, str, type(None))
 _CONTAINERS = (list, dict, set)
+_ENGINES = ("_parameters", "sparse")
+"""A pass sets these, and that of a nested model may have begun since a snapshot."""
 _NO_STATE = (*_SCALARS, Tensor, nn.Module, type, types.ModuleType)
 _SMALL_BYTES = 1 << 20
 _SHORT = 64
@@ -79,7 +81,7 @@ class Snapshot:
         for table, before in self._tables:
             for name in table.keys() - before.keys():
                 del table[name]
-            table.update(before)
+            table.update({name: value for name, value in before.items() if name not in _ENGINES})
         for container, before in self._containers:
             container.clear()
             (container.extend if type(container) is list else container.update)(before)

@@ -268,12 +268,13 @@ class EagerSteps:
             yield whole, batch, True
             return
         groups = [MicroBatchGroup(whole, rows, count, index) for index in range(count)]
-        snapshot = self.engine.snapshot_of_model()
+        snapshots = self.engine.snapshots_of_models()
         try:
             for group in groups:
-                if snapshot.has_lost_values:
-                    raise across_micro_batches("A write to a large buffer")
-                snapshot.restore()
+                for snapshot in snapshots:
+                    if snapshot.has_lost_values:
+                        raise across_micro_batches("A write to a large buffer")
+                    snapshot.restore()
                 whole.current, whole.has_summed_activations = group, False
                 yield group, map_with_path(_cloned, batch, ""), group is groups[-1]
         finally:

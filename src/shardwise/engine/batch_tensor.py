@@ -237,7 +237,11 @@ def _replicated(whole: Tensor, group: BatchGroup, base: Tensor | None = None) ->
 
 def piece_of(tensor: Tensor, where: "Where", group: BatchGroup, reason: object = None) -> Tensor:
     """What this rank would hold of `tensor`, if that lay `where`."""
-    if isinstance(tensor, BatchTensor) and where and where_of(tensor) == where:
+    if (
+        isinstance(tensor, BatchTensor)
+        and where
+        and (where_of(tensor), tensor._group.parts) == (where, group.parts)
+    ):
         return tensor._local
     if not isinstance(where, ShardSpec):
         return group.take(whole_of(tensor, reason), where)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._utils.units import parse_bytes
+from shardwise.eager.batch_norm import find_norms, takes_statistics
 from shardwise.errors import UsageError
 from shardwise.plan import PIPELINE, Plan, presets
 from shardwise.plan.presets import StrategySpec
@@ -155,6 +156,20 @@ def choose_plan(strategy: Strategy | None, world_size: int, options: Options) ->
 
 def is_graph_strategy(plan: Plan | StrategySpec) -> bool:
     return isinstance(plan, StrategySpec) or plan.is_solved
+
+
+def check_norms(model: nn.Module, options: Options, ranks: int) -> None:
+    """The check of the first `run.backward` would miss a plain loop."""
+    names = [
+        name
+        for norm, name in find_norms(model).items()
+        if type(norm) is not nn.SyncBatchNorm and takes_statistics(norm)
+    ]
+    if options.checks_rows and options.batch_norm is None and ranks > 1 and names:
+        raise UsageError(
+            f"The rows of a batch interact in {names[0]}, a BatchNorm, and under local SGD each replica has "
+            "only its own. Use sw.sync.Compress, or pass batch_norm='local' to accept that."
+        )
 
 
 def check_combination(plan: Plan | StrategySpec, options: Options, ranks: int, device: torch.device) -> None:

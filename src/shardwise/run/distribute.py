@@ -47,14 +47,14 @@ def apply_module_options(engine: EagerEngine, options: Options, randomness: Rand
         if (options.batch_norm or ("global" if isinstance(norm, nn.SyncBatchNorm) else options.batch))
         == "global"
     }
+    if ranks > 1:  # First, so that a local block does not take the joined rows for a global batch.
+        engine.join_rows_for(global_norms)
     if options.batch == "global" and (ranks > 1 or has_micro_batches):
         engine.use_local_blocks(
             lambda: randomness.seed,
             norms.keys() - global_norms.keys(),
             has_global_dropout=options.dropout == "global",
         )
-    if ranks > 1:
-        engine.join_rows_for(global_norms)
     if options.batch == "local" and global_norms and has_micro_batches:
         _warn(
             f"{next(iter(norms.values()))} is a BatchNorm, whose statistics will be those of a micro-batch. "
@@ -182,6 +182,7 @@ def distribute(
         settings = {name: str(value) for name, value in ({"strategy": plan} | vars(options)).items()}
         model_checks.check_alike(comm, settings, "Pass sw.distribute the same arguments on every rank.")
         config.check_combination(plan, options, comm.world_size, device)
+        config.check_norms(model, options, comm.world_size)
         outside = config.find_outside(model, optimizers, policy)
         facts = model_checks.describe_model(model, optimizers, outside)
         model_checks.check_alike(comm, facts, "Build the same model on every rank.")
