@@ -5,7 +5,7 @@ often come.
 
 By default the containers are lists, tuples and dicts. With `is_leaf`, they are whatever it rejects, which may
 also be any mapping, a dataclass, or a type that is registered with torch's pytrees. The functions with paths
-find every tensor, even in a plain object.
+find every tensor, even in a plain object. So do `Contents` and `Skeleton`, which copy no container.
 """
 
 import copy
@@ -190,12 +190,15 @@ class _Walk:
     def __init__(self, kind: type, change: Callable[[Path, Any], Any]) -> None:
         self._kind, self._change = kind, change
         self.scalars: list[Any] = []
+        self.sequences: list[Sequence[Any]] = []
         self.containers: dict[int, tuple[Any, dict[Any, Any]]] = {}
         """Each one that can be changed, with the entries that it had."""
 
     def __call__(self, value: Any, path: Path = ()) -> Any:
         if isinstance(value, self._kind):
             return self._change(path, value)
+        if isinstance(value, _SEQUENCES):
+            self.sequences.append(value)
         if isinstance(value, _SCALARS):
             self.scalars.append(value)
         elif isinstance(value, tuple):
@@ -234,14 +237,14 @@ def _set_entry(container: Any, key: Any, value: Any) -> None:
 
 
 class Contents:
-    """The distinct tensors in some values, and what their containers hold now."""
+    """The distinct tensors in some values, the lists and tuples, and what their containers hold now."""
 
     def __init__(self, tree: Any) -> None:
         found: dict[int, tuple[Path, Tensor]] = {}
         walk = _Walk(Tensor, lambda path, tensor: found.setdefault(id(tensor), (path, tensor))[1])
         walk(tree)
         self.paths, self.tensors = [path for path, _ in found.values()], [each for _, each in found.values()]
-        self._containers = walk.containers.values()
+        self.sequences, self._containers = walk.sequences, walk.containers.values()
 
     def restore(self) -> None:
         for container, entries in self._containers:

@@ -1,7 +1,6 @@
 """Makes global batches, from a whole batch or from the ranks' own rows, and takes them apart again."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._torch.tree import leaves_by_path, map_with_path
+from shardwise._torch.tree import Contents, leaves_by_path, map_with_path
 from shardwise.comm.calls import describe
 from shardwise.data.rows import BatchSplit, cut_rows, fields_of, has_rows, map_fields
 from shardwise.engine.base import Engine
@@ -26,7 +25,6 @@ _JOIN_REMEDY = (
     "Or give run.batches the dataset and its collate_fn, which then sees all the samples together, or pass "
     "sw.distribute batch='local' for a loss on each rank's own rows."
 )
-_DEEPEST = 8
 
 
 class BatchSplitter:
@@ -138,7 +136,7 @@ class BatchSplitter:
     def _split(self, batch: Any, samples: int | None, remedy: str) -> Any:
         """A batch that every rank holds whole. Its values are the same however a field is split."""
         group, device = self.group, self._device
-        packed = [each for each in _nested(batch) if isinstance(each, PackedSequence)]
+        packed = [each for each in Contents(batch).sequences if isinstance(each, PackedSequence)]
         on_host = {id(each.batch_sizes) for each in packed}  # Torch reads these straight from host memory.
         dims = {} if self._is_plain else _dims_to_split(batch, samples, packed)
 
@@ -166,7 +164,7 @@ class BatchSplitter:
 def _dims_to_split(batch: Any, samples: int | None, packed: list[PackedSequence]) -> dict[int, int]:
     """By the tensors' ids. Without a count of the samples, the first tensor's length stands for it."""
     kept = {id(index) for each in packed for index in each[1:]}
-    for each in _nested(batch) if samples else ():
+    for each in Contents(batch).sequences if samples else ():
         if type(each) is not PackedSequence and _has_entry_for_each(each, samples):
             kept.update(map(id, _tensors_in(each)))
     dense = [each for each in _tensors_in(batch) if _is_dense(each) and each.ndim and id(each) not in kept]
@@ -188,18 +186,6 @@ def _has_entry_for_each(value: Any, samples: int | None) -> bool:
     entries = list(map(_tensors_in, value))
     are_alike = len({tuple((each.dtype, each.ndim) for each in entry) for entry in entries}) == 1
     return are_alike and not all(samples in each.shape[:2] for entry in entries for each in entry)
-
-
-def _nested(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    """The lists and tuples in a batch, even in a plain object."""
-    if not depth or isinstance(value, Tensor | str | int | float) or callable(value):
-        return
-    if isinstance(value, list | tuple):
-        yield value
-    else:
-        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
-    for each in value:
-        yield from _nested(each, depth - 1)
 
 
 def _tensors_in(batch: Any) -> list[Any]:
