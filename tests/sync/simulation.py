@@ -77,7 +77,8 @@ def assert_identical(results):
 def start(sync, strategy="ddp", optimizer=sgd, model=Net, **options):
     model = build(model)
     optimizer = optimizer(model.parameters())
-    options = {"batch": "local"} | options  # The simulations compress the term of each rank's own rows.
+    if sync:  # The simulations compress the term of each rank's own rows.
+        options = {"batch": "local"} | options
     return model, optimizer, sw.distribute(model, optimizer, strategy, sync=sync, timeout=60, **options)
 
 
