@@ -53,8 +53,9 @@ def test_parity(crew, strategy, recipe):
 @pytest.mark.slow
 @on(["gloo", "threads"], [2])
 @pytest.mark.parametrize("precision", [None, "bf16"])
-def test_dropout_draws_the_same_masks_again(crew, precision):
-    kept = Recipe(regression(dropping), options={"seed": 0, "precision": precision})
+@pytest.mark.parametrize("masks", [{"batch": "local"}, {"dropout": "global"}], ids=["local", "global"])
+def test_dropout_draws_the_same_masks_again(crew, precision, masks):
+    kept = Recipe(regression(dropping), options={"seed": 0, "precision": precision, **masks})
     again = dataclasses.replace(kept, options=kept.options | RECOMPUTE)
     traces = [crew.run(lambda comm, recipe=recipe: train(recipe, "zero3")) for recipe in (kept, again)]
     torch.testing.assert_close(*traces, rtol=0, atol=0)
@@ -208,3 +209,21 @@ def test_a_model_with_no_blocks_is_told():
         sw.distribute(nn.Linear(5, 3), **RECOMPUTE) as run,
     ):
         assert run.backward(squared_error, next(iter(run.batches(rows(2), 2)))).isfinite()
+
+
+def dropped_twice(comm):
+    """The gradient of a sum of dropped ones shows the masks that backward has used."""
+    blocks = [nn.Sequential(nn.Linear(64, 64, bias=False), nn.Dropout(0.2)) for _ in range(2)]
+    for block in blocks:
+        nn.init.eye_(block[0].weight)
+    with sw.distribute(model := nn.Sequential(*blocks), recompute=True) as run:
+        for _ in range(2):
+            y = model(x := run.split(torch.ones(4, 64)).requires_grad_())
+            y.sum().backward()
+            torch.testing.assert_close(run.gather(x.grad), run.gather(y))
+            assert 0.2 < (y == 0).float().mean() < 0.6
+
+
+@on(["shm"], [2])
+def test_each_rank_s_own_masks_are_the_same_in_backward(crew):
+    crew.run(dropped_twice)
