@@ -74,13 +74,7 @@ def script(world, kind, plain_loop=False, **options):
     optimizer = sgd(model.parameters())
     run = world.distribute(model, optimizer, **options)
     for batch in run.batches(SAMPLES, 4, collate_fn=collate):
-        if plain_loop:
-            (loss := loss_fn(model, batch)).backward()
-        else:
-            loss = run.backward(loss_fn, batch)
-        world.note("losses", loss)
-        world.step(optimizer)
-        optimizer.zero_grad()
+        world.train_on(batch, loss_fn, model, optimizer, plain_loop)
 
 
 @pytest.mark.sampled(len(KINDS))

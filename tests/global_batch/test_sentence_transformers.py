@@ -46,13 +46,7 @@ def train(world, folder, plain_loop):
     optimizer = sgd(model.parameters())
     run = world.distribute(model, optimizer)
     for batch in run.batches(PAIRS, 5, collate_fn=collate):
-        if plain_loop:
-            (loss := loss_fn(model, batch)).backward()
-        else:
-            loss = run.backward(loss_fn, batch)
-        world.note("losses", loss)
-        world.step(optimizer)
-        optimizer.zero_grad()
+        world.train_on(batch, loss_fn, model, optimizer, plain_loop)
 
 
 @pytest.mark.sampled(2)

@@ -116,13 +116,7 @@ def train(world, build, plain_loop):
         torch.manual_seed(step + 10 * world.rank)  # The ranks must come to draw the first one's numbers.
         batch = case.batch(size=size, seed=step)
         batch = run.split(batch) if world.strategy else batch
-        if plain_loop:
-            (loss := case.loss_fn(case.model, batch)).backward()
-        else:
-            loss = run.backward(case.loss_fn, batch)
-        world.note("losses", loss)
-        world.step(optimizer)
-        optimizer.zero_grad()
+        world.train_on(batch, case.loss_fn, case.model, optimizer, plain_loop)
 
 
 @pytest.mark.slow

@@ -134,6 +134,16 @@ class World(contextlib.ExitStack):
         self.note("gradients", {n: p.grad for n, p in self._named() if id(p) in held and p.grad is not None})
         optimizer.step()
 
+    def train_on(self, batch, loss_fn, model, optimizer, plain_loop):
+        """One whole step, by `loss.backward()` or by `run.backward`."""
+        if plain_loop:
+            (loss := loss_fn(model, batch)).backward()
+        else:
+            loss = self._runs[model].backward(loss_fn, batch)
+        self.note("losses", loss)
+        self.step(optimizer)
+        optimizer.zero_grad()
+
     def trace(self):
         weights = {
             _label(name, number): whole(value)

@@ -192,9 +192,8 @@ class Watch:
             return self._drop(function, args, kwargs)
         result = function(*changed[0], **changed[1])
         is_in_place = name.endswith("_") or kwargs.get("inplace")
-        return (
-            result.clone() if args and result is args[0] and not is_in_place else result
-        )  # As a real mask would.
+        # A real mask would give a new tensor.
+        return result.clone() if args and result is args[0] and not is_in_place else result
 
     def _drop(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)

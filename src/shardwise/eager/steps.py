@@ -197,14 +197,11 @@ class EagerSteps:
             yield batch if global_tensors(batch) else to_device(batch, self._state.device)
             return
         batch = self.splitter.join(batch, caller)
-        take_back = (
-            agree_on_generators(self._comm, self._state.device, caller) if self._comm.world_size > 1 else None
-        )
+        take_back = agree_on_generators(self._comm, self._state.device, caller)
         try:
             yield batch
         finally:
-            if take_back:
-                take_back()
+            take_back()
 
     def _until_all_end(self, batches: Iterable[Any]) -> Iterator[Any]:
         source = iter(batches)

@@ -36,8 +36,6 @@ class BatchAssembler:
         self._has_warned = False
 
     def agree_on_generators(self) -> Callable[[], None]:
-        if self._comm.world_size == 1:
-            return lambda: None
         self._splitter.group.wait_for_all()
         return agree_on_generators(self._comm, self._device, _LABEL)
 

@@ -88,8 +88,7 @@ class BatchSplitter:
 
     def split(self, batch: Any, caller: str = "run.split") -> Any:
         self.begin(caller)
-        if self.group.parts > 1:
-            agree_on_generators(self.group.comm, self._device, "split()")
+        agree_on_generators(self.group.comm, self._device, "split()")
         batch = self._split(batch, None, "Give every rank the whole batch, or its own rows to run.join.")
         self._note_whole_fields(batch)
         return batch

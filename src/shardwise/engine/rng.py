@@ -100,6 +100,8 @@ def agree_on_generators(comm: Communicator, device: torch.device, label: str) ->
 
     Returns a function that gives a rank its own back, if those were others.
     """
+    if comm.world_size == 1:
+        return lambda: None
     generators = script_generators(device)
     with user_code_lock:  # A loader's threads borrow them.
         states = {name: generator.state_dict() for name, generator in generators.items()}

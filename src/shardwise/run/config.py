@@ -160,16 +160,14 @@ def is_graph_strategy(plan: Plan | StrategySpec) -> bool:
 
 def check_norms(model: nn.Module, options: Options, ranks: int) -> None:
     """The check of the first `run.backward` would miss a plain loop."""
-    names = [
-        name
-        for norm, name in find_norms(model).items()
-        if type(norm) is not nn.SyncBatchNorm and takes_statistics(norm)
-    ]
-    if options.checks_rows and options.batch_norm is None and ranks > 1 and names:
-        raise UsageError(
-            f"The rows of a batch interact in {names[0]}, a BatchNorm, and under local SGD each replica has "
-            "only its own. Use sw.sync.Compress, or pass batch_norm='local' to accept that."
-        )
+    if not options.checks_rows or options.batch_norm or ranks == 1:
+        return
+    for norm, name in find_norms(model).items():
+        if type(norm) is not nn.SyncBatchNorm and takes_statistics(norm):
+            raise UsageError(
+                f"The rows of a batch interact in {name}, a BatchNorm, and under local SGD each replica has "
+                "only its own. Use sw.sync.Compress, or pass batch_norm='local' to accept that."
+            )
 
 
 def check_combination(plan: Plan | StrategySpec, options: Options, ranks: int, device: torch.device) -> None:
