@@ -313,6 +313,56 @@ def test_a_loader_gives_one_process_batches_and_resumes(kind, ranks, stop):
     on_ranks(ranks, lambda comm: check_loader(comm, LOADERS[kind], stop))
 
 
+@pytest.mark.parametrize("kind", ["shuffled", "generator", "weighted", "batch sampler", "stream"])
+@pytest.mark.parametrize("options", [{"batch": "local"}, {"sync": sw.sync.LocalSGD(2)}], ids=["local", "SGD"])
+def test_local_batches_are_each_rank_s_rows_of_a_loader_s(kind, options):
+    def read(comm):
+        with new_run(**options) as run:
+            torch.manual_seed(comm.rank)
+            source = run.batches(LOADERS[kind]())
+            seen = list(itertools.islice(steps_of(source, 2), 4))
+            resumed = run.batches(LOADERS[kind]())
+            resumed.load_state_dict(json.loads(json.dumps(source.state_dict())))
+            return seen + list(steps_of(resumed, 2 - resumed.epoch))
+
+    torch.manual_seed(0)
+    expected, steps = list(steps_of(LOADERS[kind](), 2)), list(zip(*on_ranks(3, read), strict=True))
+    assert [[row for rows, _ in step for row in rows] for step in steps] == [rows for rows, _ in expected]
+    assert all(len({draw for _, draw in step}) == 3 for step in steps)
+
+
+class Synthetic:
+    def __init__(self, seed=0):
+        self.generator = np.random.default_rng(seed)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.generator.random()
+
+
+def test_a_dataset_s_own_generator_does_not_give_every_rank_the_same_samples():
+    def read(_):
+        with new_run() as run:
+            sources = [run.batches(Synthetic(seed), 4) for seed in range(2)]
+            return lists(run.batches(DataLoader(Synthetic(), 4))), [lists(each) for each in sources * 2]
+
+    (alone,), (first, second) = on_ranks(1, read), on_ranks(2, read)
+    assert first == second == alone
+    assert first[0] == lists(DataLoader(Synthetic(), 4))
+    assert len(set(np.ravel(first[1]))) == 32
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: DataLoader(rows, 4), lambda rows: rows])
+def test_a_dataset_of_global_tensors_is_refused(wrap):
+    def read(_):
+        with new_run() as run:
+            list(run.batches(wrap(Recorded(run.split(torch.ones(7, 2)).__getitem__)), 4))
+
+    assert all("run.gather" in error for error in errors_on(2, read))
+
+
 def test_a_loader_begins_again_after_a_break_and_resumes_on_other_ranks():
     def begin(comm):
         source = new_run().batches(LOADERS["shuffled"]())
@@ -347,6 +397,7 @@ def load_in_workers(comm):
     with new_run() as run:
         noise = torch.tensor(lists(run.batches(DataLoader(Recorded(noisy, 8), 4, num_workers=1)))).frac()
         assert len(noise.unique()) == 8
+        assert len(np.unique(lists(run.batches(DataLoader(Synthetic(), 4, num_workers=1))))) == 8
 
 
 @pytest.mark.slow

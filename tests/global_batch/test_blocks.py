@@ -8,6 +8,7 @@ import logging
 import random
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ from tests.training.parity import assert_traces, sgd, train
 
 WIDTH = 4
 ROWS = (6, 6, 7, 6, 2, 1, 6)
+TABLE, INDICES = torch.arange(8.0), torch.tensor([0])
 LATE = 3
 """The call from which a module changes its ways."""
 
@@ -72,6 +74,22 @@ class Centred(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return gradient - gradient.mean(0)
+
+
+class Clipped(Centred):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.01, 0.01)
+
+
+def clearing(self, x):
+    x = x.clone()
+    x[INDICES[: self.is_late]] = 0
+    return x
+
+
+def scaled_by_earlier_rows(self, x):
+    return x * getattr(self, "scale", TABLE[1])
 
 
 def routed(self, x, capacity=None):
@@ -127,6 +145,18 @@ NOT_LOCAL = {
     "the length": lambda self, x: x * 6 / len(x),
     "the length behind a gate at zero": lambda self, x: x + self.gate * (x / len(x)),
     "a branch on the length": lambda self, x: x.sin() if len(x) > 5 else x,
+    "a branch on a length that comes later": lambda self, x: x.sin() if len(x) > 6 else x,
+    "a later branch on the length": lambda self, x: x.sin() if self.is_late and len(x) > 5 else x,
+    "routing and a branch on the length": lambda self, x: routed(self, x.sin() if len(x) == 7 else x),
+    "routing and a backward pass across rows": lambda self, x: routed(self, Centred.apply(x)),
+    "a bound that is all the rows at first": lambda self, x: torch.cat(
+        [x[: (n := 3 if self.is_late else 6)].sin(), x[n:]]
+    ),
+    "pairs of rows": lambda self, x: (x[::2] - x[1:][::2].sum(0)).repeat_interleave(2, 0)[: len(x)],
+    "weights that are equal at first": lambda self, x: x * (1 + self.is_late * TABLE)[: len(x), None],
+    "an index that is empty at first": clearing,
+    "a constant that later has a graph": scaled_by_earlier_rows,
+    "a backward pass of a weight's own": lambda self, x: x * Clipped.apply(self.gate + 1),
     "a table at zero with an entry for each row": lambda self, x: x + self.table[: len(x)],
     "positions": lambda self, x: x + torch.arange(len(x))[:, None],
     "a later mean": lambda self, x: x - x.mean(0) if self.is_late else x,
@@ -181,6 +211,8 @@ def train_middle(world, body, wrap=None):
     run = world.distribute(model, optimizer, recompute=wrap == "recompute")
     for step in range(len(ROWS)):
         x = run.split(batch_at(step)) if world.strategy else batch_at(step)
+        if step >= LATE:
+            model[0].scale = model[1](x).square().mean()
         loss = model(x).std()
         if (kept := model[0].kept) is not None:
             loss = loss + kept.var() / 100
@@ -289,6 +321,36 @@ def test_the_longest_length_is_the_batch_s_even_if_at_first_every_rank_has_it(wa
         torch.testing.assert_close(found, results())
 
 
+class Masking(nn.Linear):
+    def forward(self, x, lengths):
+        mask = torch.tensor([[at < lengths[row] for at in range(WIDTH)] for row in range(len(x))])
+        return super().forward(x * mask)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_a_list_with_an_entry_for_each_row_is_read_by_the_batch_s_positions(kind):
+    def results(start=contextlib.nullcontext):
+        torch.manual_seed(0)
+        model, x = Masking(WIDTH, 2), torch.randn(6, WIDTH)
+        with start(model) as run:
+            x = x if run is model else run.split(x)
+            return [model(x, kind(each)).square().sum() for each in ([4] * 6, [4, 4, 3, 2, 1, 1])]
+
+    for found in on_threads(lambda _: results(start=sw.distribute)):
+        torch.testing.assert_close(found, results())
+
+
+def test_dropout_on_a_tensor_without_rows_is_the_same_on_all_ranks():
+    def script(_):
+        model = Middle(lambda self, x: x)
+        model.forward = lambda x: (model.before(x), F.dropout(model.table + 1))
+        with sw.distribute(model) as run:
+            return [model(run.split(batch_at(0)))[1].tolist() for _ in range(2)]
+
+    first, second = on_threads(script)
+    assert first == second
+
+
 ACTIVATIONS = []
 
 
@@ -352,6 +414,18 @@ def test_autograd_grad_gives_the_whole_batch_s_gradient_of_a_block_s_parameter(c
     check(crew, gradients_for_the_caller, strategy)
 
 
+def gradients_after_a_plain_call(world):
+    run = world.distribute(model := Middle(LOCAL["layers"]))
+    loss = model(run.split(batch_at(0)) if world.strategy else batch_at(0)).std()
+    model(batch_at(1))
+    world.note("tensors", dict(enumerate(torch.autograd.grad(loss, [model.before.weight]))))
+
+
+@on(["shm"], [2])
+def test_autograd_grad_is_the_whole_batch_s_after_a_call_on_plain_tensors_too(crew):
+    check(crew, gradients_after_a_plain_call, "ddp")
+
+
 def adapt_and_train(world):
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 2))
     optimizer = sgd(model.parameters())
@@ -406,9 +480,9 @@ def steady_step(comm, build):
     case = build()
     with sw.distribute(case.model, strategy="ddp") as run:
         for seed in range(3):
-            with logged("engine.batch_group") as gathers, logged("eager.local_blocks") as shown:
+            with logged("engine.batch_group") as gathers, logged("eager.local_blocks") as verified:
                 case.loss_fn(case.model, run.split(case.batch(size=4, seed=seed))).backward()
-    return [record.args[1] for record in gathers], ways_of(shown)
+    return [record.args[1] for record in gathers], ways_of(verified)
 
 
 @pytest.mark.slow
@@ -418,9 +492,9 @@ def steady_step(comm, build):
     [(zoo.gpt2, 0), (zoo.vit, 0), (zoo.resnet, 0), (balanced_mixtral, 0), (clip, 4 * 8 * 4)],
     ids=["gpt2", "vit", "resnet", "mixtral", "clip"],
 )
-def test_a_steady_step_shows_nothing_again_and_gathers_no_activation(crew, build, largest):
-    gathered, shown = crew.run(steady_step, build)[0]
-    assert (max(gathered, default=0), shown) == (largest, [])
+def test_a_steady_step_verifies_nothing_again_and_gathers_no_activation(crew, build, largest):
+    gathered, verified = crew.run(steady_step, build)[0]
+    assert (max(gathered, default=0), verified) == (largest, [])
 
 
 def resumed_with_dropout(comm, folder, stop, recompute):
@@ -437,7 +511,7 @@ def resumed_with_dropout(comm, folder, stop, recompute):
             optimizer.step()
             optimizer.zero_grad()
         run.save(folder, {"step": stop})
-        assert {way for name, way in ways_of(records) if name == "transformer.h.0"} == {"local"}
+        assert {way for name, way in ways_of(records) if name == "transformer"} == {"local"}
         return run.full_state_dict()
 
 

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise as sw
+from shardwise._torch.autograd import dispatch_modes
+from shardwise.eager.row_check import RowCheck
 from tests.crew import on
 from tests.global_batch.test_training import balanced_mixtral, on_threads, small
 from tests.training.models import LLAMA, Net, Task, llama, regression, rows, squared_error, texts
-from tests.training.parity import Recipe, assert_parity, sgd, whole
+from tests.training.parity import Recipe, assert_parity, sgd, value_of, whole
 
 
 def errors(model, batch):
@@ -60,6 +62,9 @@ SUMS = {
     "a weight that also meets the batch": lambda m, b: (
         (m(b[0]) @ m.head.weight).square().mean() + (b[1] @ m.head.weight).square().mean()
     ),
+    "a subset of the rows": lambda m, b: m(b[0][torch.arange(len(b[0])) % 4 == 0]).square().mean(),
+    "a distribution": lambda m, b: -torch.distributions.Normal(m(b[0]), 2.0).log_prob(b[1]).mean(),
+    "a stack of terms": lambda m, b: torch.stack([squared_error(m, b), b[1].mean(), m(b[0]).mean()]).sum(),
     "diffusion": diffusion,
     "mixup": mixup,
 }
@@ -109,6 +114,34 @@ def with_a_second_model(world):
 @on(["gloo"], [3])
 def test_a_second_model_s_buffers_change_once_in_micro_batches(crew):
     assert_parity(crew, with_a_second_model, "zero3")
+
+
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(5))
+
+    def forward(self, x):
+        return x - self.centre.lerp_(x.mean(0), 0.5)
+
+
+def with_an_undistributed_module(world):
+    model, scaler = Net(), Centring()
+    run = world.distribute(model, optimizer := sgd(model.parameters()), micro_batches=2)
+    generator = torch.Generator().manual_seed(0)
+
+    def loss_fn(model, batch):
+        return squared_error(model, (scaler(batch[0]), batch[1] + torch.rand(3, generator=generator)))
+
+    for batch in run.batches(rows(12), 6):
+        run.backward(loss_fn, batch)
+        world.step(optimizer)
+    world.note("tensors", scaler.state_dict())
+
+
+@on(["shm"], [2])
+def test_an_undistributed_module_s_buffers_and_the_script_s_generator_change_once_in_micro_batches(crew):
+    assert_parity(crew, with_an_undistributed_module, "zero3")
 
 
 def normed():
@@ -245,8 +278,11 @@ def test_gathering_by_hand_is_refused_since_it_would_count_rows_twice():
     [
         lambda run, y: run.comm.all_reduce(0 + (y > 0).sum()),
         lambda run, y: run.gather(torch.tensor(y.tolist())),
+        lambda run, y: run.comm.all_reduce(torch.tensor(len(y))),
+        lambda run, y: run.comm.reduce(y.square().sum().detach()),
+        lambda run, y: torch.distributed.all_reduce(torch.tensor([y.sum().item(), len(y)])),
     ],
-    ids=["a count", "predictions"],
+    ids=["a count", "predictions", "a number", "a loss", "by torch"],
 )
 def test_what_has_all_the_rows_already_is_not_summed_or_gathered_again(again):
     def script(_):
@@ -254,6 +290,49 @@ def test_what_has_all_the_rows_already_is_not_summed_or_gathered_again(again):
             again(run, model(next(iter(run.batches(torch.ones(4, 3), 4)))))
 
     on_threads(script)
+
+
+def test_flags_means_and_each_rank_s_own_values_may_be_reduced():
+    def script(comm):
+        with sw.distribute(small()) as run:
+            x, found = run.split(torch.ones(4, 3)), []
+
+            def reduced(value, op="sum"):
+                run.comm.all_reduce(tensor := torch.tensor(value), op)
+                found.append(tensor.item())
+
+            reduced(1), reduced(x.sum().item(), "avg"), reduced(2 + comm.rank), reduced(2)
+            torch.distributed.all_reduce(own := torch.tensor(len(run.local(x))))
+            return [*found, own.item()]
+
+    assert on_threads(script) == [[2, 12, 5, 4, 4]] * 2
+
+
+def scored(model, batch):
+    x, mask = batch
+    y = model(x)[..., 0]
+    metrics = {"rows": y[:, 0].mean(), "number": (y[:, 0] > 0).float().mean() * 100}
+    return sw.Loss((y.square() * mask).sum() / mask.sum(), metrics=metrics)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "micro_batches"),
+    [("zero3", 1), ("zero3", 2), pytest.param("tp=2", 1, marks=pytest.mark.slow)],
+)
+def test_an_evaluation_weights_each_mean_by_what_it_is_the_mean_of(strategy, micro_batches):
+    x = torch.randn(11, 5, 3, generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(5) <= torch.arange(11)[:, None] // 2
+
+    def script(_):
+        torch.manual_seed(0)
+        with sw.distribute(small(), strategy=strategy, micro_batches=micro_batches) as run:
+            loss = run.evaluate(scored, run.batches(list(zip(x, mask, strict=True)), 4))
+            return {"loss": loss.item(), **run.metrics}
+
+    torch.manual_seed(0)
+    expected = scored(small(), (x, mask))
+    expected = {name: each.item() for name, each in {"loss": expected.value, **expected.metrics}.items()}
+    assert on_threads(script) == [pytest.approx(expected, rel=1e-5)] * 2
 
 
 def test_each_rank_keeps_the_generator_that_makes_its_own_rows():
@@ -268,10 +347,18 @@ def test_each_rank_keeps_the_generator_that_makes_its_own_rows():
     assert after != others_after
 
 
-def under_local_sgd(build, loss_fn, **options):
+def under_local_sgd(build, loss_fn, plain_loop, **options):
     def script(_):
-        with sw.distribute(build(), sync=sw.sync.LocalSGD(2), **options) as run:
-            return run.backward(loss_fn, next(iter(run.batches(texts(6) if build is llama else rows(6), 6))))
+        optimizer = sgd((model := build()).parameters())
+        with sw.distribute(model, optimizer, sync=sw.sync.LocalSGD(2), **options) as run:
+            batch = next(iter(run.batches(texts(6) if build is llama else rows(6), 6)))
+            if plain_loop:
+                (loss := value_of(loss_fn(model, batch))).backward()
+            else:
+                loss = run.backward(loss_fn, batch)
+            optimizer.step()
+            assert not any(isinstance(mode, RowCheck) for mode in dispatch_modes())
+            return loss.detach()
 
     return on_threads(script)
 
@@ -287,13 +374,17 @@ def under_local_sgd(build, loss_fn, **options):
     ],
     ids=["BatchNorm", "in-batch negatives", "mixup", "centring", "a balancing term"],
 )
-def test_rows_that_interact_under_local_sgd_are_refused_unless_that_is_accepted(build, loss_fn, option):
+@pytest.mark.parametrize("plain_loop", [False, True])
+def test_rows_that_interact_under_local_sgd_are_refused_unless_that_is_accepted(
+    build, loss_fn, option, plain_loop
+):
     with pytest.raises(sw.UsageError, match=f"interact.*local SGD.*{option}='local'"):
-        under_local_sgd(build, loss_fn)
-    assert all(each.isfinite() for each in under_local_sgd(build, loss_fn, **{option: "local"}))
+        under_local_sgd(build, loss_fn, plain_loop)
+    assert all(each.isfinite() for each in under_local_sgd(build, loss_fn, plain_loop, **{option: "local"}))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", [name for name in DIVISIBLE if name != "mixup"])
-def test_sums_over_rows_are_not_refused_under_local_sgd(task):
-    assert all(each.isfinite() for each in under_local_sgd(TASKS[task].build, TASKS[task].loss))
+@pytest.mark.parametrize("plain_loop", [False, True])
+def test_sums_over_rows_are_not_refused_under_local_sgd(task, plain_loop):
+    assert all(each.isfinite() for each in under_local_sgd(TASKS[task].build, TASKS[task].loss, plain_loop))

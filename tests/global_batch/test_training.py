@@ -361,3 +361,21 @@ def test_what_cannot_be_right_is_refused(tmp_path, monkeypatch, options, misuse,
 
     monkeypatch.chdir(tmp_path)
     on_threads(script)
+
+
+def norm_of_equal_activations(world, is_whole):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2, eps=0.1, momentum=None))
+    x, y = regression(6)
+    if not is_whole:
+        nn.init.zeros_(model[0].weight)
+        x, y = (each.chunk(2)[world.rank] if world.strategy else each for each in (x, y))
+    world.distribute(model, optimizer := sgd(model.parameters()))
+    F.mse_loss(model(x), y).backward()
+    world.step(optimizer)
+
+
+@on(["shm"], [2])
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_batch_norm_on_plain_rows_that_are_equal_on_all_ranks(crew, is_whole):
+    assert_parity(crew, functools.partial(norm_of_equal_activations, is_whole=is_whole), "ddp")

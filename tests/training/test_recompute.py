@@ -53,7 +53,7 @@ def test_parity(crew, strategy, recipe):
 @pytest.mark.slow
 @on(["gloo", "threads"], [2])
 @pytest.mark.parametrize("precision", [None, "bf16"])
-@pytest.mark.parametrize("masks", [{"batch": "local"}, {"dropout": "global"}], ids=["local", "global"])
+@pytest.mark.parametrize("masks", [{}, {"batch": "local"}, {"dropout": "global"}], ids=str)
 def test_dropout_draws_the_same_masks_again(crew, precision, masks):
     kept = Recipe(regression(dropping), options={"seed": 0, "precision": precision, **masks})
     again = dataclasses.replace(kept, options=kept.options | RECOMPUTE)

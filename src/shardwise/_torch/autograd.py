@@ -25,6 +25,11 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def backward_number() -> int:
+    """That of the backward pass that is running. No other in the process has the same."""
+    return int(torch._C._current_graph_task_id())
+
+
 def gives_gradients_back() -> bool:
     """Whether the backward pass that is running is only for some tensors, as that of `autograd.grad` is.
 
@@ -62,9 +67,7 @@ def checkpoint_rewinder() -> Callable[[], None]:
 
 def caches_operators() -> bool:
     """Whether selective checkpointing is in force, which replays the results of operators in their order."""
-    return any(
-        type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()
-    )
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in dispatch_modes())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -227,8 +230,9 @@ def without_hooks(modules: Iterable[nn.Module], kind: type) -> Iterator[None]:
             own[name] = hooks
 
 
-# --- Function modes ---
+# --- Modes ---
 
+dispatch_modes = _get_current_dispatch_mode_stack
 no_function_modes: Any = torch._C.DisableTorchFunction
 
 

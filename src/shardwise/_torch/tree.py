@@ -102,14 +102,16 @@ def leaves_by_path(tree: Any, path: str) -> dict[str, Any]:
     return found
 
 
-def copy_containers(tree: Any, depth: int) -> Any:
+def copy_containers(tree: Any, depth: int, change: Callable[[Tensor], Tensor] = lambda same: same) -> Any:
     """A copy, `depth` levels deep, of whatever can be added to, such as a cache, around the same tensors."""
-    if not depth or isinstance(tree, Tensor) or callable(tree):
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if not depth or callable(tree):
         return tree
     if type(tree) in _SEQUENCES:
-        return same_type(tree, [copy_containers(item, depth - 1) for item in tree])
+        return same_type(tree, [copy_containers(item, depth - 1, change) for item in tree])
     if type(tree) is dict:
-        return {key: copy_containers(value, depth - 1) for key, value in tree.items()}
+        return {key: copy_containers(value, depth - 1, change) for key, value in tree.items()}
     if not hasattr(tree, "__dict__"):
         return tree
     try:
@@ -117,7 +119,7 @@ def copy_containers(tree: Any, depth: int) -> Any:
     except (TypeError, copy.Error):  # A Python module, a file or the like.
         return tree
     if copied is not tree:
-        vars(copied).update(copy_containers(vars(tree), depth))
+        vars(copied).update(copy_containers(vars(tree), depth, change))
     return copied
 
 

@@ -8,6 +8,7 @@ import hashlib
 import pickle
 import random
 import threading
+import zlib
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -44,6 +45,17 @@ def is_generator(value: object) -> bool:
     return type(value) in _CLASSES or value is random or value is np.random
 
 
+def is_global(generator: object) -> bool:
+    """Whether it is the object behind `torch.rand`, `random.random` or `np.random.rand`."""
+    functions: Any = random.random, np.random.rand
+    return generator is torch.default_generator or any(generator is each.__self__ for each in functions)
+
+
+def digest(generator: Generator) -> int:
+    state = get_state(generator)
+    return zlib.crc32(pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state))
+
+
 def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state()
@@ -72,6 +84,10 @@ def seed_all(generators: Iterable[Any], seed: int) -> None:
     for generator in generators:
         if isinstance(generator, torch.Generator):
             generator.manual_seed(seed)
+        elif isinstance(generator, np.random.Generator):
+            set_state(generator, type(generator.bit_generator)(seed).state)
+        elif isinstance(generator, np.random.RandomState):
+            generator.seed(seed >> 32)
         else:
             generator.seed(seed)
 

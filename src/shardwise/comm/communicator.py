@@ -41,7 +41,7 @@ class Communicator:
         self.rank = group.rank
         self.world_size = group.size
         self.backend = backend
-        self._group = group
+        self._group, self.world = group, group.world
         self._host, self._accelerator = open_transports(group, backend)
         self.device = self._accelerator.device if self._accelerator else torch.device("cpu")
         self._prepared = functools.lru_cache(maxsize=1024)(self._host.prepare)
@@ -76,13 +76,18 @@ class Communicator:
         return self._collective(calls.named("barrier()", "barrier"), NOTHING, NOTHING, async_op)
 
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum", *, async_op: bool = False) -> Handle | None:
-        return self._collective(calls.all_reduce(*_dtype_shape(tensor), op), tensor, tensor, async_op)
+        call = calls.all_reduce(*_dtype_shape(tensor), op)
+        if self.world.before_sum and op == "sum":
+            self.world.before_sum(self, tensor)
+        return self._collective(call, tensor, tensor, async_op)
 
     def reduce(
         self, tensor: torch.Tensor, root: int = 0, op: str = "sum", *, async_op: bool = False
     ) -> Handle | None:
         """As `all_reduce`, but only the root's tensor changes."""
         call = calls.reduce(_dtype_shape(tensor), root, op, self.world_size)
+        if self.world.before_sum and op == "sum":
+            self.world.before_sum(self, tensor)
         return self._collective(call, tensor, tensor, async_op)
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0, *, async_op: bool = False) -> Handle | None:

@@ -35,6 +35,8 @@ class World:
         """For each open communicator, its `close`, which takes whether to finish pending work."""
         self.gpus: GpuAssignment | None = None
         """Made when a backend first needs it."""
+        self.before_sum: Callable[[Any, Any], None] | None = None
+        """Is given the communicator and the tensor of each `all_reduce` or `reduce` that sums."""
         self._timeout = timeout
         self._groups: Counter[tuple[int, ...]] = Counter()
         self._process = os.getpid()

@@ -423,14 +423,8 @@ def _check_dataset(dataset: Any, *, sharded: bool) -> None:
         raise UsageError(
             f"run.batches needs a dataset with a length and an index, or a stream, not a {name}.{hint}"
         )
-    if sharded:
-        return
-    check_unsharded(dataset)
-    if reader.gives_batches(dataset):
-        raise UsageError(
-            "With batch='local' or local SGD, run.batches takes samples, and a DataLoader gives batches. "
-            "Pass its .dataset, or sharded=True if each rank's loader has its own data."
-        )
+    if not sharded:
+        check_unsharded(dataset)
 
 
 def check_unsharded(dataset: Any) -> None:

@@ -96,7 +96,7 @@ def check_batch(batch: Any) -> Any:
     if batch is None:
         raise UsageError(
             "The collate_fn gave None, and a rank that left out a batch would fall out of step. Let the "
-            "dataset raise an error for a bad sample, and pass on_error='skip'."
+            "dataset raise an error for a bad sample, and give run.batches the dataset with on_error='skip'."
         )
     return batch
 

@@ -4,8 +4,9 @@ Every rank runs the loader's sampler from the same generators. Nothing is read a
 so the script and the loader draw from those in the order that they do in one process.
 
 [Note: draws while reading] In one process a sample's random numbers depend on all the samples before it.
-Without workers they come from the script's generators, so a dataset that draws is read whole by every rank.
-In a worker each sample is seeded by its place. That gives other numbers, but the same on any ranks.
+Without workers every rank can draw them, so a dataset that draws, from any generator, is read whole by all.
+In a worker each sample is seeded by its place. That gives other numbers, but the same on any ranks. It is
+also how local batches are read, for which the ranks' generators differ.
 """
 
 import base64
@@ -15,7 +16,7 @@ import itertools
 import json
 import random
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -29,7 +30,8 @@ from shardwise.comm.communicator import Communicator
 from shardwise.data import reader
 from shardwise.data.batches import UNKNOWN_LENGTH, Batches, NoLength, check_unsharded
 from shardwise.data.collate import Collate, check_batch
-from shardwise.data.share import Assembler, Collation, Share
+from shardwise.data.rows import BatchSplit, emptied, mark_rows, to_device
+from shardwise.data.share import Assembler, Collation, Share, reading_samples
 from shardwise.data.sources import Fingerprint, Position, fingerprint_of, fingerprints_match
 from shardwise.data.workers import GlobalSeeding, user_code_lock
 from shardwise.errors import DataError, UsageError
@@ -104,10 +106,11 @@ class _TaskReader(Dataset[_Read]):
     _collate_fn: Collate
     _is_seeded: bool
     _draws: bool
+    _own: reader.OwnGenerators | None
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], *, is_seeded: bool) -> None:
         vars(self).update(_source=loader.dataset, _collate_fn=loader.collate_fn)
-        vars(self).update(_is_seeded=loader.num_workers > 0, _draws=False)
+        vars(self).update(_is_seeded=is_seeded, _draws=False, _own=None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_source" not in vars(self):
@@ -123,6 +126,7 @@ class _TaskReader(Dataset[_Read]):
     def __getitem__(self, task: _Task) -> _Read:
         return _Read(fingerprint_of(task.indices), self.read_share(task), task)
 
+    @reading_samples()
     def read_share(self, task: _Task) -> Share:
         """Its size is None if the batch cannot be read in parts."""
         if task.wanted is None:
@@ -132,7 +136,9 @@ class _TaskReader(Dataset[_Read]):
             return Share(0, samples=[])
         watches = not self._is_seeded and reader.may_draw(self._source)
         with user_code_lock if watches else nullcontext():
-            before = rng.RngSnapshot(_global_generators() if watches else ())
+            before = rng.RngSnapshot(
+                [*_global_generators(), *self._own_generators().found] if watches else ()
+            )
             samples = self._read_samples(task, task.wanted)
             if before.moved():  # See [Note: draws while reading].
                 before.restore()
@@ -154,13 +160,45 @@ class _TaskReader(Dataset[_Read]):
         read_many = getattr(dataset, "__getitems__", None)
         if not self._is_seeded:
             return read_many(indices) if read_many else [dataset[index] for index in indices]
+        own = self._own_generators()
         with GlobalSeeding(task.key) as seeding:
-            if read_many and not self._draws:
+            if read_many and not (self._draws or own.found):
                 samples = seeding.call(places.start, read_many, indices)
                 if not (seeding.drew and isinstance(samples, list)):
                     return samples
                 vars(self)["_draws"] = True
-            return [seeding.call(place, dataset.__getitem__, task.indices[place]) for place in places]
+            return [
+                seeding.call(at, own.call, (task.key, at), dataset.__getitem__, task.indices[at])
+                for at in places
+            ]
+
+    def _own_generators(self) -> reader.OwnGenerators:
+        """They are looked for late, since a `worker_init_fn` may make them."""
+        own = vars(self)["_own"] = self._own or reader.OwnGenerators(self._source)
+        return own
+
+
+class _LocalTaskReader(_TaskReader):
+    @reading_samples()
+    def read_share(self, task: _Task) -> Share:
+        """The size is the global batch's."""
+        if task.wanted is None or task.wanted.stop:
+            own = range(len(task.indices)) if task.wanted is None else task.wanted
+            batch = self.collate_samples(task, self._read_samples(task, own or range(1)))
+            return Share(len(task.indices), rows=_as_own_rows(batch, len(own)))
+        return Share(0)  # It lies before the position that was loaded.
+
+
+def _as_own_rows(batch: Any, samples: int) -> Any:
+    """A rank that has no samples has collated one, to see what a batch looks like."""
+    return mark_rows(batch, samples) if samples else emptied(mark_rows(batch, 1))
+
+
+def _collate_own(collate_fn: Collate, rank: int, ranks: int, samples: list[Any]) -> _Read:
+    own = ShardSpec.balanced(len(samples), ranks).ranges[rank]
+    with rng.fork(_global_generators()):  # The stream must go on to draw alike on all ranks.
+        batch = check_batch(collate_fn(samples[own.start : own.stop] or samples[:1]))
+    return _Read(fingerprint_of(samples), Share(len(samples), rows=_as_own_rows(batch, len(own))))
 
 
 def _unchanged(read: Any) -> Any:
@@ -197,7 +235,7 @@ class LoaderBatches(Batches):
         # What any other loader gives can only be taken whole.
         self._is_stock = reader.gives_batches(loader) and type(loader).__iter__ is DataLoader.__iter__
         self._is_indexed = self._is_stock and reader.is_indexed(loader.dataset)
-        self._tasks, self._reader = _Tasks(loader.batch_sampler, comm, self._reads_all), _TaskReader(loader)
+        self._tasks, self._reader = _Tasks(loader.batch_sampler, comm, self._reads_all), self._task_reader()
         self._inner = self._inner_loader()
         self._position = {}
         self._resumes = self._has_workers = self._had_workers = False
@@ -214,8 +252,8 @@ class LoaderBatches(Batches):
             self._move_to(self._epoch + 1)
         epoch, step, self._resumes = self._epoch, self._step, False
         with self._fetching():
-            self._assembler.agree_on_generators()
-            reads, position = self._resume() if step else self._begin(self._inner)
+            self._agree_on_generators()
+            reads, position = self._resume() if step else self._begin_epoch(self._inner)
         return self._batches(reads, position, epoch, step)
 
     def __getattr__(self, name: str) -> Any:
@@ -228,7 +266,7 @@ class LoaderBatches(Batches):
         length = self._length() if self._is_indexed else None
         while True:
             with self._fetching():
-                self._assembler.agree_on_generators()
+                self._agree_on_generators()
                 if (read := next(reads, None)) and (not step or not self._is_indexed):
                     position = position | {"seen": [step, read.fingerprint]}
                 batch = self._assemble(read, step)
@@ -249,10 +287,10 @@ class LoaderBatches(Batches):
                 return
 
     def whole_epoch(self) -> Iterator[Any]:
-        take_back = self._assembler.agree_on_generators()
+        take_back = self._agree_on_generators()
         try:
             # Persistent workers serve one pass at a time.
-            reads, _ = self._begin(self._inner_loader() if self._step else self._inner)
+            reads, _ = self._begin_epoch(self._inner_loader() if self._step else self._inner)
             for step in itertools.count():
                 if (batch := self._assemble(next(reads, None), step)) is None:
                     return
@@ -286,6 +324,16 @@ class LoaderBatches(Batches):
         found = (getattr(owner, "generator", None) for owner in owners)
         return list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))
 
+    def _task_reader(self) -> _TaskReader:
+        return _TaskReader(self._loader, is_seeded=self._loader.num_workers > 0)
+
+    def _stream_collate(self) -> Collate:
+        return functools.partial(_collate_whole, self._loader.collate_fn)
+
+    def _agree_on_generators(self) -> Callable[[], None]:
+        """Before each batch is read."""
+        return self._assembler.agree_on_generators()
+
     def _inner_loader(self) -> DataLoader[Any]:
         loader = self._loader
         if not self._is_stock:
@@ -294,10 +342,13 @@ class LoaderBatches(Batches):
         options = {name: getattr(loader, name) for name in (*names.split(), "persistent_workers")}
         if self._is_indexed:
             return DataLoader(self._reader, None, sampler=self._tasks, collate_fn=_unchanged, **options)
-        collate = functools.partial(_collate_whole, loader.collate_fn)
+        collate = self._stream_collate()
         return DataLoader(
             loader.dataset, loader.batch_size, drop_last=loader.drop_last, collate_fn=collate, **options
         )
+
+    def _begin_epoch(self, inner: DataLoader[Any]) -> tuple[Iterator[_Read], Position]:
+        return self._begin(inner)
 
     def _begin(self, inner: DataLoader[Any], skipped: int = 0) -> tuple[Iterator[_Read], Position]:
         """Starts a pass. The position has what it takes to start the same one again."""
@@ -338,28 +389,8 @@ class LoaderBatches(Batches):
 
     def _assemble(self, read: _Read | None, step: int) -> Any:
         """None once the loader has ended."""
-        needs_all = bool(read and read.task and read.share.size is None)
-        if self._comm.world_size > 1:
-            own = [
-                read and read.fingerprint,
-                None if step or not self._is_indexed else self._length(),
-                needs_all,
-            ]
-            fingerprints, lengths, needs = zip(*self._comm.exchange(own, "run.batches()"), strict=True)
-            others = [
-                rank
-                for rank, fingerprint in enumerate(fingerprints)
-                if lengths[rank] != lengths[0] or not fingerprints_match(fingerprints[0], fingerprint)
-            ]
-            if others:
-                what = f"batch {step:,}" if len(set(lengths)) == 1 else "length"
-                raise UsageError(
-                    f"The DataLoader's {what} is not the same on {name_ranks(others)} as on rank 0. "
-                    "Give every rank the same loader, with any generator of its own seeded alike. If each "
-                    "rank has its own part, pass sharded=True."
-                )
-            if any(needs):
-                self._reads_all.set()
+        if any(self._compare_reads(read, step, bool(read and read.task and read.share.size is None))):
+            self._reads_all.set()
         if read is None:
             return None
         share, collate = read.share, None
@@ -369,6 +400,98 @@ class LoaderBatches(Batches):
             collate = functools.partial(self._reader.collate_samples, task)
         is_default = self._loader.collate_fn is default_collate
         return self._assembler.assemble(share, Collation(collate, is_default, self._reads_all))
+
+    def _compare_reads(self, read: _Read | None, step: int, note: bool = False) -> Sequence[bool]:
+        """Checks that all ranks have come to the same batch. Returns every rank's `note`."""
+        if self._comm.world_size == 1:
+            return [note]
+        own = [read and read.fingerprint, None if step or not self._is_indexed else self._length(), note]
+        fingerprints, lengths, notes = zip(*self._comm.exchange(own, "run.batches()"), strict=True)
+        others = [
+            rank
+            for rank, fingerprint in enumerate(fingerprints)
+            if lengths[rank] != lengths[0] or not fingerprints_match(fingerprints[0], fingerprint)
+        ]
+        if others:
+            what = f"batch {step:,}" if len(set(lengths)) == 1 else "length"
+            raise UsageError(
+                f"The DataLoader's {what} is not the same on {name_ranks(others)} as on rank 0. "
+                "Give every rank the same loader, with any generator of its own seeded alike. If each "
+                "rank has its own part, pass sharded=True."
+            )
+        return notes
+
+
+class LocalLoaderBatches(LoaderBatches):
+    """Each rank's own rows of the loader's batches. Local SGD has no exchange at each step, so the ranks
+    agree only as an epoch begins, and the loader then draws from a copy of the generators."""
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        comm: Communicator,
+        assembler: Assembler,
+        fetching: Callable[[], AbstractContextManager[object]],
+        device: torch.device,
+        on_split: Callable[[BatchSplit], None],
+        on_rows: Callable[[Any, int | None], None],
+    ) -> None:
+        super().__init__(loader, comm, assembler, fetching)
+        self._device, self._on_split, self._on_rows = device, on_split, on_rows
+        if not self._is_stock:
+            raise UsageError(
+                "This DataLoader's dataset or class makes the batches, so each rank's own samples cannot be "
+                "told apart. Give it a batch_size, drop batch='local' and local SGD, or pass sharded=True "
+                "if each rank's loader has its own data."
+            )
+
+    def _task_reader(self) -> _TaskReader:
+        return _LocalTaskReader(self._loader, is_seeded=True)
+
+    def _stream_collate(self) -> Collate:
+        return functools.partial(
+            _collate_own, self._loader.collate_fn, self._comm.rank, self._comm.world_size
+        )
+
+    def _agree_on_generators(self) -> Callable[[], None]:
+        return lambda: None
+
+    def _begin_epoch(self, inner: DataLoader[Any]) -> tuple[Iterator[_Read], Position]:
+        take_back = self._assembler.agree_on_generators()
+        try:
+            return self._begin(inner)
+        finally:
+            take_back()
+
+    def _begin(self, inner: DataLoader[Any], skipped: int = 0) -> tuple[Iterator[_Read], Position]:
+        reads, position = super()._begin(inner, skipped)
+        first = list(itertools.islice(reads, 1))  # A sampler draws its seed only now.
+        with user_code_lock:
+            generators = rng.RngSnapshot(_global_generators())
+        return itertools.chain(first, _drawing_from(generators, reads)), position
+
+    def _assemble(self, read: _Read | None, step: int) -> Any:
+        if not step:
+            self._compare_reads(read, step)
+        if read is None:
+            return None
+        samples, ranks = read.share.size or 0, self._comm.world_size
+        batch = to_device(read.share.rows, self._device)
+        own = ShardSpec.balanced(samples, ranks).sizes[self._comm.rank]
+        self._on_split(BatchSplit(samples % ranks != 0, own))
+        self._on_rows(batch, own)
+        return batch
+
+
+def _drawing_from(generators: rng.RngSnapshot, reads: Iterator[_Read]) -> Iterator[_Read]:
+    while True:
+        with user_code_lock, rng.fork(generators.states):
+            generators.restore()
+            read = next(reads, None)
+            generators = rng.RngSnapshot(generators.states)
+        if read is None:
+            return
+        yield read
 
 
 # --- Generators' states, as JSON ---

@@ -1,8 +1,11 @@
 """What a rank has read of a global batch, and the interface of the code that makes the batch from that."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
+
+from shardwise.errors import UsageError
 
 
 class Share(NamedTuple):
@@ -31,6 +34,31 @@ class Collation(NamedTuple):
     """Whether the ranks' rows, one after another, are the batch."""
     unsendable: threading.Event
     """Is set on all ranks at the same step, once their samples could not be sent."""
+
+
+class _Thread(threading.local):
+    reads_samples = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def reading_samples() -> Iterator[None]:
+    """Around code that each rank runs for samples of its own, in which a collective would mix them up."""
+    before, _thread.reads_samples = _thread.reads_samples, True
+    try:
+        yield
+    finally:
+        _thread.reads_samples = before
+
+
+def check_not_reading_samples() -> None:
+    if _thread.reads_samples:
+        raise UsageError(
+            "The dataset holds tensors of a global batch, of which each rank has only some rows. Build it "
+            "from run.gather(tensor)."
+        )
 
 
 class Assembler(Protocol):

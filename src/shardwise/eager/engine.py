@@ -45,6 +45,8 @@ from shardwise._torch import autograd
 from shardwise._torch.autograd import without_hooks
 from shardwise._torch.compiling import compiled_entry, outside_the_graph, uncompiled_module, without_compiler
 from shardwise._torch.tree import is_opaque, leaves, map_leaves
+from shardwise._utils import rng
+from shardwise._utils.references import reachable
 from shardwise._utils.wrap_forward import Forward, Override, hidden
 from shardwise.comm.communicator import Communicator
 from shardwise.eager.batch_norm import on_joined_rows, takes_statistics
@@ -52,10 +54,16 @@ from shardwise.eager.gradient_hooks import check_hooks, hook_gradients, unhook_g
 from shardwise.eager.local_blocks import LocalBlocks, may_be_block
 from shardwise.eager.recompute import recomputed
 from shardwise.eager.scheduler import CollectiveScheduler
-from shardwise.eager.snapshot import BufferSnapshot, Mutables
+from shardwise.eager.snapshot import BufferSnapshot, Mutables, modules_behind
 from shardwise.eager.unshard import UnshardedParam, Unsharder, group_requests
 from shardwise.engine.base import Engine, Hook, TrainingState, UnreducedLeaves, tracing
-from shardwise.engine.batch_group import BatchGroup, Crossing, across_micro_batches, report_crossing
+from shardwise.engine.batch_group import (
+    BatchGroup,
+    Crossing,
+    across_micro_batches,
+    group_giving_back,
+    report_crossing,
+)
 from shardwise.engine.batch_tensor import BatchTensor, global_tensors, mean_of_terms
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.state.dtensor import shard_loaded
@@ -66,6 +74,10 @@ from shardwise.state.sharded_state import ShardedState
 FORWARD = TrainingState.FORWARD
 BACKWARD = TrainingState.BACKWARD
 FORWARD_BACKWARD = TrainingState.FORWARD_BACKWARD
+
+_FORWARD_WITH_NORMS = (
+    "the model's forward (whose BatchNorm needs every rank, unless in eval mode or with batch_norm='local')"
+)
 
 
 class _Rank:
@@ -119,12 +131,12 @@ class EagerEngine(Engine):
         self.compute_dtype, self._micro_batches = compute_dtype, micro_batches
         requests = group_requests(state, compute_dtype)
         self._scheduler = CollectiveScheduler(state, requests, control, self._enter_nested)
-        self._unsharder = Unsharder(state, requests, self._scheduler, _weakly(self._average_for_caller))
+        self._unsharder = Unsharder(state, requests, self._scheduler, _average_for_caller)
         self._blocks: LocalBlocks | None = None
         self._mutables: Mutables | None = None
         self._joined_norms: dict[nn.Module, str] = {}
-        self.global_group: BatchGroup | None = None
-        """That of the batch which the model was last given, if that was global."""
+        self._has_global_batch = False
+        """Whether the batch that the model was last given was global."""
 
         self._current = _Pass()
         self._opened_by_hook: contextlib.ExitStack | None = None
@@ -228,7 +240,7 @@ class EagerEngine(Engine):
             yield
             return
         self.check_model()
-        self.global_group = None
+        self._has_global_batch = False
         with self._pass(label, kind, local_sgd=kind.takes_gradients), self._current.nested_passes:
             previous, self._rank.outer = self._rank.outer, self
             try:
@@ -330,10 +342,11 @@ class EagerEngine(Engine):
     def _begin_forward(self) -> None:
         if not self.active:
             self.check_model()
-            self.global_group = None
+            self._has_global_batch = False
         with contextlib.ExitStack() as stack:
             if not self._join_outer():
-                stack.enter_context(self._pass("the model's forward", FORWARD, alone=self._can_run_alone))
+                label = _FORWARD_WITH_NORMS if self.needs_rows_on_all_ranks else "the model's forward"
+                stack.enter_context(self._pass(label, FORWARD, alone=self._can_run_alone))
             stack.enter_context(self.forward())
             self._opened_by_hook = stack.pop_all()
 
@@ -391,7 +404,7 @@ class EagerEngine(Engine):
 
     def broadcast_buffers(self, root: int) -> None:
         """Gives all ranks the buffers of `root`, if they may have been set from each rank's own rows."""
-        if self.global_group is None or (self._blocks and self._blocks.local_norms):
+        if not self._has_global_batch or (self._blocks and self._blocks.local_norms):
             self.state.broadcast_buffers(root)
 
     def _recover(self) -> None:
@@ -405,24 +418,14 @@ class EagerEngine(Engine):
         A global batch's becomes a term of the mean over the ranks, as any other is. In `x + weight`, where
         the two have as many elements, both gradients are the same memory.
         """
-        if self.global_group and self.global_group.is_giving_back and not autograd.accumulates(param.leaf):
-            return self._average_for_caller(gradient)
+        if group_giving_back() and not autograd.accumulates(param.leaf):
+            return _average_for_caller(gradient)
         self._note_gradient(param, gradient)
         if isinstance(gradient, BatchTensor):
             return gradient.term_of_mean() if autograd.accumulates(param.leaf) else None
         if type(gradient) is Tensor and gradient.layout is torch.strided and autograd.shares_memory(gradient):
             return gradient.clone()
         return None
-
-    def _average_for_caller(self, gradient: Tensor | None) -> Tensor | None:
-        """`autograd.grad` is to give one device's gradient, and local blocks give it this rank's term."""
-        if gradient is None or not (self.global_group and self.global_group.is_giving_back):
-            return None
-        if self.global_group is not self.global_group.whole:
-            raise across_micro_batches("torch.autograd.grad of a parameter")
-        if not isinstance(gradient, BatchTensor):
-            gradient = mean_of_terms(gradient.to_dense(), self.global_group)
-        return gradient.full_tensor() if isinstance(gradient, BatchTensor) else gradient
 
     def _note_gradient(self, param: ShardedParam, gradient: Tensor | None) -> None:
         if self.training_state is FORWARD_BACKWARD:
@@ -444,7 +447,7 @@ class EagerEngine(Engine):
 
     def _plain_grad_scale(self) -> float:
         """A plain loop takes the mean of the ranks' losses, as torch's DDP does."""
-        if self.last_split.is_uneven and not (self._warned or self.global_group):
+        if self.last_split.is_uneven and not (self._warned or self._has_global_batch):
             self._warned = True
             warnings.warn(
                 "The ranks got different numbers of rows, but loss.backward() weights them equally. "
@@ -532,9 +535,15 @@ class EagerEngine(Engine):
         finally:
             table.max_norm = limit
 
-    def snapshots_of_models(self) -> list[BufferSnapshot]:
-        """Of all this rank's, since a `loss_fn` may call any."""
-        return [each._snapshot() for each in self._rank.engines.values() if not each.guard.closed]
+    def snapshots_of_modules(self, loss_fn: Callable[..., Any]) -> list[BufferSnapshot]:
+        """Of all this rank's distributed models, and of the other modules and generators of `loss_fn`."""
+        engines = [each for each in self._rank.engines.values() if not each.guard.closed]
+        distributed = {module for each in engines for module in each.state.model.modules()}
+        others = [each for each in modules_behind(loss_fn) if each not in distributed]
+        snapshots = [each._snapshot() for each in engines]
+        mutables = Mutables.of(others)
+        mutables.generators.extend(filter(rng.is_generator, reachable([loss_fn])))
+        return [*snapshots, BufferSnapshot(others, mutables, self.state.device)]
 
     def _snapshot(self) -> BufferSnapshot:
         """Without the norms that take each micro-batch's own statistics."""
@@ -550,8 +559,8 @@ class EagerEngine(Engine):
             for each in self._rank.engines.values()
         )
 
-    def note_global_call(self, group: BatchGroup) -> None:
-        self.global_group, self.has_global_batches = group, True
+    def note_global_call(self) -> None:
+        self._has_global_batch = self.has_global_batches = True
 
     def join_rows_for(self, norms: dict[nn.Module, str]) -> None:
         """Gives these norms global statistics on plain tensors too."""
@@ -599,7 +608,9 @@ class EagerEngine(Engine):
         if self.is_gathered or tracing.active or global_tensors(args):
             return forward(*args, **kwargs)
         group = BatchGroup(self.state.dp_group, self.wait_for_all)
-        call = functools.partial(on_joined_rows, group, self._joined_norms[norm], forward, *args, **kwargs)
+        call = functools.partial(
+            on_joined_rows, group, norm, self._joined_norms[norm], forward, *args, **kwargs
+        )
         return self._in_a_pass(norm, call)
 
     def _in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any:
@@ -640,10 +651,15 @@ class EagerEngine(Engine):
         self.state.move_buffers_to_host()
 
 
-def _weakly(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a tensor's hook, through which the garbage collector cannot see a cycle."""
-    ref = weakref.WeakMethod(method)
-    return lambda gradient: bound(gradient) if (bound := ref()) else None
+def _average_for_caller(gradient: Tensor | None) -> Tensor | None:
+    """`autograd.grad` is to give one device's gradient, and local blocks give it this rank's term."""
+    if gradient is None or not (group := group_giving_back()):
+        return None
+    if group is not group.whole:
+        raise across_micro_batches("torch.autograd.grad of a parameter")
+    if not isinstance(gradient, BatchTensor):
+        gradient = mean_of_terms(gradient.to_dense(), group)
+    return gradient.full_tensor() if isinstance(gradient, BatchTensor) else gradient
 
 
 @contextlib.contextmanager

@@ -1,18 +1,20 @@
 """Runs the modules that treat each row alone on plain local tensors, at full speed.
 
-[Note: showing] The first time that a module is given global tensors of some kind, it runs on them, while an
+[Note: verifying] The first time that a module is given global tensors of some kind, it runs on them, while an
 `Observer` notes what stands against local rows: a reduction over rows, a write to a buffer, a random draw, a
 tensor that is stored outside the result. If anything does, that run counts, and the module goes on with
-global tensors. Its children are shown in their turn. Otherwise the run is undone and made again on local
+global tensors. Its children are verified in their turn. Otherwise the run is undone and made again on local
 rows. It is a **local block** if both runs agree, which also catches `x / len(x)`.
 
-[Note: showing by values] The rules cannot follow routing, or a kernel that reads memory. Such a module is
+[Note: verifying by values] The rules cannot follow routing, or a kernel that reads memory. Such a module is
 compared in another way: its own rows run alone, after rows of NaN, and before rows of greater values.
 If a kernel fails that test, every rank runs the module on all the rows.
 
 [Note: guarding] A local block's later calls are watched by a `Guard`, and the ranks then compare what they
-saw. If the call sites and branches of all ranks together are not a combination that has been shown, all
-undo the run and show the module again. A compiled block hides its calls, so there a new graph does that.
+saw. If the call sites and branches of all ranks together are not a combination that has been verified, all
+undo the run and verify the module again. A compiled block hides its calls, so there a new graph does that.
+A branch on `len(x)` would go by the local length, so a path that reads a size is verified again for each
+new number of rows.
 
 [Note: dropout] A block that has dropout draws one seed from the script's generator, and its masks from a
 stream made of that seed and the rank. So the ranks' generators stay equal, and a checkpoint that restores
@@ -38,11 +40,11 @@ from shardwise._torch.tree import Path
 from shardwise._utils import rng
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.batch_norm import takes_statistics
-from shardwise.eager.call_watch import Guard, Made, Observer, Stopped, thread, watching
+from shardwise.eager.call_tracers import Guard, Made, Observer, Stopped, thread, traced_by
 from shardwise.eager.module_call import Layouts, ModuleCall, Neighbours, Result, RowChange, RowDim, halved
 from shardwise.eager.snapshot import FullSnapshot, Mutables, Snapshot
 from shardwise.engine.base import Hook
-from shardwise.engine.batch_group import PER_RANK_REMEDY, BatchGroup, in_step, watched
+from shardwise.engine.batch_group import PER_RANK_REMEDY, in_step, watched
 from shardwise.engine.batch_tensor import BatchTensor, NoMemory, shard_spec
 from shardwise.errors import CollectiveMismatch, ShardwiseError, UsageError
 
@@ -51,17 +53,17 @@ _log = logging.getLogger(__name__)
 Compiler = Callable[[Forward], Forward]
 
 _MOST_PATHS = 32
-"""A module that takes more goes back to global tensors if it can, since each costs a showing."""
+"""A module that takes more goes back to global tensors if it can, since each must be verified."""
 
 
 _ELEMENTWISE = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 """These are one operator, which is quicker on global tensors than a block's two boundaries."""
 _ONE_PATH = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
-"""Once shown, these need no guard."""
+"""Once verified, these need no guard."""
 
 
 def may_be_block(module: nn.Module) -> bool:
-    """No watch sees inside a scripted module."""
+    """No tracer sees inside a scripted module."""
     return type(module) not in _ELEMENTWISE and not isinstance(module, torch.jit.ScriptModule)
 
 
@@ -74,10 +76,10 @@ class Host(Protocol):
 
     def without_hooks(self, module: nn.Module, compiled: Forward) -> Forward: ...
 
-    def note_global_call(self, group: BatchGroup) -> None: ...
+    def note_global_call(self) -> None: ...
 
 
-class Way(enum.Enum):
+class Fallback(enum.Enum):
     """How a module that is no local block runs."""
 
     GLOBAL = "on global tensors"
@@ -85,7 +87,7 @@ class Way(enum.Enum):
 
 
 @dataclass
-class Shown:
+class Verified:
     """How a local block runs for one kind of call, and the paths through it that are known."""
 
     splits_plain_rows: bool
@@ -97,11 +99,19 @@ class Shown:
     sites: set[int] = field(default_factory=set)
     storing_sites: set[int] = field(default_factory=set)
     """Those whose results outlive the call, such as a cached table. They do not depend on the rows."""
-    paths: set[frozenset[int]] = field(default_factory=set)
+    paths: dict[int | None, set[frozenset[int]]] = field(default_factory=dict)
+    """By the number of rows for which they hold. Those that read no size are under None."""
 
-    def add(self, earlier: "Shown | Way | None") -> None:
+    @property
+    def reads_length(self) -> bool:
+        return any(length is not None for length in self.paths)
+
+    def paths_for(self, length: int) -> set[frozenset[int]]:
+        return self.paths.get(None, set()) | self.paths.get(length, set())
+
+    def add(self, earlier: "Verified | Fallback | None") -> None:
         """Keeps what was known before, if that was to be run in the same way."""
-        if not isinstance(earlier, Shown) or any(
+        if not isinstance(earlier, Verified) or any(
             self.layouts.get(k, v) != v for k, v in earlier.layouts.items()
         ):
             return
@@ -110,7 +120,8 @@ class Shown:
             self.deciding |= earlier.deciding
             self.sites |= earlier.sites
             self.storing_sites |= earlier.storing_sites
-            self.paths |= earlier.paths
+            for length, paths in earlier.paths.items():
+                self.paths.setdefault(length, set()).update(paths)
 
 
 class Block:
@@ -119,7 +130,7 @@ class Block:
     def __init__(self, module: nn.Module, name: str, *, is_compiled: bool) -> None:
         self.name, self.module, self.modules = name, module, list(module.modules())
         self._hooked = self.modules if is_compiled else self.modules[1:]
-        self.ways: dict[Hashable, Shown | Way] = {}
+        self.ways: dict[Hashable, Verified | Fallback] = {}
         """By the signature of the call."""
         self.compiler: Compiler | None = None
         """That of a compiled module around it, which is no local block itself."""
@@ -209,38 +220,39 @@ class LocalBlocks:
 
     def _call(self, block: Block, call: ModuleCall, forwards: _Forwards) -> Any:
         outer = watched.listener
-        self.host.note_global_call(call.group)
+        self.host.note_global_call()
         if forwards.fast is forwards.eager and len(block.modules) > 1 and not thread.is_dry:
             if outer is None and not autograd.in_backward():
                 block.compiler = block.compiler or self._compiler
             if block.compiler:
                 compiled = self.host.without_hooks(block.module, block.compiler(forwards.eager))
                 forwards = forwards._replace(fast=compiled)
-        with watching(None):
+        with traced_by(None):
             output, way = self._run(block, call, forwards)
             if isinstance(outer, Observer):
                 outer.check_operands(call.tensors)
                 outer.know(call.made)
-                if isinstance(way, Shown):
+                if isinstance(way, Verified):
                     outer.has_dropout |= way.has_dropout
+                    outer.reads_length |= way.reads_length
                     outer.deciding |= way.deciding
                 elif call.rows.length > 1:  # One row among several has been selected, as for an expert.
                     outer.object(f"{block.name} runs {way.value}")
         return output
 
-    def _run(self, block: Block, call: ModuleCall, forwards: _Forwards) -> tuple[Any, Shown | Way]:
+    def _run(self, block: Block, call: ModuleCall, forwards: _Forwards) -> tuple[Any, Verified | Fallback]:
         if block.module in self.local_norms and takes_statistics(block.module):
             result = call.on_rows(forwards.eager)
             layouts: Layouts = {path: RowDim.of(each, 0) for path, each in result.new.items()}
-            return call.join(result, layouts), Way.GLOBAL
+            return call.join(result, layouts), Fallback.GLOBAL
         if call.rows.length == 1:  # One row shows nothing, and cannot be shared.
-            return call.on_whole(forwards.fast, None), Way.GATHERED
+            return call.on_whole(forwards.fast, None), Fallback.GATHERED
         signature = block.signature(call)
-        way = Way.GLOBAL if autograd.caches_operators() else block.ways.get(signature)
-        if way is Way.GATHERED:
+        way = Fallback.GLOBAL if autograd.caches_operators() else block.ways.get(signature)
+        if way is Fallback.GATHERED:
             return call.on_whole(forwards.fast, block.name), way
-        if way is Way.GLOBAL or (way is None and autograd.in_backward()):
-            return call.as_given(forwards.eager), Way.GLOBAL
+        if way is Fallback.GLOBAL or (way is None and autograd.in_backward()):
+            return call.as_given(forwards.eager), Fallback.GLOBAL
 
         stored: list[Made] = []
         if way is not None:
@@ -252,44 +264,46 @@ class LocalBlocks:
                     return call.join(call.on_rows(forwards.fast, guard), way.layouts), way
             if passed := self._guarded(block, call, forwards.fast, way, stored):
                 return call.join(passed, way.layouts), way
-        output, found = _Showing(self, block, call, forwards, way).run()
+        output, found = _Verification(self, block, call, forwards, way).run()
         block.ways[signature] = found
-        if way is not None and isinstance(found, Way):
+        if way is not None and isinstance(found, Fallback):
             _check_none_left(block, lambda: any(autograd.python_references(ref) for ref, _ in stored))
             self._forget_paths()  # Another block may take a graph that has just been compiled for this one.
         return output, found
 
     def _guarded(
-        self, block: Block, call: ModuleCall, forward: Forward, shown: Shown, stored: list[Made]
+        self, block: Block, call: ModuleCall, forward: Forward, verified: Verified, stored: list[Made]
     ) -> Result | None:
         """See [Note: guarding]. If the run is undone, `stored` gets its tensors that are still around."""
-        snapshot = Snapshot(block.modules, shown.mutables, self.device)
-        graphs, guard = compiling.count_graphs(), Guard(shown.sites)
-        result, path, shapes = self.attempt(call, forward, shown, guard, snapshot)
+        if not (known := verified.paths_for(call.rows.length)):
+            return None
+        snapshot = Snapshot(block.modules, verified.mutables, self.device)
+        graphs, guard = compiling.count_graphs(), Guard(verified.sites)
+        result, path, shapes = self.attempt(call, forward, verified, guard, snapshot)
         paths, all_shapes = self.agree(block, path if compiling.count_graphs() == graphs else None, shapes)
-        if frozenset(paths) in shown.paths and len(set(all_shapes)) == 1:
+        if frozenset(paths) in known and len(set(all_shapes)) == 1:
             return result
         call.undo(result)
         snapshot.restore()
-        stored += [(ref, site) for ref, site in guard.stored([]) if site not in shown.storing_sites]
+        stored += [(ref, site) for ref, site in guard.stored([]) if site not in verified.storing_sites]
         _check_none_left(block, lambda: call.has_written_arguments)
         return None
 
     def attempt(
-        self, call: ModuleCall, forward: Forward, shown: Shown, guard: Guard, snapshot: Snapshot
+        self, call: ModuleCall, forward: Forward, verified: Verified, guard: Guard, snapshot: Snapshot
     ) -> _Attempt:
-        with self._dropout_stream(call, shown):
+        with self._dropout_stream(call, verified):
             result = _unless_it_fails(lambda: call.on_rows(forward, guard))
         if result is None or guard.was_stopped or call.has_written_arguments:
             return _Attempt(result)
-        if (specs := call.specs_of(result, shown.layouts)) is None:
+        if (specs := call.specs_of(result, verified.layouts)) is None:
             return _Attempt(result)
         storing = sorted({site for _, site in guard.stored(result.tensors)})
         shapes = [
             (spec, each.requires_grad, spec.shard_shape(each.shape, 0) if spec else each.shape)
             for each, spec in zip(result.new.values(), specs.values(), strict=True)
         ]
-        decisions = [each for each in guard.branches if each[0] in shown.deciding]
+        decisions = [each for each in guard.branches if each[0] in verified.deciding]
         path = _digest(
             sorted(guard.sites), sorted(set(guard.branches)), decisions, storing, snapshot.changes()
         )
@@ -308,9 +322,9 @@ class LocalBlocks:
         return list(zip(*everyones, strict=True))[1:]
 
     @contextlib.contextmanager
-    def _dropout_stream(self, call: ModuleCall, shown: Shown) -> Iterator[None]:
+    def _dropout_stream(self, call: ModuleCall, verified: Verified) -> Iterator[None]:
         """See [Note: dropout]."""
-        if not shown.has_dropout or thread.is_dry:
+        if not verified.has_dropout or thread.is_dry:
             yield
             return
         drawn = int(torch.randint(1 << 62, (), generator=rng.cpu_generator(), device="cpu"))
@@ -321,8 +335,8 @@ class LocalBlocks:
     def _forget_paths(self) -> None:
         for block in self._blocks.values() if self._compiler else ():
             for way in block.ways.values():
-                if isinstance(way, Shown):
-                    way.paths.clear()
+                if isinstance(way, Verified):
+                    way.paths = {length: set() for length in way.paths}
 
 
 def _digest(*values: Any) -> int:
@@ -351,7 +365,7 @@ def _check_none_left(block: Block, is_left: Callable[[], bool]) -> None:
         )
 
 
-# --- Showing a module ---
+# --- Verifying a module ---
 
 
 class _Trace(NamedTuple):
@@ -364,18 +378,23 @@ class _Trace(NamedTuple):
     numbers: set[tuple[int, str]]
 
 
-class _Showing:
-    """See [Note: showing]. Every rank takes the same steps, since they agree on each finding."""
+class _Verification:
+    """See [Note: verifying]. Every rank takes the same steps, since they agree on each finding."""
 
     def __init__(
-        self, blocks: LocalBlocks, block: Block, call: ModuleCall, forwards: _Forwards, earlier: Shown | None
+        self,
+        blocks: LocalBlocks,
+        block: Block,
+        call: ModuleCall,
+        forwards: _Forwards,
+        earlier: Verified | None,
     ) -> None:
         self._blocks, self._block, self._call = blocks, block, call
         self._forwards, self._earlier = forwards, earlier
         self._snapshot = FullSnapshot(block.modules, call.values, blocks.device)
-        self._needs_memory = False
+        self._needs_memory = self._reads_length = False
 
-    def run(self) -> tuple[Any, Shown | Way]:
+    def run(self) -> tuple[Any, Verified | Fallback]:
         """The call's output, and how such calls are to be run."""
         has_plain_rows = any(dim is not None for dim in self._call.plain_row_dims)
         for splits in (False, True)[: 1 + has_plain_rows]:
@@ -385,7 +404,7 @@ class _Showing:
             if not obstacle and observer.has_cut and not observer.needs_values:
                 obstacle = "a plain tensor in it has an entry for each row"
             if result and obstacle and (observer.obstacle or not may_retry):
-                return self._found(self._call.keep(result), Way.GLOBAL, obstacle)
+                return self._found(self._call.keep(result), Fallback.GLOBAL, obstacle)
             if obstacle:
                 self._undo(result)
             elif found := self._compare(observer, result, splits):
@@ -395,11 +414,11 @@ class _Showing:
         obstacle = obstacle or "its results on local rows are not the same"
         if self._needs_memory:
             output = self._call.on_whole(self._forwards.fast, self._block.name)
-            return self._found(output, Way.GATHERED, obstacle)
-        return self._found(self._call.as_given(self._forwards.eager), Way.GLOBAL, obstacle)
+            return self._found(output, Fallback.GATHERED, obstacle)
+        return self._found(self._call.as_given(self._forwards.eager), Fallback.GLOBAL, obstacle)
 
-    def _found(self, output: Any, way: Shown | Way, obstacle: str) -> tuple[Any, Shown | Way]:
-        how = f"{way.value}, since {obstacle}" if isinstance(way, Way) else "on local rows"
+    def _found(self, output: Any, way: Verified | Fallback, obstacle: str) -> tuple[Any, Verified | Fallback]:
+        how = f"{way.value}, since {obstacle}" if isinstance(way, Fallback) else "on local rows"
         _log.debug("%s runs %s", self._block.name, how)
         return output, way
 
@@ -413,6 +432,8 @@ class _Showing:
         observer = Observer(self._blocks.host.is_parameter, can_test_values=call.has_real_rows)
         if block.has_hooks or self._snapshot.has_iterator:
             observer.object("it has hooks or an iterator")
+        if call.has_list_of_rows:
+            observer.object("a list among its arguments has an entry for each row")
         versions, result = list(map(autograd.version, call.tensors)), None
         try:
             result = call.on_global(self._forwards.eager, observer)
@@ -432,11 +453,10 @@ class _Showing:
             )
         else:
             observer.object(self._obstacle_in(observer, result))
-        obstacles, *flags = self._blocks.agree(
-            block, observer.obstacle, observer.needs_values, observer.has_cut, observer.has_dropout
-        )
+        flags: Any = observer.needs_values, observer.has_cut, observer.has_dropout, observer.reads_length
+        obstacles, *flags = self._blocks.agree(block, observer.obstacle, *flags)
         observer.obstacle = max(obstacles)
-        observer.needs_values, observer.has_cut, observer.has_dropout = map(any, flags)
+        observer.needs_values, observer.has_cut, observer.has_dropout, self._reads_length = map(any, flags)
         return observer, result
 
     def _obstacle_in(self, observer: Observer, result: Result) -> str:
@@ -444,12 +464,12 @@ class _Showing:
             not observer.has_dropout or thread.is_dry or self._blocks.has_global_dropout
         ):
             return "it draws random numbers"
-        if self._earlier and len(self._earlier.paths) >= _MOST_PATHS:
+        if self._earlier and len(self._earlier.paths_for(self._call.rows.length)) >= _MOST_PATHS:
             return "it takes many paths"
-        if observer.needs_values:
-            return self._snapshot.lasting_change if self._call.has_real_rows else "it needs all the rows"
         if observer.has_custom_backward:
             return "it has a backward pass of its own"
+        if observer.needs_values:
+            return self._snapshot.lasting_change if self._call.has_real_rows else "it needs all the rows"
         if any(isinstance(each, BatchTensor) and not shard_spec(each) for each in result.new.values()):
             return "a result is not split by rows"
         return self._snapshot.lasting_change
@@ -457,23 +477,33 @@ class _Showing:
     def _trace(self, result: Result, tensors: dict[Path, Tensor], numbers: set[tuple[int, str]]) -> _Trace:
         return _Trace(tensors, [], (repr(result.scalars), self._snapshot.numbers()), numbers)
 
-    def _compare(self, observer: Observer, result: Result | None, splits: bool) -> tuple[Any, Shown] | None:
+    def _compare(
+        self, observer: Observer, result: Result | None, splits: bool
+    ) -> tuple[Any, Verified] | None:
         """The output on local rows and how to get it, if that is right."""
-        if not observer.needs_values:
-            return self._by_rules(observer, result, splits)
-        self._undo(result)
-        return self._by_values(splits)
-
-    def _by_rules(self, observer: Observer, result: Result | None, splits: bool) -> tuple[Any, Shown] | None:
-        """Compares the run on global tensors with one on local rows."""
-        call = self._call
-        if observer.has_dropout and not thread.is_dry:
+        needs_values = observer.needs_values
+        if result and observer.has_dropout and not thread.is_dry:
             self._undo(result)
-            with watching(None, dry=True):
+            with traced_by(None, dry=True):
                 observer, result = self._observe()
-            if observer.obstacle or observer.needs_values:
+            if observer.obstacle or observer.needs_values > needs_values:
                 self._undo(result)
                 return None
+        if not needs_values:
+            return self._by_rules(observer, result, splits)
+        pieces = {
+            path: self._call.piece_of(each)
+            for path, each in (result.new if result else {}).items()
+            if shard_spec(each)
+        }
+        self._undo(result)
+        return self._by_values(pieces, splits)
+
+    def _by_rules(
+        self, observer: Observer, result: Result | None, splits: bool
+    ) -> tuple[Any, Verified] | None:
+        """Compares the run on global tensors with one on local rows."""
+        call = self._call
         assert result is not None
         layouts: Layouts = {
             path: RowDim.of(each, spec.dim) if (spec := shard_spec(each)) else None
@@ -482,7 +512,7 @@ class _Showing:
         pieces = {path: call.piece_of(each) for path, each in result.new.items()}
         expected = self._trace(result, pieces, observer.numbers)
         self._undo(result)
-        shown = Shown(splits, layouts, observer.has_dropout, self._snapshot.mutables, observer.deciding)
+        verified = Verified(splits, layouts, observer.has_dropout, self._snapshot.mutables, observer.deciding)
 
         def is_right(trace: _Trace | None) -> bool:
             if trace is None or not call.has_own_rows:
@@ -493,15 +523,19 @@ class _Showing:
                 and {each for each in expected.numbers if each[0] in places} <= trace.numbers
             )
 
-        if not shown.has_dropout and self._forwards.fast is self._forwards.eager:
-            return self._accept(shown, is_right)
+        if not verified.has_dropout and self._forwards.fast is self._forwards.eager:
+            return self._accept(verified, is_right)
         (everyones,) = self._blocks.agree(self._block, is_right(self._dry_run(Guard())))
-        return self._accept(shown) if all(everyones) else None
+        return self._accept(verified) if all(everyones) else None
 
-    def _by_values(self, splits: bool) -> tuple[Any, Shown] | None:
-        """See [Note: showing by values]."""
-        guard, layouts, is_right = Guard(), Layouts(), True
+    def _by_values(self, pieces: dict[Path, Tensor], splits: bool) -> tuple[Any, Verified] | None:
+        """See [Note: verifying by values]. `pieces` are these rows of the run on global tensors."""
+        guard, layouts = Guard(), Layouts()
         own_rows = self._dry_run(guard)
+        is_right = self._needs_memory or not guard.has_custom_backward
+        for path, tensor in own_rows.tensors.items() if own_rows and self._call.has_own_rows else ():
+            if path in pieces and pieces[path].shape == tensor.shape:
+                is_right &= _are_close([tensor], [pieces[path]])
         for beside in Neighbours:  # Every rank makes each run, since a rank without rows needs the others.
             alone = own_rows
             if beside is Neighbours.GREATER_INTEGERS:
@@ -526,11 +560,11 @@ class _Showing:
         everyones, dropouts = self._blocks.agree(self._block, is_right, guard.has_dropout)
         if not all(everyones) or (any(dropouts) and self._blocks.has_global_dropout):
             return None
-        return self._accept(Shown(splits, layouts, any(dropouts), self._snapshot.mutables, set()))
+        return self._accept(Verified(splits, layouts, any(dropouts), self._snapshot.mutables, set()))
 
     def _dry_run(self, guard: Guard, change: RowChange | None = None) -> _Trace | None:
         """Runs on local rows, without dropout, and undoes it. None if it fails, draws or writes."""
-        with watching(None, dry=True):
+        with traced_by(None, dry=True):
             result = _unless_it_fails(lambda: self._call.on_rows(self._forwards.eager, guard, change))
         trace = None
         is_clean = not (
@@ -549,27 +583,32 @@ class _Showing:
         return trace
 
     def _accept(
-        self, shown: Shown, is_right: Callable[[_Trace], bool] = lambda _: True
-    ) -> tuple[Any, Shown] | None:
+        self, verified: Verified, is_right: Callable[[_Trace], bool] = lambda _: True
+    ) -> tuple[Any, Verified] | None:
         """Makes the run that counts, and notes its path."""
         call, guard = self._call, Guard()
-        result, path, shapes = self._blocks.attempt(call, self._forwards.fast, shown, guard, self._snapshot)
+        result, path, shapes = self._blocks.attempt(
+            call, self._forwards.fast, verified, guard, self._snapshot
+        )
         is_fine = (
             result is not None
             and path is not None
-            and guard.has_dropout <= shown.has_dropout
+            and guard.has_dropout <= verified.has_dropout
             and is_right(self._trace(result, result.new, guard.numbers))
         )
         everyones, paths, all_shapes = self._blocks.agree(self._block, is_fine, path, shapes)
         if result is None or not all(everyones) or len(set(all_shapes)) > 1:
             self._undo(result)
             return None
-        shown.sites, shown.paths = guard.sites, {frozenset(paths)}
-        shown.storing_sites = {site for _, site in guard.stored(result.tensors)}
-        output = call.join(result, shown.layouts)
-        shown.mutables = shown.mutables._replace(objects=[])  # They must not be kept alive.
-        shown.add(self._earlier)
-        return output, shown
+        verified.sites = guard.sites
+        verified.storing_sites = {site for _, site in guard.stored(result.tensors)}
+        output, length = call.join(result, verified.layouts), call.rows.length
+        # A result with an entry for several rows is right only while no such group spans two ranks.
+        has_groups = any(spec.length % length for spec in map(shard_spec, call.made) if spec)
+        verified.paths = {length if self._reads_length or has_groups else None: {frozenset(paths)}}
+        verified.mutables = verified.mutables._replace(objects=[])  # They must not be kept alive.
+        verified.add(self._earlier)
+        return output, verified
 
 
 def _is_from_kernel(error: Exception) -> bool:

@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardwise._torch import autograd
 from shardwise._torch.tree import Contents, Path, Skeleton
 from shardwise._utils.wrap_forward import Forward
-from shardwise.eager.call_watch import Guard, Observer, Watch, thread, watching
+from shardwise.eager.call_tracers import Guard, Observer, Tracer, thread, traced_by
 from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_tensor import (
     BatchTensor,
@@ -78,6 +79,10 @@ def halved(rows: Tensor, dim: int) -> Tensor:
     return torch.where(rows > 0, rows - rows // 2, rows)
 
 
+def _holds_fields(sequence: Any) -> bool:
+    return any(isinstance(each, Tensor if type(sequence) is tuple else BatchTensor) for each in sequence)
+
+
 class Result:
     """What a run has returned and left in its arguments, with the tensors taken out until it is finished."""
 
@@ -140,7 +145,19 @@ class ModuleCall:
                 [(path, each.ndim, each.dtype, spec and spec.dim, dim) for path, each, spec, dim in tensors]
             ),
             tuple([each for each in (*args, *kwargs.values()) if type(each) is bool]),
-            1 in self.group.present(self.rows),
+            1 in (present := self.group.present(self.rows)),
+            any(present),
+            self.has_list_of_rows,
+        )
+
+    @property
+    def has_list_of_rows(self) -> bool:
+        """Whether a list or an array has an entry for each row, which each rank would read from the start."""
+        args, kwargs = self._arguments
+        arrays = (each for each in (*args, *kwargs.values()) if isinstance(each, np.ndarray) and each.ndim)
+        return any(
+            len(each) == self.rows.length and each is not args and not _holds_fields(each)
+            for each in (*self._contents.sequences[1:], *arrays)
         )
 
     @property
@@ -184,7 +201,7 @@ class ModuleCall:
 
     def specs_of(self, result: Result, layouts: Layouts) -> dict[Path, ShardSpec | None] | None:
         """How each new tensor of a run on local rows lies, or None if they do not fit `layouts`."""
-        rows = self.rows.sizes[self.group.part] or next(filter(None, self.group.present(self.rows)))
+        rows = self.rows.sizes[self.group.part] or next(filter(None, self.group.present(self.rows)), 1)
         specs: dict[Path, ShardSpec | None] = {}
         for path, tensor in result.new.items():
             if path not in layouts or ((layout := layouts[path]) and len(layout.order) != tensor.ndim):
@@ -237,17 +254,19 @@ class ModuleCall:
         """Runs this rank's rows. A rank that has none runs another's, and `join` then drops the results."""
         given = [self._own_rows(*each, change) for each in zip(self.tensors, self._specs, strict=True)]
         if guard:
-            guard.know(itertools.compress(given, self._specs))
+            guard.know(own for own, tensor in zip(given, self.tensors, strict=True) if own is not tensor)
         versions = list(map(autograd.version, given))
         try:
             return self._run(forward, Skeleton(self._arguments), given, guard)
         finally:
             self.has_written_arguments = versions != list(map(autograd.version, given))
 
-    def _run(self, forward: Forward, skeleton: Skeleton, given: list[Tensor], watch: Watch | None) -> Result:
+    def _run(
+        self, forward: Forward, skeleton: Skeleton, given: list[Tensor], tracer: Tracer | None
+    ) -> Result:
         args, kwargs = skeleton.fill(given)
         try:
-            with watching(watch):
+            with traced_by(tracer):
                 output = forward(*args, **kwargs)
         except BaseException:
             self._contents.restore()
@@ -260,7 +279,7 @@ class ModuleCall:
             return to_local(tensor, None, self.group) if needs_alias else tensor
         local = to_local(tensor, spec, self.group)
         if not all(self.group.present(spec)):
-            first = self.group.first_piece(local, spec)
+            first = self.group.first_piece(local, spec, spec.length // self.rows.length)
             local = local if self.has_own_rows else torch.cat([local, first], spec.dim)
         if change:
             return change(local, spec.dim)

@@ -23,6 +23,7 @@ from shardwise._torch.subclass import own_buffers
 from shardwise._torch.tree import copy_containers, is_opaque, leaves
 from shardwise._utils import rng
 from shardwise._utils.wrap_forward import Forward
+from shardwise.engine.batch_tensor import BatchTensor
 from shardwise.errors import UsageError
 from shardwise.state.param import CONTAINERS
 
@@ -206,10 +207,10 @@ def _traced(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) ->
 
 def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
     # A cache among the arguments will hold the block's results, so the graph must not hold the cache.
-    unused, as_given = [(args, kwargs)], copy_containers((args, kwargs), _DEPTH)
+    unused, arguments = [(args, kwargs)], leaves((args, kwargs), is_opaque)
     modes = [(mode, copy_containers(mode, 2)) for mode in function_modes()]
-    arguments = leaves((args, kwargs), is_opaque)
-    before = BlockSnapshot(block, arguments)
+    with autograd.no_function_modes():
+        as_given, before = _aliased((args, kwargs)), BlockSnapshot(block, arguments)
 
     def run(*_: Tensor) -> Any:
         args, kwargs = unused[0] if unused else copy_containers(as_given, _DEPTH)
@@ -228,6 +229,19 @@ def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> A
             "Write `x = x + y` for `x += y` there, and inplace=False for an activation that comes first."
         )
     return output
+
+
+def _aliased(arguments: Any) -> Any:
+    """A copy with other objects for the same tensors. A local block around this one would take a reference
+    to the tensors themselves for an activation that it has stored."""
+    aliases: dict[int, Tensor] = {}
+
+    def alias(tensor: Tensor) -> Tensor:
+        if type(tensor) in (Tensor, BatchTensor) and id(tensor) not in aliases:
+            aliases[id(tensor)] = tensor.detach().requires_grad_(tensor.requires_grad)
+        return aliases.get(id(tensor), tensor)
+
+    return copy_containers(arguments, _DEPTH, alias)
 
 
 @contextlib.contextmanager

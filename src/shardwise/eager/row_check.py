@@ -1,7 +1,8 @@
 """Refuses a loss whose rows interact, under local SGD, where no replica ever sees another's rows.
 
 It follows the rows of one step's plain tensors through the sharding rules, as though they lay on two ranks.
-It changes no value, and loses track of them at an operator that has no rule.
+It changes no value, and loses track of them at an operator that has no rule. In a plain loop it is on from a
+batch of `run.batches` until the optimizer's step.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise._torch.autograd import dispatch_modes, in_backward
 from shardwise._torch.operators import Operator, functional_variant
 from shardwise._torch.tracing import TorchDispatchMode
 from shardwise._torch.tree import leaves
@@ -26,17 +28,37 @@ _NORMS = ("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm")
 
 
 class RowCheck(TorchDispatchMode):
-    def __init__(self, batch: Any, rows: int, *, allows_norms: bool) -> None:
+    def __init__(self, *, allows_norms: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._allows_norms = allows_norms
         self._placements = WeakIdKeyDictionary()
         """A `ShardSpec` for a tensor that has rows, and `Partial` for a vector of sums over them."""
+        self.is_on = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else torch would never compile a function that it first meets during the check."""
+        return True
+
+    def begin(self, batch: Any, rows: int) -> None:
         for field in fields_of(batch):
             if isinstance(field, Tensor) and field.shape[:1] == (rows,):
                 self._placements[field] = ShardSpec.balanced(rows, 2)
+        if not self.is_on:
+            self.__enter__()  # type: ignore[no-untyped-call]
+            self.is_on = True
+
+    def end(self) -> None:
+        """While the script has entered a mode of its own since, this one only stops following rows."""
+        self._placements.clear()
+        if self.is_on and dispatch_modes()[-1:] == [self]:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self.is_on = False
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
+        if not self._placements or in_backward():
+            return result
         arguments, tensors = frozen_arguments(op, args, kwargs or {})
         given = [self._placements.get(each) for each in tensors]
         if (

@@ -5,10 +5,8 @@ attributes and its `forward` refer to. A change further away, such as a `print`,
 """
 
 import copy
-import functools
 import operator
-import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,16 +15,14 @@ from torch import Tensor, nn
 from shardwise._torch import autograd
 from shardwise._torch.subclass import own_buffers
 from shardwise._utils import rng
+from shardwise._utils.references import reachable, referents
 from shardwise.data.workers import user_code_lock
 
 _SCALARS = (bool, int, float, str, type(None))
 _CONTAINERS = (list, dict, set)
 _ENGINES = ("_parameters", "sparse")
 """A pass sets these, and that of a nested model may have begun since a snapshot."""
-_NO_STATE = (*_SCALARS, Tensor, nn.Module, type, types.ModuleType)
 _SMALL_BYTES = 1 << 20
-_SHORT = 64
-_STEPS = 4
 
 
 class Mutables(NamedTuple):
@@ -46,7 +42,7 @@ class Mutables(NamedTuple):
             (own, name) for own, table in tables for name in table if type(own[name]) in _CONTAINERS
         ]
         values = (value for _, table in tables for value in table.values())
-        objects = _reachable([*values, *{type(each).forward for each in modules}])
+        objects = reachable([*values, *{type(each).forward for each in modules}])
         return cls(containers, objects, [*rng.PYTHON_AND_NUMPY, *filter(rng.is_generator, objects)])
 
 
@@ -171,33 +167,15 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in autograd.MODULE_INTERNALS}
 
 
-def _reachable(roots: Iterable[Any]) -> list[Any]:
-    """These, and the objects that they refer to within a few steps."""
-    found: dict[int, Any] = {}
-    for _ in range(_STEPS):
-        new = {id(each): each for each in roots if not (isinstance(each, _NO_STATE) or id(each) in found)}
-        found |= new
-        roots = [referent for each in new.values() for referent in _referents(each)]
-    return list(found.values())
-
-
-def _referents(value: Any) -> list[Any]:
-    if isinstance(value, types.MethodType | types.BuiltinMethodType) or hasattr(type(value), "__self__"):
-        return [value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, types.FunctionType):
-        names = filter(value.__globals__.__contains__, value.__code__.co_names)
-        cells = (cell for cell in value.__closure__ or () if not repr(cell).endswith("empty>"))
-        return [*map(value.__globals__.get, names), *(cell.cell_contents for cell in cells)]
-    if isinstance(value, list | tuple | set | dict):
-        return list(value.values() if isinstance(value, dict) else value) if len(value) <= _SHORT else []
-    is_data = type(value).__module__.partition(".")[0] not in ("shardwise", "torch", "logging", "threading")
-    return list(getattr(value, "__dict__", {}).values()) if is_data else []
+def modules_behind(function: Any) -> list[nn.Module]:
+    """Those that a function refers to within a few steps, with all their descendants."""
+    found = (referent for each in reachable([function]) for referent in referents(each))
+    roots = (each for each in (function, *found) if isinstance(each, nn.Module))
+    return list(dict.fromkeys(module for root in roots for module in root.modules()))
 
 
 def _state_of(value: Any) -> Any:
-    plain = [repr(each) for each in _referents(value) if isinstance(each, _SCALARS)]
+    plain = [repr(each) for each in referents(value) if isinstance(each, _SCALARS)]
     return plain, len(value) if isinstance(value, list | set | dict) else None
 
 

@@ -3,12 +3,11 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from shardwise._torch.compiling import compiled_entry
 from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise.data.rows import count_rows, has_rows, take_rows, to_device
 from shardwise.eager.engine import EagerEngine
@@ -22,7 +21,7 @@ from shardwise.engine.loss import (
     Loss,
     LossAccumulator,
     LossFn,
-    TargetCounter,
+    MeanCounter,
     as_loss,
     local_loss_of,
     measure_loss,
@@ -31,6 +30,9 @@ from shardwise.engine.rng import Randomness, agree_on_generators
 from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
 from shardwise.plan import Plan
+
+if TYPE_CHECKING:
+    from shardwise.eager.row_check import RowCheck
 
 # --- Gradient accumulation ---
 
@@ -102,13 +104,25 @@ class EagerSteps:
         self.splitter = BatchSplitter(engine, has_micro_batches=is_global and micro_batches > 1)
         self._state, self._comm = engine.state, engine.state.axes.everyone
         self._micro_batches, self._randomness = micro_batches, randomness
-        self._row_check: Callable[[Any, int], contextlib.AbstractContextManager[object]] | None = None
+        self._row_check: RowCheck | None = None
+        self._has_checked_rows = False
 
     def check_rows_once(self, *, allows_norms: bool) -> None:
         """In the first training step that has several rows."""
         from shardwise.eager.row_check import RowCheck  # The rules take a while to import.
 
-        self._row_check = functools.partial(RowCheck, allows_norms=allows_norms)
+        self._row_check = RowCheck(allows_norms=allows_norms)
+
+    def note_own_rows(self, batch: Any, samples: int | None) -> None:
+        """For a batch of this rank's rows that `run.batches` is about to yield."""
+        self.splitter.note_samples(batch, samples)
+        if self._row_check and samples and self._state.model.training:
+            self._begin_row_check(batch, samples)
+
+    def end_row_check(self) -> None:
+        if self._row_check:
+            self._has_checked_rows |= self._row_check.is_on
+            self._row_check.end()
 
     def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
         if self.is_global or global_tensors(batch):
@@ -220,8 +234,8 @@ class EagerSteps:
             engine.running("backward()", TrainingState.FORWARD_BACKWARD),
             self._randomness.shared_stream("backward"),
         ):
-            for group, copied, is_last in self._global_micro_batches(batch, is_training=True):
-                engine.note_global_call(group)
+            for group, copied, is_last in self._global_micro_batches(loss_fn, batch, is_training=True):
+                engine.note_global_call()
                 with engine.forward():
                     loss = as_loss(loss_fn(model, copied))
                 results.append(_terms_of(loss, group))
@@ -233,13 +247,14 @@ class EagerSteps:
         return self._after_backward(accumulator, engines)
 
     def _global_loss(self, loss_fn: LossFn, batch: Any) -> LocalLoss:
-        """Only to weight one batch against another must it count the targets."""
+        """Only to weight one batch against another must it count what the loss is the mean of."""
         results, samples = [], self._samples_in(batch)
-        for group, copied, _ in self._global_micro_batches(batch, is_training=False):
-            with self.engine.forward(), TargetCounter() as counter:
+        for group, copied, _ in self._global_micro_batches(loss_fn, batch, is_training=False):
+            with self.engine.forward(), MeanCounter() as counter:
                 loss = as_loss(loss_fn(self._state.model, copied))
             results.append(_terms_of(loss, group))
-        return local_loss_of(_sum_of(results), samples, *counter.weighting_of(loss.value, samples))
+        counts = {name: counter.count_of(value) for name, value in (loss.metrics or {}).items()}
+        return local_loss_of(_sum_of(results), samples, *counter.weighting_of(loss.value, samples), counts)
 
     def _samples_in(self, batch: Any) -> int:
         if (samples := self.splitter.samples_in(batch)) is not None:
@@ -249,7 +264,7 @@ class EagerSteps:
         return next((spec.length for spec in specs), 0) or next(sized, 1)
 
     def _global_micro_batches(
-        self, batch: Any, *, is_training: bool
+        self, loss_fn: LossFn, batch: Any, *, is_training: bool
     ) -> Iterator[tuple[BatchGroup, Any, bool]]:
         """Each one's group and batch, and whether it is the last. See [Note: micro-batches].
 
@@ -265,7 +280,7 @@ class EagerSteps:
             yield whole, batch, True
             return
         groups = [MicroBatchGroup(whole, rows, count, index) for index in range(count)]
-        snapshots = self.engine.snapshots_of_models()
+        snapshots = self.engine.snapshots_of_modules(loss_fn)
         try:
             for group in groups:
                 for snapshot in snapshots:
@@ -286,24 +301,27 @@ class EagerSteps:
         """The forward pass of each micro-batch, or None for one that has no rows on this rank."""
         samples, batch = self.splitter.samples_in(batch), to_device(batch, self._state.device)
         total = count_rows(batch)
+        if self._row_check:  # It begins again with each micro-batch.
+            self._row_check.end()
 
         def forward(rows: range) -> tuple[Tensor, LocalLoss]:
             own = batch if len(rows) == total else take_rows(batch, rows)
-            with self.engine.forward(), self._checking(own, len(rows), samples in (None, total)):
-                return measure_loss(loss_fn, self._state.model, own, len(rows) * (samples or total) / total)
+            if samples in (None, total):
+                self._begin_row_check(own, len(rows))
+            try:
+                with self.engine.forward():
+                    return measure_loss(
+                        loss_fn, self._state.model, own, len(rows) * (samples or total) / total
+                    )
+            finally:
+                self.end_row_check()
 
         row_ranges = ShardSpec.balanced(total, self._micro_batches).ranges
         return [functools.partial(forward, rows) if rows else None for rows in row_ranges]
 
-    def _checking(
-        self, batch: Any, rows: int, has_row_per_sample: bool
-    ) -> contextlib.AbstractContextManager[object]:
-        """The check would keep a compiled block from being compiled."""
-        if not (self._row_check and rows > 1 and has_row_per_sample and torch.is_grad_enabled()):
-            return contextlib.nullcontext()
-        check, self._row_check = self._row_check, None
-        is_compiled = any(map(compiled_entry, self._state.model.modules()))
-        return contextlib.nullcontext() if is_compiled else check(batch, rows)
+    def _begin_row_check(self, batch: Any, rows: int) -> None:
+        if self._row_check and not self._has_checked_rows and rows > 1 and torch.is_grad_enabled():
+            self._row_check.begin(batch, rows)
 
 
 def _whole(_: str, value: Any) -> Any:

@@ -19,10 +19,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from shardwise._torch.autograd import in_backward
+from shardwise._torch import autograd
 from shardwise._utils.units import format_bytes
 from shardwise._utils.wording import user_line
 from shardwise.comm.communicator import Communicator
+from shardwise.data.share import check_not_reading_samples
 from shardwise.errors import CollectiveMismatch, ShardwiseWarning, UsageError
 from shardwise.layout import Partial, ShardSpec
 from shardwise.layout.local import join
@@ -68,6 +69,7 @@ def report_crossing(crossing: Crossing, is_costly: bool = False) -> None:
 @contextlib.contextmanager
 def in_step() -> Iterator[None]:
     """Around a collective that fails if the ranks have run different code on a global batch."""
+    check_not_reading_samples()
     try:
         yield
     except CollectiveMismatch as error:
@@ -90,8 +92,6 @@ class BatchGroup:
         """The group whose rows local blocks are to run."""
         self.has_summed_activations = False
         """Whether a sum over all the rows has a gradient, which no micro-batch could pass back alone."""
-        self.is_giving_back = False
-        """Whether the backward pass that last entered local code was one of `autograd.grad`."""
         self._warned_of: set[str] = set()
 
     def narrow(self, spec: ShardSpec) -> ShardSpec:
@@ -142,8 +142,11 @@ class BatchGroup:
             self.comm.all_gather(terms := local.new_empty(self.comm.world_size, *local.shape), local[None])
         return join(terms.unbind(), where)
 
-    def first_piece(self, local: Tensor, spec: ShardSpec) -> Tensor:
-        """A copy of the piece of the first rank that has rows."""
+    def first_piece(self, local: Tensor, spec: ShardSpec, entries: int) -> Tensor:
+        """A copy of the piece of the first rank that has rows. If none has, it is one row's `entries` of
+        ones, which are valid as indices, masks and divisors."""
+        if not any(self.present(spec)):
+            return local.new_ones(*local.shape[: spec.dim], entries, *local.shape[spec.dim + 1 :])
         root, size = next((rank, size) for rank, size in enumerate(self.present(spec)) if size)
         piece = local.new_empty(*local.shape[: spec.dim], size, *local.shape[spec.dim + 1 :])
         if self.comm.rank == root:
@@ -159,7 +162,7 @@ class BatchGroup:
             return where.take(whole, self.part)
         if not isinstance(where, Partial):
             return whole
-        if in_backward():  # It may be a gradient of local code, which differs between the parts.
+        if autograd.in_backward():  # It may be a gradient of local code, which differs between the parts.
             return whole / self.parts
         return torch.zeros_like(whole) if self.part else whole
 
@@ -175,6 +178,22 @@ class BatchGroup:
                 ShardwiseWarning,
                 stacklevel=1,
             )
+
+
+_giving_back: dict[int, BatchGroup] = {}
+"""By the number of each pass of `autograd.grad` that is running and has entered local code."""
+
+
+def note_entering_local_code(group: BatchGroup) -> None:
+    """For the `backward` of a node."""
+    if autograd.gives_gradients_back() and (number := autograd.backward_number()) not in _giving_back:
+        _giving_back[number] = group
+        autograd.after_backward(lambda: _giving_back.__delitem__(number))
+
+
+def group_giving_back() -> BatchGroup | None:
+    """Set if `autograd.grad` is running, and what it has for a parameter is this rank's term of a mean."""
+    return _giving_back.get(autograd.backward_number()) if _giving_back else None
 
 
 class MicroBatchGroup(BatchGroup):
@@ -213,7 +232,7 @@ class MicroBatchGroup(BatchGroup):
         return self.within_rank(spec).take(local, self._index)
 
     def gather(self, local: Tensor, where: ShardSpec | Partial, reason: object) -> Tensor:
-        if where == Partial() and in_backward() and not self.whole.has_summed_activations:
+        if where == Partial() and autograd.in_backward() and not self.whole.has_summed_activations:
             return self.reduce(local, Partial()) * self._count  # A plain gradient is a term of a mean.
         if isinstance(where, Partial) and local.dtype == torch.bool and not local.ndim:
             report_crossing(Crossing.COUNT)
@@ -225,10 +244,10 @@ class MicroBatchGroup(BatchGroup):
 
 def across_micro_batches(what: str) -> UsageError:
     return UsageError(
-        f"{what} needs the rows of all the micro-batches at once. Only a sum or a mean over rows can be "
-        "computed in parts, and read only from run.backward's result or sw.Loss(metrics=). Drop "
-        "micro_batches= and save memory with recompute=True, or pass batch='local' to accept a loss for each "
-        "micro-batch."
+        f"{what} needs the rows of all the micro-batches at once. Only a sum or a mean over rows, by "
+        "operators with sharding rules, can be computed in parts, and read only from run.backward's result "
+        "or sw.Loss(metrics=). Drop micro_batches= and save memory with recompute=True, or pass "
+        "batch='local' to accept a loss for each micro-batch."
     )
 
 

@@ -252,5 +252,7 @@ HANDLERS: dict[Operator, Handler] = {
     **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar), _add),
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
+    aten._is_all_true.default: lambda op, args, kwargs: args[0].all(),
+    aten._is_any_true.default: lambda op, args, kwargs: args[0].any(),
     aten.zero_.default: lambda op, args, kwargs: args[0].fill_(0),
 }

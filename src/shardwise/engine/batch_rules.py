@@ -27,6 +27,9 @@ Where: TypeAlias = ShardSpec | Partial | None
 Operand: TypeAlias = tuple[torch.Size, tuple[int, ...], int, torch.dtype, torch.device, Where]
 """A tensor's shape, strides, storage offset, dtype, device and placement."""
 
+_FEW = 64
+"""So many elements, such as a stack of losses, take no longer to sum over the ranks than one."""
+
 
 class LocalCall(NamedTuple):
     output: Any
@@ -117,7 +120,7 @@ def _by_terms(rule: Rule, given: Sequence[Where]) -> tuple[Strategy, None] | Non
     if any(isinstance(each, ShardSpec) for each in given):
         return None
     elements = sum(math.prod(each.shape) for each, at in zip(rule.call.operands, given, strict=True) if at)
-    if any(math.prod(each.shape) > elements for each in rule.call.results):
+    if any(math.prod(each.shape) > max(elements, _FEW) for each in rule.call.results):
         return None
     for strategy in strategies(rule):
         is_kept = all(need == Partial() for need, at in zip(strategy.inputs, given, strict=True) if at)

@@ -13,8 +13,9 @@ from shardwise._torch.tree import Contents, leaves_by_path, map_with_path
 from shardwise.comm.calls import describe
 from shardwise.data.rows import BatchSplit, cut_rows, fields_of, has_rows, map_fields
 from shardwise.engine.base import Engine
-from shardwise.engine.batch_group import PER_RANK_REMEDY, BatchGroup, Crossing, report_crossing
+from shardwise.engine.batch_group import BatchGroup, Crossing, report_crossing
 from shardwise.engine.batch_tensor import BatchTensor, from_whole, global_tensors, row_spec, to_local
+from shardwise.engine.double_counting import BatchUsage
 from shardwise.engine.global_batch import GlobalBatch, checksum
 from shardwise.engine.rng import agree_on_generators
 from shardwise.errors import UsageError
@@ -35,20 +36,8 @@ class BatchSplitter:
         self._engine, self._device = engine, engine.state.device
         self._is_plain = self.group.parts == 1 and not has_micro_batches
         self._samples = WeakIdKeyDictionary()
-        self._has_whole_fields = self._has_own_rows = False
-
-    def check_own_rows(self, tensor: Tensor) -> None:
-        """For `run.gather`. In a script that has had only global batches, plain tensors are whole already."""
-        if not self._engine.has_global_batches or self._has_own_rows or self.group.parts == 1:
-            return
-        self._engine.wait_for_all()
-        digests = self.group.comm.exchange(_digest(tensor) if tensor.numel() > 1 else None, "gather()")
-        if digests[0] and len(set(digests)) == 1:
-            raise UsageError(
-                "run.gather was given the same plain tensor on every rank. What is read from a global batch "
-                "has all the rows already, so they would be counted twice. Leave the call out. "
-                f"{PER_RANK_REMEDY}"
-            )
+        self._has_whole_fields = False
+        self.usage = BatchUsage()
 
     def is_global(self, batch: Any) -> bool:
         """Every rank must call it.
@@ -103,7 +92,7 @@ class BatchSplitter:
         self.begin(caller)
         if global_tensors(batch):
             raise UsageError("run.join takes a rank's own rows, and these are global already. Leave it out.")
-        self._has_own_rows |= caller != "run.batches"
+        self.usage.has_own_rows |= caller != "run.batches"
         if self.group.parts == 1:
             return None if _is_empty(batch) else self.split(batch, caller)
         try:
@@ -117,7 +106,7 @@ class BatchSplitter:
 
     def local(self, value: Any) -> Any:
         report_crossing(Crossing.SUM)  # A module that takes the batch apart itself needs global tensors.
-        self._has_own_rows = True
+        self.usage.has_own_rows = True
         return value if self._is_plain else local_rows(value, self.group)
 
     def begin(self, caller: str) -> None:
@@ -130,7 +119,7 @@ class BatchSplitter:
         report_crossing(Crossing.SUM)
         self._engine.wait_for_all()
         self._engine.last_split = BatchSplit()
-        self._engine.has_global_batches = True
+        self._engine.has_global_batches = self.usage.has_global_batches = True
 
     def _split(self, batch: Any, samples: int | None, remedy: str) -> Any:
         """A batch that every rank holds whole. Its values are the same however a field is split."""

@@ -31,7 +31,6 @@ from torch import Tensor, nn
 from shardwise._torch.autograd import (
     NO_TORCH_FUNCTION,
     accumulating_leaf,
-    gives_gradients_back,
     in_backward,
     storage_identity,
 )
@@ -53,6 +52,7 @@ from shardwise.engine.batch_group import (
     BatchGroup,
     Crossing,
     across_micro_batches,
+    note_entering_local_code,
     report_crossing,
     watched,
 )
@@ -402,7 +402,7 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.group.is_giving_back = gives_gradients_back()
+        note_entering_local_code(ctx.group)
         own = None if gradient is None else to_local(gradient, ctx.spec, ctx.group) * ctx.group.parts
         return own, None, None, None
 

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._utils.arguments import check_callable
+from shardwise.engine.batch_tensor import is_whole
 from shardwise.errors import UsageError
 
 # --- Counting targets ---
@@ -28,11 +29,19 @@ _CONVERSIONS = {"float", "double", "to", "type", "type_as", "cpu", "cuda", "clon
 _IDENTITIES = _CONVERSIONS | {"view", "reshape", "squeeze", "unsqueeze", "mean", "sum", "neg", "negative"}
 _PRODUCTS = {"mul", "multiply", "rmul", "imul"}
 _QUOTIENTS = {"div", "divide", "true_divide", "truediv", "itruediv"}
+_ELEMENTWISE_LOSSES = {
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+}
 _SUMS = {"add", "radd", "iadd", "sub", "rsub", "isub"}
 
 
 class Mean(NamedTuple):
-    tensor: Tensor  # Holding it keeps its id from being reused.
+    value: Tensor | float  # Holding it keeps its id from being reused.
     targets: float
     factors: tuple[float, ...]
     """What it has been multiplied or divided by.
@@ -101,15 +110,57 @@ class TargetCounter(TorchFunctionMode):
         self._means.pop(id(result), None)  # It may have been changed in place.
         if len(means) > 1 or result.numel() != 1:
             return
-        mean, leads = means[0], operands[0] is means[0].tensor
+        mean, leads = means[0], operands[0] is means[0].value
         others = [
-            each for each in operands if each is not mean.tensor and isinstance(each, Tensor | int | float)
+            each for each in operands if each is not mean.value and isinstance(each, Tensor | int | float)
         ]
         if name in _PRODUCTS or (name in _QUOTIENTS and leads):
             factors = (each.item() if isinstance(each, Tensor) else each for each in others)
             self._means[id(result)] = Mean(result, mean.targets, (*mean.factors, *factors))
         elif (name in _IDENTITIES and leads) or (name in _SUMS and not any(map(torch.is_tensor, others))):
-            self._means[id(result)] = mean._replace(tensor=result)
+            self._means[id(result)] = mean._replace(value=result)
+
+
+class MeanCounter(TargetCounter):
+    """Also follows any other mean, and a sum that is divided by a count. An evaluation weights each batch's
+    loss and metrics by what they are the means of."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sums: dict[int, Tensor] = {}
+
+    def count_of(self, value: Tensor | float) -> float | None:
+        return mean.targets if (mean := self._means.get(id(value))) else None
+
+    @never_entered
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _LOSSES or torch.compiler.is_dynamo_compiling():
+            return super().__torch_function__(func, types, args, kwargs)
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "").strip("_")
+        if type(result) is float and name in ("item", "float") and (mean := self._means.get(id(args[0]))):
+            self._means[id(result)] = mean._replace(value=result)
+        if not isinstance(result, Tensor):
+            return result
+        self.summed |= self._unreduced and name == "sum" and result.is_floating_point()
+        if result.numel() == 1 and args and isinstance(args[0], Tensor):
+            if (count := self._count_behind(name, args, kwargs or {})) is not None:
+                self._means[id(result)] = Mean(result, count, ())
+                return result
+            if name == "sum" or (name in _CONVERSIONS and id(args[0]) in self._sums):
+                self._sums[id(result)] = result
+        self._follow(name, [*args, *(kwargs or {}).values()], result)
+        return result
+
+    def _count_behind(self, name: str, args: Any, kwargs: dict[str, Any]) -> float | None:
+        """How many things a call takes the mean of, if it does."""
+        if id(args[0]) in self._means:
+            return None
+        if name == "mean" or (name in _ELEMENTWISE_LOSSES and kwargs.get("reduction", "mean") == "mean"):
+            return int(args[0].numel())
+        if name not in _QUOTIENTS or id(args[0]) not in self._sums or len(args) < 2:
+            return None
+        divisor = args[1]
+        return abs(float(divisor)) if not isinstance(divisor, Tensor) or is_whole(divisor) else None
 
 
 def _counted_targets(target: Tensor, class_weights: Tensor | None, ignored: int | None) -> float:
@@ -134,7 +185,7 @@ class Loss:
     weight: float | Tensor | None = None
     """How many things `value` is the mean of. By default the counted targets, or else the rows."""
     metrics: Mapping[str, float | Tensor] | None = None
-    """Other means over the same things, for `Run.metrics`."""
+    """Other means, for `Run.metrics`."""
 
 
 LossFn = Callable[[Any, Any], Tensor | Loss]
@@ -152,6 +203,8 @@ class LocalLoss(NamedTuple):
     """Numbers that must be equal in all micro-batches for the weight to be exact, or None if none show it."""
     metrics: dict[str, float]
     is_double: bool
+    metric_weights: dict[str, float]
+    """Of the metrics for which it is known what they are the means of."""
 
 
 def check_function(caller: str, fn: object) -> None:
@@ -169,7 +222,11 @@ def measure_loss(loss_fn: LossFn, model: nn.Module, batch: Any, rows: float) -> 
 
 
 def local_loss_of(
-    result: Tensor | Loss, rows: float, targets: float | None, weighting_check: list[float] | None
+    result: Tensor | Loss,
+    rows: float,
+    targets: float | None,
+    weighting_check: list[float] | None,
+    metric_counts: Mapping[str, float | None] | None = None,
 ) -> LocalLoss:
     """Weights what `loss_fn` returned: as it says, or else by the `targets` of which it is the mean, or
     else by its rows."""
@@ -180,9 +237,9 @@ def local_loss_of(
         if not 0 <= weight < math.inf:
             raise UsageError(f"The weight of sw.Loss is {weight}. Give a finite count, zero or more.")
     metrics = {str(name): _number(f"Metric {name!r}", value) for name, value in (loss.metrics or {}).items()}
-    return LocalLoss(
-        loss.value.item(), weight, basis, weighting_check, metrics, loss.value.dtype == torch.float64
-    )
+    counts = {str(name): count for name, count in (metric_counts or {}).items() if count is not None}
+    is_double = loss.value.dtype == torch.float64
+    return LocalLoss(loss.value.item(), weight, basis, weighting_check, metrics, is_double, counts)
 
 
 def as_loss(result: Tensor | Loss) -> Loss:
@@ -233,7 +290,11 @@ class LossAccumulator:
     def metrics(self) -> dict[str, float]:
         names = dict.fromkeys(name for local_loss in self._local_losses for name in local_loss.metrics)
         return {
-            name: _mean((r.metrics[name], r.weight) for r in self._local_losses if name in r.metrics)
+            name: _mean(
+                (each.metrics[name], each.metric_weights.get(name, each.weight))
+                for each in self._local_losses
+                if name in each.metrics
+            )
             for name in names
         }
 

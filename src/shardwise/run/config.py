@@ -159,7 +159,7 @@ def is_graph_strategy(plan: Plan | StrategySpec) -> bool:
 
 
 def check_norms(model: nn.Module, options: Options, ranks: int) -> None:
-    """The check of the first `run.backward` would miss a plain loop."""
+    """The check of the first step would miss a plain loop over the script's own batches."""
     if not options.checks_rows or options.batch_norm or ranks == 1:
         return
     for norm, name in find_norms(model).items():

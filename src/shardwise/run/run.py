@@ -16,12 +16,13 @@ from torch.optim import Optimizer
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.termination import Listener
 from shardwise.data.batches import Batches, DatasetBatches
-from shardwise.data.loader import LoaderBatches, check_loader_options, is_loader
+from shardwise.data.loader import LoaderBatches, LocalLoaderBatches, check_loader_options, is_loader
 from shardwise.eager.engine import EagerEngine
 from shardwise.eager.steps import EagerSteps
 from shardwise.engine.batch_assembly import BatchAssembler
 from shardwise.engine.batch_group import Crossing, report_crossing
 from shardwise.engine.batch_tensor import BatchTensor
+from shardwise.engine.double_counting import DoubleCountCheck
 from shardwise.engine.gather import join_rows
 from shardwise.engine.gathered import gathered, unsharded_model
 from shardwise.engine.loss import LossAccumulator, LossFn, check_function
@@ -102,6 +103,9 @@ class Run:
         self._meter = Meter(state, optimizers, plain_loops=isinstance(steps, EagerSteps))
         self._optimizer_hooks.after_step_listeners.append(self._meter.stepped)
         self._splitter = steps.splitter
+        self._double_counts = DoubleCountCheck(self._splitter.usage, self.comm)
+        if isinstance(steps, EagerSteps):
+            self._optimizer_hooks.before_step_listeners.append(lambda _: steps.end_row_check())
         if loss_scale and isinstance(engine, EagerEngine):
             engine.after_backward_listeners.append(self._optimizer_hooks.check_overflow)
         self._warned = False
@@ -136,7 +140,7 @@ class Run:
         workers: int | None = None,
     ) -> Batches:
         """Global batches of `batch_size` samples, or a DataLoader's. Each rank loads only its own samples."""
-        assembler = BatchAssembler(self._splitter, self.device) if self._steps.is_global else None
+        steps, assembler = self._steps, BatchAssembler(self._splitter, self.device)
         options: dict[str, Any] = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}
         options |= {
             "drop_last": drop_last,
@@ -144,19 +148,23 @@ class Run:
             "on_error": on_error,
             "workers": workers,
         }
-        if assembler and not sharded and is_loader(dataset, batch_size):
+        on_rows = steps.note_own_rows if isinstance(steps, EagerSteps) else self._splitter.note_samples
+        on_split, fetching = functools.partial(setattr, self._engine, "last_split"), self._meter.fetching
+        if not sharded and is_loader(dataset, batch_size):
             check_loader_options(dataset, options)
-            return LoaderBatches(dataset, self.comm, assembler, self._meter.fetching)
+            if steps.is_global:
+                return LoaderBatches(dataset, self.comm, assembler, fetching)
+            return LocalLoaderBatches(dataset, self.comm, assembler, fetching, self.device, on_split, on_rows)
         return DatasetBatches(
             dataset,
             **options,
             sharded=sharded,
-            assembler=assembler,
-            on_rows=self._splitter.note_samples,
+            assembler=assembler if steps.is_global else None,
+            on_rows=on_rows,
             comm=self.comm,
             device=self.device,
-            on_split=lambda split: setattr(self._engine, "last_split", split),
-            fetching=self._meter.fetching,
+            on_split=on_split,
+            fetching=fetching,
         )
 
     def split(self, batch: Any) -> Any:
@@ -229,7 +237,7 @@ class Run:
             raise UsageError(
                 f"run.gather takes a tensor, not a {type(tensor).__name__}. Try run.comm.exchange."
             )
-        self._splitter.check_own_rows(tensor)
+        self._double_counts.check_gather(tensor, self._engine.wait_for_all)
         return join_rows(self.comm, tensor, self.device)
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
@@ -330,6 +338,9 @@ class Run:
     def __exit__(self, error_type: object, *_: object) -> None:
         with contextlib.ExitStack() as closing:  # Each is closed even if an earlier one raises.
             closing.callback(self.comm.__exit__, error_type)
+            if isinstance(self._steps, EagerSteps):
+                closing.callback(self._steps.end_row_check)
+            closing.callback(self._double_counts.close)
             for part in (self._meter, self._optimizer_hooks, self._engine, self._stopper, self._saver):
                 closing.callback(part.close)
             if self._state.replica_sync:

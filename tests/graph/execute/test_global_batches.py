@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 import shardwise as sw
 from shardwise.engine.batch_tensor import from_whole
 from shardwise.layout import ShardSpec
+from tests import zoo
 from tests.graph.execute.test_corners import assert_exact
 from tests.graph.execute.test_sharded_tensor import small
 from tests.graph.execute.test_staleness import on_two_ranks, rows, start
@@ -75,8 +76,15 @@ def test_sums_and_counts_are_exact_in_micro_batches(name):
     on_two_ranks(script)
 
 
+def from_start(model, batch):
+    """Zeros with a gradient, as a policy's ratio to its reference is in the first step."""
+    return (scores := model(batch[0])[:, 0]) - scores.detach()
+
+
 UNPROVED = {
     "a mean times the rows": lambda m, b: errors(m, b).mean() * len(b[0]) + penalty(m),
+    "pairs that are equal at first": lambda m, b: F.softplus(torch.sub(*from_start(m, b).chunk(2))).mean(),
+    "a roll of rows that are equal at first": lambda m, b: (from_start(m, b).roll(1, 0) * b[1][:, 0]).mean(),
     "a total of a field without rows": lambda m, b: errors(m, b).sum() / b[2].sum(),
 }
 
@@ -172,3 +180,15 @@ def test_a_global_batch_gets_its_gradient(strategy):
         torch.testing.assert_close(run.predict(lambda m, b: m(b[0]), run.split(masked())), plain(theirs[0]))
 
     sw.spawn(script, 4, "threads")
+
+
+@pytest.mark.filterwarnings("error:Micro-batches cannot be shown")
+def test_routed_experts_run_in_micro_batches():
+    def script(_):
+        torch.manual_seed(0)
+        case = zoo.mixtral()
+        expected = case.loss_fn(case.model, batch := case.batch(size=4))
+        with sw.distribute(case.model, strategy="pp=2", micro_batches=2) as run:
+            torch.testing.assert_close(run.backward(case.loss_fn, run.split(batch)), expected)
+
+    on_two_ranks(script)

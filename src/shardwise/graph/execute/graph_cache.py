@@ -23,6 +23,7 @@ from shardwise.errors import PlanError, ShardwiseWarning, UsageError
 from shardwise.graph.ir import StepIR, Weighting
 from shardwise.graph.ir.build import build_ir
 from shardwise.graph.ir.rescale import Rescaling, rescale
+from shardwise.graph.ir.weighting import averaged
 from shardwise.graph.lower import Program, lower
 from shardwise.graph.pipeline_stages import stages_of
 from shardwise.graph.trace.capture import capture
@@ -105,6 +106,17 @@ class CachedGraph:
             return evaluate(describe_value(leaf.meta["val"]), symbols)
 
         return map_with_path(fill, step.result, "result")
+
+    def counts(self, batch: Any) -> tuple[int | None, dict[str, int | None]]:
+        """For the loss and for each metric, of how many elements it is the mean, if it is one."""
+        symbols = self.step.guards.symbols(batch)
+
+        def count(value: Any) -> int | None:
+            source = averaged(value)
+            return source and int(evaluate(describe_value(source.meta["val"].numel()), symbols))
+
+        metrics = getattr(self.step.result, "metrics", None) or {}
+        return count(self.step.loss), {name: count(value) for name, value in metrics.items()}
 
     def _lower(self, symbols: dict[str, int], plan: Plan, rank: int, early: bool) -> Program:
         assert plan.cluster is not None

@@ -20,6 +20,7 @@ from shardwise.graph.ir.batch_dim import (
     adds_up,
     divides_by_rows,
     find_row_split,
+    only_routes,
     totals_are_over_rows,
     totals_mix_rows,
     updates_from_batch,
@@ -82,6 +83,7 @@ def checked_cut(
     # These may agree on a few rows, and not on the next batch.
     is_suspect = (
         whole.weighting is Weighting.MIXED
+        or not (batch.is_batch_first and only_routes(whole, split))
         or totals_mix_rows(whole, split.strategies)
         or not totals_are_over_rows(whole, part)
     )

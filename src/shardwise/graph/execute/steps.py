@@ -524,13 +524,14 @@ class Execution:
         outputs = batch.outputs
         rows = len(batch.rows) * self._global_batch.samples / self._global_batch.rows
         result = batch.graph.result(outputs, batch.meta_batch)
+        elements, counts = batch.graph.counts(batch.meta_batch)
         match batch.program.weighting:
             case Weighting.TARGETS | Weighting.COUNTED | Weighting.CLAMPED:
-                return local_loss_of(result, rows, outputs[TARGETS].item(), [])
+                return local_loss_of(result, rows, outputs[TARGETS].item(), [], counts)
             case Weighting.MIXED:
                 per_row = [outputs[TARGETS].item() / rows] if TARGETS in outputs else None
-                return local_loss_of(result, rows, None, per_row)
-        return local_loss_of(result, rows, None, [])
+                return local_loss_of(result, rows, None, per_row, counts)
+        return local_loss_of(result, rows, None if batch.graph.step.gradients else elements, [], counts)
 
 
 def _unsharded(tensor: Any) -> Tensor:

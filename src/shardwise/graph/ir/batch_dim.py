@@ -16,6 +16,8 @@ from shardwise.rules.strategy import Strategy
 # --- Splitting the batch ---
 
 _COUNTING = ("arange", "linspace", "eye")  # these make a row's result depend on its position in the batch
+_ROUTING = ("arange", "histc", "_grouped_mm")
+_INDEXING = ("index", "gather", "scatter")  # and all whose names begin so
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class RowSplit:
     """For each operator that the rows reach, its strategy that splits them."""
     independent: bool
     """Whether no row affects another's part in the loss, nor any buffer."""
+    unsplit: frozenset[int] = frozenset()
+    """The operators that the rows reach, and that have no strategy for them."""
 
 
 def find_row_split(ir: StepIR, rows: int) -> RowSplit:
@@ -33,6 +37,7 @@ def find_row_split(ir: StepIR, rows: int) -> RowSplit:
     """
     chosen: dict[int, int] = {}
     placed: dict[int, Placement] = {}
+    unsplit: set[int] = set()
     pending: list[tuple[int, Placement]] = [
         (op.results[0], Shard(0))
         for op in ir.ops
@@ -41,7 +46,7 @@ def find_row_split(ir: StepIR, rows: int) -> RowSplit:
     independent = bool(pending) and not any(op.name.startswith(UPDATE) for op in ir.ops)
     for value, shard in pending:
         if value in placed:
-            independent &= placed[value] == shard
+            unsplit |= set() if placed[value] == shard else {ir.makers[value][0]}
             continue
         placed[value] = shard
         for index, place in (ir.makers[value], *ir.readers[value]):
@@ -53,8 +58,36 @@ def find_row_split(ir: StepIR, rows: int) -> RowSplit:
                 )
                 pending += [(each, p) for each, p in tensors if isinstance(p, Shard)]
             fits = index in chosen and op.signature.strategies[chosen[index]].placements[place] == shard
-            independent &= fits and not op.signature.name.startswith(_COUNTING)
-    return RowSplit(chosen, independent and not totals_mix_rows(ir, chosen))
+            if not fits or op.signature.name.startswith(_COUNTING):
+                unsplit.add(index)
+    return RowSplit(chosen, independent and not (unsplit or totals_mix_rows(ir, chosen)), frozenset(unsplit))
+
+
+def only_routes(ir: StepIR, split: RowSplit) -> bool:
+    """Whether the rules lose track of the rows only where they are routed or looked up by their own values.
+
+    Anything else, such as `flip(0)` or `chunk(2)`, mixes them even if no value shows it yet.
+    """
+    everything = range(len(ir.ops))
+
+    def routes(op: Op) -> bool:
+        name = op.signature.name.partition(".")[0]
+        if op.signature.rule is None or name in _ROUTING:
+            return True
+        if not name.startswith(_INDEXING):
+            return not any(each.dtype.is_floating_point for each in op.signature.tensors)
+        indices = [each for each in op.operands[1:] if not ir.spec(each).dtype.is_floating_point]
+        makers = ir.ancestors(indices[:1], everything).values()
+        is_computed = any(each.role is Role.BATCH for each in makers)
+        return is_computed or all(_keeps_numbers(each.signature) for each in makers)
+
+    return all(routes(ir.ops[index]) for index in split.unsplit if not ir.ops[index].backward)
+
+
+def _keeps_numbers(signature: OpSignature) -> bool:
+    """Whether it is `arange`, or a view or copy."""
+    rule = signature.rule
+    return rule is None or rule.call.op.is_view or signature.name.startswith(("arange", "_to_copy", "clone"))
 
 
 def with_rows(ir: StepIR, split: RowSplit, rows: int, fewer: int) -> StepIR:

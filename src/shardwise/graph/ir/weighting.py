@@ -34,6 +34,19 @@ def weighting_of(capture: Capture, sites: Mapping[fx.Node, Site]) -> tuple[Weigh
     return Weighting.ROWS if means else weighting, None
 
 
+def averaged(value: Any) -> fx.Node | None:
+    """The tensor of which a scalar result is the mean, times any number."""
+    while isinstance(value, fx.Node) and len(value.all_input_nodes) == 1:
+        name, (source,) = (
+            str(value.target).removeprefix("aten.").removesuffix(".default"),
+            value.all_input_nodes,
+        )
+        if name in ("mean", "mean.dim") and source.meta["val"].ndim:
+            return source
+        value = source if name in SCALING or name == "detach" else None
+    return None
+
+
 class Totals:
     """What a loss does with the scalars that it has reduced the batch to."""
 

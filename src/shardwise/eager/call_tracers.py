@@ -1,7 +1,7 @@
-"""Watches the torch calls that a module makes, to tell whether it may run on local rows.
+"""Traces the torch calls that a module makes, to tell whether it may run on local rows.
 
-An `Observer` watches a run on global tensors, in which the sharding rules show every operator that crosses
-rows. A `Guard` watches a run on local rows, and stops it at a call site that has not been shown.
+An `Observer` traces a run on global tensors, in which the sharding rules show every operator that crosses
+rows. A `Guard` traces a run on local rows, and stops it at a call site that has not been verified.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered
 from shardwise._torch.tree import leaves
+from shardwise.eager.row_positions import RowPositions
 from shardwise.engine.batch_group import Crossing, watched
 from shardwise.engine.batch_tensor import BatchTensor, is_whole
 from shardwise.layout import ShardSpec
@@ -42,9 +43,10 @@ def _names(text: str) -> frozenset[str]:
 
 
 _METADATA = _names("""
-    shape size dim ndim numel __len__ dtype device stride is_contiguous is_floating_point is_complex
-    requires_grad is_nested is_cuda is_cpu is_meta is_sparse layout _version
+    dim ndim dtype device stride is_contiguous is_floating_point is_complex requires_grad is_nested is_cuda
+    is_cpu is_meta is_sparse layout _version
 """)
+_READS_SIZES = _names("shape size numel nelement __len__")
 _TAKES_SIZES = _names("""
     view reshape expand repeat unflatten narrow split pad arange zeros ones empty full eye new_zeros new_ones
     new_empty new_full broadcast_to as_strided interpolate __getitem__ __setitem__
@@ -55,6 +57,7 @@ _MIXES_ROWS = _names("""
 """)
 _SCATTERS = _names("index_add scatter_add scatter_reduce index_put setitem getitem index_select gather")
 _READS_VALUES = _names("item tolist numpy __int__ __index__")
+_USES_GRADIENTS = _names("register_hook retain_grad requires_grad_ requires_grad= grad backward")
 _ARITHMETIC = _names("add sub mul div truediv true_divide floordiv pow tensor")
 _WRAPPERS = tuple(
     each.__code__.co_filename
@@ -159,7 +162,7 @@ def _without_dropout(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     return (args, kwargs | {keyword: 0.0}) if kwargs.get(keyword) else None
 
 
-# --- Watches ---
+# --- Tracers ---
 
 
 class _Thread(threading.local):
@@ -170,12 +173,16 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class Watch:
+class Tracer:
     def __init__(self) -> None:
-        self.has_dropout = False
+        self.has_dropout = self.has_custom_backward = False
         self.numbers: set[tuple[int, str]] = set()
+        self._began_in_function = autograd.in_custom_function()
 
     def call(self, name: str, site: int, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def read_size(self, site: int, tensor: Tensor) -> None:
         raise NotImplementedError
 
     def crossed(self, crossing: Crossing, is_costly: bool) -> None:
@@ -183,6 +190,9 @@ class Watch:
 
     def cut(self, whole: Tensor, spec: ShardSpec) -> None:
         pass
+
+    def _note_custom_function(self) -> None:
+        self.has_custom_backward |= autograd.in_custom_function() and not self._began_in_function
 
     def _run(self, name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if not (changed := _without_dropout(name, args, kwargs)):
@@ -200,26 +210,29 @@ class Watch:
 
 
 class _Mode(TorchFunctionMode):
-    """It has no state, so a compiled block finds the same mode whichever watch is on."""
+    """It has no state, so a compiled block finds the same mode whichever tracer is on."""
 
     @never_entered
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs or {})
-        watch: Any = watched.listener
-        if watch is None or (name := _name_of(func)) in _METADATA:
+        tracer: Any = watched.listener
+        if tracer is None or (name := _name_of(func)) in _METADATA:
+            return func(*args, **kwargs or {})
+        if name in _READS_SIZES:
+            tracer.read_size(_place(name), args[0])
             return func(*args, **kwargs or {})
         site = _site(name, (*args, *kwargs.values()) if kwargs else args)
-        return watch.call(name, site, func, args, kwargs or {})
+        return tracer.call(name, site, func, args, kwargs or {})
 
 
 @contextlib.contextmanager
-def watching(watch: Watch | None, *, dry: bool = False) -> Iterator[None]:
-    """Hands the calls to `watch` alone, or with None to nobody."""
+def traced_by(tracer: Tracer | None, *, dry: bool = False) -> Iterator[None]:
+    """Hands the calls to `tracer` alone, or with None to nobody."""
     before = watched.listener, thread.is_dry
-    needs_mode = watch and not any(type(each) is _Mode for each in autograd.function_modes())
+    needs_mode = tracer and not any(type(each) is _Mode for each in autograd.function_modes())
     with _Mode() if needs_mode else contextlib.nullcontext():
-        watched.listener = watch
+        watched.listener = tracer
         thread.is_dry |= dry
         try:
             yield
@@ -227,7 +240,7 @@ def watching(watch: Watch | None, *, dry: bool = False) -> Iterator[None]:
             watched.listener, thread.is_dry = before
 
 
-class Guard(Watch):
+class Guard(Tracer):
     """For a run on local rows. Without `known`, it lets any call site pass."""
 
     def __init__(self, known: Container[int] | None = None) -> None:
@@ -238,11 +251,13 @@ class Guard(Watch):
         self.was_stopped = False
         """Stays set even if the module catches the exception."""
         self._known = known
-        self._made: list[Made] = []
+        self._made: dict[int, Made] = {}
 
     def call(self, name: str, site: int, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        site += self._count_foreign(args)
         if self._known is None:
             self.numbers |= _numbers(name, (*args, *kwargs.values()))
+            self._note_custom_function()
         elif site not in self._known:
             self._stop()
         self.sites.add(site)
@@ -253,26 +268,41 @@ class Guard(Watch):
             if type(tensor) is BatchTensor:
                 self._stop()
             if not (args and tensor is args[0]):
-                self._made.append((weakref.ref(tensor), site))
+                self._made[id(tensor)] = weakref.ref(tensor), site
         return result
+
+    def read_size(self, site: int, tensor: Tensor) -> None:
+        if self._known is not None and site not in self._known:
+            self._stop()
+        self.sites.add(site)
 
     def crossed(self, crossing: Crossing, is_costly: bool) -> None:
         self._stop()
 
     def know(self, inputs: Iterable[Tensor]) -> None:
         """These were made for the run."""
-        self._made += [(weakref.ref(each), 0) for each in inputs]
+        self._made.update((id(each), (weakref.ref(each), 0)) for each in inputs)
 
     def stored(self, ours: list[Tensor]) -> list[Made]:
         """The tensors of the run to which Python refers, other than from the list `ours`."""
-        return _still_referred_to(self._made, ours, {})
+        return _still_referred_to(list(self._made.values()), ours, {})
+
+    def _count_foreign(self, operands: Iterable[Any]) -> int:
+        """Those with a graph that the run has not made. An attribute may get one at any step."""
+        count = 0
+        for each in operands:
+            if type(each) is Tensor and each.grad_fn is not None:
+                count += (made := self._made.get(id(each))) is None or made[0]() is not each
+            elif type(each) in (list, tuple):
+                count += self._count_foreign(each)
+        return count
 
     def _stop(self) -> None:
         self.was_stopped = True
         raise Stopped
 
 
-class Observer(Watch):
+class Observer(Tracer):
     """For a run on global tensors."""
 
     def __init__(self, is_parameter: Callable[[Tensor], bool], *, can_test_values: bool) -> None:
@@ -283,8 +313,9 @@ class Observer(Watch):
         """Whether an operator needed all the rows. Routing does so too, though it keeps each row's result
         to itself, so only the results' values can tell."""
         self.has_cut = False
-        """Whether a plain tensor whose rows differ was taken to have an entry for each row."""
-        self.has_custom_backward = False
+        """Whether a plain tensor whose rows may differ was taken to have an entry for each row."""
+        self.reads_length = False
+        """Whether Python may have read the number of rows, on which it can branch unseen."""
         self.deciding: set[int] = set()
         """The sites at which Python branches on a count over all the rows."""
         self.was_stopped = False
@@ -294,11 +325,12 @@ class Observer(Watch):
         """Scalars counted over all the rows, which are harmless while they only choose a branch."""
         self._has_counted = self._reads_values = False
         self._name = ""
+        self._positions, self._has_unlike_rows = RowPositions(()), False
         self._references: dict[int, int] = {}
-        self._began_in_function = autograd.in_custom_function()
 
     def begin(self, arguments: list[Tensor]) -> None:
         self.know(arguments)
+        self._positions = RowPositions(arguments)
         refs = list(map(weakref.ref, arguments))
         self._references = {id(ref()): autograd.python_references(ref) for ref in refs}
 
@@ -313,10 +345,13 @@ class Observer(Watch):
         operands = [each for each in leaves([args, kwargs]) if isinstance(each, Tensor)]
         self._has_counted = any(id(each) in self._counts for each in operands)
         self._check(name, operands, kwargs)
+        if self._positions.are_used_by(name.strip("_"), args, kwargs):
+            self.object("it picks rows by their positions")
         self.numbers |= _numbers(name, (*args, *kwargs.values()))
         self.needs_values |= self._has_counted and not _only_decides(name, operands)
-        self._name = name
+        self._name, self._has_unlike_rows = name, any(map(self._positions.may_differ, operands))
         result = self._run(name, function, args, kwargs)
+        self._positions.follow(name.strip("_"), args, operands, _tensors(result))
         self._reads_values |= name in _READS_VALUES
         if name == "__getitem__" and not self._reads_values and _truncates(*args):
             self.object("it keeps only some of the rows that it selects")
@@ -328,6 +363,9 @@ class Observer(Watch):
             self.needs_values |= any(each.ndim for each in _tensors(result))
         self._has_counted = False
         return result
+
+    def read_size(self, site: int, tensor: Tensor) -> None:
+        self.reads_length |= isinstance(tensor, BatchTensor)
 
     def crossed(self, crossing: Crossing, is_costly: bool) -> None:
         if self._name.strip("_") in _SCATTERS:  # They sum each rank's terms, but most of those are zero.
@@ -342,6 +380,8 @@ class Observer(Watch):
 
     def _drop(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         """A mask is a plain tensor whose rows differ, but any other mask would do as well."""
+        if not any(isinstance(each, BatchTensor) for each in leaves([args, kwargs])):
+            self.object("it has dropout on a tensor without rows")
         has_cut, result = self.has_cut, function(*args, **kwargs)
         self.has_cut = has_cut
         return result
@@ -349,7 +389,7 @@ class Observer(Watch):
     def cut(self, whole: Tensor, spec: ShardSpec) -> None:
         if whole.stride(spec.dim):
             first = whole.narrow(spec.dim, 0, 1).expand_as(whole)
-            self.has_cut |= whole.requires_grad or not torch.equal(whole, first)
+            self.has_cut |= self._has_unlike_rows or whole.requires_grad or not torch.equal(whole, first)
 
     def stores_rows(self, ours: list[Tensor]) -> bool:
         """Whether Python refers to a global tensor of the run, other than from the list `ours`."""
@@ -370,17 +410,9 @@ class Observer(Watch):
         self.check_operands(operands)
         if kwargs.get("generator") is not None:
             self.object("it draws random numbers")
-        if any(isinstance(each, BatchTensor) for each in operands):
-            self.has_custom_backward |= autograd.in_custom_function() and not self._began_in_function
-            if name in (
-                "register_hook",
-                "retain_grad",
-                "requires_grad_",
-                "requires_grad=",
-                "grad",
-                "backward",
-            ):
-                self.object("it reads or changes gradients")
+        self._note_custom_function()
+        if name in _USES_GRADIENTS and any(isinstance(each, BatchTensor) for each in operands):
+            self.object("it reads or changes gradients")
 
 
 def _truncates(tensor: Tensor, index: Any) -> bool:

@@ -1,0 +1,37 @@
+"""Finds the objects that a function or another object of the script's refers to."""
+
+import functools
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+_NO_STATE = (bool, int, float, str, type(None), Tensor, nn.Module, type, types.ModuleType)
+_SHORT = 64
+_STEPS = 4
+
+
+def reachable(roots: Iterable[Any]) -> list[Any]:
+    """These, and the objects that they refer to within a few steps."""
+    found: dict[int, Any] = {}
+    for _ in range(_STEPS):
+        new = {id(each): each for each in roots if not (isinstance(each, _NO_STATE) or id(each) in found)}
+        found |= new
+        roots = [referent for each in new.values() for referent in referents(each)]
+    return list(found.values())
+
+
+def referents(value: Any) -> list[Any]:
+    if isinstance(value, types.MethodType | types.BuiltinMethodType) or hasattr(type(value), "__self__"):
+        return [value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, types.FunctionType):
+        names = filter(value.__globals__.__contains__, value.__code__.co_names)
+        cells = (cell for cell in value.__closure__ or () if not repr(cell).endswith("empty>"))
+        return [*map(value.__globals__.get, names), *(cell.cell_contents for cell in cells)]
+    if isinstance(value, list | tuple | set | dict):
+        return list(value.values() if isinstance(value, dict) else value) if len(value) <= _SHORT else []
+    is_data = type(value).__module__.partition(".")[0] not in ("shardwise", "torch", "logging", "threading")
+    return list(getattr(value, "__dict__", {}).values()) if is_data else []
