@@ -26,13 +26,12 @@ pass opens inside the outer model's on every rank and ends with it. Both use the
 """
 
 import contextlib
-import functools
 import itertools
 import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,29 +41,21 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from shardwise._torch import autograd
-from shardwise._torch.autograd import without_hooks
-from shardwise._torch.compiling import compiled_entry, outside_the_graph, uncompiled_module, without_compiler
 from shardwise._torch.tree import is_opaque, leaves, map_leaves
 from shardwise._utils import rng
 from shardwise._utils.references import reachable
-from shardwise._utils.wrap_forward import Forward, Override, hidden
 from shardwise.comm.communicator import Communicator
-from shardwise.eager.batch_norm import on_joined_rows, takes_statistics
+from shardwise.eager.forward_overrides import ForwardOverrides
 from shardwise.eager.gradient_hooks import check_hooks, hook_gradients, unhook_gradients
-from shardwise.eager.local_blocks import LocalBlocks, may_be_block
-from shardwise.eager.recompute import recomputed
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.snapshot import BufferSnapshot, Mutables, modules_behind
 from shardwise.eager.unshard import UnshardedParam, Unsharder, group_requests
 from shardwise.engine.base import Engine, Hook, TrainingState, UnreducedLeaves, tracing
 from shardwise.engine.batch_group import (
-    BatchGroup,
-    Crossing,
     across_micro_batches,
     group_giving_back,
-    report_crossing,
 )
-from shardwise.engine.batch_tensor import BatchTensor, global_tensors, mean_of_terms
+from shardwise.engine.batch_tensor import BatchTensor, mean_of_terms
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.state.dtensor import shard_loaded
 from shardwise.state.model_checks import check_caller
@@ -132,9 +123,6 @@ class EagerEngine(Engine):
         requests = group_requests(state, compute_dtype)
         self._scheduler = CollectiveScheduler(state, requests, control, self._enter_nested)
         self._unsharder = Unsharder(state, requests, self._scheduler, _average_for_caller)
-        self._blocks: LocalBlocks | None = None
-        self._mutables: Mutables | None = None
-        self._joined_norms: dict[nn.Module, str] = {}
         self._has_global_batch = False
         """Whether the batch that the model was last given was global."""
 
@@ -160,10 +148,7 @@ class EagerEngine(Engine):
             param: hook_gradients(param, self._pre_accumulate_grad, self._post_accumulate_grad)
             for param in (*state.params, *state.outside)
         }
-        self._overrides: list[Override] = []
-        self._block_entries: dict[nn.Module, Override] = {}
-        self._recomputing: dict[nn.Module, Override] = {}
-        self._find_compiled()
+        self.overrides = ForwardOverrides(self, self._unsharder)
 
     # --- Passes ---
 
@@ -345,7 +330,9 @@ class EagerEngine(Engine):
             self._has_global_batch = False
         with contextlib.ExitStack() as stack:
             if not self._join_outer():
-                label = _FORWARD_WITH_NORMS if self.needs_rows_on_all_ranks else "the model's forward"
+                label = (
+                    _FORWARD_WITH_NORMS if self.overrides.needs_rows_on_all_ranks else "the model's forward"
+                )
                 stack.enter_context(self._pass(label, FORWARD, alone=self._can_run_alone))
             stack.enter_context(self.forward())
             self._opened_by_hook = stack.pop_all()
@@ -378,7 +365,7 @@ class EagerEngine(Engine):
 
     @property
     def _can_run_alone(self) -> bool:
-        return not (self.state.zero or self.needs_rows_on_all_ranks)
+        return not (self.state.zero or self.overrides.needs_rows_on_all_ranks)
 
     # --- Backward hooks ---
 
@@ -404,7 +391,7 @@ class EagerEngine(Engine):
 
     def broadcast_buffers(self, root: int) -> None:
         """Gives all ranks the buffers of `root`, if they may have been set from each rank's own rows."""
-        if not self._has_global_batch or (self._blocks and self._blocks.local_norms):
+        if not self._has_global_batch or self.overrides.local_norms:
             self.state.broadcast_buffers(root)
 
     def _recover(self) -> None:
@@ -490,67 +477,17 @@ class EagerEngine(Engine):
         for group in reversed(self.state.groups):
             self._scheduler.reduce(group)
 
-    # --- Modules whose `forward` is wrapped ---
-
-    def recompute(self, blocks: Iterable[nn.Module]) -> None:
-        for block in blocks:
-            self._recomputing[block] = Override(block, recomputed, compiled_entry(block) or "forward")
-            self._overrides.append(self._recomputing[block])
-
-    def use_local_blocks(
-        self, seed: Callable[[], int], local_norms: Iterable[nn.Module], *, has_global_dropout: bool
-    ) -> None:
-        model = self.state.model
-        self._blocks = LocalBlocks(
-            self, model, self.state.device, seed, has_global_dropout=has_global_dropout
-        )
-        self._blocks.local_norms.update(local_norms)
-        for module in model.modules():
-            if compiled_entry(module) != "forward" and may_be_block(module):
-                self._block_entries[module] = Override(module, self._blocks.forward)
-        self._overrides += self._block_entries.values()
-        tables = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
-        self._overrides += [
-            Override(each, self._call_renormalising) for each in tables if each.max_norm is not None
-        ]
-
-    def _call_renormalising(
-        self, table: Any, forward: Forward, ids: Tensor, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """An embedding with `max_norm` first rewrites the rows that the whole batch looks up."""
-        weight, limit = dict.get(autograd.own_parameters(table), "weight"), table.max_norm
-        if limit is None or not (
-            self.active and self.has_global_batches and self._unsharder.is_sharded(weight)
-        ):
-            return forward(ids, *args, **kwargs)
-        report_crossing(Crossing.SUM)
-        with autograd.no_function_modes():
-            whole = ids.full_tensor() if isinstance(ids, BatchTensor) else ids
-            self._unsharder.write(
-                weight, lambda rows: torch.embedding_renorm_(rows, whole.contiguous(), limit, table.norm_type)
-            )
-        table.max_norm = None
-        try:
-            return forward(ids, *args, **kwargs)
-        finally:
-            table.max_norm = limit
+    # --- For the overrides of `forward` ---
 
     def snapshots_of_modules(self, loss_fn: Callable[..., Any]) -> list[BufferSnapshot]:
         """Of all this rank's distributed models, and of the other modules and generators of `loss_fn`."""
         engines = [each for each in self._rank.engines.values() if not each.guard.closed]
         distributed = {module for each in engines for module in each.state.model.modules()}
         others = [each for each in modules_behind(loss_fn) if each not in distributed]
-        snapshots = [each._snapshot() for each in engines]
+        snapshots = [each.overrides.snapshot() for each in engines]
         mutables = Mutables.of(others)
         mutables.generators.extend(filter(rng.is_generator, reachable([loss_fn])))
         return [*snapshots, BufferSnapshot(others, mutables, self.state.device)]
-
-    def _snapshot(self) -> BufferSnapshot:
-        """Without the norms that take each micro-batch's own statistics."""
-        own = self._blocks.local_norms if self._blocks else ()
-        modules = [each for each in self.state.model.modules() if each not in own]
-        self._mutables = self._mutables or Mutables.of(modules)._replace(objects=[])
-        return BufferSnapshot(modules, self._mutables, self.state.device)
 
     def is_parameter(self, tensor: Tensor) -> bool:
         """Whether its gradient is averaged over the ranks."""
@@ -562,58 +499,7 @@ class EagerEngine(Engine):
     def note_global_call(self) -> None:
         self._has_global_batch = self.has_global_batches = True
 
-    def join_rows_for(self, norms: dict[nn.Module, str]) -> None:
-        """Gives these norms global statistics on plain tensors too."""
-        self._joined_norms = norms
-        self._overrides += [Override(norm, self._call_norm) for norm in norms]
-
-    @property
-    def needs_rows_on_all_ranks(self) -> bool:
-        return any(map(takes_statistics, self._joined_norms))
-
-    def _find_compiled(self) -> None:
-        """A script may compile its blocks at any time."""
-        for module in self.state.model.modules():
-            if (entry := compiled_entry(module)) and not isinstance(vars(module)[entry], Override):
-                self._overrides.append(Override(module, self._call_compiled, entry))
-                # Recomputing goes outside, or a break in the graph would leave all the block uncompiled.
-                if inside := self._recomputing.pop(uncompiled_module(module), None):
-                    inside.remove()
-                    self.recompute([module])
-
-    def _call_compiled(self, module: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Does our hooks' work beforehand, so that the compiler sees an ordinary block, in one graph."""
-        if torch.compiler.is_dynamo_compiling():  # It is inside a larger one.
-            return call(*args, **kwargs)
-        if self._blocks is None:
-            return self._in_a_pass(module, lambda: self.without_hooks(module, call)(*args, **kwargs))
-        run = functools.partial(self._blocks.call, module, without_compiler(call), call, args, kwargs)
-        return self._in_a_pass(module, run)
-
-    def without_hooks(self, module: nn.Module, compiled: Forward) -> Forward:
-        def bare(*args: Any, **kwargs: Any) -> Any:
-            inner = list(module.modules())
-            entries = filter(None, map(self._block_entries.get, inner))
-            with self._unsharder.all_of(inner), without_hooks(inner, Hook), hidden(entries):
-                return compiled(*args, **kwargs)
-
-        return bare
-
-    def _call_norm(self, norm: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if not takes_statistics(norm):
-            return forward(*args, **kwargs)
-        return outside_the_graph(self._norm_of_joined_rows, norm, forward, args, kwargs)
-
-    def _norm_of_joined_rows(self, norm: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        if self.is_gathered or tracing.active or global_tensors(args):
-            return forward(*args, **kwargs)
-        group = BatchGroup(self.state.dp_group, self.wait_for_all)
-        call = functools.partial(
-            on_joined_rows, group, norm, self._joined_norms[norm], forward, *args, **kwargs
-        )
-        return self._in_a_pass(norm, call)
-
-    def _in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any:
+    def in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any:
         """Calls as though between the module's hooks."""
         if tracing.active:
             return call()
@@ -631,7 +517,7 @@ class EagerEngine(Engine):
     def check_model(self) -> None:
         self._recover()
         super().check_model()
-        self._find_compiled()
+        self.overrides.find_compiled()
         if self.unreduced is not None:
             check_hooks(self._gradient_hooks)
 
@@ -646,8 +532,7 @@ class EagerEngine(Engine):
         # An unsharded model is an ordinary one again. A sharded one's hooks say why it cannot run.
         for handle in [] if self.state.zero else self._module_hooks:
             handle.remove()
-        for override in reversed(self._overrides):
-            override.remove()
+        self.overrides.remove()
         self.state.move_buffers_to_host()
 
 

@@ -58,8 +58,13 @@ _MOST_PATHS = 32
 
 _ELEMENTWISE = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 """These are one operator, which is quicker on global tensors than a block's two boundaries."""
-_ONE_PATH = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
-"""Once verified, these need no guard."""
+_ROW_WISE: dict[type, Callable[[Any, int], int]] = {
+    nn.Linear: lambda _, ndim: ndim - 1,
+    **dict.fromkeys((nn.LayerNorm, nn.RMSNorm), lambda norm, ndim: ndim - len(norm.normalized_shape)),
+    **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), lambda conv, ndim: ndim - len(conv.stride) - 1),
+    nn.GroupNorm: lambda _, ndim: 1,
+}
+"""Layers that need no verifying. For each, how many of its input's first dimensions may have the rows."""
 
 
 def may_be_block(module: nn.Module) -> bool:
@@ -73,8 +78,6 @@ class Host(Protocol):
     def exchange(self, note: Any) -> list[Any]: ...
 
     def is_parameter(self, tensor: Tensor) -> bool: ...
-
-    def without_hooks(self, module: nn.Module, compiled: Forward) -> Forward: ...
 
     def note_global_call(self) -> None: ...
 
@@ -144,6 +147,14 @@ class Block:
         modes = tuple([each.training for each in self.modules])
         return call.signature, modes, self.has_hooks, self._has_own_parameters
 
+    def is_row_wise(self, call: ModuleCall) -> bool:
+        """Whether it is a stock layer with weights of its own, which treats these rows alone."""
+        leading = _ROW_WISE.get(type(self.module))
+        if leading is None or len(call.tensors) > 1 or not self._has_own_parameters:
+            return False
+        is_stock = not any(isinstance(each, Tensor) for each in vars(self.module).values())
+        return is_stock and call.rows.dim < leading(self.module, call.tensors[0].ndim)
+
     @property
     def _has_own_parameters(self) -> bool:
         """False under `functional_call`, whose tensors may have been computed from the whole batch."""
@@ -171,6 +182,7 @@ class LocalBlocks:
     def __init__(
         self,
         host: Host,
+        without_hooks: Callable[[nn.Module, Forward], Forward],
         model: nn.Module,
         device: torch.device,
         seed: Callable[[], int],
@@ -180,7 +192,7 @@ class LocalBlocks:
         self.host, self.device, self.has_global_dropout = host, device, has_global_dropout
         self.local_norms: set[nn.Module] = set()
         """The BatchNorms that are to take the statistics of each rank's own rows."""
-        self._seed = seed
+        self._seed, self._without_hooks = seed, without_hooks
         self._names = {module: name or "the model" for name, module in model.named_modules()}
         self._blocks: dict[tuple[nn.Module, bool], Block] = {}
         self._compiler: Compiler | None = None
@@ -199,7 +211,7 @@ class LocalBlocks:
         self, module: nn.Module, eager: Forward, compiled: Forward | None, args: Any, kwargs: Any
     ) -> Any:
         """Calls a module. For one that is compiled, `eager` is its entry without the compiler."""
-        fast = eager if compiled is None or thread.is_dry else self.host.without_hooks(module, compiled)
+        fast = eager if compiled is None or thread.is_dry else self._without_hooks(module, compiled)
         with autograd.no_function_modes():
             call = None if type(watched.listener) is Guard else ModuleCall.of(args, kwargs)
         if call is None:
@@ -225,7 +237,7 @@ class LocalBlocks:
             if outer is None and not autograd.in_backward():
                 block.compiler = block.compiler or self._compiler
             if block.compiler:
-                compiled = self.host.without_hooks(block.module, block.compiler(forwards.eager))
+                compiled = self._without_hooks(block.module, block.compiler(forwards.eager))
                 forwards = forwards._replace(fast=compiled)
         with traced_by(None):
             output, way = self._run(block, call, forwards)
@@ -236,19 +248,25 @@ class LocalBlocks:
                     outer.has_dropout |= way.has_dropout
                     outer.reads_length |= way.reads_length
                     outer.deciding |= way.deciding
-                elif call.rows.length > 1:  # One row among several has been selected, as for an expert.
+                elif (
+                    way and call.rows.length > 1
+                ):  # One row among several has been selected, as for an expert.
                     outer.object(f"{block.name} runs {way.value}")
         return output
 
-    def _run(self, block: Block, call: ModuleCall, forwards: _Forwards) -> tuple[Any, Verified | Fallback]:
+    def _run(
+        self, block: Block, call: ModuleCall, forwards: _Forwards
+    ) -> tuple[Any, Verified | Fallback | None]:
+        """The output, and how the call was run. That is None for a stock layer on local rows."""
         if block.module in self.local_norms and takes_statistics(block.module):
-            result = call.on_rows(forwards.eager)
-            layouts: Layouts = {path: RowDim.of(each, 0) for path, each in result.new.items()}
-            return call.join(result, layouts), Fallback.GLOBAL
+            return call.row_wise(forwards.eager), Fallback.GLOBAL
         if call.rows.length == 1:  # One row shows nothing, and cannot be shared.
             return call.on_whole(forwards.fast, None), Fallback.GATHERED
-        signature = block.signature(call)
-        way = Fallback.GLOBAL if autograd.caches_operators() else block.ways.get(signature)
+        if autograd.caches_operators():
+            return call.as_given(forwards.eager), Fallback.GLOBAL
+        if inspect.ismethod(forwards.fast) and block.is_row_wise(call):
+            return call.row_wise(forwards.fast), None
+        way = block.ways.get(signature := block.signature(call))
         if way is Fallback.GATHERED:
             return call.on_whole(forwards.fast, block.name), way
         if way is Fallback.GLOBAL or (way is None and autograd.in_backward()):
@@ -257,11 +275,9 @@ class LocalBlocks:
         stored: list[Made] = []
         if way is not None:
             call.split_plain_rows(way.splits_plain_rows)
-            has_one_path = type(block.module) in _ONE_PATH and inspect.ismethod(forwards.fast)
-            if has_one_path or autograd.in_backward():  # There a checkpoint repeats a call that has passed.
-                guard = None if has_one_path else Guard()  # Without one, a graph would be compiled anew.
-                with self._dropout_stream(call, way):
-                    return call.join(call.on_rows(forwards.fast, guard), way.layouts), way
+            if autograd.in_backward():  # A checkpoint repeats a call that has passed.
+                with self._dropout_stream(call, way):  # Without a guard, a graph would be compiled anew.
+                    return call.join(call.on_rows(forwards.fast, Guard()), way.layouts), way
             if passed := self._guarded(block, call, forwards.fast, way, stored):
                 return call.join(passed, way.layouts), way
         output, found = _Verification(self, block, call, forwards, way).run()

@@ -154,7 +154,8 @@ class ModuleCall:
     def has_list_of_rows(self) -> bool:
         """Whether a list or an array has an entry for each row, which each rank would read from the start."""
         args, kwargs = self._arguments
-        arrays = (each for each in (*args, *kwargs.values()) if isinstance(each, np.ndarray) and each.ndim)
+        values = (*args, *kwargs.values())
+        arrays: list[Any] = [each for each in values if isinstance(each, np.ndarray) and each.ndim]
         return any(
             len(each) == self.rows.length and each is not args and not _holds_fields(each)
             for each in (*self._contents.sequences[1:], *arrays)
@@ -225,6 +226,15 @@ class ModuleCall:
     def as_given(self, forward: Forward) -> Any:
         """Returns the output."""
         return forward(*self._arguments[0], **self._arguments[1])
+
+    def row_wise(self, forward: Forward) -> Any:
+        """For a layer that is known to keep its input's rows where they are. Returns the output."""
+        result, dim = self.on_rows(forward), self.rows.dim
+        layouts: Layouts = {
+            path: RowDim(dim, tuple(range(each.ndim))) if each.is_contiguous() else RowDim.of(each, dim)
+            for path, each in result.new.items()
+        }
+        return self.join(result, layouts)
 
     def on_whole(self, forward: Forward, reason: object) -> Any:
         """Every rank runs all the rows, as plain tensors. Returns the output."""

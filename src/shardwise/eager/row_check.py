@@ -17,8 +17,8 @@ from shardwise._torch.tracing import TorchDispatchMode
 from shardwise._torch.tree import leaves
 from shardwise._utils.wording import user_line
 from shardwise.data.rows import fields_of
+from shardwise.engine.batch_dispatch import frozen_arguments, geometry_of
 from shardwise.engine.batch_rules import local_call
-from shardwise.engine.batch_tensor import frozen_arguments, geometry_of
 from shardwise.errors import UsageError
 from shardwise.layout import Partial, ShardSpec
 

@@ -132,7 +132,7 @@ class EagerSteps:
             rows = self._state.dp_group.exchange(count_rows(batch), "backward()")
             check_divisible(self.engine, self._micro_batches, max(rows), sum(rows))
         forwards = self._local_forwards(loss_fn, batch)
-        if self.engine.needs_rows_on_all_ranks and not all(
+        if self.engine.overrides.needs_rows_on_all_ranks and not all(
             self._state.dp_group.exchange(all(forwards), "backward()")
         ):
             raise UsageError(
@@ -254,7 +254,8 @@ class EagerSteps:
                 loss = as_loss(loss_fn(self._state.model, copied))
             results.append(_terms_of(loss, group))
         counts = {name: counter.count_of(value) for name, value in (loss.metrics or {}).items()}
-        return local_loss_of(_sum_of(results), samples, *counter.weighting_of(loss.value, samples), counts)
+        targets, weighting_check = counter.weighting_of(loss.value, samples)
+        return local_loss_of(_sum_of(results), samples, targets, weighting_check, counts)
 
     def _samples_in(self, batch: Any) -> int:
         if (samples := self.splitter.samples_in(batch)) is not None:

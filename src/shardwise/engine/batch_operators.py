@@ -1,5 +1,6 @@
-"""The operators on global tensors for which a sharding rule is not enough."""
+"""Chooses how each operator runs on global tensors, and has those for which a sharding rule is not enough."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, cast
@@ -7,8 +8,22 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from shardwise._torch.operators import Operator
+from shardwise._torch.autograd import accumulating_leaf
+from shardwise._torch.operators import Operator, mutates
+from shardwise._torch.subclass import is_composite
+from shardwise._torch.tree import leaves
+from shardwise.engine.batch_dispatch import (
+    Handler,
+    aten,
+    blank_like,
+    by_rules,
+    on_gathered,
+    take_view,
+    view_in_place,
+    write,
+)
 from shardwise.engine.batch_group import (
+    PER_RANK_REMEDY,
     BatchGroup,
     Crossing,
     MicroBatchGroup,
@@ -17,11 +32,8 @@ from shardwise.engine.batch_group import (
 )
 from shardwise.engine.batch_tensor import (
     BatchTensor,
-    Handler,
-    aten,
-    blank_like,
-    by_rules,
     group_of,
+    is_whole,
     local_of,
     narrowest_group,
     piece_of,
@@ -31,10 +43,50 @@ from shardwise.engine.batch_tensor import (
     where_of,
     whole_of,
 )
+from shardwise.errors import UsageError
 from shardwise.layout import Partial, ShardSpec
 
 _MEAN, _SUM = 1, 2
 """Torch's numbers for a loss's reductions."""
+
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
+# Torch would take these as views with a flag, which operators do not see below this level.
+_FLAG_VIEWS = {aten._conj.default: torch.conj_physical, aten._neg_view.default: torch.neg}
+
+
+def dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op in _FLAG_VIEWS:
+        return _FLAG_VIEWS[op](*args)
+    if op.namespace in _COLLECTIVES:
+        raise UsageError(
+            f"{op} was given a tensor of a global batch, which has every rank's rows already, so they would "
+            f"be counted twice. Leave the call out. {PER_RANK_REMEDY}"
+        )
+    tensors = [each for each in leaves([args, kwargs]) if isinstance(each, BatchTensor)]
+    if all(is_whole(each) for each in tensors) and torch.Tag.inplace_view not in op.tags:
+        return _for_leaf(on_gathered(op, args, kwargs))
+    return _for_leaf(_handler(op)(op, args, kwargs))
+
+
+@functools.cache
+def _handler(op: Operator) -> Handler:
+    if op in _HANDLERS:
+        return _HANDLERS[op]
+    if is_composite(op):
+        return lambda op, args, kwargs: op.decompose(*args, **kwargs)
+    if torch.Tag.inplace_view in op.tags:
+        return view_in_place
+    if op.is_view:
+        return take_view
+    return write if mutates(op) else by_rules
+
+
+def _for_leaf(output: Any) -> Any:
+    """Autograd is given a plain tensor to keep as a plain tensor's `.grad`."""
+    if not isinstance(output, BatchTensor) or isinstance(leaf := accumulating_leaf(), BatchTensor | None):
+        return output
+    return whole_of(output, f"the gradient of a tensor of shape {list(leaf.shape)}")
+
 
 # --- BatchNorm ---
 
@@ -240,7 +292,7 @@ def _dropout(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return x * scale, sharded(mask, spec, group_of(x)) if isinstance(spec, ShardSpec) else mask
 
 
-HANDLERS: dict[Operator, Handler] = {
+_HANDLERS: dict[Operator, Handler] = {
     aten.native_batch_norm.default: _batch_norm,
     aten._native_batch_norm_legit.default: _batch_norm,
     aten.native_batch_norm_backward.default: _batch_norm_backward,

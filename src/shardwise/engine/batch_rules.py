@@ -51,7 +51,7 @@ def local_call(
     ranks: int,
     default_dtype: torch.dtype,
 ) -> LocalCall | None:
-    """`arguments` has one entry for each parameter, as `batch_tensor` freezes them. The results' dtypes may
+    """`arguments` has one entry for each parameter, as `batch_dispatch` freezes them. The results' dtypes may
     depend on `default_dtype`, so it is part of the cache's key.
 
     Returns None where only running the operator shows what it returns, as for `nonzero`, or that it fails.

@@ -48,9 +48,9 @@ def apply_module_options(engine: EagerEngine, options: Options, randomness: Rand
         == "global"
     }
     if ranks > 1:  # First, so that a local block does not take the joined rows for a global batch.
-        engine.join_rows_for(global_norms)
+        engine.overrides.join_rows_for(global_norms)
     if options.batch == "global" and (ranks > 1 or has_micro_batches):
-        engine.use_local_blocks(
+        engine.overrides.use_local_blocks(
             lambda: randomness.seed,
             norms.keys() - global_norms.keys(),
             has_global_dropout=options.dropout == "global",
@@ -67,7 +67,7 @@ def apply_module_options(engine: EagerEngine, options: Options, randomness: Rand
                 "their weights drift apart. Drop batch='local', or call renorm_ after each step."
             )
     if options.recompute:
-        engine.recompute(blocks := recomputable_blocks(model))
+        engine.overrides.recompute(blocks := recomputable_blocks(model))
         if not blocks:
             _warn("recompute=True saves nothing, since the model has no blocks. Group its layers in modules.")
 

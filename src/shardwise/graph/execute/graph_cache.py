@@ -112,8 +112,9 @@ class CachedGraph:
         symbols = self.step.guards.symbols(batch)
 
         def count(value: Any) -> int | None:
-            source = averaged(value)
-            return source and int(evaluate(describe_value(source.meta["val"].numel()), symbols))
+            if (source := averaged(value)) is None:
+                return None
+            return int(evaluate(describe_value(source.meta["val"].numel()), symbols))
 
         metrics = getattr(self.step.result, "metrics", None) or {}
         return count(self.step.loss), {name: count(value) for name, value in metrics.items()}

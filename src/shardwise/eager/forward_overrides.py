@@ -1,0 +1,170 @@
+"""Wraps modules' `forward` for the eager engine: local blocks, recomputation, norms and compiled blocks."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch import autograd
+from shardwise._torch.autograd import without_hooks
+from shardwise._torch.compiling import compiled_entry, outside_the_graph, uncompiled_module, without_compiler
+from shardwise._utils.wrap_forward import Forward, Override, hidden
+from shardwise.eager.batch_norm import on_joined_rows, takes_statistics
+from shardwise.eager.local_blocks import Host, LocalBlocks, may_be_block
+from shardwise.eager.recompute import recomputed
+from shardwise.eager.snapshot import BufferSnapshot, Mutables
+from shardwise.eager.unshard import Unsharder
+from shardwise.engine.base import Hook, tracing
+from shardwise.engine.batch_group import (
+    BatchGroup,
+    Crossing,
+    report_crossing,
+)
+from shardwise.engine.batch_tensor import BatchTensor, global_tensors
+from shardwise.state.sharded_state import ShardedState
+
+
+class OverriddenEngine(Host, Protocol):
+    """What the overrides need of the engine."""
+
+    state: ShardedState
+    has_global_batches: bool
+
+    @property
+    def active(self) -> bool: ...
+
+    @property
+    def is_gathered(self) -> bool: ...
+
+    def wait_for_all(self) -> None: ...
+
+    def in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any: ...
+
+
+class ForwardOverrides:
+    """Those of one model. A later one goes around the earlier ones."""
+
+    def __init__(self, engine: OverriddenEngine, unsharder: Unsharder) -> None:
+        self._engine, self._unsharder = engine, unsharder
+        self._blocks: LocalBlocks | None = None
+        self._mutables: Mutables | None = None
+        self._joined_norms: dict[nn.Module, str] = {}
+        self._overrides: list[Override] = []
+        self._block_entries: dict[nn.Module, Override] = {}
+        self._recomputing: dict[nn.Module, Override] = {}
+        self.find_compiled()
+
+    @property
+    def local_norms(self) -> set[nn.Module]:
+        return self._blocks.local_norms if self._blocks else set()
+
+    def remove(self) -> None:
+        for override in reversed(self._overrides):
+            override.remove()
+
+    def recompute(self, blocks: Iterable[nn.Module]) -> None:
+        for block in blocks:
+            self._recomputing[block] = Override(block, recomputed, compiled_entry(block) or "forward")
+            self._overrides.append(self._recomputing[block])
+
+    def use_local_blocks(
+        self, seed: Callable[[], int], local_norms: Iterable[nn.Module], *, has_global_dropout: bool
+    ) -> None:
+        model = self._engine.state.model
+        self._blocks = LocalBlocks(
+            self._engine,
+            self.without_hooks,
+            model,
+            self._engine.state.device,
+            seed,
+            has_global_dropout=has_global_dropout,
+        )
+        self._blocks.local_norms.update(local_norms)
+        for module in model.modules():
+            if compiled_entry(module) != "forward" and may_be_block(module):
+                self._block_entries[module] = Override(module, self._blocks.forward)
+        self._overrides += self._block_entries.values()
+        tables = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+        self._overrides += [
+            Override(each, self._call_renormalising) for each in tables if each.max_norm is not None
+        ]
+
+    def _call_renormalising(
+        self, table: Any, forward: Forward, ids: Tensor, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """An embedding with `max_norm` first rewrites the rows that the whole batch looks up."""
+        weight, limit = dict.get(autograd.own_parameters(table), "weight"), table.max_norm
+        if limit is None or not (
+            self._engine.active and self._engine.has_global_batches and self._unsharder.is_sharded(weight)
+        ):
+            return forward(ids, *args, **kwargs)
+        report_crossing(Crossing.SUM)
+        with autograd.no_function_modes():
+            whole = ids.full_tensor() if isinstance(ids, BatchTensor) else ids
+            self._unsharder.write(
+                weight, lambda rows: torch.embedding_renorm_(rows, whole.contiguous(), limit, table.norm_type)
+            )
+        table.max_norm = None
+        try:
+            return forward(ids, *args, **kwargs)
+        finally:
+            table.max_norm = limit
+
+    def snapshot(self) -> BufferSnapshot:
+        """Without the norms that take each micro-batch's own statistics."""
+        modules = [each for each in self._engine.state.model.modules() if each not in self.local_norms]
+        self._mutables = self._mutables or Mutables.of(modules)._replace(objects=[])
+        return BufferSnapshot(modules, self._mutables, self._engine.state.device)
+
+    def join_rows_for(self, norms: dict[nn.Module, str]) -> None:
+        """Gives these norms global statistics on plain tensors too."""
+        self._joined_norms = norms
+        self._overrides += [Override(norm, self._call_norm) for norm in norms]
+
+    @property
+    def needs_rows_on_all_ranks(self) -> bool:
+        return any(map(takes_statistics, self._joined_norms))
+
+    def find_compiled(self) -> None:
+        """A script may compile its blocks at any time."""
+        for module in self._engine.state.model.modules():
+            if (entry := compiled_entry(module)) and not isinstance(vars(module)[entry], Override):
+                self._overrides.append(Override(module, self._call_compiled, entry))
+                # Recomputing goes outside, or a break in the graph would leave all the block uncompiled.
+                if inside := self._recomputing.pop(uncompiled_module(module), None):
+                    inside.remove()
+                    self.recompute([module])
+
+    def _call_compiled(self, module: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Does our hooks' work beforehand, so that the compiler sees an ordinary block, in one graph."""
+        if torch.compiler.is_dynamo_compiling():  # It is inside a larger one.
+            return call(*args, **kwargs)
+        if self._blocks is None:
+            return self._engine.in_a_pass(module, lambda: self.without_hooks(module, call)(*args, **kwargs))
+        run = functools.partial(self._blocks.call, module, without_compiler(call), call, args, kwargs)
+        return self._engine.in_a_pass(module, run)
+
+    def without_hooks(self, module: nn.Module, compiled: Forward) -> Forward:
+        def bare(*args: Any, **kwargs: Any) -> Any:
+            inner = list(module.modules())
+            entries = filter(None, map(self._block_entries.get, inner))
+            with self._unsharder.all_of(inner), without_hooks(inner, Hook), hidden(entries):
+                return compiled(*args, **kwargs)
+
+        return bare
+
+    def _call_norm(self, norm: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not takes_statistics(norm):
+            return forward(*args, **kwargs)
+        return outside_the_graph(self._norm_of_joined_rows, norm, forward, args, kwargs)
+
+    def _norm_of_joined_rows(self, norm: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        if self._engine.is_gathered or tracing.active or global_tensors(args):
+            return forward(*args, **kwargs)
+        group = BatchGroup(self._engine.state.dp_group, self._engine.wait_for_all)
+        call = functools.partial(
+            on_joined_rows, group, norm, self._joined_norms[norm], forward, *args, **kwargs
+        )
+        return self._engine.in_a_pass(norm, call)
