@@ -108,8 +108,11 @@ def count_gpus() -> int:
 KEEP_FREED_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 """The variables under which a step reuses the last one's blocks, and has no page faults."""
 
-_OPTIONS = {"MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_TRIM_THRESHOLD_": -1}  # Their numbers for `mallopt`.
+_MMAP = "MALLOC_MMAP_THRESHOLD_"
+_OPTIONS = {_MMAP: -3, "MALLOC_TRIM_THRESHOLD_": -1}  # Their numbers for `mallopt`.
 _LARGE = 128 << 10
+_reasons_to_map: set[object] = set()
+"""While there is one, each large block is a mapping of its own, outside the heap."""
 
 
 def stop_keeping_freed_blocks() -> None:
@@ -119,11 +122,29 @@ def stop_keeping_freed_blocks() -> None:
     """
     if platform.libc_ver()[0] != "glibc":
         return
+    _reasons_to_map.add("memory is short")
     libc = ctypes.CDLL(None)
     for name, option in _OPTIONS.items():
         if os.environ.get(name, KEEP_FREED_BLOCKS[name]) == KEEP_FREED_BLOCKS[name]:
             libc.mallopt(option, _LARGE)
     libc.malloc_trim(0)
+
+
+@contextmanager
+def large_blocks_outside_the_heap() -> Iterator[None]:
+    """For work that fills caches while it makes large tensors. The caches' small blocks would lie between
+    those, and leave gaps that later steps cannot use."""
+    if os.environ.get(_MMAP) != KEEP_FREED_BLOCKS[_MMAP] or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    _reasons_to_map.add(reason := object())
+    ctypes.CDLL(None).mallopt(_OPTIONS[_MMAP], _LARGE)
+    try:
+        yield
+    finally:
+        _reasons_to_map.remove(reason)
+        if not _reasons_to_map:
+            ctypes.CDLL(None).mallopt(_OPTIONS[_MMAP], int(KEEP_FREED_BLOCKS[_MMAP]))
 
 
 # --- Python's cycle collector ---

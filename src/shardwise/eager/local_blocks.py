@@ -38,6 +38,7 @@ from shardwise._torch import autograd, compiling
 from shardwise._torch.subclass import is_about_data_pointer
 from shardwise._torch.tree import Path
 from shardwise._utils import rng
+from shardwise._utils.host import large_blocks_outside_the_heap
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.batch_norm import takes_statistics
 from shardwise.eager.call_tracers import Guard, Made, Observer, Stopped, thread, traced_by
@@ -280,7 +281,8 @@ class LocalBlocks:
                     return call.join(call.on_rows(forwards.fast, Guard()), way.layouts), way
             if passed := self._guarded(block, call, forwards.fast, way, stored):
                 return call.join(passed, way.layouts), way
-        output, found = _Verification(self, block, call, forwards, way).run()
+        with contextlib.nullcontext() if way else large_blocks_outside_the_heap():
+            output, found = _Verification(self, block, call, forwards, way).run()
         block.ways[signature] = found
         if way is not None and isinstance(found, Fallback):
             _check_none_left(block, lambda: any(autograd.python_references(ref) for ref, _ in stored))
