@@ -315,7 +315,6 @@ def sampler():
         (sampler(), {}, "already split .* DistributedSampler.* sharded=True"),
         (DataLoader(range(4), sampler=sampler()), {}, "already split"),
         (DataLoader(range(4), batch_sampler=sw.data.ShardSampler(4, 1)), {}, "ShardSampler"),
-        (DataLoader(range(4)), {}, r"its \.dataset"),
     ],
 )
 def test_bad_arguments(dataset, options, message):

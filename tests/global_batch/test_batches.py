@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import (
     DataLoader,
     RandomSampler,
+    Subset,
     WeightedRandomSampler,
     default_collate,
     get_worker_info,
@@ -352,6 +353,23 @@ def test_a_dataset_s_own_generator_does_not_give_every_rank_the_same_samples():
     assert first == second == alone
     assert first[0] == lists(DataLoader(Synthetic(), 4))
     assert len(set(np.ravel(first[1]))) == 32
+
+
+class Noise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, _):
+        return torch.rand((), generator=self.generator)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Recorded(Noise(), 8), lambda: Recorded(Subset(Synthetic(), range(8)).__getitem__, 8)]
+)
+def test_a_generator_is_found_in_a_transform_or_an_inner_dataset(make):
+    for batches in on_ranks(2, lambda _: lists(new_run().batches(DataLoader(make(), 4)))):
+        assert batches == lists(DataLoader(make(), 4))
 
 
 @pytest.mark.parametrize("wrap", [lambda rows: DataLoader(rows, 4), lambda rows: rows])

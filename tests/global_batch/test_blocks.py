@@ -7,6 +7,7 @@ import functools
 import logging
 import random
 import re
+import types
 
 import numpy as np
 import pytest
@@ -37,6 +38,8 @@ class Middle(nn.Module):
         self.body, self.calls = body, 0
         self.before, self.after = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.cell, self.centring = nn.GRUCell(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.centring.forward = types.MethodType(lambda layer, x: x - x.mean(0) + layer.bias, self.centring)
         self.gate = nn.Parameter(torch.zeros(()))
         self.table = nn.Parameter(torch.zeros(8, WIDTH))
         self.register_buffer("seen", torch.zeros(WIDTH))
@@ -152,6 +155,12 @@ NOT_LOCAL = {
     "a bound that is all the rows at first": lambda self, x: torch.cat(
         [x[: (n := 3 if self.is_late else 6)].sin(), x[n:]]
     ),
+    "a branch on a later shape": lambda self, x: x.sin() if 2 * x.shape[0] > 13 else x,
+    "a branch on a later remainder": lambda self, x: x.sin() if x.size(0) % 8 == 7 else x,
+    "a factor of the shape": lambda self, x: x + self.gate * (x / x.shape[0]),
+    "a layer with another forward": lambda self, x: self.centring(x),
+    "a state for each row in a child": lambda self, x: self.cell(x, self.table[: x.shape[0]]),
+    "a fill at no index at first": lambda self, x: x.index_fill(0, INDICES[: self.is_late], 0),
     "pairs of rows": lambda self, x: (x[::2] - x[1:][::2].sum(0)).repeat_interleave(2, 0)[: len(x)],
     "weights that are equal at first": lambda self, x: x * (1 + self.is_late * TABLE)[: len(x), None],
     "an index that is empty at first": clearing,
@@ -474,6 +483,18 @@ def test_each_rank_draws_its_own_masks_and_the_script_s_generator_stays_shared(c
     assert first == second
     assert len(set(map(tuple, first[0]))) == 8
     assert 0.8 < torch.tensor(first[0]).mean() < 1.2
+
+
+def test_a_block_that_only_reshapes_by_the_rows_is_not_verified_for_each_number_of_them():
+    def script(_):
+        model = Middle(lambda self, x: x.view(x.shape[0] * 2, -1).tanh().view(x.size(0), -1))
+        with sw.distribute(model) as run:
+            for rows in (4, 6, 9):
+                model(run.split(torch.ones(rows, WIDTH)))
+
+    with logged("eager.local_blocks") as records:
+        on_threads(script)
+    assert ways_of(records) == [("the model", "local")] * 2
 
 
 def steady_step(comm, build):

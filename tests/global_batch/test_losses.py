@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed import all_reduce
 
 import shardwise as sw
 from shardwise._torch.autograd import dispatch_modes
@@ -280,13 +281,17 @@ def test_gathering_by_hand_is_refused_since_it_would_count_rows_twice():
         lambda run, y: run.gather(torch.tensor(y.tolist())),
         lambda run, y: run.comm.all_reduce(torch.tensor(len(y))),
         lambda run, y: run.comm.reduce(y.square().sum().detach()),
-        lambda run, y: torch.distributed.all_reduce(torch.tensor([y.sum().item(), len(y)])),
+        lambda run, y: all_reduce(torch.tensor([y.sum().item(), len(y)])),
     ],
     ids=["a count", "predictions", "a number", "a loss", "by torch"],
 )
 def test_what_has_all_the_rows_already_is_not_summed_or_gathered_again(again):
     def script(_):
-        with sw.distribute(model := small()) as run, pytest.raises(sw.UsageError, match="batch='local'"):
+        with (
+            sw.distribute(model := small()) as run,
+            sw.distribute(small()),
+            pytest.raises(sw.UsageError, match="batch='local'"),
+        ):
             again(run, model(next(iter(run.batches(torch.ones(4, 3), 4)))))
 
     on_threads(script)
@@ -308,10 +313,20 @@ def test_flags_means_and_each_rank_s_own_values_may_be_reduced():
     assert on_threads(script) == [[2, 12, 5, 4, 4]] * 2
 
 
+def test_a_script_that_validates_on_each_rank_s_own_rows_may_sum_their_counts():
+    def script(_):
+        with sw.distribute(model := small()) as run:
+            model(run.split(torch.ones(4, 3)))
+            all_reduce(count := torch.tensor(len(model(torch.ones(3, 3)))))
+            return count.item()
+
+    assert on_threads(script) == [6, 6]
+
+
 def scored(model, batch):
     x, mask = batch
     y = model(x)[..., 0]
-    metrics = {"rows": y[:, 0].mean(), "number": (y[:, 0] > 0).float().mean() * 100}
+    metrics = {"rows": y.mean(1).mean(), "number": (y[:, 0] > 0).float().mean() * 100}
     return sw.Loss((y.square() * mask).sum() / mask.sum(), metrics=metrics)
 
 
@@ -320,8 +335,8 @@ def scored(model, batch):
     [("zero3", 1), ("zero3", 2), pytest.param("tp=2", 1, marks=pytest.mark.slow)],
 )
 def test_an_evaluation_weights_each_mean_by_what_it_is_the_mean_of(strategy, micro_batches):
-    x = torch.randn(11, 5, 3, generator=torch.Generator().manual_seed(0))
-    mask = torch.arange(5) <= torch.arange(11)[:, None] // 2
+    x = torch.randn(9, 5, 3, generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(5) <= torch.arange(9)[:, None] // 2
 
     def script(_):
         torch.manual_seed(0)
@@ -333,6 +348,17 @@ def test_an_evaluation_weights_each_mean_by_what_it_is_the_mean_of(strategy, mic
     expected = scored(small(), (x, mask))
     expected = {name: each.item() for name, each in {"loss": expected.value, **expected.metrics}.items()}
     assert on_threads(script) == [pytest.approx(expected, rel=1e-5)] * 2
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [lambda y: y.sum() / 2 / len(y), lambda y: (y.sum(1) / 2).mean(), lambda y: -0.5 * y.sum() / len(y)],
+)
+def test_an_evaluation_follows_a_mean_however_it_is_written(mean):
+    x = torch.randn(9, 3, generator=torch.Generator().manual_seed(0))
+    with sw.distribute(model := small()) as run:
+        found = run.evaluate(lambda model, x: mean(model(x)), run.batches(x, 4))
+        torch.testing.assert_close(found, mean(model(x)))
 
 
 def test_each_rank_keeps_the_generator_that_makes_its_own_rows():
@@ -356,6 +382,8 @@ def under_local_sgd(build, loss_fn, plain_loop, **options):
                 (loss := value_of(loss_fn(model, batch))).backward()
             else:
                 loss = run.backward(loss_fn, batch)
+            if build is Net:  # A metric may mix the rows.
+                batch[0].cumsum(0)
             optimizer.step()
             assert not any(isinstance(mode, RowCheck) for mode in dispatch_modes())
             return loss.detach()

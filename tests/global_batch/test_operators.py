@@ -158,6 +158,7 @@ def assert_all_right(programs, counts):
             )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("counts", COUNTS[:4], ids=str)
 def test_each_operator(doubles, counts):

@@ -22,7 +22,7 @@ from shardwise.comm.staging import NOTHING, Staged, are_flat, as_bytes, to_bytes
 from shardwise.comm.transports import open_transports
 from shardwise.comm.transports.base import Disagreement, Transport
 from shardwise.comm.watchdog import SequencedCall, Watchdog, active, mismatch_error
-from shardwise.comm.world import CommGroup
+from shardwise.comm.world import CommGroup, World
 from shardwise.errors import CollectiveMismatch, UsageError
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Communicator:
         self.rank = group.rank
         self.world_size = group.size
         self.backend = backend
-        self._group, self.world = group, group.world
+        self._group, self._world = group, group.world
         self._host, self._accelerator = open_transports(group, backend)
         self.device = self._accelerator.device if self._accelerator else torch.device("cpu")
         self._prepared = functools.lru_cache(maxsize=1024)(self._host.prepare)
@@ -77,8 +77,8 @@ class Communicator:
 
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum", *, async_op: bool = False) -> Handle | None:
         call = calls.all_reduce(*_dtype_shape(tensor), op)
-        if self.world.before_sum and op == "sum":
-            self.world.before_sum(self, tensor)
+        if self._world.before_sum and op == "sum":
+            self._world.before_sum(self, tensor)
         return self._collective(call, tensor, tensor, async_op)
 
     def reduce(
@@ -86,8 +86,8 @@ class Communicator:
     ) -> Handle | None:
         """As `all_reduce`, but only the root's tensor changes."""
         call = calls.reduce(_dtype_shape(tensor), root, op, self.world_size)
-        if self.world.before_sum and op == "sum":
-            self.world.before_sum(self, tensor)
+        if self._world.before_sum and op == "sum":
+            self._world.before_sum(self, tensor)
         return self._collective(call, tensor, tensor, async_op)
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0, *, async_op: bool = False) -> Handle | None:
@@ -454,6 +454,10 @@ _Workers = dict[tuple[int, int], WorkerThread]
 _ENVELOPE_BYTES = 1024
 # A blocking send up to this size is copied and returns at once, so two ranks may both send first.
 _BUFFERED_BYTES = 1 << 16
+
+
+def world_of(comm: Communicator) -> World:
+    return comm._world
 
 
 class _PointToPoint:

@@ -451,7 +451,8 @@ def _workers_for(dataset: Any, threads: int | None, collator: Collator, comm: Co
         shares_process = comm.world_size > 1 and comm.backend == "threads"
         threads = 0 if watches and shares_process else _default_threads(dataset, collator)
     threads = threads if is_indexed else min(threads, 1)
-    return Workers(threads, collator.device, asked_for=asked_for, watches=watches, can_repeat=is_indexed)
+    own = reader.own_generators(dataset)
+    return Workers(threads, collator.device, own, asked_for=asked_for, watches=watches, can_repeat=is_indexed)
 
 
 def _default_threads(dataset: Any, collator: Collator) -> int:

@@ -106,7 +106,7 @@ class _TaskReader(Dataset[_Read]):
     _collate_fn: Collate
     _is_seeded: bool
     _draws: bool
-    _own: reader.OwnGenerators | None
+    _own: dict[rng.Generator, int] | None
 
     def __init__(self, loader: DataLoader[Any], *, is_seeded: bool) -> None:
         vars(self).update(_source=loader.dataset, _collate_fn=loader.collate_fn)
@@ -136,9 +136,7 @@ class _TaskReader(Dataset[_Read]):
             return Share(0, samples=[])
         watches = not self._is_seeded and reader.may_draw(self._source)
         with user_code_lock if watches else nullcontext():
-            before = rng.RngSnapshot(
-                [*_global_generators(), *self._own_generators().found] if watches else ()
-            )
+            before = rng.RngSnapshot([*_global_generators(), *self._own_generators()] if watches else ())
             samples = self._read_samples(task, task.wanted)
             if before.moved():  # See [Note: draws while reading].
                 before.restore()
@@ -160,21 +158,17 @@ class _TaskReader(Dataset[_Read]):
         read_many = getattr(dataset, "__getitems__", None)
         if not self._is_seeded:
             return read_many(indices) if read_many else [dataset[index] for index in indices]
-        own = self._own_generators()
-        with GlobalSeeding(task.key) as seeding:
-            if read_many and not (self._draws or own.found):
+        with GlobalSeeding(task.key, self._own_generators()) as seeding:
+            if read_many and not self._draws:
                 samples = seeding.call(places.start, read_many, indices)
                 if not (seeding.drew and isinstance(samples, list)):
                     return samples
                 vars(self)["_draws"] = True
-            return [
-                seeding.call(at, own.call, (task.key, at), dataset.__getitem__, task.indices[at])
-                for at in places
-            ]
+            return [seeding.call(place, dataset.__getitem__, task.indices[place]) for place in places]
 
-    def _own_generators(self) -> reader.OwnGenerators:
+    def _own_generators(self) -> dict[rng.Generator, int]:
         """They are looked for late, since a `worker_init_fn` may make them."""
-        own = vars(self)["_own"] = self._own or reader.OwnGenerators(self._source)
+        own = vars(self)["_own"] = reader.own_generators(self._source) if self._own is None else self._own
         return own
 
 

@@ -1,6 +1,5 @@
 """The base class of our readers, and what the loader can tell about any dataset from its type."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple, cast
@@ -17,7 +16,7 @@ from torch.utils.data import (
 )
 
 from shardwise._utils import rng
-from shardwise._utils.references import reachable
+from shardwise._utils.references import reachable_from_dataset
 from shardwise.data.collate import Collate
 from shardwise.data.image_transform import ImageTransform
 from shardwise.errors import UsageError
@@ -106,25 +105,13 @@ def fast_path_of(dataset: Any) -> FastPath | None:
     return dataset.fast_path() if _is_ours(dataset) else None
 
 
-class OwnGenerators:
-    """The random generators that a dataset holds. Every rank has a copy in the same state, so the ranks would
-    draw the same numbers for different samples."""
+def own_generators(dataset: Any) -> dict[rng.Generator, int]:
+    """The random generators that a dataset holds, each with a digest of its state.
 
-    def __init__(self, dataset: Any) -> None:
-        parts = [part for part in _parts(dataset) if type(part) not in _IN_MEMORY]
-        roots = [*parts, *_transforms(dataset), *(getattr(type(part), "__getitem__", None) for part in parts)]
-        self.found = [each for each in reachable(roots) if rng.is_generator(each) and not rng.is_global(each)]
-        self._seeds = list(map(rng.digest, self.found))
-        self._lock = threading.Lock()
-
-    def call(self, key: object, function: Callable[..., Any], *args: Any) -> Any:
-        """Seeds each by `key` and by the state that it first had, and puts its state back afterwards."""
-        if not self.found:
-            return function(*args)
-        with self._lock, rng.fork(self.found):
-            for each, seed in zip(self.found, self._seeds, strict=True):
-                rng.seed_all([each], rng.seed_from(f"{key} {seed}"))
-            return function(*args)
+    Every rank has a copy in the same state, so the ranks would draw the same numbers for different samples.
+    """
+    objects = reachable_from_dataset(dataset) if is_indexed(dataset) and runs_users_code(dataset) else ()
+    return {each: rng.digest(each) for each in objects if rng.is_generator(each) and not rng.is_global(each)}
 
 
 def samplers_of(dataset: Any) -> list[Any]:

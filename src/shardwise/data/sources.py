@@ -173,8 +173,7 @@ class IndexedSource(BatchSource):
         self.finish = fast_path.finish if fast_path else None
         self._read_batch = fast_path.read_batch if fast_path else None
         self._may_draw, is_ours = reader.may_draw(dataset), reader.is_thread_safe(dataset)
-        self._own = reader.OwnGenerators(dataset)
-        self._read_many = None if is_ours or self._own.found else getattr(dataset, "__getitems__", None)
+        self._read_many = None if is_ours else getattr(dataset, "__getitems__", None)
         self._lock = contextlib.nullcontext() if is_ours else self.collator.lock
 
     def steps(self, epoch: int, position: Position, ahead: int) -> Generator[LoadedStep, None, None]:
@@ -218,7 +217,8 @@ class IndexedSource(BatchSource):
         return loaded
 
     def _read_all(self, epoch: int, step: int) -> Share:
-        share: Share = self._load_part(epoch, step, GlobalSeeding((self.key, epoch)), is_whole=True).batch
+        seeding = GlobalSeeding((self.key, epoch), self.workers.own_generators)
+        share: Share = self._load_part(epoch, step, seeding, is_whole=True).batch
         return share
 
     @reading_samples()
@@ -235,13 +235,13 @@ class IndexedSource(BatchSource):
         if collator.is_global and not (indices or self.skips):
             return LoadedStep(Share(0, samples=[]), len(positions), after)
 
-        samples, errors = self._read(epoch, indices, seeding)
+        samples, errors = self._read(indices, seeding)
         skipped = [error for at, error in errors.items() if wanted[at] - positions.start in own]
         is_empty = not samples
         # Any sample shows what an empty batch looks like. If there is none, the step is passed over.
         for position in positions if is_empty else ():
             if position not in wanted:
-                samples, _ = self._read(epoch, self._indices(epoch, range(position, position + 1)), seeding)
+                samples, _ = self._read(self._indices(epoch, range(position, position + 1)), seeding)
             if samples:
                 break
         batch = None
@@ -252,16 +252,13 @@ class IndexedSource(BatchSource):
             batch = collator.own_part(samples, seeding, wanted.start, empty=is_empty, default=self.finish)
         return LoadedStep(batch, len(positions) - len(errors), after, skipped)
 
-    def _read(
-        self, epoch: int, indices: list[int], seeding: Seeding
-    ) -> tuple[list[Any], dict[int, DataError]]:
+    def _read(self, indices: list[int], seeding: Seeding) -> tuple[list[Any], dict[int, DataError]]:
         """The samples that can be read, and the errors of the rest by their places in `indices`."""
         with self._lock, seeding if self._may_draw else contextlib.nullcontext():
             if indices and (samples := self._read_at_once(indices, seeding)):
                 return samples, {}
-            samples, errors = [], {}
+            samples, errors, read = [], {}, self._read_one
             for at, index in enumerate(indices):
-                read = functools.partial(self._own.call, (self.key, epoch, index), self._read_one)
                 try:
                     samples.append(seeding.call(index, read, index) if self._may_draw else read(index))
                 except Exception as error:

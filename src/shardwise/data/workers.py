@@ -24,7 +24,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
@@ -69,11 +69,11 @@ class _UnseededDraw(BaseException):
 
 
 class _GlobalStates:
-    """NumPy's and Python's global generators as they are now, and the seed of torch's."""
+    """NumPy's and Python's global generators and the dataset's own as they are, and the seed of torch's."""
 
-    def __init__(self) -> None:
+    def __init__(self, own: Iterable[rng.Generator]) -> None:
         with _global_rng_lock:
-            self._others = rng.RngSnapshot(rng.PYTHON_AND_NUMPY)
+            self._others = rng.RngSnapshot([*rng.PYTHON_AND_NUMPY, *own])
             self._torch_seed = rng.cpu_generator().initial_seed()
 
     def have_moved(self) -> bool:
@@ -127,17 +127,18 @@ class Seeding(TorchFunctionMode):
 
 
 class GlobalSeeding(Seeding):
-    """A context for the script's thread, in which `call` seeds all the global generators."""
+    """A context for the script's thread, in which `call` seeds the global generators and the dataset's."""
 
-    def __init__(self, key: object) -> None:
+    def __init__(self, key: object, own: Mapping[rng.Generator, int] | None = None) -> None:
         super().__init__(key)
+        self._own = own or {}
         self.needed = False
         """Whether any call used them in a way that would not work on a background thread."""
         self._generator = rng.cpu_generator()
 
     def __enter__(self) -> Self:
         _global_rng_lock.acquire()
-        self._saved = rng.RngSnapshot([self._generator, *rng.PYTHON_AND_NUMPY])
+        self._saved = rng.RngSnapshot([self._generator, *rng.PYTHON_AND_NUMPY, *self._own])
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
@@ -151,9 +152,11 @@ class GlobalSeeding(Seeding):
         self._generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed >> 32)  # torch takes the low half, and has the same algorithm.
+        for generator, digest in self._own.items():
+            rng.seed_all([generator], seed=rng.seed_from(f"{seed} {digest}"))
         if self.needed:
             return function(*args)
-        others = rng.RngSnapshot(rng.PYTHON_AND_NUMPY)
+        others = rng.RngSnapshot([*rng.PYTHON_AND_NUMPY, *self._own])
         self._expected = rng.RngSnapshot([self._generator])
         try:
             return function(*args)
@@ -260,13 +263,22 @@ class Workers:
     """The first batch is read on the script's thread. It shows whether the others must be, too.
 
     Args:
+        own_generators: The dataset's, which are treated as NumPy's global one is.
         watches: Whether the tasks run the user's code, which may use a global generator.
         can_repeat: Whether a task may run twice. A stream's may not.
     """
 
     def __init__(
-        self, threads: int, device: torch.device, *, asked_for: bool, watches: bool, can_repeat: bool
+        self,
+        threads: int,
+        device: torch.device,
+        own_generators: Mapping[rng.Generator, int],
+        *,
+        asked_for: bool,
+        watches: bool,
+        can_repeat: bool,
     ) -> None:
+        self.own_generators = own_generators
         self._threads, self._device, self._asked_for = threads, device, asked_for
         self._watches, self._can_repeat = watches, can_repeat
         self._inline_batches = 1  # How many more batches are read on the script's thread.
@@ -288,7 +300,7 @@ class Workers:
                 return
 
     def _run_inline(self, task: Task[T], key: object, seeding: GlobalSeeding | None = None) -> T:
-        seeding = seeding or GlobalSeeding(key)
+        seeding = seeding or GlobalSeeding(key, self.own_generators)
         result = task(seeding)
         self._inline_batches = max(0, self._inline_batches - 1)
         if seeding.needed and self._is_unexplained:
@@ -307,7 +319,11 @@ class Workers:
     def _yield_watching(self, ready: list[T]) -> Iterator[T]:
         """With no thread running, a generator that moves meanwhile is the script's doing."""
         while ready:
-            states = _GlobalStates() if self._watches and (self._threads or self._thread_drew) else None
+            states = (
+                _GlobalStates(self.own_generators)
+                if self._watches and (self._threads or self._thread_drew)
+                else None
+            )
             yield ready.pop(0)
             if states and states.have_moved():
                 self._note_draw_by_script()
@@ -316,7 +332,7 @@ class Workers:
         self, ready: list[T], tasks: Iterator[Task[T]], key: object, ahead: int
     ) -> Generator[T, None, bool]:
         """Returns whether the threads had to stop before the last task."""
-        states = _GlobalStates() if self._watches else None
+        states = _GlobalStates(self.own_generators) if self._watches else None
         pool = _DaemonPool(self._threads, functools.partial(_prepare_thread, self._device))
         started = ((task, pool.submit(functools.partial(task, Seeding(key)))) for task in tasks)
         try:
@@ -352,7 +368,7 @@ class Workers:
     def _repeat(self, tasks: list[Task[T]], key: object, states: _GlobalStates | None) -> Iterator[T]:
         """Reads all of them before the script goes on, so that it finds its generators as it left them."""
         ready, failure = [], None
-        seedings = [GlobalSeeding(key) for _ in tasks]
+        seedings = [GlobalSeeding(key, self.own_generators) for _ in tasks]
         for task, seeding in zip(tasks, seedings, strict=True):
             try:
                 ready.append(self._run_inline(task, key, seeding))

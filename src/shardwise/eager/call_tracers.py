@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered
 from shardwise._torch.tree import leaves
-from shardwise.eager.row_positions import RowPositions
+from shardwise.eager.row_positions import RowCount, RowPositions
 from shardwise.engine.batch_group import Crossing, watched
 from shardwise.engine.batch_tensor import BatchTensor, is_whole
 from shardwise.layout import ShardSpec
@@ -106,10 +106,10 @@ def _caller() -> FrameType:
 
 
 def _coarse(value: Any, most: int) -> Any:
-    if type(value) in (int, bool):
+    if type(value) in (int, bool, RowCount):
         return max(-most, min(int(value), most))
     if type(value) in (tuple, list) and len(value) < _SMALL:
-        return tuple([_coarse(each, most) for each in value if type(each) is int])
+        return tuple([_coarse(each, most) for each in value if type(each) in (int, RowCount)])
     return repr(value) if type(value) is float else None
 
 
@@ -121,7 +121,9 @@ def _digest(code: CodeType, offset: int, name: str, numbers: tuple[Any, ...]) ->
 
 def _numbers(name: str, arguments: Iterable[Any]) -> set[tuple[int, str]]:
     """Those with which a call computes. One that follows `len(x)` is another on local rows."""
-    numbers = (each for each in arguments if type(each) in (int, float)) if _is_arithmetic(name) else ()
+    numbers = (
+        (each for each in arguments if type(each) in (int, float, RowCount)) if _is_arithmetic(name) else ()
+    )
     return {(_place(name), repr(each)) for each in numbers}
 
 
@@ -182,7 +184,8 @@ class Tracer:
     def call(self, name: str, site: int, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def read_size(self, site: int, tensor: Tensor) -> None:
+    def read_size(self, name: str, site: int, args: Any, size: Any) -> Any:
+        """Returns what the module is to get for `size`."""
         raise NotImplementedError
 
     def crossed(self, crossing: Crossing, is_costly: bool) -> None:
@@ -220,8 +223,7 @@ class _Mode(TorchFunctionMode):
         if tracer is None or (name := _name_of(func)) in _METADATA:
             return func(*args, **kwargs or {})
         if name in _READS_SIZES:
-            tracer.read_size(_place(name), args[0])
-            return func(*args, **kwargs or {})
+            return tracer.read_size(name, _place(name), args, func(*args, **kwargs or {}))
         site = _site(name, (*args, *kwargs.values()) if kwargs else args)
         return tracer.call(name, site, func, args, kwargs or {})
 
@@ -271,10 +273,11 @@ class Guard(Tracer):
                 self._made[id(tensor)] = weakref.ref(tensor), site
         return result
 
-    def read_size(self, site: int, tensor: Tensor) -> None:
+    def read_size(self, name: str, site: int, args: Any, size: Any) -> Any:
         if self._known is not None and site not in self._known:
             self._stop()
         self.sites.add(site)
+        return size
 
     def crossed(self, crossing: Crossing, is_costly: bool) -> None:
         self._stop()
@@ -314,8 +317,6 @@ class Observer(Tracer):
         to itself, so only the results' values can tell."""
         self.has_cut = False
         """Whether a plain tensor whose rows may differ was taken to have an entry for each row."""
-        self.reads_length = False
-        """Whether Python may have read the number of rows, on which it can branch unseen."""
         self.deciding: set[int] = set()
         """The sites at which Python branches on a count over all the rows."""
         self.was_stopped = False
@@ -364,8 +365,20 @@ class Observer(Tracer):
         self._has_counted = False
         return result
 
-    def read_size(self, site: int, tensor: Tensor) -> None:
-        self.reads_length |= isinstance(tensor, BatchTensor)
+    def read_size(self, name: str, site: int, args: Any, size: Any) -> Any:
+        return self._positions.followed_size(name, args, size) if isinstance(args[0], BatchTensor) else size
+
+    @property
+    def reads_length(self) -> bool:
+        """Whether Python may have branched on the number of rows."""
+        return self._positions.decisions.is_set()
+
+    def note_length_read(self) -> None:
+        self._positions.decisions.set()
+
+    def note_split(self, tensors: Iterable[Tensor]) -> None:
+        """A local block has taken its own rows of those that are plain."""
+        self.has_cut |= any(map(self._positions.may_differ, tensors))
 
     def crossed(self, crossing: Crossing, is_costly: bool) -> None:
         if self._name.strip("_") in _SCATTERS:  # They sum each rank's terms, but most of those are zero.
@@ -419,7 +432,7 @@ def _truncates(tensor: Tensor, index: Any) -> bool:
     """As in `chosen[:capacity]`. A bound that was not read from the rows may begin to bite at any step."""
     first = index[0] if isinstance(index, tuple) and index else index
     is_selection = isinstance(tensor, BatchTensor) and is_whole(tensor) and not tensor.is_floating_point()
-    return is_selection and isinstance(first, slice) and type(first.stop) is int and first.stop > 0
+    return is_selection and isinstance(first, slice) and isinstance(first.stop, int) and first.stop > 0
 
 
 def _only_decides(name: str, operands: list[Tensor]) -> bool:

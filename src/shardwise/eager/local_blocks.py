@@ -13,8 +13,8 @@ If a kernel fails that test, every rank runs the module on all the rows.
 [Note: guarding] A local block's later calls are watched by a `Guard`, and the ranks then compare what they
 saw. If the call sites and branches of all ranks together are not a combination that has been verified, all
 undo the run and verify the module again. A compiled block hides its calls, so there a new graph does that.
-A branch on `len(x)` would go by the local length, so a path that reads a size is verified again for each
-new number of rows.
+A branch on `len(x)` would go by the local length, so a path that may branch on the number of rows is
+verified again for each new number.
 
 [Note: dropout] A block that has dropout draws one seed from the script's generator, and its masks from a
 stream made of that seed and the rank. So the ranks' generators stay equal, and a checkpoint that restores
@@ -104,7 +104,7 @@ class Verified:
     storing_sites: set[int] = field(default_factory=set)
     """Those whose results outlive the call, such as a cached table. They do not depend on the rows."""
     paths: dict[int | None, set[frozenset[int]]] = field(default_factory=dict)
-    """By the number of rows for which they hold. Those that read no size are under None."""
+    """By the number of rows for which they hold. Those that hold for any are under None."""
 
     @property
     def reads_length(self) -> bool:
@@ -136,6 +136,7 @@ class Block:
         self._hooked = self.modules if is_compiled else self.modules[1:]
         self.ways: dict[Hashable, Verified | Fallback] = {}
         """By the signature of the call."""
+        self.has_run = False
         self.compiler: Compiler | None = None
         """That of a compiled module around it, which is no local block itself."""
 
@@ -148,13 +149,14 @@ class Block:
         modes = tuple([each.training for each in self.modules])
         return call.signature, modes, self.has_hooks, self._has_own_parameters
 
-    def is_row_wise(self, call: ModuleCall) -> bool:
+    def is_row_wise(self, call: ModuleCall, forward: Forward) -> bool:
         """Whether it is a stock layer with weights of its own, which treats these rows alone."""
         leading = _ROW_WISE.get(type(self.module))
         if leading is None or len(call.tensors) > 1 or not self._has_own_parameters:
             return False
-        is_stock = not any(isinstance(each, Tensor) for each in vars(self.module).values())
-        return is_stock and call.rows.dim < leading(self.module, call.tensors[0].ndim)
+        is_stock = inspect.ismethod(forward) and forward.__func__ is type(self.module).forward
+        has_others = any(isinstance(each, Tensor) for each in vars(self.module).values())
+        return is_stock and not has_others and call.rows.dim < leading(self.module, call.tensors[0].ndim)
 
     @property
     def _has_own_parameters(self) -> bool:
@@ -247,7 +249,9 @@ class LocalBlocks:
                 outer.know(call.made)
                 if isinstance(way, Verified):
                     outer.has_dropout |= way.has_dropout
-                    outer.reads_length |= way.reads_length
+                    if way.reads_length:
+                        outer.note_length_read()
+                    outer.note_split(call.tensors if way.splits_plain_rows else ())
                     outer.deciding |= way.deciding
                 elif (
                     way and call.rows.length > 1
@@ -265,7 +269,10 @@ class LocalBlocks:
             return call.on_whole(forwards.fast, None), Fallback.GATHERED
         if autograd.caches_operators():
             return call.as_given(forwards.eager), Fallback.GLOBAL
-        if inspect.ismethod(forwards.fast) and block.is_row_wise(call):
+        if block.is_row_wise(call, forwards.fast):
+            if not block.has_run:  # Ranks that call different layers are named.
+                self.agree(block)
+                block.has_run = True
             return call.row_wise(forwards.fast), None
         way = block.ways.get(signature := block.signature(call))
         if way is Fallback.GATHERED:

@@ -2,7 +2,7 @@
 
 It follows the rows of one step's plain tensors through the sharding rules, as though they lay on two ranks.
 It changes no value, and loses track of them at an operator that has no rule. In a plain loop it is on from a
-batch of `run.batches` until the optimizer's step.
+batch of `run.batches` until the optimizer's step. A metric that is computed without gradients passes.
 """
 
 from typing import Any
@@ -57,7 +57,9 @@ class RowCheck(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if not self._placements or in_backward():
+        if in_backward():  # What follows cannot be part of the loss.
+            self._placements.clear()
+        if not (self._placements and torch.is_grad_enabled()):
             return result
         arguments, tensors = frozen_arguments(op, args, kwargs or {})
         given = [self._placements.get(each) for each in tensors]

@@ -4,7 +4,8 @@ On local rows each rank would count from its own first. Comparing results does n
 the rows or the weights are equal, as may be so at first. So this goes by how values are made.
 """
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -26,15 +27,68 @@ _CUTS = {"narrow": 1, "select": 1, "unbind": 1, "chunk": 2, "split": 2, "tensor_
 _ALL = slice(None)
 
 
+class RowCount(int):
+    """A size that follows the number of rows. It reports any use that may choose a branch.
+
+    Sums and products stay such sizes. Zero and one need no report, since a call's signature covers those.
+    """
+
+    _decisions: threading.Event
+
+    @classmethod
+    def of(cls, value: int, decisions: threading.Event) -> "RowCount":
+        size = cls(value)
+        size._decisions = decisions
+        return size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+def _followed(name: str) -> Callable[..., Any]:
+    stock = getattr(int, name)
+
+    def method(size: RowCount, *others: Any) -> Any:
+        result, kind = stock(size, *others), name.strip("_")
+        if type(result) is int and kind.removeprefix("r") in ("add", "sub", "mul"):
+            return RowCount.of(result, size._decisions)
+        is_alike = kind in ("eq", "ne") and type(others[0]) is RowCount
+        if result is not NotImplemented and not is_alike and not (kind in _COMPARES and others[0] in (0, 1)):
+            size._decisions.set()
+        return result
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "divmod", "pow", "and", "rshift"):
+    setattr(RowCount, f"__{_name}__", _followed(f"__{_name}__"))
+    setattr(RowCount, f"__r{_name}__", _followed(f"__r{_name}__"))
+for _name in (*_COMPARES, "hash", "float"):
+    setattr(RowCount, f"__{_name}__", _followed(f"__{_name}__"))
+
+
 class RowPositions:
-    """Follows the plain tensors of one run on global tensors."""
+    """Follows the sizes and the plain tensors of one run on global tensors."""
 
     def __init__(self, arguments: Iterable[Tensor]) -> None:
         self._lengths = {spec.length for spec in map(shard_spec, arguments) if spec}
+        self.decisions = threading.Event()
+        """Is set once Python may have branched on the number of rows."""
         self._uniform = WeakIdKeyDictionary()
         """Those whose rows are equal by the way that they were made, such as `zeros(len(x), width)`."""
         self._numbers = WeakIdKeyDictionary()
         """`arange(len(x))`, and views of it."""
+
+    def followed_size(self, name: str, args: Any, size: Any) -> Any:
+        """A global tensor's size, with a `RowCount` for the rows. Python makes `len` a plain number."""
+        if name == "__len__" or (spec := shard_spec(args[0])) is None:
+            self.decisions.set()
+            return size
+        if isinstance(size, torch.Size):
+            own = RowCount.of(spec.length, self.decisions)
+            return torch.Size([own if dim == spec.dim else each for dim, each in enumerate(size)])
+        is_other = name == "size" and len(args) > 1 and args[1] % args[0].ndim != spec.dim
+        return size if is_other else RowCount.of(size, self.decisions)
 
     def are_used_by(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         """Whether a call picks rows by their positions."""
@@ -47,9 +101,14 @@ class RowPositions:
         if name in _CUTS:
             dim = args[_CUTS[name]] if len(args) > _CUTS[name] else kwargs.get("dim", 0)
             return type(dim) is int and dim % args[0].ndim == spec.dim
-        if name not in ("getitem", "setitem"):
+        if name in ("getitem", "setitem"):
+            index = _index_of(spec.dim, args[0].ndim, args[1])
+        elif name.startswith(("index_", "scatter", "gather")):
+            given = dict(zip(("dim", "index"), args[1:], strict=False)) | kwargs
+            dim, index = given.get("dim"), given.get("index")
+            index = index if type(dim) is int and dim % args[0].ndim == spec.dim else _ALL
+        else:
             return False
-        index = _index_of(spec.dim, args[0].ndim, args[1])
         if isinstance(index, Tensor):  # One that was computed from the rows is global.
             return not (isinstance(index, BatchTensor) or index.dtype == torch.bool or index in self._numbers)
         return not (isinstance(index, slice) and index == _ALL)

@@ -17,6 +17,7 @@ from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise.data.rows import BatchSplit
 from shardwise.engine.batch_tensor import gather_buffers
+from shardwise.engine.double_counting import DoubleCountCheck
 from shardwise.errors import UsageError
 from shardwise.state.dtensor import DTensorSharding
 from shardwise.state.model_checks import check_unwrapped
@@ -146,6 +147,7 @@ class Engine(abc.ABC):
         """Rises, alike on all ranks, when the script is given gradients that were not summed over them."""
         self.has_global_batches = False
         """Whether the script has made one, so that a buffer may have been set from it."""
+        self.double_counts = DoubleCountCheck(state.axes.everyone)
         self.owner: object = None
 
         weak = weakref.ref(self)  # A copy of a weight must not keep the run alive.
@@ -192,6 +194,7 @@ class Engine(abc.ABC):
 
     def close(self) -> None:
         self.guard.closed = True
+        self.double_counts.close()
 
     @contextlib.contextmanager
     def entering(self, training_state: TrainingState) -> Iterator[None]:

@@ -15,7 +15,6 @@ from shardwise.data.rows import BatchSplit, cut_rows, fields_of, has_rows, map_f
 from shardwise.engine.base import Engine
 from shardwise.engine.batch_group import BatchGroup, Crossing, report_crossing
 from shardwise.engine.batch_tensor import BatchTensor, from_whole, global_tensors, row_spec, to_local
-from shardwise.engine.double_counting import BatchUsage
 from shardwise.engine.global_batch import GlobalBatch, checksum
 from shardwise.engine.rng import agree_on_generators
 from shardwise.errors import UsageError
@@ -37,7 +36,6 @@ class BatchSplitter:
         self._is_plain = self.group.parts == 1 and not has_micro_batches
         self._samples = WeakIdKeyDictionary()
         self._has_whole_fields = False
-        self.usage = BatchUsage()
 
     def is_global(self, batch: Any) -> bool:
         """Every rank must call it.
@@ -92,7 +90,7 @@ class BatchSplitter:
         self.begin(caller)
         if global_tensors(batch):
             raise UsageError("run.join takes a rank's own rows, and these are global already. Leave it out.")
-        self.usage.has_own_rows |= caller != "run.batches"
+        self._engine.double_counts.has_own_rows |= caller != "run.batches"
         if self.group.parts == 1:
             return None if _is_empty(batch) else self.split(batch, caller)
         try:
@@ -106,7 +104,7 @@ class BatchSplitter:
 
     def local(self, value: Any) -> Any:
         report_crossing(Crossing.SUM)  # A module that takes the batch apart itself needs global tensors.
-        self.usage.has_own_rows = True
+        self._engine.double_counts.has_own_rows = True
         return value if self._is_plain else local_rows(value, self.group)
 
     def begin(self, caller: str) -> None:
@@ -119,7 +117,8 @@ class BatchSplitter:
         report_crossing(Crossing.SUM)
         self._engine.wait_for_all()
         self._engine.last_split = BatchSplit()
-        self._engine.has_global_batches = self.usage.has_global_batches = True
+        self._engine.has_global_batches = True
+        self._engine.double_counts.note_global_batch()
 
     def _split(self, batch: Any, samples: int | None, remedy: str) -> Any:
         """A batch that every rank holds whole. Its values are the same however a field is split."""

@@ -5,11 +5,10 @@ equal on all ranks, in a script that has had only global batches.
 """
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from types import FrameType
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -18,52 +17,56 @@ from torch import Tensor
 from shardwise._utils.wording import user_line
 from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.calls import describe
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, world_of
 from shardwise.comm.world import current_world, has_joined
 from shardwise.engine.batch_group import PER_RANK_REMEDY
 from shardwise.engine.global_batch import checksum
 from shardwise.errors import UsageError
 
-_OWN_SUMS = ("shardwise", "torch")
+_OWN_SUMS = ("shardwise", "torch", "")
 """The packages whose sums are not checked."""
-
-
-@dataclass
-class BatchUsage:
-    """What a script has done with one run."""
-
-    has_global_batches: bool = False
-    has_own_rows: bool = False
-    """Whether it has also handled this rank's rows, from which equal values may come."""
+_ON_THE_WAY = (
+    __name__,
+    Communicator.__module__,
+    "torch.distributed.distributed_c10d",
+    "torch.distributed.c10d_logger",
+)
+"""The modules between the script's call and the check."""
 
 
 class DoubleCountCheck:
-    """That of the newest run checks the script's `all_reduce` and `reduce`, ours and torch's."""
+    """That of the run which last made a global batch checks `all_reduce` and `reduce`, ours and torch's."""
 
-    def __init__(self, usage: BatchUsage, comm: Communicator) -> None:
-        self._usage, self._comm = usage, comm
+    def __init__(self, comm: Communicator) -> None:
+        self.has_own_rows = False
+        """Whether the script has also handled this rank's rows, from which equal values may come."""
+        self._comm, self._has_global_batches = comm, False
         self._per_rank_lines: set[str] = set()
         """Where the ranks' values have differed before, so that equal ones are a coincidence."""
-        if comm.world_size > 1:
-            _check_torch_sums()
-            comm.world.before_sum = self._before_sum
+        world_of(comm).before_sum = None
+
+    def note_global_batch(self) -> None:
+        self._has_global_batches = True
+        if self._comm.world_size > 1:
+            world_of(self._comm).before_sum = self._before_sum
+            if dist.is_initialized():
+                _check_sums_of(cast(Any, type(dist.group.WORLD)))
 
     def check_gather(self, tensor: Tensor, wait_for_all: Callable[[], None]) -> None:
         """Scalars pass, since their mean is right either way."""
-        if self._usage.has_global_batches and self._comm.world_size > 1:
+        if self._has_global_batches and self._comm.world_size > 1:
             wait_for_all()
             self._check(
                 self._comm, tensor if tensor.numel() > 1 else None, "run.gather", "Leave the call out."
             )
 
     def close(self) -> None:
-        if self._comm.world.before_sum == self._before_sum:
-            self._comm.world.before_sum = None
+        if world_of(self._comm).before_sum == self._before_sum:
+            world_of(self._comm).before_sum = None
 
     def _before_sum(self, comm: Communicator | None, tensor: Tensor) -> None:
         """Zeros and ones pass, since they are most likely flags."""
-        package = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
-        if package in _OWN_SUMS or not self._usage.has_global_batches or type(tensor) is not Tensor:
+        if _calling_package() in _OWN_SUMS or type(tensor) is not Tensor:
             return
         if (comm := comm or self._comm).world_size > 1:
             may_count = tensor.layout is torch.strided and bool(((tensor != 0) & (tensor != 1)).any())
@@ -72,7 +75,7 @@ class DoubleCountCheck:
 
     def _check(self, comm: Communicator, tensor: Tensor | None, what: str, remedy: str) -> None:
         line = user_line()
-        is_per_rank = self._usage.has_own_rows or line in self._per_rank_lines
+        is_per_rank = self.has_own_rows or line in self._per_rank_lines
         digest = None if tensor is None else f"{describe(tensor.dtype, tensor.shape)} {checksum(tensor)}"
         digests, per_rank = zip(*comm.exchange([digest, is_per_rank], what.lower()), strict=True)
         if any(per_rank):
@@ -86,23 +89,27 @@ class DoubleCountCheck:
             )
 
 
+def _calling_package() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") in _ON_THE_WAY:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0] if frame else ""
+
+
 @functools.cache
-def _check_torch_sums() -> None:
+def _check_sums_of(process_group: type) -> None:
     """Torch has no hook before a collective on a plain tensor."""
-    vars(dist).update(all_reduce=_checked(dist.all_reduce), reduce=_checked(dist.reduce))
+    for name in ("allreduce", "reduce"):
+        setattr(process_group, name, _checked(getattr(process_group, name)))
 
 
 def _checked(stock: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(stock)
-
     @functools.wraps(stock)
-    def reduce(*args: Any, **kwargs: Any) -> Any:
-        is_watched = not torch.compiler.is_compiling() and has_joined()
-        if is_watched and (before_sum := current_world(DEFAULT_TIMEOUT).before_sum):
-            given = signature.bind(*args, **kwargs).arguments
-            is_sum = given.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
-            if is_sum and given.get("group") in (None, dist.group.WORLD):
-                before_sum(None, given["tensor"])
-        return stock(*args, **kwargs)
+    def reduce(group: Any, *args: Any, **kwargs: Any) -> Any:
+        before_sum = current_world(DEFAULT_TIMEOUT).before_sum if has_joined() else None
+        is_sum = len(args) == 2 and getattr(args[1], "reduceOp", dist.ReduceOp.MAX) == dist.ReduceOp.SUM
+        if before_sum and is_sum and group is dist.group.WORLD and isinstance(args[0], list):
+            before_sum(None, args[0][0])
+        return stock(group, *args, **kwargs)
 
     return reduce

@@ -127,7 +127,7 @@ class MeanCounter(TargetCounter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sums: dict[int, Tensor] = {}
+        self._sums: dict[int, tuple[Tensor, float]] = {}
 
     def count_of(self, value: Tensor | float) -> float | None:
         return mean.targets if (mean := self._means.get(id(value))) else None
@@ -142,25 +142,37 @@ class MeanCounter(TargetCounter):
         if not isinstance(result, Tensor):
             return result
         self.summed |= self._unreduced and name == "sum" and result.is_floating_point()
-        if result.numel() == 1 and args and isinstance(args[0], Tensor):
-            if (count := self._count_behind(name, args, kwargs or {})) is not None:
-                self._means[id(result)] = Mean(result, count, ())
+        if not result.ndim and args and isinstance(args[0], Tensor):
+            if self._begins_mean(name, args, kwargs or {}):
+                self._means[id(result)] = Mean(result, args[0].numel(), ())
                 return result
-            if name == "sum" or (name in _CONVERSIONS and id(args[0]) in self._sums):
-                self._sums[id(result)] = result
+            if (divisor := self._divisor_after(name, args)) is not None:
+                self._sums[id(result)] = result, divisor
+                if name in _QUOTIENTS:
+                    self._means[id(result)] = Mean(result, divisor, ())
+                    return result
         self._follow(name, [*args, *(kwargs or {}).values()], result)
         return result
 
-    def _count_behind(self, name: str, args: Any, kwargs: dict[str, Any]) -> float | None:
-        """How many things a call takes the mean of, if it does."""
-        if id(args[0]) in self._means:
+    def _begins_mean(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        is_mean = name == "mean" or (
+            name in _ELEMENTWISE_LOSSES and kwargs.get("reduction", "mean") == "mean"
+        )
+        return is_mean and args[0].ndim > 0
+
+    def _divisor_after(self, name: str, args: Any) -> float | None:
+        """If a call gives sums that have been scaled, by what they have been divided in all."""
+        if name == "sum" and args[0].ndim:
+            return 1.0
+        if id(args[0]) not in self._sums:
             return None
-        if name == "mean" or (name in _ELEMENTWISE_LOSSES and kwargs.get("reduction", "mean") == "mean"):
-            return int(args[0].numel())
-        if name not in _QUOTIENTS or id(args[0]) not in self._sums or len(args) < 2:
-            return None
-        divisor = args[1]
-        return abs(float(divisor)) if not isinstance(divisor, Tensor) or is_whole(divisor) else None
+        divisor = self._sums[id(args[0])][1]
+        if name in _QUOTIENTS and len(args) > 1 and (not isinstance(args[1], Tensor) or is_whole(args[1])):
+            return divisor * abs(float(args[1]))
+        others = [self._sums.get(id(each), (None, None))[1] for each in args[1:] if isinstance(each, Tensor)]
+        if name in _SUMS:
+            return divisor if others == [divisor] else None
+        return divisor if name in _IDENTITIES or (name in _PRODUCTS and not others) else None
 
 
 def _counted_targets(target: Tensor, class_weights: Tensor | None, ignored: int | None) -> float:

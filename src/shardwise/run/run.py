@@ -22,7 +22,6 @@ from shardwise.eager.steps import EagerSteps
 from shardwise.engine.batch_assembly import BatchAssembler
 from shardwise.engine.batch_group import Crossing, report_crossing
 from shardwise.engine.batch_tensor import BatchTensor
-from shardwise.engine.double_counting import DoubleCountCheck
 from shardwise.engine.gather import join_rows
 from shardwise.engine.gathered import gathered, unsharded_model
 from shardwise.engine.loss import LossAccumulator, LossFn, check_function
@@ -103,7 +102,6 @@ class Run:
         self._meter = Meter(state, optimizers, plain_loops=isinstance(steps, EagerSteps))
         self._optimizer_hooks.after_step_listeners.append(self._meter.stepped)
         self._splitter = steps.splitter
-        self._double_counts = DoubleCountCheck(self._splitter.usage, self.comm)
         if isinstance(steps, EagerSteps):
             self._optimizer_hooks.before_step_listeners.append(lambda _: steps.end_row_check())
         if loss_scale and isinstance(engine, EagerEngine):
@@ -237,7 +235,7 @@ class Run:
             raise UsageError(
                 f"run.gather takes a tensor, not a {type(tensor).__name__}. Try run.comm.exchange."
             )
-        self._double_counts.check_gather(tensor, self._engine.wait_for_all)
+        self._engine.double_counts.check_gather(tensor, self._engine.wait_for_all)
         return join_rows(self.comm, tensor, self.device)
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
@@ -340,7 +338,6 @@ class Run:
             closing.callback(self.comm.__exit__, error_type)
             if isinstance(self._steps, EagerSteps):
                 closing.callback(self._steps.end_row_check)
-            closing.callback(self._double_counts.close)
             for part in (self._meter, self._optimizer_hooks, self._engine, self._stopper, self._saver):
                 closing.callback(part.close)
             if self._state.replica_sync:

@@ -84,6 +84,9 @@ def from_start(model, batch):
 UNPROVED = {
     "a mean times the rows": lambda m, b: errors(m, b).mean() * len(b[0]) + penalty(m),
     "pairs that are equal at first": lambda m, b: F.softplus(torch.sub(*from_start(m, b).chunk(2))).mean(),
+    "pairs of ids": lambda m, b: F.softplus(
+        torch.sub(*(from_start(m, [ids.float()]) for ids in (3 * b[0]).long().chunk(2)))
+    ).mean(),
     "a roll of rows that are equal at first": lambda m, b: (from_start(m, b).roll(1, 0) * b[1][:, 0]).mean(),
     "a total of a field without rows": lambda m, b: errors(m, b).sum() / b[2].sum(),
 }

@@ -17,6 +17,7 @@ from shardwise.rules.strategy import Strategy
 
 _COUNTING = ("arange", "linspace", "eye")  # these make a row's result depend on its position in the batch
 _ROUTING = ("arange", "histc", "_grouped_mm")
+_BY_POSITION = ("split", "slice", "select", "unbind", "flip", "roll", "cat", "unfold")
 _INDEXING = ("index", "gather", "scatter")  # and all whose names begin so
 
 
@@ -75,7 +76,8 @@ def only_routes(ir: StepIR, split: RowSplit) -> bool:
         if op.signature.rule is None or name in _ROUTING:
             return True
         if not name.startswith(_INDEXING):
-            return not any(each.dtype.is_floating_point for each in op.signature.tensors)
+            has_values = any(each.dtype.is_floating_point for each in op.signature.tensors)
+            return not (has_values or name.startswith(_BY_POSITION))
         indices = [each for each in op.operands[1:] if not ir.spec(each).dtype.is_floating_point]
         makers = ir.ancestors(indices[:1], everything).values()
         is_computed = any(each.role is Role.BATCH for each in makers)
