@@ -81,6 +81,7 @@ def test_the_same_layout_resumes_to_the_bit(crew, strategy, tmp_path):
     crew.run(compare)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A step was skipped")
 def test_the_loss_scale_resumes(tmp_path):
     course = Course(options={"precision": "fp16"})

@@ -71,8 +71,7 @@ class Fleet:
             time.sleep(0.05)
 
 
-@pytest.mark.sampled(1)
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("number", "strategy"), [(signal.SIGTERM, "auto"), (signal.SIGKILL, "zero3")])
 def test_a_job_grows_from_two_hosts_to_three_and_shrinks_again(shell, number, strategy):
     with network(3) as hosts:

@@ -66,7 +66,7 @@ def assert_says(result, status, *phrases):
         assert phrase in said
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_per_rank_batch_norm_is_caught(check):
     result = check("train(mlp(nn.BatchNorm1d(16)), batch_norm='local')", "--strategy", "ddp")
     assert_says(
@@ -394,7 +394,7 @@ def test_a_script_is_stopped_before_it_destroys_the_users_weights(check, tmp_pat
     assert (tmp_path / "out/log.txt").read_text() == "old"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_what_an_earlier_run_left_is_there_in_each_run_and_afterwards(check, tmp_path):
     script = """
         import os, shutil, safetensors.numpy
@@ -436,8 +436,7 @@ SCHEDULED = """
 """
 
 
-@pytest.mark.sampled(1)
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("rate", "scale", "status", "words"),
     [
@@ -462,7 +461,7 @@ def test_bad_usage_is_refused(tmp_path):
     assert_refused(execute(*CHECK, "-n", 1, "train.py", cwd=tmp_path), "not in the range")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_half_precision_passes_with_overflow_and_closures(check):
     script = """
         model, other = mlp(), mlp()

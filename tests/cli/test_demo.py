@@ -15,7 +15,7 @@ from shardwise.tools.demo import TinyGPT
 from tests.cli.commands import SHARDWISE, TIMEOUT, assert_refused, shardwise, started
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_learns_and_reports_in_plain_lines_when_piped(tmp_path):
     (tmp_path / "rich.py").write_text("raise SystemExit('a file of the user was imported')")
     flags = ["-n", 2, "--strategy", "zero2", "--backend", "gloo", "--steps", 20]

@@ -91,7 +91,7 @@ def run_with(fault, backend, folder, timeout):
     return [json.loads((folder / f"error{rank}").read_text()) for rank in (0, 2)]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "fault"),
@@ -107,7 +107,7 @@ def test_lost_rank_is_named_within_five_seconds(backend, fault, tmp_path):
         assert seconds < 5
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "fault", "finding"),
@@ -143,6 +143,7 @@ def test_killed_mpi_rank_ends_the_job(capfd):
     assert not abandoned_since(segments)
 
 
+@pytest.mark.slow
 def test_slow_rank_is_no_fault():
     def task(comm):
         time.sleep(2 * comm.rank)

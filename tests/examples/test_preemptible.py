@@ -53,7 +53,7 @@ def test_a_job_that_runs_out_of_time_is_queued_again_and_ends_as_an_unbroken_one
     assert distance(actual, expected) < 1e-4
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_check_passes_it_and_keeps_its_saves_to_itself(tmp_path):
     assert_check_passes(tmp_path, ROOT / "examples/preemptible.py", "--save-every", 1)
     assert not list(tmp_path.iterdir())

@@ -26,8 +26,8 @@ CREWS = {
 
 
 def settings():
-    """`make test` runs each case under zero3. CI adds one other data-parallel and one graph setting."""
-    for name, case in CASES.items():
+    """CI runs each case under zero3, as `make test` does every third, and in one other setting."""
+    for number, (name, case) in enumerate(CASES.items()):
         fitting = [
             (crew, strategy)
             for crew, strategies in CREWS.items()
@@ -35,13 +35,11 @@ def settings():
             if strategy in case.strategies and crew[1] in case.ranks
         ]
         usual = [each for each in fitting if each == (("gloo", 3), "zero3")]
-        others = (
-            [each for each in fitting if each[1] in kind and each not in usual] for kind in (DATA, GRAPH)
-        )
-        drawn = [kind[zlib.crc32(name.encode()) % len(kind)] for kind in others if kind]
+        others = [each for each in fitting if each not in usual]
+        drawn = [others[zlib.crc32(name.encode()) % len(others)]] if others else []
         for each in fitting:
             crew, strategy = each
-            marks = [pytest.mark.slow] * (case.slow or each not in usual)
+            marks = [pytest.mark.slow] * (case.slow or number % 3 > 0 or each not in usual)
             marks += [pytest.mark.full] * (each not in (*usual, *drawn))
             yield pytest.param(crew, name, strategy, id=f"{name}-{strategy}-{crew[0]}{crew[1]}", marks=marks)
 

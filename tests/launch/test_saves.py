@@ -88,7 +88,7 @@ def test_a_fault_that_ends_the_jobs_communicators_spares_the_saves(shell: Shell)
     assert "each waits for the other" in outcome.err
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("backend", "number"),
     [

@@ -92,6 +92,7 @@ def test_and_on_the_ranks_that_shard_a_piece_under_a_plan():
         assert max(sizes) < 1.05 * sum(sizes) / 6
 
 
+@pytest.mark.slow
 @on(["shm", "gloo"], [3])
 @pytest.mark.parametrize("strategy", ["zero1", "zero3"])
 @pytest.mark.parametrize(

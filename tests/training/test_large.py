@@ -88,8 +88,7 @@ def folder(tmp_path):
     shutil.rmtree(tmp_path)  # pytest would keep up to 11 GB.
 
 
-@pytest.mark.sampled(1)
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("width", [480, 1536], ids=["74M", "705M"])
 def test_no_rank_ever_holds_much_more_than_its_share(width, folder):

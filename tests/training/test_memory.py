@@ -105,7 +105,7 @@ def test_hybrid_shards_over_its_own_axis(crew):
         assert held == [MODEL // 2, MODEL // 2, MODEL]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.slow
 @on(["shm"], [2, 3])
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -94,6 +94,7 @@ def held_by_a_stand_in(comm, strategy, micro_batches):
     return peak / (DEPTH * 64 * 64 * 4)
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize(("strategy", "micro_batches"), [("ddp", 1), ("ddp", 2), ("zero1", 1), ("zero2", 1)])
 def test_blocks_leave_the_device_after_use(crew, strategy, micro_batches):

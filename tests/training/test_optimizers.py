@@ -399,6 +399,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize("name", USES)
 def test_stock_code_between_steps(crew, name):

@@ -59,6 +59,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 @pytest.mark.parametrize("way", WAYS)
@@ -66,12 +67,14 @@ def test_parity(crew, way, strategy):
     assert_parity(crew, WAYS[way], strategy)
 
 
+@pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("strategy", ["zero1", "zero3", "tp=2"])
 def test_parity_in_shared_memory(crew, strategy):
     assert_parity(crew, training(), strategy)
 
 
+@pytest.mark.slow
 @on(["threads"], [4])
 def test_parity_on_a_hybrid_mesh(crew):
     assert_parity(crew, training(no_sync=True), "dp=2,fsdp=2")

@@ -42,6 +42,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.slow
 @on(["shm", "gloo"], [3])
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -55,7 +55,7 @@ WRONG = {
 }
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_rule_is_caught(ruled, fault):
@@ -85,6 +85,7 @@ def test_the_counterexample_is_the_smallest_and_can_be_rerun(ruled):
     assert sum(piece.nansum().item() for piece in pieces) == found.got != found.expected
 
 
+@pytest.mark.slow
 def test_a_rule_that_raises_is_incorrect(ruled):
     (found,) = ruled(aten.mm.default, "m k -> m k").incorrect
     assert "lists 1 operands" in found.problem
@@ -104,6 +105,7 @@ def test_what_a_timid_rule_leaves_out_is_missing(ruled):
     }
 
 
+@pytest.mark.slow
 def test_a_split_that_needs_a_local_size_is_found_missing(ruled):
     assert "S0 -> S0" in [each.strategy for each in ruled(aten.expand.default, "* -> *").missing]
 

@@ -33,6 +33,7 @@ def shardwise(tmp_path, monkeypatch, own_rules):
     torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 def test_nansum_is_correct_and_complete(shardwise, tmp_path):
     result = shardwise("nansum", "--json", "report.json")
     assert result.exit_code == 0, result.output
@@ -56,7 +57,7 @@ def test_dtensor_is_not_blamed_for_a_rule_that_is_right(shardwise):
     assert shardwise("mm", "--dtensor").exit_code == 0
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_composite_function_is_checked_through_its_parts(shardwise):
     result = shardwise("nanmean")
     assert result.exit_code == 0

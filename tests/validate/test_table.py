@@ -23,7 +23,7 @@ def checked(operators):
 
 @pytest.mark.slow
 def test_a_sample_of_the_rules():
-    assert len(checked(select()[::8])) >= 50
+    assert len(checked(select()[::20])) >= 20
 
 
 @pytest.mark.full

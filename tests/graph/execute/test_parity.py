@@ -22,7 +22,7 @@ def even(task, **options):
     return Recipe(task, adamw, batch_size=4, epochs=1, clip=0.5, options=options)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("name", zoo.ZOO)
@@ -30,7 +30,7 @@ def test_the_zoo_under_auto(crew, name):
     assert_parity(crew, even(task(name, rows=8)), "auto")
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(3)
 @on(["gloo"], [2])
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
 @pytest.mark.parametrize("name", TRANSFORMERS)
@@ -62,6 +62,7 @@ def test_every_schedule_with_tied_weights(crew, schedule):
     assert_parity(crew, Recipe(llama, epochs=1, options=options), "pp=2")
 
 
+@pytest.mark.sampled(3)
 @on(["gloo"], [4])
 @pytest.mark.parametrize(
     "strategy", ["dp=2,tp=2", "fsdp=2,tp=2", "dp=2,pp=2", "fsdp=*,pp=2", "tp=2,pp=2", "auto"]

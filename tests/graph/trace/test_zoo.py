@@ -44,6 +44,7 @@ def test_the_graph_is_pure_and_annotated(name):
     assert phases[:forward] == [Phase.FORWARD] * forward
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
 def test_backward_nodes_point_at_their_forward_nodes(name):
     _, graph = captured(name)
