@@ -164,14 +164,10 @@ def rebind_data(model, run):
 def write_while_running(model, run):
     def loss_fn(model, batch):
         with torch.no_grad():
-            model.head.weight.clamp_(-0.1, 0.1)
+            torch.clamp_(model.head.weight, -0.1, 0.1)
         return squared_error(model, batch)
 
     run.backward(loss_fn, BATCH)
-
-
-def write_through_data(model, run):
-    run.backward(lambda m, batch: m.head.bias.data.mul_(0.5).sum() + squared_error(m, batch), BATCH)
 
 
 def replace_while_gathered(model, run):
@@ -201,7 +197,6 @@ MISUSES = {
     "was given other storage": convert,
     "cannot be converted or resized": rebind_data,
     "head.weight was changed in place": write_while_running,
-    "head.bias was changed in place": write_through_data,
     "head.bias was replaced, resized": replace_while_gathered,
     "its rows or its fields": lambda model, run: run.backward(squared_error, [torch.ones(2), torch.ones(3)]),
     "in no distributed model": step_a_stranger,

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -100,6 +101,17 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def keeping_versions(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """A context whose writes to these tensors autograd does not see."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """A context in which any `torch.func` transform that is running is set aside."""
+    is_active = torch._C._are_functorch_transforms_active()
+    return temporarily_clear_interpreter_stack() if is_active else contextlib.nullcontext()
+
+
 def unwatched(tensor: Tensor) -> Tensor:
     """The same memory, to which a write leaves the version alone."""
     return cast(Tensor, Tensor.data.__get__(tensor))  # type: ignore[attr-defined]
@@ -112,6 +124,13 @@ def identity(tensor: Tensor) -> int:
 
 def storage_identity(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def address(tensor: Tensor) -> int:
+    """Of its storage, or zero if it has no memory, as some of forward-mode autograd's tensors have not."""
+    if tensor.layout is not torch.strided or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
+        return 0
+    return tensor.untyped_storage().data_ptr()
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -234,6 +253,7 @@ def without_hooks(modules: Iterable[nn.Module], kind: type) -> Iterator[None]:
 
 dispatch_modes = _get_current_dispatch_mode_stack
 no_function_modes: Any = torch._C.DisableTorchFunction
+no_function_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 
 
 def function_modes() -> list[TorchFunctionMode]:

@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import autograd
@@ -319,7 +319,7 @@ class Observer(Tracer):
         """Whether a plain tensor whose rows may differ was taken to have an entry for each row."""
         self.deciding: set[int] = set()
         """The sites at which Python branches on a count over all the rows."""
-        self.was_stopped = False
+        self.was_stopped = self.has_written = False
         self._is_parameter, self._can_test_values = is_parameter, can_test_values
         self._known: dict[int, weakref.ref[Tensor]] = {}  # A WeakValueDictionary would swallow a Ctrl-C.
         self._counts: dict[int, Tensor] = {}
@@ -381,7 +381,9 @@ class Observer(Tracer):
         self.has_cut |= any(map(self._positions.may_differ, tensors))
 
     def crossed(self, crossing: Crossing, is_costly: bool) -> None:
-        if self._name.strip("_") in _SCATTERS:  # They sum each rank's terms, but most of those are zero.
+        if crossing is Crossing.WRITE:
+            self._note_write()
+        elif self._name.strip("_") in _SCATTERS:  # They sum each rank's terms, but most of those are zero.
             crossing = Crossing.GATHER
         if crossing is Crossing.SUM or self._name in _MIXES_ROWS:
             self.object(f"{self._name or 'it'} mixes the rows")
@@ -390,6 +392,10 @@ class Observer(Tracer):
         if is_costly and self._can_test_values and not self.obstacle:
             self.was_stopped = True
             raise Stopped
+
+    def _note_write(self) -> None:
+        self.has_written = True
+        self.object("it writes to a parameter")
 
     def _drop(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         """A mask is a plain tensor whose rows differ, but any other mask would do as well."""
@@ -424,6 +430,8 @@ class Observer(Tracer):
         if kwargs.get("generator") is not None:
             self.object("it draws random numbers")
         self._note_custom_function()
+        if name in ("data", "data=") and type(operands[0]) is nn.Parameter:
+            self.object("it may write to a parameter's .data, which leaves no trace")
         if name in _USES_GRADIENTS and any(isinstance(each, BatchTensor) for each in operands):
             self.object("it reads or changes gradients")
 

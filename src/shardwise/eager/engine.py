@@ -49,11 +49,14 @@ from shardwise.eager.forward_overrides import ForwardOverrides
 from shardwise.eager.gradient_hooks import check_hooks, hook_gradients, unhook_gradients
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.snapshot import BufferSnapshot, Mutables, modules_behind
-from shardwise.eager.unshard import UnshardedParam, Unsharder, group_requests
+from shardwise.eager.unshard import Unsharder, group_requests
+from shardwise.eager.unsharded_param import UnshardedParam
 from shardwise.engine.base import Engine, Hook, TrainingState, UnreducedLeaves, tracing
 from shardwise.engine.batch_group import (
+    Crossing,
     across_micro_batches,
     group_giving_back,
+    report_crossing,
 )
 from shardwise.engine.batch_tensor import BatchTensor, mean_of_terms
 from shardwise.errors import ShardwiseWarning, UsageError
@@ -250,6 +253,11 @@ class EagerEngine(Engine):
         if self.active:
             self._scheduler.barrier()
 
+    def meet(self, purpose: str) -> None:
+        report_crossing(Crossing.SUM)
+        if running := (self if self.active else self._rank.outer):
+            running._scheduler.meet(purpose)
+
     def backward(
         self, loss: Tensor | None, fraction: float, loss_scale: float, *, is_last: bool, terms: int = 1
     ) -> None:
@@ -317,7 +325,8 @@ class EagerEngine(Engine):
             self._recover()
             check_caller(module, self.guard.known)
             if not self._outermost and (not self.active or self._current.outer):
-                self._begin_forward()
+                with autograd.outside_transforms():
+                    self._begin_forward()
                 self._outermost.append((module, sys.exception()))
             elif self._outermost and module is self._outermost[0][0]:
                 self._outermost.append((module, sys.exception()))
@@ -362,7 +371,8 @@ class EagerEngine(Engine):
         """With an `error`, it does not wait for the other ranks."""
         stack, self._opened_by_hook = self._opened_by_hook, None
         assert stack is not None
-        stack.__exit__(type(error) if error else None, error, None)
+        with autograd.outside_transforms():
+            stack.__exit__(type(error) if error else None, error, None)
 
     @property
     def _can_run_alone(self) -> bool:
@@ -418,7 +428,7 @@ class EagerEngine(Engine):
     def _note_gradient(self, param: ShardedParam, gradient: Tensor | None) -> None:
         if self.training_state is FORWARD_BACKWARD:
             return  # `backward` has seen to everything, and asking autograd is slow.
-        if gradient is None or tracing.active or isinstance(gradient, DTensor):
+        if gradient is None or tracing.active:
             return
         if not autograd.accumulates(param.leaf):
             self._gave_local_grads = True
@@ -448,11 +458,8 @@ class EagerEngine(Engine):
     def _post_accumulate_grad(self, param: ShardedParam, leaf: Tensor) -> None:
         if (gradient := leaf.grad) is None or not self.training_state.takes_gradients:
             return
-        if isinstance(gradient, DTensor):
-            raise UsageError(
-                f"The loss uses {param.name} through a reference that was taken outside the step. "
-                "Read it from the model inside the loss_fn of run.backward."
-            )
+        if isinstance(gradient, DTensor):  # It is that of a term which all ranks have computed together.
+            gradient = gradient.full_tensor()
         leaf.grad, current = None, self._current
         self.state.gradients.accumulate_grad(param, gradient, (current.outer or self)._current.grad_scale)
         if not current.reduces_early:
@@ -521,6 +528,11 @@ class EagerEngine(Engine):
         self.overrides.find_compiled()
         if self.unreduced is not None:
             check_hooks(self._gradient_hooks)
+
+    def follow_moved_params(self, name: str) -> None:
+        super().follow_moved_params(name)
+        self._unsharder.find_owners()
+        self.overrides.forget_blocks()
 
     def drop_outside_param(self, param: ShardedParam) -> None:
         super().drop_outside_param(param)

@@ -19,11 +19,10 @@ from shardwise.eager.unshard import Unsharder
 from shardwise.engine.base import Hook, tracing
 from shardwise.engine.batch_group import (
     BatchGroup,
-    Crossing,
-    report_crossing,
 )
 from shardwise.engine.batch_tensor import BatchTensor, global_tensors
 from shardwise.state.sharded_state import ShardedState
+from shardwise.state.sharded_tensor import ShardedTensor
 
 
 class OverriddenEngine(Host, Protocol):
@@ -31,9 +30,6 @@ class OverriddenEngine(Host, Protocol):
 
     state: ShardedState
     has_global_batches: bool
-
-    @property
-    def active(self) -> bool: ...
 
     @property
     def is_gathered(self) -> bool: ...
@@ -59,6 +55,12 @@ class ForwardOverrides:
     @property
     def local_norms(self) -> set[nn.Module]:
         return self._blocks.local_norms if self._blocks else set()
+
+    def forget_blocks(self) -> None:
+        """For a model whose modules have changed."""
+        self._mutables = None
+        if self._blocks:
+            self._blocks.forget()
 
     def remove(self) -> None:
         for override in reversed(self._overrides):
@@ -96,16 +98,11 @@ class ForwardOverrides:
     ) -> Any:
         """An embedding with `max_norm` first rewrites the rows that the whole batch looks up."""
         weight, limit = dict.get(autograd.own_parameters(table), "weight"), table.max_norm
-        if limit is None or not (
-            self._engine.active and self._engine.has_global_batches and self._unsharder.is_sharded(weight)
-        ):
+        if limit is None or not (self._engine.has_global_batches and isinstance(weight, ShardedTensor)):
             return forward(ids, *args, **kwargs)
-        report_crossing(Crossing.SUM)
-        with autograd.no_function_modes():
+        with autograd.no_function_modes(), autograd.keeping_versions([weight]):
             whole = ids.full_tensor() if isinstance(ids, BatchTensor) else ids
-            self._unsharder.write(
-                weight, lambda rows: torch.embedding_renorm_(rows, whole.contiguous(), limit, table.norm_type)
-            )
+            torch.embedding_renorm_(weight.detach(), whole.contiguous(), limit, table.norm_type)
         table.max_norm = None
         try:
             return forward(ids, *args, **kwargs)

@@ -357,6 +357,9 @@ class LocalBlocks:
         with rng.fork(rng.torch_generators(self.device), seed):
             yield
 
+    def forget(self) -> None:
+        self._blocks.clear()
+
     def _forget_paths(self) -> None:
         for block in self._blocks.values() if self._compiler else ():
             for way in block.ways.values():
@@ -385,8 +388,8 @@ def _check_none_left(block: Block, is_left: Callable[[], bool]) -> None:
     if is_left():
         raise UsageError(
             f"{block.name} must run again on the whole batch, but has already stored a tensor outside the "
-            "model, or written to an argument. Return that tensor, or keep it in an attribute. "
-            f"{PER_RANK_REMEDY}"
+            "model, or written to an argument or a parameter. Return that tensor, or keep it in an "
+            f"attribute, and write outside the module. {PER_RANK_REMEDY}"
         )
 
 
@@ -474,7 +477,11 @@ class _Verification:
             result = None
             _check_none_left(
                 block,
-                lambda: versions != list(map(autograd.version, call.tensors)) or observer.stores_rows([]),
+                lambda: (
+                    observer.has_written
+                    or versions != list(map(autograd.version, call.tensors))
+                    or observer.stores_rows([])
+                ),
             )
         else:
             observer.object(self._obstacle_in(observer, result))

@@ -16,11 +16,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardwise.comm.communicator import Communicator
+from shardwise.errors import UsageError
 from shardwise.state.param import ParamGroup
 from shardwise.state.sharded_state import AllGatherWait, Requests, ShardedState
 
 # What a rank asks for is [kind, model, subject], and the least runs first.
-_JOIN, _ALL_GATHER, _REDUCE, _BARRIER = range(4)
+_JOIN, _ALL_GATHER, _REDUCE, _MEET, _BARRIER = range(5)
 
 
 class CollectiveScheduler:
@@ -85,6 +86,10 @@ class CollectiveScheduler:
         notes: list[Any] = self._request(_BARRIER, 0, note)
         return notes
 
+    def meet(self, purpose: str) -> None:
+        """A barrier before a collective of the script's own, which every rank must come to."""
+        self._request(_MEET, 0, purpose)
+
     def _request(self, kind: int, subject: int, note: Any = None) -> Any:
         outer = self._outer
         mine = [kind, outer._models.index(self), subject]
@@ -105,6 +110,11 @@ class CollectiveScheduler:
             return wait if requested else wait()
         elif kind == _REDUCE:
             self._run_reduce(self._state.groups[-subject], notes, requested)
+        elif kind == _MEET and notes != notes[:1] * self._outer._control.world_size:
+            raise UsageError(
+                f"A rank came to {notes[0]} while the model ran, and another did not, as happens to one "
+                "without rows. Do that between steps, or drop batch='local'."
+            )
         return notes
 
     def _run_all_gather(self, index: int) -> AllGatherWait:

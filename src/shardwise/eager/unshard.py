@@ -14,7 +14,7 @@ reshards the rest. Resharding early is safe, since the next read unshards again.
 
 [Note: resharding frees nothing by force] Unlike FSDP2, `reshard` does not resize any storage. It only drops
 references, so whoever still holds an unsharded tensor keeps a valid one. Nothing is copied back to the shard
-either, so `reshard` raises if the tensor was changed in place.
+either: see [Note: writes].
 """
 
 import functools
@@ -23,92 +23,31 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._torch import autograd
-from shardwise._torch.autograd import NO_TORCH_FUNCTION, is_sole_user
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise.eager.scheduler import CollectiveScheduler
+from shardwise.eager.unsharded_param import (
+    Origin,
+    UnshardedParam,
+    attach_in_place,
+    attach_unsharded,
+    fork_gradient,
+    intercept,
+    mark_unsharded,
+    tied_embeddings,
+)
+from shardwise.engine.batch_group import Crossing, report_crossing
 from shardwise.errors import UsageError
 from shardwise.state.param import ParamGroup, ShardedParam
 from shardwise.state.sharded_state import Requests, ShardedState
+from shardwise.state.sharded_tensor import ShardedTensor
 
 _log = logging.getLogger(__name__)
-
-# --- Routing gradients to the sharded parameter ---
-
-
-class UnshardedParam(Tensor):
-    """An ordinary tensor, except that a write through `.data` is seen by `reshard` like any other."""
-
-    __torch_function__ = NO_TORCH_FUNCTION
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        self.detach().copy_(value.detach())
-
-
-def attach_unsharded(source: Tensor, unsharded: Tensor) -> Tensor:
-    """`unsharded`, with its gradient flowing to `source`."""
-    attached: Tensor = _Attach.apply(source, unsharded) if source.requires_grad else unsharded.detach()  # type: ignore[no-untyped-call]
-    attached.__class__ = UnshardedParam
-    return attached
-
-
-def tied_embeddings(param: ShardedParam) -> list[nn.Embedding]:
-    """The embeddings whose gradient is best taken as rows, to be added to the one from a tied head.
-
-    Autograd would build a second dense gradient, nearly all zeros, and add the two into a third. With a
-    large vocabulary those buffers are a rank's peak.
-    """
-    owners = [owner for owner, _ in param.owners]
-    tables = [owner for owner in owners if isinstance(owner, nn.Embedding)]
-    plain = not any(table.sparse or table.scale_grad_by_freq for table in tables)
-    # On a GPU, adding rows is not deterministic.
-    return tables if plain and len(tables) < len(owners) and param.leaf.is_cpu else []
-
-
-def fork_gradient(parameter: Tensor) -> tuple[Tensor, Tensor]:
-    """Two sources for `attach_unsharded`: one for dense gradients, and one for rows."""
-    sources: tuple[Tensor, Tensor] = _Fork.apply(parameter)  # type: ignore[no-untyped-call]
-    return sources
-
-
-class _Attach(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, source: Tensor, unsharded: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return unsharded.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, None]:
-        # A Linear's gradient is a view. Once cut loose from its base, it can be added to in place.
-        return gradient if gradient is None or torch.is_grad_enabled() else gradient.detach(), None
-
-
-class _Fork(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        return tuple(torch.empty_strided(parameter.shape, (0, 0), dtype=parameter.dtype) for _ in range(2))
-
-    @staticmethod
-    def backward(ctx: Any, dense: Tensor | None, rows: Tensor | None) -> Tensor | None:
-        if dense is None or rows is None:
-            return dense if rows is None else rows.to_dense()
-        ours = dense.is_contiguous() and is_sole_user(dense) and not torch.is_grad_enabled()
-        return dense.add_(rows) if ours else dense + rows
-
-
-# --- Unsharding and resharding ---
-
 
 _EXACT = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
@@ -137,7 +76,7 @@ def group_requests(state: ShardedState, compute_dtype: torch.dtype | None) -> li
 
 class _UnshardedGroup(NamedTuple):
     tensors: dict[ShardedParam, Tensor]
-    versions: list[int]
+    versions: dict[ShardedParam, int]
 
 
 class Unsharder:
@@ -162,14 +101,23 @@ class Unsharder:
         self._by_address: dict[int, ShardedParam] = {}
         # Not a WeakValueDictionary: its callbacks run all through backward, and would swallow a Ctrl-C.
         self._attached: dict[tuple[ShardedParam, bool], weakref.ref[Tensor]] = {}
+        self._written: set[ShardedParam] = set()
         self._forks: dict[ShardedParam, tuple[Tensor, Tensor]] = {}
         sharded = [param for own in requests for param, _ in own]
         self._by_parameter = {id(param.parameter): param for param in sharded}
+        self.find_owners()
+        self._versions = {param: autograd.version(param.parameter) for param in sharded}
+        weak = weakref.ref(self)  # A copy of a weight must not keep the run alive.
+        for param in sharded:
+            if isinstance(param.parameter, ShardedTensor):
+                param.parameter.around_writes(functools.partial(_writing, weak, weakref.ref(param)))
+
+    def find_owners(self) -> None:
+        sharded = self._by_parameter.values()
         self._param_tables = {
             owner: autograd.own_parameters(owner) for param in sharded for owner, _ in param.owners
         }
         self._embeddings = {param: tables for param in sharded if (tables := tied_embeddings(param))}
-        self._versions = {param: autograd.version(param.parameter) for param in sharded}
 
     def open(self) -> None:
         for param, seen in self._versions.items():
@@ -186,6 +134,9 @@ class Unsharder:
         for owner, table in self._param_tables.items():
             autograd.set_own_parameters(owner, table)
         self._is_open = False
+        for param in self._written:
+            self._versions[param] = autograd.version(param.parameter)
+        self._written.clear()
         self._set_sparse_embeddings(False)
         self.in_use.clear()
         self._forks.clear()
@@ -233,25 +184,61 @@ class Unsharder:
         tensors, versions = self._groups.pop(group)
         for unsharded in tensors.values():
             self._by_address.pop(unsharded.data_ptr(), None)
-        for (param, unsharded), before in zip(tensors.items(), versions, strict=True):
-            if autograd.version(unsharded) != before:
+        for param, unsharded in tensors.items():
+            if autograd.version(unsharded) != versions[param]:
                 raise UsageError(
-                    f"{param.name} was changed in place while the model ran, which a sharded parameter "
-                    "cannot keep. Change it between steps, make it a buffer, or use strategy='ddp'."
+                    f"{param.name} was changed in place while the model ran, in a way that does not reach "
+                    "the sharded parameter. Write to its .data, or to what parameters() gives."
                 )
 
-    def write(self, parameter: object, change: Callable[[Tensor], object]) -> None:
-        """Changes a sharded parameter during a pass. Every rank must make the same change."""
-        param = self._by_parameter[id(parameter)]
-        unsharded = self._unsharded(param)
-        change(whole := unsharded.detach().clone())
-        self._scheduler.barrier()  # Ranks with shared memory all read the one copy.
-        autograd.unwatched(unsharded).copy_(whole)
-        autograd.unwatched(param.local).copy_(param.shard_of(whole))
-        self._scheduler.barrier()
+    @contextmanager
+    def writing(self, param: ShardedParam) -> Iterator[None]:
+        """Around a write to a parameter's shard, which every rank must make. See [Note: writes]."""
+        if not self._is_open:
+            yield
+            return
+        report_crossing(Crossing.WRITE)
+        self._scheduler.meet(f"a write to {param.name}")  # Ranks with shared memory all read the one copy.
+        self._state.finish_all_gathers()
+        yield
+        self._written.add(param)
+        self._refresh(param)
 
-    def is_sharded(self, parameter: object) -> bool:
-        return id(parameter) in self._by_parameter
+    def note_write(self, param: ShardedParam) -> None:
+        if param.sharding is None:  # It is only offloaded, so `writing` has not heard of it.
+            self._refresh(param)
+        torch.autograd.graph.increment_version(self._copies(param))
+        if group := self._groups.get(self._state.group_of[param]):
+            group.versions[param] = autograd.version(group.tensors[param])
+
+    def set_requires_grad(self, param: ShardedParam, flag: bool) -> None:
+        if param.parameter.requires_grad == flag:
+            return
+        with autograd.no_function_modes():
+            param.parameter.requires_grad_(flag)
+            self._forks.pop(param, None)
+            for as_rows, tensor in self._held(param).items():
+                if flag:
+                    attach_in_place(self._source(param, as_rows), tensor)
+                    tensor.register_hook(self._on_gradient)
+                else:
+                    tensor.detach_()
+
+    def _held(self, param: ShardedParam) -> dict[bool, Tensor]:
+        """The tensors for it that the script or a graph still holds."""
+        refs = ((as_rows, self._attached.get((param, as_rows))) for as_rows in (False, True))
+        return {as_rows: tensor for as_rows, ref in refs if ref and (tensor := ref()) is not None}
+
+    def _copies(self, param: ShardedParam) -> list[Tensor]:
+        group = self._groups.get(self._state.group_of[param])
+        copies = (param.unsharded, group and group.tensors[param], *self._held(param).values())
+        return list({each.data_ptr(): each for each in copies if isinstance(each, Tensor)}.values())
+
+    def _refresh(self, param: ShardedParam) -> None:
+        with autograd.no_function_modes():
+            whole = param.sharding.gather(param.local) if param.sharding else param.local
+            for copy in self._copies(param):
+                autograd.unwatched(copy).copy_(whole)
 
     def saving_param_refs(self, begin_backward: Callable[[], None]) -> AbstractContextManager[object]:
         """Keeps autograd from holding copies that are to be freed. See [Note: saved parameter refs].
@@ -268,8 +255,8 @@ class Unsharder:
                 return pack_param(tensor)
 
         def pack_param(tensor: Tensor) -> object:
-            plain = type(tensor) in (Tensor, UnshardedParam) and tensor.layout is torch.strided
-            param = self._by_address.get(tensor.untyped_storage().data_ptr()) if plain else None
+            plain = type(tensor) is Tensor or isinstance(tensor, UnshardedParam)
+            param = self._by_address.get(autograd.address(tensor)) if plain else None
             if param is None or tensor.dtype != self._unsharded(param).dtype:
                 return pack_other(tensor)
             view = tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -299,8 +286,12 @@ class Unsharder:
             return outside_the_graph(self._on_access, parameter, owner)
         if (param := self._by_parameter.get(id(parameter))) is None:
             return parameter
-        with autograd.no_function_modes():  # What is done here is no part of the model's own code.
-            return self._attach(param, owner)
+        # What is done here is no part of the model's own code.
+        with autograd.no_function_modes(), autograd.outside_transforms():
+            tensor = self._attach(param, owner)
+            if owner is None:
+                intercept(tensor)
+            return tensor
 
     def _attach(self, param: ShardedParam, owner: nn.Module | None) -> Tensor:
         as_rows = owner in self._embeddings.get(param, ())
@@ -308,18 +299,24 @@ class Unsharder:
         earlier = self._attached.get((param, as_rows))
         if (tensor := earlier() if earlier else None) is None:
             with torch.inference_mode(False):  # Which also turns gradients on.
-                if param.grad_leaf is not None:
-                    param.grad_leaf.requires_grad_(param.parameter.requires_grad)
-                if param in self._embeddings and param not in self._forks:
-                    self._forks[param] = fork_gradient(param.leaf)
-                source = self._forks[param][as_rows] if param in self._forks else param.leaf
-                tensor = attach_unsharded(source, self._unsharded(param))
+                tensor = attach_unsharded(self._source(param, as_rows), self._unsharded(param))
+                mark_unsharded(tensor, Origin(weakref.ref(self), param, 0, tensor.dtype != param.dtype))
                 if tensor.requires_grad:
                     tensor.register_hook(self._on_gradient)
             self._attached[param, as_rows] = weakref.ref(tensor)
         if tensor.dtype != param.dtype and not torch.is_autocast_enabled(tensor.device.type):
-            return tensor.to(param.dtype)  # The model has asked for full precision here.
+            # The model has asked for full precision here.
+            return mark_unsharded(tensor.to(param.dtype), cast(UnshardedParam, tensor).origin)
         return tensor
+
+    def _source(self, param: ShardedParam, as_rows: bool) -> Tensor:
+        """Where the gradient of an unsharded tensor goes."""
+        if param.grad_leaf is not None:
+            param.grad_leaf.requires_grad_(param.parameter.requires_grad)
+        if param in self._embeddings and param not in self._forks:
+            with torch.enable_grad():
+                self._forks[param] = fork_gradient(param.leaf)
+        return self._forks[param][as_rows] if param in self._forks else param.leaf
 
     def _unsharded(self, param: ShardedParam) -> Tensor:
         if (group := self._state.group_of[param]) not in self._groups:
@@ -337,10 +334,17 @@ class Unsharder:
                 self._scheduler.all_gather(group) if needs_others else self._state.start_all_gather(requests)
             )
             tensors = {param: tensor for (param, _), tensor in zip(requests, wait(), strict=True)}
-        self._groups[group] = _UnshardedGroup(tensors, [autograd.version(each) for each in tensors.values()])
+        self._groups[group] = _UnshardedGroup(tensors, {p: autograd.version(t) for p, t in tensors.items()})
         for param, tensor in tensors.items():
             if tensor is not param.unsharded and tensor.numel():
                 self._by_address[tensor.data_ptr()] = param
+
+
+def _writing(
+    unsharder: "weakref.ref[Unsharder]", param: "weakref.ref[ShardedParam]"
+) -> AbstractContextManager[None]:
+    owner, written = unsharder(), param()
+    return owner.writing(written) if owner and written else nullcontext()
 
 
 class _UnshardOnAccess(dict[str, Any]):

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise._torch import autograd
-from shardwise._torch.compiling import never_entered, outside_the_graph
+from shardwise._torch.compiling import never_entered, outside_the_graph, plain_name
 from shardwise.data.rows import BatchSplit
 from shardwise.engine.batch_tensor import gather_buffers
 from shardwise.engine.double_counting import DoubleCountCheck
@@ -34,15 +34,21 @@ class ModelGuard:
         self._state = state
         self._marks = {param: _Mark.of(param) for param in state.params}
         self.known = {id(param.parameter) for param in state.params}
+        self.names = self._names()
 
-    def check(self) -> None:
+    def _names(self) -> dict[str, int]:
+        named = self._state.model.named_parameters(remove_duplicate=False)
+        return {plain_name(name): id(each) for name, each in named}
+
+    def check(self) -> dict[str, int]:
+        """Returns the id of the parameter that each name now stands for."""
         if self.closed:
             raise UsageError(
                 "This run is closed, and its model stays sharded. Take run.full_state_dict() before closing."
             )
         check_unwrapped([self._state.model])
-        for name, parameter in self._state.model.named_parameters():
-            if id(parameter) not in self.known:
+        for name, parameter in (names := self._names()).items():
+            if parameter not in self.known:
                 check_unwrapped(self._state.model.modules())
                 raise UsageError(
                     f"{name} was added or replaced after sw.distribute. Change the model first, or if "
@@ -59,6 +65,7 @@ class ModelGuard:
                 )
             self._marks[param] = now
             autograd.carry_hooks(param.parameter, param.parameter)
+        return names
 
 
 class _Mark(NamedTuple):
@@ -153,7 +160,7 @@ class Engine(abc.ABC):
         weak = weakref.ref(self)  # A copy of a weight must not keep the run alive.
         for param in state.params:
             if isinstance(sharding := param.sharding, DTensorSharding):
-                sharding.is_running = lambda: (engine := weak()) is not None and engine.active
+                sharding.meet = lambda purpose: engine.meet(purpose) if (engine := weak()) else None
                 sharding.in_local_sgd_phase = lambda: (
                     (engine := weak()) is not None and engine.state.in_local_sgd_phase
                 )
@@ -174,13 +181,23 @@ class Engine(abc.ABC):
     def wait_for_all(self) -> None:
         """Returns once no other rank needs this one to join a collective for the parameters."""
 
+    def meet(self, purpose: str) -> None:
+        """The same, and raises unless every rank has come for this `purpose`."""
+
     def check_idle(self, label: str) -> None:
         if self.active:
             raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")
 
     def check_model(self) -> None:
-        self.guard.check()
+        if (names := self.guard.check()) != self.guard.names:
+            self.follow_moved_params(min(names.items() ^ self.guard.names.items())[0])
+            self.guard.names = names
         self.gather_buffers()
+        self.state.unshard_buffers()
+
+    def follow_moved_params(self, name: str) -> None:
+        """For parameters that have other names or modules, as after pruning. `name` is one of those names."""
+        self.state.follow_moved_params(name)
 
     def gather_buffers(self) -> None:
         if self.has_global_batches:

@@ -44,6 +44,8 @@ class Crossing(enum.Enum):
     """It reduces integers or truth values over the rows."""
     GATHER = enum.auto()
     """It needs all the rows, or has no rule."""
+    WRITE = enum.auto()
+    """It changes a parameter, and so must run once."""
 
 
 class Listener(Protocol):

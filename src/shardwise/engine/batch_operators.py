@@ -88,6 +88,15 @@ def _for_leaf(output: Any) -> Any:
     return whole_of(output, f"the gradient of a tensor of shape {list(leaf.shape)}")
 
 
+def _to_copy(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Forward-mode autograd works out shapes on `meta`, where there are no rows to split."""
+    if kwargs.get("device") != torch.device("meta"):
+        return by_rules(op, args, kwargs)
+    return op(
+        torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device="meta"), **kwargs
+    )
+
+
 # --- BatchNorm ---
 
 
@@ -306,5 +315,6 @@ _HANDLERS: dict[Operator, Handler] = {
     aten.index_put.default: _index_put,
     aten._is_all_true.default: lambda op, args, kwargs: args[0].all(),
     aten._is_any_true.default: lambda op, args, kwargs: args[0].any(),
+    aten._to_copy.default: _to_copy,
     aten.zero_.default: lambda op, args, kwargs: args[0].fill_(0),
 }

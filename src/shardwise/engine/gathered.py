@@ -11,6 +11,7 @@ from shardwise.engine.base import Engine, TrainingState
 from shardwise.errors import UsageError
 from shardwise.state.drift import checksum
 from shardwise.state.param import ShardedParam, forward_to_replacement
+from shardwise.state.sharded_tensor import ShardedTensor
 
 
 @contextlib.contextmanager
@@ -47,7 +48,8 @@ def gathered(engine: Engine) -> Iterator[None]:
     with unsharded_model(engine, "gathered()", state.device):
         unsharded_params = [getattr(*param.owners[0]) for param in state.params]
         before = [_fingerprint(unsharded) for unsharded in unsharded_params]
-        yield
+        with _redirecting(state.params, unsharded_params):
+            yield
         for param, unsharded in zip(state.params, unsharded_params, strict=True):
             kept = all(getattr(owner, name, None) is unsharded for owner, name in param.owners)
             if not kept or (unsharded.shape, unsharded.dtype) != (param.shape, param.dtype):
@@ -67,6 +69,17 @@ def gathered(engine: Engine) -> Iterator[None]:
                 values, min(r for r, places in enumerate(everyones) if place in places)
             )
             param.local.copy_(param.shard_of(values))
+
+
+@contextlib.contextmanager
+def _redirecting(params: list[ShardedParam], unsharded_params: list[Tensor]) -> Iterator[None]:
+    """An optimizer still holds the sharded parameters, and may rewrite them, as a schedule-free one does."""
+    with contextlib.ExitStack() as stack:
+        for param, unsharded in zip(params, unsharded_params, strict=True):
+            if isinstance(param.parameter, ShardedTensor) and unsharded.device == param.parameter.device:
+                param.parameter.use_stand_in(unsharded.detach())
+                stack.callback(param.parameter.use_stand_in, None)
+        yield
 
 
 def _fingerprint(unsharded: Tensor) -> tuple[int, int]:

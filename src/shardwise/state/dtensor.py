@@ -21,7 +21,7 @@ from shardwise.comm.staging import as_bytes
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh
 from shardwise.plan import ParamLayout
-from shardwise.state.sharded_tensor import ShardedTensor, aten, on_full_tensors
+from shardwise.state.sharded_tensor import ShardedTensor, aten, dispatch, on_full_tensors
 from shardwise.state.sharding import Axes, Sharding
 
 
@@ -39,8 +39,9 @@ class DTensorSharding(Sharding):
         self.wrapper = dtensor.Wrapper(axes.mesh, placements, self.shape)
 
         self._name = name
-        self.is_running: Callable[[], bool] = lambda: False
-        """Whether the model is running. The ranks are then not in step, and may wait for one another."""
+        self.meet: Callable[[str], None] = lambda purpose: None
+        """Returns once all ranks have come to a collective. While the model runs, they may be waiting for
+        one another to unshard a parameter."""
         self.in_local_sgd_phase: Callable[[], bool] = lambda: False
         """Whether the replicas are training separately, under a sync policy."""
 
@@ -71,11 +72,7 @@ class DTensorSharding(Sharding):
         whole.copy_(staged)
 
     def _process_group(self, axis: int) -> dist.ProcessGroup:
-        if self.is_running():
-            raise UsageError(
-                f"The loss uses {self._name}, or a copy of it, through a reference that was taken outside "
-                "the step. Read it from the model inside the loss_fn of run.backward."
-            )
+        self.meet(f"a use of all of {self._name}, or of a copy of it,")
         return self._device_mesh.get_group(axis)
 
 
@@ -97,7 +94,7 @@ class ShardedDTensor(ShardedTensor, dtensor.Subclass):
         if DTensor in types:  # A stock one may have any layout, so its own rules apply.
             return DTensor.__torch_dispatch__(op, types, args, kwargs)
         if in_backward() and torch.Tag.pointwise in op.tags:  # A penalty's gradient must join unsharded ones.
-            return on_full_tensors(op, args, kwargs or {})
+            return dispatch(on_full_tensors, op, args, kwargs or {})
         return super().__torch_dispatch__(op, types, args, kwargs)
 
 

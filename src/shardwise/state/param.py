@@ -87,6 +87,10 @@ class ShardedParam:
         corner = (0,) * len(self.shape)
         return [Box(corner, tuple(self.shape), corner)] if self.shape.numel() else []
 
+    @property
+    def is_installed(self) -> bool:
+        return all(own_parameters(owner).get(name) is self.parameter for owner, name in self.owners)
+
     def install(self, parameter: nn.Parameter) -> None:
         for owner, name in self.owners:
             setattr(owner, name, parameter)

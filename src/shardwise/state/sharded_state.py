@@ -25,8 +25,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._torch.autograd import persistent_buffers
-from shardwise._torch.subclass import hold_place
+from shardwise._torch.subclass import hold_place, own_buffers
 from shardwise.comm.communicator import Communicator
+from shardwise.errors import UsageError
 from shardwise.init import WeightSource
 from shardwise.layout import Mesh, Replicate
 from shardwise.plan import ParamLayout, Plan
@@ -216,6 +217,32 @@ class ShardedState:
                 if value.shape == param.shape and key != "step":
                     optimizer.state[param.parameter][key] = param.shard_tensor(value)
 
+    def follow_moved_params(self, name: str) -> None:
+        """One whose module has left the model stays as it was, unless another has taken its name."""
+        now = {id(each.parameter): each for each in find_params(self.model)}
+        if self.replica_sync:
+            raise moved_param_error(
+                name, "a sync policy keeps its state by the parameters' names", "drop sync="
+            )
+        for param in self.params:
+            if (moved := now.get(id(param.parameter))) is None and not param.is_installed:
+                raise moved_param_error(param.name, "its module no longer has it", "freeze it instead")
+        taken = {each.name for each in now.values()}
+        for param in self.params:
+            if moved := now.get(id(param.parameter)):
+                param.name, param.owners = moved.name, moved.owners
+                continue
+            while param.name in taken:
+                param.name = f"removed.{param.name}"
+            taken.add(param.name)
+
+    def unshard_buffers(self) -> None:
+        """A buffer that is made from a sharded parameter, as pruning's mask is, is sharded itself."""
+        for table in map(own_buffers, self.model.modules()) if self.zero else ():
+            for name, buffer in table.items():
+                if isinstance(buffer, ShardedTensor):
+                    table[name] = buffer.detach().full_tensor().to(self.device)
+
     def drop_outside_param(self, param: ShardedParam) -> None:
         """Gives up a parameter outside the model, whose own model is now to be distributed."""
         self.outside.remove(param)
@@ -241,6 +268,11 @@ class ShardedState:
     def end_pass(self) -> None:
         while self._post_step_gathers:
             self._post_step_gathers.popitem()[1]()
+
+    def finish_all_gathers(self) -> None:
+        """So that the shards may be written to. All ranks must call it alike."""
+        self.drop_prefetch()
+        self.end_pass()
 
     def all_gather(self, requests: Requests, prefetch: Requests = ()) -> AllGatherWait:
         """As `start_all_gather`, but takes what the last call prefetched. All ranks must call it alike."""
@@ -322,6 +354,13 @@ class ShardedState:
         if self.dp_group.world_size > 1:
             buffers = [buffer.data for buffer in persistent_buffers(self.model).values()]
             buckets.broadcast(self.dp_group, buffers, root)()
+
+
+def moved_param_error(name: str, cause: str, remedy: str) -> UsageError:
+    return UsageError(
+        f"{name} was renamed, moved, tied or removed after sw.distribute, and {cause}. Change the model "
+        f"before sw.distribute, or {remedy}."
+    )
 
 
 def _is_retained(param: ShardedParam) -> bool:

@@ -8,6 +8,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self, cast
 
@@ -18,7 +19,7 @@ from shardwise._torch import dtensor
 from shardwise._torch.autograd import NO_TORCH_FUNCTION
 from shardwise._torch.operators import Operator, mutates, written_arguments, written_tensors
 from shardwise._torch.subclass import allow_foreach, is_composite, wrapper, wrapper_like
-from shardwise._torch.tree import map_leaves
+from shardwise._torch.tree import leaves, map_leaves
 from shardwise.errors import UsageError
 from shardwise.state.sharding import Sharding
 
@@ -34,6 +35,10 @@ class Contents:
 
     local: Tensor
     sharding: Sharding
+    around_writes: Callable[[], AbstractContextManager[None]] | None = None
+    """For a parameter, of which a running model may hold unsharded copies."""
+    stand_in: Tensor | None = None
+    """The whole tensor, while that takes the shards' place in a gathered model."""
 
 
 class ShardedTensor(Tensor):
@@ -70,7 +75,11 @@ class ShardedTensor(Tensor):
         if not isinstance(value, Tensor):
             return value
         sharding = self._contents.sharding
-        if isinstance(value, ShardedTensor) and value.sharding == sharding:
+        if (
+            isinstance(value, ShardedTensor)
+            and value.sharding == sharding
+            and value._contents.stand_in is None
+        ):
             return value._contents.local
         if hasattr(value, "full_tensor"):
             value = cast(Any, value.detach()).full_tensor()
@@ -89,6 +98,13 @@ class ShardedTensor(Tensor):
         self._contents.local, self._contents.sharding = local, sharding
         self._is_owned_by_state = True
 
+    def around_writes(self, context: Callable[[], AbstractContextManager[None]]) -> None:
+        self._contents.around_writes = context
+
+    def use_stand_in(self, whole: Tensor | None) -> None:
+        """Meanwhile all reads and writes go to `whole`."""
+        self._contents.stand_in = whole
+
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -105,12 +121,19 @@ class ShardedTensor(Tensor):
             raise UsageError("A view of a sharded tensor cannot be given other data. Use copy_().")
         if isinstance(value, ShardedTensor) and value._contents is old and not value._views:
             return
+        if old.stand_in is not None:
+            self.detach().copy_(value.detach())
+            return
         # As in torch, aliases keep the old values: `backup = p.data` survives `p.data = average`.
         local = self.shard_of(value.detach()).clone(memory_format=torch.contiguous_format)
         if self._is_owned_by_state:
             memory, old.local = old.local, old.local.clone()
-            local = memory.copy_(local)
-        self._contents = Contents(local, old.sharding)
+            self._contents = Contents(memory, old.sharding, old.around_writes)
+            around, old.around_writes = old.around_writes, None
+            with around() if around else nullcontext():
+                memory.copy_(local)
+        else:
+            self._contents = Contents(local, old.sharding)
 
     def tolist(self) -> Any:
         return self._whole().tolist()
@@ -141,14 +164,15 @@ class ShardedTensor(Tensor):
         return f"{kind}(shape={list(self.shape)}, dtype={self.dtype}, of which this rank holds {held})"
 
     def _whole(self) -> Tensor:
-        return self._seen_in(self._contents.sharding.gather(self._contents.local))
+        contents = self._contents
+        return self._seen_in(_whole_of(contents) if contents.stand_in is None else contents.stand_in.clone())
 
     def _seen_in(self, whole: Tensor) -> Tensor:
         return functools.reduce(lambda base, view: view(base), self._views, whole)
 
     @classmethod
     def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _handler(op)(op, args, kwargs or {})
+        return dispatch(_handler(op), op, args, kwargs or {})
 
 
 allow_foreach(ShardedTensor)
@@ -179,6 +203,25 @@ _BLIND = {"is_pinned", "new_empty", "new_empty_strided", "new_zeros", "new_ones"
 _MIXING = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm", "equal")
 """Operators that are not elementwise, though their name or their tag suggests it."""
 _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+
+
+def dispatch(handler: Handler, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op.is_view or is_composite(op):
+        return handler(op, args, kwargs)
+    operands = (each for each in leaves([args, kwargs]) if isinstance(each, ShardedTensor))
+    if any(each._contents.stand_in is not None for each in operands):
+        return on_full_tensors(op, args, kwargs)
+    written = (
+        each._contents for each in written_tensors(op, args, kwargs) if isinstance(each, ShardedTensor)
+    )
+    with ExitStack() as writes:
+        for contents in dict.fromkeys(written):
+            writes.enter_context(contents.around_writes() if contents.around_writes else nullcontext())
+        return handler(op, args, kwargs)
+
+
+def _whole_of(contents: Contents) -> Tensor:
+    return contents.sharding.gather(contents.local) if contents.stand_in is None else contents.stand_in
 
 
 @functools.cache
@@ -369,7 +412,7 @@ def on_full_tensors(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(value, ShardedTensor):
             return value
         if (contents := value._contents) not in wholes:
-            wholes[contents] = contents.sharding.gather(contents.local)
+            wholes[contents] = _whole_of(contents)
         return seen.setdefault(id(value), value._seen_in(wholes[contents]))
 
     result = op(*map_leaves(whole, tuple(args)), **map_leaves(whole, kwargs))
@@ -389,6 +432,7 @@ def on_full_tensors(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
                 )
             if is_random:
                 contents.sharding.broadcast(wholes[contents])
-            contents.local.copy_(contents.sharding.shard_of(wholes[contents]))
+            if contents.stand_in is None:
+                contents.local.copy_(contents.sharding.shard_of(wholes[contents]))
             result = target if result is changed else result
     return result

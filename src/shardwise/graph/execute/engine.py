@@ -18,7 +18,7 @@ from shardwise.errors import UsageError
 from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch, Scale
 from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, receives, simulate
 from shardwise.plan import Plan, stage_mesh
-from shardwise.state.sharded_state import ShardedState
+from shardwise.state.sharded_state import ShardedState, moved_param_error
 
 
 class GraphEngine(Engine):
@@ -32,6 +32,11 @@ class GraphEngine(Engine):
 
     def barrier(self, label: str, note: Any = None) -> list[Any]:
         return self.comm.exchange(note, label)
+
+    def follow_moved_params(self, name: str) -> None:
+        if self.plan:
+            raise moved_param_error(name, "the plan lays the parameters out by their names", "use 'zero3'")
+        super().follow_moved_params(name)
 
     def apply_plan(self, plan: Plan) -> None:
         """Moves the state to a plan's layouts, and connects the ranks that its programs join."""
