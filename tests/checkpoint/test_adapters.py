@@ -79,6 +79,7 @@ def injected(base):
     return base
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("adapt", [wrapped, named, injected])
 def test_over_a_pretrained_base_only_the_adapter_is_written(pretrained, adapt, tmp_path):

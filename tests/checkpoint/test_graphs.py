@@ -21,6 +21,7 @@ def small():
     return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
 
 
+@pytest.mark.slow
 def test_factored_state_and_freezing_pass_between_strategies(tmp_path):
     def freeze(model, optimizer, step):
         if step in (2, 7):  # Frozen across two checkpoints, its state must wait for it.

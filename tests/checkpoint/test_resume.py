@@ -65,6 +65,7 @@ def with_statistics():
     return nn.Sequential(nn.Unflatten(1, (1, 5)), nn.BatchNorm1d(1), nn.Flatten(), noisy())
 
 
+@pytest.mark.slow
 @on(["shm", "gloo"], [2])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_same_layout_resumes_to_the_bit(crew, strategy, tmp_path):

@@ -314,7 +314,7 @@ GRAPHED = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_automatic_plan_passes(check, tmp_path):
     assert_says(check(GRAPHED, "--strategy", "auto"), 0, "in 3 steps", "Dropout was")
     assert not (tmp_path / "plan.json").exists()

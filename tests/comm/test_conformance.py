@@ -43,6 +43,7 @@ NOT_ON_GLOO = {
 NATIVE = [check for check in CHECKS if check.__name__ not in NOT_ON_GLOO]
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize("check", NATIVE, ids=lambda check: check.__name__)
 def test_device_transport_on_gloo(crew, check):

@@ -20,7 +20,7 @@ STAND_INS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_job_that_runs_out_of_time_is_queued_again_and_ends_as_an_unbroken_one(tmp_path):
     for name, body in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")

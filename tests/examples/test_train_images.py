@@ -29,7 +29,7 @@ def photos(tmp_path):
     return tmp_path / "photos"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_one_rank_and_two_learn_the_same_from_augmented_images(photos, tmp_path):
     curves = []
     for ranks, launcher in [(1, [sys.executable]), (2, [*SHARDWISE, "run", "-n", 2])]:

@@ -92,6 +92,7 @@ def test_any_loss(crew, task, plain_loop):
     assert_parity(crew, Recipe(TASKS[task], epochs=1, plain_loop=plain_loop), strategy)
 
 
+@pytest.mark.sampled(15)
 @on(["gloo"], [1, 3])
 @pytest.mark.parametrize("task", DIVISIBLE)
 @pytest.mark.slow
@@ -221,6 +222,7 @@ def with_dropout(world, plain_loop):
     Recipe(regression(lambda: model), plain_loop=plain_loop, options={"dropout": "global"})(world)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.slow
 @on(["shm", "gloo"], [2, 3])
 @pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])

@@ -167,6 +167,7 @@ def decide_from_the_loss(world):
     optimizer.step(closure)
 
 
+@pytest.mark.slow
 @on(["gloo"], [3])
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_a_line_search_with_a_stock_closure(crew, strategy):

@@ -26,7 +26,7 @@ CREWS = {
 
 
 def settings():
-    """CI runs each case under zero3, as `make test` does every third, and in one other setting."""
+    """CI runs each case under zero3, as `make test` does every fourth, and in one other setting."""
     for number, (name, case) in enumerate(CASES.items()):
         fitting = [
             (crew, strategy)
@@ -39,7 +39,7 @@ def settings():
         drawn = [others[zlib.crc32(name.encode()) % len(others)]] if others else []
         for each in fitting:
             crew, strategy = each
-            marks = [pytest.mark.slow] * (case.slow or number % 3 > 0 or each not in usual)
+            marks = [pytest.mark.slow] * (case.slow or number % 4 > 0 or each not in usual)
             marks += [pytest.mark.full] * (each not in (*usual, *drawn))
             yield pytest.param(crew, name, strategy, id=f"{name}-{strategy}-{crew[0]}{crew[1]}", marks=marks)
 

@@ -52,6 +52,7 @@ def resolving(folder: Path, host: Host, node1: str) -> list[str]:
     return [*host.prefix, "sh", "-c", f'mount --bind {table} /etc/hosts && exec "$@"', "sh"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "flags",
     ["--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:29400", "--master-addr localhost --node-rank {}"],

@@ -84,6 +84,7 @@ def test_a_rank_that_leaves_early_is_named_beside_its_peers_error(shell: Shell) 
     assert "Rank 1 had already exited with status 0" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_crash_in_native_code_shows_the_python_stack(shell: Shell) -> None:
     script = shell.script("""
         import ctypes, resource

@@ -17,6 +17,7 @@ from tests.launch.jobs import Shell, needs_mpi
 from tests.netns import network
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_more_ranks_than_cores_run_unbound_and_off_the_network(shell: Shell) -> None:
     script = shell.script("""
@@ -39,6 +40,7 @@ def test_more_ranks_than_cores_run_unbound_and_off_the_network(shell: Shell) -> 
     assert (outcome.status, outcome.err) == (0, "")
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_an_exception_on_one_rank_ends_the_job_with_its_traceback(shell: Shell) -> None:
     script = shell.script("""

@@ -59,6 +59,7 @@ def test_one_rank_raises_while_the_other_waits_for_it(shell: Shell, backend: str
     assert LOST not in outcome.err
 
 
+@pytest.mark.full
 def test_one_rank_exits_while_the_other_goes_on_on_another_host(shell: Shell) -> None:
     script = shell.script(saving('(mark("ending"), sys.exit(3)) if run.rank == 1 else time.sleep(600)'))
     with network(2) as hosts:

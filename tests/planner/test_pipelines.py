@@ -74,6 +74,7 @@ def test_a_batch_is_split_only_if_its_parts_add_up(loss_fn, adds_up):
     assert (plan.micro_batches > 1) == adds_up
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "vit"])
 def test_the_parts_of_a_transformers_batch_add_up(name):
     case = ZOO[name]()

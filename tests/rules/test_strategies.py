@@ -95,6 +95,7 @@ def failure(rule, operands, axes, mesh, flavour):
     return trial.failure([local_call(rule, axes, mesh, r) for r in range(mesh.size)], *layouts(axes), mesh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_every_pair_of_strategies_that_does_not_conflict_is_right_on_a_grid(name):
     op, *args = CALLS[name]

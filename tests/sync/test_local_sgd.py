@@ -41,6 +41,7 @@ def test_nothing_blocks_between_syncs(crew, tmp_path, sync):
     assert crew.run(job) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staleness", [0, 1, 3])
 def test_a_fast_rank_gets_just_as_far_ahead_as_allowed(crew, tmp_path, staleness):
     steps = 12

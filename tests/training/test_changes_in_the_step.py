@@ -98,6 +98,15 @@ def test_a_write_in_forward(crew, strategy, write, plain_loop):
     assert_parity(crew, functools.partial(writing, write=write, plain_loop=plain_loop), strategy)
 
 
+@pytest.mark.slow
+@on(["shm", "gloo"], [2])
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero3"])
+@pytest.mark.parametrize("write", [lerp, assign_data, parts], ids=lambda write: write.__name__)
+def test_a_write_counts_once_in_micro_batches(crew, strategy, write):
+    assert_parity(crew, lambda world: train(world, Pair(write), squared, False, micro_batches=2), strategy)
+
+
 def by_kept_references(model, x, kept):
     before = model(x).detach()
     with torch.no_grad():

@@ -79,6 +79,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow
 @on(["shm", "gloo"], [3])
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)

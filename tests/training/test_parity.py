@@ -100,6 +100,7 @@ def test_large_tensors(crew, strategy):
     assert_parity(crew, Recipe(regression(large), lambda p: torch.optim.SGD(p, lr=0.002), epochs=1), strategy)
 
 
+@pytest.mark.slow
 @on(CPU, [2])
 @each_strategy
 def test_stock_adamw_in_double_precision(crew, strategy):

@@ -51,6 +51,7 @@ def test_parity(crew, strategy, recipe):
     assert_parity(crew, recipe, strategy)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.slow
 @on(["gloo", "threads"], [2])
 @pytest.mark.parametrize("precision", [None, "bf16"])

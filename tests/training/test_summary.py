@@ -71,6 +71,7 @@ def waits_for(quick, slow, nap):
     return quick.waiting_seconds > nap / 2 > elsewhere
 
 
+@pytest.mark.slow
 @on(["shm", "gloo"], [2])
 @pytest.mark.parametrize("strategy", ["ddp", "zero3", "pp=2"])
 def test_the_others_wait_for_a_slow_rank(crew, strategy):

@@ -91,6 +91,7 @@ def test_a_rule_that_raises_is_incorrect(ruled):
     assert "lists 1 operands" in found.problem
 
 
+@pytest.mark.slow
 def test_what_a_timid_rule_leaves_out_is_missing(ruled):
     report = ruled(aten.mm.default, "m _, _ _ -> m _")
     assert report.incorrect == []

@@ -43,6 +43,7 @@ def test_nansum_is_correct_and_complete(shardwise, tmp_path):
     assert "\x1b" not in result.output
 
 
+@pytest.mark.slow
 def test_dtensor_wrongly_passes_a_partial_sum_through_nansum(shardwise, tmp_path):
     result = shardwise("nansum", "--dtensor", "--json", "report.json")
     assert result.exit_code == 1
@@ -64,7 +65,7 @@ def test_a_composite_function_is_checked_through_its_parts(shardwise):
     assert {"nansum", "div.Tensor"} <= set(result.output.split())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_part_without_a_rule_is_not_passed_over(shardwise, tmp_path):
     shardwise("linalg_det", "--json", "report.json")
     assert json.loads((tmp_path / "report.json").read_text())["_linalg_det"]["status"] == "no rule"

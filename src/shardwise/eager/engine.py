@@ -47,6 +47,7 @@ from shardwise._utils.references import reachable
 from shardwise.comm.communicator import Communicator
 from shardwise.eager.forward_overrides import ForwardOverrides
 from shardwise.eager.gradient_hooks import check_hooks, hook_gradients, unhook_gradients
+from shardwise.eager.param_writes import ParamWrites
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.snapshot import BufferSnapshot, Mutables, modules_behind
 from shardwise.eager.unshard import Unsharder, group_requests
@@ -151,6 +152,7 @@ class EagerEngine(Engine):
             param: hook_gradients(param, self._pre_accumulate_grad, self._post_accumulate_grad)
             for param in (*state.params, *state.outside)
         }
+        self.param_writes = ParamWrites(state.params)
         self.overrides = ForwardOverrides(self, self._unsharder)
 
     # --- Passes ---
@@ -487,9 +489,14 @@ class EagerEngine(Engine):
 
     # --- For the overrides of `forward` ---
 
+    @property
+    def open_engines(self) -> list["EagerEngine"]:
+        """Those of all this rank's models, since a `loss_fn` may call any."""
+        return [each for each in self._rank.engines.values() if not each.guard.closed]
+
     def snapshots_of_modules(self, loss_fn: Callable[..., Any]) -> list[BufferSnapshot]:
         """Of all this rank's distributed models, and of the other modules and generators of `loss_fn`."""
-        engines = [each for each in self._rank.engines.values() if not each.guard.closed]
+        engines = self.open_engines
         distributed = {module for each in engines for module in each.state.model.modules()}
         others = [each for each in modules_behind(loss_fn) if each not in distributed]
         snapshots = [each.overrides.snapshot() for each in engines]

@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise.data.rows import count_rows, has_rows, take_rows, to_device
 from shardwise.eager.engine import EagerEngine
+from shardwise.eager.snapshot import modules_behind
 from shardwise.engine.base import Engine, TrainingState
 from shardwise.engine.batch_group import BatchGroup, MicroBatchGroup, across_micro_batches
 from shardwise.engine.batch_split import BatchSplitter
@@ -269,7 +270,7 @@ class EagerSteps:
     ) -> Iterator[tuple[BatchGroup, Any, bool]]:
         """Each one's group and batch, and whether it is the last. See [Note: micro-batches].
 
-        Each starts from the same batch, buffers and generators, so `loss_fn` changes those once in all.
+        Each starts from the same batch, weights, buffers and generators, so `loss_fn` changes those once.
         """
         tensors = global_tensors(batch)
         whole = group_of(tensors[0]) if tensors else self.splitter.group
@@ -282,8 +283,19 @@ class EagerSteps:
             return
         groups = [MicroBatchGroup(whole, rows, count, index) for index in range(count)]
         snapshots = self.engine.snapshots_of_modules(loss_fn)
+        # A model that the script has dropped may linger on only some ranks.
+        models = {self._state.model, *modules_behind(loss_fn)}
+        writes = [
+            each.param_writes
+            for each in self.engine.open_engines
+            if is_training and each.state.model in models
+        ]
+        for each in writes:
+            each.begin()
         try:
             for group in groups:
+                for each in writes if group is not groups[0] else ():
+                    each.undo(self.engine.exchange)
                 for snapshot in snapshots:
                     if snapshot.has_lost_values:
                         raise across_micro_batches("A write to a large buffer")

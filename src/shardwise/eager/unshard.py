@@ -201,6 +201,7 @@ class Unsharder:
         self._scheduler.meet(f"a write to {param.name}")  # Ranks with shared memory all read the one copy.
         self._state.finish_all_gathers()
         yield
+        param.writes += 1
         self._written.add(param)
         self._refresh(param)
 

@@ -34,6 +34,8 @@ class ShardedParam:
     """None if it stays a plain tensor, as under DDP."""
     unsharded: Tensor | None = None
     """The whole piece, of which the shard is a view, if one is retained between steps."""
+    writes: int = 0
+    """How many times its shard has been written to while the model ran."""
     grad_leaf: Tensor | None = None
     """If the parameter is offloaded, the leaf that takes its gradients on the GPU.
 

@@ -17,7 +17,7 @@ from tests.crew import on
 from tests.training.models import regression
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_any_strategy_resumes_any_other(tmp_path):
     """`auto` plans again for each number of ranks."""
     legs = [

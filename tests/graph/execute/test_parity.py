@@ -38,6 +38,7 @@ def test_the_zoos_transformers(crew, name, strategy):
     assert_parity(crew, even(task(name, rows=8)), strategy)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
@@ -45,7 +46,7 @@ def test_uneven_targets_and_a_last_batch_of_one_row(crew, strategy):
     assert_parity(crew, Recipe(LLAMA, epochs=1, clip=0.5), strategy)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.slow
 @on(["shm", "gloo", "mpi", "threads"], [3])
 @pytest.mark.parametrize("strategy", ["tp=3", "pp=3"])
@@ -62,7 +63,7 @@ def test_every_schedule_with_tied_weights(crew, schedule):
     assert_parity(crew, Recipe(llama, epochs=1, options=options), "pp=2")
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @on(["gloo"], [4])
 @pytest.mark.parametrize(
     "strategy", ["dp=2,tp=2", "fsdp=2,tp=2", "dp=2,pp=2", "fsdp=*,pp=2", "tp=2,pp=2", "auto"]

@@ -136,14 +136,14 @@ def mesh_of(seed):
     return Mesh.of(**MESHES[seed % len(MESHES)])
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(21))
 def test_a_random_plan_gives_the_single_device_result(seed):
     assert_right(Crew("threads", mesh_of(seed).size), seed)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.full
 @on(["gloo"], [4])
 @pytest.mark.parametrize("seed", [seed for seed in range(21, 35) if mesh_of(seed).size == 4])
 def test_on_processes_whose_collectives_start_early(crew, seed):

@@ -1,5 +1,6 @@
 """`recompute=True` under a graph strategy."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -24,6 +25,7 @@ def peak(comm, recompute):
         return measured_peak(step)
 
 
+@pytest.mark.slow
 @on(["shm"], [2])
 def test_recomputing_lowers_the_allocated_peak(crew):
     for kept, recomputed in zip(crew.run(peak, False), crew.run(peak, True), strict=True):

@@ -204,6 +204,7 @@ def test_a_plan_from_the_planner_runs_with_another_loss():
     assert on_two_ranks(lambda comm: one_step(comm, report.plan)) == [report.plan] * 2
 
 
+@pytest.mark.slow
 def test_auto_keeps_within_memory_or_says_what_it_needs():
     def wide():
         return nn.Sequential(nn.Linear(5, 256), *(nn.Linear(256, 256) for _ in range(6)), nn.Linear(256, 3))
