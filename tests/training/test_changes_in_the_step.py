@@ -151,7 +151,13 @@ def with_a_penalty(model, x, kept):
     return squared(model, x) + 0.1 * sum(terms)
 
 
+def with_a_copy(model, x, kept):
+    weights = copy.deepcopy(model.online[0].weight.detach())
+    return squared(model, x) + (model.online[0].weight * weights.add_(1)).sum() / 10
+
+
 LOSSES = {
+    "a copy of a weight": (with_a_copy,),
     "a write by kept references": (by_kept_references, lambda model: list(model.pairs())),
     "thawing": (thawing,),
     "freezing": (freezing,),
@@ -170,7 +176,7 @@ def with_loss(world, name, plain_loop):
 
 @pytest.mark.slow
 @on(["shm", "gloo"], [2, 3])
-@pytest.mark.sampled(17)
+@pytest.mark.sampled(19)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])
 @pytest.mark.parametrize("name", LOSSES)

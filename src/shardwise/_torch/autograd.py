@@ -128,7 +128,9 @@ def storage_identity(tensor: Tensor) -> int:
 
 def address(tensor: Tensor) -> int:
     """Of its storage, or zero if it has no memory, as some of forward-mode autograd's tensors have not."""
-    if tensor.layout is not torch.strided or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
+    if tensor.layout is not torch.strided or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return 0
+    if tensor._is_zerotensor() or not torch._C._has_storage(tensor):
         return 0
     return tensor.untyped_storage().data_ptr()
 

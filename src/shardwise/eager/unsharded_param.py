@@ -81,7 +81,8 @@ class UnshardedParam(Tensor):
     @property
     def data(self) -> Tensor:
         view: Any = self.detach()
-        view.origin = view.origin._replace(is_data=True, wants_exact=True)
+        if isinstance(view, UnshardedParam):  # An empty one has no memory to write to.
+            view.origin = view.origin._replace(is_data=True, wants_exact=True)
         return view  # type: ignore[no-any-return]
 
     @data.setter
@@ -104,6 +105,12 @@ class UnshardedParam(Tensor):
         owner.set_requires_grad(self.origin.param, mode)
         return self
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
     def detach(self) -> Tensor:
         return _as_view_of(self, super().detach())
 
@@ -116,7 +123,7 @@ class InterceptedParam(UnshardedParam):
     """See [Note: writes]."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         with autograd.no_function_subclasses():
             targets = [kwargs.get("out"), args[0] if args and _is_in_place(name) else None]
@@ -150,12 +157,12 @@ for _name in filter(_is_in_place, dir(Tensor)):
         setattr(UnshardedParam, _name, _writing_method(_name))
 
 
-def _as_view_of(base: UnshardedParam, result: Any) -> Any:
+def _as_view_of(base: UnshardedParam, result: Tensor) -> Tensor:
     """Marks a result that shares the memory of `base`."""
     with autograd.no_function_modes():
-        is_plain = type(result) is Tensor and result.layout is torch.strided
-        if is_plain and autograd.storage_identity(result) == autograd.storage_identity(base):
-            result.__class__, result.origin = InterceptedParam, base.origin._replace(is_view=True)
+        if type(result) is Tensor and autograd.address(result) == autograd.address(base) != 0:
+            view: Any = result
+            view.__class__, view.origin = InterceptedParam, base.origin._replace(is_view=True)
     return result
 
 

@@ -241,7 +241,7 @@ class ShardedState:
         for table in map(own_buffers, self.model.modules()) if self.zero else ():
             for name, buffer in table.items():
                 if isinstance(buffer, ShardedTensor):
-                    table[name] = buffer.detach().full_tensor().to(self.device)
+                    table[name] = buffer.full_tensor().detach().to(self.device)
 
     def drop_outside_param(self, param: ShardedParam) -> None:
         """Gives up a parameter outside the model, whose own model is now to be distributed."""
