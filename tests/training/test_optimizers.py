@@ -450,8 +450,12 @@ def test_penalty_in_a_plain_loop(crew):
         trained = [[whole(p.grad) for p in each.parameters() if p.requires_grad] for each in (model, plain)]
         assert_close(*trained)
         kept = model.stem.weight
-        with run, pytest.raises(sw.UsageError, match=r"stem\.weight.*taken outside the step"):
-            run.backward(lambda model, batch: squared_error(model, batch) + kept.square().sum(), BATCH)
+        with run:
+            run.backward(
+                lambda model, batch: squared_error(model, batch) + kept.square().sum(), run.split(BATCH)
+            )
+        (squared_error(plain, BATCH) + plain.stem.weight.square().sum()).backward()
+        assert_close(whole(kept.grad), plain.stem.weight.grad)
 
     crew.run(task)
 

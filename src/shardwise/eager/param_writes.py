@@ -49,4 +49,4 @@ def _mark(param: ShardedParam) -> tuple[int, int]:
 
 
 def _is_same(tensor: Tensor, copy: Tensor) -> bool:
-    return torch.equal(tensor.cpu().reshape(-1).view(torch.uint8), copy.reshape(-1).view(torch.uint8))
+    return torch.allclose(tensor.cpu(), copy, rtol=0, atol=0, equal_nan=True)
