@@ -355,6 +355,49 @@ def test_a_dataset_s_own_generator_does_not_give_every_rank_the_same_samples():
     assert len(set(np.ravel(first[1]))) == 32
 
 
+class Stateful:
+    def __init__(self, read):
+        self.read, self.place, self.table = read, 0, {}
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.place += 1
+        return self.read(self, index)
+
+
+def with_an_iterator():
+    dataset = Stateful(lambda self, _: next(self.stream))
+    dataset.stream = itertools.count()
+    return dataset
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda rows: DataLoader(rows, 4), lambda rows: rows], ids=["loader", "dataset"]
+)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Stateful(lambda self, _: self.place),
+        lambda: Stateful(lambda self, index: self.table.setdefault(index // 4, len(self.table))),
+        with_an_iterator,
+    ],
+    ids=["cursor", "vocabulary", "iterator"],
+)
+def test_a_dataset_whose_samples_depend_on_earlier_reads_is_refused(make, wrap):
+    errors = errors_on(2, lambda _: list(new_run().batches(wrap(make()), 4)))
+    assert all("depends on which were read before it" in error for error in errors)
+
+
+def test_a_dataset_may_cache_its_samples_and_count_its_reads():
+    def read(_):
+        dataset = Stateful(lambda self, index: self.table.setdefault(index, 2 * index))
+        return lists(new_run().batches(DataLoader(dataset, 4))), dataset.place
+
+    assert on_ranks(2, read) == [([[0, 2, 4, 6], [8, 10, 12, 14]], 4)] * 2
+
+
 class Noise(nn.Module):
     def __init__(self):
         super().__init__()

@@ -51,6 +51,15 @@ def mixup(model, batch):
     return F.mse_loss(model(x), weight * y + (1 - weight) * y.flip(0))
 
 
+def ctc(model, batch, is_joined=False):
+    scores = (model(batch[0])[None] * torch.arange(1.0, 6)[:, None, None]).log_softmax(2)
+    targets, lengths = 1 + (batch[1][:, :2] > 0).long(), 1 + (batch[1][:, 2] > 0).long()
+    if is_joined:
+        targets = targets[torch.arange(2) < lengths[:, None]]
+        return F.ctc_loss(scores, targets, [5] * len(lengths), lengths.tolist())
+    return F.ctc_loss(scores, targets, 3 + lengths, lengths)
+
+
 SUMS = {
     "a sum": lambda m, b: F.binary_cross_entropy_with_logits(m(b[0]), b[1].sigmoid(), reduction="sum") / 9,
     "a sum by the length": lambda m, b: errors(m, b).square().sum() / len(b[0]) / 3,
@@ -68,6 +77,12 @@ SUMS = {
     "a stack of terms": lambda m, b: torch.stack([squared_error(m, b), b[1].mean(), m(b[0]).mean()]).sum(),
     "diffusion": diffusion,
     "mixup": mixup,
+    "distances to prototypes": lambda m, b: F.cross_entropy(
+        -torch.cdist(m(b[0]), m.head.weight[:, :3]), b[1].argmax(1)
+    ),
+    "a margin": lambda m, b: F.multi_margin_loss(m(b[0]), b[1].argmax(1)),
+    "CTC": ctc,
+    "CTC with joined targets": functools.partial(ctc, is_joined=True),
 }
 """Each needs only sums and counts over the model's rows."""
 INTERACTING = {
@@ -284,8 +299,9 @@ def test_gathering_by_hand_is_refused_since_it_would_count_rows_twice():
         lambda run, y: run.comm.all_reduce(torch.tensor(len(y))),
         lambda run, y: run.comm.reduce(y.square().sum().detach()),
         lambda run, y: all_reduce(torch.tensor([y.sum().item(), len(y)])),
+        lambda run, y: sum(run.comm.exchange(len(y))),
     ],
-    ids=["a count", "predictions", "a number", "a loss", "by torch"],
+    ids=["a count", "predictions", "a number", "a loss", "by torch", "by exchange"],
 )
 def test_what_has_all_the_rows_already_is_not_summed_or_gathered_again(again):
     def script(_):
@@ -297,6 +313,42 @@ def test_what_has_all_the_rows_already_is_not_summed_or_gathered_again(again):
             again(run, model(next(iter(run.batches(torch.ones(4, 3), 4)))))
 
     on_threads(script)
+
+
+def test_a_scalar_of_the_whole_batch_is_gathered_once():
+    def script(comm):
+        with sw.distribute(small()) as run:
+            total = run.split(torch.ones(4, 3)).sum()
+            return run.gather(total).tolist(), run.gather(total + comm.rank).tolist()
+
+    assert on_threads(script) == [([12], [12, 13])] * 2
+
+
+def padded_encoder(world, is_at_end):
+    layer = nn.TransformerEncoderLayer(4, 2, 6, batch_first=True)
+    model = nn.TransformerEncoder(layer, 1, nn.LayerNorm(4))
+    nn.init.normal_(model.norm.bias)
+    run, x = world.distribute(model, sgd(model.parameters())), torch.arange(72.0).sin().view(6, 3, 4)
+    padded = torch.arange(3) > torch.arange(6)[:, None] % 3
+    later = torch.cat([padded[:5], torch.tensor([[not is_at_end, False, False]])])
+    batches = [(x, padded), (x, later)]
+
+    def loss_fn(model, batch):
+        return model(batch[0], src_key_padding_mask=batch[1]).square().mean()
+
+    model.eval()
+    for batch in map(run.split, batches) if world.strategy else batches:
+        loss = run.evaluate(loss_fn, [batch]) if world.strategy else run.predict(loss_fn, batch)
+        world.note("losses", torch.as_tensor(loss))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@on(["shm"], [2])
+@pytest.mark.parametrize("is_at_end", [True, False])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3", "tp=2"])
+def test_an_encoder_in_eval_mode_has_one_device_s_padded_positions(crew, strategy, is_at_end):
+    assert_parity(crew, functools.partial(padded_encoder, is_at_end=is_at_end), strategy)
 
 
 def test_flags_means_and_each_rank_s_own_values_may_be_reduced():

@@ -285,9 +285,8 @@ def test_terms_that_overflow_in_half_precision_still_sum():
     assert on_threads(script) == [3e4] * 2
 
 
-def as_data(model, x):
-    model[2].bias.data = x[0, :2]
-    model(x)
+def as_data(_, x):
+    torch.zeros(x.shape).data = x
 
 
 @pytest.mark.parametrize("read", [as_data, lambda _, x: x.apply_(abs), lambda _, x: x.__dlpack__()])

@@ -45,8 +45,20 @@ def forbid_data_pointer(tensor: Tensor) -> None:
     torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
-def has_no_memory(tensor: Tensor) -> bool:
-    return not torch._C._data_address(tensor)  # type: ignore[attr-defined]
+def before_taken_as_data(check: Callable[[Tensor], None]) -> object:
+    """Calls `check(value)` before a plain tensor's `.data = value`, for as long as the result is kept.
+
+    No hook of a subclass sees that. The kernel runs only for tensors that dispatch in Python.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: Tensor, value: Tensor) -> bool:
+        check(value)
+        return bool(op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, value))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
 
 
 def is_about_data_pointer(error: BaseException) -> bool:

@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import Dataset
+
+from shardwise._utils.wording import is_library
 
 _NO_STATE = (bool, int, float, str, type(None), Tensor, nn.Module, type, types.ModuleType)
 _SHORT = 64
@@ -38,6 +41,13 @@ def referents(value: Any) -> list[Any]:
         return list(value.values() if isinstance(value, dict) else value) if len(value) <= _SHORT else []
     is_data = type(value).__module__.partition(".")[0] not in ("shardwise", "torch", "logging", "threading")
     return list(getattr(value, "__dict__", {}).values()) if is_data else []
+
+
+def is_scripts_own(value: Any) -> bool:
+    """Whether it is a function of the script's, or an object of one of its classes."""
+    name = (value if isinstance(value, types.FunctionType) else type(value)).__module__
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or bool(file and not is_library(file))
 
 
 def reachable_from_dataset(dataset: Any) -> list[Any]:

@@ -42,7 +42,7 @@ def user_line(frame: FrameType | None = None) -> str:
     nearest = None
     while frame is not None:
         path = frame.f_code.co_filename
-        if not _is_library(path):
+        if not is_library(path):
             nearest = frame
             break
         if nearest is None and not path.startswith(_PACKAGE):
@@ -54,7 +54,7 @@ def user_line(frame: FrameType | None = None) -> str:
 
 
 @functools.cache
-def _is_library(path: str) -> bool:
+def is_library(path: str) -> bool:
     return path.startswith(_LIBRARIES)
 
 

@@ -28,6 +28,11 @@ from shardwise.errors import CollectiveMismatch, UsageError
 T = TypeVar("T")
 
 _TAGS = range(1 << 22)  # What every MPI transport can carry.
+_EXCHANGE = "exchange()"
+
+
+class PerRank(int):
+    """A count of this rank's own, even where every rank has the same."""
 
 
 class Communicator:
@@ -193,13 +198,15 @@ class Communicator:
                 return self._finish(self._accelerator.transfer(tensor, src, self.rank, tag), text, async_op)
             return self._p2p.recv(tensor, src, tag, async_op)
 
-    def exchange(self, value: Any, label: str = "exchange()") -> list[Any]:
+    def exchange(self, value: Any, label: str = _EXCHANGE) -> list[Any]:
         """Every rank's `value`, which must be JSON. The ranks must agree on `label`, and errors show it."""
         try:
             call, note = calls.named(label), json.dumps(value, separators=(",", ":")).encode()
         except (TypeError, ValueError) as error:
             raise UsageError(f"exchange takes JSON. {error}. Use .item() or .tolist() first.") from None
         notes = self._run_in_order(call, lambda: self._host.exchange_notes(call.digest, note))
+        if self._world.after_exchange and label == _EXCHANGE and len(notes) > 1:
+            self._world.after_exchange(value, len(set(map(bytes, notes))) == 1)
         return [json.loads(note) for note in notes]
 
     def split(self, color: int | str | None, key: int = 0) -> "Communicator | None":

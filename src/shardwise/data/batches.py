@@ -1,6 +1,7 @@
 """`run.batches`: gives each rank its share of every global batch, and keeps the ranks on the same step."""
 
 import collections
+import contextlib
 import copy
 import itertools
 import warnings
@@ -16,7 +17,7 @@ from shardwise._utils.arguments import check_callable, check_choice, integer
 from shardwise._utils.host import usable_cores
 from shardwise._utils.wording import contrast, name_ranks
 from shardwise.comm import DEFAULT_TIMEOUT
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, PerRank
 from shardwise.comm.world import current_world, has_joined
 from shardwise.data import reader
 from shardwise.data.collate import Collate, Collator
@@ -194,7 +195,7 @@ class DatasetBatches(Batches):
 
     @property
     def skipped(self) -> int:
-        return self._skips.count
+        return PerRank(self._skips.count)
 
     def __len__(self) -> int:
         lengths = self._check_same_data() if self._is_sharded else [self._own_length()]
@@ -286,7 +287,9 @@ class DatasetBatches(Batches):
             facts, probes = self._settings | {"epoch": self._epoch, "step": self._step}, {}
             if not self._is_sharded:
                 facts["size"], probes = self._source.size, self._source.probes(self._epoch, self._position)
-            self._lengths = _compare_ranks(self._comm, facts, self._own_length(), probes)
+            with self._source.first_reads() if probes else contextlib.nullcontext():
+                lengths = _compare_ranks(self._comm, facts, self._own_length(), probes)
+            self._lengths = lengths
         return self._lengths
 
     def _advance(self) -> LoadedStep | None:

@@ -30,9 +30,10 @@ from shardwise.comm.communicator import Communicator
 from shardwise.data import reader
 from shardwise.data.batches import UNKNOWN_LENGTH, Batches, NoLength, check_unsharded
 from shardwise.data.collate import Collate, check_batch
+from shardwise.data.order_check import checking_order
 from shardwise.data.rows import BatchSplit, emptied, mark_rows, to_device
 from shardwise.data.share import Assembler, Collation, Share, reading_samples
-from shardwise.data.sources import Fingerprint, Position, fingerprint_of, fingerprints_match
+from shardwise.data.sources import Fingerprint, Position, are_same_samples, fingerprint_of, fingerprints_match
 from shardwise.data.workers import GlobalSeeding, user_code_lock
 from shardwise.errors import DataError, UsageError
 from shardwise.layout import ShardSpec
@@ -106,11 +107,12 @@ class _TaskReader(Dataset[_Read]):
     _collate_fn: Collate
     _is_seeded: bool
     _draws: bool
+    _is_checked: bool
     _own: dict[rng.Generator, int] | None
 
     def __init__(self, loader: DataLoader[Any], *, is_seeded: bool) -> None:
         vars(self).update(_source=loader.dataset, _collate_fn=loader.collate_fn)
-        vars(self).update(_is_seeded=is_seeded, _draws=False, _own=None)
+        vars(self).update(_is_seeded=is_seeded, _draws=False, _is_checked=False, _own=None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_source" not in vars(self):
@@ -137,7 +139,7 @@ class _TaskReader(Dataset[_Read]):
         watches = not self._is_seeded and reader.may_draw(self._source)
         with user_code_lock if watches else nullcontext():
             before = rng.RngSnapshot([*_global_generators(), *self._own_generators()] if watches else ())
-            samples = self._read_samples(task, task.wanted)
+            samples = self._read_own_samples(task, task.wanted)
             if before.moved():  # See [Note: draws while reading].
                 before.restore()
                 return Share(None)
@@ -152,6 +154,14 @@ class _TaskReader(Dataset[_Read]):
             return check_batch(self._collate_fn(samples))
         with GlobalSeeding(task.key) as seeding:
             return check_batch(seeding.call("batch", self._collate_fn, samples))
+
+    def _read_own_samples(self, task: _Task, places: range) -> Any:
+        if self._is_checked or task.wanted is None:
+            return self._read_samples(task, places)
+        with user_code_lock, checking_order(self._source, task.indices, are_same_samples):
+            samples = self._read_samples(task, places)
+        vars(self)["_is_checked"] = True
+        return samples
 
     def _read_samples(self, task: _Task, places: range) -> Any:
         dataset, indices = self._source, task.indices[places.start : places.stop]
@@ -178,7 +188,7 @@ class _LocalTaskReader(_TaskReader):
         """The size is the global batch's."""
         if task.wanted is None or task.wanted.stop:
             own = range(len(task.indices)) if task.wanted is None else task.wanted
-            batch = self.collate_samples(task, self._read_samples(task, own or range(1)))
+            batch = self.collate_samples(task, self._read_own_samples(task, own or range(1)))
             return Share(len(task.indices), rows=_as_own_rows(batch, len(own)))
         return Share(0)  # It lies before the position that was loaded.
 

@@ -25,6 +25,7 @@ from torch.utils.data import IterableDataset
 
 from shardwise.data import reader
 from shardwise.data.collate import Collate, Collator
+from shardwise.data.order_check import checking_order
 from shardwise.data.sampler import shuffled
 from shardwise.data.share import Share, reading_samples
 from shardwise.data.workers import GlobalSeeding, Seeding, Workers
@@ -61,6 +62,10 @@ def fingerprints_match(first: Fingerprint | None, second: Fingerprint | None) ->
     if first is None or second is None:
         return first is second
     return first[0] == second[0] and math.isclose(first[1], second[1], abs_tol=_TOLERANCE * first[2])
+
+
+def are_same_samples(first: Any, second: Any) -> bool:
+    return fingerprints_match(fingerprint_of(first), fingerprint_of(second))
 
 
 def _fingerprint_parts(value: Any, depth: int) -> Iterator[Any]:
@@ -143,6 +148,10 @@ class BatchSource(ABC):
         """Functions that fingerprint a few samples, by their indices, so that the ranks can compare them."""
         return {}  # A stream's steps carry fingerprints instead.
 
+    def first_reads(self) -> contextlib.AbstractContextManager[None]:
+        """A context for the probes, which refuses a dataset that cannot be read in parts."""
+        return contextlib.nullcontext()
+
 
 def _sample_error(error: Exception, sample: int, dataset: object) -> DataError:
     """An error that names the sample. One that is no fault of the sample's is raised as it is."""
@@ -197,6 +206,9 @@ class IndexedSource(BatchSource):
             upcoming = self._indices(epoch, self._positions(position.get("steps", 0)))
             indices = upcoming[:1] + upcoming[-1:]
         return {index: functools.partial(probe, index) for index in indices}
+
+    def first_reads(self) -> contextlib.AbstractContextManager[None]:
+        return checking_order(self.dataset, self._everything, are_same_samples)
 
     def _steps_from(self, position: Position) -> range:
         return range(position.get("steps", 0), self.collator.count_steps(len(self._everything)))

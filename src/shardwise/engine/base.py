@@ -18,6 +18,7 @@ from shardwise._torch.compiling import never_entered, outside_the_graph, plain_n
 from shardwise.data.rows import BatchSplit
 from shardwise.engine.batch_tensor import gather_buffers
 from shardwise.engine.double_counting import DoubleCountCheck
+from shardwise.engine.padded_positions import override_encoders
 from shardwise.errors import UsageError
 from shardwise.state.dtensor import DTensorSharding
 from shardwise.state.model_checks import check_unwrapped
@@ -156,6 +157,7 @@ class Engine(abc.ABC):
         """Whether the script has made one, so that a buffer may have been set from it."""
         self.double_counts = DoubleCountCheck(state.axes.everyone)
         self.owner: object = None
+        self._encoders = override_encoders(state.model)
 
         weak = weakref.ref(self)  # A copy of a weight must not keep the run alive.
         for param in state.params:
@@ -212,6 +214,8 @@ class Engine(abc.ABC):
     def close(self) -> None:
         self.guard.closed = True
         self.double_counts.close()
+        for override in self._encoders:
+            override.remove()
 
     @contextlib.contextmanager
     def entering(self, training_state: TrainingState) -> Iterator[None]:

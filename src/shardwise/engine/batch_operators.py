@@ -208,6 +208,57 @@ def _nll_loss(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return (total / divisor).to(scores.dtype), divisor.to(scores.dtype)
 
 
+# --- CTC, whose shapes depend on the lengths, and whose targets may be all the rows' in one vector ---
+
+
+def _ctc_loss(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    scores, targets, input_lengths, target_lengths, *options = args
+    if not (spec := _ctc_rows(scores)):
+        return by_rules(op, args, kwargs)
+    group = group_of(scores)
+    own, longest = _own_sequences(targets, input_lengths, target_lengths, spec, group)
+    local = local_of(scores)
+    losses, alpha = local.new_zeros(0), local.new_zeros(0, len(local), 0)
+    if local.shape[1]:
+        losses, alpha = aten._ctc_loss.Tensor(local, *own, *options)
+    alpha = torch.nn.functional.pad(alpha, (0, 2 * longest + 1 - alpha.shape[2]), value=-torch.inf)
+    return tuple(
+        BatchTensor.of(each, spec, group, _meta((spec.length, *each.shape[1:]), each.dtype))
+        for each in (losses, alpha)
+    )
+
+
+def _ctc_loss_backward(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    gradient, scores, targets, input_lengths, target_lengths, losses, alpha, *options = args
+    if not (spec := _ctc_rows(scores)):
+        return by_rules(op, args, kwargs)
+    group, local = group_of(scores), local_of(scores)
+    own, _ = _own_sequences(targets, input_lengths, target_lengths, spec, group)
+    gradient, losses, alpha = (piece_of(each, spec, group, op) for each in (gradient, losses, alpha))
+    if not local.shape[1]:
+        return _like(scores, local.clone())
+    return _like(scores, aten._ctc_loss_backward.Tensor(gradient, local, *own, losses, alpha, *options))
+
+
+def _ctc_rows(scores: Tensor) -> ShardSpec | None:
+    """How a tensor with an entry for each sequence lies."""
+    spec = shard_spec(scores)
+    return ShardSpec(spec.sizes) if spec and spec.dim == 1 else None
+
+
+def _own_sequences(
+    targets: Tensor, input_lengths: Any, target_lengths: Any, spec: ShardSpec, group: BatchGroup
+) -> tuple[list[Tensor], int]:
+    """The targets and both lengths of this rank's sequences, and a bound on any rank's target lengths."""
+    lengths = [torch.as_tensor(each) for each in (input_lengths, target_lengths)]
+    own = [piece_of(each, spec, group) for each in lengths]
+    if targets.ndim == 2:
+        return [piece_of(targets, spec, group), *own], targets.shape[1]
+    whole = whole_of(lengths[1], None)
+    counts = tuple(int(each.sum()) for each in whole.split(spec.sizes))
+    return [group.take(whole_of(targets, None), ShardSpec(counts)), *own], int(whole.max())
+
+
 # --- Indexing ---
 
 
@@ -311,6 +362,8 @@ _HANDLERS: dict[Operator, Handler] = {
     aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss2d_forward.default: _nll_loss,
     **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar), _add),
+    **dict.fromkeys((aten._ctc_loss.default, aten._ctc_loss.Tensor), _ctc_loss),
+    **dict.fromkeys((aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor), _ctc_loss_backward),
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     aten._is_all_true.default: lambda op, args, kwargs: args[0].all(),

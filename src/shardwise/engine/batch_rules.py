@@ -29,6 +29,11 @@ Operand: TypeAlias = tuple[torch.Size, tuple[int, ...], int, torch.dtype, torch.
 
 _FEW = 64
 """So many elements, such as a stack of losses, take no longer to sum over the ranks than one."""
+_LIKE_SCORES = (
+    torch.ops.aten.multi_margin_loss_backward.default,
+    torch.ops.aten.multilabel_margin_loss_backward.default,
+)
+"""Torch cannot give the shapes of these gradients without data."""
 
 
 class LocalCall(NamedTuple):
@@ -60,7 +65,7 @@ def local_call(
         with fake_tensors():
             fakes = (_empty(operand, operand[4]) for operand in operands)
             args, kwargs = bind(op, [_thaw(each, lambda: next(fakes)) for each in arguments])
-            output = op(*args, **kwargs)
+            output = torch.empty_like(args[1]) if op in _LIKE_SCORES else op(*args, **kwargs)
     except Exception:
         return None
     if any(each.layout is not torch.strided for each in tensors_in(output)):

@@ -33,8 +33,8 @@ from shardwise._torch.autograd import (
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._torch.operators import Operator
 from shardwise._torch.subclass import (
+    before_taken_as_data,
     forbid_data_pointer,
-    has_no_memory,
     own_buffers,
     with_memory_of,
     wrapper_like,
@@ -171,6 +171,15 @@ class BatchTensor(Tensor):
         return outside_the_graph(_dispatcher(), op, args, kwargs or {})
 
 
+def _check_has_memory(value: Tensor) -> None:
+    """A plain tensor would take its null pointer, and crash later."""
+    if not is_whole(value):
+        raise NoMemory("another tensor's .data")
+
+
+_DATA_CHECK = before_taken_as_data(_check_has_memory)
+
+
 @functools.cache
 def _dispatcher() -> Callable[..., Any]:
     from shardwise.engine.batch_operators import dispatch  # It is written in terms of this module.
@@ -185,9 +194,6 @@ def global_tensors(value: Any) -> list[BatchTensor]:
 
 def gather_buffers(model: nn.Module) -> None:
     """Makes plain each buffer that has been replaced by a global tensor, so that it can be sent and saved."""
-    for name, each in (*model.named_parameters(), *model.named_buffers()):
-        if type(each) in (Tensor, nn.Parameter) and each.numel() and has_no_memory(each):
-            raise NoMemory(f"the .data of {name}")  # Torch lets a plain tensor take it, and would crash.
     for table in map(own_buffers, model.modules()):
         table.update(
             {name: each.full_tensor() for name, each in table.items() if isinstance(each, BatchTensor)}

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise._torch.tree import leaves
 from shardwise._utils.wording import user_line
 from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.calls import describe
@@ -35,34 +36,36 @@ _ON_THE_WAY = (
 
 
 class DoubleCountCheck:
-    """That of the run which last made a global batch checks `all_reduce` and `reduce`, ours and torch's."""
+    """That of the run which last made a global batch checks `all_reduce`, `reduce` and `exchange`."""
 
     def __init__(self, comm: Communicator) -> None:
         self.has_own_rows = False
         """Whether the script has also handled this rank's rows, from which equal values may come."""
-        self._comm, self._has_global_batches = comm, False
+        self._comm, self._world, self._has_global_batches = comm, world_of(comm), False
         self._per_rank_lines: set[str] = set()
         """Where the ranks' values have differed before, so that equal ones are a coincidence."""
-        world_of(comm).before_sum = None
+        self._world.before_sum = self._world.after_exchange = None
 
     def note_global_batch(self) -> None:
         self._has_global_batches = True
         if self._comm.world_size > 1:
-            world_of(self._comm).before_sum = self._before_sum
+            self._world.before_sum, self._world.after_exchange = self._before_sum, self._after_exchange
             if dist.is_initialized():
                 _check_sums_of(cast(Any, type(dist.group.WORLD)))
 
-    def check_gather(self, tensor: Tensor, wait_for_all: Callable[[], None]) -> None:
-        """Scalars pass, since their mean is right either way."""
-        if self._has_global_batches and self._comm.world_size > 1:
-            wait_for_all()
-            self._check(
-                self._comm, tensor if tensor.numel() > 1 else None, "run.gather", "Leave the call out."
-            )
+    def is_whole(self, tensor: Tensor, wait_for_all: Callable[[], None]) -> bool:
+        """For `run.gather`: whether this is a scalar of the whole batch. A larger tensor is refused."""
+        if not self._has_global_batches or self._comm.world_size == 1:
+            return False
+        wait_for_all()
+        is_shared = self._is_shared(self._comm, tensor if tensor.numel() else None, "run.gather")
+        if is_shared and tensor.numel() > 1:
+            raise _counted_twice("run.gather", "Leave the call out.")
+        return is_shared
 
     def close(self) -> None:
-        if world_of(self._comm).before_sum == self._before_sum:
-            world_of(self._comm).before_sum = None
+        if self._world.before_sum == self._before_sum:
+            self._world.before_sum = self._world.after_exchange = None
 
     def _before_sum(self, comm: Communicator | None, tensor: Tensor) -> None:
         """Zeros and ones pass, since they are most likely flags."""
@@ -70,23 +73,36 @@ class DoubleCountCheck:
             return
         if (comm := comm or self._comm).world_size > 1:
             may_count = tensor.layout is torch.strided and bool(((tensor != 0) & (tensor != 1)).any())
-            remedy = 'Leave the sum out, and any division by the ranks, or reduce by "avg".'
-            self._check(comm, tensor if may_count else None, "A sum over the ranks", remedy)
+            if self._is_shared(comm, tensor if may_count else None, "a sum over the ranks"):
+                remedy = 'Leave the sum out, and any division by the ranks, or reduce by "avg".'
+                raise _counted_twice("A sum over the ranks", remedy)
 
-    def _check(self, comm: Communicator, tensor: Tensor | None, what: str, remedy: str) -> None:
+    def _after_exchange(self, value: Any, is_alike: bool) -> None:
+        if self.has_own_rows or _calling_package() in _OWN_SUMS:
+            return
+        numbers = (each for each in leaves(value) if type(each) is int or isinstance(each, float))
+        if not is_alike:
+            self._per_rank_lines.add(user_line())
+        elif user_line() not in self._per_rank_lines and any(each not in (0, 1) for each in numbers):
+            raise _counted_twice(
+                "exchange", "Leave the call out, or send [run.rank, value] if it is a rank's own."
+            )
+
+    def _is_shared(self, comm: Communicator, tensor: Tensor | None, label: str) -> bool:
         line = user_line()
         is_per_rank = self.has_own_rows or line in self._per_rank_lines
         digest = None if tensor is None else f"{describe(tensor.dtype, tensor.shape)} {checksum(tensor)}"
-        digests, per_rank = zip(*comm.exchange([digest, is_per_rank], what.lower()), strict=True)
-        if any(per_rank):
-            return
+        digests, per_rank = zip(*comm.exchange([digest, is_per_rank], label), strict=True)
         if len(set(digests)) > 1:
             self._per_rank_lines.add(line)
-        elif digest:
-            raise UsageError(
-                f"{what} at {line} was given the same plain tensor on every rank. What is read from a global "
-                f"batch has all the rows already, so they would be counted twice. {remedy} {PER_RANK_REMEDY}"
-            )
+        return bool(digest) and len(set(digests)) == 1 and not any(per_rank)
+
+
+def _counted_twice(what: str, remedy: str) -> UsageError:
+    return UsageError(
+        f"{what} at {user_line()} was given the same plain values on every rank. What is read from a global "
+        f"batch has all the rows already, so they would be counted twice. {remedy} {PER_RANK_REMEDY}"
+    )
 
 
 def _calling_package() -> str:

@@ -235,7 +235,8 @@ class Run:
             raise UsageError(
                 f"run.gather takes a tensor, not a {type(tensor).__name__}. Try run.comm.exchange."
             )
-        self._engine.double_counts.check_gather(tensor, self._engine.wait_for_all)
+        if self._engine.double_counts.is_whole(tensor, self._engine.wait_for_all):
+            return tensor.reshape(tensor.shape or (1,)).to(self.device, copy=True)
         return join_rows(self.comm, tensor, self.device)
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:

@@ -202,6 +202,8 @@ def _products() -> Iterator[Example]:
         yield aten.matmul.default, x(2, 3, 5, 4), x(*batch, 4, 7)
     yield from ((torch.dot, x(length), x(length)) for length in (2, 4, 7))
     yield torch.mv, x(5, 4), x(4)
+    yield from ((torch.cdist, x(2, 5, 4), x(2, 3, 4), p) for p in (1.0, 2.0))
+    yield torch.cdist, x(5, 4), x(3, 4), 2.0, "use_mm_for_euclid_dist"
     yield torch.bmm, x(2, 5, 4), x(2, 4, 3)
     yield from ((torch.addmm, x(*bias), x(5, 4), x(4, 6)) for bias in ((6,), (5, 1), ()))
     yield F.conv2d, x(2, 3, 5, 4), x(4, 3, 5, 4), x(4)
@@ -244,6 +246,8 @@ def _losses() -> Iterator[Example]:
             (x(2, 4, 3, 5), ids(4, 2, 3, 5), x(4).detach().exp(), 1),
         ):
             yield F.nll_loss, scores, labels, weight, None, ignore, None, reduction
+        yield F.multi_margin_loss, x(5, 4), ids(4, 5), 1, 1.0, x(4).detach().exp(), None, None, reduction
+        yield F.multilabel_margin_loss, x(5, 4), ids(4, 5, 4), None, None, reduction
         for loss in (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits):
             yield (lambda a, b, f=loss, r=reduction: f(a, b, reduction=r)), x(5, 4), x(5, 4).detach()
 

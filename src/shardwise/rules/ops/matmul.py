@@ -18,6 +18,14 @@ define("mv", "m k, k -> m; linear self; linear vec")
 define("dot", "k, k -> (); linear self; linear tensor")
 define("vdot", "k, k -> (); linear self; linear other")
 define("trace", "_ _ -> (); linear self")
+define("_euclidean_dist", "... m _k, ... n _k -> ... m n")
+define("_cdist_backward", "... m n, ... m k, ... n k, ... m n -> ... m k; linear grad; dense")
+
+
+@family("_cdist_forward")
+def _cdist(call: Call) -> str:
+    """Only these two norms are sums over the features."""
+    return "... m k, ... n k -> ... m n" if call["p"] in (0, 1) else "... m _k, ... n _k -> ... m n"
 
 
 @family("matmul")

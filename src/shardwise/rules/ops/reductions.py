@@ -178,6 +178,32 @@ def _of_whole_mean(share: Share, *args: Any) -> Any:
     return share.op(*args).mul_(share.fraction(share.splits))
 
 
+@family("multi_margin_loss multilabel_margin_loss_forward")
+def _margin_loss(call: Call) -> str:
+    scores, target, loss = _margin_terms(call)
+    mean = "; reduce mean" if call["reduction"] == MEAN else ""
+    if "weight" in call.named:
+        return f"{scores}, {target}, _ -> {loss}; linear weight{mean}"
+    return f"{scores}, {scores} -> {loss}, {scores}{mean}"
+
+
+@family("multi_margin_loss_backward multilabel_margin_loss_backward")
+def _margin_loss_backward(call: Call) -> Rule:
+    scores, target, loss = _margin_terms(call)
+    rest = (
+        f"{target}, _ -> {scores}; linear weight"
+        if "weight" in call.named
+        else f"{scores}, {scores} -> {scores}"
+    )
+    text = f"{loss}, {scores}, {rest}; linear grad_output; dense"
+    return parse(call, text, _of_whole_mean if call["reduction"] == MEAN else None)
+
+
+def _margin_terms(call: Call) -> tuple[str, str, str]:
+    """The scores, a class for each row, and the loss."""
+    return ("n _", "n", "n" if call["reduction"] == NONE else "()") if call["self"].ndim == 2 else ("*",) * 3
+
+
 def _class_terms(call: Call) -> tuple[str, str]:
     """Scores and targets: `n` rows, `v` classes, and for images `h` by `w` positions."""
     return {1: ("v", "*"), 2: ("n v", "n"), 4: ("n v h w", "n h w")}[call["self"].ndim]
