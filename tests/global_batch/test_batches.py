@@ -380,7 +380,7 @@ def with_an_iterator():
     "make",
     [
         lambda: Stateful(lambda self, _: self.place),
-        lambda: Stateful(lambda self, index: self.table.setdefault(index // 4, len(self.table))),
+        lambda: Stateful(lambda self, index: self.table.setdefault(f"class {index % 3}", len(self.table))),
         with_an_iterator,
     ],
     ids=["cursor", "vocabulary", "iterator"],
@@ -392,10 +392,10 @@ def test_a_dataset_whose_samples_depend_on_earlier_reads_is_refused(make, wrap):
 
 def test_a_dataset_may_cache_its_samples_and_count_its_reads():
     def read(_):
-        dataset = Stateful(lambda self, index: self.table.setdefault(index, 2 * index))
-        return lists(new_run().batches(DataLoader(dataset, 4))), dataset.place
+        dataset = Stateful(lambda self, index: self.table.setdefault(index, index))
+        return lists(new_run().batches(DataLoader(dataset, 4))), len(dataset.table)
 
-    assert on_ranks(2, read) == [([[0, 2, 4, 6], [8, 10, 12, 14]], 4)] * 2
+    assert on_ranks(2, read) == [([[0, 1, 2, 3], [4, 5, 6, 7]], 4)] * 2
 
 
 class Noise(nn.Module):

@@ -300,8 +300,19 @@ def test_gathering_by_hand_is_refused_since_it_would_count_rows_twice():
         lambda run, y: run.comm.reduce(y.square().sum().detach()),
         lambda run, y: all_reduce(torch.tensor([y.sum().item(), len(y)])),
         lambda run, y: sum(run.comm.exchange(len(y))),
+        lambda run, y: run.gather(y.square().sum()).sum(),
+        lambda run, y: run.comm.all_gather(torch.empty(2), torch.tensor([4.0])),
     ],
-    ids=["a count", "predictions", "a number", "a loss", "by torch", "by exchange"],
+    ids=[
+        "a count",
+        "predictions",
+        "a number",
+        "a loss",
+        "by torch",
+        "by exchange",
+        "a scalar",
+        "by all_gather",
+    ],
 )
 def test_what_has_all_the_rows_already_is_not_summed_or_gathered_again(again):
     def script(_):
@@ -315,13 +326,13 @@ def test_what_has_all_the_rows_already_is_not_summed_or_gathered_again(again):
     on_threads(script)
 
 
-def test_a_scalar_of_the_whole_batch_is_gathered_once():
+def test_a_scalar_of_the_whole_batch_may_be_gathered_for_its_mean():
     def script(comm):
         with sw.distribute(small()) as run:
             total = run.split(torch.ones(4, 3)).sum()
-            return run.gather(total).tolist(), run.gather(total + comm.rank).tolist()
+            return run.gather(total).mean().item(), run.gather(total + comm.rank).sum().item()
 
-    assert on_threads(script) == [([12], [12, 13])] * 2
+    assert on_threads(script) == [(12, 25)] * 2
 
 
 def padded_encoder(world, is_at_end):
@@ -368,10 +379,13 @@ def test_flags_means_and_each_rank_s_own_values_may_be_reduced():
 
 
 def test_a_script_that_validates_on_each_rank_s_own_rows_may_sum_their_counts():
-    def script(_):
+    def script(comm):
         with sw.distribute(model := small()) as run:
             model(run.split(torch.ones(4, 3)))
-            all_reduce(count := torch.tensor(len(model(torch.ones(3, 3)))))
+            model(torch.ones(3, 3))  # The same on every rank, as fixed noise is.
+            with pytest.raises(sw.UsageError, match="counted twice"):
+                all_reduce(torch.tensor(4))
+            all_reduce(count := torch.tensor(len(model(torch.ones(3, 3) + comm.rank))))
             return count.item()
 
     assert on_threads(script) == [6, 6]

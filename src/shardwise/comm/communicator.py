@@ -126,6 +126,8 @@ class Communicator:
         """Joins the ranks' inputs in rank order. `input` may be this rank's piece of `output`."""
         whole, piece = _dtype_shape(output), _dtype_shape(input)
         call = calls.all_gather(whole, piece, _rows(counts), self.rank, self.world_size)
+        if self._world.before_sum:
+            self._world.before_sum(self, input)
         return self._collective(call, output, input, async_op)
 
     def gather(
@@ -206,7 +208,7 @@ class Communicator:
             raise UsageError(f"exchange takes JSON. {error}. Use .item() or .tolist() first.") from None
         notes = self._run_in_order(call, lambda: self._host.exchange_notes(call.digest, note))
         if self._world.after_exchange and label == _EXCHANGE and len(notes) > 1:
-            self._world.after_exchange(value, len(set(map(bytes, notes))) == 1)
+            self._world.after_exchange(self, value, len(set(map(bytes, notes))) == 1)
         return [json.loads(note) for note in notes]
 
     def split(self, color: int | str | None, key: int = 0) -> "Communicator | None":

@@ -36,9 +36,9 @@ class World:
         self.gpus: GpuAssignment | None = None
         """Made when a backend first needs it."""
         self.before_sum: Callable[[Any, Any], None] | None = None
-        """Is given the communicator and the tensor of each `all_reduce` or `reduce` that sums."""
-        self.after_exchange: Callable[[Any, bool], None] | None = None
-        """Is given the value of each `exchange` without a label, and whether all ranks gave the same."""
+        """Is given the communicator and the tensor of each `all_gather`, and each reduction that sums."""
+        self.after_exchange: Callable[[Any, Any, bool], None] | None = None
+        """Is given the communicator, the value of each unlabelled `exchange`, and whether all are equal."""
         self._timeout = timeout
         self._groups: Counter[tuple[int, ...]] = Counter()
         self._process = os.getpid()

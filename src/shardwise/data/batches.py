@@ -1,7 +1,6 @@
 """`run.batches`: gives each rank its share of every global batch, and keeps the ranks on the same step."""
 
 import collections
-import contextlib
 import copy
 import itertools
 import warnings
@@ -287,9 +286,7 @@ class DatasetBatches(Batches):
             facts, probes = self._settings | {"epoch": self._epoch, "step": self._step}, {}
             if not self._is_sharded:
                 facts["size"], probes = self._source.size, self._source.probes(self._epoch, self._position)
-            with self._source.first_reads() if probes else contextlib.nullcontext():
-                lengths = _compare_ranks(self._comm, facts, self._own_length(), probes)
-            self._lengths = lengths
+            self._lengths = _compare_ranks(self._comm, facts, self._own_length(), probes)
         return self._lengths
 
     def _advance(self) -> LoadedStep | None:

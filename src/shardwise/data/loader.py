@@ -30,7 +30,7 @@ from shardwise.comm.communicator import Communicator
 from shardwise.data import reader
 from shardwise.data.batches import UNKNOWN_LENGTH, Batches, NoLength, check_unsharded
 from shardwise.data.collate import Collate, check_batch
-from shardwise.data.order_check import checking_order
+from shardwise.data.order_check import OrderCheck
 from shardwise.data.rows import BatchSplit, emptied, mark_rows, to_device
 from shardwise.data.share import Assembler, Collation, Share, reading_samples
 from shardwise.data.sources import Fingerprint, Position, are_same_samples, fingerprint_of, fingerprints_match
@@ -107,12 +107,12 @@ class _TaskReader(Dataset[_Read]):
     _collate_fn: Collate
     _is_seeded: bool
     _draws: bool
-    _is_checked: bool
     _own: dict[rng.Generator, int] | None
+    _order_check: OrderCheck | None
 
     def __init__(self, loader: DataLoader[Any], *, is_seeded: bool) -> None:
         vars(self).update(_source=loader.dataset, _collate_fn=loader.collate_fn)
-        vars(self).update(_is_seeded=is_seeded, _draws=False, _is_checked=False, _own=None)
+        vars(self).update(_is_seeded=is_seeded, _draws=False, _own=None, _order_check=None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_source" not in vars(self):
@@ -139,10 +139,12 @@ class _TaskReader(Dataset[_Read]):
         watches = not self._is_seeded and reader.may_draw(self._source)
         with user_code_lock if watches else nullcontext():
             before = rng.RngSnapshot([*_global_generators(), *self._own_generators()] if watches else ())
-            samples = self._read_own_samples(task, task.wanted)
+            order_check = self._checking_order()
+            samples = self._read_samples(task, task.wanted)
             if before.moved():  # See [Note: draws while reading].
                 before.restore()
                 return Share(None)
+            self._check_order(order_check, task, task.wanted, samples)
         if not isinstance(samples, list) or len(samples) != len(task.wanted):
             return Share(None)  # `__getitems__` gave a finished batch.
         if self._collate_fn is default_collate:
@@ -154,14 +156,6 @@ class _TaskReader(Dataset[_Read]):
             return check_batch(self._collate_fn(samples))
         with GlobalSeeding(task.key) as seeding:
             return check_batch(seeding.call("batch", self._collate_fn, samples))
-
-    def _read_own_samples(self, task: _Task, places: range) -> Any:
-        if self._is_checked or task.wanted is None:
-            return self._read_samples(task, places)
-        with user_code_lock, checking_order(self._source, task.indices, are_same_samples):
-            samples = self._read_samples(task, places)
-        vars(self)["_is_checked"] = True
-        return samples
 
     def _read_samples(self, task: _Task, places: range) -> Any:
         dataset, indices = self._source, task.indices[places.start : places.stop]
@@ -176,6 +170,14 @@ class _TaskReader(Dataset[_Read]):
                 vars(self)["_draws"] = True
             return [seeding.call(place, dataset.__getitem__, task.indices[place]) for place in places]
 
+    def _checking_order(self) -> OrderCheck:
+        check = vars(self)["_order_check"] = self._order_check or OrderCheck(self._source, are_same_samples)
+        return check
+
+    def _check_order(self, check: OrderCheck, task: _Task, places: range, samples: Any) -> None:
+        indices = task.indices[places.start : places.stop]
+        check.after_reading(indices, samples, lambda: self._read_samples(task, places[:1])[0])
+
     def _own_generators(self) -> dict[rng.Generator, int]:
         """They are looked for late, since a `worker_init_fn` may make them."""
         own = vars(self)["_own"] = reader.own_generators(self._source) if self._own is None else self._own
@@ -188,7 +190,11 @@ class _LocalTaskReader(_TaskReader):
         """The size is the global batch's."""
         if task.wanted is None or task.wanted.stop:
             own = range(len(task.indices)) if task.wanted is None else task.wanted
-            batch = self.collate_samples(task, self._read_own_samples(task, own or range(1)))
+            order_check, places = self._checking_order(), own or range(1)
+            samples = self._read_samples(task, places)
+            if task.wanted is not None:
+                self._check_order(order_check, task, places, samples)
+            batch = self.collate_samples(task, samples)
             return Share(len(task.indices), rows=_as_own_rows(batch, len(own)))
         return Share(0)  # It lies before the position that was loaded.
 

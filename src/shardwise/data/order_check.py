@@ -2,92 +2,79 @@
 
 Each rank reads only its own samples, so a cursor would give all ranks the same ones, and a vocabulary that
 grows would number the tokens differently on each. A cache or a count of reads changes a dataset too, and is
-harmless. So if the first reads change a dataset, a few samples are read in two orders, and it is put back.
+harmless. The check changes nothing, and reads no other rank's samples.
 """
 
-import contextlib
-import copy
 import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shardwise._utils.references import is_scripts_own, reachable_from_dataset, referents
+from shardwise._utils.references import is_scripts_own, reachable, reachable_from_dataset, referents
 from shardwise.data import reader
-from shardwise.data.workers import GlobalSeeding
 from shardwise.errors import UsageError
 
-_SAMPLES = 8
-_MOST_ITEMS = 1 << 16
-"""A longer container is taken for the dataset's index, and is not copied."""
+_CHECKED_BATCHES = 64
+_MOST_RESERVED = 8
+"""A vocabulary may leave out so many numbers at its start, for padding and the like."""
+_LONG_RUN = 8
 
 
-class _DatasetState:
-    """The attributes of the script's own objects in a dataset, and their lists, dicts and sets."""
+class OrderCheck:
+    """Is made before the first read."""
 
-    def __init__(self, dataset: Any) -> None:
-        owners = [each for each in (dataset, *reachable_from_dataset(dataset)) if is_scripts_own(each)]
-        held = [referent for each in owners for referent in referents(each)]
-        tables = (*(getattr(each, "__dict__", None) for each in owners), *held)
-        self._copies: list[tuple[Any, Any]] = [
-            (each, copy.copy(each))
-            for each in {id(each): each for each in tables}.values()
-            if isinstance(each, list | dict | set) and len(each) <= _MOST_ITEMS
-        ]
-        self.has_iterator = any(isinstance(e, Iterator) and not isinstance(e, io.IOBase) for e in held)
+    def __init__(self, dataset: Any, are_same: Callable[[Any, Any], bool]) -> None:
+        self._name, self._are_same = type(dataset).__name__, are_same
+        found = [dataset, *reachable_from_dataset(dataset)] if reader.runs_users_code(dataset) else []
+        self._owners = [each for each in found if is_scripts_own(each)]
+        of_classes = (value for each in self._owners for value in vars(type(each)).values())
+        held = reachable([*found, *(each for each in of_classes if isinstance(each, dict))])
+        self._tables = [(each, len(each)) for each in held if isinstance(each, dict)]
+        self._counts, self._lengths = self._counters(), self._list_lengths()
+        self._batches, self._indices = 0, list[Any]()
 
-    def changed(self) -> list[tuple[Any, Any]]:
-        return [(now, before) for now, before in self._copies if _identities(now) != _identities(before)]
+    def after_reading(self, indices: Sequence[Any], samples: Any, read_first: Callable[[], Any]) -> None:
+        """`read_first` reads the first of `samples` once more, with the same random numbers."""
+        if self._batches >= _CHECKED_BATCHES or not (self._owners and isinstance(samples, list) and samples):
+            return
+        self._batches += 1
+        self._indices += indices
+        if any(self._numbers_keys(table, before) for table, before in self._tables):
+            raise self._refusal("it numbers keys as it meets them")
+        if self._batches == 1 and self._may_have_cursor() and not self._are_same(samples[0], read_first()):
+            raise self._refusal("the same index gives another sample the next time")
 
-    def restore(self) -> None:
-        for container, before in self.changed():
-            container.clear()
-            if isinstance(container, dict):  # A Counter's `update` would add.
-                for key, value in before.items():
-                    container[key] = value
-            else:
-                (container.extend if isinstance(container, list) else container.update)(before)
+    def _numbers_keys(self, table: dict[Any, Any], before: int) -> bool:
+        """A cache of labels may count up too, but has an entry for each sample."""
+        if len(table) <= max(before, 1):
+            return False
+        keys, values = zip(*list(dict.items(table))[max(before - 1, 0) :], strict=True)
+        if not all(type(each) is int for each in values) or keys[-1] in self._indices:
+            return False
+        counts_up = values == tuple(range(values[0], values[0] + len(values)))
+        is_by_length = 0 <= values[-1] - (len(table) - 1) <= _MOST_RESERVED
+        is_cache = len(table) - before == len(self._indices) < _LONG_RUN
+        return counts_up and is_by_length and not is_cache
 
+    def _may_have_cursor(self) -> bool:
+        streams = (each for each in self._held() if isinstance(each, Iterator))
+        return (
+            any(isinstance(each, io.TextIOBase) or not isinstance(each, io.IOBase) for each in streams)
+            or self._counters() != self._counts
+            or any(map(int.__lt__, self._list_lengths(), self._lengths))
+        )
 
-def _identities(container: Any) -> Any:
-    if isinstance(container, set):
-        return len(container)
-    return list(map(id, container.values() if isinstance(container, dict) else container))
+    def _held(self) -> list[Any]:
+        return [referent for each in self._owners for referent in referents(each)]
 
+    def _counters(self) -> list[int]:
+        return [each for each in self._held() if type(each) is int]
 
-@contextlib.contextmanager
-def checking_order(
-    dataset: Any, indices: Sequence[Any], are_same: Callable[[Any, Any], bool]
-) -> Iterator[None]:
-    """Around the first reads. `indices` are the first batch's."""
-    if not (indices and reader.runs_users_code(dataset)):
-        yield
-        return
-    before = _DatasetState(dataset)
-    yield
-    if not (before.changed() or before.has_iterator):
-        return
-    after, indices = _DatasetState(dataset), list(indices[:_SAMPLES])
-    if type(indices[0]) is int:  # In a sorted dataset, neighbours have the same label.
-        indices += range(0, len(dataset), len(dataset) // _SAMPLES + 1)
-    generators = reader.own_generators(dataset)
+    def _list_lengths(self) -> list[int]:
+        return [len(each) for each in self._held() if isinstance(each, list)]
 
-    def read(step: int) -> list[Any]:
-        before.restore()
-        with GlobalSeeding("order", generators) as seeding:
-            places = list(enumerate(indices))[::step]
-            return [seeding.call(at, dataset.__getitem__, index) for at, index in places][::step]
-
-    try:
-        first = read(1)
-        # A dataset that seeds a new generator for each sample differs in any order.
-        depends = not are_same(first, read(-1)) and (before.has_iterator or are_same(first, read(1)))
-    except Exception:  # A sample that cannot be read is reported when its turn comes.
-        depends = before.has_iterator
-    finally:
-        after.restore()
-    if depends:
-        raise UsageError(
-            f"A sample of the {type(dataset).__name__} depends on which were read before it, as with a "
-            "cursor or a vocabulary that grows, and each rank reads only its own. Go by the index alone and "
-            "fill any vocabulary beforehand, or make it an IterableDataset, of which every rank reads all."
+    def _refusal(self, sign: str) -> UsageError:
+        return UsageError(
+            f"A sample of the {self._name} depends on which were read before it, since {sign}, and each rank "
+            "reads only its own. Go by the index alone and fill any vocabulary beforehand, or make it an "
+            "IterableDataset, of which every rank reads all."
         )

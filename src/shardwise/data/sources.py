@@ -25,7 +25,7 @@ from torch.utils.data import IterableDataset
 
 from shardwise.data import reader
 from shardwise.data.collate import Collate, Collator
-from shardwise.data.order_check import checking_order
+from shardwise.data.order_check import OrderCheck
 from shardwise.data.sampler import shuffled
 from shardwise.data.share import Share, reading_samples
 from shardwise.data.workers import GlobalSeeding, Seeding, Workers
@@ -148,10 +148,6 @@ class BatchSource(ABC):
         """Functions that fingerprint a few samples, by their indices, so that the ranks can compare them."""
         return {}  # A stream's steps carry fingerprints instead.
 
-    def first_reads(self) -> contextlib.AbstractContextManager[None]:
-        """A context for the probes, which refuses a dataset that cannot be read in parts."""
-        return contextlib.nullcontext()
-
 
 def _sample_error(error: Exception, sample: int, dataset: object) -> DataError:
     """An error that names the sample. One that is no fault of the sample's is raised as it is."""
@@ -184,6 +180,7 @@ class IndexedSource(BatchSource):
         self._may_draw, is_ours = reader.may_draw(dataset), reader.is_thread_safe(dataset)
         self._read_many = None if is_ours else getattr(dataset, "__getitems__", None)
         self._lock = contextlib.nullcontext() if is_ours else self.collator.lock
+        self._order_check = OrderCheck(dataset, are_same_samples) if self.collator.world_size > 1 else None
 
     def steps(self, epoch: int, position: Position, ahead: int) -> Generator[LoadedStep, None, None]:
         tasks = (functools.partial(self._load, epoch, step) for step in self._steps_from(position))
@@ -206,9 +203,6 @@ class IndexedSource(BatchSource):
             upcoming = self._indices(epoch, self._positions(position.get("steps", 0)))
             indices = upcoming[:1] + upcoming[-1:]
         return {index: functools.partial(probe, index) for index in indices}
-
-    def first_reads(self) -> contextlib.AbstractContextManager[None]:
-        return checking_order(self.dataset, self._everything, are_same_samples)
 
     def _steps_from(self, position: Position) -> range:
         return range(position.get("steps", 0), self.collator.count_steps(len(self._everything)))
@@ -248,6 +242,8 @@ class IndexedSource(BatchSource):
             return LoadedStep(Share(0, samples=[]), len(positions), after)
 
         samples, errors = self._read(indices, seeding)
+        if self._order_check and not (errors or is_whole or collator.is_sharded):
+            self._order_check.after_reading(indices, samples, lambda: self._read(indices[:1], seeding)[0][0])
         skipped = [error for at, error in errors.items() if wanted[at] - positions.start in own]
         is_empty = not samples
         # Any sample shows what an empty batch looks like. If there is none, the step is passed over.

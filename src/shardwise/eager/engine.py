@@ -360,7 +360,8 @@ class EagerEngine(Engine):
             self._close_hook_pass(error)
             return None
         self._close_hook_pass()
-        self.double_counts.has_own_rows |= not self._has_global_batch
+        if not self._has_global_batch:
+            self.double_counts.note_plain_output(output)
         if self.compute_dtype:
             output = map_leaves(_to_full_precision, output, is_opaque)
         for leaf in leaves(output, is_opaque):

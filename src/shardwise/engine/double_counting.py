@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._torch.tree import leaves
+from shardwise._torch.autograd import no_function_subclasses
+from shardwise._torch.tree import is_opaque, leaves
 from shardwise._utils.wording import user_line
 from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.calls import describe
@@ -24,6 +25,7 @@ from shardwise.engine.batch_group import PER_RANK_REMEDY
 from shardwise.engine.global_batch import checksum
 from shardwise.errors import UsageError
 
+_SAMPLE = 256
 _OWN_SUMS = ("shardwise", "torch", "")
 """The packages whose sums are not checked."""
 _ON_THE_WAY = (
@@ -36,7 +38,7 @@ _ON_THE_WAY = (
 
 
 class DoubleCountCheck:
-    """That of the run which last made a global batch checks `all_reduce`, `reduce` and `exchange`."""
+    """That of the run which last made a global batch checks the script's sums, gathers and exchanges."""
 
     def __init__(self, comm: Communicator) -> None:
         self.has_own_rows = False
@@ -44,6 +46,7 @@ class DoubleCountCheck:
         self._comm, self._world, self._has_global_batches = comm, world_of(comm), False
         self._per_rank_lines: set[str] = set()
         """Where the ranks' values have differed before, so that equal ones are a coincidence."""
+        self._plain_output: Tensor | None = None
         self._world.before_sum = self._world.after_exchange = None
 
     def note_global_batch(self) -> None:
@@ -53,49 +56,78 @@ class DoubleCountCheck:
             if dist.is_initialized():
                 _check_sums_of(cast(Any, type(dist.group.WORLD)))
 
-    def is_whole(self, tensor: Tensor, wait_for_all: Callable[[], None]) -> bool:
-        """For `run.gather`: whether this is a scalar of the whole batch. A larger tensor is refused."""
+    def note_plain_output(self, output: Any) -> None:
+        """Of a forward pass on plain tensors. Those were the ranks' own rows if it differs between them."""
+        if self._has_global_batches and not self.has_own_rows:
+            tensors = (each for each in leaves(output, is_opaque) if type(each) is Tensor)
+            dense = (each for each in tensors if each.layout is torch.strided and not each.is_nested)
+            self._plain_output = next((each.detach().flatten()[:_SAMPLE].clone() for each in dense), None)
+
+    def gathered(
+        self, tensor: Tensor, wait_for_all: Callable[[], None], join: Callable[[], Tensor]
+    ) -> Tensor:
+        """For `run.gather` of a plain tensor. A scalar passes, since its mean is right either way."""
         if not self._has_global_batches or self._comm.world_size == 1:
-            return False
+            return join()
         wait_for_all()
-        is_shared = self._is_shared(self._comm, tensor if tensor.numel() else None, "run.gather")
-        if is_shared and tensor.numel() > 1:
+        may_count = tensor.numel() > 1 or _may_count(tensor)
+        if not self._is_shared(self._comm, _digest(tensor) if may_count else None, "run.gather"):
+            return join()
+        if tensor.numel() > 1:
             raise _counted_twice("run.gather", "Leave the call out.")
-        return is_shared
+        return join().as_subclass(_Copies)
 
     def close(self) -> None:
         if self._world.before_sum == self._before_sum:
             self._world.before_sum = self._world.after_exchange = None
 
     def _before_sum(self, comm: Communicator | None, tensor: Tensor) -> None:
-        """Zeros and ones pass, since they are most likely flags."""
         if _calling_package() in _OWN_SUMS or type(tensor) is not Tensor:
             return
         if (comm := comm or self._comm).world_size > 1:
-            may_count = tensor.layout is torch.strided and bool(((tensor != 0) & (tensor != 1)).any())
-            if self._is_shared(comm, tensor if may_count else None, "a sum over the ranks"):
-                remedy = 'Leave the sum out, and any division by the ranks, or reduce by "avg".'
-                raise _counted_twice("A sum over the ranks", remedy)
+            digest = _digest(tensor) if _may_count(tensor) else None
+            if self._is_shared(comm, digest, "a sum over the ranks"):
+                remedy = 'Leave the call out, and any division by the ranks, or reduce by "avg".'
+                raise _counted_twice("A sum or a gather over the ranks", remedy)
 
-    def _after_exchange(self, value: Any, is_alike: bool) -> None:
-        if self.has_own_rows or _calling_package() in _OWN_SUMS:
+    def _after_exchange(self, comm: Communicator, value: Any, is_alike: bool) -> None:
+        if _calling_package() in _OWN_SUMS:
             return
         numbers = (each for each in leaves(value) if type(each) is int or isinstance(each, float))
         if not is_alike:
             self._per_rank_lines.add(user_line())
-        elif user_line() not in self._per_rank_lines and any(each not in (0, 1) for each in numbers):
-            raise _counted_twice(
-                "exchange", "Leave the call out, or send [run.rank, value] if it is a rank's own."
-            )
+        elif any(each not in (0, 1) for each in numbers) and self._is_shared(comm, "alike", "an exchange"):
+            remedy = "Leave the call out, or send [run.rank, value] if it is a rank's own."
+            raise _counted_twice("exchange", remedy)
 
-    def _is_shared(self, comm: Communicator, tensor: Tensor | None, label: str) -> bool:
-        line = user_line()
-        is_per_rank = self.has_own_rows or line in self._per_rank_lines
-        digest = None if tensor is None else f"{describe(tensor.dtype, tensor.shape)} {checksum(tensor)}"
-        digests, per_rank = zip(*comm.exchange([digest, is_per_rank], label), strict=True)
+    def _is_shared(self, comm: Communicator, digest: str | None, label: str) -> bool:
+        line, output = user_line(), self._plain_output
+        note = [digest, self.has_own_rows or line in self._per_rank_lines, output is None or _digest(output)]
+        digests, per_rank, outputs = zip(*comm.exchange(note, label), strict=True)
+        self.has_own_rows |= len(set(outputs)) > 1
         if len(set(digests)) > 1:
             self._per_rank_lines.add(line)
-        return bool(digest) and len(set(digests)) == 1 and not any(per_rank)
+        return bool(digest) and len(set(digests)) == 1 and not (any(per_rank) or self.has_own_rows)
+
+
+class _Copies(Tensor):
+    """A scalar of the whole batch, once from each rank. Anything computed from it is plain."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.sum, Tensor.sum):
+            raise _counted_twice("run.gather, whose result is summed", "Leave both out, and any division.")
+        with no_function_subclasses():
+            return func(*args, **kwargs or {})
+
+
+def _may_count(tensor: Tensor) -> bool:
+    """Zeros and ones are most likely flags."""
+    return tensor.layout is torch.strided and bool(((tensor != 0) & (tensor != 1)).any())
+
+
+def _digest(tensor: Tensor) -> str:
+    return f"{describe(tensor.dtype, tensor.shape)} {checksum(tensor)}"
 
 
 def _counted_twice(what: str, remedy: str) -> UsageError:

@@ -235,9 +235,9 @@ class Run:
             raise UsageError(
                 f"run.gather takes a tensor, not a {type(tensor).__name__}. Try run.comm.exchange."
             )
-        if self._engine.double_counts.is_whole(tensor, self._engine.wait_for_all):
-            return tensor.reshape(tensor.shape or (1,)).to(self.device, copy=True)
-        return join_rows(self.comm, tensor, self.device)
+        return self._engine.double_counts.gathered(
+            tensor, self._engine.wait_for_all, lambda: join_rows(self.comm, tensor, self.device)
+        )
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
         """Scales the gradients so that their global 2-norm is at most `max_norm`. Returns it as it was."""
