@@ -303,7 +303,6 @@ def a_new_length_at_each_step(world):
 
 
 def a_buffer_through_micro_batches(world):
-    """Each micro-batch would change the buffer again, so the step runs as one."""
     run, _, optimizer = begin(world, Counting, micro_batches=3)
     for seed in range(2):
         run.backward(squared_error, share(run, rows(6, seed=seed)))

@@ -51,7 +51,6 @@ def in_three_stages(build, **options):
 
 
 BRANCHES = {GRAPH: "Python reads a tensor's value"}
-DRAWS = {GRAPH: "draws from a generator that is not torch's"}
 SKIPS = {"cuts": ["blocks.1", "blocks.3"], "recompute": True}
 
 # A string in place of a case names the test that has it, for those that need a launcher or several jobs.
@@ -80,11 +79,11 @@ TABLE = {
         "layer drop on each rank": Case(scripts.layer_drop_on_each_rank, DATA),
         "layer drop on each rank, on a global batch": Case(
             functools.partial(scripts.layer_drop_on_each_rank, batch=None),
-            refused={DATA: "batch='local'"} | DRAWS,
+            refused={DATA: "batch='local'", GRAPH: "differ in the step's graph"},
         ),
-        "layer drop by Python": recipe(models.dropping_by_python, drop_last=True, refused=DRAWS),
-        "layer drop by NumPy": recipe(models.dropping_by_numpy, drop_last=True, refused=DRAWS),
-        "layer drop by its own generator": recipe(models.dropping_by_its_own, drop_last=True, refused=DRAWS),
+        "layer drop by Python": recipe(models.dropping_by_python, drop_last=True),
+        "layer drop by NumPy": recipe(models.dropping_by_numpy, drop_last=True),
+        "layer drop by its own generator": recipe(models.dropping_by_its_own, drop_last=True),
     },
     "odd sizes": {
         "scalars, short parameters, 3 rows and then 1": Case(Recipe(regression(Net, count=4), batch_size=3)),
@@ -117,7 +116,7 @@ TABLE = {
         "257 under bf16": lowered(models.Exact, "bf16", BF16),
         "not persistent, after building on meta": Case(lifetimes.built_on_meta),
         "spectral norm": recipe(models.spectral),
-        "changed by each micro-batch": Case(scripts.a_buffer_through_micro_batches, GRAPH),
+        "changed once in micro-batches": Case(scripts.a_buffer_through_micro_batches, GRAPH),
     },
     "optimizers": {
         "groups": recipe(models.small, optimizer=habits.grouped),

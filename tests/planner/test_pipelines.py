@@ -54,8 +54,8 @@ def test_bad_cuts_are_refused(cuts, message):
     ("loss_fn", "adds_up"),
     [
         (mean_square, True),
-        (lambda model, x: model(x).square().sum(0).mean(), False),
-        (lambda model, x: mean_square(model, x) / len(x), False),
+        (lambda model, x: model(x).square().sum(0).mean(), True),
+        (lambda model, x: mean_square(model, x) / len(x), True),
         (lambda model, x: (2 * mean_square(model, x) + 1).double() / 3 - model(x).mean(0).mean(), True),
         (lambda model, x: torch.nn.functional.mse_loss(mean_square(model, x), x.new_ones(())), False),
         (lambda model, x: (mean_square(model, x).sqrt() * x.new_ones(3)).mean(), False),
@@ -79,4 +79,4 @@ def test_a_batch_is_split_only_if_its_parts_add_up(loss_fn, adds_up):
 def test_the_parts_of_a_transformers_batch_add_up(name):
     case = ZOO[name]()
     workload = Workload.of(case.model, case.loss_fn, case.batch(4), device="cuda")
-    assert workload.adds_up(2)
+    assert workload.divisible

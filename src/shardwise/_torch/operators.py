@@ -1,6 +1,7 @@
 """Operators as the dispatcher knows them: their names, schemas and symbolic arguments."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -30,6 +31,11 @@ def parameters(op: Operator) -> tuple[Parameter, ...]:
         Parameter(a.name, str(a.type), a.kwarg_only, not a.has_default_value(), a.default_value)
         for a in op._schema.arguments
     )
+
+
+def takes_sizes(op: Operator, name: str) -> bool:
+    """Whether a parameter's integers may be symbolic."""
+    return bool(re.search(rf"SymInt\S* {name}\b", str(op._schema)))
 
 
 def named_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

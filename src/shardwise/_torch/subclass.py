@@ -102,6 +102,21 @@ _OVERWRITING = (
 )
 
 
+class WithoutValues(Tensor):
+    """A tensor that has only a geometry, until it is given values."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    def become(self, values: Tensor) -> None:
+        """Turns this very object into a plain tensor, outside autograd."""
+        torch._C._swap_tensor_impl(self, values.detach())
+        vars(self).clear()
+        self.__class__ = Tensor  # type: ignore[assignment]
+
+
+new_wrapper: Any = Tensor._make_wrapper_subclass
+
+
 class Backing(Protocol):
     """Keeps the values of a contiguous tensor."""
 

@@ -54,6 +54,12 @@ class Fakes:
         with untraced(), self.mode:
             return torch.empty(shape, dtype=dtype, device=device)
 
+    def strided(
+        self, shape: Sequence[Any], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        with untraced(), self.mode:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
     def size(self, name: str, example: int) -> tuple[Any, sympy.Expr]:
         """A size that may vary, and its symbol. It is never tied to another that happens to be equal."""
         symbol = self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
@@ -94,8 +100,9 @@ class Tracer:
         return proxy.node
 
 
-def trace(function: Callable[[Tracer], Sequence[Any]], fakes: Fakes) -> fx.GraphModule:
-    """The operators that `function` runs. It takes its inputs from the tracer."""
+@contextmanager
+def as_when_traced() -> Iterator[None]:
+    """Makes Python and torch take the paths that they take for tensors without values."""
     with (
         TRACE_LOCK,
         torch.compiler.set_stance("force_eager"),  # Traces through `torch.compile`.
@@ -106,14 +113,19 @@ def trace(function: Callable[[Tracer], Sequence[Any]], fakes: Fakes) -> fx.Graph
         # A fake tensor logs a page of torch's own frames before it raises an error that capture explains.
         patch.object(fake_tensor.log, "disabled", True),
         no_collection(),  # Almost all that a trace allocates lives to its end.
-        _use_lazy_graph_module(True),  # Nothing runs the graph's Python source, so it is not generated.
         # Otherwise views are replayed with `as_strided`, which no rule can shard.
         torch.autograd.grad_mode._force_original_view_tracking(True),
-        fakes.mode,
         # This makes `dropout` one operator, and replaces `native_batch_norm`, whose schema hides
         # that it writes to the running statistics, with `_native_batch_norm_legit`.
         enable_python_dispatcher(),
     ):
+        yield
+
+
+def trace(function: Callable[[Tracer], Sequence[Any]], fakes: Fakes) -> fx.GraphModule:
+    """The operators that `function` runs. It takes its inputs from the tracer."""
+    # Nothing runs the graph's Python source, so it is not generated.
+    with as_when_traced(), _use_lazy_graph_module(True), fakes.mode:
         return make_fx(lambda: list(function(Tracer())))()
 
 

@@ -2,22 +2,25 @@
 
 import functools
 import itertools
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from shardwise._torch.tree import leaves
+from shardwise._utils.sizes import Symbols
 from shardwise.errors import CaptureError, PlanError
-from shardwise.graph.ir import STORED, Op, OpSignature, Role, StepIR, Weighting
+from shardwise.graph.ir import STORED, Op, OpSignature, Role, StepIR
+from shardwise.graph.ir.batch_dim import Fewer
 from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.graph.pipeline_stages import RECEIVE, SEND, Staging, Timeline, TimelineStep
-from shardwise.layout import Layout, Mesh, Move, Partial, Step, fits, local_shape
+from shardwise.layout import Layout, Mesh, Move, Partial, Shard, Step, fits, local_shape
 from shardwise.plan import Plan, stage_mesh
-from shardwise.rules.call import Spec
-from shardwise.rules.local import local_call, tensors_in
+from shardwise.rules.call import Spec, is_symbolic
+from shardwise.rules.local import RowShare, Share, share_call, tensors_in
 from shardwise.rules.strategy import Strategy
 
 # --- Instructions ---
@@ -26,7 +29,7 @@ GroupParams: TypeAlias = tuple[tuple[str, torch.dtype], ...]
 """The parameters of one group, which are unsharded together, each with the dtype to compute in."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Compute:
     function: Callable[..., Sequence[Tensor]]
     name: str
@@ -34,14 +37,18 @@ class Compute:
     is_heavy: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Redistribute:
-    """Redistributes its operand. If it starts `early`, its result is for a `Wait`."""
+    """Redistributes its operand."""
 
     steps: tuple[Step, ...]
     shape: tuple[int, ...]
     compact: bool = False  # whether a slice is copied, so that the tensor it was cut from can be freed
-    early: bool = False
+
+    @property
+    def kind(self) -> tuple[bool, bool]:
+        """Whether it does anything, and whether that may run in the background."""
+        return bool(self.steps), any(step.move in _BACKGROUND for step in self.steps)
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,11 @@ class LossGrad:
 
 
 @dataclass(frozen=True)
+class FirstOnly:
+    """Gives its operand in the first micro-batch, and zeros in any other."""
+
+
+@dataclass(frozen=True)
 class Emit:
     name: str
 
@@ -93,13 +105,15 @@ class Send:
     """Sends its operands to the neighbouring stage."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Receive:
     pieces: tuple[Spec, ...]
 
 
 _ParamTask: TypeAlias = Unshard | AccumulateGrad | Reduce
-Task: TypeAlias = Compute | Redistribute | Wait | Read | LossGrad | Emit | Send | Receive | _ParamTask
+Task: TypeAlias = (
+    Compute | Redistribute | Wait | Read | LossGrad | FirstOnly | Emit | Send | Receive | _ParamTask
+)
 
 
 class Instruction(NamedTuple):
@@ -108,6 +122,7 @@ class Instruction(NamedTuple):
     results: tuple[int, ...] = ()
     frees: tuple[int, ...] = ()  # the operands that it is the last to read
     unread: tuple[int, ...] = ()  # the results that nothing reads
+    early: bool = False  # of a redistribution, whose result is then for a `Wait`
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,13 +131,14 @@ class Program:
 
     passes: dict[int, list[list[Instruction]]]
     """For each of this rank's stages: forward, backward, and the weights' gradients if they are put off."""
+    resized: dict[int, Task]
+    """By the id of a task in those, the one to take its place for this micro-batch's sizes and numbers."""
     inputs: dict[str, Layout]
     """The layout of each of the batch's tensors."""
-    outputs: dict[str, tuple[int, Spec]]
+    outputs: dict[str, int]
     """The stage that makes each output."""
     trained: tuple[str, ...]
     """The parameters that get a gradient, on whichever rank."""
-    weighting: Weighting
 
 
 # --- When collectives start, and when tensors are freed ---
@@ -141,13 +157,13 @@ def _overlap_collectives(instructions: list[Instruction], slots: Iterator[int]) 
         task = each.task
         if not (
             isinstance(task, Redistribute)
-            and any(step.move in _BACKGROUND for step in task.steps)
+            and task.kind[1]
             and (found := _earlier_place(out, each.operands[0]))
         ):
             out.append(each)
             continue
         at, views = found
-        start = Instruction(replace(task, early=True), each.operands, (next(slots),))
+        start = Instruction(task, each.operands, (next(slots),), early=True)
         passed = [other for other in out[at:] if not any(other is view for view in views)]
         out[at:] = [*views, start, *passed, Instruction(Wait(), start.results, each.results)]
     return out
@@ -182,62 +198,263 @@ def _with_frees(passes: list[list[Instruction]]) -> list[list[Instruction]]:
     return [instructions[::-1] for instructions in reversed(backwards)]
 
 
-# --- Lowering ---
-
-Chosen: TypeAlias = tuple[Strategy, ...]
-"""An operator's strategy on each axis."""
-
+# --- Tasks for given sizes ---
 
 Route: TypeAlias = Callable[[Spec, Layout, Layout], tuple[Step, ...]]
 """The redistribution of a tensor from one layout to another."""
 
 
-def lower(
-    ir: StepIR, choices: Sequence[tuple[int, ...]], plan: Plan, route: Route, rank: int, *, early: bool
-) -> Program:
-    """Writes one rank's program, step by step from the timeline that the planner simulated.
+class Rows(NamedTuple):
+    """A micro-batch's place in its batch."""
 
-    `ir` has numbers for sizes. `choices` has the index of each operator's strategy on each axis. With
-    `early`, collectives start as soon as they can.
+    own: range
+    total: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Placed:
+    """An operator with its strategy on each axis. Alike operators share one."""
+
+    signature: OpSignature
+    strategies: tuple[Strategy, ...]
+
+    @functools.cached_property
+    def symbols(self) -> set[str]:
+        """Those in its arguments, other than in the shapes of tensors."""
+        arguments = leaves(self.signature.rule.call.arguments) if self.signature.rule else ()
+        return {str(symbol) for each in arguments if is_symbolic(each) for symbol in each.free_symbols}
+
+    @functools.cached_property
+    def is_nested(self) -> bool:
+        """Whether a split lies inside another, and so may not divide at every size."""
+        return sum(any(isinstance(p, Shard) for p in each.placements) for each in self.strategies) > 1
+
+    @functools.cached_property
+    def is_fixed(self) -> bool:
+        """Whether its local call is the same function at all sizes."""
+        rule = self.signature.rule
+        if (
+            rule is None
+            or rule.kernel
+            or rule.resized
+            or rule.reduction == "mean"
+            or self.symbols
+            or self.is_nested
+        ):
+            return False
+        by_rows = self.signature.by_rows and self.signature.by_rows.split
+        return not any(  # A share that may be empty is left out.
+            is_symbolic(rule.factors[each.split.factor].size)
+            or (by_rows and by_rows.factor == each.split.factor)
+            for each in self.strategies
+            if each.split
+        )
+
+
+class _Sizing:
+    """Makes the tasks of one rank for one micro-batch, with numbers for all symbols."""
+
+    def __init__(self, symbols: Symbols, rows: Rows | None, route: Route, mesh: Mesh, place: int) -> None:
+        self._symbols, self._rows, self._route, self._mesh, self._place = symbols, rows, route, mesh, place
+        self._fewer = rows and Fewer(rows.total, len(rows.own))
+        self._strategies: dict[_Placed, tuple[Strategy, ...]] = {}
+
+    def compute(self, placed: _Placed) -> Compute:
+        signature, strategies = placed.signature, self._strategies_of(placed)
+        assert signature.rule is not None
+        if signature.name.startswith("as_strided"):
+            raise CaptureError(
+                "The step calls as_strided, which reads memory in an order that a rank's piece does not "
+                'have. Use views such as unfold or permute, or strategy="zero3".'
+            )
+        rule, by_rows = (
+            signature.rule.at(self._symbols) if self._symbols else signature.rule,
+            self._by_rows(signature),
+        )
+        if self._rows and by_rows and by_rows.split:
+            own, total = self._rows
+            call = share_call(RowShare(rule, strategies, self._mesh, self._place, by_rows.split, total, own))
+        else:
+            call = share_call(Share(rule, strategies, self._mesh, self._place))
+
+        def function(*pieces: Tensor) -> Sequence[Tensor]:
+            output = call(*pieces)
+            return (output,) if isinstance(output, Tensor) else tensors_in(output)
+
+        return Compute(function, signature.name, signature.is_view, signature.is_heavy)
+
+    def redistribute(self, maker: _Placed, place: int, reader: _Placed, at: int) -> Redistribute:
+        spec = self._spec(reader.signature, at)
+        steps = self._route(spec, self._layout(maker, place), self._layout(reader, at))
+        return Redistribute(steps, spec.shape, compact=reader.signature.role is Role.KEEP)
+
+    def receive(self, *values: tuple[_Placed, int]) -> Receive:
+        specs = ((self._spec(maker.signature, at), self._layout(maker, at)) for maker, at in values)
+        return Receive(
+            tuple(Spec(local_shape(s.shape, lay, self._mesh, self._place), s.dtype) for s, lay in specs)
+        )
+
+    def _by_rows(self, signature: OpSignature) -> Strategy | None:
+        return signature.by_rows and signature.by_rows.at(self._symbols)
+
+    def _spec(self, signature: OpSignature, at: int) -> Spec:
+        spec = signature.tensors[at].at(self._symbols)
+        return (
+            self._fewer.spec(spec, signature.by_rows.placements[at])
+            if self._fewer and signature.by_rows
+            else spec
+        )
+
+    def _layout(self, placed: _Placed, at: int) -> Layout:
+        return _layout(self._strategies_of(placed), at)
+
+    def _strategies_of(self, placed: _Placed) -> tuple[Strategy, ...]:
+        """Where nested splits do not divide, the inner axes compute alike."""
+        if found := self._strategies.get(placed):
+            return found
+        signature, strategies = placed.signature, [each.at(self._symbols) for each in placed.strategies]
+        if self._fewer and (by_rows := self._by_rows(signature)):
+            strategies = [self._fewer.strategy(each, by_rows) for each in strategies]
+        if placed.is_nested and signature.role not in STORED:
+            shapes = [self._spec(signature, at).shape for at in range(len(signature.tensors))]
+            for axis in reversed(range(len(strategies))):
+                if all(fits(shape, _layout(strategies, at), self._mesh) for at, shape in enumerate(shapes)):
+                    break
+                strategies[axis] = signature.strategies[0]
+        return self._strategies.setdefault(placed, tuple(strategies))
+
+
+Recipe: TypeAlias = tuple[Callable[..., Task], tuple[Any, ...]]
+"""A method of `_Sizing`, and its arguments."""
+
+
+# --- Lowering ---
+
+_MOST_PROGRAMS = 512
+
+
+class Lowering:
+    """One rank's programs for one IR, at any sizes.
+
+    The instructions are written once, step by step from the timeline that the planner simulated. For other
+    sizes or numbers, only the distinct tasks that depend on those are made again.
     """
-    mesh = stage_mesh(plan.mesh)
-    pipeline_rank, place = divmod(rank, mesh.size)
-    fitting = functools.cache(lambda signature, choice: _fitting_strategies(signature, choice, mesh))
-    compute = functools.cache(lambda signature, strategies: _compute(signature, strategies, mesh, place))
-    chosen = [
-        _param_strategies(op, plan) if op.role in STORED else fitting(op.signature, choice)
-        for op, choice in zip(ir.ops, choices, strict=True)
-    ]
-    staging = Staging(ir, plan.cuts, defer_weights=plan.schedule == Schedule.ZERO_BUBBLE)
-    inputs, outputs, sinks = {}, {}, defaultdict(set)
-    for op, strategies, stage in zip(ir.ops, chosen, staging.stages, strict=True):
-        if op.role in STORED and op.signature.tensors[0].shape:
-            _check_held(op, stage, plan)
-        if op.role is Role.BATCH:
-            inputs[op.name] = _layout(strategies, 0)
-        elif op.role is Role.OUTPUT:
-            outputs[op.name] = (stage, op.signature.tensors[0])
-        elif op.role is Role.GRADIENT:
-            sinks[op.name].add(stage)
-    # A gradient that several stages add to is reduced at the end of the step.
-    single_stage = {name for name, stages in sinks.items() if len(stages) == 1 and not _is_shared(plan, name)}
-    passes = {}
-    for stage in range(pipeline_rank, staging.count, plan.pipeline_ranks):
-        writer = _StageWriter(staging.timeline(stage, plan.recompute), chosen, route, compute, mesh, place)
-        passes[stage] = writer.write(single_stage, early)
-    return Program(passes, inputs, outputs, tuple(sinks), ir.weighting)
+
+    def __init__(
+        self,
+        ir: StepIR,
+        choices: Sequence[tuple[int, ...]],
+        plan: Plan,
+        route: Route,
+        rank: int,
+        *,
+        early: bool,
+    ) -> None:
+        """`choices` has the index of each operator's strategy on each axis. With `early`, collectives start
+        as soon as they can."""
+        self._plan, self._route, self._early, self._mesh = plan, route, early, stage_mesh(plan.mesh)
+        self._pipeline_rank, self._place = divmod(rank, self._mesh.size)
+        shared = functools.cache(_Placed)
+        chosen = functools.cache(
+            lambda signature, choice: shared(signature, tuple(signature.strategies[at] for at in choice))
+        )
+        self._placed = [
+            shared(op.signature, _param_strategies(op, plan))
+            if op.role in STORED
+            else chosen(op.signature, choice)
+            for op, choice in zip(ir.ops, choices, strict=True)
+        ]
+        self._staging = Staging(ir, plan.cuts, defer_weights=plan.schedule == Schedule.ZERO_BUBBLE)
+        inputs, outputs, sinks = {}, {}, defaultdict(set)
+        for op, placed, stage in zip(ir.ops, self._placed, self._staging.stages, strict=True):
+            if op.role in STORED and op.signature.tensors[0].shape:
+                _check_held(op, stage, plan)
+            if op.role is Role.BATCH:
+                inputs[op.name] = _layout(placed.strategies, 0)
+            elif op.role is Role.OUTPUT:
+                outputs[op.name] = stage
+            elif op.role is Role.GRADIENT:
+                sinks[op.name].add(stage)
+        self._blank = Program({}, {}, inputs, outputs, tuple(sinks))
+        # A gradient that several stages add to is reduced at the end of the step.
+        self._single_stage = {
+            name for name, at in sinks.items() if len(at) == 1 and not _is_shared(plan, name)
+        }
+        self._written: list[tuple[Program, dict[Recipe, Task]]] = []
+        self._programs: OrderedDict[Any, tuple[Any, Program, list[tuple[Recipe, Task]]]] = OrderedDict()
+
+    def program(self, sizes: Symbols, numbers: Symbols, rows: Rows | None) -> Program:
+        """`rows` is None unless the IR is a micro-batch's."""
+        sizing = _Sizing({**sizes, **numbers}, rows, self._route, self._mesh, self._place)
+        key, values = (tuple(sizes.values()), rows), repr(numbers)
+        if (found := self._programs.get(key)) is None:
+            # Micro-batches of one size differ only where they lie.
+            first = rows and self._programs.get((key[0], Rows(range(len(rows.own)), rows.total)))
+            found = (None, *first[1:]) if first else (values, *self._sized(sizing, numbers))
+        known, program, varying = found
+        if known != values:
+            tasks = {id(task): make(sizing, *arguments) for (make, arguments), task in varying}
+            program = replace(program, resized=program.resized | tasks)
+        self._programs[key] = values, program, varying
+        self._programs.move_to_end(key)
+        if len(self._programs) > _MOST_PROGRAMS:
+            self._programs.popitem(last=False)
+        return program
+
+    def _sized(self, sizing: _Sizing, numbers: Symbols) -> tuple[Program, list[tuple[Recipe, Task]]]:
+        """A program, and those of its tasks that depend on numbers or on the micro-batch's place."""
+        for program, tasks in self._written:  # noqa: B007
+            if (resized := _resized(tasks, sizing)) is not None:
+                break
+        else:
+            resized, tasks = {}, {}
+            program = replace(self._blank, passes=self._write(sizing, tasks))
+            self._written.append((program, tasks))
+        varying: list[tuple[Recipe, Task]] = [
+            (recipe, task)
+            for recipe, task in tasks.items()
+            if isinstance(task, Compute) and _varies(recipe[1][0], numbers)
+        ]
+        return replace(program, resized=resized), varying
+
+    def _write(self, sizing: _Sizing, tasks: dict[Recipe, Task]) -> dict[int, list[list[Instruction]]]:
+        def task(make: Callable[..., Task], *arguments: Any) -> Any:
+            if (recipe := (make, arguments)) not in tasks:
+                tasks[recipe] = make(sizing, *arguments)
+            return tasks[recipe]
+
+        passes = {}
+        for stage in range(self._pipeline_rank, self._staging.count, self._plan.pipeline_ranks):
+            writer = _StageWriter(self._staging.timeline(stage, self._plan.recompute), self._placed, task)
+            passes[stage] = writer.write(self._single_stage, self._early)
+        return passes
+
+
+def _resized(tasks: dict[Recipe, Task], sizing: _Sizing) -> dict[int, Task] | None:
+    """None if these sizes need other instructions."""
+    resized = {}
+    for (make, arguments), task in tasks.items():
+        if not (isinstance(task, Compute) and arguments[0].is_fixed):
+            resized[id(task)] = new = make(sizing, *arguments)
+            if isinstance(task, Redistribute) and isinstance(new, Redistribute) and task.kind != new.kind:
+                return None
+    return resized
+
+
+def _varies(placed: _Placed, numbers: Symbols) -> bool:
+    signature = placed.signature
+    by_place = signature.by_rows and signature.rule and signature.rule.kernel and not signature.is_view
+    return bool(by_place) or not placed.symbols.isdisjoint(numbers)
 
 
 @dataclass(eq=False)
 class _StageWriter:
-    """Writes the instructions of one stage, for the rank at `place` in its `mesh`."""
+    """Writes the instructions of one stage."""
 
     timeline: Timeline
-    chosen: Sequence[Chosen]
-    route: Route
-    compute: Callable[[OpSignature, Chosen], Compute]
-    mesh: Mesh
-    place: int
+    placed: Sequence[_Placed]
+    task: Callable[..., Any]
+    """Makes a task from its recipe."""
 
     def __post_init__(self) -> None:
         self._ir = self.timeline.ir
@@ -272,16 +489,18 @@ class _StageWriter:
 
     def _step(self, step: TimelineStep, out: list[Instruction]) -> None:
         if step.op == RECEIVE:
-            out.append(Instruction(Receive(tuple(map(self._piece, step.results))), (), step.results))
+            out.append(
+                Instruction(self.task(_Sizing.receive, *map(self._maker, step.results)), (), step.results)
+            )
             return
         if step.op == SEND:
             out.append(Instruction(Send(), tuple(self._aliases.get(slot, slot) for slot in step.operands)))
             return
-        op, strategies = self._ir.ops[step.op], self.chosen[step.op]
-        operands = tuple(
-            self._redistributed(slot, op.signature, at, _layout(strategies, at), out)
-            for at, slot in enumerate(step.operands)
-        )
+        op, placed = self._ir.ops[step.op], self.placed[step.op]
+        operands = [self._redistributed(slot, placed, at, out) for at, slot in enumerate(step.operands)]
+        for at in op.signature.once:
+            out.append(Instruction(FirstOnly(), (operands[at],), (next(self._new_slots),)))
+            (operands[at],) = out[-1].results
         task: Task
         match op.role:
             case Role.PARAMETER:
@@ -298,17 +517,16 @@ class _StageWriter:
             case Role.OUTPUT:
                 task = Emit(op.name)
             case _:
-                task = self.compute(op.signature, strategies)
-        out.append(Instruction(task, operands, step.results))
+                task = self.task(_Sizing.compute, placed)
+        out.append(Instruction(task, tuple(operands), step.results))
 
-    def _redistributed(
-        self, slot: int, signature: OpSignature, at: int, target: Layout, out: list[Instruction]
-    ) -> int:
-        steps = self.route(signature.tensors[at], self._layout_of(slot), target)
-        source = self._aliases.get(slot, slot)
-        if not steps:
+    def _redistributed(self, slot: int, reader: _Placed, at: int, out: list[Instruction]) -> int:
+        (maker, place), source = self._maker(slot), self._aliases.get(slot, slot)
+        is_same = _layout(maker.strategies, place) == _layout(reader.strategies, at)
+        if is_same and not (maker.is_nested or reader.is_nested):
             return source
-        task = Redistribute(steps, signature.tensors[at].shape, compact=signature.role is Role.KEEP)
+        if not (task := self.task(_Sizing.redistribute, maker, place, reader, at)).steps:
+            return source
         out.append(Instruction(task, (source,), (next(self._new_slots),)))
         return out[-1].results[0]
 
@@ -323,16 +541,12 @@ class _StageWriter:
         ops = map(self.timeline.op, group)
         return tuple(dict.fromkeys((op.name, op.signature.tensors[0].dtype) for op in ops))
 
-    def _layout_of(self, slot: int) -> Layout:
-        maker, place = self._ir.makers[self.timeline.values[slot]]
-        return _layout(self.chosen[maker], place)
-
-    def _piece(self, slot: int) -> Spec:
-        spec = self._ir.spec(self.timeline.values[slot])
-        return Spec(local_shape(spec.shape, self._layout_of(slot), self.mesh, self.place), spec.dtype)
+    def _maker(self, slot: int) -> tuple[_Placed, int]:
+        index, place = self._ir.makers[self.timeline.values[slot]]
+        return self.placed[index], place
 
 
-def _param_strategies(op: Op, plan: Plan) -> Chosen:
+def _param_strategies(op: Op, plan: Plan) -> tuple[Strategy, ...]:
     """The strategies, from the plan's layout, of an unsharded parameter or of a gradient to accumulate."""
     layout = plan.parameters[op.name]
     if op.role is Role.PARAMETER:
@@ -342,34 +556,8 @@ def _param_strategies(op: Op, plan: Plan) -> Chosen:
     )
 
 
-def _fitting_strategies(signature: OpSignature, choice: tuple[int, ...], mesh: Mesh) -> Chosen:
-    """Nested splits in blocks may not divide at every size. The inner axes then compute alike."""
-    strategies = [signature.strategies[index] for index in choice]
-    for axis in reversed(range(len(choice))):
-        if all(fits(spec.shape, _layout(strategies, at), mesh) for at, spec in enumerate(signature.tensors)):
-            break
-        strategies[axis] = signature.strategies[0]
-    return tuple(strategies)
-
-
 def _layout(strategies: Sequence[Strategy], place: int) -> Layout:
     return tuple(strategy.placements[place] for strategy in strategies)
-
-
-def _compute(signature: OpSignature, strategies: Chosen, mesh: Mesh, place: int) -> Compute:
-    assert signature.rule is not None
-    if signature.name.startswith("as_strided"):
-        raise CaptureError(
-            "The step calls as_strided, which reads memory in an order that a rank's piece does not have. "
-            'Use views such as unfold or permute, or strategy="zero3".'
-        )
-    call = local_call(signature.rule, strategies, mesh, place)
-
-    def function(*pieces: Tensor) -> Sequence[Tensor]:
-        output = call(*pieces)
-        return (output,) if isinstance(output, Tensor) else tensors_in(output)
-
-    return Compute(function, signature.name, signature.is_view, signature.is_heavy)
 
 
 def _is_shared(plan: Plan, name: str) -> bool:

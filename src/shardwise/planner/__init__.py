@@ -3,7 +3,6 @@
 Torch is imported only once `solve` has checked its arguments, so that a wrong one fails at once.
 """
 
-import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from shardwise.cost import Cluster, load_cluster
 from shardwise.errors import PlanError, UsageError
 from shardwise.plan import Plan
 from shardwise.planner.report import Report
-from shardwise.planner.request import PRECISIONS, Request, parse_request
+from shardwise.planner.request import PRECISIONS, parse_request
 
 if TYPE_CHECKING:
     from torch import nn
@@ -101,21 +100,14 @@ def solve(
         optimizer_states=optimizer_states,
     )
 
-    def planned(request: Request) -> Report:
-        planner, ranking = Planner(workload, machines, request), []
-        if given is None:
-            ranking = planner.rank(planner.meshes(devices or 1), progress)
-        outcome = planner.plan(given or best_of(ranking).mesh)
-        if ranking:
-            ranking[0] = (outcome.plan.mesh, outcome.plan)
-        title = type(model).__name__
-        return Report(
-            title, precision, machines, planner.budget, workload.coverage, ranking, outcome, workload
-        )
-
-    report = planned(request)
-    if micro_batches is None and (count := report.plan.micro_batches) > 1 and not workload.adds_up(count):
-        report = planned(dataclasses.replace(request, micro_batches=1))
+    planner, ranking = Planner(workload, machines, request), []
+    if given is None:
+        ranking = planner.rank(planner.meshes(devices or 1), progress)
+    outcome = planner.plan(given or best_of(ranking).mesh)
+    if ranking:
+        ranking[0] = (outcome.plan.mesh, outcome.plan)
+    title = type(model).__name__
+    report = Report(title, precision, machines, planner.budget, workload.coverage, ranking, outcome, workload)
     if relax:
         _require_integral(report.plan)
     return report

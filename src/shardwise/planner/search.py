@@ -52,10 +52,10 @@ class Problem:
     def micro_batches(self, ranks: int) -> list[int]:
         """The counts to try, for a pipeline of so many ranks."""
         rows = self.workload.rows
-        if self.request.micro_batches:
-            return [min(self.request.micro_batches, rows)]
         if not self.workload.divisible:
             return [1]
+        if self.request.micro_batches:
+            return [min(self.request.micro_batches, rows)]
         return sorted({min(ranks << power, rows) for power in range(rows.bit_length() + 1)})
 
     def first_schedule(self, ranks: int) -> Schedule:
@@ -315,7 +315,7 @@ class Planner:
     def meshes(self, devices: int) -> list[Mesh]:
         """The meshes worth trying. A pipeline needs layers to cut, and a batch that may be split."""
         pipelined = bool(self.request.schedule or self.request.cuts)
-        may_split = pipelined or self.request.micro_batches or self.workload.divisible
+        may_split = pipelined or self.workload.divisible
         meshes = meshes_of(devices, stages=len(self.workload.at(1)[0].blocks) if may_split else 1)
         return [mesh for mesh in meshes if mesh.names[0] == PIPELINE or not pipelined] or meshes
 

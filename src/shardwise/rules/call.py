@@ -17,6 +17,7 @@ from torch import Tensor, fx
 
 from shardwise._torch.operators import Operator, expression, fake_arguments, named_arguments, parameters
 from shardwise._torch.tree import leaves, map_leaves
+from shardwise._utils.sizes import value_at
 from shardwise.errors import UsageError
 
 # --- Arithmetic on sizes ---
@@ -61,25 +62,15 @@ def _symbolic_quotient(size: Any, divisor: Any) -> Size | None:
 
 def evaluate(value: Any, symbols: Mapping[str, int]) -> Any:
     """`value` with each symbol replaced by the number given for its name."""
-    if not is_symbolic(value):
+    if type(value) is int or not is_symbolic(value):
         return value
-    names = _names(value)
-    if unknown := [name for name in names if name not in symbols]:
+    try:
+        return value_at(value, symbols)
+    except KeyError:
+        unknown = sorted({str(each) for each in value.free_symbols} - symbols.keys())
         raise UsageError(
             f"The size {value} needs a value for {', '.join(unknown)}. Give one for each symbol."
-        )
-    return _substituted(value, tuple(symbols[name] for name in names))
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(value: Any) -> list[str]:
-    return sorted(map(str, value.free_symbols))
-
-
-@functools.lru_cache(maxsize=4096)
-def _substituted(value: Any, numbers: tuple[int, ...]) -> Any:
-    given = dict(zip(_names(value), numbers, strict=True))
-    return simplified(value.subs({symbol: given[str(symbol)] for symbol in value.free_symbols}))
+        ) from None
 
 
 # --- Calls ---
@@ -102,7 +93,7 @@ class Spec:
 
     def at(self, symbols: Mapping[str, int]) -> "Spec":
         """This tensor with numbers for its symbolic sizes."""
-        return Spec(tuple(evaluate(size, symbols) for size in self.shape), self.dtype)
+        return Spec(tuple([evaluate(size, symbols) for size in self.shape]), self.dtype)
 
     def __repr__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
@@ -128,7 +119,8 @@ class Call:
         if not isinstance(node.target, Operator) or name_of(node.target).startswith("sym_"):
             return None
         args, kwargs = fake_arguments(node)
-        return cls.of(node.target, args, kwargs, node.meta.get("val"))
+        call = cls.of(node.target, args, kwargs, node.meta.get("val"))
+        return call.replacing(**numbers) if (numbers := node.meta.get("numbers")) else call
 
     def __getitem__(self, name: str) -> Any:
         return self.named[name]

@@ -48,7 +48,29 @@ def _expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., 
             return _log_softmax
         case "_log_softmax_backward_data" if split_classes and _is_nll_loss(node.all_input_nodes[0]):
             return _log_softmax_backward
+        case "index.Tensor" if _picks_in_each_row(node):
+            return lambda x, indices: x.gather(1, _spread_index(x, indices[1])).squeeze(1)
+        case "index_put" if _picks_in_each_row(node) and call["accumulate"]:
+            if call["values"].shape == (call["self"].shape[0], *call["self"].shape[2:]):
+                return lambda x, indices, values, _: x.scatter_add(
+                    1, _spread_index(x, indices[1]), values[:, None]
+                )
     return expansion(call)
+
+
+def _picks_in_each_row(node: fx.Node) -> bool:
+    """Whether the indices are `[arange(len(x)), index]`. As a `gather`, that can be split by rows."""
+    indices = node.args[1]
+    assert isinstance(indices, list | tuple)
+    if len(indices) != 2 or not (_counts_from_zero(indices[0]) and isinstance(indices[1], fx.Node)):
+        return False
+    is_integer = indices[1].meta["val"].dtype in (torch.int32, torch.int64)
+    return is_integer and _shape(indices[0]) == _shape(indices[1]) == _shape(node.args[0])[:1]
+
+
+def _spread_index(x: Tensor, index: Tensor) -> Tensor:
+    index = torch.where(index < 0, index + x.shape[1], index).long()
+    return index.view(-1, *[1] * (x.ndim - 1)).expand(-1, 1, *x.shape[2:])
 
 
 def _is_nll_loss(node: fx.Node) -> bool:
@@ -202,7 +224,7 @@ def _skip_counting_index(node: fx.Node) -> bool:
 def _counts_from_zero(node: object) -> bool:
     if not isinstance(node, fx.Node):
         return False
-    adds_zero = node.target is aten.add.Tensor and node.args[1] == 0
+    adds_zero = node.target is aten.add.Tensor and node.args[1] == 0 and not node.meta.get("numbers")
     if adds_zero or node.target is aten.unsqueeze.default:
         return _counts_from_zero(node.args[0])
     return node.target is aten.arange.default
@@ -261,6 +283,8 @@ def decompose(capture: Capture, *, split_classes: bool = False) -> tuple[Capture
             continue
         rule = rule_for(call)
         function = expansions[node] or (None if rule else table.get(call.op))
+        if node.meta.get("numbers"):  # A decomposition would hold the values that they have now.
+            function = None
         if function and call.results and (inner := _trace_decomposition(node, function, table)):
             successors[node] = _splice(node, inner)
             decomposed[call.name] += 1

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard, local_shape
 from shardwise.layout.local import extremes, local_indices
 from shardwise.rules.call import Spec, is_symbolic, mapped
-from shardwise.rules.rule import Rule
-from shardwise.rules.strategy import Strategy, conflict, layouts
+from shardwise.rules.rule import Dim, Factor, Rule
+from shardwise.rules.strategy import Split, Strategy, conflict, layouts
 
 
 class Share:
@@ -37,6 +38,10 @@ class Share:
             for name in (split.factor for split in splits if split)
         }
         self._indices: dict[tuple[str, torch.device], Tensor] = {}
+
+    def length(self, factor: str) -> int:
+        """How many items a factor has in all."""
+        return self._rule.factors[factor].size
 
     def size(self, factor: str) -> int:
         """How many of a factor's items this rank holds."""
@@ -69,8 +74,65 @@ class Share:
         """
         held = self.indices(factor, items.device)
         positions = torch.searchsorted(held, items.contiguous()).clamp_(max=len(held) - 1)
-        valid = (items >= 0) & (items < self._rule.factors[factor].size)
+        valid = (items >= 0) & (items < self.length(factor))
         return torch.where(valid, positions, items), valid & (held[positions] != items)
+
+
+class RowShare(Share):
+    """A rank's part of one micro-batch of a call. `axes` are for the micro-batch's sizes."""
+
+    def __init__(
+        self, rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int, split: Split, rows: int, own: range
+    ) -> None:
+        """`split` reads one of the rule's factors as so many `rows`, of which the micro-batch has `own`."""
+        self._factor, self._portion, self._is_first = split.factor, len(own) / rows, not own.start
+        self._whole = rule.factors[split.factor].size
+        self._items = (split.groups, rows, split.block), slice(own.start, own.stop)
+        super().__init__(_with_size(rule, split.factor, self._whole // rows * len(own)), axes, mesh, rank)
+        self.splits.setdefault(split.factor, (Replicate(),) * len(axes))
+
+    def fraction(self, factors: Iterable[str]) -> float:
+        factors = list(factors)
+        return super().fraction(factors) * (self._portion if self._factor in factors else 1)
+
+    def is_first(self, factor: str) -> bool:
+        return super().is_first(factor) and (self._is_first or factor != self._factor)
+
+    def indices(self, factor: str, device: torch.device) -> Tensor:
+        held = super().indices(factor, device)
+        if factor != self._factor:
+            return held
+        shape, own = self._items
+        return torch.arange(self._whole, device=device).view(shape)[:, own].flatten()[held]
+
+    def length(self, factor: str) -> int:
+        return self._whole if factor == self._factor else super().length(factor)
+
+
+def _with_size(rule: Rule, name: str, size: int) -> Rule:
+    """The rule, and the results of its call, with another size for one factor."""
+    before = rule.factors[name].size
+
+    def resized(dim: Dim) -> Dim:
+        return tuple([Factor(name, size) if each.name == name else each for each in dim])
+
+    def result(spec: Any) -> Any:
+        if not isinstance(spec, Spec) or not (dims := next(results)):
+            return spec
+        has = (any(each.name == name for each in dim) for dim in dims)
+        return Spec(
+            tuple([n // before * size if it else n for n, it in zip(spec.shape, has, strict=True)]),
+            spec.dtype,
+        )
+
+    results = iter(rule.results)
+    return replace(
+        rule,
+        call=replace(rule.call, output=mapped(result, rule.call.output)),
+        operands=tuple(tuple(map(resized, dims)) for dims in rule.operands),
+        results=tuple(dims and tuple(map(resized, dims)) for dims in rule.results),
+        resized=tuple((argument, dim and resized(dim)) for argument, dim in rule.resized),
+    )
 
 
 def local_call(rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int) -> Callable[..., Any]:

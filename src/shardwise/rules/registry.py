@@ -54,6 +54,10 @@ def registered() -> Mapping[Operator, RegisteredRule]:
     return dict(_TABLE)
 
 
+def has_rule(op: Operator) -> bool:
+    return op in _TABLE
+
+
 def rule_for(call: Call) -> Rule | None:
     """The rule for a call, or None if its operator has none that covers it."""
     entry = _TABLE.get(call.op)

@@ -25,16 +25,16 @@ NO_MEANS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The rows of a batch may interact")
+@pytest.mark.filterwarnings("ignore:.*is not split into micro-batches")
 @pytest.mark.parametrize("name", NO_MEANS)
-def test_a_loss_that_only_looks_like_a_mean_is_not_split(name):
+def test_a_loss_that_only_looks_like_a_mean_is_exact(name):
     def script(comm):
         assert_exact(*start(comm, small, "pp=2"), NO_MEANS[name], share(comm, rows(256)), rows(256))
 
     on_two_ranks(script)
 
 
-@pytest.mark.filterwarnings("ignore:The rows of a batch may interact")
+@pytest.mark.filterwarnings("ignore:.*is not split into micro-batches")
 def test_each_form_of_batch_is_judged_for_micro_batches():
     def loss_fn(model, batch):
         out = model(batch[0])
@@ -49,7 +49,7 @@ def test_each_form_of_batch_is_judged_for_micro_batches():
     on_two_ranks(script)
 
 
-@pytest.mark.filterwarnings("ignore:The rows of a batch may interact")
+@pytest.mark.filterwarnings("ignore:.*is not split into micro-batches")
 def test_a_gradient_hook_counts_from_when_it_is_added_and_sees_the_whole_batch():
     def script(comm):
         run, model, plain = start(comm, small, "pp=2")
@@ -62,9 +62,8 @@ def test_a_gradient_hook_counts_from_when_it_is_added_and_sees_the_whole_batch()
 
 
 @pytest.mark.slow
-def test_what_only_the_solving_rank_captured_does_not_set_it_apart():
+def test_rows_that_are_taken_by_position_give_every_rank_the_same_loss():
     def by_position(model, batch):
-        """Its rows cannot be proved independent, so the planner captures it for each size."""
         return F.mse_loss(model(batch[0][torch.arange(len(batch[0]))]), batch[1])
 
     def script(comm):
@@ -110,18 +109,17 @@ def test_a_buffer_may_take_anothers_old_value():
     on_two_ranks(script)
 
 
-def test_a_store_of_features_that_is_emptied_each_step_costs_one_capture():
+def test_a_store_of_features_is_filled_at_each_step():
     def script(comm):
-        run, model, _ = start(comm, small)
-        features, captures = [], 0
+        run, model, plain = start(comm, small)
+        features = []
         model[0].register_forward_hook(lambda module, inputs, output: features.append(output))
         for _ in range(3):
             run.backward(lambda m, b: squared_error(m, b) + features[0].mean(), share(comm, rows()))
-            captures += len(features)
+            torch.testing.assert_close(features, [plain[0](rows()[0])])
             features.clear()
-        return captures
 
-    assert on_two_ranks(script) == [1, 1]
+    on_two_ranks(script)
 
 
 def test_fields_of_a_batch_may_come_from_one_computation():

@@ -16,7 +16,7 @@ from tests.graph.execute.test_corners import assert_exact
 from tests.graph.execute.test_sharded_tensor import small
 from tests.graph.execute.test_staleness import on_two_ranks, rows, start
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The rows of a batch may interact")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*is not split into micro-batches")]
 
 
 def masked():
@@ -59,11 +59,21 @@ EXACT = {
     "unlike terms": unlike_terms,
     "noisy sum over its length": lambda m, b: (errors(m, b) + 0 * torch.rand(len(b[0]))).sum() / len(b[0]),
     "indexed by position": lambda m, b: m(b[0])[torch.arange(len(b[0])), b[1].argmax(1)].mean(),
+    "counted from the end": lambda m, b: m(b[0])[:, :, None][torch.arange(8), b[1].argmax(1) - 3].mean(),
+    "a mean times the rows": lambda m, b: errors(m, b).mean() * len(b[0]) + penalty(m),
+    "a total of a field without rows": lambda m, b: errors(m, b).sum() / b[3].expand(3).sum(),
+    "weights by position": lambda m, b: (errors(m, b) * torch.arange(len(b[0]))).mean(),
+    "inputs less their mean": lambda m, b: 1 - errors(m, (b[0] - b[0].mean(0), b[1])).mean(),
+    "a learnt weight": lambda m, b: errors(m, b).mean() * m[0].bias.exp().sum() + m[0].bias.sum(),
+    "a weight that meets a total": lambda m, b: (m(b[0]).mean(0) * m[0].weight[:3, 0]).sum(),
+    "two views in one pass": lambda m, b: (
+        torch.sub(*m(torch.cat([b[0], b[0].sin()])).chunk(2)).square().mean()
+    ),
 }
 REFUSED = {"contrastive": contrastive, "root": lambda m, b: errors(m, b).mean().sqrt()}
 
 
-@pytest.mark.filterwarnings("error:Micro-batches cannot be shown")
+@pytest.mark.filterwarnings("error:.*is not split into micro-batches")
 @pytest.mark.parametrize("name", EXACT)
 def test_sums_and_counts_are_exact_in_micro_batches(name):
     def script(comm):
@@ -82,13 +92,11 @@ def from_start(model, batch):
 
 
 UNPROVED = {
-    "a mean times the rows": lambda m, b: errors(m, b).mean() * len(b[0]) + penalty(m),
     "pairs that are equal at first": lambda m, b: F.softplus(torch.sub(*from_start(m, b).chunk(2))).mean(),
     "pairs of ids": lambda m, b: F.softplus(
         torch.sub(*(from_start(m, [ids.float()]) for ids in (3 * b[0]).long().chunk(2)))
     ).mean(),
     "a roll of rows that are equal at first": lambda m, b: (from_start(m, b).roll(1, 0) * b[1][:, 0]).mean(),
-    "a total of a field without rows": lambda m, b: errors(m, b).sum() / b[2].sum(),
 }
 
 
@@ -96,7 +104,7 @@ UNPROVED = {
 def test_a_loss_that_is_not_shown_to_add_up_runs_as_one_micro_batch(name):
     def script(comm):
         run, model, plain = start(comm, small, "pp=2", micro_batches=2)
-        batch = (*rows(8), torch.ones(3))
+        batch = rows(8)
         assert_exact(run, model, plain, UNPROVED[name], run.split(batch), batch)
 
     with pytest.warns(sw.ShardwiseWarning, match="runs as one"):
@@ -185,8 +193,7 @@ def test_a_global_batch_gets_its_gradient(strategy):
     sw.spawn(script, 4, "threads")
 
 
-@pytest.mark.filterwarnings("error:Micro-batches cannot be shown")
-def test_routed_experts_run_in_micro_batches():
+def test_routed_experts_run_as_one_micro_batch():
     def script(_):
         torch.manual_seed(0)
         case = zoo.mixtral()
@@ -194,4 +201,5 @@ def test_routed_experts_run_in_micro_batches():
         with sw.distribute(case.model, strategy="pp=2", micro_batches=2) as run:
             torch.testing.assert_close(run.backward(case.loss_fn, run.split(batch)), expected)
 
-    on_two_ranks(script)
+    with pytest.warns(sw.ShardwiseWarning, match="cannot be cut by rows"):
+        on_two_ranks(script)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise as sw
+from tests.global_batch.test_blocks import logged
 from tests.training.models import Net, squared_error
 
 FACTOR = 1.0
@@ -26,6 +27,10 @@ def start(comm, build=Net, strategy="tp=2", **options):
     plain = build()
     plain.load_state_dict(run.full_state_dict())
     return run, model, plain
+
+
+def captures_in(records):
+    return sum(each.getMessage().startswith("capture") for each in records)
 
 
 def rows(count=4):
@@ -45,14 +50,13 @@ def test_fifty_lengths_take_three_captures_and_one_plan(strategy):
             return nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 11))
 
         def loss_fn(model, batch):
-            captures.append(None)
             return F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
 
         def pad(samples):
             pad = functools.partial(nn.utils.rnn.pad_sequence, samples, batch_first=True)
             return pad(), pad(padding_value=-100)
 
-        captures, (run, model, plain), plans = [], start(comm, build, strategy), set()
+        (run, model, plain), plans = start(comm, build, strategy), set()
         samples = [
             torch.arange(2 + step if row == step % 4 else 2) % 11 for step in range(50) for row in range(4)
         ]
@@ -63,11 +67,11 @@ def test_fifty_lengths_take_three_captures_and_one_plan(strategy):
             expected.backward()
             plans.add((id(run.plan), model[1].weight.to_local().data_ptr()))
         torch.testing.assert_close(model[1].weight.grad.full_tensor(), plain[1].weight.grad)
-        return len(captures), len(plans)
+        return len(plans)
 
-    for captures, plans in on_two_ranks(script):
-        assert captures <= 3
-        assert plans == 1
+    with logged("graph.execute.graph_cache") as records:
+        assert on_two_ranks(script) == [1, 1]
+    assert captures_in(records) <= 2 * 3
 
 
 class Scaled(Net):
@@ -80,74 +84,50 @@ class Scaled(Net):
 
 
 @pytest.mark.slow
-def test_nothing_that_was_frozen_goes_stale():
+def test_changes_between_steps_take_effect_under_one_plan():
     def script(comm):
         run, model, plain = start(comm, Scaled)
-        settings, table, factor, captures = (
-            types.SimpleNamespace(weight=1.0, step=0),
-            {"weight": 1.0},
-            1.0,
-            [],
-        )
+        settings, table, factor = types.SimpleNamespace(weight=1.0, step=0), {"weight": 1.0}, 1.0
         outside = torch.tensor(1.0)
 
         def step(mode=0):
             def loss_fn(model, batch):
-                captures.append(None)
                 return (
                     squared_error(model, batch["rows"]) * factor * settings.weight * table["weight"] * outside
                     + batch["mode"]
                 )
 
-            before = len(captures)
             loss = run.backward(loss_fn, {"rows": share(comm, rows()), "mode": mode})
-            count = len(captures) - before
             torch.testing.assert_close(loss, loss_fn(plain, {"rows": rows(), "mode": mode}).detach())
-            del captures[before + count :]
-            return count
 
-        assert step() == 1
+        step()
         plan = run.plan
         settings.step += 1  # which the function does not read
         outside.mul_(2)
-        assert step() == 0
+        step()
         outside = torch.tensor(5.0)
-        assert step() == 0
+        step()
         factor = 2.0
-        assert step() == 1
+        step()
         settings.weight = 3.0
-        assert step() == 1
+        step()
         table["weight"] = 0.5
-        assert step() == 1
-        assert step(mode=1) == 1
+        step()
+        step(mode=1)
         model.gain = plain.gain = 4.0
-        assert step() == 1
+        step()
         model.eval(), plain.eval()
-        assert step() == 1
+        step()
         model.train(), plain.train()
-        assert step() == 0
+        step()
         assert run.plan is plan
 
-    on_two_ranks(script)
-
-
-@pytest.mark.parametrize("before", [{"is_ready": False}, {"is_ready": None}, {}], ids=str)
-def test_a_flag_that_the_step_sets_is_warned_of(before):
-    def script(comm):
-        def loss_fn(model, batch):
-            teacher.eval()
-            factor, state.is_ready = 1 if getattr(state, "is_ready", False) else 2, True
-            return squared_error(model, batch) * factor
-
-        state, teacher = types.SimpleNamespace(**before), nn.Dropout()
-        start(comm)[0].backward(loss_fn, share(comm, rows()))
-
-    with pytest.warns(sw.ShardwiseWarning, match="sets the flag") as caught:
+    with logged("graph.execute.graph_cache") as records:
         on_two_ranks(script)
-    assert all("state.is_ready" in str(each.message) for each in caught if "flag" in str(each.message))
+    assert captures_in(records) == 2  # One on each rank.
 
 
-def test_a_global_is_watched():
+def test_a_global_is_read_at_each_step():
     def script(comm):
         run, _, plain = start(comm)
         names = {"squared_error": squared_error, "FACTOR": 1.0}
@@ -198,7 +178,7 @@ def test_a_write_that_torch_does_not_see_cannot_part_the_ranks():
 
         run.backward(loss_fn, batch)
         noise.data.fill_(comm.rank)
-        with pytest.raises(sw.UsageError, match="differ in noise"):
+        with pytest.raises(sw.UsageError, match=r"differ in a tensor .* read at test_staleness"):
             run.backward(loss_fn, batch)
 
     on_two_ranks(script)
@@ -208,7 +188,10 @@ def test_what_differs_between_ranks_is_refused():
     def script(comm):
         run, _, _ = start(comm)
         noise, batch = torch.tensor(float(comm.rank)), share(comm, rows())
-        with pytest.raises(sw.UsageError, match=r"differ in noise.*Put what differs into the batch"):
+        with pytest.raises(
+            sw.UsageError,
+            match=r"differ in a tensor .* read at test_staleness.*Put what differs into the batch",
+        ):
             run.backward(lambda model, batch: squared_error(model, batch) + noise, batch)
         with pytest.raises(sw.UsageError, match="differ in the step's graph"):
             run.backward(lambda model, batch: squared_error(model, batch) * (comm.rank + 2), batch)
@@ -221,38 +204,32 @@ def test_what_differs_between_ranks_is_refused():
 def test_endless_capturing_is_named():
     def script(comm):
         run, _, _ = start(comm, lambda: nn.Linear(5, 3))
-        for rate in range(10):
-            run.backward(
-                lambda model, batch, rate=rate: squared_error(model, batch) * rate, share(comm, rows())
-            )
+        for terms in range(1, 11):
+            run.backward(lambda m, b, terms=terms: sum([squared_error(m, b)] * terms), share(comm, rows()))
 
     with pytest.warns(sw.ShardwiseWarning, match="captured anew 10 times in a row"):
         on_two_ranks(script)
 
 
 READERS = {
-    "no reader": (lambda names: 1.0, 1),
-    "its length and types": (lambda names: len(names) * isinstance(names[0], str), 1),
-    "a comparison": (lambda names: 1 + names.count("1 0"), None),
-    "native code": (lambda names: 1 + "".join(names).count("1"), None),
+    "no reader": lambda names: 1.0,
+    "its length and types": lambda names: len(names) * isinstance(names[0], str),
+    "a comparison": lambda names: 1 + names.count("1 0"),
+    "native code": lambda names: 1 + "".join(names).count("1"),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", READERS)
-def test_a_list_of_names_takes_new_captures_only_if_they_are_read(name):
+def test_a_list_of_names_takes_no_new_capture(name):
     def script(comm):
-        (read, expected), captures = READERS[name], []
         run, _, plain = start(comm, lambda: nn.Linear(5, 3))
-
-        def loss_fn(model, batch):
-            captures.append(None)
-            return squared_error(model, batch) * read(batch[2])
-
         for step in range(3):
             names = [f"{step} {row}" for row in range(4)]
-            loss = run.backward(loss_fn, (*share(comm, rows()), names[2 * comm.rank :][:2]))
-            torch.testing.assert_close(loss, squared_error(plain, rows()).detach() * read(names))
-        assert expected in (None, len(captures))
+            batch = (*share(comm, rows()), names[2 * comm.rank :][:2])
+            loss = run.backward(lambda model, b: squared_error(model, b) * READERS[name](b[2]), batch)
+            torch.testing.assert_close(loss, squared_error(plain, rows()).detach() * READERS[name](names))
 
-    on_two_ranks(script)
+    with logged("graph.execute.graph_cache") as records:
+        on_two_ranks(script)
+    assert captures_in(records) == 2  # One on each rank.

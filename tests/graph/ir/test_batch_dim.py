@@ -37,11 +37,9 @@ INTERACTING = {
     "centred": (nn.Identity(), lambda m, x: (m(x) - m(x).mean(0)).square().mean()),
     "softmax over rows": (nn.Softmax(0), mean_square),
     "neighbours": (nn.Identity(), lambda m, x: (m(x) * m(x).roll(1, 0)).mean()),
-    "by position": (nn.Identity(), lambda m, x: (m(x).mean(1) * torch.arange(len(x))).mean()),
     "covariance": (nn.Identity(), lambda m, x: (m(x).T @ m(x)).square().mean()),
     "greatest of each feature": (nn.Identity(), lambda m, x: m(x).amax(0).mean()),
     "root of a mean": (nn.Identity(), lambda m, x: mean_square(m, x).sqrt()),
-    "sum": (nn.Identity(), lambda m, x: m(x).sum()),
 }
 
 
@@ -51,11 +49,19 @@ def test_a_batch_is_not_cut_where_that_would_change_the_result(name):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), last)
     workload = Workload.of(model, loss_fn, torch.randn(64, 8), device="cpu")
     assert not workload.divisible
-    assert workload.rows_interact == (name not in ("root of a mean", "sum"))
     assert all("pp" not in mesh.names for mesh in Planner(workload, H100).meshes(4))
     with pytest.raises(NothingFits) as caught:
         solve(workload, "1", memory=1)
     assert solve(workload, "1", memory=caught.value.smallest.peak_bytes).plan.micro_batches == 1
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [lambda m, x: m(x).sum(), lambda m, x: (m(x).mean(1) * torch.arange(len(x))).mean()],
+    ids=["sum", "by position"],
+)
+def test_a_batch_is_cut_wherever_that_is_exact(loss_fn):
+    assert Workload.of(nn.Linear(8, 8), loss_fn, torch.randn(64, 8), device="cpu").divisible
 
 
 def test_batch_norm_in_evaluation_leaves_rows_alone():

@@ -15,7 +15,7 @@ from shardwise._torch.subclass import below_autograd
 from shardwise.comm.communicator import Communicator
 from shardwise.engine.base import Engine, Hook, TrainingState
 from shardwise.errors import UsageError
-from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch, Scale
+from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch
 from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, receives, simulate
 from shardwise.plan import Plan, stage_mesh
 from shardwise.state.sharded_state import ShardedState, moved_param_error
@@ -76,19 +76,14 @@ class GraphEngine(Engine):
         with self.entering(kind):
             yield
 
-    def run(
-        self,
-        micro_batches: Sequence[MicroBatch],
-        mutable_inputs: dict[str, torch.Tensor],
-        scale: Scale | None,
-    ) -> None:
-        """Runs the micro-batches, and with a `scale` backward too. Their gradients stay in `state`."""
+    def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float | None) -> None:
+        """Runs the micro-batches, and with a `loss_scale` backward too. Their gradients stay in `state`."""
         plan, state = self.plan, self.state
         assert plan is not None
         lists, expected = _actions(
-            plan.schedule, plan.pipeline_ranks, len(plan.cuts) + 1, len(micro_batches), bool(scale)
+            plan.schedule, plan.pipeline_ranks, len(plan.cuts) + 1, len(micro_batches), bool(loss_scale)
         )
-        executor = Executor(state, self._comms, mutable_inputs, len(micro_batches), scale)
+        executor = Executor(state, self._comms, len(micro_batches), loss_scale or 1.0)
         state.begin_pass(post_step_all_gather=True)
         with torch.no_grad(), torch.autocast(state.device.type, enabled=False), below_autograd():
             for action in lists[self.comm.rank // self._comms.mesh.size]:

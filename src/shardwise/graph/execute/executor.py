@@ -1,9 +1,8 @@
 """Carries out one step's instructions on one rank."""
 
-from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,14 +12,10 @@ from shardwise.comm.async_work import Handle
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import DataError
 from shardwise.graph import lower
-from shardwise.graph.ir import UPDATE
 from shardwise.graph.lower import Program
 from shardwise.graph.pipeline_schedules import Action, Pass
 from shardwise.layout import Mesh, execute
 from shardwise.state.sharded_state import Requests, ShardedState
-
-Scale = Callable[[int], float]
-"""The gradient of a micro-batch's loss. Only the last stage asks, once that has its forward outputs."""
 
 
 @dataclass(frozen=True)
@@ -41,49 +36,30 @@ class MicroBatch:
     outputs: dict[str, Tensor] = field(default_factory=dict)
 
 
-@dataclass(eq=False)
-class _Frame:
-    """One micro-batch in one stage."""
-
-    inputs: Mapping[str, Tensor]
-    slots: dict[int, Any] = field(default_factory=dict)
-    is_void: bool = False
-    """Whether it has no weight. Its gradients are then zeroed: those of a mean of nothing may be NaN."""
-
-
 class Executor:
     def __init__(
-        self,
-        state: ShardedState,
-        comms: Communicators,
-        mutable_inputs: dict[str, Tensor],
-        micro_batches: int,
-        scale: Scale | None,
+        self, state: ShardedState, comms: Communicators, micro_batches: int, loss_scale: float
     ) -> None:
-        """`mutable_inputs` has the inputs that the step writes to. Updated buffers replace theirs in it."""
-        self._state, self._comms, self._mutable_inputs = state, comms, mutable_inputs
-        self._last = micro_batches - 1
-        self._scale = scale
+        self._state, self._comms, self._last, self._loss_scale = state, comms, micro_batches - 1, loss_scale
         self._params = {param.name: param for param in state.params}
-        self._frames: dict[tuple[int, int], _Frame] = {}
+        self._slots: dict[tuple[int, int], dict[int, Any]] = {}
+        """For each stage and micro-batch."""
         self._sending: list[Handle | None] = []
         self._arriving: dict[Action, list[tuple[Tensor, Handle | None]]] = {}
         self._reduced: set[str] = set()
 
     def expect(self, action: Action, micro_batch: MicroBatch) -> None:
         """Starts to receive what a later action needs."""
-        for task, *_ in micro_batch.program.passes[action.stage][action.kind]:
-            if isinstance(task, lower.Receive):
+        for written, *_ in micro_batch.program.passes[action.stage][action.kind]:
+            if isinstance(written, lower.Receive):
+                task = cast(lower.Receive, micro_batch.program.resized.get(id(written), written))
                 self._arriving[action] = self._receive(task, action, async_op=True)
 
     def perform(self, action: Action, micro_batch: MicroBatch) -> None:
-        key, passes = (action.stage, action.micro_batch), micro_batch.program.passes[action.stage]
-        if action.kind is Pass.FORWARD:  # Backward must see buffers as they were, whatever came since.
-            self._frames[key] = _Frame(ChainMap(micro_batch.inputs, dict(self._mutable_inputs)))
-        frame = self._frames[key]
-        slots = frame.slots
-        for task, reads, fills, frees, unread in passes[action.kind]:
-            operands = [slots[slot] for slot in reads]
+        program = micro_batch.program
+        slots = self._slots.setdefault((action.stage, action.micro_batch), {})
+        for written, reads, fills, frees, unread, early in program.passes[action.stage][action.kind]:
+            task, operands = program.resized.get(id(written), written), [slots[slot] for slot in reads]
             for slot in frees:
                 del slots[slot]
             if type(task) is lower.Compute:
@@ -98,7 +74,7 @@ class Executor:
                 # A tensor that stays in its slot must look shared, so that nothing overwrites it.
                 operands = operands if frees else [each.detach() for each in operands]
                 slots.update(
-                    zip(fills, self._carry_out(task, operands, action, micro_batch, frame), strict=True)
+                    zip(fills, self._carry_out(task, operands, action, micro_batch, early), strict=True)
                 )
             del operands
             for slot in unread:
@@ -117,11 +93,11 @@ class Executor:
             handle.wait()
 
     def _carry_out(
-        self, task: lower.Task, operands: list[Any], action: Action, micro_batch: MicroBatch, frame: _Frame
+        self, task: lower.Task, operands: list[Any], action: Action, micro_batch: MicroBatch, early: bool
     ) -> Sequence[Any]:
         match task:
             case lower.Redistribute():
-                return [self._move(task, operands.pop())]
+                return [self._move(task, operands.pop(), early)]
             case lower.Wait():
                 return [execute.finish(*operands.pop())]
             case lower.Unshard(requests, following):
@@ -130,32 +106,23 @@ class Executor:
                     piece.data for piece in wait()
                 ]  # A retained piece must not look like ours to overwrite.
             case lower.Read(name):
-                return [frame.inputs[name].detach()]
+                return [micro_batch.inputs[name].detach()]
             case lower.LossGrad(spec):
-                assert self._scale is not None
-                frame.is_void = not (scale := self._scale(action.micro_batch))
-                return [torch.full(spec.shape, scale, dtype=spec.dtype, device=self._state.device)]
+                return [torch.full(spec.shape, self._loss_scale, dtype=spec.dtype, device=self._state.device)]
+            case lower.FirstOnly():
+                return [torch.zeros_like(operands[0])] if action.micro_batch else operands
             case lower.AccumulateGrad(name):
-                term = operands.pop()
-                self._state.gradients.add(
-                    self._params[name], torch.zeros_like(term) if frame.is_void else term
-                )
+                self._state.gradients.add(self._params[name], operands.pop())
             case lower.Reduce(names):
                 # A gradient that stays unsharded anyway is reduced once, after the last micro-batch.
                 due = [n for n in names if self._params[n].zero >= 2 or action.micro_batch == self._last]
                 self._state.gradients.reduce([self._params[name] for name in due], contribute=True)
                 self._reduced.update(due)
-            case lower.Emit(name) if name.startswith(UPDATE):
-                self._mutable_inputs[name.removeprefix(UPDATE)] = operands.pop()
             case lower.Emit(name):
-                micro_batch.outputs[name] = torch.zeros_like(operands[0]) if frame.is_void else operands[0]
+                micro_batch.outputs[name] = operands[0]
             case lower.Send():
                 link, peer = self._link(action, sending=True)
-                for each in operands:
-                    is_void = frame.is_void and each.is_floating_point()
-                    self._sending.append(
-                        link.send(torch.zeros_like(each) if is_void else each, peer, async_op=True)
-                    )
+                self._sending += [link.send(each, peer, async_op=True) for each in operands]
             case lower.Receive():
                 arriving = self._arriving.pop(action, None) or self._receive(task, action, async_op=False)
                 for _, handle in arriving:
@@ -173,12 +140,12 @@ class Executor:
         )
         return [(tensor, link.recv(tensor, peer, async_op=async_op)) for tensor in tensors]
 
-    def _move(self, task: lower.Redistribute, piece: Tensor) -> Any:
+    def _move(self, task: lower.Redistribute, piece: Tensor, early: bool) -> Any:
         mesh, groups = self._comms.mesh, self._comms.groups
         transfer = execute.begin(
-            task.steps, piece, task.shape, mesh, groups, owned=is_sole_user(piece), early=task.early
+            task.steps, piece, task.shape, mesh, groups, owned=is_sole_user(piece), early=early
         )
-        if task.early:
+        if early:
             return transfer, next(transfer)
         moved = execute.finish(transfer)
         return moved.clone() if task.compact and moved.nbytes < moved.untyped_storage().nbytes() else moved

@@ -1,6 +1,7 @@
 """A global batch as a step's graph takes it: shapes for a capture, and pieces for each rank's program."""
 
-import re
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from shardwise._torch.tree import leaves, leaves_by_path, map_with_path
 from shardwise.comm.communicator import Communicator
-from shardwise.data.rows import cut_rows, has_rows, map_fields
+from shardwise.data.rows import has_rows
 from shardwise.engine.batch_tensor import BatchTensor, group_of, shard_spec, to_local
 from shardwise.engine.global_batch import fetch_rows
 from shardwise.errors import CaptureError
@@ -19,8 +20,8 @@ from shardwise.layout.local import take
 
 
 class StepBatch:
-    """The whole batch has the same values wherever its rows are taken to be. That matters only for cutting
-    it into micro-batches, which `micro_batches.py` checks."""
+    """The whole batch has the same values wherever its rows are taken to be. That matters only for speed,
+    and for whether it can be cut into micro-batches."""
 
     def __init__(
         self,
@@ -42,74 +43,72 @@ class StepBatch:
         self.rows = lengths[0] if lengths else 1
         self.samples = samples or self.rows
         self._specs = {path: spec for path, spec in specs.items() if spec.length == self.rows}
-        self._dims = {
+        self.dims = {
             path: self._specs[path].dim if path in self._specs else 0
             for path, each in self.tensors.items()
             if path in self._specs or (not each.is_nested and each.shape[:1] == (self.rows,))
         }
+        """Where the tensors have their rows."""
 
-    @property
-    def is_batch_first(self) -> bool:
-        return not any(self._dims.values())
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the whole batch's tensors."""
+        return {
+            path: tuple(
+                self.rows if dim == self.dims.get(path) else size for dim, size in enumerate(each.shape)
+            )
+            for path, each in self.tensors.items()
+        }
 
     @property
     def elements(self) -> int:
         """Of the tensors that have rows, on all ranks together."""
-        return sum(self._shape(path, self.rows).numel() for path in self._dims)
+        return sum(math.prod(self.shapes[path]) for path in self.dims)
 
     def own_tensors(self) -> dict[str, Tensor]:
         """The plain ones that hold only this rank's rows."""
         return {path: self.tensors[path] for path in self._own_rows}
 
-    def meta_batch(self, rows: range) -> Any:
-        """These rows, with tensors that have only a shape."""
+    def meta_batch(self) -> Any:
+        """With tensors that have only a shape."""
         check_dense(self._batch)
 
         def to_meta(path: str, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
-            shape = self._shape(path, len(rows))
-            return torch.empty(shape, dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad)
+            return torch.empty(
+                self.shapes[path], dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad
+            )
 
-        def cut(field: Any) -> Any:
-            return cut_rows(field, rows) if _is_list(field) and len(field) == self.rows else field
-
-        whole = map_with_path(to_meta, self._batch, "batch")
-        return whole if len(rows) == self.rows else map_fields(cut, whole)
-
-    def signature(self, with_lists: bool) -> int:
-        """Equal for batches that differ only in tensor sizes and values, and perhaps in their lists."""
-        batch = self.meta_batch(range(self.rows))
-        if not with_lists:
-            batch = map_fields(lambda field: None if _is_list(field) else field, batch)
-        described = [
-            (path, (each.dtype, each.ndim, self._dims.get(path)) if isinstance(each, Tensor) else each)
-            for path, each in leaves_by_path(batch, "batch").items()
-        ]
-        return hash(re.sub(r" at 0x\w+", "", repr(described)))  # Addresses would set the ranks apart.
+        return map_with_path(to_meta, self._batch, "batch")
 
     def joined(self) -> Any:
         """All of it, in plain tensors."""
-        needs = [[range(self.rows)]] * self._comm.world_size
         sizes = {id(each.batch_sizes) for each in _packed_sequences(self._batch)}
 
         def join(path: str, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or id(leaf) in sizes:
                 return leaf
-            return self._fetch(path, needs)[0] if path in self._specs else self._whole(path)
+            return self.whole(path)
 
         return map_with_path(join, self._batch, "batch")
 
     def deliver(
-        self, micro_batches: Sequence[tuple[range, Mapping[str, Layout]]], mesh: Mesh
+        self,
+        micro_batches: Sequence[tuple[range, Mapping[str, Layout]]],
+        mesh: Mesh,
+        cut: Mapping[str, Shard],
     ) -> list[dict[str, Tensor]]:
-        """This rank's pieces of each micro-batch, given its rows and each tensor's layout on a stage."""
+        """This rank's pieces of each micro-batch, given its rows and each tensor's layout on a stage.
+
+        `cut` says how the micro-batches divide the tensors that have rows.
+        """
         comm, delivered = self._comm, list[dict[str, Tensor]]({} for _ in micro_batches)
         for path in self.tensors:
             wanted = [(at, rows, own[path]) for at, (rows, own) in enumerate(micro_batches) if path in own]
             if not wanted:
                 continue
-            by_rows = Shard(self._dims[path]) if path in self._specs else None
+            by_rows = Shard(self.dims[path]) if path in self._specs else None
             if by_rows:
                 needs = [
                     [_needed(*each[1:], by_rows, mesh, rank % mesh.size) for each in wanted]
@@ -118,22 +117,22 @@ class StepBatch:
                 pieces = self._fetch(path, needs)
             else:
                 whole = self._whole(path)
-                pieces = [cut_rows(whole, rows) if path in self._dims else whole for _, rows, _ in wanted]
+                pieces = [_rows_of(whole, cut.get(path), rows, self.rows) for _, rows, _ in wanted]
             for (at, _, layout), piece in zip(wanted, pieces, strict=True):
                 rest = tuple(Replicate() if each == by_rows else each for each in layout)
                 delivered[at][path] = take(piece, rest, mesh, comm.rank % mesh.size).contiguous()
         return delivered
 
-    def gradient(self, path: str, terms: list[Tensor]) -> Tensor:
-        """That of `tensors[path]`, from each micro-batch's."""
-        total = torch.cat(terms, self._dims[path]) if path in self._dims else torch.stack(terms).sum(0)
-        if spec := self._own_rows.get(path):
-            total = spec.take(total, self._comm.rank)
-        return total.to(self.tensors[path].device)
+    def whole(self, path: str) -> Tensor:
+        """One of its tensors, on every rank."""
+        if path not in self._specs:
+            return self._whole(path)
+        return self._fetch(path, [[range(self.rows)]] * self._comm.world_size)[0]
 
-    def _shape(self, path: str, rows: int) -> torch.Size:
-        sizes = enumerate(self.tensors[path].shape)
-        return torch.Size([rows if dim == self._dims.get(path) else size for dim, size in sizes])
+    def gradient(self, path: str, whole: Tensor) -> Tensor:
+        """That of `tensors[path]`, from the whole batch's."""
+        own = spec.take(whole, self._comm.rank) if (spec := self._own_rows.get(path)) else whole
+        return own.to(self.tensors[path].device)
 
     def _whole(self, path: str) -> Tensor:
         tensor = self.tensors[path].detach()
@@ -167,8 +166,11 @@ def _packed_sequences(tree: Any) -> list[PackedSequence]:
     return [each for values in (found, *inner) for each in values if isinstance(each, PackedSequence)]
 
 
-def _is_list(field: Any) -> bool:
-    return has_rows(field) and not isinstance(field, Tensor)
+def _rows_of(whole: Tensor, by_rows: Shard | None, rows: range, total: int) -> Tensor:
+    if by_rows is None:
+        return whole
+    spread: Tensor = whole.unflatten(by_rows.dim, (by_rows.groups, total, -1))
+    return spread.narrow(by_rows.dim + 1, rows.start, len(rows)).flatten(by_rows.dim, by_rows.dim + 2)
 
 
 def _is_container(value: Any) -> bool:

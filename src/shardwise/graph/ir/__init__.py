@@ -60,19 +60,11 @@ class Role(enum.StrEnum):
 
 
 class Weighting(enum.StrEnum):
-    """How the losses of micro-batches make up the whole batch's."""
+    """What a batch's loss weighs beside other batches', in an evaluation."""
 
-    GIVEN = "given"  # `loss_fn` returns a weight
-    TARGETS = "targets"  # one mean cross-entropy: exact by its counted targets
-    ROWS = "rows"  # a sum of means: exact by the rows
-    COUNTED = "counted"  # sums divided by one count, and terms without the batch: exact by that count
-    CLAMPED = "clamped"  # the same, with a count that is clamped to at most 1 from below
-    SUMS = "sums"  # sums alone: exact if they are added
-    NONLINEAR = "nonlinear"  # does more with a total over the rows than scale it
-    UNEQUAL = "unequal"  # terms that are divided by different counts
-    RESCALED = "rescaled"  # unlike terms, each with a factor from `rescale`: exact by the rows
+    ROWS = "rows"
+    COUNTED = "counted"  # it is sums divided by one count, as a mean cross-entropy is
     MIXED = "mixed"  # a cross-entropy among other terms: by the rows, if its targets are spread evenly
-    ASSUMED = "assumed"  # by the rows, if it is the mean that it should be
 
 
 # The names of OUTPUT operators begin with one of these, or are a path into what `loss_fn` returned.
@@ -97,6 +89,8 @@ class OpSignature:
     rule: Rule | None = None
     is_view: bool = False
     portion: float = 1.0  # of the rule's work, where the rows were cut down after capture
+    by_rows: Strategy | None = None  # how micro-batches cut its tensors
+    once: tuple[int, ...] = ()  # the operands that count only in the first micro-batch
 
     @property
     def is_heavy(self) -> bool:
@@ -109,6 +103,7 @@ class OpSignature:
             tensors=tuple(spec.at(symbols) for spec in self.tensors),
             strategies=tuple(strategy.at(symbols) for strategy in self.strategies),
             rule=self.rule and self.rule.at(symbols),
+            by_rows=self.by_rows and self.by_rows.at(symbols),
         )
 
 
@@ -153,6 +148,10 @@ class StepIR:
             for slot, value in enumerate(op.operands):
                 found[value].append((index, slot))
         return found
+
+    @cached_property
+    def outputs(self) -> dict[str, int]:
+        return {op.name: op.operands[0] for op in self.ops if op.role is Role.OUTPUT}
 
     @cached_property
     def blocks(self) -> tuple[str, ...]:

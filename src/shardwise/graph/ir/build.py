@@ -21,7 +21,6 @@ from shardwise.graph.ir import (
     OpSignature,
     Role,
     StepIR,
-    Weighting,
     find_blocks,
 )
 from shardwise.graph.ir.weighting import weighting_of
@@ -67,8 +66,6 @@ class _Builder:
     def build(self) -> StepIR:
         capture = self._capture
         weighting, count = weighting_of(capture, self._sites)
-        if getattr(capture.result, "weight", None) is not None:
-            weighting = Weighting.GIVEN
         sinks = self._sinks()
         nodes = [node for node in capture.graph.nodes if node.op != "output"]
         first_backward = next(

@@ -1,4 +1,4 @@
-"""Reads from a captured loss how the losses of micro-batches make up the whole batch's."""
+"""Reads from a captured loss what it is the mean of, so that an evaluation can weight its batches."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -10,9 +10,9 @@ from shardwise.graph.ir import Weighting
 from shardwise.graph.trace.result import Capture, Kind
 from shardwise.rules.propagation import Site
 
-SCALING = {"mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "neg", "_to_copy", "alias", "clone"}
-ADDING = {"add.Tensor", "sub.Tensor"}
-REDUCING = {"mean", "mean.dim", "sum", "sum.dim_IntList"}
+_SCALING = {"mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "neg", "_to_copy", "alias", "clone"}
+_ADDING = {"add.Tensor", "sub.Tensor"}
+_REDUCING = {"mean", "mean.dim", "sum", "sum.dim_IntList"}
 
 _NEGLIGIBLE = 1e-6  # added to a count, so that an empty mask divides by something
 
@@ -22,16 +22,12 @@ def weighting_of(capture: Capture, sites: Mapping[fx.Node, Site]) -> tuple[Weigh
     terms = _terms(capture.loss, sites)
     count = _count(terms[0])
     if count and all(_is_smoothing(term, count.all_input_nodes[0]) for term in terms[1:]):
-        return Weighting.TARGETS, count
-    weighting, count = Totals(capture, sites).weighting(capture.loss)
-    if weighting not in (Weighting.ASSUMED, Weighting.UNEQUAL):
-        return weighting, count
+        return Weighting.COUNTED, count
+    if count := _Totals(capture, sites).common_count(capture.loss):
+        return Weighting.COUNTED, count
     if count := next(filter(None, map(_count, sites)), None):
         return Weighting.MIXED, count
-    if any(site.call.name.startswith("nll_loss") and site.call["reduction"] for site in sites.values()):
-        return (Weighting.MIXED if weighting is Weighting.ASSUMED else weighting), None
-    means = all(term in sites and sites[term].rule.reduction == "mean" for term in terms)
-    return Weighting.ROWS if means else weighting, None
+    return Weighting.ROWS, None
 
 
 def averaged(value: Any) -> fx.Node | None:
@@ -43,11 +39,11 @@ def averaged(value: Any) -> fx.Node | None:
         )
         if name in ("mean", "mean.dim") and source.meta["val"].ndim:
             return source
-        value = source if name in SCALING or name == "detach" else None
+        value = source if name in _SCALING or name == "detach" else None
     return None
 
 
-class Totals:
+class _Totals:
     """What a loss does with the scalars that it has reduced the batch to."""
 
     def __init__(self, capture: Capture, sites: Mapping[fx.Node, Site]) -> None:
@@ -56,16 +52,10 @@ class Totals:
         self._of_batch = self._downstream(node for node in fields if node.meta["val"].ndim)
         self._trained = self._downstream(each.node for each in capture.inputs if each.requires_grad)
 
-    def weighting(self, loss: fx.Node) -> tuple[Weighting, fx.Node | None]:
-        terms, has_others = self.terms(loss)
-        quotients = [self._quotient(term) for term in terms]
-        if any(self._is_nonlinear(term) for term, found in zip(terms, quotients, strict=True) if not found):
-            return Weighting.NONLINEAR, None
-        if first := next(filter(None, quotients), None):
-            alike = all(each and each[0] is first[0] and self._same(each[1], first[1]) for each in quotients)
-            return first if alike else (Weighting.UNEQUAL, None)
-        are_sums = terms and not has_others and all(map(self._is_sum, terms))
-        return Weighting.SUMS if are_sums else Weighting.ASSUMED, None
+    def common_count(self, loss: fx.Node) -> fx.Node | None:
+        """If each of its terms from the batch is sums that are divided by that."""
+        counts = [self._divisor(term) for term in self._terms(loss)[0]]
+        return counts[0] if counts and all(each and self._same(each, counts[0]) for each in counts) else None
 
     def _downstream(self, sources: Iterable[fx.Node]) -> set[fx.Node]:
         found = set(sources)
@@ -74,71 +64,46 @@ class Totals:
                 found.add(node)
         return found
 
-    def terms(self, node: fx.Node) -> tuple[list[fx.Node], bool]:
+    def _terms(self, node: fx.Node) -> tuple[list[fx.Node], bool]:
         """The values from the batch of which `node` is a sum with factors, and whether it has other terms."""
         if node not in self._of_batch:
             return [], True
         if not (site := self._makers.get(node)) or not _is_of_scalars(site):
             return [node], False
         name, own = site.call.name, [each for each in site.operands if each in self._of_batch]
-        if name in ADDING:
-            parts = list(map(self.terms, site.operands))
+        if name in _ADDING:
+            parts = list(map(self._terms, site.operands))
             adds_number = len(parts) == 1 and bool(node.args[1] != 0)
             return [term for terms, _ in parts for term in terms], adds_number or any(o for _, o in parts)
-        is_linear = name in SCALING | REDUCING or site.call.op.is_view
+        is_linear = name in _SCALING | _REDUCING or site.call.op.is_view
         if is_linear and len(own) == 1 and (own[0] is site.operands[0] or name == "mul.Tensor"):
-            return self.terms(own[0])
+            return self._terms(own[0])
         return [node], False
 
-    def maker(self, node: fx.Node) -> fx.Node:
-        return self._makers[node].node
-
-    def is_trained(self, node: fx.Node) -> bool:
-        return node in self._trained
-
-    def reduction(self, node: fx.Node) -> str | None:
-        """How it is reduced to a scalar from a larger tensor, if it is."""
+    def _is_sum(self, node: fx.Node) -> bool:
         site = self._makers.get(node)
-        return (
-            site.rule.reduction if site and not _is_of_scalars(site) and not node.meta["val"].ndim else None
+        return bool(
+            site and not (_is_of_scalars(site) or node.meta["val"].ndim) and site.rule.reduction == "sum"
         )
 
-    def divisor(self, node: fx.Node) -> fx.Node | None:
-        """If `node` is sums that are divided by a count."""
-        return node.all_input_nodes[1] if self._quotient(node) else None
-
-    def _is_sum(self, node: fx.Node) -> bool:
-        return self.reduction(node) == "sum"
-
-    def _is_nonlinear(self, node: fx.Node) -> bool:
-        """A product with a total that has no gradient may still be a mean, written in another way."""
-        if not (site := self._makers.get(node)) or not _is_of_scalars(site):
-            return False
-        trained = [each for each in site.operands if each in self._trained and each in self._of_batch]
-        is_scaled = site.call.name == "mul.Tensor" or trained == list(site.operands[:1])
-        return bool(trained) and not (site.call.name in SCALING and len(trained) == 1 and is_scaled)
-
-    def _quotient(self, node: fx.Node) -> tuple[Weighting, fx.Node] | None:
+    def _divisor(self, node: fx.Node) -> fx.Node | None:
         """The count, if `node` is sums that are divided by one."""
         if count := _count(node):
-            return Weighting.COUNTED, count
+            return count
         site = self._makers.get(node)
         if not site or site.call.name != "div.Tensor" or len(site.operands) != 2 or not _is_of_scalars(site):
             return None
-        (terms, has_others), count = self.terms(site.operands[0]), site.operands[1]
+        (terms, has_others), count = self._terms(site.operands[0]), site.operands[1]
         if has_others or count in self._trained or not all(map(self._is_sum, terms)):
             return None
-        weighting = Weighting.COUNTED
         while (site := self._makers.get(count)) and _is_of_scalars(site) and len(site.operands) == 1:
             name, numbers = site.call.name, [each for each in count.args[1:] if each is not None]
             limit = {"clamp": 1, "clamp_min": 1, "add.Tensor": _NEGLIGIBLE}.get(name)
             given = count.args[1] if len(numbers) == 1 else None
-            if limit and isinstance(given, int | float) and 0 <= given <= limit:
-                weighting = Weighting.CLAMPED
-            elif name != "_to_copy":
+            if name != "_to_copy" and not (limit and isinstance(given, int | float) and 0 <= given <= limit):
                 return None
             count = site.operands[0]
-        return (weighting, count) if count in self._of_batch and self._is_sum(count) else None
+        return count if count in self._of_batch and self._is_sum(count) else None
 
     def _same(self, first: Any, second: Any, depth: int = 8) -> bool:
         """Whether two values are computed alike from the same inputs."""
@@ -162,8 +127,8 @@ def _terms(node: fx.Node, sites: Mapping[fx.Node, Site]) -> list[fx.Node]:
     if site := sites.get(node):
         name = site.call.name
         # The mean or sum of a scalar is that scalar.
-        is_idle = name in REDUCING and not site.call.operands[0].shape
-        if is_idle or name in ADDING or (name in SCALING and site.operands == node.args[:1]):
+        is_idle = name in _REDUCING and not site.call.operands[0].shape
+        if is_idle or name in _ADDING or (name in _SCALING and site.operands == node.args[:1]):
             return [term for operand in site.operands for term in _terms(operand, sites)]
     return [node]
 

@@ -1,7 +1,9 @@
 """Turns a failure during tracing into an error about the user's code."""
 
+import contextlib
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,9 +15,14 @@ from shardwise.errors import CaptureError
 _MACHINERY = (Path(torch.__file__).parent, Path(__file__).parents[2])
 _LIBRARIES = tuple(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))
 
+READS_A_VALUE = (
+    "Python reads a tensor's value, as `if`, `.item()` and `float()` do",
+    "Keep the value in a tensor and choose with `torch.where`",
+)
+
 
 class Untraceable(CaptureError):
-    """Something that capture refuses, before `explain` has found the line that did it."""
+    """Something that capture refuses, before `explaining` has found the line that did it."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause}. {remedy}.")
@@ -29,7 +36,17 @@ def is_refusal(error: Exception) -> bool:
     return known or "no fake impl registered" in str(error)  # a `custom_op` raises a plain RuntimeError
 
 
-def explain(error: Exception) -> CaptureError:
+@contextlib.contextmanager
+def explaining() -> Iterator[None]:
+    try:
+        yield
+    except Warning:  # one that the user's filters made an error
+        raise
+    except Exception as error:
+        raise _explain(error) from error
+
+
+def _explain(error: Exception) -> CaptureError:
     cause, remedy = _diagnose(error)
     lines = [f"The step cannot be captured as one graph: {cause}."]
     for frame in _culprits(error):
@@ -43,10 +60,7 @@ def _diagnose(error: Exception) -> tuple[str, str]:
     if isinstance(error, Untraceable):
         return error.cause, error.remedy
     if isinstance(error, READS_VALUE):
-        return (
-            "Python reads a tensor's value, as `if`, `.item()` and `float()` do",
-            "Keep the value in a tensor and choose with `torch.where`",
-        )
+        return READS_A_VALUE
     if isinstance(error, SHAPE_FROM_VALUES):
         return (
             "a tensor's shape depends on the data, as after `x[mask]`, `nonzero` or `unique`",

@@ -4,24 +4,78 @@ Each operator is intercepted before the tracer, to find inputs, rewrite random c
 """
 
 import bisect
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import tracing
 from shardwise._torch.autograd import gradient_hooks, leaves_behind
 from shardwise._torch.operators import Operator, written_tensors
+from shardwise._torch.subclass import WithoutValues
 from shardwise._torch.tracing import Fakes, TorchDispatchMode, Tracer
+from shardwise._utils.wrap_forward import Forward, Override
 from shardwise.graph.trace import rng
 from shardwise.graph.trace.diagnosis import Untraceable, is_refusal
 from shardwise.graph.trace.result import MODEL_STATE, Input, Kind, Phase, Provenance
+
+T = TypeVar("T")
+
+# --- Where an operator comes from ---
+
+
+class Origins(Generic[T]):
+    """Tells the module and the phase of each operator, and in backward, which one it differentiates."""
+
+    def __init__(self) -> None:
+        self.phase = Phase.FORWARD
+        self._running: list[str] = []
+        self._sequence_nrs = [tracing.forward_sequence_nr()]  # of autograd nodes, ascending
+        self._makers: list[tuple[T | None, str]] = [(None, "")]  # the operator that made each, and its module
+
+    @contextmanager
+    def following(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
+        for path, module in modules.items():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise Untraceable(
+                    f"{path or 'the model'} is TorchScript", "Use the module that it was made from"
+                )
+        overrides = [Override(module, partial(self._run, path)) for path, module in modules.items()]
+        try:
+            yield
+        finally:
+            for override in overrides:
+                override.remove()
+
+    def of(self, operator: T) -> tuple[str, Phase, T | None, bool]:
+        """The fields of a `Provenance`, for the operator that has just run."""
+        is_forward = self.phase is Phase.FORWARD
+        if is_forward or self._running or torch.is_grad_enabled():
+            module = self._running[-1] if self._running else ""
+            if (number := tracing.forward_sequence_nr()) > self._sequence_nrs[-1]:
+                self._sequence_nrs.append(number)
+                self._makers.append((operator, module))
+            return module, self.phase, None, not is_forward
+        running = tracing.backward_sequence_nr()
+        # An operator may make several autograd nodes, and only its last was noted.
+        index = len(self._makers) if running is None else bisect.bisect_left(self._sequence_nrs, running)
+        maker, module = self._makers[index] if index < len(self._makers) else (None, "")
+        return module, Phase.BACKWARD, maker, False
+
+    def _run(self, path: str, _: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Hooks would miss both `module.forward(x)` and the exception that ends a recomputation early."""
+        self._running.append(path)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._running.pop()
+
 
 # --- Intercepting operators ---
 
@@ -41,16 +95,13 @@ class Recorder(TorchDispatchMode):
     def __init__(self, tracer: Tracer, fakes: Fakes, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.sources: list[TracedInput] = []
-        self.running: list[str] = []
-        self.phase = Phase.FORWARD
+        self.origins = Origins[fx.Node]()
         self.reached: dict[int, TracedInput] = {}  # by the id of a real tensor that an operator was given
         self._tracer = tracer
         self._fakes = fakes
         self._device = device
         self._by_real: dict[int, TracedInput] = {}
         self._written: set[torch.UntypedStorage] = set()
-        self._sequence_nrs = [tracing.forward_sequence_nr()]  # of autograd nodes, ascending
-        self._makers: list[fx.Node | None] = [None]  # the graph node that made each
         self._seed = fakes.tensor((), torch.int64, device)
         self.add(Kind.SEED, ["seed"], self._seed)
 
@@ -108,44 +159,36 @@ class Recorder(TorchDispatchMode):
 
     def _note_provenance(self) -> None:
         """Gives a provenance to the nodes that have none yet."""
-        fresh = []
-        for node in reversed(self._tracer.graph.nodes):
-            if "provenance" not in node.meta:
-                fresh.append(node)
-            elif node.op != "placeholder":
-                break
-        if not fresh:
-            return
-        found = self._provenance()
-        for node in fresh:
-            node.meta["provenance"] = found
-        number = tracing.forward_sequence_nr()
-        if number > self._sequence_nrs[-1] and (found.phase is Phase.FORWARD or found.recomputed):
-            self._sequence_nrs.append(number)
-            self._makers.append(next((n for n in fresh if isinstance(n.target, Operator)), fresh[0]))
+        if fresh := fresh_nodes(self._tracer.graph):
+            found = Provenance(
+                *self.origins.of(next((n for n in fresh if isinstance(n.target, Operator)), fresh[0]))
+            )
+            for node in fresh:
+                node.meta["provenance"] = found
 
-    def _provenance(self) -> Provenance:
-        module = self.running[-1] if self.running else ""
-        if self.phase is Phase.FORWARD:
-            return Provenance(module)
-        if self.running or torch.is_grad_enabled():
-            return Provenance(module, Phase.BACKWARD, recomputed=True)
-        number = tracing.backward_sequence_nr()
-        # An operator may make several autograd nodes, and only its last was noted.
-        index = len(self._sequence_nrs) if number is None else bisect.bisect_left(self._sequence_nrs, number)
-        maker = self._makers[index] if index < len(self._makers) else None
-        return Provenance(maker.meta["provenance"].module if maker else "", Phase.BACKWARD, maker)
+
+def fresh_nodes(graph: fx.Graph) -> list[fx.Node]:
+    """Those that have no provenance yet, the newest first."""
+    fresh = []
+    for node in reversed(graph.nodes):
+        if "provenance" not in node.meta:
+            fresh.append(node)
+        elif node.op != "placeholder":
+            break
+    return fresh
 
 
 # --- The backward pass ---
 
 
-def differentiate(loss: Tensor, recorder: Recorder) -> dict[str, Tensor | None]:
-    """The gradient of each input that requires one, or None where the loss does not depend on it.
+def loss_in(returned: Mapping[str, Any]) -> Tensor:
+    """The first leaf of what `loss_fn` has returned."""
+    if not isinstance(loss := next(iter(returned.values()), None), Tensor):
+        raise Untraceable(f"`loss_fn` returned {type(loss).__name__} for the loss", "Return a tensor first")
+    return loss
 
-    This calls `backward`, and takes each gradient just before it would be added to `.grad`.
-    `autograd.grad` would skip a reentrant checkpoint, whose weights autograd cannot see.
-    """
+
+def check_differentiable(loss: Tensor) -> None:
     if loss.numel() != 1 or not loss.is_floating_point():
         raise Untraceable(
             f"the loss is {loss.dtype} of shape {list(loss.shape)}, not one real number", "Return a mean loss"
@@ -154,6 +197,22 @@ def differentiate(loss: Tensor, recorder: Recorder) -> dict[str, Tensor | None]:
         raise Untraceable(
             "the loss depends on no trainable parameter", "Unfreeze one, or keep the loss out of `no_grad`"
         )
+
+
+def computed_before(name: str, shape: Sequence[int]) -> Untraceable:
+    return Untraceable(
+        f"a gradient flows into {name}, of shape {list(shape)}, which was computed before the step",
+        "Compute it inside `loss_fn`, or detach it",
+    )
+
+
+def differentiate(loss: Tensor, recorder: Recorder) -> dict[str, Tensor | None]:
+    """The gradient of each input that requires one, or None where the loss does not depend on it.
+
+    This calls `backward`, and takes each gradient just before it would be added to `.grad`.
+    `autograd.grad` would skip a reentrant checkpoint, whose weights autograd cannot see.
+    """
+    check_differentiable(loss)
     for leaf in leaves_behind(loss):
         recorder.faked(leaf)  # a custom function may return a gradient for a tensor that it never read
     gradients: dict[str, Tensor | None] = {
@@ -179,7 +238,7 @@ def differentiate(loss: Tensor, recorder: Recorder) -> dict[str, Tensor | None]:
             ]
         for node, source, leaf in nodes:
             hooks.enter_context(node.register_prehook(partial(collect, source, leaf)))
-        recorder.phase = Phase.BACKWARD
+        recorder.origins.phase = Phase.BACKWARD
         tracing.run_backward(loss)
     return gradients
 
@@ -189,10 +248,7 @@ def _check_gradient(source: TracedInput, leaf: Tensor, gradient: Tensor) -> None
     if gradient.is_sparse:
         raise Untraceable(f"the gradient of {name} is sparse", "Leave out `sparse=True`")
     if source.real is not None and not source.real.is_leaf and source.input.kind is not Kind.BATCH:
-        raise Untraceable(
-            f"a gradient flows into {name}, of shape {list(leaf.shape)}, which was computed before the step",
-            "Compute it inside `loss_fn`, or detach it",
-        )
+        raise computed_before(name, leaf.shape)
     if leaf is source.real and source.input.kind is not Kind.OUTSIDE and gradient_hooks(leaf):
         raise Untraceable(
             f"{name} has a gradient hook and is read other than through the model",
@@ -208,13 +264,17 @@ _BYPASSES: dict[object, tuple[str, str]] = {
     Tensor.__array__: _LEAVES_TORCH,
     Tensor.data.__set__: ("it assigns to a tensor's `.data`", "Write `x.data.copy_(value)`"),  # type: ignore[attr-defined]
 }
+_FROM_LISTS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
+_BACKWARDS = (Tensor.backward, torch.autograd.backward)
 
 
 class NoBypass(TorchFunctionMode):
     """Refuses the calls whose effect would be missing from the graph."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    SCREENED = (*_BYPASSES, *_FROM_LISTS, *_BACKWARDS, Tensor.tolist)
+
+    def __init__(self, origins: Origins[Any]) -> None:
+        self._origins = origins
         self._refusal: Exception | None = None
 
     def __torch_function__(
@@ -236,12 +296,12 @@ class NoBypass(TorchFunctionMode):
     def _screen(self, func: Callable[..., Any], args: Any) -> None:
         if func in _BYPASSES:
             raise Untraceable(*_BYPASSES[func])
-        if func is Tensor.tolist and not tracing.is_fake(args[0]):
+        if func is Tensor.tolist and not (tracing.is_fake(args[0]) or isinstance(args[0], WithoutValues)):
             raise Untraceable(*_LEAVES_TORCH)
-        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and any(map(_lists_tensors, args)):
+        if func in _FROM_LISTS and any(map(_lists_tensors, args)):
             raise Untraceable("it makes a tensor from the values of a list of tensors", "Use `torch.stack`")
         # In backward this is a reentrant checkpoint, whose gradients are collected with the rest.
-        if func in (Tensor.backward, torch.autograd.backward) and self._recorder.phase is Phase.FORWARD:
+        if func in _BACKWARDS and self._origins.phase is Phase.FORWARD:
             raise Untraceable("`loss_fn` calls `backward` itself", "Only return the loss")
 
 

@@ -1,10 +1,8 @@
 """The result of a capture: its graph, and the guards on the batches that it accepts."""
 
 import enum
-import functools
-import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
@@ -17,71 +15,6 @@ from torch import Tensor, fx, nn
 from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise.errors import UsageError
 from shardwise.graph.trace.target import is_absent
-
-# --- Lists of plain values in a batch ---
-
-_PLAIN = (str, bytes, int, float)
-_ITEM = re.compile(r"(.*)\[\d+\]")
-_NOT_FORWARDED = ("__class__", "__getattribute__", "__init__", "__init_subclass__", "__new__")
-
-
-@dataclass(frozen=True)
-class Unread:
-    """The guard of a value that the step never looked at. Any other of its type will do."""
-
-    kind: type
-
-
-class LazyLists:
-    """Finds out whether a step reads a batch's lists of plain values, such as file names.
-
-    A graph is right only for the values that it read. Most steps read none of these, which change with every
-    batch. So the first trace gets stand-ins that record any use, and a list that was used is traced as it is.
-    """
-
-    def __init__(self) -> None:
-        self.read: set[str] = set()
-        """The paths of the lists that the step is known to use."""
-        self.hidden: set[str] = set()
-        """Those of the lists that this trace has stand-ins for."""
-
-    def stand_in(self, path: str, value: Any) -> Any:
-        """`value` itself, unless it is a plain item of a list that the step may not need."""
-        item = _ITEM.fullmatch(path)
-        if not item or type(value) not in _PLAIN or item[1] in self.read:
-            return value
-        self.hidden.add(item[1])
-
-        def use() -> Any:
-            self.read.add(item[1])
-            return value
-
-        kind: type = type(value)
-        return _stand_in_class(kind)(use)
-
-    def must_trace_again(self, *, failed: bool) -> bool:
-        """Native code rejects a stand-in without calling its methods, so a failure may be due to any list."""
-        hidden, self.hidden = self.hidden, set()
-        if failed and not hidden & self.read:
-            self.read |= hidden
-        return bool(hidden & self.read)
-
-
-@functools.cache
-def _stand_in_class(kind: type) -> type:
-    def value_of(stand_in: object) -> Any:
-        return object.__getattribute__(stand_in, "use")()
-
-    def forwarding(name: str) -> Callable[..., Any]:
-        return lambda self, *arguments: getattr(value_of(self), name)(*arguments)
-
-    special = (name for name in dir(kind) if name.startswith("__") and callable(getattr(kind, name)))
-    members: dict[str, Any] = {name: forwarding(name) for name in special if name not in _NOT_FORWARDED}
-    members["__init__"] = lambda self, use: object.__setattr__(self, "use", use)
-    # `isinstance` asks only for the class, and that is guarded.
-    members["__getattribute__"] = lambda self, n: kind if n == "__class__" else getattr(value_of(self), n)
-    return type(kind.__name__, (), members)
-
 
 # --- Guards on the batch ---
 
@@ -101,7 +34,6 @@ class BatchGuards:
 
     leaves: Mapping[str, Any]
     conditions: tuple[sympy.Basic, ...]
-    reads_lists: bool = False  # whether the step used any list of plain values
     # Evaluating the conditions takes milliseconds, and a run meets the same sizes again and again.
     _verdicts: dict[tuple[int, ...], str | None] = field(default_factory=dict, repr=False, compare=False)
 
@@ -171,8 +103,6 @@ def _bind(shape: torch.Size, pattern: tuple[int | sympy.Expr, ...], sizes: dict[
 
 
 def _matches_guard(value: Any, expected: Any) -> bool:
-    if isinstance(expected, Unread):
-        return type(value) is expected.kind
     if type(value) is not type(expected):
         return False
     if isinstance(value, np.ndarray):
@@ -211,6 +141,7 @@ class Provenance:
     phase: Phase = Phase.FORWARD
     forward: fx.Node | None = None  # the node that this one differentiates
     recomputed: bool = False  # forward work that the model's own checkpointing repeats in backward
+    call: int = -1  # its place on a tape, if it came from one
 
 
 def provenance(node: fx.Node) -> Provenance:

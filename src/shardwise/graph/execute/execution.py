@@ -1,0 +1,203 @@
+"""Computes one recorded step: delivers each micro-batch's inputs, runs the programs and joins the results."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise._torch.autograd import version
+from shardwise.engine.batch_tensor import BatchTensor
+from shardwise.engine.global_batch import checksum
+from shardwise.errors import PlanError, UsageError
+from shardwise.graph.execute.engine import GraphEngine
+from shardwise.graph.execute.executor import MicroBatch
+from shardwise.graph.execute.graph_cache import GraphCall, splits_classes
+from shardwise.graph.execute.step_batch import StepBatch
+from shardwise.graph.ir import GRADIENT, UPDATE, Role
+from shardwise.graph.ir.micro_batches import RowCut
+from shardwise.graph.lower import Rows
+from shardwise.graph.trace.recording import Recording
+from shardwise.graph.trace.result import Kind
+from shardwise.layout import Placement, Replicate, Shard, ShardSpec
+from shardwise.layout.local import join
+from shardwise.plan import stage_mesh
+from shardwise.rules.call import evaluate
+from shardwise.state import model_checks
+from shardwise.state.sharded_tensor import is_sharded
+
+_ALWAYS_READ_BYTES = 1 << 18
+_ALIKE = (
+    "Under this strategy every rank computes the loss of the whole batch, so all that loss_fn reads and "
+    "keeps must be the same on all of them. Put what differs into the batch, or seed it alike."
+)
+
+
+class Checksums:
+    """Of the tensors that every rank must hold alike. A large one, or one on a GPU, is read again only
+    once torch has seen it change, which it does not after a write through `.data` or NumPy."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[Tensor, int, str]] = {}
+
+    def of(self, name: str, tensor: Tensor) -> str:
+        if tensor.is_cpu and tensor.nbytes <= _ALWAYS_READ_BYTES:
+            return checksum(tensor)
+        known = self._known.get(name)
+        if not known or known[0] is not tensor or known[1] != version(tensor):
+            known = self._known[name] = (tensor, version(tensor), checksum(tensor))
+        return known[2]
+
+
+class Execution:
+    def __init__(
+        self,
+        engine: GraphEngine,
+        call: GraphCall,
+        recording: Recording,
+        batch: StepBatch,
+        micro_batches: tuple[RowCut, int] | None,
+        checksums: Checksums,
+    ) -> None:
+        assert engine.plan is not None
+        self._engine, self._comm, self._plan = engine, engine.comm, engine.plan
+        self.call, self._recording, self._batch = call, recording, batch
+        self.ir = call.graph.ir(splits_classes(self._plan))
+        self._cut = micro_batches[0] if micro_batches else None
+        self._ranges = ShardSpec.balanced(batch.rows, micro_batches[1] if micro_batches else 1).ranges
+        read = (each.name for each in call.graph.step.inputs)
+        self._given = {name: recording.tensors[name] for name in read if name in recording.tensors}
+        for name, tensor in self._given.items():
+            if isinstance(tensor, DTensor) and call.graph.step.gradients.get(name) is not None:
+                raise UsageError(
+                    "loss_fn sends gradients into a model that ZeRO has sharded, which a graph cannot train "
+                    "too. Freeze that model, or give both the same strategy."
+                )
+        self._batches, digest = list[MicroBatch](), ""
+        try:
+            for own in self._ranges:
+                ir, rows = (self._cut.part, Rows(own, batch.rows)) if self._cut else (self.ir, None)
+                program, digest = call.graph.program(
+                    ir, call, rows, self._plan, self._comm.rank, self._comm.overlaps
+                )
+                self._batches.append(MicroBatch(program))
+        except PlanError:
+            self._check_alike(
+                digest, checksums
+            )  # The plan may fit the other ranks' graphs, and they are waiting.
+            raise
+        self._check_alike(digest, checksums)
+
+    def forward(self, seed: int) -> dict[str, Tensor]:
+        """Gives the recording's tensors their values. Returns all the outputs."""
+        self._deliver(seed)
+        self._engine.run(self._batches, None)
+        return self._finish()
+
+    def backward(self, seed: int, loss_scale: float) -> None:
+        self._deliver(seed)
+        gradients = self._engine.state.gradients
+        gradients.load_grads()
+        gradients.stash_grads()
+        try:
+            self._engine.run(self._batches, loss_scale)
+            gradients.unstash_grads(1 / loss_scale)
+        finally:
+            gradients.store_grads(deferred=False)
+        self._pass_on_gradients(self._finish(), 1 / loss_scale)
+
+    def _check_alike(self, digest: str, checksums: Checksums) -> None:
+        facts = {
+            "the step's graph": digest,
+            "the step's graph's numbers": str(list(self.call.symbols.values())),
+        }
+        buffers = self.call.graph.step.inputs_of(Kind.BUFFER)
+        for name, tensor in self._given.items():
+            if name not in buffers and not (is_sharded(tensor) or isinstance(tensor, BatchTensor)):
+                line = (
+                    f" that is read at {self._recording.lines[name]}" if name in self._recording.lines else ""
+                )
+                facts[f"a tensor of shape {list(tensor.shape)}{line} ({name})"] = (
+                    f"checksum {checksums.of(name, tensor)}"
+                )
+        model_checks.check_alike(self._comm, facts, _ALIKE, "the step's graph")
+
+    def _deliver(self, seed: int) -> None:
+        inputs = {name: _unsharded(tensor) for name, tensor in self._given.items()}
+        inputs["seed"] = torch.tensor(seed % 2**63, device=self._engine.state.device)
+        by_rows: dict[str, Shard] = {}
+        if self._cut:
+            fields = (op for op in self._cut.part.ops if op.role is Role.BATCH and op.signature.by_rows)
+            by_rows = {op.name: self._sized(op.signature.by_rows.outputs[0]) for op in fields}  # type: ignore[union-attr]
+            inputs |= self._compute(self._cut.totals, {}, inputs)
+        wanted = [(rows, each.program.inputs) for rows, each in zip(self._ranges, self._batches, strict=True)]
+        pieces = self._batch.deliver(wanted, stage_mesh(self._plan.mesh), by_rows)
+        for each, own in zip(self._batches, pieces, strict=True):
+            each.inputs.update(inputs | own)
+
+    def _compute(
+        self, wanted: Mapping[str, int], known: dict[int, Tensor], inputs: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """What the micro-batches cannot, on every rank."""
+
+        def read(name: str) -> Tensor:
+            return inputs[name] if name in inputs else self._batch.whole(name).contiguous()
+
+        assert self._cut is not None
+        with torch.no_grad(), torch.autocast(self._engine.state.device.type, enabled=False):
+            return self._cut.compute(wanted, known, read, self.call.symbols)
+
+    def _finish(self) -> dict[str, Tensor]:
+        if self._cut:
+            known = {value: self._joined(name, value, how) for name, (value, how) in self._cut.pieces.items()}
+            outputs = self._compute(self.ir.outputs, known, {})
+        else:
+            outputs = {
+                name: self._joined(name, value, Replicate()) for name, value in self.ir.outputs.items()
+            }
+        # An output may be the memory of a parameter, or of an input that is about to be written.
+        outputs = {name: tensor.clone() for name, tensor in outputs.items()}
+        for name, tensor in self._given.items():
+            if UPDATE + name in outputs:
+                tensor.data.copy_(outputs[UPDATE + name])
+        self._recording.fill(outputs)
+        return outputs
+
+    def _joined(self, name: str, value: int, placement: Placement) -> Tensor:
+        """An output of one stage, for the whole batch and on every rank of the pipeline."""
+        across, stage = self._engine.across, self._batches[0].program.outputs[name]
+        if across is None or across.rank == stage % across.world_size:
+            tensor = join([each.outputs[name] for each in self._batches], self._sized(placement))
+        else:
+            spec = self.ir.spec(value).at(self.call.sizes)
+            tensor = torch.empty(spec.shape, dtype=spec.dtype, device=self._engine.state.device)
+        if across:
+            across.broadcast(tensor := tensor.contiguous(), stage % across.world_size)
+        return tensor
+
+    def _sized(self, placement: Any) -> Any:
+        if not isinstance(placement, Shard):
+            return placement
+        return Shard(
+            placement.dim, *(evaluate(each, self.call.sizes) for each in (placement.groups, placement.block))
+        )
+
+    def _pass_on_gradients(self, outputs: Mapping[str, Tensor], factor: float) -> None:
+        """Gives tensors outside the model their gradients, and this rank's rows of the batch theirs."""
+        tensors, totals = [], []
+        for name, tensor in (self._batch.tensors | self._given).items():
+            if GRADIENT + name in outputs and tensor.requires_grad:
+                total = outputs[GRADIENT + name] * factor
+                total = total if name in self._given else self._batch.gradient(name, total)
+                tensors.append(tensor)
+                totals.append(torch.empty_like(tensor).copy_(total) if is_sharded(tensor) else total)
+        if tensors:  # In one pass, since they may come from one computation.
+            torch.autograd.backward(tensors, totals)
+
+
+def _unsharded(tensor: Any) -> Tensor:
+    """Another distributed model, such as a teacher or a critic, is gathered for the step."""
+    is_split = is_sharded(tensor) or isinstance(tensor, BatchTensor)
+    plain: Tensor = tensor.detach().full_tensor() if is_split else tensor.detach()
+    return plain.contiguous()

@@ -1,0 +1,440 @@
+"""Runs a step's Python, once for each step, on tensors without values, and records a tape of its operators.
+
+[Note: one run for each step] Python may read or change anything, so no guard could tell when its operators
+will be the same. It therefore runs at every step, and only once, on the whole batch's true sizes. All else
+is derived from the tape: the graph, its micro-batches, and its form for other sizes and numbers.
+
+[Note: skipping backward] Torch's own backward pass follows from the forward one. So it is recorded only if
+the forward calls are new, or if Python may take part in it, through a hook, a function or a checkpoint.
+
+[Note: kept tensors] A stand-in to which Python still refers after the run is an output of the graph, and is
+turned into a plain tensor once that has run. This is how the loss is returned, a list is appended to, and a
+buffer is replaced.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from shardwise._torch import autograd, tracing
+from shardwise._torch.operators import Operator, functional_variant, written_tensors
+from shardwise._torch.subclass import new_wrapper, set_geometry
+from shardwise._torch.tracing import TorchDispatchMode, tensor_tables
+from shardwise._torch.tree import leaves_by_path, map_with_path
+from shardwise._utils.wording import user_line
+from shardwise.graph.trace import rng
+from shardwise.graph.trace.diagnosis import READS_A_VALUE, Untraceable, explaining
+from shardwise.graph.trace.recorder import NoBypass, Origins, check_differentiable, computed_before, loss_in
+from shardwise.graph.trace.result import Kind, Phase
+from shardwise.graph.trace.tape import (
+    CallTable,
+    Geometry,
+    Handling,
+    Link,
+    Operand,
+    Source,
+    StandIn,
+    Tape,
+    TapeCall,
+    Wiring,
+    freeze,
+    map_results,
+    new_tensors,
+    stale_error,
+)
+from shardwise.graph.trace.target import composites_for
+
+aten = torch.ops.aten
+_DETACH, _ALIAS, _LIFT = aten.detach.default, aten.alias.default, aten.lift_fresh.default
+_MOST_TAPES = 256
+
+
+@dataclass(eq=False)
+class Recording:
+    """One run."""
+
+    tape: Tape
+    result: Any
+    """What the function has returned."""
+    tensors: dict[str, Tensor]
+    """The inputs, other than the seed, the parameters and the batch."""
+    lines: dict[str, str]
+    """Where the script first read each of those that is not the model's."""
+    kept: dict[str, list[StandIn]]
+    """By the name of the output that they wait for. See [Note: kept tensors]."""
+
+    def output_of(self, value: Any) -> str | None:
+        return next((name for name, own in self.kept.items() if any(each is value for each in own)), None)
+
+    def fill(self, outputs: Mapping[str, Tensor]) -> None:
+        for name, stand_ins in self.kept.items():
+            for each in stand_ins:
+                each.become(outputs[name])
+
+
+class StepRecorder:
+    """Records the steps of one model."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self.table = CallTable()
+        self._wirings: dict[Any, Any] = {}
+        """Equal ones are shared between tapes."""
+        self._backward_passes: OrderedDict[Any, tuple[Any, ...]] = OrderedDict()
+
+    @contextlib.contextmanager
+    def recording(self, function: Callable[..., Any], batch: Any, *, gradients: bool) -> Iterator[Recording]:
+        """`batch` may be on `meta`. If the step fails, the modules get back the tensors that it replaced."""
+        modules = dict(self._model.named_modules())
+        tables = [(own, own.copy()) for each in modules.values() for own in tensor_tables(each)[1:]]
+        try:
+            yield self._record(function, batch, modules, gradients)
+        except BaseException:
+            for table, before in tables:
+                for name in [name for name, value in table.items() if type(value) is StandIn]:
+                    table[name] = before.get(name)
+            raise
+
+    def _record(
+        self, function: Callable[..., Any], batch: Any, modules: dict[str, nn.Module], gradients: bool
+    ) -> Recording:
+        if self.table.is_full or len(self._wirings) > _MOST_TAPES:
+            for cache in (self.table, self._wirings, self._backward_passes):
+                cache.clear()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(explaining())
+            stack.enter_context(tracing.as_when_traced())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(gradients))
+            stack.enter_context(rng.counting_sites())
+            stack.enter_context(composites_for(self._device))
+            run = _Run(self.table, self._model, self._device)
+            stack.enter_context(run.origins.following(modules))
+            torch.clear_autocast_cache()  # Its casts are of another run.
+            stack.callback(torch.clear_autocast_cache)
+            batch = map_with_path(run.batch_leaf, batch, "batch")
+            with run, run.screen:
+                result = function(self._model, batch)
+                loss = loss_in(leaves_by_path(result, "result"))
+                outputs = {"loss": run.value_of(loss)}
+                found = self._backward(run, loss) if gradients else ()
+            run.screen.raise_if_refused()
+            # Autograd's nodes go with the loss, and with them the stand-ins that only they refer to.
+            result = map_with_path(
+                lambda _, leaf: run.alias(leaf) if type(leaf) is StandIn else leaf, result, ""
+            )
+            del loss, batch
+        kept = run.kept(outputs)
+        wiring = Wiring(run.sources(), tuple(run.links), tuple(outputs.items()), found)
+        tape = Tape(self._wirings.setdefault(wiring, wiring), tuple(run.geometries), tuple(run.calls))
+        return Recording(tape, result, run.tensors(), run.lines, kept)
+
+    def _backward(self, run: "_Run", loss: Tensor) -> tuple[tuple[str, int | None], ...]:
+        """The value of each gradient. See [Note: skipping backward]."""
+        check_differentiable(loss)
+        if run.has_python_in_backward():
+            return run.differentiate(loss)
+        forward = run.sources(), tuple(run.links), tuple(run.gradient_flags), run.value_of(loss)
+        key = self._wirings.setdefault(forward, forward), tuple(run.calls)
+        if known := self._backward_passes.get(key):
+            self._backward_passes.move_to_end(key)
+            run.calls += known[0]
+            run.links += known[1]
+            return known[2]  # type: ignore[no-any-return]
+        start, found = len(run.calls), run.differentiate(loss)
+        links = tuple(run.links[start:])
+        self._backward_passes[key] = tuple(run.calls[start:]), self._wirings.setdefault(links, links), found
+        if len(self._backward_passes) > _MOST_TAPES:
+            self._backward_passes.popitem(last=False)
+        return found
+
+
+_REACH_BACKWARD = (
+    Tensor.register_hook,
+    Tensor.retain_grad,
+    Tensor.requires_grad_,
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    Tensor.grad_fn.__get__,  # type: ignore[union-attr]
+    torch.autograd.grad,
+)
+
+
+class _Screen(NoBypass):
+    reaches_backward = False
+
+    def _screen(self, func: Callable[..., Any], args: Any) -> None:
+        if func in _WATCHED:
+            self.reaches_backward |= func in _REACH_BACKWARD
+            super()._screen(func, args)
+
+
+_WATCHED = frozenset((*_REACH_BACKWARD, *NoBypass.SCREENED))
+
+
+class _Run(TorchDispatchMode):
+    """Runs below autograd, in forward and in backward. No operator computes anything."""
+
+    def __init__(self, table: CallTable, model: nn.Module, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.origins = Origins[int]()
+        self.screen = _Screen(self.origins)
+        self.calls: list[TapeCall] = []
+        self.links: list[Link] = []
+        self.gradient_flags: list[bool] = []
+        """Of each forward call and its operands. Together they decide what autograd differentiates."""
+        self.geometries: list[Geometry] = []
+        self.lines: dict[str, str] = {}
+        self._table, self._device, self._token = table, device, object()
+        self._inputs: list[tuple[Kind, str, Tensor]] = []
+        self._values: dict[int, int] = {}
+        """Of the inputs that are real, by their ids."""
+        self._made: list[weakref.ref[StandIn]] = []
+        self._count = 0
+        self._is_drawing = self._has_callbacks = False
+        self._buffers = {id(tensor): name for name, tensor in model.named_buffers()}
+        self._seed = self._given(Kind.SEED, "seed", torch.empty((), dtype=torch.int64, device="meta"))
+        for name, parameter in model.named_parameters():
+            self._reach(Kind.PARAMETER, name, parameter)
+
+    # --- Inputs and outputs ---
+
+    def batch_leaf(self, path: str, leaf: Any) -> Any:
+        return self._given(Kind.BATCH, path, leaf) if isinstance(leaf, Tensor) else leaf
+
+    def _given(self, kind: Kind, name: str, like: Tensor) -> StandIn:
+        self.geometries.append(geometry := Geometry.of(like)._replace(device=self._device))
+        leaf = self._stand_in(geometry, -len(self.geometries)).requires_grad_(like.requires_grad)
+        self._made.pop()  # This run refers to it, so the step gets an alias, which it may keep.
+        self._inputs.append((kind, name, leaf))
+        if not like.requires_grad:
+            return self.alias(leaf)
+        with self:
+            return aten.alias(leaf)  # type: ignore[no-any-return]
+
+    def _reach(self, kind: Kind, name: str, tensor: Tensor) -> int:
+        self.geometries.append(Geometry.of(tensor))
+        self._inputs.append((kind, name, tensor))
+        return self._values.setdefault(id(tensor), -len(self._inputs))
+
+    def value_of(self, tensor: Any) -> int:
+        """Its number on the tape. A real tensor becomes an input."""
+        if type(tensor) is StandIn:
+            if tensor.run is not self._token:
+                raise stale_error()
+            return tensor.value
+        if value := self._values.get(id(tensor)):
+            return value
+        with autograd.no_function_modes():
+            if name := self._buffers.get(id(tensor)):
+                return self._reach(Kind.BUFFER, name, tensor)
+            self.lines[name := f"outside[{len(self.lines)}]"] = user_line()
+            return self._reach(Kind.OUTSIDE, name, tensor)
+
+    def _geometry_of(self, tensor: Any) -> Geometry:
+        return tensor.geometry if type(tensor) is StandIn else self.geometries[-1 - self.value_of(tensor)]
+
+    def alias(self, tensor: Tensor) -> StandIn:
+        return self._stand_in(self._geometry_of(tensor), self.value_of(tensor))
+
+    def _stand_in(self, geometry: Geometry, value: int) -> StandIn:
+        shape, strides, dtype, device = geometry
+        made: StandIn = new_wrapper(StandIn, shape, strides, 0, None, dtype, torch.strided, device)
+        made.value, made.geometry, made.run = value, geometry, self._token
+        self._made.append(weakref.ref(made))
+        return made
+
+    def sources(self) -> tuple[Source, ...]:
+        with autograd.no_function_modes():
+            return tuple([Source(kind, name, t.requires_grad, t.is_leaf) for kind, name, t in self._inputs])
+
+    def tensors(self) -> dict[str, Tensor]:
+        given = (Kind.SEED, Kind.PARAMETER, Kind.BATCH)
+        return {name: tensor for kind, name, tensor in self._inputs if kind not in given}
+
+    def kept(self, outputs: dict[str, int]) -> dict[str, list[StandIn]]:
+        """Adds an output for each value that Python has kept. See [Note: kept tensors]."""
+        self._seed = None  # type: ignore[assignment]
+        alive = [ref for ref in self._made if ref() is not None and autograd.python_references(ref)]  # type: ignore[arg-type]
+        names, kept = {value: name for name, value in outputs.items()}, dict[str, list[StandIn]]()
+        for stand_in in sorted((each for ref in alive if (each := ref()) is not None), key=lambda e: e.value):
+            name = names.setdefault(stand_in.value, f"result[{len(names)}]")
+            outputs[name] = stand_in.value
+            kept.setdefault(name, []).append(stand_in)
+        return kept
+
+    # --- Operators ---
+
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if autograd.in_custom_function() or autograd.outer_saved_tensor_hooks():
+            self._has_callbacks = True
+        if op is _DETACH or op is _ALIAS:
+            return self.alias(args[0])
+        if handler := _HANDLERS.get(id(op)):
+            return handler(self, *args)
+        tensors: list[Tensor] = []
+        keywords = tuple(kwargs) if kwargs else ()
+        frozen = freeze((*args, *kwargs.values()) if kwargs else args, tensors, self._geometry_of)
+        if (call := self._table.calls.get(key := (id(op), frozen, keywords))) is None:
+            if torch.Tag.inplace_view in op.tags:
+                return self._view_in_place(op, args, kwargs or {})
+            call = self._table.add(key, op, frozen, keywords)
+        if call.handling is Handling.DRAW and not self._is_drawing:
+            return self._draw(op, args, kwargs or {})
+        module, phase, maker, recomputed = self.origins.of(len(self.calls))
+        self.calls.append(call)
+        operands = tuple(map(self.value_of, tensors))
+        self.links.append((operands, module, phase, -1 if maker is None else maker, recomputed))
+        if phase is Phase.FORWARD:
+            with autograd.no_function_modes():
+                self.gradient_flags += [torch.is_grad_enabled(), *[each.requires_grad for each in tensors]]
+        if type(output := call.output) is Geometry:
+            self._count += 1
+            return self._stand_in(output, self._count - 1)
+        return map_results(functools.partial(self._result, tensors), output)
+
+    def _result(self, operands: list[Tensor], like: Any) -> Any:
+        if type(like) is not Geometry:
+            return operands[like] if type(like) is Operand else like
+        self._count += 1
+        return self._stand_in(like, self._count - 1)
+
+    def _draw(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._is_drawing = True
+        try:
+            with self:
+                return rng.rewrite_random_op(op, args, kwargs, self._seed)
+        finally:
+            self._is_drawing = False
+
+    def _view_in_place(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        target, variant = args[0], functional_variant(op)
+        if not (variant and variant.is_view and type(target) is StandIn):
+            raise Untraceable(
+                f"{op} changes a tensor's shape in place", "Use the operator that returns a view"
+            )
+        view = self.__torch_dispatch__(variant, (), args, kwargs)
+        with autograd.no_function_modes():
+            set_geometry(target, view)
+        target.value, target.geometry = view.value, view.geometry
+        return target
+
+    def _lift(self, constant: Tensor) -> Tensor:
+        """For `torch.tensor(...)`, whose values may be others at each step."""
+        with autograd.no_function_modes(), tracing.untraced():
+            copy = constant.clone()  # `from_numpy` shares the array's memory, which its owner may refill.
+            value = self._reach(Kind.CONSTANT, f"constant[{len(self._inputs)}]", copy)
+        return self._stand_in(self.geometries[-1], value)
+
+    def _read(self, scalar: Tensor) -> Any:
+        """A value is known already if it needs no parameter, batch or seed, and nothing that was written."""
+        value, made = self.value_of(scalar), list[int]()
+        for at, call in enumerate(self.calls):
+            made += [at] * len(call.results)
+
+        def root(value: int) -> int:
+            is_view = value >= 0 and self.calls[made[value]].form.op.is_view
+            return root(self.links[made[value]][0][0]) if is_view else value
+
+        writes = (
+            each for each in zip(self.calls, self.links, strict=True) if each[0].handling is Handling.WRITE
+        )
+        written = {root(value) for call, link in writes for value in _written_values(call, link[0])}
+
+        @functools.cache
+        def computed(value: int) -> Tensor:
+            if root(value) in written:
+                raise Untraceable(*READS_A_VALUE)
+            if value < 0:
+                kind, _, tensor = self._inputs[-1 - value]
+                if kind is Kind.PARAMETER or type(tensor) is not Tensor:
+                    raise Untraceable(*READS_A_VALUE)
+                return tensor
+            call, operands = self.calls[made[value]], self.links[made[value]][0]
+            args, kwargs = call.form.bind(list(map(computed, operands)), call.sizes, call.numbers)
+            return new_tensors(call, call.form.op(*args, **kwargs))[value - made.index(made[value])]
+
+        with autograd.no_function_modes(), tracing.untraced(), torch.no_grad():
+            if _leads_to_unknown(value, made, self.links, self._inputs):
+                raise Untraceable(*READS_A_VALUE)
+            return computed(value).item()
+
+    # --- The backward pass ---
+
+    def has_python_in_backward(self) -> bool:
+        with autograd.no_function_modes():
+            has_hooks = any(autograd.gradient_hooks(tensor) for _, _, tensor in self._inputs)
+        return has_hooks or self._has_callbacks or self.screen.reaches_backward
+
+    def differentiate(self, loss: Tensor) -> tuple[tuple[str, int | None], ...]:
+        """Takes each gradient just before it would be added to `.grad`, as `recorder.differentiate` does."""
+        gradients: dict[str, Tensor | None] = {}
+
+        def collect(name: str, leaf: Tensor, arrived: Sequence[Tensor | None]) -> tuple[None, ...]:
+            for gradient in arrived:
+                if gradient is not None and not leaf.is_leaf:
+                    raise computed_before(f"the tensor read at {self.lines.get(name, name)}", leaf.shape)
+                if gradient is not None:
+                    gradients[name] = gradient if (earlier := gradients[name]) is None else earlier + gradient
+            return (None,) * len(arrived)
+
+        if self._has_callbacks:  # A custom function may return a gradient for a tensor that it never read.
+            for leaf in autograd.leaves_behind(loss):
+                self.value_of(leaf)
+        with contextlib.ExitStack() as hooks:
+            with autograd.no_function_modes(), _AliasesOnly(self), torch.enable_grad():
+                for _, name, leaf in self._inputs:
+                    if leaf.requires_grad:
+                        gradients[name] = None
+                        node = get_gradient_edge(leaf).node
+                        hooks.enter_context(node.register_prehook(functools.partial(collect, name, leaf)))
+            self.origins.phase = Phase.BACKWARD
+            tracing.run_backward(loss)
+        return tuple(
+            (name, None if each is None else self.value_of(each)) for name, each in gradients.items()
+        )
+
+
+class _AliasesOnly(TorchDispatchMode):
+    """Torch finds a leaf's node by taking a view of it, which is no part of the step."""
+
+    def __init__(self, run: _Run) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._run = run
+
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run.alias(args[0])
+
+
+_HANDLERS: dict[int, Callable[[_Run, Tensor], Any]] = {
+    id(_LIFT): _Run._lift,
+    id(aten._local_scalar_dense.default): _Run._read,
+}
+
+
+def _written_values(call: TapeCall, operands: Sequence[int]) -> list[int]:
+    marks = [torch.empty(0) for _ in operands]
+    written = written_tensors(call.form.op, *call.form.bind(marks, call.sizes, call.numbers))
+    return [
+        value for value, mark in zip(operands, marks, strict=True) if any(mark is each for each in written)
+    ]
+
+
+def _leads_to_unknown(
+    value: int, made: Sequence[int], links: Sequence[Link], inputs: Sequence[tuple[Kind, str, Tensor]]
+) -> bool:
+    pending, seen = [value], {value}
+    for each in pending:
+        if each < 0 and inputs[-1 - each][0] in (Kind.PARAMETER, Kind.BATCH, Kind.SEED):
+            return True
+        new = set(links[made[each]][0]) - seen if each >= 0 else set()
+        seen |= new
+        pending += new
+    return False
