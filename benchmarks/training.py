@@ -125,6 +125,7 @@ CONTESTANTS = {
     "zero2-gloo": (2, ours, "zero2", "gloo"),
     "ddp-shm": (2, ours, "ddp", "shm"),
     "ddp-gloo": (2, ours, "ddp", "gloo"),
+    "tp-shm": (2, ours, "tp=2", "shm"),
 }
 # Together these take about 17 GB.
 DEFAULT = ["one-process", "no-communication", "torch-ddp", "torch-fsdp2", "zero3-shm"]

@@ -37,6 +37,18 @@ TRACE_LOCK = threading.RLock()
 
 untraced = _disable_current_modes
 
+python_kernels: Any = enable_python_dispatcher
+"""A context that makes `dropout` one operator, and replaces `native_batch_norm`, whose schema hides that it
+writes to the running statistics, with `_native_batch_norm_legit`."""
+
+
+class UncompiledMode(TorchDispatchMode):
+    """For use where nothing is compiled. Torch would turn its compiler off and on around each operator."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
 
 class Fakes:
     """One capture's fake tensors, and what tracing assumed about their sizes."""
@@ -115,9 +127,6 @@ def as_when_traced() -> Iterator[None]:
         no_collection(),  # Almost all that a trace allocates lives to its end.
         # Otherwise views are replayed with `as_strided`, which no rule can shard.
         torch.autograd.grad_mode._force_original_view_tracking(True),
-        # This makes `dropout` one operator, and replaces `native_batch_norm`, whose schema hides
-        # that it writes to the running statistics, with `_native_batch_norm_legit`.
-        enable_python_dispatcher(),
     ):
         yield
 
@@ -125,7 +134,7 @@ def as_when_traced() -> Iterator[None]:
 def trace(function: Callable[[Tracer], Sequence[Any]], fakes: Fakes) -> fx.GraphModule:
     """The operators that `function` runs. It takes its inputs from the tracer."""
     # Nothing runs the graph's Python source, so it is not generated.
-    with as_when_traced(), _use_lazy_graph_module(True), fakes.mode:
+    with as_when_traced(), _use_lazy_graph_module(True), fakes.mode, python_kernels():
         return make_fx(lambda: list(function(Tracer())))()
 
 

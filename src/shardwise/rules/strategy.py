@@ -44,7 +44,7 @@ class Strategy:
         """This strategy with numbers for its symbolic sizes."""
 
         def concrete(how: Placement | Split | None) -> Placement | Split | None:
-            if isinstance(how, Shard | Split):
+            if isinstance(how, Shard | Split) and not (type(how.groups) is type(how.block) is int):
                 return replace(how, groups=evaluate(how.groups, symbols), block=evaluate(how.block, symbols))
             return how
 

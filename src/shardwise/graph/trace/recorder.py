@@ -271,8 +271,6 @@ _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 class NoBypass(TorchFunctionMode):
     """Refuses the calls whose effect would be missing from the graph."""
 
-    SCREENED = (*_BYPASSES, *_FROM_LISTS, *_BACKWARDS, Tensor.tolist)
-
     def __init__(self, origins: Origins[Any]) -> None:
         self._origins = origins
         self._refusal: Exception | None = None
@@ -281,8 +279,7 @@ class NoBypass(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         try:
-            self._screen(func, args)
-            return func(*args, **(kwargs or {}))
+            return self._call(func, args, kwargs or {})
         except Exception as error:
             if self._refusal is None and is_refusal(error):
                 self._refusal = error
@@ -293,7 +290,7 @@ class NoBypass(TorchFunctionMode):
         if self._refusal:
             raise self._refusal
 
-    def _screen(self, func: Callable[..., Any], args: Any) -> None:
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _BYPASSES:
             raise Untraceable(*_BYPASSES[func])
         if func is Tensor.tolist and not (tracing.is_fake(args[0]) or isinstance(args[0], WithoutValues)):
@@ -303,6 +300,7 @@ class NoBypass(TorchFunctionMode):
         # In backward this is a reentrant checkpoint, whose gradients are collected with the rest.
         if func in _BACKWARDS and self._origins.phase is Phase.FORWARD:
             raise Untraceable("`loss_fn` calls `backward` itself", "Only return the loss")
+        return func(*args, **kwargs)
 
 
 def _lists_tensors(value: Any) -> bool:

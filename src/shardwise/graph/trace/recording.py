@@ -27,7 +27,7 @@ from torch.autograd.graph import get_gradient_edge
 from shardwise._torch import autograd, tracing
 from shardwise._torch.operators import Operator, functional_variant, written_tensors
 from shardwise._torch.subclass import new_wrapper, set_geometry
-from shardwise._torch.tracing import TorchDispatchMode, tensor_tables
+from shardwise._torch.tracing import UncompiledMode, tensor_tables
 from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise._utils.wording import user_line
 from shardwise.graph.trace import rng
@@ -167,19 +167,34 @@ _REACH_BACKWARD = (
 )
 
 
+_COMMON = frozenset(
+    """
+    __get__ size dim numel is_contiguous __getitem__ view reshape transpose permute contiguous expand
+    unsqueeze split cat to float type_as add sub mul div neg pow __pow__ __rsub__ mean rsqrt tanh relu gelu
+    silu softmax layer_norm rms_norm linear addmm matmul __matmul__ embedding
+    """.split()  # noqa: SIM905
+)
+"""Functions that are recorded the same without `python_kernels`, which would take half as long again."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_common(func: Callable[..., Any]) -> bool:
+    is_torchs = (getattr(func, "__module__", None) or "torch").partition(".")[0] == "torch"
+    return is_torchs and getattr(func, "__name__", "") in _COMMON and func not in _REACH_BACKWARD
+
+
 class _Screen(NoBypass):
     reaches_backward = False
 
-    def _screen(self, func: Callable[..., Any], args: Any) -> None:
-        if func in _WATCHED:
-            self.reaches_backward |= func in _REACH_BACKWARD
-            super()._screen(func, args)
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if _is_common(func):
+            return func(*args, **kwargs)
+        self.reaches_backward |= func in _REACH_BACKWARD
+        with tracing.python_kernels():
+            return super()._call(func, args, kwargs)
 
 
-_WATCHED = frozenset((*_REACH_BACKWARD, *NoBypass.SCREENED))
-
-
-class _Run(TorchDispatchMode):
+class _Run(UncompiledMode):
     """Runs below autograd, in forward and in backward. No operator computes anything."""
 
     def __init__(self, table: CallTable, model: nn.Module, device: torch.device) -> None:
@@ -402,7 +417,7 @@ class _Run(TorchDispatchMode):
         )
 
 
-class _AliasesOnly(TorchDispatchMode):
+class _AliasesOnly(UncompiledMode):
     """Torch finds a leaf's node by taking a view of it, which is no part of the step."""
 
     def __init__(self, run: _Run) -> None:

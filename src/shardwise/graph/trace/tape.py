@@ -209,7 +209,13 @@ class CallTable:
         return self.calls.setdefault(key, call)
 
     def _infer(self, form: Form, operands: list[Geometry], sizes: list[int], numbers: list[Any]) -> Any:
-        with autograd.no_function_modes(), tracing.untraced(), self._fakes.mode, torch.no_grad():
+        with (
+            autograd.no_function_modes(),
+            tracing.untraced(),
+            self._fakes.mode,
+            torch.no_grad(),
+            tracing.python_kernels(),
+        ):
             fakes = [
                 torch.empty_strided(*each[:2], dtype=each.dtype, device=each.device) for each in operands
             ]

@@ -80,7 +80,7 @@ class Template:
     """The shapes of the batch's tensors, by their paths."""
 
     def symbols_for(self, tape: Tape) -> tuple[Symbols, Symbols] | None:
-        """The values of the sizes and of the numbers, or None if the graph is not right for this tape of its structure."""
+        """For a tape of its structure: the values of the sizes and the numbers, if it is served."""
         if (symbols := self._bind(self.shapes, [each.shape for each in tape.inputs])) is None:
             return None
         numbers: dict[str, Any] = {}
