@@ -13,10 +13,10 @@ from torch import Tensor
 from shardwise._torch.tree import leaves
 from shardwise._utils.sizes import Symbols
 from shardwise.errors import CaptureError, PlanError
-from shardwise.graph.ir import STORED, Op, OpSignature, Role, StepIR
+from shardwise.graph.ir import STORED, Op, OpSignature, Role, StepIR, within
 from shardwise.graph.ir.batch_dim import Fewer
 from shardwise.graph.pipeline_schedules import Schedule
-from shardwise.graph.pipeline_stages import RECEIVE, SEND, Staging, Timeline, TimelineStep
+from shardwise.graph.pipeline_stages import RECEIVE, SEND, Staging, Timeline, TimelineStep, stages_of
 from shardwise.layout import Layout, Mesh, Move, Partial, Shard, Step, fits, local_shape
 from shardwise.plan import Plan, stage_mesh
 from shardwise.rules.call import Spec, is_symbolic
@@ -364,7 +364,7 @@ class Lowering:
             else chosen(op.signature, choice)
             for op, choice in zip(ir.ops, choices, strict=True)
         ]
-        self._staging = Staging(ir, plan.cuts, defer_weights=plan.schedule == Schedule.ZERO_BUBBLE)
+        self._staging = Staging(ir, _cuts_for(ir, plan), defer_weights=plan.schedule == Schedule.ZERO_BUBBLE)
         inputs, outputs, sinks = {}, {}, defaultdict(set)
         for op, placed, stage in zip(ir.ops, self._placed, self._staging.stages, strict=True):
             if op.role in STORED and op.signature.tensors[0].shape:
@@ -558,6 +558,27 @@ def _param_strategies(op: Op, plan: Plan) -> tuple[Strategy, ...]:
 
 def _layout(strategies: Sequence[Strategy], place: int) -> Layout:
     return tuple(strategy.placements[place] for strategy in strategies)
+
+
+def _cuts_for(ir: StepIR, plan: Plan) -> list[str]:
+    """If a step drops the layer at which a stage begins, it begins at the next that the plan has."""
+    running = dict.fromkeys(op.module for op in ir.ops if not op.backward)
+    planned = [section.removesuffix(" forward") for section in plan.operators if section.endswith(" forward")]
+
+    def start(cut: str) -> str:
+        if any(within(module, cut) for module in running):
+            return cut
+        later = itertools.dropwhile(lambda module: not within(module, cut), planned)
+        return next((module for module in later if module in running), cut)
+
+    try:
+        stages_of(ir, cuts := list(map(start, plan.cuts)))
+    except PlanError:
+        raise PlanError(
+            f"The plan's pipeline stages begin at {', '.join(plan.cuts)}, and this function does not call "
+            "them all in that order. Call it inside `with run.gathered():`, or use a strategy without pp."
+        ) from None
+    return cuts
 
 
 def _is_shared(plan: Plan, name: str) -> bool:

@@ -16,13 +16,12 @@ import torch
 from shardwise._torch.operators import Operator
 from shardwise._utils.sizes import Symbols
 from shardwise.cost import Cluster
-from shardwise.errors import PlanError, ShardwiseWarning, UsageError
+from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.graph.ir import StepIR
 from shardwise.graph.ir.batch_dim import Fewer, find_row_split, with_rows
 from shardwise.graph.ir.build import build_ir
 from shardwise.graph.ir.micro_batches import Obstacle, RowCut, cut_rows
 from shardwise.graph.lower import Lowering, Program, Rows
-from shardwise.graph.pipeline_stages import stages_of
 from shardwise.graph.trace.diagnosis import explaining
 from shardwise.graph.trace.result import Kind
 from shardwise.graph.trace.tape import CallTable, Tape
@@ -69,7 +68,6 @@ class CachedGraph:
         if ir not in self._lowerings:
             assert plan.cluster is not None
             sized = ir.at(call.symbols)
-            _check_stages(sized, plan)
             solution = apply_plan(plan, with_rows(sized, Fewer(rows.total, len(rows.own))) if rows else sized)
             choices = [solution.options[at].choice for at in solution.catalogue.folding.of_op.tolist()]
             route = functools.lru_cache(maxsize=4096)(
@@ -194,16 +192,6 @@ def _call_of(graph: CachedGraph, tape: Tape) -> GraphCall | None:
 
 def _sizes_of(tape: Tape) -> Any:
     return tape.inputs, [call.sizes for call in tape.calls]
-
-
-def _check_stages(ir: StepIR, plan: Plan) -> None:
-    try:
-        stages_of(ir, plan.cuts)
-    except PlanError:
-        raise PlanError(
-            f"The plan's pipeline stages begin at {', '.join(plan.cuts)}, and this function does not call "
-            "them all in that order. Call it inside `with run.gathered():`, or use a strategy without pp."
-        ) from None
 
 
 def splits_classes(plan: Plan) -> bool:
