@@ -25,7 +25,7 @@ from shardwise.rules.decomposition import Coverage, decompose
 class Workload:
     def __init__(
         self,
-        ir: StepIR,
+        whole: Callable[[], StepIR],
         rows: int,
         aliases: Mapping[str, list[str]],
         optimizer_states: int = 2,
@@ -34,7 +34,7 @@ class Workload:
         """`aliases` has all names of each parameter, and `dims` where the batch's tensors have their rows."""
         self.rows, self.aliases, self.optimizer_states = rows, aliases, optimizer_states
         self.coverage: Coverage | None = None
-        self._ir, self._split = ir, find_row_split(ir, leading_rows(ir, rows) if dims is None else dims)
+        self._whole, self._dims = whole, dims
         self._with_rows = functools.cache(self._shrunk)
 
     @classmethod
@@ -51,24 +51,35 @@ class Workload:
         """For planning alone. Only the distinct layers are traced, and the model may be on `meta`."""
         autocast = torch.autocast(traced_on(torch.device(device)).type, compute_dtype, bool(compute_dtype))
 
-        def traced() -> tuple[StepIR, Coverage]:
-            step, coverage = decompose(
-                capture(autocast(loss_fn), model, batch, device=device), split_classes=True
-            )
-            return build_ir(step), coverage
+        def traced() -> StepIR:
+            captured = capture(autocast(loss_fn), model, batch, device=device)
+            step, workload.coverage = decompose(captured, split_classes=True)
+            return build_ir(step)
 
-        ir = None
-        with no_collection():
+        @no_collection()
+        def repeated() -> StepIR:
             # A model that counts its layers for itself cannot be truncated: its capture then fails.
             with truncated(model) as stacks, suppress(CaptureError) if stacks else nullcontext():
-                ir, coverage = traced()
+                ir: StepIR | None = traced()
                 for stack in stacks:
                     ir = ir and repeat_layers(ir, stack)
-            if ir is None:
-                ir, coverage = traced()
-        workload = cls(ir, count_rows(batch), aliases_of(model), optimizer_states)
-        workload.coverage = coverage
+                if ir:
+                    return ir
+            return traced()
+
+        workload = cls(repeated, count_rows(batch), aliases_of(model), optimizer_states)
         return workload
+
+    @functools.cached_property
+    def _ir(self) -> StepIR:
+        """It is built late, so that a mistake in the request is reported at once."""
+        return self._whole()
+
+    @functools.cached_property
+    def _split(self) -> RowSplit:
+        return find_row_split(
+            self._ir, leading_rows(self._ir, self.rows) if self._dims is None else self._dims
+        )
 
     @functools.cached_property
     def divisible(self) -> bool:

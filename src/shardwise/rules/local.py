@@ -39,7 +39,7 @@ class Share:
         }
         self._indices: dict[tuple[str, torch.device], Tensor] = {}
 
-    def length(self, factor: str) -> int:
+    def _length(self, factor: str) -> int:
         """How many items a factor has in all."""
         return self._rule.factors[factor].size
 
@@ -74,7 +74,7 @@ class Share:
         """
         held = self.indices(factor, items.device)
         positions = torch.searchsorted(held, items.contiguous()).clamp_(max=len(held) - 1)
-        valid = (items >= 0) & (items < self.length(factor))
+        valid = (items >= 0) & (items < self._length(factor))
         return torch.where(valid, positions, items), valid & (held[positions] != items)
 
 
@@ -105,8 +105,8 @@ class RowShare(Share):
         shape, own = self._items
         return torch.arange(self._whole, device=device).view(shape)[:, own].flatten()[held]
 
-    def length(self, factor: str) -> int:
-        return self._whole if factor == self._factor else super().length(factor)
+    def _length(self, factor: str) -> int:
+        return self._whole if factor == self._factor else super()._length(factor)
 
 
 def _with_size(rule: Rule, name: str, size: int) -> Rule:

@@ -243,7 +243,7 @@ class GraphSteps:
                 call.graph.ir(split_classes).at(call.symbols),
                 plan_cache.states_kept(self._optimizers),
             )
-            return Workload(ir, batch.rows, aliases_of(self._model), states, batch.dims)
+            return Workload(lambda: ir, batch.rows, aliases_of(self._model), states, batch.dims)
 
         device = self._state.device
         return plan_cache.find_plan(
