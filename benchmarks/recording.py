@@ -73,8 +73,7 @@ def llama():
 
     def step(weight):
         batch = {"input_ids": ids, "labels": ids}
-        with recorder.recording(lambda m, b: loss_fn(m, b) * weight, batch, gradients=True) as recording:
-            cache.find(recording.tape)
+        cache.find(recorder.record(lambda m, b: loss_fn(m, b) * weight, batch, gradients=True).tape)
 
     first = timed(step, 1)
     steady = statistics.median(timed(step, 1) for _ in range(15))

@@ -107,11 +107,10 @@ class WithoutValues(Tensor):
 
     __torch_function__ = NO_TORCH_FUNCTION
 
-    def become(self, values: Tensor) -> None:
-        """Turns this very object into a plain tensor, outside autograd."""
-        torch._C._swap_tensor_impl(self, values.detach())
-        vars(self).clear()
-        self.__class__ = Tensor  # type: ignore[assignment]
+    def become(self, other: Tensor) -> None:
+        """Turns this very object into `other`, which is not to be used again."""
+        torch._C._swap_tensor_impl(self, other)
+        self.__dict__, self.__class__ = dict(vars(other)), type(other)  # type: ignore[assignment]
 
 
 new_wrapper: Any = Tensor._make_wrapper_subclass

@@ -108,6 +108,11 @@ class UnshardedParam(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))  # type: ignore[no-any-return]
 
+    def numpy(self, *, force: bool = False) -> Any:
+        array = super().numpy(force=force)
+        array.flags.writeable = False  # A write to it would not reach the sharded parameter.
+        return array
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
@@ -126,7 +131,10 @@ class InterceptedParam(UnshardedParam):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         with autograd.no_function_subclasses():
-            targets = [kwargs.get("out"), args[0] if args and _is_in_place(name) else None]
+            targets = [
+                kwargs.get("out"),
+                args[0] if args and (_is_in_place(name) or kwargs.get("inplace")) else None,
+            ]
             if any(isinstance(each, UnshardedParam) for each in leaves(targets)):
                 return _write(func, args, kwargs)
             if name not in _KEEP_MEMORY:

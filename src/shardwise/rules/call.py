@@ -158,7 +158,7 @@ class Call:
         """Each result's index in the returned tuple, which may also hold None or numbers."""
         return tuple(i for i, leaf in enumerate(leaves(self.output)) if isinstance(leaf, Spec))
 
-    def replacing(self, **values: Any) -> "Call":
+    def replacing(self, /, **values: Any) -> "Call":
         return replace(self, arguments=tuple({**self.named, **values}.values()))
 
     def bind(self, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -48,6 +48,8 @@ def _expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., 
             return _log_softmax
         case "_log_softmax_backward_data" if split_classes and _is_nll_loss(node.all_input_nodes[0]):
             return _log_softmax_backward
+        case "new_empty_strided":  # From the backward pass of a write to a view. `_like` orders its memory.
+            return lambda x, size, _, **options: x.new_empty(size, **options)
         case "index.Tensor" if _picks_in_each_row(node):
             return lambda x, indices: x.gather(1, _spread_index(x, indices[1])).squeeze(1)
         case "index_put" if _picks_in_each_row(node) and call["accumulate"]:

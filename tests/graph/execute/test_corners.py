@@ -9,11 +9,12 @@ import shardwise as sw
 from tests.graph.execute.test_sharded_tensor import small
 from tests.graph.execute.test_staleness import on_two_ranks, rows, share, start
 from tests.training.models import squared_error
+from tests.training.parity import value_of
 
 
 def assert_exact(run, model, plain, loss_fn, own, whole):
     model.zero_grad(), plain.zero_grad()
-    (expected := loss_fn(plain, whole)).backward()
+    (expected := value_of(loss_fn(plain, whole))).backward()
     torch.testing.assert_close(run.backward(loss_fn, own), expected.detach())
     torch.testing.assert_close(model[0].weight.grad.full_tensor(), plain[0].weight.grad)
 

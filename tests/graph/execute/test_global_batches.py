@@ -64,6 +64,10 @@ EXACT = {
     "a total of a field without rows": lambda m, b: errors(m, b).sum() / b[3].expand(3).sum(),
     "weights by position": lambda m, b: (errors(m, b) * torch.arange(len(b[0]))).mean(),
     "inputs less their mean": lambda m, b: 1 - errors(m, (b[0] - b[0].mean(0), b[1])).mean(),
+    "a write to a view": lambda m, b: (out := m(b[0]) + 1, out[:, :2].mul_(2))[0].square().mean(),
+    "metrics in which rows interact": lambda m, b: sw.Loss(
+        errors(m, b).mean(), metrics={"spread": (m(b[0]).softmax(0) * b[1]).norm()}
+    ),
     "a learnt weight": lambda m, b: errors(m, b).mean() * m[0].bias.exp().sum() + m[0].bias.sum(),
     "a weight that meets a total": lambda m, b: (m(b[0]).mean(0) * m[0].weight[:3, 0]).sum(),
     "two views in one pass": lambda m, b: (

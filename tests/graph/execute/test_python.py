@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import Independent, Normal
+from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from tests.crew import on
@@ -217,7 +218,46 @@ def a_log(model, state, value):
     return loss_fn
 
 
+def a_reentrant_checkpoint(model, state, value):
+    def loss_fn(model, batch):
+        return (value ** model[2](checkpoint(model[1], model[0](batch[0]), use_reentrant=True))).mean()
+
+    return loss_fn
+
+
+def a_kept_view_of_a_weight(model, state, value):
+    def loss_fn(model, batch):
+        state.row = state.row if hasattr(state, "row") else model[2].weight.detach()[0]
+        return squared_error(model, batch) + state.row.square().sum()
+
+    return loss_fn
+
+
+def a_teacher_written_through_its_state_dict(model, state, value):
+    teacher = vars(state).setdefault("teacher", nn.Linear(4, 3, bias=False).requires_grad_(False))
+    weight = teacher.state_dict()["weight"] if value > 1 else teacher.state_dict()["weight"].zero_()
+
+    def loss_fn(model, batch):
+        weight.lerp_(model[2].weight.detach(), 0.5)
+        return (model(batch[0]) - teacher(batch[0][:, :4])).square().mean()
+
+    return loss_fn
+
+
+def gradients_of_kept_tensors(model, state, value):
+    def loss_fn(model, batch):
+        state.shift = state.shift if hasattr(state, "shift") else torch.zeros(5, requires_grad=True)
+        state.hidden = model[0](batch[0] + state.shift)
+        state.hidden.retain_grad()
+        return model[2](state.hidden).square().mean()
+
+    state.log += [state.shift.grad.clone(), state.hidden.grad] if value > 1 else []
+    return loss_fn
+
+
 OTHERS = [
+    *(a_reentrant_checkpoint, a_kept_view_of_a_weight, a_teacher_written_through_its_state_dict),
+    gradients_of_kept_tensors,
     *(an_attribute_of_a_block, a_counter_in_a_block, a_gradient_hook, a_custom_backward, a_slice),
     *(another_operator, a_part_without_gradients, a_flag_that_the_step_sets, a_librarys_tensors),
     *(a_branch_on_an_outside_tensor, a_running_mean, a_log),
@@ -278,6 +318,66 @@ def test_a_number_inside_a_block_takes_one_capture_when_it_first_changes():
     assert captures_in(records) == 2 * 2
 
 
+@pytest.mark.slow
+def test_an_index_takes_one_capture_when_it_first_changes():
+    def train(backward):
+        queue, schedule, losses = torch.zeros(24, 3), torch.arange(6.0), []
+        for step in range(6):
+
+            def loss_fn(model, batch, step=step):
+                queue[4 * step : 4 * step + 4] = (keys := model(batch[0])).detach()
+                return (keys @ queue.clone().T).mean() * schedule[step * step % 6]
+
+            losses.append(backward(loss_fn))
+        return losses, queue
+
+    def script(comm):
+        run, _, plain = start(comm, blocks)
+        actual = train(lambda loss_fn: run.backward(loss_fn, run.split(rows())))
+        torch.testing.assert_close(actual, train(lambda loss_fn: loss_fn(plain, rows())))
+
+    with logged("graph.execute.graph_cache") as records:
+        on_two_ranks(script)
+    assert captures_in(records) <= 2 * 3
+
+
+def test_a_gradient_into_a_tensor_that_an_earlier_step_kept_is_refused():
+    def script(comm):
+        def loss_fn(model, batch):
+            kept.append(model[0].weight.T)
+            return (batch[0] @ kept[0]).square().mean()
+
+        run, kept = start(comm, blocks)[0], []
+        run.backward(loss_fn, run.split(rows()))
+        with pytest.raises(sw.CaptureError, match="computed before the step"):
+            run.backward(loss_fn, run.split(rows()))
+
+    on_two_ranks(script)
+
+
+def test_tensors_in_dead_cycles_are_not_kept():
+    def script(comm):
+        def loss_fn(model, batch):
+            cycle = [model(batch[0]).exp()] * comm.rank
+            cycle.append(cycle)
+            return squared_error(model, batch)
+
+        run, _, plain = start(comm, blocks)
+        torch.testing.assert_close(run.backward(loss_fn, run.split(rows())), squared_error(plain, rows()))
+
+    on_two_ranks(script)
+
+
+def test_a_write_to_memory_that_another_input_has_a_part_of_is_refused():
+    def script(comm):
+        run, totals = start(comm, blocks)[0], torch.zeros(2)
+        first = totals[0]
+        with pytest.raises(sw.UsageError, match="shares memory"):
+            run.backward(scaled_by(lambda: totals.add_(1).sum() + first), run.split(rows()))
+
+    on_two_ranks(script)
+
+
 def test_an_evaluation_before_training_calls_the_function_once():
     def script(comm):
         run, model, _ = start(comm, blocks)
@@ -299,6 +399,16 @@ def test_a_refused_step_leaves_the_modules_their_tensors():
         with pytest.raises(sw.CaptureError, match="reads a tensor's value"):
             run.backward(loss_fn, run.split(rows()))
         assert model[0].mean is mean
+
+    on_two_ranks(script)
+
+
+def test_the_scripts_own_error_stays_what_it_is():
+    def script(comm):
+        run, schedule = start(comm, blocks)[0], iter([1])
+        run.backward(loss_fn := scaled_by(lambda: next(schedule)), run.split(rows()))
+        with pytest.raises(StopIteration):
+            run.backward(loss_fn, run.split(rows()))
 
     on_two_ranks(script)
 

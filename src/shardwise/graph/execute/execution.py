@@ -19,13 +19,13 @@ from shardwise.graph.ir import GRADIENT, UPDATE, Role
 from shardwise.graph.ir.micro_batches import RowCut
 from shardwise.graph.lower import Rows
 from shardwise.graph.trace.recording import Recording
-from shardwise.graph.trace.result import Kind
+from shardwise.graph.trace.result import Kind, check_overlaps
 from shardwise.layout import Placement, Replicate, Shard, ShardSpec
 from shardwise.layout.local import join
 from shardwise.plan import stage_mesh
 from shardwise.rules.call import evaluate
 from shardwise.state import model_checks
-from shardwise.state.sharded_tensor import is_sharded
+from shardwise.state.sharded_tensor import is_sharded, local_part
 
 _ALWAYS_READ_BYTES = 1 << 18
 _ALIKE = (
@@ -74,6 +74,7 @@ class Execution:
                     "loss_fn sends gradients into a model that ZeRO has sharded, which a graph cannot train "
                     "too. Freeze that model, or give both the same strategy."
                 )
+        self._check_overlaps()
         self._batches, digest = list[MicroBatch](), ""
         try:
             for own in self._ranges:
@@ -93,7 +94,7 @@ class Execution:
         """Gives the recording's tensors their values. Returns all the outputs."""
         self._deliver(seed)
         self._engine.run(self._batches, None)
-        return self._finish()
+        return self._finish(1.0)
 
     def backward(self, seed: int, loss_scale: float) -> None:
         self._deliver(seed)
@@ -105,7 +106,24 @@ class Execution:
             gradients.unstash_grads(1 / loss_scale)
         finally:
             gradients.store_grads(deferred=False)
-        self._pass_on_gradients(self._finish(), 1 / loss_scale)
+        self._pass_on_gradients(self._finish(loss_scale), 1 / loss_scale)
+
+    def _check_overlaps(self) -> None:
+        if written := self.call.graph.step.updates:
+            tensors = {name: each for name, each in self._given.items() if not is_sharded(each)}
+            if any(is_sharded(self._given[name]) for name in written):
+                tensors = self._given | {each.name: each.parameter for each in self._engine.state.params}
+            lines = self._recording.lines
+            labels = {
+                name: f"a tensor that is read at {lines[name]} ({name})" if name in lines else name
+                for name in tensors
+            }
+            plain = {
+                labels[name]: local_part(each)
+                for name, each in tensors.items()
+                if not isinstance(each, BatchTensor)
+            }
+            check_overlaps(plain, [labels[name] for name in written if labels[name] in plain])
 
     def _check_alike(self, digest: str, checksums: Checksums) -> None:
         facts = {
@@ -148,7 +166,7 @@ class Execution:
         with torch.no_grad(), torch.autocast(self._engine.state.device.type, enabled=False):
             return self._cut.compute(wanted, known, read, self.call.symbols)
 
-    def _finish(self) -> dict[str, Tensor]:
+    def _finish(self, loss_scale: float) -> dict[str, Tensor]:
         if self._cut:
             known = {value: self._joined(name, value, how) for name, (value, how) in self._cut.pieces.items()}
             outputs = self._compute(self.ir.outputs, known, {})
@@ -161,7 +179,7 @@ class Execution:
         for name, tensor in self._given.items():
             if UPDATE + name in outputs:
                 tensor.data.copy_(outputs[UPDATE + name])
-        self._recording.fill(outputs)
+        self._recording.fill(outputs, loss_scale)
         return outputs
 
     def _joined(self, name: str, value: int, placement: Placement) -> Tensor:

@@ -25,7 +25,7 @@ from shardwise.graph.lower import Lowering, Program, Rows
 from shardwise.graph.trace.diagnosis import explaining
 from shardwise.graph.trace.result import Kind
 from shardwise.graph.trace.tape import CallTable, Tape
-from shardwise.graph.trace.template import Template, structure_of, template_of
+from shardwise.graph.trace.template import Template, sizes_of, structure_of, template_of
 from shardwise.layout import Partial
 from shardwise.plan import Plan
 from shardwise.planner.options import Grid
@@ -165,9 +165,9 @@ class GraphCache:
                 stacklevel=1,
             )
         family.tapes = [*family.tapes[1 - _MOST_TAPES :], tape]
-        alike = [each for each in family.tapes if _sizes_of(each) == _sizes_of(tape)]
+        alike = [each for each in family.tapes if sizes_of(each) == sizes_of(tape)]
         call = None
-        if family.may_resize and any(each.inputs != tape.inputs for each in family.tapes):
+        if family.may_resize and len(alike) < len(family.tapes):
             with contextlib.suppress(Exception):  # Torch cannot trace every operator with symbolic sizes.
                 call = _call_of(CachedGraph(template_of(family.tapes, self._device, _may_vary)), tape)
             family.may_resize = call is not None and len(family.graphs) < _MOST_GRAPHS - 1
@@ -188,10 +188,6 @@ def _may_vary(op: Operator) -> bool:
 def _call_of(graph: CachedGraph, tape: Tape) -> GraphCall | None:
     found = graph.template.symbols_for(tape)
     return found and GraphCall(graph, *found)
-
-
-def _sizes_of(tape: Tape) -> Any:
-    return tape.inputs, [call.sizes for call in tape.calls]
 
 
 def splits_classes(plan: Plan) -> bool:

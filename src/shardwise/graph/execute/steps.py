@@ -82,7 +82,8 @@ class GraphSteps:
                 drift.check(
                     self._comm, self._comm.exchange(drift.report(self._comm, is_due=True), "backward()")
                 )
-            with self._recording(loss_fn, global_batch, gradients=True) as recording:
+            recording = self._record(loss_fn, global_batch, gradients=True)
+            with recording.undoing_failure:
                 loss, execution = (
                     as_loss(recording.result),
                     self._execution(recording, global_batch, cuts=True),
@@ -109,7 +110,8 @@ class GraphSteps:
             with unsharded_model(self.engine, "predict()"), self._eagerly("predict()"):
                 return fn(self._model, global_batch.joined())
         with self.engine.running("predict()", TrainingState.FORWARD):
-            with self._recording(fn, global_batch, gradients=False) as recording:
+            recording = self._record(fn, global_batch, gradients=False)
+            with recording.undoing_failure:
                 self._execution(recording, global_batch, cuts=False).forward(
                     self._randomness.key("predict()")
                 )
@@ -131,7 +133,8 @@ class GraphSteps:
         if self.engine.is_gathered:
             with self._eagerly("evaluate()"):
                 return measure_loss(loss_fn, self._model, global_batch.joined(), global_batch.samples)[1]
-        with self._recording(loss_fn, global_batch, gradients=False) as recording:
+        recording = self._record(loss_fn, global_batch, gradients=False)
+        with recording.undoing_failure:
             loss, execution = as_loss(recording.result), self._execution(recording, global_batch, cuts=True)
             names = {name: recording.output_of(value) for name, value in (loss.metrics or {}).items()}
             outputs = execution.forward(self._randomness.key("evaluate()"))
@@ -176,20 +179,13 @@ class GraphSteps:
             raise UsageError(f"No rank had a row for {label}. Pass a batch that is not empty.")
         return global_batch
 
-    @contextlib.contextmanager
-    def _recording(
-        self, function: Callable[..., Any], batch: StepBatch, *, gradients: bool
-    ) -> Iterator[Recording]:
-        lowered = torch.autocast(self._state.device.type, self.compute_dtype, self.compute_dtype is not None)
-        function = lowered(function) if self.compute_dtype else function
+    def _record(self, function: Callable[..., Any], batch: StepBatch, *, gradients: bool) -> Recording:
+        if self.compute_dtype:
+            function = torch.autocast(self._state.device.type, self.compute_dtype)(function)
         meta_batch = batch.meta_batch()
         self._graph_cache.expect(batch.shapes)
-        with contextlib.ExitStack() as stack:
-            with while_tracing():
-                recording = stack.enter_context(
-                    self._recorder.recording(function, meta_batch, gradients=gradients)
-                )
-            yield recording
+        with while_tracing():
+            return self._recorder.record(function, meta_batch, gradients=gradients)
 
     def _execution(self, recording: Recording, batch: StepBatch, *, cuts: bool) -> Execution:
         """With `cuts`, it may have several micro-batches."""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardwise._utils.sizes import Symbols
-from shardwise.graph.ir import PRODUCTS, Op, OpSignature, Role, StepIR
+from shardwise.graph.ir import GRADIENT, PRODUCTS, STORED, Op, OpSignature, Role, StepIR
 from shardwise.graph.ir.batch_dim import RowSplit
 from shardwise.layout import Mesh, Partial, Placement, Replicate
 from shardwise.rules.call import Spec
@@ -27,6 +27,7 @@ from shardwise.rules.strategy import Strategy
 _R, _P = Replicate(), Partial()
 _MIXING = (*PRODUCTS, "_softmax", "_log_softmax", "cumsum", "_cdist_forward", "_euclidean_dist")
 """Where one of these needs all the rows, each of its results depends on them."""
+_ENDS = (*STORED, Role.BATCH, Role.INPUT)
 
 
 class Obstacle(NamedTuple):
@@ -95,13 +96,17 @@ def cut_rows(ir: StepIR, split: RowSplit) -> RowCut | Obstacle:
     """See [Note: micro-batches of a graph]."""
     if not split.strategies:
         return Obstacle("The batch has no rows", False)
-    unsplit = [ir.ops[at] for at in sorted(split.unsplit) if ir.ops[at].role is not Role.OUTPUT]
+    roots = (
+        op for op in ir.ops if op.role is Role.GRADIENT or op.name == "loss" or op.name.startswith(GRADIENT)
+    )
+    essential = ir.ancestors([op.operands[0] for op in roots], range(len(ir.ops)))
+    unsplit = [ir.ops[at] for at in sorted(split.unsplit) if at in essential or ir.ops[at].role in _ENDS]
     # What follows a routing operator may be unsplit only because that is.
     if unsplit and unsplit[0].signature.name.startswith(_MIXING) and _is_real(unsplit[0]):
         return Obstacle(f"The rows interact in {_describe(unsplit[0])}", True)
     if unsplit:
         return Obstacle(f"{_describe(unsplit[0])} cannot be cut by rows", False)
-    return _Cutter(ir, split).cut()
+    return _Cutter(ir, split, essential).cut()
 
 
 def _is_real(op: Op) -> bool:
@@ -114,8 +119,9 @@ def _describe(op: Op) -> str:
 
 
 class _Cutter:
-    def __init__(self, ir: StepIR, split: RowSplit) -> None:
-        self._ir = ir
+    def __init__(self, ir: StepIR, split: RowSplit, essential: Collection[int]) -> None:
+        """The loss and the gradients need the `essential` operators. Any other may be put off."""
+        self._ir, self._unsplit, self._essential = ir, split.unsplit, essential
         self._by_rows = {at: ir.ops[at].signature.strategies[each] for at, each in split.strategies.items()}
         self._placed: dict[int, Placement] = {}
         """How each value lies over the micro-batches, unless it is whole in each."""
@@ -138,7 +144,11 @@ class _Cutter:
         return RowCut(self._ir, replace(self._ir, ops=ops), self._totals, self._pieces)
 
     def _row_op(self, at: int, op: Op) -> Obstacle | None:
-        if any(each in self._deferred or isinstance(self._placed.get(each), Partial) for each in op.operands):
+        needs_all = any(e in self._deferred or isinstance(self._placed.get(e), Partial) for e in op.operands)
+        if (needs_all or at in self._unsplit) and at not in self._essential:
+            self._defer(op)
+            return None
+        if needs_all:
             return Obstacle(f"Each row's part in {_describe(op)} depends on a total over all the rows", True)
         strategy, results, totals = self._by_rows[at], list(op.results), []
         for place, (value, placement) in enumerate(zip(op.results, strategy.outputs, strict=True)):
@@ -194,11 +204,15 @@ class _Cutter:
                 each for each in zip(op.results, linear.outputs, strict=True) if each[1] == _P
             )
         else:
-            for value in op.operands:
-                if value not in self._deferred and f"piece {value}" not in self._pieces:
-                    self._emit(op, f"piece {value}", value)
-            self._deferred.update(dict.fromkeys(op.results, cause or op))
+            self._defer(op)
         return None
+
+    def _defer(self, op: Op) -> None:
+        for value in op.operands:
+            if value not in self._deferred and f"piece {value}" not in self._pieces:
+                self._emit(op, f"piece {value}", value)
+        cause = next((self._deferred[each] for each in op.operands if each in self._deferred), op)
+        self._deferred.update(dict.fromkeys(op.results, cause))
 
     def _linear(self, op: Op, partial: Sequence[int]) -> Strategy | None:
         """The strategy under which these operands stay partial sums."""

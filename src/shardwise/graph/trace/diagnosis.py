@@ -37,12 +37,15 @@ def is_refusal(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def explaining() -> Iterator[None]:
+def explaining(*, scripts_too: bool = True) -> Iterator[None]:
+    """Without `scripts_too`, an error that does not come from torch is left for the script to catch."""
     try:
         yield
     except Warning:  # one that the user's filters made an error
         raise
     except Exception as error:
+        if not (scripts_too or _within(traceback.extract_tb(error.__traceback__)[-1], _MACHINERY)):
+            raise
         raise _explain(error) from error
 
 

@@ -9,14 +9,15 @@ the forward calls are new, or if Python may take part in it, through a hook, a f
 
 [Note: kept tensors] A stand-in to which Python still refers after the run is an output of the graph, and is
 turned into a plain tensor once that has run. This is how the loss is returned, a list is appended to, and a
-buffer is replaced.
+buffer is replaced. One that is a view of a real tensor becomes that view, and so follows later writes.
 """
 
 import contextlib
 import functools
+import gc
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from shardwise._torch import autograd, tracing
 from shardwise._torch.operators import Operator, functional_variant, written_tensors
-from shardwise._torch.subclass import new_wrapper, set_geometry
+from shardwise._torch.subclass import forbid_data_pointer, new_wrapper, set_geometry
 from shardwise._torch.tracing import UncompiledMode, tensor_tables
 from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise._utils.wording import user_line
@@ -57,6 +58,21 @@ _DETACH, _ALIAS, _LIFT = aten.detach.default, aten.alias.default, aten.lift_fres
 _MOST_TAPES = 256
 
 
+class _ModuleTensors:
+    """A context that gives the modules back the tensors that a step has replaced, if it fails."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._tables = [(own, own.copy()) for each in modules for own in tensor_tables(each)[1:]]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        for table, before in self._tables if kind else ():
+            for name in [name for name, value in table.items() if type(value) is StandIn]:
+                table[name] = before.get(name)
+
+
 @dataclass(eq=False)
 class Recording:
     """One run."""
@@ -70,14 +86,18 @@ class Recording:
     """Where the script first read each of those that is not the model's."""
     kept: dict[str, list[StandIn]]
     """By the name of the output that they wait for. See [Note: kept tensors]."""
+    undoing_failure: _ModuleTensors
 
     def output_of(self, value: Any) -> str | None:
         return next((name for name, own in self.kept.items() if any(each is value for each in own)), None)
 
-    def fill(self, outputs: Mapping[str, Tensor]) -> None:
-        for name, stand_ins in self.kept.items():
-            for each in stand_ins:
-                each.become(outputs[name])
+    def fill(self, outputs: Mapping[str, Tensor], loss_scale: float) -> None:
+        stand_ins = [(each, outputs[name]) for name, own in self.kept.items() for each in own]
+        gradients = [(each, each.gradient) for each, _ in stand_ins if each.gradient is not None]
+        for each, values in stand_ins:
+            each.take(values)
+        for each, gradient in gradients:
+            each.grad = gradient / loss_scale
 
 
 class StepRecorder:
@@ -90,27 +110,15 @@ class StepRecorder:
         """Equal ones are shared between tapes."""
         self._backward_passes: OrderedDict[Any, tuple[Any, ...]] = OrderedDict()
 
-    @contextlib.contextmanager
-    def recording(self, function: Callable[..., Any], batch: Any, *, gradients: bool) -> Iterator[Recording]:
-        """`batch` may be on `meta`. If the step fails, the modules get back the tensors that it replaced."""
-        modules = dict(self._model.named_modules())
-        tables = [(own, own.copy()) for each in modules.values() for own in tensor_tables(each)[1:]]
-        try:
-            yield self._record(function, batch, modules, gradients)
-        except BaseException:
-            for table, before in tables:
-                for name in [name for name, value in table.items() if type(value) is StandIn]:
-                    table[name] = before.get(name)
-            raise
-
-    def _record(
-        self, function: Callable[..., Any], batch: Any, modules: dict[str, nn.Module], gradients: bool
-    ) -> Recording:
+    def record(self, function: Callable[..., Any], batch: Any, *, gradients: bool) -> Recording:
+        """`batch` may be on `meta`."""
         if self.table.is_full or len(self._wirings) > _MOST_TAPES:
             for cache in (self.table, self._wirings, self._backward_passes):
                 cache.clear()
+        modules = dict(self._model.named_modules())
         with contextlib.ExitStack() as stack:
-            stack.enter_context(explaining())
+            stack.enter_context(undoing_failure := _ModuleTensors(modules.values()))
+            stack.enter_context(explaining(scripts_too=False))
             stack.enter_context(tracing.as_when_traced())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(gradients))
@@ -128,14 +136,12 @@ class StepRecorder:
                 found = self._backward(run, loss) if gradients else ()
             run.screen.raise_if_refused()
             # Autograd's nodes go with the loss, and with them the stand-ins that only they refer to.
-            result = map_with_path(
-                lambda _, leaf: run.alias(leaf) if type(leaf) is StandIn else leaf, result, ""
-            )
+            result = map_with_path(run.returned, result, "")
             del loss, batch
-        kept = run.kept(outputs)
+            kept = run.kept(outputs)
         wiring = Wiring(run.sources(), tuple(run.links), tuple(outputs.items()), found)
         tape = Tape(self._wirings.setdefault(wiring, wiring), tuple(run.geometries), tuple(run.calls))
-        return Recording(tape, result, run.tensors(), run.lines, kept)
+        return Recording(tape, result, run.tensors(), run.lines, kept, undoing_failure)
 
     def _backward(self, run: "_Run", loss: Tensor) -> tuple[tuple[str, int | None], ...]:
         """The value of each gradient. See [Note: skipping backward]."""
@@ -149,7 +155,9 @@ class StepRecorder:
             run.calls += known[0]
             run.links += known[1]
             return known[2]  # type: ignore[no-any-return]
-        start, found = len(run.calls), run.differentiate(loss)
+        start, inputs, found = len(run.calls), len(run.geometries), run.differentiate(loss)
+        if len(run.geometries) > inputs:  # It has made a constant, which only a run can do.
+            return found
         links = tuple(run.links[start:])
         self._backward_passes[key] = tuple(run.calls[start:]), self._wirings.setdefault(links, links), found
         if len(self._backward_passes) > _MOST_TAPES:
@@ -183,13 +191,24 @@ def _is_common(func: Callable[..., Any]) -> bool:
     return is_torchs and getattr(func, "__name__", "") in _COMMON and func not in _REACH_BACKWARD
 
 
+def _retain_grad(tensor: StandIn) -> None:
+    def keep(gradient: Tensor) -> None:
+        if (own := ref()) is not None:
+            own.gradient = gradient.detach()
+
+    ref = weakref.ref(tensor)
+    tensor.register_hook(keep)  # type: ignore[no-untyped-call]
+
+
 class _Screen(NoBypass):
     reaches_backward = False
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if _is_common(func):
             return func(*args, **kwargs)
-        self.reaches_backward |= func in _REACH_BACKWARD
+        self.reaches_backward |= func in _REACH_BACKWARD or bool(kwargs.get("requires_grad"))
+        if func is Tensor.retain_grad and type(args[0]) is StandIn:  # Torch's way would keep it a stand-in.
+            func, args = _retain_grad, args[:1]
         with tracing.python_kernels():
             return super()._call(func, args, kwargs)
 
@@ -209,8 +228,12 @@ class _Run(UncompiledMode):
         self.lines: dict[str, str] = {}
         self._table, self._device, self._token = table, device, object()
         self._inputs: list[tuple[Kind, str, Tensor]] = []
-        self._values: dict[int, int] = {}
-        """Of the inputs that are real, by their ids."""
+        self._values: dict[Any, int] = {}
+        """Of the inputs that are real, by their ids and by their memory."""
+        self._twins: list[Tensor] = []
+        """Those that are the same memory as an input. They must outlive their ids."""
+        self._returned: list[StandIn] = []
+        self._makers: list[int] = []
         self._made: list[weakref.ref[StandIn]] = []
         self._count = 0
         self._is_drawing = self._has_callbacks = False
@@ -248,10 +271,16 @@ class _Run(UncompiledMode):
         if value := self._values.get(id(tensor)):
             return value
         with autograd.no_function_modes():
-            if name := self._buffers.get(id(tensor)):
-                return self._reach(Kind.BUFFER, name, tensor)
-            self.lines[name := f"outside[{len(self.lines)}]"] = user_line()
-            return self._reach(Kind.OUTSIDE, name, tensor)
+            is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.requires_grad
+            geometry = Geometry.of(tensor)
+            memory = (tensor.data_ptr(), geometry) if is_plain and tensor.numel() else id(tensor)
+            if value := self._values.get(memory):  # As a weight and its entry in a `state_dict()` are.
+                self._twins.append(tensor)
+                return self._values.setdefault(id(tensor), value)
+            if not (name := self._buffers.get(id(tensor))):
+                self.lines[name := f"outside[{len(self.lines)}]"] = user_line()
+            kind = Kind.OUTSIDE if name in self.lines else Kind.BUFFER
+            return self._values.setdefault(memory, self._reach(kind, name, tensor))
 
     def _geometry_of(self, tensor: Any) -> Geometry:
         return tensor.geometry if type(tensor) is StandIn else self.geometries[-1 - self.value_of(tensor)]
@@ -262,6 +291,7 @@ class _Run(UncompiledMode):
     def _stand_in(self, geometry: Geometry, value: int) -> StandIn:
         shape, strides, dtype, device = geometry
         made: StandIn = new_wrapper(StandIn, shape, strides, 0, None, dtype, torch.strided, device)
+        forbid_data_pointer(made)
         made.value, made.geometry, made.run = value, geometry, self._token
         self._made.append(weakref.ref(made))
         return made
@@ -274,16 +304,79 @@ class _Run(UncompiledMode):
         given = (Kind.SEED, Kind.PARAMETER, Kind.BATCH)
         return {name: tensor for kind, name, tensor in self._inputs if kind not in given}
 
+    def returned(self, _: str, leaf: Any) -> Any:
+        """What the script gets for a leaf of the function's result."""
+        if type(leaf) is not StandIn:
+            return leaf
+        self._returned.append(self.alias(leaf))
+        self._made.pop()
+        return self._returned[-1]
+
     def kept(self, outputs: dict[str, int]) -> dict[str, list[StandIn]]:
         """Adds an output for each value that Python has kept. See [Note: kept tensors]."""
         self._seed = None  # type: ignore[assignment]
-        alive = [ref for ref in self._made if ref() is not None and autograd.python_references(ref)]  # type: ignore[arg-type]
+        if self._referred_to():
+            gc.collect(0)  # The collector is off, so the run's dead cycles are all in that generation.
+        waiting = list(self._returned)
+        for each in self._referred_to():
+            if each.is_leaf and each.grad is not None:
+                each.gradient = gradient = self.alias(each.grad)
+                waiting += [each, gradient]
+            elif (root := self._root(each.value)) < 0 and self._is_outside_the_step(root):
+                each.take(self._computed(each.value, {}))
+            else:
+                waiting.append(each)
         names, kept = {value: name for name, value in outputs.items()}, dict[str, list[StandIn]]()
-        for stand_in in sorted((each for ref in alive if (each := ref()) is not None), key=lambda e: e.value):
-            name = names.setdefault(stand_in.value, f"result[{len(names)}]")
-            outputs[name] = stand_in.value
-            kept.setdefault(name, []).append(stand_in)
+        for each in sorted(waiting, key=lambda each: each.value):
+            name = names.setdefault(each.value, f"result[{len(names)}]")
+            outputs[name] = each.value
+            kept.setdefault(name, []).append(each)
         return kept
+
+    def _referred_to(self) -> list[StandIn]:
+        refs: list[Any] = [ref for ref in self._made if ref() is not None]
+        return [ref() for ref in [ref for ref in refs if autograd.python_references(ref)]]
+
+    def _is_outside_the_step(self, value: int) -> bool:
+        return self._inputs[-1 - value][0] not in (Kind.SEED, Kind.BATCH, Kind.CONSTANT)
+
+    # --- Values that are known already ---
+
+    def _read(self, scalar: Tensor) -> Any:
+        """It must need no parameter, batch or seed, and nothing that the step has written to."""
+        writes = (
+            each for each in zip(self.calls, self.links, strict=True) if each[0].handling is Handling.WRITE
+        )
+        written = {self._root(value) for call, link in writes for value in _written_values(call, link[0])}
+        needed = [self.value_of(scalar)]
+        for value in needed:
+            is_unknown = value < 0 and type(self._inputs[-1 - value][2]) not in (Tensor, nn.Parameter)
+            if is_unknown or self._root(value) in written:
+                raise Untraceable(*READS_A_VALUE)
+            needed += set(self.links[self._maker(value)][0]).difference(needed) if value >= 0 else ()
+        return self._computed(needed[0], {}).item()
+
+    def _computed(self, value: int, known: dict[int, Tensor]) -> Tensor:
+        if value < 0:
+            return self._inputs[-1 - value][2]
+        if value not in known:
+            call, first = self.calls[at := self._maker(value)], self._makers.index(at)
+            operands = [self._computed(each, known) for each in self.links[at][0]]
+            with autograd.no_function_modes(), tracing.untraced(), torch.no_grad():
+                args, kwargs = call.form.bind(operands, call.sizes, call.numbers)
+                known.update(enumerate(new_tensors(call, call.form.op(*args, **kwargs)), first))
+        return known[value]
+
+    def _maker(self, value: int) -> int:
+        if value >= len(self._makers):
+            self._makers = [at for at, call in enumerate(self.calls) for _ in call.results]
+        return self._makers[value]
+
+    def _root(self, value: int) -> int:
+        """The value whose memory it is."""
+        while value >= 0 and self.calls[at := self._maker(value)].form.op.is_view:
+            value = self.links[at][0][0]
+        return value
 
     # --- Operators ---
 
@@ -348,39 +441,6 @@ class _Run(UncompiledMode):
             value = self._reach(Kind.CONSTANT, f"constant[{len(self._inputs)}]", copy)
         return self._stand_in(self.geometries[-1], value)
 
-    def _read(self, scalar: Tensor) -> Any:
-        """A value is known already if it needs no parameter, batch or seed, and nothing that was written."""
-        value, made = self.value_of(scalar), list[int]()
-        for at, call in enumerate(self.calls):
-            made += [at] * len(call.results)
-
-        def root(value: int) -> int:
-            is_view = value >= 0 and self.calls[made[value]].form.op.is_view
-            return root(self.links[made[value]][0][0]) if is_view else value
-
-        writes = (
-            each for each in zip(self.calls, self.links, strict=True) if each[0].handling is Handling.WRITE
-        )
-        written = {root(value) for call, link in writes for value in _written_values(call, link[0])}
-
-        @functools.cache
-        def computed(value: int) -> Tensor:
-            if root(value) in written:
-                raise Untraceable(*READS_A_VALUE)
-            if value < 0:
-                kind, _, tensor = self._inputs[-1 - value]
-                if kind is Kind.PARAMETER or type(tensor) is not Tensor:
-                    raise Untraceable(*READS_A_VALUE)
-                return tensor
-            call, operands = self.calls[made[value]], self.links[made[value]][0]
-            args, kwargs = call.form.bind(list(map(computed, operands)), call.sizes, call.numbers)
-            return new_tensors(call, call.form.op(*args, **kwargs))[value - made.index(made[value])]
-
-        with autograd.no_function_modes(), tracing.untraced(), torch.no_grad():
-            if _leads_to_unknown(value, made, self.links, self._inputs):
-                raise Untraceable(*READS_A_VALUE)
-            return computed(value).item()
-
     # --- The backward pass ---
 
     def has_python_in_backward(self) -> bool:
@@ -403,12 +463,13 @@ class _Run(UncompiledMode):
         if self._has_callbacks:  # A custom function may return a gradient for a tensor that it never read.
             for leaf in autograd.leaves_behind(loss):
                 self.value_of(leaf)
+        nodes = []  # One that no other refers to, as in a reentrant checkpoint, would go with its hook.
         with contextlib.ExitStack() as hooks:
             with autograd.no_function_modes(), _AliasesOnly(self), torch.enable_grad():
                 for _, name, leaf in self._inputs:
                     if leaf.requires_grad:
                         gradients[name] = None
-                        node = get_gradient_edge(leaf).node
+                        nodes.append(node := get_gradient_edge(leaf).node)
                         hooks.enter_context(node.register_prehook(functools.partial(collect, name, leaf)))
             self.origins.phase = Phase.BACKWARD
             tracing.run_backward(loss)
@@ -440,16 +501,3 @@ def _written_values(call: TapeCall, operands: Sequence[int]) -> list[int]:
     return [
         value for value, mark in zip(operands, marks, strict=True) if any(mark is each for each in written)
     ]
-
-
-def _leads_to_unknown(
-    value: int, made: Sequence[int], links: Sequence[Link], inputs: Sequence[tuple[Kind, str, Tensor]]
-) -> bool:
-    pending, seen = [value], {value}
-    for each in pending:
-        if each < 0 and inputs[-1 - each][0] in (Kind.PARAMETER, Kind.BATCH, Kind.SEED):
-            return True
-        new = set(links[made[each]][0]) - seen if each >= 0 else set()
-        seen |= new
-        pending += new
-    return False

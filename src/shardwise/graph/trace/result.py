@@ -252,7 +252,7 @@ class Capture:
             return _read_tensor(model, each.name) if each.kind in MODEL_STATE else each.tensor
 
         arguments = [fetch(each) for each in self.inputs]
-        _check_overlaps(
+        check_overlaps(
             {each.name: tensor for each, tensor in zip(self.inputs, arguments, strict=True)}, self.updates
         )
         return arguments
@@ -295,7 +295,7 @@ def _as_traced(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.storage_offset() else tensor
 
 
-def _check_overlaps(tensors: Mapping[str, Tensor], written: Collection[str]) -> None:
+def check_overlaps(tensors: Mapping[str, Tensor], written: Collection[str]) -> None:
     """The graph assumes that inputs do not alias, so a write to one would not show in another."""
     sharing = defaultdict(list)
     for name, tensor in tensors.items():

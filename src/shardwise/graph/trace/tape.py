@@ -13,6 +13,7 @@ from shardwise._torch import autograd, tracing
 from shardwise._torch.operators import Operator, Parameter, mutates, parameters, takes_sizes
 from shardwise._torch.subclass import WithoutValues
 from shardwise._torch.tree import leaves
+from shardwise.errors import UsageError
 from shardwise.graph.trace import rng
 from shardwise.graph.trace.diagnosis import READS_A_VALUE, Untraceable
 from shardwise.graph.trace.result import Kind, Phase
@@ -129,11 +130,8 @@ class TapeCall:
     output: Any
     """What it returns, with a `Geometry` or an `Operand` for each tensor."""
     handling: Handling
-
-    @property
-    def results(self) -> list[Geometry]:
-        """The new tensors."""
-        return [each for each in results_in(self.output) if type(each) is Geometry]
+    results: tuple[Geometry, ...]
+    """The new tensors."""
 
 
 def results_in(output: Any) -> Sequence[Any]:
@@ -205,7 +203,8 @@ class CallTable:
         handling = Handling.WRITE if mutates(op) else Handling.PLAIN
         if _may_draw(op) and rng.is_random(op, *form.bind(operands, sizes, numbers)):
             handling = Handling.DRAW
-        call = TapeCall(form, tuple(operands), tuple(sizes), tuple(numbers), output, handling)
+        results = tuple([each for each in results_in(output) if type(each) is Geometry])
+        call = TapeCall(form, tuple(operands), tuple(sizes), tuple(numbers), output, handling, results)
         return self.calls.setdefault(key, call)
 
     def _infer(self, form: Form, operands: list[Geometry], sizes: list[int], numbers: list[Any]) -> Any:
@@ -300,6 +299,14 @@ class StandIn(WithoutValues):
     geometry: Geometry
     run: object
     """The recording that made it."""
+    gradient: Tensor | None = None
+    """What is to be its `.grad`."""
+
+    def take(self, values: Tensor) -> None:
+        """Becomes an alias of `values`. It still requires a gradient if it did, but has lost its graph."""
+        alias = values.detach().requires_grad_(self.requires_grad)
+        with torch.enable_grad():
+            self.become(alias if self.is_leaf else _GraphIsGone.apply(alias))  # type: ignore[no-untyped-call]
 
     def tolist(self) -> Any:
         raise Untraceable(*READS_A_VALUE)
@@ -313,6 +320,19 @@ class StandIn(WithoutValues):
     @classmethod
     def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise stale_error()
+
+
+class _GraphIsGone(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        raise UsageError(
+            "A tensor that was kept from a step of a graph strategy cannot pass a gradient back. Add its term "
+            "to what loss_fn returns, or detach it."
+        )
 
 
 def stale_error() -> Untraceable:

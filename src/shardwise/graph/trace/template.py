@@ -1,8 +1,8 @@
 """Makes one graph for tapes that differ only in sizes and numbers, and tells which other tapes it serves.
 
-A size that differs between the tapes is guessed to be a formula of the shapes before it. A number that
-differs becomes a symbol. A guess is never trusted: a later tape is served only if each of its calls has the
-sizes that the formulas give.
+A size or an index that differs between the tapes is guessed to be a formula of the shapes before it. If none
+fits it becomes a symbol, as does a number that differs. A guess is never trusted: a later tape is served only
+if each of its calls has the sizes that the formulas give.
 """
 
 import itertools
@@ -36,6 +36,7 @@ from shardwise.graph.trace.tape import CallTable, Geometry, Tape, TapeCall, map_
 
 Series = tuple[int, ...]
 """One size, on each of the tapes."""
+_FAR = 1 << 31
 
 
 def structure_of(tape: Tape) -> Any:
@@ -45,6 +46,10 @@ def structure_of(tape: Tape) -> Any:
         for shape, strides, dtype, device in tape.inputs
     ]
     return tape.wiring, tuple(inputs), tuple([call.form for call in tape.calls])
+
+
+def sizes_of(tape: Tape) -> Any:
+    return tape.inputs, tuple([call.sizes for call in tape.calls])
 
 
 def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -78,10 +83,13 @@ class Template:
     """For each call. Repeated layers share theirs."""
     batch: dict[str, tuple[Any, ...]]
     """The shapes of the batch's tensors, by their paths."""
+    free: dict[str, tuple[int, int, int]]
+    """Each symbol that is no input's size: the call and the size that give it, and what is added to that."""
 
     def symbols_for(self, tape: Tape) -> tuple[Symbols, Symbols] | None:
         """For a tape of its structure: the values of the sizes and the numbers, if it is served."""
-        if (symbols := self._bind(self.shapes, [each.shape for each in tape.inputs])) is None:
+        free = {name: tape.calls[at].sizes[place] + more for name, (at, place, more) in self.free.items()}
+        if (symbols := self._bind(self.shapes, [each.shape for each in tape.inputs], free)) is None:
             return None
         numbers: dict[str, Any] = {}
         for pattern, call in dict.fromkeys(zip(self.patterns, tape.calls, strict=True)):
@@ -99,7 +107,7 @@ class Template:
         if [(k, len(v)) for k, v in batch.items()] != [(k, len(v)) for k, v in self.batch.items()]:
             return
         try:
-            if not (symbols := self._bind(list(self.batch.values()), list(batch.values()))):
+            if not (symbols := self._bind(list(self.batch.values()), list(batch.values()), {})):
                 return
             known: dict[Geometry, Geometry] = {}
 
@@ -116,11 +124,12 @@ class Template:
                 types, operands = tuple(map(type, pattern.call.numbers)), tuple(map(at, pattern.operands))
                 inference = form.op, (form.arguments, form.keywords), types, operands, sizes
                 table.outputs.setdefault(inference, map_results(at, pattern.output))
-        except KeyError:  # A size comes from a tensor outside the batch.
+        except KeyError:  # A size does not come from the batch.
             return
 
-    def _bind(self, shapes: list[tuple[Any, ...]], given: list[tuple[int, ...]]) -> dict[str, Any] | None:
-        symbols: dict[str, Any] = {}
+    def _bind(
+        self, shapes: list[tuple[Any, ...]], given: list[tuple[int, ...]], symbols: dict[str, Any]
+    ) -> dict[str, Any] | None:
         for expected, shape in zip(shapes, given, strict=True):
             if expected != shape and not all(
                 size == (each if type(each) is int else symbols.setdefault(each.name, size))
@@ -147,7 +156,7 @@ def template_of(
 
     Outside the model's modules the numbers of an operator that `may_vary` are symbols from the start.
     """
-    is_symbolic = len({tuple([each.shape for each in tape.inputs]) for tape in tapes}) > 1
+    is_symbolic = len(set(map(sizes_of, tapes))) > 1
     replay = _Replay(tapes, Fakes(is_symbolic), may_vary)
     casts = (torch.autocast(kind, enabled=False) for kind in ("cpu", "cuda"))
     with tracing.TRACE_LOCK, torch.inference_mode(False), torch.no_grad(), next(casts), next(casts):
@@ -173,7 +182,7 @@ def template_of(
     batch = {
         s.name: shape for s, shape in zip(wiring.sources, replay.shapes, strict=True) if s.kind is Kind.BATCH
     }
-    return Template(capture, replay.shapes, replay.patterns, batch)
+    return Template(capture, replay.shapes, replay.patterns, batch, replay.free)
 
 
 @dataclass(eq=False)
@@ -187,6 +196,7 @@ class _Replay:
     shapes: list[tuple[Any, ...]] = field(default_factory=list)
     patterns: list[_Pattern] = field(default_factory=list)
     written: list[str] = field(default_factory=list)
+    free: dict[str, tuple[int, int, int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._sizes: dict[Series, Any] = {}
@@ -205,7 +215,8 @@ class _Replay:
 
         for at, (operands, module, phase, maker, recomputed) in enumerate(wiring.links):
             calls, tensors = tuple([tape.calls[at] for tape in self.tapes]), list(map(value, operands))
-            call, sizes = calls[-1], list(map(self._size, zip(*(each.sizes for each in calls), strict=True)))
+            call, all_series = calls[-1], zip(*(each.sizes for each in calls), strict=True)
+            sizes = [self._size(tracer, series, at, place) for place, series in enumerate(all_series)]
             args, kwargs = call.form.bind(tensors, sizes, call.numbers)
             written.update(each.untyped_storage() for each in written_tensors(call.form.op, args, kwargs))
             results = new_tensors(call, call.form.op(*args, **kwargs))
@@ -249,12 +260,23 @@ class _Replay:
         self.inputs.append(Input(source.kind, (source.name,), node, source.requires_grad))
         return fake
 
-    def _size(self, series: Series) -> Any:
+    def _size(self, tracer: Tracer, series: Series, at: int, place: int) -> Any:
         if len(set(series)) == 1:
             return series[-1]
         if series not in self._sizes:
-            self._sizes[series] = _fitted(series, self._sizes)
+            fitted = _fitted(series, self._sizes)
+            self._sizes[series] = self._free_size(tracer, series, at, place) if fitted is None else fitted
         return self._sizes[series]
+
+    def _free_size(self, tracer: Tracer, series: Series, at: int, place: int) -> Any:
+        """The tracer knows only inputs' sizes, which are at least 2. So this is one, less a constant."""
+        name, more = f"index_{len(self.free)}", _FAR if min(series) < 0 else 2
+        size, symbol = self.fakes.size(name, series[-1] + more)
+        node = tracer.add_input(name, fake := self.fakes.tensor([size], torch.bool, torch.device("cpu")))
+        node.meta["provenance"] = Provenance("")
+        self.inputs.append(Input(Kind.CONSTANT, (name,), node))
+        self.free[symbol.name] = at, place, more
+        return fake.shape[0] - more
 
     def _is_real_valued(self, call: TapeCall) -> bool:
         tensors = (*call.operands, *call.results)
@@ -326,12 +348,12 @@ _MOST_KNOWN = 16
 
 
 def _fitted(series: Series, known: dict[Series, Any]) -> Any:
-    """The simplest formula that gives the series: a multiple of a product, or a sum."""
+    """The simplest formula that gives the series, if any does: a multiple of a product, or a sum."""
     for scale, offset, terms in _formulas(series, list(known)[:_MOST_KNOWN]):
         columns = zip(series, *(map(math.prod, zip(*term, strict=True)) for term in terms), strict=True)
         if all(size == scale * sum(products) + offset for size, *products in columns):
             return scale * sum(math.prod(map(known.__getitem__, term)) for term in terms) + offset
-    raise ValueError(f"no formula gives the sizes {series}")
+    return None
 
 
 def _formulas(series: Series, known: list[Series]) -> Iterator[tuple[int, int, Sequence[Sequence[Series]]]]:
