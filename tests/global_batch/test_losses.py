@@ -115,6 +115,22 @@ def test_sums_and_counts_are_exact_in_micro_batches(crew, task):
     assert_parity(crew, Recipe(TASKS[task], epochs=1, batch_size=8, options={"micro_batches": 3}), "zero3")
 
 
+def with_one_tensor_in_two_fields(world):
+    model = Net()
+    run = world.distribute(model, optimizer := sgd(model.parameters()), micro_batches=2)
+    x = torch.arange(30.0).sin().view(6, 5)
+    batch = run.split((x, x)) if world.strategy else (x, x)
+    world.note("losses", run.backward(lambda m, b: (b[0].mul_(2), m(b[1]).square().mean())[1], batch))
+    world.step(optimizer)
+
+
+@pytest.mark.slow
+@on(["shm"], [2])
+@pytest.mark.parametrize("strategy", ["zero3", "tp=2"])
+def test_one_tensor_in_two_fields_stays_one(crew, strategy):
+    assert_parity(crew, with_one_tensor_in_two_fields, strategy)
+
+
 def with_a_second_model(world):
     torch.manual_seed(0)
     model, critic = Net(), nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4))

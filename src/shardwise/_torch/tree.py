@@ -95,6 +95,18 @@ def map_with_path(function: Callable[[str, Any], Any], tree: Any, path: str) -> 
     return _with_entries(tree, entries)
 
 
+def map_tensors(function: Callable[[str, Tensor], Any], tree: Any, path: str) -> Any:
+    """The same for tensors alone. One that is in several places is mapped once, and so stays one."""
+    mapped: dict[int, Any] = {}
+
+    def once(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and id(leaf) not in mapped:
+            mapped[id(leaf)] = leaf, function(path, leaf)
+        return mapped[id(leaf)][1] if isinstance(leaf, Tensor) else leaf
+
+    return map_with_path(once, tree, path)
+
+
 def leaves_by_path(tree: Any, path: str) -> dict[str, Any]:
     """The leaves that `map_with_path` visits, in order."""
     found: dict[str, Any] = {}

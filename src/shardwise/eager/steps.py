@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.tree import leaves_by_path, map_with_path
+from shardwise._torch.tree import leaves_by_path, map_tensors, map_with_path
 from shardwise.data.rows import count_rows, has_rows, take_rows, to_device
 from shardwise.eager.engine import EagerEngine
 from shardwise.eager.snapshot import modules_behind
@@ -301,7 +301,7 @@ class EagerSteps:
                         raise across_micro_batches("A write to a large buffer")
                     snapshot.restore()
                 whole.current, whole.has_summed_activations = group, False
-                yield group, map_with_path(_cloned, batch, ""), group is groups[-1]
+                yield group, map_tensors(lambda _, each: each.clone(), batch, ""), group is groups[-1]
         finally:
             whole.current = whole
         for line, answers in groups[0].decisions.items():
@@ -339,10 +339,6 @@ class EagerSteps:
 
 def _whole(_: str, value: Any) -> Any:
     return value.full_tensor() if isinstance(value, BatchTensor) else value
-
-
-def _cloned(_: str, value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _terms_of(loss: Loss, group: BatchGroup) -> Loss:

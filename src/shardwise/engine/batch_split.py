@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._torch.tree import Contents, leaves_by_path, map_with_path
+from shardwise._torch.tree import Contents, leaves_by_path, map_tensors, map_with_path
 from shardwise.comm.calls import describe
 from shardwise.data.rows import BatchSplit, cut_rows, fields_of, has_rows, map_fields
 from shardwise.engine.base import Engine
@@ -134,15 +134,15 @@ class BatchSplitter:
             }
             check_alike(group.comm, facts, remedy, "split()")
 
-        def split(_: str, field: Any) -> Any:
-            if not isinstance(field, Tensor) or id(field) in on_host:
+        def split(_: str, field: Tensor) -> Tensor:
+            if id(field) in on_host:
                 return field
             if (dim := dims.get(id(field))) is None:
                 return field.to(device, non_blocking=device.type == "cuda" and _is_pinned(field))
             sizes = ShardSpec.balanced(field.shape[dim], group.comm.world_size).sizes
             return from_whole(field, ShardSpec(sizes, dim), group).to(device)
 
-        return map_with_path(split, batch, "batch")
+        return map_tensors(split, batch, "batch")
 
 
 # --- Choosing the dimensions to split ---

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from shardwise._torch.tree import leaves, leaves_by_path, map_with_path
+from shardwise._torch.tree import leaves, leaves_by_path, map_tensors
 from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import has_rows
 from shardwise.engine.batch_tensor import BatchTensor, group_of, shard_spec, to_local
@@ -73,25 +73,21 @@ class StepBatch:
         """With tensors that have only a shape."""
         check_dense(self._batch)
 
-        def to_meta(path: str, leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
+        def to_meta(path: str, leaf: Tensor) -> Tensor:
             return torch.empty(
                 self.shapes[path], dtype=leaf.dtype, device="meta", requires_grad=leaf.requires_grad
             )
 
-        return map_with_path(to_meta, self._batch, "batch")
+        return map_tensors(to_meta, self._batch, "batch")
 
     def joined(self) -> Any:
         """All of it, in plain tensors."""
         sizes = {id(each.batch_sizes) for each in _packed_sequences(self._batch)}
 
-        def join(path: str, leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor) or id(leaf) in sizes:
-                return leaf
-            return self.whole(path)
+        def join(path: str, leaf: Tensor) -> Tensor:
+            return leaf if id(leaf) in sizes else self.whole(path)
 
-        return map_with_path(join, self._batch, "batch")
+        return map_tensors(join, self._batch, "batch")
 
     def deliver(
         self,

@@ -29,7 +29,7 @@ from shardwise._torch import autograd, tracing
 from shardwise._torch.operators import Operator, functional_variant, written_tensors
 from shardwise._torch.subclass import forbid_data_pointer, new_wrapper, set_geometry
 from shardwise._torch.tracing import UncompiledMode, tensor_tables
-from shardwise._torch.tree import leaves_by_path, map_with_path
+from shardwise._torch.tree import leaves_by_path, map_tensors, map_with_path
 from shardwise._utils.wording import user_line
 from shardwise.graph.trace import rng
 from shardwise.graph.trace.diagnosis import READS_A_VALUE, Untraceable, explaining
@@ -95,7 +95,7 @@ class Recording:
         stand_ins = [(each, outputs[name]) for name, own in self.kept.items() for each in own]
         gradients = [(each, each.gradient) for each, _ in stand_ins if each.gradient is not None]
         for each, values in stand_ins:
-            each.take(values)
+            each.receive(values)
         for each, gradient in gradients:
             each.grad = gradient / loss_scale
 
@@ -128,7 +128,7 @@ class StepRecorder:
             stack.enter_context(run.origins.following(modules))
             torch.clear_autocast_cache()  # Its casts are of another run.
             stack.callback(torch.clear_autocast_cache)
-            batch = map_with_path(run.batch_leaf, batch, "batch")
+            batch = map_tensors(run.batch_tensor, batch, "batch")
             with run, run.screen:
                 result = function(self._model, batch)
                 loss = loss_in(leaves_by_path(result, "result"))
@@ -244,8 +244,8 @@ class _Run(UncompiledMode):
 
     # --- Inputs and outputs ---
 
-    def batch_leaf(self, path: str, leaf: Any) -> Any:
-        return self._given(Kind.BATCH, path, leaf) if isinstance(leaf, Tensor) else leaf
+    def batch_tensor(self, path: str, like: Tensor) -> StandIn:
+        return self._given(Kind.BATCH, path, like)
 
     def _given(self, kind: Kind, name: str, like: Tensor) -> StandIn:
         self.geometries.append(geometry := Geometry.of(like)._replace(device=self._device))
@@ -323,7 +323,7 @@ class _Run(UncompiledMode):
                 each.gradient = gradient = self.alias(each.grad)
                 waiting += [each, gradient]
             elif (root := self._root(each.value)) < 0 and self._is_outside_the_step(root):
-                each.take(self._computed(each.value, {}))
+                each.receive(self._computed(each.value, {}))
             else:
                 waiting.append(each)
         names, kept = {value: name for name, value in outputs.items()}, dict[str, list[StandIn]]()

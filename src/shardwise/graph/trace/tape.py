@@ -302,7 +302,7 @@ class StandIn(WithoutValues):
     gradient: Tensor | None = None
     """What is to be its `.grad`."""
 
-    def take(self, values: Tensor) -> None:
+    def receive(self, values: Tensor) -> None:
         """Becomes an alias of `values`. It still requires a gradient if it did, but has lost its graph."""
         alias = values.detach().requires_grad_(self.requires_grad)
         with torch.enable_grad():
@@ -330,8 +330,8 @@ class _GraphIsGone(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         raise UsageError(
-            "A tensor that was kept from a step of a graph strategy cannot pass a gradient back. Add its term "
-            "to what loss_fn returns, or detach it."
+            "A tensor that was kept from a step of a graph strategy cannot pass a gradient back. Add its "
+            "term to what loss_fn returns, or detach it."
         )
 
 

@@ -104,10 +104,12 @@ class Template:
 
     def predict(self, table: CallTable, batch: dict[str, tuple[int, ...]]) -> None:
         """Tells the table the outputs of the calls for a batch of other sizes, which saves inferring them."""
-        if [(k, len(v)) for k, v in batch.items()] != [(k, len(v)) for k, v in self.batch.items()]:
+        if any(path not in batch or len(batch[path]) != len(shape) for path, shape in self.batch.items()):
             return
         try:
-            if not (symbols := self._bind(list(self.batch.values()), list(batch.values()), {})):
+            if not (
+                symbols := self._bind(list(self.batch.values()), [batch[path] for path in self.batch], {})
+            ):
                 return
             known: dict[Geometry, Geometry] = {}
 
