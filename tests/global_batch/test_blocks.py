@@ -497,12 +497,12 @@ def test_a_block_that_only_reshapes_by_the_rows_is_not_verified_for_each_number_
     assert ways_of(records) == [("the model", "local")] * 2
 
 
-def steady_step(comm, build):
+def steady_step(comm, build, rows=4):
     case = build()
     with sw.distribute(case.model, strategy="ddp") as run:
         for seed in range(3):
             with logged("engine.batch_group") as gathers, logged("eager.local_blocks") as verified:
-                case.loss_fn(case.model, run.split(case.batch(size=4, seed=seed))).backward()
+                case.loss_fn(case.model, run.split(case.batch(size=rows, seed=seed))).backward()
     return [record.args[1] for record in gathers], ways_of(verified)
 
 
@@ -516,6 +516,13 @@ def steady_step(comm, build):
 def test_a_steady_step_verifies_nothing_again_and_gathers_no_activation(crew, build, largest):
     gathered, verified = crew.run(steady_step, build)[0]
     assert (max(gathered, default=0), verified) == (largest, [])
+
+
+@pytest.mark.slow
+@on(["shm"], [2])
+def test_clip_gathers_only_one_tower_s_embeddings(crew):
+    """Of a product's operands the smaller is gathered, so there must be more rows than features."""
+    assert crew.run(steady_step, clip, 12)[0][0] == [12 * 8 * 4] * 2
 
 
 def resumed_with_dropout(comm, folder, stop, recompute):

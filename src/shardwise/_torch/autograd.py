@@ -209,12 +209,6 @@ Hooks = list[Callable[..., Any]]
 _ON_MODULES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-def module_hooks(module: nn.Module) -> dict[str, Hooks]:
-    """Those that run with the module, by kind."""
-    own = vars(module)
-    return {kind.strip("_"): list(own[kind].values()) for kind in _ON_MODULES if own[kind]}
-
-
 def has_hooks(modules: Sequence[nn.Module], ours: type) -> bool:
     """Whether any of them runs a hook that is no instance of `ours`."""
     everyones = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks

@@ -90,7 +90,7 @@ class RowCheck(TorchDispatchMode):
             return [Partial() if each.numel() > 1 else None for each in results]
         operands = tuple((*geometry_of(each), where) for each, where in zip(tensors, given, strict=True))
         call = local_call(op, arguments, operands, 0, 2, torch.get_default_dtype())
-        if call is None or call.expansion:
+        if call is None or (call.expansion and name not in _MIXING):
             return []
         is_moved = call.run is None or any(
             own and own != need for own, need in zip(given, call.operands, strict=True)

@@ -16,7 +16,7 @@ from shardwise._torch.tracing import fake_tensors
 from shardwise._torch.tree import map_leaves
 from shardwise.layout import Mesh, Partial, Placement, Replicate, Shard, ShardSpec
 from shardwise.rules import Call, Share, parse
-from shardwise.rules.decomposition import expansion
+from shardwise.rules.decomposition import SPLIT_SOFTMAX, expansion
 from shardwise.rules.local import share_call, tensors_in
 from shardwise.rules.registry import rule_for
 from shardwise.rules.rule import Dim, Rule, elementwise
@@ -73,8 +73,11 @@ def local_call(
     call = Call.of(op, args, kwargs, output)
     output = map_leaves(lambda leaf: _as_meta(leaf) if isinstance(leaf, Tensor) else leaf, output)
     given = [operand[5] for operand in operands]
-    if any(isinstance(each, ShardSpec) for each in given) and (function := expansion(call)):
+    specs = [each for each in given if isinstance(each, ShardSpec)]
+    if specs and (function := expansion(call)):
         return LocalCall(output, expansion=function)
+    if call.name in SPLIT_SOFTMAX and any(each.dim == call["dim"] % call.results[0].ndim for each in specs):
+        return LocalCall(output, expansion=SPLIT_SOFTMAX[call.name])  # As for CLIP's transposed similarities.
     rule = _rule(call)
     if not (rule and (found := _by_rows(rule, given) or _by_terms(rule, given))):
         return LocalCall(output)

@@ -45,9 +45,9 @@ def _expansion(node: fx.Node, call: Call, split_classes: bool) -> Callable[..., 
     """As `expansion`, and with `split_classes` for the softmax of a cross-entropy too."""
     match call.name:
         case "_log_softmax" if split_classes and any(_is_nll_loss(user) for user in node.users):
-            return _log_softmax
+            return SPLIT_SOFTMAX[call.name]
         case "_log_softmax_backward_data" if split_classes and _is_nll_loss(node.all_input_nodes[0]):
-            return _log_softmax_backward
+            return SPLIT_SOFTMAX[call.name]
         case "new_empty_strided":  # From the backward pass of a write to a view. `_like` orders its memory.
             return lambda x, size, _, **options: x.new_empty(size, **options)
         case "index.Tensor" if _picks_in_each_row(node):
@@ -159,6 +159,13 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 def _log_softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     grad = _wide(grad)
     return grad - _wide(output).exp() * grad.sum(dim, keepdim=True)
+
+
+SPLIT_SOFTMAX: Mapping[str, Callable[..., Tensor]] = {
+    "_log_softmax": _log_softmax,
+    "_log_softmax_backward_data": _log_softmax_backward,
+}
+"""Expansions for classes that are split. They take more passes over the scores."""
 
 
 # --- Two patterns of several operators that hide a split, rewritten so that the rules can see it ---

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise as sw
 from tests.crew import on
 from tests.global_batch.test_blocks import logged
-from tests.graph.execute.test_staleness import captures_in, on_two_ranks, rows, start
+from tests.graph.execute.test_staleness import captures_in, on_two_ranks, rows, share, start
 from tests.training.models import squared_error
 from tests.training.parity import assert_parity, sgd
 
@@ -247,15 +247,37 @@ def a_teacher_written_through_its_state_dict(model, state, value):
 def gradients_of_kept_tensors(model, state, value):
     def loss_fn(model, batch):
         state.shift = state.shift if hasattr(state, "shift") else torch.zeros(5, requires_grad=True)
-        state.hidden = model[0](batch[0] + state.shift)
+        state.hidden = model[0](batch[0] + state.shift) + 0
         state.hidden.retain_grad()
-        return model[2](state.hidden).square().mean()
+        return model[2](state.hidden.mul_(2)).square().mean()
 
     state.log += [state.shift.grad.clone(), state.hidden.grad] if value > 1 else []
     return loss_fn
 
 
+def kept_tensors_that_share_memory(model, state, value):
+    def loss_fn(model, batch):
+        if value == 1:
+            state.table = torch.ones(3, 2).T.exp()
+            state.row = state.table[0]
+        state.log.append(state.row.clone())
+        return squared_error(model, batch)
+
+    vars(state).get("table", torch.zeros(())).add_(value)
+    return loss_fn
+
+
+def a_metric_with_a_part_of_a_table(model, state, value):
+    def loss_fn(model, batch):
+        errors = (model(batch[0]) - batch[1]).square().sum(1)
+        state.log.append((errors.detach() * torch.linspace(0, 1, 9)[: len(errors)]).sum())
+        return errors.mean()
+
+    return loss_fn
+
+
 OTHERS = [
+    *(kept_tensors_that_share_memory, a_metric_with_a_part_of_a_table),
     *(a_reentrant_checkpoint, a_kept_view_of_a_weight, a_teacher_written_through_its_state_dict),
     gradients_of_kept_tensors,
     *(an_attribute_of_a_block, a_counter_in_a_block, a_gradient_hook, a_custom_backward, a_slice),
@@ -351,6 +373,20 @@ def test_a_gradient_into_a_tensor_that_an_earlier_step_kept_is_refused():
         run.backward(loss_fn, run.split(rows()))
         with pytest.raises(sw.CaptureError, match="computed before the step"):
             run.backward(loss_fn, run.split(rows()))
+
+    on_two_ranks(script)
+
+
+def test_a_retained_gradient_is_not_scaled_under_fp16():
+    def script(comm):
+        def loss_fn(model, batch):
+            kept.append(output := model(batch[0]).float())
+            output.retain_grad()
+            return output.sum() / 1000
+
+        kept = []
+        start(comm, blocks, precision="fp16")[0].backward(loss_fn, share(comm, rows()))
+        torch.testing.assert_close(kept[0].grad, torch.full((4, 3), 1e-3))
 
     on_two_ranks(script)
 

@@ -178,7 +178,7 @@ def test_a_write_that_torch_does_not_see_cannot_part_the_ranks():
 
         run.backward(loss_fn, batch)
         noise.data.fill_(comm.rank)
-        with pytest.raises(sw.UsageError, match=r"differ in a tensor .* read at test_staleness"):
+        with pytest.raises(sw.UsageError, match=r"differ in a tensor that is read at test_staleness"):
             run.backward(loss_fn, batch)
 
     on_two_ranks(script)
@@ -190,7 +190,7 @@ def test_what_differs_between_ranks_is_refused():
         noise, batch = torch.tensor(float(comm.rank)), share(comm, rows())
         with pytest.raises(
             sw.UsageError,
-            match=r"differ in a tensor .* read at test_staleness.*Put what differs into the batch",
+            match=r"differ in a tensor that is read at test_staleness.*Put what differs into the batch",
         ):
             run.backward(lambda model, batch: squared_error(model, batch) + noise, batch)
         with pytest.raises(sw.UsageError, match="differ in the step's graph"):

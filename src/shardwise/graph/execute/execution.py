@@ -15,7 +15,7 @@ from shardwise.graph.execute.engine import GraphEngine
 from shardwise.graph.execute.executor import MicroBatch
 from shardwise.graph.execute.graph_cache import GraphCall, splits_classes
 from shardwise.graph.execute.step_batch import StepBatch
-from shardwise.graph.ir import GRADIENT, UPDATE, Role
+from shardwise.graph.ir import GRADIENT, UPDATE
 from shardwise.graph.ir.micro_batches import RowCut
 from shardwise.graph.lower import Rows
 from shardwise.graph.trace.recording import Recording
@@ -83,10 +83,8 @@ class Execution:
                     ir, call, rows, self._plan, self._comm.rank, self._comm.overlaps
                 )
                 self._batches.append(MicroBatch(program))
-        except PlanError:
-            self._check_alike(
-                digest, checksums
-            )  # The plan may fit the other ranks' graphs, and they are waiting.
+        except PlanError:  # The plan may fit the other ranks' graphs, and they are waiting.
+            self._check_alike(digest, checksums)
             raise
         self._check_alike(digest, checksums)
 
@@ -108,22 +106,19 @@ class Execution:
             gradients.store_grads(deferred=False)
         self._pass_on_gradients(self._finish(loss_scale), 1 / loss_scale)
 
+    def _label(self, name: str) -> str:
+        line = self._recording.lines.get(name)
+        return f"a tensor that is read at {line} ({name})" if line else name
+
     def _check_overlaps(self) -> None:
-        if written := self.call.graph.step.updates:
-            tensors = {name: each for name, each in self._given.items() if not is_sharded(each)}
-            if any(is_sharded(self._given[name]) for name in written):
-                tensors = self._given | {each.name: each.parameter for each in self._engine.state.params}
-            lines = self._recording.lines
-            labels = {
-                name: f"a tensor that is read at {lines[name]} ({name})" if name in lines else name
-                for name in tensors
-            }
-            plain = {
-                labels[name]: local_part(each)
-                for name, each in tensors.items()
-                if not isinstance(each, BatchTensor)
-            }
-            check_overlaps(plain, [labels[name] for name in written if labels[name] in plain])
+        """A sharded tensor can share memory only with another, such as a parameter."""
+        if not (written := self.call.graph.step.updates):
+            return
+        tensors = {name: each for name, each in self._given.items() if not is_sharded(each)}
+        if any(is_sharded(self._given[name]) for name in written):
+            tensors = self._given | {each.name: each.parameter for each in self._engine.state.params}
+        own = {self._label(k): local_part(v) for k, v in tensors.items() if not isinstance(v, BatchTensor)}
+        check_overlaps(own, own.keys() & map(self._label, written))
 
     def _check_alike(self, digest: str, checksums: Checksums) -> None:
         facts = {
@@ -133,21 +128,16 @@ class Execution:
         buffers = self.call.graph.step.inputs_of(Kind.BUFFER)
         for name, tensor in self._given.items():
             if name not in buffers and not (is_sharded(tensor) or isinstance(tensor, BatchTensor)):
-                line = (
-                    f" that is read at {self._recording.lines[name]}" if name in self._recording.lines else ""
-                )
-                facts[f"a tensor of shape {list(tensor.shape)}{line} ({name})"] = (
-                    f"checksum {checksums.of(name, tensor)}"
+                facts[self._label(name)] = (
+                    f"shape {list(tensor.shape)}, checksum {checksums.of(name, tensor)}"
                 )
         model_checks.check_alike(self._comm, facts, _ALIKE, "the step's graph")
 
     def _deliver(self, seed: int) -> None:
         inputs = {name: _unsharded(tensor) for name, tensor in self._given.items()}
         inputs["seed"] = torch.tensor(seed % 2**63, device=self._engine.state.device)
-        by_rows: dict[str, Shard] = {}
+        by_rows = {path: self._sized(each) for path, each in self._cut.fields.items()} if self._cut else {}
         if self._cut:
-            fields = (op for op in self._cut.part.ops if op.role is Role.BATCH and op.signature.by_rows)
-            by_rows = {op.name: self._sized(op.signature.by_rows.outputs[0]) for op in fields}  # type: ignore[union-attr]
             inputs |= self._compute(self._cut.totals, {}, inputs)
         wanted = [(rows, each.program.inputs) for rows, each in zip(self._ranges, self._batches, strict=True)]
         pieces = self._batch.deliver(wanted, stage_mesh(self._plan.mesh), by_rows)

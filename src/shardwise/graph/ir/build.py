@@ -75,7 +75,11 @@ class _Builder:
             self._visit(node, sinks)
         self._enter("", backward=False)
         for name, node in {"loss": capture.loss, TARGETS: count, **capture.extras}.items():
-            if node is not None and isinstance(node.meta["val"], torch.Tensor):
+            if node is None or not isinstance(node.meta["val"], torch.Tensor):
+                continue
+            if provenance(node).phase is Phase.BACKWARD:  # A hook has kept it.
+                sinks[node].append(name)
+            else:
                 self._sink(name, node)
         if first_backward < len(nodes):
             self._enter("", backward=True)

@@ -46,6 +46,12 @@ class RowCut:
     pieces: Mapping[str, tuple[int, Placement]]
     """The outputs of `part`: each one's value in `whole`, and how the micro-batches' make that up."""
 
+    @functools.cached_property
+    def fields(self) -> dict[str, Placement]:
+        """How the batch's tensors are cut."""
+        ops = (op for op in self.part.ops if op.role is Role.BATCH)
+        return {op.name: by_rows.outputs[0] for op in ops if (by_rows := op.signature.by_rows)}
+
     def compute(
         self,
         wanted: Mapping[str, int],
@@ -144,7 +150,8 @@ class _Cutter:
         return RowCut(self._ir, replace(self._ir, ops=ops), self._totals, self._pieces)
 
     def _row_op(self, at: int, op: Op) -> Obstacle | None:
-        needs_all = any(e in self._deferred or isinstance(self._placed.get(e), Partial) for e in op.operands)
+        given = (None if each in self._deferred else self._placed.get(each, _R) for each in op.operands)
+        needs_all = tuple(given) != self._by_rows[at].inputs
         if (needs_all or at in self._unsplit) and at not in self._essential:
             self._defer(op)
             return None

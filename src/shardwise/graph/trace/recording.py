@@ -16,7 +16,7 @@ import contextlib
 import functools
 import gc
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -93,9 +93,10 @@ class Recording:
 
     def fill(self, outputs: Mapping[str, Tensor], loss_scale: float) -> None:
         stand_ins = [(each, outputs[name]) for name, own in self.kept.items() for each in own]
+        stand_ins.sort(key=lambda pair: pair[0].view_of_output is None)  # Those may reorder their output.
         gradients = [(each, each.gradient) for each, _ in stand_ins if each.gradient is not None]
         for each, values in stand_ins:
-            each.receive(values)
+            each.receive(each.view_of_output(values) if each.view_of_output else values)
         for each, gradient in gradients:
             each.grad = gradient / loss_scale
 
@@ -191,26 +192,43 @@ def _is_common(func: Callable[..., Any]) -> bool:
     return is_torchs and getattr(func, "__name__", "") in _COMMON and func not in _REACH_BACKWARD
 
 
-def _retain_grad(tensor: StandIn) -> None:
-    def keep(gradient: Tensor) -> None:
-        if (own := ref()) is not None:
-            own.gradient = gradient.detach()
-
-    ref = weakref.ref(tensor)
-    tensor.register_hook(keep)  # type: ignore[no-untyped-call]
-
-
 class _Screen(NoBypass):
-    reaches_backward = False
+    def __init__(self, origins: Origins[int]) -> None:
+        super().__init__(origins)
+        self.reaches_backward = False
+        self._retained: list[tuple[weakref.ref[StandIn], int]] = []
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if _is_common(func):
             return func(*args, **kwargs)
         self.reaches_backward |= func in _REACH_BACKWARD or bool(kwargs.get("requires_grad"))
-        if func is Tensor.retain_grad and type(args[0]) is StandIn:  # Torch's way would keep it a stand-in.
-            func, args = _retain_grad, args[:1]
+        if func is Tensor.retain_grad and type(tensor := args[0]) is StandIn and not tensor.is_leaf:
+            return None if tensor.keeps_grad else self._retain_grad(tensor)
+        if func is torch.autograd.grad:
+            self.follow_writes()
         with tracing.python_kernels():
             return super()._call(func, args, kwargs)
+
+    def follow_writes(self) -> None:
+        """A retained gradient is that of the tensor's latest values."""
+        retained, self._retained = self._retained, []
+        for ref, version in retained:
+            if (tensor := ref()) is not None and autograd.version(tensor) != version:
+                self._retain_grad(tensor)
+            else:
+                self._retained.append((ref, version))
+
+    def _retain_grad(self, tensor: StandIn) -> None:
+        """Torch's own way holds a reference that would keep it from becoming a plain tensor."""
+
+        def keep(gradient: Tensor) -> None:
+            if (own := ref()) is not None and autograd.version(own) == version:
+                total = gradient if own.gradient is None else own.gradient + gradient
+                own.grad = own.gradient = total
+
+        ref, version, tensor.keeps_grad = weakref.ref(tensor), autograd.version(tensor), True
+        tensor.register_hook(keep)  # type: ignore[no-untyped-call]
+        self._retained.append((ref, version))
 
 
 class _Run(UncompiledMode):
@@ -317,14 +335,17 @@ class _Run(UncompiledMode):
         self._seed = None  # type: ignore[assignment]
         if self._referred_to():
             gc.collect(0)  # The collector is off, so the run's dead cycles are all in that generation.
-        waiting = list(self._returned)
-        for each in self._referred_to():
+        waiting, referred = list(self._returned), self._referred_to()
+        sharers = Counter(self._root(value) for value in {each.value for each in referred})
+        for each in referred:
             if each.is_leaf and each.grad is not None:
                 each.gradient = gradient = self.alias(each.grad)
                 waiting += [each, gradient]
             elif (root := self._root(each.value)) < 0 and self._is_outside_the_step(root):
                 each.receive(self._computed(each.value, {}))
             else:
+                if sharers[root] > 1 and each.value != root:  # A later write to one must show in the others.
+                    each.view_of_output, each.value = functools.partial(self._view, each.value, root), root
                 waiting.append(each)
         names, kept = {value: name for name, value in outputs.items()}, dict[str, list[StandIn]]()
         for each in sorted(waiting, key=lambda each: each.value):
@@ -332,6 +353,15 @@ class _Run(UncompiledMode):
             outputs[name] = each.value
             kept.setdefault(name, []).append(each)
         return kept
+
+    def _view(self, value: int, root: int, output: Tensor) -> Tensor:
+        if root >= 0:
+            like = self.calls[at := self._maker(root)].results[root - self._makers.index(at)]
+        else:
+            like = self.geometries[-1 - root]
+        if output.stride() != like.strides:
+            output.data = output.new_empty_strided(like.shape, like.strides).copy_(output)
+        return self._computed(value, {root: output})
 
     def _referred_to(self) -> list[StandIn]:
         refs: list[Any] = [ref for ref in self._made if ref() is not None]
@@ -358,7 +388,7 @@ class _Run(UncompiledMode):
 
     def _computed(self, value: int, known: dict[int, Tensor]) -> Tensor:
         if value < 0:
-            return self._inputs[-1 - value][2]
+            return known.get(value, self._inputs[-1 - value][2])
         if value not in known:
             call, first = self.calls[at := self._maker(value)], self._makers.index(at)
             operands = [self._computed(each, known) for each in self.links[at][0]]
@@ -471,6 +501,7 @@ class _Run(UncompiledMode):
                         gradients[name] = None
                         nodes.append(node := get_gradient_edge(leaf).node)
                         hooks.enter_context(node.register_prehook(functools.partial(collect, name, leaf)))
+            self.screen.follow_writes()
             self.origins.phase = Phase.BACKWARD
             tracing.run_backward(loss)
         return tuple(

@@ -301,6 +301,9 @@ class StandIn(WithoutValues):
     """The recording that made it."""
     gradient: Tensor | None = None
     """What is to be its `.grad`."""
+    keeps_grad = False
+    view_of_output: Callable[[Tensor], Tensor] | None = None
+    """For one that is to be a view of the output that it waits for."""
 
     def receive(self, values: Tensor) -> None:
         """Becomes an alias of `values`. It still requires a gradient if it did, but has lost its graph."""
