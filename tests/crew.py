@@ -9,6 +9,7 @@ from multiprocessing.connection import Client, Listener
 import pytest
 
 import shardwise as sw
+from shardwise.engine.double_counting import DoubleCountCheck
 from shardwise.launch.spawn import dumps
 
 TIMEOUT = 60
@@ -71,6 +72,7 @@ def _serve(comm, address):
                 fn, args, kwargs = pickle.loads(connection.recv_bytes())
             except EOFError:
                 return
+            DoubleCountCheck(comm)  # It takes the place of that of any run which an earlier test left open.
             try:
                 connection.send_bytes(dumps((None, fn(comm, *args, **kwargs))))
             except BaseException:

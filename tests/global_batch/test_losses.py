@@ -394,6 +394,16 @@ def test_flags_means_and_each_rank_s_own_values_may_be_reduced():
     assert on_threads(script) == [[2, 12, 5, 4, 4]] * 2
 
 
+def test_a_sum_is_checked_after_a_transform_of_the_model():
+    def script(_):
+        with sw.distribute(model := small(), strategy="ddp") as run:
+            torch.func.vmap(model, in_dims=1)(run.split(torch.ones(4, 2, 3)))
+            with pytest.raises(sw.UsageError, match="counted twice"):
+                all_reduce(torch.tensor(4))
+
+    on_threads(script)
+
+
 def test_a_script_that_validates_on_each_rank_s_own_rows_may_sum_their_counts():
     def script(comm):
         with sw.distribute(model := small()) as run:

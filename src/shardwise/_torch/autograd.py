@@ -106,10 +106,14 @@ def keeping_versions(tensors: Sequence[Tensor]) -> contextlib.AbstractContextMan
     return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
 
 
+def in_transform() -> bool:
+    """Whether a `torch.func` transform is running, whose tensors are void once it has ended."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     """A context in which any `torch.func` transform that is running is set aside."""
-    is_active = torch._C._are_functorch_transforms_active()
-    return temporarily_clear_interpreter_stack() if is_active else contextlib.nullcontext()
+    return temporarily_clear_interpreter_stack() if in_transform() else contextlib.nullcontext()
 
 
 def unwatched(tensor: Tensor) -> Tensor:

@@ -112,6 +112,19 @@ def all_names() -> list[str]:
     )
 
 
+@functools.cache
+def create_overloads() -> None:
+    """For before several threads run operators.
+
+    Torch makes each overload's object on first use, and C++ keeps a bare pointer to it. If two threads make
+    one at once, the first is freed, and a later call of a tensor subclass crashes.
+    """
+    for name in torch._C._dispatch_get_all_op_names():
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        if name.startswith("aten::") and not packet.startswith("__"):
+            getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
 def expression(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     """The SymPy expression behind a symbolic number. Unlike the number, it compares without a guard."""
     return value.node.expr

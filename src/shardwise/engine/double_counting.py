@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._torch.autograd import no_function_subclasses
+from shardwise._torch.autograd import in_transform, no_function_subclasses
 from shardwise._torch.tree import is_opaque, leaves
 from shardwise._utils.wording import user_line
 from shardwise.comm import DEFAULT_TIMEOUT
@@ -58,7 +58,7 @@ class DoubleCountCheck:
 
     def note_plain_output(self, output: Any) -> None:
         """Of a forward pass on plain tensors. Those were the ranks' own rows if it differs between them."""
-        if self._has_global_batches and not self.has_own_rows:
+        if self._has_global_batches and not (self.has_own_rows or in_transform()):
             tensors = (each for each in leaves(output, is_opaque) if type(each) is Tensor)
             dense = (each for each in tensors if each.layout is torch.strided and not each.is_nested)
             self._plain_output = next((each.detach().flatten()[:_SAMPLE].clone() for each in dense), None)

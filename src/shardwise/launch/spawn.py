@@ -24,6 +24,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from shardwise._torch.operators import create_overloads
 from shardwise._torch.threads import isolated
 from shardwise._utils.arguments import check_callable
 from shardwise._utils.files import atomic_write
@@ -96,6 +97,7 @@ def _naming_rank(rank: int) -> Iterator[None]:
 
 
 def _in_threads(fn: Callable[[Communicator], T], ranks: int, timeout: float) -> list[T]:
+    create_overloads()
     store, random_state = dist.HashStore(), torch.get_rng_state()
     shared: dict[str, Any] = {}
     results: dict[int, T] = {}
