@@ -146,6 +146,7 @@ def overwritten(scores):
     ],
 )
 def test_torchs_complaint_of_a_loss_shows_no_frame_of_ours(criterion, words) -> None:
+    sw.distribute(torch.nn.Linear(4, 2), precision="fp16").close()  # From now on torch's backward is wrapped.
     with sw.distribute(torch.nn.Linear(4, 2)) as run, pytest.raises(Exception, match=words) as caught:
         run.backward(lambda model, x: criterion(model(x)), torch.ones(2, 4))
     assert str(Path(sw.__file__).parent) not in format_error(caught.value)

@@ -154,7 +154,7 @@ def show_own_errors(folder: Path) -> None:
 _LAUNCHER = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, "<", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")))
-_PASSING_ON = ("__torch_function__", "__torch_dispatch__")
+_PASSING_ON = ("__torch_function__", "__torch_dispatch__", "backward_with_loss_scale")
 
 # Torch reports a dead peer as a plain RuntimeError, so only the words tell.
 _PEER_GONE = re.compile(

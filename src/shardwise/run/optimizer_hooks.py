@@ -232,7 +232,7 @@ def _scale_plain_backward() -> None:
     stock = torch.autograd.backward
 
     @functools.wraps(stock)
-    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+    def backward_with_loss_scale(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
         runs = list(_rank.open_runs)
         scales = [run.loss_scale.value for run in runs if run.loss_scale]
         losses = leaves(tensors)
@@ -248,7 +248,7 @@ def _scale_plain_backward() -> None:
             scaled = [loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale for loss in losses]
             return stock(scaled, grad_tensors, *args, **kwargs)
 
-    torch.autograd.backward = backward
+    torch.autograd.backward = backward_with_loss_scale
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
