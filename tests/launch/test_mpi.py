@@ -64,7 +64,7 @@ def test_a_killed_rank_is_named(shell: Shell) -> None:
     outcome = shell.run("-n", "2", "--backend", "mpi", script)
 
     assert outcome.status == 128 + signal.SIGKILL
-    assert "rank 1" in outcome.err
+    assert "Rank 1 was killed by SIGKILL" in outcome.err
     assert "out-of-memory" in outcome.err
 
 

@@ -117,17 +117,46 @@ _ORPHANED = 10.0  # Seconds that mpirun may outlive its ranks.
 _PEER_LOST = 14  # MPI_ERR_UNKNOWN, with which Open MPI aborts a rank whose peer's socket has closed.
 
 
+class _LocalRanks:
+    """When each rank of a one-host mpirun was last seen alive.
+
+    mpirun names a killed rank only as it exits, and that message is sometimes lost. But it pauses before it
+    ends the other ranks, so the killed one is the first to go.
+    """
+
+    def __init__(self, mpirun: Popen[bytes], ranks: int) -> None:
+        self._mpirun = mpirun
+        self._last_alive = dict.fromkeys(range(ranks), -math.inf)
+
+    def poll(self) -> None:
+        now = time.monotonic()
+        for process in filter(is_alive, _children(self._mpirun)):
+            with suppress(psutil.Error, KeyError):
+                self._last_alive[int(process.environ()["OMPI_COMM_WORLD_RANK"])] = now
+
+    def first_to_end(self) -> int | None:
+        earliest = min(self._last_alive.values())
+        first = [rank for rank, seen in self._last_alive.items() if seen == earliest]
+        return first[0] if len(first) == 1 else None
+
+    @property
+    def have_ended_long_ago(self) -> bool:
+        return _ORPHANED < time.monotonic() - max(self._last_alive.values()) < math.inf
+
+
 def _run_mpi(job: JobSpec, hostfile: Hostfile | None) -> int:
     mpirun = start_mpirun(job, hostfile.write(job.folder / "hostfile") if hostfile else None)
-    if (status := _watch(mpirun, job, is_local_mpirun=hostfile is None)) is not None:
+    ranks = None if hostfile else _LocalRanks(mpirun, job.ranks)
+    if (status := _watch(mpirun, job, ranks)) is not None:
         return status
-    # No rank here saw it coming. mpirun has named the rank; a signal it passes on as 128 + N.
+    # No rank here saw it coming. mpirun passes a signal on as 128 + N.
     code = mpirun.returncode
     if code < 0:
         return failures.show([Failure("mpirun", failures.killed_by(-code), 128 - code)])
     if code - 128 in signal.valid_signals():
         crashes = [path for path in job.folder.glob("*.crash") if path.stat().st_size]
-        who, crash = (f"Rank {crashes[0].stem}", crashes[0]) if crashes else ("A rank", job.folder / "none")
+        rank = int(crashes[0].stem) if crashes else ranks.first_to_end() if ranks else None
+        who, crash = "A rank" if rank is None else f"Rank {rank}", crashes[0] if crashes else job.folder / "none"
         return failures.show([failures.unreported(who, 128 - code, crash, time.time())])
     # A surviving rank's abort may reach mpirun before the news of the failure on another host.
     return 1 if hostfile and code == _PEER_LOST else code
@@ -141,7 +170,7 @@ def _run_threads(job: JobSpec) -> int:
     return failures.show([failures.unreported("The ranks' process", process.returncode, crash, time.time())])
 
 
-def _watch(child: Popen[bytes], job: JobSpec, is_local_mpirun: bool = False) -> int | None:
+def _watch(child: Popen[bytes], job: JobSpec, ranks: _LocalRanks | None = None) -> int | None:
     """Waits for `child`, and returns the exit status. None: it failed, and no rank reported why."""
     is_mpirun = job.backend == "mpi"
     received: list[int] = []
@@ -161,13 +190,12 @@ def _watch(child: Popen[bytes], job: JobSpec, is_local_mpirun: bool = False) -> 
 
     for number in STOP_SIGNALS:
         signal.signal(number, pass_on)
-    last_seen = math.inf
     while child.poll() is None and (received or not failures.read_reports(job.folder)):
         time.sleep(TICK)
+        if ranks:
+            ranks.poll()
         # When its ranks abort while MPI starts up, mpirun may never exit.
-        if is_local_mpirun and any(map(is_alive, _children(child))):
-            last_seen = time.monotonic()
-        elif time.monotonic() - last_seen > _ORPHANED:
+        if ranks and ranks.have_ended_long_ago:
             child.kill()
             raise RankLost("All ranks have ended, but mpirun did not exit. Look at its output above.")
     if received:
