@@ -12,7 +12,8 @@ from shardwise._torch.autograd import without_hooks
 from shardwise._torch.compiling import compiled_entry, outside_the_graph, uncompiled_module, without_compiler
 from shardwise._utils.wrap_forward import Forward, Override, hidden
 from shardwise.eager.batch_norm import on_joined_rows, takes_statistics
-from shardwise.eager.local_blocks import Host, LocalBlocks, may_be_block
+from shardwise.eager.block import Host, may_be_block
+from shardwise.eager.local_blocks import LocalBlocks
 from shardwise.eager.recompute import recomputed
 from shardwise.eager.snapshot import BufferSnapshot, Mutables
 from shardwise.eager.unshard import Unsharder
