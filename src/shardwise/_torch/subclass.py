@@ -132,7 +132,7 @@ class Backing(Protocol):
         """From now on, nothing writes to what `open` returned."""
 
 
-class StandIn(Tensor):
+class Placeholder(Tensor):
     """A view of a backing, whose values are fetched for each operator.
 
     Unlike a meta tensor, it works in code that looks at values or at the device.
@@ -144,10 +144,10 @@ class StandIn(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
-    def __new__(cls: Any, backing: Backing, geometry: Tensor) -> "StandIn":
+    def __new__(cls: Any, backing: Backing, geometry: Tensor) -> "Placeholder":
         """`geometry` is the same view of a meta tensor."""
         where = geometry.shape, geometry.stride(), geometry.storage_offset()
-        made: StandIn = Tensor._make_wrapper_subclass(
+        made: Placeholder = Tensor._make_wrapper_subclass(
             cls, *where, dtype=geometry.dtype, device=backing.device
         )
         made.backing, made.geometry = backing, geometry
@@ -183,7 +183,7 @@ class StandIn(Tensor):
 
         written = [each for each in written_tensors(func, args, kwargs) if isinstance(each, cls)]
 
-        def unwrap(each: StandIn) -> Tensor:
+        def unwrap(each: Placeholder) -> Tensor:
             is_scratch = each.backing.is_locked and any(each is target for target in written)
             return each._values().clone() if is_scratch else each._values()
 

@@ -82,8 +82,8 @@ class Communicator:
 
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum", *, async_op: bool = False) -> Handle | None:
         call = calls.all_reduce(*_dtype_shape(tensor), op)
-        if self._world.before_sum and op == "sum":
-            self._world.before_sum(self, tensor)
+        if self._world.before_combining and op == "sum":
+            self._world.before_combining(self, tensor)
         return self._collective(call, tensor, tensor, async_op)
 
     def reduce(
@@ -91,8 +91,8 @@ class Communicator:
     ) -> Handle | None:
         """As `all_reduce`, but only the root's tensor changes."""
         call = calls.reduce(_dtype_shape(tensor), root, op, self.world_size)
-        if self._world.before_sum and op == "sum":
-            self._world.before_sum(self, tensor)
+        if self._world.before_combining and op == "sum":
+            self._world.before_combining(self, tensor)
         return self._collective(call, tensor, tensor, async_op)
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0, *, async_op: bool = False) -> Handle | None:
@@ -126,8 +126,8 @@ class Communicator:
         """Joins the ranks' inputs in rank order. `input` may be this rank's piece of `output`."""
         whole, piece = _dtype_shape(output), _dtype_shape(input)
         call = calls.all_gather(whole, piece, _rows(counts), self.rank, self.world_size)
-        if self._world.before_sum:
-            self._world.before_sum(self, input)
+        if self._world.before_combining:
+            self._world.before_combining(self, input)
         return self._collective(call, output, input, async_op)
 
     def gather(

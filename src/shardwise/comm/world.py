@@ -35,7 +35,7 @@ class World:
         """For each open communicator, its `close`, which takes whether to finish pending work."""
         self.gpus: GpuAssignment | None = None
         """Made when a backend first needs it."""
-        self.before_sum: Callable[[Any, Any], None] | None = None
+        self.before_combining: Callable[[Any, Any], None] | None = None
         """Is given the communicator and the tensor of each `all_gather`, and each reduction that sums."""
         self.after_exchange: Callable[[Any, Any, bool], None] | None = None
         """Is given the communicator, the value of each unlabelled `exchange`, and whether all are equal."""

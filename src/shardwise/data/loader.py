@@ -139,7 +139,7 @@ class _TaskReader(Dataset[_Read]):
         watches = not self._is_seeded and reader.may_draw(self._source)
         with user_code_lock if watches else nullcontext():
             before = rng.RngSnapshot([*_global_generators(), *self._own_generators()] if watches else ())
-            order_check = self._checking_order()
+            order_check = self._own_order_check()
             samples = self._read_samples(task, task.wanted)
             if before.moved():  # See [Note: draws while reading].
                 before.restore()
@@ -170,7 +170,7 @@ class _TaskReader(Dataset[_Read]):
                 vars(self)["_draws"] = True
             return [seeding.call(place, dataset.__getitem__, task.indices[place]) for place in places]
 
-    def _checking_order(self) -> OrderCheck:
+    def _own_order_check(self) -> OrderCheck:
         check = vars(self)["_order_check"] = self._order_check or OrderCheck(self._source, are_same_samples)
         return check
 
@@ -190,7 +190,7 @@ class _LocalTaskReader(_TaskReader):
         """The size is the global batch's."""
         if task.wanted is None or task.wanted.stop:
             own = range(len(task.indices)) if task.wanted is None else task.wanted
-            order_check, places = self._checking_order(), own or range(1)
+            order_check, places = self._own_order_check(), own or range(1)
             samples = self._read_samples(task, places)
             if task.wanted is not None:
                 self._check_order(order_check, task, places, samples)

@@ -47,12 +47,15 @@ class DoubleCountCheck:
         self._per_rank_lines: set[str] = set()
         """Where the ranks' values have differed before, so that equal ones are a coincidence."""
         self._plain_output: Tensor | None = None
-        self._world.before_sum = self._world.after_exchange = None
+        self._world.before_combining = self._world.after_exchange = None
 
     def note_global_batch(self) -> None:
         self._has_global_batches = True
         if self._comm.world_size > 1:
-            self._world.before_sum, self._world.after_exchange = self._before_sum, self._after_exchange
+            self._world.before_combining, self._world.after_exchange = (
+                self._before_combining,
+                self._after_exchange,
+            )
             if dist.is_initialized():
                 _check_sums_of(cast(Any, type(dist.group.WORLD)))
 
@@ -78,10 +81,10 @@ class DoubleCountCheck:
         return join().as_subclass(_Copies)
 
     def close(self) -> None:
-        if self._world.before_sum == self._before_sum:
-            self._world.before_sum = self._world.after_exchange = None
+        if self._world.before_combining == self._before_combining:
+            self._world.before_combining = self._world.after_exchange = None
 
-    def _before_sum(self, comm: Communicator | None, tensor: Tensor) -> None:
+    def _before_combining(self, comm: Communicator | None, tensor: Tensor) -> None:
         if _calling_package() in _OWN_SUMS or type(tensor) is not Tensor:
             return
         if (comm := comm or self._comm).world_size > 1:
@@ -154,10 +157,10 @@ def _check_sums_of(process_group: type) -> None:
 def _checked(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def reduce(group: Any, *args: Any, **kwargs: Any) -> Any:
-        before_sum = current_world(DEFAULT_TIMEOUT).before_sum if has_joined() else None
+        before_combining = current_world(DEFAULT_TIMEOUT).before_combining if has_joined() else None
         is_sum = len(args) == 2 and getattr(args[1], "reduceOp", dist.ReduceOp.MAX) == dist.ReduceOp.SUM
-        if before_sum and is_sum and group is dist.group.WORLD and isinstance(args[0], list):
-            before_sum(None, args[0][0])
+        if before_combining and is_sum and group is dist.group.WORLD and isinstance(args[0], list):
+            before_combining(None, args[0][0])
         return stock(group, *args, **kwargs)
 
     return reduce

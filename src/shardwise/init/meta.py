@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch.autograd import own_parameters, version
-from shardwise._torch.subclass import StandIn, own_buffers
+from shardwise._torch.subclass import Placeholder, own_buffers
 from shardwise._torch.tree import leaves
 from shardwise._utils import rng
 from shardwise.checkpoint.errors import first_few
@@ -222,13 +222,15 @@ class DeferredInit:
         self._originals = {id(tensor): tensor for _, tensor in named}
         self._live = LiveTensors(comm, int(_LIVE_FRACTION * sum(tensor.nbytes for _, tensor in named)))
         self._deferred = {id(t): DeferredTensor(name, t, self._live, self._start(t)) for name, t in named}
-        self._stand_ins = {id(tensor): _stand_in(tensor, self._deferred[id(tensor)]) for _, tensor in named}
+        self._placeholders = {
+            id(tensor): _placeholder(tensor, self._deferred[id(tensor)]) for _, tensor in named
+        }
         self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
 
     def run(self, init: Callable[[nn.Module], object] | None, seed: int) -> None:
         """Raises unless every tensor then has its values. The model keeps the tensors that it had."""
         names = {name for name, _ in self._model.named_parameters()}
-        with self._with_stand_ins(), _seeded(seed, self._comm.device), torch.no_grad():
+        with self._with_placeholders(), _seeded(seed, self._comm.device), torch.no_grad():
             self._construct(is_all=init is None)
             if init:
                 self._lock(lambda tensor: id(tensor) in self._sources)
@@ -244,9 +246,11 @@ class DeferredInit:
 
     def buffers(self) -> Iterator[tuple[nn.Module, str, Tensor | None]]:
         """Each module's buffers with their values. Every rank must call it."""
-        values = {id(self._stand_ins[key]): t for key, t in self._originals.items() if self._is_as_built(key)}
+        values = {
+            id(self._placeholders[key]): t for key, t in self._originals.items() if self._is_as_built(key)
+        }
         for module, name, buffer in self._buffers:
-            if isinstance(buffer, StandIn) and id(buffer) not in values:
+            if isinstance(buffer, Placeholder) and id(buffer) not in values:
                 values[id(buffer)] = buffer.full_tensor()
             yield module, name, values.get(id(buffer), buffer)
 
@@ -254,7 +258,7 @@ class DeferredInit:
         """Freezes the parameters that the initialisation froze. Returns the values of those that it wrote."""
         self._live.clear()
         for parameter in self._model.parameters():
-            parameter.requires_grad_(self._stand_ins[id(parameter)].requires_grad)
+            parameter.requires_grad_(self._placeholders[id(parameter)].requires_grad)
         return {
             id(p): deferred
             for p in self._model.parameters()
@@ -329,7 +333,7 @@ class DeferredInit:
                 tied.append(slot)
         reset()
         for slot in tied:
-            slot.table[slot.attribute] = self._stand_ins[id(slot.original)]
+            slot.table[slot.attribute] = self._placeholders[id(slot.original)]
 
     def _call(self, function: Callable[[nn.Module], object], module: nn.Module) -> None:
         try:
@@ -345,11 +349,11 @@ class DeferredInit:
         """A parameter that was assigned gives its values to the one it replaced. A buffer may stay."""
         for module in modules:
             for table, attribute, original in self._slots.get(module, ()):
-                assigned, stand_in = table.get(attribute), self._stand_ins[id(original)]
+                assigned, placeholder = table.get(attribute), self._placeholders[id(original)]
                 is_parameter = table is own_parameters(module)
-                if assigned is stand_in or not (is_parameter or stand_in.backing.is_locked):
+                if assigned is placeholder or not (is_parameter or placeholder.backing.is_locked):
                     continue
-                is_tie = isinstance(assigned, StandIn) and assigned.backing is not stand_in.backing
+                is_tie = isinstance(assigned, Placeholder) and assigned.backing is not placeholder.backing
                 if is_parameter and (
                     assigned is None or is_tie or assigned.is_meta or assigned.shape != original.shape
                 ):
@@ -358,12 +362,12 @@ class DeferredInit:
                         "or put it on meta. Do that before sw.distribute, and only set values in init=."
                     )
                 if is_parameter:
-                    stand_in.data = assigned  # type: ignore[assignment]
-                    stand_in.requires_grad_(assigned.requires_grad and original.requires_grad)  # type: ignore[union-attr]
-                table[attribute] = stand_in
+                    placeholder.data = assigned  # type: ignore[assignment]
+                    placeholder.requires_grad_(assigned.requires_grad and original.requires_grad)  # type: ignore[union-attr]
+                table[attribute] = placeholder
 
     def _check(self) -> None:
-        tensors = [(name, self._stand_ins[id(p)]) for name, p in self._model.named_parameters()]
+        tensors = [(name, self._placeholders[id(p)]) for name, p in self._model.named_parameters()]
         buffers = [(self._name(module, name), b) for module, name, b in self._buffers if b is not None]
         if blank := [name for name, tensor in (*tensors, *buffers) if not _is_complete(tensor)]:
             raise UsageError(
@@ -381,7 +385,7 @@ class DeferredInit:
 
     def _stray_attributes(self, module: nn.Module) -> list[str]:
         def is_stray(value: object) -> bool:
-            has_no_values = isinstance(value, StandIn) or (isinstance(value, Tensor) and value.is_meta)
+            has_no_values = isinstance(value, Placeholder) or (isinstance(value, Tensor) and value.is_meta)
             return has_no_values and id(value) not in self._originals
 
         tables = (id(own_parameters(module)), id(own_buffers(module)))
@@ -389,13 +393,13 @@ class DeferredInit:
         return [self._name(module, name) for name, v in plain.items() if any(map(is_stray, leaves(v)))]
 
     @contextlib.contextmanager
-    def _with_stand_ins(self) -> Iterator[None]:
+    def _with_placeholders(self) -> Iterator[None]:
         tables = [
             (t, dict(t)) for module in self._paths for t in (own_parameters(module), own_buffers(module))
         ]
         for slots in self._slots.values():
             for table, attribute, original in slots:
-                table[attribute] = self._stand_ins[id(original)]
+                table[attribute] = self._placeholders[id(original)]
         try:
             yield
         finally:
@@ -436,8 +440,8 @@ def _slots(module: nn.Module) -> Iterator[_Slot]:
         yield from (_Slot(table, name, tensor) for name, tensor in table.items() if tensor is not None)
 
 
-def _stand_in(tensor: Tensor, deferred: DeferredTensor) -> StandIn:
-    made: Any = StandIn(deferred, deferred.like)
+def _placeholder(tensor: Tensor, deferred: DeferredTensor) -> Placeholder:
+    made: Any = Placeholder(deferred, deferred.like)
     if isinstance(tensor, nn.Parameter):
         made = nn.Parameter(made, tensor.requires_grad)
     vars(made).update(vars(tensor) | vars(made))
@@ -445,7 +449,7 @@ def _stand_in(tensor: Tensor, deferred: DeferredTensor) -> StandIn:
 
 
 def _is_complete(tensor: Tensor) -> bool:
-    if isinstance(tensor, StandIn):
+    if isinstance(tensor, Placeholder):
         assert isinstance(tensor.backing, DeferredTensor)
         return tensor.backing.is_complete or not tensor.numel()
     return not (tensor.is_meta or tensor.isnan().any())
