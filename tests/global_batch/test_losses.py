@@ -131,6 +131,35 @@ def test_one_tensor_in_two_fields_stays_one(crew, strategy):
     assert_parity(crew, with_one_tensor_in_two_fields, strategy)
 
 
+@pytest.mark.parametrize("strategy", ["zero3", "tp=2"])
+def test_a_write_to_a_field_that_overlaps_another_is_refused(strategy):
+    def doubling(model, batch):
+        batch[0][:, 1].mul_(2)
+        return model(batch[0]).mean() * batch[1].mean()
+
+    def script(comm):
+        table, model = torch.arange(36.0).sin().view(6, 6), Net()
+        with sw.distribute(model, strategy=strategy) as run:
+            run.backward(doubling, run.split((table[:, :5], table[:, 5])))
+            with pytest.raises(
+                sw.UsageError, match=r"writes to batch\[0\], which share. memory with batch\[1\]"
+            ):
+                run.backward(doubling, run.split((table[:, :5], table[:, 1:])))
+
+    on_threads(script)
+
+
+def test_a_field_that_overlaps_a_whole_one_stays_whole():
+    def script(comm):
+        with sw.distribute(Net()) as run:
+            table = torch.ones(6, 5)
+            x, first = run.split((table, table[0]))
+            first.mul_(3)
+            return x.sum().item()
+
+    assert on_threads(script) == [40, 40]
+
+
 def with_a_second_model(world):
     torch.manual_seed(0)
     model, critic = Net(), nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4))
@@ -351,9 +380,19 @@ def test_a_scalar_of_the_whole_batch_may_be_gathered_for_its_mean():
     assert on_threads(script) == [(12, 25)] * 2
 
 
-def padded_encoder(world, is_at_end):
+class Scaled(nn.TransformerEncoder):
+    def forward(self, x, src_key_padding_mask):
+        return super().forward(2 * x, src_key_padding_mask=src_key_padding_mask) + 1
+
+
+class OwnLoop(nn.TransformerEncoder):
+    def forward(self, x, src_key_padding_mask):
+        return self.layers[0](x, src_key_padding_mask=src_key_padding_mask)
+
+
+def padded_encoder(world, is_at_end, kind=nn.TransformerEncoder):
     layer = nn.TransformerEncoderLayer(4, 2, 6, batch_first=True)
-    model = nn.TransformerEncoder(layer, 1, nn.LayerNorm(4))
+    model = kind(layer, 1, nn.LayerNorm(4))
     nn.init.normal_(model.norm.bias)
     run, x = world.distribute(model, sgd(model.parameters())), torch.arange(72.0).sin().view(6, 3, 4)
     padded = torch.arange(3) > torch.arange(6)[:, None] % 3
@@ -376,6 +415,15 @@ def padded_encoder(world, is_at_end):
 @pytest.mark.parametrize("strategy", ["ddp", "zero3", "tp=2"])
 def test_an_encoder_in_eval_mode_has_one_device_s_padded_positions(crew, strategy, is_at_end):
     assert_parity(crew, functools.partial(padded_encoder, is_at_end=is_at_end), strategy)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@on(["shm"], [2])
+@pytest.mark.parametrize("kind", [Scaled, OwnLoop])
+@pytest.mark.parametrize("strategy", ["zero3", "tp=2"])
+def test_so_has_a_subclass_of_the_encoder(crew, strategy, kind):
+    assert_parity(crew, functools.partial(padded_encoder, is_at_end=True, kind=kind), strategy)
 
 
 def test_flags_means_and_each_rank_s_own_values_may_be_reduced():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.autograd import accumulating_leaf
-from shardwise._torch.operators import Operator, mutates
+from shardwise._torch.operators import Operator, mutates, written_tensors
 from shardwise._torch.subclass import is_composite
 from shardwise._torch.tree import leaves
 from shardwise.engine.batch_dispatch import (
@@ -32,6 +32,7 @@ from shardwise.engine.batch_group import (
 )
 from shardwise.engine.batch_tensor import (
     BatchTensor,
+    check_writable,
     group_of,
     is_whole,
     local_of,
@@ -65,6 +66,9 @@ def dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = [each for each in leaves([args, kwargs]) if isinstance(each, BatchTensor)]
     if all(is_whole(each) for each in tensors) and torch.Tag.inplace_view not in op.tags:
         return _for_leaf(on_gathered(op, args, kwargs))
+    if mutates(op) and torch.Tag.inplace_view not in op.tags:
+        for each in written_tensors(op, args, kwargs):
+            check_writable(each)
     return _for_leaf(_handler(op)(op, args, kwargs))
 
 

@@ -1,7 +1,7 @@
 """Makes global batches, from a whole batch or from the ranks' own rows, and takes them apart again."""
 
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +10,19 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch.tree import Contents, leaves_by_path, map_tensors, map_with_path
+from shardwise._utils.overlap import overlapping_pairs
 from shardwise.comm.calls import describe
 from shardwise.data.rows import BatchSplit, cut_rows, fields_of, has_rows, map_fields
 from shardwise.engine.base import Engine
 from shardwise.engine.batch_group import BatchGroup, Crossing, report_crossing
-from shardwise.engine.batch_tensor import BatchTensor, from_whole, global_tensors, row_spec, to_local
+from shardwise.engine.batch_tensor import (
+    BatchTensor,
+    from_whole,
+    global_tensors,
+    note_separated,
+    row_spec,
+    to_local,
+)
 from shardwise.engine.global_batch import GlobalBatch, checksum
 from shardwise.engine.rng import agree_on_generators
 from shardwise.errors import UsageError
@@ -126,6 +134,9 @@ class BatchSplitter:
         packed = [each for each in Contents(batch).sequences if isinstance(each, PackedSequence)]
         on_host = {id(each.batch_sizes) for each in packed}  # Torch reads these straight from host memory.
         dims = {} if self._is_plain else _dims_to_split(batch, samples, packed)
+        overlaps = _overlaps_in(batch) if dims else []
+        while tied := [each for each in overlaps if id(each.field) in dims and id(each.other) not in dims]:
+            del dims[id(tied[0].field)]  # Only if both stay whole does a write to one show in the other.
 
         if group.parts > 1:  # A rank uses only its own rows of a split tensor. All else must be equal.
             facts = {
@@ -140,7 +151,13 @@ class BatchSplitter:
             if (dim := dims.get(id(field))) is None:
                 return field.to(device, non_blocking=device.type == "cuda" and _is_pinned(field))
             sizes = ShardSpec.balanced(field.shape[dim], group.comm.world_size).sizes
-            return from_whole(field, ShardSpec(sizes, dim), group).to(device)
+            copy = from_whole(field, ShardSpec(sizes, dim), group).to(device)
+            for each in (
+                overlaps if field.device == device else ()
+            ):  # Moving it separates it on one device too.
+                if each.field is field:
+                    note_separated(copy, *each.names)
+            return copy
 
         return map_tensors(split, batch, "batch")
 
@@ -164,6 +181,19 @@ def _dims_to_split(batch: Any, samples: int | None, packed: list[PackedSequence]
     if id(largest) not in dims and (len(largest) > samples or not dims):  # Graphs' nodes, or packed rows.
         dims |= {id(each): 0 for each in dense if len(each) == len(largest)}
     return dims
+
+
+class _Overlap(NamedTuple):
+    field: Tensor
+    other: Tensor
+    names: tuple[str, str]
+
+
+def _overlaps_in(batch: Any) -> list[_Overlap]:
+    found = leaves_by_path(batch, "batch").items()
+    once = {id(each): (path, each) for path, each in found if isinstance(each, Tensor) and _is_dense(each)}
+    fields = dict(once.values())
+    return [_Overlap(fields[one], fields[other], (one, other)) for one, other in overlapping_pairs(fields)]
 
 
 def _has_entry_for_each(value: Any, samples: int | None) -> bool:

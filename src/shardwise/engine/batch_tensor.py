@@ -18,9 +18,13 @@ from its gathered source whenever it is used, and a write to it goes back into t
 [Note: gradients of local code] The gradient of a global tensor is one device's. Code that runs on `local`
 rows has torch DDP's meaning, in which the ranks' gradients are averaged. So a gradient is multiplied by the
 number of parts as it goes from the first kind of code into the second, and divided as it comes back.
+
+[Note: separated fields] Splitting copies each field of a batch. If two of them shared elements, as
+`ids[:, :-1]` and `ids[:, 1:]` do, a write to one would no longer show in the other, and is refused.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -185,6 +189,24 @@ def _dispatcher() -> Callable[..., Any]:
     from shardwise.engine.batch_operators import dispatch  # It is written in terms of this module.
 
     return dispatch
+
+
+_separated = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[str, str]]()
+
+
+def note_separated(tensor: Tensor, name: str, other: str) -> None:
+    """See [Note: separated fields]."""
+    _separated[local_of(tensor).untyped_storage()] = name, other
+
+
+def check_writable(tensor: Tensor) -> None:
+    if _separated and isinstance(tensor, BatchTensor):
+        root = tensor._source[0] if tensor._source else tensor
+        if names := _separated.get(root._local.untyped_storage()):
+            raise UsageError(
+                f"The step writes to {names[0]}, which shared memory with {names[1]} until the batch was "
+                "split. Clone one of them."
+            )
 
 
 def global_tensors(value: Any) -> list[BatchTensor]:

@@ -156,7 +156,10 @@ def _run_mpi(job: JobSpec, hostfile: Hostfile | None) -> int:
     if code - 128 in signal.valid_signals():
         crashes = [path for path in job.folder.glob("*.crash") if path.stat().st_size]
         rank = int(crashes[0].stem) if crashes else ranks.first_to_end() if ranks else None
-        who, crash = "A rank" if rank is None else f"Rank {rank}", crashes[0] if crashes else job.folder / "none"
+        who, crash = (
+            "A rank" if rank is None else f"Rank {rank}",
+            crashes[0] if crashes else job.folder / "none",
+        )
         return failures.show([failures.unreported(who, 128 - code, crash, time.time())])
     # A surviving rank's abort may reach mpirun before the news of the failure on another host.
     return 1 if hostfile and code == _PEER_LOST else code

@@ -168,18 +168,19 @@ def test_outside_tensors_are_inputs_and_get_their_gradients(strategy, teaching):
     on_two_ranks(script)
 
 
-def test_a_write_that_torch_does_not_see_cannot_part_the_ranks():
+@pytest.mark.parametrize(("elements", "steps"), [(1, 1), (100_000, 16)])
+def test_a_write_that_torch_does_not_see_cannot_part_the_ranks(elements, steps):
     def script(comm):
         run, _, _ = start(comm)
-        noise, batch = torch.zeros(()), share(comm, rows())
+        noise, batch = torch.zeros(elements), share(comm, rows())
 
         def loss_fn(model, batch):
-            return squared_error(model, batch) + noise
+            return squared_error(model, batch) + noise.mean()
 
         run.backward(loss_fn, batch)
         noise.data.fill_(comm.rank)
         with pytest.raises(sw.UsageError, match=r"differ in a tensor that is read at test_staleness"):
-            run.backward(loss_fn, batch)
+            [run.backward(loss_fn, batch) for _ in range(steps)]
 
     on_two_ranks(script)
 

@@ -17,6 +17,7 @@ from shardwise.engine.base import Engine, Hook, TrainingState
 from shardwise.errors import UsageError
 from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch
 from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, receives, simulate
+from shardwise.layout import Partial
 from shardwise.plan import Plan, stage_mesh
 from shardwise.state.sharded_state import ShardedState, moved_param_error
 
@@ -64,7 +65,7 @@ class GraphEngine(Engine):
         )
         self.across = self.comm.split(place) if ranks > 1 else None
         """The ranks at this place in each stage."""
-        self.plan = plan
+        self.plan, self.splits_classes = plan, _splits_classes(plan)
 
     @contextlib.contextmanager
     def running(self, label: str, kind: TrainingState) -> Iterator[None]:
@@ -117,3 +118,12 @@ def _actions(
 ) -> tuple[list[list[Action]], dict[Action, list[Action]]]:
     lists = Schedule(schedule or Schedule.ONE_F_ONE_B).actions(ranks, stages, micro_batches, train=train)
     return lists, receives(simulate(lists))  # Raises on every rank if they would deadlock.
+
+
+def _splits_classes(plan: Plan) -> bool:
+    """Whether the plan splits a softmax, for which that must be written out as a maximum and a sum.
+
+    A plan file has no field for this. It shows in the strategies, which the file holds as text.
+    """
+    partial_max = str(Partial("max"))
+    return any(partial_max in line for lines in plan.operators.values() for line in lines)

@@ -13,7 +13,7 @@ from shardwise.engine.global_batch import checksum
 from shardwise.errors import PlanError, UsageError
 from shardwise.graph.execute.engine import GraphEngine
 from shardwise.graph.execute.executor import MicroBatch
-from shardwise.graph.execute.graph_cache import GraphCall, splits_classes
+from shardwise.graph.execute.graph_cache import GraphCall
 from shardwise.graph.execute.step_batch import StepBatch
 from shardwise.graph.ir import GRADIENT, UPDATE
 from shardwise.graph.ir.micro_batches import RowCut
@@ -27,7 +27,7 @@ from shardwise.rules.call import evaluate
 from shardwise.state import model_checks
 from shardwise.state.sharded_tensor import is_sharded, local_part
 
-_ALWAYS_READ_BYTES = 1 << 18
+_ALWAYS_READ_BYTES, _READ_EVERY = 1 << 18, 16
 _ALIKE = (
     "Under this strategy every rank computes the loss of the whole batch, so all that loss_fn reads and "
     "keeps must be the same on all of them. Put what differs into the batch, or seed it alike."
@@ -35,13 +35,20 @@ _ALIKE = (
 
 
 class Checksums:
-    """Of the tensors that every rank must hold alike. A large one, or one on a GPU, is read again only
-    once torch has seen it change, which it does not after a write through `.data` or NumPy."""
+    """Of the tensors that every rank must hold alike. A large one, or one on a GPU, is read again once torch
+    has seen it change, and every few steps, since torch does not see a write through `.data` or NumPy."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[Tensor, int, str]] = {}
+        self._steps = 0
 
-    def of(self, name: str, tensor: Tensor) -> str:
+    def of(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+        self._steps += 1
+        if self._steps % _READ_EVERY == 0:
+            self._known.clear()
+        return {name: self._of(name, tensor) for name, tensor in tensors.items()}
+
+    def _of(self, name: str, tensor: Tensor) -> str:
         if tensor.is_cpu and tensor.nbytes <= _ALWAYS_READ_BYTES:
             return checksum(tensor)
         known = self._known.get(name)
@@ -63,7 +70,7 @@ class Execution:
         assert engine.plan is not None
         self._engine, self._comm, self._plan = engine, engine.comm, engine.plan
         self.call, self._recording, self._batch = call, recording, batch
-        self.ir = call.graph.ir(splits_classes(self._plan))
+        self.ir = call.graph.ir(engine.splits_classes)
         self._cut = micro_batches[0] if micro_batches else None
         self._ranges = ShardSpec.balanced(batch.rows, micro_batches[1] if micro_batches else 1).ranges
         read = (each.name for each in call.graph.step.inputs)
@@ -112,6 +119,8 @@ class Execution:
 
     def _check_overlaps(self) -> None:
         """A sharded tensor can share memory only with another, such as a parameter."""
+        if fields := self.call.graph.template.written_fields:
+            self._batch.check_writes(fields)
         if not (written := self.call.graph.step.updates):
             return
         tensors = {name: each for name, each in self._given.items() if not is_sharded(each)}
@@ -126,11 +135,13 @@ class Execution:
             "the step's graph's numbers": str(list(self.call.symbols.values())),
         }
         buffers = self.call.graph.step.inputs_of(Kind.BUFFER)
-        for name, tensor in self._given.items():
-            if name not in buffers and not (is_sharded(tensor) or isinstance(tensor, BatchTensor)):
-                facts[self._label(name)] = (
-                    f"shape {list(tensor.shape)}, checksum {checksums.of(name, tensor)}"
-                )
+        outside = {
+            name: tensor
+            for name, tensor in self._given.items()
+            if name not in buffers and not (is_sharded(tensor) or isinstance(tensor, BatchTensor))
+        }
+        for name, own in checksums.of(outside).items():
+            facts[self._label(name)] = f"shape {list(outside[name].shape)}, checksum {own}"
         model_checks.check_alike(self._comm, facts, _ALIKE, "the step's graph")
 
     def _deliver(self, seed: int) -> None:

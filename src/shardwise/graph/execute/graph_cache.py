@@ -20,13 +20,12 @@ from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.graph.ir import StepIR
 from shardwise.graph.ir.batch_dim import Fewer, find_row_split, with_rows
 from shardwise.graph.ir.build import build_ir
-from shardwise.graph.ir.micro_batches import Obstacle, RowCut, cut_rows
+from shardwise.graph.ir.micro_batches import Obstacle, RowCut, find_row_cut
 from shardwise.graph.lower import Lowering, Program, Rows
 from shardwise.graph.trace.diagnosis import explaining
 from shardwise.graph.trace.result import Kind
 from shardwise.graph.trace.tape import CallTable, Tape
 from shardwise.graph.trace.template import Template, sizes_of, structure_of, template_of
-from shardwise.layout import Partial
 from shardwise.plan import Plan
 from shardwise.planner.options import Grid
 from shardwise.planner.transfer import apply_plan
@@ -58,7 +57,7 @@ class CachedGraph:
     def cut(self, split_classes: bool, dims: Mapping[str, int]) -> RowCut | Obstacle:
         if (key := (split_classes, *dims.items())) not in self._cuts:
             ir = self.ir(split_classes)
-            self._cuts[key] = cut_rows(ir, find_row_split(ir, dims))
+            self._cuts[key] = find_row_cut(ir, find_row_split(ir, dims))
         return self._cuts[key]
 
     def program(
@@ -188,15 +187,6 @@ def _may_vary(op: Operator) -> bool:
 def _call_of(graph: CachedGraph, tape: Tape) -> GraphCall | None:
     found = graph.template.symbols_for(tape)
     return found and GraphCall(graph, *found)
-
-
-def splits_classes(plan: Plan) -> bool:
-    """Whether the plan splits a softmax, for which that must be written out as a maximum and a sum.
-
-    A plan file has no field for this. It shows in the strategies, which the file holds as text.
-    """
-    partial_max = str(Partial("max"))
-    return any(partial_max in line for lines in plan.operators.values() for line in lines)
 
 
 def digest_of(ir: StepIR, *more: object) -> str:

@@ -27,7 +27,7 @@ from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.graph.execute import plan_cache
 from shardwise.graph.execute.engine import GraphEngine
 from shardwise.graph.execute.execution import Checksums, Execution
-from shardwise.graph.execute.graph_cache import GraphCache, GraphCall, splits_classes
+from shardwise.graph.execute.graph_cache import GraphCache, GraphCall
 from shardwise.graph.execute.plan_cache import CachedPlan
 from shardwise.graph.execute.step_batch import StepBatch, check_dense
 from shardwise.graph.ir import TARGETS, Weighting
@@ -198,7 +198,7 @@ class GraphSteps:
         is_wanted = count > 1 or (
             is_training and plan.cuts and batch.rows > 1 and not self._request.micro_batches
         )
-        cut = call.graph.cut(splits_classes(plan), batch.dims) if is_wanted else None
+        cut = call.graph.cut(self.engine.splits_classes, batch.dims) if is_wanted else None
         if isinstance(cut, Obstacle) and is_training:  # An evaluation keeps no activations anyway.
             self._report(cut)
         micro_batches = (cut, count) if isinstance(cut, RowCut) and count > 1 else None

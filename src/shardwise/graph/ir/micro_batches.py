@@ -98,7 +98,7 @@ def _needed(ir: StepIR, values: Iterable[int], known: Collection[int] = ()) -> l
     return [ir.ops[index] for index in sorted(found)]
 
 
-def cut_rows(ir: StepIR, split: RowSplit) -> RowCut | Obstacle:
+def find_row_cut(ir: StepIR, split: RowSplit) -> RowCut | Obstacle:
     """See [Note: micro-batches of a graph]."""
     if not split.strategies:
         return Obstacle("The batch has no rows", False)

@@ -333,9 +333,10 @@ class _Run(UncompiledMode):
     def kept(self, outputs: dict[str, int]) -> dict[str, list[StandIn]]:
         """Adds an output for each value that Python has kept. See [Note: kept tensors]."""
         self._seed = None  # type: ignore[assignment]
+        waiting, referred = list(self._returned), list[StandIn]()
         if self._referred_to():
             gc.collect(0)  # The collector is off, so the run's dead cycles are all in that generation.
-        waiting, referred = list(self._returned), self._referred_to()
+            referred = self._referred_to()
         sharers = Counter(self._root(value) for value in {each.value for each in referred})
         for each in referred:
             if each.is_leaf and each.grad is not None:

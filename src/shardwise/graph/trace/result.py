@@ -1,7 +1,6 @@
 """The result of a capture: its graph, and the guards on the batches that it accepts."""
 
 import enum
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardwise._torch.tree import leaves_by_path, map_with_path
+from shardwise._utils.overlap import overlapping_pairs
 from shardwise.errors import UsageError
 from shardwise.graph.trace.target import is_absent
 
@@ -61,14 +61,6 @@ class BatchGuards:
         if key not in self._verdicts:
             self._verdicts[key] = self._broken_condition(sizes)
         return self._verdicts[key]
-
-    def symbols(self, batch: Any) -> dict[str, int]:
-        """The value of each symbolic size, for a batch to which there is no objection."""
-        sizes: dict[sympy.Expr, int] = {}
-        for path, value in leaves_by_path(batch, "batch").items():
-            if isinstance(expected := self.leaves[path], TensorGuard):
-                _bind(value.shape, expected.shape, sizes)
-        return {str(symbol): size for symbol, size in sizes.items()}
 
     def _broken_condition(self, sizes: dict[sympy.Expr, int]) -> str | None:
         values = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
@@ -297,24 +289,11 @@ def _as_traced(tensor: Tensor) -> Tensor:
 
 def check_overlaps(tensors: Mapping[str, Tensor], written: Collection[str]) -> None:
     """The graph assumes that inputs do not alias, so a write to one would not show in another."""
-    sharing = defaultdict(list)
-    for name, tensor in tensors.items():
-        sharing[tensor.untyped_storage()].append(name)
-    for name in written:
-        mine = _extent(tensors[name])
-        for other in sharing[tensors[name].untyped_storage()]:
-            theirs = _extent(tensors[other])
-            if other != name and max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
-                raise UsageError(
-                    f"The step writes to {name}, which shares memory with {other}. Clone one of them."
-                )
-
-
-def _extent(tensor: Tensor) -> range:
-    """The bytes of its storage that a tensor spans."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    return range(start, start + (last + 1) * tensor.element_size() if tensor.numel() else start)
+    for name, other in overlapping_pairs(tensors):
+        if name in written:
+            raise UsageError(
+                f"The step writes to {name}, which shares memory with {other}. Clone one of them."
+            )
 
 
 def _read_tensor(model: nn.Module, name: str) -> Tensor | None:
