@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _TAGS = range(1 << 22)  # What every MPI transport can carry.
 _EXCHANGE = "exchange()"
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class PerRank(int):
@@ -202,14 +203,10 @@ class Communicator:
 
     def exchange(self, value: Any, label: str = _EXCHANGE) -> list[Any]:
         """Every rank's `value`, which must be JSON. The ranks must agree on `label`, and errors show it."""
-        try:
-            call, note = calls.named(label), json.dumps(value, separators=(",", ":")).encode()
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"exchange takes JSON. {error}. Use .item() or .tolist() first.") from None
-        notes = self._run_in_order(call, lambda: self._host.exchange_notes(call.digest, note))
-        if self._world.after_exchange and label == _EXCHANGE and len(notes) > 1:
-            self._world.after_exchange(self, value, len(set(map(bytes, notes))) == 1)
-        return [json.loads(note) for note in notes]
+        notes = self._compare(value, label)
+        if self._world.after_exchange and label == _EXCHANGE and self.world_size > 1:
+            self._world.after_exchange(self, value, len(notes) == 1)
+        return [json.loads(note) for note in notes * (self.world_size // len(notes))]
 
     def split(self, color: int | str | None, key: int = 0) -> "Communicator | None":
         """A communicator of the ranks that gave the same `color`, ordered by `key`, then by rank."""
@@ -264,6 +261,13 @@ class Communicator:
 
     def __repr__(self) -> str:
         return f"Communicator(backend={self.backend!r}, rank={self.rank}, world_size={self.world_size})"
+
+    def _compare(self, value: Any, label: str) -> list[bytes]:
+        try:
+            call, note = calls.named(label), _encode(value).encode()
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"exchange takes JSON. {error}. Use .item() or .tolist() first.") from None
+        return self._run_in_order(call, lambda: self._host.compare_notes(call.digest, note))
 
     def _collective(
         self, call: CallSpec, output: torch.Tensor, input: torch.Tensor, async_op: bool
@@ -439,6 +443,11 @@ class IndependentCommunicator(Communicator):
             super()._release(finish)
         finally:
             self._group.watchdog.close()
+
+
+def compare(comm: Communicator, value: Any, label: str) -> list[Any]:
+    """As `comm.exchange`, but gives one value if all are equal. That takes log N messages of a few bytes."""
+    return [json.loads(note) for note in comm._compare(value, label)]
 
 
 def _dtype_shape(tensor: torch.Tensor) -> calls.DtypeShape:

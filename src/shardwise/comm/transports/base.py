@@ -63,6 +63,15 @@ class Transport(abc.ABC):
 
     def exchange_notes(self, digest: int, note: bytes = b"") -> list[bytes]:
         """Every rank's `note`, of any length."""
+        notes = self.compare_notes(digest, note)
+        return notes * (self.size // len(notes))
+
+    def compare_notes(self, digest: int, note: bytes) -> list[bytes]:
+        """The same, or only one if all are equal."""
+        notes = self._gather_notes(digest, note)
+        return [note] if all(each == note for each in notes) else notes
+
+    def _gather_notes(self, digest: int, note: bytes) -> list[bytes]:
         heads = self.handshake(digest, len(note), note[:NOTE_BYTES])
         lengths = tuple(length for length, _ in heads)
         if max(lengths) <= NOTE_BYTES:

@@ -1,23 +1,19 @@
-"""Collectives made of point-to-point messages, and the backends that move them: Gloo, MPI and threads.
+"""Collectives made of point-to-point messages, and how MPI and threads move those.
 
 Gloo's and MPI's own reductions lack averages, bf16, uneven pieces or large counts, and allocate on every
 call. Here each rank is sent its piece directly and reduces it in torch, a cache-sized chunk at a time.
 """
 
 import abc
-import contextlib
-import datetime
-import os
+import hashlib
 import queue
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._torch.distributed import gloo_backend
 from shardwise.comm.calls import Counts
 from shardwise.comm.launchers import load_mpi
 from shardwise.comm.staging import as_bytes
@@ -27,7 +23,9 @@ from shardwise.errors import UsageError
 
 Pending = TypeVar("Pending")
 
-_HANDSHAKE = struct.Struct(f"<qq{NOTE_BYTES}s")
+_HANDSHAKE = struct.Struct(f"<q{NOTE_BYTES}s")
+_VOTE = struct.Struct("<q16s??")
+"""A call's digest and its note's, and whether some rank is known to have another of each."""
 _COLLECTIVE_TAG = 0  # A user's tag t travels as t + 1.
 _SMALL_BYTES = 1 << 15  # Up to here an all-reduce sends whole tensors, to save a round.
 
@@ -46,6 +44,11 @@ class MessageTransport(Transport, Generic[Pending]):
             rows = min(distance, self.size - distance)
             target, source = (self.rank - distance) % self.size, (self.rank + distance) % self.size
             self._rounds.append(({target: table[:rows].view(-1)}, {source: table[distance:][:rows].view(-1)}))
+        self._votes = bytearray(2 * _VOTE.size)
+        own, theirs = torch.frombuffer(self._votes, dtype=torch.uint8).chunk(2)
+        self._vote_rounds = [
+            (dict.fromkeys(sends, own), dict.fromkeys(recvs, theirs)) for sends, recvs in self._rounds
+        ]
         self._pool = torch.empty(0, dtype=torch.uint8)
 
     @abc.abstractmethod
@@ -55,15 +58,35 @@ class MessageTransport(Transport, Generic[Pending]):
     @abc.abstractmethod
     def complete(self, pending: Pending) -> None: ...
 
+    def begin(self, digest: int) -> None:
+        self._vote(digest, bytes(16))
+
+    def compare_notes(self, digest: int, note: bytes) -> list[bytes]:
+        is_alike = self._vote(digest, hashlib.blake2b(note, digest_size=16).digest())
+        return [note] if is_alike else self._gather_notes(digest, note)
+
+    def _vote(self, digest: int, note: bytes) -> bool:
+        """Whether all ranks have this note. After round k, a rank knows of the 2**k that begin with it."""
+        calls_differ = notes_differ = False
+        for sends, recvs in self._vote_rounds:
+            _VOTE.pack_into(self._votes, 0, digest, note, calls_differ, notes_differ)
+            self.complete(self.post(sends, recvs, _COLLECTIVE_TAG))
+            their_digest, their_note, other_call, other_note = _VOTE.unpack_from(self._votes, _VOTE.size)
+            calls_differ |= other_call or their_digest != digest
+            notes_differ |= other_note or their_note != note
+        self.group.sent += len(self._vote_rounds) * _VOTE.size
+        if calls_differ:
+            raise Disagreement
+        return not notes_differ
+
     def handshake(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
-        _HANDSHAKE.pack_into(self._handshakes, 0, digest, length, note)
+        """It follows a vote, which has compared the digests."""
+        _HANDSHAKE.pack_into(self._handshakes, 0, length, note)
         for sends, recvs in self._rounds:
             self.complete(self.post(sends, recvs, _COLLECTIVE_TAG))
         self.group.sent += len(self.peers) * _HANDSHAKE.size
         rows = list(_HANDSHAKE.iter_unpack(self._handshakes))
-        if any(row[0] != digest for row in rows):
-            raise Disagreement
-        return [(length, note[:length]) for _, length, note in rows[-self.rank :] + rows[: -self.rank]]
+        return [(length, note[:length]) for length, note in rows[-self.rank :] + rows[: -self.rank]]
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
         if input.nbytes * len(self.peers) > _SMALL_BYTES:
@@ -170,71 +193,6 @@ class ThreadTransport(MessageTransport[_PendingRecvs]):
 
     def _queue(self, source: int, target: int, tag: int) -> queue.SimpleQueue[Tensor]:
         return self._queues.setdefault((source, target, tag), queue.SimpleQueue())
-
-
-# --- Gloo, over TCP ---
-
-
-_GlooTransfers = list[tuple[int, dist.Work]]
-
-_UNUSED_TAG = 1 << 30
-# The watchdog times a wait, and knows whom to blame. Gloo's own clock must not run out first.
-_FOR_EVER = datetime.timedelta(days=20)
-
-
-class GlooTransport(MessageTransport[_GlooTransfers]):
-    chunk_bytes = 4 << 20
-
-    def __init__(self, group: CommGroup) -> None:
-        super().__init__(group)
-        timeout = datetime.timedelta(seconds=group.timeout)
-        with group.waiting(self.peers), _batch_scheduling():
-            self._gloo = gloo_backend(group.store, group.rank, group.size, group.world.address, timeout)
-
-    def post(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> _GlooTransfers:
-        try:
-            arriving = [(peer, self._gloo.recv([data], peer, tag)) for peer, data in recvs.items()]
-            return arriving + [(peer, self._gloo.send([data], peer, tag)) for peer, data in sends.items()]
-        except RuntimeError:
-            with self.group.waiting({*sends, *recvs}):  # A connection is already broken: find out why.
-                raise
-
-    def complete(self, pending: _GlooTransfers) -> None:
-        for peer, work in pending:
-            with self.group.waiting([peer]):
-                work.wait(_FOR_EVER)
-
-    def linger(self) -> None:
-        # Gloo resets its connections as it closes, which discards what the kernel has yet to send.
-        self.group.watchdog.linger(self.group.name, self.group.ranks, self.group.timeout)
-
-    def abort(self) -> None:
-        # Gloo has no call for this, but any timeout makes it fail all its pending operations.
-        for peer in self.peers:
-            with contextlib.suppress(RuntimeError, AttributeError):
-                self._gloo.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
-
-    def close(self) -> None:
-        del self._gloo
-
-
-@contextlib.contextmanager
-def _batch_scheduling() -> Iterator[None]:
-    """Threads started in here do not preempt others as they wake.
-
-    Gloo's socket thread otherwise interrupts a caller that holds a lock, and spins on that lock for a whole
-    time slice: 4 ms a message when all cores are busy.
-    """
-    changed = False
-    with contextlib.suppress(AttributeError, OSError):  # Not Linux, or not allowed: only slower.
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            changed = True
-    try:
-        yield
-    finally:
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 # --- MPI, through mpi4py ---

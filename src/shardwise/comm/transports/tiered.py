@@ -35,6 +35,12 @@ class TieredTransport(Transport):
     def handshake(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
         return self._everyone.handshake(digest, length, note)
 
+    def begin(self, digest: int) -> None:
+        self._everyone.begin(digest)
+
+    def compare_notes(self, digest: int, note: bytes) -> list[bytes]:
+        return self._everyone.compare_notes(digest, note)
+
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
         total = self._pool(input, op)
         if self._leaders:
