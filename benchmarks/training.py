@@ -66,6 +66,14 @@ def mixtral(hf, rows, length):
     return hf.MixtralForCausalLM(config), tokens(8000, rows, length)
 
 
+def thin_llama(hf, rows, length):
+    """32 layers of width 128, in 291 tensors. With few tokens, a step is nearly all the host's time."""
+    sizes = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 32, "num_attention_heads": 4}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=1000, use_cache=False, **sizes)), tokens(
+        1000, rows, length
+    )
+
+
 def clip(hf, rows, length):
     """Two towers of four layers of width 384."""
     tower = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 4, "num_attention_heads": 6}
@@ -77,7 +85,7 @@ def clip(hf, rows, length):
     }
 
 
-MODELS = {build.__name__: build for build in (distilgpt2, vit, resnet18, mixtral, clip)}
+MODELS = {build.__name__: build for build in (distilgpt2, vit, resnet18, mixtral, thin_llama, clip)}
 
 
 def loss_fn(model, batch):
@@ -102,7 +110,8 @@ def fsdp2(model, backend):
 
     dist.init_process_group(backend)
     mesh = dist.init_device_mesh("cpu", (2,))
-    for module in (*model.transformer.h, model):
+    blocks = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    for module in (*blocks, model):
         fully_shard(module, mesh=mesh)
     return plain(model)
 

@@ -1,7 +1,9 @@
 """Losses that are no mean over rows, with `run.batches` and nothing else changed."""
 
+import copy
 import functools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -141,10 +143,70 @@ def test_a_write_to_a_field_that_overlaps_another_is_refused(strategy):
         table, model = torch.arange(36.0).sin().view(6, 6), Net()
         with sw.distribute(model, strategy=strategy) as run:
             run.backward(doubling, run.split((table[:, :5], table[:, 5])))
+            arrays = (table.numpy()[:, :5], table.numpy()[:, 1:])
+            with pytest.raises(sw.UsageError, match="shared memory"):
+                run.backward(doubling, run.split(tuple(map(torch.from_numpy, arrays))))
             with pytest.raises(
                 sw.UsageError, match=r"writes to batch\[0\], which share. memory with batch\[1\]"
             ):
                 run.backward(doubling, run.split((table[:, :5], table[:, 1:])))
+
+    on_threads(script)
+
+
+def with_a_state_in_the_batch(world, micro_batches):
+    model = Net()
+    run = world.distribute(model, optimizer := sgd(model.parameters()), micro_batches=micro_batches)
+    batch = torch.arange(30.0).sin().view(6, 5), torch.arange(18.0).cos().view(6, 3)
+    batch = run.split(batch) if world.strategy else batch
+
+    def loss_fn(model, batch):
+        batch[1].mul_(0.5).clamp_(min=-0.1)
+        return squared_error(model, batch)
+
+    for _ in range(3):
+        world.train_on(batch, loss_fn, model, optimizer, plain_loop=False)
+        world.note("tensors", {"targets": batch[1]})
+
+
+@pytest.mark.slow
+@on(["shm"], [2])
+@pytest.mark.parametrize(("strategy", "micro_batches"), [("zero3", 2), ("tp=2", None), ("pp=2", 3)])
+def test_a_write_to_the_batch_lasts(crew, strategy, micro_batches):
+    assert_parity(crew, functools.partial(with_a_state_in_the_batch, micro_batches=micro_batches), strategy)
+
+
+def with_a_gradient_of_the_batch(world):
+    run, kept = world.distribute(model := Net()), []
+    model.stem.register_forward_hook(lambda *given: (kept.append(given[-1][:, 0]), given[-1].relu_())[1])
+    batch = torch.arange(30.0).sin().view(6, 5), torch.ones(6, 3)
+    batch = run.split(batch) if world.strategy else batch
+    run.backward(lambda model, batch: squared_error(model, (batch[0].requires_grad_(), batch[1])), batch)
+    world.note("tensors", {"gradient": batch[0].grad, "kept": kept[-1]})
+
+
+@pytest.mark.slow
+@on(["shm"], [2])
+def test_a_step_may_ask_for_the_gradient_of_its_batch_and_keep_a_view_of_what_it_overwrites(crew):
+    assert_parity(crew, with_a_gradient_of_the_batch, "tp=2")
+
+
+def test_a_graph_refuses_writes_that_it_could_not_follow():
+    def script(comm):
+        array = np.ones(5, np.float32)
+        outside = torch.from_numpy(array)
+
+        def refilling(model, batch):
+            loss = model(batch[0] * outside).mean()
+            array[:] += 1
+            return loss
+
+        with sw.distribute(Net(), strategy="tp=2") as run:
+            table = run.split(torch.ones(6, 6))
+            with pytest.raises(sw.UsageError, match=r"batch\[0\], which shares memory with batch\[1\]"):
+                run.backward(lambda model, b: model(b[0].mul_(2) + b[1]).mean(), (table[:, :5], table[:, 1:]))
+            with pytest.raises(sw.CaptureError, match="the array behind the tensor"):
+                run.backward(refilling, (table[:, :5],))
 
     on_threads(script)
 
@@ -385,6 +447,19 @@ class Scaled(nn.TransformerEncoder):
         return super().forward(2 * x, src_key_padding_mask=src_key_padding_mask) + 1
 
 
+class Taught(nn.Module):
+    """It calls an encoder that is no part of it, and a copy of its own, by another way than `forward`."""
+
+    def __init__(self, layer, *rest):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(layer, 1, *rest[1:])
+        self.norm, self.others = self.encoder.norm, []
+
+    def forward(self, x, src_key_padding_mask):
+        encoders = (self.encoder, *self.others)
+        return sum(nn.TransformerEncoder.forward(each, x, None, src_key_padding_mask) for each in encoders)
+
+
 class OwnLoop(nn.TransformerEncoder):
     def forward(self, x, src_key_padding_mask):
         return self.layers[0](x, src_key_padding_mask=src_key_padding_mask)
@@ -395,6 +470,10 @@ def padded_encoder(world, is_at_end, kind=nn.TransformerEncoder):
     model = kind(layer, 1, nn.LayerNorm(4))
     nn.init.normal_(model.norm.bias)
     run, x = world.distribute(model, sgd(model.parameters())), torch.arange(72.0).sin().view(6, 3, 4)
+    if kind is Taught:
+        torch.manual_seed(1)
+        teacher = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, batch_first=True), 1)
+        model.others += [teacher.eval(), copy.deepcopy(model.encoder).eval()]
     padded = torch.arange(3) > torch.arange(6)[:, None] % 3
     later = torch.cat([padded[:5], torch.tensor([[not is_at_end, False, False]])])
     batches = [(x, padded), (x, later)]
@@ -420,9 +499,9 @@ def test_an_encoder_in_eval_mode_has_one_device_s_padded_positions(crew, strateg
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @on(["shm"], [2])
-@pytest.mark.parametrize("kind", [Scaled, OwnLoop])
+@pytest.mark.parametrize("kind", [Scaled, OwnLoop, Taught])
 @pytest.mark.parametrize("strategy", ["zero3", "tp=2"])
-def test_so_has_a_subclass_of_the_encoder(crew, strategy, kind):
+def test_so_have_subclasses_teachers_and_copies(crew, strategy, kind):
     assert_parity(crew, functools.partial(padded_encoder, is_at_end=True, kind=kind), strategy)
 
 

@@ -121,6 +121,10 @@ def unwatched(tensor: Tensor) -> Tensor:
     return cast(Tensor, Tensor.data.__get__(tensor))  # type: ignore[attr-defined]
 
 
+def view_base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def identity(tensor: Tensor) -> int:
     """Changes when the tensor behind a Python object is swapped, as `Module.to` may do."""
     return int(tensor._cdata)
@@ -252,6 +256,7 @@ def without_hooks(modules: Iterable[nn.Module], kind: type) -> Iterator[None]:
 # --- Modes ---
 
 dispatch_modes = _get_current_dispatch_mode_stack
+all_function_modes: Callable[[], list[TorchFunctionMode]] = _get_current_function_mode_stack
 no_function_modes: Any = torch._C.DisableTorchFunction
 no_function_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 

@@ -1,6 +1,5 @@
 """Finds the tensors that share elements, so that a write to one would show in another."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -13,20 +12,31 @@ Name = TypeVar("Name")
 
 
 def overlapping_pairs(tensors: Mapping[Name, Tensor]) -> Iterator[tuple[Name, Name]]:
-    """Each pair in both orders. Two columns of one matrix share no element, and are no pair."""
-    by_storage = defaultdict(list)
+    """Each pair in both orders. Two columns of one matrix share no element, and are no pair.
+
+    It goes by addresses, since two storages may wrap one array. A meta tensor has only its storage.
+    """
+    by_memory, origin = defaultdict(list), np.empty(1, np.uint8)
     for name, tensor in tensors.items():
-        by_storage[tensor.untyped_storage()].append(name)
-    for names in (each for each in by_storage.values() if len(each) > 1):
-        origin = np.empty(1, np.uint8)
-        arrays = {name: _bytes_of(tensors[name], origin) for name in names}
-        for one, other in itertools.combinations(names, 2):
-            if np.shares_memory(arrays[one], arrays[other]):
-                yield from ((one, other), (other, one))
+        if tensor.numel():
+            by_memory[tensor.untyped_storage() if tensor.is_meta else tensor.device].append(name)
+    for names in by_memory.values():
+        earlier: list[tuple[Name, Any]] = []
+        for name in sorted(names, key=lambda name: _address(tensors[name])):
+            array = _bytes_of(tensors[name], origin)
+            earlier = [pair for pair in earlier if np.may_share_memory(pair[1], array)]
+            for other, theirs in earlier:
+                if np.shares_memory(array, theirs):
+                    yield from ((other, name), (name, other))
+            earlier.append((name, array))
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.element_size()
 
 
 def _bytes_of(tensor: Tensor, origin: Any) -> Any:
-    """An array that lies from `origin` as the tensor does in its storage. It must never be read."""
+    """An array that lies from `origin` as the tensor does in its device's memory. It must never be read."""
     width = tensor.element_size()
-    start = as_strided(origin, (2,), (int(tensor.storage_offset()) * width,))[1:]
+    start = as_strided(origin, (2,), (_address(tensor),))[1:]
     return as_strided(start, (*tensor.shape, width), (*(each * width for each in tensor.stride()), 1))

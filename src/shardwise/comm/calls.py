@@ -8,7 +8,7 @@ import functools
 import hashlib
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -33,6 +33,15 @@ class CallSpec:
     """The larger tensor of an all-reduce, a reduce-scatter or an all-gather."""
     own_offset: int | None
     """How many bytes after the output the input starts, if the call is made in place."""
+
+
+class Rows(NamedTuple):
+    """One rank's part in an all-to-all."""
+
+    sent: Counts
+    received: Counts
+    most: int
+    """No two ranks trade more. It is the same on all."""
 
 
 @_cached
@@ -131,12 +140,10 @@ def only(rank: int, count: int, size: int) -> Counts:
 
 
 @_cached
-def all_to_all(
-    output: DtypeShape, input: DtypeShape, table: tuple[Counts, ...] | None, rank: int, size: int
-) -> CallSpec:
-    """`table[source][target]` rows go from source to target. With no table, all parts are equal."""
+def all_to_all(output: DtypeShape, input: DtypeShape, rows: Rows | None, size: int) -> CallSpec:
+    """With no `rows`, all parts are equal."""
     dtype, shape = input
-    if table is None:
+    if rows is None:
         if shape.numel() % size:
             raise UsageError(
                 f"all_to_all: {describe(*input)} does not divide among {size} ranks. Pass counts=."
@@ -144,10 +151,13 @@ def all_to_all(
         shown, longest = describe(*input), shape.numel() // size
         sent = received = (longest,) * size
     else:
+        check_counts("all_to_all", rows.sent, size)
+        check_counts("all_to_all", rows.received, size)
+        if max(*rows.sent, *rows.received) > rows.most:
+            raise UsageError(f"all_to_all: a count is over at_most={rows.most}. Raise it, or leave it out.")
         row = math.prod(shape[1:])
-        shown, longest = describe(dtype, ("*", *shape[1:])), row * max(map(max, table))
-        sent = tuple(row * count for count in table[rank])
-        received = tuple(row * counts[rank] for counts in table)
+        shown, longest = f"{describe(dtype, ('*', *shape[1:]))}, at_most={rows.most}", row * rows.most
+        sent, received = (tuple(row * count for count in each) for each in (rows.sent, rows.received))
     _check_size("all_to_all", input, dtype, sum(sent))
     _check_size("all_to_all", output, dtype, sum(received))
     return named(_text("all_to_all", shown), "all_to_all", received, sent, longest, own_offset=None)

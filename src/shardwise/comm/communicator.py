@@ -164,25 +164,22 @@ class Communicator:
         *,
         counts: Sequence[int] | None = None,
         output_counts: Sequence[int] | None = None,
+        at_most: int | None = None,
         async_op: bool = False,
     ) -> Handle | None:
         """Sends piece `i` of `input` to rank `i`, and joins what arrives in rank order.
 
         `counts` are the rows that this rank sends to each. The ranks trade them first, which blocks even
         an asynchronous call. `output_counts`, if given, are checked against the rows that arrive.
+
+        With both, and `at_most` a bound on every rank's counts, they are trusted and nothing is traded.
         """
-        tensors, table = (_dtype_shape(output), _dtype_shape(input)), None
-        if counts is not None or output_counts is not None:
-            rows = _rows(counts) or (len(input) // self.world_size,) * self.world_size
-            calls.check_counts("all_to_all", rows, self.world_size)
-            table = tuple(map(tuple, self.exchange(rows, "all_to_all(counts=...)")))
-            arriving = tuple(sent[self.rank] for sent in table)
-            if _rows(output_counts) not in (None, arriving):
-                raise UsageError(
-                    f"all_to_all: rank {self.rank} expects {output_counts} rows, but the ranks send it "
-                    f"{list(arriving)}. Correct output_counts, or leave it out."
-                )
-        call = calls.all_to_all(*tensors, table, self.rank, self.world_size)
+        tensors, rows, arriving = (_dtype_shape(output), _dtype_shape(input)), None, _rows(output_counts)
+        if counts is not None or arriving is not None:
+            sent = _rows(counts) or (len(input) // self.world_size,) * self.world_size
+            is_known = at_most is not None and arriving is not None
+            rows = calls.Rows(sent, arriving or (), at_most or 0) if is_known else self._trade(sent, arriving)
+        call = calls.all_to_all(*tensors, rows, self.world_size)
         return self._collective(call, output, input, async_op)
 
     def send(self, tensor: torch.Tensor, dst: int, tag: int = 0, *, async_op: bool = False) -> Handle | None:
@@ -261,6 +258,17 @@ class Communicator:
 
     def __repr__(self) -> str:
         return f"Communicator(backend={self.backend!r}, rank={self.rank}, world_size={self.world_size})"
+
+    def _trade(self, sent: Counts, expected: Counts | None) -> calls.Rows:
+        calls.check_counts("all_to_all", sent, self.world_size)
+        table = self.exchange(sent, "all_to_all(counts=...)")
+        arriving = tuple(theirs[self.rank] for theirs in table)
+        if expected not in (None, arriving):
+            raise UsageError(
+                f"all_to_all: rank {self.rank} expects {list(expected or ())} rows, but the ranks send it "
+                f"{list(arriving)}. Correct output_counts, or leave it out."
+            )
+        return calls.Rows(sent, arriving, max(map(max, table)))
 
     def _compare(self, value: Any, label: str) -> list[bytes]:
         try:
@@ -448,6 +456,10 @@ class IndependentCommunicator(Communicator):
 def compare(comm: Communicator, value: Any, label: str) -> list[Any]:
     """As `comm.exchange`, but gives one value if all are equal. That takes log N messages of a few bytes."""
     return [json.loads(note) for note in comm._compare(value, label)]
+
+
+def is_on_accelerator(comm: Communicator) -> bool:
+    return comm._accelerator is not None
 
 
 def _dtype_shape(tensor: torch.Tensor) -> calls.DtypeShape:

@@ -16,7 +16,7 @@ from shardwise._utils.arguments import check_callable, check_choice, integer
 from shardwise._utils.host import usable_cores
 from shardwise._utils.wording import contrast, name_ranks
 from shardwise.comm import DEFAULT_TIMEOUT
-from shardwise.comm.communicator import Communicator, PerRank
+from shardwise.comm.communicator import Communicator, PerRank, compare
 from shardwise.comm.world import current_world, has_joined
 from shardwise.data import reader
 from shardwise.data.collate import Collate, Collator
@@ -530,7 +530,7 @@ def _agree_on_lost_steps(
 ) -> _Lookahead:
     """All ranks must pass over the same steps of an indexed dataset, though each finds them for itself."""
     kept = [step.after["steps"] - 1 for step in upcoming if isinstance(step, LoadedStep)]
-    gathered = comm.exchange([kept + [None] * own.reaches_end, own.steps], "run.batches()")
+    gathered = compare(comm, [kept + [None] * own.reaches_end, own.steps], "run.batches()")
     all_kept, all_steps = zip(*gathered, strict=True)
     for numbers in zip(*all_kept, strict=False):
         if len(set(numbers)) > 1:
@@ -563,7 +563,7 @@ def _agree_on_own_streams(comm: Communicator, own: _Lookahead, step: int) -> _Lo
 
 def _agree_on_one_stream(comm: Communicator, own: _Lookahead, step: int) -> _Lookahead:
     """All ranks must have read the same. The fingerprints are rank 0's, since floats may differ a little."""
-    lookaheads = [_Lookahead(*theirs) for theirs in comm.exchange(own._replace(schema=None), "run.batches()")]
+    lookaheads = [_Lookahead(*theirs) for theirs in compare(comm, own._replace(schema=None), "run.batches()")]
     remedy = f"{_REMEDY} {_ON_THREADS}" if comm.backend == "threads" else _REMEDY
     for ahead, fingerprints in enumerate(zip(*(each.fingerprints for each in lookaheads), strict=False)):
         if others := _unlike_first(list(fingerprints)):

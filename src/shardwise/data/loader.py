@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler, default_collate
 
 from shardwise._utils import rng
 from shardwise._utils.wording import name_ranks
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, compare
 from shardwise.data import reader
 from shardwise.data.batches import UNKNOWN_LENGTH, Batches, NoLength, check_unsharded
 from shardwise.data.collate import Collate, check_batch
@@ -412,11 +412,11 @@ class LoaderBatches(Batches):
         return self._assembler.assemble(share, Collation(collate, is_default, self._reads_all))
 
     def _compare_reads(self, read: _Read | None, step: int, note: bool = False) -> Sequence[bool]:
-        """Checks that all ranks have come to the same batch. Returns every rank's `note`."""
+        """Checks that all ranks have come to the same batch. Returns every rank's `note`, or one for all."""
         if self._comm.world_size == 1:
             return [note]
         own = [read and read.fingerprint, None if step or not self._is_indexed else self._length(), note]
-        fingerprints, lengths, notes = zip(*self._comm.exchange(own, "run.batches()"), strict=True)
+        fingerprints, lengths, notes = zip(*compare(self._comm, own, "run.batches()"), strict=True)
         others = [
             rank
             for rank, fingerprint in enumerate(fingerprints)

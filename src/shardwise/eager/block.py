@@ -51,7 +51,7 @@ def may_be_block(module: nn.Module) -> bool:
 class Host(Protocol):
     """What the engine does for the blocks."""
 
-    def exchange(self, note: Any) -> list[Any]: ...
+    def compare(self, note: Any) -> list[Any]: ...
 
     def is_parameter(self, tensor: Tensor) -> bool: ...
 
@@ -186,9 +186,9 @@ class BlockRunner:
         return Attempt(result, path, _digest(shapes))
 
     def agree(self, block: Block, *notes: Any) -> list[tuple[Any, ...]]:
-        """For each of `notes`, every rank's."""
+        """For each of `notes`, every rank's, or one rank's if all are equal."""
         with in_step():
-            everyones = self.host.exchange([block.name, *notes])
+            everyones = self.host.compare([block.name, *notes])
             for rank, theirs in enumerate(everyones):
                 if not isinstance(theirs, list) or (theirs[:1], len(theirs)) != (
                     [block.name],

@@ -44,7 +44,7 @@ from shardwise._torch import autograd
 from shardwise._torch.tree import is_opaque, leaves, map_leaves
 from shardwise._utils import rng
 from shardwise._utils.references import reachable
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, compare
 from shardwise.eager.forward_overrides import ForwardOverrides
 from shardwise.eager.gradient_hooks import check_hooks, hook_gradients, unhook_gradients
 from shardwise.eager.param_writes import ParamWrites
@@ -135,8 +135,6 @@ class EagerEngine(Engine):
         """What a hook has opened, and a later hook is to close."""
         self._outermost: list[tuple[nn.Module, BaseException | None]] = []
         """The module whose call opened it, once for each call, with the exception then being handled."""
-        self._defers = False
-        """Whether the script is inside `no_sync()`."""
         self._gave_local_grads = False
         """Whether `autograd.grad` has given the script this rank's own term of a parameter's gradient."""
         self._warned = False
@@ -171,10 +169,11 @@ class EagerEngine(Engine):
             report = drift.report(
                 state.dp_group, is_due=kind.takes_gradients and drift.is_due(state.dp_group)
             )
-            drift.check(state.dp_group, self._scheduler.begin(label, report, local_sgd=local_sgd))
+            reports = self._scheduler.begin(label, report, local_sgd=local_sgd, defers=self.defers)
+            drift.check(state.dp_group, reports)
         # A write through `.data` leaves no trace, so any forward may be the first since a step.
         state.begin_pass(post_step_all_gather=kind is not BACKWARD)
-        self._current = _Pass(reduces_early=not self._defers)
+        self._current = _Pass(reduces_early=not self.defers)
         with contextlib.ExitStack() as ending:
             ending.callback(self._end_pass, kind)
             ending.enter_context(self.entering(kind))
@@ -183,7 +182,7 @@ class EagerEngine(Engine):
             if kind.takes_gradients:
                 state.gradients.load_grads()
             yield
-            if kind.takes_gradients and not self._defers:
+            if kind.takes_gradients and not self.defers:
                 self._reduce_the_rest()
             if not alone:
                 self.local_grad_passes += any(self._scheduler.end(self._gave_local_grads))
@@ -191,10 +190,11 @@ class EagerEngine(Engine):
 
     def _end_pass(self, kind: TrainingState) -> None:
         self._current = _Pass()
+        self._scheduler.forget_pass()
         self.state.end_pass()
         if kind.takes_gradients:
-            self.has_deferred = self._defers
-            self.state.gradients.store_grads(deferred=self._defers)
+            self.has_deferred = self.defers
+            self.state.gradients.store_grads(deferred=self.defers)
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
@@ -206,20 +206,12 @@ class EagerEngine(Engine):
         ):
             yield
 
-    @contextlib.contextmanager
-    def no_sync(self, defers: bool = True) -> Iterator[None]:
-        before, self._defers = self._defers, defers and self.state.dp_group.world_size > 1
-        try:
-            yield
-        finally:
-            self._defers = before
-
     def flush(self) -> None:
         with self.no_sync(False), self._pass("the use of gradients left by no_sync()", BACKWARD):
             pass
 
     def barrier(self, label: str, note: Any = None) -> list[Any]:
-        return self._scheduler.begin(label, note)
+        return self._scheduler.every_rank_s(self._scheduler.begin(label, note))
 
     # --- Passes that `Run` opens ---
 
@@ -248,8 +240,14 @@ class EagerEngine(Engine):
     def exchange(self, note: Any) -> list[Any]:
         """Every rank's `note`. Inside a pass, it joins their collectives until all have come this far."""
         if self.active:
-            return self._scheduler.barrier(note)
+            return self._scheduler.every_rank_s(self._scheduler.barrier(note))
         return self.state.axes.everyone.exchange(note, "a module on a global batch")
+
+    def compare(self, note: Any) -> list[Any]:
+        """The same, or only one if they are equal."""
+        if self.active:
+            return self._scheduler.barrier(note)
+        return compare(self.state.axes.everyone, note, "a module on a global batch")
 
     def wait_for_all(self) -> None:
         if self.active:
@@ -272,18 +270,17 @@ class EagerEngine(Engine):
         for engine in self.engines:
             # Gradients that stay unsharded anyway are reduced once, after the last micro-batch.
             is_due = is_last or engine.state.reduces_each_micro_batch
-            engine._current.reduces_early = is_due and not engine._defers
+            engine._current.reduces_early = is_due and not engine.defers
         if loss is not None:
             self._current.grad_scale = 1 / (loss_scale * terms) if fraction else 0.0
-            if terms > 1:
-                self._scale_after_reducing(self._current.grad_scale)
             if loss.requires_grad or fraction:
                 _backward(loss, fraction * loss_scale, unreduced)
         if self._current.reduces_early:
             self._reduce_the_rest()
 
-    def _scale_after_reducing(self, factor: float) -> None:
-        if not (self._defers or self.has_deferred):
+    def scale_after_reducing(self, factor: float) -> None:
+        """It must come before the pass's first request, in which a rank may join a replayed reduction."""
+        if not (self.defers or self.has_deferred):
             self.state.gradients.scale_after_reducing(factor)
 
     def _join_outer(self) -> bool:
@@ -389,16 +386,16 @@ class EagerEngine(Engine):
             return
         stack = contextlib.ExitStack()
         stack.enter_context(
-            self._pass("loss.backward()", BACKWARD, alone=self._defers and self._can_run_alone)
+            self._pass("loss.backward()", BACKWARD, alone=self.defers and self._can_run_alone)
         )
         self._opened_by_hook = stack
-        self._scale_after_reducing(1 / (self.state.dp_group.world_size * self._rank.loss_scale))
+        self.scale_after_reducing(1 / (self.state.dp_group.world_size * self._rank.loss_scale))
         autograd.after_backward(self._post_backward)
 
     def _post_backward(self) -> None:
         self._close_hook_pass()
         self.gather_buffers()
-        if not self._defers:
+        if not self.defers:
             self.broadcast_buffers(root=0)
         for listener in self.after_backward_listeners:
             listener()

@@ -127,7 +127,7 @@ class ModuleCall:
             return None
         call = cls((args, kwargs), contents, group_of(first).whole.current)
         is_aligned = all(
-            call._scaled(spec.length, call.rows.length, spec.dim) == spec if spec else is_whole(tensor)
+            call.rows.scaled(spec.length, call.rows.length, spec.dim) == spec if spec else is_whole(tensor)
             for tensor, spec in zip(call.tensors, call._specs, strict=True)
         )
         return call if is_aligned else None
@@ -145,7 +145,7 @@ class ModuleCall:
                 [(path, each.ndim, each.dtype, spec and spec.dim, dim) for path, each, spec, dim in tensors]
             ),
             tuple([each for each in (*args, *kwargs.values()) if type(each) is bool]),
-            1 in (present := self.group.present(self.rows)),
+            1 in (present := self.group.present(self.rows).distinct_sizes),
             any(present),
             self.has_list_of_rows,
         )
@@ -192,7 +192,7 @@ class ModuleCall:
     def split_plain_rows(self, splits: bool) -> None:
         """Sets whether those dimensions count as rows. Any split has the same values, so a try is safe."""
         self._specs = [
-            ShardSpec(self.rows.sizes, dim) if splits and dim is not None else spec
+            self.rows.along(dim) if splits and dim is not None else spec
             for spec, dim in zip(self._given_specs, self.plain_row_dims, strict=True)
         ]
 
@@ -202,24 +202,18 @@ class ModuleCall:
 
     def specs_of(self, result: Result, layouts: Layouts) -> dict[Path, ShardSpec | None] | None:
         """How each new tensor of a run on local rows lies, or None if they do not fit `layouts`."""
-        rows = self.rows.sizes[self.group.part] or next(filter(None, self.group.present(self.rows)), 1)
+        rows = self.rows.sizes[self.group.part] or next(filter(None, self.group.present(self.rows).sizes), 1)
         specs: dict[Path, ShardSpec | None] = {}
         for path, tensor in result.new.items():
             if path not in layouts or ((layout := layouts[path]) and len(layout.order) != tensor.ndim):
                 return None
-            specs[path] = self._scaled(tensor.shape[layout.dim], rows, layout.dim) if layout else None
+            specs[path] = self.rows.scaled(tensor.shape[layout.dim], rows, layout.dim) if layout else None
             if layout and not specs[path]:
                 return None
         return specs
 
     def _narrowed(self, spec: ShardSpec | None) -> ShardSpec | None:
         return self.group.narrow(spec) if spec and len(spec.sizes) != self.group.parts else spec
-
-    def _scaled(self, entries: int, rows: int, dim: int) -> ShardSpec | None:
-        """How a dimension lies that has `entries` for so many `rows`."""
-        if not rows or not entries or any(size * entries % rows for size in self.rows.sizes):
-            return None
-        return ShardSpec(tuple([size * entries // rows for size in self.rows.sizes]), dim)
 
     # --- Runs ---
 
@@ -288,7 +282,7 @@ class ModuleCall:
             needs_alias = tensor.requires_grad or isinstance(tensor, BatchTensor)
             return to_local(tensor, None, self.group) if needs_alias else tensor
         local = to_local(tensor, spec, self.group)
-        if not all(self.group.present(spec)):
+        if 0 in self.group.present(spec).distinct_sizes:
             first = self.group.first_piece(local, spec, spec.length // self.rows.length)
             local = local if self.has_own_rows else torch.cat([local, first], spec.dim)
         if change:

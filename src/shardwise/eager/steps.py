@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.autograd import version
 from shardwise._torch.tree import leaves_by_path, map_tensors, map_with_path
 from shardwise.data.rows import count_rows, has_rows, take_rows, to_device
 from shardwise.eager.engine import EagerEngine
@@ -18,11 +19,13 @@ from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.batch_tensor import BatchTensor, global_tensors, group_of, shard_spec, term_of_sum
 from shardwise.engine.gather import join_results
 from shardwise.engine.loss import (
+    GlobalLoss,
     LocalLoss,
     Loss,
     LossAccumulator,
     LossFn,
     MeanCounter,
+    StepLoss,
     as_loss,
     local_loss_of,
     measure_loss,
@@ -125,7 +128,7 @@ class EagerSteps:
             self._has_checked_rows |= self._row_check.is_on
             self._row_check.end()
 
-    def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
+    def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> StepLoss:
         if self.is_global or global_tensors(batch):
             with self._as_global(batch, "run.backward") as batch:
                 return self._global_backward(loss_fn, batch, loss_scale)
@@ -181,18 +184,15 @@ class EagerSteps:
             result = fn(self._state.model, to_device(batch, device)) if rows else None
         return join_results(self._comm, result, rows, device)
 
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        return self.engine.no_sync()
-
-    def _after_backward(self, accumulator: LossAccumulator, engines: list[EagerEngine]) -> LossAccumulator:
+    def _after_backward(self, loss: StepLoss, engines: list[EagerEngine]) -> StepLoss:
         for engine in engines:
             engine.gather_buffers()
             state = engine.state
             has_same_ranks = state.in_local_sgd_phase == self._state.in_local_sgd_phase
-            engine.broadcast_buffers(root=accumulator.first_rank if has_same_ranks else 0)
+            engine.broadcast_buffers(root=loss.first_rank if has_same_ranks else 0)
             if state.replica_sync:
-                state.replica_sync.count_work(accumulator.weight)
-        return accumulator
+                state.replica_sync.count_work(loss.weight)
+        return loss
 
     @contextlib.contextmanager
     def _inference(self, label: str) -> Iterator[None]:
@@ -227,7 +227,7 @@ class EagerSteps:
                 return
             yield batch
 
-    def _global_backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
+    def _global_backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> StepLoss:
         if batch is None:
             return LossAccumulator()
         model, engine, results = self._state.model, self.engine, []
@@ -237,15 +237,14 @@ class EagerSteps:
         ):
             for group, copied, is_last in self._global_micro_batches(loss_fn, batch, is_training=True):
                 engine.note_global_call()
+                if group.parts > 1:
+                    engine.scale_after_reducing(1 / (loss_scale * group.parts))
                 with engine.forward():
                     loss = as_loss(loss_fn(model, copied))
                 results.append(_terms_of(loss, group))
                 engine.backward(loss.value, 1.0, loss_scale, is_last=is_last, terms=group.parts)
             engines = engine.engines
-        (accumulator := LossAccumulator()).add(
-            0, [local_loss_of(_sum_of(results), self._samples_in(batch), None, [])]
-        )
-        return self._after_backward(accumulator, engines)
+        return self._after_backward(GlobalLoss(_sum_of(results), self._samples_in(batch)), engines)
 
     def _global_loss(self, loss_fn: LossFn, batch: Any) -> LocalLoss:
         """Only to weight one batch against another must it count what the loss is the mean of."""
@@ -292,6 +291,8 @@ class EagerSteps:
         ]
         for each in writes:
             each.begin()
+        found = leaves_by_path(batch, "").values()
+        fields = list({id(each): each for each in found if isinstance(each, Tensor)}.values())
         try:
             for group in groups:
                 for each in writes if group is not groups[0] else ():
@@ -301,9 +302,18 @@ class EagerSteps:
                         raise across_micro_batches("A write to a large buffer")
                     snapshot.restore()
                 whole.current, whole.has_summed_activations = group, False
-                yield group, map_tensors(lambda _, each: each.clone(), batch, ""), group is groups[-1]
+                copies = [(copy, version(copy)) for copy in (each.clone() for each in fields)]
+                given = iter(copies)
+                yield (
+                    group,
+                    map_tensors(lambda *_, given=given: next(given)[0], batch, ""),
+                    group is groups[-1],
+                )
         finally:
             whole.current = whole
+        for field, (copy, before) in zip(fields, copies, strict=True):
+            if version(copy) != before:
+                field.detach().copy_(copy.detach())
         for line, answers in groups[0].decisions.items():
             if any(group.decisions.get(line, answers) != answers for group in groups):
                 raise across_micro_batches(f"The branch at {line}")

@@ -62,7 +62,8 @@ def group_requests(state: ShardedState, compute_dtype: torch.dtype | None) -> li
     def dtype_of(param: ShardedParam) -> torch.dtype:
         is_matrix = param.dtype == torch.float32 and len(param.shape) > 1
         is_cast = all(
-            name.endswith("weight") and not isinstance(owner, _EXACT) for owner, name in param.owners
+            (name.endswith("weight") and not isinstance(owner, _EXACT)) or _are_experts(param, owner)
+            for owner, name in param.owners
         )
         if compute_dtype and is_matrix and is_cast and (state.zero == 3 or state.offloads):
             return compute_dtype
@@ -72,6 +73,12 @@ def group_requests(state: ShardedState, compute_dtype: torch.dtype | None) -> li
         tuple((p, dtype_of(p)) for p in group.params if p.owners and (p.sharding or state.offloads))
         for group in state.groups
     ]
+
+
+def _are_experts(param: ShardedParam, owner: nn.Module) -> bool:
+    """Whether it is their matrices, stacked. Those have names such as `gate_up_proj`."""
+    is_stack = len(param.shape) == 3 and min(param.shape[1:]) > 1
+    return is_stack and "expert" in f"{type(owner).__name__} {param.name}".lower()
 
 
 class _UnshardedGroup(NamedTuple):

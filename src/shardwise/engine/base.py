@@ -18,7 +18,7 @@ from shardwise._torch.compiling import never_entered, outside_the_graph, plain_n
 from shardwise.data.rows import BatchSplit
 from shardwise.engine.batch_tensor import gather_buffers
 from shardwise.engine.double_counting import DoubleCountCheck
-from shardwise.engine.padded_positions import override_encoders
+from shardwise.engine.padded_positions import zero_padded_positions
 from shardwise.errors import UsageError
 from shardwise.state.dtensor import DTensorSharding
 from shardwise.state.model_checks import check_unwrapped
@@ -149,6 +149,8 @@ class Engine(abc.ABC):
         self.last_split = BatchSplit()
         self.unreduced: UnreducedLeaves | None = None
         """Set if the gradient that autograd leaves on a tensor outside `state` would be wrong."""
+        self.defers = False
+        """Whether the script is inside `no_sync()`."""
         self.has_deferred = False
         """Whether some rank may hold gradients that `no_sync()` left unreduced."""
         self.local_grad_passes = 0
@@ -157,7 +159,7 @@ class Engine(abc.ABC):
         """Whether the script has made one, so that a buffer may have been set from it."""
         self.double_counts = DoubleCountCheck(state.axes.everyone)
         self.owner: object = None
-        self._encoders = override_encoders(state.model)
+        zero_padded_positions()
 
         weak = weakref.ref(self)  # A copy of a weight must not keep the run alive.
         for param in state.params:
@@ -208,14 +210,20 @@ class Engine(abc.ABC):
     def drop_outside_param(self, param: ShardedParam) -> None:
         self.state.drop_outside_param(param)
 
+    @contextlib.contextmanager
+    def no_sync(self, defers: bool = True) -> Iterator[None]:
+        before, self.defers = self.defers, defers and self.state.dp_group.world_size > 1
+        try:
+            yield
+        finally:
+            self.defers = before
+
     def flush(self) -> None:
         """Reduces the gradients that were deferred."""
 
     def close(self) -> None:
         self.guard.closed = True
         self.double_counts.close()
-        for override in self._encoders:
-            override.remove()
 
     @contextlib.contextmanager
     def entering(self, training_state: TrainingState) -> Iterator[None]:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from shardwise._torch.tree import leaves, leaves_by_path
 from shardwise.comm.calls import describe
+from shardwise.comm.communicator import compare
 from shardwise.data.rows import Rows, fields_of, map_fields, mark_rows, to_device
 from shardwise.data.share import Collation, Share
 from shardwise.engine.batch_split import BatchSplitter
@@ -80,15 +81,15 @@ class BatchAssembler:
     def _join_rows(self, share: Share) -> tuple[Any, int] | None:
         """None if the ranks' rows do not simply follow one another."""
         rows, count = share.rows, share.size or 0
-        notes = self._comm.exchange([count, _describe_rows(rows, count) if count else None], _LABEL)
-        spec = ShardSpec(tuple(size for size, _ in notes))
+        notes = compare(self._comm, [count, _describe_rows(rows, count) if count else None], _LABEL)
+        spec = ShardSpec.of_counts([size for size, _ in notes], self._comm.world_size)
         if not spec.length:
             return None, 0
         kinds, *others = (theirs for size, theirs in notes if size)
         if kinds is None or any(theirs != kinds for theirs in others):
             return None
         parts = []
-        if not all(spec.sizes) or any(kind == _LIST for _, kind in kinds):
+        if 0 in spec.distinct_sizes or any(kind == _LIST for _, kind in kinds):
             without_tensors = map_fields(lambda f: f[:0] if isinstance(f, Tensor) else f, rows)
             if (everyones := self._all_gather(without_tensors)) is None:
                 return None

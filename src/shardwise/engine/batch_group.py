@@ -108,9 +108,9 @@ class BatchGroup:
         """This part's piece of all this rank's rows."""
         return local
 
-    def present(self, spec: ShardSpec) -> tuple[int, ...]:
-        """The size of the part that each rank holds."""
-        return spec.sizes
+    def present(self, spec: ShardSpec) -> ShardSpec:
+        """The part that each rank holds."""
+        return spec
 
     def exchange(self, note: Any) -> list[Any]:
         with in_step():
@@ -147,9 +147,9 @@ class BatchGroup:
     def first_piece(self, local: Tensor, spec: ShardSpec, entries: int) -> Tensor:
         """A copy of the piece of the first rank that has rows. If none has, it is one row's `entries` of
         ones, which are valid as indices, masks and divisors."""
-        if not any(self.present(spec)):
+        if not any(self.present(spec).sizes):
             return local.new_ones(*local.shape[: spec.dim], entries, *local.shape[spec.dim + 1 :])
-        root, size = next((rank, size) for rank, size in enumerate(self.present(spec)) if size)
+        root, size = next((rank, size) for rank, size in enumerate(self.present(spec).sizes) if size)
         piece = local.new_empty(*local.shape[: spec.dim], size, *local.shape[spec.dim + 1 :])
         if self.comm.rank == root:
             piece.copy_(local.detach())
@@ -216,8 +216,8 @@ class MicroBatchGroup(BatchGroup):
             sizes += [each * part for part in ShardSpec.balanced(size // each, self._count).sizes]
         return ShardSpec(tuple(sizes), spec.dim, spec.groups)
 
-    def present(self, spec: ShardSpec) -> tuple[int, ...]:
-        return spec.sizes[self._index :: self._count]
+    def present(self, spec: ShardSpec) -> ShardSpec:
+        return ShardSpec(spec.sizes[self._index :: self._count])
 
     def within_rank(self, spec: ShardSpec) -> ShardSpec:
         """How this rank's rows lie in its own parts."""

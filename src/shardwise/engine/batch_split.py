@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardwise._torch.tree import Contents, leaves_by_path, map_tensors, map_with_path
 from shardwise._utils.overlap import overlapping_pairs
 from shardwise.comm.calls import describe
+from shardwise.comm.communicator import compare
 from shardwise.data.rows import BatchSplit, cut_rows, fields_of, has_rows, map_fields
 from shardwise.engine.base import Engine
 from shardwise.engine.batch_group import BatchGroup, Crossing, report_crossing
@@ -56,8 +57,8 @@ class BatchSplitter:
         if not self._has_whole_fields:
             return False
         self._engine.wait_for_all()
-        digests = self.group.comm.exchange(_digest(batch), "a batch of plain tensors")
-        return batch is not None and len(set(digests)) == 1
+        digests = compare(self.group.comm, _digest(batch), "a batch of plain tensors")
+        return batch is not None and len(digests) == 1
 
     def samples_in(self, batch: Any) -> int | None:
         """The samples in a batch from `run.batches`: of all ranks if it is global, else of this one."""
@@ -150,8 +151,8 @@ class BatchSplitter:
                 return field
             if (dim := dims.get(id(field))) is None:
                 return field.to(device, non_blocking=device.type == "cuda" and _is_pinned(field))
-            sizes = ShardSpec.balanced(field.shape[dim], group.comm.world_size).sizes
-            copy = from_whole(field, ShardSpec(sizes, dim), group).to(device)
+            spec = ShardSpec.balanced(field.shape[dim], group.comm.world_size).along(dim)
+            copy = from_whole(field, spec, group).to(device)
             for each in (
                 overlaps if field.device == device else ()
             ):  # Moving it separates it on one device too.

@@ -33,6 +33,7 @@ from torch import Tensor, nn
 
 from shardwise._torch.autograd import (
     NO_TORCH_FUNCTION,
+    view_base,
 )
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._torch.operators import Operator
@@ -207,6 +208,22 @@ def check_writable(tensor: Tensor) -> None:
                 f"The step writes to {names[0]}, which shared memory with {names[1]} until the batch was "
                 "split. Clone one of them."
             )
+
+
+def places_in_memory(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """Two sets of plain tensors that overlap where these do: this rank's memory for them, and for the views
+    of one global tensor, meta tensors that lie as they would on one device."""
+    own, on_meta, bases = {}, {}, dict[int, Tensor]()
+    for name, tensor in tensors.items():
+        if not (isinstance(tensor, BatchTensor) and tensor._source):
+            own[name] = tensor._local if isinstance(tensor, BatchTensor) else tensor
+        if isinstance(tensor, BatchTensor):
+            base = view_base(tensor)
+            memory = bases.setdefault(id(base), torch.empty(1 << 56, dtype=torch.uint8, device="meta"))
+            on_meta[name] = memory.view(tensor.dtype).as_strided(
+                tensor.shape, tensor.stride(), tensor.storage_offset()
+            )
+    return [on_meta, own]
 
 
 def global_tensors(value: Any) -> list[BatchTensor]:

@@ -1,9 +1,10 @@
 """The ranks' batches as one: for a graph strategy to compute the loss of, or as global tensors."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 from shardwise._torch.tree import leaves_by_path
 from shardwise._utils.wording import contrast
 from shardwise.comm.calls import describe
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, compare
 from shardwise.data.rows import (
     Rows,
     count_rows,
@@ -41,14 +42,14 @@ class GlobalBatch:
         descriptions = {
             path: describe_field(value, own) for path, value in fields.items() if own or not has_rows(value)
         }
-        notes = comm.exchange([batch is not None, own, descriptions], label)
+        notes = compare(comm, [batch is not None, own, descriptions], label)
         self.exists = any(given for given, *_ in notes)
-        self.spec = ShardSpec(tuple(count for _, count, _ in notes))
+        self.spec = ShardSpec.of_counts([count for _, count, _ in notes], comm.world_size)
         self.rows = self.spec.length
         if not self.rows:
             return
         kinds = _agreed({rank: theirs for rank, (_, count, theirs) in enumerate(notes) if count})
-        if not all(self.spec.sizes):  # A rank with no rows need not know their structure.
+        if 0 in self.spec.distinct_sizes:  # A rank with no rows need not know their structure.
             batch = self._with_structure(batch, kinds, [theirs for *_, theirs in notes], label)
         self._batch = to_device(batch, device)
         self._fields = fields_of(self._batch)
@@ -119,25 +120,51 @@ class GlobalBatch:
         return map_fields(changed, self._batch)
 
 
-def fetch_rows(comm: Communicator, tensor: Tensor, spec: ShardSpec, needs: list[list[range]]) -> list[Tensor]:
-    """The rows in each of this rank's ranges. `needs` has every rank's."""
-    held = spec.ranges
-    mine, ranges = held[comm.rank], needs[comm.rank]
+Needs = tuple[tuple[range, ...], ...]
+"""For each rank, some ranges of rows, in order."""
+
+
+def fetch_rows(comm: Communicator, tensor: Tensor, spec: ShardSpec, needs: Needs) -> list[Tensor]:
+    """The rows in each of this rank's ranges."""
+    mine, ranges, route = spec.ranges[comm.rank], needs[comm.rank], _route(spec, needs, comm.rank)
 
     def cut(rows: range) -> Tensor:
         return tensor[rows.start - mine.start :][: len(rows)]
 
-    if all(_within(rows, own) == rows for own, theirs in zip(held, needs, strict=True) for rows in theirs):
+    if route is None:
         return list(map(cut, ranges))
     # Ranges and ranks both come in the order of the rows, so what arrives is in that order too.
     received = tensor.new_empty(sum(map(len, ranges)), *tensor.shape[1:])
-    if all(sum(map(len, theirs)) == spec.length for theirs in needs):
+    if route.wants_all:
         comm.all_gather(received, tensor, counts=spec.sizes)
     else:
-        outgoing = [[_within(rows, mine) for rows in theirs] for theirs in needs]
-        sent = torch.cat([cut(rows) for theirs in outgoing for rows in theirs])
-        comm.all_to_all(received, sent, counts=[sum(map(len, theirs)) for theirs in outgoing])
+        sent = torch.cat([tensor[:0], *map(cut, route.outgoing)])
+        comm.all_to_all(received, sent, counts=route.sent, output_counts=route.received, at_most=route.most)
     return list(received.split(list(map(len, ranges))))
+
+
+class _Route(NamedTuple):
+    wants_all: bool
+    outgoing: list[range]
+    sent: tuple[int, ...]
+    received: tuple[int, ...]
+    most: int
+
+
+@functools.lru_cache(maxsize=64)
+def _route(spec: ShardSpec, needs: Needs, rank: int) -> _Route | None:
+    """None if every rank holds what it needs."""
+    held = spec.ranges
+    if all(_within(rows, own) == rows for own, theirs in zip(held, needs, strict=True) for rows in theirs):
+        return None
+    outgoing = [[_within(rows, held[rank]) for rows in theirs] for theirs in needs]
+    return _Route(
+        all(sum(map(len, theirs)) == spec.length for theirs in needs),
+        [rows for theirs in outgoing for rows in theirs if rows],
+        tuple(sum(map(len, theirs)) for theirs in outgoing),
+        tuple(sum(len(_within(rows, theirs)) for rows in needs[rank]) for theirs in held),
+        max(spec.sizes),
+    )
 
 
 def _within(rows: range, others: range) -> range:

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -245,9 +245,7 @@ def local_loss_of(
     loss = as_loss(result)
     weight, basis = (rows, _ROWS) if targets is None else (targets, _TARGETS)
     if loss.weight is not None:
-        weight, basis, weighting_check = _number("The weight of sw.Loss", loss.weight), _GIVEN, []
-        if not 0 <= weight < math.inf:
-            raise UsageError(f"The weight of sw.Loss is {weight}. Give a finite count, zero or more.")
+        weight, basis, weighting_check = _given_weight(loss.weight), _GIVEN, []
     metrics = {str(name): _number(f"Metric {name!r}", value) for name, value in (loss.metrics or {}).items()}
     counts = {str(name): count for name, count in (metric_counts or {}).items() if count is not None}
     is_double = loss.value.dtype == torch.float64
@@ -271,13 +269,57 @@ def as_loss(result: Tensor | Loss) -> Loss:
     return loss
 
 
+class StepLoss(Protocol):
+    """What `Run` reports of a step."""
+
+    first_rank: int
+    """The first rank that had rows."""
+
+    @property
+    def weight(self) -> float: ...
+
+    def loss(self, device: torch.device) -> Tensor: ...
+
+    def metrics(self) -> dict[str, float]: ...
+
+    def is_inexact(self) -> bool: ...
+
+
+class GlobalLoss:
+    """That of one global batch, which needs no weighting. So nothing is read from the device until asked."""
+
+    first_rank = 0
+
+    def __init__(self, loss: Loss, samples: int) -> None:
+        """The tensors of `loss` must be its own."""
+        self._value, self._weight = loss.value.detach(), samples if loss.weight is None else loss.weight
+        self._metrics = {str(name): value for name, value in (loss.metrics or {}).items()}
+        for name, value in self._metrics.items():
+            if not (isinstance(value, Tensor) and value.numel() == 1):
+                _number(f"Metric {name!r}", value)
+        if not isinstance(self._weight, Tensor) or self._weight.is_cpu:
+            _given_weight(self._weight)
+
+    @property
+    def weight(self) -> float:
+        return _given_weight(self._weight)
+
+    def loss(self, device: torch.device) -> Tensor:
+        return self._value.reshape(()).to(device, torch.promote_types(self._value.dtype, torch.float32))
+
+    def metrics(self) -> dict[str, float]:
+        return {name: _number(f"Metric {name!r}", value) for name, value in self._metrics.items()}
+
+    def is_inexact(self) -> bool:
+        return False
+
+
 class LossAccumulator:
     """Every rank adds the same local losses in the same order, and so gets the same bits."""
 
     def __init__(self) -> None:
         self.weight = 0.0
         self.first_rank = 0
-        """The first rank that had rows."""
         self._local_losses: list[LocalLoss] = []
 
     def add(self, rank: int, local_losses: Iterable[Sequence[Any]]) -> None:
@@ -319,6 +361,12 @@ def _mean(terms: Iterable[tuple[float, float]]) -> float:
     counted = [(value, weight) for value, weight in terms if weight]
     total = sum(weight for _, weight in counted)
     return sum(value * (weight / total) for value, weight in counted) if counted else math.nan
+
+
+def _given_weight(value: Any) -> float:
+    if not 0 <= (weight := _number("The weight of sw.Loss", value)) < math.inf:
+        raise UsageError(f"The weight of sw.Loss is {weight}. Give a finite count, zero or more.")
+    return weight
 
 
 def _number(what: str, value: Any) -> float:

@@ -1,58 +1,75 @@
 """Gives `nn.TransformerEncoder` the padded positions that it has on one device.
 
-In eval mode its `forward` packs the rows into a nested tensor, and so has zeros where they were padded. It
-does not under a tracer, or with a sharded parameter, and then computes those positions too. So they are
-zeroed as they leave the last layer, if that `forward` has called it. A subclass may call it, or not.
+In eval mode it packs its rows into a nested tensor, and so returns zeros where they were padded. It cannot
+under a tracer, or with a global or sharded tensor, and then computes those positions too. That goes for any
+encoder that a step calls, such as a teacher, a copy or a subclass. So torch's own `forward` is wrapped, from
+the first run on. A call in which Shardwise has no part passes straight through.
 """
 
 import functools
-import sys
-import traceback
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 
-from shardwise._torch.compiling import outside_the_graph
-from shardwise._utils.wrap_forward import Forward, Override
-
-
-def override_encoders(model: nn.Module) -> list[Override]:
-    encoders = (each for each in model.modules() if isinstance(each, nn.TransformerEncoder))
-    return [Override(each, _as_if_nested) for each in encoders if getattr(each, "use_nested_tensor", False)]
+from shardwise._torch.autograd import all_function_modes, own_parameters
 
 
-def _as_if_nested(encoder: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    is_compiled = torch.compiler.is_dynamo_compiling()
-    if encoder.layers[0].training or (is_compiled and getattr(encoder, "mask_check", True)):
-        return forward(*args, **kwargs)  # One device does not nest either.
-    if is_compiled:
-        return outside_the_graph(_as_if_nested, encoder, functools.partial(forward, *args, **kwargs))
-    with encoder.layers[-1].register_forward_hook(functools.partial(_zero_padding, encoder)):
-        return forward(*args, **kwargs)
+@functools.cache
+def zero_padded_positions() -> None:
+    stock = nn.TransformerEncoder.forward
+
+    @functools.wraps(stock)
+    def forward(
+        self: Any,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        if mask is not None or src_key_padding_mask is None or not _one_device_alone_nests(self, src):
+            return stock(self, src, mask, src_key_padding_mask, is_causal)
+        with BaseTorchFunctionMode():  # Any mode keeps torch from nesting.
+            output = stock(self, src, mask, src_key_padding_mask, is_causal)
+        return _zeroed(self, output, src_key_padding_mask != 0)
+
+    nn.TransformerEncoder.forward = forward  # type: ignore[method-assign]
 
 
-def _zero_padding(encoder: Any, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    stock = (frame.f_locals for frame in frames if frame.f_code is nn.TransformerEncoder.forward.__code__)
-    given = next((each for each in stock if each["self"] is encoder), None)
-    if given is None or output.is_nested or not _would_nest(encoder, given):
-        return output
-    padded = given["src_key_padding_mask"] != 0
+def _one_device_alone_nests(encoder: Any, src: Tensor) -> bool:
+    first = encoder.layers[0]
+    if (
+        first.training
+        or not getattr(encoder, "use_nested_tensor", False)
+        or torch.compiler.is_dynamo_compiling()
+    ):
+        return False
+    if (
+        src.is_nested
+        or src.dim() != 3
+        or torch.is_autocast_enabled()
+        or not torch.backends.mha.get_fastpath_enabled()
+    ):
+        return False
+    modes = [_is_ours(each) for each in all_function_modes()]
+    if not (
+        all(modes) and (modes or _is_ours(src) or _is_ours(dict.get(own_parameters(first.linear1), "weight")))
+    ):
+        return False
+    return not (torch.is_grad_enabled() and any(each.requires_grad for each in (src, *first.parameters())))
+
+
+def _is_ours(value: object) -> bool:
+    return type(value).__module__.startswith("shardwise.")
+
+
+def _zeroed(encoder: Any, output: Tensor, padded: Tensor) -> Tensor:
     if getattr(encoder, "mask_check", True):  # Torch nests only if every row is padded at its end.
         is_at_end = (padded[:, :-1] <= padded[:, 1:]).all()
         if torch.compiler.is_compiling():
             padded = padded & is_at_end
         elif not is_at_end:
             return output
-    return output.masked_fill(padded[..., None], 0)
-
-
-def _would_nest(encoder: Any, given: dict[str, Any]) -> bool:
-    src, first = given["src"], encoder.layers[0]
-    if given["mask"] is not None or given["src_key_padding_mask"] is None:
-        return False
-    if src.dim() != 3 or torch.is_autocast_enabled():
-        return False
-    is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in (src, *first.parameters()))
-    return torch.backends.mha.get_fastpath_enabled() and encoder.use_nested_tensor and not is_trained
+    zeros = output.new_zeros(1, 1, output.shape[-1])
+    return torch.where(padded[..., None], zeros if encoder.norm is None else encoder.norm(zeros), output)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._utils import rng
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, compare
 from shardwise.data.workers import user_code_lock
 from shardwise.engine.gather import all_gather_objects
 
@@ -112,8 +112,9 @@ def agree_on_generators(comm: Communicator, device: torch.device, label: str) ->
             for name, state in given.items():
                 generators[name].load_state_dict(state)
 
-    digests = comm.exchange({name: zlib.crc32(pickle.dumps(each)) for name, each in raw.items()}, label)
-    others = [name for name in states if digests[comm.rank][name] != digests[0][name]]
+    own = {name: zlib.crc32(pickle.dumps(each)) for name, each in raw.items()}
+    digests = compare(comm, own, label)
+    others = [name for name in states if own[name] != digests[0][name]]
     if unequal := {name: states[name] for name in states if len({each[name] for each in digests}) > 1}:
         first = all_gather_objects(comm, None if comm.rank else unequal, "generators", label, device)[0]
         load({name: first[name] for name in others})

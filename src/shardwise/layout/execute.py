@@ -61,6 +61,7 @@ class Group(Protocol):
         *,
         counts: Sequence[int] | None = ...,
         output_counts: Sequence[int] | None = ...,
+        at_most: int | None = ...,
     ) -> Any: ...
 
 
@@ -175,8 +176,13 @@ def _transpose(piece: Tensor, whole: Shape, old: Shard, new: Shard, group: Group
     """Moves a split to another dimension: each pair of ranks swaps a tile."""
     result = piece.new_empty(_shapes(whole, new, group)[group.rank])
     outgoing, incoming = _shapes(piece.shape, new, group), _shapes(result.shape, old, group)
+    largest = max(_counts(_shapes(max(_shapes(whole, old, group), key=math.prod), new, group)))
     group.all_to_all(
-        _flat(result), _pack(piece, new, group), counts=_counts(outgoing), output_counts=_counts(incoming)
+        _flat(result),
+        _pack(piece, new, group),
+        counts=_counts(outgoing),
+        output_counts=_counts(incoming),
+        at_most=largest,
     )
     return _unpack(result, incoming, old)
 
@@ -191,7 +197,10 @@ def _reshard_same_dim(piece: Tensor, whole: Shape, old: Shard, new: Shard, group
     counts, output_counts = (
         (ranks.bincount(minlength=group.world_size) * row).tolist() for ranks in (receivers, senders)
     )
-    group.all_to_all(_flat(incoming), _flat(outgoing), counts=counts, output_counts=output_counts)
+    largest = max(_counts(_shapes(whole, old, group)))
+    group.all_to_all(
+        _flat(incoming), _flat(outgoing), counts=counts, output_counts=output_counts, at_most=largest
+    )
     arrival = senders.argsort(stable=True).argsort()
     return incoming.movedim(0, old.dim).index_select(old.dim, arrival.to(piece.device))
 

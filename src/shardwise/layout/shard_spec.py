@@ -24,11 +24,20 @@ class ShardSpec:
     groups: int = 1
     """The dimension is this many equal runs, each split by `sizes`, as when (time, batch) is flattened."""
 
-    @classmethod
-    def balanced(cls, length: int, parts: int) -> "ShardSpec":
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """With thousands of ranks, what reads all the sizes is done once. So specs are shared, too."""
+        return hash((self.sizes, self.dim, self.groups))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def balanced(length: int, parts: int) -> "ShardSpec":
         """For a batch: sizes that differ by at most one, the larger first."""
         each, extra = divmod(length, parts)
-        return cls((each + 1,) * extra + (each,) * (parts - extra))
+        return ShardSpec((each + 1,) * extra + (each,) * (parts - extra))
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
@@ -46,6 +55,26 @@ class ShardSpec:
         largest = [len(chunk(length, parts, 0)) * parts / length if length else 1 for length in shape]
         dim = min(range(len(shape)), key=lambda dim: max(largest[dim], _EVEN_ENOUGH))
         return cls.chunked(shape[dim], parts, dim)
+
+    @staticmethod
+    def of_counts(counts: Sequence[int], parts: int) -> "ShardSpec":
+        """For a batch, from each part's rows, or from one count that all have."""
+        return ShardSpec.balanced(counts[0] * parts, parts) if len(counts) == 1 else ShardSpec(tuple(counts))
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
+    def scaled(self, entries: int, rows: int, dim: int) -> "ShardSpec | None":
+        """How a dimension lies that has `entries` for so many `rows`, if no entry spans two shards."""
+        if not rows or not entries or any(size * entries % rows for size in self.sizes):
+            return None
+        return ShardSpec(tuple([size * entries // rows for size in self.sizes]), dim)
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
+    def along(self, dim: int) -> "ShardSpec":
+        return ShardSpec(self.sizes, dim)
+
+    @functools.cached_property
+    def distinct_sizes(self) -> frozenset[int]:
+        return frozenset(self.sizes)
 
     @property
     def length(self) -> int:

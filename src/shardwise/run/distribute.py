@@ -23,13 +23,14 @@ from shardwise.eager.steps import EagerSteps
 from shardwise.engine.rng import Randomness, default_seed
 from shardwise.errors import ShardwiseError, ShardwiseWarning
 from shardwise.init import WeightSource
+from shardwise.init.move import ModelMove
 from shardwise.plan import Plan
 from shardwise.plan.presets import StrategySpec
 from shardwise.run import callbacks, config, optimizer_hooks
 from shardwise.run.config import Options
 from shardwise.run.run import Run
 from shardwise.state import model_checks
-from shardwise.state.sharded_state import ShardedState, move_model
+from shardwise.state.sharded_state import ShardedState
 from shardwise.state.sharding import Axes, start_torch_distributed
 from shardwise.sync import Policy, policies
 
@@ -201,19 +202,22 @@ def distribute(
     storage_device = torch.device("cpu") if offload else device
     if storage_device.type == "cpu" and has_memory_pressure(model, plan, comm):
         host.stop_keeping_freed_blocks()
-    move_model(model, optimizers, storage_device, precision)
+    is_sharded = not isinstance(plan, Plan) or config.is_graph_strategy(plan) or plan.shards_optimizer
+    move = ModelMove(model, optimizers, storage_device, precision, is_sharded=is_sharded)
     for norm in find_norms(model):
         make_plain(norm)
     randomness = Randomness(seed, comm.rank, device, is_seeded=is_seeded)
     start_torch_distributed(comm, storage_device, timeout)
     if config.is_graph_strategy(plan):
-        state = ShardedState(model, optimizers, outside, weight_source, 3, Axes(comm), device)
+        state = ShardedState(model, optimizers, outside, weight_source, move, 3, Axes(comm), device)
         steps: EagerSteps | GraphSteps = _graph_steps(state, plan, optimizers, options, randomness)
     else:
         assert isinstance(plan, Plan)
         axes = Axes.data_parallel(comm, plan.mesh, storage_device)
         zero = plan.shards_optimizer + plan.shards_gradients + plan.shards_parameters
-        state = ShardedState(model, optimizers, outside, weight_source, zero, axes, device, policy, offload)
+        state = ShardedState(
+            model, optimizers, outside, weight_source, move, zero, axes, device, policy, offload
+        )
         control = comm.split(0)  # Its small messages must not queue behind the parameters.
         assert control is not None
         engine = EagerEngine(state, control, options.compute_dtype, micro_batches or 1)

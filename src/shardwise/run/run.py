@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, compare
 from shardwise.comm.termination import Listener
 from shardwise.data.batches import Batches, DatasetBatches
 from shardwise.data.loader import LoaderBatches, LocalLoaderBatches, check_loader_options, is_loader
@@ -24,7 +24,7 @@ from shardwise.engine.batch_group import Crossing, report_crossing
 from shardwise.engine.batch_tensor import BatchTensor
 from shardwise.engine.gather import join_rows
 from shardwise.engine.gathered import gathered, unsharded_model
-from shardwise.engine.loss import LossAccumulator, LossFn, check_function
+from shardwise.engine.loss import LossFn, StepLoss, check_function
 from shardwise.engine.rng import Randomness
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
@@ -57,7 +57,7 @@ class Stopper:
         self._listener = self._listener or Listener()
         self._wished |= bool(wish) or self._listener.heard
         if exchange and not self._agreed:
-            self._agreed = any(self._comm.exchange(self._wished, "should_stop()"))
+            self._agreed = any(compare(self._comm, self._wished, "should_stop()"))
         return self._agreed
 
     def close(self) -> None:
@@ -91,8 +91,7 @@ class Run:
         self.device = state.device
         self.sync = state.replica_sync.analysis if state.replica_sync else None
         """The sync policy, the measured link and the groups chosen for it. Print it for a summary."""
-        self.metrics: dict[str, float] = {}
-        """The global means of the metrics from the last `backward` or `evaluate`."""
+        self._metrics: Callable[[], dict[str, float]] = dict
         self._steps, self._engine, self._state, self._model = steps, engine, state, state.model
         loss_scale = LossScale() if steps.compute_dtype == torch.float16 else None
         self._optimizer_hooks = OptimizerHooks(engine, loss_scale)
@@ -113,6 +112,11 @@ class Run:
     def plan(self) -> Plan | None:
         """The plan in force. A graph strategy has none until the first `backward` or `evaluate`."""
         return self._steps.plan
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The global means of the metrics from the last `backward` or `evaluate`."""
+        return self._metrics()
 
     @property
     def loss_scale(self) -> float:
@@ -194,17 +198,17 @@ class Run:
         if self._engine.is_gathered:
             raise UsageError("run.backward cannot train inside run.gathered(). Call it outside.")
         with self._meter.backward():
-            accumulator = self._steps.backward(loss_fn, batch, self.loss_scale)
-        if self._state.in_local_sgd_phase and not accumulator.weight:  # The batch is with the other replicas.
-            self.metrics, result = {}, torch.zeros((), device=self.device)
+            step_loss = self._steps.backward(loss_fn, batch, self.loss_scale)
+        if self._state.in_local_sgd_phase and not step_loss.weight:  # The batch is with the other replicas.
+            self._metrics, result = dict, torch.zeros((), device=self.device)
         else:
-            result = self._conclude(accumulator, stacklevel=4)
+            result = self._conclude(step_loss, stacklevel=4)
         self._optimizer_hooks.check_overflow()
         return result
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Leaves gradients unreduced, and whole on every rank, until a later backward or a step."""
-        return self._steps.no_sync()
+        return self._engine.no_sync()
 
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> Tensor:
         """The loss of all `batches` taken as one, in eval mode and without gradients."""
@@ -348,8 +352,8 @@ class Run:
         plan = self.plan or "not yet planned"
         return f"Run(rank {self.rank} of {self.world_size}, {plan}, on {self.comm.backend})"
 
-    def _conclude(self, accumulator: LossAccumulator, stacklevel: int = 3) -> Tensor:
-        if accumulator.is_inexact() and not self._warned:
+    def _conclude(self, step_loss: StepLoss, stacklevel: int = 3) -> Tensor:
+        if step_loss.is_inexact() and not self._warned:
             self._warned = True
             warnings.warn(
                 "The loss holds a cross-entropy, but is not simply its mean, so the parts of the batch "
@@ -358,5 +362,5 @@ class Run:
                 ShardwiseWarning,
                 stacklevel=stacklevel,
             )
-        self.metrics = accumulator.metrics()
-        return accumulator.loss(self.device)
+        self._metrics = functools.cache(step_loss.metrics)  # Reading them may wait for a GPU.
+        return step_loss.loss(self.device)

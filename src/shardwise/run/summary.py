@@ -26,7 +26,7 @@ from shardwise._utils.units import format_bytes
 from shardwise.comm.spans import Activity, Span
 from shardwise.engine.base import Hook
 from shardwise.state.sharded_state import ShardedState
-from shardwise.state.sharded_tensor import local_part
+from shardwise.state.sharded_tensor import held_by, local_part
 
 # --- The summary ---
 
@@ -149,7 +149,7 @@ def gradient_bytes(state: ShardedState) -> int:
         if (gradient := param.parameter.grad) is None:
             continue
         if param.zero >= 2:
-            total += local_part(gradient).nbytes
+            total += sum(each.nbytes for each in held_by(gradient))
         else:  # Under ZeRO-1 a rank's shard keeps the whole alive.
             total += param.piece.numel() * param.dtype.itemsize
     return total

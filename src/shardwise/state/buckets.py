@@ -1,132 +1,257 @@
-"""Collectives over lists of tensors. A large one travels alone, uncopied; small ones share a bucket.
+"""Collectives over lists of tensors, which are packed into buckets.
 
 Each function starts its collectives, and returns a function that waits for them.
+
+[Note: buckets] A bucket of shards is a matrix with a row for each rank, in which every shard is padded to the
+size of the first. So the copies into and out of it are as many whatever the ranks, and the tensors that
+divide evenly along dimension 0 take one copy between them. On a GPU a copy is cheap beside a collective, and
+a group's tensors all share a bucket. In host memory a large tensor travels alone, uncopied.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from shardwise.comm.async_work import Handle
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, is_on_accelerator
 from shardwise.layout import ShardSpec
 
 T = TypeVar("T")
 Finish: TypeAlias = Callable[[], None]
 
-# Below these sizes, copying a tensor costs less than a collective of its own.
-_ALONE_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
+_ALONE_BYTES = 1 << 20
+"""In host memory, copying a smaller tensor costs less than a collective of its own."""
 
 
 class Split(NamedTuple):
-    """A tensor, this rank's shard of it, and how it is split over the ranks."""
+    """A contiguous tensor, this rank's shard of it, and how it is split, in the sizes of `chunked`."""
 
     whole: Tensor
     shard: Tensor
     spec: ShardSpec
 
+    @property
+    def is_even(self) -> bool:
+        """Whether its shards are the rows of a matrix."""
+        return self.spec.dim == 0 and self.spec.sizes[0] == self.spec.sizes[-1]
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return self.spec.shard_shape(self.whole.shape, 0)
+
 
 def all_gather(comm: Communicator, splits: Sequence[Split]) -> Finish:
     transfers = _Transfers()
-    for bucket in _buckets(splits, lambda split: split.whole):
-        if _needs_no_copy(bucket):
-            whole, shard, spec = bucket[0]
-            transfers.add(comm.all_gather(whole, shard, counts=spec.sizes, async_op=comm.overlaps))
+    for own in _buckets(comm, splits, lambda split: split.whole, lambda tensor: tensor.device):
+        if _needs_no_copy(comm, own):
+            whole, shard, spec = own[0]
+            counts = None if own[0].is_even else spec.sizes
+            transfers.add(comm.all_gather(whole, shard, counts=counts, async_op=comm.overlaps))
             continue
-        shards, totals = _by_rank(bucket)
-        packed, own = shards[0].new_empty(sum(totals)), _pack([split.shard for split in bucket])
-        transfers.add(comm.all_gather(packed, own, counts=totals, async_op=comm.overlaps), packed, shards)
+        bucket = _Bucket(own, comm.world_size)
+        row = bucket.pack_shards(comm.rank)
+        transfers.add(comm.all_gather(bucket.flat, row, async_op=comm.overlaps), bucket.unpack_wholes)
     return transfers.finish
 
 
 def reduce_scatter(comm: Communicator, splits: Sequence[Split]) -> Finish:
     transfers = _Transfers()
-    for bucket in _buckets(splits, lambda split: split.whole):
-        if _needs_no_copy(bucket):
-            whole, shard, spec = bucket[0]
-            transfers.add(comm.reduce_scatter(shard, whole, counts=spec.sizes, async_op=comm.overlaps))
+    for own in _buckets(comm, splits, lambda split: split.whole, _kind):
+        if _needs_no_copy(comm, own):
+            whole, shard, spec = own[0]
+            counts = None if own[0].is_even else spec.sizes
+            transfers.add(comm.reduce_scatter(shard, whole, counts=counts, async_op=comm.overlaps))
             continue
-        shards, totals = _by_rank(bucket)
-        packed = shards[0].new_empty(totals[comm.rank])
-        handle = comm.reduce_scatter(packed, _pack(shards), counts=totals, async_op=comm.overlaps)
-        transfers.add(handle, packed, [split.shard for split in bucket])
+        bucket = _Bucket(own, comm.world_size)
+        row, unpack = bucket.pack_wholes()
+        transfers.add(comm.reduce_scatter(row, bucket.flat, async_op=comm.overlaps), unpack)
     return transfers.finish
 
 
-def all_reduce(comm: Communicator, tensors: Sequence[Tensor]) -> Finish:
-    return _in_place(tensors, lambda tensor: comm.all_reduce(tensor, async_op=comm.overlaps))
-
-
-def broadcast(comm: Communicator, tensors: Sequence[Tensor], root: int) -> Finish:
-    return _in_place(tensors, lambda tensor: comm.broadcast(tensor, root))
-
-
-def _in_place(tensors: Sequence[Tensor], start: Callable[[Tensor], Handle | None]) -> Finish:
+def all_reduce(comm: Communicator, tensors: dict[T, Tensor]) -> Finish:
+    """Sums the values of `tensors`. One that is packed is replaced at once by its view of the bucket."""
     transfers = _Transfers()
-    for bucket in _buckets(tensors, lambda tensor: tensor):
-        if len(bucket) == 1:
-            transfers.add(start(bucket[0]))
-        else:
-            packed = _pack(bucket)
-            transfers.add(start(packed), packed, bucket)
+    for keys in list(_buckets(comm, tensors, tensors.__getitem__, _kind)):
+        own = [tensors[key] for key in keys]
+        if len(own) == 1:
+            transfers.add(comm.all_reduce(own[0], async_op=comm.overlaps))
+            continue
+        packed = _pack(own)
+        strided = []
+        for key, tensor, place in zip(keys, own, _places(own, packed), strict=True):
+            if tensor.is_contiguous():
+                tensors[key] = place.data  # With a version of its own.
+            else:
+                strided.append((tensor, place))
+        transfers.add(comm.all_reduce(packed, async_op=comm.overlaps), _copying(strided))
     return transfers.finish
+
+
+def broadcast(comm: Communicator, tensors: Sequence[Tensor], root: int) -> None:
+    """It blocks, and packs only small tensors."""
+    for own in _by_size(tensors, lambda tensor: tensor, _kind, _ALONE_BYTES):
+        comm.broadcast(packed := own[0] if len(own) == 1 else _pack(own), root)
+        if len(own) > 1:
+            _copying(list(zip(own, _places(own, packed), strict=True)))()
 
 
 class _Transfers:
     def __init__(self) -> None:
-        self._pending: list[tuple[Handle | None, Tensor | None, Sequence[Tensor]]] = []
+        self._pending: list[tuple[Handle | None, Finish | None]] = []
 
-    def add(
-        self, handle: Handle | None, packed: Tensor | None = None, targets: Sequence[Tensor] = ()
-    ) -> None:
-        self._pending.append((handle, packed, targets))
+    def add(self, handle: Handle | None, unpack: Finish | None = None) -> None:
+        self._pending.append((handle, unpack))
 
     def finish(self) -> None:
         pending, self._pending = self._pending, []
-        for handle, packed, targets in pending:
+        for handle, unpack in pending:
             if handle:
                 handle.wait()
-            if packed is not None:
-                for target, place in _places(targets, packed):
-                    target.copy_(place)
+            if unpack:
+                unpack()
 
 
-def _buckets(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> Iterator[list[T]]:
-    small: dict[tuple[torch.dtype, torch.device], list[T]] = {}
+# --- Choosing the buckets ---
+
+
+def _kind(tensor: Tensor) -> Hashable:
+    return tensor.dtype, tensor.device
+
+
+def _buckets(
+    comm: Communicator,
+    items: Iterable[T],
+    tensor_of: Callable[[T], Tensor],
+    kind: Callable[[Tensor], Hashable],
+) -> Iterator[list[T]]:
+    return _by_size(items, tensor_of, kind, math.inf if is_on_accelerator(comm) else _ALONE_BYTES)
+
+
+def _by_size(
+    items: Iterable[T], tensor_of: Callable[[T], Tensor], kind: Callable[[Tensor], Hashable], alone: float
+) -> Iterator[list[T]]:
+    small: dict[Hashable, list[T]] = {}
     for item in items:
         tensor = tensor_of(item)
-        if tensor.nbytes >= _ALONE_BYTES[tensor.device.type]:
+        if tensor.nbytes >= alone:
             yield [item]
-        else:
-            small.setdefault((tensor.dtype, tensor.device), []).append(item)
+        elif tensor.nbytes:
+            small.setdefault(kind(tensor), []).append(item)
     yield from small.values()
 
 
-def _needs_no_copy(bucket: Sequence[Split]) -> bool:
-    """Whether it is one tensor, whose shards lie one after another."""
-    return len(bucket) == 1 and bucket[0].spec.dim == 0
+def _needs_no_copy(comm: Communicator, splits: Sequence[Split]) -> bool:
+    """Whether it is one tensor, whose shards lie one after another. NCCL needs them equal, too."""
+    return len(splits) == 1 and (splits[0].is_even if is_on_accelerator(comm) else splits[0].spec.dim == 0)
 
 
-def _by_rank(bucket: Sequence[Split]) -> tuple[list[Tensor], list[int]]:
-    """The shards of a bucket's tensors, rank 0's first, and each rank's number of elements."""
-    table = list(
-        zip(*(whole.split_with_sizes(spec.sizes, spec.dim) for whole, _, spec in bucket), strict=True)
-    )
-    return [shard for row in table for shard in row], [sum(shard.numel() for shard in row) for row in table]
+# --- Packing ---
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:
-    if all(tensor.is_contiguous() for tensor in tensors):
-        return torch.cat([tensor.view(-1) for tensor in tensors])
-    packed = tensors[0].new_empty(sum(tensor.numel() for tensor in tensors))
-    for tensor, place in _places(tensors, packed):
-        place.copy_(tensor)
-    return packed
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def _places(tensors: Sequence[Tensor], packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each tensor, with its place in a bucket."""
-    for tensor, place in zip(tensors, packed.split([t.numel() for t in tensors]), strict=True):
-        yield tensor, place.view(tensor.shape)
+def _places(tensors: Sequence[Tensor], packed: Tensor) -> list[Tensor]:
+    places = packed.split_with_sizes([tensor.numel() for tensor in tensors])
+    return [place.view(tensor.shape) for tensor, place in zip(tensors, places, strict=True)]
+
+
+def _copying(pairs: Sequence[tuple[Tensor, Tensor]]) -> Finish:
+    def copy() -> None:
+        for target, source in pairs:
+            target.copy_(source)
+
+    return copy
+
+
+class _Bucket:
+    """See [Note: buckets]. If the tensors differ in dtype it holds bytes, the widest type's first."""
+
+    def __init__(self, splits: Sequence[Split], ranks: int) -> None:
+        is_mixed = len({split.whole.dtype for split in splits}) > 1
+        self._dtype, self._ranks = torch.uint8 if is_mixed else splits[0].whole.dtype, ranks
+        self._even = [split for split in splits if split.is_even]
+        self._uneven = [split for split in splits if not split.is_even]
+        if is_mixed:
+            self._even.sort(key=lambda split: -split.whole.itemsize)
+        self._widths = [split.shard.nbytes // self._dtype.itemsize for split in self._even]
+        # An uneven tensor is copied in its own type, and so must begin at a multiple of that one's size.
+        align = 16 if is_mixed else 1
+        padded = (
+            math.prod(each.padded_shape) * each.whole.itemsize // self._dtype.itemsize
+            for each in self._uneven
+        )
+        sizes = (size + -size % align for size in (sum(self._widths), *padded))
+        *self._starts, width = itertools.accumulate(sizes)
+        self.flat = splits[0].whole.new_empty(ranks * width, dtype=self._dtype)
+        self._rows = self.flat.view(ranks, width)
+
+    def pack_shards(self, rank: int) -> Tensor:
+        """Fills this rank's row, and returns it."""
+        row, even = self._rows[rank], sum(self._widths)
+        if self._even:
+            torch.cat([self._as_own_type(each.shard.reshape(-1)) for each in self._even], out=row[:even])
+        if even < len(row):
+            row[even:].zero_()
+        for split, start in zip(self._uneven, self._starts, strict=True):
+            _shard_in(row, start, split).copy_(split.shard)
+        return row
+
+    def unpack_wholes(self) -> None:
+        if self._even:
+            even = self._rows[:, : sum(self._widths)]
+            torch.split_with_sizes_copy(even, self._widths, dim=1, out=self._even_wholes())
+        for whole, packed in self._uneven_parts():
+            whole.copy_(packed)
+
+    def pack_wholes(self) -> tuple[Tensor, Finish]:
+        """Fills all the rows. Returns a row for the sum, and what unpacks it, which keeps no whole alive."""
+        even = sum(self._widths)
+        if self._even:
+            torch.cat(self._even_wholes(), dim=1, out=self._rows[:, :even])
+        if self._uneven:
+            self._rows[:, even:].zero_()
+        for whole, packed in self._uneven_parts():
+            packed.copy_(whole)
+        row, widths = self.flat.new_empty(self._rows.shape[1]), self._widths
+        shards = [each.shard.view(-1) for each in self._even]
+        uneven = zip(self._uneven, self._starts, strict=True)
+        copy_uneven = _copying([(split.shard, _shard_in(row, start, split)) for split, start in uneven])
+
+        def unpack() -> None:
+            if shards:
+                torch.split_with_sizes_copy(row[:even], widths, out=shards)
+            copy_uneven()
+
+        return row, unpack
+
+    def _as_own_type(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.dtype == self._dtype else tensor.view(self._dtype)
+
+    def _even_wholes(self) -> list[Tensor]:
+        return [self._as_own_type(each.whole.view(self._ranks, -1)) for each in self._even]
+
+    def _uneven_parts(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of each tensor and of the bucket: one pair for its full shards, and one for a short one."""
+        for split, start in zip(self._uneven, self._starts, strict=True):
+            whole, dim, size, shape = split.whole, split.spec.dim, split.spec.sizes[0], split.padded_shape
+            full, rest = divmod(whole.shape[dim], size)
+            shards = self._rows[:, start:].view(whole.dtype)[:, : math.prod(shape)].unflatten(1, shape)
+            yield (
+                whole.narrow(dim, 0, full * size).unflatten(dim, (full, size)).movedim(dim, 0),
+                shards[:full],
+            )
+            if rest:
+                yield whole.narrow(dim, full * size, rest), shards[full].narrow(dim, 0, rest)
+
+
+def _shard_in(row: Tensor, start: int, split: Split) -> Tensor:
+    """Where this rank's shard of an uneven tensor lies in its row."""
+    shape, dim = split.padded_shape, split.spec.dim
+    padded = row[start:].view(split.whole.dtype)[: math.prod(shape)].view(shape)
+    return padded.narrow(dim, 0, split.shard.shape[dim])

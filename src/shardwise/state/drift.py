@@ -2,7 +2,8 @@
 parameters that they all train beside the model.
 
 Every few backward passes each rank adds a few digests to an exchange. Only if those differ do the ranks
-compare the values themselves.
+compare the values themselves. The parameters' checksums are taken one pass earlier, so that no rank waits for
+its GPU.
 """
 
 import hashlib
@@ -11,7 +12,7 @@ import json
 import math
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -51,6 +52,10 @@ OUTSIDE_REMEDY = (
 )
 
 
+_Checksums = Callable[[], dict[ShardedParam, int]]
+"""Reads those that have been taken."""
+
+
 class DriftCheck:
     def __init__(self, params: list[ShardedParam], axes: Axes) -> None:
         self.params, self._axes = params, axes
@@ -58,6 +63,7 @@ class DriftCheck:
         self._settings: deque[dict[str, Any]] = deque(maxlen=64)
         """Those of each optimizer step since the last check."""
         self._sums: dict[ShardedParam, int] = {}
+        self._taken: _Checksums = dict
         self._others = _OtherOptimizers()
 
     def note_step(self, optimizer: Optimizer) -> None:
@@ -74,12 +80,14 @@ class DriftCheck:
     def is_due(self, dp_group: Communicator) -> bool:
         """Counts a backward pass. All ranks of `dp_group` get the same answer."""
         self._passes += 1
-        return dp_group.world_size > 1 and self._passes % _INTERVAL == 2
+        if dp_group.world_size > 1 and self._passes % _INTERVAL == 2:
+            self._taken = self._checksums(dp_group, self._passes // _INTERVAL % _SLICES)
+        return dp_group.world_size > 1 and self._passes % _INTERVAL == 3
 
     def report(self, dp_group: Communicator, *, is_due: bool) -> Any:
         """What a pass sends to `dp_group`, before it gives every rank's to `check`. Mostly None."""
         if is_due:
-            return [self._digests(dp_group, self._passes // _INTERVAL % _SLICES), self._others.sums()]
+            return [self._digests(self._taken), self._others.sums()]
         return [None, self._others.sums()] if self._others.is_due else None
 
     def check(self, dp_group: Communicator, everyones: Sequence[Any]) -> None:
@@ -92,7 +100,9 @@ class DriftCheck:
         if comm.world_size == 1:
             return None
         self._settings.extend(map(_settings_of, optimizers))
-        return self._difference(comm, comm.exchange([self._digests(comm, None), self._others.sums()], label))
+        return self._difference(
+            comm, comm.exchange([self._digests(self._checksums(comm, None)), self._others.sums()], label)
+        )
 
     def forget_steps(self) -> None:
         """Clears the history of steps, when it no longer matters or may rightly differ between ranks."""
@@ -103,10 +113,23 @@ class DriftCheck:
         digests, others = zip(*everyones, strict=True)
         return (None if None in digests else self._compare(dp_group, digests)) or _differing_other(others)
 
-    def _digests(self, dp_group: Communicator, slice_: int | None) -> dict[str, str]:
+    def _checksums(self, dp_group: Communicator, slice_: int | None) -> _Checksums:
+        if not (params := self._replicated(dp_group)):
+            return dict
+        sums = torch.stack([checksum(_slice(param.local, slice_)) for param in params])
+        on_host = sums.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream(sums.device).record_event() if sums.is_cuda else None
+
+        def read() -> dict[ShardedParam, int]:
+            if copied:
+                copied.synchronize()
+            return dict(zip(params, on_host.tolist(), strict=True))
+
+        return read
+
+    def _digests(self, checksums: _Checksums) -> dict[str, str]:
         """Ranks that have a key in common must have the same digest under it."""
-        sums = {param: checksum(_slice(param.local, slice_)) for param in self._replicated(dp_group)}
-        self._sums = {param: int(total) for param, total in sums.items()}  # On a GPU, only this waits.
+        self._sums = checksums()
         parts = defaultdict(list)
         for param, total in self._sums.items():
             parts[_shard_name(param)].append(total)

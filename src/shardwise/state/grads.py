@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from shardwise._torch import dtensor
 from shardwise._torch.autograd import is_sole_user
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, compare
 from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
 from shardwise.state import buckets
@@ -46,6 +46,8 @@ class Gradients:
         self._reduced: dict[ShardedParam, Tensor] = {}
         """This rank's shards of the sum."""
         self._stash: tuple[dict[ShardedParam, Tensor], dict[ShardedParam, Tensor]] = ({}, {})
+        self._used: set[ShardedParam] = set()
+        """Those that had a gradient before this pass, or have got a term on this rank."""
         self._in_flight: deque[Iterator[None]] = deque()
         self._offload_queue = OffloadQueue()
         self._params, self._outside = params, outside
@@ -66,6 +68,7 @@ class Gradients:
         for param in (*self._params, *self._outside):
             if (gradient := param.parameter.grad) is None:
                 continue
+            self._used.add(param)
             if _is_partial(gradient):
                 self.unreduced[param] = local_part(gradient).detach().to(param.leaf.device)
             else:
@@ -75,6 +78,7 @@ class Gradients:
     def store_grads(self, *, deferred: bool) -> None:
         self.unstash_grads(1.0)
         self.backward_passes, self._late_factor = self.backward_passes + 1, 1.0
+        self._used.clear()
         for param in (*self._params, *self._outside):
             unreduced, reduced = self.unreduced.pop(param, None), self._reduced.pop(param, None)
             if deferred and self._axes.mesh and (unreduced is not None or reduced is not None):
@@ -99,6 +103,7 @@ class Gradients:
             gradient.zero_()  # It may be NaN, as the gradient of a mean of nothing.
         elif (factor := factor / _late(param, self._late_factor)) != 1:
             gradient.mul_(factor)
+        self._used.add(param)
         _accumulate(self.unreduced, param, gradient)
 
     def add(self, param: ShardedParam, gradient: Tensor) -> None:
@@ -128,6 +133,23 @@ class Gradients:
         if self.comm_hook or any(param.zero >= 2 or param.grad_leaf is not None for param in params):
             self._advance()
         self._in_flight.extend(reductions)
+
+    def sums_of(self, terms: dict[ShardedParam, Tensor]) -> dict[ShardedParam, Tensor]:
+        """Between passes: this rank's shards of the sums of these terms, which may be overwritten."""
+        self.unreduced.update(terms)
+        self.reduce(list(terms), contribute=True)
+        self.drain()
+        return {param: self._reduced.pop(param) for param in terms}
+
+    def drop_unused(self, comm: Communicator) -> None:
+        """Drops the sums to which every rank has given zeros, since one device would have no gradient."""
+        params = (*self._params, *self._outside)
+        own = [place for place, param in enumerate(params) if param in self._used]
+        used = set().union(*compare(comm, own, "the parameters that have gradients"))
+        self.drain()
+        for place, param in enumerate(params):
+            if place not in used:
+                self._reduced.pop(param, None)
 
     def drain(self) -> None:
         while self._in_flight:
@@ -205,11 +227,12 @@ class Gradients:
         elif shards:
             splits = {param: _split(param, term, param.spec) for param, term in terms.items() if param.spec}
             sums.update({param: split.shard for param, split in splits.items()})
-            scalars = [term for param, term in terms.items() if not param.spec]
+            scalars = {param: term for param, term in terms.items() if not param.spec}
             finishes = [
                 buckets.reduce_scatter(shards, list(splits.values())),
                 buckets.all_reduce(shards, scalars),
             ]
+            sums.update(scalars)
             del splits, scalars
         terms.clear()
         if shards and replicas:
@@ -220,7 +243,7 @@ class Gradients:
             yield from self.comm_hook(sums)
         else:
             if replicas:
-                finishes = [buckets.all_reduce(replicas, list(sums.values()))]
+                finishes = [buckets.all_reduce(replicas, sums)]
             yield
             for finish in finishes:
                 finish()

@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from shardwise._torch.distributed import is_data_parallel_replica, running_ddp, wrapper_name
 from shardwise._utils.wording import contrast
 from shardwise.comm.calls import describe
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, compare
 from shardwise.errors import UsageError
 from shardwise.state.dtensor import wrapper_refusal
 from shardwise.state.optim import tensor_state
@@ -56,7 +56,7 @@ def check_model(model: nn.Module) -> None:
 def check_alike(comm: Communicator, facts: dict[str, str], remedy: str, label: str = "distribute()") -> None:
     """Raises on every rank, naming the first of `facts` on which the ranks differ."""
     digest = hashlib.blake2b(json.dumps(facts).encode(), digest_size=16).hexdigest()
-    if len(set(comm.exchange(digest, label))) == 1:
+    if len(compare(comm, digest, label)) == 1:
         return
     everyones = comm.exchange(facts, label)
     for name in itertools.chain(*everyones):

@@ -204,7 +204,7 @@ class ReplicaSync:
 
     def _broadcast_buffers(self) -> None:
         buffers = [buffer.data for buffer in persistent_buffers(self._model).values()]
-        buckets.broadcast(self.reducer.route.comm, buffers, root=0)()
+        buckets.broadcast(self.reducer.route.comm, buffers, root=0)
         self._replicas_equal = True
 
     def _look_for_unseen_steps(self) -> None:

@@ -25,10 +25,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._torch.autograd import persistent_buffers
-from shardwise._torch.subclass import hold_place, own_buffers
+from shardwise._torch.subclass import own_buffers
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import UsageError
 from shardwise.init import WeightSource
+from shardwise.init.move import ModelMove
 from shardwise.layout import Mesh, Replicate
 from shardwise.plan import ParamLayout, Plan
 from shardwise.state import buckets
@@ -61,26 +62,6 @@ AllGatherWait = Callable[[], list[Tensor]]
 """Waits for an all-gather, and returns the piece for each request."""
 
 
-def move_model(
-    model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device, precision: str | None
-) -> None:
-    """A parameter on meta arrives with its shape and type, but takes no memory until it is sharded."""
-
-    def convert(tensor: Tensor) -> Tensor:
-        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-        return tensor.to(device, torch.float32 if precision and is_half else None)
-
-    for parameter in model.parameters():
-        if parameter.is_meta:
-            hold_place(parameter, convert)
-    model.to(device)
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = convert(tensor.data)
-    for optimizer in optimizers:
-        for state in optimizer.state.values():
-            state.update({k: convert(v) for k, v in state.items() if isinstance(v, Tensor) and k != "step"})
-
-
 class ShardedState:
     """One rank's parameters and gradients. See [Note: sharded and unsharded]."""
 
@@ -90,6 +71,7 @@ class ShardedState:
         optimizers: Sequence[Optimizer],
         outside: Sequence[ShardedParam],
         weight_source: WeightSource,
+        move: ModelMove,
         zero: int,
         axes: Axes,
         device: torch.device,
@@ -116,10 +98,10 @@ class ShardedState:
 
         for param in (*self.params, *outside):
             param.axes = axes
-        self._shard(weight_source)
+        self._shard(weight_source, move)
         if self.offloads:
             prepare_offload(model, self.params, device)
-        buckets.broadcast(axes.everyone, [buffer.data for buffer in model.buffers()], root=0)()
+        buckets.broadcast(axes.everyone, [buffer.data for buffer in model.buffers()], root=0)
 
         self.replica_sync = (
             ReplicaSync(sync, model, self.groups, optimizers, axes, self.gradients) if sync else None
@@ -133,12 +115,14 @@ class ShardedState:
 
     # --- Sharding ---
 
-    def _shard(self, weight_source: WeightSource) -> None:
+    def _shard(self, weight_source: WeightSource, move: ModelMove) -> None:
         """Works group by group, so that the memory of each is freed before the next is touched."""
         for param in self.params if self.zero else ():
             param.sharding = self._zero_sharding(param)
         shared = self._allocate_shared()
         for group in self.groups:
+            for param in group.params:
+                move.bring(param.parameter, with_values=not weight_source.provides(param.parameter))
             self._broadcast_from_rank_0(group, weight_source)
             for param in group.params:
                 if param.sharding is None:
@@ -167,7 +151,7 @@ class ShardedState:
         tensors = [param.local for param in group.params if not weight_source.provides(param.parameter)]
         for param, optimizer in itertools.product(group.params, self._optimizers):
             tensors += tensor_state(optimizer, param.parameter).values()
-        buckets.broadcast(self.axes.everyone, tensors, root=0)()
+        buckets.broadcast(self.axes.everyone, tensors, root=0)
         for param in group.params:
             param.parameter.grad = None
 
@@ -353,7 +337,7 @@ class ShardedState:
         """Gives `dp_group` its root's persistent buffers, such as BatchNorm's statistics."""
         if self.dp_group.world_size > 1:
             buffers = [buffer.data for buffer in persistent_buffers(self.model).values()]
-            buckets.broadcast(self.dp_group, buffers, root)()
+            buckets.broadcast(self.dp_group, buffers, root)
 
 
 def moved_param_error(name: str, cause: str, remedy: str) -> UsageError:

@@ -18,7 +18,7 @@ from torch import Tensor
 from shardwise._torch import dtensor
 from shardwise._torch.autograd import NO_TORCH_FUNCTION
 from shardwise._torch.operators import Operator, mutates, written_arguments, written_tensors
-from shardwise._torch.subclass import allow_foreach, is_composite, wrapper, wrapper_like
+from shardwise._torch.subclass import WithoutValues, allow_foreach, is_composite, wrapper, wrapper_like
 from shardwise._torch.tree import leaves, map_leaves
 from shardwise.errors import UsageError
 from shardwise.state.sharding import Sharding
@@ -40,6 +40,11 @@ class Contents:
     stand_in: Tensor | None = None
     """The whole tensor, while that takes the shards' place in a gathered model."""
 
+    @property
+    def held(self) -> list[Tensor]:
+        """This rank's memory for it, the shard first. Looking at that takes no other rank."""
+        return [self.local]
+
 
 class ShardedTensor(Tensor):
     """A tensor of which each rank holds a shard, as its `Sharding` describes.
@@ -58,8 +63,12 @@ class ShardedTensor(Tensor):
 
     @classmethod
     def of(cls, local: Tensor, sharding: Sharding) -> Self:
-        sharded = wrapper(cls, sharding.shape, local.dtype, local.device)
-        sharded._contents = Contents(local, sharding)
+        return cls.holding(Contents(local, sharding), local)
+
+    @classmethod
+    def holding(cls, contents: Contents, like: Tensor) -> Self:
+        sharded = wrapper(cls, contents.sharding.shape, like.dtype, like.device)
+        sharded._contents = contents
         return sharded
 
     @property
@@ -116,6 +125,11 @@ class ShardedTensor(Tensor):
                 "A sharded tensor was given other storage, by `.data =`, `.to()` or the like, and cannot be "
                 "converted or resized. Do that before sw.distribute."
             )
+        if isinstance(value, WithoutValues):
+            raise UsageError(
+                "A step of a graph strategy cannot assign to a parameter's .data. Do that between steps, or "
+                "use strategy='zero3'."
+            )
         old = self._contents
         if self._views:
             raise UsageError("A view of a sharded tensor cannot be given other data. Use copy_().")
@@ -160,7 +174,7 @@ class ShardedTensor(Tensor):
         return repr(self) if self.ndim else format(self._whole(), sharding)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        kind, held = type(self).__name__, list(self._contents.local.shape)
+        kind, held = type(self).__name__, list(self._contents.held[0].shape)
         return f"{kind}(shape={list(self.shape)}, dtype={self.dtype}, of which this rank holds {held})"
 
     def _whole(self) -> Tensor:
@@ -181,6 +195,15 @@ allow_foreach(ShardedTensor)
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a `ShardedTensor` or a DTensor."""
     return hasattr(tensor, "full_tensor")
+
+
+def contents_of(tensor: Tensor | None) -> Contents | None:
+    return tensor._contents if isinstance(tensor, ShardedTensor) else None
+
+
+def held_by(tensor: Tensor) -> list[Tensor]:
+    contents = contents_of(tensor)
+    return contents.held if contents else [dtensor.local_part(tensor)]
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -253,7 +276,7 @@ def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         sharded._contents, sharded._views = base._contents, (*base._views, take)
         return sharded
 
-    blank = base._contents.local.new_empty(base._contents.sharding.shape, device="meta")
+    blank = base._contents.held[0].new_empty(base._contents.sharding.shape, device="meta")
     metas = op(base._seen_in(blank), *rest, **kwargs)
     return view(metas, None) if isinstance(metas, Tensor) else [view(f, i) for i, f in enumerate(metas)]
 

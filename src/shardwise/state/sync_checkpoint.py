@@ -214,7 +214,7 @@ def _restore_memory(replica_sync: ReplicaSync, pieces: Sequence[_Piece]) -> None
             else mine[name]
             for name, shape in shapes.items()
         }
-        buckets.broadcast(comm, list(codec.memory.values()), root=0)()
+        buckets.broadcast(comm, list(codec.memory.values()), root=0)
 
 
 def _mean_states(state: ShardedState, optimizers: Sequence[Optimizer], pieces: Sequence[_Piece]) -> States:

@@ -19,6 +19,7 @@ from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch
 from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, receives, simulate
 from shardwise.layout import Partial
 from shardwise.plan import Plan, stage_mesh
+from shardwise.state.deferred import DeferredGradients
 from shardwise.state.sharded_state import ShardedState, moved_param_error
 
 
@@ -27,6 +28,7 @@ class GraphEngine(Engine):
         super().__init__(state)
         self.comm = state.axes.everyone
         self.plan: Plan | None = None
+        self._deferred = DeferredGradients(state.gradients, state.groups)
         for module in state.model.modules():
             if next(module.parameters(), None) is not None:
                 module.register_forward_pre_hook(Hook(self._refuse_plain_call), prepend=True)
@@ -77,6 +79,27 @@ class GraphEngine(Engine):
         with self.entering(kind):
             yield
 
+    def backward(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> None:
+        """Adds their gradients to `.grad`."""
+        gradients, terms = self.state.gradients, self._deferred.take()
+        gradients.load_grads()
+        gradients.stash_grads()
+        gradients.unreduced = (
+            terms if loss_scale == 1 else {p: each.mul_(loss_scale) for p, each in terms.items()}
+        )
+        try:
+            self.run(micro_batches, loss_scale)
+            gradients.unstash_grads(1 / loss_scale)
+        except BaseException:
+            gradients.store_grads(deferred=False)
+            raise
+        self._deferred.store()
+        self.has_deferred = self.defers
+
+    def flush(self) -> None:
+        self._deferred.reduce()
+        self.has_deferred = False
+
     def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float | None) -> None:
         """Runs the micro-batches, and with a `loss_scale` backward too. Their gradients stay in `state`."""
         plan, state = self.plan, self.state
@@ -84,7 +107,7 @@ class GraphEngine(Engine):
         lists, expected = _actions(
             plan.schedule, plan.pipeline_ranks, len(plan.cuts) + 1, len(micro_batches), bool(loss_scale)
         )
-        executor = Executor(state, self._comms, len(micro_batches), loss_scale or 1.0)
+        executor = Executor(state, self._comms, len(micro_batches), loss_scale or 1.0, defers=self.defers)
         state.begin_pass(post_step_all_gather=True)
         with torch.no_grad(), torch.autocast(state.device.type, enabled=False), below_autograd():
             for action in lists[self.comm.rank // self._comms.mesh.size]:

@@ -103,15 +103,11 @@ class Execution:
 
     def backward(self, seed: int, loss_scale: float) -> None:
         self._deliver(seed)
-        gradients = self._engine.state.gradients
-        gradients.load_grads()
-        gradients.stash_grads()
-        try:
-            self._engine.run(self._batches, loss_scale)
-            gradients.unstash_grads(1 / loss_scale)
-        finally:
-            gradients.store_grads(deferred=False)
+        self._engine.backward(self._batches, loss_scale)
         self._pass_on_gradients(self._finish(loss_scale), 1 / loss_scale)
+        for path, field in self._recording.made_trainable.items():
+            if field.grad is not None:
+                self._batch.tensors[path].requires_grad_().backward(self._batch.own_part(path, field.grad))
 
     def _label(self, name: str) -> str:
         line = self._recording.lines.get(name)
@@ -119,9 +115,10 @@ class Execution:
 
     def _check_overlaps(self) -> None:
         """A sharded tensor can share memory only with another, such as a parameter."""
-        if fields := self.call.graph.template.written_fields:
+        updates = self.call.graph.step.updates.keys()
+        if fields := updates & self._batch.tensors.keys():
             self._batch.check_writes(fields)
-        if not (written := self.call.graph.step.updates):
+        if not (written := updates - fields):
             return
         tensors = {name: each for name, each in self._given.items() if not is_sharded(each)}
         if any(is_sharded(self._given[name]) for name in written):
@@ -146,7 +143,7 @@ class Execution:
 
     def _deliver(self, seed: int) -> None:
         inputs = {name: _unsharded(tensor) for name, tensor in self._given.items()}
-        inputs["seed"] = torch.tensor(seed % 2**63, device=self._engine.state.device)
+        inputs["seed"] = torch.full((), seed % 2**63, device=self._engine.state.device)
         by_rows = {path: self._sized(each) for path, each in self._cut.fields.items()} if self._cut else {}
         if self._cut:
             inputs |= self._compute(self._cut.totals, {}, inputs)
@@ -180,6 +177,9 @@ class Execution:
         for name, tensor in self._given.items():
             if UPDATE + name in outputs:
                 tensor.data.copy_(outputs[UPDATE + name])
+        for path in self._batch.tensors:
+            if UPDATE + path in outputs:
+                self._batch.write(path, outputs[UPDATE + path])
         self._recording.fill(outputs, loss_scale)
         return outputs
 
@@ -208,7 +208,7 @@ class Execution:
         for name, tensor in (self._batch.tensors | self._given).items():
             if GRADIENT + name in outputs and tensor.requires_grad:
                 total = outputs[GRADIENT + name] * factor
-                total = total if name in self._given else self._batch.gradient(name, total)
+                total = total if name in self._given else self._batch.own_part(name, total)
                 tensors.append(tensor)
                 totals.append(torch.empty_like(tensor).copy_(total) if is_sharded(tensor) else total)
         if tensors:  # In one pass, since they may come from one computation.

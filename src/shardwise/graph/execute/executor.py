@@ -38,8 +38,16 @@ class MicroBatch:
 
 class Executor:
     def __init__(
-        self, state: ShardedState, comms: Communicators, micro_batches: int, loss_scale: float
+        self,
+        state: ShardedState,
+        comms: Communicators,
+        micro_batches: int,
+        loss_scale: float,
+        *,
+        defers: bool,
     ) -> None:
+        """With `defers`, no gradient is reduced."""
+        self._defers = defers
         self._state, self._comms, self._last, self._loss_scale = state, comms, micro_batches - 1, loss_scale
         self._params = {param.name: param for param in state.params}
         self._slots: dict[tuple[int, int], dict[int, Any]] = {}
@@ -82,13 +90,17 @@ class Executor:
 
     def finish(self, trained: Collection[str]) -> None:
         """Reduces what is left. A rank that holds none of a parameter gets an empty gradient for it."""
-        unreduced = self._state.gradients.unreduced
+        gradients = self._state.gradients
         rest = [
-            s
-            for name, s in self._params.items()
-            if name in trained and (name not in self._reduced or s in unreduced)
+            param
+            for name, param in self._params.items()
+            if param in gradients.unreduced or (name in trained and name not in self._reduced)
         ]
-        self._state.gradients.reduce(rest, contribute=True)
+        if not self._defers:
+            gradients.reduce(rest, contribute=True)
+        for param in rest if self._defers else ():
+            if param not in gradients.unreduced:
+                gradients.unreduced[param] = param.zeros()
         for handle in filter(None, self._sending):
             handle.wait()
 
@@ -113,7 +125,7 @@ class Executor:
                 return [torch.zeros_like(operands[0])] if action.micro_batch else operands
             case lower.AccumulateGrad(name):
                 self._state.gradients.add(self._params[name], operands.pop())
-            case lower.Reduce(names):
+            case lower.Reduce(names) if not self._defers:
                 # A gradient that stays unsharded anyway is reduced once, after the last micro-batch.
                 due = [n for n in names if self._params[n].zero >= 2 or action.micro_batch == self._last]
                 self._state.gradients.reduce([self._params[name] for name in due], contribute=True)

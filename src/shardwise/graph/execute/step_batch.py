@@ -12,8 +12,15 @@ from torch.nn.utils.rnn import PackedSequence
 from shardwise._torch.tree import leaves, leaves_by_path, map_tensors
 from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import has_rows
-from shardwise.engine.batch_tensor import BatchTensor, check_writable, group_of, shard_spec, to_local
-from shardwise.engine.global_batch import fetch_rows
+from shardwise.engine.batch_tensor import (
+    BatchTensor,
+    check_writable,
+    group_of,
+    places_in_memory,
+    shard_spec,
+    to_local,
+)
+from shardwise.engine.global_batch import Needs, fetch_rows
 from shardwise.errors import CaptureError
 from shardwise.graph.trace.result import check_overlaps
 from shardwise.layout import Layout, Mesh, Replicate, Shard, ShardSpec, local_boxes
@@ -74,8 +81,9 @@ class StepBatch:
         """A graph takes each field for a tensor of its own, so a written one must overlap no other."""
         for path in paths:
             check_writable(self.tensors[path])
-        once = {id(each): path for path, each in reversed(self.tensors.items()) if type(each) is Tensor}
-        check_overlaps({path: self.tensors[path] for path in once.values()}, paths)
+        once = {id(each): path for path, each in reversed(self.tensors.items())}
+        for places in places_in_memory({path: self.tensors[path] for path in once.values()}):
+            check_overlaps(places, paths)
 
     def meta_batch(self) -> Any:
         """With tensors that have only a shape."""
@@ -114,10 +122,7 @@ class StepBatch:
                 continue
             by_rows = Shard(self.dims[path]) if path in self._specs else None
             if by_rows:
-                needs = [
-                    [_needed(*each[1:], by_rows, mesh, rank % mesh.size) for each in wanted]
-                    for rank in range(comm.world_size)
-                ]
+                needs = _needs(tuple(each[1:] for each in wanted), by_rows, mesh, comm.world_size)
                 pieces = self._fetch(path, needs)
             else:
                 whole = self._whole(path)
@@ -131,10 +136,14 @@ class StepBatch:
         """One of its tensors, on every rank."""
         if path not in self._specs:
             return self._whole(path)
-        return self._fetch(path, [[range(self.rows)]] * self._comm.world_size)[0]
+        return self._fetch(path, ((range(self.rows),),) * self._comm.world_size)[0]
 
-    def gradient(self, path: str, whole: Tensor) -> Tensor:
-        """That of `tensors[path]`, from the whole batch's."""
+    def write(self, path: str, whole: Tensor) -> None:
+        """Gives the script's tensor the values that the step has left in it."""
+        self.tensors[path].detach().copy_(self.own_part(path, whole))
+
+    def own_part(self, path: str, whole: Tensor) -> Tensor:
+        """What goes with `tensors[path]`, of a tensor for the whole batch."""
         own = spec.take(whole, self._comm.rank) if (spec := self._own_rows.get(path)) else whole
         return own.to(self.tensors[path].device)
 
@@ -142,7 +151,7 @@ class StepBatch:
         tensor = self.tensors[path].detach()
         return (tensor.full_tensor() if isinstance(tensor, BatchTensor) else tensor).to(self._device)
 
-    def _fetch(self, path: str, needs: list[list[range]]) -> list[Tensor]:
+    def _fetch(self, path: str, needs: Needs) -> list[Tensor]:
         tensor, spec = self.tensors[path].detach(), self._specs[path]
         local = to_local(tensor, spec, group_of(tensor)) if isinstance(tensor, BatchTensor) else tensor
         rows_first = local.to(self._device).movedim(spec.dim, 0).contiguous()
@@ -179,6 +188,15 @@ def _rows_of(whole: Tensor, by_rows: Shard | None, rows: range, total: int) -> T
 
 def _is_container(value: Any) -> bool:
     return isinstance(value, list | tuple | Mapping)
+
+
+@functools.lru_cache(maxsize=64)
+def _needs(wanted: tuple[tuple[range, Layout], ...], by_rows: Shard, mesh: Mesh, ranks: int) -> Needs:
+    """Each rank's rows of some micro-batches. The stages of a pipeline all get the same."""
+    stage = tuple(
+        tuple(_needed(*each, by_rows, mesh, place) for each in wanted) for place in range(mesh.size)
+    )
+    return stage * (ranks // mesh.size)
 
 
 def _needed(rows: range, layout: Layout, by_rows: Shard, mesh: Mesh, place: int) -> range:

@@ -9,19 +9,29 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
 from shardwise._torch.autograd import accumulation_hooks, leaves_behind
+from shardwise.comm.communicator import compare
 from shardwise.eager.steps import evaluating, single_row_error
 from shardwise.engine.base import TrainingState, while_tracing
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.gathered import unsharded_model
 from shardwise.engine.global_batch import GlobalBatch
-from shardwise.engine.loss import LocalLoss, LossAccumulator, LossFn, as_loss, local_loss_of, measure_loss
+from shardwise.engine.loss import (
+    GlobalLoss,
+    LocalLoss,
+    Loss,
+    LossAccumulator,
+    LossFn,
+    as_loss,
+    local_loss_of,
+    measure_loss,
+)
 from shardwise.engine.rng import Randomness
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.graph.execute import plan_cache
@@ -71,7 +81,7 @@ class GraphSteps:
     def plan(self) -> Plan | None:
         return self.engine.plan
 
-    def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> LossAccumulator:
+    def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> GlobalLoss:
         with self.engine.running("backward()", TrainingState.FORWARD_BACKWARD):
             global_batch = self._join(batch, "backward()")
             _check_trainable(self._model, global_batch)
@@ -80,7 +90,7 @@ class GraphSteps:
                 raise single_row_error(count)
             if (drift := self._state.drift).is_due(self._comm):
                 drift.check(
-                    self._comm, self._comm.exchange(drift.report(self._comm, is_due=True), "backward()")
+                    self._comm, compare(self._comm, drift.report(self._comm, is_due=True), "backward()")
                 )
             recording = self._record(loss_fn, global_batch, gradients=True)
             with recording.undoing_failure:
@@ -89,9 +99,7 @@ class GraphSteps:
                     self._execution(recording, global_batch, cuts=True),
                 )
                 execution.backward(self._randomness.key("backward"), loss_scale)
-            own = local_loss_of(loss, global_batch.samples, None, [])
-            (accumulator := LossAccumulator()).add(0, [self._agreed(own, "backward()")])
-            return accumulator
+            return GlobalLoss(self._with_same_bits(loss), global_batch.samples)
 
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> LossAccumulator:
         """A rank that has run out of batches goes on with no rows."""
@@ -115,12 +123,8 @@ class GraphSteps:
                 self._execution(recording, global_batch, cuts=False).forward(
                     self._randomness.key("predict()")
                 )
-            self._comm.exchange(None, "the end of predict()")
+            compare(self._comm, None, "the end of predict()")
             return recording.result
-
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """A program reduces its gradients as it goes. The result is the same."""
-        return contextlib.nullcontext()
 
     def state_dict(self) -> dict[str, Any] | None:
         return asdict(self._cached_plan) if self._cached_plan else None
@@ -148,9 +152,23 @@ class GraphSteps:
             targets, check = None, [outputs[TARGETS].item() / samples]
         return self._agreed(local_loss_of(loss, samples, targets, check, counts), "evaluate()")
 
+    def _with_same_bits(self, loss: Loss) -> Loss:
+        """The last rank's loss and metrics. No rank has them before all have read the parameters."""
+        metrics = dict(loss.metrics or {})
+        names = [name for name, each in metrics.items() if isinstance(each, Tensor) and each.numel() == 1]
+        scalars = cast(list[Tensor], [loss.value, *(metrics[name] for name in names)])
+        own = torch.stack(
+            [each.detach().to(self._state.device, torch.float64).reshape(()) for each in scalars]
+        )
+        if self._comm.rank < self._comm.world_size - 1:
+            own.zero_()
+        self._comm.all_reduce(own)
+        value, *values = own.unbind()
+        return Loss(value.to(loss.value.dtype), loss.weight, metrics | dict(zip(names, values, strict=True)))
+
     def _agreed(self, own: LocalLoss, label: str) -> Sequence[Any]:
         """The last rank's, so that all have the same bits."""
-        last: Sequence[Any] = self._comm.exchange(own, f"the end of {label}")[-1]
+        last: Sequence[Any] = compare(self._comm, own, f"the end of {label}")[-1]
         return last
 
     @contextlib.contextmanager

@@ -56,6 +56,7 @@ from shardwise.graph.trace.target import composites_for
 aten = torch.ops.aten
 _DETACH, _ALIAS, _LIFT = aten.detach.default, aten.alias.default, aten.lift_fresh.default
 _MOST_TAPES = 256
+_MOST_COMPARED_BYTES = 1 << 20
 
 
 class _ModuleTensors:
@@ -86,6 +87,8 @@ class Recording:
     """Where the script first read each of those that is not the model's."""
     kept: dict[str, list[StandIn]]
     """By the name of the output that they wait for. See [Note: kept tensors]."""
+    made_trainable: dict[str, Tensor]
+    """The batch's tensors on which the step has set `requires_grad`, by their paths. They are kept."""
     undoing_failure: _ModuleTensors
 
     def output_of(self, value: Any) -> str | None:
@@ -136,13 +139,15 @@ class StepRecorder:
                 outputs = {"loss": run.value_of(loss)}
                 found = self._backward(run, loss) if gradients else ()
             run.screen.raise_if_refused()
+            run.check_borrowed()
             # Autograd's nodes go with the loss, and with them the stand-ins that only they refer to.
             result = map_with_path(run.returned, result, "")
+            made_trainable = run.made_trainable(batch) if gradients else {}
             del loss, batch
             kept = run.kept(outputs)
         wiring = Wiring(run.sources(), tuple(run.links), tuple(outputs.items()), found)
         tape = Tape(self._wirings.setdefault(wiring, wiring), tuple(run.geometries), tuple(run.calls))
-        return Recording(tape, result, run.tensors(), run.lines, kept, undoing_failure)
+        return Recording(tape, result, run.tensors(), run.lines, kept, made_trainable, undoing_failure)
 
     def _backward(self, run: "_Run", loss: Tensor) -> tuple[tuple[str, int | None], ...]:
         """The value of each gradient. See [Note: skipping backward]."""
@@ -250,6 +255,7 @@ class _Run(UncompiledMode):
         """Of the inputs that are real, by their ids and by their memory."""
         self._twins: list[Tensor] = []
         """Those that are the same memory as an input. They must outlive their ids."""
+        self._borrowed: list[tuple[str, Tensor, bytes]] = []
         self._returned: list[StandIn] = []
         self._makers: list[int] = []
         self._made: list[weakref.ref[StandIn]] = []
@@ -264,6 +270,19 @@ class _Run(UncompiledMode):
 
     def batch_tensor(self, path: str, like: Tensor) -> StandIn:
         return self._given(Kind.BATCH, path, like)
+
+    def made_trainable(self, batch: Any) -> dict[str, Tensor]:
+        names = {
+            -1 - at: name
+            for at, (kind, name, leaf) in enumerate(self._inputs)
+            if kind is Kind.BATCH and not leaf.requires_grad
+        }
+        found = (each for each in leaves_by_path(batch, "").values() if type(each) is StandIn)
+        return {
+            names[each.value]: each
+            for each in found
+            if each.value in names and each.requires_grad and each.is_leaf
+        }
 
     def _given(self, kind: Kind, name: str, like: Tensor) -> StandIn:
         self.geometries.append(geometry := Geometry.of(like)._replace(device=self._device))
@@ -297,6 +316,8 @@ class _Run(UncompiledMode):
                 return self._values.setdefault(id(tensor), value)
             if not (name := self._buffers.get(id(tensor))):
                 self.lines[name := f"outside[{len(self.lines)}]"] = user_line()
+                if is_plain and (values := _values_if_borrowed(tensor)) is not None:
+                    self._borrowed.append((name, tensor, values))
             kind = Kind.OUTSIDE if name in self.lines else Kind.BUFFER
             return self._values.setdefault(memory, self._reach(kind, name, tensor))
 
@@ -313,6 +334,15 @@ class _Run(UncompiledMode):
         made.value, made.geometry, made.run = value, geometry, self._token
         self._made.append(weakref.ref(made))
         return made
+
+    def check_borrowed(self) -> None:
+        """The graph reads its inputs after the step's Python has ended."""
+        for name, tensor, values in self._borrowed:
+            if _values_if_borrowed(tensor) != values:
+                raise Untraceable(
+                    f"the array behind the tensor that is read at {self.lines[name]} is changed after that",
+                    "Call torch.from_numpy again after each change, or change the array between steps",
+                )
 
     def sources(self) -> tuple[Source, ...]:
         with autograd.no_function_modes():
@@ -339,7 +369,9 @@ class _Run(UncompiledMode):
             referred = self._referred_to()
         sharers = Counter(self._root(value) for value in {each.value for each in referred})
         for each in referred:
-            if each.is_leaf and each.grad is not None:
+            with _AliasesOnly(self):  # Torch takes a view anew if its base has been written to.
+                is_leaf = each.is_leaf
+            if is_leaf and each.grad is not None:
                 each.gradient = gradient = self.alias(each.grad)
                 waiting += [each, gradient]
             elif (root := self._root(each.value)) < 0 and self._is_outside_the_step(root):
@@ -525,6 +557,16 @@ _HANDLERS: dict[int, Callable[[_Run, Tensor], Any]] = {
     id(_LIFT): _Run._lift,
     id(aten._local_scalar_dense.default): _Run._read,
 }
+
+
+def _values_if_borrowed(tensor: Tensor) -> bytes | None:
+    """For a tensor on another library's memory, to which torch sees no write. A large one is not read."""
+    if not tensor.is_cpu or tensor.nbytes > _MOST_COMPARED_BYTES or tensor.layout is not torch.strided:
+        return None
+    if tensor.untyped_storage().resizable():
+        return None
+    with tracing.untraced():
+        return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 
 
 def _written_values(call: TapeCall, operands: Sequence[int]) -> list[int]:

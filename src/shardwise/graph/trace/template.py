@@ -85,8 +85,6 @@ class Template:
     """The shapes of the batch's tensors, by their paths."""
     free: dict[str, tuple[int, int, int]]
     """Each symbol that is no input's size: the call and the size that give it, and what is added to that."""
-    written_fields: list[str]
-    """The paths of the batch's tensors that the step writes to."""
 
     def symbols_for(self, tape: Tape) -> tuple[Symbols, Symbols] | None:
         """For a tape of its structure: the values of the sizes and the numbers, if it is served."""
@@ -186,7 +184,7 @@ def template_of(
     batch = {
         s.name: shape for s, shape in zip(wiring.sources, replay.shapes, strict=True) if s.kind is Kind.BATCH
     }
-    return Template(capture, replay.shapes, replay.patterns, batch, replay.free, replay.written_fields)
+    return Template(capture, replay.shapes, replay.patterns, batch, replay.free)
 
 
 @dataclass(eq=False)
@@ -200,7 +198,6 @@ class _Replay:
     shapes: list[tuple[Any, ...]] = field(default_factory=list)
     patterns: list[_Pattern] = field(default_factory=list)
     written: list[str] = field(default_factory=list)
-    written_fields: list[str] = field(default_factory=list)
     free: dict[str, tuple[int, int, int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -238,14 +235,9 @@ class _Replay:
         updates = {
             source.name: tensor
             for source, tensor in zip(wiring.sources, given, strict=True)
-            if tensor.untyped_storage() in written and source.kind not in (Kind.BATCH, Kind.CONSTANT)
+            if tensor.untyped_storage() in written and source.kind is not Kind.CONSTANT
         }
         self.written += updates
-        self.written_fields += [
-            source.name
-            for source, tensor in zip(wiring.sources, given, strict=True)
-            if source.kind is Kind.BATCH and tensor.untyped_storage() in written
-        ]
         wanted = (number for _, number in (*wiring.outputs, *wiring.gradients) if number is not None)
         return [*map(value, wanted), *updates.values()]
 

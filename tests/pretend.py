@@ -1,0 +1,197 @@
+"""Plays one rank of a job of any size, and counts what a step does.
+
+The other ranks are echoes of this one. Torch's default group is its fake one, and our collectives go through
+the NCCL transport to a backend that does nothing. Tensors of real numbers have addresses but no values. Their
+memory is never touched, so a model of any size fits. Torch's fake tensors would not do: they are a subclass
+with no addresses, for which the engine takes other paths than it does on a GPU.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import time
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardwise.comm import communicator, world
+from shardwise.comm.addresses import LOOPBACK
+from shardwise.comm.job import Job
+from shardwise.comm.transports.messages import MessageTransport
+from shardwise.comm.transports.nccl import NcclTransport
+
+aten = torch.ops.aten
+_SMALL = 1 << 16
+"""Integers, such as tokens and masks, have values up to so many elements."""
+
+
+@dataclasses.dataclass
+class Counts:
+    operators: int = 0
+    collectives: int = 0
+    votes: int = 0
+    """Comparisons between the hosts, each in log N messages of a few bytes."""
+    exchanges: int = 0
+    """Those that bring a note from every rank."""
+    reads: int = 0
+    """Of a value, for which a host would wait for its GPU."""
+    largest_buffer: int = 0
+    peers: set = dataclasses.field(default_factory=set)
+    """Each would take a descriptor, for each communicator."""
+    pretending_seconds: float = 0.0
+
+
+class Pretence:
+    """A context in which this process is rank 0 of `ranks`. Torch's default group must not have begun."""
+
+    def __init__(self, ranks):
+        self.ranks, self.counts = ranks, Counts()
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self):
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=self.ranks)
+        self._stack.callback(dist.destroy_process_group)
+        with mock.patch.object(world, "post_and_collect", self._echo):
+            own = world.World(Job(0, self.ranks, dist.HashStore()), 60)
+        self._stack.callback(own.leave, finish=False)
+        for patch in (
+            mock.patch.object(world, "post_and_collect", self._echo),
+            mock.patch.object(world._of_thread, "world", own),
+            mock.patch.object(communicator, "open_transports", self._open_transports),
+            _Valueless(self),
+        ):
+            self._stack.enter_context(patch)
+        return self
+
+    def __exit__(self, *error):
+        self._stack.close()
+
+    def count(self, step):
+        """Also returns the seconds that it took the host, without those of pretending."""
+        self.counts, started = Counts(), time.process_time()
+        with _Reads(self):
+            step()
+        return self.counts, time.process_time() - started - self.counts.pretending_seconds
+
+    def _echo(self, store, topic, rank, ranks, value, *_):
+        return [LOOPBACK if topic == "address" else value] * len(ranks)
+
+    def _open_transports(self, group, backend):
+        return _Echo(group, self), _Nccl(group, _Nothing(self), torch.device("cpu"))
+
+
+class _Echo(MessageTransport):
+    chunk_bytes = 1 << 20
+
+    def __init__(self, group, pretence):
+        super().__init__(group)
+        self._pretence = pretence
+
+    def post(self, sends, recvs, tag):
+        self._pretence.counts.peers.update((self.group.name, peer) for peer in (*sends, *recvs))
+        for sent, arriving in zip(sends.values(), recvs.values(), strict=True):
+            ctypes.memmove(arriving.data_ptr(), sent.data_ptr(), arriving.nbytes)
+
+    def complete(self, pending):
+        pass
+
+    def _vote(self, digest, note):
+        self._pretence.counts.votes += 1
+        return super()._vote(digest, note)
+
+    def handshake(self, digest, length, note):
+        self._pretence.counts.exchanges += 1
+        return super().handshake(digest, length, note)
+
+
+class _Nccl(NcclTransport):
+    def _wait_for_peers(self, *_):
+        pass
+
+    def audit(self):
+        pass
+
+
+class _Nothing:
+    """A backend and its work. Torch's fake one would copy a piece for each rank."""
+
+    def __init__(self, pretence):
+        self._pretence = pretence
+
+    def __getattr__(self, name):
+        self._pretence.counts.collectives += name not in ("wait", "abort", "shutdown")
+        return lambda *_: self
+
+
+class _Reads(TorchFunctionMode):
+    """Counts the reads that call no operator. The only bytes that a step reads are the generators' states."""
+
+    def __init__(self, pretence):
+        super().__init__()
+        self._pretence = pretence
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (Tensor.tolist, Tensor.numpy) and args[0].dtype != torch.uint8:
+            self._pretence.counts.reads += 1
+        return func(*args, **kwargs or {})
+
+
+class _Valueless(TorchDispatchMode):
+    def __init__(self, pretence):
+        super().__init__()
+        self._pretence, self._results = pretence, {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if torch._guards.active_fake_mode():  # A rule is being looked up.
+            return op(*args, **kwargs or {})
+        if any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
+            return NotImplemented  # A global or sharded tensor comes back with plain ones.
+        started, counts = time.process_time(), self._pretence.counts
+        output = self._run(op, args, kwargs or {})
+        counts.operators += 1
+        counts.reads += bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
+        if not (op.is_view or op._schema.is_mutable):
+            sizes = (each.nbytes for each in tree_leaves(output) if type(each) is Tensor and each.is_cpu)
+            counts.largest_buffer = max([counts.largest_buffer, *sizes])
+        counts.pretending_seconds += time.process_time() - started
+        return output
+
+    def _run(self, op, args, kwargs):
+        given = tree_leaves([args, kwargs])
+        tensors = [each for each in given if isinstance(each, Tensor)]
+        is_abstract = any(each.is_meta for each in tensors)
+        is_free = op.is_view or torch.Tag.inplace_view in op.tags or "empty" in op.__name__
+        has_values = not any(each.is_floating_point() or each.numel() > _SMALL for each in tensors)
+        if is_abstract or is_free or op.namespace != "aten" or kwargs.get("device") == torch.device("meta"):
+            return op(*args, **kwargs)
+        if (
+            has_values
+            and not kwargs.get("dtype", torch.int8).is_floating_point
+            and (tensors or "dtype" in kwargs or op.overloadpacket is aten.arange)
+        ):
+            return op(*args, **kwargs)
+        if torch.Tag.data_dependent_output in op.tags:
+            return 1.0 if op is aten._local_scalar_dense.default else True
+        if op._schema.is_mutable:
+            return kwargs.get("out", args[0]) if op._schema.returns else None
+        key = (
+            op,
+            *(
+                (each.shape, each.stride(), each.dtype) if isinstance(each, Tensor) else each
+                for each in given
+            ),
+        )
+        if key not in self._results:
+            args, kwargs = tree_map_only(Tensor, lambda each: _like(each, "meta"), (args, kwargs))
+            self._results[key] = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        return tree_map_only(Tensor, lambda each: _like(each, "cpu"), self._results[key])
+
+
+def _like(tensor, device):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
