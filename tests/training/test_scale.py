@@ -69,7 +69,7 @@ def nothing_grows_with_the_ranks():
         assert (counts.exchanges, counts.reads) == (0, 0)
         assert counts.votes <= 7
         assert counts.collectives <= 3 * GROUPS + 3  # The loss's sum and count, and the norm.
-        assert counts.operators <= 1.2 * few.operators
+        assert counts.operators <= 1.2 * few.operators, (counts, few)
     assert others[0].largest_buffer <= 1.05 * few.largest_buffer
     assert [len({peer for _, peer in each.peers}) for each in (few, *others)] == [5, 17, 27]
 

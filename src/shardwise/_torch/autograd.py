@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import itertools
+import operator
 import sys
 import weakref
 from collections import OrderedDict
@@ -151,6 +153,26 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()`, in another order, and several times as fast."""
+    found, seen = [model], {id(model), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def structure(modules: Iterable[nn.Module]) -> list[object]:
+    """Stays equal for as long as the modules have the same children and parameters, by the same names."""
+    found: list[object] = []
+    for module in modules:
+        for table in (module._modules, module._parameters):
+            found += (len(table), *table.keys(), *map(id, table.values()))
+    return found
+
+
 def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
     vars(module)["_parameters"] = table
 
@@ -215,15 +237,21 @@ def shares_memory(gradient: Tensor) -> bool:
 Hooks = list[Callable[..., Any]]
 
 _ON_MODULES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_hook_tables_of = operator.attrgetter(*_ON_MODULES)
 
 
 def has_hooks(modules: Sequence[nn.Module], ours: type) -> bool:
     """Whether any of them runs a hook that is no instance of `ours`."""
     everyones = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    tables = (vars(module)[kind] for module in modules for kind in _ON_MODULES)
-    return bool(modules and everyones) or any(
-        type(hook) is not ours for table in tables if table for hook in table.values()
-    )
+    tables = filter(None, itertools.chain.from_iterable(map(_hook_tables_of, modules)))
+    hooks = itertools.chain.from_iterable(map(dict.values, tables))
+    return bool(modules and everyones) or not set(map(type, hooks)) <= {ours}
+
+
+def add_lasting_hook(tensor: Tensor, hook: Callable[[Any], Any]) -> None:
+    """As `register_hook` on a result that has none yet, without the time that it takes to make a handle."""
+    tensor._backward_hooks = OrderedDict({-1: hook})
+    tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
 
 
 def gradient_hooks(tensor: Tensor) -> Hooks:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -128,3 +128,11 @@ def create_overloads() -> None:
 def expression(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     """The SymPy expression behind a symbolic number. Unlike the number, it compares without a guard."""
     return value.node.expr
+
+
+flatten_tensors: Callable[[Sequence[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors
+"""Their elements end to end. For one tensor it may be a view."""
+unflatten_tensors: Callable[[Tensor, Sequence[Tensor]], list[Tensor]] = torch._C._nn.unflatten_dense_tensors
+"""The views of a flat tensor that have the shapes of these."""
+multiply_each: Callable[[Sequence[Tensor], Any], None] = torch._foreach_mul_
+"""In place, and on a GPU with one kernel."""

@@ -11,8 +11,8 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
-from types import CodeType, FrameType
-from typing import Any, cast
+from types import CodeType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,7 @@ _SCATTERS = _names("index_add scatter_add scatter_reduce index_put setitem getit
 _READS_VALUES = _names("item tolist numpy __int__ __index__")
 _USES_GRADIENTS = _names("register_hook retain_grad requires_grad_ requires_grad= grad backward")
 _ARITHMETIC = _names("add sub mul div truediv true_divide floordiv pow tensor")
-_WRAPPERS = tuple(
+_WRAPPERS = frozenset(
     each.__code__.co_filename
     for each in (
         _names,
@@ -72,37 +72,42 @@ _WRAPPERS = tuple(
 _SMALL = 8
 
 
+_COARSE = frozenset((int, bool, RowCount, float, tuple, list))
+
+
 @functools.lru_cache(maxsize=4096)
-def _name_of(function: Any) -> str:
+def _describe(function: Any) -> tuple[str, int]:
+    """Its name, and up to which size its integers tell sites apart. That is zero where they are sizes."""
     name: str = getattr(function, "__name__", "")
     if name in ("__get__", "__set__"):
-        return str(function.__self__.__name__) + ("" if name == "__get__" else "=")
-    return name
+        name = str(function.__self__.__name__) + ("" if name == "__get__" else "=")
+    return name, 0 if name in _TAKES_SIZES or name in _READS_SIZES else 1 if _is_arithmetic(name) else _SMALL
 
 
-def _site(name: str, arguments: Iterable[Any]) -> int:
+def _site(name: str, arguments: Iterable[Any] = (), most: int = 0) -> int:
     """Tells calls apart by where they are made, and by the numbers that may turn an interaction on.
 
     Those are real numbers, which may follow `len(x)`, small integers such as a dimension or a shift, and
-    whether any other is zero.
+    whether any other is zero. It runs for every call of a model, and so is written for speed.
     """
-    frame = _caller()
-    most = 1 if _is_arithmetic(name) else _SMALL
-    numbers = () if name in _TAKES_SIZES else tuple([_coarse(each, most) for each in arguments])
-    return _digest(frame.f_code, frame.f_lasti, name, numbers)
-
-
-def _place(name: str) -> int:
-    """As `_site`, whatever the numbers."""
-    frame = _caller()
-    return _digest(frame.f_code, frame.f_lasti, name, ())
-
-
-def _caller() -> FrameType:
     frame: Any = sys._getframe(2)
-    while frame.f_code.co_filename in _WRAPPERS or frame.f_code.co_name == "__torch_function__":
+    while (code := frame.f_code).co_filename in _WRAPPERS or code.co_name == "__torch_function__":
         frame = frame.f_back
-    return cast(FrameType, frame)
+    key = [id(code), frame.f_lasti, name]
+    for each in arguments if most else ():
+        key.append(_coarse(each, most) if type(each) in _COARSE else None)
+    try:
+        return _sites[tuple(key)][0]
+    except KeyError:
+        if len(_sites) > _MOST_SITES:
+            _sites.clear()
+        site = zlib.crc32(repr((code.co_qualname, code.co_firstlineno, key[1:])).encode())
+        return _sites.setdefault(tuple(key), (site, code))[0]
+
+
+_sites: dict[tuple[Any, ...], tuple[int, CodeType]] = {}
+"""A site is the same on every rank. Its code is kept so that no other takes its id."""
+_MOST_SITES = 1 << 16
 
 
 def _coarse(value: Any, most: int) -> Any:
@@ -113,18 +118,12 @@ def _coarse(value: Any, most: int) -> Any:
     return repr(value) if type(value) is float else None
 
 
-@functools.lru_cache(maxsize=1 << 16)
-def _digest(code: CodeType, offset: int, name: str, numbers: tuple[Any, ...]) -> int:
-    """The same on every rank."""
-    return zlib.crc32(repr((code.co_qualname, code.co_firstlineno, offset, name, numbers)).encode())
-
-
 def _numbers(name: str, arguments: Iterable[Any]) -> set[tuple[int, str]]:
     """Those with which a call computes. One that follows `len(x)` is another on local rows."""
     numbers = (
         (each for each in arguments if type(each) in (int, float, RowCount)) if _is_arithmetic(name) else ()
     )
-    return {(_place(name), repr(each)) for each in numbers}
+    return {(_site(name), repr(each)) for each in numbers}
 
 
 @functools.cache
@@ -149,6 +148,7 @@ _DROPOUTS = {
 }
 """The place and the name of each function's probability."""
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_MAY_DROP = frozenset((*_DROPOUTS, *_RECURRENT))
 
 
 def _without_dropout(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
@@ -220,12 +220,14 @@ class _Mode(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs or {})
         tracer: Any = watched.listener
-        if tracer is None or (name := _name_of(func)) in _METADATA:
-            return func(*args, **kwargs or {})
+        name, most = _describe(func)
+        if tracer is None or name in _METADATA:
+            return func(*args, **kwargs) if kwargs else func(*args)
         if name in _READS_SIZES:
-            return tracer.read_size(name, _place(name), args, func(*args, **kwargs or {}))
-        site = _site(name, (*args, *kwargs.values()) if kwargs else args)
-        return tracer.call(name, site, func, args, kwargs or {})
+            return tracer.read_size(name, _site(name), args, func(*args, **kwargs or {}))
+        if kwargs:
+            return tracer.call(name, _site(name, (*args, *kwargs.values()), most), func, args, kwargs)
+        return tracer.call(name, _site(name, args, most), func, args, {})
 
 
 @contextlib.contextmanager
@@ -263,10 +265,10 @@ class Guard(Tracer):
         elif site not in self._known:
             self._stop()
         self.sites.add(site)
-        result = self._run(name, function, args, kwargs)
+        result = self._run(name, function, args, kwargs) if name in _MAY_DROP else function(*args, **kwargs)
         if type(result) is bool:
             self.branches.append((site, result))
-        for tensor in _tensors(result):
+        for tensor in (result,) if type(result) is Tensor else _tensors(result):
             if type(tensor) is BatchTensor:
                 self._stop()
             if not (args and tensor is args[0]):
@@ -294,9 +296,10 @@ class Guard(Tracer):
         """Those with a graph that the run has not made. An attribute may get one at any step."""
         count = 0
         for each in operands:
-            if type(each) is Tensor and each.grad_fn is not None:
-                count += (made := self._made.get(id(each))) is None or made[0]() is not each
-            elif type(each) in (list, tuple):
+            if (kind := type(each)) is Tensor:
+                if (made := self._made.get(id(each))) is None or made[0]() is not each:
+                    count += each.grad_fn is not None
+            elif kind is list or kind is tuple:
                 count += self._count_foreign(each)
         return count
 

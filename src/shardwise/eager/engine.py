@@ -527,12 +527,12 @@ class EagerEngine(Engine):
 
     # --- Changes to the model, and the end of the run ---
 
-    def check_model(self) -> None:
+    def check_model(self) -> list[nn.Module]:
         self._recover()
-        super().check_model()
-        self.overrides.find_compiled()
+        self.overrides.find_compiled(modules := super().check_model())
         if self.unreduced is not None:
             check_hooks(self._gradient_hooks)
+        return modules
 
     def follow_moved_params(self, name: str) -> None:
         super().follow_moved_params(name)

@@ -51,7 +51,7 @@ class ForwardOverrides:
         self._overrides: list[Override] = []
         self._block_entries: dict[nn.Module, Override] = {}
         self._recomputing: dict[nn.Module, Override] = {}
-        self.find_compiled()
+        self.find_compiled(engine.state.model.modules())
 
     @property
     def local_norms(self) -> set[nn.Module]:
@@ -125,9 +125,9 @@ class ForwardOverrides:
     def needs_rows_on_all_ranks(self) -> bool:
         return any(map(takes_statistics, self._joined_norms))
 
-    def find_compiled(self) -> None:
+    def find_compiled(self, modules: Iterable[nn.Module]) -> None:
         """A script may compile its blocks at any time."""
-        for module in self._engine.state.model.modules():
+        for module in modules:
             if (entry := compiled_entry(module)) and not isinstance(vars(module)[entry], Override):
                 self._overrides.append(Override(module, self._call_compiled, entry))
                 # Recomputing goes outside, or a break in the graph would leave all the block uncompiled.

@@ -260,15 +260,12 @@ class Unsharder:
         @functools.wraps(pack_other)
         def pack(tensor: Tensor) -> object:
             with autograd.no_function_modes():
-                return pack_param(tensor)
-
-        def pack_param(tensor: Tensor) -> object:
-            plain = type(tensor) is Tensor or isinstance(tensor, UnshardedParam)
-            param = self._by_address.get(autograd.address(tensor)) if plain else None
-            if param is None or tensor.dtype != self._unsharded(param).dtype:
-                return pack_other(tensor)
-            view = tensor.shape, tensor.stride(), tensor.storage_offset()
-            return _SavedParamRef(param, autograd.version(param.parameter), view)
+                plain = type(tensor) is Tensor or isinstance(tensor, UnshardedParam)
+                param = self._by_address.get(autograd.address(tensor)) if plain else None
+                if param is None or tensor.dtype != self._unsharded(param).dtype:
+                    return pack_other(tensor)
+                view = tensor.shape, tensor.stride(), tensor.storage_offset()
+                return _SavedParamRef(param, autograd.version(param.parameter), view)
 
         def unpack(saved: Any) -> Tensor:
             if not isinstance(saved, _SavedParamRef):
@@ -306,11 +303,12 @@ class Unsharder:
         # As long as anyone holds a tied parameter, its other names must give the very same tensor.
         earlier = self._attached.get((param, as_rows))
         if (tensor := earlier() if earlier else None) is None:
-            with torch.inference_mode(False):  # Which also turns gradients on.
+            is_usual = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+            with nullcontext() if is_usual else torch.inference_mode(False):  # Which also turns gradients on.
                 tensor = attach_unsharded(self._source(param, as_rows), self._unsharded(param))
                 mark_unsharded(tensor, Origin(weakref.ref(self), param, 0, tensor.dtype != param.dtype))
                 if tensor.requires_grad:
-                    tensor.register_hook(self._on_gradient)
+                    autograd.add_lasting_hook(tensor, self._on_gradient)
             self._attached[param, as_rows] = weakref.ref(tensor)
         if tensor.dtype != param.dtype and not torch.is_autocast_enabled(tensor.device.type):
             # The model has asked for full precision here.

@@ -5,11 +5,11 @@ import contextlib
 import enum
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -35,20 +35,25 @@ class ModelGuard:
         self._state = state
         self._marks = {param: _Mark.of(param) for param in state.params}
         self.known = {id(param.parameter) for param in state.params}
-        self.names = self._names()
+        self.names = self._found = self._names()
+        self._structure: list[object] = []
 
     def _names(self) -> dict[str, int]:
         named = self._state.model.named_parameters(remove_duplicate=False)
         return {plain_name(name): id(each) for name, each in named}
 
-    def check(self) -> dict[str, int]:
-        """Returns the id of the parameter that each name now stands for."""
+    def check(self, modules: Sequence[nn.Module] = ()) -> dict[str, int]:
+        """Returns the id of the parameter that each name now stands for. `modules` are the model's."""
         if self.closed:
             raise UsageError(
                 "This run is closed, and its model stays sharded. Take run.full_state_dict() before closing."
             )
         check_unwrapped([self._state.model])
-        for name, parameter in (names := self._names()).items():
+        if (
+            structure := autograd.structure(modules or autograd.all_modules(self._state.model))
+        ) != self._structure:
+            self._found, self._structure = self._names(), structure
+        for name, parameter in self._found.items():
             if parameter not in self.known:
                 check_unwrapped(self._state.model.modules())
                 raise UsageError(
@@ -66,7 +71,7 @@ class ModelGuard:
                 )
             self._marks[param] = now
             autograd.carry_hooks(param.parameter, param.parameter)
-        return names
+        return self._found
 
 
 class _Mark(NamedTuple):
@@ -192,12 +197,16 @@ class Engine(abc.ABC):
         if self.active:
             raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")
 
-    def check_model(self) -> None:
-        if (names := self.guard.check()) != self.guard.names:
+    def check_model(self) -> list[nn.Module]:
+        """Returns its modules."""
+        modules = autograd.all_modules(self.state.model)
+        if (names := self.guard.check(modules)) != self.guard.names:
             self.follow_moved_params(min(names.items() ^ self.guard.names.items())[0])
             self.guard.names = names
-        self.gather_buffers()
-        self.state.unshard_buffers()
+        if self.has_global_batches:
+            gather_buffers(modules)
+        self.state.unshard_buffers(modules)
+        return modules
 
     def follow_moved_params(self, name: str) -> None:
         """For parameters that have other names or modules, as after pruning. `name` is one of those names."""
@@ -205,7 +214,7 @@ class Engine(abc.ABC):
 
     def gather_buffers(self) -> None:
         if self.has_global_batches:
-            gather_buffers(self.state.model)
+            gather_buffers(autograd.all_modules(self.state.model))
 
     def drop_outside_param(self, param: ShardedParam) -> None:
         self.state.drop_outside_param(param)

@@ -231,9 +231,9 @@ def global_tensors(value: Any) -> list[BatchTensor]:
     return [each for each in leaves_by_path(value, "").values() if isinstance(each, BatchTensor)]
 
 
-def gather_buffers(model: nn.Module) -> None:
+def gather_buffers(modules: Sequence[nn.Module]) -> None:
     """Makes plain each buffer that has been replaced by a global tensor, so that it can be sent and saved."""
-    for table in map(own_buffers, model.modules()):
+    for table in filter(None, map(own_buffers, modules)):
         table.update(
             {name: each.full_tensor() for name, each in table.items() if isinstance(each, BatchTensor)}
         )

@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from shardwise._torch.operators import flatten_tensors, unflatten_tensors
 from shardwise.comm.async_work import Handle
 from shardwise.comm.communicator import Communicator, is_on_accelerator
 from shardwise.layout import ShardSpec
@@ -80,9 +81,9 @@ def all_reduce(comm: Communicator, tensors: dict[T, Tensor]) -> Finish:
         if len(own) == 1:
             transfers.add(comm.all_reduce(own[0], async_op=comm.overlaps))
             continue
-        packed = _pack(own)
+        packed = flatten_tensors(own)
         strided = []
-        for key, tensor, place in zip(keys, own, _places(own, packed), strict=True):
+        for key, tensor, place in zip(keys, own, unflatten_tensors(packed, own), strict=True):
             if tensor.is_contiguous():
                 tensors[key] = place.data  # With a version of its own.
             else:
@@ -94,9 +95,9 @@ def all_reduce(comm: Communicator, tensors: dict[T, Tensor]) -> Finish:
 def broadcast(comm: Communicator, tensors: Sequence[Tensor], root: int) -> None:
     """It blocks, and packs only small tensors."""
     for own in _by_size(tensors, lambda tensor: tensor, _kind, _ALONE_BYTES):
-        comm.broadcast(packed := own[0] if len(own) == 1 else _pack(own), root)
+        comm.broadcast(packed := own[0] if len(own) == 1 else flatten_tensors(own), root)
         if len(own) > 1:
-            _copying(list(zip(own, _places(own, packed), strict=True)))()
+            _copying(list(zip(own, unflatten_tensors(packed, own), strict=True)))()
 
 
 class _Transfers:
@@ -152,15 +153,6 @@ def _needs_no_copy(comm: Communicator, splits: Sequence[Split]) -> bool:
 # --- Packing ---
 
 
-def _pack(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-
-def _places(tensors: Sequence[Tensor], packed: Tensor) -> list[Tensor]:
-    places = packed.split_with_sizes([tensor.numel() for tensor in tensors])
-    return [place.view(tensor.shape) for tensor, place in zip(tensors, places, strict=True)]
-
-
 def _copying(pairs: Sequence[tuple[Tensor, Tensor]]) -> Finish:
     def copy() -> None:
         for target, source in pairs:
@@ -198,8 +190,8 @@ class _Bucket:
             torch.cat([self._as_own_type(each.shard.reshape(-1)) for each in self._even], out=row[:even])
         if even < len(row):
             row[even:].zero_()
-        for split, start in zip(self._uneven, self._starts, strict=True):
-            _shard_in(row, start, split).copy_(split.shard)
+        for shard, place in self._uneven_shards(row):
+            place.copy_(shard)
         return row
 
     def unpack_wholes(self) -> None:
@@ -220,8 +212,7 @@ class _Bucket:
             packed.copy_(whole)
         row, widths = self.flat.new_empty(self._rows.shape[1]), self._widths
         shards = [each.shard.view(-1) for each in self._even]
-        uneven = zip(self._uneven, self._starts, strict=True)
-        copy_uneven = _copying([(split.shard, _shard_in(row, start, split)) for split, start in uneven])
+        copy_uneven = _copying(self._uneven_shards(row))
 
         def unpack() -> None:
             if shards:
@@ -238,20 +229,32 @@ class _Bucket:
 
     def _uneven_parts(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of each tensor and of the bucket: one pair for its full shards, and one for a short one."""
+        typed = _in_types_of(self.flat, self._uneven)
         for split, start in zip(self._uneven, self._starts, strict=True):
             whole, dim, size, shape = split.whole, split.spec.dim, split.spec.sizes[0], split.padded_shape
             full, rest = divmod(whole.shape[dim], size)
-            shards = self._rows[:, start:].view(whole.dtype)[:, : math.prod(shape)].unflatten(1, shape)
-            yield (
-                whole.narrow(dim, 0, full * size).unflatten(dim, (full, size)).movedim(dim, 0),
-                shards[:full],
+            width, at = (
+                each * self._dtype.itemsize // whole.itemsize for each in (self._rows.shape[1], start)
             )
+            shards = typed[whole.dtype].as_strided((full + bool(rest), *shape), (width, *_strides(shape)), at)
+            own = whole.as_strided((full, *shape), (size * whole.stride(dim), *whole.stride()))
+            yield own, shards[:full] if rest else shards
             if rest:
                 yield whole.narrow(dim, full * size, rest), shards[full].narrow(dim, 0, rest)
 
+    def _uneven_shards(self, row: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """This rank's shard of each uneven tensor, and its place in a row."""
+        typed, pairs = _in_types_of(row, self._uneven), []
+        for split, start in zip(self._uneven, self._starts, strict=True):
+            at = (int(row.storage_offset()) + start) * row.itemsize // split.whole.itemsize
+            place = typed[split.whole.dtype].as_strided(split.shard.shape, _strides(split.padded_shape), at)
+            pairs.append((split.shard, place))
+        return pairs
 
-def _shard_in(row: Tensor, start: int, split: Split) -> Tensor:
-    """Where this rank's shard of an uneven tensor lies in its row."""
-    shape, dim = split.padded_shape, split.spec.dim
-    padded = row[start:].view(split.whole.dtype)[: math.prod(shape)].view(shape)
-    return padded.narrow(dim, 0, split.shard.shape[dim])
+
+def _in_types_of(flat: Tensor, splits: Sequence[Split]) -> dict[torch.dtype, Tensor]:
+    return {dtype: flat.view(dtype) for dtype in {split.whole.dtype for split in splits}}
+
+
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]

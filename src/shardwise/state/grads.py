@@ -25,6 +25,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from shardwise._torch import dtensor
 from shardwise._torch.autograd import is_sole_user
+from shardwise._torch.operators import multiply_each
 from shardwise.comm.communicator import Communicator, compare
 from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
@@ -247,9 +248,9 @@ class Gradients:
             yield
             for finish in finishes:
                 finish()
+        if late := [total for param, total in sums.items() if _late(param, self._late_factor) != 1]:
+            multiply_each(late, self._late_factor)
         for param, total in sums.items():
-            if (factor := _late(param, self._late_factor)) != 1:
-                total.mul_(factor)
             if param.grad_leaf is None:
                 _accumulate(self._reduced, param, total)
                 continue

@@ -29,7 +29,7 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
 def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype, *, copy: bool = False) -> Tensor:
     """As `tensor.to(device, dtype)`."""
     if tensor.device == device:
-        return tensor.to(dtype, copy=copy)
+        return tensor.to(dtype, copy=copy) if copy or tensor.dtype != dtype else tensor
     pinned = torch.empty(tensor.shape, dtype=dtype, pin_memory=True)
     return pinned.copy_(tensor).to(device, non_blocking=True)
 

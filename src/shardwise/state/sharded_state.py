@@ -220,9 +220,9 @@ class ShardedState:
                 param.name = f"removed.{param.name}"
             taken.add(param.name)
 
-    def unshard_buffers(self) -> None:
+    def unshard_buffers(self, modules: Sequence[nn.Module]) -> None:
         """A buffer that is made from a sharded parameter, as pruning's mask is, is sharded itself."""
-        for table in map(own_buffers, self.model.modules()) if self.zero else ():
+        for table in filter(None, map(own_buffers, modules)) if self.zero else ():
             for name, buffer in table.items():
                 if isinstance(buffer, ShardedTensor):
                     table[name] = buffer.full_tensor().detach().to(self.device)
