@@ -115,6 +115,11 @@ def uneven_counts(comm):
         traded = torch.empty_like(expected)
         comm.all_to_all(traded, parts[rank], counts=table[rank])
         same(traded, expected)
+        arriving = [row[rank] for row in table]
+        comm.all_to_all(
+            traded.zero_(), parts[rank], counts=table[rank], output_counts=arriving, at_most=max(counts) + 1
+        )
+        same(traded, expected)
 
 
 @check

@@ -113,7 +113,7 @@ def test_replicas_that_differ_by_rounding_are_made_equal(crew):
         with sw.distribute(model, strategy="ddp") as run:
             write_on(1, factor=1 + 2**-22)(comm.rank, model, None)
             before = model.head.bias.tolist()
-            for batch in run.batches(rows(8), 4):
+            for batch in run.batches(rows(12), 4):  # The third pass compares what the second has summed.
                 run.backward(squared_error, batch)
             return before, model.head.bias.tolist()
 

@@ -26,9 +26,9 @@ class Block(nn.Module):
 
 
 class Experts(nn.Module):
-    def __init__(self):
+    def __init__(self, width=WIDTH):
         super().__init__()
-        self.up_proj = nn.Parameter(torch.empty(8, WIDTH, WIDTH))
+        self.up_proj = nn.Parameter(torch.zeros(8, width, width))
 
     def forward(self, x):
         return sum(x @ each for each in self.up_proj)
@@ -86,6 +86,32 @@ def stacked_experts_are_shared_evenly():
     counts, shares = steady_step(64, "zero3", Experts)
     assert shares <= 1.1
     assert counts.largest_buffer <= 1.05 * 4 * WORDS * WIDTH
+
+
+def test_a_model_is_converted_one_group_at_a_time_and_its_experts_travel_in_the_compute_type():
+    """A cast to fp32 stands for the move to a GPU. The blocks' own weights go as each is sharded."""
+
+    def script(comm):
+        model, converted = nn.Sequential(*(Experts(16) for _ in range(8))).bfloat16(), []
+        originals = list(model.parameters())
+
+        def count_whole(*_):
+            wholes = (
+                each for each in originals if type(each) is nn.Parameter and each.dtype == torch.float32
+            )
+            converted.append(sum(each.untyped_storage().nbytes() == each.nbytes for each in wholes))
+
+        handle = nn.modules.module.register_module_parameter_registration_hook(count_whole)
+        with handle, sw.distribute(model, strategy="zero3", precision="bf16", batch="local") as run:
+            before = run.comm.bytes_sent
+            run.predict(lambda model, x: model(x).sum(1), torch.ones(1, 16))
+            return max(converted), (run.comm.bytes_sent - before) / sum(
+                each.numel() for each in model.parameters()
+            )
+
+    for most_whole, bytes_for_each in sw.spawn(script, 2, "threads", timeout=60):
+        assert most_whole == 1
+        assert 1 <= bytes_for_each < 1.5  # Each rank sends its half, in two bytes.
 
 
 @pytest.mark.slow
