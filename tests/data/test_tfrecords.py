@@ -5,6 +5,7 @@ import pickle
 import re
 import struct
 import zlib
+from unittest import mock
 
 import google_crc32c
 import numpy as np
@@ -252,6 +253,34 @@ def test_the_index_is_cached_until_the_file_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path / "a.tfrecord"))
     with pytest.raises(sw.DataError, match="Set SHARDWISE_CACHE"):
         records(tmp_path, numbered([0]))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zlib.compress])
+def test_only_the_first_rank_opens_the_files_and_indexes(tmp_path, monkeypatch, pack):
+    monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path / "cache"))
+    (folder := tmp_path / "data").mkdir()
+    for number in range(20):
+        (folder / f"{number:02}.tfrecord").write_bytes(pack(numbered([number])))
+        if number % 2:
+            (folder / f"{number:02}.idx").write_text(f"0 {len(numbered([number]))}")
+    sw.data.TFRecords(folder)
+
+    with mock.patch("builtins.open", wraps=open) as opening:
+        dataset = sw.data.TFRecords(folder)
+
+    assert [os.path.dirname(call.args[0]) for call in opening.mock_calls] == [str(tmp_path / "cache")]
+    assert plain(list(dataset)) == [{"n": [number]} for number in range(20)]
+    (folder / "08.tfrecord").write_bytes(pack(numbered([1, 2])))
+    assert len(sw.data.TFRecords(folder)) == 21
+    (folder / "09.idx").write_text("0 99")
+    with pytest.raises(sw.DataError, match="stale"):
+        sw.data.TFRecords(folder)
+
+
+def test_files_with_indexes_need_no_cache(tmp_path, monkeypatch):
+    (tmp_path / "a.idx").write_text(f"0 {len(numbered([0]))}")
+    monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path / "a.idx"))
+    assert plain(list(records(tmp_path, numbered([0])))) == [{"n": [0]}]
 
 
 def test_the_copy_of_a_private_file_is_private(tmp_path, monkeypatch):

@@ -6,11 +6,12 @@ A record is its length (8 bytes), a checksum of that (4), the payload, and a che
 import array
 import functools
 import gzip
+import hashlib
 import io
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import google_crc32c
@@ -73,9 +74,8 @@ class TFRecords(Reader):
             if self._wanted is None or name in self._wanted
         }
         self._is_raw = raw
-        self._plain_files, offsets = zip(*map(_locate, self.files, indexes), strict=True)
-        self._offsets = np.concatenate(offsets)
-        self._starts = np.cumsum([0, *(len(each) - 1 for each in offsets)])
+        self._plain_files, counts, self._offsets = _locate_all(self.files, indexes)
+        self._starts = np.cumsum([0, *counts])
         self._handles = Handles()
 
     def __len__(self) -> int:
@@ -152,18 +152,46 @@ def _verified_payloads(records: list[bytes], sizes: list[int]) -> list[bytes]:
     return payloads
 
 
-def _locate(path: str, index: str | None) -> tuple[str, Numbers]:
-    """The file to read, and the offsets of its records and of its end."""
+def _locate_all(paths: list[str], indexes: Sequence[str | None]) -> tuple[list[str], Numbers, Numbers]:
+    """The files to read, how many records each has, and all their offsets.
+
+    One process opens every file and index. The others, and later jobs, read its result from the cache.
+    """
+
+    def compute() -> Numbers:
+        """Whether each file is compressed, then each one's count of records, then the offsets."""
+        plain, offsets = zip(*map(_locate, paths, indexes), strict=True)
+        compressed = [copy != path for copy, path in zip(plain, paths, strict=True)]
+        return np.concatenate([compressed, [len(each) - 1 for each in offsets], *offsets], dtype=np.int64)
+
+    # The cache itself watches the first file, and replaces the entry when that changes.
+    stamps = ascii([[_stamp(path) for path in paths[1:]], [index and _stamp(index) for index in indexes]])
     try:
-        with open(path, "rb") as file:
-            start, size = file.read(_HEADER), os.fstat(file.fileno()).st_size
+        table = cached_numbers(
+            paths[0], f"offsets-{hashlib.sha256(stamps.encode()).hexdigest()[:24]}", compute
+        )
+    except DataError:  # Files that bring their indexes need no cache. Any other cause is raised again.
+        table = compute()
+    compressed, counts, offsets = np.split(table, [len(paths), 2 * len(paths)])
+    return (
+        [_plain_copy(path) if flag else path for path, flag in zip(paths, compressed, strict=True)],
+        counts,
+        offsets,
+    )
+
+
+def _stamp(path: str) -> tuple[str, int, int, int]:
+    try:
+        status = os.stat(path)
     except OSError as error:
         raise unreadable(path, error) from None
-    plain = path
-    if (compression := _compression_of(start)) and start[8:] != checksum(start[:8]):
-        # Records can be read in any order only from a plain copy.
-        plain = cached(path, "content", lambda file: file.writelines(_inflated(path, compression, size)))
-        size = os.path.getsize(plain)
+    return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _locate(path: str, index: str | None) -> tuple[str, Numbers]:
+    """The file to read, and the offsets of its records and of its end."""
+    plain = _plain_copy(path) if _compression_of(path) else path
+    size = os.path.getsize(plain)
     if index:
         return plain, _read_index(index, path, size)
     return plain, cached_numbers(path, "index", functools.partial(_scan, plain, path, size))
@@ -229,17 +257,30 @@ _MOST_INFLATION, _ANY_INFLATION_UP_TO = 200, 64 << 20
 _PIECE, _COMPRESSED_PIECE = 1 << 20, 1 << 16
 
 
-def _compression_of(start: bytes) -> str | None:
+def _compression_of(path: str) -> str | None:
     """By the first two bytes. RFC 1950 makes zlib's a multiple of 31, with method 8 in the lower half."""
+    try:
+        with open(path, "rb") as file:
+            start = file.read(_HEADER)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if start[8:] == checksum(start[:8]):  # A record's length may begin with the same bytes.
+        return None
     if start.startswith(b"\x1f\x8b"):
         return "gzip"
     is_zlib = len(start) > 1 and start[0] & 0x8F == 8 and int.from_bytes(start[:2]) % 31 == 0
     return "zlib" if is_zlib else None
 
 
-def _inflated(path: str, compression: str, size: int) -> Iterator[bytes]:
-    """The content of a compressed file of `size` bytes, in pieces."""
-    room = max(_ANY_INFLATION_UP_TO, _MOST_INFLATION * size)
+def _plain_copy(path: str) -> str:
+    """Records can be read in any order only from a plain copy. One process makes it, in the cache."""
+    return cached(path, "content", lambda file: file.writelines(_inflated(path)))
+
+
+def _inflated(path: str) -> Iterator[bytes]:
+    """The content of a compressed file, in pieces."""
+    compression = _compression_of(path)
+    room = max(_ANY_INFLATION_UP_TO, _MOST_INFLATION * os.path.getsize(path))
     number = 0
     try:
         with open(path, "rb") as raw:
