@@ -129,6 +129,17 @@ Index = tuple[slice, ...]
 """A box, as in `tensor[index]`. Its slices have no step, and it may leave out the last dimensions."""
 
 
+def empty_box(
+    shape: Shape, index: Index | None, dtype: torch.dtype, device: torch.device | str
+) -> tuple[Tensor, list[int]]:
+    """A tensor to read a box into, and the box's corner."""
+    spans = [range(size) for size in shape]
+    for dim, part in enumerate(index or ()):
+        assert part.step in (None, 1)
+        spans[dim] = spans[dim][part]
+    return torch.empty(list(map(len, spans)), dtype=dtype, device=device), [span.start for span in spans]
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """A tensor that lies in a file in row-major order."""
@@ -145,13 +156,9 @@ class StoredTensor:
         self, index: Index | None = None, dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
     ) -> Tensor:
         """All of it or a box, by default in the type that it is stored in."""
-        spans = [range(size) for size in self.meta.shape]
-        for dim, part in enumerate(index or ()):
-            assert part.step in (None, 1)
-            spans[dim] = spans[dim][part]
-        target = torch.empty([len(span) for span in spans], dtype=dtype or self.meta.dtype, device=device)
+        target, corner = empty_box(self.meta.shape, index, dtype or self.meta.dtype, device)
         with explain_os_errors(f"read {self.path}", AGAIN):
-            self.read_into(target, [span.start for span in spans])
+            self.read_into(target, corner)
         return target
 
     def read_into(self, target: Tensor, corner: Sequence[int]) -> None:

@@ -23,11 +23,12 @@ from shardwise._utils.files import UnreadableText, read_text, shortened
 from shardwise.checkpoint import export_folder
 from shardwise.checkpoint.errors import explain_os_errors, first_few
 from shardwise.checkpoint.export_folder import STEMS, TENSORS_IN_VALUES, VALUES
-from shardwise.checkpoint.safetensors import AGAIN, Index, StoredTensor, read_header, refuse_pickle
+from shardwise.checkpoint.safetensors import AGAIN, Index, StoredTensor, empty_box, read_header, refuse_pickle
 from shardwise.checkpoint.tensors import TensorMeta, has_same_bits
 from shardwise.checkpoint.values import decode
 from shardwise.comm.calls import describe
 from shardwise.errors import CheckpointError
+from shardwise.init.box_readers import BoxReader, BoxReaders
 
 # --- Models ---
 
@@ -220,14 +221,20 @@ def _download(name: str) -> Path:
 
 @dataclass(frozen=True)
 class _ConvertedTensor:
-    """A tensor that is joined, split or transposed from those in the files, as a layer's experts are.
-    Each rank computes all of it."""
+    """A tensor that is joined, split or transposed from those in the files, as a layer's experts are."""
 
     convert: Callable[[Callable[[StoredTensor], Tensor]], dict[str, Tensor]]
     name: str
     meta: TensorMeta
+    read_box: BoxReader | None
+    """Without one, each rank computes all of the tensor."""
 
     def read(self, index: Index | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if self.read_box:
+            target, corner = empty_box(self.meta.shape, index, dtype, device)
+            with explain_os_errors(f"read {self.name}", AGAIN):
+                self.read_box(target, corner)
+            return target
         whole = self.convert(StoredTensor.read)[self.name]
         return whole[index or ()].to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -266,8 +273,11 @@ def translate(
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     for name, parts in inputs.items():
         convert = functools.partial(_convert, model, by_pattern[parts[0][1]], name, parts)
-        for made, tensor in convert(lambda stored: stored.meta.empty("meta")).items():
-            source = _ConvertedTensor(convert, made, TensorMeta.of(tensor))
+        readers = BoxReaders()
+        with readers:
+            results = convert(readers.placeholder)
+        for made, tensor in results.items():
+            source = _ConvertedTensor(convert, made, TensorMeta.of(tensor), readers.reader_of(tensor))
             candidates[made] = Candidate(source, [key for key, _, _ in parts])
     return candidates
 
