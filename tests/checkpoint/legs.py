@@ -1,6 +1,8 @@
 """One training, cut into legs. Each leg builds everything anew, as a restarted script would."""
 
 import contextlib
+import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -126,6 +128,16 @@ def trained(strategy="zero3", steps=1, course=None, seed=0):
             optimizer.step()
             optimizer.zero_grad()
         yield run, model, optimizer
+
+
+@contextlib.contextmanager
+def edited_manifest(checkpoint):
+    """The contents of a manifest, which are written back with a checksum that matches."""
+    document = json.loads((checkpoint / "manifest.json").read_text())
+    yield document["contents"]
+    text = json.dumps(document["contents"], sort_keys=True, separators=(",", ":"))
+    document["sha256"] = hashlib.sha256(text.encode()).hexdigest()
+    (checkpoint / "manifest.json").write_text(json.dumps(document))
 
 
 def snapshot(run, model, optimizer):

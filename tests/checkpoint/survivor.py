@@ -52,12 +52,12 @@ class Assassin:
 
 
 def arm(kills):
-    from shardwise.checkpoint import folder, save
+    from shardwise.checkpoint import folder, shard_file
 
     assassin = Assassin(kills)
     assassin.lie_in_wait("training", sw.Run, "backward", 23_000)
-    assassin.lie_in_wait("saving", save, "write_tensors", 4000)
-    assassin.lie_in_wait("committing", folder, "commit", 180)
+    assassin.lie_in_wait("saving", shard_file, "write_tensors", 4000)
+    assassin.lie_in_wait("committing", folder.Draft, "commit", 600)
     assassin.lie_in_wait("pruning", folder, "remove", 200)
     assassin.lie_in_wait("loading", sw.Run, "load", 150_000)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.checkpoint.load import open_newest
-from shardwise.checkpoint.manifest import Manifest
+from shardwise.checkpoint.manifest import read_manifest
 from shardwise.cli import main
 from tests.checkpoint.legs import Course, assert_same, on_threads, trained
 from tests.crew import on
@@ -195,7 +195,7 @@ def test_a_manifest_chooses_no_file_and_no_code(changes, status, tmp_path, monke
     with sw.distribute(nn.Linear(2, 2)) as run:
         run.save("ckpt")
     folder = open_newest(tmp_path / "ckpt").path
-    manifest = Manifest.read(folder)
+    manifest = read_manifest(folder)
     manifest.values["model"]["export"] |= changes
     (folder / "manifest.json").unlink()
     manifest.write(folder)

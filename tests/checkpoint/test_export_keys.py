@@ -7,12 +7,17 @@ import warnings
 
 import diffusers
 import pytest
+import torch
 import transformers as hf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import core_model_loading as loading
 
 import shardwise as sw
+from shardwise.checkpoint.export import export_checkpoint
+from shardwise.checkpoint.safetensors import StoredTensor
+from shardwise.init.box_readers import BoxReaders
+from shardwise.init.pretrained import WeightFiles
 from tests import zoo
 from tests.allocator import measured_peak
 from tests.checkpoint.legs import assert_same, on_threads
@@ -170,6 +175,62 @@ def test_a_model_around_a_hugging_face_model_keeps_its_own_keys(tmp_path):
     assert_same(tensors_in(live), dict(model.state_dict()))
     with sw.distribute(nn.Sequential(mixtral(tie_word_embeddings=True)), weights=split) as run:
         assert_same(run.full_state_dict(), model.state_dict())
+
+
+def test_an_export_has_the_fp32_weights_unless_a_type_is_given(tmp_path):
+    model = randomised(mixtral())
+    with sw.distribute(copy.deepcopy(model), precision="bf16") as run:
+        run.save(tmp_path / "ckpt")
+
+    for dtype in (None, torch.bfloat16):
+        export_checkpoint(tmp_path / "ckpt", tmp_path / "model", dtype=dtype)
+        model.to(dtype).save_pretrained(tmp_path / "expected")
+        assert_same(tensors_in(tmp_path / "model"), tensors_in(tmp_path / "expected"))
+        assert type(model).from_pretrained(tmp_path / "model").dtype == (dtype or torch.float32)
+
+
+@pytest.mark.parametrize("experts", [2, 8], ids=["split within experts", "split by expert"])
+def test_the_ranks_read_each_expert_once_between_them(experts, tmp_path, monkeypatch):
+    model = randomised(mixtral(num_local_experts=experts))
+    model.save_pretrained(tmp_path)
+    models, read, fill = [mixtral(num_local_experts=experts) for _ in range(4)], [], StoredTensor._fill
+    stored = {each.offset for key, each in WeightFiles(tmp_path).tensors.items() if ".experts." in key}
+
+    def counted(self, tensor, file):
+        read.append(tensor.nbytes * (self.offset in stored))
+        fill(self, tensor, file)
+
+    def script(comm):
+        with sw.distribute(models[comm.rank], strategy="zero3", weights=tmp_path) as run:
+            return run.full_state_dict()
+
+    monkeypatch.setattr(StoredTensor, "_fill", counted)
+    assert_same(on_threads(4, script)[0], model.state_dict())
+    assert sum(read) == sum(p.nbytes for name, p in model.named_parameters() if ".experts." in name)
+
+
+@pytest.mark.parametrize(
+    ("convert", "is_followed"),
+    [
+        (lambda a, b: torch.stack([torch.cat([a, b], -1), torch.cat([b, a], dim=1)], -2), True),
+        (lambda a, b: torch.chunk(torch.stack([a, b]), 2, dim=2)[1].transpose(0, -1).contiguous(), True),
+        (lambda a, b: torch.split(torch.cat([a, b]), [3, 4, 1], dim=0)[1].clone(), True),
+        (lambda a, b: torch.cat([a, b]).reshape(6, 8), False),
+        (lambda a, b: (a.transpose(0, 1).neg_(), torch.cat([a, b]))[1], False),
+    ],
+)
+def test_any_box_of_a_converted_tensor_is_read_alone(convert, is_followed, tmp_path):
+    tensors = {"a": torch.rand(4, 6), "b": torch.rand(4, 6)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with (readers := BoxReaders()):
+        result = convert(*(readers.placeholder(WeightFiles(tmp_path).tensors[key]) for key in "ab"))
+
+    read = readers.reader_of(result)
+    assert bool(read) == is_followed
+    for start in range(2) if read else ():
+        expected = convert(*tensors.values())[(slice(start, None),) * result.ndim]
+        read(target := torch.empty(expected.shape), [start] * result.ndim)
+        assert_same(target, expected)
 
 
 def test_converting_experts_holds_a_few_tensors_at_a_time(tmp_path):

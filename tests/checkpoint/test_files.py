@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
-from shardwise.checkpoint import save
+from shardwise.checkpoint import save, shard_file
+from shardwise.checkpoint.host_buffer import HostBuffer
 from shardwise.checkpoint.load import open_newest
 from shardwise.checkpoint.safetensors import BLOCK
 from shardwise.checkpoint.tensors import LocalShards
@@ -43,6 +44,36 @@ def test_a_checkpoint_of_format_1_loads(ranks):
         assert_same(tensors, {"weights": weights, "optimizer": momenta})
 
 
+def with_own_state(comm, folder, *, saves=False):
+    """Two steps, with a save or a load between them. The ranks' momenta and values differ."""
+    model = nn.Linear(4, 4)
+    model.load_state_dict({"weight": torch.arange(16.0).view(4, 4), "bias": torch.zeros(4)})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    with sw.distribute(model, optimizer, "ddp", sync=sw.sync.LocalSGD(2, outer_momentum=0.5)) as run:
+
+        def step():
+            run.backward(lambda model, x: (model(x) * x).sum(), torch.arange(4.0)[None] + comm.rank)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        values = {"rank": comm.rank, "a@1": [torch.full((comm.rank,), 7)], "all": torch.ones(2)}
+        if saves:
+            step()
+            run.save(folder, values)
+        else:
+            assert_same(run.load(folder), values)
+        step()
+        return snapshot(run, model, optimizer)
+
+
+@pytest.mark.parametrize("name", ["format-1-own-state", "format-2"])
+def test_each_ranks_own_state_loads_from_every_format(name, tmp_path):
+    """Each was written once, by `with_own_state` on two ranks."""
+    expected = on_threads(2, lambda comm: with_own_state(comm, tmp_path, saves=True))
+
+    assert_same(on_threads(2, lambda comm: with_own_state(comm, FORMAT_1.with_name(name))), expected)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_torchs_own_loader_takes_our_reader():
     state = {"model/weight": torch.zeros(3, 2)}
@@ -53,13 +84,36 @@ def test_torchs_own_loader_takes_our_reader():
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_torchs_own_saver_takes_our_planner_and_writer(tmp_path):
+def test_tensors_of_any_shape_and_type_come_back_by_either_reader(tmp_path):
     tensors = {"matrix": torch.rand(3, 2).t(), "scalar": torch.tensor(3), "empty": torch.ones(0, 2)}
-    parts = {"storage_writer": save.ShardWriter(tmp_path, {}, 1), "planner": save.BoxSavePlanner(spread=True)}
+    tensors |= {"flags": torch.ones(3).bool(), "wide": torch.rand(2, dtype=torch.complex128)}
+    shards = {name: LocalShards.whole(tensor) for name, tensor in tensors.items()}
+    own = shard_file.OwnState(
+        {"a": 1}, {"odd": torch.arange(3).byte(), "none": torch.ones(0), "b": torch.rand(1)}
+    )
+    on_threads(2, lambda comm: save.Save(comm, tmp_path, shards, {}, own=own, keep=1).write(comm))
+    checkpoint, state = open_newest(tmp_path), {name: torch.zeros_like(t) for name, t in tensors.items()}
 
-    dcp.save({name: LocalShards.whole(tensor) for name, tensor in tensors.items()}, **parts, no_dist=True)
+    dcp.load(state, storage_reader=checkpoint, no_dist=True)
 
-    assert_same({name: open_newest(tmp_path).read(name) for name in tensors}, tensors)
+    assert_same(state, tensors)
+    expected = tensors | own.tensors
+    assert_same({name: checkpoint.of_rank(1).read(name) for name in expected}, expected)
+    assert_same(load_file(checkpoint.path / "rank-00000.safetensors")["matrix[0, 0]"], tensors["matrix"])
+
+
+def test_the_host_buffer_is_not_rounded_up_and_is_reused():
+    """Torch would pin 8 MiB for one buffer of these 4.3."""
+    tensors = {n: torch.rand(size) for n, size in enumerate([70_000, 30_000, 4096, 1, 0] * 11)}
+    buffer = HostBuffer()
+
+    assert_same(buffer.copy(tensors), tensors)
+
+    addresses = [block.data_ptr() for block in buffer.blocks]
+    assert all(len(block).bit_count() == 1 for block in buffer.blocks)
+    assert sum(map(len, buffer.blocks)) <= 1.05 * sum(tensor.nbytes for tensor in tensors.values())
+    buffer.copy(tensors)
+    assert [block.data_ptr() for block in buffer.blocks] == addresses
 
 
 def test_replicas_are_written_once_and_share_the_work(tmp_path):
@@ -81,8 +135,8 @@ def test_a_rank_with_nothing_to_write_saves_in_the_background(tmp_path):
     tensors = {"weight": LocalShards.whole(torch.ones(2))}
 
     def script(comm):
-        planned = save.PlannedSave(comm, tmp_path, tensors, {}, keep=1, spread=False)
-        planned.planner.copy_to_host(None)
+        planned = save.Save(comm, tmp_path, tensors, {}, keep=1, spread=False)
+        planned.copy_to(HostBuffer())
         planned.write(comm)
 
     on_threads(2, script)
@@ -129,9 +183,9 @@ def test_no_rank_takes_more_memory_than_a_tensor_beyond_its_share(crew, tmp_path
 @on(["shm", "gloo"], [2])
 def test_a_background_save_holds_the_state_of_its_moment_while_training_goes_on(crew, tmp_path):
     def script(_):
-        gate, write = threading.Event(), save.write_tensors
+        gate, write = threading.Event(), shard_file.write_tensors
         with pytest.MonkeyPatch.context() as patch, trained() as (run, model, optimizer):
-            patch.setattr(save, "write_tensors", lambda *given: gate.wait(60) and write(*given))
+            patch.setattr(shard_file, "write_tensors", lambda *given: gate.wait(60) and write(*given))
             expected, seen = snapshot(run, model, optimizer), [torch.zeros(2)]
             run.save(tmp_path, {"seen": seen}, background=True)
 
@@ -139,7 +193,7 @@ def test_a_background_save_holds_the_state_of_its_moment_while_training_goes_on(
             seen.append(None)
             run.backward(lambda model, x: model(x).sum(), torch.ones(1, 5))
             optimizer.step()
-            assert not list(tmp_path.glob("save-*"))
+            assert not list(tmp_path.glob("save-*/manifest.json"))
             run.comm.barrier()
             gate.set()
 
@@ -153,12 +207,12 @@ def test_a_background_save_holds_the_state_of_its_moment_while_training_goes_on(
 def test_a_script_that_just_ends_keeps_its_last_save_or_fails_with_it(tmp_path):
     script = """if True:
         import time, torch, shardwise as sw
-        from shardwise.checkpoint import save
-        write = save.write_tensors
+        from shardwise.checkpoint import shard_file
+        write = shard_file.write_tensors
         def late(path, *rest):
             time.sleep(0.5)
             return write(path / "nowhere" if path.parts[-3] == "bad" else path, *rest)
-        save.write_tensors = late
+        shard_file.write_tensors = late
         for name in ("bad", "good"):
             sw.distribute(torch.nn.Linear(2, 2)).save(name, background=True)
     """

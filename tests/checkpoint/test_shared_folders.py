@@ -14,7 +14,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.checkpoint import folder as folders
-from tests.checkpoint.legs import on_threads
+from tests.checkpoint.legs import edited_manifest, on_threads
 from tests.checkpoint.test_files import FORMAT_1
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*also holds checkpoints of another run")
@@ -193,15 +193,11 @@ def test_a_run_that_keeps_going_back_does_not_fill_the_disk(tmp_path):
 @pytest.fixture
 def old(tmp_path):
     """Three checkpoints as the first release wrote them, which say nothing of their run."""
-    from shardwise.checkpoint.manifest import Manifest
-
     for number in (1, 2, 3):
         path = shutil.copytree(FORMAT_1 / "save-000001", tmp_path / f"save-{number:06}")
-        manifest = Manifest.read(path)
-        assert "lineage" not in manifest.values
-        manifest.values["state"]["of"] = {"object": False, "values": [f"old{number}"]}
-        (path / "manifest.json").unlink()
-        manifest.write(path)
+        with edited_manifest(path) as contents:
+            assert "lineage" not in contents["values"]
+            contents["values"]["state"]["of"] = {"object": False, "values": [f"old{number}"]}
     return tmp_path
 
 
@@ -223,17 +219,19 @@ def test_checkpoints_without_a_lineage_resume_in_the_order_of_their_numbers(old)
 
 @pytest.mark.slow
 def test_only_drafts_whose_job_is_gone_are_cleared(tmp_path):
-    code = "import sys, pathlib, shardwise.checkpoint.folder as f; f.begin_staging(pathlib.Path(sys.argv[1]))"
+    code = "import sys, pathlib, shardwise.checkpoint.folder as f; f.Draft.begin(pathlib.Path(sys.argv[1]))"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True, timeout=120)
-    live = folders.begin_staging(tmp_path)
-    elsewhere, idle = (tmp_path / f".saving-{digit * 16}-{'f' * 16}-999999999" for digit in "01")
-    for draft in (elsewhere, idle):
-        draft.mkdir()
+    live = folders.Draft.begin(tmp_path)
+    elsewhere, idle = (tmp_path / f".saving-00000{n}.{'0' * 16}-{'f' * 16}-999999999" for n in (3, 4))
+    for number, marker in enumerate((elsewhere, idle), 3):
+        marker.touch()
+        (tmp_path / f"save-{number:06}").mkdir()
     os.utime(idle, (time.time() - 4000,) * 2)
 
     job(tmp_path, "a", 1)
 
-    assert set(tmp_path.glob(".saving-*")) == {live, elsewhere}
+    assert set(tmp_path.glob(".saving-*")) == {live.marker, elsewhere}
+    assert sorted(path.name for path in tmp_path.glob("save-*")) == [f"save-00000{n}" for n in (2, 3, 5)]
 
 
 SAVER = """

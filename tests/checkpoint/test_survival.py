@@ -66,7 +66,7 @@ class Fleet:
     def wait_for_save(self, number):
         """One in the background may end any time after its step."""
         deadline = time.monotonic() + 120
-        while not (self.shell.folder / "ckpt" / f"save-{number:06}").exists():
+        while not (self.shell.folder / "ckpt" / f"save-{number:06}/manifest.json").exists():
             assert time.monotonic() < deadline, f"Save {number} was never committed."
             time.sleep(0.05)
 

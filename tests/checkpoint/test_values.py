@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 import shardwise as sw
 from shardwise.checkpoint import safetensors
 from shardwise.checkpoint.load import open_newest
-from shardwise.checkpoint.save import PlannedSave
+from shardwise.checkpoint.save import Save
 from shardwise.checkpoint.tensors import LocalShards
 from shardwise.checkpoint.values import decode, encode
 from shardwise.layout import Box, Mesh, Replicate, Shard
@@ -103,7 +103,7 @@ def test_any_boxes_load_from_any_others(tmp_path_factory, saved, loaded):
         tensors = {"all": held(tensor, *saved, comm.rank)}
         if comm.rank == comm.world_size - 1:  # As on the last stage of a pipeline.
             tensors["last"] = LocalShards.whole(-tensor)
-        PlannedSave(comm, folder, tensors, {}, keep=1).write(comm)
+        Save(comm, folder, tensors, {}, keep=1).write(comm)
 
     on_threads(saved[0].size, save)
     checkpoint = open_newest(folder)
@@ -130,9 +130,9 @@ def test_any_boxes_load_from_any_others(tmp_path_factory, saved, loaded):
 def test_boxes_that_make_no_tensor_are_refused_on_every_rank(tmp_path, second, match):
     def save(comm):
         with pytest.raises(sw.CheckpointError, match=match):
-            PlannedSave(
+            Save(
                 comm, tmp_path, {"x": second if comm.rank else LocalShards.whole(torch.ones(4))}, {}, keep=1
-            )
+            ).write(comm)
 
     on_threads(2, save)
 

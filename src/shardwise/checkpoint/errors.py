@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from shardwise import errors
 from shardwise._utils.wording import name_ranks
@@ -60,20 +60,28 @@ def first_few(names: Sequence[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def _exchange_outcomes(comm: Communicator, label: str, result: Any, error: Exception | None) -> list[Any]:
-    """Returns every rank's result, or raises the error of the first rank that has one."""
-    failure = None
-    cause: BaseException | None = error
+def describe_failure(error: Exception, label: str) -> list[str]:
+    """The name of the error that other ranks should raise, and its message."""
     if isinstance(error, ShardwiseError):
         kind = type(error) if hasattr(errors, type(error).__name__) else CheckpointError
-        failure = [kind.__name__, str(error)]
-        cause = error.__cause__
-    elif error is not None:
-        failure = [CheckpointError.__name__, f"{label} failed with {error!r}."]
+        return [kind.__name__, str(error)]
+    return [CheckpointError.__name__, f"{label} failed with {error!r}."]
 
+
+def raise_failure(
+    failure: Sequence[str], ranks: Sequence[int], world_size: int, own: Exception | None
+) -> NoReturn:
+    """`ranks` had that failure, and this rank had `own`."""
+    where = f" (Seen by {name_ranks(ranks)}.)" if len(ranks) < world_size else ""
+    cause = own.__cause__ if isinstance(own, ShardwiseError) else own
+    raise getattr(errors, failure[0])(failure[1] + where) from cause
+
+
+def _exchange_outcomes(comm: Communicator, label: str, result: Any, error: Exception | None) -> list[Any]:
+    """Returns every rank's result, or raises the error of the first rank that has one."""
+    failure = None if error is None else describe_failure(error, label)
     results, failures = zip(*comm.exchange([result, failure], label), strict=True)
     if first := next(filter(None, failures), None):
         ranks = [rank for rank, theirs in enumerate(failures) if theirs == first]
-        where = f" (Seen by {name_ranks(ranks)}.)" if len(ranks) < comm.world_size else ""
-        raise getattr(errors, first[0])(first[1] + where) from cause
+        raise_failure(first, ranks, comm.world_size, error)
     return list(results)

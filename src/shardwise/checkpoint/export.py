@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,14 +20,13 @@ from torch.overrides import TorchFunctionMode
 from shardwise.checkpoint import export_folder
 from shardwise.checkpoint.errors import COMM_ERRORS, EXPORT, raise_on_all_ranks
 from shardwise.checkpoint.export_folder import Contents
+from shardwise.checkpoint.planner import Planner, local_boxes
 from shardwise.checkpoint.safetensors import CODES, StoredTensor, read_header, widest_first
 from shardwise.checkpoint.tensors import LocalShards, TensorMeta, has_same_bits, window
+from shardwise.checkpoint.tree import decide_on_rank_0
 from shardwise.checkpoint.values import below
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
-
-if TYPE_CHECKING:
-    from torch.distributed.checkpoint.planner import WriteItem
 
 # --- The listing ---
 
@@ -89,7 +88,12 @@ _File = Mapping[str, str]
 
 
 def export_checkpoint(
-    source: Path, target: Path, largest_file: int = LARGEST_FILE, *, overwrite: bool = False
+    source: Path,
+    target: Path,
+    largest_file: int = LARGEST_FILE,
+    *,
+    overwrite: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Path:
     """Exports the newest checkpoint in `source`, one tensor in memory at a time. Returns which that was."""
     from shardwise.checkpoint.load import open_newest  # A slow import.
@@ -97,7 +101,7 @@ def export_checkpoint(
     if (checkpoint := open_newest(source)) is None:
         raise CheckpointError(f"There is no checkpoint in {source}. Give the path that run.save was given.")
     try:
-        export = _Export(checkpoint.values["model"], checkpoint.metas, checkpoint.read, largest_file)
+        export = _Export(checkpoint.values["model"], checkpoint.metas, checkpoint.read, largest_file, dtype)
     except UsageError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
@@ -113,6 +117,7 @@ def export_shards(
     tensors: Mapping[str, LocalShards],
     *,
     overwrite: bool,
+    dtype: torch.dtype | None,
 ) -> None:
     """Rank 0 gathers one tensor at a time, and writes it. Its `values` are a manifest's for the model."""
     gatherer = _Gatherer(comm, tensors)
@@ -121,7 +126,7 @@ def export_shards(
             gatherer.send_requested()
             return
         try:
-            export = _Export(values, gatherer.metas, gatherer.gather, LARGEST_FILE)
+            export = _Export(values, gatherer.metas, gatherer.gather, LARGEST_FILE, dtype)
             export.write(target, overwrite, gatherer.keep_alive)
         except COMM_ERRORS:
             raise
@@ -140,9 +145,14 @@ class _Export:
         metas: Mapping[str, TensorMeta],
         fetch: Callable[[str], Tensor],
         largest: int,
+        dtype: torch.dtype | None,
     ) -> None:
+        """`dtype` is for the model's floating-point parameters and buffers."""
         self._listing = listing = Listing.from_json(values["export"])
-        self._fetch, self._steps = fetch, listing.conversions or {}
+        if dtype:
+            metas = {name: _cast(name, meta, dtype) for name, meta in metas.items()}
+            listing.configs = {name: _with_dtype(text, dtype) for name, text in listing.configs.items()}
+        self._fetch, self._steps = lambda name: fetch(name).to(metas[name].dtype), listing.conversions or {}
         converted = [name for name in listing.keys.values() if name in self._steps]
         results = _replay_conversions(self._steps, converted, lambda name: metas[name].empty("meta"))
         self._metas = {**metas, **dict(zip(converted, map(TensorMeta.of, results), strict=True))}
@@ -271,6 +281,20 @@ class _Export:
         return _json({"metadata": {"total_size": total}, "weight_map": places})
 
 
+def _cast(name: str, meta: TensorMeta, dtype: torch.dtype) -> TensorMeta:
+    """A weight of 8 bits is quantised, and means nothing in another type."""
+    is_cast = name.startswith("model/") and meta.dtype.is_floating_point and meta.dtype.itemsize > 1
+    return meta._replace(dtype=dtype) if is_cast else meta
+
+
+def _with_dtype(config: str, dtype: torch.dtype) -> str:
+    """transformers names the type in a configuration, and in those of the model's parts."""
+    name = TensorMeta(dtype, ()).dtype_name
+    return _json(
+        json.loads(config, object_hook=lambda each: each | {"dtype": name} if each.get("dtype") else each)
+    )
+
+
 def _was_read_from(tensor: Tensor, stored: StoredTensor) -> bool:
     """Whether it has the stored values, or those that they round to when a model is loaded in 16 bits."""
     if tuple(tensor.shape) != stored.meta.shape:
@@ -300,26 +324,22 @@ class _Gatherer:
     """
 
     def __init__(self, comm: Communicator, tensors: Mapping[str, LocalShards]) -> None:
-        from shardwise.checkpoint.save import BoxSavePlanner, metas_in  # A slow import.
-
-        self._comm, self._planner = comm, BoxSavePlanner(spread=False)
-        plans, metadata = self._planner.plan_globally(comm, tensors, EXPORT)
-        self.metas = metas_in(metadata)
-        self._items: dict[str, list[tuple[int, WriteItem]]] = {name: [] for name in self.metas}
-        for holder, plan in enumerate(plans):
-            for item in plan.items:
-                self._items[item.index.fqn].append((holder, item))
+        self._comm = comm
+        self._plan = Planner().plan(comm, EXPORT, local_boxes(tensors), spread=False)
+        self._pieces = {
+            (name, box[:2]): shards.view(box) for name, shards in tensors.items() for box in shards.boxes
+        }
+        self.metas = self._plan.metas
 
     def gather(self, name: str) -> Tensor:
         whole = self.metas[name].empty("cpu")
         self._request(name)
-        for holder, item in self._items[name]:
-            assert item.tensor_data is not None
-            box = window(whole, item.tensor_data.chunk.offsets, item.tensor_data.chunk.sizes)
-            if holder == 0:
-                box.copy_(self._planner.resolve_data(item))
-            else:
-                self._comm.recv(box, holder, tag=_TAG)
+        for holder in self._plan.writers(name):
+            for region in self._plan.regions_in(name, holder):
+                if holder == 0:
+                    window(whole, *region).copy_(self._pieces[name, region])
+                else:
+                    self._comm.recv(window(whole, *region), holder, tag=_TAG)
         return whole
 
     def keep_alive(self) -> None:
@@ -332,13 +352,12 @@ class _Gatherer:
     def send_requested(self) -> None:
         """Returns when rank 0 calls `finish`."""
         while (name := self._request(None)) is not None:
-            for holder, item in self._items.get(name, ()):
-                if holder == self._comm.rank:
-                    self._comm.send(self._planner.resolve_data(item).cpu(), 0, tag=_TAG)
+            for region in self._plan.regions_in(name, self._comm.rank) if name else ():
+                self._comm.send(self._pieces[name, region].cpu(), 0, tag=_TAG)
 
     def _request(self, name: str | None) -> str | None:
         """Rank 0's `name`. No rank runs ahead, so none waits for longer than one tensor takes to write."""
-        requested: str | None = self._comm.exchange(name, EXPORT)[0]
+        requested: str | None = decide_on_rank_0(self._comm, EXPORT, decide=lambda _: name)
         return requested
 
 

@@ -1,7 +1,11 @@
 """The folder that holds checkpoints, one numbered subfolder each. Several runs may write to it at once.
 
-A save is written under a hidden name, and one rename makes it a checkpoint. A run prunes, and resumes from,
-only the checkpoints of its own lineage.
+A run prunes, and resumes from, only the checkpoints of its own lineage.
+
+[Note: committing] Nothing is renamed or written twice, since a mounted bucket can do neither. A save first
+creates a hidden marker beside its subfolder, and writes the manifest last. A subfolder that has a marker and
+no whole manifest is unfinished: loads ignore it, and it is removed once its job is gone. Without a marker,
+the same subfolder is a damaged checkpoint, which a load must report.
 
 [Note: lineage] Every `Run` takes a random id, and a new one at each `load`. A checkpoint is the n-th save
 under one id, and records for each id how many of its saves led up to it. That is a vector clock: it grows
@@ -12,11 +16,11 @@ import contextlib
 import datetime
 import errno
 import functools
-import itertools
 import json
 import os
 import re
 import secrets
+import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -27,13 +31,17 @@ import msgspec
 import psutil
 
 from shardwise.checkpoint import manifest, safetensors
+from shardwise.checkpoint.shard_file import shard_name
 from shardwise.comm.addresses import host_identity
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 
 # --- Listing, committing and removing checkpoints ---
 
 _SAVED = re.compile(r"save-([0-9]{6,})")
-_STAGING = re.compile(r"\.saving-[0-9a-f]{16}(?:-(?P<host>[0-9a-f]{16})-(?P<process>[0-9]{1,9}))?")
+_MARKER = re.compile(
+    r"\.saving-(?:(?P<number>[0-9]{6,})\.)?[0-9a-f]{16}(?:-(?P<host>[0-9a-f]{16})-(?P<process>[0-9]{1,9}))?"
+)
+"""One without a number is a folder, in which version 0.1.0 wrote a save."""
 _FILE = re.compile(r"manifest\.json|rank-[0-9]{5,}\.safetensors")
 _STALE_SECONDS = 3600
 
@@ -72,41 +80,88 @@ def _checkpoints_in(folder: Path) -> list[Path]:
             f"{folder} is not a folder. Give the path that run.save was given. "
             "To start from a file of weights, pass it to sw.distribute as weights=."
         )
+    numbered, markers = _listing(folder)
     # Empty ones too: pruning leaves none that is the newest, so something else has taken its files.
-    return [path for path in _numbered(folder) if path.is_dir()]
+    return [path for path in numbered if path.is_dir() and (path not in markers or _is_committed(path))]
 
 
-def begin_staging(folder: Path) -> Path:
-    if is_checkpoint(folder):
-        raise UsageError(f"{folder} is itself a checkpoint. Save to the folder above it, or to a new one.")
-    folder.mkdir(parents=True, exist_ok=True)
-    # Random, so that a rank which outlived its job cannot write into a later save.
-    staging = folder / f".saving-{secrets.token_hex(8)}-{host_identity()}-{os.getpid()}"
-    staging.mkdir()
-    now = staging.stat().st_mtime  # By the file server's clock.
-    for path in folder.iterdir():
-        with contextlib.suppress(OSError):  # Its job may commit it meanwhile.
-            if _is_left_by_a_crash(path, now):  # It takes room that this save may need.
-                remove(path)
-    return staging
+class Draft:
+    """A save that is not committed yet, known by its marker. See [Note: committing]."""
 
+    def __init__(self, marker: Path) -> None:
+        self.marker, self.path = marker, _marked_by(marker)
 
-def commit(staging: Path) -> Path:
-    """Returns the checkpoint that the staging folder has become."""
-    flush_folder(staging)
-    last = max(map(_number_of, _numbered(staging.parent)), default=0)
-    for number in itertools.count(last + 1):
+    @classmethod
+    def begin(cls, folder: Path) -> "Draft":
+        """Takes the next number, and then removes what crashes have left, which takes room."""
+        if is_checkpoint(folder):
+            raise UsageError(
+                f"{folder} is itself a checkpoint. Save to the folder above it, or to a new one."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        number = 0
+        while True:
+            numbered, markers = _listing(folder)
+            number = 1 + max(
+                [number, *(_number_of(p) for p in (*numbered, *markers) if _SAVED.fullmatch(p.name))]
+            )
+            draft = cls(
+                folder / f".saving-{number:06}.{secrets.token_hex(8)}-{host_identity()}-{os.getpid()}"
+            )
+            if draft._claim():
+                break
+            time.sleep(secrets.randbelow(50) / 1000)  # Two jobs may each have given way to the other.
+        for path, its_markers in _listing(folder)[1].items():
+            with contextlib.suppress(OSError):  # Its job may commit it meanwhile.
+                if path != draft.path:
+                    _clear_if_crashed(
+                        path, its_markers, now=draft.marker.stat().st_mtime
+                    )  # The server's clock.
+        return draft
+
+    def join(self) -> bool:
+        """Whether this rank may write into it: not if it sees another disk, or its job was given up."""
+        # A network file system may not show rank 0's folders yet, and a bucket has no empty ones.
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if not self.marker.exists():
+            return False
+        self.path.mkdir(exist_ok=True)
+        return True
+
+    def commit(self, contents: manifest.Manifest) -> None:
+        """Returns once it is a checkpoint, and would stay one through a loss of power."""
+        flush_folder(self.path)
+        contents.write(self.path)
+        flush_folder(self.path)
+        flush_folder(self.path.parent)
+        with contextlib.suppress(OSError):  # A bucket may be mounted without the right to delete.
+            self.marker.unlink()
+            numbered, markers = _listing(self.path.parent)
+            for path in set(numbered) - markers.keys():
+                with contextlib.suppress(OSError):
+                    path.rmdir()  # Only if it is empty, as a crash in an earlier pruning may have left it.
+
+    def discard(self) -> None:
+        if self.marker.exists():  # Else it was cleared, and the number may be another save's by now.
+            (self.path / manifest.NAME).unlink(missing_ok=True)
+            _remove_unfinished(self.path, [self.marker])
+
+    def _claim(self) -> bool:
+        """Hosts that mount a bucket can all create the same folder, but they see each other's markers."""
+        is_claimed = False
         try:
-            checkpoint = staging.rename(staging.with_name(f"save-{number:06}"))
-            break
-        except OSError as error:
-            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):  # Else another job has taken the number.
-                raise
-    flush_folder(staging.parent)
-    for path in _numbered(staging.parent):
-        with contextlib.suppress(OSError):
-            path.rmdir()  # Only if it is empty, as a crash in an earlier pruning may have left it.
-    return checkpoint
+            with self.marker.open("xb") as file:
+                os.fsync(file.fileno())
+            flush_folder(self.path.parent)
+            if set(_listing(self.path.parent)[1].get(self.path, ())) <= {self.marker}:
+                with contextlib.suppress(FileExistsError):
+                    self.path.mkdir()
+                    is_claimed = True
+        finally:
+            if not is_claimed:
+                with contextlib.suppress(OSError):
+                    self.marker.unlink()
+        return is_claimed
 
 
 def remove(checkpoint: Path) -> None:
@@ -134,17 +189,56 @@ def flush_folder(folder: Path) -> None:
             raise
 
 
-def _is_left_by_a_crash(path: Path, now: float) -> bool:
-    """Whether it is a staging folder whose process has ended, or, as other hosts' are unseen, long idle."""
-    if not (name := _STAGING.fullmatch(path.name)):
+def _clear_if_crashed(path: Path, markers: list[Path], now: float) -> None:
+    """If the processes that marked it have ended, or, as other hosts' are unseen, it has long been idle."""
+    names = filter(None, (_MARKER.fullmatch(marker.name) for marker in markers))
+    if not all(
+        name["host"] == host_identity() and not psutil.pid_exists(int(name["process"])) for name in names
+    ):
+        touched = max(each.lstat().st_mtime for each in (*markers, *_files_in(path)))
+        if now - touched <= _STALE_SECONDS:
+            return
+    if path in markers:
+        remove(path)
+    elif _is_committed(path):
+        for marker in markers:
+            marker.unlink()
+    else:
+        _remove_unfinished(path, markers)
+
+
+def _remove_unfinished(path: Path, markers: list[Path]) -> None:
+    """The markers outlast it, or it would pass for a damaged checkpoint."""
+    remove(path)
+    if not path.exists():
+        flush_folder(path.parent)
+        for marker in markers:
+            marker.unlink()
+
+
+def _is_committed(path: Path) -> bool:
+    """Whether its manifest is whole. Raises if it is unreadable, since the answer decides what goes."""
+    try:
+        with (path / manifest.NAME).open("rb") as file:
+            json.load(file)
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return False
-    if name["host"] == host_identity() and not psutil.pid_exists(int(name["process"])):
-        return True
-    return now - max(each.lstat().st_mtime for each in (path, *_files_in(path))) > _STALE_SECONDS
+    return True
 
 
-def _numbered(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.iterdir() if _SAVED.fullmatch(path.name)), key=_number_of)[::-1]
+def _listing(folder: Path) -> tuple[list[Path], dict[Path, list[Path]]]:
+    """The numbered entries, newest first, and the markers by the subfolder that they mark."""
+    paths = list(folder.iterdir())
+    markers: dict[Path, list[Path]] = {}
+    for path in paths:
+        if _MARKER.fullmatch(path.name):
+            markers.setdefault(_marked_by(path), []).append(path)
+    return sorted((path for path in paths if _SAVED.fullmatch(path.name)), key=_number_of)[::-1], markers
+
+
+def _marked_by(marker: Path) -> Path:
+    name = _MARKER.fullmatch(marker.name)
+    return marker.with_name(f"save-{name['number']}") if name and name["number"] else marker
 
 
 def _number_of(checkpoint: Path) -> int:
@@ -154,7 +248,8 @@ def _number_of(checkpoint: Path) -> int:
 def _files_in(checkpoint: Path) -> list[Path]:
     if not checkpoint.is_dir():
         return []
-    return sorted(path for path in checkpoint.iterdir() if _FILE.fullmatch(path.name) and path.is_file())
+    with os.scandir(checkpoint) as entries:
+        return sorted(Path(entry) for entry in entries if _FILE.fullmatch(entry.name) and entry.is_file())
 
 
 # --- Which checkpoints are a run's own ---
@@ -341,14 +436,14 @@ def _read_lineage(checkpoint: Path) -> Lineage | None:
         status = (checkpoint / manifest.NAME).stat()
         return _in_manifest(checkpoint, (status.st_ino, status.st_size, status.st_mtime_ns))
     with contextlib.suppress(*_UNREADABLE):
-        metadata = safetensors.read_header(checkpoint / manifest.shard_name(0)).metadata
+        metadata = safetensors.read_header(checkpoint / shard_name(0)).metadata
         return _checked(json.loads(metadata["lineage"]))
     return None  # Loading it will say what is wrong.
 
 
 @functools.lru_cache(maxsize=4096)
 def _in_manifest(checkpoint: Path, _version: object) -> Lineage:
-    digest, contents = manifest.verified(checkpoint)
+    _, digest, contents = manifest.verified(checkpoint)
     if (recorded := contents["values"].get("lineage")) is None:
         return Lineage(f"sha256:{digest}", {f"sha256:{digest}": 1})
     return _checked(recorded)

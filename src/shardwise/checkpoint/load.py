@@ -1,11 +1,15 @@
 """Finds the newest checkpoint that is whole, verifies every byte, and reads its tensors in any layout."""
 
+import bisect
+import contextlib
 import errno
 import functools
+import itertools
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +25,14 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.futures import Future
 
+from shardwise._utils.files import shortened
 from shardwise.checkpoint.errors import LOAD, all_gather_results, explain_os_errors, on_rank_0
 from shardwise.checkpoint.folder import History
-from shardwise.checkpoint.manifest import Damage, Manifest, Piece, ShardFile, shard_name
+from shardwise.checkpoint.format1 import Format1
+from shardwise.checkpoint.manifest import Damage, Manifest, read_manifest
+from shardwise.checkpoint.plan import Piece
 from shardwise.checkpoint.safetensors import BLOCK, StoredTensor
+from shardwise.checkpoint.shard_file import SavedOwnState, ShardFile, shard_name
 from shardwise.checkpoint.tensors import LocalShards, TensorMeta, window
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning
@@ -51,7 +59,7 @@ def open_newest(
 
     def fits(path: Path) -> bool:
         try:
-            return is_compatible(Checkpoint(path, Manifest.read(path)))
+            return is_compatible(Checkpoint(path, read_manifest(path)))
         except Damage:
             return True
 
@@ -66,13 +74,13 @@ def open_newest(
                 )
         return [str(path.relative_to(folder)) for path in paths]
 
-    manifests: dict[Path, Manifest] = {}
+    manifests: dict[Path, Manifest | Format1] = {}
 
     def examine(path: Path) -> str | None:
         with explain_os_errors(f"read {path}", "Every rank needs access to it, at the same path."):
             path.stat()
             try:
-                manifests[path] = Manifest.read(path)
+                manifests[path] = read_manifest(path)
                 _verify(path, manifests[path].shards, rank, size)
             except Damage as damage:
                 return str(damage)
@@ -100,9 +108,11 @@ def open_newest(
 
 def _verify(path: Path, shards: list[ShardFile], rank: int, size: int) -> None:
     """Checks a run of the blocks: on an unchanged layout, much the same that this rank will then read."""
-    blocks = [(index, block) for index, shard in enumerate(shards) for block in range(len(shard.checksums))]
+    starts = list(itertools.accumulate((len(shard.checksums) // 4 for shard in shards), initial=0))
     buffer = memoryview(bytearray(_IN_CACHE))
-    for index, block in (blocks[place] for place in chunk(len(blocks), size, rank)):
+    for place in chunk(starts[-1], size, rank):
+        index = bisect.bisect_right(starts, place) - 1
+        block = place - starts[index]
         shard, file_path = shards[index], path / shard_name(index)
         if not file_path.is_file():
             raise Damage(f"{file_path.name} is missing")
@@ -118,7 +128,7 @@ def _verify(path: Path, shards: list[ShardFile], rank: int, size: int) -> None:
             if error.errno != errno.EIO:
                 raise
             raise Damage(f"{file_path.name} cannot be read: {error.strerror}") from None
-        if checksum != shard.checksums[block]:
+        if checksum != int.from_bytes(shard.checksums[4 * block : 4 * block + 4], "little"):
             first, end = block * BLOCK, min((block + 1) * BLOCK, shard.size)
             raise Damage(f"{file_path.name} was altered: bytes {first} to {end} do not match their checksum")
 
@@ -126,10 +136,20 @@ def _verify(path: Path, shards: list[ShardFile], rank: int, size: int) -> None:
 class Checkpoint(StorageReader):
     """A checkpoint to read from. `torch.distributed.checkpoint.load` takes it too, as its reader."""
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
+    def __init__(self, path: Path, manifest: Manifest | Format1, own: SavedOwnState | None = None) -> None:
         self.path, self.values, self.world_size = path, manifest.values, len(manifest.shards)
-        self.metas = {name: meta for name, (meta, _) in manifest.tensors.items()}
-        self._pieces = {name: pieces for name, (_, pieces) in manifest.tensors.items()}
+        self._manifest, self.own = manifest, own or SavedOwnState({}, {})
+        own_metas = {name: entry.meta for name, entry in self.own.tensors.items()}
+        self.metas: Mapping[str, TensorMeta] = ChainMap(own_metas, manifest.metas) if own else manifest.metas
+        self._ranks: dict[int, Checkpoint] = {}
+
+    def of_rank(self, rank: int) -> "Checkpoint":
+        """The same checkpoint, with the tensors and values that `rank` saved for itself."""
+        if rank not in self._ranks:
+            with self._reading():
+                own = self._manifest.own_state(self.path, rank)
+            self._ranks[rank] = Checkpoint(self.path, self._manifest, own)
+        return self._ranks[rank]
 
     def read(self, name: str) -> Tensor:
         """A whole tensor, on the CPU."""
@@ -138,35 +158,58 @@ class Checkpoint(StorageReader):
         return tensor
 
     def read_into(self, name: str, shards: LocalShards) -> None:
-        """Fills this rank's boxes of a tensor, in their type. Torch finds the pieces that overlap them."""
+        """Fills this rank's boxes of a tensor, in their type. Torch works out how the pieces overlap them."""
         assert shards.shape == self.metas[name].shape
-        for item in create_read_items_for_chunk_list(name, self._metadata_of(name), _chunks(shards.boxes)):
+        pieces = self._pieces(name, shards.boxes)
+        for item in create_read_items_for_chunk_list(
+            name, self._metadata(name, pieces), _chunks(shards.boxes)
+        ):
             assert item.dest_index.index is not None
             box = shards.view(shards.boxes[item.dest_index.index])
-            self._read_item(item, window(box, item.dest_offsets, item.lengths))
+            self._read_item(item, pieces, window(box, item.dest_offsets, item.lengths))
 
-    def _metadata_of(self, name: str) -> TensorStorageMetadata:
+    def _pieces(self, name: str, boxes: Sequence[Box]) -> list[Piece]:
+        """At least those that overlap `boxes`."""
+        if name in self.own.tensors:
+            return self.own.tensors[name].pieces
+        with self._reading():
+            return self._manifest.pieces(name, (box[:2] for box in boxes))
+
+    def _all_pieces(self, name: str) -> list[Piece]:
+        return self._pieces(name, LocalShards.whole(self.metas[name].empty("meta")).boxes)
+
+    def _metadata(self, name: str, pieces: Sequence[Piece]) -> TensorStorageMetadata:
         dtype, shape = self.metas[name]
-        return TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), _chunks(self._pieces[name]))
+        return TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), _chunks(pieces))
 
-    def _read_item(self, item: ReadItem, target: Tensor) -> None:
-        name, index = item.storage_index.fqn, item.storage_index.index
-        assert index is not None
-        piece = self._pieces[name][index]
-        meta = TensorMeta(self.metas[name].dtype, piece.size)
+    def _read_item(self, item: ReadItem, pieces: Sequence[Piece], target: Tensor) -> None:
+        assert item.storage_index.index is not None
+        piece = pieces[item.storage_index.index]
+        meta = TensorMeta(self.metas[item.storage_index.fqn].dtype, piece.size)
         stored = StoredTensor(self.path / shard_name(piece.rank), piece.offset, meta)
         with explain_os_errors(f"read {self.path}", _REMEDY):
             stored.read_into(target.detach(), item.storage_offsets)
 
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        with explain_os_errors(f"read {self.path}", _REMEDY):
+            try:
+                yield
+            except ValueError as error:
+                raise CheckpointError(
+                    f"{self.path} is malformed ({shortened(str(error))}). Load an older checkpoint by name."
+                ) from None
+
     # --- The interface of a `StorageReader` ---
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return Metadata({name: self._metadata_of(name) for name in self.metas})
+        return Metadata({name: self._metadata(name, self._all_pieces(name)) for name in self.metas})
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        pieces = functools.cache(self._all_pieces)
         for item in plan.items:
             target = planner.resolve_tensor(item)
-            self._read_item(item, target)
+            self._read_item(item, pieces(item.storage_index.fqn), target)
             planner.commit_tensor(item, target)
         done: Future[None] = Future()
         done.set_result(None)

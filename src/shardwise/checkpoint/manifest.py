@@ -2,22 +2,24 @@
 
 import hashlib
 import json
-import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import msgspec
 
 from shardwise._utils.files import UnreadableText, read_text, shortened
-from shardwise._utils.schema import Natural
+from shardwise.checkpoint.format1 import Format1
+from shardwise.checkpoint.plan import Piece, Plan, Region
 from shardwise.checkpoint.safetensors import BLOCK
+from shardwise.checkpoint.shard_file import SavedOwnState, ShardFile, read_own_state, shard_name
 from shardwise.checkpoint.tensors import TensorMeta
 from shardwise.errors import CheckpointError
 
 NAME = "manifest.json"
-FORMAT, VERSION = "shardwise-checkpoint", 1
+FORMAT, VERSION = "shardwise-checkpoint", 2
 LARGEST = 1 << 30
 
 
@@ -25,59 +27,39 @@ class Damage(Exception):
     """A checkpoint is not as it was written, so an older one may be used. Never reaches the user as it is."""
 
 
-class Piece(NamedTuple):
-    """A box of a tensor, stored in row-major order from `offset` in the file of `rank`."""
-
-    rank: Natural
-    offset: Natural
-    start: tuple[Natural, ...]
-    size: tuple[Natural, ...]
-
-
-class TensorEntry(NamedTuple):
-    meta: TensorMeta
-    pieces: list[Piece]
-
-
-class ShardFile(msgspec.Struct, rename={"size": "bytes", "checksums": "crc32"}):
-    size: Natural
-    checksums: list[int]
-
-
-class _SavedTensor(msgspec.Struct):
-    dtype: str
-    shape: tuple[Natural, ...]
-    pieces: list[Piece]
-
-
 class _Contents(msgspec.Struct):
     shards: list[ShardFile]
-    tensors: dict[str, _SavedTensor]
     values: dict[str, Any]
-
-
-def shard_name(rank: int) -> str:
-    return f"rank-{rank:05}.safetensors"
 
 
 @dataclass(frozen=True)
 class Manifest:
     shards: list[ShardFile]
     """One for each rank that saved."""
-    tensors: dict[str, TensorEntry]
+    plan: Plan
     values: dict[str, Any]
     digest: str = ""
     """Of the file that it was read from."""
 
+    @property
+    def metas(self) -> dict[str, TensorMeta]:
+        return self.plan.metas
+
+    def pieces(self, name: str, regions: Iterable[Region]) -> list[Piece]:
+        """Those that overlap `regions`. Raises `ValueError` if the plan does not fit a file."""
+        found = []
+        for piece in self.plan.pieces(name, regions):
+            shard = self.shards[piece.rank]
+            if shard.start + self.plan.nbytes_of(piece.rank) != shard.size:
+                raise ValueError(f"the pieces do not fill {shard_name(piece.rank)}")
+            found.append(piece._replace(offset=shard.start + piece.offset))
+        return found
+
+    def own_state(self, folder: Path, rank: int) -> SavedOwnState:
+        return read_own_state(folder, rank, self.shards[rank])
+
     def write(self, folder: Path) -> None:
-        contents = {
-            "shards": msgspec.to_builtins(self.shards),
-            "tensors": {
-                name: {"dtype": meta.dtype_name, "shape": meta.shape, "pieces": pieces}
-                for name, (meta, pieces) in self.tensors.items()
-            },
-            "values": self.values,
-        }
+        contents = {"shards": msgspec.to_builtins(self.shards), **self.plan.as_json(), "values": self.values}
         head = {"format": FORMAT, "format_version": VERSION, "sha256": _digest(contents)}
         text = json.dumps(head | {"contents": contents}, separators=(",", ":")) + "\n"
         if len(text) > LARGEST:
@@ -89,21 +71,29 @@ class Manifest:
             file.flush()
             os.fsync(file.fileno())
 
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        digest, contents = verified(folder)
-        try:
+
+def read_manifest(folder: Path) -> Manifest | Format1:
+    version, digest, contents = verified(folder)
+    found: Manifest | Format1
+    try:
+        if version == 1:
+            found = Format1(contents, digest)
+        else:
             saved = msgspec.convert(contents, _Contents)
-            if any(len(shard.checksums) != -(-shard.size // BLOCK) for shard in saved.shards):
+            found = Manifest(saved.shards, Plan.from_json(contents), saved.values, digest)
+            found.plan.check(len(saved.shards), sum(shard.size for shard in saved.shards))
+        for shard in found.shards:
+            if len(shard.checksums) != 4 * -(-shard.size // BLOCK):
                 raise ValueError("a shard lacks checksums")
-            tensors = {name: _entry(name, each, saved.shards) for name, each in saved.tensors.items()}
-        except ValueError as error:
-            raise Damage(f"{NAME} is malformed ({shortened(str(error))})") from None
-        return cls(saved.shards, tensors, saved.values, digest)
+            if not shard.record <= shard.start <= shard.size:
+                raise ValueError("a shard's record is out of bounds")
+    except (ValueError, IndexError, OverflowError) as error:
+        raise Damage(f"{NAME} is malformed ({shortened(str(error))})") from None
+    return found
 
 
-def verified(folder: Path) -> tuple[str, Any]:
-    """The digest of a checkpoint's manifest, and the contents that match it."""
+def verified(folder: Path) -> tuple[int, str, Any]:
+    """The format's version, the digest of a checkpoint's manifest, and the contents that match it."""
     document = _parse(folder / NAME)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise Damage(f"{NAME} is not a Shardwise manifest")
@@ -114,11 +104,11 @@ def verified(folder: Path) -> tuple[str, Any]:
             "Upgrade Shardwise."
         )
     try:
-        if version != VERSION or document["sha256"] != _digest(document["contents"]):
+        if version not in (1, VERSION) or document["sha256"] != _digest(document["contents"]):
             raise Damage(f"{NAME} was altered: its checksum does not match")
     except (KeyError, RecursionError) as error:
         raise Damage(f"{NAME} is malformed ({error!r})") from None
-    return document["sha256"], document["contents"]
+    return document["format_version"], document["sha256"], document["contents"]
 
 
 def _parse(path: Path) -> Any:
@@ -135,17 +125,3 @@ def _parse(path: Path) -> Any:
 def _digest(contents: Any) -> str:
     """Of the parsed JSON, so that neither an editor's layout nor git's line endings count as damage."""
     return hashlib.sha256(json.dumps(contents, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-
-
-def _entry(name: str, saved: _SavedTensor, shards: list[ShardFile]) -> TensorEntry:
-    meta = TensorMeta.parse(saved.dtype, saved.shape)
-    for rank, offset, start, size in saved.pieces:
-        inside = len(start) == len(size) == len(meta.shape) and all(
-            at + length <= limit for at, length, limit in zip(start, size, meta.shape, strict=True)
-        )
-        stop = offset + TensorMeta(meta.dtype, size).nbytes
-        if not (inside and rank < len(shards) and stop <= shards[rank].size):
-            raise ValueError(f"a piece of {name} is out of bounds")
-    if sum(math.prod(piece.size) for piece in saved.pieces) != math.prod(meta.shape):
-        raise ValueError(f"the pieces of {name} do not add up")
-    return TensorEntry(meta, saved.pieces)

@@ -27,7 +27,7 @@ from shardwise.state.sync_checkpoint import PolicyState, collect_policy_state
 if TYPE_CHECKING:
     from shardwise.checkpoint.load import Checkpoint
 
-_PREFIX, _GRADIENT = "model/", "gradient/"
+_PREFIX, _GRADIENT, _POLICY = "model/", "gradient/", "policy/"
 
 
 class ModelState:
@@ -121,26 +121,24 @@ class ModelState:
         policy = collect_policy_state(self._state.replica_sync)
         for kind, tensors in policy.common.items():
             for param, local in tensors.items():
-                packer.tensors[f"policy/{kind}/{param.plain_name}"] = shards_like(param, local)
-        rank = self._state.axes.everyone.rank
-        packer.add_whole({f"policy@{rank}/{key}": tensor for key, tensor in policy.own.items()})
+                packer.tensors[f"{_POLICY}{kind}/{param.plain_name}"] = shards_like(param, local)
+        packer.own.tensors |= {_POLICY + key: tensor.detach() for key, tensor in policy.own.items()}
         return encode(policy.values, "policy", {})
 
     def read_policy(self, checkpoint: Checkpoint) -> tuple[PolicyState, list[dict[str, Tensor]]]:
         """The last arguments of `restore_policy_state`."""
         comm, params = self._state.axes.everyone, self.params()
         policy = PolicyState(decode(checkpoint.values["policy"], checkpoint.read))
-        inherited: dict[str, dict[str, Tensor]] = {
-            f"policy@{rank}": {} for rank in range(comm.rank, checkpoint.world_size, comm.world_size)
-        }
         for path in checkpoint.metas:
-            section, _, rest = path.partition("/")
-            if section == "policy":
-                kind, _, name = rest.partition("/")
+            if path.startswith(_POLICY):
+                kind, _, name = path.removeprefix(_POLICY).partition("/")
                 policy.common.setdefault(kind, {})[params[name]] = read_local(checkpoint, path, params[name])
-            elif section in inherited:
-                inherited[section][rest] = checkpoint.read(path).to(self._state.device)
-        return policy, list(inherited.values())
+        inherited = []
+        for rank in range(comm.rank, checkpoint.world_size, comm.world_size):
+            theirs = checkpoint.of_rank(rank)
+            paths = [path for path in theirs.own.tensors if path.startswith(_POLICY)]
+            inherited.append({p.removeprefix(_POLICY): theirs.read(p).to(self._state.device) for p in paths})
+        return policy, inherited
 
     def _differences(self, checkpoint: Checkpoint) -> list[str]:
         saved = {

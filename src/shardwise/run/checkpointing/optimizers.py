@@ -148,18 +148,15 @@ class NamedOptimizer:
         }
 
 
-def merge(by_rank: Sequence[SavedOptimizer]) -> SavedOptimizer:
-    states: dict[str, Any] = {}
-    checksums: dict[str, int] = {}
-    for saved in by_rank:
-        states = saved["state"] | states
-        for path, checksum in saved["checksums"].items():
-            if checksums.setdefault(path, checksum) != checksum:
-                raise CheckpointError(
-                    f"{path} differs between ranks, but is a plain tensor that does not say which part it "
-                    "is. Make the optimizer's state with torch.zeros_like(parameter)."
-                )
-    return {key: value for key, value in by_rank[0].items() if key != "checksums"} | {"state": states}
+def merge(earlier: SavedOptimizer, later: SavedOptimizer) -> SavedOptimizer:
+    """What two ranges of ranks have. The `checksums` are for this comparison, and not for the manifest."""
+    for path, checksum in later["checksums"].items():
+        if earlier["checksums"].setdefault(path, checksum) != checksum:
+            raise CheckpointError(
+                f"{path} differs between ranks, but is a plain tensor that does not say which part it "
+                "is. Make the optimizer's state with torch.zeros_like(parameter)."
+            )
+    return earlier | {"state": later["state"] | earlier["state"]}
 
 
 def _read(checkpoint: Checkpoint, param: ShardedParam | None, counters: set[str], path: str) -> Tensor:

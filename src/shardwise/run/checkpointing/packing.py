@@ -11,12 +11,13 @@ import json
 import math
 import warnings
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from shardwise.checkpoint.shard_file import OwnState
 from shardwise.checkpoint.tensors import LocalShards, TensorMeta, bytes_of
 from shardwise.checkpoint.values import below, decode, encode, tensors_in
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
@@ -53,7 +54,8 @@ class Packer:
 
     def __init__(self) -> None:
         self.tensors: dict[str, LocalShards] = {}
-        self.unknown_layouts: list[str] = []
+        self.own = OwnState()
+        self._unknown_layouts: list[str] = []
         """The sharded tensors whose boxes are not known."""
         self._sharded: dict[str, Any] = {}
 
@@ -71,7 +73,7 @@ class Packer:
                 if shards := shards_of(tensor, like(path, tensor)):
                     self.tensors[path] = shards
                 else:
-                    self.unknown_layouts.append(path)
+                    self._unknown_layouts.append(path)
             elif type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 raise UsageError(
                     f"{path} is a {type(tensor).__name__}, a kind of tensor that a checkpoint cannot hold. "
@@ -79,23 +81,28 @@ class Packer:
                 )
         return encoded, {path: tensor for path, tensor in found.items() if not is_sharded(tensor)}
 
-    def add_whole(self, tensors: Mapping[str, Tensor], suffix: str = "") -> None:
-        self.tensors |= {name + suffix: LocalShards.whole(tensor) for name, tensor in tensors.items()}
+    def add_whole(self, tensors: Mapping[str, Tensor]) -> None:
+        self.tensors |= {name: LocalShards.whole(tensor) for name, tensor in tensors.items()}
 
-    def gather_unknown_layouts(self, by_rank: Sequence[Sequence[str]], rank: int) -> None:
-        """All-gathers each tensor whose boxes any rank does not know, since it may fit on another by chance.
+    def unknown_layouts(self, rank: int) -> dict[str, int]:
+        """This rank's offer to keep each tensor whose boxes it does not know. See `merge_keepers`."""
+        return dict.fromkeys(self._unknown_layouts, rank)
 
-        Those ranks keep the results in rotation.
-        """
-        holders: dict[str, list[int]] = {}
-        for holder, names in enumerate(by_rank):
-            for name in names:
-                holders.setdefault(name, []).append(holder)
-        for turn, (name, ranks) in enumerate(holders.items()):
+    def gather_unknown_layouts(self, keepers: Mapping[str, int], rank: int) -> None:
+        """All-gathers each tensor whose boxes any rank does not know: it may fit on another by chance."""
+        for name, keeper in keepers.items():
             if name in self._sharded:
                 self.tensors[name] = LocalShards.whole(self._sharded[name].full_tensor())
-            if ranks[turn % len(ranks)] != rank:
+            if keeper != rank:
                 self.tensors.pop(name, None)
+
+
+def merge_keepers(earlier: dict[str, int], later: dict[str, int]) -> dict[str, int]:
+    """Of the ranks that offer to keep a tensor, a hash picks one, so that they share the memory it takes."""
+    for name, rank in later.items():
+        offers = earlier.get(name, rank), rank
+        earlier[name] = min(offers, key=lambda rank: hashlib.blake2b(f"{name}@{rank}".encode()).digest())
+    return earlier
 
 
 def read_local(checkpoint: Checkpoint, name: str, param: ShardedParam) -> Tensor:
@@ -137,35 +144,46 @@ def _is_stateful(value: object) -> bool:
 class ManifestSection:
     """Named values that may differ from rank to rank. Those that do not are stored once.
 
-    For each name the manifest has a list: of one value for all ranks, or of one for each.
+    The others are in each rank's own file, and their entries in the manifest have no `value`.
     """
 
     def __init__(self, section: str, params: Mapping[str, ShardedParam]) -> None:
         self._section, self._params = section, params
-        self._tensors: dict[str, dict[str, Tensor]] = {}
+        self._packed: dict[str, tuple[bool, Any, dict[str, Tensor]]] = {}
 
-    def pack(self, packer: Packer, state: Mapping[str, Any]) -> dict[str, Any]:
-        """What the ranks must compare before `merge`."""
-        notes = {}
+    def pack(self, packer: Packer, state: Mapping[str, Any]) -> dict[str, str | None]:
+        """A digest of each value, which the ranks must `compare` before they `finish`."""
         for name, value in state.items():
             contents = value.state_dict() if _is_stateful(value) else value
-            encoded, tensors = packer.pack(contents, below(self._section, name), self._like)
-            self._tensors[name] = tensors
-            notes[name] = {"object": _is_stateful(value), "value": encoded, "tensors": _digest(tensors)}
-        return notes
+            self._packed[name] = (
+                _is_stateful(value),
+                *packer.pack(contents, below(self._section, name), self._like),
+            )
+        return {name: _digest(*packed) for name, packed in self._packed.items()}
 
-    def merge(self, packer: Packer, by_rank: Sequence[dict[str, Any]], rank: int) -> dict[str, Any]:
-        section = {}
-        for name in dict.fromkeys(name for notes in by_rank for name in notes):
-            if lacking := [other for other, notes in enumerate(by_rank) if name not in notes]:
+    @staticmethod
+    def compare(
+        earlier: Mapping[str, str | None], later: Mapping[str, str | None], ranks: tuple[int, int]
+    ) -> dict[str, str | None]:
+        """The digests of two ranges of ranks, which begin at `ranks`. Where they differ, it has None."""
+        for digests, others, rank in ((later, earlier, ranks[1]), (earlier, later, ranks[0])):
+            if lacking := [name for name in others if name not in digests]:
                 raise CheckpointError(
-                    f"The state of rank {lacking[0]} lacks {name!r}. Give it the same names on every rank."
+                    f"The state of rank {rank} lacks {lacking[0]!r}. Give it the same names on every rank."
                 )
-            notes = [theirs[name] for theirs in by_rank]
-            alike = len({json.dumps(note) for note in notes}) == 1  # To Python, 1 and True are equal.
-            packer.add_whole(self._tensors[name], "" if alike else f"@{rank}")
-            values = [note["value"] for note in (notes[:1] if alike else notes)]
-            section[name] = {"object": notes[0]["object"], "values": values}
+        return {name: digest if digest == later[name] else None for name, digest in earlier.items()}
+
+    def finish(self, packer: Packer, digests: Mapping[str, str | None]) -> dict[str, Any]:
+        """Returns the section as the manifest has it."""
+        section: dict[str, Any] = {}
+        for name, (is_object, encoded, tensors) in self._packed.items():
+            section[name] = {"object": is_object}
+            if digests[name]:
+                section[name]["value"] = encoded
+                packer.add_whole(tensors)
+            else:
+                packer.own.values[below(self._section, name)] = encoded
+                packer.own.tensors |= tensors
         return section
 
     def check(self, checkpoint: Checkpoint, state: Mapping[str, Any], world_size: int) -> None:
@@ -183,7 +201,7 @@ class ManifestSection:
                     f"{kinds[_is_stateful(value)]}. Pass run.load the same kind as run.save."
                 )
         for name, entry in saved.items():
-            if len(entry["values"]) in (1, world_size):
+            if "value" in entry or checkpoint.world_size == world_size:
                 continue
             fact = f"{name!r} differed between the {checkpoint.world_size} ranks that saved it"
             if not entry["object"]:
@@ -199,9 +217,8 @@ class ManifestSection:
         self, checkpoint: Checkpoint, state: Mapping[str, Any], rank: int, world_size: int
     ) -> dict[str, Any]:
         """Restores the objects of `state`, and returns all plain values."""
-        plain = {}
+        plain, source = {}, rank if checkpoint.world_size == world_size else 0
         for name, entry in checkpoint.values[self._section].items():
-            source = rank if len(entry["values"]) == world_size else 0
             if not entry["object"]:
                 plain[name] = self.read(checkpoint, name, source, state.get(name))
             elif name in state:
@@ -210,22 +227,23 @@ class ManifestSection:
 
     def read(self, checkpoint: Checkpoint, name: str, source: int, current: Any = None) -> Any:
         """What rank `source` saved. A tensor comes in the layout of its counterpart in `current`, if any."""
-        values = checkpoint.values[self._section][name]["values"]
-        counterparts = dict(tensors_in(current, below(self._section, name)))
+        entry, root = checkpoint.values[self._section][name], below(self._section, name)
+        if "value" not in entry:
+            checkpoint = checkpoint.of_rank(source)
+        counterparts = dict(tensors_in(current, root))
 
         def fetch(path: str) -> Tensor:
-            stored = f"{path}@{source}" if f"{path}@{source}" in checkpoint.metas else path
             if (like := counterparts.get(path)) is None:
-                return checkpoint.read(stored)
-            if not is_sharded(like := like.detach()) or like.shape != checkpoint.metas[stored].shape:
-                return checkpoint.read(stored).to(like.device)
-            tensor = torch.zeros_like(like, dtype=checkpoint.metas[stored].dtype)
+                return checkpoint.read(path)
+            if not is_sharded(like := like.detach()) or like.shape != checkpoint.metas[path].shape:
+                return checkpoint.read(path).to(like.device)
+            tensor = torch.zeros_like(like, dtype=checkpoint.metas[path].dtype)
             if shards := shards_of(tensor, self._like(path, tensor)):
-                checkpoint.read_into(stored, shards)
+                checkpoint.read_into(path, shards)
                 return tensor
-            return tensor.copy_(read_replicated(checkpoint, stored, like))
+            return tensor.copy_(read_replicated(checkpoint, path, like))
 
-        return decode(values[source if len(values) > 1 else 0], fetch)
+        return decode(entry["value"] if "value" in entry else checkpoint.own.values[root], fetch)
 
     def _like(self, path: str, tensor: Tensor) -> ShardedParam | None:
         """For an averaged copy of a weight, say: the one that its key ends with, or else of its shape."""
@@ -237,6 +255,6 @@ class ManifestSection:
         return alike[0] if alike and all(param.boxes == alike[0].boxes for param in alike) else None
 
 
-def _digest(tensors: Mapping[str, Tensor]) -> str:
-    facts = [(path, TensorMeta.of(t), zlib.crc32(bytes_of(t))) for path, t in tensors.items()]
-    return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
+def _digest(is_object: bool, encoded: Any, tensors: Mapping[str, Tensor]) -> str:
+    facts = [(path, str(TensorMeta.of(t)), zlib.crc32(bytes_of(t))) for path, t in tensors.items()]
+    return hashlib.blake2b(json.dumps([is_object, encoded, facts]).encode(), digest_size=16).hexdigest()

@@ -1,7 +1,7 @@
 """Saves, loads and exports a run.
 
-`checkpoint.save` and `checkpoint.load` are imported when they are first needed. They import
-`torch.distributed.checkpoint`, which takes a fifth of a second.
+`checkpoint.load` is imported when it is first needed. It imports `torch.distributed.checkpoint`, which takes
+a fifth of a second.
 """
 
 import os
@@ -9,24 +9,27 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.optim import Optimizer
 
-from shardwise.checkpoint.errors import EXPORT, LOAD, SAVE, all_gather_results, on_rank_0, raise_on_all_ranks
+from shardwise.checkpoint.errors import EXPORT, LOAD, SAVE, on_rank_0, raise_on_all_ranks
 from shardwise.checkpoint.export import export_shards
 from shardwise.checkpoint.folder import History, as_path
+from shardwise.checkpoint.planner import Planner
+from shardwise.checkpoint.save import AsyncSaver, Save
+from shardwise.checkpoint.tree import decide_on_rank_0
 from shardwise.engine.base import Engine
 from shardwise.engine.rng import Randomness, script_generators
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.run.checkpointing import optimizers
 from shardwise.run.checkpointing.model import ModelState, OutsideState
 from shardwise.run.checkpointing.optimizers import NamedOptimizer, OptimizerRegistry
-from shardwise.run.checkpointing.packing import ManifestSection, Packer
+from shardwise.run.checkpointing.packing import ManifestSection, Packer, merge_keepers
 from shardwise.run.optimizer_hooks import OptimizerHooks
 from shardwise.state.sync_checkpoint import restore_policy_state
 
 if TYPE_CHECKING:
     from shardwise.checkpoint.load import Checkpoint
-    from shardwise.checkpoint.save import AsyncSaver
     from shardwise.graph.execute.steps import GraphSteps
 
 
@@ -47,14 +50,12 @@ class Saver:
             optimizers, self._model.params, self._state.gradients, lambda: randomness.calls["backward"]
         )
         optimizer_hooks.before_step_listeners.append(self._registry.note_step)
-        self._history = History()
+        self._history, self._planner = History(), Planner()
         self._async_saver: AsyncSaver | None = None
 
     def save(
         self, path: str | os.PathLike[str], user_state: Mapping[str, Any], *, background: bool, keep: int
     ) -> None:
-        from shardwise.checkpoint.save import AsyncSaver, PlannedSave
-
         folder = as_path(path)
         _check_state(user_state)
         if type(keep) is not int or keep < 1:
@@ -64,14 +65,16 @@ class Saver:
         drift = self._sync_and_compare(user_state, SAVE)
         packer = Packer()
         values = self._pack(packer, user_state)
-        save = PlannedSave(
+        save = Save(
             self._comm,
             folder,
             packer.tensors,
             values,
             keep=None if drift else keep,  # The older ones may be from before the ranks diverged.
             spread=not (drift or self._state.in_local_sgd_phase),  # Replicas that differ must not be mixed.
+            own=packer.own,
             history=self._history,
+            planner=self._planner,
         )
         if background and not drift:
             self._async_saver = self._async_saver or AsyncSaver(self._comm)
@@ -110,17 +113,24 @@ class Saver:
             f"There is no checkpoint in {folder}. Check the path, or pass missing_ok=True to start afresh."
         )
 
-    def export(self, path: str | os.PathLike[str], *, overwrite: bool) -> None:
+    def export(
+        self, path: str | os.PathLike[str], *, overwrite: bool, dtype: torch.dtype | None = None
+    ) -> None:
         folder = as_path(path)
         if type(overwrite) is not bool:
             raise UsageError(f"overwrite must be True or False, not {overwrite!r:.80}.")
+        if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise UsageError(
+                f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r:.80}."
+            )
         self._begin(EXPORT)
         drift = self._sync_and_compare({}, EXPORT)
         packer, rank = Packer(), self._comm.rank
         with raise_on_all_ranks(self._comm, EXPORT):
             values = self._model.pack(packer, rank)
-        packer.gather_unknown_layouts(self._comm.exchange(packer.unknown_layouts, EXPORT), rank)
-        export_shards(self._comm, folder, values, packer.tensors, overwrite=overwrite)
+        keepers = decide_on_rank_0(self._comm, EXPORT, lambda: packer.unknown_layouts(rank), merge_keepers)
+        packer.gather_unknown_layouts(keepers, rank)
+        export_shards(self._comm, folder, values, packer.tensors, overwrite=overwrite, dtype=dtype)
         if drift:
             raise UsageError(f"{drift} The weights are exported to {folder} all the same.")
 
@@ -149,7 +159,7 @@ class Saver:
         return self._state.drift.find_difference(dict.fromkeys((*self._optimizers, *stepped)), label)
 
     def _pack(self, packer: Packer, user_state: Mapping[str, Any]) -> dict[str, Any]:
-        """Fills `packer` with this rank's tensors, and returns the manifest's values."""
+        """Fills `packer` with this rank's tensors, and returns the manifest's values, if this is rank 0."""
         rank, params = self._comm.rank, self._model.params()
         sections = {name: ManifestSection(name, params) for name in ("state", "run")}
         values: dict[str, Any] = {"plan": self._planned and self._planned.state_dict()}
@@ -169,21 +179,19 @@ class Saver:
                 "optimizers": [named.pack(packer, f"optimizer/{n}") for n, named in enumerate(found)],
                 "state": sections["state"].pack(packer, self._other_state(user_state, found)),
                 "run": sections["run"].pack(packer, own),
-                "unknown_layouts": packer.unknown_layouts,
+                "keepers": packer.unknown_layouts(rank),
+                "rank": rank,
             }
 
-        notes = all_gather_results(self._comm, SAVE, pack)
-        if len({len(note["optimizers"]) for note in notes}) > 1:
-            raise UsageError(
-                "The ranks have different numbers of optimizers. Pass them all to sw.distribute."
-            )
-        packer.gather_unknown_layouts([note["unknown_layouts"] for note in notes], rank)
-        values["optimizers"] = list(
-            map(optimizers.merge, zip(*(n["optimizers"] for n in notes), strict=True))
-        )
-        for name, entries in sections.items():
-            values[name] = entries.merge(packer, [note[name] for note in notes], rank)
-        return values
+        def decide(notes: dict[str, Any]) -> dict[str, Any]:
+            values["optimizers"] = notes.pop("optimizers")
+            for saved in values["optimizers"]:
+                del saved["checksums"]
+            return notes
+
+        agreed = decide_on_rank_0(self._comm, SAVE, pack, _merge_notes, decide)
+        packer.gather_unknown_layouts(agreed["keepers"], rank)
+        return values | {name: entries.finish(packer, agreed[name]) for name, entries in sections.items()}
 
     def _restore(self, checkpoint: "Checkpoint", user_state: Mapping[str, Any]) -> dict[str, Any]:
         """All that can refuse the checkpoint does so, on every rank, before the model is touched."""
@@ -226,14 +234,26 @@ class Saver:
             self._planned.load_state_dict(checkpoint.values.get("plan"))
         # Generators that were equal stay so. Where they differed, a rank that is new keeps its own.
         for name, generator in script_generators(self._state.device).items():
-            saved = checkpoint.values["run"].get(name, {"values": []})["values"]
-            if len(saved) == 1 or rank < len(saved):
+            saved = checkpoint.values["run"].get(name)
+            if saved and ("value" in saved or rank < checkpoint.world_size):
                 generator.load_state_dict(entries.read(checkpoint, name, rank))
 
     def _other_state(self, user_state: Mapping[str, Any], found: Sequence[NamedOptimizer]) -> dict[str, Any]:
         """A script may list the model and its optimizers, which are saved anyway."""
         known = {id(self._state.model), *(id(named.optimizer) for named in found)}
         return {name: value for name, value in user_state.items() if id(value) not in known}
+
+
+def _merge_notes(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """What two ranges of ranks have packed."""
+    if len(earlier["optimizers"]) != len(later["optimizers"]):
+        raise UsageError("The ranks have different numbers of optimizers. Pass them all to sw.distribute.")
+    ranks = earlier["rank"], later["rank"]
+    return earlier | {
+        "optimizers": list(map(optimizers.merge, earlier["optimizers"], later["optimizers"])),
+        "keepers": merge_keepers(earlier["keepers"], later["keepers"]),
+        **{name: ManifestSection.compare(earlier[name], later[name], ranks) for name in ("state", "run")},
+    }
 
 
 def _check_state(user_state: object) -> None:
