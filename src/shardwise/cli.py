@@ -608,17 +608,26 @@ Examples:
 @click.option(
     "--overwrite", is_flag=True, help="Replace another model's weights and configuration in OUTPUT."
 )
-def export(checkpoint: str, output: str, max_shard_size: int, overwrite: bool) -> None:
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Default: as saved.")
+def export(checkpoint: str, output: str, max_shard_size: int, overwrite: bool, dtype: str | None) -> None:
     """Write a checkpoint's weights as ordinary safetensors.
 
     CHECKPOINT is the folder that run.save was given, or one save in it. OUTPUT is a folder. An earlier
     export there is replaced. If it holds another model, the export goes beside it, and the status is 1.
     """
+    import torch
+
     from shardwise.checkpoint.export import export_checkpoint
     from shardwise.checkpoint.folder import as_path
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", ShardwiseWarning)
         warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
-        source = export_checkpoint(as_path(checkpoint), as_path(output), max_shard_size, overwrite=overwrite)
+        source = export_checkpoint(
+            as_path(checkpoint),
+            as_path(output),
+            max_shard_size,
+            overwrite=overwrite,
+            dtype=getattr(torch, dtype) if dtype else None,
+        )
     click.echo(f"Exported {source.name} to {output}")

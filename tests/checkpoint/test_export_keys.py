@@ -181,12 +181,16 @@ def test_an_export_has_the_fp32_weights_unless_a_type_is_given(tmp_path):
     model = randomised(mixtral())
     with sw.distribute(copy.deepcopy(model), precision="bf16") as run:
         run.save(tmp_path / "ckpt")
+        run.export(tmp_path / "live", dtype=torch.bfloat16)
+    assert command(tmp_path / "ckpt", tmp_path / "offline", "--dtype", "bfloat16").exit_code == 0
 
     for dtype in (None, torch.bfloat16):
         export_checkpoint(tmp_path / "ckpt", tmp_path / "model", dtype=dtype)
         model.to(dtype).save_pretrained(tmp_path / "expected")
         assert_same(tensors_in(tmp_path / "model"), tensors_in(tmp_path / "expected"))
         assert type(model).from_pretrained(tmp_path / "model").dtype == (dtype or torch.float32)
+    for name in ("live", "offline"):
+        assert_same(tensors_in(tmp_path / name), tensors_in(tmp_path / "expected"))
 
 
 @pytest.mark.parametrize("experts", [2, 8], ids=["split within experts", "split by expert"])

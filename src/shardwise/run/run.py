@@ -307,14 +307,17 @@ class Run:
         with self._meter.aside("load()"):
             return self._saver.load(path, state or {}, missing_ok=missing_ok)
 
-    def export(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+    def export(
+        self, path: str | os.PathLike[str], overwrite: bool = False, *, dtype: torch.dtype | None = None
+    ) -> None:
         """Writes the model's weights into the folder `path`, as ordinary safetensors.
 
         An earlier export there is replaced. If the folder holds another model, or the weights that this run
-        started from, it writes beside the folder and then raises, unless `overwrite` is true.
+        started from, it writes beside the folder and then raises, unless `overwrite` is true. With a
+        `dtype`, floating-point parameters and buffers are converted to it.
         """
         with self._meter.aside("export()"):
-            self._saver.export(path, overwrite=overwrite)
+            self._saver.export(path, overwrite=overwrite, dtype=dtype)
 
     def should_stop(self, wish: bool = False) -> bool:
         """True on all ranks at the same step, once any wishes it or a SIGTERM has come."""
