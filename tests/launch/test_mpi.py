@@ -1,5 +1,6 @@
 """`--backend mpi`."""
 
+import itertools
 import json
 import os
 import re
@@ -13,6 +14,7 @@ import pytest
 from shardwise._utils.host import usable_cores
 from shardwise.errors import UsageError
 from shardwise.launch.hosts import Hostfile
+from shardwise.launch.mpirun import mpirun_command
 from tests.launch.jobs import Shell, needs_mpi
 from tests.netns import network
 
@@ -172,3 +174,16 @@ def test_a_bad_line_in_a_hostfile_is_named(tmp_path: Path, line: str) -> None:
 
     with pytest.raises(UsageError, match=f"line 2 .*{line}"):
         Hostfile.read(tmp_path / "hosts")
+
+
+@needs_mpi
+def test_what_a_cuda_job_needs_is_forwarded_by_name(monkeypatch: pytest.MonkeyPatch) -> None:
+    needed = {"CUDA_HOME", "PYTORCH_CUDA_ALLOC_CONF", "FI_PROVIDER", "HF_HOME", "LD_LIBRARY_PATH"}
+    for name in (*needed, "CUDA_VISIBLE_DEVICES", "EDITOR"):
+        monkeypatch.setenv(name, "a value")
+
+    command = mpirun_command(2, ["true"], {})
+
+    forwarded = {name for flag, name in itertools.pairwise(command) if flag == "-x"}
+    assert forwarded >= needed
+    assert not forwarded & {"CUDA_VISIBLE_DEVICES", "EDITOR"}
