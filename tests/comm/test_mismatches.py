@@ -2,6 +2,7 @@
 
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -123,6 +124,18 @@ def test_ranks_that_wait_for_each_other_do_not_wait_for_the_timeout(backend, tas
         assert re.search(
             rf"rank 0 called {call}\(.*py:\d+, but rank 1 called barrier\(\) at test_mism", message
         )
+
+
+def test_a_deadlock_in_backward_is_found_when_that_runs_on_another_thread_as_on_a_gpu():
+    def task(comm):
+        groups = [comm, comm.split(0)]
+        leaf = torch.ones(1, requires_grad=True)
+        leaf.register_hook(lambda _: groups[comm.rank].barrier())
+        with ThreadPoolExecutor(1) as autograd:
+            autograd.submit(leaf.sum().backward).result()
+
+    with pytest.raises(sw.CollectiveMismatch, match="each waits for the other"):
+        sw.spawn(task, 2, "threads", timeout=30)
 
 
 @pytest.mark.slow

@@ -6,8 +6,8 @@ import socket
 import pytest
 
 import shardwise as sw
+from shardwise.comm.status import StatusChannel
 from shardwise.comm.transports import segments
-from shardwise.comm.watchdog import StatusChannel
 
 
 def test_the_status_port_parses_nothing_without_the_secret():

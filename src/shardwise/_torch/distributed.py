@@ -29,11 +29,16 @@ def default_store() -> dist.Store:
     return store
 
 
-def gloo_backend(store: dist.Store, rank: int, size: int, address: str, timeout: datetime.timedelta) -> Any:
-    """Gloo on one address. Left to itself, it listens wherever the host's name points."""
+def gloo_backend(
+    store: dist.Store, rank: int, size: int, address: str, timeout: datetime.timedelta, *, lazy: bool = False
+) -> Any:
+    """Gloo on one address. Left to itself, it listens wherever the host's name points.
+
+    With `lazy`, it only leaves its address in `store`, and connects to a peer at the first message.
+    """
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=address)]
+    options._devices = [gloo.create_device(hostname=address, lazy_init=lazy)]
     options._timeout = timeout
     options._threads = 1
     return gloo(store, rank, size, options)

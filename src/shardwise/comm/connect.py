@@ -79,7 +79,7 @@ def _launchers_backend(world: World) -> str | None:
 def _fastest(group: CommGroup) -> str:
     world = group.world
     active.sequenced = group.issue("connect()", "/choice")
-    if assign_gpus(group).indices is not None:
+    if assign_gpus(group).device is not None:
         return "nccl"
     if world.local_size < world.size and started_by_mpi() and has_mpi():
         return "mpi"

@@ -1,5 +1,6 @@
 """Finds this rank's job, and opens the TCP store through which the job's ranks first connect."""
 
+import contextlib
 import datetime
 import ipaddress
 import json
@@ -14,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardwise._torch.distributed import default_store
+from shardwise._utils.wording import name_ranks
 from shardwise.comm.addresses import (
     LOOPBACK,
     address_towards,
@@ -27,6 +29,10 @@ from shardwise.errors import BackendUnavailable, RankTimeout, UsageError
 
 # --- Stores ---
 
+_LONGEST_SLEEP = 0.05
+_POLLS_A_SECOND = 10_000  # Of all ranks together, once they have waited a while.
+_OPEN_FILES = 1 << 20
+
 
 def serve_store(host: str, port: int, seconds: float) -> dist.TCPStore:
     """Starts the store that clients find at `host`. Port 0 is any free one. Raises OSError if it is taken.
@@ -34,6 +40,7 @@ def serve_store(host: str, port: int, seconds: float) -> dist.TCPStore:
     It listens only where its clients will look for it. Torch's own server listens on every interface,
     whichever host it is given, so the socket is made here.
     """
+    raise_open_file_limit()
     listener = _listen(host, port)
     port = listener.getsockname()[1]
     # Multi-tenant: if the script starts torch.distributed on this port, torch shares the server.
@@ -44,25 +51,59 @@ def join_store(host: str, port: int, seconds: float) -> dist.TCPStore:
     return _store(host, port, seconds)
 
 
-def post_and_collect(
+def meet(
     store: dist.Store,
-    topic: str,
     rank: int,
-    ranks: Sequence[int],
+    size: int,
     value: object,
-    pause: Callable[[Callable[[], list[int]]], None],
-) -> list[Any]:
-    """Every rank's `value`, for ranks that have no transport yet.
+    decide: Callable[[list[Any]], Sequence[object]],
+    pause: Callable[[], None],
+) -> Any:
+    """Waits for `size` ranks that have no transport yet. `store` has a prefix that is used only once.
 
-    `pause` is called, with a way to list the missing ranks, until all have posted theirs.
+    The last to arrive reads every rank's `value`, and `decide` makes of them a reply for each. The others
+    poll one key, and call `pause` meanwhile. So with short replies, the store's traffic is linear in `size`.
     """
-    keys = [f"{topic}/{member}" for member in ranks]
-    store.set(f"{topic}/{rank}", json.dumps(value))
+    store.set(f"value/{rank}", json.dumps(value))
+    if store.add("arrived", 1) == size:
+        replies = [json.dumps(reply) for reply in decide(posted_values(store, size))]
+        store.multi_set([f"reply/{member}" for member in range(size)], replies)  # type: ignore[attr-defined]
     started = time.monotonic()
-    while not store.check(keys):
-        pause(lambda: [member for member, key in zip(ranks, keys, strict=True) if not store.check([key])])
-        time.sleep(min(0.05, 2e-4 + (time.monotonic() - started) / 10))
-    return [json.loads(raw) for raw in store.multi_get(keys)]
+    while not store.check([f"reply/{rank}"]):
+        pause()
+        back_off(started, max(_LONGEST_SLEEP, size / _POLLS_A_SECOND))
+    return json.loads(store.get(f"reply/{rank}"))
+
+
+def posted_values(store: dist.Store, size: int) -> list[Any]:
+    """What the ranks brought to `meet`."""
+    return [json.loads(raw) for raw in store.multi_get([f"value/{member}" for member in range(size)])]
+
+
+def name_absent(store: dist.Store, size: int) -> str:
+    """The ranks that have not come to `meet`, or "". All ranks time out at once, so one looks for all."""
+    key = f"absent/{store.add('arrived', 0)}"
+    if store.add(f"{key}/askers", 1) == 1:
+        absent = [member for member in range(size) if not store.check([f"value/{member}"])]
+        store.set(key, name_ranks(absent) if absent else "")
+    return store.get(key).decode()
+
+
+def back_off(started: float, longest: float = _LONGEST_SLEEP) -> None:
+    """Sleeps between two polls of another process, for a small part of the wait so far."""
+    time.sleep(min(longest, 2e-4 + (time.monotonic() - started) / 10))
+
+
+def raise_open_file_limit() -> None:
+    """The usual soft limit is 1,024, and a store has a socket for each rank."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 <= soft < wanted:
+            with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than it reports.
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _store(host: str, port: int, seconds: float, **options: Any) -> dist.TCPStore:

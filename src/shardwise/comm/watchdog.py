@@ -2,29 +2,28 @@
 
 The first rank to find a fault tells all the others before it raises. They then raise the same error,
 instead of blaming the rank that found it for leaving.
+
+[Note: the arbiter] A waiting rank asks after a few others only. To find a deadlock, to explain a timeout or
+to announce a fault it must contact all, and in a stuck job every rank wants to at once. So it first asks the
+arbiter, the lowest rank that answers, which lets one rank at a time do so.
 """
 
 import contextlib
-import enum
-import functools
 import graphlib
-import hmac
-import json
-import os
-import socket
 import sys
 import threading
 import time
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from shardwise import errors
+from shardwise._torch.autograd import in_backward
 from shardwise._utils.host import no_collection
 from shardwise._utils.wording import contrast, name_ranks, user_line
 from shardwise.comm.spans import ActivityTracker
+from shardwise.comm.status import Absent, Message, StatusChannel, run_concurrently
 from shardwise.errors import CollectiveMismatch, RankLost, RankTimeout
 
 # --- Sequence numbers, by which a rank tells whether another has reached the same call ---
@@ -51,12 +50,13 @@ class SequencedCall:
 
 @dataclass(eq=False)
 class Wait:
-    """A stretch without progress, in which a call needs something from `ranks`."""
+    """A stretch without progress, in which a call needs something from the others in `ranks`."""
 
     sequenced: SequencedCall
     ranks: Sequence[int]
+    blocks_script: bool = False
+    """Whether the script can make no other call until this wait ends."""
     since: float = field(default_factory=time.monotonic)
-    thread: int = field(default_factory=threading.get_ident)
     gone: set[int] = field(default_factory=set)
     """The ranks that were found gone at the last look."""
 
@@ -67,117 +67,6 @@ class _Active(threading.local):
 
 active = _Active()
 """The call that the current thread is working on."""
-
-
-# --- The status channel ---
-
-Message: TypeAlias = dict[str, Any]
-
-_SOCKET_TIMEOUT = 3.0 if sys.platform == "win32" else 1.0  # Windows takes 2 s to refuse a connection.
-_LONGEST_MESSAGE = 1 << 24
-_AT_ONCE = 32
-
-
-class Absent(enum.Enum):
-    GONE = enum.auto()
-    SILENT = enum.auto()
-
-
-class StatusChannel:
-    """A side channel on which any rank can ask another how far it has come.
-
-    Each rank answers on a port of its own, from a thread. Nothing is sent while a job runs well. A refused
-    connection means that the rank is gone; silence, that it is stopped or cut off.
-    """
-
-    def __init__(self, address: str, answer: Callable[[Message], Message]) -> None:
-        self._answer = answer
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._listener = socket.create_server((address, 0), family=family, backlog=1024)
-        self._secret = os.urandom(16).hex()
-        self.endpoint = [address, self._listener.getsockname()[1], self._secret]
-        """The address, port and secret that another rank needs to reach this one."""
-        self.endpoints: Sequence[list[Any]] = ()
-        _listeners.add(self._listener)
-        self._thread = threading.Thread(target=self._serve, name="shardwise-status", daemon=True)
-        self._thread.start()
-
-    def ask(self, rank: int, question: Message) -> Message | Absent:
-        address, port, secret = self.endpoints[rank]
-        try:
-            with socket.create_connection((address, port), _SOCKET_TIMEOUT) as connection:
-                _write(connection, question, secret)
-                return _read(connection)
-        except ConnectionRefusedError:
-            return Absent.GONE
-        except (OSError, ValueError):
-            return Absent.SILENT
-
-    def survey(self, ranks: Iterable[int], question: Message) -> dict[int, Message | Absent]:
-        answers: dict[int, Message | Absent] = dict.fromkeys(ranks, Absent.SILENT)
-        order = list(answers)
-
-        def ask_each(subset: list[int]) -> None:
-            for rank in subset:
-                answers[rank] = self.ask(rank, question)
-
-        subsets = [order[start::_AT_ONCE] for start in range(min(len(order), _AT_ONCE))]
-        _run_concurrently(functools.partial(ask_each, subset) for subset in subsets)
-        return answers
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake `accept`.
-        self._listener.close()
-
-    def _serve(self) -> None:
-        while self._listener.fileno() >= 0:
-            with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as connection:
-                connection.settimeout(_SOCKET_TIMEOUT)
-                _write(connection, self._answer(_read(connection, self._secret)))
-
-
-def _run_concurrently(tasks: Iterable[Callable[[], object]]) -> None:
-    """Runs blocking calls side by side, even while Python exits and executors refuse work."""
-    threads = []
-    for task in tasks:
-        thread = threading.Thread(target=task, daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:  # Python 3.12 starts no thread while it exits.
-            task()
-        else:
-            threads.append(thread)
-    for thread in threads:
-        thread.join()
-
-
-def _write(connection: socket.socket, message: Message, secret: str = "") -> None:
-    connection.sendall(f"{secret}{json.dumps(message)}\n".encode())
-
-
-def _read(connection: socket.socket, secret: str = "") -> Message:
-    """Parses nothing from a sender that does not start with `secret`."""
-    with connection.makefile("rb") as stream:
-        if not hmac.compare_digest(stream.read(len(secret)), secret.encode()):
-            raise ValueError("not from this job")
-        message = json.loads(stream.readline(_LONGEST_MESSAGE))
-    if not isinstance(message, dict):
-        raise ValueError("not a status message")
-    return message
-
-
-# A forked child, such as a DataLoader worker, would keep a dead rank's port open.
-_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_listeners() -> None:
-    for listener in _listeners:
-        listener.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_listeners)
 
 
 # --- Diagnosis: from the ranks' statuses to an error that names the ones at fault ---
@@ -216,22 +105,32 @@ def timeout_error(rank: int, sequenced: SequencedCall, survey: Survey) -> RankTi
     )
 
 
-def find_deadlock(survey: Survey) -> dict[int, Message]:
-    """The calls of ranks that wait for each other in a circle, each for a call that the next has not made."""
-    statuses = {rank: status for rank, status in survey.items() if not isinstance(status, Absent)}
-    blocked = {rank: status["blocked"] for rank, status in statuses.items() if status["blocked"]}
-    awaited = {
-        rank: [
-            peer
-            for peer in call["ranks"]
-            if peer in blocked and not has_reached(statuses[peer], call["series"], call["number"])
-        ]
-        for rank, call in blocked.items()
+def blocked_calls(survey: Survey) -> dict[int, Message]:
+    """For each rank whose script is blocked, the call that it is in."""
+    return {
+        rank: each["blocked"] for rank, each in survey.items() if isinstance(each, dict) and each["blocked"]
     }
+
+
+def find_deadlock(survey: Survey) -> dict[int, Message]:
+    """The calls of ranks that wait for each other in a circle, each for a call that the next has not made.
+
+    A rank waits for its call, and a call for its absent members. One status for each call must list those.
+    """
+    statuses = {rank: status for rank, status in survey.items() if not isinstance(status, Absent)}
+    blocked = blocked_calls(survey)
+    awaited: dict[object, Sequence[object]] = {}
+    for rank, call in blocked.items():
+        key = call["series"], call["number"]
+        awaited[rank] = [key]
+        if members := statuses[rank]["members"]:
+            awaited[key] = [
+                peer for peer in members if peer in blocked and not has_reached(statuses[peer], *key)
+            ]
     try:
         graphlib.TopologicalSorter(awaited).prepare()
     except graphlib.CycleError as cycle:
-        return {rank: blocked[rank] for rank in cycle.args[1]}
+        return {node: blocked[node] for node in cycle.args[1] if node in blocked}
     return {}
 
 
@@ -258,6 +157,8 @@ _TICK = 0.25
 _ROUNDS_TO_EXPLAIN = 12  # Of the monitor. Seconds would run out on a busy host before it had looked.
 _SILENT_SECONDS = 10.0  # After so long, a rank that is leaving takes a silent one for gone, not for busy.
 _SUSPECTS = 4  # A waiting rank asks after this many others, so that a large job is not flooded.
+_SECONDS_TO_ANNOUNCE = 10.0  # For the rank that explains a timeout, before another may try.
+_REQUESTS_A_SECOND = 500  # What the arbiter gets, at most, while all ranks want to make a survey.
 
 
 class Watched(Protocol):
@@ -280,14 +181,22 @@ class Watchdog:
         """The closed groups whose pending calls are to end, too."""
         self.waits: set[Wait] = set()
         self.watched: set[Watched] = set()
-        self.audit_handlers: dict[str, Callable[[Message], Message]] = {}
-        """For each group that keeps a call log, what answers another rank's audit."""
+        self.handlers: dict[str, Callable[[Message], Message]] = {}
+        """By topic, what answers another rank's question."""
+        self.prints_failure = False
+        """For a script that may be stuck behind the GPU, or read a spoilt result before a call raises."""
         self.activity = ActivityTracker()
-        self.channel = StatusChannel(address, self._answer)
         self._others = [peer for peer in range(size) if peer != rank]
         self._owner = threading.get_ident()
         self._failing = threading.Lock()
+        self._first_report: list[str] | None = None
+        self._arbiter = 0
+        self._survey_interval = max(_TICK, size / _REQUESTS_A_SECOND)
+        self._next_request: defaultdict[str, float] = defaultdict(float)
+        self._next_grant: defaultdict[str, float] = defaultdict(float)
+        self._arbitrating = threading.Lock()
         self._rounds = 0
+        self.channel = StatusChannel(address, self._answer)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._monitor, name="shardwise-watchdog", daemon=True)
         self._thread.start()
@@ -297,7 +206,8 @@ class Watchdog:
         """Marks a wait for `ranks`. A backend's own error inside it is replaced by the cause."""
         self.check()
         sequenced.line = sequenced.line or user_line()
-        wait = Wait(sequenced, ranks)
+        # On a GPU, autograd has a thread of its own, for which the script waits.
+        wait = Wait(sequenced, ranks, threading.get_ident() == self._owner or in_backward())
         self.waits.add(wait)
         try:
             yield
@@ -312,12 +222,15 @@ class Watchdog:
         if self.failure is not None:
             raise type(self.failure)(*self.failure.args) from None
 
-    def fail(self, error: errors.ShardwiseError, *, tell: bool = True) -> None:
-        """Ends every wait of this rank, present and future, with `error`."""
+    def fail(self, error: errors.ShardwiseError) -> None:
+        """Ends every wait of the job, present and future, with `error`, or with one reported before it."""
         if not self._failing.acquire(blocking=False):
             return
-        if tell:
-            self.channel.survey(self._others, {"failure": [type(error).__name__, str(error)]})
+        report = [type(error).__name__, str(error)]
+        if earlier := self._first_report or self._ask_arbiter({"report": report})["earlier"]:
+            error = _error_of(earlier)
+        else:
+            self.channel.survey(self._others, {"failure": report})
         self.failure = error
 
     def linger(self, group: str, ranks: Sequence[int], timeout: float) -> None:
@@ -357,15 +270,25 @@ class Watchdog:
         )
 
     def _answer(self, question: Message) -> Message:
-        if "failure" in question:
-            kind, text = question["failure"]
-            self.fail(getattr(errors, kind)(text), tell=False)
-            return {}
-        if "audit" in question:
-            handler = self.audit_handlers.get(question["audit"])
+        if "topic" in question:
+            handler = self.handlers.get(question["topic"])
             return handler(question) if handler else {}
+        if "failure" in question:
+            self._first_report = self._first_report or question["failure"]
+            if self._failing.acquire(blocking=False):
+                self.failure = _error_of(question["failure"])
+            return {}
+        if "report" in question or "survey" in question:
+            return self._arbitrate(question)
+        return self._status(with_members="members" in question)
+
+    def _status(self, with_members: bool) -> Message:
         waits = list(self.waits)
-        own = [wait for wait in waits if wait.thread == self._owner]
+        blocked, members = None, None
+        if wait := min((wait for wait in waits if wait.blocks_script), key=lambda w: w.since, default=None):
+            blocked = {name: getattr(wait.sequenced, name) for name in ("text", "line", "series", "number")}
+            blocked["since"] = wait.since
+            members = wait.sequenced.ranks if with_members else None
         # Python 3.11 may collect in this call, with its list of threads locked, and deadlock (gh-106883).
         with no_collection():
             frame = sys._current_frames().get(self._owner)
@@ -373,9 +296,31 @@ class Watchdog:
             "issued": dict(self.issued),
             "closed": list(self.closed),
             "line": user_line(frame) if frame else "its end",
-            "blocked": own and {**asdict(own[0].sequenced), "since": own[0].since},
+            "blocked": blocked,
+            "members": members,
             "waits": [(wait.sequenced.series, wait.sequenced.number) for wait in waits],
         }
+
+    def _arbitrate(self, question: Message) -> Message:
+        with self._arbitrating:
+            if "report" in question:
+                earlier, self._first_report = self._first_report, self._first_report or question["report"]
+                return {"earlier": earlier}
+            seconds = self._survey_interval + question["pause"]
+            return {"granted": _is_due(self._next_grant, question["survey"], seconds)}
+
+    def _ask_arbiter(self, question: Message) -> Message:
+        while (arbiter := self._arbiter) < self.rank and self._first_report is None:
+            if not isinstance(answer := self.channel.ask(arbiter, question), Absent):
+                return answer
+            self._arbiter = arbiter + 1
+        return self._arbitrate(question)
+
+    def _may_survey(self, purpose: str, pause: float = 0.0) -> bool:
+        """See [Note: the arbiter]. If this rank may, the next waits `pause` seconds longer than usual."""
+        if not _is_due(self._next_request, purpose, self._survey_interval):
+            return False
+        return bool(self._ask_arbiter({"survey": purpose, "pause": pause})["granted"])
 
     def _monitor(self) -> None:
         try:
@@ -390,25 +335,25 @@ class Watchdog:
             self.fail(errors.ShardwiseError(f"rank {self.rank} can no longer check its calls: {error!r}"))
         if self.failure is None:
             return
-        if self.audit_handlers:
-            # The script may be stuck behind the GPU, or read a spoilt result before its next call raises.
+        if self.prints_failure:
             print(f"shardwise: {self.failure}", file=sys.stderr, flush=True)
         # Aborting one NCCL communicator waits for the kernels of the others, which end only in their turn.
-        _run_concurrently(watched.abort for watched in list(self.watched))
+        run_concurrently(watched.abort for watched in list(self.watched))
 
     def _examine(self, wait: Wait) -> None:
         sequenced = wait.sequenced
-        if time.monotonic() - max(wait.since, sequenced.needed_since) > sequenced.timeout:
+        is_late = time.monotonic() - max(wait.since, sequenced.needed_since) > sequenced.timeout
+        if is_late and self._may_survey("timeout", _SECONDS_TO_ANNOUNCE):
             survey = self.channel.survey((rank for rank in sequenced.ranks if rank != self.rank), {})
             gone = {rank for rank, status in survey.items() if has_left(status, sequenced)}
             if wait in self.waits:
                 late = timeout_error(self.rank, sequenced, survey)
                 self.fail(rank_lost_error(self.rank, sequenced, gone) if gone else late)
+        if is_late:
             return
 
         # Besides the ranks that hold this one up, look at the next few: they will hold it up later.
-        following = sorted(sequenced.ranks, key=lambda rank: (rank <= self.rank, rank))[:_SUSPECTS]
-        survey = self.channel.survey({*wait.ranks[:_SUSPECTS], *following} - {self.rank}, {})
+        survey = self.channel.survey({*self._following(wait.ranks), *self._following(sequenced.ranks)}, {})
         absentees = [
             status
             for rank, status in survey.items()
@@ -425,12 +370,43 @@ class Watchdog:
         if gone & wait.gone and wait in self.waits:
             self.fail(rank_lost_error(self.rank, sequenced, gone))
         wait.gone = gone
-        if any(isinstance(status, dict) and status["blocked"] for status in absentees):
+        if (
+            any(isinstance(status, dict) and status["blocked"] for status in absentees)
+            and time.monotonic() - wait.since > self._survey_interval
+            and self._may_survey("deadlock")
+        ):
             self._look_for_deadlock()
 
+    def _following(self, ranks: Sequence[int]) -> set[int]:
+        """The few of `ranks` that come after this one, so that no rank is asked by all."""
+        start = ranks.index(self.rank) + 1 if self.rank in ranks else 0
+        return {*ranks[start : start + _SUSPECTS], *ranks[: max(0, start + _SUSPECTS - len(ranks))]} - {
+            self.rank
+        }
+
     def _look_for_deadlock(self) -> None:
-        calls = find_deadlock(self.channel.survey([self.rank, *self._others], {}))
+        calls = self._deadlock_among([self.rank, *self._others])
         # The answers were not taken at one instant, so the circle counts only if it is still there later.
-        stands = calls and not self._stopped.wait(2 * _TICK)
-        if stands and find_deadlock(self.channel.survey(calls, {})) == calls:
-            self.fail(deadlock_error(calls))
+        if calls and not self._stopped.wait(2 * _TICK):
+            again = self._deadlock_among(list(calls))
+            if again and all(calls[rank] == call for rank, call in again.items()):
+                self.fail(deadlock_error(again))
+
+    def _deadlock_among(self, ranks: Sequence[int]) -> dict[int, Message]:
+        survey = self.channel.survey(ranks, {})
+        one_in_each = {(call["series"], call["number"]): rank for rank, call in blocked_calls(survey).items()}
+        return find_deadlock(survey | self.channel.survey(one_in_each.values(), {"members": True}))
+
+
+def _is_due(times: defaultdict[str, float], purpose: str, seconds: float) -> bool:
+    """True at most once in `seconds`."""
+    if (now := time.monotonic()) < times[purpose]:
+        return False
+    times[purpose] = now + seconds
+    return True
+
+
+def _error_of(report: Sequence[str]) -> errors.ShardwiseError:
+    kind, text = report
+    error: errors.ShardwiseError = getattr(errors, kind)(text)
+    return error

@@ -18,12 +18,15 @@ import torch.distributed as dist
 
 from shardwise._utils.wording import name_ranks, user_line
 from shardwise.comm.addresses import LOOPBACK, address_towards, host_identity, is_loopback
-from shardwise.comm.job import Job, post_and_collect
+from shardwise.comm.job import Job, back_off, meet, name_absent, posted_values, raise_open_file_limit
 from shardwise.comm.launchers import abort_at_exit, joining, launched
+from shardwise.comm.status import Absent
 from shardwise.comm.watchdog import SequencedCall, Watchdog, active
 from shardwise.errors import RankLost, RankTimeout, ShardwiseError, UsageError
 
 # --- The world, which all of a rank's communicators share ---
+
+_CHILDREN = 8  # Of a rank, in the tree down which the directory is passed.
 
 
 class World:
@@ -33,7 +36,7 @@ class World:
         self.store = dist.PrefixStore("shardwise", job.store)
         self.closers: list[Callable[[bool], None]] = []
         """For each open communicator, its `close`, which takes whether to finish pending work."""
-        self.gpus: GpuAssignment | None = None
+        self.gpus: OwnGpu | None = None
         """Made when a backend first needs it."""
         self.before_combining: Callable[[Any, Any], None] | None = None
         """Is given the communicator and the tensor of each `all_gather`, and each reduction that sums."""
@@ -43,14 +46,13 @@ class World:
         self._groups: Counter[tuple[int, ...]] = Counter()
         self._process = os.getpid()
 
-        self.hosts: list[str] = self._exchange_via_store("host", host_identity())
+        raise_open_file_limit()
         self.address = self._find_address()
         self.watchdog = Watchdog(self.rank, self.size, self.address)
-        self.watchdog.channel.endpoints = self._exchange_via_store("endpoint", self.watchdog.channel.endpoint)
-
-    @property
-    def local_size(self) -> int:
-        return self.hosts.count(self.hosts[self.rank])
+        directory = self._fetch_directory([host_identity(), self.watchdog.channel.endpoint])
+        self.hosts: list[str] = [host for host, _ in directory]
+        self.watchdog.channel.endpoints = [endpoint for _, endpoint in directory]
+        self.local_size = self.hosts.count(self.hosts[self.rank])
 
     def name_group(self, ranks: tuple[int, ...]) -> str:
         """A new name on which the members agree without talking: they make their groups in one order."""
@@ -70,25 +72,49 @@ class World:
         if isinstance(self.watchdog.failure, RankTimeout) and self.job.shared is None:
             abort_at_exit()
 
-    def _exchange_via_store(self, topic: str, value: object) -> list[Any]:
-        deadline = time.monotonic() + self._timeout
+    def _meet(self, topic: str, value: object, decide: Callable[[list[Any]], Sequence[object]]) -> Any:
+        store, started = dist.PrefixStore(topic, self.store), time.monotonic()
 
-        def pause(missing: Callable[[], list[int]]) -> None:
-            if time.monotonic() > deadline and (late := missing()):
+        def pause() -> None:
+            if (waited := time.monotonic() - started) < self._timeout:
+                return
+            if absent := name_absent(store, self.size):
                 raise RankTimeout(
-                    f"rank {self.rank} waited {self._timeout:g} s for {name_ranks(late)} to join the job. "
+                    f"rank {self.rank} waited {self._timeout:g} s for {absent} to join the job. "
                     "Every rank must call sw.connect or sw.distribute. If start-up is slow, raise timeout=."
                 )
+            if waited > 2 * self._timeout:
+                raise RankLost("The last rank to join the job died or froze as it did. Look at its output.")
 
-        return post_and_collect(self.store, topic, self.rank, range(self.size), value, pause)
+        return meet(store, self.rank, self.size, value, decide, pause)
 
     def _find_address(self) -> str:
-        if self.local_size == self.size:
+        if self._meet("host", host_identity(), lambda hosts: [len(set(hosts)) == 1] * self.size):
             return LOOPBACK
         address = address_towards(self.job.master)
         # On its own host, the master's name often resolves to loopback. There, aim at another host.
-        outside = [other for other in self._exchange_via_store("address", address) if not is_loopback(other)]
-        return address_towards(outside[0]) if outside and is_loopback(address) else address
+        outside = self._meet(
+            "address",
+            address,
+            lambda found: [next((a for a in found if not is_loopback(a)), None)] * self.size,
+        )
+        return address_towards(outside) if outside and is_loopback(address) else address
+
+    def _fetch_directory(self, own: list[Any]) -> list[Any]:
+        """Every rank's host and endpoint. It passes down a tree, so that the store need not send N copies."""
+
+        def parents(entries: list[Any]) -> list[object]:
+            return [None, *(entries[(rank - 1) // _CHILDREN][1] for rank in range(1, self.size))]
+
+        parent, started, entries = self._meet("directory", own, parents), time.monotonic(), None
+        while parent and not entries and time.monotonic() - started < self._timeout:
+            if isinstance(answer := self.watchdog.channel.ask_at(parent, {"topic": "directory"}), Absent):
+                break
+            if not (entries := answer.get("entries")):
+                back_off(started)
+        directory = entries or posted_values(dist.PrefixStore("directory", self.store), self.size)
+        self.watchdog.handlers["directory"] = lambda _: {"entries": directory}
+        return directory
 
 
 class _Current(threading.local):
@@ -232,13 +258,15 @@ class CommGroup:
                 # A sleep is a small part of the wait so far, so it adds little to it.
                 time.sleep(min(_LONGEST_SLEEP, (time.monotonic() - started) / 32))
 
+    def meet(self, topic: str, value: object, decide: Callable[[list[Any]], Sequence[object]]) -> Any:
+        """This rank's part of `decide(every member's value)`: for setting up, before there is a transport."""
+        with self.watchdog.waiting(active.sequenced, self.ranks):
+            store = dist.PrefixStore(topic, self.store)
+            return meet(store, self.rank, self.size, value, decide, self.watchdog.check)
+
     def exchange_via_store(self, topic: str, value: object) -> list[Any]:
-        """Every member's `value`, through the job's store: for setting up, before there is a transport."""
-        others = [member for member in range(self.size) if member != self.rank]
-        with self.waiting(others):
-            return post_and_collect(
-                self.store, topic, self.rank, range(self.size), value, lambda _: self.watchdog.check()
-            )
+        """Every member's `value`. The store sends N copies of them all, so this is for one host's ranks."""
+        return list(self.meet(topic, value, lambda values: [values] * self.size))
 
 
 # --- A GPU for each rank, from what all of them see ---
@@ -252,6 +280,8 @@ class GpuView(NamedTuple):
     local_rank: int | None = None
     """The launcher's."""
     has_nccl: bool = True
+    host_id: str = ""
+    """`NCCL_HOSTID`. NCCL takes ranks that differ in it for ranks of different hosts, and lets them share."""
 
 
 class GpuAssignment(NamedTuple):
@@ -261,19 +291,32 @@ class GpuAssignment(NamedTuple):
     """Why not, and what to do about it. Empty if no rank sees a GPU."""
 
 
-def assign_gpus(group: CommGroup) -> GpuAssignment:
+class OwnGpu(NamedTuple):
+    """One rank's part of a `GpuAssignment`."""
+
+    device: int | None
+    obstacle: str
+
+
+def assign_gpus(group: CommGroup) -> OwnGpu:
     """Made once for the job, by a group of all its ranks, so that a rank keeps its GPU in every subgroup."""
+
+    def decide(views: list[Any]) -> list[OwnGpu]:
+        indices, obstacle = choose_gpus([GpuView(*view) for view in views])
+        return [OwnGpu(indices[rank] if indices else None, obstacle) for rank in range(len(views))]
+
     world = group.world
     if world.gpus is None:
         assert group.ranks == tuple(range(world.size))
-        world.gpus = choose_gpus([GpuView(*view) for view in group.exchange_via_store("gpus", _own_view())])
+        world.gpus = OwnGpu(*group.meet("gpus", _own_view(), decide))
     return world.gpus
 
 
 def _own_view() -> GpuView:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
-    return GpuView(gpus, launched().local_rank if gpus else None, dist.is_nccl_available())
+    local_rank = launched().local_rank if gpus else None
+    return GpuView(gpus, local_rank, dist.is_nccl_available(), os.environ.get("NCCL_HOSTID", ""))
 
 
 def choose_gpus(views: Sequence[GpuView]) -> GpuAssignment:
@@ -301,7 +344,7 @@ def choose_gpus(views: Sequence[GpuView]) -> GpuAssignment:
         indices = [place % len(view.gpus) for place, view in zip(places, views, strict=True)]
         users = defaultdict(list)
         for rank, view in enumerate(views):
-            users[view.gpus[indices[rank]]].append(rank)
+            users[view.host_id, view.gpus[indices[rank]]].append(rank)
         if len(users) == len(views):
             return GpuAssignment(indices)
     sharing = max(users.values(), key=len)

@@ -1,7 +1,8 @@
 """Transports move data. A backend is a choice of transports for the hosts that a group spans."""
 
+from typing import Any
+
 from shardwise._utils.wording import user_line
-from shardwise.comm import watchdog
 from shardwise.comm.transports import segments
 from shardwise.comm.transports.base import SoloTransport, Transport
 from shardwise.comm.transports.gloo import GlooTransport
@@ -9,18 +10,25 @@ from shardwise.comm.transports.messages import MpiTransport, ThreadTransport
 from shardwise.comm.transports.nccl import NcclTransport
 from shardwise.comm.transports.shm import ShmTransport
 from shardwise.comm.transports.tiered import TieredTransport
-from shardwise.comm.watchdog import active
+from shardwise.comm.watchdog import active, mismatch_error
 from shardwise.comm.world import CommGroup
-from shardwise.errors import UsageError
+from shardwise.errors import CollectiveMismatch, UsageError
 
 
 def open_transports(group: CommGroup, backend: str) -> tuple[Transport, NcclTransport | None]:
     """The transport for tensors in host memory, and the one for tensors on a GPU if the backend has one."""
     sequenced = active.sequenced = group.issue(f"connect({backend!r})")
-    choices = group.exchange_via_store("backend", [sequenced.text, user_line()])
-    if len({text for text, _ in choices}) > 1:
-        descriptions = (f"{text} at {line}" for text, line in choices)
-        raise watchdog.mismatch_error(sequenced.number, dict(zip(group.ranks, descriptions, strict=True)))
+
+    def compare(choices: list[Any]) -> list[str | None]:
+        if len({text for text, _ in choices}) == 1:
+            return [None] * group.size
+        descriptions = {
+            rank: f"{text} at {line}" for rank, (text, line) in zip(group.ranks, choices, strict=True)
+        }
+        return [str(mismatch_error(sequenced.number, descriptions))] * group.size
+
+    if mismatch := group.meet("backend", [sequenced.text, user_line()], compare):
+        raise CollectiveMismatch(mismatch)
 
     host = _host_transport(group, backend)
     accelerator = NcclTransport.open(group) if backend == "nccl" else None

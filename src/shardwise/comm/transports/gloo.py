@@ -1,16 +1,32 @@
-"""Moves messages over TCP, through the sends and receives of torch's Gloo."""
+"""Moves messages over TCP, through the sends and receives of torch's Gloo.
+
+[Note: lazy connections] Two ranks connect at their first message, so a rank that only votes has 2 log N
+sockets. Gloo's lazy mode alone would not do: the first operation on a pair blocks until the peer has made one
+too, nothing can end that wait, and it reads the job's store, which may be gone by then. So the rank that
+needs a connection asks the peer on the status channel, where the two trade Gloo's addresses. On each side a
+connector thread then makes the first operation, and the caller waits where the watchdog can free it.
+"""
 
 import contextlib
 import datetime
 import os
-from collections.abc import Iterator, Mapping
+import queue
+import sys
+import threading
+import time
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._torch.distributed import gloo_backend
+from shardwise.comm.job import back_off
+from shardwise.comm.status import Absent, Message
 from shardwise.comm.transports.messages import MessageTransport
+from shardwise.comm.watchdog import active
 from shardwise.comm.world import CommGroup
 
 _GlooTransfers = list[tuple[int, dist.Work]]
@@ -18,6 +34,8 @@ _GlooTransfers = list[tuple[int, dist.Work]]
 _UNUSED_TAG = 1 << 30
 # The watchdog times a wait, and knows whom to blame. Gloo's own clock must not run out first.
 _FOR_EVER = datetime.timedelta(days=20)
+_IS_LAZY = sys.platform == "linux"  # Elsewhere Gloo runs on libuv, and connects all pairs as it starts.
+_CONNECTOR_SECONDS = 1.0  # To finish a connection. It takes longer only if the peer has died halfway.
 
 
 class GlooTransport(MessageTransport[_GlooTransfers]):
@@ -25,11 +43,15 @@ class GlooTransport(MessageTransport[_GlooTransfers]):
 
     def __init__(self, group: CommGroup) -> None:
         super().__init__(group)
-        timeout = datetime.timedelta(seconds=group.timeout)
-        with group.waiting(self.peers), _batch_scheduling():
-            self._gloo = gloo_backend(group.store, group.rank, group.size, group.world.address, timeout)
+        self._connections = _Connections(group)
+        self._gloo = self._connections.gloo
+        self._communicator = active.sequenced.group
+        """The group whose calls this serves. It is not `group` for the leaders of a `TieredTransport`."""
 
     def post(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> _GlooTransfers:
+        ready = self._connections.ready
+        if not (ready.issuperset(sends) and ready.issuperset(recvs)):
+            self._connections.connect({*sends, *recvs} - ready)
         try:
             arriving = [(peer, self._gloo.recv([data], peer, tag)) for peer, data in recvs.items()]
             return arriving + [(peer, self._gloo.send([data], peer, tag)) for peer, data in sends.items()]
@@ -44,16 +66,116 @@ class GlooTransport(MessageTransport[_GlooTransfers]):
 
     def linger(self) -> None:
         # Gloo resets its connections as it closes, which discards what the kernel has yet to send.
-        self.group.watchdog.linger(self.group.name, self.group.ranks, self.group.timeout)
+        ranks = [self.group.ranks[peer] for peer in self._connections.ready.copy()]
+        self.group.watchdog.linger(self._communicator, ranks, self.group.timeout)
+
+    def abort(self) -> None:
+        self._connections.abort()
+
+    def close(self) -> None:
+        self._connections.close()
+        del self._gloo
+
+
+class _Connections:
+    """A Gloo backend, and its connections to the peers. See [Note: lazy connections]."""
+
+    def __init__(self, group: CommGroup) -> None:
+        self.ready: set[int] = set()
+        """The peers for which an operation starts without blocking."""
+        self._group = group
+        self._topic = f"{group.name}/gloo"
+        self._addresses = dist.HashStore()
+        with group.watchdog.waiting(active.sequenced, group.ranks), _batch_scheduling():
+            self.gloo = gloo_backend(
+                self._addresses if _IS_LAZY else group.store,
+                group.rank,
+                group.size,
+                group.world.address,
+                _FOR_EVER if _IS_LAZY else datetime.timedelta(seconds=group.timeout),
+                lazy=_IS_LAZY,
+            )
+        address = {key: self._addresses.get(key).hex() for key in self._addresses.list_keys()}
+        self._introduction = {"topic": self._topic, "rank": group.rank, "address": address}
+        self._first: dict[int, Future[dist.Work]] = {}
+        """For each peer, the operation that connects to it: a receive for which no message will come."""
+        self._requests: queue.SimpleQueue[tuple[int, Future[dist.Work]] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._introducing = threading.Lock()
+        """A peer that has accepted waits for this rank's side of the connection, so closing waits too."""
+        self._is_open = True
+        self._connector = threading.Thread(
+            target=self._serve, args=[self.gloo], name="shardwise-connect", daemon=True
+        )
+        self._connector.start()
+        group.watchdog.handlers[self._topic] = self._accept
+
+    def connect(self, peers: Collection[int]) -> None:
+        """Needs nothing of the peers' main threads, once they have made this transport."""
+        group = self._group
+        for peer in peers:
+            started = time.monotonic()
+            with group.waiting([peer]):
+                while not self._introduce(peer):
+                    group.give_up_if_due()
+                    back_off(started)
+        for peer in peers:
+            group.wait(self._first[peer].done, [peer])
+            with group.waiting([peer]):
+                self._first[peer].result()
+            self.ready.add(peer)
 
     def abort(self) -> None:
         # Gloo has no call for this, but any timeout makes it fail all its pending operations.
-        for peer in self.peers:
-            with contextlib.suppress(RuntimeError, AttributeError):
-                self._gloo.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+        self._stop()
+        for first in list(self._first.values()):
+            if first.done():
+                with contextlib.suppress(RuntimeError):
+                    first.result().wait(datetime.timedelta(milliseconds=1))
 
     def close(self) -> None:
-        del self._gloo
+        self._stop()
+        self._first.clear()
+        del self.gloo
+
+    def _introduce(self, peer: int) -> bool:
+        """Whether the connection is under way."""
+        with self._introducing:
+            if self._is_open and peer not in self._first:
+                answer = self._group.watchdog.channel.ask(self._group.ranks[peer], self._introduction)
+                if answer and not isinstance(answer, Absent):
+                    self._accept(answer)
+        return peer in self._first
+
+    def _accept(self, introduction: Message) -> Message:
+        """Starts connecting to the rank that has introduced itself, and gives this rank's introduction."""
+        peer = introduction["rank"]
+        with self._lock:
+            if not self._is_open:
+                return {}
+            if peer not in self._first:
+                for key, value in introduction["address"].items():
+                    self._addresses.set(key, bytes.fromhex(value))  # type: ignore[arg-type]
+                self._first[peer] = Future()
+                self._requests.put((peer, self._first[peer]))
+        return self._introduction
+
+    def _serve(self, gloo: Any) -> None:
+        """One thread is enough: Gloo waits only for a peer with a greater address, so never in a circle."""
+        while request := self._requests.get():
+            peer, first = request
+            try:
+                first.set_result(gloo.recv([torch.empty(1)], peer, _UNUSED_TAG))
+            except RuntimeError as error:
+                first.set_exception(error.with_traceback(None))
+
+    def _stop(self) -> None:
+        """Gloo ends the process if a connection completes after an abort, so those under way go first."""
+        with self._introducing, self._lock:
+            self._is_open = False
+        self._group.watchdog.handlers.pop(self._topic, None)
+        self._requests.put(None)
+        self._connector.join(_CONNECTOR_SECONDS)
 
 
 @contextlib.contextmanager

@@ -5,101 +5,35 @@ host, so calls are checked out of band, by a `CallLog`.
 
 [Note: launch order] A call's kernel runs until its peers have launched theirs, and much else on a GPU waits
 for every running kernel: loading one, freeing memory, connecting ranks. So the ranks must launch their calls,
-of all communicators and messages included, in an order that would not deadlock if each call blocked.
+of all communicators and messages included, in an order that would not deadlock if each call blocked. NCCL
+keeps to that order across communicators only under NCCL_LAUNCH_ORDER_IMPLICIT, so `open` sets it.
+
+The host's work for a launch does not grow with the ranks. What does is done once for each `CallSpec`.
 """
 
 import datetime
-import zlib
+import functools
+import itertools
+import os
 from collections import defaultdict, deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._torch.distributed import NativeCollectives, nccl_backend
-from shardwise._utils.wording import user_line
 from shardwise.comm import calls
 from shardwise.comm.calls import CallSpec, Counts
-from shardwise.comm.job import post_and_collect
+from shardwise.comm.job import meet
 from shardwise.comm.staging import Staged, as_bytes, check_plain, copy_if_overlapping
 from shardwise.comm.transports.base import accumulator, divide, place
-from shardwise.comm.watchdog import Absent, Message, SequencedCall, Wait, active, mismatch_error
+from shardwise.comm.transports.call_log import CallLog
+from shardwise.comm.watchdog import SequencedCall, Wait, active
 from shardwise.comm.world import CommGroup, assign_gpus
 from shardwise.errors import UsageError
-
-# --- The call log ---
-
-_LOG_LENGTH = 4096
-
-
-class _LogEntry(NamedTuple):
-    number: int
-    checksum: int  # Of all entries so far, so that a difference still shows once its entry is dropped.
-    description: str
-
-
-@dataclass
-class _SeriesLog:
-    partner: int
-    entries: deque[_LogEntry] = field(default_factory=lambda: deque(maxlen=_LOG_LENGTH))
-    agreed: int = 0
-
-
-class CallLog:
-    """Checks calls after the fact, for a transport that must launch them without a handshake.
-
-    A rank logs each call. From the watchdog's thread it compares its log with one neighbour's, and since
-    the neighbours described a ring, any disagreement lies between some two of them.
-    """
-
-    def __init__(self, group: CommGroup) -> None:
-        self._group = group
-        self._logs: dict[str, _SeriesLog] = {}
-        group.watchdog.audit_handlers[group.name] = self._answer
-
-    def record(self, sequenced: SequencedCall, terms: str | None = None) -> None:
-        """`terms` is what the ranks must agree on, where that is not the call's own text."""
-        sequenced.line = user_line()
-        if sequenced.series not in self._logs:
-            me, ranks = self._group.world.rank, sequenced.ranks
-            self._logs[sequenced.series] = _SeriesLog(ranks[ranks.index(me) - 1] if me in ranks else ranks[0])
-        entries = self._logs[sequenced.series].entries
-        checksum = zlib.crc32((terms or sequenced.text).encode(), entries[-1].checksum if entries else 0)
-        entries.append(_LogEntry(sequenced.number, checksum, str(sequenced)))
-
-    def audit(self) -> None:
-        watchdog = self._group.watchdog
-        for series, log in list(self._logs.items()):
-            mine = {entry.number: entry for entry in log.entries.copy() if entry.number > log.agreed}
-            if not mine or log.partner == watchdog.rank:
-                continue
-            answer = watchdog.channel.ask(
-                log.partner, {"audit": self._group.name, "series": series, "after": log.agreed}
-            )
-            for number, checksum, description in (
-                () if isinstance(answer, Absent) else answer.get("entries", ())
-            ):
-                if number not in mine:
-                    continue
-                if mine[number].checksum != checksum:
-                    watchdog.fail(
-                        mismatch_error(
-                            number, {watchdog.rank: mine[number].description, log.partner: description}
-                        )
-                    )
-                    return
-                log.agreed = number
-
-    def _answer(self, question: Message) -> Message:
-        log = self._logs.get(question["series"])
-        entries = log.entries.copy() if log else ()
-        return {"entries": [entry for entry in entries if entry.number > question["after"]]}
-
-
-# --- The transport ---
 
 _Started = tuple[dist.Work, Callable[[], object] | None]
 """A launched operation, and what remains to be done with its result."""
@@ -119,10 +53,10 @@ class NcclTransport:
 
     @classmethod
     def open(cls, group: CommGroup) -> "NcclTransport":
-        indices, obstacle = assign_gpus(group)
-        if indices is None:
+        index, obstacle = assign_gpus(group)
+        if index is None:
             raise UsageError(f"{obstacle}. Or use backend='shm' to run on the CPU.")
-        index = indices[group.world.rank]
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")  # See [Note: launch order].
         torch.cuda.set_device(index)
         # The watchdog names the late rank. NCCL's own clock, which only ends the process, must be slower.
         timeout = datetime.timedelta(seconds=group.timeout + 60)
@@ -134,14 +68,15 @@ class NcclTransport:
 
     def launch(self, call: CallSpec, output: Tensor, input: Tensor) -> "_NcclWork":
         self._check(output, input)
-        sequenced = self._group.issue(f"{call.text} on the GPU")  # It would never meet a call in host memory.
+        text, arguments = _prepare(call, input.element_size())
+        sequenced = self._group.issue(text)
         self.call_log.record(sequenced)
 
         def start() -> _Started:
             source = Staged(input, read=True, on_host=False)
             target = source if output is input else Staged(output, read=False, on_host=False)
             flat = copy_if_overlapping(target.flat, source.flat, call.own_offset)
-            work, then = getattr(self, f"_{call.method}")(target.flat, flat, *call.arguments)
+            work, then = getattr(self, f"_{call.method}")(target.flat, flat, *arguments)
 
             def finish() -> None:
                 if then:
@@ -184,7 +119,7 @@ class NcclTransport:
             waits.discard(self._wait)
             self._wait = None
         if oldest and not self._wait:
-            self._wait = Wait(oldest, [rank for rank in oldest.ranks if rank != self._group.world.rank])
+            self._wait = Wait(oldest, self._awaited(oldest))
             waits.add(self._wait)
 
     def abort(self) -> None:
@@ -219,8 +154,7 @@ class NcclTransport:
         if self.device.type == "cuda":
             stream = self._streams[sequenced.series]
             stream.wait_stream(torch.cuda.current_stream(self.device))
-        others = [rank for rank in sequenced.ranks if rank != self._group.world.rank]
-        with torch.cuda.stream(stream), self._group.watchdog.waiting(sequenced, others):
+        with torch.cuda.stream(stream), self._group.watchdog.waiting(sequenced, self._awaited(sequenced)):
             if sequenced.series not in self._connected:
                 self._wait_for_peers(sequenced)
             work, then = start()
@@ -232,13 +166,15 @@ class NcclTransport:
         )
         return self._in_flight[-1]
 
+    def _awaited(self, sequenced: SequencedCall) -> Sequence[int]:
+        return sequenced.ranks if self._group.size > 1 else ()
+
     def _wait_for_peers(self, sequenced: SequencedCall) -> None:
         """NCCL connects ranks in their first call, where nothing can free one whose peers never come."""
         group = self._group
         ranks = sorted({group.world.rank, *sequenced.ranks})
-        post_and_collect(
-            group.store, sequenced.series, group.world.rank, ranks, None, lambda _: group.watchdog.check()
-        )
+        store, own = dist.PrefixStore(sequenced.series, group.store), ranks.index(group.world.rank)
+        meet(store, own, len(ranks), None, lambda nothing: nothing, group.watchdog.check)
         self._connected.add(sequenced.series)
 
     def _check(self, *tensors: Tensor) -> None:
@@ -266,41 +202,75 @@ class NcclTransport:
             self._group.sent += input.nbytes
         return self._native.broadcast(as_bytes(input), root), None
 
-    def _reduce_scatter(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> _Started:
+    def _reduce_scatter(self, output: Tensor, input: Tensor, pieces: "_Pieces", op: str) -> _Started:
         whole, native_op = _widen(input, op)
-        if len(set(counts)) > 1:
-            whole = torch.nn.utils.rnn.pad_sequence(
-                list(whole.split_with_sizes(counts)), batch_first=True
-            ).view(-1)
-        fits = whole.dtype == output.dtype and output.numel() == max(counts)
-        total = output if fits else whole.new_empty(max(counts))
+        if not pieces.are_even:
+            padded = whole.new_zeros(self._group.size, pieces.longest)
+            for rows, part in pieces.pair_up(padded, whole):
+                rows.copy_(part)
+            whole = padded.view(-1)
+        fits = whole.dtype == output.dtype and output.numel() == pieces.longest
+        total = output if fits else whole.new_empty(pieces.longest)
         self._group.sent += whole.nbytes - total.nbytes
         work = self._native.reduce_scatter(total, whole, native_op)
         return work, lambda: self._narrow(output, total[: output.numel()], op)
 
-    def _all_gather(self, output: Tensor, input: Tensor, counts: Counts) -> _Started:
-        self._group.sent += max(counts) * input.element_size() * (self._group.size - 1)
-        if len(set(counts)) == 1:
+    def _all_gather(self, output: Tensor, input: Tensor, pieces: "_Pieces") -> _Started:
+        self._group.sent += pieces.longest * input.element_size() * (self._group.size - 1)
+        if pieces.are_even:
             return self._native.all_gather(as_bytes(output), as_bytes(input)), None
-        padded = input.new_empty(len(counts), max(counts))
+        padded = input.new_empty(self._group.size, pieces.longest)
         padded[self._group.rank, : input.numel()] = input
-        work = self._native.all_gather(as_bytes(padded), as_bytes(padded[self._group.rank]))
-        return work, lambda: torch.cat(
-            [row[:count] for row, count in zip(padded, counts, strict=True)], out=output
-        )
 
-    def _all_to_all(
-        self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int
-    ) -> _Started:
-        size = input.element_size()
-        self._group.sent += input.nbytes - sent[self._group.rank] * size
-        splits = ([count * size for count in counts] for counts in (received, sent))
-        return self._native.all_to_all(as_bytes(output), as_bytes(input), *splits), None
+        def unpad() -> None:
+            for rows, part in pieces.pair_up(padded, output):
+                part.copy_(rows)
+
+        return self._native.all_gather(as_bytes(padded), as_bytes(padded[self._group.rank])), unpad
+
+    def _all_to_all(self, output: Tensor, input: Tensor, received: list[int], sent: list[int]) -> _Started:
+        """The counts are in bytes."""
+        self._group.sent += input.nbytes - sent[self._group.rank]
+        return self._native.all_to_all(as_bytes(output), as_bytes(input), received, sent), None
 
     def _narrow(self, output: Tensor, total: Tensor, op: str) -> None:
         if op == "avg" and not total.is_floating_point():
             divide(total, self._group.size)
         place(output, total)
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare(call: CallSpec, itemsize: int) -> tuple[str, tuple[Any, ...]]:
+    """The call's text, and the arguments of the transport's method."""
+    arguments = call.arguments
+    if call.method in ("reduce_scatter", "all_gather"):
+        arguments = (_Pieces(arguments[0]), *arguments[1:])
+    elif call.method == "all_to_all":
+        arguments = tuple([count * itemsize for count in counts] for counts in arguments[:2])
+    return f"{call.text} on the GPU", arguments  # It would never meet a call in host memory.
+
+
+class _Pieces:
+    """The ranks' pieces of a flat tensor. NCCL takes only equal ones, so others are padded to the longest.
+
+    Neighbours of equal length are copied together, and an even split has at most two lengths.
+    """
+
+    def __init__(self, counts: Counts) -> None:
+        self.longest = max(counts)
+        self._runs = [(count, len(list(ranks))) for count, ranks in itertools.groupby(counts)]
+        self.are_even = len(self._runs) == 1
+
+    def pair_up(self, padded: Tensor, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of the same elements in `padded`, [ranks, longest], and in `flat`."""
+        rank = start = 0
+        for count, ranks in self._runs:
+            if count:
+                yield (
+                    padded[rank : rank + ranks, :count],
+                    flat[start : start + ranks * count].view(ranks, count),
+                )
+            rank, start = rank + ranks, start + ranks * count
 
 
 def _widen(tensor: Tensor, op: str) -> tuple[Tensor, str]:

@@ -83,8 +83,9 @@ class TieredTransport(Transport):
             (self._local, self._here, self._here),
             (self._everyone, range(self.size), away),
         ):
+            served = set(ranks)
             due, given = (
-                tuple(counts[m] if m in ranks else 0 for m in members) for counts in (received, sent)
+                tuple(counts[m] if m in served else 0 for m in members) for counts in (received, sent)
             )
             arrived = output.new_empty(sum(due))
             transport.all_to_all(arrived, torch.cat([leaving[rank] for rank in ranks]), due, given, longest)
@@ -103,7 +104,8 @@ class TieredTransport(Transport):
         return self._local.alloc(numel, dtype)
 
     def linger(self) -> None:
-        self._everyone.linger()
+        for transport in self._transports:
+            transport.linger()
 
     def abort(self) -> None:
         for transport in self._transports:
