@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal --quiet --instaf
 # Tests start many processes, each of which would compile our source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-full test-newest lint
+.PHONY: demo test test-all test-full test-gpu test-newest lint
 
 demo: .venv/.base
 	$(BIN)/shardwise demo
@@ -19,6 +19,11 @@ test-all: test
 
 test-full: .venv/.dev
 	$(PYTEST) --junitxml .reports/full.xml
+
+# It installs nothing, since a GPU's machine has its own build of torch, and may have no network.
+test-gpu:
+	PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) \
+		-m pytest tests/gpu --quiet --durations 5 --maxfail 5 --junitxml .reports/gpu.xml -o junit_family=xunit1
 
 # CI has the oldest torch that the project declares. This takes the newest.
 test-newest:

@@ -1,5 +1,6 @@
 """Ranks that stay up between tests, since starting a process takes longer than most tests do."""
 
+import functools
 import pickle
 import tempfile
 import threading
@@ -11,6 +12,7 @@ import pytest
 import shardwise as sw
 from shardwise.engine.double_counting import DoubleCountCheck
 from shardwise.launch.spawn import dumps
+from tests.gpu.ranks import spawn_on_nccl
 
 TIMEOUT = 60
 
@@ -53,9 +55,12 @@ class Crew:
     def _start(self):
         address = f"{self._folder.name}/crew"
         with Listener(address, backlog=self.size) as listener:
-            arguments = (lambda comm: _serve(comm, address), self.size, self.backend)
+            spawn = (
+                spawn_on_nccl if self.backend == "nccl" else functools.partial(sw.spawn, backend=self.backend)
+            )
+            arguments = (lambda comm: _serve(comm, address), self.size)
             self._thread = threading.Thread(
-                target=sw.spawn, args=arguments, kwargs={"timeout": TIMEOUT}, daemon=True
+                target=spawn, args=arguments, kwargs={"timeout": TIMEOUT}, daemon=True
             )
             self._thread.start()
             self._connections = sorted(
