@@ -21,7 +21,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.comm import communicator, world
-from shardwise.comm.addresses import LOOPBACK
 from shardwise.comm.job import Job
 from shardwise.comm.transports.messages import MessageTransport
 from shardwise.comm.transports.nccl import NcclTransport
@@ -57,11 +56,12 @@ class Pretence:
     def __enter__(self):
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=self.ranks)
         self._stack.callback(dist.destroy_process_group)
-        with mock.patch.object(world, "post_and_collect", self._echo):
+        with mock.patch.multiple(
+            world, meet=self._echo, posted_values=lambda _, size: [self._brought] * size
+        ):
             own = world.World(Job(0, self.ranks, dist.HashStore()), 60)
         self._stack.callback(own.leave, finish=False)
         for patch in (
-            mock.patch.object(world, "post_and_collect", self._echo),
             mock.patch.object(world._of_thread, "world", own),
             mock.patch.object(communicator, "open_transports", self._open_transports),
             _Valueless(self),
@@ -79,8 +79,9 @@ class Pretence:
             step()
         return self.counts, time.process_time() - started - self.counts.pretending_seconds
 
-    def _echo(self, store, topic, rank, ranks, value, *_):
-        return [LOOPBACK if topic == "address" else value] * len(ranks)
+    def _echo(self, store, rank, size, value, decide, pause):
+        self._brought = value
+        return decide([value] * size)[rank]
 
     def _open_transports(self, group, backend):
         return _Echo(group, self), _Nccl(group, _Nothing(self), torch.device("cpu"))
