@@ -191,6 +191,29 @@ def test_a_step_may_ask_for_the_gradient_of_its_batch_and_keep_a_view_of_what_it
     assert_parity(crew, with_a_gradient_of_the_batch, "tp=2")
 
 
+def reshaping_the_batch(world):
+    run = world.distribute(Net(), micro_batches=2)
+    batch = torch.arange(30.0).sin().view(6, 5), torch.arange(6.0)
+    batch = run.split(batch) if world.strategy else batch
+    world.note("losses", run.backward(lambda model, b: (model(b[0]) * b[1].unsqueeze_(1)).mean(), batch))
+
+
+@pytest.mark.slow
+@on(["shm"], [2])
+def test_micro_batches_may_reshape_the_batch_in_place(crew):
+    assert_parity(crew, reshaping_the_batch, "zero3")
+
+
+def test_micro_batches_refuse_a_write_to_one_of_two_overlapping_views():
+    def script(comm):
+        with sw.distribute(Net(), micro_batches=2) as run:
+            table = run.split(torch.ones(6, 6))
+            with pytest.raises(sw.UsageError, match="shares memory"):
+                run.backward(lambda model, b: model(b[0].mul_(2) + b[1]).mean(), (table[:, :5], table[:, 1:]))
+
+    on_threads(script)
+
+
 def test_a_graph_refuses_writes_that_it_could_not_follow():
     def script(comm):
         array = np.ones(5, np.float32)

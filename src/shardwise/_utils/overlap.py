@@ -1,12 +1,14 @@
 """Finds the tensors that share elements, so that a write to one would show in another."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
+
+from shardwise.errors import UsageError
 
 Name = TypeVar("Name")
 
@@ -29,6 +31,15 @@ def overlapping_pairs(tensors: Mapping[Name, Tensor]) -> Iterator[tuple[Name, Na
                 if np.shares_memory(array, theirs):
                     yield from ((other, name), (name, other))
             earlier.append((name, array))
+
+
+def check_overlaps(tensors: Mapping[str, Tensor], written: Collection[str]) -> None:
+    """For tensors that are taken to be separate, so that a write to one would not show in another."""
+    for name, other in overlapping_pairs(tensors):
+        if name in written:
+            raise UsageError(
+                f"The step writes to {name}, which shares memory with {other}. Clone one of them."
+            )
 
 
 def _address(tensor: Tensor) -> int:

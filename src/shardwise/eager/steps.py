@@ -16,7 +16,14 @@ from shardwise.eager.snapshot import modules_behind
 from shardwise.engine.base import Engine, TrainingState
 from shardwise.engine.batch_group import BatchGroup, MicroBatchGroup, across_micro_batches
 from shardwise.engine.batch_split import BatchSplitter
-from shardwise.engine.batch_tensor import BatchTensor, global_tensors, group_of, shard_spec, term_of_sum
+from shardwise.engine.batch_tensor import (
+    BatchTensor,
+    check_separate,
+    global_tensors,
+    group_of,
+    shard_spec,
+    term_of_sum,
+)
 from shardwise.engine.gather import join_results
 from shardwise.engine.loss import (
     GlobalLoss,
@@ -291,8 +298,6 @@ class EagerSteps:
         ]
         for each in writes:
             each.begin()
-        found = leaves_by_path(batch, "").values()
-        fields = list({id(each): each for each in found if isinstance(each, Tensor)}.values())
         try:
             for group in groups:
                 for each in writes if group is not groups[0] else ():
@@ -302,18 +307,11 @@ class EagerSteps:
                         raise across_micro_batches("A write to a large buffer")
                     snapshot.restore()
                 whole.current, whole.has_summed_activations = group, False
-                copies = [(copy, version(copy)) for copy in (each.clone() for each in fields)]
-                given = iter(copies)
-                yield (
-                    group,
-                    map_tensors(lambda *_, given=given: next(given)[0], batch, ""),
-                    group is groups[-1],
-                )
+                copies = _BatchCopy(batch)
+                yield group, copies.batch, group is groups[-1]
         finally:
             whole.current = whole
-        for field, (copy, before) in zip(fields, copies, strict=True):
-            if version(copy) != before:
-                field.detach().copy_(copy.detach())
+        copies.give_back_writes()
         for line, answers in groups[0].decisions.items():
             if any(group.decisions.get(line, answers) != answers for group in groups):
                 raise across_micro_batches(f"The branch at {line}")
@@ -345,6 +343,28 @@ class EagerSteps:
     def _begin_row_check(self, batch: Any, rows: int) -> None:
         if self._row_check and not self._has_checked_rows and rows > 1 and torch.is_grad_enabled():
             self._row_check.begin(batch, rows)
+
+
+class _BatchCopy:
+    """What one micro-batch is given, so that each starts from the same values."""
+
+    def __init__(self, batch: Any) -> None:
+        self._fields: dict[str, Tensor] = {}
+        self._copies: dict[str, tuple[Tensor, int]] = {}
+        self.batch = map_tensors(self._copy, batch, "batch")
+
+    def _copy(self, path: str, field: Tensor) -> Tensor:
+        copy = field.clone()
+        self._fields[path], self._copies[path] = field, (copy, version(copy))
+        return copy
+
+    def give_back_writes(self) -> None:
+        written = {path: copy for path, (copy, before) in self._copies.items() if version(copy) != before}
+        if written:
+            check_separate(self._fields, written)
+        for path, copy in written.items():
+            if copy.shape == (field := self._fields[path]).shape:
+                field.detach().copy_(copy.detach())
 
 
 def _whole(_: str, value: Any) -> Any:

@@ -25,7 +25,7 @@ number of parts as it goes from the first kind of code into the second, and divi
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -45,6 +45,7 @@ from shardwise._torch.subclass import (
     wrapper_like,
 )
 from shardwise._torch.tree import leaves_by_path
+from shardwise._utils.overlap import check_overlaps
 from shardwise._utils.wording import user_line
 from shardwise.engine.batch_group import (
     BatchGroup,
@@ -210,7 +211,16 @@ def check_writable(tensor: Tensor) -> None:
             )
 
 
-def places_in_memory(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+def check_separate(fields: Mapping[str, Tensor], written: Collection[str]) -> None:
+    """For a step that works on a copy of each field of its batch, and has written to some."""
+    for path in written:
+        check_writable(fields[path])
+    once = {id(each): path for path, each in reversed(list(fields.items()))}
+    for places in _places_in_memory({path: fields[path] for path in once.values()}):
+        check_overlaps(places, written)
+
+
+def _places_in_memory(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
     """Two sets of plain tensors that overlap where these do: this rank's memory for them, and for the views
     of one global tensor, meta tensors that lie as they would on one device."""
     own, on_meta, bases = {}, {}, dict[int, Tensor]()

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise._torch.autograd import version
-from shardwise.engine.batch_tensor import BatchTensor
+from shardwise._utils.overlap import check_overlaps
+from shardwise.engine.batch_tensor import BatchTensor, check_separate
 from shardwise.engine.global_batch import checksum
 from shardwise.errors import PlanError, UsageError
 from shardwise.graph.execute.engine import GraphEngine
@@ -19,7 +20,7 @@ from shardwise.graph.ir import GRADIENT, UPDATE
 from shardwise.graph.ir.micro_batches import RowCut
 from shardwise.graph.lower import Rows
 from shardwise.graph.trace.recording import Recording
-from shardwise.graph.trace.result import Kind, check_overlaps
+from shardwise.graph.trace.result import Kind
 from shardwise.layout import Placement, Replicate, Shard, ShardSpec
 from shardwise.layout.local import join
 from shardwise.plan import stage_mesh
@@ -117,7 +118,7 @@ class Execution:
         """A sharded tensor can share memory only with another, such as a parameter."""
         updates = self.call.graph.step.updates.keys()
         if fields := updates & self._batch.tensors.keys():
-            self._batch.check_writes(fields)
+            check_separate(self._batch.tensors, fields)
         if not (written := updates - fields):
             return
         tensors = {name: each for name, each in self._given.items() if not is_sharded(each)}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,12 @@ from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import has_rows
 from shardwise.engine.batch_tensor import (
     BatchTensor,
-    check_writable,
     group_of,
-    places_in_memory,
     shard_spec,
     to_local,
 )
 from shardwise.engine.global_batch import Needs, fetch_rows
 from shardwise.errors import CaptureError
-from shardwise.graph.trace.result import check_overlaps
 from shardwise.layout import Layout, Mesh, Replicate, Shard, ShardSpec, local_boxes
 from shardwise.layout.local import take
 
@@ -76,14 +73,6 @@ class StepBatch:
     def own_tensors(self) -> dict[str, Tensor]:
         """The plain ones that hold only this rank's rows."""
         return {path: self.tensors[path] for path in self._own_rows}
-
-    def check_writes(self, paths: Collection[str]) -> None:
-        """A graph takes each field for a tensor of its own, so a written one must overlap no other."""
-        for path in paths:
-            check_writable(self.tensors[path])
-        once = {id(each): path for path, each in reversed(self.tensors.items())}
-        for places in places_in_memory({path: self.tensors[path] for path in once.values()}):
-            check_overlaps(places, paths)
 
     def meta_batch(self) -> Any:
         """With tensors that have only a shape."""

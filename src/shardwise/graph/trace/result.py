@@ -1,7 +1,7 @@
 """The result of a capture: its graph, and the guards on the batches that it accepts."""
 
 import enum
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardwise._torch.tree import leaves_by_path, map_with_path
-from shardwise._utils.overlap import overlapping_pairs
+from shardwise._utils.overlap import check_overlaps
 from shardwise.errors import UsageError
 from shardwise.graph.trace.target import is_absent
 
@@ -285,15 +285,6 @@ def _as_traced(tensor: Tensor) -> Tensor:
     """The graph's views assume that each input is contiguous, and starts where its storage does."""
     tensor = tensor.detach().contiguous()
     return tensor.clone() if tensor.storage_offset() else tensor
-
-
-def check_overlaps(tensors: Mapping[str, Tensor], written: Collection[str]) -> None:
-    """The graph assumes that inputs do not alias, so a write to one would not show in another."""
-    for name, other in overlapping_pairs(tensors):
-        if name in written:
-            raise UsageError(
-                f"The step writes to {name}, which shares memory with {other}. Clone one of them."
-            )
 
 
 def _read_tensor(model: nn.Module, name: str) -> Tensor | None:
