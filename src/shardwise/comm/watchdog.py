@@ -380,9 +380,8 @@ class Watchdog:
     def _following(self, ranks: Sequence[int]) -> set[int]:
         """The few of `ranks` that come after this one, so that no rank is asked by all."""
         start = ranks.index(self.rank) + 1 if self.rank in ranks else 0
-        return {*ranks[start : start + _SUSPECTS], *ranks[: max(0, start + _SUSPECTS - len(ranks))]} - {
-            self.rank
-        }
+        wrapped = ranks[: max(0, start + _SUSPECTS - len(ranks))]
+        return {*ranks[start : start + _SUSPECTS], *wrapped} - {self.rank}
 
     def _look_for_deadlock(self) -> None:
         calls = self._deadlock_among([self.rank, *self._others])
