@@ -33,6 +33,7 @@ rank = argparse.Namespace(stack=contextlib.ExitStack())
 
 def start(name, strategy, ranks):
     """Returns the rank's parameters, as a multiple of an even share."""
+    torch.set_num_threads(1)  # Or the host's time would count threads that spin.
     rank.pretence = rank.stack.enter_context(Pretence(ranks))
     model = MODELS[name]()
     share = sum(each.numel() for each in model.parameters()) / ranks

@@ -191,7 +191,13 @@ class _Valueless(TorchDispatchMode):
         if key not in self._results:
             args, kwargs = tree_map_only(Tensor, lambda each: _like(each, "meta"), (args, kwargs))
             self._results[key] = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-        return tree_map_only(Tensor, lambda each: _like(each, "cpu"), self._results[key])
+        return tree_map_only(Tensor, _result_like, self._results[key])
+
+
+def _result_like(meta):
+    """Integers that come from real numbers, such as a router's choices, must still be valid indices."""
+    result = _like(meta, "cpu")
+    return result if meta.is_floating_point() or meta.numel() > _SMALL else result.zero_()
 
 
 def _like(tensor, device):
