@@ -130,9 +130,9 @@ def expression(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return value.node.expr
 
 
-flatten_tensors: Callable[[Sequence[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors
+flatten_tensors: Callable[[list[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors
 """Their elements end to end. For one tensor it may be a view."""
-unflatten_tensors: Callable[[Tensor, Sequence[Tensor]], list[Tensor]] = torch._C._nn.unflatten_dense_tensors
+unflatten_tensors: Callable[[Tensor, list[Tensor]], list[Tensor]] = torch._C._nn.unflatten_dense_tensors
 """The views of a flat tensor that have the shapes of these."""
-multiply_each: Callable[[Sequence[Tensor], Any], None] = torch._foreach_mul_
+multiply_each: Callable[[list[Tensor], Any], None] = torch._foreach_mul_
 """In place, and on a GPU with one kernel."""
