@@ -98,12 +98,13 @@ def questions(monkeypatch):
 
 
 def cost_of_a_rank(job, size, backend):
-    """Its descriptors, and its bytes through the store, after calls that only vote."""
+    """Its descriptors, and its bytes through the store, after barriers and exchanges."""
     store, before, quiet = CountingStore(), psutil.Process().num_fds(), threading.Barrier(size, timeout=120)
 
     def task(comm):
         comm.barrier()
         assert comm.exchange(comm.rank) == list(range(size))
+        assert comm.exchange(f"{comm.rank} " * 50 * comm.rank) == [f"{at} " * 50 * at for at in range(size)]
         quiet.wait()
         time.sleep(0.5)  # For the watchdogs' last questions.
         descriptors = psutil.Process().num_fds() - before

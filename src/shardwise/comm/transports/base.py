@@ -76,6 +76,9 @@ class Transport(abc.ABC):
         lengths = tuple(length for length, _ in heads)
         if max(lengths) <= NOTE_BYTES:
             return [head for _, head in heads]
+        return self._gather_long_notes(note, lengths)
+
+    def _gather_long_notes(self, note: bytes, lengths: Counts) -> list[bytes]:
         notes = torch.empty(sum(lengths), dtype=torch.uint8)
         self.all_gather(notes, to_tensor(note), lengths)
         return [to_bytes(piece) for piece in notes.split_with_sizes(lengths)]

@@ -6,6 +6,7 @@ call. Here each rank is sent its piece directly and reduces it in torch, a cache
 
 import abc
 import hashlib
+import itertools
 import queue
 import struct
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from torch import Tensor
 from shardwise.comm.calls import Counts
 from shardwise.comm.launchers import load_mpi
 from shardwise.comm.staging import as_bytes
-from shardwise.comm.transports.base import NOTE_BYTES, Disagreement, Transport, fold, place
+from shardwise.comm.transports.base import NOTE_BYTES, Disagreement, Transport, fold, place, starts
 from shardwise.comm.world import CommGroup
 from shardwise.errors import UsageError
 
@@ -87,6 +88,19 @@ class MessageTransport(Transport, Generic[Pending]):
         self.group.sent += len(self.peers) * _HANDSHAKE.size
         rows = list(_HANDSHAKE.iter_unpack(self._handshakes))
         return [(length, note[:length]) for length, note in rows[-self.rank :] + rows[: -self.rank]]
+
+    def _gather_long_notes(self, note: bytes, lengths: Counts) -> list[bytes]:
+        """In the handshake's rounds, so that they connect no further peers."""
+        ends = starts(lengths[self.rank :] + lengths[: self.rank])
+        notes = bytearray(note.ljust(ends[-1]))
+        data = torch.frombuffer(notes, dtype=torch.uint8)
+        for step, ((target,), (source,)) in enumerate(self._rounds):
+            distance = 1 << step
+            rows = min(distance, self.size - distance)
+            arriving = data[ends[distance] : ends[distance + rows]]
+            self.complete(self._start({target: data[: ends[rows]]}, {source: arriving}))
+        found = [bytes(notes[start:end]) for start, end in itertools.pairwise(ends)]
+        return found[-self.rank :] + found[: -self.rank]
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
         if input.nbytes * len(self.peers) > _SMALL_BYTES:
