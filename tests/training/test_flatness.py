@@ -3,6 +3,7 @@
 import gc
 import itertools
 import sys
+import time
 
 import psutil
 import pytest
@@ -52,7 +53,17 @@ def advance(training, count):
 
 
 def census(run):
+    """The least of a few counts. A rank that has just waited may hold its watchdog's survey for a moment,
+    with a string for each communicator that this process has ever had. A leak is there at every count."""
     run.comm.barrier()
+    counts = []
+    for _ in range(3):
+        counts.append(count_once())
+        time.sleep(0.1)
+    return {kind: min(each[kind] for each in counts) for kind in counts[0]}
+
+
+def count_once():
     sys._clear_type_cache()  # It slowly fills with the names that C++ has looked up.
     gc.collect()
     things = gc.get_objects()
