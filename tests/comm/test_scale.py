@@ -173,7 +173,7 @@ def test_a_rank_that_left_before_it_was_connected_is_named(job):
 )
 def test_a_process_that_died_or_froze_before_it_was_connected_is_named(number, kind, words, tmp_path):
     def task(outer):
-        comm = sw.connect(timeout=8)
+        comm = sw.connect(timeout=8 if outer.rank else 60)  # So a rank that waits for rank 0 times out first.
         outer.barrier()
         if comm.rank == 3:
             os.kill(os.getpid(), number)

@@ -91,7 +91,8 @@ def rank_lost_error(rank: int, sequenced: SequencedCall, gone: set[int]) -> Rank
     )
 
 
-def timeout_error(rank: int, sequenced: SequencedCall, survey: Survey) -> RankTimeout:
+def timeout_error(rank: int, sequenced: SequencedCall, survey: Survey, silent: Sequence[int]) -> RankTimeout:
+    """`silent` are the ranks that do not answer, among those for which the late ones wait in turn."""
     late = []
     for peer, status in survey.items():
         if isinstance(status, Absent):
@@ -99,6 +100,8 @@ def timeout_error(rank: int, sequenced: SequencedCall, survey: Survey) -> RankTi
         elif not has_reached(status, sequenced.series, sequenced.number):
             late.append((peer, f"did not arrive (now at {status['line']})"))
     cause = contrast(late) if late else "every rank made the call, but no data moved"
+    if silent:
+        cause += f". That is a wait too, and {name_ranks(silent)} did not answer (stopped, frozen or cut off)"
     return RankTimeout(
         f"rank {rank} waited {sequenced.timeout:g} s in {sequenced}: {cause}. "
         "If a wait this long is expected, raise timeout=."
@@ -347,7 +350,7 @@ class Watchdog:
             survey = self.channel.survey((rank for rank in sequenced.ranks if rank != self.rank), {})
             gone = {rank for rank, status in survey.items() if has_left(status, sequenced)}
             if wait in self.waits:
-                late = timeout_error(self.rank, sequenced, survey)
+                late = timeout_error(self.rank, sequenced, survey, self._silent_behind(sequenced, survey))
                 self.fail(rank_lost_error(self.rank, sequenced, gone) if gone else late)
         if is_late:
             return
@@ -376,6 +379,20 @@ class Watchdog:
             and self._may_survey("deadlock")
         ):
             self._look_for_deadlock()
+
+    def _silent_behind(self, sequenced: SequencedCall, survey: Survey) -> list[int]:
+        """Follows the waits of late ranks. Any rank in a chain of them may be the first to time out."""
+        seen = {self.rank, *survey}
+        calls = blocked_calls(survey).items()
+        waiting = [rank for rank, call in calls if call["series"] != sequenced.series]
+        while waiting:
+            statuses = self.channel.survey(waiting[:_SUSPECTS], {"members": True}).values()
+            awaited = {rank for each in statuses if isinstance(each, dict) for rank in each["members"] or ()}
+            survey = self.channel.survey(awaited - seen, {})
+            if silent := [rank for rank, status in survey.items() if status is Absent.SILENT]:
+                return silent
+            seen, waiting = seen | awaited, list(blocked_calls(survey))
+        return []
 
     def _following(self, ranks: Sequence[int]) -> set[int]:
         """The few of `ranks` that come after this one, so that no rank is asked by all."""
