@@ -35,7 +35,7 @@ class CallSpec:
     """How many bytes after the output the input starts, if the call is made in place."""
 
 
-class Rows(NamedTuple):
+class AllToAllRows(NamedTuple):
     """One rank's part in an all-to-all."""
 
     sent: Counts
@@ -140,7 +140,7 @@ def only(rank: int, count: int, size: int) -> Counts:
 
 
 @_cached
-def all_to_all(output: DtypeShape, input: DtypeShape, rows: Rows | None, size: int) -> CallSpec:
+def all_to_all(output: DtypeShape, input: DtypeShape, rows: AllToAllRows | None, size: int) -> CallSpec:
     """With no `rows`, all parts are equal."""
     dtype, shape = input
     if rows is None:

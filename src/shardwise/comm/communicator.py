@@ -178,7 +178,11 @@ class Communicator:
         if counts is not None or arriving is not None:
             sent = _rows(counts) or (len(input) // self.world_size,) * self.world_size
             is_known = at_most is not None and arriving is not None
-            rows = calls.Rows(sent, arriving or (), at_most or 0) if is_known else self._trade(sent, arriving)
+            rows = (
+                calls.AllToAllRows(sent, arriving or (), at_most or 0)
+                if is_known
+                else self._trade(sent, arriving)
+            )
         call = calls.all_to_all(*tensors, rows, self.world_size)
         return self._collective(call, output, input, async_op)
 
@@ -259,7 +263,7 @@ class Communicator:
     def __repr__(self) -> str:
         return f"Communicator(backend={self.backend!r}, rank={self.rank}, world_size={self.world_size})"
 
-    def _trade(self, sent: Counts, expected: Counts | None) -> calls.Rows:
+    def _trade(self, sent: Counts, expected: Counts | None) -> calls.AllToAllRows:
         calls.check_counts("all_to_all", sent, self.world_size)
         table = self.exchange(sent, "all_to_all(counts=...)")
         arriving = tuple(theirs[self.rank] for theirs in table)
@@ -268,7 +272,7 @@ class Communicator:
                 f"all_to_all: rank {self.rank} expects {list(expected or ())} rows, but the ranks send it "
                 f"{list(arriving)}. Correct output_counts, or leave it out."
             )
-        return calls.Rows(sent, arriving, max(map(max, table)))
+        return calls.AllToAllRows(sent, arriving, max(map(max, table)))
 
     def _compare(self, value: Any, label: str) -> list[bytes]:
         try:

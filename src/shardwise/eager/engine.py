@@ -211,7 +211,7 @@ class EagerEngine(Engine):
             pass
 
     def barrier(self, label: str, note: Any = None) -> list[Any]:
-        return self._scheduler.every_rank_s(self._scheduler.begin(label, note))
+        return self._scheduler.per_rank(self._scheduler.begin(label, note))
 
     # --- Passes that `Run` opens ---
 
@@ -240,7 +240,7 @@ class EagerEngine(Engine):
     def exchange(self, note: Any) -> list[Any]:
         """Every rank's `note`. Inside a pass, it joins their collectives until all have come this far."""
         if self.active:
-            return self._scheduler.every_rank_s(self._scheduler.barrier(note))
+            return self._scheduler.per_rank(self._scheduler.barrier(note))
         return self.state.axes.everyone.exchange(note, "a module on a global batch")
 
     def compare(self, note: Any) -> list[Any]:

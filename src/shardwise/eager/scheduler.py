@@ -145,7 +145,8 @@ class CollectiveScheduler:
         notes: list[Any] = self._request(_BARRIER, 0, note)
         return notes
 
-    def every_rank_s(self, notes: list[Any]) -> list[Any]:
+    def per_rank(self, notes: list[Any]) -> list[Any]:
+        """What `begin` or `barrier` has returned, with an entry for each rank."""
         return notes * (self._outer._control.world_size // len(notes))
 
     def meet(self, purpose: str) -> None:

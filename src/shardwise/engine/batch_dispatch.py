@@ -31,6 +31,7 @@ from shardwise.engine.batch_tensor import (
     narrowest_group,
     piece_of,
     replicated,
+    root_of,
     shard_spec,
     sharded,
     where_of,
@@ -149,7 +150,7 @@ def on_gathered(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     output = op(*whole_args, **whole_kwargs)
     written = {id(each): each for each in written_tensors(op, args, kwargs)}.values()
     targets = [each for each in written if isinstance(each, BatchTensor) and not each._is_replicated]
-    if len({storage_identity(_root(each)._local) for each in targets}) < len(targets):
+    if len({storage_identity(root_of(each)._local) for each in targets}) < len(targets):
         raise _overlap(op)
     for target in targets:
         _assign(target, wholes[id(target)], op)
@@ -245,7 +246,7 @@ def _may_overlap(tensor: Tensor) -> bool:
 def take_view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     base, *rest = args
     call, _, group = _plan(op, args, kwargs)
-    if call is None or (op is aten.as_strided.default and not _is_dense(_root(base))):
+    if call is None or (op is aten.as_strided.default and not _is_dense(root_of(base))):
         op(blank_like(base), *rest, **kwargs)  # Most likely it is wrong, and torch says why.
         raise UsageError(f"{op} cannot take this view of a global batch. Call .clone() first.")
     views = map_only(Tensor, lambda like: BatchTensor._without_memory(like, base, group), call.output)
@@ -260,11 +261,6 @@ def take_view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     for at, view in enumerate(leaves(views)):
         view._source = source, lambda whole, at=at: leaves(op(earlier(whole), *rest, **kwargs))[at]
     return views
-
-
-def _root(tensor: BatchTensor) -> BatchTensor:
-    """The tensor that holds its values. See [Note: gathered views]."""
-    return tensor._source[0] if tensor._source else tensor
 
 
 def _twin(tensor: BatchTensor) -> BatchTensor:

@@ -153,10 +153,8 @@ class BatchSplitter:
                 return field.to(device, non_blocking=device.type == "cuda" and _is_pinned(field))
             spec = ShardSpec.balanced(field.shape[dim], group.comm.world_size).along(dim)
             copy = from_whole(field, spec, group).to(device)
-            for each in (
-                overlaps if field.device == device else ()
-            ):  # Moving it separates it on one device too.
-                if each.field is field:
+            for each in overlaps:
+                if each.field is field and field.device == device:  # A move copies on one device too.
                     note_separated(copy, *each.names)
             return copy
 

@@ -203,8 +203,8 @@ def note_separated(tensor: Tensor, name: str, other: str) -> None:
 
 def check_writable(tensor: Tensor) -> None:
     if _separated and isinstance(tensor, BatchTensor):
-        root = tensor._source[0] if tensor._source else tensor
-        if names := _separated.get(root._local.untyped_storage()):
+        names = _separated.get(root_of(tensor)._local.untyped_storage())
+        if names:
             raise UsageError(
                 f"The step writes to {names[0]}, which shared memory with {names[1]} until the batch was "
                 "split. Clone one of them."
@@ -257,6 +257,11 @@ def where_of(tensor: Tensor) -> "Where":
     if not isinstance(tensor, BatchTensor) or tensor._source or isinstance(tensor._where, Replicate):
         return None
     return tensor._where
+
+
+def root_of(tensor: BatchTensor) -> BatchTensor:
+    """The tensor that holds its values. See [Note: gathered views]."""
+    return tensor._source[0] if tensor._source else tensor
 
 
 def whole_of(tensor: Tensor, reason: object) -> Tensor:

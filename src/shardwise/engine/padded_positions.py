@@ -28,7 +28,7 @@ def zero_padded_positions() -> None:
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        if mask is not None or src_key_padding_mask is None or not _one_device_alone_nests(self, src):
+        if mask is not None or src_key_padding_mask is None or not _must_zero_padding(self, src):
             return stock(self, src, mask, src_key_padding_mask, is_causal)
         with BaseTorchFunctionMode():  # Any mode keeps torch from nesting.
             output = stock(self, src, mask, src_key_padding_mask, is_causal)
@@ -37,7 +37,8 @@ def zero_padded_positions() -> None:
     nn.TransformerEncoder.forward = forward  # type: ignore[method-assign]
 
 
-def _one_device_alone_nests(encoder: Any, src: Tensor) -> bool:
+def _must_zero_padding(encoder: Any, src: Tensor) -> bool:
+    """Whether one device would nest the rows, and Shardwise keeps this call from doing so."""
     first = encoder.layers[0]
     if (
         first.training

@@ -162,15 +162,13 @@ def _copying(pairs: Sequence[tuple[Tensor, Tensor]]) -> Finish:
 
 
 class _Bucket:
-    """See [Note: buckets]. If the tensors differ in dtype it holds bytes, the widest type's first."""
+    """See [Note: buckets]. If the tensors differ in dtype it holds bytes."""
 
     def __init__(self, splits: Sequence[Split], ranks: int) -> None:
         is_mixed = len({split.whole.dtype for split in splits}) > 1
         self._dtype, self._ranks = torch.uint8 if is_mixed else splits[0].whole.dtype, ranks
         self._even = [split for split in splits if split.is_even]
         self._uneven = [split for split in splits if not split.is_even]
-        if is_mixed:
-            self._even.sort(key=lambda split: -split.whole.itemsize)
         self._widths = [split.shard.nbytes // self._dtype.itemsize for split in self._even]
         # An uneven tensor is copied in its own type, and so must begin at a multiple of that one's size.
         align = 16 if is_mixed else 1

@@ -24,7 +24,6 @@ from shardwise.engine.gathered import unsharded_model
 from shardwise.engine.global_batch import GlobalBatch
 from shardwise.engine.loss import (
     GlobalLoss,
-    LocalLoss,
     Loss,
     LossAccumulator,
     LossFn,
@@ -150,7 +149,9 @@ class GraphSteps:
             targets = outputs[TARGETS].item()
         elif execution.ir.weighting is Weighting.MIXED:
             targets, check = None, [outputs[TARGETS].item() / samples]
-        return self._agreed(local_loss_of(loss, samples, targets, check, counts), "evaluate()")
+        own = local_loss_of(loss, samples, targets, check, counts)
+        last: Sequence[Any] = compare(self._comm, own, "the end of evaluate()")[-1]  # The same bits on all.
+        return last
 
     def _with_same_bits(self, loss: Loss) -> Loss:
         """The last rank's loss and metrics. No rank has them before all have read the parameters."""
@@ -165,11 +166,6 @@ class GraphSteps:
         self._comm.all_reduce(own)
         value, *values = own.unbind()
         return Loss(value.to(loss.value.dtype), loss.weight, metrics | dict(zip(names, values, strict=True)))
-
-    def _agreed(self, own: LocalLoss, label: str) -> Sequence[Any]:
-        """The last rank's, so that all have the same bits."""
-        last: Sequence[Any] = compare(self._comm, own, f"the end of {label}")[-1]
-        return last
 
     @contextlib.contextmanager
     def _eagerly(self, kind: str) -> Iterator[None]:
