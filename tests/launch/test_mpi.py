@@ -179,11 +179,11 @@ def test_a_bad_line_in_a_hostfile_is_named(tmp_path: Path, line: str) -> None:
 @needs_mpi
 def test_what_a_cuda_job_needs_is_forwarded_by_name(monkeypatch: pytest.MonkeyPatch) -> None:
     needed = {"CUDA_HOME", "PYTORCH_CUDA_ALLOC_CONF", "FI_PROVIDER", "HF_HOME", "LD_LIBRARY_PATH"}
-    for name in (*needed, "CUDA_VISIBLE_DEVICES", "EDITOR"):
+    for name in (*needed, "CUDA_VISIBLE_DEVICES", "HF_TOKEN", "EDITOR"):
         monkeypatch.setenv(name, "a value")
 
     command = mpirun_command(2, ["true"], {})
 
     forwarded = {name for flag, name in itertools.pairwise(command) if flag == "-x"}
     assert forwarded >= needed
-    assert not forwarded & {"CUDA_VISIBLE_DEVICES", "EDITOR"}
+    assert not forwarded & {"CUDA_VISIBLE_DEVICES", "HF_TOKEN", "EDITOR"}

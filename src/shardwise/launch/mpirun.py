@@ -31,8 +31,10 @@ _FORWARDED = (
     *("SHARDWISE_", "TORCH_", "TORCHINDUCTOR_", "PYTORCH_", "TRITON_", "HF_", "PYTHON", "LD_LIBRARY_PATH"),
     *("OMP_", "THP_", "MALLOC_", "OMPI_", "UCX_", "FI_", "GLOO_", "NCCL_", "CUDA_", "CUBLAS_", "CUDNN_"),
 )
-# A scheduler sets it for each host. On another, this host's value could name the GPUs of another job.
-_OF_THIS_HOST = "CUDA_VISIBLE_DEVICES"
+_NOT_FORWARDED = (
+    "CUDA_VISIBLE_DEVICES",  # On another host, this host's value could name the GPUs of another job.
+    "HF_TOKEN",  # Open MPI's channel is not encrypted.
+)
 
 
 def start_mpirun(job: JobSpec, hostfile: Path | None = None, stdin: int | None = None) -> Popen[bytes]:
@@ -57,7 +59,7 @@ def mpirun_command(
         command += ["--mca", "ras", "^slurm,pbs,tm,lsf,gridengine"]
         environment = loopback_environment() | _one_host_settings(ranks) | environment
     for name in sorted(os.environ):
-        if name.startswith(_FORWARDED) and name != _OF_THIS_HOST and name not in environment:
+        if name.startswith(_FORWARDED) and name not in _NOT_FORWARDED and name not in environment:
             command += ["-x", name]
     for name, value in environment.items():
         command += ["-x", f"{name}={value}"]
