@@ -100,8 +100,11 @@ def test_a_batch_is_what_the_collate_fn_gives_for_all_the_samples(kind):
             assert (
                 list(map(values, run.batches(Stream(map(make, range(7))), 5, collate_fn=collate))) == expected
             )
-            loader = DataLoader(other := Recorded(make), 5, collate_fn=collate)
-            assert list(map(values, run.batches(loader))) == expected
+            source = run.batches(DataLoader(other := Recorded(make), 5, collate_fn=collate))
+            assert list(map(values, source)) == expected
+            if kind == "list":  # A second read of one sample has shown that the dataset does not keep it.
+                assert other.reads.count(other.reads[0]) == 2
+                other.reads = list(dict.fromkeys(other.reads))
             return dataset.reads, other.reads
 
     for reads in zip(*on_ranks(3, read), strict=True):
@@ -367,6 +370,18 @@ class Stateful:
         return self.read(self, index)
 
 
+def with_a_list(read):
+    dataset = Stateful(read)
+    dataset.entries = []
+    return dataset
+
+
+def by_its_place_in_a_list(self, index):
+    if (name := f"class {index % 3}") not in self.entries:
+        self.entries.append(name)
+    return self.entries.index(name)
+
+
 def with_an_iterator():
     dataset = Stateful(lambda self, _: next(self.stream))
     dataset.stream = itertools.count()
@@ -381,9 +396,10 @@ def with_an_iterator():
     [
         lambda: Stateful(lambda self, _: self.place),
         lambda: Stateful(lambda self, index: self.table.setdefault(f"class {index % 3}", len(self.table))),
+        lambda: with_a_list(by_its_place_in_a_list),
         with_an_iterator,
     ],
-    ids=["cursor", "vocabulary", "iterator"],
+    ids=["cursor", "vocabulary", "list", "iterator"],
 )
 def test_a_dataset_whose_samples_depend_on_earlier_reads_is_refused(make, wrap):
     errors = errors_on(2, lambda _: list(new_run().batches(wrap(make()), 4)))
@@ -396,6 +412,45 @@ def test_a_dataset_may_cache_its_samples_and_count_its_reads():
         return lists(new_run().batches(DataLoader(dataset, 4))), len(dataset.table)
 
     assert on_ranks(2, read) == [([[0, 1, 2, 3], [4, 5, 6, 7]], 4)] * 2
+
+
+def by_lines_read_so_far(self, index):
+    self.entries += map(str, range(len(self.entries), index + 1))
+    return int(self.entries[index])
+
+
+@pytest.mark.parametrize(
+    "read", [by_lines_read_so_far, lambda self, at: at + 0 * by_its_place_in_a_list(self, at)]
+)
+def test_a_dataset_may_fill_a_list_that_does_not_number_its_samples(read):
+    def load(_):
+        batches = lists(new_run().batches(DataLoader(dataset := with_a_list(read), 4)))
+        return batches, set(map(type, dataset.entries))
+
+    assert on_ranks(2, load) == [([[0, 1, 2, 3], [4, 5, 6, 7]], {str})] * 2
+
+
+def doubling(samples):
+    return torch.stack([each["x"].mul_(2) + torch.rand(()) for each in samples])
+
+
+def padding(samples):
+    longest = max(len(each["ids"]) for each in samples)
+    for each in samples:
+        each["ids"] += [0] * (longest - len(each["ids"]))
+    return torch.tensor([each["ids"] for each in samples])
+
+
+@quiet
+@pytest.mark.parametrize("collate", [doubling, padding, lambda samples: samples[-1]["x"]])
+def test_a_write_reaches_the_samples_that_a_dataset_keeps(collate):
+    def epochs(wrap):
+        torch.manual_seed(0)
+        samples = [{"x": torch.full((4,), float(at)), "ids": [1] * (at + 1)} for at in range(8)]
+        loader = wrap(DataLoader(samples, 4, shuffle=True, collate_fn=collate))
+        return [batch.add_(1).tolist() for _ in range(3) for batch in loader]
+
+    assert on_ranks(2, lambda _: epochs(new_run().batches)) == [epochs(lambda loader: loader)] * 2
 
 
 class Noise(nn.Module):

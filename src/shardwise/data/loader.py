@@ -151,6 +151,9 @@ class _TaskReader(Dataset[_Read]):
             return Share(len(samples), rows=default_collate(samples))
         return Share(len(samples), samples=samples)
 
+    def read_first(self, task: _Task) -> Any:
+        return self._read_samples(task, (task.wanted or range(1))[:1])[0]
+
     def collate_samples(self, task: _Task, samples: Any) -> Any:
         if not self._is_seeded:
             return check_batch(self._collate_fn(samples))
@@ -176,7 +179,7 @@ class _TaskReader(Dataset[_Read]):
 
     def _check_order(self, check: OrderCheck, task: _Task, places: range, samples: Any) -> None:
         indices = task.indices[places.start : places.stop]
-        check.after_reading(indices, samples, lambda: self._read_samples(task, places[:1])[0])
+        check.after_reading(indices, samples, lambda: self.read_first(task))
 
     def _own_generators(self) -> dict[rng.Generator, int]:
         """They are looked for late, since a `worker_init_fn` may make them."""
@@ -406,7 +409,10 @@ class LoaderBatches(Batches):
         share, collate = read.share, None
         if task := read.task:
             read_all = functools.partial(self._reader.read_share, task._replace(wanted=None))
-            share = share._replace(read_all=read_all)
+            read_first = (
+                None if self._loader.num_workers else functools.partial(self._reader.read_first, task)
+            )
+            share = share._replace(read_all=read_all, read_first=read_first)
             collate = functools.partial(self._reader.collate_samples, task)
         is_default = self._loader.collate_fn is default_collate
         return self._assembler.assemble(share, Collation(collate, is_default, self._reads_all))

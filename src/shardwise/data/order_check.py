@@ -2,7 +2,7 @@
 
 Each rank reads only its own samples, so a cursor would give all ranks the same ones, and a vocabulary that
 grows would number the tokens differently on each. A cache or a count of reads changes a dataset too, and is
-harmless. The check changes nothing, and reads no other rank's samples.
+harmless. The check leaves the dataset as it was, and reads no other rank's samples.
 """
 
 import io
@@ -11,6 +11,7 @@ from typing import Any
 
 from shardwise._utils.references import is_scripts_own, reachable, reachable_from_dataset, referents
 from shardwise.data import reader
+from shardwise.data.workers import user_code_lock
 from shardwise.errors import UsageError
 
 _CHECKED_BATCHES = 64
@@ -22,13 +23,15 @@ _LONG_RUN = 8
 class OrderCheck:
     """Is made before the first read."""
 
-    def __init__(self, dataset: Any, are_same: Callable[[Any, Any], bool]) -> None:
+    def __init__(self, dataset: Any, are_same: Callable[[Any, Any], bool], *, is_alone: bool = True) -> None:
+        """`is_alone` says that no other thread reads the dataset without `user_code_lock`."""
         self._name, self._are_same = type(dataset).__name__, are_same
         found = [dataset, *reachable_from_dataset(dataset)] if reader.runs_users_code(dataset) else []
         self._owners = [each for each in found if is_scripts_own(each)]
         of_classes = (value for each in self._owners for value in vars(type(each)).values())
-        held = reachable([*found, *(each for each in of_classes if isinstance(each, dict))])
+        held = reachable([*found, *(each for each in of_classes if isinstance(each, dict | list))])
         self._tables = [(each, len(each)) for each in held if isinstance(each, dict)]
+        self._lists = [(each, len(each)) for each in held if is_alone and type(each) is list]
         self._counts, self._lengths = self._counters(), self._list_lengths()
         self._batches, self._indices = 0, list[Any]()
 
@@ -38,7 +41,9 @@ class OrderCheck:
             return
         self._batches += 1
         self._indices += indices
-        if any(self._numbers_keys(table, before) for table, before in self._tables):
+        if any(self._numbers_keys(table, before) for table, before in self._tables) or self._numbers_entries(
+            samples[0], read_first
+        ):
             raise self._refusal("it numbers keys as it meets them")
         if self._batches == 1 and self._may_have_cursor() and not self._are_same(samples[0], read_first()):
             raise self._refusal("the same index gives another sample the next time")
@@ -54,6 +59,28 @@ class OrderCheck:
         is_by_length = 0 <= values[-1] - (len(table) - 1) <= _MOST_RESERVED
         is_cache = len(table) - before == len(self._indices) < _LONG_RUN
         return counts_up and is_by_length and not is_cache
+
+    def _numbers_entries(self, first: Any, read_first: Callable[[], Any]) -> bool:
+        """Whether a sample is another once the entries that reading has added to a list lie further on.
+
+        A log of reads does not change it, and a cache that goes by position does not search the list.
+        """
+        grown = [(each, before) for each, before in self._lists if len(each) > before]
+        if not any(_are_distinct_keys(each[before:], self._indices) for each, before in grown):
+            return False
+        gap, moved = _Gap(), [each for each, _ in grown]
+        self._lists = [pair for pair in self._lists if not any(pair[0] is each for each in moved)]
+        with user_code_lock:
+            for each in moved:
+                each.insert(0, gap)
+            try:
+                is_same = self._are_same(first, read_first())
+            except Exception:  # It has taken the gap for an entry.
+                is_same = True
+            finally:
+                for each in moved:
+                    each[:] = [entry for entry in each if entry is not gap]
+        return gap.was_compared and not is_same
 
     def _may_have_cursor(self) -> bool:
         streams = (each for each in self._held() if isinstance(each, Iterator))
@@ -78,3 +105,20 @@ class OrderCheck:
             "reads only its own. Go by the index alone and fill any vocabulary beforehand, or make it an "
             "IterableDataset, of which every rank reads all."
         )
+
+
+class _Gap:
+    """An entry that no search of a list finds."""
+
+    was_compared = False
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        self.was_compared = True
+        return False
+
+
+def _are_distinct_keys(entries: list[Any], indices: list[Any]) -> bool:
+    """And no log of the indices that were read."""
+    are_keys = all(type(each) in (str, bytes, int) for each in entries)
+    return are_keys and len(set(entries)) == len(entries) and not all(each in indices for each in entries)

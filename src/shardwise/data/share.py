@@ -21,6 +21,8 @@ class Share(NamedTuple):
     """Its own samples, if they may have to be sent."""
     read_all: "Callable[[], Share] | None" = None
     """Reads and collates all the samples, unless the data is sharded."""
+    read_first: Callable[[], Any] | None = None
+    """Reads the first of `samples` again, if this process has read them."""
     start: int = 0
     """The batch's place in the epoch, by which the `collate_fn` is seeded."""
 
@@ -33,7 +35,7 @@ class Collation(NamedTuple):
     is_default: bool
     """Whether the ranks' rows, one after another, are the batch."""
     unsendable: threading.Event
-    """Is set on all ranks at the same step, once their samples could not be sent."""
+    """Is set on all ranks at the same step, once their samples could not be sent, or copies would not do."""
 
 
 class _Thread(threading.local):

@@ -28,7 +28,7 @@ from shardwise.data.collate import Collate, Collator
 from shardwise.data.order_check import OrderCheck
 from shardwise.data.sampler import shuffled
 from shardwise.data.share import Share, reading_samples
-from shardwise.data.workers import GlobalSeeding, Seeding, Workers
+from shardwise.data.workers import GlobalSeeding, Seeding, Workers, user_code_lock
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
 
 # --- Fingerprints, by which two processes tell whether they have the same samples ---
@@ -180,7 +180,9 @@ class IndexedSource(BatchSource):
         self._may_draw, is_ours = reader.may_draw(dataset), reader.is_thread_safe(dataset)
         self._read_many = None if is_ours else getattr(dataset, "__getitems__", None)
         self._lock = contextlib.nullcontext() if is_ours else self.collator.lock
-        self._order_check = OrderCheck(dataset, are_same_samples) if self.collator.world_size > 1 else None
+        self._order_check = None
+        if self.collator.world_size > 1:
+            self._order_check = OrderCheck(dataset, are_same_samples, is_alone=self._lock is user_code_lock)
 
     def steps(self, epoch: int, position: Position, ahead: int) -> Generator[LoadedStep, None, None]:
         tasks = (functools.partial(self._load, epoch, step) for step in self._steps_from(position))
@@ -219,13 +221,21 @@ class IndexedSource(BatchSource):
         loaded = self._load_part(epoch, step, seeding, is_whole=self.collator.reads_whole())
         if isinstance(loaded.batch, Share) and not self.collator.is_sharded:
             read_all = functools.partial(self._read_all, epoch, step)
-            loaded.batch = loaded.batch._replace(read_all=read_all, start=self._positions(step).start)
+            read_first = functools.partial(self._read_first, epoch, step)
+            start = self._positions(step).start
+            loaded.batch = loaded.batch._replace(read_all=read_all, read_first=read_first, start=start)
         return loaded
 
     def _read_all(self, epoch: int, step: int) -> Share:
         seeding = GlobalSeeding((self.key, epoch), self.workers.own_generators)
         share: Share = self._load_part(epoch, step, seeding, is_whole=True).batch
         return share
+
+    def _read_first(self, epoch: int, step: int) -> Any:
+        seeding = GlobalSeeding((self.key, epoch), self.workers.own_generators)
+        positions = self._positions(step)
+        indices = self._indices(epoch, positions[self.collator.own(len(positions)).start :][:1])
+        return next(iter(self._read(indices, seeding)[0]), None)
 
     @reading_samples()
     def _load_part(self, epoch: int, step: int, seeding: Seeding, *, is_whole: bool) -> LoadedStep:

@@ -3,13 +3,15 @@
 The first of these that applies is used, and every rank finds the same one:
 
 1. Rows from the default `collate_fn` are joined where they are. Only lists travel.
-2. The ranks trade their samples, and each collates all of them.
+2. The ranks trade their samples, and each collates all of them. See `cached_samples` for when that is wrong.
 3. Each rank reads and collates all the samples.
 4. Sharded data is collated on each rank, and joined as `run.join` does it.
 """
 
 import itertools
+import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +19,13 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.tree import leaves, leaves_by_path
+from shardwise._utils import rng
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import compare
+from shardwise.data.cached_samples import SampleWatch, is_kept
 from shardwise.data.rows import Rows, fields_of, map_fields, mark_rows, to_device
 from shardwise.data.share import Collation, Share
+from shardwise.data.workers import user_code_lock
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.batch_tensor import from_local, global_tensors
 from shardwise.engine.gather import all_gather_objects
@@ -35,6 +40,8 @@ class BatchAssembler:
     def __init__(self, splitter: BatchSplitter, device: torch.device) -> None:
         self._splitter, self._device, self._comm = splitter, device, splitter.group.comm
         self._has_warned = False
+        self._watched = weakref.WeakSet[threading.Event]()
+        """The sources of which a batch has shown what their `collate_fn` does to the samples."""
 
     def agree_on_generators(self) -> Callable[[], None]:
         self._splitter.group.wait_for_all()
@@ -68,8 +75,8 @@ class BatchAssembler:
         if collation.collate and not (collation.is_default and share.read_all):
             if (samples := self._trade(share, collation)) == []:
                 return None, 0
-            if samples:
-                return self._assemble(Share(len(samples), whole=collation.collate(samples)), collation)
+            if samples and (whole := self._collate_copies(samples, share, collation)) is not None:
+                return self._assemble(Share(len(samples), whole=whole), collation)
         if share.read_all:
             return self._assemble(share.read_all(), collation)
         rows = share.rows
@@ -115,7 +122,32 @@ class BatchAssembler:
         if everyones is None or any(theirs is None for theirs in everyones):
             collation.unsendable.set()
             return None
+        if share.read_all is None:  # The samples of sharded data are this rank's alone.
+            everyones[self._comm.rank] = share.samples
         return list(itertools.chain(*everyones))
+
+    def _collate_copies(self, samples: list[Any], share: Share, collation: Collation) -> Any:
+        """None if the `collate_fn` must be given the dataset's own samples, from now on."""
+        assert collation.collate is not None
+        if share.read_first is None or collation.unsendable in self._watched:
+            return collation.collate(samples)
+        self._watched.add(collation.unsendable)
+        with user_code_lock:
+            watch, generators = (
+                SampleWatch(samples),
+                rng.RngSnapshot([rng.cpu_generator(), *rng.PYTHON_AND_NUMPY]),
+            )
+            whole = collation.collate(samples)
+            moved = generators.moved()
+        paths = watch.exposed(whole)
+        is_exposed = bool(paths and share.samples and is_kept(share.samples[0], share.read_first(), paths))
+        if not any(compare(self._comm, is_exposed, _LABEL)):
+            return whole
+        with user_code_lock:
+            for generator in moved:
+                rng.set_state(generator, generators.states[generator])
+        collation.unsendable.set()
+        return None
 
     def _all_gather(self, value: Any) -> list[Any] | None:
         """None on every rank, if any rank's value cannot be sent."""
