@@ -69,6 +69,27 @@ class Kernel(torch.autograd.Function):
         return Kernel.apply(gradient, ctx.reverses), None
 
 
+class Scaling(torch.autograd.Function):
+    """A kernel that multiplies by a weight. `fault` changes its two gradients, and `centres` its result."""
+
+    @staticmethod
+    def forward(ctx, x, weight, fault, centres):
+        ctx.save_for_backward(x, weight)
+        ctx.fault, ctx.centres, y = fault, centres, np.empty(x.shape, np.float32)
+        ctypes.memmove(y.ctypes.data, (x := x.contiguous()).data_ptr(), x.nbytes)
+        return torch.from_numpy(y - y.mean(0) if centres else y) * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        dx, dw = ctx.fault(gradient * weight, (gradient * (x - ctx.centres * x.mean(0))).sum(0))
+        return dx - ctx.centres * dx.mean(0), dw, None, None
+
+
+def scaling(fault):
+    return lambda self, x: Scaling.apply(x, self.after.bias, fault, False)
+
+
 class Centred(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -139,6 +160,7 @@ LOCAL = {
     "a check for NaN": lambda self, x: x * 0 if x.isnan().any() else x,
     "a class for each row": lambda self, x: x * x[torch.arange(len(x)), x.argmax(1)][:, None],
     "a kernel": lambda self, x: Kernel.apply(x, False),
+    "a kernel with a weight": scaling(lambda dx, dw: (dx, dw)),
     "routing": routed,
 }
 NOT_LOCAL = {
@@ -180,6 +202,12 @@ NOT_LOCAL = {
     "a backward pass across rows": lambda self, x: Centred.apply(x),
     "a hook on a gradient": hooked,
     "a kernel across rows": lambda self, x: Kernel.apply(x, True),
+    "a kernel's backward pass across rows": scaling(lambda dx, dw: (dx - dx.mean(0), dw)),
+    "a kernel that clips a gradient": scaling(lambda dx, dw: (dx.clamp(-0.01, 0.01), dw)),
+    "a kernel that normalises a weight's gradient": scaling(lambda dx, dw: (dx, dw / dw.norm())),
+    "a kernel across rows later": lambda self, x: Scaling.apply(
+        x, self.after.bias, lambda *same: same, self.is_late
+    ),
     "a loop until all rows are small": halting,
     "a later factor of the length": lambda self, x: x * (1 + 0.1 * self.is_late * len(x)),
     "a later count of samples": functools.partial(counting_samples, always=False),
@@ -254,7 +282,16 @@ def test_a_module_runs_on_local_rows_only_if_that_is_right(crew, body):
 
 @pytest.mark.slow
 @on(["gloo"], [3])
-@pytest.mark.parametrize("body", ["a later branch", "a later mean", "a kernel"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a later branch",
+        "a later mean",
+        "a kernel",
+        "a kernel with a weight",
+        "a kernel that clips a gradient",
+    ],
+)
 def test_a_block_may_change_its_path_under_a_checkpoint(crew, body):
     check(crew, functools.partial(train_middle, body=body, wrap="recompute"))
 

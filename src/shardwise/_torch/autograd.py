@@ -53,13 +53,31 @@ def python_references(ref: "weakref.ref[Tensor]") -> int:
     return sys.getrefcount(tensor) - 2 - (tensor._use_count() > 1)  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
 
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def _checkpoint_frame() -> Any:
+    hooks = outer_saved_tensor_hooks()
+    pack: Any = hooks and inspect.unwrap(hooks[0])
+    is_checkpoints = getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
+    return pack.__closure__[0].cell_contents if is_checkpoints else None
+
+
+def in_checkpoint() -> bool:
+    """Whether the first run of a function under an activation checkpoint is under way."""
+    return _checkpoint_frame() is not None
+
+
 def checkpoint_rewinder() -> Callable[[], None]:
     """A function that makes the activation checkpoint in force, if any, forget what it saves from now on."""
-    hooks = outer_saved_tensor_hooks()
-    pack = hooks and inspect.unwrap(hooks[0])
-    if not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
+    if (frame := _checkpoint_frame()) is None:
         return lambda: None
-    frame = cast(Any, pack).__closure__[0].cell_contents
     count = len(frame.weak_holders)
 
     def rewind() -> None:

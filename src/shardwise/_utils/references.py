@@ -44,8 +44,16 @@ def referents(value: Any) -> list[Any]:
 
 
 def is_scripts_own(value: Any) -> bool:
-    """Whether it is a function of the script's, or an object of one of its classes."""
-    name = (value if isinstance(value, types.FunctionType) else type(value)).__module__
+    """Whether it is a function, a class or a module of the script's, or an object of one of its classes."""
+    if isinstance(value, types.ModuleType):
+        return _is_scripts_module(value.__name__)
+    return _is_scripts_module(
+        (value if isinstance(value, types.FunctionType | type) else type(value)).__module__
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_scripts_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
     return name == "__main__" or bool(file and not is_library(file))
 

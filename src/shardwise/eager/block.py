@@ -13,7 +13,7 @@ import logging
 import zlib
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,7 @@ from shardwise.errors import CollectiveMismatch, ShardwiseError, UsageError
 
 _log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Compiler = Callable[[Forward], Forward]
 
 _ELEMENTWISE = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
@@ -213,7 +214,7 @@ def _digest(*values: Any) -> int:
     return zlib.crc32(repr(values).encode())
 
 
-def unless_it_fails(run: Callable[[], Result]) -> Result | None:
+def unless_it_fails(run: Callable[[], T]) -> T | None:
     """If the module itself is at fault, it raises again on global tensors."""
     try:
         return run()

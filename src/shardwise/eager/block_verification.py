@@ -8,7 +8,8 @@ rows. It is a **local block** if both runs agree, which also catches `x / len(x)
 
 [Note: verifying by values] The rules cannot follow routing, or a kernel that reads memory. Such a module is
 compared in another way: its own rows run alone, after rows of NaN, and before rows of greater values.
-If a kernel fails that test, every rank runs the module on all the rows.
+A kernel's own backward pass is tested too, in `kernel_gradients`. If it fails either test, every
+rank runs the module on all the rows.
 """
 
 from collections.abc import Callable
@@ -30,6 +31,7 @@ from shardwise.eager.block import (
     unless_it_fails,
 )
 from shardwise.eager.call_tracers import Guard, Observer, Stopped, thread, traced_by
+from shardwise.eager.kernel_gradients import RUNS, BackwardRun, Gradients, expected_and_found
 from shardwise.eager.module_call import Layouts, ModuleCall, Neighbours, Result, RowChange, RowDim, halved
 from shardwise.eager.snapshot import FullSnapshot
 from shardwise.engine.batch_tensor import BatchTensor, NoMemory, shard_spec
@@ -233,10 +235,31 @@ class Verification:
                 if dim is not None:
                     together.tensors[path] = tensor.chunk(2, dim)[beside is Neighbours.NAN_BEFORE]
             is_right &= _is_same(alone, together) and _are_close(alone.stored, together.stored)
-        everyones, dropouts = self._runner.agree(self._block, is_right, guard.has_dropout)
+        everyones, dropouts, customs = self._runner.agree(
+            self._block, is_right, guard.has_dropout, guard.has_custom_backward
+        )
         if not all(everyones) or (any(dropouts) and self._runner.has_global_dropout):
             return None
+        if any(customs) and not all(self._runner.agree(self._block, self._has_right_gradients(layouts))[0]):
+            return None
         return self._accept(Verified(splits, layouts, any(dropouts), self._snapshot.mutables, set()))
+
+    def _has_right_gradients(self, layouts: Layouts) -> bool:
+        """One that `autograd.grad` cannot run, as a reentrant checkpoint's, goes by its forward pass."""
+        runs = (self._gradients(BackwardRun(*each), layouts) for each in RUNS)
+        found = [each for each in runs if each is not None]
+        return len(found) < len(RUNS) or _are_close(*expected_and_found(*found))
+
+    def _gradients(self, run: BackwardRun, layouts: Layouts) -> Gradients | None:
+        with traced_by(None, dry=True), torch.inference_mode(False):  # Which also turns gradients on.
+            with run.saving():
+                result = unless_it_fails(
+                    lambda: self._call.on_rows(self._forwards.eager, Guard(), run.leaves)
+                )
+            with traced_by(Guard()):  # A checkpoint inside is to run as it did.
+                gradients = unless_it_fails(lambda: run.gradients(result.new, layouts)) if result else None
+        self._undo(result)
+        return gradients
 
     def _dry_run(self, guard: Guard, change: RowChange | None = None) -> _Trace | None:
         """Runs on local rows, without dropout, and undoes it. None if it fails, draws or writes."""

@@ -110,6 +110,20 @@ _sites: dict[tuple[Any, ...], tuple[int, CodeType]] = {}
 _MOST_SITES = 1 << 16
 
 
+def _kernel_options() -> list[bool]:
+    """What may turn on an interaction inside a kernel that is about to get a tensor's address.
+
+    Those are the flags and numbers that the nearest `forward` was given, and its module's flags.
+    """
+    frame: Any = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name != "forward":
+        frame = frame.f_back
+    given = [frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]]
+    modules = (each for each in given if isinstance(each, nn.Module))
+    flags = [value for each in modules for value in vars(each).values() if type(value) is bool]
+    return [bool(each) for each in given if type(each) in (bool, int, float, RowCount)] + flags
+
+
 def _coarse(value: Any, most: int) -> Any:
     if type(value) in (int, bool, RowCount):
         return max(-most, min(int(value), most))
@@ -225,6 +239,8 @@ class _Mode(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if name in _READS_SIZES:
             return tracer.read_size(name, _site(name), args, func(*args, **kwargs or {}))
+        if name == "data_ptr":
+            return tracer.call(name, _site(name, _kernel_options(), 1), func, args, {})
         if kwargs:
             return tracer.call(name, _site(name, (*args, *kwargs.values()), most), func, args, kwargs)
         return tracer.call(name, _site(name, args, most), func, args, {})

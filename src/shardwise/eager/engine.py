@@ -4,11 +4,11 @@ It trains any model, traceable or not.
 
 [Note: life cycle of a step] Under ZeRO-3 it has these stages:
 
-1. Begin (`_pass`). The ranks pass a barrier, `Unsharder.open` intercepts reads of parameters, and
-   `load_grads` takes the gradients out of `.grad`.
+1. Begin (`_pass`). The ranks pass a barrier, and `Unsharder.open` intercepts reads of parameters.
 2. Forward. The first read of a parameter all-gathers its group, and prefetches the group that came next last
    time. A group is resharded when another is unsharded, unless one of its modules is running.
-3. Backward. A group is all-gathered again when autograd unpacks one of its saved parameters.
+3. Backward. `load_grads` takes the gradients out of `.grad`. A group is all-gathered again when autograd
+   unpacks one of its saved parameters.
 4. Reduce (`_post_accumulate_grad`). Once a group has all its gradients, it is resharded and they are
    reduce-scattered. `_reduce_the_rest` covers the groups that still wait when backward ends.
 5. End. The ranks pass a barrier, all groups are resharded, and `store_grads` fills `.grad`.
@@ -45,6 +45,7 @@ from shardwise._torch.tree import is_opaque, leaves, map_leaves
 from shardwise._utils import rng
 from shardwise._utils.references import reachable
 from shardwise.comm.communicator import Communicator, compare
+from shardwise.eager import call_tracers
 from shardwise.eager.forward_overrides import ForwardOverrides
 from shardwise.eager.gradient_hooks import check_hooks, hook_gradients, unhook_gradients
 from shardwise.eager.param_writes import ParamWrites
@@ -105,6 +106,9 @@ class _Pass:
     """What each gradient is multiplied by as it arrives."""
     awaited: dict[ParamGroup, set[ShardedParam]] = field(default_factory=dict)
     """For each group that has had a gradient, the parameters whose gradients are yet to come."""
+    has_loaded_grads: bool = False
+    is_in_backward: bool = False
+    """Whether `EagerEngine.backward` is running."""
     outer: "EagerEngine | None" = None
     nested: list["EagerEngine"] = field(default_factory=list)
     nested_passes: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
@@ -179,16 +183,24 @@ class EagerEngine(Engine):
             ending.enter_context(self.entering(kind))
             ending.callback(self._unsharder.close)
             self._unsharder.open()
-            if kind.takes_gradients:
-                state.gradients.load_grads()
+            if kind is BACKWARD:
+                self._load_grads()
             yield
             if kind.takes_gradients and not self.defers:
+                self._load_grads()
                 self._reduce_the_rest()
             if not alone:
                 self.local_grad_passes += any(self._scheduler.end(self._gave_local_grads))
                 self._gave_local_grads = False
 
+    def _load_grads(self) -> None:
+        if not self._current.has_loaded_grads:
+            self._current.has_loaded_grads = True
+            self.state.gradients.load_grads()
+
     def _end_pass(self, kind: TrainingState) -> None:
+        if kind.takes_gradients:
+            self._load_grads()
         self._current = _Pass()
         self._scheduler.forget_pass()
         self.state.end_pass()
@@ -268,13 +280,16 @@ class EagerEngine(Engine):
         is_exact = fraction == loss_scale == 1 and terms == self.state.dp_group.world_size
         unreduced = None if is_exact and self._micro_batches == 1 else self.unreduced
         for engine in self.engines:
+            engine._load_grads()
             # Gradients that stay unsharded anyway are reduced once, after the last micro-batch.
             is_due = is_last or engine.state.reduces_each_micro_batch
             engine._current.reduces_early = is_due and not engine.defers
         if loss is not None:
             self._current.grad_scale = 1 / (loss_scale * terms) if fraction else 0.0
             if loss.requires_grad or fraction:
+                self._current.is_in_backward = True
                 _backward(loss, fraction * loss_scale, unreduced)
+                self._current.is_in_backward = False
         if self._current.reduces_early:
             self._reduce_the_rest()
 
@@ -416,6 +431,10 @@ class EagerEngine(Engine):
         A global batch's becomes a term of the mean over the ranks, as any other is. In `x + weight`, where
         the two have as many elements, both gradients are the same memory.
         """
+        if call_tracers.thread.is_dry:
+            if gradient is not None:  # A function's backward has begun a backward pass of its own.
+                raise call_tracers.Stopped
+            return None
         if group_giving_back() and not autograd.accumulates(param.leaf):
             return _average_for_caller(gradient)
         self._note_gradient(param, gradient)
@@ -427,7 +446,14 @@ class EagerEngine(Engine):
 
     def _note_gradient(self, param: ShardedParam, gradient: Tensor | None) -> None:
         if self.training_state is FORWARD_BACKWARD:
-            return  # `backward` has seen to everything, and asking autograd is slow.
+            if (self._current.outer or self)._current.is_in_backward:
+                self._load_grads()  # A checkpoint may call a nested model only now.
+            elif gradient is not None and autograd.accumulates(param.leaf):
+                raise UsageError(
+                    "loss_fn calls backward itself. Leave loss.backward() out of it, and return the sum of "
+                    "the losses. For a gradient that the loss depends on, use torch.autograd.grad."
+                )
+            return
         if gradient is None or tracing.active:
             return
         if not autograd.accumulates(param.leaf):
@@ -440,6 +466,8 @@ class EagerEngine(Engine):
             raise UsageError(
                 "backward() was called inside a forward pass or an evaluation. Use run.backward."
             )
+        if self.training_state.takes_gradients:
+            self._load_grads()
         if self.training_state is BACKWARD:
             self._current.grad_scale = self._plain_grad_scale()
 

@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.autograd import version
-from shardwise._torch.tree import leaves_by_path, map_tensors, map_with_path
+from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise.data.rows import count_rows, has_rows, take_rows, to_device
 from shardwise.eager.engine import EagerEngine
+from shardwise.eager.side_effects import BatchCopies, SideEffects
 from shardwise.eager.snapshot import modules_behind
 from shardwise.engine.base import Engine, TrainingState
 from shardwise.engine.batch_group import BatchGroup, MicroBatchGroup, across_micro_batches
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.batch_tensor import (
     BatchTensor,
-    check_separate,
     global_tensors,
     group_of,
     shard_spec,
@@ -89,8 +88,15 @@ def accumulate(
     if len(micro_batches) > 1:
         engine.state.gradients.stash_grads()
     for index, micro_batch in enumerate(micro_batches, 1):
+        stored = engine.state.gradients.stored_versions()
         loss, local_loss = micro_batch() if micro_batch else (None, None)
-        for rank, theirs in enumerate(engine.exchange(local_loss)):
+        everyones = engine.exchange([local_loss, engine.state.gradients.stored_versions() != stored])
+        if len({has_edited for _, has_edited in everyones}) > 1:
+            raise UsageError(
+                "loss_fn clears or changes gradients on only some ranks, as happens when one has no rows and "
+                "skips it. Call zero_grad() before run.backward."
+            )
+        for rank, (theirs, _) in enumerate(everyones):
             accumulator.add(rank, [theirs] if theirs else [])
         is_last = index == len(micro_batches)
         for each in engine.engines if is_last else ():
@@ -276,7 +282,8 @@ class EagerSteps:
     ) -> Iterator[tuple[BatchGroup, Any, bool]]:
         """Each one's group and batch, and whether it is the last. See [Note: micro-batches].
 
-        Each starts from the same batch, weights, buffers and generators, so `loss_fn` changes those once.
+        Each starts from the same batch, weights, buffers, generators and variables, so `loss_fn` changes
+        those once.
         """
         tensors = global_tensors(batch)
         whole = group_of(tensors[0]) if tensors else self.splitter.group
@@ -290,12 +297,15 @@ class EagerSteps:
         groups = [MicroBatchGroup(whole, rows, count, index) for index in range(count)]
         snapshots = self.engine.snapshots_of_modules(loss_fn)
         # A model that the script has dropped may linger on only some ranks.
-        models = {self._state.model, *modules_behind(loss_fn)}
+        models = {self._state.model, *(behind := modules_behind(loss_fn))}
         writes = [
             each.param_writes
             for each in self.engine.open_engines
             if is_training and each.state.model in models
         ]
+        side_effects = SideEffects(loss_fn, [*self._state.model.modules(), *behind])
+        others = side_effects.trainable if is_training else []
+        copies = BatchCopies(batch, others, self.engine.is_parameter)
         for each in writes:
             each.begin()
         try:
@@ -306,12 +316,14 @@ class EagerSteps:
                     if snapshot.has_lost_values:
                         raise across_micro_batches("A write to a large buffer")
                     snapshot.restore()
+                side_effects.undo()
                 whole.current, whole.has_summed_activations = group, False
-                copies = _BatchCopy(batch)
-                yield group, copies.batch, group is groups[-1]
+                with copies.for_micro_batch(is_last=group is groups[-1]) as given:
+                    yield group, given, group is groups[-1]
         finally:
             whole.current = whole
-        copies.give_back_writes()
+            side_effects.finish()
+        copies.join_gradients(groups[-1])
         for line, answers in groups[0].decisions.items():
             if any(group.decisions.get(line, answers) != answers for group in groups):
                 raise across_micro_batches(f"The branch at {line}")
@@ -343,28 +355,6 @@ class EagerSteps:
     def _begin_row_check(self, batch: Any, rows: int) -> None:
         if self._row_check and not self._has_checked_rows and rows > 1 and torch.is_grad_enabled():
             self._row_check.begin(batch, rows)
-
-
-class _BatchCopy:
-    """What one micro-batch is given, so that each starts from the same values."""
-
-    def __init__(self, batch: Any) -> None:
-        self._fields: dict[str, Tensor] = {}
-        self._copies: dict[str, tuple[Tensor, int]] = {}
-        self.batch = map_tensors(self._copy, batch, "batch")
-
-    def _copy(self, path: str, field: Tensor) -> Tensor:
-        copy = field.clone()
-        self._fields[path], self._copies[path] = field, (copy, version(copy))
-        return copy
-
-    def give_back_writes(self) -> None:
-        written = {path: copy for path, (copy, before) in self._copies.items() if version(copy) != before}
-        if written:
-            check_separate(self._fields, written)
-        for path, copy in written.items():
-            if copy.shape == (field := self._fields[path]).shape:
-                field.detach().copy_(copy.detach())
 
 
 def _whole(_: str, value: Any) -> Any:

@@ -92,6 +92,18 @@ class UnshardedParam(Tensor):
         self.data.copy_(value.detach())
 
     @property
+    def grad(self) -> Tensor | None:
+        return Tensor.grad.__get__(self._grad_holder)  # type: ignore[union-attr, no-any-return]
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        Tensor.grad.__set__(self._grad_holder, value)  # type: ignore[union-attr]
+
+    @property
+    def _grad_holder(self) -> Tensor:
+        return self if self.origin.is_view else self.origin.param.parameter
+
+    @property
     def requires_grad(self) -> bool:
         return Tensor.requires_grad.__get__(self)  # type: ignore[attr-defined, no-any-return]
 

@@ -218,7 +218,7 @@ def _assign(target: Tensor, value: Tensor, op: Operator) -> None:
         whole_of(target, None).copy_(whole_of(value, op))
     elif target._source:
         source, view = target._source
-        if _may_overlap(source):
+        if may_overlap(source):
             raise _overlap(op)
         view(whole := whole_of(source, op)).copy_(whole_of(value, op))
         _assign(source, whole, op)
@@ -233,7 +233,7 @@ def _overlap(op: Operator) -> UsageError:
     )
 
 
-def _may_overlap(tensor: Tensor) -> bool:
+def may_overlap(tensor: Tensor) -> bool:
     """Whether two of its elements may be the same memory, as after `unfold` or `expand`."""
     span = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
@@ -257,13 +257,13 @@ def take_view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             view._local, view._where = local, where
         return views
 
-    source, earlier = base._source or (_twin(base), lambda whole: whole)
+    source, earlier = base._source or (twin_of(base), lambda whole: whole)
     for at, view in enumerate(leaves(views)):
         view._source = source, lambda whole, at=at: leaves(op(earlier(whole), *rest, **kwargs))[at]
     return views
 
 
-def _twin(tensor: BatchTensor) -> BatchTensor:
+def twin_of(tensor: BatchTensor) -> BatchTensor:
     """Another tensor on the same memory, which keeps its shape if `tensor` is given a new one in place."""
     twin = BatchTensor._without_memory(tensor, tensor, tensor._group)
     twin._local, twin._where = tensor._local, tensor._where

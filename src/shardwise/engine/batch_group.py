@@ -69,6 +69,16 @@ def report_crossing(crossing: Crossing, is_costly: bool = False) -> None:
 
 
 @contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Around a collective that is no part of the module's own work."""
+    before, watched.listener = watched.listener, None
+    try:
+        yield
+    finally:
+        watched.listener = before
+
+
+@contextlib.contextmanager
 def in_step() -> Iterator[None]:
     """Around a collective that fails if the ranks have run different code on a global batch."""
     check_not_reading_samples()

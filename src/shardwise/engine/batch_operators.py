@@ -12,6 +12,7 @@ from shardwise._torch.autograd import accumulating_leaf
 from shardwise._torch.operators import Operator, mutates, written_tensors
 from shardwise._torch.subclass import is_composite
 from shardwise._torch.tree import leaves
+from shardwise.engine.batch_aliases import write_to_aliases
 from shardwise.engine.batch_dispatch import (
     Handler,
     aten,
@@ -32,12 +33,12 @@ from shardwise.engine.batch_group import (
 )
 from shardwise.engine.batch_tensor import (
     BatchTensor,
-    check_writable,
     group_of,
     is_whole,
     local_of,
     narrowest_group,
     piece_of,
+    refresh,
     row_spec,
     shard_spec,
     sharded,
@@ -66,10 +67,16 @@ def dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = [each for each in leaves([args, kwargs]) if isinstance(each, BatchTensor)]
     if all(is_whole(each) for each in tensors) and torch.Tag.inplace_view not in op.tags:
         return _for_leaf(on_gathered(op, args, kwargs))
-    if mutates(op) and torch.Tag.inplace_view not in op.tags:
-        for each in written_tensors(op, args, kwargs):
-            check_writable(each)
-    return _for_leaf(_handler(op)(op, args, kwargs))
+    if not mutates(op) or torch.Tag.inplace_view in op.tags:
+        return _for_leaf(_handler(op)(op, args, kwargs))
+    written = written_tensors(op, args, kwargs)
+    aliased = [each for each in written if isinstance(each, BatchTensor) and each._aliases]
+    for each in aliased:
+        refresh(each)
+    output = _handler(op)(op, args, kwargs)
+    for each in aliased:
+        write_to_aliases(each)
+    return _for_leaf(output)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Makes global batches, from a whole batch or from the ranks' own rows, and takes them apart again."""
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,16 +11,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch.tree import Contents, leaves_by_path, map_tensors, map_with_path
 from shardwise._utils.overlap import overlapping_pairs
+from shardwise._utils.wording import user_line
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import compare
 from shardwise.data.rows import BatchSplit, cut_rows, fields_of, has_rows, map_fields
 from shardwise.engine.base import Engine
-from shardwise.engine.batch_group import BatchGroup, Crossing, report_crossing
+from shardwise.engine.batch_aliases import Alias
+from shardwise.engine.batch_group import BatchGroup, Crossing, across_micro_batches, report_crossing
 from shardwise.engine.batch_tensor import (
     BatchTensor,
     from_whole,
     global_tensors,
-    note_separated,
+    group_of,
     row_spec,
     to_local,
 )
@@ -113,6 +115,8 @@ class BatchSplitter:
 
     def local(self, value: Any) -> Any:
         report_crossing(Crossing.SUM)  # A module that takes the batch apart itself needs global tensors.
+        if any(group_of(each) is not group_of(each).whole for each in global_tensors(value)):
+            raise across_micro_batches(f"run.local at {user_line()}")
         self._engine.double_counts.has_own_rows = True
         return value if self._is_plain else local_rows(value, self.group)
 
@@ -135,9 +139,8 @@ class BatchSplitter:
         packed = [each for each in Contents(batch).sequences if isinstance(each, PackedSequence)]
         on_host = {id(each.batch_sizes) for each in packed}  # Torch reads these straight from host memory.
         dims = {} if self._is_plain else _dims_to_split(batch, samples, packed)
-        overlaps = _overlaps_in(batch) if dims else []
-        while tied := [each for each in overlaps if id(each.field) in dims and id(each.other) not in dims]:
-            del dims[id(tied[0].field)]  # Only if both stay whole does a write to one show in the other.
+        dense = {id(each): each for each in _tensors_in(batch) if dims and _is_dense(each)}
+        overlaps = list(overlapping_pairs(dense))
 
         if group.parts > 1:  # A rank uses only its own rows of a split tensor. All else must be equal.
             facts = {
@@ -153,9 +156,12 @@ class BatchSplitter:
                 return field.to(device, non_blocking=device.type == "cuda" and _is_pinned(field))
             spec = ShardSpec.balanced(field.shape[dim], group.comm.world_size).along(dim)
             copy = from_whole(field, spec, group).to(device)
-            for each in overlaps:
-                if each.field is field and field.device == device:  # A move copies on one device too.
-                    note_separated(copy, *each.names)
+            if field.device == device:  # A move copies on one device too.
+                Alias(
+                    cast(BatchTensor, copy),
+                    field,
+                    [dense[other] for one, other in overlaps if one == id(field)],
+                )
             return copy
 
         return map_tensors(split, batch, "batch")
@@ -180,19 +186,6 @@ def _dims_to_split(batch: Any, samples: int | None, packed: list[PackedSequence]
     if id(largest) not in dims and (len(largest) > samples or not dims):  # Graphs' nodes, or packed rows.
         dims |= {id(each): 0 for each in dense if len(each) == len(largest)}
     return dims
-
-
-class _Overlap(NamedTuple):
-    field: Tensor
-    other: Tensor
-    names: tuple[str, str]
-
-
-def _overlaps_in(batch: Any) -> list[_Overlap]:
-    found = leaves_by_path(batch, "batch").items()
-    once = {id(each): (path, each) for path, each in found if isinstance(each, Tensor) and _is_dense(each)}
-    fields = dict(once.values())
-    return [_Overlap(fields[one], fields[other], (one, other)) for one, other in overlapping_pairs(fields)]
 
 
 def _has_entry_for_each(value: Any, samples: int | None) -> bool:

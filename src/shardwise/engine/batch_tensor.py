@@ -18,14 +18,10 @@ from its gathered source whenever it is used, and a write to it goes back into t
 [Note: gradients of local code] The gradient of a global tensor is one device's. Code that runs on `local`
 rows has torch DDP's meaning, in which the ranks' gradients are averaged. So a gradient is multiplied by the
 number of parts as it goes from the first kind of code into the second, and divided as it comes back.
-
-[Note: separated fields] Splitting copies each field of a batch. If two of them shared elements, as
-`ids[:, :-1]` and `ids[:, 1:]` do, a write to one would no longer show in the other, and is refused.
 """
 
 import functools
-import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -33,7 +29,6 @@ from torch import Tensor, nn
 
 from shardwise._torch.autograd import (
     NO_TORCH_FUNCTION,
-    view_base,
 )
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._torch.operators import Operator
@@ -45,7 +40,6 @@ from shardwise._torch.subclass import (
     wrapper_like,
 )
 from shardwise._torch.tree import leaves_by_path
-from shardwise._utils.overlap import check_overlaps
 from shardwise._utils.wording import user_line
 from shardwise.engine.batch_group import (
     BatchGroup,
@@ -57,6 +51,7 @@ from shardwise.errors import UsageError
 from shardwise.layout import Partial, Replicate, ShardSpec
 
 if TYPE_CHECKING:
+    from shardwise.engine.batch_aliases import Alias
     from shardwise.engine.batch_rules import Where
 
 
@@ -94,6 +89,8 @@ class BatchTensor(Tensor):
     _where: ShardSpec | Partial | Replicate
     _source: "tuple[BatchTensor, Callable[[Tensor], Tensor]] | None" = None
     """If set, it takes the place of the two above. See [Note: gathered views]."""
+    _aliases: "list[Alias]"
+    """Its views have the same list. See [Note: aliases]."""
 
     @classmethod
     def of(cls, local: Tensor, where: ShardSpec | Partial, group: BatchGroup, like: Tensor) -> Self:
@@ -106,7 +103,7 @@ class BatchTensor(Tensor):
     def _without_memory(cls, like: Tensor, base: Tensor, group: BatchGroup) -> Self:
         tensor = wrapper_like(cls, like, base)
         forbid_data_pointer(tensor)
-        tensor._group = group
+        tensor._group, tensor._aliases = group, base._aliases if isinstance(base, BatchTensor) else []
         return tensor
 
     @property
@@ -140,6 +137,7 @@ class BatchTensor(Tensor):
             self._local = torch.empty_like(self._local).copy_(
                 piece_of(value.detach(), self._where, self._group)
             )
+            self._aliases = []
 
     def tolist(self) -> Any:
         return whole_of(self, None).tolist()
@@ -193,49 +191,6 @@ def _dispatcher() -> Callable[..., Any]:
     return dispatch
 
 
-_separated = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[str, str]]()
-
-
-def note_separated(tensor: Tensor, name: str, other: str) -> None:
-    """See [Note: separated fields]."""
-    _separated[local_of(tensor).untyped_storage()] = name, other
-
-
-def check_writable(tensor: Tensor) -> None:
-    if _separated and isinstance(tensor, BatchTensor):
-        names = _separated.get(root_of(tensor)._local.untyped_storage())
-        if names:
-            raise UsageError(
-                f"The step writes to {names[0]}, which shared memory with {names[1]} until the batch was "
-                "split. Clone one of them."
-            )
-
-
-def check_separate(fields: Mapping[str, Tensor], written: Collection[str]) -> None:
-    """For a step that works on a copy of each field of its batch, and has written to some."""
-    for path in written:
-        check_writable(fields[path])
-    once = {id(each): path for path, each in reversed(list(fields.items()))}
-    for places in _places_in_memory({path: fields[path] for path in once.values()}):
-        check_overlaps(places, written)
-
-
-def _places_in_memory(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-    """Two sets of plain tensors that overlap where these do: this rank's memory for them, and for the views
-    of one global tensor, meta tensors that lie as they would on one device."""
-    own, on_meta, bases = {}, {}, dict[int, Tensor]()
-    for name, tensor in tensors.items():
-        if not (isinstance(tensor, BatchTensor) and tensor._source):
-            own[name] = tensor._local if isinstance(tensor, BatchTensor) else tensor
-        if isinstance(tensor, BatchTensor):
-            base = view_base(tensor)
-            memory = bases.setdefault(id(base), torch.empty(1 << 56, dtype=torch.uint8, device="meta"))
-            on_meta[name] = memory.view(tensor.dtype).as_strided(
-                tensor.shape, tensor.stride(), tensor.storage_offset()
-            )
-    return [on_meta, own]
-
-
 def global_tensors(value: Any) -> list[BatchTensor]:
     """Those in a batch or a result, wherever they are nested."""
     return [each for each in leaves_by_path(value, "").values() if isinstance(each, BatchTensor)]
@@ -268,6 +223,7 @@ def whole_of(tensor: Tensor, reason: object) -> Tensor:
     """All the values in a plain tensor: a copy, if they had to be gathered. `reason` is for the log."""
     if not isinstance(tensor, BatchTensor):
         return tensor
+    refresh(tensor)
     if tensor._source:
         source, view = tensor._source
         return view(whole_of(source, reason))
@@ -286,7 +242,7 @@ def replicated(whole: Tensor, group: BatchGroup, base: Tensor | None = None) -> 
     if is_plain or whole.layout is not torch.strided or whole.is_nested:
         return whole
     tensor = with_memory_of(BatchTensor, whole, whole if base is None else base)
-    tensor._group, tensor._local, tensor._where = group.whole, whole, Replicate()
+    tensor._group, tensor._local, tensor._where, tensor._aliases = group.whole, whole, Replicate(), []
     return tensor
 
 
@@ -297,11 +253,11 @@ def piece_of(tensor: Tensor, where: "Where", group: BatchGroup, reason: object =
         and where
         and (where_of(tensor), tensor._group.parts) == (where, group.parts)
     ):
-        return tensor._local
+        return local_of(tensor)
     if not isinstance(where, ShardSpec):
         return group.take(whole_of(tensor, reason), where)
     if isinstance(tensor, BatchTensor) and where_of(tensor) == group.over_ranks(where):
-        return group.take_own(tensor._local, where)
+        return group.take_own(local_of(tensor), where)
     whole = whole_of(tensor, reason)
     if watched.listener:
         watched.listener.cut(whole, where)
@@ -382,7 +338,14 @@ def group_of(tensor: Tensor) -> BatchGroup:
 def local_of(tensor: Tensor) -> Tensor:
     """What this rank holds of a split or partial tensor, outside autograd."""
     assert isinstance(tensor, BatchTensor)
+    refresh(tensor)
     return tensor._local
+
+
+def refresh(tensor: BatchTensor) -> None:
+    """Before its values are used. See [Note: aliases]."""
+    for alias in tensor._aliases:
+        alias.refresh()
 
 
 def shard_spec(tensor: Tensor) -> ShardSpec | None:

@@ -2,7 +2,7 @@
 
 [Note: where gradients live] During a backward pass the gradients are kept here, as plain tensors. Between
 passes they are in `.grad` and nowhere else, so whatever the user does to them counts. `load_grads` moves them
-here as a pass begins, and `store_grads` moves them back as it ends.
+here only as backward begins, so `loss_fn` may clear them. `store_grads` moves them back as the pass ends.
 
 [Note: unreduced and reduced] A parameter's gradient is the sum over the ranks of `unreduced`, which is
 unsharded, plus `_reduced`, which is sharded like the parameter. `reduce` turns the first into the second: by
@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from shardwise._torch import dtensor
-from shardwise._torch.autograd import is_sole_user
+from shardwise._torch.autograd import is_sole_user, version
 from shardwise._torch.operators import multiply_each
 from shardwise.comm.communicator import Communicator, compare
 from shardwise.errors import UsageError
@@ -46,7 +46,7 @@ class Gradients:
         """This rank's terms of the sum, in the parameters' shapes."""
         self._reduced: dict[ShardedParam, Tensor] = {}
         """This rank's shards of the sum."""
-        self._stash: tuple[dict[ShardedParam, Tensor], dict[ShardedParam, Tensor]] = ({}, {})
+        self._stash: tuple[dict[ShardedParam, Tensor], dict[ShardedParam, Tensor]] | None = None
         self._used: set[ShardedParam] = set()
         """Those that had a gradient before this pass, or have got a term on this rank."""
         self._in_flight: deque[Iterator[None]] = deque()
@@ -66,15 +66,22 @@ class Gradients:
         """
 
     def load_grads(self) -> None:
+        """They count as earlier than any `stash_grads`."""
+        unreduced, reduced = self._stash or (self.unreduced, self._reduced)
         for param in (*self._params, *self._outside):
             if (gradient := param.parameter.grad) is None:
                 continue
             self._used.add(param)
             if _is_partial(gradient):
-                self.unreduced[param] = local_part(gradient).detach().to(param.leaf.device)
+                _accumulate(unreduced, param, local_part(gradient).detach().to(param.leaf.device))
             else:
-                self._reduced[param] = own_part(param, gradient).detach()
+                _accumulate(reduced, param, own_part(param, gradient).detach())
             param.parameter.grad = None
+
+    def stored_versions(self) -> list[tuple[int, int]]:
+        """They change when the script clears or edits a `.grad`."""
+        stored = (param.parameter.grad for param in (*self._params, *self._outside))
+        return [(id(each), version(each)) for each in stored if each is not None]
 
     def store_grads(self, *, deferred: bool) -> None:
         self.unstash_grads(1.0)
@@ -164,7 +171,8 @@ class Gradients:
     def unstash_grads(self, factor: float) -> None:
         """Scales the gradients that came since `stash_grads`, and adds the earlier ones back."""
         self.drain()
-        for later, earlier in zip((self.unreduced, self._reduced), self._stash, strict=True):
+        stash, self._stash = self._stash or ({}, {}), None
+        for later, earlier in zip((self.unreduced, self._reduced), stash, strict=True):
             if factor != 1:
                 for gradient in later.values():
                     gradient.mul_(factor)

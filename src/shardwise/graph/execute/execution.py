@@ -9,9 +9,10 @@ from torch.distributed.tensor import DTensor
 
 from shardwise._torch.autograd import version
 from shardwise._utils.overlap import check_overlaps
-from shardwise.engine.batch_tensor import BatchTensor, check_separate
+from shardwise.engine.batch_aliases import check_separate
+from shardwise.engine.batch_tensor import BatchTensor
 from shardwise.engine.global_batch import checksum
-from shardwise.errors import PlanError, UsageError
+from shardwise.errors import CaptureError, PlanError, UsageError
 from shardwise.graph.execute.engine import GraphEngine
 from shardwise.graph.execute.executor import MicroBatch
 from shardwise.graph.execute.graph_cache import GraphCall
@@ -121,11 +122,22 @@ class Execution:
             check_separate(self._batch.tensors, fields)
         if not (written := updates - fields):
             return
+        self._check_no_gradient([self._given[name] for name in written])
         tensors = {name: each for name, each in self._given.items() if not is_sharded(each)}
         if any(is_sharded(self._given[name]) for name in written):
             tensors = self._given | {each.name: each.parameter for each in self._engine.state.params}
         own = {self._label(k): local_part(v) for k, v in tensors.items() if not isinstance(v, BatchTensor)}
         check_overlaps(own, own.keys() & map(self._label, written))
+
+    def _check_no_gradient(self, written: list[Tensor]) -> None:
+        """Those would be written after the step's own gradients have been added."""
+        memory = {local_part(each).untyped_storage() for each in written if not isinstance(each, BatchTensor)}
+        for param in self._engine.state.params:
+            if (grad := param.parameter.grad) is not None and local_part(grad).untyped_storage() in memory:
+                raise CaptureError(
+                    f"The step cannot be captured as one graph: it writes to the gradient of {param.name}, "
+                    "as zero_grad(set_to_none=False) does. Do that between steps."
+                )
 
     def _check_alike(self, digest: str, checksums: Checksums) -> None:
         facts = {
@@ -181,6 +193,8 @@ class Execution:
         for path in self._batch.tensors:
             if UPDATE + path in outputs:
                 self._batch.write(path, outputs[UPDATE + path])
+        for name, path in self._recording.kept_fields.items():
+            outputs[name] = self._batch.alias(path, outputs[name])
         self._recording.fill(outputs, loss_scale)
         return outputs
 

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from shardwise._torch.tree import leaves, leaves_by_path, map_tensors
 from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import has_rows
+from shardwise.engine.batch_aliases import plain_alias
 from shardwise.engine.batch_tensor import (
     BatchTensor,
     group_of,
@@ -130,6 +131,10 @@ class StepBatch:
     def write(self, path: str, whole: Tensor) -> None:
         """Gives the script's tensor the values that the step has left in it."""
         self.tensors[path].detach().copy_(self.own_part(path, whole))
+
+    def alias(self, path: str, whole: Tensor) -> Tensor:
+        """What the script gets for a tensor of the batch that the step has kept, given its values."""
+        return whole if path in self._own_rows else plain_alias(self.tensors[path], whole)
 
     def own_part(self, path: str, whole: Tensor) -> Tensor:
         """What goes with `tensors[path]`, of a tensor for the whole batch."""

@@ -16,6 +16,7 @@ import contextlib
 import functools
 import gc
 import weakref
+import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -56,7 +57,6 @@ from shardwise.graph.trace.target import composites_for
 aten = torch.ops.aten
 _DETACH, _ALIAS, _LIFT = aten.detach.default, aten.alias.default, aten.lift_fresh.default
 _MOST_TAPES = 256
-_MOST_COMPARED_BYTES = 1 << 20
 
 
 class _ModuleTensors:
@@ -87,6 +87,8 @@ class Recording:
     """Where the script first read each of those that is not the model's."""
     kept: dict[str, list[StandIn]]
     """By the name of the output that they wait for. See [Note: kept tensors]."""
+    kept_fields: dict[str, str]
+    """For each of those outputs that is a tensor of the batch, its path."""
     made_trainable: dict[str, Tensor]
     """The batch's tensors on which the step has set `requires_grad`, by their paths. They are kept."""
     undoing_failure: _ModuleTensors
@@ -147,7 +149,10 @@ class StepRecorder:
             kept = run.kept(outputs)
         wiring = Wiring(run.sources(), tuple(run.links), tuple(outputs.items()), found)
         tape = Tape(self._wirings.setdefault(wiring, wiring), tuple(run.geometries), tuple(run.calls))
-        return Recording(tape, result, run.tensors(), run.lines, kept, made_trainable, undoing_failure)
+        fields = {name: path for name in kept if (path := run.path_in_batch(outputs[name]))}
+        return Recording(
+            tape, result, run.tensors(), run.lines, kept, fields, made_trainable, undoing_failure
+        )
 
     def _backward(self, run: "_Run", loss: Tensor) -> tuple[tuple[str, int | None], ...]:
         """The value of each gradient. See [Note: skipping backward]."""
@@ -255,7 +260,7 @@ class _Run(UncompiledMode):
         """Of the inputs that are real, by their ids and by their memory."""
         self._twins: list[Tensor] = []
         """Those that are the same memory as an input. They must outlive their ids."""
-        self._borrowed: list[tuple[str, Tensor, bytes]] = []
+        self._borrowed: list[tuple[str, Tensor, int]] = []
         self._returned: list[StandIn] = []
         self._makers: list[int] = []
         self._made: list[weakref.ref[StandIn]] = []
@@ -316,8 +321,8 @@ class _Run(UncompiledMode):
                 return self._values.setdefault(id(tensor), value)
             if not (name := self._buffers.get(id(tensor))):
                 self.lines[name := f"outside[{len(self.lines)}]"] = user_line()
-                if is_plain and (values := _values_if_borrowed(tensor)) is not None:
-                    self._borrowed.append((name, tensor, values))
+                if is_plain and (checksum := _checksum_if_borrowed(tensor)) is not None:
+                    self._borrowed.append((name, tensor, checksum))
             kind = Kind.OUTSIDE if name in self.lines else Kind.BUFFER
             return self._values.setdefault(memory, self._reach(kind, name, tensor))
 
@@ -337,8 +342,8 @@ class _Run(UncompiledMode):
 
     def check_borrowed(self) -> None:
         """The graph reads its inputs after the step's Python has ended."""
-        for name, tensor, values in self._borrowed:
-            if _values_if_borrowed(tensor) != values:
+        for name, tensor, checksum in self._borrowed:
+            if _checksum_if_borrowed(tensor) != checksum:
                 raise Untraceable(
                     f"the array behind the tensor that is read at {self.lines[name]} is changed after that",
                     "Call torch.from_numpy again after each change, or change the array between steps",
@@ -377,7 +382,8 @@ class _Run(UncompiledMode):
             elif (root := self._root(each.value)) < 0 and self._is_outside_the_step(root):
                 each.receive(self._computed(each.value, {}))
             else:
-                if sharers[root] > 1 and each.value != root:  # A later write to one must show in the others.
+                # A later write to one must show in the others.
+                if (sharers[root] > 1 or self.path_in_batch(root)) and each.value != root:
                     each.view_of_output, each.value = functools.partial(self._view, each.value, root), root
                 waiting.append(each)
         names, kept = {value: name for name, value in outputs.items()}, dict[str, list[StandIn]]()
@@ -399,6 +405,11 @@ class _Run(UncompiledMode):
     def _referred_to(self) -> list[StandIn]:
         refs: list[Any] = [ref for ref in self._made if ref() is not None]
         return [ref() for ref in [ref for ref in refs if autograd.python_references(ref)]]
+
+    def path_in_batch(self, value: int) -> str | None:
+        return (
+            self._inputs[-1 - value][1] if value < 0 and self._inputs[-1 - value][0] is Kind.BATCH else None
+        )
 
     def _is_outside_the_step(self, value: int) -> bool:
         return self._inputs[-1 - value][0] not in (Kind.SEED, Kind.BATCH, Kind.CONSTANT)
@@ -454,6 +465,8 @@ class _Run(UncompiledMode):
         keywords = tuple(kwargs) if kwargs else ()
         frozen = freeze((*args, *kwargs.values()) if kwargs else args, tensors, self._geometry_of)
         if (call := self._table.calls.get(key := (id(op), frozen, keywords))) is None:
+            if op.namespace == "profiler":
+                return op(*args, **kwargs or {})
             if torch.Tag.inplace_view in op.tags:
                 return self._view_in_place(op, args, kwargs or {})
             call = self._table.add(key, op, frozen, keywords)
@@ -559,14 +572,17 @@ _HANDLERS: dict[int, Callable[[_Run, Tensor], Any]] = {
 }
 
 
-def _values_if_borrowed(tensor: Tensor) -> bytes | None:
-    """For a tensor on another library's memory, to which torch sees no write. A large one is not read."""
-    if not tensor.is_cpu or tensor.nbytes > _MOST_COMPARED_BYTES or tensor.layout is not torch.strided:
+def _checksum_if_borrowed(tensor: Tensor) -> int | None:
+    """For a tensor on another library's memory, to which torch sees no write.
+
+    A parameter is not read: the weights of a frozen model lie in the file that they were mapped from.
+    """
+    if not tensor.is_cpu or type(tensor) is nn.Parameter or tensor.layout is not torch.strided:
         return None
     if tensor.untyped_storage().resizable():
         return None
     with tracing.untraced():
-        return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        return zlib.crc32(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _written_values(call: TapeCall, operands: Sequence[int]) -> list[int]:

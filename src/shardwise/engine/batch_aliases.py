@@ -1,0 +1,142 @@
+"""Keeps a global tensor equal to a plain tensor whose memory it would share on one device.
+
+[Note: aliases] `run.split(x)` copies this rank's rows of `x`, where one device would go on with `x` itself.
+The same holds for a batch that a dataset has cached, and for a field that a graph's step has kept. So the
+two are linked. The global tensor takes its rows anew if it is read after a write to the plain one, and a
+write to the global one is gathered into the plain one. A link does not keep the plain tensor's memory alive.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise._torch import autograd
+from shardwise._utils.overlap import check_overlaps
+from shardwise.engine.batch_dispatch import geometry_of, may_overlap, twin_of
+from shardwise.engine.batch_group import unwatched
+from shardwise.engine.batch_tensor import BatchTensor, is_whole, shard_spec, whole_of
+from shardwise.errors import UsageError
+
+
+class Alias:
+    """One link. It is on the list that a global tensor shares with all its views."""
+
+    def __init__(self, tensor: BatchTensor, plain: Tensor, overlapping: Sequence[Tensor] = ()) -> None:
+        """`overlapping` are the other plain tensors that share elements with `plain`."""
+        self.tensor = twin_of(tensor)
+        self.tensor._aliases = []
+        self.link(plain, overlapping)
+        tensor._aliases.append(self)
+
+    def link(self, plain: Tensor, overlapping: Sequence[Tensor] = ()) -> None:
+        storage = plain.untyped_storage()
+        # Another library's memory may outlive the storage that wraps it.
+        is_needed = bool(overlapping) or not storage.resizable()
+        self._storage: Callable[[], torch.UntypedStorage | None]
+        self._storage = (lambda: storage) if is_needed else weakref.ref(storage)
+        self._view = plain.storage_offset(), plain.shape, plain.stride()
+        self._has_graph = plain.requires_grad
+        self._counters = list(map(_version_counter, (plain, *overlapping)))
+        self._seen = self._versions()
+
+    def plain(self) -> Tensor | None:
+        """None once nothing else has its memory."""
+        if (storage := self._storage()) is None:
+            return None
+        with torch.inference_mode(self._counters[0].is_inference()):
+            plain = self._counters[0].detach()
+            plain.data = plain.new_empty(0).set_(storage, *self._view)
+        return plain
+
+    def refresh(self) -> None:
+        if (versions := self._versions()) == self._seen:
+            return
+        self._seen, tensor = versions, self.tensor
+        with autograd.no_function_modes(), torch.no_grad():
+            if (plain := self.plain()) is not None:
+                tensor._local.copy_(tensor._group.take(plain, shard_spec(tensor)))
+
+    def write_back(self) -> None:
+        """Every rank must call it."""
+        if self._has_graph and torch.is_grad_enabled():
+            raise UsageError(
+                "A write in place to a global tensor cannot pass its gradient to the tensor that it was "
+                "split from. Use the operator that returns a new tensor."
+            )
+        with unwatched():
+            whole = whole_of(self.tensor, None)
+        if (plain := self.plain()) is not None:
+            plain.copy_(whole)
+            torch.autograd.graph.increment_version(self._counters[0])
+        self._seen = self._versions()
+
+    def _versions(self) -> int:
+        with autograd.no_function_modes():
+            return sum(map(autograd.version, self._counters))
+
+
+def _version_counter(tensor: Tensor) -> Tensor:
+    """A tensor without memory whose version is always that of `tensor`."""
+    with torch.inference_mode(tensor.is_inference()):
+        counter = tensor.detach()
+        counter.data = counter.new_empty(0)
+    return counter
+
+
+def write_to_aliases(tensor: BatchTensor) -> None:
+    """After a write to it, on every rank. The collector may have freed a plain tensor on only some."""
+    aliases = tensor._aliases
+    everyones = tensor._group.whole.exchange([each.plain() is not None for each in aliases])
+    aliases[:] = [each for each, *are_alive in zip(aliases, *everyones, strict=True) if any(are_alive)]
+    for each in aliases:
+        each.write_back()
+
+
+def plain_alias(tensor: Tensor, values: Tensor) -> Tensor:
+    """A plain tensor that shares the writes to a field of a batch. `values` are all of that field's."""
+    if is_whole(tensor):
+        return whole_of(tensor, None).detach() if tensor.device == values.device else values
+    assert isinstance(tensor, BatchTensor)
+    if not shard_spec(tensor) or may_overlap(tensor):
+        return values
+    values = values.contiguous()
+    if (alias := _alias_of(tensor)) is None:
+        Alias(tensor, values)
+    elif (plain := alias.plain()) is not None:
+        return plain
+    else:
+        alias.link(values)
+    return values
+
+
+def _alias_of(tensor: BatchTensor) -> Alias | None:
+    return next((each for each in tensor._aliases if geometry_of(each.tensor) == geometry_of(tensor)), None)
+
+
+def check_separate(fields: Mapping[str, Tensor], written: Collection[str]) -> None:
+    """For a step that works on a copy of each field of its batch, and has written to some."""
+    once = {id(each): path for path, each in reversed(list(fields.items()))}
+    for places in _places_in_memory({path: fields[path] for path in once.values()}):
+        check_overlaps(places, written)
+
+
+def _places_in_memory(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """Two sets of plain tensors that overlap where these do: their aliases or this rank's memory for them,
+    and for the views of one global tensor, meta tensors that lie as they would on one device."""
+    own, on_meta, bases = {}, {}, dict[int, Tensor]()
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, BatchTensor):
+            own[name] = tensor
+            continue
+        if (alias := _alias_of(tensor)) and (plain := alias.plain()) is not None:
+            own[name] = plain
+        elif not tensor._source:
+            own[name] = tensor._local
+        base = autograd.view_base(tensor)
+        memory = bases.setdefault(id(base), torch.empty(1 << 56, dtype=torch.uint8, device="meta"))
+        on_meta[name] = memory.view(tensor.dtype).as_strided(
+            tensor.shape, tensor.stride(), tensor.storage_offset()
+        )
+    return [on_meta, own]
