@@ -434,6 +434,10 @@ def doubling(samples):
     return torch.stack([each["x"].mul_(2) + torch.rand(()) for each in samples])
 
 
+def doubling_later(samples):
+    return doubling(samples) if torch.rand(()) < 0.3 else torch.stack([each["x"] for each in samples])
+
+
 def padding(samples):
     longest = max(len(each["ids"]) for each in samples)
     for each in samples:
@@ -442,7 +446,7 @@ def padding(samples):
 
 
 @quiet
-@pytest.mark.parametrize("collate", [doubling, padding, lambda samples: samples[-1]["x"]])
+@pytest.mark.parametrize("collate", [doubling, padding, lambda samples: samples[-1]["x"], doubling_later])
 def test_a_write_reaches_the_samples_that_a_dataset_keeps(collate):
     def epochs(wrap):
         torch.manual_seed(0)

@@ -1,10 +1,10 @@
 """What a step writes, to its batch or to the script's variables, takes effect as in one process."""
 
-import collections
+import dataclasses
 import functools
 import gc
 import itertools
-import threading
+import time
 import types
 import weakref
 
@@ -18,7 +18,7 @@ import shardwise as sw
 from tests.crew import on
 from tests.global_batch.test_training import on_threads
 from tests.training.models import Net, rows, squared_error
-from tests.training.parity import assert_parity, sgd
+from tests.training.parity import assert_parity, sgd, whole
 
 
 def new_batch():
@@ -206,7 +206,7 @@ def with_a_table(world, **options):
     for _ in range(2):
         world.train_on(batch, lambda m, b: squared_error(m, (b[0].mul_(0.5), b[1])), model, optimizer, False)
         world.note("tensors", {"table": table})
-        table.add_(1)
+        table.data.add_(1)
 
 
 def with_cached_batches(world):
@@ -244,6 +244,16 @@ def test_a_write_shows_wherever_one_device_shares_memory(crew, script, strategy)
     assert_parity(crew, script, strategy)
 
 
+def test_a_write_to_the_whole_tensor_shows_in_inference_mode():
+    def script(comm):
+        with sw.distribute(Net()) as run, torch.inference_mode():
+            x = run.split(whole := torch.zeros(8, 4))
+            whole.add_(1)
+            return x.mul_(2).sum().item(), whole.sum().item()
+
+    assert on_threads(script) == [(64, 64)] * 2
+
+
 def test_a_batch_does_not_keep_what_it_was_split_from():
     def script(comm):
         with sw.distribute(Net()) as run:
@@ -261,6 +271,8 @@ def test_a_write_that_would_have_to_pass_a_gradient_to_the_whole_tensor_is_refus
         with sw.distribute(Net()) as run:
             made = torch.ones(6, 5, requires_grad=True) * 2
             run.split(made * 2).relu_()
+            run.split(made).detach().clamp_(0, 1)
+            assert made.max() == 1
             with pytest.raises(sw.UsageError, match="cannot pass its gradient"):
                 run.split(made).relu_()
 
@@ -307,6 +319,40 @@ def test_loss_fn_may_clear_the_earlier_gradients(crew, strategy, options):
     assert_parity(crew, functools.partial(clearing_in_the_step, ways=ways, **options), strategy)
 
 
+def reading_the_earlier_gradients(world):
+    run = world.distribute(model := Net(), micro_batches=3)
+
+    def loss_fn(model, batch):
+        earlier = model.head.weight.grad
+        return squared_error(model, batch) * (1 if earlier is None else 1 + whole(earlier).norm())
+
+    for _ in range(3):
+        world.note("losses", run.backward(loss_fn, split(world, run, new_batch())))
+    world.note("gradients", {"head": model.head.weight.grad})
+
+
+@pytest.mark.slow
+@on(["gloo"], [2])
+def test_every_micro_batch_reads_the_earlier_gradients(crew):
+    assert_parity(crew, reading_the_earlier_gradients, "zero3")
+
+
+def stepping(model, batch):
+    sgd(dict.values(model.head._parameters)).step()
+    return squared_error(model, batch)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+def test_a_graph_behind_the_gradients_is_refused():
+    def script(comm):
+        with sw.distribute(model := Net()) as run:
+            loss = squared_error(model, run.split(new_batch()))
+            with pytest.raises(sw.UsageError, match=r"create_graph=True.*Use torch\.autograd\.grad"):
+                loss.backward(create_graph=True)
+
+    on_threads(script)
+
+
 def with_its_own_backward(model, batch):
     squared_error(model, batch).backward()
     return squared_error(model, batch)
@@ -321,6 +367,8 @@ def clearing_in_place(model, batch):
     ("options", "loss_fn", "message"),
     [
         ({}, with_its_own_backward, "loss_fn calls backward itself"),
+        ({}, stepping, "while its model runs"),
+        ({"strategy": "ddp", "micro_batches": 2}, stepping, "each would step this optimizer"),
         ({"strategy": "tp=2"}, clearing_in_place, r"zero_grad\(set_to_none=False\) does"),
         ({"batch": "local"}, clearing_in_place, "gradients on only some ranks"),
     ],
@@ -328,7 +376,7 @@ def clearing_in_place(model, batch):
 def test_other_changes_to_gradients_in_the_step_are_refused(options, loss_fn, message):
     def script(comm):
         with sw.distribute(Net(), **options) as run:
-            (batch,) = run.batches(rows(1), 1)
+            (batch,) = run.batches(rows(size := 1 if "batch" in options else 4), size)
             run.backward(squared_error, batch)
             with pytest.raises(sw.ShardwiseError, match=message):
                 run.backward(loss_fn, batch)
@@ -339,15 +387,13 @@ def test_other_changes_to_gradients_in_the_step_are_refused(options, loss_fn, me
 # --- The script's variables, in micro-batches ---
 
 
+@dataclasses.dataclass(slots=True)
 class Warmup:
-    def __init__(self):
-        self.calls, self.history, self.counts = 0, [], collections.Counter()
+    calls: int = 0
 
     def weight(self):
         self.calls += 1
-        self.history.append(self.calls)
-        self.counts[self.calls % 2] += 1
-        return self.calls + len(self.history) + self.counts[1]
+        return 1 if self.calls < 100 else 2
 
 
 class Scaled(nn.Linear):
@@ -359,47 +405,91 @@ class Scaled(nn.Linear):
         return super().forward(x) / self.warmup.weight()
 
 
-def with_counters(world):
-    model = Scaled()
-    run = world.distribute(model, optimizer := sgd(model.parameters()), micro_batches=3)
-    calls, warmup, state = 0, Warmup(), types.SimpleNamespace(mean=torch.zeros(()))
-    tensor, array, schedule = torch.zeros(()), np.zeros(1), [3.0, 2.0, 1.0]
+def by_a_closure():
+    calls = 0
 
-    class Loss:
-        calls = 0
+    def weight():
+        nonlocal calls
+        calls += 1
+        return 1
 
-        def __call__(self, model, batch):
-            nonlocal calls
-            calls, type(self).calls = calls + 1, self.calls + 1
-            array[0] += 1
-            state.mean = 0.5 * state.mean + batch[0].mean()
-            counts = calls + self.calls + array[0] + warmup.weight() + schedule.pop(0)
-            return squared_error(model, batch) * (tensor.add_(1) + state.mean + counts) / 20
+    return weight
 
-    for _ in range(3):
-        world.train_on(split(world, run, new_batch()), Loss(), model, optimizer, plain_loop=False)
-    world.note("tensors", {"calls": torch.tensor([calls, *warmup.history, model.warmup.calls])})
+
+def by_a_dict():
+    state = {"step": 0}
+
+    def weight():
+        state["step"] += 1
+        return 1
+
+    return weight
+
+
+def by_a_tensor():
+    mean = torch.ones(())
+    return lambda: mean.data.mul_(0.5)
+
+
+def by_a_scheduler():
+    scheduler = torch.optim.lr_scheduler.StepLR(sgd([torch.ones(1)]), 100)
+    scheduler.optimizer.step()
+    return lambda: scheduler.step() or 1
+
+
+def by_a_teacher():
+    teacher = nn.Linear(2, 2)
+    return lambda: [each.data.mul_(0.5) for each in teacher.parameters()] and 1
+
+
+def by_a_list():
+    return functools.partial(list.pop, [3.0, 2.0, 1.0])
+
+
+@pytest.mark.parametrize(
+    ("build", "make", "message"),
+    [
+        (Net, by_a_closure, "each would move calls on"),
+        (Net, by_a_dict, "each would move step on"),
+        (Net, by_a_tensor, "each would move mean on"),
+        (Net, by_a_scheduler, "each would move last_epoch on"),
+        (Net, by_a_teacher, "each would move the parameter weight on"),
+        (Net, lambda: Warmup().weight, "each would move calls on"),
+        (Scaled, lambda: lambda: 1, "each would move calls on"),
+        (Net, by_a_list, r"a number that it computes with at .*test_side_effects.py:\d+ differs"),
+    ],
+)
+def test_state_that_each_micro_batch_would_move_on_is_refused(build, make, message):
+    def script(comm):
+        weight = make()
+        with sw.distribute(build(), micro_batches=2) as run:
+            batch = run.split(new_batch())
+            with pytest.raises(sw.UsageError, match=message):
+                run.backward(lambda model, b: squared_error(model, b) * weight(), batch)
+
+    on_threads(script)
+
+
+def with_harmless_state(world):
+    run = world.distribute(model := Net(), optimizer := sgd(model.parameters()), micro_batches=3)
+    state, noise = types.SimpleNamespace(epoch=0, seen=-1, seconds=0.0, log=[]), torch.empty(6, 3)
+
+    def loss_fn(model, batch):
+        if state.seen != state.epoch:
+            state.seen = state.epoch
+            optimizer.param_groups[0]["lr"] /= 2
+        state.seconds = time.perf_counter()
+        state.log.append(len(batch[0]))
+        return squared_error(model, (batch[0], batch[1] + noise.normal_())) * (state.epoch + 1)
+
+    for state.epoch in range(3):
+        world.train_on(split(world, run, new_batch()), loss_fn, model, optimizer, plain_loop=False)
 
 
 @pytest.mark.slow
 @on(["shm"], [2])
-def test_the_script_s_variables_change_once_in_micro_batches(crew):
-    assert_parity(crew, with_counters, "zero3")
-
-
-def test_a_change_that_only_one_micro_batch_has_made_is_not_lost():
-    def script(comm):
-        state, first = {"is_stopping": False}, threading.Lock()
-
-        def loss_fn(model, batch):
-            state["is_stopping"] |= first.acquire(blocking=False)
-            return squared_error(model, batch)
-
-        with sw.distribute(Net(), micro_batches=3) as run:
-            run.backward(loss_fn, run.split(new_batch()))
-        return state["is_stopping"]
-
-    assert on_threads(script) == [True, True]
+def test_micro_batches_leave_a_flag_a_clock_and_a_log_alone(crew):
+    assert_parity(crew, with_harmless_state, "zero3")
 
 
 @pytest.mark.parametrize(
@@ -418,8 +508,8 @@ def test_an_iterator_that_micro_batches_would_each_advance_is_refused(make):
         with sw.distribute(Net(), micro_batches=2) as run:
             batch = run.split(new_batch())
             run.backward(lambda model, b: squared_error(model, b) * bool(weights), batch)
-            with pytest.raises(sw.UsageError, match="its change to the iterator weights cannot be undone"):
-                run.backward(lambda model, b: squared_error(model, b) * float(next(weights)), batch)
+            with pytest.raises(sw.UsageError, match="each would move the iterator weights on"):
+                run.backward(lambda model, b: squared_error(model, b) * (next(weights) is not None), batch)
 
     on_threads(script)
 

@@ -1,4 +1,7 @@
-"""A hook on a parameter sees one term of its gradient. It gives one process's result, or is refused."""
+"""A hook on a parameter gives one process's result, or is refused."""
+
+import contextlib
+import functools
 
 import pytest
 import torch
@@ -25,11 +28,11 @@ NOT_LINEAR = {
 @on(["shm"], [2])
 @pytest.mark.parametrize(("strategy", "is_early"), [("ddp", False), ("zero3", False), ("zero3", True)])
 @pytest.mark.parametrize("kind", NOT_LINEAR)
-def test_a_hook_that_is_not_linear_is_refused(crew, kind, strategy, is_early):
+def test_on_a_rank_s_own_rows_a_hook_that_is_not_linear_is_refused(crew, kind, strategy, is_early):
     def script(_):
         model = Net()
         is_early and NOT_LINEAR[kind](model.head.weight)
-        with sw.distribute(model, strategy=strategy) as run:
+        with sw.distribute(model, strategy=strategy, batch="local") as run:
             is_early or NOT_LINEAR[kind](model.head.weight)
             with pytest.raises(sw.UsageError, match=r"A hook on head.weight changes.*clip_grad_value_"):
                 run.backward(squared_error, next(iter(run.batches(rows(4), 4))))
@@ -38,7 +41,7 @@ def test_a_hook_that_is_not_linear_is_refused(crew, kind, strategy, is_early):
 
 
 @on(["gloo"], [3])
-def test_linear_hooks_train_and_readers_are_called_once_for_each_term(crew):
+def test_linear_hooks_train_and_readers_are_called_once(crew):
     def script(world):
         model, seen = Net(), []
         run = world.distribute(model, optimizer := sgd(model.parameters()))
@@ -53,3 +56,67 @@ def test_linear_hooks_train_and_readers_are_called_once_for_each_term(crew):
         assert len(seen) == 2
 
     assert_parity(crew, script, "zero3")
+
+
+def with_hooks(world, plain_loop=False, **options):
+    """Only the first rank logs. Two batches are accumulated for each step."""
+    model, norms, squares = Net(), [], torch.zeros(3)
+    run = world.distribute(model, optimizer := sgd(model.parameters()), **options)
+    model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    model.head.bias.register_hook(lambda gradient: (squares.add_(gradient.square()), gradient / 2)[1])
+    model.stem.bias.register_post_accumulate_grad_hook(lambda each: world.note("norms", each.grad.norm()))
+    if not world.rank:
+        model.stem.weight.register_hook(lambda gradient: norms.append(gradient.norm()))
+    for step, batch in enumerate(run.batches(rows(28), 7)):
+        with run.no_sync() if step == 2 else contextlib.nullcontext():
+            squared_error(model, batch).backward() if plain_loop else run.backward(squared_error, batch)
+        if step % 2:
+            world.step(optimizer)
+            optimizer.zero_grad()
+    total = sum(norms, torch.zeros(()))
+    world.strategy and run.comm.broadcast(total)
+    world.note("tensors", {"squares": squares, "norms": total})
+
+
+@pytest.mark.slow
+@on(["gloo"], [3])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+@pytest.mark.parametrize("options", [{}, {"plain_loop": True}, {"micro_batches": 2}], ids=str)
+def test_on_a_global_batch_any_hook_gets_one_device_s_gradient(crew, strategy, options):
+    assert_parity(crew, functools.partial(with_hooks, **options), strategy)
+
+
+class Hooking(torch.nn.Linear):
+    def forward(self, x):
+        weight = self.weight * 2
+        weight.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+        return torch.nn.functional.linear(x, weight, self.bias)
+
+
+def hooking_in_the_step(world):
+    model = torch.nn.Sequential(torch.nn.Linear(5, 4), Hooking(4, 3))
+    run = world.distribute(model, optimizer := sgd(model.parameters()))
+
+    def loss_fn(model, batch):
+        model[0].weight.register_hook(lambda gradient: gradient.tanh() / 2)
+        return squared_error(model, batch)
+
+    for batch in run.batches(rows(12), 6):
+        world.train_on(batch, loss_fn, model, optimizer, plain_loop=False)
+
+
+@pytest.mark.slow
+@on(["gloo"], [3])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+def test_the_step_may_put_hooks_on_weights(crew, strategy):
+    assert_parity(crew, hooking_in_the_step, strategy)
+
+
+def test_micro_batches_refuse_a_hook_that_needs_the_whole_gradient_of_a_derived_weight():
+    def script(comm):
+        with sw.distribute(torch.nn.Sequential(torch.nn.Linear(5, 4), Hooking(4, 3)), micro_batches=2) as run:
+            (batch,) = run.batches(rows(6), 6)
+            with pytest.raises(sw.UsageError, match="all the micro-batches"):
+                run.backward(squared_error, batch)
+
+    sw.spawn(script, 2, "threads", timeout=60)

@@ -28,6 +28,16 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def in_torchs_own_backward() -> bool:
+    """Whether a backward pass is running, and has come here through no code but torch's and ours."""
+    frame: Any = sys._getframe(1) if in_backward() else None
+    while frame and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "shardwise", "contextlib"):
+            return False
+        frame = frame.f_back
+    return in_backward()
+
+
 def backward_number() -> int:
     """That of the backward pass that is running. No other in the process has the same."""
     return int(torch._C._current_graph_task_id())
@@ -60,6 +70,12 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def custom_backward(node: Any) -> Any:
+    """The `backward` of the `autograd.Function` that has made a node, without its decorators, or None."""
+    function = getattr(node, "_forward_cls", None)
+    return function and inspect.unwrap(function.backward)
 
 
 def _checkpoint_frame() -> Any:
@@ -264,6 +280,10 @@ def has_hooks(modules: Sequence[nn.Module], ours: type) -> bool:
     tables = filter(None, itertools.chain.from_iterable(map(_hook_tables_of, modules)))
     hooks = itertools.chain.from_iterable(map(dict.values, tables))
     return bool(modules and everyones) or not set(map(type, hooks)) <= {ours}
+
+
+def forward_hooks(module: nn.Module) -> Hooks:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def add_lasting_hook(tensor: Tensor, hook: Callable[[Any], Any]) -> None:

@@ -4,8 +4,10 @@ The ranks trade copies of their samples. That is right unless the dataset hands 
 the `collate_fn` changes those or puts their memory into the batch. Then every rank must read all the samples.
 """
 
+import dataclasses
 import operator
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,31 +17,29 @@ from torch import Tensor
 from shardwise._torch.autograd import version
 from shardwise._torch.tree import leaves_by_path
 
-_Path = tuple[Any, ...]
+Path = tuple[Any, ...]
 
 
 class SampleWatch:
     """Is made before the samples are collated."""
 
-    def __init__(self, samples: list[Any]) -> None:
-        self._parts = [(path, part, _state(part)) for each in samples for path, part in _mutable_parts(each)]
+    def __init__(self, samples: list[Any], harmless: set[Path]) -> None:
+        parts = (pair for each in samples for pair in _mutable_parts(each) if pair[0] not in harmless)
+        self._parts = [(path, part, _state(part)) for path, part in parts]
 
-    def exposed(self, batch: Any) -> set[_Path]:
+    def exposed(self, batch: Any) -> set[Path]:
         """The places in a sample that have been changed, or that a write to `batch` would change."""
         in_batch = [span for each in leaves_by_path(batch, "").values() if (span := _span(each))]
-
-        def is_in_batch(part: Any) -> bool:
+        found: set[Path] = set()
+        for path, part, before in self._parts:
             span = _span(part)
-            return any(span.start < each.stop and each.start < span.stop for each in in_batch if span)
-
-        return {
-            path
-            for path, part, before in self._parts
-            if not _is_same(_state(part), before) or is_in_batch(part)
-        }
+            shares = (span.start < each.stop and each.start < span.stop for each in in_batch if span)
+            if path in found or not _is_same(_state(part), before) or any(shares):
+                found.add(path)
+        return found
 
 
-def is_kept(sample: Any, again: Any, paths: set[_Path]) -> bool:
+def is_kept(sample: Any, again: Any, paths: set[Path]) -> bool:
     """Whether two reads of one sample share what is at any of `paths`."""
     others = dict(_mutable_parts(again))
     return any(
@@ -49,7 +49,9 @@ def is_kept(sample: Any, again: Any, paths: set[_Path]) -> bool:
     )
 
 
-def _mutable_parts(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+def _mutable_parts(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
+        value = vars(value)
     if isinstance(value, Tensor | np.ndarray | list | dict):
         yield path, value
     if isinstance(value, list | tuple | dict):

@@ -9,6 +9,9 @@ import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from shardwise._torch.tree import leaves
 from shardwise._utils.references import is_scripts_own, reachable, reachable_from_dataset, referents
 from shardwise.data import reader
 from shardwise.data.workers import user_code_lock
@@ -61,7 +64,8 @@ class OrderCheck:
         return counts_up and is_by_length and not is_cache
 
     def _numbers_entries(self, first: Any, read_first: Callable[[], Any]) -> bool:
-        """Whether a sample is another once the entries that reading has added to a list lie further on.
+        """Whether a sample's integers rise by one once the entries that reading has added to a list lie
+        one place further on.
 
         A log of reads does not change it, and a cache that goes by position does not search the list.
         """
@@ -74,13 +78,13 @@ class OrderCheck:
             for each in moved:
                 each.insert(0, gap)
             try:
-                is_same = self._are_same(first, read_first())
+                is_shifted = set(np.unique(_integers(read_first()) - _integers(first))) - {0} == {1}
             except Exception:  # It has taken the gap for an entry.
-                is_same = True
+                is_shifted = False
             finally:
                 for each in moved:
                     each[:] = [entry for entry in each if entry is not gap]
-        return gap.was_compared and not is_same
+        return gap.was_compared and is_shifted
 
     def _may_have_cursor(self) -> bool:
         streams = (each for each in self._held() if isinstance(each, Iterator))
@@ -116,6 +120,11 @@ class _Gap:
     def __eq__(self, other: object) -> bool:
         self.was_compared = True
         return False
+
+
+def _integers(sample: Any) -> Any:
+    arrays = (np.asarray(each).ravel() for each in leaves(sample))
+    return np.concatenate([each.astype(np.int64) for each in arrays if each.dtype.kind in "iu"])
 
 
 def _are_distinct_keys(entries: list[Any], indices: list[Any]) -> bool:

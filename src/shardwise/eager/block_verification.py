@@ -245,7 +245,7 @@ class Verification:
         return self._accept(Verified(splits, layouts, any(dropouts), self._snapshot.mutables, set()))
 
     def _has_right_gradients(self, layouts: Layouts) -> bool:
-        """One that `autograd.grad` cannot run, as a reentrant checkpoint's, goes by its forward pass."""
+        """One that keeps state, or that `autograd.grad` cannot run, is judged by its forward pass."""
         runs = (self._gradients(BackwardRun(*each), layouts) for each in RUNS)
         found = [each for each in runs if each is not None]
         return len(found) < len(RUNS) or _are_close(*expected_and_found(*found))

@@ -57,7 +57,8 @@ _MIXES_ROWS = _names("""
 """)
 _SCATTERS = _names("index_add scatter_add scatter_reduce index_put setitem getitem index_select gather")
 _READS_VALUES = _names("item tolist numpy __int__ __index__")
-_USES_GRADIENTS = _names("register_hook retain_grad requires_grad_ requires_grad= grad backward")
+_SEES_GRADIENTS = _names("register_hook retain_grad")
+_USES_GRADIENTS = _names("requires_grad_ requires_grad= grad backward")
 _ARITHMETIC = _names("add sub mul div truediv true_divide floordiv pow tensor")
 _WRAPPERS = frozenset(
     each.__code__.co_filename
@@ -451,7 +452,8 @@ class Observer(Tracer):
         self._note_custom_function()
         if name in ("data", "data=") and type(operands[0]) is nn.Parameter:
             self.object("it may write to a parameter's .data, which leaves no trace")
-        if name in _USES_GRADIENTS and any(isinstance(each, BatchTensor) for each in operands):
+        has_rows = any(isinstance(each, BatchTensor) for each in operands)
+        if name in _SEES_GRADIENTS or (name in _USES_GRADIENTS and has_rows):
             self.object("it reads or changes gradients")
 
 

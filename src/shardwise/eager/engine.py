@@ -47,7 +47,7 @@ from shardwise._utils.references import reachable
 from shardwise.comm.communicator import Communicator, compare
 from shardwise.eager import call_tracers
 from shardwise.eager.forward_overrides import ForwardOverrides
-from shardwise.eager.gradient_hooks import check_hooks, hook_gradients, unhook_gradients
+from shardwise.eager.gradient_hooks import ScriptHooks, hook_gradients, unhook_gradients
 from shardwise.eager.param_writes import ParamWrites
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.snapshot import BufferSnapshot, Mutables, modules_behind
@@ -107,6 +107,11 @@ class _Pass:
     awaited: dict[ParamGroup, set[ShardedParam]] = field(default_factory=dict)
     """For each group that has had a gradient, the parameters whose gradients are yet to come."""
     has_loaded_grads: bool = False
+    micro_batches: int = 1
+    """Those of a global batch, in the backward pass that is running."""
+    is_last: bool = True
+    stored_versions: list[tuple[int, int]] = field(default_factory=list)
+    """Of the earlier gradients, as the pass began."""
     is_in_backward: bool = False
     """Whether `EagerEngine.backward` is running."""
     outer: "EagerEngine | None" = None
@@ -127,7 +132,7 @@ class EagerEngine(Engine):
         super().__init__(state)
         if control.world_size > 1 or compute_dtype == torch.float16 or micro_batches > 1:
             self.unreduced = UnreducedLeaves()
-        self.compute_dtype, self._micro_batches = compute_dtype, micro_batches
+        self.compute_dtype, self.micro_batches = compute_dtype, micro_batches
         requests = group_requests(state, compute_dtype)
         self._scheduler = CollectiveScheduler(state, requests, control, self._enter_nested)
         self._unsharder = Unsharder(state, requests, self._scheduler, _average_for_caller)
@@ -154,6 +159,7 @@ class EagerEngine(Engine):
             param: hook_gradients(param, self._pre_accumulate_grad, self._post_accumulate_grad)
             for param in (*state.params, *state.outside)
         }
+        self._script_hooks = ScriptHooks(state, self._scheduler.meet)
         self.param_writes = ParamWrites(state.params)
         self.overrides = ForwardOverrides(self, self._unsharder)
 
@@ -173,11 +179,16 @@ class EagerEngine(Engine):
             report = drift.report(
                 state.dp_group, is_due=kind.takes_gradients and drift.is_due(state.dp_group)
             )
-            reports = self._scheduler.begin(label, report, local_sgd=local_sgd, defers=self.defers)
+            note = [report, self._script_hooks.report()]
+            notes = self._scheduler.begin(label, note, local_sgd=local_sgd, defers=self.defers)
+            reports, hooks = zip(*notes, strict=True)
             drift.check(state.dp_group, reports)
+            self._script_hooks.agree(hooks)
         # A write through `.data` leaves no trace, so any forward may be the first since a step.
         state.begin_pass(post_step_all_gather=kind is not BACKWARD)
         self._current = _Pass(reduces_early=not self.defers)
+        if kind is FORWARD_BACKWARD:
+            self._current.stored_versions = state.gradients.stored_versions()
         with contextlib.ExitStack() as ending:
             ending.callback(self._end_pass, kind)
             ending.enter_context(self.entering(kind))
@@ -186,6 +197,7 @@ class EagerEngine(Engine):
             if kind is BACKWARD:
                 self._load_grads()
             yield
+            self._script_hooks.check_all_called()
             if kind.takes_gradients and not self.defers:
                 self._load_grads()
                 self._reduce_the_rest()
@@ -196,6 +208,7 @@ class EagerEngine(Engine):
     def _load_grads(self) -> None:
         if not self._current.has_loaded_grads:
             self._current.has_loaded_grads = True
+            self._script_hooks.note_earlier_gradients()
             self.state.gradients.load_grads()
 
     def _end_pass(self, kind: TrainingState) -> None:
@@ -278,20 +291,42 @@ class EagerEngine(Engine):
         For a global batch the gradient is the mean of so many `terms`, and one device's for any other tensor.
         """
         is_exact = fraction == loss_scale == 1 and terms == self.state.dp_group.world_size
-        unreduced = None if is_exact and self._micro_batches == 1 else self.unreduced
-        for engine in self.engines:
-            engine._load_grads()
-            # Gradients that stay unsharded anyway are reduced once, after the last micro-batch.
-            is_due = is_last or engine.state.reduces_each_micro_batch
-            engine._current.reduces_early = is_due and not engine.defers
-        if loss is not None:
-            self._current.grad_scale = 1 / (loss_scale * terms) if fraction else 0.0
-            if loss.requires_grad or fraction:
-                self._current.is_in_backward = True
-                _backward(loss, fraction * loss_scale, unreduced)
-                self._current.is_in_backward = False
+        unreduced = None if is_exact and self.micro_batches == 1 else self.unreduced
+        current = self._current
+        current.micro_batches, current.is_last = max(1, terms // self.state.dp_group.world_size), is_last
+        with contextlib.ExitStack() as stack:
+            for engine in self.engines:
+                stack.enter_context(engine._taking_gradients(is_last=is_last))
+            if loss is not None:
+                current.grad_scale = 1 / (loss_scale * terms) if fraction else 0.0
+                if loss.requires_grad or fraction:
+                    current.is_in_backward = True
+                    _backward(loss, fraction * loss_scale, unreduced)
+                    current.is_in_backward = False
         if self._current.reduces_early:
             self._reduce_the_rest()
+
+    @contextlib.contextmanager
+    def _taking_gradients(self, *, is_last: bool) -> Iterator[None]:
+        """Earlier gradients are in `.grad` for each micro-batch's `loss_fn` to read, until one edits them."""
+        current, gradients = self._current, self.state.gradients
+        if self._script_hooks.find(self._gradient_hooks) and not is_last:
+            raise UsageError(
+                "loss_fn puts a hook on a parameter, and with micro_batches= would do so for each. Register "
+                "it before run.backward."
+            )
+        # Gradients that stay unsharded anyway are reduced once, after the last micro-batch.
+        current.reduces_early = (is_last or self.state.reduces_each_micro_batch) and not self.defers
+        if is_last or current.has_loaded_grads or gradients.stored_versions() != current.stored_versions:
+            self._load_grads()
+            yield
+            return
+        current.has_loaded_grads = True
+        try:
+            with gradients.hiding_stored():
+                yield
+        finally:
+            current.has_loaded_grads = False
 
     def scale_after_reducing(self, factor: float) -> None:
         """It must come before the pass's first request, in which a rank may join a replayed reduction."""
@@ -379,7 +414,7 @@ class EagerEngine(Engine):
         for leaf in leaves(output, is_opaque):
             # The other hooks would open the pass too, but perhaps inside a checkpoint's own short backward.
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.register_hook(lambda _: self._pre_backward())
+                leaf.register_hook(self._on_output_gradient)
         return output
 
     def _close_hook_pass(self, error: BaseException | None = None) -> None:
@@ -395,13 +430,22 @@ class EagerEngine(Engine):
 
     # --- Backward hooks ---
 
+    def _on_output_gradient(self, _: Tensor) -> None:
+        if not (self.active or self.guard.closed):  # The script may have added hooks since forward.
+            self._script_hooks.find(self._gradient_hooks)
+        self._pre_backward()
+
     def _pre_backward(self) -> None:
         """Opens the pass of a plain `loss.backward()`, at the first sign of it."""
         if self.active or (self.guard.closed and not self.state.zero):
             return
         stack = contextlib.ExitStack()
         stack.enter_context(
-            self._pass("loss.backward()", BACKWARD, alone=self.defers and self._can_run_alone)
+            self._pass(
+                "loss.backward()",
+                BACKWARD,
+                alone=self.defers and self._can_run_alone and not self._has_global_batch,
+            )
         )
         self._opened_by_hook = stack
         self.scale_after_reducing(1 / (self.state.dp_group.world_size * self._rank.loss_scale))
@@ -435,14 +479,32 @@ class EagerEngine(Engine):
             if gradient is not None:  # A function's backward has begun a backward pass of its own.
                 raise call_tracers.Stopped
             return None
+        hooks = self._script_hooks if gradient is not None and self._script_hooks.has_any(param) else None
         if group_giving_back() and not autograd.accumulates(param.leaf):
-            return _average_for_caller(gradient)
+            whole = _average_for_caller(gradient)
+            return hooks.before(param, whole, is_term=False) if hooks and whole is not None else whole
         self._note_gradient(param, gradient)
         if isinstance(gradient, BatchTensor):
-            return gradient.term_of_mean() if autograd.accumulates(param.leaf) else None
-        if type(gradient) is Tensor and gradient.layout is torch.strided and autograd.shares_memory(gradient):
-            return gradient.clone()
-        return None
+            if not autograd.accumulates(param.leaf):
+                return hooks.before(param, gradient, is_term=False) if hooks else None
+            gradient = gradient.term_of_mean()
+        elif (
+            type(gradient) is Tensor and gradient.layout is torch.strided and autograd.shares_memory(gradient)
+        ):
+            gradient = gradient.clone()
+        elif not hooks:
+            return None
+        if not hooks or gradient is None:
+            return gradient
+        if not (self._sums_for_hooks(gradient) and autograd.accumulates(param.leaf)):
+            return hooks.before(param, gradient, is_term=self.unreduced is not None and not tracing.active)
+        current = (self._current.outer or self)._current
+        return hooks.before_on_sum(param, gradient, current.micro_batches, is_last=current.is_last)
+
+    def _sums_for_hooks(self, gradient: Tensor) -> bool:
+        """A sharded gradient is that of a term which all ranks have computed together."""
+        is_global = (self._current.outer or self)._has_global_batch
+        return is_global and self.training_state.takes_gradients and not isinstance(gradient, DTensor)
 
     def _note_gradient(self, param: ShardedParam, gradient: Tensor | None) -> None:
         if self.training_state is FORWARD_BACKWARD:
@@ -484,12 +546,24 @@ class EagerEngine(Engine):
         return 1 / (self.state.dp_group.world_size * self._rank.loss_scale)
 
     def _post_accumulate_grad(self, param: ShardedParam, leaf: Tensor) -> None:
-        if (gradient := leaf.grad) is None or not self.training_state.takes_gradients:
+        gradient, outermost = leaf.grad, (self._current.outer or self)._current
+        if gradient is not None and self._script_hooks.has_any(param):
+            if not self._sums_for_hooks(gradient):
+                self._script_hooks.after(param, leaf)
+            elif outermost.is_last:
+                self._script_hooks.after(param, leaf, outermost.grad_scale * self.state.dp_group.world_size)
+        if gradient is None or not self.training_state.takes_gradients:
             return
+        if gradient.requires_grad:
+            leaf.grad = None
+            raise UsageError(
+                "backward(create_graph=True) cannot leave a graph behind .grad, since the gradients are "
+                "summed over the ranks. Use torch.autograd.grad(loss, parameters, create_graph=True)."
+            )
         if isinstance(gradient, DTensor):  # It is that of a term which all ranks have computed together.
             gradient = gradient.full_tensor()
         leaf.grad, current = None, self._current
-        self.state.gradients.accumulate_grad(param, gradient, (current.outer or self)._current.grad_scale)
+        self.state.gradients.accumulate_grad(param, gradient, outermost.grad_scale)
         if not current.reduces_early:
             return
         if (group := self.state.group_of[param]) not in current.awaited:
@@ -558,8 +632,7 @@ class EagerEngine(Engine):
     def check_model(self) -> list[nn.Module]:
         self._recover()
         self.overrides.find_compiled(modules := super().check_model())
-        if self.unreduced is not None:
-            check_hooks(self._gradient_hooks)
+        self._script_hooks.find(self._gradient_hooks)
         return modules
 
     def follow_moved_params(self, name: str) -> None:

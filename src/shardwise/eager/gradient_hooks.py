@@ -1,7 +1,8 @@
-"""The hooks on a parameter's gradient: the engine's, and a check of the script's own.
+"""The hooks on a parameter's gradient: the engine's, and the script's own, which the engine's then call.
 
-Autograd calls them with one term of the gradient: that of this rank's rows, or of one micro-batch. A hook
-that only reads, or that is linear, as a mask is, gives the single-device result. Any other is refused.
+Autograd has only one term of a gradient: that of this rank's rows, or of one micro-batch. On a global batch
+the terms are summed for the script's hooks, which so get what they would on one device. On each rank's own
+rows they get a term. There a hook must only read, or be linear, as a mask is.
 """
 
 import weakref
@@ -16,6 +17,7 @@ from shardwise._torch import autograd
 from shardwise._torch.autograd import version
 from shardwise.errors import UsageError
 from shardwise.state.param import ShardedParam
+from shardwise.state.sharded_state import ShardedState
 
 
 class OurHook:
@@ -58,16 +60,97 @@ def unhook_gradients(param: ShardedParam, handles: Iterable[RemovableHandle]) ->
         handle.remove()
 
 
-def check_hooks(params: Iterable[ShardedParam]) -> None:
-    """Puts a check around each hook that has none yet."""
-    for param in params:
-        before, after = autograd.hook_tables(param.parameter)
-        for table, kind in ((before, _GradientHook), (after, _AccumulationHook)):
-            if len(table) > 1 and not all(isinstance(each, OurHook | _Checked) for each in table.values()):
-                # Ours go last, since after them the gradient is no longer in `.grad`.
-                for key, hook in sorted(table.items(), key=lambda item: isinstance(item[1], OurHook)):
-                    del table[key]
-                    table[key] = hook if isinstance(hook, OurHook | _Checked) else kind(hook, param.name)
+class ScriptHooks:
+    """Those of one model."""
+
+    def __init__(self, state: ShardedState, meet: Callable[[str], None]) -> None:
+        self._state, self._meet = state, meet
+        self._own: dict[ShardedParam, bool] = {}
+        """Those that have a hook on this rank, and whether one is for after the gradient is accumulated."""
+        self._before: set[ShardedParam] = set()
+        """The parameters that have a hook on any rank, since a script may log on only one."""
+        self._after: set[ShardedParam] = set()
+        """Those of them that have one for after the gradient is accumulated."""
+        self._held: dict[ShardedParam, Tensor] = {}
+        """The sums of the earlier micro-batches' terms."""
+        self._earlier: dict[ShardedParam, Tensor | None] = {}
+
+    def find(self, params: Iterable[ShardedParam]) -> bool:
+        """Takes over each hook that autograd still calls. Returns whether there was one."""
+        self._own, has_new = {}, False
+        for param in params:
+            before, after = autograd.hook_tables(param.parameter)
+            if len(before) < 2 and len(after) < 2:
+                continue
+            for table, kind in ((before, _GradientHook), (after, _AccumulationHook)):
+                for key in [key for key, hook in table.items() if not isinstance(hook, OurHook | _Checked)]:
+                    table[key], has_new = kind(table[key], param.name), True
+            self._own[param] = len(after) > 1
+            self._before.add(param)
+            self._after |= {param} if len(after) > 1 else set()
+        return has_new
+
+    def report(self) -> list[list[str]] | None:
+        """What a pass sends to the other ranks, before it gives every rank's to `agree`."""
+        after = [param.name for param, is_after in self._own.items() if is_after]
+        return [[param.name for param in self._own], after] if self._own else None
+
+    def agree(self, everyones: Iterable[list[list[str]] | None]) -> None:
+        self._before, self._after, self._held = set(), set(), {}
+        for before, after in filter(None, everyones):
+            params = {param.name: param for param in (*self._state.params, *self._state.outside)}
+            self._before.update(params[name] for name in before)
+            self._after.update(params[name] for name in after)
+
+    def note_earlier_gradients(self) -> None:
+        self._earlier = {param: param.parameter.grad for param in self._after}
+
+    def check_all_called(self) -> None:
+        self._earlier = {}
+        if self._held:
+            raise UsageError(
+                f"{next(iter(self._held)).name} has a hook on its gradient, and the last micro-batch has not "
+                "used it. Remove the hook, and read or change .grad after backward."
+            )
+
+    def has_any(self, param: ShardedParam) -> bool:
+        return param in self._before or param in self._own
+
+    def before(self, param: ShardedParam, gradient: Tensor, *, is_term: bool) -> Tensor:
+        for each in _checked_in(autograd.hook_tables(param.parameter)[0]):
+            gradient = each.call(gradient, is_term=is_term)
+        return gradient
+
+    def before_on_sum(self, param: ShardedParam, term: Tensor, parts: int, *, is_last: bool) -> Tensor:
+        """Takes one term of the mean over the ranks and so many micro-batches, and returns another."""
+        term = term.to_dense()
+        if param in self._held:
+            term = term + self._held.pop(param)
+        if not is_last:
+            self._held[param] = term
+            return torch.zeros_like(term)
+        self._meet(f"the hook on the gradient of {param.name}")
+        self._state.dp_group.all_reduce(term := term.contiguous(), "avg")
+        if parts == 1:
+            return self.before(param, term, is_term=False)
+        return self.before(param, term / parts, is_term=False) * parts
+
+    def after(self, param: ShardedParam, leaf: Tensor, factor: float | None = None) -> None:
+        """With a `factor`, that times the leaf's `.grad` is the whole gradient of this pass."""
+        if (term := leaf.grad) is not None and factor is not None and param in self._after:
+            earlier: Any = self._earlier.get(param)
+            earlier = earlier.full_tensor() if hasattr(earlier, "full_tensor") else earlier
+            whole = term * factor if earlier is None else term * factor + earlier.to(term.device)
+            leaf.grad = whole
+        try:
+            for each in _checked_in(autograd.hook_tables(param.parameter)[1]):
+                each.call(leaf, is_term=factor is None)
+        finally:
+            leaf.grad = term
+
+
+def _checked_in(table: dict[int, Any]) -> "list[_Checked]":
+    return [each for each in table.values() if isinstance(each, _Checked)]
 
 
 class _Checked:
@@ -76,30 +159,33 @@ class _Checked:
     def __init__(self, hook: Callable[[Tensor], Any], name: str) -> None:
         self.hook, self._name = hook, name
 
+    def __call__(self, _: object) -> None:
+        """It keeps the script's place in autograd's table, so that the script's handle can remove it."""
+
+    def call(self, tensor: Tensor, /, *, is_term: bool) -> Tensor:
+        raise NotImplementedError
+
     def refusal(self, action: str) -> UsageError:
         return UsageError(
-            f"A hook on {self._name} {action}. It is given only one rank's or micro-batch's term of that, so "
-            "the result would not be one device's. Remove it, and change .grad after backward, as "
-            "clip_grad_value_ does."
+            f"A hook on {self._name} {action}, so the result would not be one device's. Remove it, and "
+            "change .grad after backward, as clip_grad_value_ does."
         )
 
 
 class _GradientHook(_Checked):
     _is_linear = False
 
-    def __call__(self, gradient: Tensor | None) -> Any:
-        if gradient is None:
-            return None
+    def call(self, gradient: Tensor, /, *, is_term: bool) -> Tensor:
         before = version(gradient)
         result = self.hook(gradient)
         is_changed = (result is not None and result is not gradient) or version(gradient) != before
-        if is_changed and not self._is_linear:
+        if is_term and is_changed and not self._is_linear:
             # Small values show a threshold or added noise. Large ones show a clamp that has yet to bite.
             scales = (1e-3, torch.finfo(gradient.dtype).max ** 0.25)
             if not all(self._adds_up(gradient.to_dense(), scale) for scale in scales):
-                raise self.refusal("changes the gradient in a way that is not linear")
+                raise self.refusal("changes this rank's term of the gradient in a way that is not linear")
             self._is_linear = True
-        return result
+        return gradient if result is None else result
 
     def _adds_up(self, like: Tensor, scale: float) -> bool:
         generator = torch.Generator().manual_seed(0)
@@ -114,9 +200,10 @@ class _GradientHook(_Checked):
 
 
 class _AccumulationHook(_Checked):
-    def __call__(self, parameter: Tensor) -> None:
+    def call(self, parameter: Tensor, /, *, is_term: bool) -> Tensor:
         gradient = parameter.grad
         before = None if gradient is None else version(gradient)
         self.hook(parameter)
         if parameter.grad is not gradient or (gradient is not None and version(gradient) != before):
             raise self.refusal("changes the gradient after it is accumulated")
+        return parameter

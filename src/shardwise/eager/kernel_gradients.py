@@ -6,7 +6,9 @@ gradients, since a local block's are multiplied by the number of ranks. No `.gra
 """
 
 import contextlib
+import dis
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,8 @@ from torch import Tensor
 
 from shardwise._torch import autograd
 from shardwise._torch.tree import Path
+from shardwise._utils.references import referents
+from shardwise.eager.call_tracers import Stopped
 from shardwise.eager.module_call import Layouts, RowChange
 
 _SAMPLED_ENTRIES = 1024
@@ -94,6 +98,8 @@ class BackwardRun:
         own = {id(leaf) for leaf, _ in self._leaves}
         ends, seen = {}, set(nodes)
         for node in nodes:
+            if _keeps_state(node):
+                raise Stopped
             places = {}
             for at, (earlier, _) in enumerate(node.next_functions):
                 if (leaf := getattr(earlier, "variable", None)) is not None and id(leaf) not in own:
@@ -109,6 +115,20 @@ class BackwardRun:
             if places:
                 hooks.enter_context(node.register_hook(functools.partial(_sample, places, shared)))
         return list(ends.values())
+
+
+def _keeps_state(node: Any) -> bool:
+    """Whether its `backward` may count its calls, so that a test would change the training."""
+    if not inspect.isfunction(backward := autograd.custom_backward(node)):
+        return False
+    if backward.__module__.startswith("shardwise."):
+        return False
+    stores = (
+        each.opname in ("STORE_ATTR", "STORE_GLOBAL")
+        or (each.opname == "STORE_DEREF" and each.argval in backward.__code__.co_freevars)
+        for each in dis.get_instructions(backward)
+    )
+    return any(stores) or any(isinstance(each, list | dict) for each in referents(backward))
 
 
 def _sample(places: dict[int, int], shared: dict[Any, Tensor], gradients: Any, _: Any) -> tuple[Any, ...]:

@@ -11,10 +11,10 @@ from torch import Tensor
 from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise.data.rows import count_rows, has_rows, take_rows, to_device
 from shardwise.eager.engine import EagerEngine
-from shardwise.eager.side_effects import BatchCopies, SideEffects
-from shardwise.eager.snapshot import modules_behind
+from shardwise.eager.micro_batches import MicroBatches
+from shardwise.eager.repeat_check import RepeatCheck
 from shardwise.engine.base import Engine, TrainingState
-from shardwise.engine.batch_group import BatchGroup, MicroBatchGroup, across_micro_batches
+from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.batch_tensor import (
     BatchTensor,
@@ -123,6 +123,7 @@ class EagerSteps:
         self._micro_batches, self._randomness = micro_batches, randomness
         self._row_check: RowCheck | None = None
         self._has_checked_rows = False
+        self._repeat_check = RepeatCheck(engine.is_parameter)
 
     def check_rows_once(self, *, allows_norms: bool) -> None:
         """In the first training step that has several rows."""
@@ -248,21 +249,24 @@ class EagerSteps:
             engine.running("backward()", TrainingState.FORWARD_BACKWARD),
             self._randomness.shared_stream("backward"),
         ):
-            for group, copied, is_last in self._global_micro_batches(loss_fn, batch, is_training=True):
+            micro_batches = self._micro_batches_of(batch, is_training=True)
+            for group, copied, is_last in micro_batches.calls(loss_fn, batch, is_training=True):
                 engine.note_global_call()
                 if group.parts > 1:
                     engine.scale_after_reducing(1 / (loss_scale * group.parts))
                 with engine.forward():
                     loss = as_loss(loss_fn(model, copied))
                 results.append(_terms_of(loss, group))
-                engine.backward(loss.value, 1.0, loss_scale, is_last=is_last, terms=group.parts)
+                with micro_batches.collecting_gradients(loss.value):
+                    engine.backward(loss.value, 1.0, loss_scale, is_last=is_last, terms=group.parts)
             engines = engine.engines
         return self._after_backward(GlobalLoss(_sum_of(results), self._samples_in(batch)), engines)
 
     def _global_loss(self, loss_fn: LossFn, batch: Any) -> LocalLoss:
         """Only to weight one batch against another must it count what the loss is the mean of."""
         results, samples = [], self._samples_in(batch)
-        for group, copied, _ in self._global_micro_batches(loss_fn, batch, is_training=False):
+        micro_batches = self._micro_batches_of(batch, is_training=False)
+        for group, copied, _ in micro_batches.calls(loss_fn, batch, is_training=False):
             with self.engine.forward(), MeanCounter() as counter:
                 loss = as_loss(loss_fn(self._state.model, copied))
             results.append(_terms_of(loss, group))
@@ -277,56 +281,14 @@ class EagerSteps:
         sized = (len(each) for each in leaves_by_path(batch, "").values() if has_rows(each))
         return next((spec.length for spec in specs), 0) or next(sized, 1)
 
-    def _global_micro_batches(
-        self, loss_fn: LossFn, batch: Any, *, is_training: bool
-    ) -> Iterator[tuple[BatchGroup, Any, bool]]:
-        """Each one's group and batch, and whether it is the last. See [Note: micro-batches].
-
-        Each starts from the same batch, weights, buffers, generators and variables, so `loss_fn` changes
-        those once.
-        """
+    def _micro_batches_of(self, batch: Any, *, is_training: bool) -> MicroBatches:
         tensors = global_tensors(batch)
         whole = group_of(tensors[0]) if tensors else self.splitter.group
         rows = next(filter(None, map(shard_spec, tensors)), ShardSpec((0,)))
-        count = min(self._micro_batches, max(rows.sizes))
         if is_training and self._micro_batches > 1 and not self._randomness.calls["backward"] > 1:
             _check_one_row_is_one_sample(self._micro_batches, rows, self._samples_in(batch))
-        if count <= 1:
-            yield whole, batch, True
-            return
-        groups = [MicroBatchGroup(whole, rows, count, index) for index in range(count)]
-        snapshots = self.engine.snapshots_of_modules(loss_fn)
-        # A model that the script has dropped may linger on only some ranks.
-        models = {self._state.model, *(behind := modules_behind(loss_fn))}
-        writes = [
-            each.param_writes
-            for each in self.engine.open_engines
-            if is_training and each.state.model in models
-        ]
-        side_effects = SideEffects(loss_fn, [*self._state.model.modules(), *behind])
-        others = side_effects.trainable if is_training else []
-        copies = BatchCopies(batch, others, self.engine.is_parameter)
-        for each in writes:
-            each.begin()
-        try:
-            for group in groups:
-                for each in writes if group is not groups[0] else ():
-                    each.undo(self.engine.exchange)
-                for snapshot in snapshots:
-                    if snapshot.has_lost_values:
-                        raise across_micro_batches("A write to a large buffer")
-                    snapshot.restore()
-                side_effects.undo()
-                whole.current, whole.has_summed_activations = group, False
-                with copies.for_micro_batch(is_last=group is groups[-1]) as given:
-                    yield group, given, group is groups[-1]
-        finally:
-            whole.current = whole
-            side_effects.finish()
-        copies.join_gradients(groups[-1])
-        for line, answers in groups[0].decisions.items():
-            if any(group.decisions.get(line, answers) != answers for group in groups):
-                raise across_micro_batches(f"The branch at {line}")
+        count = min(self._micro_batches, max(rows.sizes))
+        return MicroBatches(self.engine, self._repeat_check, whole, rows, count)
 
     # --- Each rank's own rows ---
 

@@ -228,7 +228,7 @@ class Unsharder:
             for as_rows, tensor in self._held(param).items():
                 if flag:
                     attach_in_place(self._source(param, as_rows), tensor)
-                    tensor.register_hook(self._on_gradient)
+                    Tensor.register_hook(tensor, self._on_gradient)  # type: ignore[no-untyped-call]
                 else:
                     tensor.detach_()
 

@@ -99,6 +99,12 @@ class UnshardedParam(Tensor):
     def grad(self, value: Tensor | None) -> None:
         Tensor.grad.__set__(self._grad_holder, value)  # type: ignore[union-attr]
 
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        return Tensor.register_hook(self._grad_holder, hook)  # type: ignore[no-untyped-call]
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[..., Any]) -> Any:
+        return Tensor.register_post_accumulate_grad_hook(self._grad_holder, hook)  # type: ignore[no-untyped-call]
+
     @property
     def _grad_holder(self) -> Tensor:
         return self if self.origin.is_view else self.origin.param.parameter

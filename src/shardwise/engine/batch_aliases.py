@@ -2,12 +2,12 @@
 
 [Note: aliases] `run.split(x)` copies this rank's rows of `x`, where one device would go on with `x` itself.
 The same holds for a batch that a dataset has cached, and for a field that a graph's step has kept. So the
-two are linked. The global tensor takes its rows anew if it is read after a write to the plain one, and a
-write to the global one is gathered into the plain one. A link does not keep the plain tensor's memory alive.
+two are linked. The global tensor takes its rows anew whenever it is read, since a write through `.data` or
+NumPy leaves no trace, and a write to it is gathered into the plain one. A link keeps no memory alive.
 """
 
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -23,58 +23,50 @@ from shardwise.errors import UsageError
 class Alias:
     """One link. It is on the list that a global tensor shares with all its views."""
 
-    def __init__(self, tensor: BatchTensor, plain: Tensor, overlapping: Sequence[Tensor] = ()) -> None:
-        """`overlapping` are the other plain tensors that share elements with `plain`."""
+    def __init__(self, tensor: BatchTensor, plain: Tensor, *, overlaps: bool = False) -> None:
+        """`overlaps` says that another field shares elements with `plain`, and so needs its memory."""
         self.tensor = twin_of(tensor)
         self.tensor._aliases = []
-        self.link(plain, overlapping)
+        self.link(plain, overlaps=overlaps)
         tensor._aliases.append(self)
 
-    def link(self, plain: Tensor, overlapping: Sequence[Tensor] = ()) -> None:
+    def link(self, plain: Tensor, *, overlaps: bool = False) -> None:
         storage = plain.untyped_storage()
         # Another library's memory may outlive the storage that wraps it.
-        is_needed = bool(overlapping) or not storage.resizable()
+        is_needed = overlaps or not storage.resizable()
         self._storage: Callable[[], torch.UntypedStorage | None]
         self._storage = (lambda: storage) if is_needed else weakref.ref(storage)
         self._view = plain.storage_offset(), plain.shape, plain.stride()
-        self._has_graph = plain.requires_grad
-        self._counters = list(map(_version_counter, (plain, *overlapping)))
-        self._seen = self._versions()
+        self.has_graph = plain.requires_grad
+        self._counter = _version_counter(plain)
 
     def plain(self) -> Tensor | None:
         """None once nothing else has its memory."""
         if (storage := self._storage()) is None:
             return None
-        with torch.inference_mode(self._counters[0].is_inference()):
-            plain = self._counters[0].detach()
+        with torch.inference_mode(self._counter.is_inference()):
+            plain = self._counter.detach()
             plain.data = plain.new_empty(0).set_(storage, *self._view)
         return plain
 
     def refresh(self) -> None:
-        if (versions := self._versions()) == self._seen:
+        if self._storage() is None:
             return
-        self._seen, tensor = versions, self.tensor
-        with autograd.no_function_modes(), torch.no_grad():
+        tensor = self.tensor
+        with (
+            autograd.no_function_modes(),
+            torch.inference_mode(),
+        ):  # The only mode that may write to any tensor.
             if (plain := self.plain()) is not None:
-                tensor._local.copy_(tensor._group.take(plain, shard_spec(tensor)))
+                autograd.unwatched(tensor._local).copy_(tensor._group.take(plain, shard_spec(tensor)))
 
     def write_back(self) -> None:
         """Every rank must call it."""
-        if self._has_graph and torch.is_grad_enabled():
-            raise UsageError(
-                "A write in place to a global tensor cannot pass its gradient to the tensor that it was "
-                "split from. Use the operator that returns a new tensor."
-            )
         with unwatched():
             whole = whole_of(self.tensor, None)
         if (plain := self.plain()) is not None:
             plain.copy_(whole)
-            torch.autograd.graph.increment_version(self._counters[0])
-        self._seen = self._versions()
-
-    def _versions(self) -> int:
-        with autograd.no_function_modes():
-            return sum(map(autograd.version, self._counters))
+            torch.autograd.graph.increment_version(self._counter)
 
 
 def _version_counter(tensor: Tensor) -> Tensor:
@@ -90,6 +82,11 @@ def write_to_aliases(tensor: BatchTensor) -> None:
     aliases = tensor._aliases
     everyones = tensor._group.whole.exchange([each.plain() is not None for each in aliases])
     aliases[:] = [each for each, *are_alive in zip(aliases, *everyones, strict=True) if any(are_alive)]
+    if tensor.requires_grad and torch.is_grad_enabled() and any(each.has_graph for each in aliases):
+        raise UsageError(
+            "A write in place to a global tensor cannot pass its gradient to the tensor that it was split "
+            "from. Use the operator that returns a new tensor."
+        )
     for each in aliases:
         each.write_back()
 

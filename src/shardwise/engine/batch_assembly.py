@@ -22,7 +22,7 @@ from shardwise._torch.tree import leaves, leaves_by_path
 from shardwise._utils import rng
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import compare
-from shardwise.data.cached_samples import SampleWatch, is_kept
+from shardwise.data.cached_samples import Path, SampleWatch, is_kept
 from shardwise.data.rows import Rows, fields_of, map_fields, mark_rows, to_device
 from shardwise.data.share import Collation, Share
 from shardwise.data.workers import user_code_lock
@@ -40,8 +40,8 @@ class BatchAssembler:
     def __init__(self, splitter: BatchSplitter, device: torch.device) -> None:
         self._splitter, self._device, self._comm = splitter, device, splitter.group.comm
         self._has_warned = False
-        self._watched = weakref.WeakSet[threading.Event]()
-        """The sources of which a batch has shown what their `collate_fn` does to the samples."""
+        self._harmless = weakref.WeakKeyDictionary[threading.Event, set[Path]]()
+        """For each source, the places in a sample that its dataset has been seen to make anew."""
 
     def agree_on_generators(self) -> Callable[[], None]:
         self._splitter.group.wait_for_all()
@@ -129,19 +129,19 @@ class BatchAssembler:
     def _collate_copies(self, samples: list[Any], share: Share, collation: Collation) -> Any:
         """None if the `collate_fn` must be given the dataset's own samples, from now on."""
         assert collation.collate is not None
-        if share.read_first is None or collation.unsendable in self._watched:
+        if share.read_first is None:
             return collation.collate(samples)
-        self._watched.add(collation.unsendable)
+        harmless = self._harmless.setdefault(collation.unsendable, set())
+        watch = SampleWatch(samples, harmless)
         with user_code_lock:
-            watch, generators = (
-                SampleWatch(samples),
-                rng.RngSnapshot([rng.cpu_generator(), *rng.PYTHON_AND_NUMPY]),
-            )
+            generators = rng.RngSnapshot([rng.cpu_generator(), *rng.PYTHON_AND_NUMPY])
             whole = collation.collate(samples)
             moved = generators.moved()
-        paths = watch.exposed(whole)
-        is_exposed = bool(paths and share.samples and is_kept(share.samples[0], share.read_first(), paths))
+        if not (paths := watch.exposed(whole)):
+            return whole
+        is_exposed = bool(share.samples and is_kept(share.samples[0], share.read_first(), paths))
         if not any(compare(self._comm, is_exposed, _LABEL)):
+            harmless |= paths
             return whole
         with user_code_lock:
             for generator in moved:

@@ -217,6 +217,8 @@ class MicroBatchGroup(BatchGroup):
         self.parts, self.part = whole.parts * count, whole.part * count + index
         self.decisions: defaultdict[str, set[bool]] = defaultdict(set)
         """What `any` and `all` gave on each line. That is the batch's answer if all micro-batches agree."""
+        self.numbers: defaultdict[str, set[str]] = defaultdict(set)
+        """Those that each line has computed with, which must be the same in all micro-batches."""
 
     def narrow(self, spec: ShardSpec) -> ShardSpec:
         """A row may have become several entries, as when tokens are flattened. Those stay together."""
@@ -244,7 +246,8 @@ class MicroBatchGroup(BatchGroup):
         return self.within_rank(spec).take(local, self._index)
 
     def gather(self, local: Tensor, where: ShardSpec | Partial, reason: object) -> Tensor:
-        if where == Partial() and autograd.in_backward() and not self.whole.has_summed_activations:
+        is_linear = autograd.in_torchs_own_backward()  # A hook or a custom function need not be.
+        if where == Partial() and is_linear and not self.whole.has_summed_activations:
             return self.reduce(local, Partial()) * self._count  # A plain gradient is a term of a mean.
         if isinstance(where, Partial) and local.dtype == torch.bool and not local.ndim:
             report_crossing(Crossing.COUNT)

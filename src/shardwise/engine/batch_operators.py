@@ -8,10 +8,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from shardwise._torch.autograd import accumulating_leaf
+from shardwise._torch.autograd import accumulating_leaf, in_backward
 from shardwise._torch.operators import Operator, mutates, written_tensors
 from shardwise._torch.subclass import is_composite
 from shardwise._torch.tree import leaves
+from shardwise._utils.wording import user_line
 from shardwise.engine.batch_aliases import write_to_aliases
 from shardwise.engine.batch_dispatch import (
     Handler,
@@ -30,6 +31,7 @@ from shardwise.engine.batch_group import (
     MicroBatchGroup,
     across_micro_batches,
     report_crossing,
+    watched,
 )
 from shardwise.engine.batch_tensor import (
     BatchTensor,
@@ -65,6 +67,11 @@ def dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             f"be counted twice. Leave the call out. {PER_RANK_REMEDY}"
         )
     tensors = [each for each in leaves([args, kwargs]) if isinstance(each, BatchTensor)]
+    if (
+        isinstance(group := tensors[0]._group.whole.current, MicroBatchGroup)
+        and torch.Tag.pointwise in op.tags
+    ):
+        _note_numbers(group, (*args, *kwargs.values()))
     if all(is_whole(each) for each in tensors) and torch.Tag.inplace_view not in op.tags:
         return _for_leaf(on_gathered(op, args, kwargs))
     if not mutates(op) or torch.Tag.inplace_view in op.tags:
@@ -77,6 +84,13 @@ def dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     for each in aliased:
         write_to_aliases(each)
     return _for_leaf(output)
+
+
+def _note_numbers(group: MicroBatchGroup, arguments: Sequence[Any]) -> None:
+    """Not in backward, nor while a module is verified, where Shardwise adds operators of its own."""
+    numbers = [each for each in arguments if type(each) in (int, float)]
+    if numbers and not (in_backward() or watched.listener):
+        group.numbers[user_line()].update(map(repr, numbers))
 
 
 @functools.cache

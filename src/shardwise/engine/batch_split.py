@@ -140,7 +140,7 @@ class BatchSplitter:
         on_host = {id(each.batch_sizes) for each in packed}  # Torch reads these straight from host memory.
         dims = {} if self._is_plain else _dims_to_split(batch, samples, packed)
         dense = {id(each): each for each in _tensors_in(batch) if dims and _is_dense(each)}
-        overlaps = list(overlapping_pairs(dense))
+        overlapping = {one for one, _ in overlapping_pairs(dense)}
 
         if group.parts > 1:  # A rank uses only its own rows of a split tensor. All else must be equal.
             facts = {
@@ -157,11 +157,7 @@ class BatchSplitter:
             spec = ShardSpec.balanced(field.shape[dim], group.comm.world_size).along(dim)
             copy = from_whole(field, spec, group).to(device)
             if field.device == device:  # A move copies on one device too.
-                Alias(
-                    cast(BatchTensor, copy),
-                    field,
-                    [dense[other] for one, other in overlaps if one == id(field)],
-                )
+                Alias(cast(BatchTensor, copy), field, overlaps=id(field) in overlapping)
             return copy
 
         return map_tensors(split, batch, "batch")

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from shardwise._torch import autograd
 from shardwise._torch.compiling import outside_the_graph
 from shardwise._torch.tree import leaves
-from shardwise.eager.engine import scaled_backward
+from shardwise.eager.engine import EagerEngine, scaled_backward
 from shardwise.eager.gradient_hooks import OurHook
 from shardwise.engine.base import Engine, TrainingState
 from shardwise.engine.rng import SyncedRng
@@ -103,6 +103,10 @@ class OptimizerHooks:
         """Whether `loss_fn` is, whose loss `Run.backward` scales itself."""
         return self._engine.training_state is TrainingState.FORWARD_BACKWARD
 
+    @property
+    def is_in_micro_batches(self) -> bool:
+        return self.is_running and isinstance(self._engine, EagerEngine) and self._engine.micro_batches > 1
+
     def check_overflow(self) -> None:
         """Looks for overflow, before clipping can hide it. The norm is global, so all ranks decide alike."""
         if self.loss_scale and not self._engine.has_deferred:
@@ -118,6 +122,11 @@ class OptimizerHooks:
             raise UsageError(
                 "optimizer.step() was called during the backward pass, by a hook, when the gradients were "
                 "not yet summed over the ranks. Call it after backward."
+            )
+        if self._engine.active and (self._engine.state.zero or self._engine.state.offloads):
+            raise UsageError(
+                "optimizer.step() was called while its model runs, and would not reach the weights that have "
+                "been gathered. Call it outside loss_fn, between one run.backward and the next."
             )
         self._engine.state.relayout_optimizer_state(optimizer)
         self._engine.state.drift.note_step(optimizer)
@@ -260,6 +269,11 @@ def _owners_of(parameters: Iterable[Tensor]) -> list[OptimizerHooks]:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepArguments:
+    if any(run.is_in_micro_batches for run in _rank.open_runs):
+        raise UsageError(
+            "With micro_batches=, loss_fn is called once for each, and each would step this optimizer. Call "
+            "optimizer.step() outside loss_fn."
+        )
     repoint_optimizer(optimizer)
     parameters = parameters_of(optimizer)
     owners = _owners_of(parameters)

@@ -14,6 +14,7 @@ puts earlier gradients aside, the new ones accumulate under an estimate, and `un
 ones and adds the earlier ones back.
 """
 
+import contextlib
 import itertools
 import logging
 from collections import defaultdict, deque
@@ -77,6 +78,18 @@ class Gradients:
             else:
                 _accumulate(reduced, param, own_part(param, gradient).detach())
             param.parameter.grad = None
+
+    @contextlib.contextmanager
+    def hiding_stored(self) -> Iterator[None]:
+        """Around a backward pass that is to leave them in `.grad` as they are."""
+        stored = [(each.parameter, each.parameter.grad) for each in (*self._params, *self._outside)]
+        for parameter, _ in stored:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            for parameter, gradient in stored:
+                parameter.grad = gradient
 
     def stored_versions(self) -> list[tuple[int, int]]:
         """They change when the script clears or edits a `.grad`."""
