@@ -246,11 +246,15 @@ class Verification:
 
     def _has_right_gradients(self, layouts: Layouts) -> bool:
         """One that keeps state, or that `autograd.grad` cannot run, is judged by its forward pass."""
-        runs = (self._gradients(BackwardRun(*each), layouts) for each in RUNS)
-        found = [each for each in runs if each is not None]
-        return len(found) < len(RUNS) or _are_close(*expected_and_found(*found))
+        found, has_drawn = [], False
+        for change, factors in RUNS:
+            result, gradients = self._gradients(BackwardRun(change, factors), layouts)
+            has_drawn |= bool(self._snapshot.generators.moved())
+            self._undo(result)
+            found += [] if gradients is None else [gradients]
+        return not has_drawn and (len(found) < len(RUNS) or _are_close(*expected_and_found(*found)))
 
-    def _gradients(self, run: BackwardRun, layouts: Layouts) -> Gradients | None:
+    def _gradients(self, run: BackwardRun, layouts: Layouts) -> tuple[Result | None, Gradients | None]:
         with traced_by(None, dry=True), torch.inference_mode(False):  # Which also turns gradients on.
             with run.saving():
                 result = unless_it_fails(
@@ -258,8 +262,7 @@ class Verification:
                 )
             with traced_by(Guard()):  # A checkpoint inside is to run as it did.
                 gradients = unless_it_fails(lambda: run.gradients(result.new, layouts)) if result else None
-        self._undo(result)
-        return gradients
+        return result, gradients
 
     def _dry_run(self, guard: Guard, change: RowChange | None = None) -> _Trace | None:
         """Runs on local rows, without dropout, and undoes it. None if it fails, draws or writes."""

@@ -604,6 +604,9 @@ class EagerEngine(Engine):
         mutables.generators.extend(filter(rng.is_generator, reachable([loss_fn])))
         return [*snapshots, BufferSnapshot(others, mutables, self.state.device)]
 
+    def is_in_a_model(self, parameter: Tensor) -> bool:
+        return any(id(parameter) in each.guard.known for each in self._rank.engines.values())
+
     def is_parameter(self, tensor: Tensor) -> bool:
         """Whether its gradient is averaged over the ranks."""
         return isinstance(tensor, UnshardedParam) or any(

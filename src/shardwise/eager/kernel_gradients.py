@@ -10,6 +10,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from shardwise._torch import autograd
 from shardwise._torch.tree import Path
-from shardwise._utils.references import referents
+from shardwise._utils.references import is_scripts_own, referents
 from shardwise.eager.call_tracers import Stopped
 from shardwise.eager.module_call import Layouts, RowChange
 
@@ -123,12 +124,25 @@ def _keeps_state(node: Any) -> bool:
         return False
     if backward.__module__.startswith("shardwise."):
         return False
-    stores = (
+    functions = [backward]
+    for function in functions:
+        found = referents(function)
+        if any(isinstance(each, list | dict) for each in found) or _assigns_outside(function.__code__):
+            return True
+        functions += (
+            each
+            for each in found
+            if inspect.isfunction(each) and is_scripts_own(each) and each not in functions
+        )
+    return False
+
+
+def _assigns_outside(code: CodeType) -> bool:
+    return any(
         each.opname in ("STORE_ATTR", "STORE_GLOBAL")
-        or (each.opname == "STORE_DEREF" and each.argval in backward.__code__.co_freevars)
-        for each in dis.get_instructions(backward)
+        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+        for each in dis.get_instructions(code)
     )
-    return any(stores) or any(isinstance(each, list | dict) for each in referents(backward))
 
 
 def _sample(places: dict[int, int], shared: dict[Any, Tensor], gradients: Any, _: Any) -> tuple[Any, ...]:

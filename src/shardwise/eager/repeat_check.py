@@ -33,6 +33,7 @@ from shardwise._torch import autograd
 from shardwise._utils.references import is_scripts_own
 from shardwise.engine.batch_group import MicroBatchGroup
 from shardwise.errors import UsageError
+from shardwise.state.sharded_tensor import local_part
 
 _CALLED_UNNAMED = ("__call__", "__next__", "forward")
 _COUNTED_BY_TORCH = ("last_epoch",)
@@ -142,7 +143,9 @@ def _items(value: Any, is_undone: Callable[[Tensor], bool]) -> list[_Entry]:
     """What code may go through without naming it."""
     if isinstance(value, nn.Module):
         own = dict.items(autograd.own_parameters(value))
-        return [(f"the parameter {k}", v.detach) for k, v in own if v is not None and not is_undone(v)]
+        return [
+            (f"the parameter {k}", local_part(v).detach) for k, v in own if v is not None and not is_undone(v)
+        ]
     if isinstance(value, Optimizer | LRScheduler):
         return [
             (name, functools.partial(getattr, value, name, None)) for name in ("param_groups", "last_epoch")

@@ -123,7 +123,7 @@ class EagerSteps:
         self._micro_batches, self._randomness = micro_batches, randomness
         self._row_check: RowCheck | None = None
         self._has_checked_rows = False
-        self._repeat_check = RepeatCheck(engine.is_parameter)
+        self._repeat_check = RepeatCheck(engine.is_in_a_model)
 
     def check_rows_once(self, *, allows_norms: bool) -> None:
         """In the first training step that has several rows."""
