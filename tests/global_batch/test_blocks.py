@@ -203,6 +203,7 @@ NOT_LOCAL = {
     "a hook on a gradient": hooked,
     "a kernel across rows": lambda self, x: Kernel.apply(x, True),
     "a kernel's backward pass across rows": scaling(lambda dx, dw: (dx - dx.mean(0), dw)),
+    "a kernel that draws in backward": scaling(lambda dx, dw: (dx + torch.randn_like(dx) / 100, dw)),
     "a kernel that clips a gradient": scaling(lambda dx, dw: (dx.clamp(-0.01, 0.01), dw)),
     "a kernel that normalises a weight's gradient": scaling(lambda dx, dw: (dx, dw / dw.norm())),
     "a kernel across rows later": lambda self, x: Scaling.apply(

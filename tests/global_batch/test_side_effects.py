@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import itertools
 import time
 import types
@@ -254,16 +253,16 @@ def test_a_write_to_the_whole_tensor_shows_in_inference_mode():
     assert on_threads(script) == [(64, 64)] * 2
 
 
-def test_a_batch_does_not_keep_what_it_was_split_from():
+def test_a_batch_lets_go_of_what_it_was_split_from():
     def script(comm):
         with sw.distribute(Net()) as run:
             whole = torch.ones(8, 5)
             memory, x = weakref.ref(whole.untyped_storage()), run.split(whole[:6])
+            whole.add_(1)
             del whole
-            gc.collect()
-            return memory() is None, x.mul_(2).sum().item()
+            return x.mul_(2).sum().item(), memory()
 
-    assert on_threads(script) == [(True, 60)] * 2
+    assert on_threads(script) == [(120, None)] * 2
 
 
 def test_a_write_that_would_have_to_pass_a_gradient_to_the_whole_tensor_is_refused():

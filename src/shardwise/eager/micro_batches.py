@@ -66,19 +66,22 @@ class MicroBatches:
                 is_last = group is groups[-1]
                 yield group, batch if is_last else map_tensors(self._copy, batch, "batch"), is_last
                 self._check_writes()
+                self._check_decisions(group)
                 self._check.after_call(groups[0], group)
         finally:
             whole.current = whole
         self._join_gradients()
-        for line, answers in groups[0].decisions.items():
-            if any(group.decisions.get(line, answers) != answers for group in groups):
-                raise across_micro_batches(f"The branch at {line}")
 
     def _copy(self, path: str, field: Tensor) -> Tensor:
         is_own = field.is_leaf and not self._engine.is_parameter(field)
         copy = field.detach().clone().requires_grad_(field.requires_grad) if is_own else field.clone()
         self._copies[path] = field, copy, version(copy)
         return copy
+
+    def _check_decisions(self, group: MicroBatchGroup) -> None:
+        for line, answers in self._groups[0].decisions.items():
+            if group.decisions.get(line, answers) != answers:
+                raise across_micro_batches(f"The branch at {line}")
 
     def _check_writes(self) -> None:
         if written := [path for path, (_, copy, before) in self._copies.items() if version(copy) != before]:

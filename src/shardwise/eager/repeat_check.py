@@ -62,9 +62,9 @@ class RepeatCheck:
         self._places = [(place, [place.read()]) for place in found]
 
     def after_call(self, first: MicroBatchGroup, group: MicroBatchGroup) -> None:
-        for line, numbers in group.numbers.items():
-            if first.numbers.get(line, numbers) != numbers:
-                raise _refusal(f"a number that it computes with at {line} differs between them")
+        new = group.numbers - first.numbers - first.numbers_in_verifying
+        if lines := {line for line, _ in new} & {line for line, _ in first.numbers}:
+            raise _refusal(f"a number that it computes with at {min(lines)} differs between them")
         for place, states in self._places:
             states.append(place.read())
         if group is not first:

@@ -3,11 +3,12 @@
 [Note: aliases] `run.split(x)` copies this rank's rows of `x`, where one device would go on with `x` itself.
 The same holds for a batch that a dataset has cached, and for a field that a graph's step has kept. So the
 two are linked. The global tensor takes its rows anew whenever it is read, since a write through `.data` or
-NumPy leaves no trace, and a write to it is gathered into the plain one. A link keeps no memory alive.
+NumPy leaves no trace, and a write to it is gathered into the plain one. A link ends at the first read at
+which nothing else has the plain tensor's memory.
 """
 
-import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -31,18 +32,16 @@ class Alias:
         tensor._aliases.append(self)
 
     def link(self, plain: Tensor, *, overlaps: bool = False) -> None:
-        storage = plain.untyped_storage()
+        self._storage: torch.UntypedStorage | None = (storage := plain.untyped_storage())
         # Another library's memory may outlive the storage that wraps it.
-        is_needed = overlaps or not storage.resizable()
-        self._storage: Callable[[], torch.UntypedStorage | None]
-        self._storage = (lambda: storage) if is_needed else weakref.ref(storage)
+        self._may_end = storage.resizable() and not overlaps
         self._view = plain.storage_offset(), plain.shape, plain.stride()
         self.has_graph = plain.requires_grad
         self._counter = _version_counter(plain)
 
     def plain(self) -> Tensor | None:
-        """None once nothing else has its memory."""
-        if (storage := self._storage()) is None:
+        """None once the link has ended."""
+        if (storage := self._storage) is None:
             return None
         with torch.inference_mode(self._counter.is_inference()):
             plain = self._counter.detach()
@@ -50,15 +49,16 @@ class Alias:
         return plain
 
     def refresh(self) -> None:
-        if self._storage() is None:
+        if (storage := self._storage) is None:
             return
         tensor = self.tensor
-        with (
-            autograd.no_function_modes(),
-            torch.inference_mode(),
-        ):  # The only mode that may write to any tensor.
-            if (plain := self.plain()) is not None:
-                autograd.unwatched(tensor._local).copy_(tensor._group.take(plain, shard_spec(tensor)))
+        # Only that mode may write to any tensor.
+        with autograd.no_function_modes(), torch.inference_mode():
+            own = tensor._group.take(cast(Tensor, self.plain()), shard_spec(tensor))
+            autograd.unwatched(tensor._local).copy_(own)
+        del own
+        if self._may_end and autograd.is_unused(storage):
+            self._storage = None
 
     def write_back(self) -> None:
         """Every rank must call it."""

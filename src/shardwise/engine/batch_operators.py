@@ -87,10 +87,10 @@ def dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _note_numbers(group: MicroBatchGroup, arguments: Sequence[Any]) -> None:
-    """Not in backward, nor while a module is verified, where Shardwise adds operators of its own."""
     numbers = [each for each in arguments if type(each) in (int, float)]
-    if numbers and not (in_backward() or watched.listener):
-        group.numbers[user_line()].update(map(repr, numbers))
+    if numbers and not in_backward():
+        found, line = group.numbers_in_verifying if watched.listener else group.numbers, user_line()
+        found.update((line, repr(each)) for each in numbers)
 
 
 @functools.cache
