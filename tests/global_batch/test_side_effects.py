@@ -1,5 +1,6 @@
 """What a step writes, to its batch or to the script's variables, takes effect as in one process."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -265,6 +266,20 @@ def test_a_batch_lets_go_of_what_it_was_split_from():
     assert on_threads(script) == [(120, None)] * 2
 
 
+def test_batches_that_are_split_in_advance_do_not_keep_what_they_were_split_from():
+    def script(comm):
+        with sw.distribute(Net()) as run:
+            wholes = [torch.ones(8, 5) for _ in range(3)]
+            memories, batches = (
+                [weakref.ref(each.untyped_storage()) for each in wholes],
+                list(map(run.split, wholes)),
+            )
+            del wholes
+            return [each() is None for each in memories], len(batches)
+
+    assert on_threads(script) == [([True, True, False], 3)] * 2
+
+
 def test_a_write_that_would_have_to_pass_a_gradient_to_the_whole_tensor_is_refused():
     def script(comm):
         with sw.distribute(Net()) as run:
@@ -341,6 +356,17 @@ def stepping(model, batch):
     return squared_error(model, batch)
 
 
+def test_an_optimizer_that_each_micro_batch_would_step_is_refused():
+    def script(comm):
+        other = sgd([torch.ones(1)])
+        with sw.distribute(Net(), micro_batches=2) as run:
+            batch = run.split(new_batch())
+            with pytest.raises(sw.UsageError, match="each would step this optimizer"):
+                run.backward(lambda model, b: other.step() or squared_error(model, b), batch)
+
+    on_threads(script)
+
+
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
 def test_a_graph_behind_the_gradients_is_refused():
     def script(comm):
@@ -367,7 +393,6 @@ def clearing_in_place(model, batch):
     [
         ({}, with_its_own_backward, "loss_fn calls backward itself"),
         ({}, stepping, "while its model runs"),
-        ({"strategy": "ddp", "micro_batches": 2}, stepping, "each would step this optimizer"),
         ({"strategy": "tp=2"}, clearing_in_place, r"zero_grad\(set_to_none=False\) does"),
         ({"batch": "local"}, clearing_in_place, "gradients on only some ranks"),
     ],
@@ -445,6 +470,16 @@ def by_a_list():
     return functools.partial(list.pop, [3.0, 2.0, 1.0])
 
 
+def by_a_history():
+    history = []
+    return lambda: history.append(None) or 1 + (len(history) > 100)
+
+
+def by_a_queue():
+    queue = collections.deque(torch.ones(3))
+    return lambda: queue.popleft()
+
+
 @pytest.mark.parametrize(
     ("build", "make", "message"),
     [
@@ -455,7 +490,9 @@ def by_a_list():
         (Net, by_a_teacher, "each would move the parameter weight on"),
         (Net, lambda: Warmup().weight, "each would move calls on"),
         (Scaled, lambda: lambda: 1, "each would move calls on"),
-        (Net, by_a_list, r"a number that it computes with at .*test_side_effects.py:\d+ differs"),
+        (Net, by_a_history, "each would move history on"),
+        (Net, by_a_queue, "each would move queue on"),
+        (Net, by_a_list, r"an operator or a number at .*test_side_effects.py:\d+ differs"),
     ],
 )
 def test_state_that_each_micro_batch_would_move_on_is_refused(build, make, message):
@@ -472,6 +509,7 @@ def test_state_that_each_micro_batch_would_move_on_is_refused(build, make, messa
 def with_harmless_state(world):
     run = world.distribute(model := Net(), optimizer := sgd(model.parameters()), micro_batches=3)
     state, noise = types.SimpleNamespace(epoch=0, seen=-1, seconds=0.0, log=[]), torch.empty(6, 3)
+    column = torch.ones(1, 3)[:, 0]
 
     def loss_fn(model, batch):
         if state.seen != state.epoch:
@@ -479,6 +517,7 @@ def with_harmless_state(world):
             optimizer.param_groups[0]["lr"] /= 2
         state.seconds = time.perf_counter()
         state.log.append(len(batch[0]))
+        sgd([column.clone().requires_grad_()]).step()
         return squared_error(model, (batch[0], batch[1] + noise.normal_())) * (state.epoch + 1)
 
     for state.epoch in range(3):

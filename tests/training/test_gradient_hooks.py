@@ -86,6 +86,60 @@ def test_on_a_global_batch_any_hook_gets_one_device_s_gradient(crew, strategy, o
     assert_parity(crew, functools.partial(with_hooks, **options), strategy)
 
 
+class Routed(torch.nn.Module):
+    """Only the first row goes to the expert."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.expert = torch.nn.Embedding(8, 3, sparse=True), torch.nn.Linear(3, 3)
+
+    def forward(self, ids, x):
+        x = x + self.table(ids)
+        (chosen,) = torch.where(ids == 0)
+        return x.index_add(0, chosen, self.expert(x[chosen])) if len(chosen) else x
+
+
+def with_an_expert_and_a_sparse_table(world, plain_loop=False, **options):
+    run = world.distribute(
+        model := Routed(), optimizer := torch.optim.SGD(model.parameters(), 0.1), **options
+    )
+    model.table.weight.register_hook(lambda gradient: gradient.coalesce() * 0.5)
+    model.expert.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    model.expert.bias.register_post_accumulate_grad_hook(lambda each: world.note("norms", each.grad.norm()))
+
+    def loss_fn(model, batch):
+        return model(*batch).square().mean()
+
+    for _ in range(3):
+        batch = torch.arange(6), torch.arange(18.0).sin().view(6, 3)
+        batch = run.split(batch) if world.strategy else batch
+        loss_fn(model, batch).backward() if plain_loop else run.backward(loss_fn, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.slow
+@on(["gloo"], [3])
+@pytest.mark.parametrize("options", [{}, {"plain_loop": True}, {"micro_batches": 2}], ids=str)
+def test_a_hook_on_a_sparse_gradient_or_on_one_that_only_some_rows_have(crew, options):
+    assert_parity(crew, functools.partial(with_an_expert_and_a_sparse_table, **options), "zero3")
+
+
+def test_under_fp16_a_hook_gets_the_gradient_without_the_loss_scale():
+    def script(comm):
+        torch.manual_seed(0)
+        with sw.distribute(model := Net(), strategy="ddp", precision="fp16") as run:
+            (batch,), gradients = run.batches(rows(6), 6), []
+            for _ in range(2):
+                model.zero_grad()
+                run.backward(lambda model, batch: squared_error(model, batch) / 100, batch)
+                gradients.append(model.head.weight.grad.clone())
+                model.head.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+            torch.testing.assert_close(*gradients, rtol=1e-5, atol=0)
+
+    sw.spawn(script, 2, "threads", timeout=60)
+
+
 class Hooking(torch.nn.Linear):
     def forward(self, x):
         weight = self.weight * 2

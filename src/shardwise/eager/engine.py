@@ -26,6 +26,7 @@ pass opens inside the outer model's on every rank and ends with it. Both use the
 """
 
 import contextlib
+import functools
 import itertools
 import sys
 import threading
@@ -107,9 +108,8 @@ class _Pass:
     awaited: dict[ParamGroup, set[ShardedParam]] = field(default_factory=dict)
     """For each group that has had a gradient, the parameters whose gradients are yet to come."""
     has_loaded_grads: bool = False
-    micro_batches: int = 1
-    """Those of a global batch, in the backward pass that is running."""
     is_last: bool = True
+    """Whether no micro-batch follows the one that is in backward."""
     stored_versions: list[tuple[int, int]] = field(default_factory=list)
     """Of the earlier gradients, as the pass began."""
     is_in_backward: bool = False
@@ -132,7 +132,7 @@ class EagerEngine(Engine):
         super().__init__(state)
         if control.world_size > 1 or compute_dtype == torch.float16 or micro_batches > 1:
             self.unreduced = UnreducedLeaves()
-        self.compute_dtype, self.micro_batches = compute_dtype, micro_batches
+        self.compute_dtype, self._micro_batches = compute_dtype, micro_batches
         requests = group_requests(state, compute_dtype)
         self._scheduler = CollectiveScheduler(state, requests, control, self._enter_nested)
         self._unsharder = Unsharder(state, requests, self._scheduler, _average_for_caller)
@@ -147,6 +147,7 @@ class EagerEngine(Engine):
         self._gave_local_grads = False
         """Whether `autograd.grad` has given the script this rank's own term of a parameter's gradient."""
         self._warned = False
+        self.backward_calls = 0
         self.after_backward_listeners: list[Callable[[], None]] = []
         """They hear of the end of each plain `loss.backward()`."""
 
@@ -159,7 +160,7 @@ class EagerEngine(Engine):
             param: hook_gradients(param, self._pre_accumulate_grad, self._post_accumulate_grad)
             for param in (*state.params, *state.outside)
         }
-        self._script_hooks = ScriptHooks(state, self._scheduler.meet)
+        self._script_hooks = ScriptHooks(state, self._scheduler)
         self.param_writes = ParamWrites(state.params)
         self.overrides = ForwardOverrides(self, self._unsharder)
 
@@ -197,7 +198,9 @@ class EagerEngine(Engine):
             if kind is BACKWARD:
                 self._load_grads()
             yield
-            self._script_hooks.check_all_called()
+            if kind.takes_gradients and (outermost := self._current.outer or self)._has_global_batch:
+                self._load_grads()
+                self._script_hooks.end_pass(outermost._current.grad_scale)
             if kind.takes_gradients and not self.defers:
                 self._load_grads()
                 self._reduce_the_rest()
@@ -291,12 +294,15 @@ class EagerEngine(Engine):
         For a global batch the gradient is the mean of so many `terms`, and one device's for any other tensor.
         """
         is_exact = fraction == loss_scale == 1 and terms == self.state.dp_group.world_size
-        unreduced = None if is_exact and self.micro_batches == 1 else self.unreduced
+        unreduced = None if is_exact and self._micro_batches == 1 else self.unreduced
         current = self._current
-        current.micro_batches, current.is_last = max(1, terms // self.state.dp_group.world_size), is_last
+        current.is_last = is_last
+        self.backward_calls += 1
         with contextlib.ExitStack() as stack:
             for engine in self.engines:
                 stack.enter_context(engine._taking_gradients(is_last=is_last))
+                if self._has_global_batch and is_last and loss is not None:
+                    engine._script_hooks.begin_backward(functools.partial(_behind, loss))
             if loss is not None:
                 current.grad_scale = 1 / (loss_scale * terms) if fraction else 0.0
                 if loss.requires_grad or fraction:
@@ -448,7 +454,10 @@ class EagerEngine(Engine):
             )
         )
         self._opened_by_hook = stack
-        self.scale_after_reducing(1 / (self.state.dp_group.world_size * self._rank.loss_scale))
+        self._current.grad_scale = 1 / (self.state.dp_group.world_size * self._rank.loss_scale)
+        self.scale_after_reducing(self._current.grad_scale)
+        if self._has_global_batch:
+            self._script_hooks.begin_backward(_in_this_backward)
         autograd.after_backward(self._post_backward)
 
     def _post_backward(self) -> None:
@@ -499,7 +508,7 @@ class EagerEngine(Engine):
         if not (self._sums_for_hooks(gradient) and autograd.accumulates(param.leaf)):
             return hooks.before(param, gradient, is_term=self.unreduced is not None and not tracing.active)
         current = (self._current.outer or self)._current
-        return hooks.before_on_sum(param, gradient, current.micro_batches, is_last=current.is_last)
+        return hooks.before_on_sum(param, gradient, current.grad_scale, is_last=current.is_last)
 
     def _sums_for_hooks(self, gradient: Tensor) -> bool:
         """A sharded gradient is that of a term which all ranks have computed together."""
@@ -551,7 +560,7 @@ class EagerEngine(Engine):
             if not self._sums_for_hooks(gradient):
                 self._script_hooks.after(param, leaf)
             elif outermost.is_last:
-                self._script_hooks.after(param, leaf, outermost.grad_scale * self.state.dp_group.world_size)
+                self._script_hooks.after(param, leaf, outermost.grad_scale)
         if gradient is None or not self.training_state.takes_gradients:
             return
         if gradient.requires_grad:
@@ -656,6 +665,15 @@ class EagerEngine(Engine):
             handle.remove()
         self.overrides.remove()
         self.state.move_buffers_to_host()
+
+
+def _behind(loss: Tensor, params: list[ShardedParam]) -> list[ShardedParam]:
+    leaves = set(map(id, autograd.leaves_behind(loss)))
+    return [param for param in params if id(param.leaf) in leaves]
+
+
+def _in_this_backward(params: list[ShardedParam]) -> list[ShardedParam]:
+    return [param for param in params if param.leaf.requires_grad and autograd.accumulates(param.leaf)]
 
 
 def _average_for_caller(gradient: Tensor | None) -> Tensor | None:

@@ -3,10 +3,15 @@
 Autograd has only one term of a gradient: that of this rank's rows, or of one micro-batch. On a global batch
 the terms are summed for the script's hooks, which so get what they would on one device. On each rank's own
 rows they get a term. There a hook must only read, or be linear, as a mask is.
+
+[Note: held terms] The ranks sum a gradient as autograd comes to it, if all of them have it in this backward
+pass and no micro-batch follows. Otherwise they hold their terms, and autograd gets zeros. What is still held
+as the pass ends, such as an expert's that some rank has not used, is summed then.
 """
 
+import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -15,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise._torch import autograd
 from shardwise._torch.autograd import version
+from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.errors import UsageError
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_state import ShardedState
@@ -63,8 +69,8 @@ def unhook_gradients(param: ShardedParam, handles: Iterable[RemovableHandle]) ->
 class ScriptHooks:
     """Those of one model."""
 
-    def __init__(self, state: ShardedState, meet: Callable[[str], None]) -> None:
-        self._state, self._meet = state, meet
+    def __init__(self, state: ShardedState, scheduler: CollectiveScheduler) -> None:
+        self._state, self._scheduler = state, scheduler
         self._own: dict[ShardedParam, bool] = {}
         """Those that have a hook on this rank, and whether one is for after the gradient is accumulated."""
         self._before: set[ShardedParam] = set()
@@ -72,7 +78,8 @@ class ScriptHooks:
         self._after: set[ShardedParam] = set()
         """Those of them that have one for after the gradient is accumulated."""
         self._held: dict[ShardedParam, Tensor] = {}
-        """The sums of the earlier micro-batches' terms."""
+        self._uneven: set[ShardedParam] = set()
+        """Those that only some ranks have in the backward pass that is running."""
         self._earlier: dict[ShardedParam, Tensor | None] = {}
 
     def find(self, params: Iterable[ShardedParam]) -> bool:
@@ -98,20 +105,35 @@ class ScriptHooks:
     def agree(self, everyones: Iterable[list[list[str]] | None]) -> None:
         self._before, self._after, self._held = set(), set(), {}
         for before, after in filter(None, everyones):
-            params = {param.name: param for param in (*self._state.params, *self._state.outside)}
-            self._before.update(params[name] for name in before)
-            self._after.update(params[name] for name in after)
+            self._before.update(self._named(before))
+            self._after.update(self._named(after))
+
+    def _named(self, names: Container[str]) -> list[ShardedParam]:
+        return [param for param in (*self._state.params, *self._state.outside) if param.name in names]
 
     def note_earlier_gradients(self) -> None:
         self._earlier = {param: param.parameter.grad for param in self._after}
 
-    def check_all_called(self) -> None:
+    def begin_backward(self, find_used: Callable[[list[ShardedParam]], Iterable[ShardedParam]]) -> None:
+        """On a global batch. Every rank must call it."""
+        if self._before:
+            used = sorted(param.name for param in find_used(list(self._before)))
+            everyones = list(map(set, self._scheduler.barrier(used)))
+            self._uneven = set(self._named(set.union(*everyones) - set.intersection(*everyones)))
+
+    def end_pass(self, grad_scale: float) -> None:
+        """On a global batch. Every rank must call it. See [Note: held terms]."""
+        everyones = (
+            self._scheduler.barrier(sorted(param.name for param in self._held)) if self._before else []
+        )
+        for param in self._named(set().union(*everyones)) if everyones else ():
+            term = self._held.pop(param) if param in self._held else param.zeros()
+            term, stored = self._on_sum(param, term, grad_scale), param.leaf.grad
+            param.leaf.grad = term.to_dense()
+            self.after(param, param.leaf, grad_scale)
+            param.leaf.grad = stored
+            self._state.gradients.accumulate_grad(param, term, grad_scale)
         self._earlier = {}
-        if self._held:
-            raise UsageError(
-                f"{next(iter(self._held)).name} has a hook on its gradient, and the last micro-batch has not "
-                "used it. Remove the hook, and read or change .grad after backward."
-            )
 
     def has_any(self, param: ShardedParam) -> bool:
         return param in self._before or param in self._own
@@ -121,30 +143,36 @@ class ScriptHooks:
             gradient = each.call(gradient, is_term=is_term)
         return gradient
 
-    def before_on_sum(self, param: ShardedParam, term: Tensor, parts: int, *, is_last: bool) -> Tensor:
-        """Takes one term of the mean over the ranks and so many micro-batches, and returns another."""
-        term = term.to_dense()
-        if param in self._held:
-            term = term + self._held.pop(param)
-        if not is_last:
-            self._held[param] = term
+    def before_on_sum(self, param: ShardedParam, term: Tensor, grad_scale: float, *, is_last: bool) -> Tensor:
+        """Takes one term, and returns another. The gradient is `grad_scale` times the sum of all."""
+        total = term + self._held.pop(param) if param in self._held else term
+        if not is_last or param in self._uneven:
+            self._held[param] = total
             return torch.zeros_like(term)
-        self._meet(f"the hook on the gradient of {param.name}")
-        self._state.dp_group.all_reduce(term := term.contiguous(), "avg")
-        if parts == 1:
-            return self.before(param, term, is_term=False)
-        return self.before(param, term / parts, is_term=False) * parts
+        self._scheduler.meet(f"the hook on the gradient of {param.name}")
+        return self._on_sum(param, total, grad_scale)
 
-    def after(self, param: ShardedParam, leaf: Tensor, factor: float | None = None) -> None:
-        """With a `factor`, that times the leaf's `.grad` is the whole gradient of this pass."""
-        if (term := leaf.grad) is not None and factor is not None and param in self._after:
+    def _on_sum(self, param: ShardedParam, term: Tensor, grad_scale: float) -> Tensor:
+        group, mean = self._state.dp_group, term.to_dense().contiguous()
+        group.all_reduce(mean, "avg")
+        mean = mean.to_sparse(term.sparse_dim()) if term.is_sparse else mean
+        if math.isclose(factor := grad_scale * group.world_size, 1):
+            return self.before(param, mean, is_term=False)
+        # A hook that clamps must not hide an overflow from the loss scale.
+        return self.before(param, mean * factor, is_term=False) / factor + mean * 0
+
+    def after(self, param: ShardedParam, leaf: Tensor, grad_scale: float | None = None) -> None:
+        """With a `grad_scale`, the leaf's `.grad` is what `before_on_sum` has returned."""
+        if param in self._held:
+            return
+        if (term := leaf.grad) is not None and grad_scale is not None and param in self._after:
             earlier: Any = self._earlier.get(param)
             earlier = earlier.full_tensor() if hasattr(earlier, "full_tensor") else earlier
-            whole = term * factor if earlier is None else term * factor + earlier.to(term.device)
-            leaf.grad = whole
+            whole = term * (grad_scale * self._state.dp_group.world_size)
+            leaf.grad = whole if earlier is None else earlier.to(term.device) + whole
         try:
             for each in _checked_in(autograd.hook_tables(param.parameter)[1]):
-                each.call(leaf, is_term=factor is None)
+                each.call(leaf, is_term=grad_scale is None)
         finally:
             leaf.grad = term
 

@@ -67,7 +67,7 @@ class MicroBatches:
                 yield group, batch if is_last else map_tensors(self._copy, batch, "batch"), is_last
                 self._check_writes()
                 self._check_decisions(group)
-                self._check.after_call(groups[0], group)
+                self._check.after_call(group, is_first=group is groups[0])
         finally:
             whole.current = whole
         self._join_gradients()

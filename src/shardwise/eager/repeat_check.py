@@ -3,7 +3,7 @@
 Modules' state and the generators are put back between the calls, but the script's own variables cannot be:
 another thread may own them, and a flag may guard what must happen once. So they are only watched.
 
-At every step, the micro-batches must compute with the same numbers, wherever those come from. That would miss
+At every step, the micro-batches must run the same operators with the same numbers. That would miss
 a count that matters only later. So a function's steps 1, 2, 4, 8 and so on also look at what its code names,
 for a counter, a tensor or an iterator that two calls running both move on.
 """
@@ -19,7 +19,7 @@ import math
 import operator
 import types
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -53,21 +53,21 @@ class RepeatCheck:
     def __init__(self, is_undone: Callable[[Tensor], bool]) -> None:
         """`is_undone` says of a parameter whether writes to it are undone between the calls."""
         self._is_undone = is_undone
-        self._steps = Counter[Any]()
+        self._steps, self._calls = Counter[Any](), set[tuple[str, str]]()
         self._places: list[tuple[_Place, list[Any]]] = []
 
     def begin(self, loss_fn: Callable[..., Any], modules: Iterable[nn.Module]) -> None:
         self._steps[code := _code_of(loss_fn)] += 1
         found = _places([loss_fn, *modules], self._is_undone) if self._steps[code].bit_count() == 1 else []
-        self._places = [(place, [place.read()]) for place in found]
+        self._places, self._calls = [(place, [place.read()]) for place in found], set()
 
-    def after_call(self, first: MicroBatchGroup, group: MicroBatchGroup) -> None:
-        new = group.numbers - first.numbers - first.numbers_in_verifying
-        if lines := {line for line, _ in new} & {line for line, _ in first.numbers}:
-            raise _refusal(f"a number that it computes with at {min(lines)} differs between them")
+    def after_call(self, group: MicroBatchGroup, *, is_first: bool) -> None:
+        self._calls |= group.calls_in_verifying | (group.calls if is_first else set())
+        if new := group.calls - self._calls:
+            raise _refusal(f"an operator or a number at {min(new)[0]} differs between them")
         for place, states in self._places:
             states.append(place.read())
-        if group is not first:
+        if not is_first:
             places, self._places = self._places, []
             if moved := [place.name for place, states in places if place.moves_on(*states)]:
                 raise _refusal(f"each would move {moved[0]} on")
@@ -92,22 +92,26 @@ def _code_of(function: Any) -> Any:
 
 class _Names(NamedTuple):
     used: frozenset[Any]
-    assigned: frozenset[Any]
-    """Variables and attributes, and the constants that may be keys."""
+    counting: frozenset[Any]
+    """Those that it assigns to or takes the length of, and the constants that may be keys that it sets."""
 
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> _Names:
     inner = list(map(_names_in, filter(inspect.iscode, code.co_consts)))
     keys = {each for each in code.co_consts if type(each) in (int, str)}
-    stores = [each for each in dis.get_instructions(code) if each.opname.startswith("STORE_")]
-    assigned = {
-        each.argval for each in stores if each.opname in ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL")
-    }
-    assigned |= keys if any(each.opname == "STORE_SUBSCR" for each in stores) else set()
+    counting, is_in_len = set[Any](), False
+    for each in dis.get_instructions(code):
+        if each.opname in ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL") or (
+            is_in_len and type(each.argval) is str
+        ):
+            counting.add(each.argval)
+        elif each.opname == "STORE_SUBSCR":
+            counting |= keys
+        is_in_len = (is_in_len and "CALL" not in each.opname) or each.argval == "len"
     return _Names(
         frozenset((*code.co_names, *code.co_freevars, *keys)).union(*(each.used for each in inner)),
-        frozenset(assigned).union(*(each.assigned for each in inner)),
+        frozenset(counting).union(*(each.counting for each in inner)),
     )
 
 
@@ -116,7 +120,7 @@ _Entry = tuple[Any, Callable[[], Any]]
 
 
 def _places(roots: list[Any], is_undone: Callable[[Tensor], bool]) -> list[_Place]:
-    used, assigned = set[Any](_CALLED_UNNAMED), set[Any](_COUNTED_BY_TORCH)
+    used, counting = set[Any](_CALLED_UNNAMED), set[Any](_COUNTED_BY_TORCH)
     seen: dict[int, Any] = {}
     unused: list[_Entry] = []
     found, pending = list[_Entry](), roots
@@ -127,7 +131,7 @@ def _places(roots: list[Any], is_undone: Callable[[Tensor], bool]) -> list[_Plac
                 seen[id(value)] = value
                 if isinstance(value, types.FunctionType) and is_scripts_own(value):
                     used |= (names := _names_in(value.__code__)).used
-                    assigned |= names.assigned
+                    counting |= names.counting
                 new += _items(value, is_undone)
                 unused += _attributes(value)
                 pending += _parts(value)
@@ -135,7 +139,7 @@ def _places(roots: list[Any], is_undone: Callable[[Tensor], bool]) -> list[_Plac
         unused = [each for each in unused if each[0] not in used]
         found, pending = found + new, [read() for _, read in new]
     return list(
-        filter(None, (_place(name, read, is_undone, is_assigned=name in assigned) for name, read in found))
+        filter(None, (_place(name, read, is_undone, may_count=name in counting) for name, read in found))
     )
 
 
@@ -201,13 +205,19 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def _place(
-    name: Any, read: Callable[[], Any], is_undone: Callable[[Tensor], bool], *, is_assigned: bool
+    name: Any, read: Callable[[], Any], is_undone: Callable[[Tensor], bool], *, may_count: bool
 ) -> _Place | None:
     value, label = read(), name if isinstance(name, str) else f"an item [{name}]"
     if type(value) in (int, float):
-        return _Place(label, read, _counts) if is_assigned else None
+        return _Place(label, read, _counts) if may_count else None
     if type(value) in (Tensor, np.ndarray) or (type(value) is nn.Parameter and not is_undone(value)):
         return _Place(label, lambda: _values(read()), _changes_twice(operator.eq))
+    if isinstance(value, list | deque):
+        return _Place(
+            label,
+            value.__len__,
+            _counts if may_count else lambda before, first, second: before > first > second,
+        )
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         return _Place(f"the iterator {label}", lambda: _position(value), _changes_twice(_are_at_one_position))
     return None
@@ -234,9 +244,15 @@ def _values(array: Any) -> int | None:
     if (
         type(array) in (Tensor, nn.Parameter)
         and array.layout is torch.strided
-        and not (array.is_nested or array.is_meta)
+        and not (array.is_nested or array.is_meta or array.is_quantized)
     ):
-        array = array.detach().reshape(-1)[:_MOST_COMPARED].cpu().contiguous().view(torch.uint8).numpy()
+        entries = array.detach().reshape(-1)[:_MOST_COMPARED]
+        array = (
+            torch.empty(len(entries), dtype=entries.dtype, device="cpu")
+            .copy_(entries)
+            .view(torch.uint8)
+            .numpy()
+        )
     return zlib.crc32(array.flat[:_MOST_COMPARED].tobytes()) if type(array) is np.ndarray else None
 
 

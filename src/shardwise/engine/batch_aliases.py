@@ -3,12 +3,12 @@
 [Note: aliases] `run.split(x)` copies this rank's rows of `x`, where one device would go on with `x` itself.
 The same holds for a batch that a dataset has cached, and for a field that a graph's step has kept. So the
 two are linked. The global tensor takes its rows anew whenever it is read, since a write through `.data` or
-NumPy leaves no trace, and a write to it is gathered into the plain one. A link ends at the first read at
-which nothing else has the plain tensor's memory.
+NumPy leaves no trace, and a write to it is gathered into the plain one. From its first read, or the next
+split, a link no longer keeps the plain tensor's memory alive.
 """
 
+import weakref
 from collections.abc import Collection, Mapping
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -32,7 +32,8 @@ class Alias:
         tensor._aliases.append(self)
 
     def link(self, plain: Tensor, *, overlaps: bool = False) -> None:
-        self._storage: torch.UntypedStorage | None = (storage := plain.untyped_storage())
+        self._kept: torch.UntypedStorage | None = (storage := plain.untyped_storage())
+        self._storage = weakref.ref(storage)
         # Another library's memory may outlive the storage that wraps it.
         self._may_end = storage.resizable() and not overlaps
         self._view = plain.storage_offset(), plain.shape, plain.stride()
@@ -40,8 +41,8 @@ class Alias:
         self._counter = _version_counter(plain)
 
     def plain(self) -> Tensor | None:
-        """None once the link has ended."""
-        if (storage := self._storage) is None:
+        """None once nothing has its memory."""
+        if (storage := self._storage()) is None:
             return None
         with torch.inference_mode(self._counter.is_inference()):
             plain = self._counter.detach()
@@ -49,16 +50,18 @@ class Alias:
         return plain
 
     def refresh(self) -> None:
-        if (storage := self._storage) is None:
+        if self._storage() is None:
             return
         tensor = self.tensor
         # Only that mode may write to any tensor.
         with autograd.no_function_modes(), torch.inference_mode():
-            own = tensor._group.take(cast(Tensor, self.plain()), shard_spec(tensor))
-            autograd.unwatched(tensor._local).copy_(own)
-        del own
-        if self._may_end and autograd.is_unused(storage):
-            self._storage = None
+            if (plain := self.plain()) is not None:
+                autograd.unwatched(tensor._local).copy_(tensor._group.take(plain, shard_spec(tensor)))
+        self.let_go()
+
+    def let_go(self) -> None:
+        if self._may_end:
+            self._kept = None
 
     def write_back(self) -> None:
         """Every rank must call it."""

@@ -217,10 +217,10 @@ class MicroBatchGroup(BatchGroup):
         self.parts, self.part = whole.parts * count, whole.part * count + index
         self.decisions: defaultdict[str, set[bool]] = defaultdict(set)
         """What `any` and `all` gave on each line. That is the batch's answer if all micro-batches agree."""
-        self.numbers: set[tuple[str, str]] = set()
-        """Each with the line that has computed with it. They must be the same in all micro-batches."""
-        self.numbers_in_verifying: set[tuple[str, str]] = set()
-        """Those in modules that another micro-batch may run on local rows, where no number is seen."""
+        self.calls: set[tuple[str, str]] = set()
+        """Each line's operators on global tensors, with their numbers. No micro-batch may add to them."""
+        self.calls_in_verifying: set[tuple[str, str]] = set()
+        """Those in modules that another micro-batch may run on local rows, where no call is seen."""
 
     def narrow(self, spec: ShardSpec) -> ShardSpec:
         """A row may have become several entries, as when tokens are flattened. Those stay together."""

@@ -67,11 +67,8 @@ def dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             f"be counted twice. Leave the call out. {PER_RANK_REMEDY}"
         )
     tensors = [each for each in leaves([args, kwargs]) if isinstance(each, BatchTensor)]
-    if (
-        isinstance(group := tensors[0]._group.whole.current, MicroBatchGroup)
-        and torch.Tag.pointwise in op.tags
-    ):
-        _note_numbers(group, (*args, *kwargs.values()))
+    if isinstance(group := tensors[0]._group.whole.current, MicroBatchGroup) and not in_backward():
+        _note_call(group, op, (*args, *kwargs.values()), tensors)
     if all(is_whole(each) for each in tensors) and torch.Tag.inplace_view not in op.tags:
         return _for_leaf(on_gathered(op, args, kwargs))
     if not mutates(op) or torch.Tag.inplace_view in op.tags:
@@ -86,11 +83,14 @@ def dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return _for_leaf(output)
 
 
-def _note_numbers(group: MicroBatchGroup, arguments: Sequence[Any]) -> None:
-    numbers = [each for each in arguments if type(each) in (int, float)]
-    if numbers and not in_backward():
-        found, line = group.numbers_in_verifying if watched.listener else group.numbers, user_line()
-        found.update((line, repr(each)) for each in numbers)
+def _note_call(group: MicroBatchGroup, op: Operator, arguments: Any, tensors: list[BatchTensor]) -> None:
+    """Only the calls that every rank must make. A view may come from Shardwise's own handling of a module."""
+    if not (op.is_view or all(map(is_whole, tensors))):
+        numbers = [
+            each for each in arguments if type(each) in (int, float) and torch.Tag.pointwise in op.tags
+        ]
+        calls = group.calls_in_verifying if watched.listener else group.calls
+        calls.add((user_line(), f"{op} {numbers}"))
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Makes global batches, from a whole batch or from the ranks' own rows, and takes them apart again."""
 
 import hashlib
+import weakref
 from typing import Any, cast
 
 import numpy as np
@@ -47,6 +48,8 @@ class BatchSplitter:
         self._is_plain = self.group.parts == 1 and not has_micro_batches
         self._samples = WeakIdKeyDictionary()
         self._has_whole_fields = False
+        self._aliases = weakref.WeakSet[Alias]()
+        """Those of the last split."""
 
     def is_global(self, batch: Any) -> bool:
         """Every rank must call it.
@@ -136,6 +139,8 @@ class BatchSplitter:
     def _split(self, batch: Any, samples: int | None, remedy: str) -> Any:
         """A batch that every rank holds whole. Its values are the same however a field is split."""
         group, device = self.group, self._device
+        while self._aliases:
+            self._aliases.pop().let_go()
         packed = [each for each in Contents(batch).sequences if isinstance(each, PackedSequence)]
         on_host = {id(each.batch_sizes) for each in packed}  # Torch reads these straight from host memory.
         dims = {} if self._is_plain else _dims_to_split(batch, samples, packed)
@@ -157,7 +162,7 @@ class BatchSplitter:
             spec = ShardSpec.balanced(field.shape[dim], group.comm.world_size).along(dim)
             copy = from_whole(field, spec, group).to(device)
             if field.device == device:  # A move copies on one device too.
-                Alias(cast(BatchTensor, copy), field, overlaps=id(field) in overlapping)
+                self._aliases.add(Alias(cast(BatchTensor, copy), field, overlaps=id(field) in overlapping))
             return copy
 
         return map_tensors(split, batch, "batch")

@@ -87,6 +87,8 @@ class OptimizerHooks:
         """Whether the current gradients overflowed. None once a step has used the answer."""
         self._synced_rng: SyncedRng | None = None
         self._local_grad_passes_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._inner_steps = weakref.WeakKeyDictionary[Optimizer, tuple[int, int]]()
+        """The pass and the micro-batch in which `loss_fn` last stepped each."""
         self.replica_sync = engine.state.replica_sync
         self.before_step_listeners: list[Callable[[Optimizer], None]] = []
         self.after_step_listeners: list[Callable[[Optimizer], None]] = []
@@ -103,9 +105,17 @@ class OptimizerHooks:
         """Whether `loss_fn` is, whose loss `Run.backward` scales itself."""
         return self._engine.training_state is TrainingState.FORWARD_BACKWARD
 
-    @property
-    def is_in_micro_batches(self) -> bool:
-        return self.is_running and isinstance(self._engine, EagerEngine) and self._engine.micro_batches > 1
+    def check_not_repeated(self, optimizer: Optimizer) -> None:
+        """An optimizer that `loss_fn` makes for itself is another in each micro-batch."""
+        if not (self.is_running and isinstance(self._engine, EagerEngine)):
+            return
+        now = self._engine.state.gradients.backward_passes, self._engine.backward_calls
+        before, self._inner_steps[optimizer] = self._inner_steps.get(optimizer, now), now
+        if before[0] == now[0] and before[1] != now[1]:
+            raise UsageError(
+                "With micro_batches=, loss_fn is called once for each, and each would step this optimizer. "
+                "Call optimizer.step() outside loss_fn."
+            )
 
     def check_overflow(self) -> None:
         """Looks for overflow, before clipping can hide it. The norm is global, so all ranks decide alike."""
@@ -269,11 +279,8 @@ def _owners_of(parameters: Iterable[Tensor]) -> list[OptimizerHooks]:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepArguments:
-    if any(run.is_in_micro_batches for run in _rank.open_runs):
-        raise UsageError(
-            "With micro_batches=, loss_fn is called once for each, and each would step this optimizer. Call "
-            "optimizer.step() outside loss_fn."
-        )
+    for run in _rank.open_runs:
+        run.check_not_repeated(optimizer)
     repoint_optimizer(optimizer)
     parameters = parameters_of(optimizer)
     owners = _owners_of(parameters)
