@@ -9,7 +9,7 @@ from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.plan import Scope
 from shardwise.planner.constraints import Parallelism
 from shardwise.planner.request import NothingFits, Request
-from shardwise.planner.search import Planner, best_of
+from shardwise.planner.search import Planner, Problem, best_of
 from shardwise.planner.simulation import Moment
 from shardwise.planner.workload import Workload
 from tests.allocator import measured_peak
@@ -102,3 +102,9 @@ def test_so_does_that_of_a_ranking():
     with pytest.raises(NothingFits) as caught:
         plan(1 << 20)
     assert peak(plan(caught.value.smallest.peak_bytes)) <= caught.value.smallest.peak_bytes
+
+
+def test_the_default_budget_leaves_a_gpu_room_for_what_is_no_tensor():
+    workload = blocks()
+    assert 70 << 30 < Problem(workload, H100, Request()).budget < H100.memory - (4 << 30)
+    assert Problem(workload, H100, Request(memory=H100.memory)).budget == H100.memory

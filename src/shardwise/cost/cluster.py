@@ -162,6 +162,11 @@ class Link(Record, frozen=True):
     efficiency: Efficiencies = Efficiencies()
 
 
+_CONTEXT_AND_NCCL = 2 << 30
+"""Bytes: about half a GiB for the context, and as much for each of a plan's few communicators."""
+_FRAGMENTATION = 0.08
+
+
 class Cluster(Record, frozen=True):
     """Any number of equal nodes, each with `devices_per_node` equal devices. A rank is one device."""
 
@@ -173,6 +178,13 @@ class Cluster(Record, frozen=True):
     link: Link  # from one device to the others in its node
     network: Link  # from one node to the other nodes
     shared_memory: bool = False  # a node keeps one copy of sharded parameters, so gathering them is free
+
+    @property
+    def usable_memory(self) -> int:
+        """What a GPU has left for tensors, beside the CUDA context, NCCL's buffers and fragmentation."""
+        if self.device == "cpu":
+            return self.memory
+        return max(self.memory // 2, int((self.memory - _CONTEXT_AND_NCCL) * (1 - _FRAGMENTATION)))
 
     def to_json(self) -> dict[str, Any]:
         return _to_table(self)

@@ -36,7 +36,7 @@ class Problem:
 
     def __init__(self, workload: Workload, cluster: Cluster, request: Request) -> None:
         self.workload, self.cluster, self.request = workload, cluster, request
-        self.budget = request.memory or cluster.memory
+        self.budget = request.memory or cluster.usable_memory
         self.seeds = SeedCache()
         self.simulator = functools.cache(self._new_simulator)
         self._cuts = functools.cache(self._new_cuts)

@@ -103,7 +103,7 @@ def find_plan(
         workloads = list(map(workload, ways))
         job = comm.backend, device.type, ranks, comm.ranks_on_host, strategy, request
         problem = problem_of(workloads[0].at(1)[0], *job)
-        if earlier and earlier.holds(problem, elements, request.memory or cluster.memory):
+        if earlier and earlier.holds(problem, elements, request.memory or cluster.usable_memory):
             _log.info("take the plan from the checkpoint")
             return earlier
         return CachedPlan.of(_cached(ranks, cluster, strategy, request, workloads), problem, elements)
