@@ -38,7 +38,8 @@ def start(name, strategy, ranks):
     model = MODELS[name]()
     share = sum(each.numel() for each in model.parameters()) / ranks
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    run = sw.distribute(model, optimizer, strategy, backend="gloo", precision="bf16")
+    budget = {"memory": "80GiB"} if "tp" in strategy else {}
+    run = sw.distribute(model, optimizer, strategy, backend="gloo", precision="bf16", **budget)
     tokens = torch.zeros(1, TOKENS, dtype=torch.int64)
 
     def step():
@@ -61,7 +62,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sizes", nargs="*", type=int, metavar="RANKS", default=[8, 512, 16384])
     parser.add_argument("--model", default="llama-3-8b", choices=MODELS)
-    parser.add_argument("--strategy", default="zero3", choices=["ddp", "zero1", "zero2", "zero3"])
+    parser.add_argument("--strategy", default="zero3", help="ddp, zero1 to zero3, or as in fsdp=*,tp=8")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn")

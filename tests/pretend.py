@@ -43,6 +43,8 @@ class Counts:
     largest_buffer: int = 0
     peers: set = dataclasses.field(default_factory=set)
     """Each would take a descriptor, for each communicator."""
+    device_peers: set = dataclasses.field(default_factory=set)
+    """Those that NCCL would connect for messages, beside its rings and trees."""
     pretending_seconds: float = 0.0
 
 
@@ -122,11 +124,24 @@ class _Nccl(NcclTransport):
 class _Nothing:
     """A backend and its work. Torch's fake one would copy a piece for each rank."""
 
+    supports_coalescing = True
+
     def __init__(self, pretence):
         self._pretence = pretence
 
+    def send(self, tensors, peer, tag):
+        self._pretence.counts.device_peers.add(peer)
+        return self
+
+    recv = send
+
+    def alltoall_base(self, output, input, received, sent, options):
+        self._pretence.counts.collectives += 1
+        self._pretence.counts.device_peers.update(range(1, len(sent)))
+        return self
+
     def __getattr__(self, name):
-        self._pretence.counts.collectives += name not in ("wait", "abort", "shutdown")
+        self._pretence.counts.collectives += name not in ("wait", "abort", "shutdown", "_start_coalescing")
         return lambda *_: self
 
 
@@ -156,7 +171,7 @@ class _Valueless(TorchDispatchMode):
         started, counts = time.process_time(), self._pretence.counts
         output = self._run(op, args, kwargs or {})
         counts.operators += 1
-        counts.reads += bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
+        counts.reads += _reads_values(op, args)
         if not (op.is_view or op._schema.is_mutable):
             sizes = (each.nbytes for each in tree_leaves(output) if type(each) is Tensor and each.is_cpu)
             counts.largest_buffer = max([counts.largest_buffer, *sizes])
@@ -192,6 +207,12 @@ class _Valueless(TorchDispatchMode):
             args, kwargs = tree_map_only(Tensor, lambda each: _like(each, "meta"), (args, kwargs))
             self._results[key] = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
         return tree_map_only(Tensor, _result_like, self._results[key])
+
+
+def _reads_values(op, args):
+    if op is aten.index.Tensor:  # Its shape depends on the values only of a mask.
+        return any(each is not None and each.dtype == torch.bool for each in args[1])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
 
 
 def _result_like(meta):

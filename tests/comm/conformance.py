@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import shardwise as sw
+from shardwise.comm.calls import AllToAllRows
+from shardwise.comm.communicator import all_to_few
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 DTYPES += [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -119,6 +121,24 @@ def uneven_counts(comm):
         comm.all_to_all(
             traded.zero_(), parts[rank], counts=table[rank], output_counts=arriving, at_most=max(counts) + 1
         )
+        same(traded, expected)
+
+
+@check
+def rows_go_to_a_few_ranks(comm):
+    """Each rank but the last sends its first row to itself and two more to the one before."""
+    size, rank, senders = comm.world_size, comm.rank, range(max(1, comm.world_size - 1))
+    table = [[0] * size for _ in range(size)]
+    for source in senders:
+        table[source][source] += 1
+        table[source][(source - 1) % len(senders)] += 2
+    parts = [
+        torch.arange(2.0 * sum(row), device=comm.device).view(-1, 2) + 10 * at for at, row in enumerate(table)
+    ]
+    expected = torch.cat([part.split(row)[rank] for part, row in zip(parts, table, strict=True)])
+    rows = AllToAllRows(tuple(table[rank]), tuple(row[rank] for row in table), 3)
+    for _ in range(2):
+        all_to_few(comm, traded := torch.zeros_like(expected), parts[rank], rows)
         same(traded, expected)
 
 

@@ -34,7 +34,7 @@ class Experts(nn.Module):
         return sum(x @ each for each in self.up_proj)
 
 
-def steady_step(ranks, strategy, block=Block, plain_loop=False):
+def steady_step(ranks, strategy, block=Block, plain_loop=False, **options):
     """Its counts, and this rank's parameters as a multiple of an even share."""
     with Pretence(ranks) as pretence:
         model = nn.Sequential(
@@ -56,7 +56,7 @@ def steady_step(ranks, strategy, block=Block, plain_loop=False):
             optimizer.step()
             optimizer.zero_grad()
 
-        with sw.distribute(model, optimizer, strategy, backend="gloo", precision="bf16") as run:
+        with sw.distribute(model, optimizer, strategy, backend="gloo", precision="bf16", **options) as run:
             for _ in range(3):
                 step()
             held = sum(getattr(each, "to_local", each.detach)().numel() for each in model.parameters())
@@ -80,6 +80,14 @@ def every_strategy_and_loop_is_steady():
         assert (counts.exchanges, counts.reads) == (0, 0), strategy
         assert counts.votes <= 9, strategy
         assert counts.collectives <= per_group * GROUPS + 3, strategy
+
+
+def nothing_grows_under_a_plan():
+    few, many = (steady_step(ranks, f"fsdp={ranks // 4},tp=4", memory="80GiB")[0] for ranks in (8, 512))
+    for counts in (few, many):
+        assert (counts.votes, counts.exchanges, counts.reads) == (2, 0, 0)
+        assert counts.device_peers == {1, 2, 3}  # Those whose rows it needs.
+    assert many.operators <= 1.2 * few.operators
 
 
 def stacked_experts_are_shared_evenly():
@@ -125,3 +133,4 @@ if __name__ == "__main__":
     nothing_grows_with_the_ranks()
     every_strategy_and_loop_is_steady()
     stacked_experts_are_shared_evenly()
+    nothing_grows_under_a_plan()

@@ -3,7 +3,7 @@
 import datetime
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,9 @@ REDUCE_OPS = {
     "min": dist.ReduceOp.MIN,
     "max": dist.ReduceOp.MAX,
 }
+
+_BATCH_TAG = 1
+"""NCCL ignores it. On Gloo it keeps a batch apart from single messages."""
 
 _mesh_serials = itertools.count(1)
 
@@ -95,6 +98,21 @@ class NativeCollectives:
         self, output: torch.Tensor, input: torch.Tensor, received: list[int], sent: list[int]
     ) -> Any:
         return self._backend.alltoall_base(output, input, received, sent, _options(dist.AllToAllOptions))
+
+    def send_and_receive(self, sends: Mapping[int, torch.Tensor], recvs: Mapping[int, torch.Tensor]) -> Any:
+        """As `batch_isend_irecv`: NCCL makes them one call, on the communicator that the collectives use."""
+        backend, is_one_call = self._backend, self._backend.supports_coalescing and bool(sends or recvs)
+        if is_one_call:
+            backend._start_coalescing()
+        works = [backend.recv([tensor], peer, _BATCH_TAG) for peer, tensor in recvs.items()]
+        works += [backend.send([tensor], peer, _BATCH_TAG) for peer, tensor in sends.items()]
+        return backend._end_coalescing() if is_one_call else _Works(works)
+
+
+class _Works(list[dist.Work]):
+    def wait(self) -> None:
+        for work in self:
+            work.wait()
 
 
 def _real(flat: torch.Tensor) -> torch.Tensor:

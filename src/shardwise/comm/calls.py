@@ -163,6 +163,14 @@ def all_to_all(output: DtypeShape, input: DtypeShape, rows: AllToAllRows | None,
     return named(_text("all_to_all", shown), "all_to_all", received, sent, longest, own_offset=None)
 
 
+@_cached
+def all_to_few(output: DtypeShape, input: DtypeShape, rows: AllToAllRows, size: int) -> CallSpec:
+    call = all_to_all(output, input, rows, size)
+    return named(
+        call.text.replace("all_to_all", "all_to_few"), "all_to_few", *call.arguments, own_offset=None
+    )
+
+
 def check_rank(role: str, rank: int, size: int) -> None:
     if not isinstance(rank, int | np.integer) or not 0 <= rank < size:
         raise UsageError(f"{role}={rank!r} is not a rank of this communicator. Use 0 to {size - 1}.")

@@ -6,7 +6,7 @@ import json
 import math
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -221,8 +221,7 @@ class Communicator:
         if color is None:
             return None
         members = sorted((key, rank) for rank, (other, key) in enumerate(choices) if other == color)
-        self._children.append(Communicator(self._group.subgroup(rank for _, rank in members), self.backend))
-        return self._children[-1]
+        return subgroup(self, [rank for _, rank in members])
 
     def alloc(self, numel: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """An uninitialised tensor of the kind that this backend moves fastest. Ranks may call it alone."""
@@ -460,6 +459,20 @@ class IndependentCommunicator(Communicator):
 def compare(comm: Communicator, value: Any, label: str) -> list[Any]:
     """As `comm.exchange`, but gives one value if all are equal. That takes log N messages of a few bytes."""
     return [json.loads(note) for note in comm._compare(value, label)]
+
+
+def subgroup(comm: Communicator, members: Iterable[int]) -> Communicator:
+    """As `comm.split`, for ranks that know their peers, as on a mesh. Only the members call it."""
+    comm._children.append(Communicator(comm._group.subgroup(members), comm.backend))
+    return comm._children[-1]
+
+
+def all_to_few(
+    comm: Communicator, output: torch.Tensor, input: torch.Tensor, rows: calls.AllToAllRows
+) -> None:
+    """As `comm.all_to_all`, if most counts are zero. NCCL would connect even ranks that trade nothing."""
+    call = calls.all_to_few(_dtype_shape(output), _dtype_shape(input), rows, comm.world_size)
+    comm._collective(call, output, input, False)
 
 
 def is_on_accelerator(comm: Communicator) -> bool:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from shardwise._torch.tree import leaves_by_path
 from shardwise._utils.wording import contrast
-from shardwise.comm.calls import describe
-from shardwise.comm.communicator import Communicator, compare
+from shardwise.comm.calls import AllToAllRows, describe
+from shardwise.comm.communicator import Communicator, all_to_few, compare
 from shardwise.data.rows import (
     Rows,
     count_rows,
@@ -139,16 +139,14 @@ def fetch_rows(comm: Communicator, tensor: Tensor, spec: ShardSpec, needs: Needs
         comm.all_gather(received, tensor, counts=spec.sizes)
     else:
         sent = torch.cat([tensor[:0], *map(cut, route.outgoing)])
-        comm.all_to_all(received, sent, counts=route.sent, output_counts=route.received, at_most=route.most)
+        all_to_few(comm, received, sent, route.rows)
     return list(received.split(list(map(len, ranges))))
 
 
 class _Route(NamedTuple):
     wants_all: bool
     outgoing: list[range]
-    sent: tuple[int, ...]
-    received: tuple[int, ...]
-    most: int
+    rows: AllToAllRows
 
 
 @functools.lru_cache(maxsize=64)
@@ -161,9 +159,11 @@ def _route(spec: ShardSpec, needs: Needs, rank: int) -> _Route | None:
     return _Route(
         all(sum(map(len, theirs)) == spec.length for theirs in needs),
         [rows for theirs in outgoing for rows in theirs if rows],
-        tuple(sum(map(len, theirs)) for theirs in outgoing),
-        tuple(sum(len(_within(rows, theirs)) for rows in needs[rank]) for theirs in held),
-        max(spec.sizes),
+        AllToAllRows(
+            tuple(sum(map(len, theirs)) for theirs in outgoing),
+            tuple(sum(len(_within(rows, theirs)) for rows in needs[rank]) for theirs in held),
+            max(spec.sizes),
+        ),
     )
 
 

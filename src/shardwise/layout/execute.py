@@ -1,5 +1,6 @@
 """Runs the steps of a redistribution on one rank."""
 
+import functools
 import math
 from collections.abc import Generator, Sequence
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import UsageError
-from shardwise.layout.local import extremes, held_items, join, split
+from shardwise.layout.local import extremes, held_items, pair_pieces, split
 from shardwise.layout.placement import (
     Mesh,
     Partial,
@@ -161,7 +162,7 @@ def _all_gather(piece: Tensor, whole: Shape, old: Shard, group: Group, early: bo
     shapes = _shapes(whole, old, group)
     gathered = piece.new_empty(whole)
     yield group.all_gather(_flat(gathered), _flat(piece), counts=_uneven(shapes), async_op=early)
-    return _unpack(gathered, shapes, old)
+    return _unpack(gathered, old, group)
 
 
 def _reduce_scatter(piece: Tensor, old: Partial, new: Shard, group: Group, early: bool) -> Transfer:
@@ -184,7 +185,7 @@ def _transpose(piece: Tensor, whole: Shape, old: Shard, new: Shard, group: Group
         output_counts=_counts(incoming),
         at_most=largest,
     )
-    return _unpack(result, incoming, old)
+    return _unpack(result, old, group)
 
 
 def _reshard_same_dim(piece: Tensor, whole: Shape, old: Shard, new: Shard, group: Group) -> Tensor:
@@ -215,7 +216,12 @@ def _owners(length: int, shard: Shard, parts: int) -> Tensor:
 
 def _shapes(whole: Sequence[int], shard: Shard, group: Group) -> list[Shape]:
     """Each rank's part of `whole`."""
-    parts, dim = group.world_size, shard.dim
+    return _shapes_of_parts(tuple(whole), shard, group.world_size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shapes_of_parts(whole: Shape, shard: Shard, parts: int) -> list[Shape]:
+    dim = shard.dim
     return [
         (*whole[:dim], shard_size(whole[dim], shard, parts, rank), *whole[dim + 1 :]) for rank in range(parts)
     ]
@@ -239,19 +245,20 @@ def _pack(tensor: Tensor, shard: Shard, group: Group) -> Tensor:
     """Every rank's piece of `tensor`, end to end."""
     if _in_rank_order(tensor.shape, shard):
         return _flat(tensor)
-    pieces = [held_items(tensor, shard, group.world_size, rank) for rank in range(group.world_size)]
     packed = tensor.new_empty(tensor.numel())
-    for place, piece in zip(packed.split([piece.numel() for piece in pieces]), pieces, strict=True):
-        place.view(piece.shape).copy_(piece)
+    for pieces, place in pair_pieces(tensor, packed, shard, group.world_size):
+        place.copy_(pieces)
     return _flat(packed)
 
 
-def _unpack(packed: Tensor, shapes: list[Shape], shard: Shard) -> Tensor:
+def _unpack(packed: Tensor, shard: Shard, group: Group) -> Tensor:
     """The inverse of `_pack`. `packed` has the result's shape already."""
     if _in_rank_order(packed.shape, shard):
         return packed
-    pieces = packed.view(-1).split(_counts(shapes))
-    return join([piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)], shard)
+    whole = torch.empty_like(packed)
+    for pieces, place in pair_pieces(whole, packed.view(-1), shard, group.world_size):
+        pieces.copy_(place)
+    return whole
 
 
 def _flat(tensor: Tensor) -> Tensor:

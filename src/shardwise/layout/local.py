@@ -83,6 +83,22 @@ def held_items(tensor: Tensor, shard: Shard, parts: int, index: int) -> Tensor:
     return items.narrow(shard.dim + 1, held.start, len(held))
 
 
+def pair_pieces(whole: Tensor, packed: Tensor, shard: Shard, parts: int) -> list[tuple[Tensor, Tensor]]:
+    """Views of the same elements in `whole`, and in a flat tensor that has its pieces end to end.
+
+    One pair is for all the full pieces and one for a short one, so the copies do not grow with the ranks.
+    """
+    if not whole.numel():
+        return []
+    items, dim = _items(whole, shard), shard.dim + 1
+    size = len(chunk(items.shape[dim], parts, 0))
+    count, rest = divmod(items.shape[dim], size)
+    full, short = items.split_with_sizes([count * size, rest], dim)
+    views = torch.unflatten(full, dim, (count, size)).movedim(dim, 0), short
+    places = packed.split_with_sizes([full.numel(), short.numel()])
+    return [(view, place.view(view.shape)) for view, place in zip(views, places, strict=True) if view.numel()]
+
+
 def _items(tensor: Tensor, shard: Shard) -> Tensor:
     items = tensor.shape[shard.dim] // (shard.groups * shard.block)
     return torch.unflatten(tensor, shard.dim, (shard.groups, items, shard.block))

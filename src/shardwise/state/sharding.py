@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._torch.distributed import distinct_mesh
 from shardwise.comm import torch_backends
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, subgroup
 from shardwise.comm.world import current_world
 from shardwise.layout import Box, Mesh, Shard, ShardSpec, local_boxes, local_shape
 from shardwise.plan import ParamLayout, stage_mesh
@@ -190,7 +190,7 @@ class Axes:
             peers = mesh.peers(comm.rank, axis)
             if len(peers) == 1:
                 return None
-            return comm if len(peers) == comm.world_size else comm.split(peers[0])
+            return comm if len(peers) == comm.world_size else subgroup(comm, peers)
 
         device_mesh = _device_mesh(mesh, device) if comm.world_size > 1 else None
         return cls(comm, along(0), along(1), device_mesh)
@@ -216,9 +216,12 @@ class PlanCommunicators:
         stages = stages if len(stages) > 1 else ()
         if (axes, stages) not in self._open:
             stage, place = divmod(self._comm.rank, mesh.size)
-            fixed = [index for axis, index in enumerate(mesh.coordinates(place)) if axis not in axes]
-            color = str([fixed, stages or stage]) if stage in (stages or [stage]) else None
-            self._open[axes, stages] = self._comm.split(color) if axes or stages else None
+            places = [place]
+            for axis in axes:
+                places = [peer for each in places for peer in mesh.peers(each, axis)]
+            peers = sorted(each * mesh.size + place for each in stages or [stage] for place in places)
+            is_member = (axes or stages) and self._comm.rank in peers
+            self._open[axes, stages] = subgroup(self._comm, peers) if is_member else None
         return self._open[axes, stages]
 
 

@@ -110,6 +110,10 @@ class Transport(abc.ABC):
         counts = only(root, input.numel(), self.size)
         self.all_gather(output, input[: counts[self.rank]], counts)
 
+    def all_to_few(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
+        """On the host, an empty piece takes no message anyway."""
+        self.all_to_all(output, input, received, sent, longest)
+
     def alloc(self, numel: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(numel, dtype=dtype)
 

@@ -37,6 +37,8 @@ from shardwise.errors import UsageError
 
 _Started = tuple[dist.Work, Callable[[], object] | None]
 """A launched operation, and what remains to be done with its result."""
+_Spans = dict[int, slice]
+"""The bytes for each rank that has any."""
 
 
 class NcclTransport:
@@ -49,6 +51,7 @@ class NcclTransport:
         self._in_flight: deque[_NcclWork] = deque()
         self._wait: Wait | None = None
         self._connected: set[str] = set()
+        self._has_all_ranks = False
         self._streams = defaultdict[str, Any](lambda: torch.cuda.Stream(device, priority=-1))
 
     @classmethod
@@ -233,6 +236,18 @@ class NcclTransport:
         self._group.sent += input.nbytes - sent[self._group.rank]
         return self._native.all_to_all(as_bytes(output), as_bytes(input), received, sent), None
 
+    def _all_to_few(self, output: Tensor, input: Tensor, received: _Spans, sent: _Spans) -> _Started:
+        rank, target, source = self._group.rank, as_bytes(output), as_bytes(input)
+        if not self._has_all_ranks:  # NCCL makes a communicator in a call in which all ranks take part.
+            self._native.all_reduce(source.new_zeros(1), "sum").wait()
+            self._has_all_ranks = True
+        sends = {peer: source[span] for peer, span in sent.items() if peer != rank}
+        recvs = {peer: target[span] for peer, span in received.items() if peer != rank}
+        self._group.sent += sum(each.nbytes for each in sends.values())
+        if rank in sent:
+            target[received[rank]].copy_(source[sent[rank]])
+        return self._native.send_and_receive(sends, recvs), None
+
     def _narrow(self, output: Tensor, total: Tensor, op: str) -> None:
         if op == "avg" and not total.is_floating_point():
             divide(total, self._group.size)
@@ -247,7 +262,15 @@ def _prepare(call: CallSpec, itemsize: int) -> tuple[str, tuple[Any, ...]]:
         arguments = (_Pieces(arguments[0]), *arguments[1:])
     elif call.method == "all_to_all":
         arguments = tuple([count * itemsize for count in counts] for counts in arguments[:2])
+    elif call.method == "all_to_few":
+        arguments = tuple(_spans(counts, itemsize) for counts in arguments[:2])
     return f"{call.text} on the GPU", arguments  # It would never meet a call in host memory.
+
+
+def _spans(counts: Counts, itemsize: int) -> _Spans:
+    ends = itertools.accumulate(counts)
+    pairs = enumerate(zip(counts, ends, strict=True))
+    return {rank: slice((end - count) * itemsize, end * itemsize) for rank, (count, end) in pairs if count}
 
 
 class _Pieces:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shardwise._torch.subclass import below_autograd
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, subgroup
 from shardwise.engine.base import Engine, Hook, TrainingState
 from shardwise.errors import UsageError
 from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch
@@ -59,8 +59,8 @@ class GraphEngine(Engine):
             mesh,
             # Separate from the state's communicators, whose collectives run in the background.
             [
-                self._along(f"{holder} {mesh.peers(place, axis)[0]}", size)
-                for axis, size in enumerate(mesh.shape)
+                self._along([holder * mesh.size + peer for peer in mesh.peers(place, axis)])
+                for axis in range(len(mesh.shape))
             ],
             {key: link for key, link in pairs.items() if link},
             ranks,
@@ -117,8 +117,8 @@ class GraphEngine(Engine):
             executor.finish({name for micro_batch in micro_batches for name in micro_batch.program.trained})
         state.end_pass()
 
-    def _along(self, color: str, size: int) -> Any:
-        return self.comm.split(color) if size > 1 else _Alone
+    def _along(self, peers: list[int]) -> Any:
+        return subgroup(self.comm, peers) if len(peers) > 1 else _Alone
 
     def _refuse_plain_call(self, module: nn.Module, _: object) -> None:
         if not self.is_gathered:
