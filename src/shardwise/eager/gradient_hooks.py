@@ -123,10 +123,8 @@ class ScriptHooks:
 
     def end_pass(self, grad_scale: float) -> None:
         """On a global batch. Every rank must call it. See [Note: held terms]."""
-        everyones = (
-            self._scheduler.barrier(sorted(param.name for param in self._held)) if self._before else []
-        )
-        for param in self._named(set().union(*everyones)) if everyones else ():
+        held = self._scheduler.barrier(sorted(param.name for param in self._held)) if self._before else []
+        for param in self._named(set().union(*held)) if held else ():
             term = self._held.pop(param) if param in self._held else param.zeros()
             term, stored = self._on_sum(param, term, grad_scale), param.leaf.grad
             param.leaf.grad = term.to_dense()

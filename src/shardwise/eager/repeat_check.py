@@ -3,9 +3,9 @@
 Modules' state and the generators are put back between the calls, but the script's own variables cannot be:
 another thread may own them, and a flag may guard what must happen once. So they are only watched.
 
-At every step, the micro-batches must run the same operators with the same numbers. That would miss
-a count that matters only later. So a function's steps 1, 2, 4, 8 and so on also look at what its code names,
-for a counter, a tensor or an iterator that two calls running both move on.
+At every step, the micro-batches must run the same operators with the same numbers. That would miss a count
+that matters only later. So a function's steps 1, 2, 4, 8 and so on also look at what its code names, for a
+counter, a tensor or an iterator that changes in both of the first two calls.
 """
 
 import argparse
@@ -213,11 +213,7 @@ def _place(
     if type(value) in (Tensor, np.ndarray) or (type(value) is nn.Parameter and not is_undone(value)):
         return _Place(label, lambda: _values(read()), _changes_twice(operator.eq))
     if isinstance(value, list | deque):
-        return _Place(
-            label,
-            value.__len__,
-            _counts if may_count else lambda before, first, second: before > first > second,
-        )
+        return _Place(label, value.__len__, _counts if may_count else _shrinks)
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         return _Place(f"the iterator {label}", lambda: _position(value), _changes_twice(_are_at_one_position))
     return None
@@ -230,9 +226,12 @@ def _counts(*states: Any) -> bool:
     before, first, second = states
     if first in (before, second) or (type(first) is float and math.isclose(before, first, rel_tol=1e-6)):
         return False
-    return math.isclose(first - before, second - first) or math.isclose(
-        first**2, before * second, rel_tol=1e-14
-    )
+    has_equal_factors = math.isclose(first * first, before * second, rel_tol=1e-14)
+    return has_equal_factors or math.isclose(first - before, second - first)
+
+
+def _shrinks(before: int, first: int, second: int) -> bool:
+    return before > first > second
 
 
 def _changes_twice(are_same: Callable[[Any, Any], bool]) -> Callable[[Any, Any, Any], bool]:
@@ -240,19 +239,12 @@ def _changes_twice(are_same: Callable[[Any, Any], bool]) -> Callable[[Any, Any, 
 
 
 def _values(array: Any) -> int | None:
-    """A checksum, of a large one's first. A micro-batch's result has none, and cannot be read anyway."""
-    if (
-        type(array) in (Tensor, nn.Parameter)
-        and array.layout is torch.strided
-        and not (array.is_nested or array.is_meta or array.is_quantized)
-    ):
+    """A checksum of its first entries. A micro-batch's result has none, and cannot be read anyway."""
+    is_plain = type(array) in (Tensor, nn.Parameter) and array.layout is torch.strided
+    if is_plain and not (array.is_nested or array.is_meta or array.is_quantized):
         entries = array.detach().reshape(-1)[:_MOST_COMPARED]
-        array = (
-            torch.empty(len(entries), dtype=entries.dtype, device="cpu")
-            .copy_(entries)
-            .view(torch.uint8)
-            .numpy()
-        )
+        dense = torch.empty(len(entries), dtype=entries.dtype, device="cpu").copy_(entries)
+        array = dense.view(torch.uint8).numpy()
     return zlib.crc32(array.flat[:_MOST_COMPARED].tobytes()) if type(array) is np.ndarray else None
 
 
