@@ -22,7 +22,7 @@ REDUCE_OPS = {
 }
 
 _BATCH_TAG = 1
-"""NCCL ignores it. On Gloo it keeps a batch apart from single messages."""
+"""NCCL ignores it. On Gloo it keeps these messages apart from those of `Communicator.send`."""
 
 _mesh_serials = itertools.count(1)
 

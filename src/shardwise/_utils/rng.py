@@ -32,6 +32,11 @@ def cpu_generator() -> torch.Generator:
     return getattr(rank_thread, "default_generator", torch.default_generator)
 
 
+def host_generators() -> list[Any]:
+    """The global ones from which a dataset or a `collate_fn` may draw."""
+    return [cpu_generator(), *PYTHON_AND_NUMPY]
+
+
 def torch_generators(device: torch.device) -> list[torch.Generator]:
     """The global generators that a model on `device` draws from: the CPU's, and then any GPU's."""
     if device.type != "cuda":

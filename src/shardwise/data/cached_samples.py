@@ -15,9 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.autograd import version
-from shardwise._torch.tree import leaves_by_path
-
-Path = tuple[Any, ...]
+from shardwise._torch.tree import Path, leaves_by_path
 
 
 class SampleWatch:

@@ -138,7 +138,7 @@ class _TaskReader(Dataset[_Read]):
             return Share(0, samples=[])
         watches = not self._is_seeded and reader.may_draw(self._source)
         with user_code_lock if watches else nullcontext():
-            before = rng.RngSnapshot([*_global_generators(), *self._own_generators()] if watches else ())
+            before = rng.RngSnapshot([*rng.host_generators(), *self._own_generators()] if watches else ())
             order_check = self._own_order_check()
             samples = self._read_samples(task, task.wanted)
             if before.moved():  # See [Note: draws while reading].
@@ -209,7 +209,7 @@ def _as_own_rows(batch: Any, samples: int) -> Any:
 
 def _collate_own(collate_fn: Collate, rank: int, ranks: int, samples: list[Any]) -> _Read:
     own = ShardSpec.balanced(len(samples), ranks).ranges[rank]
-    with rng.fork(_global_generators()):  # The stream must go on to draw alike on all ranks.
+    with rng.fork(rng.host_generators()):  # The stream must go on to draw alike on all ranks.
         batch = check_batch(collate_fn(samples[own.start : own.stop] or samples[:1]))
     return _Read(fingerprint_of(samples), Share(len(samples), rows=_as_own_rows(batch, len(own))))
 
@@ -365,7 +365,7 @@ class LoaderBatches(Batches):
 
     def _begin(self, inner: DataLoader[Any], skipped: int = 0) -> tuple[Iterator[_Read], Position]:
         """Starts a pass. The position has what it takes to start the same one again."""
-        generators = [*_global_generators(), *self._own_generators()]
+        generators = [*rng.host_generators(), *self._own_generators()]
         persists = inner is self._inner and inner.persistent_workers
         if persists and self._had_workers and not self._has_workers:
             with rng.fork(generators):  # Starting them draws a seed, as the saved run had done before.
@@ -384,8 +384,8 @@ class LoaderBatches(Batches):
         self._had_workers = position["workers"]
         if self._has_workers and not self._had_workers:
             self._inner, self._has_workers = self._inner_loader(), False
-        with user_code_lock, rng.fork(_global_generators()):
-            generators = [*_global_generators(), *self._own_generators()]
+        with user_code_lock, rng.fork(rng.host_generators()):
+            generators = [*rng.host_generators(), *self._own_generators()]
             for generator, state in zip(generators, position["start"], strict=False):
                 _set_state(generator, state)
             reads, _ = self._begin(self._inner, self._step)
@@ -483,7 +483,7 @@ class LocalLoaderBatches(LoaderBatches):
         reads, position = super()._begin(inner, skipped)
         first = list(itertools.islice(reads, 1))  # A sampler draws its seed only now.
         with user_code_lock:
-            generators = rng.RngSnapshot(_global_generators())
+            generators = rng.RngSnapshot(rng.host_generators())
         return itertools.chain(first, _drawing_from(generators, reads)), position
 
     def _assemble(self, read: _Read | None, step: int) -> Any:
@@ -511,10 +511,6 @@ def _drawing_from(generators: rng.RngSnapshot, reads: Iterator[_Read]) -> Iterat
 
 
 # --- Generators' states, as JSON ---
-
-
-def _global_generators() -> list[Any]:
-    return [rng.cpu_generator(), *rng.PYTHON_AND_NUMPY]
 
 
 def _state_of(generator: Any) -> str:

@@ -198,12 +198,12 @@ class EagerEngine(Engine):
             if kind is BACKWARD:
                 self._load_grads()
             yield
-            if kind.takes_gradients and (outermost := self._current.outer or self)._has_global_batch:
+            if kind.takes_gradients:
                 self._load_grads()
-                self._script_hooks.end_pass(outermost._current.grad_scale)
-            if kind.takes_gradients and not self.defers:
-                self._load_grads()
-                self._reduce_the_rest()
+                if (outermost := self._current.outer or self)._has_global_batch:
+                    self._script_hooks.end_pass(outermost._current.grad_scale)
+                if not self.defers:
+                    self._reduce_the_rest()
             if not alone:
                 self.local_grad_passes += any(self._scheduler.end(self._gave_local_grads))
                 self._gave_local_grads = False
@@ -215,7 +215,7 @@ class EagerEngine(Engine):
             self.state.gradients.load_grads()
 
     def _end_pass(self, kind: TrainingState) -> None:
-        if kind.takes_gradients:
+        if kind.takes_gradients:  # The pass may have raised before backward.
             self._load_grads()
         self._current = _Pass()
         self._scheduler.forget_pass()

@@ -16,7 +16,7 @@ from torch import Tensor
 from shardwise._torch import autograd
 from shardwise._utils.overlap import check_overlaps
 from shardwise.engine.batch_dispatch import geometry_of, may_overlap, twin_of
-from shardwise.engine.batch_group import unwatched
+from shardwise.engine.batch_group import without_listener
 from shardwise.engine.batch_tensor import BatchTensor, is_whole, shard_spec, whole_of
 from shardwise.errors import UsageError
 
@@ -65,7 +65,7 @@ class Alias:
 
     def write_back(self) -> None:
         """Every rank must call it."""
-        with unwatched():
+        with without_listener():
             whole = whole_of(self.tensor, None)
         if (plain := self.plain()) is not None:
             plain.copy_(whole)

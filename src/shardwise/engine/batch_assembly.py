@@ -18,11 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.tree import leaves, leaves_by_path
+from shardwise._torch.tree import Path, leaves, leaves_by_path
 from shardwise._utils import rng
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import compare
-from shardwise.data.cached_samples import Path, SampleWatch, is_kept
+from shardwise.data.cached_samples import SampleWatch, is_kept
 from shardwise.data.rows import Rows, fields_of, map_fields, mark_rows, to_device
 from shardwise.data.share import Collation, Share
 from shardwise.data.workers import user_code_lock
@@ -134,7 +134,7 @@ class BatchAssembler:
         harmless = self._harmless.setdefault(collation.unsendable, set())
         watch = SampleWatch(samples, harmless)
         with user_code_lock:
-            generators = rng.RngSnapshot([rng.cpu_generator(), *rng.PYTHON_AND_NUMPY])
+            generators = rng.RngSnapshot(rng.host_generators())
             whole = collation.collate(samples)
             moved = generators.moved()
         if not (paths := watch.exposed(whole)):

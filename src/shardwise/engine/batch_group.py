@@ -69,7 +69,7 @@ def report_crossing(crossing: Crossing, is_costly: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def unwatched() -> Iterator[None]:
+def without_listener() -> Iterator[None]:
     """Around a collective that is no part of the module's own work."""
     before, watched.listener = watched.listener, None
     try:

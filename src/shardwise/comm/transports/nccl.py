@@ -29,7 +29,7 @@ from shardwise.comm import calls
 from shardwise.comm.calls import CallSpec, Counts
 from shardwise.comm.job import meet
 from shardwise.comm.staging import Staged, as_bytes, check_plain, copy_if_overlapping
-from shardwise.comm.transports.base import accumulator, divide, place
+from shardwise.comm.transports.base import accumulator, divide, place, starts
 from shardwise.comm.transports.call_log import CallLog
 from shardwise.comm.watchdog import SequencedCall, Wait, active
 from shardwise.comm.world import CommGroup, assign_gpus
@@ -268,9 +268,8 @@ def _prepare(call: CallSpec, itemsize: int) -> tuple[str, tuple[Any, ...]]:
 
 
 def _spans(counts: Counts, itemsize: int) -> _Spans:
-    ends = itertools.accumulate(counts)
-    pairs = enumerate(zip(counts, ends, strict=True))
-    return {rank: slice((end - count) * itemsize, end * itemsize) for rank, (count, end) in pairs if count}
+    bounds = enumerate(itertools.pairwise(starts(counts)))
+    return {rank: slice(start * itemsize, end * itemsize) for rank, (start, end) in bounds if start < end}
 
 
 class _Pieces:
