@@ -4,7 +4,7 @@ import tempfile
 import pytest
 import torch
 
-from tests import tiers
+from tests import collector, tiers
 from tests.crew import Crew
 from tests.launch.jobs import Shell
 
@@ -12,6 +12,7 @@ torch.set_num_threads(1)  # The models are tiny, and the ranks need the cores.
 
 _CACHE = tempfile.TemporaryDirectory()  # No test may see a real calibration, or an earlier run's plans.
 os.environ["SHARDWISE_CACHE"] = _CACHE.name
+collector.speed_up_new_processes()
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +38,10 @@ def shell(tmp_path):
     shell = Shell(tmp_path)
     yield shell
     shell.close()
+
+
+def pytest_runtest_setup():
+    collector.freeze_imports()
 
 
 @pytest.hookimpl(wrapper=True)

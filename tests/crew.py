@@ -12,6 +12,7 @@ import pytest
 import shardwise as sw
 from shardwise.engine.double_counting import DoubleCountCheck
 from shardwise.launch.spawn import dumps
+from tests import collector
 from tests.gpu.ranks import spawn_on_nccl
 
 TIMEOUT = 60
@@ -77,6 +78,7 @@ def _serve(comm, address):
                 fn, args, kwargs = pickle.loads(connection.recv_bytes())
             except EOFError:
                 return
+            collector.freeze_imports()
             DoubleCountCheck(comm)  # It takes the place of that of any run which an earlier test left open.
             try:
                 connection.send_bytes(dumps((None, fn(comm, *args, **kwargs))))

@@ -27,10 +27,7 @@ def assign(items):
     for cases in tests.values():
         values = {case: _values_of(case) for case in cases}
         quick = cover({c: v for c, v in values.items() if not c.get_closest_marker("slow")}, 1)
-        if sample := cases[0].get_closest_marker("sampled"):
-            in_ci = {*quick, *(cases[len(cases) * at // sample.args[0]] for at in range(sample.args[0]))}
-        else:
-            in_ci = cover(values, 2, quick)
+        in_ci = cover(values, 2, quick)
         for case in cases:
             if case not in quick:
                 case.add_marker(pytest.mark.slow if case in in_ci else pytest.mark.full)

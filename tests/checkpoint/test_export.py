@@ -37,7 +37,6 @@ def command(*arguments):
     return CliRunner().invoke(main, ["export", *map(str, arguments)])
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.slow
 @on(["shm", "gloo"], [2])
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])

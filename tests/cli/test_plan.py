@@ -147,7 +147,6 @@ def test_a_config_is_planned_reported_and_saved(folder):
     assert not re.search(r"url\(|@import|\b(nan|inf)\b", (folder / "plan.html").read_text(encoding="utf-8"))
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "batch"), [("bert", "4×16"), ("t5", "4×16"), ("vit", "4×3×16×16"), ("resnet", "4×3×224×224")]

@@ -12,7 +12,6 @@ from tests.crew import on
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 
 
-@pytest.mark.sampled(24)
 @on(["shm", "gloo", "mpi", "threads"], [1, 2, 3, 4])
 @each_check
 def test_backend(crew, check):

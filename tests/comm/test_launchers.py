@@ -65,7 +65,6 @@ def free_port():
         return listener.getsockname()[1]
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["shm", "gloo", "mpi", "threads"])
 def test_shardwise_run(script, expected_loss, backend):
@@ -73,7 +72,6 @@ def test_shardwise_run(script, expected_loss, backend):
     assert output_of([command]) == [2, expected_loss, ["127.0.0.1"]]
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("environment", [{}, {"OWN_GROUP": "1", "GLOO_SOCKET_IFNAME": "lo"}])
 def test_torchrun(script, expected_loss, environment):

@@ -112,7 +112,6 @@ def receive_against_a_barrier(comm):
     return str(caught.value)
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "task", "call"),

@@ -274,7 +274,6 @@ def check(crew, script, strategy="zero3"):
 
 @pytest.mark.slow
 @on(["shm", "gloo"], [2, 3])
-@pytest.mark.sampled(len(BODIES))
 @pytest.mark.parametrize("body", BODIES)
 def test_a_module_runs_on_local_rows_only_if_that_is_right(crew, body):
     ways = {way for name, way in check(crew, functools.partial(train_middle, body=body)) if name == "0"}

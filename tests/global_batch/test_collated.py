@@ -77,7 +77,6 @@ def script(world, kind, plain_loop=False, **options):
         world.train_on(batch, loss_fn, model, optimizer, plain_loop)
 
 
-@pytest.mark.sampled(len(KINDS))
 @on(["shm", "gloo"], [2, 3])
 @pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])
 @pytest.mark.parametrize("kind", KINDS)

@@ -102,13 +102,11 @@ DIVISIBLE = [name for name in TASKS if name not in INTERACTING]
 @pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.slow
-@pytest.mark.sampled(2 * len(TASKS))
 def test_any_loss(crew, task, plain_loop):
     strategy = "ddp" if plain_loop and ("penalty" in task or "a weight" in task) else "zero3"
     assert_parity(crew, Recipe(TASKS[task], epochs=1, plain_loop=plain_loop), strategy)
 
 
-@pytest.mark.sampled(15)
 @on(["gloo"], [1, 3])
 @pytest.mark.parametrize("task", DIVISIBLE)
 @pytest.mark.slow
@@ -238,7 +236,6 @@ def with_dropout(world, plain_loop):
     Recipe(regression(lambda: model), plain_loop=plain_loop, options={"dropout": "global"})(world)
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.slow
 @on(["shm", "gloo"], [2, 3])
 @pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])

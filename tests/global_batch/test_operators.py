@@ -158,7 +158,6 @@ def assert_all_right(programs, counts):
             )
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("counts", COUNTS[:4], ids=str)
 def test_each_operator(doubles, counts):
@@ -167,7 +166,6 @@ def test_each_operator(doubles, counts):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("counts", COUNTS, ids=str)
 def test_random_losses(doubles, counts):
     draw = random.Random(str(counts))

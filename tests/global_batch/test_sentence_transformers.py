@@ -49,7 +49,6 @@ def train(world, folder, plain_loop):
         world.train_on(batch, loss_fn, model, optimizer, plain_loop)
 
 
-@pytest.mark.sampled(2)
 @on(["gloo", "shm"], [3, 2])
 @pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])
 def test_in_batch_negatives(crew, folder, plain_loop):

@@ -120,7 +120,6 @@ def train(world, build, plain_loop):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(9)
 @on(["shm", "gloo"], [2, 3])
 @pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])
 @pytest.mark.parametrize("build", CASES, ids=lambda build: build.__name__)

@@ -10,6 +10,7 @@ import pytest
 
 import shardwise as sw
 from tests.hard_cases.table import DATA, GRAPH, TABLE, Case
+from tests.tiers import cover
 from tests.training.parity import Recipe, assert_traces, train
 
 ROWS = {f"{kind}: {name}": case for kind, cases in TABLE.items() for name, case in cases.items()}
@@ -25,23 +26,35 @@ CREWS = {
 }
 
 
+USUAL = (("gloo", 3), "zero3")
+
+
+def fitting(case):
+    return [
+        (crew, strategy)
+        for crew, strategies in CREWS.items()
+        for strategy in strategies
+        if strategy in case.strategies and crew[1] in case.ranks
+    ]
+
+
 def settings():
-    """CI runs each case under zero3, as `make test` does every fourth, and in one other setting."""
-    for number, (name, case) in enumerate(CASES.items()):
-        fitting = [
-            (crew, strategy)
-            for crew, strategies in CREWS.items()
-            for strategy in strategies
-            if strategy in case.strategies and crew[1] in case.ranks
-        ]
-        usual = [each for each in fitting if each == (("gloo", 3), "zero3")]
-        others = [each for each in fitting if each not in usual]
-        drawn = [others[zlib.crc32(name.encode()) % len(others)]] if others else []
-        for each in fitting:
-            crew, strategy = each
-            marks = [pytest.mark.slow] * (case.slow or number % 4 > 0 or each not in usual)
-            marks += [pytest.mark.full] * (each not in (*usual, *drawn))
-            yield pytest.param(crew, name, strategy, id=f"{name}-{strategy}-{crew[0]}{crew[1]}", marks=marks)
+    """`make test` runs every fourth case under zero3. CI runs each under zero3, another data-parallel
+    strategy and a graph strategy, and as many more as cover kind, strategy, backend and size pairwise."""
+    values, drawn = {}, []
+    for name, case in CASES.items():
+        own = fitting(case)
+        values |= {(name, crew, strategy): (name.split(":")[0], strategy, *crew) for crew, strategy in own}
+        for strategies in (("zero3",), set(DATA) - {"zero3"}, GRAPH):
+            if alike := [each for each in own if each[1] in strategies]:
+                each = USUAL if USUAL in alike else alike[zlib.crc32(name.encode()) % len(alike)]
+                drawn.append((name, *each))
+    in_ci = cover(values, 2, drawn)
+    quick = {(name, *USUAL) for name in list(CASES)[::4] if not CASES[name].slow}
+    for each in values:
+        name, crew, strategy = each
+        marks = [pytest.mark.slow] * (each not in quick) + [pytest.mark.full] * (each not in in_ci)
+        yield pytest.param(crew, name, strategy, id=f"{name}-{strategy}-{crew[0]}{crew[1]}", marks=marks)
 
 
 def refusal(comm, script, strategy):
@@ -80,7 +93,6 @@ def test_case(crew, name, strategy):
         check(crew, name, strategy)
 
 
-@pytest.mark.sampled(29)
 @pytest.mark.parametrize("crew", [("gloo", 2)], indirect=True, ids=["gloo2"])
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3"])
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.plain_loop])

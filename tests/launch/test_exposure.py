@@ -52,7 +52,6 @@ def resolving(folder: Path, host: Host, node1: str) -> list[str]:
     return [*host.prefix, "sh", "-c", f'mount --bind {table} /etc/hosts && exec "$@"', "sh"]
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "flags",
     ["--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:29400", "--master-addr localhost --node-rank {}"],
@@ -67,7 +66,6 @@ def test_a_rendezvous_on_loopback_keeps_the_job_there(shell: Shell, hosts: list[
     assert [(each.status, each.out) for each in (job.finish() for job in jobs)] == [(0, "127.0.0.1\n")] * 2
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "flags", ["--rdzv-backend c10d --rdzv-endpoint node1:29400", "--master-addr node1 --node-rank {}"]
 )

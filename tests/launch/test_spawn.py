@@ -47,7 +47,6 @@ def crash_in_native_code():
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("ending", "error", "words"),
     [

@@ -39,7 +39,6 @@ def test_exact_policies_equal_one_process(crew, sync, strategy):
     check(crew, sim.synchronous(optimizer=adam, clip=0.5), sync, strategy, adam, clip=0.5)
 
 
-@pytest.mark.sampled(5)
 @pytest.mark.slow
 @replicated
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero3"])

@@ -90,7 +90,6 @@ def writing(world, write, plain_loop):
 
 @pytest.mark.slow
 @on(["shm", "gloo"], [2, 3])
-@pytest.mark.sampled(11)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])
 @pytest.mark.parametrize("write", WRITES, ids=lambda write: write.__name__)
@@ -100,7 +99,6 @@ def test_a_write_in_forward(crew, strategy, write, plain_loop):
 
 @pytest.mark.slow
 @on(["shm", "gloo"], [2])
-@pytest.mark.sampled(4)
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero3"])
 @pytest.mark.parametrize("write", [lerp, assign_data, parts], ids=lambda write: write.__name__)
 def test_a_write_counts_once_in_micro_batches(crew, strategy, write):
@@ -176,7 +174,6 @@ def with_loss(world, name, plain_loop):
 
 @pytest.mark.slow
 @on(["shm", "gloo"], [2, 3])
-@pytest.mark.sampled(19)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("plain_loop", [False, True], ids=["backward", "plain"])
 @pytest.mark.parametrize("name", LOSSES)

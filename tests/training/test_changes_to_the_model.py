@@ -61,7 +61,6 @@ def refused(comm, script, strategy):
 
 @pytest.mark.slow
 @on(["shm", "gloo"], [2])
-@pytest.mark.sampled(7)
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero3", "tp=2", "pp=2"])
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_between_steps(crew, tmp_path, strategy, name):

@@ -95,7 +95,6 @@ def assert_flat(crew, strategy, last):
         assert max(grown["objects"], grown["blocks"]) < (last - 100) / 2, grown
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("strategy", ["zero3", "pp=2"])
@@ -136,7 +135,6 @@ CASES = [
 ]
 
 
-@pytest.mark.sampled(2)
 @on(["gloo"], [2])
 @pytest.mark.parametrize(("build", "strategy"), CASES)
 def test_ten_times_the_tensors_take_at_most_ten_times_the_calls(crew, build, strategy):

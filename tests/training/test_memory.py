@@ -82,7 +82,6 @@ def _backing_file(parameter):
     raise AssertionError("unmapped")
 
 
-@pytest.mark.sampled(4)
 @pytest.mark.slow
 @on(["gloo"], [2, 3])
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -105,7 +104,6 @@ def test_hybrid_shards_over_its_own_axis(crew):
         assert held == [MODEL // 2, MODEL // 2, MODEL]
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.slow
 @on(["shm"], [2, 3])
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -27,7 +27,6 @@ RECIPES = {
 each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
 
-@pytest.mark.sampled(10)
 @on(CPU, [1, 2, 3])
 @each_strategy
 @each_recipe
@@ -36,7 +35,6 @@ def test_presets(crew, strategy, recipe):
     assert all(norm > recipe.clip for norm in expected["norms"]), "the clipping must bite"
 
 
-@pytest.mark.sampled(4)
 @pytest.mark.slow
 @on([*CPU, "mpi", "threads"], [4])
 @each_recipe
@@ -44,7 +42,6 @@ def test_hybrid(crew, recipe):
     assert_parity(crew, recipe, "dp=2,fsdp=2")
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.slow
 @on(["mpi", "threads"], [1, 2, 3])
 @each_strategy
@@ -124,7 +121,6 @@ def dropping():
     return nn.Sequential(nn.Linear(5, 64), nn.Dropout(0.5), nn.Linear(64, 3))
 
 
-@pytest.mark.sampled(4)
 @pytest.mark.slow
 @on([*CPU, "threads"], [3])
 @each_strategy

@@ -42,7 +42,6 @@ RECIPES = {
 }
 
 
-@pytest.mark.sampled(6)
 @pytest.mark.slow
 @on(["shm", "gloo"], [3])
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -51,7 +50,6 @@ def test_parity(crew, strategy, recipe):
     assert_parity(crew, recipe, strategy)
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.slow
 @on(["gloo", "threads"], [2])
 @pytest.mark.parametrize("precision", [None, "bf16"])

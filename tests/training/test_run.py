@@ -403,7 +403,6 @@ def inexact_weighting_warns_once(comm, strategy):
         ]
 
 
-@pytest.mark.sampled(30)
 @on(["shm", "gloo"], [3])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)

@@ -55,7 +55,6 @@ WRONG = {
 }
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_rule_is_caught(ruled, fault):

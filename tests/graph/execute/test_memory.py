@@ -14,7 +14,6 @@ def block():
     return nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh())
 
 
-@pytest.mark.sampled(4)
 @pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("micro_batches", [2, 4])

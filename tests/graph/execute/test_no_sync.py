@@ -39,7 +39,6 @@ def deferring(world, habit):
         model.requires_grad_(True)
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.slow
 @on(["threads"], [4])
 @pytest.mark.parametrize("strategy", ["fsdp=2,tp=2", "dp=2,pp=2"])

@@ -22,7 +22,6 @@ def even(task, **options):
     return Recipe(task, adamw, batch_size=4, epochs=1, clip=0.5, options=options)
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("name", zoo.ZOO)
@@ -30,7 +29,6 @@ def test_the_zoo_under_auto(crew, name):
     assert_parity(crew, even(task(name, rows=8)), "auto")
 
 
-@pytest.mark.sampled(3)
 @on(["gloo"], [2])
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
 @pytest.mark.parametrize("name", TRANSFORMERS)
@@ -38,7 +36,6 @@ def test_the_zoos_transformers(crew, name, strategy):
     assert_parity(crew, even(task(name, rows=8)), strategy)
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.slow
 @on(["shm"], [2])
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
@@ -46,7 +43,6 @@ def test_uneven_targets_and_a_last_batch_of_one_row(crew, strategy):
     assert_parity(crew, Recipe(LLAMA, epochs=1, clip=0.5), strategy)
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.slow
 @on(["shm", "gloo", "mpi", "threads"], [3])
 @pytest.mark.parametrize("strategy", ["tp=3", "pp=3"])
@@ -63,7 +59,6 @@ def test_every_schedule_with_tied_weights(crew, schedule):
     assert_parity(crew, Recipe(llama, epochs=1, options=options), "pp=2")
 
 
-@pytest.mark.sampled(2)
 @on(["gloo"], [4])
 @pytest.mark.parametrize(
     "strategy", ["dp=2,tp=2", "fsdp=2,tp=2", "dp=2,pp=2", "fsdp=*,pp=2", "tp=2,pp=2", "auto"]

@@ -40,7 +40,6 @@ def fine_tune(name, strategy=None, rank=0):
 alone = functools.cache(fine_tune)
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @on(["shm"], [2])

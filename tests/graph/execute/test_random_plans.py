@@ -136,7 +136,6 @@ def mesh_of(seed):
     return Mesh.of(**MESHES[seed % len(MESHES)])
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(21))
 def test_a_random_plan_gives_the_single_device_result(seed):

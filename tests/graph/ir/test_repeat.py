@@ -29,7 +29,6 @@ def deep(name):
     return type(model)(model.config), zoo.own_loss, zoo.text()
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
