@@ -14,7 +14,7 @@ def speed_up_new_processes():
 
 
 def freeze_imports():
-    """For between tests. Within one, as in `sitecustomize`, it would keep that test's objects from being freed."""
+    """Only between tests. Within one, it would keep that test's objects from being freed."""
     global _modules
     gc.callbacks[:] = [each for each in gc.callbacks if each.__module__ != "sitecustomize"]
     if len(sys.modules) > _modules:

@@ -179,8 +179,7 @@ def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+own_parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 
 
 def own_modules(module: nn.Module) -> dict[str, Any]:

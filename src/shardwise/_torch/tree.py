@@ -234,7 +234,7 @@ class _Walk:
 def _own_entries(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, list):
         return dict(enumerate(value))
-    if isinstance(value, MutableMapping):
+    if type(value) is dict or isinstance(value, MutableMapping):
         return dict(value.items())
     if callable(value) or type(value).__module__.partition(".")[0] in _NOT_DATA:
         return None

@@ -9,6 +9,7 @@ import contextlib
 import enum
 import gc
 import inspect
+import itertools
 import logging
 import zlib
 from collections.abc import Callable, Hashable, Iterator
@@ -137,8 +138,9 @@ class Block:
     @property
     def _has_own_parameters(self) -> bool:
         """False under `functional_call`, whose tensors may have been computed from the whole batch."""
-        tables = (dict.values(autograd.own_parameters(each)) for each in self.modules)
-        return all(each is None or isinstance(each, nn.Parameter) for table in tables for each in table)
+        values = itertools.chain.from_iterable(map(dict.values, map(autograd.own_parameters, self.modules)))
+        others = [each for each in values if type(each) is not nn.Parameter and each is not None]
+        return all(isinstance(each, nn.Parameter) for each in others)
 
 
 class Forwards(NamedTuple):

@@ -146,14 +146,18 @@ def _normalise(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, T
     """With fused kernels and one collective. The moments are summed in doubles."""
     *running, momentum, eps = rest
     local, group, channels = local_of(x), group_of(x), x.shape[1]
-    moments = local.new_zeros(2, channels, dtype=torch.float64)
+    count = x.numel() // channels
     if local.numel():
         wide = local.float() if local.is_cpu and local.itemsize < 4 else local
-        mean, variance = (each.double() for each in torch.batch_norm_update_stats(wide, None, None, 0.0))
-        moments = torch.stack([mean, variance + mean.square()]) * (len(local) / len(x))
-    mean, square = group.gather(moments, Partial(), "BatchNorm")
-    variance, count = (square - mean.square()).clamp_(min=0), x.numel() // channels
-    for kept, now in zip(running, (mean, variance * count / max(count - 1, 1)), strict=True):
+        moments = torch.stack(torch.batch_norm_update_stats(wide, None, None, 0.0)).double()
+        mean, square = moments.unbind()
+        square.addcmul_(mean, mean)
+        moments *= local.numel() / x.numel()
+    else:
+        moments = local.new_zeros(2, channels, dtype=torch.float64)
+    mean, square = group.gather(moments, Partial(), "BatchNorm").unbind()
+    variance = square.addcmul(mean, mean, value=-1).clamp_(min=0)
+    for kept, now in zip(running, (mean, variance * (count / max(count - 1, 1))), strict=True):
         if kept is not None:
             kept.lerp_(now.to(kept.dtype), momentum)
     dtype = (x if weight is None else weight).dtype
@@ -171,17 +175,22 @@ def _batch_norm_backward(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any
     if not (training and (spec := row_spec(x))) or any(type(each) is BatchTensor for each in args[2:]):
         return by_rules(op, args, kwargs)
     group, local = group_of(x), local_of(x)
-    own, sums = piece_of(gradient, spec, group, op), mean.new_zeros(2, len(mean))
+    own = piece_of(gradient, spec, group, op)
     if local.numel():
         ones = torch.ones_like(mean) if weight is None else weight
         sums = torch.stack(op(own, local, ones, None, None, mean, rstd, True, eps, [False, True, True])[1:])
-    sums = group.gather(sums, Partial(), op)
+    else:
+        sums = mean.new_zeros(2, mean.numel())
+    of_weight, of_bias = (each.clone() for each in group.gather(sums, Partial(), op).unbind())
     # The gradient is scale * (own - mean(own) - normal * mean(own * normal)), where normal is x normalised.
+    # That is scale * own + slope * x + shift, which takes two passes over the rows.
     scale = rstd if weight is None else rstd * weight
-    slope, shift = -scale * sums / (x.numel() // len(mean))
+    share = scale * (-mean.numel() / x.numel())
+    slope = share * of_weight * rstd
+    shift = (share * of_bias).addcmul_(slope, mean, value=-1)
     shape = (-1, *(1,) * (x.ndim - 2))
-    result = (local - mean.view(shape)).mul_((slope * rstd).view(shape)).add_(shift.view(shape))
-    results = _like(x, result.addcmul_(own, scale.view(shape)).to(x.dtype)), sums[0].clone(), sums[1].clone()
+    result = torch.addcmul(shift.view(shape), local, slope.view(shape)).addcmul_(own, scale.view(shape))
+    results = _like(x, result.to(x.dtype)), of_weight, of_bias
     return tuple(each if is_wanted else None for each, is_wanted in zip(results, wanted, strict=True))
 
 
@@ -196,8 +205,14 @@ def _cudnn_batch_norm_backward(op: Operator, args: Any, kwargs: dict[str, Any]) 
 
 def _like(x: Tensor, local: Tensor) -> Tensor:
     """A global tensor that lies as `x` does."""
-    like = torch.empty_like(torch.empty_strided(x.shape, x.stride(), dtype=local.dtype, device="meta"))
+    like = _dense_meta(x.shape, x.stride(), local.dtype)
     return BatchTensor.of(local, cast(ShardSpec, shard_spec(x)), group_of(x), like)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_meta(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """On `meta`, torch's `empty_like` is written in Python, and slow."""
+    return torch.empty_like(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
 
 
 # --- Sums in micro-batches ---

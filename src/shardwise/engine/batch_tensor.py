@@ -300,12 +300,31 @@ def from_local(local: Tensor, spec: ShardSpec, group: BatchGroup, order: Sequenc
 
     `order` has its dimensions as they lie in memory, the outermost first. It may share memory with `local`.
     """
+    if not torch.is_grad_enabled():
+        return _joined(local, spec, group, order)
     return _Join.apply(local, spec, group, order)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _joined(local: Tensor, spec: ShardSpec, group: BatchGroup, order: Sequence[int]) -> Tensor:
+    like = _whole_meta(local.shape, spec, tuple(order or range(local.ndim)), local.dtype)
+    return BatchTensor.of(local.detach(), spec, group, like)
+
+
+@functools.lru_cache(maxsize=1024)
+def _whole_meta(local: torch.Size, spec: ShardSpec, order: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    shape = (*local[: spec.dim], spec.length, *local[spec.dim + 1 :])
+    return torch.empty_permuted(shape, order, dtype=dtype, device="meta")
 
 
 def to_local(tensor: Tensor, spec: ShardSpec | None, group: BatchGroup) -> Tensor:
     """This rank's rows of a global or plain tensor, or without a `spec`, all of it. It may share memory."""
+    if not torch.is_grad_enabled():
+        return _own_piece(tensor, spec, group)
     return _Local.apply(tensor, spec, group)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _own_piece(tensor: Tensor, spec: ShardSpec | None, group: BatchGroup) -> Tensor:
+    return piece_of(tensor, spec, group, "Code on local rows").detach()
 
 
 def from_alike(local: Tensor) -> Tensor:
@@ -412,11 +431,7 @@ class _Join(torch.autograd.Function):
     def forward(ctx: Any, local: Tensor, spec: ShardSpec, group: BatchGroup, order: Sequence[int]) -> Tensor:
         ctx.spec, ctx.group = spec, group
         ctx.set_materialize_grads(False)
-        shape = (*local.shape[: spec.dim], spec.length, *local.shape[spec.dim + 1 :])
-        like = torch.empty_permuted(
-            shape, tuple(order or range(local.ndim)), dtype=local.dtype, device="meta"
-        )
-        return BatchTensor.of(local.detach(), spec, group, like)
+        return _joined(local, spec, group, order)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -430,7 +445,7 @@ class _Local(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, spec: ShardSpec | None, group: BatchGroup) -> Tensor:
         ctx.spec, ctx.group = spec, group
         ctx.set_materialize_grads(False)
-        return piece_of(tensor, spec, group, "Code on local rows").detach()
+        return _own_piece(tensor, spec, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
