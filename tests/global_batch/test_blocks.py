@@ -90,6 +90,48 @@ def scaling(fault):
     return lambda self, x: Scaling.apply(x, self.after.bias, fault, False)
 
 
+def by_values(change):
+    """A kernel that applies `change` to an array of all the rows that it is given."""
+
+    def body(self, x):
+        array, x = np.empty(x.shape, np.float32), x.contiguous()
+        ctypes.memmove(array.ctypes.data, x.data_ptr(), x.nbytes)
+        with np.errstate(all="ignore"):
+            return x * torch.from_numpy(np.full_like(array, change(array)))
+
+    return body
+
+
+OPTIONS = {"factor": 2}
+
+
+class Tidy(Kernel):
+    """It reads a table, and clears its context."""
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.reverses = None
+        return gradient * OPTIONS["factor"], None
+
+
+class Averaging(Kernel):
+    """It keeps a statistic of its gradients."""
+
+    @staticmethod
+    def forward(ctx, x, module):
+        ctx.module = module
+        return Kernel.forward(ctx, x, False)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.module.samples = ctx.module.samples / 2 + gradient.norm().item()
+        return gradient / ctx.module.samples, None
+
+
+def in_a_reentrant_checkpoint(body):
+    return lambda self, x: Kernel.apply(checkpoint(body, self, x, use_reentrant=True), False)
+
+
 class Centred(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -161,6 +203,7 @@ LOCAL = {
     "a class for each row": lambda self, x: x * x[torch.arange(len(x)), x.argmax(1)][:, None],
     "a kernel": lambda self, x: Kernel.apply(x, False),
     "a kernel with a weight": scaling(lambda dx, dw: (dx, dw)),
+    "a kernel that reads a table in backward": lambda self, x: Tidy.apply(x, False),
     "routing": routed,
 }
 NOT_LOCAL = {
@@ -208,6 +251,14 @@ NOT_LOCAL = {
     "a kernel that normalises a weight's gradient": scaling(lambda dx, dw: (dx, dw / dw.norm())),
     "a kernel across rows later": lambda self, x: Scaling.apply(
         x, self.after.bias, lambda *same: same, self.is_late
+    ),
+    "a kernel that keeps a statistic in backward": lambda self, x: Averaging.apply(x, self),
+    "a kernel beside a backward pass that cannot be tested": in_a_reentrant_checkpoint(
+        lambda self, x: Centred.apply(x)
+    ),
+    "a kernel that avoids an overflow": by_values(lambda rows: 0.5 if (abs(rows) > 1e6).any() else 1),
+    "a kernel that counts repeated rows once": by_values(
+        lambda rows: len(np.unique(rows, axis=0)) / len(rows)
     ),
     "a loop until all rows are small": halting,
     "a later factor of the length": lambda self, x: x * (1 + 0.1 * self.is_late * len(x)),
@@ -294,6 +345,34 @@ def test_a_module_runs_on_local_rows_only_if_that_is_right(crew, body):
 )
 def test_a_block_may_change_its_path_under_a_checkpoint(crew, body):
     check(crew, functools.partial(train_middle, body=body, wrap="recompute"))
+
+
+@torch.library.custom_op("tests::marked", mutates_args=())
+def marked(x: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(x, 1 + (x == 7).any())
+
+
+@pytest.mark.parametrize(
+    "body", [by_values(lambda rows: 1 + (rows == 7).any()), lambda self, x: x * marked(x.detach())]
+)
+def test_a_kernel_is_tested_again_on_later_rows(body):
+    """Its rows interact for one value, which no test would think of. The block around it is local too."""
+
+    class Marked(nn.Module):
+        forward = body
+
+    def script(_):
+        with sw.distribute(model := nn.Sequential(Marked(), nn.Linear(WIDTH, 2))) as run:
+            x = batch_at(0)
+            for _ in range(16):
+                model(run.split(x))
+            x[0] = 7
+            return model(run.split(x)).tolist(), run.gather(model[1](run.split(2 * x))).tolist()
+
+    with logged("eager.local_blocks") as records, pytest.warns(sw.ShardwiseWarning, match="kernel of 0"):
+        found, expected = zip(*on_threads(script), strict=True)
+    assert found == expected
+    assert ways_of(records).count(("the model", "local")) == 2
 
 
 class Filling(nn.Module):

@@ -269,15 +269,29 @@ def test_a_batch_lets_go_of_what_it_was_split_from():
 def test_batches_that_are_split_in_advance_do_not_keep_what_they_were_split_from():
     def script(comm):
         with sw.distribute(Net()) as run:
-            wholes = [torch.ones(8, 5) for _ in range(3)]
-            memories, batches = (
-                [weakref.ref(each.untyped_storage()) for each in wholes],
-                list(map(run.split, wholes)),
-            )
-            del wholes
+            memories, batches = [], []
+            for _ in range(3):
+                memories.append(weakref.ref((whole := torch.ones(8, 5)).untyped_storage()))
+                batches.append(run.split(whole))
+            del whole
             return [each() is None for each in memories], len(batches)
 
     assert on_threads(script) == [([True, True, False], 3)] * 2
+
+
+@pytest.mark.parametrize("meanwhile", ["a read", "another split"])
+def test_the_last_write_to_a_tensor_that_is_then_freed_shows_in_its_splits(meanwhile):
+    def script(comm):
+        with sw.distribute(Net()) as run:
+            whole = torch.ones(8, 5)
+            memory, x, y = weakref.ref(whole.untyped_storage()), run.split(whole), run.split(whole[:4])
+            (x.sum(), y.sum()) if meanwhile == "a read" else run.split(torch.ones(2))
+            whole.add_(1)
+            del whole
+            run.split(torch.ones(2))
+            return memory(), x.sum().item(), y.sum().item()
+
+    assert on_threads(script) == [(None, 80, 40)] * 2
 
 
 def test_a_write_that_would_have_to_pass_a_gradient_to_the_whole_tensor_is_refused():
@@ -475,6 +489,27 @@ def by_a_history():
     return lambda: history.append(None) or 1 + (len(history) > 100)
 
 
+def by_a_library_s_attribute():
+    from transformers import TrainerState
+
+    state = TrainerState()
+
+    def weight():
+        state.global_step += 1
+        return 1
+
+    return weight
+
+
+def by_a_library_s_method():
+    from transformers import EarlyStoppingCallback, TrainerState
+
+    stopping, state = EarlyStoppingCallback(), TrainerState(best_metric=0.0)
+    return lambda: (
+        stopping.check_metric_value(types.SimpleNamespace(greater_is_better=True), state, None, -1) or 1
+    )
+
+
 def by_a_queue():
     queue = collections.deque(torch.ones(3))
     return lambda: queue.popleft()
@@ -491,6 +526,8 @@ def by_a_queue():
         (Net, lambda: Warmup().weight, "each would move calls on"),
         (Scaled, lambda: lambda: 1, "each would move calls on"),
         (Net, by_a_history, "each would move history on"),
+        (Net, by_a_library_s_attribute, "each would move global_step on"),
+        (Net, by_a_library_s_method, "each would move early_stopping_patience_counter on"),
         (Net, by_a_queue, "each would move queue on"),
         (Net, by_a_list, r"an operator or a number at .*test_side_effects.py:\d+ differs"),
     ],

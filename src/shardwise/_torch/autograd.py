@@ -253,6 +253,10 @@ def is_sole_user(tensor: Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
 
 
+def has_no_tensor(storage: torch.UntypedStorage) -> bool:
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 1)
+
+
 def shares_memory(gradient: Tensor) -> bool:
     """Whether another tensor that is in use has the memory of a gradient that autograd has just made.
 

@@ -72,6 +72,12 @@ def fake_arguments(node: fx.Node) -> Any:
     return fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
 
 
+def is_custom(function: object) -> bool:
+    """Whether it is an operator that a library other than ATen has registered."""
+    packet = function.overloadpacket if isinstance(function, OpOverload) else function
+    return isinstance(packet, OpOverloadPacket) and not packet._qualified_op_name.startswith("aten::")
+
+
 def mutates(op: object) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
 

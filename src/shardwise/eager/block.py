@@ -44,6 +44,8 @@ _ROW_WISE: dict[type, Callable[[Any, int], int]] = {
 }
 """Layers that need no verifying. For each, how many of its input's first dimensions may have the rows."""
 
+_EARLY_TESTS, _MOST_UNTESTED_CALLS = (16, 64, 256), 1024
+
 
 def may_be_block(module: nn.Module) -> bool:
     """No tracer sees inside a scripted module."""
@@ -82,6 +84,8 @@ class Verified:
     """Those whose results outlive the call, such as a cached table. They do not depend on the rows."""
     paths: dict[int | None, set[frozenset[int]]] = field(default_factory=dict)
     """By the number of rows for which they hold. Those that hold for any are under None."""
+    has_kernel: bool = False
+    """Whether it or a descendant calls one that only its results' values can show to treat rows alone."""
 
     @property
     def reads_length(self) -> bool:
@@ -98,6 +102,7 @@ class Verified:
             return
         if (earlier.splits_plain_rows, earlier.has_dropout) == (self.splits_plain_rows, self.has_dropout):
             self.layouts |= earlier.layouts
+            self.has_kernel |= earlier.has_kernel
             self.deciding |= earlier.deciding
             self.sites |= earlier.sites
             self.storing_sites |= earlier.storing_sites
@@ -114,6 +119,7 @@ class Block:
         self.ways: dict[Hashable, Verified | Fallback] = {}
         """By the signature of the call."""
         self.has_run = False
+        self._kernel_calls = 0
         self.compiler: Compiler | None = None
         """That of a compiled module around it, which is no local block itself."""
 
@@ -121,6 +127,11 @@ class Block:
     def has_hooks(self) -> bool:
         """Inside the call. A hook may store an activation at any time, with no call for a guard to see."""
         return autograd.has_hooks(self._hooked, Hook)
+
+    def counts_to_a_test(self) -> bool:
+        """Counts a call that has a kernel. Returns whether to test that again. See [Note: testing again]."""
+        calls = self._kernel_calls = self._kernel_calls + 1
+        return calls % _MOST_UNTESTED_CALLS == 0 or calls in _EARLY_TESTS
 
     def signature(self, call: ModuleCall) -> Hashable:
         modes = tuple([each.training for each in self.modules])

@@ -7,9 +7,9 @@ global tensors. Its children are verified in their turn. Otherwise the run is un
 rows. It is a **local block** if both runs agree, which also catches `x / len(x)`.
 
 [Note: verifying by values] The rules cannot follow routing, or a kernel that reads memory. Such a module is
-compared in another way: its own rows run alone, after rows of NaN, and before rows of greater values.
-A kernel's own backward pass is tested too, in `kernel_gradients`. If it fails either test, every
-rank runs the module on all the rows.
+compared in another way: its own rows run alone, and beside each kind of `Neighbours`. A kernel's own backward
+pass is tested too, in `kernel_gradients`. If it fails either test, or its backward pass cannot be tested,
+every rank runs the module on all the rows.
 """
 
 from collections.abc import Callable
@@ -36,6 +36,7 @@ from shardwise.eager.module_call import Layouts, ModuleCall, Neighbours, Result,
 from shardwise.eager.snapshot import FullSnapshot
 from shardwise.engine.batch_tensor import BatchTensor, NoMemory, shard_spec
 
+OTHER_RESULTS = "its results on local rows are not the same"
 _MOST_PATHS = 32
 """A module that takes more goes back to global tensors if it can, since each must be verified."""
 
@@ -72,7 +73,7 @@ class Verification:
         self._runner, self._block, self._call = runner, block, call
         self._forwards, self._earlier = forwards, earlier
         self._snapshot = FullSnapshot(block.modules, call.values, runner.device)
-        self._needs_memory = self._reads_length = False
+        self._needs_memory = self._reads_length = self._has_kernel = False
 
     def run(self) -> Verdict:
         has_plain_rows = any(dim is not None for dim in self._call.plain_row_dims)
@@ -90,7 +91,7 @@ class Verification:
                 return Verdict(*found)
             if observer.obstacle:
                 break
-        obstacle = obstacle or "its results on local rows are not the same"
+        obstacle = obstacle or OTHER_RESULTS
         if self._needs_memory:
             output = self._call.on_whole(self._forwards.fast, self._block.name)
             return Verdict(output, Fallback.GATHERED, obstacle)
@@ -116,7 +117,7 @@ class Verification:
         except Exception as error:
             if not _is_from_kernel(error):
                 raise
-            self._needs_memory = observer.needs_values = True
+            self._needs_memory = observer.needs_values = observer.has_kernel = True
         if result is None or observer.was_stopped:
             observer.object(self._snapshot.lasting_change)
             self._undo(result)
@@ -132,8 +133,8 @@ class Verification:
         else:
             observer.object(self._obstacle_in(observer, result))
         flags: Any = observer.needs_values, observer.has_cut, observer.has_dropout, observer.reads_length
-        obstacles, *flags = self._runner.agree(block, observer.obstacle, *flags)
-        observer.obstacle = max(obstacles)
+        obstacles, kernels, *flags = self._runner.agree(block, observer.obstacle, observer.has_kernel, *flags)
+        observer.obstacle, self._has_kernel = max(obstacles), any(kernels)
         observer.needs_values, observer.has_cut, observer.has_dropout, self._reads_length = map(any, flags)
         return observer, result
 
@@ -216,12 +217,10 @@ class Verification:
                 is_right &= _are_close([tensor], [pieces[path]])
         for beside in Neighbours:  # Every rank makes each run, since a rank without rows needs the others.
             alone = own_rows
-            if beside is Neighbours.GREATER_INTEGERS:
-                if not self._call.has_integer_rows:
-                    continue
+            if beside is Neighbours.REAL_AFTER_HALVED:
                 alone = self._dry_run(Guard(), halved)
             together = self._dry_run(Guard(), beside.around)
-            if alone is None and own_rows is not None:  # The module has refused those integers.
+            if alone is None and own_rows is not None:  # The module has refused the halved rows.
                 continue
             if alone is None or together is None or together.tensors.keys() != alone.tensors.keys():
                 is_right = False
@@ -233,7 +232,7 @@ class Verification:
                 )
                 layouts[path] = None if dim is None else RowDim.of(tensor, dim)
                 if dim is not None:
-                    together.tensors[path] = tensor.chunk(2, dim)[beside is Neighbours.NAN_BEFORE]
+                    together.tensors[path] = tensor.chunk(2, dim)[beside.come_first]
             is_right &= _is_same(alone, together) and _are_close(alone.stored, together.stored)
         everyones, dropouts, customs = self._runner.agree(
             self._block, is_right, guard.has_dropout, guard.has_custom_backward
@@ -245,14 +244,13 @@ class Verification:
         return self._accept(Verified(splits, layouts, any(dropouts), self._snapshot.mutables, set()))
 
     def _has_right_gradients(self, layouts: Layouts) -> bool:
-        """One that keeps state, or that `autograd.grad` cannot run, is judged by its forward pass."""
-        found, has_drawn = [], False
-        for change, factors in RUNS:
+        found = []
+        for change, factors in RUNS:  # Every rank makes each run, as above.
             result, gradients = self._gradients(BackwardRun(change, factors), layouts)
-            has_drawn |= bool(self._snapshot.generators.moved())
+            if not (gradients is None or self._snapshot.generators.moved() or self._snapshot.lasting_change):
+                found.append(gradients)
             self._undo(result)
-            found += [] if gradients is None else [gradients]
-        return not has_drawn and (len(found) < len(RUNS) or _are_close(*expected_and_found(*found)))
+        return len(found) == len(RUNS) and _are_close(*expected_and_found(*found))
 
     def _gradients(self, run: BackwardRun, layouts: Layouts) -> tuple[Result | None, Gradients | None]:
         with traced_by(None, dry=True), torch.inference_mode(False):  # Which also turns gradients on.
@@ -302,7 +300,7 @@ class Verification:
         if result is None or not all(everyones) or len(set(all_shapes)) > 1:
             self._undo(result)
             return None
-        verified.sites = guard.sites
+        verified.sites, verified.has_kernel = guard.sites, self._has_kernel
         verified.storing_sites = {site for _, site in guard.stored(result.tensors)}
         output, length = call.join(result, verified.layouts), call.rows.length
         # A result with an entry for several rows is right only while no such group spans two ranks.

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered
+from shardwise._torch.operators import is_custom
 from shardwise._torch.tree import leaves
 from shardwise.eager.row_positions import RowCount, RowPositions
 from shardwise.engine.batch_group import Crossing, watched
@@ -337,6 +338,8 @@ class Observer(Tracer):
         to itself, so only the results' values can tell."""
         self.has_cut = False
         """Whether a plain tensor whose rows may differ was taken to have an entry for each row."""
+        self.has_kernel = False
+        """Whether it has come to code that no tracer sees inside, and for which there is no rule."""
         self.deciding: set[int] = set()
         """The sites at which Python branches on a count over all the rows."""
         self.was_stopped = self.has_written = False
@@ -345,7 +348,7 @@ class Observer(Tracer):
         self._counts: dict[int, Tensor] = {}
         """Scalars counted over all the rows, which are harmless while they only choose a branch."""
         self._has_counted = self._reads_values = False
-        self._name = ""
+        self._name, self._is_custom_operator = "", False
         self._positions, self._has_unlike_rows = RowPositions(()), False
         self._references: dict[int, int] = {}
 
@@ -371,6 +374,7 @@ class Observer(Tracer):
         self.numbers |= _numbers(name, (*args, *kwargs.values()))
         self.needs_values |= self._has_counted and not _only_decides(name, operands)
         self._name, self._has_unlike_rows = name, any(map(self._positions.may_differ, operands))
+        self._is_custom_operator = is_custom(function)
         result = self._run(name, function, args, kwargs)
         self._positions.follow(name.strip("_"), args, operands, _tensors(result))
         self._reads_values |= name in _READS_VALUES
@@ -409,6 +413,7 @@ class Observer(Tracer):
             self.object(f"{self._name or 'it'} mixes the rows")
         self._has_counted |= crossing is Crossing.COUNT
         self.needs_values |= crossing is Crossing.GATHER or is_costly
+        self.has_kernel |= crossing is Crossing.GATHER and self._is_custom_operator
         if is_costly and self._can_test_values and not self.obstacle:
             self.was_stopped = True
             raise Stopped

@@ -9,6 +9,8 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
+from collections import deque
 from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -22,6 +24,8 @@ from shardwise._utils.references import is_scripts_own, referents
 from shardwise.eager.call_tracers import Stopped
 from shardwise.eager.module_call import Layouts, RowChange
 
+_METHODS = ("LOAD_METHOD", "LOAD_ATTR")
+_CHANGING = ("append", "appendleft", "extend", "insert", "update", "setdefault", "pop", "popleft", "clear")
 _SAMPLED_ENTRIES = 1024
 _OTHERS, _TOGETHER = 3.0, 2.0
 """What the gradients of the other rows, and of the last run, are multiplied by."""
@@ -82,6 +86,8 @@ class BackwardRun:
         with contextlib.ExitStack() as hooks, torch.autograd.set_multithreading_enabled(False):
             ends = self._hook_ends([each.grad_fn for each in seeds], hooks, shared)
             rows = [leaf for leaf, _ in self._leaves]
+            if not (seeds and (rows or ends)):
+                return Gradients([], {})
             found = torch.autograd.grad(list(seeds), [*rows, *ends], list(seeds.values()), allow_unused=True)
         pairs = zip(found, self._leaves, strict=False)
         return Gradients([(each, dim) for each, (_, dim) in pairs if each is not None], shared)
@@ -119,7 +125,7 @@ class BackwardRun:
 
 
 def _keeps_state(node: Any) -> bool:
-    """Whether its `backward` may count its calls, so that a test would change the training."""
+    """Whether its `backward` may keep a count or a statistic, which a rank's own rows would change."""
     if not inspect.isfunction(backward := autograd.custom_backward(node)):
         return False
     if backward.__module__.startswith("shardwise."):
@@ -127,7 +133,8 @@ def _keeps_state(node: Any) -> bool:
     functions = [backward]
     for function in functions:
         found = referents(function)
-        if any(isinstance(each, list | dict) for each in found) or _assigns_outside(function.__code__):
+        has_table = any(isinstance(each, list | dict | set | deque) for each in found)
+        if _writes_outside(function.__code__, has_table=has_table):
             return True
         functions += (
             each
@@ -137,12 +144,20 @@ def _keeps_state(node: Any) -> bool:
     return False
 
 
-def _assigns_outside(code: CodeType) -> bool:
-    return any(
-        each.opname in ("STORE_ATTR", "STORE_GLOBAL")
-        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
-        for each in dis.get_instructions(code)
-    )
+def _writes_outside(code: CodeType, *, has_table: bool) -> bool:
+    """The context's own attributes last for only one call. `has_table` says that it refers to a container."""
+    context = code.co_varnames[0] if code.co_name == "backward" and code.co_argcount else None
+    for before, each in itertools.pairwise(dis.get_instructions(code)):
+        is_on_local = before.opname == "LOAD_FAST"
+        if (
+            each.opname == "STORE_GLOBAL"
+            or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+            or (each.opname == "STORE_ATTR" and not (is_on_local and before.argval == context))
+            or (each.opname == "STORE_SUBSCR" and has_table)
+            or (each.opname in _METHODS and each.argval in _CHANGING and (has_table or not is_on_local))
+        ):
+            return True
+    return False
 
 
 def _sample(places: dict[int, int], shared: dict[Any, Tensor], gradients: Any, _: Any) -> tuple[Any, ...]:

@@ -7,10 +7,14 @@ saw. If the call sites and branches of all ranks together are not a combination 
 undo the run and verify the module again. A compiled block hides its calls, so there a new graph does that.
 A branch on `len(x)` would go by the local length, so a path that may branch on the number of rows is
 verified again for each new number.
+
+[Note: testing again] No guard sees what a kernel makes of its values or of its own state. So a block that has
+one is also verified again at some later calls, on their rows, and so are the blocks inside it.
 """
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -31,12 +35,13 @@ from shardwise.eager.block import (
     Verified,
     check_none_left,
 )
-from shardwise.eager.block_verification import Verification
+from shardwise.eager.block_verification import OTHER_RESULTS, Verdict, Verification
 from shardwise.eager.call_tracers import Guard, Made, Observer, thread, traced_by
 from shardwise.eager.module_call import ModuleCall, Result
 from shardwise.eager.snapshot import Snapshot
 from shardwise.engine.batch_group import watched
 from shardwise.engine.batch_tensor import BatchTensor
+from shardwise.errors import ShardwiseWarning
 
 _log = logging.getLogger(__name__)
 
@@ -59,6 +64,8 @@ class LocalBlocks:
         self._names = {module: name or "the model" for name, module in model.named_modules()}
         self._blocks: dict[tuple[nn.Module, bool], Block] = {}
         self._compiler: Compiler | None = None
+        self._tests_kernels = False
+        """Whether the block around this call is being verified again for its kernels."""
 
     def forward(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """For an `Override` of any module's `forward`."""
@@ -109,6 +116,7 @@ class LocalBlocks:
                 outer.know(call.made)
                 if isinstance(way, Verified):
                     outer.has_dropout |= way.has_dropout
+                    outer.has_kernel |= way.has_kernel
                     if way.reads_length:
                         outer.note_length_read()
                     outer.note_split(call.tensors if way.splits_plain_rows else ())
@@ -141,17 +149,17 @@ class LocalBlocks:
             return call.as_given(forwards.eager), Fallback.GLOBAL
 
         stored: list[Made] = []
+        is_test = False
         if way is not None:
             call.split_plain_rows(way.splits_plain_rows)
             if autograd.in_backward():  # A checkpoint repeats a call that has passed.
-                with self._runner.dropout_stream(
-                    call, way
-                ):  # Without a guard, a graph would be compiled anew.
+                # Without a guard, a graph would be compiled anew.
+                with self._runner.dropout_stream(call, way):
                     return call.join(call.on_rows(forwards.fast, Guard()), way.layouts), way
-            if passed := self._guarded(block, call, forwards.fast, way, stored):
+            is_test = way.has_kernel and (self._tests_kernels or block.counts_to_a_test())
+            if not is_test and (passed := self._guarded(block, call, forwards.fast, way, stored)):
                 return call.join(passed, way.layouts), way
-        with contextlib.nullcontext() if way else large_blocks_outside_the_heap():
-            output, found, obstacle = Verification(self._runner, block, call, forwards, way).run()
+        output, found, obstacle = self._verify(block, call, forwards, way, is_test=is_test)
         how = f"{found.value}, since {obstacle}" if isinstance(found, Fallback) else "on local rows"
         _log.debug("%s runs %s", block.name, how)
         block.ways[signature] = found
@@ -159,6 +167,26 @@ class LocalBlocks:
             check_none_left(block, lambda: any(autograd.python_references(ref) for ref, _ in stored))
             self._forget_paths()  # Another block may take a graph that has just been compiled for this one.
         return output, found
+
+    def _verify(
+        self, block: Block, call: ModuleCall, forwards: Forwards, way: Verified | None, *, is_test: bool
+    ) -> Verdict:
+        """See [Note: testing again] for `is_test`."""
+        before, self._tests_kernels = self._tests_kernels, self._tests_kernels or is_test
+        try:
+            with contextlib.nullcontext() if way else large_blocks_outside_the_heap():
+                verdict = Verification(self._runner, block, call, forwards, way).run()
+        finally:
+            self._tests_kernels = before
+        if is_test and verdict.obstacle == OTHER_RESULTS:
+            warnings.warn(
+                f"Rows now interact inside a kernel of {block.name}, so from here on it is given them all. "
+                "The steps since its last test may differ from one device's. To repeat them exactly, call "
+                "that module on run.gather(x).",
+                ShardwiseWarning,
+                stacklevel=1,
+            )
+        return verdict
 
     def _guarded(
         self, block: Block, call: ModuleCall, forward: Forward, verified: Verified, stored: list[Made]

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +32,9 @@ Change = Callable[[Path, Tensor], Tensor]
 RowChange = Callable[[Tensor, int], Tensor]
 """Makes other rows from a rank's own, which lie along the given dimension."""
 
+_HUGE = 1e15
+"""A sum of its squares is still finite."""
+
 
 class RowDim(NamedTuple):
     """Where a result has its rows."""
@@ -57,22 +59,35 @@ class Neighbours(enum.Enum):
     """A NaN spreads even through a weight that is still zero."""
     LARGE_AFTER = enum.auto()
     """These pass a threshold, which a NaN does not."""
-    GREATER_INTEGERS = enum.auto()
-    """Greater integers might be out of range, so here the rank's own are halved instead."""
+    HUGE_AFTER = enum.auto()
+    """These pass one that training would come to only later, as where a kernel avoids an overflow."""
+    ZEROS_BEFORE = enum.auto()
+    """These pass one from below. They are all alike too, and so fill one expert's capacity."""
+    REAL_AFTER_HALVED = enum.auto()
+    """The rank's own are the neighbours of smaller rows. That shows what they would do to another rank's,
+    and needs no greater integers, which might be out of range."""
+
+    @property
+    def come_first(self) -> bool:
+        return self in (Neighbours.NAN_BEFORE, Neighbours.ZEROS_BEFORE)
 
     def around(self, rows: Tensor, dim: int) -> Tensor:
-        if self is Neighbours.GREATER_INTEGERS:
+        if self is Neighbours.REAL_AFTER_HALVED:
             return torch.cat([halved(rows, dim), rows], dim)
         if not rows.is_floating_point():  # Integers are only moved, so that they stay valid.
             others = rows.flatten().roll(1).view(rows.shape)
+        elif self is Neighbours.HUGE_AFTER:
+            others = rows.sign() * min(torch.finfo(rows.dtype).max / 2, _HUGE)
         else:
-            others = rows * (torch.nan if self is Neighbours.NAN_BEFORE else -100)
-        return torch.cat([others, rows] if self is Neighbours.NAN_BEFORE else [rows, others], dim)
+            others = rows * {Neighbours.NAN_BEFORE: torch.nan, Neighbours.LARGE_AFTER: -100}.get(self, 0)
+        return torch.cat([others, rows] if self.come_first else [rows, others], dim)
 
 
 def halved(rows: Tensor, dim: int) -> Tensor:
-    """Rows with smaller lengths or indices, or in a mask, with the second half cleared."""
-    if rows.is_floating_point() or rows.is_complex() or (rows.dtype == torch.bool and dim == rows.ndim - 1):
+    """Rows with smaller values, lengths or indices, or in a mask, with the second half cleared."""
+    if rows.is_floating_point() or rows.is_complex():
+        return rows / 2
+    if rows.dtype == torch.bool and dim == rows.ndim - 1:
         return rows.clone()
     if rows.dtype == torch.bool:
         return rows & (2 * torch.arange(rows.shape[-1], device=rows.device) < rows.shape[-1])
@@ -171,10 +186,6 @@ class ModuleCall:
         return any(
             spec and each.is_floating_point() for each, spec in zip(self.tensors, self._specs, strict=True)
         )
-
-    @property
-    def has_integer_rows(self) -> bool:
-        return not all(each.is_floating_point() for each in itertools.compress(self.tensors, self._specs))
 
     @property
     def has_own_rows(self) -> bool:

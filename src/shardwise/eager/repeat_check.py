@@ -5,7 +5,8 @@ another thread may own them, and a flag may guard what must happen once. So they
 
 At every step, the micro-batches must run the same operators with the same numbers. That would miss a count
 that matters only later. So a function's steps 1, 2, 4, 8 and so on also look at what its code names, for a
-counter, a tensor or an iterator that changes in both of the first two calls.
+counter, a tensor or an iterator that changes in both of the first two calls. A library's code is not read,
+so all that its objects hold counts as named.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import io
 import itertools
 import math
 import operator
+import sys
 import types
 import zlib
 from collections import Counter, deque
@@ -37,7 +39,9 @@ from shardwise.state.sharded_tensor import local_part
 
 _CALLED_UNNAMED = ("__call__", "__next__", "forward")
 _COUNTED_BY_TORCH = ("last_epoch",)
-_SHORT, _MOST_COMPARED = 64, 1 << 18
+_NOT_OPENED = {"shardwise", "torch", "numpy", "tqdm", "rich", "wandb", *sys.stdlib_module_names}
+"""The packages whose objects are put back, are seen in other ways, or only report."""
+_SHORT, _MOST_LIBRARY_OBJECTS, _MOST_COMPARED = 64, 64, 1 << 18
 
 
 class _Place(NamedTuple):
@@ -122,6 +126,7 @@ _Entry = tuple[Any, Callable[[], Any]]
 def _places(roots: list[Any], is_undone: Callable[[Tensor], bool]) -> list[_Place]:
     used, counting = set[Any](_CALLED_UNNAMED), set[Any](_COUNTED_BY_TORCH)
     seen: dict[int, Any] = {}
+    opened = 0
     unused: list[_Entry] = []
     found, pending = list[_Entry](), roots
     while pending:
@@ -132,6 +137,9 @@ def _places(roots: list[Any], is_undone: Callable[[Tensor], bool]) -> list[_Plac
                 if isinstance(value, types.FunctionType) and is_scripts_own(value):
                     used |= (names := _names_in(value.__code__)).used
                     counting |= names.counting
+                if opened < _MOST_LIBRARY_OBJECTS and (held := _held_by_library(value)):
+                    opened, new = opened + 1, new + held
+                    counting.update(name for name, _ in held)
                 new += _items(value, is_undone)
                 unused += _attributes(value)
                 pending += _parts(value)
@@ -174,6 +182,15 @@ def _attributes(value: Any) -> list[_Entry]:
     if isinstance(value, nn.Module):  # Its own numbers, tensors and containers are put back.
         return [each for each in found if not isinstance(each[1](), int | float | Tensor | list | dict)]
     return found
+
+
+def _held_by_library(value: Any) -> list[_Entry]:
+    """Such as the count and the weights of its moving average, or of its schedule."""
+    package = type(value).__module__.partition(".")[0]
+    if is_scripts_own(value) or isinstance(value, nn.Module | type | Iterator) or package in _NOT_OPENED:
+        return []
+    table = getattr(value, "__dict__", {})
+    return [(name, functools.partial(table.get, name)) for name in list(table)[:_SHORT]]
 
 
 def _item(items: list[Any], at: int) -> Any:

@@ -3,8 +3,8 @@
 [Note: aliases] `run.split(x)` copies this rank's rows of `x`, where one device would go on with `x` itself.
 The same holds for a batch that a dataset has cached, and for a field that a graph's step has kept. So the
 two are linked. The global tensor takes its rows anew whenever it is read, since a write through `.data` or
-NumPy leaves no trace, and a write to it is gathered into the plain one. From its first read, or the next
-split, a link no longer keeps the plain tensor's memory alive.
+NumPy leaves no trace, and a write to it is gathered into the plain one. A link keeps the plain tensor's
+memory until a read or a later split finds that nothing else uses it, and takes the rows one last time.
 """
 
 import weakref
@@ -57,11 +57,19 @@ class Alias:
         with autograd.no_function_modes(), torch.inference_mode():
             if (plain := self.plain()) is not None:
                 autograd.unwatched(tensor._local).copy_(tensor._group.take(plain, shard_spec(tensor)))
-        self.let_go()
-
-    def let_go(self) -> None:
-        if self._may_end:
+        del plain
+        if self._is_last_user:
             self._kept = None
+
+    def let_go(self) -> bool:
+        """Frees the plain tensor's memory if nothing else uses it. Returns whether it is yet to do so."""
+        if self._is_last_user:
+            self.refresh()
+        return self._may_end and self._kept is not None
+
+    @property
+    def _is_last_user(self) -> bool:
+        return self._may_end and self._kept is not None and autograd.has_no_tensor(self._kept)
 
     def write_back(self) -> None:
         """Every rank must call it."""

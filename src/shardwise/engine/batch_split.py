@@ -2,6 +2,7 @@
 
 import hashlib
 import weakref
+from collections import deque
 from typing import Any, cast
 
 import numpy as np
@@ -33,6 +34,7 @@ from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
 from shardwise.state.model_checks import check_alike
 
+_EXTRA_ALIASES = 16
 _JOIN_REMEDY = (
     "Or give run.batches the dataset and its collate_fn, which then sees all the samples together, or pass "
     "sw.distribute batch='local' for a loss on each rank's own rows."
@@ -48,8 +50,8 @@ class BatchSplitter:
         self._is_plain = self.group.parts == 1 and not has_micro_batches
         self._samples = WeakIdKeyDictionary()
         self._has_whole_fields = False
-        self._aliases = weakref.WeakSet[Alias]()
-        """Those of the last split."""
+        self._aliases = deque[weakref.ref[Alias]]()
+        """Those that still keep a whole tensor's memory."""
 
     def is_global(self, batch: Any) -> bool:
         """Every rank must call it.
@@ -139,13 +141,12 @@ class BatchSplitter:
     def _split(self, batch: Any, samples: int | None, remedy: str) -> Any:
         """A batch that every rank holds whole. Its values are the same however a field is split."""
         group, device = self.group, self._device
-        while self._aliases:
-            self._aliases.pop().let_go()
         packed = [each for each in Contents(batch).sequences if isinstance(each, PackedSequence)]
         on_host = {id(each.batch_sizes) for each in packed}  # Torch reads these straight from host memory.
         dims = {} if self._is_plain else _dims_to_split(batch, samples, packed)
         dense = {id(each): each for each in _tensors_in(batch) if dims and _is_dense(each)}
         overlapping = {one for one, _ in overlapping_pairs(dense)}
+        self._free_earlier_sources(_EXTRA_ALIASES + len(dims))
 
         if group.parts > 1:  # A rank uses only its own rows of a split tensor. All else must be equal.
             facts = {
@@ -162,10 +163,17 @@ class BatchSplitter:
             spec = ShardSpec.balanced(field.shape[dim], group.comm.world_size).along(dim)
             copy = from_whole(field, spec, group).to(device)
             if field.device == device:  # A move copies on one device too.
-                self._aliases.add(Alias(cast(BatchTensor, copy), field, overlaps=id(field) in overlapping))
+                alias = Alias(cast(BatchTensor, copy), field, overlaps=id(field) in overlapping)
+                self._aliases.append(weakref.ref(alias))
             return copy
 
         return map_tensors(split, batch, "batch")
+
+    def _free_earlier_sources(self, most: int) -> None:
+        """It looks at only some, since a script may keep thousands of splits along with their sources."""
+        for _ in range(min(len(self._aliases), most)):
+            if (alias := (ref := self._aliases.popleft())()) and alias.let_go():
+                self._aliases.append(ref)
 
 
 # --- Choosing the dimensions to split ---
