@@ -26,7 +26,6 @@ pass opens inside the outer model's on every rank and ends with it. Both use the
 """
 
 import contextlib
-import functools
 import itertools
 import sys
 import threading
@@ -48,7 +47,7 @@ from shardwise._utils.references import reachable
 from shardwise.comm.communicator import Communicator, compare
 from shardwise.eager import call_tracers
 from shardwise.eager.forward_overrides import ForwardOverrides
-from shardwise.eager.gradient_hooks import ScriptHooks, hook_gradients, unhook_gradients
+from shardwise.eager.gradient_hooks import GlobalBackward, ScriptHooks, hook_gradients, unhook_gradients
 from shardwise.eager.param_writes import ParamWrites
 from shardwise.eager.scheduler import CollectiveScheduler
 from shardwise.eager.snapshot import BufferSnapshot, Mutables, modules_behind
@@ -302,7 +301,7 @@ class EagerEngine(Engine):
             for engine in self.engines:
                 stack.enter_context(engine._taking_gradients(is_last=is_last))
                 if self._has_global_batch and is_last and loss is not None:
-                    engine._script_hooks.begin_backward(functools.partial(_behind, loss))
+                    engine._script_hooks.begin_backward(loss)
             if loss is not None:
                 current.grad_scale = 1 / (loss_scale * terms) if fraction else 0.0
                 if loss.requires_grad or fraction:
@@ -454,10 +453,10 @@ class EagerEngine(Engine):
             )
         )
         self._opened_by_hook = stack
-        self._current.grad_scale = 1 / (self.state.dp_group.world_size * self._rank.loss_scale)
+        self._current.grad_scale = self._plain_grad_scale
         self.scale_after_reducing(self._current.grad_scale)
         if self._has_global_batch:
-            self._script_hooks.begin_backward(_in_this_backward)
+            self._script_hooks.begin_backward(None)
         autograd.after_backward(self._post_backward)
 
     def _post_backward(self) -> None:
@@ -488,32 +487,28 @@ class EagerEngine(Engine):
             if gradient is not None:  # A function's backward has begun a backward pass of its own.
                 raise call_tracers.Stopped
             return None
-        hooks = self._script_hooks if gradient is not None and self._script_hooks.has_any(param) else None
         if group_giving_back() and not autograd.accumulates(param.leaf):
-            whole = _average_for_caller(gradient)
-            return hooks.before(param, whole, is_term=False) if hooks and whole is not None else whole
+            return self._script_hooks.on_whole(param, _average_for_caller(gradient))
         self._note_gradient(param, gradient)
         if isinstance(gradient, BatchTensor):
             if not autograd.accumulates(param.leaf):
-                return hooks.before(param, gradient, is_term=False) if hooks else None
+                return self._script_hooks.on_whole(param, gradient)
             gradient = gradient.term_of_mean()
         elif (
             type(gradient) is Tensor and gradient.layout is torch.strided and autograd.shares_memory(gradient)
         ):
             gradient = gradient.clone()
-        elif not hooks:
-            return None
-        if not hooks or gradient is None:
+        if gradient is None or not self._script_hooks.has_any(param):
             return gradient
-        if not (self._sums_for_hooks(gradient) and autograd.accumulates(param.leaf)):
-            return hooks.before(param, gradient, is_term=self.unreduced is not None and not tracing.active)
-        current = (self._current.outer or self)._current
-        return hooks.before_on_sum(param, gradient, current.grad_scale, is_last=current.is_last)
+        is_term = self.unreduced is not None and not tracing.active
+        return self._script_hooks.on_term(param, gradient, self._global_backward, is_term=is_term)
 
-    def _sums_for_hooks(self, gradient: Tensor) -> bool:
-        """A sharded gradient is that of a term which all ranks have computed together."""
-        is_global = (self._current.outer or self)._has_global_batch
-        return is_global and self.training_state.takes_gradients and not isinstance(gradient, DTensor)
+    @property
+    def _global_backward(self) -> GlobalBackward | None:
+        outermost = self._current.outer or self
+        if not (outermost._has_global_batch and self.training_state.takes_gradients):
+            return None
+        return GlobalBackward(outermost._current.grad_scale, outermost._current.is_last)
 
     def _note_gradient(self, param: ShardedParam, gradient: Tensor | None) -> None:
         if self.training_state is FORWARD_BACKWARD:
@@ -540,10 +535,15 @@ class EagerEngine(Engine):
         if self.training_state.takes_gradients:
             self._load_grads()
         if self.training_state is BACKWARD:
-            self._current.grad_scale = self._plain_grad_scale()
+            self._current.grad_scale = self._plain_grad_scale
+            self._warn_of_uneven_rows()
 
+    @property
     def _plain_grad_scale(self) -> float:
         """A plain loop takes the mean of the ranks' losses, as torch's DDP does."""
+        return 1 / (self.state.dp_group.world_size * self._rank.loss_scale)
+
+    def _warn_of_uneven_rows(self) -> None:
         if self.last_split.is_uneven and not (self._warned or self._has_global_batch):
             self._warned = True
             warnings.warn(
@@ -552,15 +552,11 @@ class EagerEngine(Engine):
                 ShardwiseWarning,
                 stacklevel=1,
             )
-        return 1 / (self.state.dp_group.world_size * self._rank.loss_scale)
 
     def _post_accumulate_grad(self, param: ShardedParam, leaf: Tensor) -> None:
         gradient, outermost = leaf.grad, (self._current.outer or self)._current
         if gradient is not None and self._script_hooks.has_any(param):
-            if not self._sums_for_hooks(gradient):
-                self._script_hooks.after(param, leaf)
-            elif outermost.is_last:
-                self._script_hooks.after(param, leaf, outermost.grad_scale)
+            self._script_hooks.on_accumulated(param, leaf, self._global_backward)
         if gradient is None or not self.training_state.takes_gradients:
             return
         if gradient.requires_grad:
@@ -665,15 +661,6 @@ class EagerEngine(Engine):
             handle.remove()
         self.overrides.remove()
         self.state.move_buffers_to_host()
-
-
-def _behind(loss: Tensor, params: list[ShardedParam]) -> list[ShardedParam]:
-    leaves = set(map(id, autograd.leaves_behind(loss)))
-    return [param for param in params if id(param.leaf) in leaves]
-
-
-def _in_this_backward(params: list[ShardedParam]) -> list[ShardedParam]:
-    return [param for param in params if param.leaf.requires_grad and autograd.accumulates(param.leaf)]
 
 
 def _average_for_caller(gradient: Tensor | None) -> Tensor | None:

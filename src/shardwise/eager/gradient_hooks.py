@@ -12,10 +12,11 @@ as the pass ends, such as an expert's that some rank has not used, is summed the
 import math
 import weakref
 from collections.abc import Callable, Container, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from shardwise._torch import autograd
@@ -66,6 +67,15 @@ def unhook_gradients(param: ShardedParam, handles: Iterable[RemovableHandle]) ->
         handle.remove()
 
 
+class GlobalBackward(NamedTuple):
+    """A backward pass on a global batch."""
+
+    grad_scale: float
+    """The gradient is so many times the sum of all the terms."""
+    is_last: bool
+    """Whether no micro-batch follows."""
+
+
 class ScriptHooks:
     """Those of one model."""
 
@@ -114,10 +124,10 @@ class ScriptHooks:
     def note_earlier_gradients(self) -> None:
         self._earlier = {param: param.parameter.grad for param in self._after}
 
-    def begin_backward(self, find_used: Callable[[list[ShardedParam]], Iterable[ShardedParam]]) -> None:
-        """On a global batch. Every rank must call it."""
+    def begin_backward(self, loss: Tensor | None) -> None:
+        """On a global batch. Every rank must call it, with the `loss` unless autograd is running already."""
         if self._before:
-            used = sorted(param.name for param in find_used(list(self._before)))
+            used = sorted(param.name for param in _taking_gradients(self._before, loss))
             everyones = list(map(set, self._scheduler.barrier(used)))
             self._uneven = set(self._named(set.union(*everyones) - set.intersection(*everyones)))
 
@@ -128,7 +138,7 @@ class ScriptHooks:
             term = self._held.pop(param) if param in self._held else param.zeros()
             term, stored = self._on_sum(param, term, grad_scale), param.leaf.grad
             param.leaf.grad = term.to_dense()
-            self.after(param, param.leaf, grad_scale)
+            self._after_hooks(param, param.leaf, grad_scale)
             param.leaf.grad = stored
             self._state.gradients.accumulate_grad(param, term, grad_scale)
         self._earlier = {}
@@ -136,31 +146,40 @@ class ScriptHooks:
     def has_any(self, param: ShardedParam) -> bool:
         return param in self._before or param in self._own
 
-    def before(self, param: ShardedParam, gradient: Tensor, *, is_term: bool) -> Tensor:
-        for each in _checked_in(autograd.hook_tables(param.parameter)[0]):
-            gradient = each.call(gradient, is_term=is_term)
-        return gradient
+    def on_whole(self, param: ShardedParam, gradient: Tensor | None) -> Tensor | None:
+        """For a gradient that is one device's already, as `autograd.grad` gives it."""
+        return None if gradient is None else _before_hooks(param, gradient, is_term=False)
 
-    def before_on_sum(self, param: ShardedParam, term: Tensor, grad_scale: float, *, is_last: bool) -> Tensor:
-        """Takes one term, and returns another. The gradient is `grad_scale` times the sum of all."""
+    def on_term(
+        self, param: ShardedParam, term: Tensor, backward: GlobalBackward | None, *, is_term: bool
+    ) -> Tensor:
+        """Returns the term to accumulate in its place. All ranks have computed a DTensor together."""
+        if backward is None or isinstance(term, DTensor) or not autograd.accumulates(param.leaf):
+            return _before_hooks(param, term, is_term=is_term)
         total = term + self._held.pop(param) if param in self._held else term
-        if not is_last or param in self._uneven:
+        if not backward.is_last or param in self._uneven:
             self._held[param] = total
             return torch.zeros_like(term)
         self._scheduler.meet(f"the hook on the gradient of {param.name}")
-        return self._on_sum(param, total, grad_scale)
+        return self._on_sum(param, total, backward.grad_scale)
+
+    def on_accumulated(self, param: ShardedParam, leaf: Tensor, backward: GlobalBackward | None) -> None:
+        if backward is None or isinstance(leaf.grad, DTensor):
+            self._after_hooks(param, leaf, None)
+        elif backward.is_last:
+            self._after_hooks(param, leaf, backward.grad_scale)
 
     def _on_sum(self, param: ShardedParam, term: Tensor, grad_scale: float) -> Tensor:
         group, mean = self._state.dp_group, term.to_dense().contiguous()
         group.all_reduce(mean, "avg")
         mean = mean.to_sparse(term.sparse_dim()) if term.is_sparse else mean
         if math.isclose(factor := grad_scale * group.world_size, 1):
-            return self.before(param, mean, is_term=False)
+            return _before_hooks(param, mean, is_term=False)
         # A hook that clamps must not hide an overflow from the loss scale.
-        return self.before(param, mean * factor, is_term=False) / factor + mean * 0
+        return _before_hooks(param, mean * factor, is_term=False) / factor + mean * 0
 
-    def after(self, param: ShardedParam, leaf: Tensor, grad_scale: float | None = None) -> None:
-        """With a `grad_scale`, the leaf's `.grad` is what `before_on_sum` has returned."""
+    def _after_hooks(self, param: ShardedParam, leaf: Tensor, grad_scale: float | None) -> None:
+        """With a `grad_scale`, the leaf's `.grad` is what `_on_sum` has returned."""
         if param in self._held:
             return
         if (term := leaf.grad) is not None and grad_scale is not None and param in self._after:
@@ -173,6 +192,19 @@ class ScriptHooks:
                 each.call(leaf, is_term=grad_scale is None)
         finally:
             leaf.grad = term
+
+
+def _taking_gradients(params: Iterable[ShardedParam], loss: Tensor | None) -> list[ShardedParam]:
+    if loss is None:
+        return [param for param in params if param.leaf.requires_grad and autograd.accumulates(param.leaf)]
+    leaves = set(map(id, autograd.leaves_behind(loss)))
+    return [param for param in params if id(param.leaf) in leaves]
+
+
+def _before_hooks(param: ShardedParam, gradient: Tensor, *, is_term: bool) -> Tensor:
+    for each in _checked_in(autograd.hook_tables(param.parameter)[0]):
+        gradient = each.call(gradient, is_term=is_term)
+    return gradient
 
 
 def _checked_in(table: dict[int, Any]) -> "list[_Checked]":
