@@ -11,6 +11,7 @@ import pytest
 import shardwise as sw
 from shardwise.checkpoint import folder as folders
 from shardwise.checkpoint.load import open_newest
+from shardwise.checkpoint.save import Save
 from tests.checkpoint.legs import on_threads
 from tests.checkpoint.test_shared_folders import job, start
 
@@ -111,3 +112,16 @@ def test_a_rank_that_outlived_its_job_cannot_write_into_a_later_save(tmp_path):
     assert not given_up.join()
     given_up.discard()
     assert job(tmp_path, "", 0, load=given_up.path) == "a1"
+
+
+def test_a_background_save_that_loses_a_rank_says_so_in_plain_words(tmp_path, monkeypatch):
+    write = Save.write
+    monkeypatch.setattr(Save, "write", lambda save, comm: comm.rank or write(save, comm))
+    words = r"in the background, failed\. rank 1 died or left while rank 0 waited in save\(\)\. Look"
+
+    def script(_):
+        with start() as run:
+            run.save(tmp_path, background=True)
+
+    with pytest.warns(sw.ShardwiseWarning, match=words), pytest.raises(sw.RankLost, match=words):
+        on_threads(2, script)

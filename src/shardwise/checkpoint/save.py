@@ -20,7 +20,7 @@ from typing import Any
 
 import msgspec
 
-from shardwise.checkpoint.errors import SAVE, explain_os_errors
+from shardwise.checkpoint.errors import COMM_ERRORS, SAVE, explain_os_errors
 from shardwise.checkpoint.folder import Draft, History
 from shardwise.checkpoint.host_buffer import HostBuffer
 from shardwise.checkpoint.manifest import Manifest
@@ -28,7 +28,7 @@ from shardwise.checkpoint.plan import Plan
 from shardwise.checkpoint.planner import Planner, local_boxes
 from shardwise.checkpoint.shard_file import OwnState, ShardFile, shard_name, write_shard
 from shardwise.checkpoint.tensors import LocalShards
-from shardwise.checkpoint.tree import decide_on_rank_0
+from shardwise.checkpoint.tree import decide_on_rank_0, in_plain_words
 from shardwise.comm import DEFAULT_TIMEOUT, termination
 from shardwise.comm.communicator import Communicator, IndependentCommunicator
 from shardwise.comm.termination import PendingSave
@@ -210,10 +210,10 @@ class AsyncSaver:
         try:
             save.write(self._comm)
         except Exception as error:
-            message = f"The last save, in the background, failed. {error}"
+            message = f"The last save, in the background, failed. {in_plain_words(error, SAVE)}"
             self._error = error
-            if isinstance(error, CheckpointError):
-                self._error = CheckpointError(message)
+            if isinstance(error, (CheckpointError, *COMM_ERRORS)):
+                self._error = type(error)(message)
                 self._error.__cause__ = error.__cause__
             if self._comm.rank == 0:  # The next save may be hours away, or the job failing already.
                 warnings.warn(message, ShardwiseWarning, stacklevel=1)

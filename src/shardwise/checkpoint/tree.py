@@ -5,6 +5,7 @@ With `Communicator.exchange`, every rank would receive and parse all N values.
 """
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,11 @@ def decide_on_rank_0(
     if failure:
         raise_failure(failure, failed, comm.world_size, own_error)
     return decision
+
+
+def in_plain_words(error: Exception, label: str) -> str:
+    """Its message, with `label` for any of the tree's sends and receives, which the script never made."""
+    return re.sub(rf"(send|recv)\([^()]*tag={_TAG}\) at .*?:[0-9]+", label, str(error))
 
 
 def _encode(value: Any) -> bytes:
