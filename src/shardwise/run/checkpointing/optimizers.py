@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import warnings
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch.optim import Optimizer
 
 from shardwise.checkpoint.tensors import bytes_of
 from shardwise.checkpoint.values import below, decode
-from shardwise.errors import CheckpointError, ShardwiseWarning
+from shardwise.errors import CheckpointError
 from shardwise.run.checkpointing.packing import Packer, read_like, read_replicated
 from shardwise.run.optimizer_hooks import parameters_of
 from shardwise.state.grads import Gradients
@@ -28,14 +27,18 @@ if TYPE_CHECKING:
 # --- One optimizer's state ---
 
 SavedOptimizer = dict[str, Any]
-"""One optimizer in a manifest: its `kind`, `parameters` and `groups`, `state` and anything `else`."""
+"""One optimizer in a manifest: its `kind`, `parameters` and `groups`, `state` and anything `else`. It may
+have the `keys` that named it, and say whether it was `replaced`."""
 
 
 class NamedOptimizer:
     """An optimizer, with names for its parameters. One from outside the model goes by its place."""
 
-    def __init__(self, optimizer: Optimizer, params: Mapping[str, ShardedParam]) -> None:
-        self.optimizer, self._params = optimizer, params
+    def __init__(
+        self, optimizer: Optimizer, params: Mapping[str, ShardedParam], keys: Sequence[str], *, replaced: bool
+    ) -> None:
+        """`keys` are those in the script's state: its own, then `KEY.optimizer` for a scheduler's."""
+        self.optimizer, self._params, self.keys, self._replaced = optimizer, params, keys, replaced
         self.kind = type(optimizer).__name__
         ours = {id(param.parameter): name for name, param in params.items()}
         self.names = [
@@ -60,6 +63,7 @@ class NamedOptimizer:
         rest = dict(self.optimizer.state_dict())
         groups, states = rest.pop("param_groups"), rest.pop("state")
         saved: SavedOptimizer = {"kind": self.kind, "parameters": self.names, "state": {}, "checksums": {}}
+        saved |= {"keys": self.keys, "replaced": self._replaced}
         for names, group in zip(self.names, groups, strict=True):
             for name, index in zip(names, group["params"], strict=True):
                 # A sharded parameter from outside is another run's to save.
@@ -192,6 +196,8 @@ class OptimizerRegistry:
         self._given, self._params, self._gradients = given, params, gradients
         self._stepped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         """For each optimizer that has stepped, whether it is one of this model's."""
+        self._replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """Those that have not stepped since a new optimizer took over their parameters."""
         self._unclaimed: list[SavedOptimizer] = []
         """What the last load had no optimizer for."""
         self._count_backwards, self._backwards_at_step = count_backwards, 0
@@ -213,34 +219,15 @@ class OptimizerRegistry:
             if param.parameter.grad is not None and id(param.parameter) not in used
         ]
 
-    def find(self, user_state: Iterable[Any]) -> list[NamedOptimizer]:
+    def find(self, user_state: Mapping[str, Any]) -> list[NamedOptimizer]:
         """Those given to `distribute`, in `user_state` or behind its schedulers, and any that has stepped."""
         stepped = [optimizer for optimizer, ours in self._stepped.items() if ours]
-        in_state = [each for value in user_state for each in (value, getattr(value, "optimizer", None))]
+        behind = {key: getattr(value, "optimizer", None) for key, value in user_state.items()}
+        in_state = [each for key, value in user_state.items() for each in (value, behind[key])]
         found = dict.fromkeys(o for o in (*self._given, *in_state, *stepped) if isinstance(o, Optimizer))
-        return [named for named in map(self._named, found) if named.trains_model()]
-
-    def pair(
-        self, optimizers: Sequence[NamedOptimizer], checkpoint: Checkpoint
-    ) -> list[tuple[NamedOptimizer, SavedOptimizer]]:
-        """Gives each optimizer the saved one that fits, however either was passed in."""
-        left: list[SavedOptimizer] = list(checkpoint.values["optimizers"])
-        pairs, unpaired = [], []
-        for named in optimizers:
-            place = next((place for place, saved in enumerate(left) if not named.mismatch(saved)), None)
-            if place is None:
-                unpaired.append(named)
-            else:
-                pairs.append((named, left.pop(place)))
-        for named in unpaired:
-            if overlapping := [saved for saved in left if named.overlap(saved)]:
-                raise CheckpointError(
-                    f"{checkpoint.path} is of another optimizer: {named.mismatch(overlapping[0])}. Build the "
-                    "optimizer as it was. To take only the weights, build the new one after run.load."
-                )
-            message = f"{checkpoint.path} holds no state for this run's {named.kind}, which stays as it is."
-            warnings.warn(message, ShardwiseWarning, stacklevel=1)
-        return pairs
+        entries = (*user_state.items(), *((f"{key}.optimizer", value) for key, value in behind.items()))
+        named = (self._named(each, [key for key, value in entries if value is each]) for each in found)
+        return [each for each in named if each.trains_model()]
 
     def note_load(
         self, checkpoint: Checkpoint, pairs: Sequence[tuple[NamedOptimizer, SavedOptimizer]]
@@ -248,6 +235,7 @@ class OptimizerRegistry:
         claimed = {id(saved) for _, saved in pairs}
         self._unclaimed = [s for s in checkpoint.values["optimizers"] if id(s) not in claimed and s["state"]]
         self._stepped |= {named.optimizer: True for named, _ in pairs}
+        self._replaced = weakref.WeakSet(named.optimizer for named, saved in pairs if saved.get("replaced"))
         self._passes_at_step.clear()
         self._backwards_at_step = self._count_backwards()
 
@@ -256,17 +244,25 @@ class OptimizerRegistry:
             named = self._named(optimizer)
             # Some, such as Adagrad, make their state when they are built.
             is_fresh = named.trains_model() and all(s.get("step") == 0 for s in optimizer.state.values() if s)
-            if is_fresh and any(not named.mismatch(saved) for saved in self._unclaimed):
+            held = set(map(id, parameters_of(optimizer)))
+            earlier = [each for each in self._stepped if held.issuperset(map(id, parameters_of(each)))]
+            # If one of those has stepped since the load, this begins a new stage and resumes no old one.
+            is_new_stage = any(each in self._passes_at_step for each in earlier)
+            unclaimed = [saved for saved in self._unclaimed if not (is_new_stage and saved.get("replaced"))]
+            if is_fresh and any(not named.mismatch(saved) for saved in unclaimed):
                 raise CheckpointError(
                     f"The checkpoint holds the state of this {named.kind}, but run.load did not know of it. "
                     "Build it first, and pass it: run.load(path, {'optimizer': optimizer}). "
                     "To start it afresh, then call optimizer.state.clear()."
                 )
             self._stepped[optimizer] = named.trains_model()
+            now = self._gradients.backward_passes
+            self._replaced.update(each for each in earlier if self._passes_at_step.get(each) != now)
         if self._stepped[optimizer]:
+            self._replaced.discard(optimizer)
             self._passes_at_step[optimizer] = self._gradients.backward_passes
             self._backwards_at_step = self._count_backwards()
 
-    def _named(self, optimizer: Optimizer) -> NamedOptimizer:
+    def _named(self, optimizer: Optimizer, keys: Sequence[str] = ()) -> NamedOptimizer:
         repoint_optimizer(optimizer)
-        return NamedOptimizer(optimizer, self._params())
+        return NamedOptimizer(optimizer, self._params(), keys, replaced=optimizer in self._replaced)

@@ -25,6 +25,7 @@ from shardwise.run.checkpointing import optimizers
 from shardwise.run.checkpointing.model import ModelState, OutsideState
 from shardwise.run.checkpointing.optimizers import NamedOptimizer, OptimizerRegistry
 from shardwise.run.checkpointing.packing import ManifestSection, Packer, merge_keepers
+from shardwise.run.checkpointing.pairing import pair_optimizers
 from shardwise.run.optimizer_hooks import OptimizerHooks
 from shardwise.state.sync_checkpoint import restore_policy_state
 
@@ -155,7 +156,7 @@ class Saver:
         self._state.synchronise()
         if self._state.in_local_sgd_phase:
             self._state.drift.forget_steps()
-        stepped = (named.optimizer for named in self._registry.find(user_state.values()))
+        stepped = (named.optimizer for named in self._registry.find(user_state))
         return self._state.drift.find_difference(dict.fromkeys((*self._optimizers, *stepped)), label)
 
     def _pack(self, packer: Packer, user_state: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,7 +166,7 @@ class Saver:
         values: dict[str, Any] = {"plan": self._planned and self._planned.state_dict()}
 
         def pack() -> dict[str, Any]:
-            found = self._registry.find(user_state.values())
+            found = self._registry.find(user_state)
             values["model"] = self._model.pack(packer, rank)
             self._model.pack_gradients(packer, self._registry.awaiting_step())
             values["policy"] = self._model.pack_policy(packer)
@@ -197,12 +198,12 @@ class Saver:
         """All that can refuse the checkpoint does so, on every rank, before the model is touched."""
         comm, params = self._comm, self._model.params()
         entries = ManifestSection("state", params)
-        found = self._registry.find(user_state.values())
+        found = self._registry.find(user_state)
         user_state = self._other_state(user_state, found)
         outside = OutsideState(self._state, self._optimizers)
         with raise_on_all_ranks(comm, LOAD):
             self._model.check(checkpoint)
-            pairs = self._registry.pair(found, checkpoint)
+            pairs = pair_optimizers(found, checkpoint.values["optimizers"], checkpoint.path)
             entries.check(checkpoint, user_state, comm.world_size)
             outside.check(checkpoint)
         with raise_on_all_ranks(comm, LOAD):
