@@ -234,6 +234,23 @@ def test_only_drafts_whose_job_is_gone_are_cleared(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("save-*")) == [f"save-00000{n}" for n in (2, 3, 5)]
 
 
+def test_a_save_under_way_on_another_host_outlasts_a_job_that_resumed_from_its_run(tmp_path, monkeypatch):
+    commit = folders.Draft.commit
+
+    def commit_after_a_fork(draft, contents):
+        monkeypatch.undo()
+        monkeypatch.setattr(folders, "host_identity", lambda: "f" * 16)
+        monkeypatch.setattr(folders.psutil, "pid_exists", lambda _: False)
+        assert job(tmp_path, "fork", 2, load=tmp_path, keep=1) == "a1"
+        commit(draft, contents)
+
+    with start() as run:
+        run.save(tmp_path, {"of": "a1"})
+        monkeypatch.setattr(folders.Draft, "commit", commit_after_a_fork)
+        run.save(tmp_path, {"of": "a2"})
+        assert run.load(tmp_path) == {"of": "a2"}
+
+
 SAVER = """
     import torch, shardwise as sw
     name = sys.argv[1]
