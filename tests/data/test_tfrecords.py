@@ -3,7 +3,10 @@ import gzip
 import os
 import pickle
 import re
+import resource
 import struct
+import subprocess
+import sys
 import zlib
 from unittest import mock
 
@@ -275,6 +278,97 @@ def test_only_the_first_rank_opens_the_files_and_indexes(tmp_path, monkeypatch, 
     (folder / "09.idx").write_text("0 99")
     with pytest.raises(sw.DataError, match="stale"):
         sw.data.TFRecords(folder)
+
+
+RANK = """
+import os, sys
+from shardwise.data import TFRecords
+
+events = []
+sys.addaudithook(lambda event, args: event in ("open", "os.rename") and events.append((event, str(args[0]))))
+dataset = TFRecords(sys.argv[1])
+print([dataset[int(index)]["n"].item() for index in sys.argv[2:]])
+print([(event, path) for event, path in events if path.startswith(os.path.dirname(sys.argv[1]))])
+"""
+
+
+def file_events(count, folder, indices):
+    """For each of `count` processes that read `indices`, its opens and renames of data and cache files."""
+    command = [sys.executable, "-c", RANK, folder, *map(str, indices)]
+    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(count)]
+    outputs = [list(map(ast.literal_eval, rank.communicate()[0].splitlines())) for rank in ranks]
+    assert [read for read, _ in outputs] == [indices] * count
+    return [events for _, events in outputs]
+
+
+def inflations(ranks):
+    return sum(event == "os.rename" and "-content-" in path for events in ranks for event, path in events)
+
+
+def delete_copies(cache):
+    for copy in cache.glob("*-content.*"):
+        copy.unlink()
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.slow
+def test_ranks_inflate_a_file_once_to_count_it_and_again_only_to_read_it(tmp_path, cache):
+    (folder := tmp_path / "data").mkdir()
+    for number in range(20):
+        (folder / f"{number:02}.tfrecord").write_bytes(gzip.compress(numbered([number])))
+    cold = file_events(2, folder, [3])
+    assert inflations(cold) == 20
+    assert sorted(len({path for _, path in events if path.endswith(".tfrecord")}) for events in cold) == [
+        0,
+        20,
+    ]
+
+    delete_copies(cache)
+    assert list(map(len, file_events(1, folder, []))) == [1]
+    assert inflations(file_events(2, folder, [3, 7, 3])) == 2
+
+
+def test_a_deleted_copy_is_made_again_unless_its_file_has_changed(tmp_path, cache):
+    first, second = records(tmp_path, gzip.compress(numbered([1]))), sw.data.TFRecords(tmp_path / "a.*")
+    delete_copies(cache)
+    assert plain(list(batches(first, 1))) == [{"n": [[1]]}]
+    delete_copies(cache)
+    (tmp_path / "a.tfrecord").write_bytes(gzip.compress(numbered([2, 3])))
+    with pytest.raises(sw.DataError, match=r"a\.tfrecord has changed"):
+        second[0]
+
+
+def test_lack_of_room_names_the_remedy_and_is_not_skipped(tmp_path, cache):
+    dataset = records(tmp_path, gzip.compress(framed(bytes(1 << 25))), raw=True)
+    delete_copies(cache)
+    (tmp_path / "b.tfrecord").write_bytes((tmp_path / "a.tfrecord").read_bytes())
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 24, limits[1]))
+    try:
+        with pytest.raises(sw.DataError, match=r"b\.tfrecord .* Set SHARDWISE_CACHE .* has room"):
+            sw.data.TFRecords(tmp_path / "b.tfrecord")
+        with pytest.raises(sw.UsageError, match=r"a\.tfrecord .* Set SHARDWISE_CACHE .* has room"):
+            list(batches(dataset, 1, on_error="skip"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not [*cache.glob("*-content.*"), *cache.glob("*.draft")]
+
+
+def test_a_damaged_table_is_reported(tmp_path, cache):
+    records(tmp_path, numbered([0]))
+    (entry,) = cache.glob("*-offsets*.*")
+    whole = entry.read_bytes()
+    for damaged in (b"", whole[:-9], whole.replace(struct.pack("<q", len(numbered([0]))), bytes(8))):
+        entry.write_bytes(damaged)
+        with pytest.raises(sw.DataError, match=re.escape(f"Delete {entry}")):
+            sw.data.TFRecords(tmp_path / "a.tfrecord")
+    entry.unlink()
+    assert len(sw.data.TFRecords(tmp_path / "a.tfrecord")) == 1
 
 
 def test_files_with_indexes_need_no_cache(tmp_path, monkeypatch):

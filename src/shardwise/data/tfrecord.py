@@ -10,14 +10,15 @@ import hashlib
 import io
 import os
 import struct
+import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import google_crc32c
 import numpy as np
 
-from shardwise._utils.files import quoted
+from shardwise._utils.files import cache_folder, quoted
 from shardwise.data import tfrecord_example as example
 from shardwise.data.files import (
     Handles,
@@ -74,7 +75,8 @@ class TFRecords(Reader):
             if self._wanted is None or name in self._wanted
         }
         self._is_raw = raw
-        self._plain_files, counts, self._offsets = _locate_all(self.files, indexes)
+        self._stamps = list(map(_stamp, self.files))
+        self._copies, counts, self._offsets = _locate_all(self._stamps, indexes)
         self._starts = np.cumsum([0, *counts])
         self._handles = Handles()
 
@@ -96,8 +98,20 @@ class TFRecords(Reader):
         at += files  # Each file has one offset more than it has records.
         offsets = self._offsets[at]
         sizes = (self._offsets[at + 1] - offsets).tolist()
-        paths = map(self._plain_files.__getitem__, files.tolist())
+        numbers = files.tolist()
+        paths = map({file: self._plain_file(file) for file in set(numbers)}.__getitem__, numbers)
         return _verified_payloads(self._handles.read(paths, offsets.tolist(), sizes), sizes)
+
+    def _plain_file(self, file: int) -> str:
+        """The file itself, or its inflated copy, which is made again if it has left the cache."""
+        copy, stamp = self._copies[file], self._stamps[file]
+        if copy and not os.path.exists(copy):
+            stamp.check()
+            try:
+                copy = self._copies[file] = _plain_copy(stamp)
+            except DataError as error:  # The record is not at fault, so on_error="skip" must not skip it.
+                raise UsageError(str(error)) from None
+        return copy or stamp.path
 
     def _parse(self, index: int) -> Any:
         file = int(self._starts.searchsorted(index, "right")) - 1
@@ -152,49 +166,76 @@ def _verified_payloads(records: list[bytes], sizes: list[int]) -> list[bytes]:
     return payloads
 
 
-def _locate_all(paths: list[str], indexes: Sequence[str | None]) -> tuple[list[str], Numbers, Numbers]:
-    """The files to read, how many records each has, and all their offsets.
+class _Stamp(NamedTuple):
+    """One version of a file."""
 
-    One process opens every file and index. The others, and later jobs, read its result from the cache.
-    """
+    path: str
+    size: int
+    mtime_ns: int
+    ctime_ns: int
 
-    def compute() -> Numbers:
-        """Whether each file is compressed, then each one's count of records, then the offsets."""
-        plain, offsets = zip(*map(_locate, paths, indexes), strict=True)
-        compressed = [copy != path for copy, path in zip(plain, paths, strict=True)]
-        return np.concatenate([compressed, [len(each) - 1 for each in offsets], *offsets], dtype=np.int64)
-
-    # The cache itself watches the first file, and replaces the entry when that changes.
-    stamps = ascii([[_stamp(path) for path in paths[1:]], [index and _stamp(index) for index in indexes]])
-    try:
-        table = cached_numbers(
-            paths[0], f"offsets-{hashlib.sha256(stamps.encode()).hexdigest()[:24]}", compute
-        )
-    except DataError:  # Files that bring their indexes need no cache. Any other cause is raised again.
-        table = compute()
-    compressed, counts, offsets = np.split(table, [len(paths), 2 * len(paths)])
-    return (
-        [_plain_copy(path) if flag else path for path, flag in zip(paths, compressed, strict=True)],
-        counts,
-        offsets,
-    )
+    def check(self) -> None:
+        if _stamp(self.path) != self:
+            raise DataError(
+                f"{self.path} has changed since the dataset was made, so its index is stale. Make it again."
+            )
 
 
-def _stamp(path: str) -> tuple[str, int, int, int]:
+def _stamp(path: str) -> _Stamp:
     try:
         status = os.stat(path)
     except OSError as error:
         raise unreadable(path, error) from None
-    return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _Stamp(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _locate(path: str, index: str | None) -> tuple[str, Numbers]:
-    """The file to read, and the offsets of its records and of its end."""
-    plain = _plain_copy(path) if _compression_of(path) else path
-    size = os.path.getsize(plain)
-    if index:
-        return plain, _read_index(index, path, size)
-    return plain, cached_numbers(path, "index", functools.partial(_scan, plain, path, size))
+def _locate_all(stamps: list[_Stamp], indexes: Sequence[str | None]) -> tuple[list[str], Numbers, Numbers]:
+    """Each file's inflated copy or "", how many records each has, and all their offsets.
+
+    One process opens every file and index. The others, and later jobs, read its result from the cache.
+    """
+
+    def compute() -> list[Any]:
+        copies, offsets = zip(*map(_locate, stamps, indexes), strict=True)
+        names = np.array(list(map(os.path.basename, copies)), bytes)
+        return [names, np.array([len(each) - 1 for each in offsets]), np.concatenate(offsets)]
+
+    # The cache itself watches the first file, and replaces the entry when that changes.
+    key = ascii([stamps[1:], [index and _stamp(index) for index in indexes]])
+    kind = f"offsets-of-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    try:
+        entry = cached(stamps[0].path, kind, lambda file: np.savez(file, *compute()))
+    except DataError:  # Files that bring their indexes need no cache. Any other cause is raised again.
+        names, counts, offsets = compute()
+    else:
+        names, counts, offsets = _load_table(entry)
+    folder = cache_folder()
+    return [name and os.path.join(folder, name) for name in names.astype(str).tolist()], counts, offsets
+
+
+def _load_table(entry: str) -> list[Any]:
+    try:
+        with open(entry, "rb") as file, np.load(file, allow_pickle=False) as table:
+            names, counts, offsets = table.values()
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        raise DataError(f"The dataset's index is damaged. Delete {entry}, and it is made again.") from None
+    return [names, counts, offsets]
+
+
+def _locate(stamp: _Stamp, index: str | None) -> tuple[str, Numbers]:
+    """The file's inflated copy or "", and the offsets of its records and of its end."""
+    path = stamp.path
+    copy = _plain_copy(stamp) if _compression_of(path) else ""
+    size = os.path.getsize(copy or path)
+
+    def scan() -> Numbers:
+        offsets = _scan(copy or path, path, size)
+        stamp.check()  # Otherwise one version's offsets could be cached as the next one's.
+        return offsets
+
+    offsets = _read_index(index, path, size) if index else cached_numbers(path, "index", scan)
+    stamp.check()
+    return copy, offsets
 
 
 def _length_in(header: bytes, path: str, number: int) -> int:
@@ -272,9 +313,14 @@ def _compression_of(path: str) -> str | None:
     return "zlib" if is_zlib else None
 
 
-def _plain_copy(path: str) -> str:
+def _plain_copy(stamp: _Stamp) -> str:
     """Records can be read in any order only from a plain copy. One process makes it, in the cache."""
-    return cached(path, "content", lambda file: file.writelines(_inflated(path)))
+
+    def write(file: BinaryIO) -> None:
+        file.writelines(_inflated(stamp.path))
+        stamp.check()
+
+    return cached(stamp.path, "content", write)
 
 
 def _inflated(path: str) -> Iterator[bytes]:
