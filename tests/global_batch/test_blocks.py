@@ -5,6 +5,7 @@ import copy
 import ctypes
 import functools
 import logging
+import math
 import random
 import re
 import types
@@ -132,6 +133,35 @@ def in_a_reentrant_checkpoint(body):
     return lambda self, x: Kernel.apply(checkpoint(body, self, x, use_reentrant=True), False)
 
 
+@torch.library.custom_op("tests::sine", mutates_args=())
+def sine(x: torch.Tensor, limit: float) -> torch.Tensor:
+    return x.sin()
+
+
+def keep_inputs(ctx, inputs, output):
+    ctx.save_for_backward(inputs[0])
+    ctx.limit = inputs[1]
+
+
+sine.register_autograd(
+    lambda ctx, gradient: ((gradient * ctx.saved_tensors[0].cos()).clamp(-ctx.limit, ctx.limit), None),
+    setup_context=keep_inputs,
+)
+
+
+class Flash(torch.autograd.Function):
+    """Calls a registered operator each way, as flash-attn does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return sine(x, 0.0)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * sine(ctx.saved_tensors[0] + math.pi / 2, 0.0)
+
+
 class Centred(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -204,6 +234,8 @@ LOCAL = {
     "a kernel": lambda self, x: Kernel.apply(x, False),
     "a kernel with a weight": scaling(lambda dx, dw: (dx, dw)),
     "a kernel that reads a table in backward": lambda self, x: Tidy.apply(x, False),
+    "an operator with a backward pass": lambda self, x: sine(x, math.inf),
+    "a function that calls operators": lambda self, x: Flash.apply(x),
     "routing": routed,
 }
 NOT_LOCAL = {
@@ -256,6 +288,8 @@ NOT_LOCAL = {
     "a kernel beside a backward pass that cannot be tested": in_a_reentrant_checkpoint(
         lambda self, x: Centred.apply(x)
     ),
+    "an operator that clips a gradient": lambda self, x: sine(x, 0.01),
+    "a kernel that clips only large gradients": scaling(lambda dx, dw: (dx.clamp(-20, 20), dw)),
     "a kernel that avoids an overflow": by_values(lambda rows: 0.5 if (abs(rows) > 1e6).any() else 1),
     "a kernel that counts repeated rows once": by_values(
         lambda rows: len(np.unique(rows, axis=0)) / len(rows)
@@ -373,6 +407,117 @@ def test_a_kernel_is_tested_again_on_later_rows(body):
         found, expected = zip(*on_threads(script), strict=True)
     assert found == expected
     assert ways_of(records).count(("the model", "local")) == 2
+
+
+class Doubling(torch.autograd.Function):
+    """Writes to its input by address."""
+
+    @staticmethod
+    def forward(ctx, x, says_so):
+        np.ctypeslib.as_array((ctypes.c_float * x.numel()).from_address(x.data_ptr()))[:] *= 2
+        if says_so:
+            ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return Kernel.apply(gradient * 2, False), None
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def with_a_kernel_first(world, function, first_mode=contextlib.nullcontext):
+    inner = nn.Sequential(Calling(function), nn.Linear(WIDTH, 2))
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), inner)
+    run = world.distribute(model, optimizer := sgd(model.parameters()))
+    for step in range(3):
+        with contextlib.nullcontext() if step else first_mode():
+            loss = model(run.split(batch_at(step)) if world.strategy else batch_at(step)).std()
+        if loss.requires_grad:
+            loss.backward()
+            world.step(optimizer)
+
+
+@on(["gloo"], [3])
+@pytest.mark.parametrize("says_so", [False, True])
+def test_a_kernel_writes_to_its_module_s_argument_once(crew, says_so):
+    check(crew, functools.partial(with_a_kernel_first, function=lambda x: Doubling.apply(x, says_so)))
+
+
+@on(["gloo"], [3])
+def test_a_backward_pass_is_tested_after_a_first_call_in_inference_mode(crew):
+    check(
+        crew, functools.partial(with_a_kernel_first, function=Centred.apply, first_mode=torch.inference_mode)
+    )
+
+
+def test_dropout_that_is_off_is_local_in_inference_mode():
+    def script(_):
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout()).eval()
+        with sw.distribute(model) as run, torch.inference_mode():
+            model(run.split(batch_at(0)))
+
+    with logged("eager.local_blocks") as records:
+        on_threads(script)
+    assert ways_of(records).count(("the model", "local")) == 2
+
+
+def with_images(world, head, memory_format):
+    """On two ranks, one has a single row."""
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), *head(), nn.Linear(4, 4))
+    model.to(memory_format=memory_format)
+    run = world.distribute(model, optimizer := sgd(model.parameters()))
+    x = torch.arange(324.0).square().sin().view(3, 3, 6, 6).contiguous(memory_format=memory_format)
+    y = model(run.split(x) if world.strategy else x)
+    F.mse_loss(y, torch.arange(y.numel()).view(y.shape).cos()).backward()
+    world.step(optimizer)
+
+
+@on(["shm"], [2])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    "head",
+    [lambda: [nn.AdaptiveAvgPool2d(1), nn.Flatten()], lambda: [Calling(lambda x: x.flatten(2).mT)]],
+    ids=["pooled", "tokens"],
+)
+def test_a_single_row_lies_in_memory_as_the_others_do(crew, head, memory_format):
+    check(crew, functools.partial(with_images, head=head, memory_format=memory_format))
+
+
+def in_one_checkpoint(world):
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
+    run = world.distribute(model, optimizer := sgd(model.parameters()))
+    x = run.split(batch_at(0)) if world.strategy else batch_at(0)
+    checkpoint(model, x, use_reentrant=False).std().backward()
+    world.step(optimizer)
+
+
+@on(["gloo"], [3])
+def test_a_checkpoint_may_go_around_the_whole_model(crew):
+    check(crew, in_one_checkpoint)
+
+
+def test_batch_norm_in_bf16_keeps_its_statistics_in_fp32():
+    x, weights = 50 + torch.arange(512.0).square().sin().view(8, 2, 32), torch.arange(32.0).cos()
+
+    def results(norm, x):
+        (y := norm(x.requires_grad_())).mul(weights).sum().backward()
+        return y, x.grad
+
+    def script(_):
+        with sw.distribute(model := nn.Sequential(nn.BatchNorm1d(2, affine=False), nn.Linear(1, 1))) as run:
+            return [run.gather(each).float() for each in results(model[0], run.split(x.bfloat16()))]
+
+    expected = results(nn.BatchNorm1d(2, affine=False), x.bfloat16().float())
+    for found in on_threads(script):
+        torch.testing.assert_close(found, list(expected), rtol=2**-7, atol=2**-7)
 
 
 class Filling(nn.Module):

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import io
 import itertools
 import time
 import types
@@ -280,18 +281,31 @@ def test_batches_that_are_split_in_advance_do_not_keep_what_they_were_split_from
 
 
 @pytest.mark.parametrize("meanwhile", ["a read", "another split"])
-def test_the_last_write_to_a_tensor_that_is_then_freed_shows_in_its_splits(meanwhile):
+def test_the_last_write_to_a_tensor_that_is_then_freed_shows_in_its_split(meanwhile):
     def script(comm):
         with sw.distribute(Net()) as run:
             whole = torch.ones(8, 5)
-            memory, x, y = weakref.ref(whole.untyped_storage()), run.split(whole), run.split(whole[:4])
-            (x.sum(), y.sum()) if meanwhile == "a read" else run.split(torch.ones(2))
+            memory, x = weakref.ref(whole.untyped_storage()), run.split(whole)
+            x.sum() if meanwhile == "a read" else run.split(torch.ones(2))
             whole.add_(1)
             del whole
             run.split(torch.ones(2))
-            return memory(), x.sum().item(), y.sum().item()
+            return memory(), x.sum().item()
 
-    assert on_threads(script) == [(None, 80, 40)] * 2
+    assert on_threads(script) == [(None, 80)] * 2
+
+
+def test_two_splits_of_a_tensor_share_their_writes_after_it_is_freed():
+    def script(comm):
+        with sw.distribute(Net()) as run:
+            whole = torch.ones(8, 5)
+            x, y = run.split(whole[:, :-1]), run.split(whole[:, 1:])
+            del whole
+            before = x.sum().item(), y.sum().item()
+            x.add_(1)
+            return *before, y.sum().item()
+
+    assert on_threads(script) == [(32, 32, 56)] * 2
 
 
 def test_a_write_that_would_have_to_pass_a_gradient_to_the_whole_tensor_is_refused():
@@ -510,6 +524,11 @@ def by_a_library_s_method():
     )
 
 
+def by_a_tuple():
+    schedules = (Warmup(),)
+    return lambda: sum(each.weight() for each in schedules)
+
+
 def by_a_queue():
     queue = collections.deque(torch.ones(3))
     return lambda: queue.popleft()
@@ -528,6 +547,7 @@ def by_a_queue():
         (Net, by_a_history, "each would move history on"),
         (Net, by_a_library_s_attribute, "each would move global_step on"),
         (Net, by_a_library_s_method, "each would move early_stopping_patience_counter on"),
+        (Net, by_a_tuple, "each would move calls on"),
         (Net, by_a_queue, "each would move queue on"),
         (Net, by_a_list, r"an operator or a number at .*test_side_effects.py:\d+ differs"),
     ],
@@ -544,6 +564,10 @@ def test_state_that_each_micro_batch_would_move_on_is_refused(build, make, messa
 
 
 def with_harmless_state(world):
+    from datasets.utils import tqdm
+    from transformers import TrainerState
+
+    bar, trainer = tqdm(file=io.StringIO()), TrainerState()
     run = world.distribute(model := Net(), optimizer := sgd(model.parameters()), micro_batches=3)
     state, noise = types.SimpleNamespace(epoch=0, seen=-1, seconds=0.0, log=[]), torch.empty(6, 3)
     column = torch.ones(1, 3)[:, 0]
@@ -554,6 +578,8 @@ def with_harmless_state(world):
             optimizer.param_groups[0]["lr"] /= 2
         state.seconds = time.perf_counter()
         state.log.append(len(batch[0]))
+        trainer.log_history.append({})
+        bar.update()
         sgd([column.clone().requires_grad_()]).step()
         return squared_error(model, (batch[0], batch[1] + noise.normal_())) * (state.epoch + 1)
 

@@ -174,3 +174,36 @@ def test_micro_batches_refuse_a_hook_that_needs_the_whole_gradient_of_a_derived_
                 run.backward(squared_error, batch)
 
     sw.spawn(script, 2, "threads", timeout=60)
+
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x, choices):
+        y = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            if (chosen := choices == number).any():
+                y[chosen] = expert(x[chosen])
+        return y
+
+
+def with_a_penalty_on_unused_experts(world, plain_loop):
+    """So a rank comes to the gradient of an expert that it has not used before the others do."""
+    run = world.distribute(model := Experts(), optimizer := sgd(model.parameters()))
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+
+    def loss_fn(model, batch):
+        return model(*batch).square().mean() + sum(each.square().sum() for each in model.parameters()) / 50
+
+    for choices in ([0, 0, 1, 1, 1, 2], [2, 1, 0, 0, 0, 0]):
+        batch = torch.arange(24.0).sin().view(6, 4), torch.tensor(choices)
+        world.train_on(run.split(batch) if world.strategy else batch, loss_fn, model, optimizer, plain_loop)
+
+
+@on(["gloo"], [3])
+@pytest.mark.parametrize("plain_loop", [False, True])
+def test_ranks_may_come_to_their_hooks_in_different_orders(crew, plain_loop):
+    assert_parity(crew, functools.partial(with_a_penalty_on_unused_experts, plain_loop=plain_loop), "zero3")

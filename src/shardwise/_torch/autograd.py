@@ -73,9 +73,13 @@ def node_number(node: Any) -> int:
 
 
 def custom_backward(node: Any) -> Any:
-    """The `backward` of the `autograd.Function` that has made a node, without its decorators, or None."""
+    """The `backward` of the `autograd.Function` or operator that has made a node, or None."""
     function = getattr(node, "_forward_cls", None)
-    return function and inspect.unwrap(function.backward)
+    backward = function and inspect.unwrap(function.backward)
+    if inspect.isfunction(backward) and backward.__module__ == "torch._library.autograd":
+        info = inspect.getclosurevars(backward).nonlocals.get("info")
+        return getattr(info, "_backward_fn", None)
+    return backward
 
 
 def _checkpoint_frame() -> Any:

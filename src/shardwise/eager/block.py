@@ -23,7 +23,7 @@ from shardwise._torch import autograd
 from shardwise._utils import rng
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.call_tracers import Guard, thread
-from shardwise.eager.module_call import Layouts, ModuleCall, Result
+from shardwise.eager.module_call import Layouts, ModuleCall, Result, RowDim, memory_order
 from shardwise.eager.snapshot import Mutables, Snapshot
 from shardwise.engine.base import Hook
 from shardwise.engine.batch_group import PER_RANK_REMEDY, in_step
@@ -118,7 +118,8 @@ class Block:
         self._hooked = self.modules if is_compiled else self.modules[1:]
         self.ways: dict[Hashable, Verified | Fallback] = {}
         """By the signature of the call."""
-        self.has_run = False
+        self.stock_layouts: dict[Hashable, Layouts] = {}
+        """For a layer that needs no verifying, by how its input lies in memory."""
         self._kernel_calls = 0
         self.compiler: Compiler | None = None
         """That of a compiled module around it, which is no local block itself."""
@@ -135,7 +136,9 @@ class Block:
 
     def signature(self, call: ModuleCall) -> Hashable:
         modes = tuple([each.training for each in self.modules])
-        return call.signature, modes, self.has_hooks, self._has_own_parameters
+        # In inference mode, a function with a backward pass of its own cannot be told from other code.
+        is_inference = torch.is_inference_mode_enabled()
+        return call.signature, modes, is_inference, self.has_hooks, self._has_own_parameters
 
     def is_row_wise(self, call: ModuleCall, forward: Forward) -> bool:
         """Whether it is a stock layer with weights of its own, which treats these rows alone."""
@@ -198,6 +201,26 @@ class BlockRunner:
             sorted(guard.sites), sorted(set(guard.branches)), decisions, storing, snapshot.changes()
         )
         return Attempt(result, path, _digest(shapes))
+
+    def row_wise(self, block: Block, call: ModuleCall, forward: Forward) -> Any:
+        """For a layer that is known to keep its input's rows where they are. Returns the output.
+
+        A kernel may choose another format for one row, but a global tensor has one on all ranks.
+        """
+        result, dim = call.on_rows(forward), call.rows.dim
+        new = result.new
+        key = dim, memory_order(call.tensors[0]), *((path, each.ndim) for path, each in new.items())
+        if key not in block.stock_layouts:  # This also names ranks that call different layers.
+            orders = [
+                range(each.ndim) if each.is_contiguous() else memory_order(each) for each in new.values()
+            ]
+            rows = min(call.rows.sizes[call.group.part], 2)
+            _, chosen = max(*self.agree(block, [rows, list(map(list, orders))]))
+            block.stock_layouts[key] = {
+                path: RowDim(dim, tuple(order)) for path, order in zip(new, chosen, strict=True)
+            }
+        del new
+        return call.join(result, block.stock_layouts[key])
 
     def agree(self, block: Block, *notes: Any) -> list[tuple[Any, ...]]:
         """For each of `notes`, every rank's, or one rank's if all are equal."""

@@ -15,6 +15,7 @@ every rank runs the module on all the rows.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,7 +37,6 @@ from shardwise.eager.module_call import Layouts, ModuleCall, Neighbours, Result,
 from shardwise.eager.snapshot import FullSnapshot
 from shardwise.engine.batch_tensor import BatchTensor, NoMemory, shard_spec
 
-OTHER_RESULTS = "its results on local rows are not the same"
 _MOST_PATHS = 32
 """A module that takes more goes back to global tensors if it can, since each must be verified."""
 
@@ -47,6 +47,8 @@ class Verdict(NamedTuple):
     """How such calls are to be run."""
     obstacle: str = ""
     """Why that is not on local rows."""
+    has_failed_test: bool = False
+    """Whether the reason is a comparison of its results or gradients."""
 
 
 class _Trace(NamedTuple):
@@ -73,9 +75,11 @@ class Verification:
         self._runner, self._block, self._call = runner, block, call
         self._forwards, self._earlier = forwards, earlier
         self._snapshot = FullSnapshot(block.modules, call.values, runner.device)
-        self._needs_memory = self._reads_length = self._has_kernel = False
+        self._failure = "its results on local rows are not the same"
+        self._needs_memory = self._reads_length = self._calls_kernel = self._has_kernel = False
 
     def run(self) -> Verdict:
+        self._call.keep_values()
         has_plain_rows = any(dim is not None for dim in self._call.plain_row_dims)
         for splits in (False, True)[: 1 + has_plain_rows]:
             self._call.split_plain_rows(splits)
@@ -91,11 +95,12 @@ class Verification:
                 return Verdict(*found)
             if observer.obstacle:
                 break
-        obstacle = obstacle or OTHER_RESULTS
+        why = obstacle or self._failure, not obstacle
         if self._needs_memory:
-            output = self._call.on_whole(self._forwards.fast, self._block.name)
-            return Verdict(output, Fallback.GATHERED, obstacle)
-        return Verdict(self._call.as_given(self._forwards.eager), Fallback.GLOBAL, obstacle)
+            return Verdict(
+                self._call.on_whole(self._forwards.fast, self._block.name), Fallback.GATHERED, *why
+            )
+        return Verdict(self._call.as_given(self._forwards.eager), Fallback.GLOBAL, *why)
 
     def _undo(self, result: Result | None) -> None:
         self._call.undo(result)
@@ -117,7 +122,7 @@ class Verification:
         except Exception as error:
             if not _is_from_kernel(error):
                 raise
-            self._needs_memory = observer.needs_values = observer.has_kernel = True
+            self._needs_memory = observer.needs_values = observer.calls_kernel = True
         if result is None or observer.was_stopped:
             observer.object(self._snapshot.lasting_change)
             self._undo(result)
@@ -133,8 +138,14 @@ class Verification:
         else:
             observer.object(self._obstacle_in(observer, result))
         flags: Any = observer.needs_values, observer.has_cut, observer.has_dropout, observer.reads_length
-        obstacles, kernels, *flags = self._runner.agree(block, observer.obstacle, observer.has_kernel, *flags)
-        observer.obstacle, self._has_kernel = max(obstacles), any(kernels)
+        obstacles, own, children, *flags = self._runner.agree(
+            block, observer.obstacle, observer.calls_kernel, observer.has_child_with_kernel, *flags
+        )
+        observer.obstacle, self._calls_kernel, self._has_kernel = (
+            max(obstacles),
+            any(own),
+            any(own + children),
+        )
         observer.needs_values, observer.has_cut, observer.has_dropout, self._reads_length = map(any, flags)
         return observer, result
 
@@ -145,7 +156,7 @@ class Verification:
             return "it draws random numbers"
         if self._earlier and len(self._earlier.paths_for(self._call.rows.length)) >= _MOST_PATHS:
             return "it takes many paths"
-        if observer.has_custom_backward:
+        if observer.has_custom_backward and not observer.calls_kernel:
             return "it has a backward pass of its own"
         if observer.needs_values:
             return self._snapshot.lasting_change if self._call.has_real_rows else "it needs all the rows"
@@ -211,7 +222,7 @@ class Verification:
         """See [Note: verifying by values]. `pieces` are these rows of the run on global tensors."""
         guard, layouts = Guard(), Layouts()
         own_rows = self._dry_run(guard)
-        is_right = self._needs_memory or not guard.has_custom_backward
+        is_right = self._calls_kernel or not guard.has_custom_backward
         for path, tensor in own_rows.tensors.items() if own_rows and self._call.has_own_rows else ():
             if path in pieces and pieces[path].shape == tensor.shape:
                 is_right &= _are_close([tensor], [pieces[path]])
@@ -240,6 +251,7 @@ class Verification:
         if not all(everyones) or (any(dropouts) and self._runner.has_global_dropout):
             return None
         if any(customs) and not all(self._runner.agree(self._block, self._has_right_gradients(layouts))[0]):
+            self._failure = "its backward pass keeps state, cannot be tested, or is not linear in each row"
             return None
         return self._accept(Verified(splits, layouts, any(dropouts), self._snapshot.mutables, set()))
 
@@ -250,7 +262,7 @@ class Verification:
             if not (gradients is None or self._snapshot.generators.moved() or self._snapshot.lasting_change):
                 found.append(gradients)
             self._undo(result)
-        return len(found) == len(RUNS) and _are_close(*expected_and_found(*found))
+        return len(found) == len(RUNS) and all(_are_close(*each) for each in expected_and_found(*found))
 
     def _gradients(self, run: BackwardRun, layouts: Layouts) -> tuple[Result | None, Gradients | None]:
         with traced_by(None, dry=True), torch.inference_mode(False):  # Which also turns gradients on.
@@ -264,7 +276,7 @@ class Verification:
 
     def _dry_run(self, guard: Guard, change: RowChange | None = None) -> _Trace | None:
         """Runs on local rows, without dropout, and undoes it. None if it fails, draws or writes."""
-        with traced_by(None, dry=True):
+        with traced_by(None, dry=True), np.errstate(all="ignore"):
             result = unless_it_fails(lambda: self._call.on_rows(self._forwards.eager, guard, change))
         trace = None
         is_clean = not (

@@ -280,6 +280,7 @@ class Guard(Tracer):
         if self._known is None:
             self.numbers |= _numbers(name, (*args, *kwargs.values()))
             self._note_custom_function()
+            self.has_custom_backward |= is_custom(function)
         elif site not in self._known:
             self._stop()
         self.sites.add(site)
@@ -338,8 +339,8 @@ class Observer(Tracer):
         to itself, so only the results' values can tell."""
         self.has_cut = False
         """Whether a plain tensor whose rows may differ was taken to have an entry for each row."""
-        self.has_kernel = False
-        """Whether it has come to code that no tracer sees inside, and for which there is no rule."""
+        self.calls_kernel = self.has_child_with_kernel = False
+        """A kernel is code that no tracer sees inside, and for which there is no rule."""
         self.deciding: set[int] = set()
         """The sites at which Python branches on a count over all the rows."""
         self.was_stopped = self.has_written = False
@@ -413,7 +414,7 @@ class Observer(Tracer):
             self.object(f"{self._name or 'it'} mixes the rows")
         self._has_counted |= crossing is Crossing.COUNT
         self.needs_values |= crossing is Crossing.GATHER or is_costly
-        self.has_kernel |= crossing is Crossing.GATHER and self._is_custom_operator
+        self.calls_kernel |= crossing is Crossing.GATHER and self._is_custom_operator
         if is_costly and self._can_test_values and not self.obstacle:
             self.was_stopped = True
             raise Stopped

@@ -196,7 +196,11 @@ class EagerEngine(Engine):
             self._unsharder.open()
             if kind is BACKWARD:
                 self._load_grads()
-            yield
+            try:
+                yield
+            except GeneratorExit:  # The collector is freeing the model, after a backward pass that raised.
+                ending.pop_all()
+                raise
             if kind.takes_gradients:
                 self._load_grads()
                 if (outermost := self._current.outer or self)._has_global_batch:
@@ -282,6 +286,8 @@ class EagerEngine(Engine):
 
     def meet(self, purpose: str) -> None:
         report_crossing(Crossing.SUM)
+        if autograd.in_backward() and not (self._rank.outer or self.guard.closed or tracing.active):
+            self._pre_backward()  # A rank on which only a penalty uses a parameter would begin alone.
         if running := (self if self.active else self._rank.outer):
             running._scheduler.meet(purpose)
 
@@ -300,8 +306,6 @@ class EagerEngine(Engine):
         with contextlib.ExitStack() as stack:
             for engine in self.engines:
                 stack.enter_context(engine._taking_gradients(is_last=is_last))
-                if self._has_global_batch and is_last and loss is not None:
-                    engine._script_hooks.begin_backward(loss)
             if loss is not None:
                 current.grad_scale = 1 / (loss_scale * terms) if fraction else 0.0
                 if loss.requires_grad or fraction:
@@ -455,8 +459,6 @@ class EagerEngine(Engine):
         self._opened_by_hook = stack
         self._current.grad_scale = self._plain_grad_scale
         self.scale_after_reducing(self._current.grad_scale)
-        if self._has_global_batch:
-            self._script_hooks.begin_backward(None)
         autograd.after_backward(self._post_backward)
 
     def _post_backward(self) -> None:

@@ -4,8 +4,8 @@ Autograd has only one term of a gradient: that of this rank's rows, or of one mi
 the terms are summed for the script's hooks, which so get what they would on one device. On each rank's own
 rows they get a term. There a hook must only read, or be linear, as a mask is.
 
-[Note: held terms] The ranks sum a gradient as autograd comes to it, if all of them have it in this backward
-pass and no micro-batch follows. Otherwise they hold their terms, and autograd gets zeros. What is still held
+[Note: held terms] The ranks sum a gradient as autograd comes to it, if all of them come to it next
+and no micro-batch follows. Otherwise they hold their terms, and autograd gets zeros. What is still held
 as the pass ends, such as an expert's that some rank has not used, is summed then.
 """
 
@@ -88,8 +88,7 @@ class ScriptHooks:
         self._after: set[ShardedParam] = set()
         """Those of them that have one for after the gradient is accumulated."""
         self._held: dict[ShardedParam, Tensor] = {}
-        self._uneven: set[ShardedParam] = set()
-        """Those that only some ranks have in the backward pass that is running."""
+        self._places = {param: at for at, param in enumerate((*state.params, *state.outside))}
         self._earlier: dict[ShardedParam, Tensor | None] = {}
 
     def find(self, params: Iterable[ShardedParam]) -> bool:
@@ -124,13 +123,6 @@ class ScriptHooks:
     def note_earlier_gradients(self) -> None:
         self._earlier = {param: param.parameter.grad for param in self._after}
 
-    def begin_backward(self, loss: Tensor | None) -> None:
-        """On a global batch. Every rank must call it, with the `loss` unless autograd is running already."""
-        if self._before:
-            used = sorted(param.name for param in _taking_gradients(self._before, loss))
-            everyones = list(map(set, self._scheduler.barrier(used)))
-            self._uneven = set(self._named(set.union(*everyones) - set.intersection(*everyones)))
-
     def end_pass(self, grad_scale: float) -> None:
         """On a global batch. Every rank must call it. See [Note: held terms]."""
         held = self._scheduler.barrier(sorted(param.name for param in self._held)) if self._before else []
@@ -157,10 +149,10 @@ class ScriptHooks:
         if backward is None or isinstance(term, DTensor) or not autograd.accumulates(param.leaf):
             return _before_hooks(param, term, is_term=is_term)
         total = term + self._held.pop(param) if param in self._held else term
-        if not backward.is_last or param in self._uneven:
+        # Backward comes to the last parameters first, so a rank that has an extra one catches up.
+        if not (backward.is_last and self._scheduler.try_meet(-self._places[param])):
             self._held[param] = total
             return torch.zeros_like(term)
-        self._scheduler.meet(f"the hook on the gradient of {param.name}")
         return self._on_sum(param, total, backward.grad_scale)
 
     def on_accumulated(self, param: ShardedParam, leaf: Tensor, backward: GlobalBackward | None) -> None:
@@ -192,13 +184,6 @@ class ScriptHooks:
                 each.call(leaf, is_term=grad_scale is None)
         finally:
             leaf.grad = term
-
-
-def _taking_gradients(params: Iterable[ShardedParam], loss: Tensor | None) -> list[ShardedParam]:
-    if loss is None:
-        return [param for param in params if param.leaf.requires_grad and autograd.accumulates(param.leaf)]
-    leaves = set(map(id, autograd.leaves_behind(loss)))
-    return [param for param in params if id(param.leaf) in leaves]
 
 
 def _before_hooks(param: ShardedParam, gradient: Tensor, *, is_term: bool) -> Tensor:

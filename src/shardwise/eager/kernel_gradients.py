@@ -1,8 +1,9 @@
 """Tests whether the backward pass of a module with a custom kernel treats each row alone.
 
 The module runs forward and backward on a rank's rows, on other rows, and on both together. The gradients of
-the rows must then lie side by side, and those of the parameters must add up. The last run is given larger
-gradients, since a local block's are multiplied by the number of ranks. No `.grad` is touched.
+the rows must then lie side by side, and those of the parameters must add up. A local block's are multiplied
+by the number of ranks, so a last run is given far larger ones, which show a clamp that has yet to bite. No
+`.grad` is touched.
 """
 
 import contextlib
@@ -10,8 +11,7 @@ import dis
 import functools
 import inspect
 import itertools
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -24,11 +24,12 @@ from shardwise._utils.references import is_scripts_own, referents
 from shardwise.eager.call_tracers import Stopped
 from shardwise.eager.module_call import Layouts, RowChange
 
+_LOADS_OF_NAMES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
 _METHODS = ("LOAD_METHOD", "LOAD_ATTR")
 _CHANGING = ("append", "appendleft", "extend", "insert", "update", "setdefault", "pop", "popleft", "clear")
 _SAMPLED_ENTRIES = 1024
-_OTHERS, _TOGETHER = 3.0, 2.0
-"""What the gradients of the other rows, and of the last run, are multiplied by."""
+_OTHERS, _TOGETHER, _LARGE = 3.0, 2.0, 1024.0
+"""What the gradients of the other rows, of both together, and of the last run are multiplied by."""
 
 
 class Gradients(NamedTuple):
@@ -50,6 +51,7 @@ RUNS: tuple[tuple[RowChange, tuple[float, ...]], ...] = (
     (lambda rows, _: rows.clone(), (1.0,)),
     (_other_rows, (_OTHERS,)),
     (_both, (_TOGETHER, _TOGETHER * _OTHERS)),
+    (lambda rows, _: rows.clone(), (_LARGE,)),
 )
 """The rows of each run, and the factor of the gradient for each part of them."""
 
@@ -132,32 +134,41 @@ def _keeps_state(node: Any) -> bool:
         return False
     functions = [backward]
     for function in functions:
-        found = referents(function)
-        has_table = any(isinstance(each, list | dict | set | deque) for each in found)
-        if _writes_outside(function.__code__, has_table=has_table):
+        if _writes_outside(function.__code__, is_backward=function is backward):
             return True
         functions += (
             each
-            for each in found
+            for each in referents(function)
             if inspect.isfunction(each) and is_scripts_own(each) and each not in functions
         )
     return False
 
 
-def _writes_outside(code: CodeType, *, has_table: bool) -> bool:
-    """The context's own attributes last for only one call. `has_table` says that it refers to a container."""
-    context = code.co_varnames[0] if code.co_name == "backward" and code.co_argcount else None
-    for before, each in itertools.pairwise(dis.get_instructions(code)):
-        is_on_local = before.opname == "LOAD_FAST"
-        if (
-            each.opname == "STORE_GLOBAL"
-            or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
-            or (each.opname == "STORE_ATTR" and not (is_on_local and before.argval == context))
-            or (each.opname == "STORE_SUBSCR" and has_table)
-            or (each.opname in _METHODS and each.argval in _CHANGING and (has_table or not is_on_local))
-        ):
+def _writes_outside(code: CodeType, *, is_backward: bool) -> bool:
+    """Its local variables last for only one call, and so do the attributes of a `backward`'s context."""
+    context = code.co_varnames[0] if code.co_argcount else None
+    instructions = list(dis.get_instructions(code))
+    roots = {_start_of(each): each for each in reversed(instructions) if each.opname in _LOADS_OF_NAMES}
+    for before, each in itertools.pairwise(instructions):
+        is_on_context = is_backward and (before.opname, before.argval) == ("LOAD_FAST", context)
+        if each.opname == "STORE_SUBSCR" and (root := roots.get(_start_of(each))):
+            is_outside = root.opname != "LOAD_FAST" or (is_backward and root.argval == context)
+        elif each.opname in _METHODS:
+            is_outside = each.argval in _CHANGING and before.opname != "LOAD_FAST"
+        else:
+            is_outside = (
+                each.opname == "STORE_GLOBAL"
+                or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+                or (each.opname == "STORE_ATTR" and not is_on_context)
+            )
+        if is_outside:
             return True
     return False
+
+
+def _start_of(instruction: dis.Instruction) -> tuple[int | None, int | None] | None:
+    """In the source. An assignment to `a.b[c]` starts where `a` does."""
+    return (where := instruction.positions) and (where.lineno, where.col_offset)
 
 
 def _sample(places: dict[int, int], shared: dict[Any, Tensor], gradients: Any, _: Any) -> tuple[Any, ...]:
@@ -169,8 +180,8 @@ def _sample(places: dict[int, int], shared: dict[Any, Tensor], gradients: Any, _
 
 
 def expected_and_found(
-    own: Gradients, others: Gradients, both: Gradients
-) -> tuple[list[Tensor], list[Tensor]]:
+    own: Gradients, others: Gradients, both: Gradients, large: Gradients
+) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
     """The parameters' are joined, since one whose gradient is zero has only rounding errors."""
     pairs = zip(own.rows, others.rows, strict=False)
     expected = [torch.cat([one, other], dim) * _TOGETHER for (one, dim), (other, _) in pairs]
@@ -181,4 +192,11 @@ def expected_and_found(
         ]
         expected.append(torch.cat(sums) * _TOGETHER)
         found.append(torch.cat(list(both.shared.values())))
-    return expected, found
+    yield expected, found
+    if all(each.isfinite().all() for each in _all_of(large)):  # They may have overflowed in fp16.
+        yield [each * _LARGE for each in _all_of(own)], _all_of(large)
+
+
+def _all_of(gradients: Gradients) -> list[Tensor]:
+    shared = [torch.cat(list(gradients.shared.values()))] if gradients.shared else []
+    return [each for each, _ in gradients.rows] + shared

@@ -35,7 +35,7 @@ from shardwise.eager.block import (
     Verified,
     check_none_left,
 )
-from shardwise.eager.block_verification import OTHER_RESULTS, Verdict, Verification
+from shardwise.eager.block_verification import Verdict, Verification
 from shardwise.eager.call_tracers import Guard, Made, Observer, thread, traced_by
 from shardwise.eager.module_call import ModuleCall, Result
 from shardwise.eager.snapshot import Snapshot
@@ -116,7 +116,7 @@ class LocalBlocks:
                 outer.know(call.made)
                 if isinstance(way, Verified):
                     outer.has_dropout |= way.has_dropout
-                    outer.has_kernel |= way.has_kernel
+                    outer.has_child_with_kernel |= way.has_kernel
                     if way.reads_length:
                         outer.note_length_read()
                     outer.note_split(call.tensors if way.splits_plain_rows else ())
@@ -132,16 +132,13 @@ class LocalBlocks:
     ) -> tuple[Any, Verified | Fallback | None]:
         """The output, and how the call was run. That is None for a stock layer on local rows."""
         if block.module in self.local_norms and takes_statistics(block.module):
-            return call.row_wise(forwards.eager), Fallback.GLOBAL
+            return self._runner.row_wise(block, call, forwards.eager), Fallback.GLOBAL
         if call.rows.length == 1:  # One row shows nothing, and cannot be shared.
             return call.on_whole(forwards.fast, None), Fallback.GATHERED
         if autograd.caches_operators():
             return call.as_given(forwards.eager), Fallback.GLOBAL
         if block.is_row_wise(call, forwards.fast):
-            if not block.has_run:  # Ranks that call different layers are named.
-                self._runner.agree(block)
-                block.has_run = True
-            return call.row_wise(forwards.fast), None
+            return self._runner.row_wise(block, call, forwards.fast), None
         way = block.ways.get(signature := block.signature(call))
         if way is Fallback.GATHERED:
             return call.on_whole(forwards.fast, block.name), way
@@ -159,7 +156,7 @@ class LocalBlocks:
             is_test = way.has_kernel and (self._tests_kernels or block.counts_to_a_test())
             if not is_test and (passed := self._guarded(block, call, forwards.fast, way, stored)):
                 return call.join(passed, way.layouts), way
-        output, found, obstacle = self._verify(block, call, forwards, way, is_test=is_test)
+        output, found, obstacle, _ = self._verify(block, call, forwards, way, is_test=is_test)
         how = f"{found.value}, since {obstacle}" if isinstance(found, Fallback) else "on local rows"
         _log.debug("%s runs %s", block.name, how)
         block.ways[signature] = found
@@ -178,7 +175,7 @@ class LocalBlocks:
                 verdict = Verification(self._runner, block, call, forwards, way).run()
         finally:
             self._tests_kernels = before
-        if is_test and verdict.obstacle == OTHER_RESULTS:
+        if is_test and verdict.has_failed_test:
             warnings.warn(
                 f"Rows now interact inside a kernel of {block.name}, so from here on it is given them all. "
                 "The steps since its last test may differ from one device's. To repeat them exactly, call "
@@ -194,6 +191,8 @@ class LocalBlocks:
         """See [Note: guarding]. If the run is undone, `stored` gets its tensors that are still around."""
         if not (known := verified.paths_for(call.rows.length)):
             return None
+        if verified.has_kernel:
+            call.keep_values()
         snapshot = Snapshot(block.modules, verified.mutables, self._runner.device)
         graphs, guard = compiling.count_graphs(), Guard(verified.sites)
         result, path, shapes = self._runner.attempt(call, forward, verified, guard, snapshot)

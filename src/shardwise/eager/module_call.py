@@ -13,6 +13,7 @@ from shardwise._torch import autograd
 from shardwise._torch.tree import Contents, Path, Skeleton
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.call_tracers import Guard, Observer, Tracer, thread, traced_by
+from shardwise.engine.batch_dispatch import may_overlap
 from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_tensor import (
     BatchTensor,
@@ -22,6 +23,7 @@ from shardwise.engine.batch_tensor import (
     from_whole,
     group_of,
     is_whole,
+    local_of,
     shard_spec,
     to_local,
 )
@@ -45,7 +47,12 @@ class RowDim(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, dim: int) -> "RowDim":
-        return cls(dim, tuple(sorted(range(tensor.ndim), key=lambda each: -tensor.stride()[each])))
+        return cls(dim, memory_order(tensor))
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    strides = tensor.stride()
+    return tuple(sorted(range(tensor.ndim), key=lambda each: -strides[each]))
 
 
 Layouts = dict[Path, RowDim | None]
@@ -94,6 +101,10 @@ def halved(rows: Tensor, dim: int) -> Tensor:
     return torch.where(rows > 0, rows - rows // 2, rows)
 
 
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
 def _holds_fields(sequence: Any) -> bool:
     return any(isinstance(each, Tensor if type(sequence) is tuple else BatchTensor) for each in sequence)
 
@@ -133,6 +144,7 @@ class ModuleCall:
         self.has_written_arguments = False
         self.made: list[Tensor] = []
         """The tensors of the result that was kept."""
+        self._values: list[tuple[Tensor, Tensor]] = []
 
     @classmethod
     def of(cls, args: Any, kwargs: dict[str, Any]) -> "ModuleCall | None":
@@ -228,18 +240,17 @@ class ModuleCall:
 
     # --- Runs ---
 
+    def keep_values(self) -> None:
+        """Lets `undo` take back a kernel's write to an argument, which leaves no trace."""
+        memories = (local_of(each) if shard_spec(each) else each for each in self.tensors)
+        dense = (each for each in memories if type(each) is Tensor and each.layout is torch.strided)
+        self._values = [
+            (each, each.detach().clone()) for each in dense if not (each.is_nested or each.is_meta)
+        ]
+
     def as_given(self, forward: Forward) -> Any:
         """Returns the output."""
         return forward(*self._arguments[0], **self._arguments[1])
-
-    def row_wise(self, forward: Forward) -> Any:
-        """For a layer that is known to keep its input's rows where they are. Returns the output."""
-        result, dim = self.on_rows(forward), self.rows.dim
-        layouts: Layouts = {
-            path: RowDim(dim, tuple(range(each.ndim))) if each.is_contiguous() else RowDim.of(each, dim)
-            for path, each in result.new.items()
-        }
-        return self.join(result, layouts)
 
     def on_whole(self, forward: Forward, reason: object) -> Any:
         """Every rank runs all the rows, as plain tensors. Returns the output."""
@@ -248,7 +259,10 @@ class ModuleCall:
         result = self._run(forward, Skeleton(self._arguments), given, None)
         for tensor, whole, version in zip(self.tensors, given, versions, strict=True):
             if whole is not tensor and autograd.version(whole) != version:
-                tensor.copy_(whole)
+                tensor.copy_(from_replica(whole, self.group))
+            elif (spec := shard_spec(tensor)) and not may_overlap(tensor):  # A kernel may write to it unseen.
+                with torch.inference_mode():
+                    autograd.unwatched(local_of(tensor)).copy_(group_of(tensor).take(whole.detach(), spec))
         return self.keep(result, lambda _, tensor: from_replica(tensor, self.group))
 
     def on_global(self, forward: Forward, observer: Observer) -> Result:
@@ -324,3 +338,7 @@ class ModuleCall:
         if result:
             result.finish(self.tensors, lambda _, tensor: tensor)  # It may hold one of the module's objects.
         self._contents.restore()
+        for memory, before in self._values:
+            if not torch.equal(_bytes_of(memory), _bytes_of(before)):
+                with torch.inference_mode():
+                    autograd.unwatched(memory).copy_(before)

@@ -22,7 +22,7 @@ import sys
 import types
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,8 +39,9 @@ from shardwise.state.sharded_tensor import local_part
 
 _CALLED_UNNAMED = ("__call__", "__next__", "forward")
 _COUNTED_BY_TORCH = ("last_epoch",)
-_NOT_OPENED = {"shardwise", "torch", "numpy", "tqdm", "rich", "wandb", *sys.stdlib_module_names}
-"""The packages whose objects are put back, are seen in other ways, or only report."""
+_NOT_OPENED = {"shardwise", "torch", "numpy", *sys.stdlib_module_names}
+"""The packages whose objects are put back, or are seen in other ways."""
+_REPORTING = {"tqdm", "rich", "wandb"}
 _SHORT, _MOST_LIBRARY_OBJECTS, _MOST_COMPARED = 64, 64, 1 << 18
 
 
@@ -139,7 +140,7 @@ def _places(roots: list[Any], is_undone: Callable[[Tensor], bool]) -> list[_Plac
                     counting |= names.counting
                 if opened < _MOST_LIBRARY_OBJECTS and (held := _held_by_library(value)):
                     opened, new = opened + 1, new + held
-                    counting.update(name for name, _ in held)
+                    counting.update(name for name, read in held if type(read()) in (int, float))
                 new += _items(value, is_undone)
                 unused += _attributes(value)
                 pending += _parts(value)
@@ -162,7 +163,7 @@ def _items(value: Any, is_undone: Callable[[Tensor], bool]) -> list[_Entry]:
         return [
             (name, functools.partial(getattr, value, name, None)) for name in ("param_groups", "last_epoch")
         ]
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [(at, functools.partial(_item, value, at)) for at in range(min(len(value), _SHORT))]
     keys = list(itertools.islice(value, _SHORT)) if isinstance(value, dict) else ()
     return [(key, functools.partial(dict.get, value, key)) for key in keys if key != "params"]
@@ -186,14 +187,16 @@ def _attributes(value: Any) -> list[_Entry]:
 
 def _held_by_library(value: Any) -> list[_Entry]:
     """Such as the count and the weights of its moving average, or of its schedule."""
-    package = type(value).__module__.partition(".")[0]
-    if is_scripts_own(value) or isinstance(value, nn.Module | type | Iterator) or package in _NOT_OPENED:
+    packages = [each.__module__.partition(".")[0] for each in type(value).__mro__]
+    if is_scripts_own(value) or isinstance(value, nn.Module | type | Iterator):
+        return []
+    if packages[0] in _NOT_OPENED or not _REPORTING.isdisjoint(packages):
         return []
     table = getattr(value, "__dict__", {})
     return [(name, functools.partial(table.get, name)) for name in list(table)[:_SHORT]]
 
 
-def _item(items: list[Any], at: int) -> Any:
+def _item(items: Sequence[Any], at: int) -> Any:
     return next(iter(items[at : at + 1]), None)
 
 

@@ -30,7 +30,7 @@ from shardwise.state.sharded_state import AllGatherWait, Requests, ShardedState
 
 _log = logging.getLogger(__name__)
 
-_JOIN, _ALL_GATHER, _REDUCE, _MEET, _BARRIER = range(5)
+_JOIN, _ALL_GATHER, _REDUCE, _TRY_MEET, _MEET, _BARRIER = range(6)
 _Request = list[int]
 """What a rank asks for: [kind, model, subject]. The least runs first."""
 _Collective = tuple[_Request, Any]
@@ -153,6 +153,10 @@ class CollectiveScheduler:
         """A barrier before a collective of the script's own, which every rank must come to."""
         self._request(_MEET, 0, purpose)
 
+    def try_meet(self, subject: int) -> bool:
+        """Whether every rank has come here with this subject. If not, those with the least go on alone."""
+        return bool(self._request(_TRY_MEET, subject)[0])
+
     def _request(self, kind: int, subject: int, note: Any = None) -> Any:
         outer = self._outer
         mine = [kind, outer._models.index(self), subject]
@@ -183,6 +187,8 @@ class CollectiveScheduler:
             stretch.is_followed &= len(everyones) == 1
         else:
             self._end_stretch(first, is_followed=all(followed for *_, followed in everyones))
+        if first[0] == _TRY_MEET:
+            return first, [len(notes) == len(everyones)]
         if first[0] == _MEET and (len(notes) < len(everyones) or len(set(notes)) > 1):
             raise UsageError(
                 f"A rank came to {notes[0]} while the model ran, and another did not, as happens to one "

@@ -253,7 +253,7 @@ class Unsharder:
 
         Unpacking a ref may be the first sign of a plain `loss.backward()`, so it calls `begin_backward`.
         """
-        if not self.makes_copies:
+        if not self.makes_copies or autograd.in_checkpoint():  # That keeps nothing, and counts what it sees.
             return nullcontext()
         pack_other, unpack_other = autograd.outer_saved_tensor_hooks() or (_stamp, _check_stamp)
 

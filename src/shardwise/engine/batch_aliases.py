@@ -20,22 +20,26 @@ from shardwise.engine.batch_group import without_listener
 from shardwise.engine.batch_tensor import BatchTensor, is_whole, shard_spec, whole_of
 from shardwise.errors import UsageError
 
+_BY_STORAGE = weakref.WeakKeyDictionary[torch.UntypedStorage, "weakref.WeakSet[Alias]"]()
+"""Two splits of one tensor see each other's writes through its memory."""
+
 
 class Alias:
     """One link. It is on the list that a global tensor shares with all its views."""
 
-    def __init__(self, tensor: BatchTensor, plain: Tensor, *, overlaps: bool = False) -> None:
-        """`overlaps` says that another field shares elements with `plain`, and so needs its memory."""
+    def __init__(self, tensor: BatchTensor, plain: Tensor) -> None:
         self.tensor = twin_of(tensor)
         self.tensor._aliases = []
-        self.link(plain, overlaps=overlaps)
+        self.link(plain)
         tensor._aliases.append(self)
 
-    def link(self, plain: Tensor, *, overlaps: bool = False) -> None:
+    def link(self, plain: Tensor) -> None:
         self._kept: torch.UntypedStorage | None = (storage := plain.untyped_storage())
         self._storage = weakref.ref(storage)
         # Another library's memory may outlive the storage that wraps it.
-        self._may_end = storage.resizable() and not overlaps
+        self._may_end = storage.resizable()
+        self._on_storage = _BY_STORAGE.setdefault(storage, weakref.WeakSet())
+        self._on_storage.add(self)
         self._view = plain.storage_offset(), plain.shape, plain.stride()
         self.has_graph = plain.requires_grad
         self._counter = _version_counter(plain)
@@ -69,7 +73,8 @@ class Alias:
 
     @property
     def _is_last_user(self) -> bool:
-        return self._may_end and self._kept is not None and autograd.has_no_tensor(self._kept)
+        is_alone = self._may_end and len(self._on_storage) == 1
+        return is_alone and self._kept is not None and autograd.has_no_tensor(self._kept)
 
     def write_back(self) -> None:
         """Every rank must call it."""

@@ -36,6 +36,7 @@ from shardwise.engine.batch_group import (
 from shardwise.engine.batch_tensor import (
     BatchTensor,
     group_of,
+    in_order_of,
     is_whole,
     local_of,
     narrowest_group,
@@ -145,7 +146,7 @@ def _batch_norm(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 def _normalise(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     """With fused kernels and one collective. The moments are summed in doubles."""
     *running, momentum, eps = rest
-    local, group, channels = local_of(x), group_of(x), x.shape[1]
+    local, group, channels = in_order_of(x, local_of(x)), group_of(x), x.shape[1]
     count = x.numel() // channels
     if local.numel():
         wide = local.float() if local.is_cpu and local.itemsize < 4 else local
@@ -160,8 +161,9 @@ def _normalise(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, T
     for kept, now in zip(running, (mean, variance * (count / max(count - 1, 1))), strict=True):
         if kept is not None:
             kept.lerp_(now.to(kept.dtype), momentum)
-    dtype = (x if weight is None else weight).dtype
+    dtype = torch.promote_types(x.dtype, torch.float32)
     mean, variance = mean.to(dtype), variance.to(dtype)
+    weight, bias = (each if each is None else each.to(dtype) for each in (weight, bias))
     y = (
         aten.native_batch_norm(local, weight, bias, mean, variance, False, 0.0, eps)[0]
         if local.numel()
@@ -174,23 +176,22 @@ def _batch_norm_backward(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any
     gradient, x, weight, _, _, mean, rstd, training, eps, wanted = args
     if not (training and (spec := row_spec(x))) or any(type(each) is BatchTensor for each in args[2:]):
         return by_rules(op, args, kwargs)
-    group, local = group_of(x), local_of(x)
-    own = piece_of(gradient, spec, group, op)
+    group = group_of(x)
+    # Torch's kernel misreads a single row whose strides are not those of its format.
+    local, own = (in_order_of(x, each) for each in (local_of(x), piece_of(gradient, spec, group, op)))
+    gain = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
     if local.numel():
-        ones = torch.ones_like(mean) if weight is None else weight
-        sums = torch.stack(op(own, local, ones, None, None, mean, rstd, True, eps, [False, True, True])[1:])
+        sums = torch.stack(op(own, local, gain, None, None, mean, rstd, True, eps, [False, True, True])[1:])
     else:
         sums = mean.new_zeros(2, mean.numel())
-    of_weight, of_bias = (each.clone() for each in group.gather(sums, Partial(), op).unbind())
+    sums = group.gather(sums, Partial(), op)
     # The gradient is scale * (own - mean(own) - normal * mean(own * normal)), where normal is x normalised.
-    # That is scale * own + slope * x + shift, which takes two passes over the rows.
-    scale = rstd if weight is None else rstd * weight
-    share = scale * (-mean.numel() / x.numel())
-    slope = share * of_weight * rstd
-    shift = (share * of_bias).addcmul_(slope, mean, value=-1)
-    shape = (-1, *(1,) * (x.ndim - 2))
-    result = torch.addcmul(shift.view(shape), local, slope.view(shape)).addcmul_(own, scale.view(shape))
-    results = _like(x, result.to(x.dtype)), of_weight, of_bias
+    shape, scale = (-1, *(1,) * (x.ndim - 2)), rstd * gain
+    slope, shift = (sums * scale).mul_(-mean.numel() / x.numel()).unbind()
+    result = local - mean.view(shape)
+    torch.addcmul(shift.view(shape), result, (slope * rstd).view(shape), out=result)
+    of_parameters = (each.to((x if weight is None else weight).dtype, copy=True) for each in sums.unbind())
+    results = _like(x, result.addcmul_(own, scale.view(shape)).to(x.dtype)), *of_parameters
     return tuple(each if is_wanted else None for each, is_wanted in zip(results, wanted, strict=True))
 
 
@@ -392,6 +393,12 @@ def _dropout(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return x * scale, sharded(mask, spec, group_of(x)) if isinstance(spec, ShardSpec) else mask
 
 
+def _dropout_in_inference_mode(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Where it drops nothing it returns its input, and its decomposition would copy that."""
+    x, probability, training = args
+    return op.decompose(*args) if probability and training else x
+
+
 _HANDLERS: dict[Operator, Handler] = {
     aten.native_batch_norm.default: _batch_norm,
     aten._native_batch_norm_legit.default: _batch_norm,
@@ -399,6 +406,7 @@ _HANDLERS: dict[Operator, Handler] = {
     aten.cudnn_batch_norm.default: _cudnn_batch_norm,
     aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
     aten.native_dropout.default: _dropout,
+    aten.dropout.default: _dropout_in_inference_mode,
     aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss2d_forward.default: _nll_loss,
     **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar), _add),

@@ -12,7 +12,6 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch.tree import Contents, leaves_by_path, map_tensors, map_with_path
-from shardwise._utils.overlap import overlapping_pairs
 from shardwise._utils.wording import user_line
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import compare
@@ -144,8 +143,6 @@ class BatchSplitter:
         packed = [each for each in Contents(batch).sequences if isinstance(each, PackedSequence)]
         on_host = {id(each.batch_sizes) for each in packed}  # Torch reads these straight from host memory.
         dims = {} if self._is_plain else _dims_to_split(batch, samples, packed)
-        dense = {id(each): each for each in _tensors_in(batch) if dims and _is_dense(each)}
-        overlapping = {one for one, _ in overlapping_pairs(dense)}
         self._free_earlier_sources(_EXTRA_ALIASES + len(dims))
 
         if group.parts > 1:  # A rank uses only its own rows of a split tensor. All else must be equal.
@@ -163,8 +160,7 @@ class BatchSplitter:
             spec = ShardSpec.balanced(field.shape[dim], group.comm.world_size).along(dim)
             copy = from_whole(field, spec, group).to(device)
             if field.device == device:  # A move copies on one device too.
-                alias = Alias(cast(BatchTensor, copy), field, overlaps=id(field) in overlapping)
-                self._aliases.append(weakref.ref(alias))
+                self._aliases.append(weakref.ref(Alias(cast(BatchTensor, copy), field)))
             return copy
 
         return map_tensors(split, batch, "batch")

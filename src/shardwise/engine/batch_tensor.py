@@ -27,9 +27,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.autograd import (
-    NO_TORCH_FUNCTION,
-)
+from shardwise._torch.autograd import NO_TORCH_FUNCTION, in_backward
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._torch.operators import Operator
 from shardwise._torch.subclass import (
@@ -70,10 +68,10 @@ class NoMemory(UsageError):
     """Code has tried to read the memory of a global tensor, as a custom kernel does."""
 
     def __init__(self, user: str) -> None:
-        super().__init__(
-            f"A tensor of a global batch has no memory of its own for {user}. Use run.local(tensor) for this "
-            "rank's rows, or run.gather(tensor) for all."
-        )
+        remedy = "Use run.local(tensor) for this rank's rows, or run.gather(tensor) for all."
+        if in_backward():
+            remedy = "Call .data_ptr() in the function's forward too, so that it is known for a kernel."
+        super().__init__(f"A tensor of a global batch has no memory of its own for {user}. {remedy}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UsageError, self.args
@@ -278,11 +276,24 @@ def narrowest_group(tensors: Sequence[Tensor]) -> BatchGroup:
 
 
 def in_order_of(like: Tensor, tensor: Tensor) -> Tensor:
-    """`tensor`, dense and with its dimensions in memory as those of `like` are. Copies only if it must."""
+    """`tensor`, dense and with its dimensions in memory as those of `like` are. Copies only if it must.
+
+    A single row gets the stride that several would have, since torch chooses kernels and formats by it.
+    """
+    order: Sequence[int]
     if like.is_contiguous():
-        return tensor.contiguous()
-    order = sorted(range(like.ndim), key=lambda dim: -like.stride()[dim])
-    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
+        order, dense = range(like.ndim), tensor.contiguous()
+    else:
+        order = sorted(range(like.ndim), key=lambda dim: -like.stride()[dim])
+        dense = tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
+    if 1 not in dense.shape or dense.stride() == (strides := _dense_strides(dense.shape, tuple(order))):
+        return dense
+    return dense.as_strided(dense.shape, strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_strides(shape: torch.Size, order: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty_permuted(shape, order, device="meta").stride()
 
 
 def sharded(whole: Tensor, spec: ShardSpec, group: BatchGroup) -> BatchTensor:

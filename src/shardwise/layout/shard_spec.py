@@ -94,6 +94,8 @@ class ShardSpec:
 
     def take(self, whole: "Tensor", shard: int) -> "Tensor":
         """One shard of a tensor. It may share memory with it."""
+        if self.groups == 1 and whole.shape[self.dim] == self.length:  # This keeps a single row's stride.
+            return whole.narrow(self.dim, self.ranges[shard].start, self.sizes[shard])
         runs = whole.unflatten(self.dim, (self.groups, self.ranges[-1].stop))
         own: Tensor = runs.narrow(self.dim + 1, self.ranges[shard].start, self.sizes[shard])
         return own.flatten(self.dim, self.dim + 1)
