@@ -5,6 +5,9 @@ sockets. Gloo's lazy mode alone would not do: the first operation on a pair bloc
 too, nothing can end that wait, and it reads the job's store, which may be gone by then. So the rank that
 needs a connection asks the peer on the status channel, where the two trade Gloo's addresses. On each side a
 connector thread then makes the first operation, and the caller waits where the watchdog can free it.
+
+A connection never completes if the peer died or gave up after asking. So each has a connector to itself, and
+no lock is held while a peer is awaited.
 """
 
 import contextlib
@@ -35,7 +38,7 @@ _UNUSED_TAG = 1 << 30
 # The watchdog times a wait, and knows whom to blame. Gloo's own clock must not run out first.
 _FOR_EVER = datetime.timedelta(days=20)
 _IS_LAZY = sys.platform == "linux"  # Elsewhere Gloo runs on libuv, and connects all pairs as it starts.
-_CONNECTOR_SECONDS = 1.0  # To finish a connection. It takes longer only if the peer has died halfway.
+_CONNECTOR_SECONDS = 1.0  # To finish a connection. It takes longer only if the peer has left halfway.
 
 
 class GlooTransport(MessageTransport[_GlooTransfers]):
@@ -100,14 +103,12 @@ class _Connections:
         self._first: dict[int, Future[dist.Work]] = {}
         """For each peer, the operation that connects to it: a receive for which no message will come."""
         self._requests: queue.SimpleQueue[tuple[int, Future[dist.Work]] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._introducing = threading.Lock()
-        """A peer that has accepted waits for this rank's side of the connection, so closing waits too."""
+        self._lock = threading.Condition()
+        self._unanswered = 0
+        """Introductions under way. A peer that accepts one waits for this rank's side, so closing waits."""
         self._is_open = True
-        self._connector = threading.Thread(
-            target=self._serve, args=[self.gloo], name="shardwise-connect", daemon=True
-        )
-        self._connector.start()
+        self._connectors: list[threading.Thread] = []
+        self._add_connector(self.gloo)
         group.watchdog.handlers[self._topic] = self._accept
 
     def connect(self, peers: Collection[int]) -> None:
@@ -140,29 +141,50 @@ class _Connections:
 
     def _introduce(self, peer: int) -> bool:
         """Whether the connection is under way."""
-        with self._introducing:
-            if self._is_open and peer not in self._first:
-                answer = self._group.watchdog.channel.ask(self._group.ranks[peer], self._introduction)
-                if answer and not isinstance(answer, Absent):
-                    self._accept(answer)
+        with self._lock:
+            if not self._is_open or peer in self._first:
+                return peer in self._first
+            self._unanswered += 1
+        try:
+            answer = self._group.watchdog.channel.ask(self._group.ranks[peer], self._introduction)
+            if answer and not isinstance(answer, Absent):
+                self._request(answer)
+        finally:
+            with self._lock:
+                self._unanswered -= 1
+                self._lock.notify_all()
         return peer in self._first
 
     def _accept(self, introduction: Message) -> Message:
-        """Starts connecting to the rank that has introduced itself, and gives this rank's introduction."""
-        peer = introduction["rank"]
+        """Answers a peer's introduction with this rank's, unless this rank is closing."""
         with self._lock:
             if not self._is_open:
                 return {}
+            self._request(introduction)
+        return self._introduction
+
+    def _request(self, introduction: Message) -> None:
+        """Starts connecting to the rank that `introduction` is from."""
+        peer = introduction["rank"]
+        with self._lock:
             if peer not in self._first:
                 for key, value in introduction["address"].items():
                     self._addresses.set(key, bytes.fromhex(value))  # type: ignore[arg-type]
                 self._first[peer] = Future()
                 self._requests.put((peer, self._first[peer]))
-        return self._introduction
+
+    def _add_connector(self, gloo: Any) -> None:
+        connector = threading.Thread(target=self._serve, args=[gloo], name="shardwise-connect", daemon=True)
+        connector.start()
+        self._connectors.append(connector)
 
     def _serve(self, gloo: Any) -> None:
-        """One thread is enough: Gloo waits only for a peer with a greater address, so never in a circle."""
-        while request := self._requests.get():
+        """Makes one connection, after starting the connector that will make the next."""
+        is_relieved = False
+        while not is_relieved and (request := self._requests.get()):
+            with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
+                self._add_connector(gloo)
+                is_relieved = True
             peer, first = request
             try:
                 first.set_result(gloo.recv([torch.empty(1)], peer, _UNUSED_TAG))
@@ -171,11 +193,14 @@ class _Connections:
 
     def _stop(self) -> None:
         """Gloo ends the process if a connection completes after an abort, so those under way go first."""
-        with self._introducing, self._lock:
+        with self._lock:
             self._is_open = False
+            self._lock.wait_for(lambda: not self._unanswered)
         self._group.watchdog.handlers.pop(self._topic, None)
         self._requests.put(None)
-        self._connector.join(_CONNECTOR_SECONDS)
+        deadline = time.monotonic() + _CONNECTOR_SECONDS
+        for connector in self._connectors:
+            connector.join(max(0, deadline - time.monotonic()))
 
 
 @contextlib.contextmanager
