@@ -24,6 +24,7 @@ from shardwise.comm.status import Absent, StatusChannel
 from shardwise.comm.transports import gloo
 from shardwise.comm.transports.nccl import NcclTransport
 from shardwise.comm.watchdog import Watchdog
+from shardwise.engine.gather import all_gather_objects
 from tests.comm.test_conformance import with_device_transport_on_gloo
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Gloo connects lazily only on Linux")
@@ -97,14 +98,27 @@ def questions(monkeypatch):
 # --- Connecting ---
 
 
+def gather_and_broadcast(comm):
+    ranks = range(comm.world_size)
+    values = [{"text": f"{rank} " * 20_000 * (rank % 3)} for rank in ranks]
+    assert all_gather_objects(comm, values[comm.rank], "batch", "backward()", comm.device) == values
+    rows = [torch.full((rank % 3,), rank) for rank in ranks]
+    joined = torch.zeros_like(torch.cat(rows))
+    comm.all_gather(joined, rows[comm.rank], counts=list(map(len, rows)))
+    assert torch.equal(joined, torch.cat(rows))
+    comm.broadcast(large := torch.arange(1 << 19) * comm.rank, root=3)
+    assert torch.equal(large, torch.arange(1 << 19) * 3)
+
+
 def cost_of_a_rank(job, size, backend):
-    """Its descriptors, and its bytes through the store, after barriers and exchanges."""
+    """Its descriptors, and its bytes through the store, after the calls that are relayed."""
     store, before, quiet = CountingStore(), psutil.Process().num_fds(), threading.Barrier(size, timeout=120)
 
     def task(comm):
         comm.barrier()
         assert comm.exchange(comm.rank) == list(range(size))
         assert comm.exchange(f"{comm.rank} " * 50 * comm.rank) == [f"{at} " * 50 * at for at in range(size)]
+        gather_and_broadcast(comm)
         quiet.wait()
         time.sleep(0.5)  # For the watchdogs' last questions.
         descriptors = psutil.Process().num_fds() - before
@@ -123,6 +137,15 @@ def test_sockets_grow_as_log_n_and_store_traffic_not_at_all(job, backend):
     for size, (descriptors, traffic) in costs.items():
         assert descriptors <= 2 * math.ceil(math.log2(size)) + 10, costs
         assert traffic <= 1.2 * costs[8][1], costs
+
+
+def test_objects_small_gathers_and_broadcasts_connect_no_further_peers(job):
+    def task(comm):
+        before = set(comm._host._connections.ready)
+        gather_and_broadcast(comm)
+        return comm._host._connections.ready - before
+
+    assert job(task, 6, timeout=30) == [set()] * 6
 
 
 def test_ranks_that_never_voted_together_connect_at_their_first_message(job):
@@ -152,6 +175,47 @@ def test_closing_in_the_middle_of_a_connection_does_not_hold_up_the_peer(job):
                     (inner.send if comm.rank == 3 else inner.recv)(torch.zeros(1), 11 - comm.rank)
 
     assert job(task, 12, timeout=30) == [None] * 12
+
+
+def test_an_abandoned_connection_holds_up_no_other(job):
+    """Each rank accepts an introduction whose sender has given up. Gloo makes some wait for it."""
+    introductions, ready = {}, threading.Barrier(12, timeout=30)
+
+    def task(comm):
+        connections = comm._host._connections
+        introductions[comm.rank] = connections._introduction
+        ready.wait()
+        connections._accept(introductions[(comm.rank + 5) % 12])
+        comm.send(torch.ones(1), (comm.rank + 6) % 12)
+        comm.recv(torch.zeros(1), (comm.rank + 6) % 12)
+        comm.barrier()
+
+    assert job(task, 12, timeout=10) == [None] * 12
+
+
+def test_a_peer_that_does_not_answer_an_introduction_holds_up_no_other(job, monkeypatch):
+    ask, asked, sent = StatusChannel.ask, threading.Event(), threading.Event()
+
+    def unless_rank_3(self, rank, question):
+        if rank == 3 and question.get("rank") == 0 and not sent.is_set():
+            asked.set()
+            assert sent.wait(5)
+        return ask(self, rank, question)
+
+    def task(comm):
+        if comm.rank == 0:
+            handle = comm.recv(torch.zeros(1), 3, async_op=True)
+            assert asked.wait(5)
+            comm.recv(torch.zeros(1), 5)
+            sent.set()
+            handle.wait()
+        elif comm.rank in (3, 5):
+            (sent if comm.rank == 3 else asked).wait(10)
+            time.sleep(0.1)  # So that rank 0 is the one to ask.
+            comm.send(torch.ones(1), 0)
+
+    monkeypatch.setattr(StatusChannel, "ask", unless_rank_3)
+    assert job(task, 12, timeout=10) == [None] * 12
 
 
 @pytest.mark.slow

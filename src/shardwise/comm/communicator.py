@@ -204,10 +204,11 @@ class Communicator:
 
     def exchange(self, value: Any, label: str = _EXCHANGE) -> list[Any]:
         """Every rank's `value`, which must be JSON. The ranks must agree on `label`, and errors show it."""
-        notes = self._compare(value, label)
+        notes = self._compare(_note(value), label)
         if self._world.after_exchange and label == _EXCHANGE and self.world_size > 1:
             self._world.after_exchange(self, value, len(notes) == 1)
-        return [json.loads(note) for note in notes * (self.world_size // len(notes))]
+        # One parse for all. Each rank's value is still an object of its own, which the caller may change.
+        return list(json.loads(b"[%b]" % b",".join(notes * (self.world_size // len(notes)))))
 
     def split(self, color: int | str | None, key: int = 0) -> "Communicator | None":
         """A communicator of the ranks that gave the same `color`, ordered by `key`, then by rank."""
@@ -273,11 +274,8 @@ class Communicator:
             )
         return calls.AllToAllRows(sent, arriving, max(map(max, table)))
 
-    def _compare(self, value: Any, label: str) -> list[bytes]:
-        try:
-            call, note = calls.named(label), _encode(value).encode()
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"exchange takes JSON. {error}. Use .item() or .tolist() first.") from None
+    def _compare(self, note: bytes, label: str) -> list[bytes]:
+        call = calls.named(label)
         return self._run_in_order(call, lambda: self._host.compare_notes(call.digest, note))
 
     def _collective(
@@ -458,7 +456,13 @@ class IndependentCommunicator(Communicator):
 
 def compare(comm: Communicator, value: Any, label: str) -> list[Any]:
     """As `comm.exchange`, but gives one value if all are equal. That takes log N messages of a few bytes."""
-    return [json.loads(note) for note in comm._compare(value, label)]
+    return [json.loads(note) for note in comm._compare(_note(value), label)]
+
+
+def exchange_bytes(comm: Communicator, data: bytes, label: str) -> list[bytes]:
+    """Every rank's `data`, of any length. Unlike a large `all_gather`, it connects only 2 log N peers."""
+    notes = comm._compare(data, label)
+    return notes * (comm.world_size // len(notes))
 
 
 def subgroup(comm: Communicator, members: Iterable[int]) -> Communicator:
@@ -477,6 +481,13 @@ def all_to_few(
 
 def is_on_accelerator(comm: Communicator) -> bool:
     return comm._accelerator is not None
+
+
+def _note(value: Any) -> bytes:
+    try:
+        return _encode(value).encode()
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"exchange takes JSON. {error}. Use .item() or .tolist() first.") from None
 
 
 def _dtype_shape(tensor: torch.Tensor) -> calls.DtypeShape:

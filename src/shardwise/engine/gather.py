@@ -13,7 +13,7 @@ import itertools
 import json
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
 from types import MemberDescriptorType, SimpleNamespace
@@ -28,12 +28,15 @@ from shardwise._utils.wording import contrast
 from shardwise.checkpoint import values
 from shardwise.checkpoint.tensors import TensorMeta
 from shardwise.comm.calls import describe
-from shardwise.comm.communicator import Communicator
+from shardwise.comm.communicator import Communicator, compare, exchange_bytes
 from shardwise.comm.staging import to_bytes, to_tensor
 from shardwise.data.rows import Rows, fields_of, map_fields, mark_rows
 from shardwise.errors import UsageError
 
 # --- Gathering ---
+
+_VALUE, _ERROR = b"v", b"e"
+"""The first byte of what a rank sends, which says what the rest is."""
 
 
 def join_rows(comm: Communicator, tensor: Tensor, device: torch.device) -> Tensor:
@@ -91,32 +94,28 @@ def all_gather_objects(
     comm: Communicator, value: object, name: str, label: str, device: torch.device
 ) -> list[Any]:
     """Every rank's `value`, which errors call `name`. If it fails on one rank, it raises on all."""
-    note: int | str
     try:
         message = Writer(value, name)
-        note = len(message.data)
+        own = _VALUE + message.data
     except UsageError as error:
-        note = f"{label} cannot send rank {comm.rank}'s {name} to the other ranks: {error}"
-    counts = _raise_any(comm.exchange(note, label))
-    joined = torch.empty(sum(counts), dtype=torch.uint8)
-    comm.all_gather(joined, to_tensor(message.data), counts=counts)
+        text = f"{label} cannot send rank {comm.rank}'s {name} to the other ranks: {error}"
+        own = _ERROR + text.encode(errors="backslashreplace")
+    notes = exchange_bytes(comm, own, label)
+    _raise_any(note[1:].decode() for note in notes if note.startswith(_ERROR))
 
     reader, found, problem = Reader(message.classes, device), [], None
     try:
-        for piece in joined.split(counts):
-            found.append(reader.read(to_bytes(piece)))
+        for note in notes:
+            found.append(reader.read(note[1:]))
     except UsageError as error:
         problem = f"In {label}, rank {comm.rank} cannot read rank {len(found)}'s {name}: {error}"
-    _raise_any(comm.exchange(problem, label))
+    _raise_any(compare(comm, problem, label))
     return found
 
 
-def _raise_any(notes: list[Any]) -> list[Any]:
-    """A note that is a string is a rank's error."""
-    for note in notes:
-        if isinstance(note, str):
-            raise UsageError(note)
-    return notes
+def _raise_any(problems: Iterable[str | None]) -> None:
+    if problem := next(filter(None, problems), None):
+        raise UsageError(problem)
 
 
 # --- Messages ---

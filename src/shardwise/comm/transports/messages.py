@@ -2,6 +2,7 @@
 
 Gloo's and MPI's own reductions lack averages, bf16, uneven pieces or large counts, and allocate on every
 call. Here each rank is sent its piece directly and reduces it in torch, a cache-sized chunk at a time.
+Notes, broadcasts and small all-gathers are relayed in log N rounds instead, between the same few peers.
 """
 
 import abc
@@ -29,6 +30,7 @@ _VOTE = struct.Struct("<q16s??")
 """A call's digest and its note's, and whether some rank is known to have another of each."""
 _COLLECTIVE_TAG = 0  # A user's tag t travels as t + 1.
 _SMALL_BYTES = 1 << 15  # Up to here an all-reduce sends whole tensors, to save a round.
+_RELAYED_BYTES = 1 << 15  # Up to here for each rank, an all-gather is relayed. That takes one more copy.
 
 
 class MessageTransport(Transport, Generic[Pending]):
@@ -90,17 +92,22 @@ class MessageTransport(Transport, Generic[Pending]):
         return [(length, note[:length]) for length, note in rows[-self.rank :] + rows[: -self.rank]]
 
     def _gather_long_notes(self, note: bytes, lengths: Counts) -> list[bytes]:
-        """In the handshake's rounds, so that they connect no further peers."""
         ends = starts(lengths[self.rank :] + lengths[: self.rank])
         notes = bytearray(note.ljust(ends[-1]))
-        data = torch.frombuffer(notes, dtype=torch.uint8)
+        self._relay(torch.frombuffer(notes, dtype=torch.uint8), ends)
+        found = [bytes(notes[start:end]) for start, end in itertools.pairwise(ends)]
+        return found[-self.rank :] + found[: -self.rank]
+
+    def _relay(self, data: Tensor, ends: list[int]) -> None:
+        """An all-gather in the handshake's rounds, so that it connects no further peers.
+
+        The piece of rank + i belongs at `data[ends[i] : ends[i + 1]]`, and this rank's is there already.
+        """
         for step, ((target,), (source,)) in enumerate(self._rounds):
             distance = 1 << step
             rows = min(distance, self.size - distance)
             arriving = data[ends[distance] : ends[distance + rows]]
             self.complete(self._start({target: data[: ends[rows]]}, {source: arriving}))
-        found = [bytes(notes[start:end]) for start, end in itertools.pairwise(ends)]
-        return found[-self.rank :] + found[: -self.rank]
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
         if input.nbytes * len(self.peers) > _SMALL_BYTES:
@@ -129,10 +136,19 @@ class MessageTransport(Transport, Generic[Pending]):
             fold(output[at : at + step], [inbox.get(rank, mine) for rank in range(self.size)], op)
 
     def all_gather(self, output: Tensor, input: Tensor, counts: Counts) -> None:
-        pieces = output.split_with_sizes(counts)
-        pending = self._start(dict.fromkeys(self.peers, input), {peer: pieces[peer] for peer in self.peers})
-        place(pieces[self.rank], input)
-        self.complete(pending)
+        is_broadcast = max(counts) == len(output)
+        if not is_broadcast and output.nbytes > _RELAYED_BYTES * self.size:
+            pieces = output.split_with_sizes(counts)
+            pending = self._start(dict.fromkeys(self.peers, input), {at: pieces[at] for at in self.peers})
+            place(pieces[self.rank], input)
+            self.complete(pending)
+            return
+        rotated = output if is_broadcast else torch.empty_like(output)
+        place(rotated[: len(input)], input)
+        self._relay(rotated, starts(counts[self.rank :] + counts[: self.rank]))
+        if not is_broadcast:
+            start = sum(counts[: self.rank])
+            output[start:], output[:start] = rotated.split_with_sizes([len(output) - start, start])
 
     def all_to_all(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
         arriving, leaving = (
