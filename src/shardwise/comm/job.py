@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ from shardwise.comm.addresses import (
     means_loopback,
 )
 from shardwise.comm.launchers import MPI_INSTALL, Launch, has_mpi, launched, load_mpi
-from shardwise.errors import BackendUnavailable, RankTimeout, UsageError
+from shardwise.errors import BackendUnavailable, RankLost, RankTimeout, UsageError
 
 # --- Stores ---
 
@@ -136,6 +136,7 @@ def _address_for(host: str) -> str:
 
 # The variables that are the same on all ranks of a job, and differ between jobs.
 _JOB_NAMES = {"srun": ("SLURM_JOB_ID", "SLURM_STEP_ID"), "mpirun": ("PMIX_NAMESPACE",)}
+_PROBE_SECONDS = 1.0
 _NOTE_BYTES = 512  # Holds any host name and port.
 
 
@@ -147,7 +148,8 @@ class Job:
     """Where the ranks leave each other their addresses."""
     shared: dict[str, Any] | None = None
     """If the ranks are threads, objects that they have in common."""
-    hosts_store: bool = False
+    store_in_rank_0: bool = False
+    """Whether rank 0's process serves the store, for want of a launcher that does."""
 
     @classmethod
     def discover(cls, timeout: float) -> "Job":
@@ -167,19 +169,49 @@ class Job:
             ) from None
         # An agent's store outlives a restart. Any other is new, and hosts that joined later count fewer.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if _agent_hosts_store() else "0"
-        return cls(
-            launch.rank,
-            launch.size,
-            dist.PrefixStore(attempt, store),
-            hosts_store=launch.rank == 0 and not _agent_hosts_store(),
-        )
+        prefixed = dist.PrefixStore(attempt, store)
+        return cls(launch.rank, launch.size, prefixed, store_in_rank_0=not _agent_hosts_store())
 
     @property
     def master(self) -> str:
+        return place[0] if (place := self._store_address()) else socket.gethostname()
+
+    @contextlib.contextmanager
+    def using_store(self) -> Iterator[None]:
+        """Raises RankLost if the store has gone with rank 0."""
+        if not self.store_in_rank_0:
+            yield
+            return
+        lost = RankLost(
+            f"rank 0 died or left, and rank {self.rank} still needs the job's store, which rank 0 hosts, to "
+            "join the job or make a communicator. Look at the output of rank 0. If it only reached its end "
+            "early, make all communicators before that, end the script with a barrier of all ranks, or "
+            "launch with `shardwise run`."
+        )
+        # Torch prints a C++ stack for each call that fails, so look before making one.
+        if (place := self._store_address()) and _is_refused(place):
+            raise lost
+        try:
+            yield
+        except dist.DistNetworkError:
+            raise lost from None
+
+    def _store_address(self) -> tuple[str, int] | None:
         store = self.store
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
-        return str(store.host) if isinstance(store, dist.TCPStore) else socket.gethostname()
+        return (store.host, store.port) if isinstance(store, dist.TCPStore) else None
+
+
+def _is_refused(place: tuple[str, int]) -> bool:
+    """Whether nothing listens there. A server that is only slow or out of reach does not count."""
+    try:
+        socket.create_connection(place, _PROBE_SECONDS, all_errors=True).close()
+    except ExceptionGroup as failures:
+        return all(isinstance(each, ConnectionRefusedError) for each in failures.exceptions)
+    except OSError:  # The name did not resolve.
+        pass
+    return False
 
 
 def _agent_hosts_store() -> bool:

@@ -47,9 +47,10 @@ class World:
         self._process = os.getpid()
 
         raise_open_file_limit()
-        self.address = self._find_address()
-        self.watchdog = Watchdog(self.rank, self.size, self.address)
-        directory = self._fetch_directory([host_identity(), self.watchdog.channel.endpoint])
+        with job.using_store():
+            self.address = self._find_address()
+            self.watchdog = Watchdog(self.rank, self.size, self.address)
+            directory = self._fetch_directory([host_identity(), self.watchdog.channel.endpoint])
         self.hosts: list[str] = [host for host, _ in directory]
         self.watchdog.channel.endpoints = [endpoint for _, endpoint in directory]
         self.local_size = self.hosts.count(self.hosts[self.rank])
@@ -66,7 +67,7 @@ class World:
             stack.callback(self.watchdog.close)
             for close in list(self.closers):
                 stack.callback(close, finish)
-        if self.job.hosts_store and finish and self.watchdog.failure is None:
+        if self.job.store_in_rank_0 and self.rank == 0 and finish and self.watchdog.failure is None:
             # The others may still make groups of their own.
             self.watchdog.wait_for_peers_to_exit(self._timeout)
         if isinstance(self.watchdog.failure, RankTimeout) and self.job.shared is None:
@@ -258,9 +259,20 @@ class CommGroup:
                 # A sleep is a small part of the wait so far, so it adds little to it.
                 time.sleep(min(_LONGEST_SLEEP, (time.monotonic() - started) / 32))
 
+    @contextlib.contextmanager
+    def using_store(self) -> Iterator[None]:
+        """Tells all ranks if the store is lost, so that none blames this one for leaving."""
+        try:
+            with self.world.job.using_store():
+                yield
+        except RankLost as error:
+            self.watchdog.fail(error)
+            self.watchdog.check()
+            raise
+
     def meet(self, topic: str, value: object, decide: Callable[[list[Any]], Sequence[object]]) -> Any:
         """This rank's part of `decide(every member's value)`: for setting up, before there is a transport."""
-        with self.watchdog.waiting(active.sequenced, self.ranks):
+        with self.watchdog.waiting(active.sequenced, self.ranks), self.using_store():
             store = dist.PrefixStore(topic, self.store)
             return meet(store, self.rank, self.size, value, decide, self.watchdog.check)
 

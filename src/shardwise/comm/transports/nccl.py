@@ -177,7 +177,8 @@ class NcclTransport:
         group = self._group
         ranks = sorted({group.world.rank, *sequenced.ranks})
         store, own = dist.PrefixStore(sequenced.series, group.store), ranks.index(group.world.rank)
-        meet(store, own, len(ranks), None, lambda nothing: nothing, group.watchdog.check)
+        with group.using_store():
+            meet(store, own, len(ranks), None, lambda nothing: nothing, group.watchdog.check)
         self._connected.add(sequenced.series)
 
     def _check(self, *tensors: Tensor) -> None:
