@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -100,6 +101,23 @@ def test_every_move_that_the_search_may_take_keeps_the_tensor():
     ]
     assert len(routes) > 500
     check(mesh, routes)
+
+
+@pytest.mark.parametrize("target", [S1, Shard(0, block=2)], ids=["another dimension", "the same dimension"])
+def test_all_to_all_makes_no_exchange_of_counts(target):
+    shape, mesh = (14, 5), mesh_of(3)
+    steps = redistribution(shape, (S0,), (target,), mesh)
+
+    def work(comm):
+        piece = split(torch.zeros(shape), S0, 3, comm.rank)
+        with (
+            mock.patch.object(comm, "all_to_all", wraps=comm.all_to_all) as all_to_all,
+            mock.patch.object(comm._host, "compare_notes", wraps=comm._host.compare_notes) as exchange,
+        ):
+            execute(steps, piece, shape, mesh, [comm])
+        return all_to_all.call_count, exchange.call_count
+
+    assert sw.spawn(work, 3, backend="threads", timeout=30) == [(1, 0)] * 3
 
 
 @pytest.mark.slow
