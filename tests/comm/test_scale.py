@@ -111,32 +111,37 @@ def gather_and_broadcast(comm):
 
 
 def cost_of_a_rank(job, size, backend):
-    """Its descriptors, and its bytes through the store, after the calls that are relayed."""
+    """Its descriptors after barriers and exchanges, those that gathers add, and its bytes in the store."""
     store, before, quiet = CountingStore(), psutil.Process().num_fds(), threading.Barrier(size, timeout=120)
 
-    def task(comm):
-        comm.barrier()
-        assert comm.exchange(comm.rank) == list(range(size))
-        assert comm.exchange(f"{comm.rank} " * 50 * comm.rank) == [f"{at} " * 50 * at for at in range(size)]
-        gather_and_broadcast(comm)
+    def count():
         quiet.wait()
         time.sleep(0.5)  # For the watchdogs' last questions.
         descriptors = psutil.Process().num_fds() - before
         quiet.wait()
         return descriptors
 
-    descriptors = min(job(task, size, backend, store))
+    def task(comm):
+        comm.barrier()
+        assert comm.exchange(comm.rank) == list(range(size))
+        assert comm.exchange(f"{comm.rank} " * 50 * comm.rank) == [f"{at} " * 50 * at for at in range(size)]
+        first = count()
+        gather_and_broadcast(comm)
+        return first, count()
+
+    first, last = map(min, zip(*job(task, size, backend, store), strict=True))
     assert store.keys_in_a_poll == {1}
-    return descriptors / size, sum(store.sizes) / size
+    return first / size, (last - first) / size, sum(store.sizes) / size
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gloo", "shm"])
 def test_sockets_grow_as_log_n_and_store_traffic_not_at_all(job, backend):
     costs = {size: cost_of_a_rank(job, size, backend) for size in (8, 16, 32)}
-    for size, (descriptors, traffic) in costs.items():
+    for size, (descriptors, added, traffic) in costs.items():
         assert descriptors <= 2 * math.ceil(math.log2(size)) + 10, costs
-        assert traffic <= 1.2 * costs[8][1], costs
+        assert added <= math.log2(size), costs  # Every second rank leads a host, and relays for it.
+        assert traffic <= 1.2 * costs[8][2], costs
 
 
 def test_objects_small_gathers_and_broadcasts_connect_no_further_peers(job):
