@@ -9,17 +9,17 @@ import torch
 import shardwise as sw
 from shardwise.checkpoint.load import Checkpoint, open_newest
 from shardwise.checkpoint.manifest import Damage, Manifest, read_manifest
-from shardwise.checkpoint.plan import Plan, PlannedTensor, Run
+from shardwise.checkpoint.plan import BoxRun, PlannedTensor, SavePlan
 from shardwise.checkpoint.shard_file import ShardFile
 from tests.checkpoint.legs import assert_same, edited_manifest, trained
 from tests.checkpoint.test_files import FORMAT_1
 
-SHARD, RUN = ShardFile(16, 8, 0, b"1234"), Run((2,), (0, 0), ((2, (1, 2)),))
+SHARD, RUN = ShardFile(16, 8, 0, b"1234"), BoxRun((2,), (0, 0), ((2, (1, 2)),))
 TENSOR = PlannedTensor("float32", (4,), 0)
 
 
 def written(folder, shard=SHARD, run=RUN, tensor=TENSOR):
-    manifest = Manifest([shard] * 2, Plan([(run,)], {"w": tensor}), {"step": 1})
+    manifest = Manifest([shard] * 2, SavePlan([(run,)], {"w": tensor}), {"step": 1})
     manifest.write(folder)
     return manifest
 

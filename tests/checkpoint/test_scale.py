@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import shardwise as sw
-from shardwise.checkpoint import planner, save, tree
+from shardwise.checkpoint import planner, rank_tree, save
 from shardwise.checkpoint.folder import History
 from shardwise.checkpoint.host_buffer import HostBuffer
 from shardwise.checkpoint.manifest import Manifest, read_manifest
-from shardwise.checkpoint.plan import Plan
+from shardwise.checkpoint.plan import SavePlan
 from shardwise.checkpoint.planner import holdings_of, make_plan, merge_holdings
 from shardwise.checkpoint.safetensors import BLOCK
 from shardwise.checkpoint.shard_file import ShardFile
@@ -125,7 +125,7 @@ def test_every_element_is_written_once_by_a_rank_that_holds_it(sizes, layouts, f
         for place in places
     ]
 
-    plan = Plan.from_json(json.loads(json.dumps(make_plan(merged(held), spread=True).as_json())))
+    plan = SavePlan.from_json(json.loads(json.dumps(make_plan(merged(held), spread=True).as_json())))
 
     plan.check(mesh.size, 1 << 30)
     written = defaultdict(set)
@@ -152,9 +152,9 @@ def test_rank_0_decides_from_all_ranks_and_all_learn_of_a_failure(ranks):
         def offer():
             return [comm.rank, "x" * (70_000 if comm.rank % 2 else 0)]
 
-        decision = tree.decide_on_rank_0(comm, "test", offer, list.__add__, lambda merged: merged[::2])
+        decision = rank_tree.decide_on_rank_0(comm, "test", offer, list.__add__, lambda merged: merged[::2])
         with pytest.raises(sw.CheckpointError, match="ZeroDivisionError") as caught:
-            tree.decide_on_rank_0(comm, "test", lambda: 1 / (comm.rank not in (ranks // 2, ranks - 1)))
+            rank_tree.decide_on_rank_0(comm, "test", lambda: 1 / (comm.rank not in (ranks // 2, ranks - 1)))
         return decision, str(caught.value).partition("Seen by ")[2]
 
     seen = {1: "", 2: "rank 1.)"}.get(ranks, f"ranks {ranks // 2} and {ranks - 1}.)")
@@ -164,7 +164,7 @@ def test_rank_0_decides_from_all_ranks_and_all_learn_of_a_failure(ranks):
 def test_a_rank_receives_as_much_in_a_save_on_16_ranks_as_on_4(tmp_path, monkeypatch):
     """The last rank is a leaf of the tree, as half of all ranks are."""
     received, peers = Counter(), defaultdict(set)
-    receive, exchange = tree._receive, Communicator.exchange
+    receive, exchange = rank_tree._receive, Communicator.exchange
     saving = threading.local()
 
     def counted_receive(comm, peer):
@@ -187,7 +187,7 @@ def test_a_rank_receives_as_much_in_a_save_on_16_ranks_as_on_4(tmp_path, monkeyp
             run.save(tmp_path / str(comm.world_size), {"own": [comm.rank, torch.full((3,), comm.rank)]})
             saving.now = False
 
-    monkeypatch.setattr(tree, "_receive", counted_receive)
+    monkeypatch.setattr(rank_tree, "_receive", counted_receive)
     monkeypatch.setattr(Communicator, "exchange", counted_exchange)
     for ranks in (4, 16):
         on_threads(ranks, script)
@@ -229,7 +229,7 @@ def test_a_plan_is_made_once_off_the_training_thread_and_again_for_new_tensors(t
 
 def test_a_change_on_one_rank_makes_a_new_plan(tmp_path, plans):
     def script(comm):
-        kept = {"planner": planner.Planner(), "history": History()}
+        kept = {"planner": planner.SavePlanner(), "history": History()}
         for extra in (False, True):
             tensors = {"x": LocalShards((2,), torch.ones(1), [Box((comm.rank,), (1,), (0,))])}
             if extra and comm.rank:

@@ -491,6 +491,78 @@ def test_a_single_row_lies_in_memory_as_the_others_do(crew, head, memory_format)
     check(crew, functools.partial(with_images, head=head, memory_format=memory_format))
 
 
+def with_views(world, function):
+    model = nn.ModuleList([nn.Linear(WIDTH, WIDTH), Calling(function)])
+    run = world.distribute(model, optimizer := sgd(model.parameters()))
+    for step in range(2):
+        x = model[0](run.split(batch_at(step)) if world.strategy else batch_at(step))
+        first, *others = model[1](x)
+        first.mul_(3).relu_()
+        world.note("losses", loss := sum(each.std() for each in (x, first, *others)))
+        loss.backward()
+        world.step(optimizer)
+
+
+@on(["gloo"], [3])
+@pytest.mark.parametrize("function", [lambda x: [x[:, 0]], lambda x: [(y := x * 2)[:, 0], y]])
+def test_a_module_s_results_stay_views(crew, function):
+    check(crew, functools.partial(with_views, function=function))
+
+
+def test_a_module_that_returns_a_view_may_be_part_of_a_block():
+    def script(_):
+        for first in (nn.Flatten(), Calling(lambda x: x[:, 0][: len(x) // 2 * 2])):
+            with sw.distribute(model := nn.Sequential(first, nn.Linear(WIDTH, 2))) as run:
+                model(run.split(torch.ones(6, 1, WIDTH)))
+
+    with logged("eager.local_blocks") as records:
+        on_threads(script)
+    assert ways_of(records).count(("the model", "local")) == 2
+
+
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor", "ignore:The given NumPy array")
+def test_a_module_may_be_given_quantised_and_read_only_tensors(tmp_path):
+    np.save(tmp_path / "rows.npy", np.ones((1, WIDTH), np.float32))
+    scale = torch.quantize_per_tensor(torch.full((WIDTH,), 2.0), 0.5, 0, torch.qint8)
+
+    class Scaled(nn.Linear):
+        def forward(self, x, scale):
+            return x * scale.dequantize()
+
+    def script(comm):
+        rows = torch.from_numpy(np.load(tmp_path / "rows.npy", mmap_mode="r"))
+        with sw.distribute(model := Scaled(1, 1)) as run, torch.no_grad():
+            return [model(run.join(own), scale).sum().item() for own in (rows, rows[comm.rank :])]
+
+    assert on_threads(script) == [[16, 8]] * 2
+
+
+def with_a_parameter_outside_forward(world):
+    model = Middle(LOCAL["layers"])
+    run = world.distribute(model, optimizer := sgd(model.parameters()))
+    x = run.split(batch_at(4)) if world.strategy else batch_at(4)
+    (model(x) * model.cell.bias_hh[:WIDTH] / model.after.bias.exp()).mean().backward()
+    world.step(optimizer)
+
+
+@on(["gloo"], [3])
+def test_a_rank_without_rows_gathers_a_parameter_that_the_loss_uses(crew):
+    check(crew, with_a_parameter_outside_forward)
+
+
+def test_a_checkpoint_around_the_whole_model_recomputes_in_its_precision():
+    def script(_):
+        model, found = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 2)), []
+        with sw.distribute(model, precision="bf16") as run:
+            for call in (model, functools.partial(checkpoint, model, use_reentrant=False)):
+                call(run.split(batch_at(0))).std().backward()
+                found.append(model[0].weight.grad.full_tensor())
+                model.zero_grad()
+        assert torch.equal(*found)
+
+    on_threads(script)
+
+
 def in_one_checkpoint(world):
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
     run = world.distribute(model, optimizer := sgd(model.parameters()))
@@ -529,7 +601,7 @@ class Filling(nn.Module):
 
     def forward(self, features, log, state, scale):
         features["hidden"] = self.cell(self.layer(features.pop("x"))[:, None], state)[1] * scale
-        log.append(features["hidden"].squeeze())
+        log.append(features["hidden"].squeeze().clone())
         return self.layer.weight.norm()
 
 

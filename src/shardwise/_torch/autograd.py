@@ -186,6 +186,11 @@ def address(tensor: Tensor) -> int:
 own_parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 
 
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Without the tables and hooks that every module has."""
+    return {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
+
+
 def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -13,7 +13,7 @@ from shardwise.errors import UsageError
 Name = TypeVar("Name")
 
 
-def _overlapping_pairs(tensors: Mapping[Name, Tensor]) -> Iterator[tuple[Name, Name]]:
+def overlapping_pairs(tensors: Mapping[Name, Tensor]) -> Iterator[tuple[Name, Name]]:
     """Each pair in both orders. Two columns of one matrix share no element, and are no pair.
 
     It goes by addresses, since two storages may wrap one array. A meta tensor has only its storage.
@@ -35,7 +35,7 @@ def _overlapping_pairs(tensors: Mapping[Name, Tensor]) -> Iterator[tuple[Name, N
 
 def check_overlaps(tensors: Mapping[str, Tensor], written: Collection[str]) -> None:
     """For tensors that are taken to be separate, so that a write to one would not show in another."""
-    for name, other in _overlapping_pairs(tensors):
+    for name, other in overlapping_pairs(tensors):
         if name in written:
             raise UsageError(
                 f"The step writes to {name}, which shares memory with {other}. Clone one of them."

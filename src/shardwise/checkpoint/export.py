@@ -20,10 +20,10 @@ from torch.overrides import TorchFunctionMode
 from shardwise.checkpoint import export_folder
 from shardwise.checkpoint.errors import COMM_ERRORS, EXPORT, raise_on_all_ranks
 from shardwise.checkpoint.export_folder import Contents
-from shardwise.checkpoint.planner import Planner, local_boxes
+from shardwise.checkpoint.planner import SavePlanner, local_boxes
+from shardwise.checkpoint.rank_tree import decide_on_rank_0
 from shardwise.checkpoint.safetensors import CODES, StoredTensor, read_header, widest_first
 from shardwise.checkpoint.tensors import LocalShards, TensorMeta, has_same_bits, window
-from shardwise.checkpoint.tree import decide_on_rank_0
 from shardwise.checkpoint.values import below
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
@@ -325,7 +325,7 @@ class _Gatherer:
 
     def __init__(self, comm: Communicator, tensors: Mapping[str, LocalShards]) -> None:
         self._comm = comm
-        self._plan = Planner().plan(comm, EXPORT, local_boxes(tensors), spread=False)
+        self._plan = SavePlanner().plan(comm, EXPORT, local_boxes(tensors), spread=False)
         self._pieces = {
             (name, box[:2]): shards.view(box) for name, shards in tensors.items() for box in shards.boxes
         }

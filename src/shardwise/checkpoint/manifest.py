@@ -12,7 +12,7 @@ import msgspec
 
 from shardwise._utils.files import UnreadableText, read_text, shortened
 from shardwise.checkpoint.format1 import Format1
-from shardwise.checkpoint.plan import Piece, Plan, Region
+from shardwise.checkpoint.plan import Piece, Region, SavePlan
 from shardwise.checkpoint.safetensors import BLOCK
 from shardwise.checkpoint.shard_file import SavedOwnState, ShardFile, read_own_state, shard_name
 from shardwise.checkpoint.tensors import TensorMeta
@@ -36,7 +36,7 @@ class _Contents(msgspec.Struct):
 class Manifest:
     shards: list[ShardFile]
     """One for each rank that saved."""
-    plan: Plan
+    plan: SavePlan
     values: dict[str, Any]
     digest: str = ""
     """Of the file that it was read from."""
@@ -80,7 +80,7 @@ def read_manifest(folder: Path) -> Manifest | Format1:
             found = Format1(contents, digest)
         else:
             saved = msgspec.convert(contents, _Contents)
-            found = Manifest(saved.shards, Plan.from_json(contents), saved.values, digest)
+            found = Manifest(saved.shards, SavePlan.from_json(contents), saved.values, digest)
             found.plan.check(len(saved.shards), sum(shard.size for shard in saved.shards))
         for shard in found.shards:
             if len(shard.checksums) != 4 * -(-shard.size // BLOCK):

@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 # --- Layouts ---
 
 
-class Run(NamedTuple):
+class BoxRun(NamedTuple):
     """Pieces of one size. Each repeat copies all the pieces so far, as a dimension of a strided view does."""
 
     size: tuple[Natural, ...]
@@ -44,12 +44,12 @@ class Run(NamedTuple):
     """Each is a count, and the step that is added to `first` from one copy to the next."""
 
 
-Layout = tuple[Run, ...]
+Layout = tuple[BoxRun, ...]
 
 
 def to_runs(writers: Mapping[Region, int]) -> Layout:
     """Joins neighbours that are a constant step apart, and then joins the resulting runs in the same way."""
-    runs = [Run(size, (writers[start, size], *start)) for start, size in sorted(writers, key=_size_first)]
+    runs = [BoxRun(size, (writers[start, size], *start)) for start, size in sorted(writers, key=_size_first)]
     while True:
         joined, at = [], 0
         while at < len(runs):
@@ -68,7 +68,7 @@ def _size_first(region: Region) -> tuple[Shape, Shape]:
     return region[1], region[0]
 
 
-def _step(run: Run, following: Run) -> tuple[int, ...] | None:
+def _step(run: BoxRun, following: BoxRun) -> tuple[int, ...] | None:
     if run.size != following.size or run.repeats != following.repeats:
         return None
     return tuple(map(int.__sub__, following.first, run.first))
@@ -130,12 +130,12 @@ class PlannedTensor(msgspec.Struct, frozen=True, omit_defaults=True):
     """Added to the layout's ranks. It picks a replica, or a pipeline's stage."""
 
 
-class _SavedPlan(msgspec.Struct):
+class _PlanFields(msgspec.Struct):
     layouts: list[Layout]
     tensors: dict[str, PlannedTensor]
 
 
-class Plan:
+class SavePlan:
     """A rank's pieces lie end to end: the widest type first, then by name, then in the layout's order."""
 
     def __init__(self, layouts: Sequence[Layout], tensors: Mapping[str, PlannedTensor]) -> None:
@@ -148,7 +148,7 @@ class Plan:
 
     @classmethod
     def from_json(cls, fields: Any) -> Self:
-        saved = msgspec.convert(fields, _SavedPlan)
+        saved = msgspec.convert(fields, _PlanFields)
         return cls(saved.layouts, saved.tensors)
 
     def as_json(self) -> dict[str, Any]:

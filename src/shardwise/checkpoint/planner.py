@@ -13,9 +13,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, TypedDict
 
-from shardwise.checkpoint.plan import Layout, Plan, PlannedTensor, Region, to_runs
+from shardwise.checkpoint.plan import Layout, PlannedTensor, Region, SavePlan, to_runs
+from shardwise.checkpoint.rank_tree import decide_on_rank_0
 from shardwise.checkpoint.tensors import LocalShards, Shape, TensorMeta
-from shardwise.checkpoint.tree import decide_on_rank_0
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError
 
@@ -33,17 +33,17 @@ def local_boxes(tensors: Mapping[str, LocalShards]) -> LocalBoxes:
     }
 
 
-class Planner:
+class SavePlanner:
     """Remembers its last plan."""
 
     def __init__(self) -> None:
-        self._last: tuple[LocalBoxes, bool, Plan] | None = None
+        self._last: tuple[LocalBoxes, bool, SavePlan] | None = None
 
-    def last_plan(self, boxes: LocalBoxes, *, spread: bool) -> Plan | None:
+    def last_plan(self, boxes: LocalBoxes, *, spread: bool) -> SavePlan | None:
         """If this rank's boxes are unchanged. The plan holds only if every rank's are."""
         return self._last[2] if self._last and self._last[:2] == (boxes, spread) else None
 
-    def plan(self, comm: Communicator, label: str, boxes: LocalBoxes, *, spread: bool) -> Plan:
+    def plan(self, comm: Communicator, label: str, boxes: LocalBoxes, *, spread: bool) -> SavePlan:
         """A collective. Of the ranks that hold a box, the first writes it, unless the work is `spread`."""
         self._last = None
         fields = decide_on_rank_0(
@@ -53,7 +53,7 @@ class Planner:
             merge_holdings,
             lambda holdings: make_plan(holdings, spread=spread).as_json(),
         )
-        self._last = boxes, spread, Plan.from_json(fields)
+        self._last = boxes, spread, SavePlan.from_json(fields)
         return self._last[2]
 
 
@@ -118,7 +118,7 @@ def merge_holdings(earlier: Holdings, later: Holdings) -> Holdings:
 # --- Choosing the writers ---
 
 
-def make_plan(holdings: Holdings, *, spread: bool) -> Plan:
+def make_plan(holdings: Holdings, *, spread: bool) -> SavePlan:
     """The largest tensors come first, and each goes to the replica that has been given the fewest bytes."""
     groups = holdings["groups"]
     metas = {
@@ -141,7 +141,7 @@ def make_plan(holdings: Holdings, *, spread: bool) -> Plan:
             load, shift = heap[0]
             heapq.heapreplace(heap, (load + meta.nbytes, shift))
         tensors[name] = PlannedTensor(dtype, meta.shape, index, shift)
-    return Plan(list(layouts), {name: tensors[name] for name in metas})
+    return SavePlan(list(layouts), {name: tensors[name] for name in metas})
 
 
 def _layout_of(name: str, meta: TensorMeta, group: Group) -> tuple[Layout, tuple[int, ...]]:

@@ -24,11 +24,11 @@ from shardwise.checkpoint.errors import COMM_ERRORS, SAVE, explain_os_errors
 from shardwise.checkpoint.folder import Draft, History
 from shardwise.checkpoint.host_buffer import HostBuffer
 from shardwise.checkpoint.manifest import Manifest
-from shardwise.checkpoint.plan import Plan
-from shardwise.checkpoint.planner import Planner, local_boxes
+from shardwise.checkpoint.plan import SavePlan
+from shardwise.checkpoint.planner import SavePlanner, local_boxes
+from shardwise.checkpoint.rank_tree import decide_on_rank_0, in_plain_words
 from shardwise.checkpoint.shard_file import OwnState, ShardFile, shard_name, write_shard
 from shardwise.checkpoint.tensors import LocalShards
-from shardwise.checkpoint.tree import decide_on_rank_0, in_plain_words
 from shardwise.comm import DEFAULT_TIMEOUT, termination
 from shardwise.comm.communicator import Communicator, IndependentCommunicator
 from shardwise.comm.termination import PendingSave
@@ -56,12 +56,12 @@ class Save:
         own: OwnState | None = None,
         spread: bool = True,
         history: History | None = None,
-        planner: Planner | None = None,
+        planner: SavePlanner | None = None,
     ) -> None:
         """Only rank 0's `values` and `history` count. With `keep` None, nothing is pruned."""
         self._comm, self._folder, self._values, self._keep = comm, folder, values, keep
         self._own, self._spread = own or OwnState(), spread
-        self._history, self._planner = history or History(), planner or Planner()
+        self._history, self._planner = history or History(), planner or SavePlanner()
         self._lineage: dict[str, Any] | None = None
         self._boxes = local_boxes(tensors)
         self._pieces = {
@@ -105,7 +105,7 @@ class Save:
             self._lineage = asdict(self._history.next_in(self._folder))
         return draft.marker.name
 
-    def _select_pieces(self, comm: Communicator) -> Plan:
+    def _select_pieces(self, comm: Communicator) -> SavePlan:
         """Keeps only those that this rank writes, in the order of its file."""
         if self._plan is None:
             with self._discarding_on_failure():
@@ -124,7 +124,7 @@ class Save:
             )
         return [msgspec.to_builtins(shard)]
 
-    def _commit(self, plan: Plan, receipts: list[Any]) -> None:
+    def _commit(self, plan: SavePlan, receipts: list[Any]) -> None:
         shards = msgspec.convert(receipts, list[ShardFile])
         with self._explaining():
             # One listing spares a request for each file, but a network file system's may be out of date.

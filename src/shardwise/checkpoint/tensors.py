@@ -75,6 +75,7 @@ def memory_of(tensor: Tensor) -> memoryview:
     """The bytes of a contiguous tensor on the CPU. `.numpy()` would forbid resizing it ever after."""
     assert tensor.is_cpu
     assert tensor.is_contiguous()
+    assert tensor.data_ptr() or not tensor.nbytes
     array: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     array.owner = tensor
     return memoryview(array).cast("B")

@@ -27,7 +27,7 @@ def register(backends: Sequence[str] = ("shm", "mpi")) -> None:
 
 
 def add_backends(backends: Sequence[str] = ("shm", "mpi")) -> None:
-    """Offers them under `TORCH_NAMES`. A program that asks for none of those sees no change."""
+    """Offers them under `TORCH_NAMES`. It adds names to torch's lists, and replaces no backend."""
     import torch.distributed as dist
 
     if not dist.is_available():

@@ -7,29 +7,35 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DistributedSampler
 
 from shardwise._utils.arguments import check_callable, check_choice, integer
 from shardwise._utils.host import usable_cores
-from shardwise._utils.wording import contrast, name_ranks
 from shardwise.comm import DEFAULT_TIMEOUT
-from shardwise.comm.communicator import Communicator, PerRank, compare
+from shardwise.comm.communicator import Communicator, PerRank
 from shardwise.comm.world import current_world, has_joined
 from shardwise.data import reader
+from shardwise.data.agreement import (
+    Lookahead,
+    agree_on_lost_steps,
+    agree_on_one_stream,
+    agree_on_own_streams,
+    compare_ranks,
+    from_schema,
+    lookahead_of,
+)
 from shardwise.data.collate import Collate, Collator
 from shardwise.data.rows import BatchSplit, emptied
 from shardwise.data.sampler import ShardSampler
 from shardwise.data.share import Assembler, Collation, Share
 from shardwise.data.sources import (
-    Fingerprint,
     IndexedSource,
     LoadedStep,
     Position,
     StreamSource,
-    fingerprints_match,
 )
 from shardwise.data.workers import GlobalSeeding, Workers, user_code_lock
 from shardwise.errors import DataError, ShardwiseWarning, UsageError
@@ -244,7 +250,7 @@ class DatasetBatches(Batches):
             self._drop_buffer()  # Two passes through one stream would disturb each other.
         buffer = _StepBuffer(self._source.steps(epoch, {}, 1), self._skips)
         if self._is_stream and self._collator.world_size > 1:
-            _agree_on_one_stream(self._comm, _lookahead_of(buffer.peek(_WINDOW), _WINDOW), 0)
+            agree_on_one_stream(self._comm, lookahead_of(buffer.peek(_WINDOW), _WINDOW), 0)
         return iter(buffer.take, None)
 
     def _deliver(self, step: LoadedStep, epoch: int, number: int) -> Any:
@@ -286,7 +292,7 @@ class DatasetBatches(Batches):
             facts, probes = self._settings | {"epoch": self._epoch, "step": self._step}, {}
             if not self._is_sharded:
                 facts["size"], probes = self._source.size, self._source.probes(self._epoch, self._position)
-            self._lengths = _compare_ranks(self._comm, facts, self._own_length(), probes)
+            self._lengths = compare_ranks(self._comm, facts, self._own_length(), probes)
         return self._lengths
 
     def _advance(self) -> LoadedStep | None:
@@ -323,22 +329,22 @@ class DatasetBatches(Batches):
     def _plan(self, buffer: "_StepBuffer", position: Position, step: int) -> None:
         """Finds how many more steps all ranks are sure to take."""
         upcoming = buffer.peek(self._window)
-        lookahead = _lookahead_of(upcoming, self._window)
+        lookahead = lookahead_of(upcoming, self._window)
         if (known := self._source.count(position)) is not None:
-            lookahead = _Lookahead(known, True, [], lookahead.schema)
+            lookahead = Lookahead(known, True, [], lookahead.schema)
         if self._is_sharded:
-            lookahead = _agree_on_own_streams(self._comm, lookahead, step)
+            lookahead = agree_on_own_streams(self._comm, lookahead, step)
             if self._assembler is None and upcoming and isinstance(upcoming[0], LoadedStep):
                 self._empty_batch = emptied(upcoming[0].batch)
             elif self._empty_batch is None:
-                self._empty_batch = _from_schema(lookahead.schema)
+                self._empty_batch = from_schema(lookahead.schema)
         elif self._window > 1 and self._is_stream:
-            lookahead = _agree_on_one_stream(self._comm, lookahead, step)
+            lookahead = agree_on_one_stream(self._comm, lookahead, step)
             for each, fingerprint in zip(upcoming, lookahead.fingerprints, strict=False):
                 if isinstance(each, LoadedStep):
                     each.fingerprint = fingerprint  # So that the position is equal on all ranks.
         elif self._window > 1:
-            lookahead = _agree_on_lost_steps(self._comm, lookahead, upcoming)
+            lookahead = agree_on_lost_steps(self._comm, lookahead, upcoming)
         self._steps_left, self._reaches_end = lookahead.steps, lookahead.reaches_end
 
     def _is_uneven(self, step: LoadedStep) -> bool:
@@ -465,141 +471,3 @@ def _default_threads(dataset: Any, collator: Collator) -> int:
     # This rank's share of the host's cores. torch's own count will not do alone: torchrun sets it to 1.
     local_ranks = current_world(DEFAULT_TIMEOUT).local_size if has_joined() else 1
     return min(_MOST_THREADS, max(torch.get_num_threads(), usable_cores() // local_ranks))
-
-
-# --- Checking that the ranks' data agrees, and finding how many steps they have ---
-
-
-_REMEDY = (
-    "Give every rank the same dataset, in the same order, and run.batches will split it. "
-    "If each rank has its own part, pass sharded=True."
-)
-_ON_THREADS = "These ranks are threads: build the stream on each, or they may take samples from one another."
-_REREADINGS = 24
-
-
-class _Lookahead(NamedTuple):
-    """The steps that a rank is sure to have."""
-
-    steps: int
-    reaches_end: bool
-    fingerprints: list[Fingerprint | None]
-    schema: Any
-    """Of the first batch, as `_schema_of` gives it."""
-
-
-def _compare_ranks(
-    comm: Communicator,
-    facts: dict[str, Any],
-    steps: int | None,
-    probes: Mapping[int, Callable[[], Fingerprint | None]],
-) -> list[int | None]:
-    """Checks that the ranks have the same facts and samples. Returns each one's `steps`."""
-    fingerprints = [probe() for probe in probes.values()]
-    label = "the first batch of run.batches()"
-    gathered = comm.exchange([facts, steps, fingerprints], label)
-    all_facts, all_steps, all_fingerprints = zip(*gathered, strict=True)
-    for name in facts:
-        values = [theirs.get(name) for theirs in all_facts]
-        if any(value != values[0] for value in values):
-            remedy = _REMEDY if name == "size" else "Make the same calls on every rank."
-            found = contrast((rank, f"gave {name}={value}") for rank, value in enumerate(values))
-            raise UsageError(f"The ranks' batches differ: {found}. {remedy}")
-
-    for number, (index, probe) in enumerate(probes.items()):
-        theirs = [each[number] for each in all_fingerprints]
-        if None not in theirs and (others := _unlike_first(theirs)):
-            # A dataset with a generator of its own gives another sample each time, which proves nothing.
-            is_steady = all(fingerprints_match(probe(), fingerprints[number]) for _ in range(_REREADINGS))
-            if all(comm.exchange(is_steady, label)):
-                raise UsageError(f"Sample {index:,} is not the same on {others} as on rank 0. {_REMEDY}")
-            break
-    return list(all_steps)
-
-
-def _lookahead_of(steps: list[LoadedStep | Exception], limit: int) -> _Lookahead:
-    """An error counts as a step, and hides what lies beyond it."""
-    good = [step for step in steps if isinstance(step, LoadedStep)]
-    reaches_end = len(steps) == len(good) < limit
-    schema = _schema_of(good[0].batch) if good and not isinstance(good[0].batch, Share) else None
-    return _Lookahead(len(steps), reaches_end, [step.fingerprint for step in good], schema)
-
-
-def _agree_on_lost_steps(
-    comm: Communicator, own: _Lookahead, upcoming: list[LoadedStep | Exception]
-) -> _Lookahead:
-    """All ranks must pass over the same steps of an indexed dataset, though each finds them for itself."""
-    kept = [step.after["steps"] - 1 for step in upcoming if isinstance(step, LoadedStep)]
-    gathered = compare(comm, [kept + [None] * own.reaches_end, own.steps], "run.batches()")
-    all_kept, all_steps = zip(*gathered, strict=True)
-    for numbers in zip(*all_kept, strict=False):
-        if len(set(numbers)) > 1:
-            lost = min(number for number in numbers if number is not None)
-            ranks = name_ranks([rank for rank, number in enumerate(numbers) if number != lost])
-            raise DataError(
-                f"No sample of batch {lost:,} could be read on {ranks}, though some could elsewhere. Check "
-                "that every host has all the files, and that its storage works."
-            )
-    return _Lookahead(min(all_steps), all(None in each for each in all_kept), [], None)
-
-
-def _agree_on_own_streams(comm: Communicator, own: _Lookahead, step: int) -> _Lookahead:
-    """There is a step for as long as any rank has samples."""
-    shown = own._replace(fingerprints=[]) if step else own
-    lookaheads = [_Lookahead(*theirs) for theirs in comm.exchange(shown, "run.batches()")]
-    first = lookaheads[0].fingerprints
-    same = [rank for rank, each in enumerate(lookaheads) if each.fingerprints == first]
-    # Samples that are all alike, as a benchmark's are, show nothing.
-    if len(same) > 1 and any(fingerprint != first[0] for fingerprint in first):
-        raise UsageError(
-            f"With sharded=True each rank needs its own data, but the stream gives {name_ranks(same)} the "
-            "same samples. Leave out sharded=True, or split the stream by run.rank. Before sw.distribute, "
-            "torch.distributed does not know the rank."
-        )
-    schema = next((each.schema for each in (own, *lookaheads) if each.schema), None)
-    reaches_end = all(each.reaches_end for each in lookaheads)
-    return _Lookahead(max(each.steps for each in lookaheads), reaches_end, [], schema)
-
-
-def _agree_on_one_stream(comm: Communicator, own: _Lookahead, step: int) -> _Lookahead:
-    """All ranks must have read the same. The fingerprints are rank 0's, since floats may differ a little."""
-    lookaheads = [_Lookahead(*theirs) for theirs in compare(comm, own._replace(schema=None), "run.batches()")]
-    remedy = f"{_REMEDY} {_ON_THREADS}" if comm.backend == "threads" else _REMEDY
-    for ahead, fingerprints in enumerate(zip(*(each.fingerprints for each in lookaheads), strict=False)):
-        if others := _unlike_first(list(fingerprints)):
-            raise UsageError(
-                f"The stream's batch {step + ahead:,} is not the same on {others} as on rank 0. {remedy}"
-            )
-    steps = min(each.steps for each in lookaheads)
-    ended = [rank for rank, each in enumerate(lookaheads) if each.reaches_end and each.steps == steps]
-    if 0 < len(ended) < len(lookaheads):
-        raise UsageError(
-            f"The stream ends after {step + steps:,} batches only on {name_ranks(ended)}. {remedy}"
-        )
-    return _Lookahead(steps, bool(ended), lookaheads[0].fingerprints, None)
-
-
-def _schema_of(batch: Any) -> Any:
-    """Enough JSON for a rank with no data at all to make an empty batch."""
-    if isinstance(batch, torch.Tensor):
-        return ["tensor", str(batch.dtype).removeprefix("torch."), list(batch.shape[1:])]
-    if isinstance(batch, Mapping):
-        return ["dict", *([key, _schema_of(batch[key])] for key in batch if isinstance(key, str | int))]
-    if type(batch) in (list, tuple) and any(isinstance(item, torch.Tensor | Mapping) for item in batch):
-        return ["list", *map(_schema_of, batch)]
-    return ["list"]
-
-
-def _from_schema(schema: Any) -> Any:
-    kind, *parts = schema or ["list"]
-    if kind == "tensor":
-        return torch.empty(0, *parts[1], dtype=getattr(torch, parts[0]))
-    if kind == "dict":
-        return {key: _from_schema(each) for key, each in parts}
-    return list(map(_from_schema, parts))
-
-
-def _unlike_first(fingerprints: list[Fingerprint | None]) -> str:
-    """Names the ranks, if any, whose fingerprint is not rank 0's."""
-    ranks = [rank for rank, each in enumerate(fingerprints) if not fingerprints_match(fingerprints[0], each)]
-    return name_ranks(ranks) if ranks else ""

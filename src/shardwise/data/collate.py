@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from shardwise._torch.loading import collate_with
-from shardwise.data.rows import emptied, map_tensors, mark_rows
+from shardwise.data.rows import emptied, map_batch_tensors, mark_rows
 from shardwise.data.share import Share
 from shardwise.data.workers import Seeding
 from shardwise.errors import UsageError
@@ -84,12 +84,12 @@ class Collator:
 
     def pin(self, batch: Any) -> Any:
         check_batch(batch)
-        return map_tensors(_pinned, batch) if self.device.type == "cuda" else batch
+        return map_batch_tensors(_pinned, batch) if self.device.type == "cuda" else batch
 
     def to_device(self, batch: Any) -> Any:
         """From pinned memory the copy is only queued, and the script goes on."""
         is_cuda = self.device.type == "cuda"
-        return map_tensors(lambda tensor: tensor.to(self.device, non_blocking=is_cuda), batch)
+        return map_batch_tensors(lambda tensor: tensor.to(self.device, non_blocking=is_cuda), batch)
 
 
 def check_batch(batch: Any) -> Any:

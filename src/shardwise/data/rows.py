@@ -78,10 +78,10 @@ def emptied(batch: Any) -> Any:
     return map_fields(lambda field: cut_rows(field, range(0)) if has_rows(field) else field, batch)
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
+def map_batch_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
     def visit(field: Any) -> Any:
         if isinstance(field, Rows):
-            return Rows(map_tensors(change, row) for row in field)
+            return Rows(map_batch_tensors(change, row) for row in field)
         return change(field) if isinstance(field, Tensor) else field
 
     return map_fields(visit, batch)
@@ -91,7 +91,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
     is_there = all(
         f.device == device if isinstance(f, Tensor) else not isinstance(f, Rows) for f in fields_of(batch)
     )
-    return batch if is_there else map_tensors(lambda tensor: tensor.to(device), batch)
+    return batch if is_there else map_batch_tensors(lambda tensor: tensor.to(device), batch)
 
 
 def cut_rows(field: Any, rows: range) -> Any:

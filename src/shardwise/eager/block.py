@@ -67,6 +67,8 @@ class Fallback(enum.Enum):
 
     GLOBAL = "on global tensors"
     GATHERED = "on all the rows"
+    INLINE = "on global tensors, unless its caller is a local block"
+    """Its results share elements with each other or with an argument, which a block's boundary would undo."""
 
 
 @dataclass

@@ -43,6 +43,7 @@ _MOST_PATHS = 32
 
 class Verdict(NamedTuple):
     output: Any
+    """None for `Fallback.INLINE`, whose call is yet to be made."""
     way: Verified | Fallback
     """How such calls are to be run."""
     obstacle: str = ""
@@ -75,6 +76,7 @@ class Verification:
         self._runner, self._block, self._call = runner, block, call
         self._forwards, self._earlier = forwards, earlier
         self._snapshot = FullSnapshot(block.modules, call.values, runner.device)
+        self._shares_elements = False
         self._failure = "its results on local rows are not the same"
         self._needs_memory = self._reads_length = self._calls_kernel = self._has_kernel = False
 
@@ -89,6 +91,9 @@ class Verification:
                 obstacle = "a plain tensor in it has an entry for each row"
             if result and obstacle and (observer.obstacle or not may_retry):
                 return Verdict(self._call.keep(result), Fallback.GLOBAL, obstacle)
+            if self._shares_elements and not (obstacle or observer.needs_values):
+                self._undo(result)
+                return Verdict(None, Fallback.INLINE, "its results are views")
             if obstacle:
                 self._undo(result)
             elif found := self._compare(observer, result, splits):
@@ -138,9 +143,15 @@ class Verification:
         else:
             observer.object(self._obstacle_in(observer, result))
         flags: Any = observer.needs_values, observer.has_cut, observer.has_dropout, observer.reads_length
-        obstacles, own, children, *flags = self._runner.agree(
-            block, observer.obstacle, observer.calls_kernel, observer.has_child_with_kernel, *flags
+        found = (
+            observer.calls_kernel,
+            observer.has_child_with_kernel,
+            bool(result and call.shares_elements(result)),
         )
+        obstacles, own, children, sharing, *flags = self._runner.agree(
+            block, observer.obstacle, *found, *flags
+        )
+        self._shares_elements = any(sharing)
         observer.obstacle, self._calls_kernel, self._has_kernel = (
             max(obstacles),
             any(own),

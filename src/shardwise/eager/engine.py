@@ -97,7 +97,7 @@ _thread = _Thread()
 
 
 @dataclass
-class _Pass:
+class _PassState:
     """All that the engine knows of one pass, and forgets as it ends."""
 
     reduces_early: bool = True
@@ -138,11 +138,15 @@ class EagerEngine(Engine):
         self._has_global_batch = False
         """Whether the batch that the model was last given was global."""
 
-        self._current = _Pass()
+        self._current = _PassState()
         self._opened_by_hook: contextlib.ExitStack | None = None
         """What a hook has opened, and a later hook is to close."""
         self._outermost: list[tuple[nn.Module, BaseException | None]] = []
         """The module whose call opened it, once for each call, with the exception then being handled."""
+        self._entries: set[nn.Module] = set()
+        """The modules whose calls have opened a pass."""
+        self._recomputing: list[tuple[nn.Module, torch.autocast]] = []
+        """Such a module while a checkpoint around it runs it again, with the autocast that it had."""
         self._gave_local_grads = False
         """Whether `autograd.grad` has given the script this rank's own term of a parameter's gradient."""
         self._warned = False
@@ -186,7 +190,7 @@ class EagerEngine(Engine):
             self._script_hooks.agree(hooks)
         # A write through `.data` leaves no trace, so any forward may be the first since a step.
         state.begin_pass(post_step_all_gather=kind is not BACKWARD)
-        self._current = _Pass(reduces_early=not self.defers)
+        self._current = _PassState(reduces_early=not self.defers)
         if kind is FORWARD_BACKWARD:
             self._current.stored_versions = state.gradients.stored_versions()
         with contextlib.ExitStack() as ending:
@@ -220,7 +224,7 @@ class EagerEngine(Engine):
     def _end_pass(self, kind: TrainingState) -> None:
         if kind.takes_gradients:  # The pass may have raised before backward.
             self._load_grads()
-        self._current = _Pass()
+        self._current = _PassState()
         self._scheduler.forget_pass()
         self.state.end_pass()
         if kind.takes_gradients:
@@ -379,12 +383,17 @@ class EagerEngine(Engine):
             return
         if autograd.in_backward():  # A checkpoint is recomputing.
             self._pre_backward()
+            device_type = self.state.device.type
+            if self.compute_dtype and module in self._entries and not torch.is_autocast_enabled(device_type):
+                self._recomputing.append((module, torch.autocast(device_type, self.compute_dtype)))
+                self._recomputing[-1][1].__enter__()
         else:
             self._recover()
             check_caller(module, self.guard.known)
             if not self._outermost and (not self.active or self._current.outer):
                 with autograd.outside_transforms():
                     self._begin_forward()
+                self._entries.add(module)
                 self._outermost.append((module, sys.exception()))
             elif self._outermost and module is self._outermost[0][0]:
                 self._outermost.append((module, sys.exception()))
@@ -407,6 +416,9 @@ class EagerEngine(Engine):
     def _post_forward(self, group: ParamGroup | None, module: nn.Module, _: object, output: Any) -> Any:
         if group and self._unsharder.in_use[group]:
             self._unsharder.in_use[group] -= 1
+        if self._recomputing and module is self._recomputing[-1][0]:
+            self._recomputing.pop()[1].__exit__(None, None, None)
+            return map_leaves(_to_full_precision, output, is_opaque)
         if not self._outermost or module is not self._outermost[-1][0]:
             return None
         _, handled = self._outermost.pop()

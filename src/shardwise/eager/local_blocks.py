@@ -111,7 +111,7 @@ class LocalBlocks:
                 forwards = forwards._replace(fast=compiled)
         with traced_by(None):
             output, way = self._run(block, call, forwards)
-            if isinstance(outer, Observer):
+            if isinstance(outer, Observer) and way is not Fallback.INLINE:
                 outer.check_operands(call.tensors)
                 outer.know(call.made)
                 if isinstance(way, Verified):
@@ -125,7 +125,7 @@ class LocalBlocks:
                     way and call.rows.length > 1
                 ):  # One row among several has been selected, as for an expert.
                     outer.object(f"{block.name} runs {way.value}")
-        return output
+        return call.as_given(forwards.eager) if way is Fallback.INLINE else output
 
     def _run(
         self, block: Block, call: ModuleCall, forwards: Forwards
@@ -140,6 +140,8 @@ class LocalBlocks:
         if block.is_row_wise(call, forwards.fast):
             return self._runner.row_wise(block, call, forwards.fast), None
         way = block.ways.get(signature := block.signature(call))
+        if way is Fallback.INLINE:  # It runs where the tracer of the block around it sees its calls.
+            return None, way
         if way is Fallback.GATHERED:
             return call.on_whole(forwards.fast, block.name), way
         if way is Fallback.GLOBAL or (way is None and autograd.in_backward()):

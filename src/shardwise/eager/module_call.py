@@ -11,9 +11,10 @@ from torch import Tensor
 
 from shardwise._torch import autograd
 from shardwise._torch.tree import Contents, Path, Skeleton
+from shardwise._utils.overlap import overlapping_pairs
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.call_tracers import Guard, Observer, Tracer, thread, traced_by
-from shardwise.engine.batch_dispatch import may_overlap
+from shardwise.eager.snapshot import has_same_values, is_dense
 from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_tensor import (
     BatchTensor,
@@ -101,8 +102,11 @@ def halved(rows: Tensor, dim: int) -> Tensor:
     return torch.where(rows > 0, rows - rows // 2, rows)
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+def _write_if_other(memory: Tensor, values: Tensor) -> None:
+    """Unseen by autograd. Memory that has these values may be read-only."""
+    with autograd.outside_transforms(), torch.inference_mode():
+        if not has_same_values(memory, values):
+            autograd.unwatched(memory).copy_(values)
 
 
 def _holds_fields(sequence: Any) -> bool:
@@ -235,6 +239,13 @@ class ModuleCall:
                 return None
         return specs
 
+    def shares_elements(self, result: Result) -> bool:
+        """Whether a result of a run on global tensors does, with another or with an argument."""
+        tensors = [*result.new.values(), *self.tensors]
+        memories = {at: local_of(each) for at, each in enumerate(tensors) if shard_spec(each)}
+        count = len(tensors) - len(self.tensors)
+        return any(at < count for at, _ in overlapping_pairs(memories))
+
     def _narrowed(self, spec: ShardSpec | None) -> ShardSpec | None:
         return self.group.narrow(spec) if spec and len(spec.sizes) != self.group.parts else spec
 
@@ -243,9 +254,8 @@ class ModuleCall:
     def keep_values(self) -> None:
         """Lets `undo` take back a kernel's write to an argument, which leaves no trace."""
         memories = (local_of(each) if shard_spec(each) else each for each in self.tensors)
-        dense = (each for each in memories if type(each) is Tensor and each.layout is torch.strided)
         self._values = [
-            (each, each.detach().clone()) for each in dense if not (each.is_nested or each.is_meta)
+            (each, each.detach().clone()) for each in memories if type(each) is Tensor and is_dense(each)
         ]
 
     def as_given(self, forward: Forward) -> Any:
@@ -260,9 +270,8 @@ class ModuleCall:
         for tensor, whole, version in zip(self.tensors, given, versions, strict=True):
             if whole is not tensor and autograd.version(whole) != version:
                 tensor.copy_(from_replica(whole, self.group))
-            elif (spec := shard_spec(tensor)) and not may_overlap(tensor):  # A kernel may write to it unseen.
-                with torch.inference_mode():
-                    autograd.unwatched(local_of(tensor)).copy_(group_of(tensor).take(whole.detach(), spec))
+            elif (spec := shard_spec(tensor)) and is_dense(whole):  # A kernel may write to it unseen.
+                _write_if_other(local_of(tensor), group_of(tensor).take(whole.detach(), spec))
         return self.keep(result, lambda _, tensor: from_replica(tensor, self.group))
 
     def on_global(self, forward: Forward, observer: Observer) -> Result:
@@ -339,6 +348,4 @@ class ModuleCall:
             result.finish(self.tensors, lambda _, tensor: tensor)  # It may hold one of the module's objects.
         self._contents.restore()
         for memory, before in self._values:
-            if not torch.equal(_bytes_of(memory), _bytes_of(before)):
-                with torch.inference_mode():
-                    autograd.unwatched(memory).copy_(before)
+            _write_if_other(memory, before)

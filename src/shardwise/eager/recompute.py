@@ -62,7 +62,7 @@ class BlockSnapshot:
         with rng.fork(self._rng.states), contextlib.ExitStack() as stack:
             self._rng.restore()
             for module, state in self._modules.items():
-                now = _attributes(module)
+                now = autograd.own_attributes(module)
                 stack.callback(_set_attributes, module, now)
                 _set_attributes(module, _revived(state.attributes, now))
                 buffers = dict(own_buffers(module).items())
@@ -82,7 +82,7 @@ class _ModuleState(NamedTuple):
 
     @classmethod
     def of(cls, module: nn.Module) -> "_ModuleState":
-        attributes = {name: _keep(value) for name, value in _attributes(module).items()}
+        attributes = {name: _keep(value) for name, value in autograd.own_attributes(module).items()}
         buffers = {name: None if each is None else _Kept(each) for name, each in own_buffers(module).items()}
         return cls(attributes, buffers, _parameters(module))
 
@@ -141,10 +141,6 @@ def _revived(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
 
     values = {name: now.get(name, value) if value is _AS_IT_IS else value for name, value in then.items()}
     return {name: revive(value) for name, value in values.items() if value is not _AS_IT_IS}
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in autograd.MODULE_INTERNALS}
 
 
 def _set_attributes(module: nn.Module, values: dict[str, Any]) -> None:

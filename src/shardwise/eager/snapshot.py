@@ -37,7 +37,7 @@ class Mutables(NamedTuple):
 
     @classmethod
     def of(cls, modules: Sequence[nn.Module]) -> "Mutables":
-        tables = [(vars(each), _attributes(each)) for each in modules]
+        tables = [(vars(each), autograd.own_attributes(each)) for each in modules]
         containers = [
             (own, name) for own, table in tables for name in table if type(own[name]) in _CONTAINERS
         ]
@@ -97,7 +97,7 @@ class BufferSnapshot(Snapshot):
         values = (
             value
             for each in modules
-            for table in (own_buffers(each), _attributes(each))
+            for table in (own_buffers(each), autograd.own_attributes(each))
             for value in table.values()
         )
         tensors = [each for each in values if type(each) is Tensor]
@@ -116,7 +116,7 @@ class BufferSnapshot(Snapshot):
             tensor.detach().copy_(before)
 
     def _changed(self) -> list[tuple[Tensor, Tensor]]:
-        return [pair for pair in self._values if not torch.allclose(*pair, rtol=0, atol=0, equal_nan=True)]
+        return [pair for pair in self._values if not has_same_values(*pair)]
 
 
 class FullSnapshot(BufferSnapshot):
@@ -149,7 +149,7 @@ class FullSnapshot(BufferSnapshot):
 
     def numbers(self) -> list[Any]:
         """The modules' plain attributes, which a count of rows may have gone into."""
-        values = (value for each in self._modules for value in _attributes(each).values())
+        values = (value for each in self._modules for value in autograd.own_attributes(each).values())
         return [
             repr([each for each in value if isinstance(each, _SCALARS)] if type(value) is list else value)
             for value in values
@@ -161,10 +161,6 @@ def _differs(value: Any, other: Any) -> bool:
     return (
         value != other if isinstance(value, _SCALARS) and isinstance(other, _SCALARS) else value is not other
     )
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in autograd.MODULE_INTERNALS}
 
 
 def modules_behind(function: Any) -> list[nn.Module]:
@@ -179,11 +175,17 @@ def _state_of(value: Any) -> Any:
     return plain, len(value) if isinstance(value, list | set | dict) else None
 
 
-def _is_small(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (
-        tensor.is_nested
-        or tensor.is_meta
-        or (tensor.itemsize == 1 and tensor.is_floating_point())
-        or tensor.is_quantized
+def has_same_values(tensor: Tensor, other: Tensor) -> bool:
+    return torch.equal(tensor, other) or torch.allclose(tensor, other, rtol=0, atol=0, equal_nan=True)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it has values that torch can copy and compare."""
+    is_float8 = tensor.itemsize == 1 and tensor.is_floating_point()
+    return tensor.layout is torch.strided and not (
+        tensor.is_nested or tensor.is_meta or tensor.is_quantized or is_float8
     )
-    return is_dense and tensor.nbytes <= _SMALL_BYTES
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return is_dense(tensor) and tensor.nbytes <= _SMALL_BYTES

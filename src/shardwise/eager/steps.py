@@ -13,7 +13,7 @@ from shardwise.data.rows import count_rows, has_rows, take_rows, to_device
 from shardwise.eager.engine import EagerEngine
 from shardwise.eager.micro_batches import MicroBatches
 from shardwise.eager.repeat_check import RepeatCheck
-from shardwise.engine.base import Engine, TrainingState
+from shardwise.engine.base import Engine, TrainingState, evaluating, single_row_error
 from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.batch_tensor import (
@@ -65,14 +65,6 @@ def check_divisible(engine: Engine, micro_batches: int, to_split: int, in_all: i
 def _check_one_row_is_one_sample(micro_batches: int, rows: ShardSpec, samples: int) -> None:
     if max(rows.sizes) <= 1 and (rows.length < samples or rows.length == 1):
         raise single_row_error(micro_batches)
-
-
-def single_row_error(micro_batches: int) -> UsageError:
-    return UsageError(
-        f"micro_batches={micro_batches} splits a batch by its rows, and this one has a single row, as a "
-        "packed batch does. Pack the samples into several rows, or drop micro_batches= and save memory "
-        "with recompute=True or a smaller batch."
-    )
 
 
 def accumulate(
@@ -340,16 +332,3 @@ def _sum_of(terms: Sequence[Loss]) -> Loss:
 
     metrics = {name: total((each.metrics or {})[name] for each in terms) for name in terms[0].metrics or {}}
     return Loss(total(each.value for each in terms), total(each.weight for each in terms), metrics)
-
-
-@contextlib.contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Eval mode, after which each module is in the mode that it was."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            if module.training != training:  # Parents come first, and may set their children right.
-                module.train(training)

@@ -244,7 +244,7 @@ class Unsharder:
 
     def _refresh(self, param: ShardedParam) -> None:
         with autograd.no_function_modes():
-            whole = param.sharding.gather(param.local) if param.sharding else param.local
+            whole = param.gather()
             for copy in self._copies(param):
                 autograd.unwatched(copy).copy_(whole)
 

@@ -208,7 +208,7 @@ def _exact_if_wanted(tensor: UnshardedParam) -> Tensor:
     with autograd.no_function_modes():
         whole = param.unsharded
         if whole is None:
-            whole = param.sharding.gather(param.local) if param.sharding else param.local
+            whole = param.gather()
         return _same_part(tensor, whole).to(tensor.device, copy=True)
 
 

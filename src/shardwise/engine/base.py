@@ -274,3 +274,24 @@ class Hook:
 
     def __reduce__(self) -> tuple[type["Hook"], tuple[()]]:
         return Hook, ()
+
+
+def single_row_error(micro_batches: int) -> UsageError:
+    return UsageError(
+        f"micro_batches={micro_batches} splits a batch by its rows, and this one has a single row, as a "
+        "packed batch does. Pack the samples into several rows, or drop micro_batches= and save memory "
+        "with recompute=True or a smaller batch."
+    )
+
+
+@contextlib.contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Eval mode, after which each module is in the mode that it was."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            if module.training != training:  # Parents come first, and may set their children right.
+                module.train(training)

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwise._torch.autograd import accumulating_leaf, in_backward
 from shardwise._torch.operators import Operator, mutates, written_tensors
 from shardwise._torch.subclass import is_composite
-from shardwise._torch.tree import leaves
+from shardwise._torch.tree import leaves, map_only
 from shardwise._utils.wording import user_line
 from shardwise.engine.batch_aliases import write_to_aliases
 from shardwise.engine.batch_dispatch import (
@@ -50,6 +50,7 @@ from shardwise.engine.batch_tensor import (
 )
 from shardwise.errors import UsageError
 from shardwise.layout import Partial, ShardSpec
+from shardwise.state.sharded_tensor import ShardedTensor
 
 _MEAN, _SUM = 1, 2
 """Torch's numbers for a loss's reductions."""
@@ -67,7 +68,10 @@ def dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             f"{op} was given a tensor of a global batch, which has every rank's rows already, so they would "
             f"be counted twice. Leave the call out. {PER_RANK_REMEDY}"
         )
-    tensors = [each for each in leaves([args, kwargs]) if isinstance(each, BatchTensor)]
+    operands = leaves([args, kwargs])
+    if any(isinstance(each, ShardedTensor) for each in operands):
+        args, kwargs = _with_whole_parameters(op, args, kwargs)
+    tensors = [each for each in operands if isinstance(each, BatchTensor)]
     if isinstance(group := tensors[0]._group.whole.current, MicroBatchGroup) and not in_backward():
         _note_call(group, op, (*args, *kwargs.values()), tensors)
     if all(is_whole(each) for each in tensors) and torch.Tag.inplace_view not in op.tags:
@@ -82,6 +86,16 @@ def dispatch(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     for each in aliased:
         write_to_aliases(each)
     return _for_leaf(output)
+
+
+def _with_whole_parameters(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Gathers the sharded tensors that it reads. A rank without rows may skip the local call."""
+    written = set(map(id, written_tensors(op, args, kwargs)))
+    return map_only(
+        ShardedTensor,
+        lambda each: each if id(each) in written else each.detach().full_tensor(),
+        (args, kwargs),
+    )
 
 
 def _note_call(group: MicroBatchGroup, op: Operator, arguments: Any, tensors: list[BatchTensor]) -> None:

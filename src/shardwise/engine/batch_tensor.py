@@ -303,7 +303,7 @@ def sharded(whole: Tensor, spec: ShardSpec, group: BatchGroup) -> BatchTensor:
 
 def from_whole(whole: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
     """A global tensor with a copy of this rank's rows of `whole`."""
-    return _Split.apply(whole, spec, group)  # type: ignore[no-any-return, no-untyped-call]
+    return _FromWhole.apply(whole, spec, group)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def from_local(local: Tensor, spec: ShardSpec, group: BatchGroup, order: Sequence[int] = ()) -> Tensor:
@@ -318,7 +318,7 @@ def from_local(local: Tensor, spec: ShardSpec, group: BatchGroup, order: Sequenc
 
 def _joined(local: Tensor, spec: ShardSpec, group: BatchGroup, order: Sequence[int]) -> Tensor:
     like = _whole_meta(local.shape, spec, tuple(order or range(local.ndim)), local.dtype)
-    return BatchTensor.of(local.detach(), spec, group, like)
+    return BatchTensor.of(local.detach().resolve_conj(), spec, group, like)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -427,7 +427,7 @@ class _Alike(torch.autograd.Function):
         return gradient.full_tensor() if gradient.requires_grad else gradient.term_of_mean()
 
 
-class _Split(torch.autograd.Function):
+class _FromWhole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, spec: ShardSpec, group: BatchGroup) -> Tensor:
         return sharded(whole_of(whole, None), spec, group)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shardwise._torch import autograd
 from shardwise.engine.base import Engine, TrainingState
 from shardwise.errors import UsageError
-from shardwise.state.drift import checksum
+from shardwise.state.drift import bit_sum
 from shardwise.state.param import ShardedParam, forward_to_replacement
 from shardwise.state.sharded_tensor import ShardedTensor
 
@@ -84,7 +84,7 @@ def _redirecting(params: list[ShardedParam], unsharded_params: list[Tensor]) -> 
 
 def _fingerprint(unsharded: Tensor) -> tuple[int, int]:
     """A write through `.data` leaves the version alone, so the sum of the bits counts too."""
-    return autograd.version(unsharded), int(checksum(unsharded))
+    return autograd.version(unsharded), int(bit_sum(unsharded))
 
 
 def _stand_in(param: ShardedParam, unsharded: Tensor) -> nn.Parameter:

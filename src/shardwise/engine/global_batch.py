@@ -203,7 +203,7 @@ def describe_field(value: Any, rows: int) -> str:
 
 
 def checksum(tensor: Tensor) -> str:
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    data = tensor.detach().resolve_conj().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
     return hashlib.blake2b(data.data, digest_size=4).hexdigest()
 
 

@@ -1,10 +1,8 @@
 """Hooks around every optimizer's step: deferred gradients, fp16's loss scale, and sharded state."""
 
-import contextlib
 import functools
 import inspect
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,65 +14,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardwise._torch import autograd
 from shardwise._torch.compiling import outside_the_graph
-from shardwise._torch.tree import leaves
-from shardwise.eager.engine import EagerEngine, scaled_backward
-from shardwise.eager.gradient_hooks import OurHook
+from shardwise.eager.engine import EagerEngine
 from shardwise.engine.base import Engine, TrainingState
 from shardwise.engine.rng import SyncedRng
-from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
+from shardwise.errors import UsageError
 from shardwise.run import callbacks
 from shardwise.run.callbacks import StepArguments
+from shardwise.run.loss_scale import LossScale, scale_plain_backward
 from shardwise.state import model_checks, optim
 from shardwise.state.drift import OUTSIDE_REMEDY
 from shardwise.state.param import ShardedParam, repoint_optimizer
-
-_INITIAL = 2.0**16
-_GROWTH_INTERVAL = 2000
-_MOST_SKIPS_IN_A_ROW = 24
-
-
-class LossScale:
-    """The dynamic loss scale that keeps fp16 gradients in range (Micikevicius et al., 2018).
-
-    Every rank reports the same overflows to it, so every rank's scale is the same.
-    """
-
-    def __init__(self) -> None:
-        self.value = _INITIAL
-        self.skipped = 0
-        self._good_streak = self._bad_streak = 0
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "value": self.value,
-            "skipped": self.skipped,
-            "streaks": [self._good_streak, self._bad_streak],
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.value, self.skipped = state["value"], state["skipped"]
-        self._good_streak, self._bad_streak = state["streaks"]
-
-    def update(self, *, overflowed: bool) -> None:
-        if not overflowed:
-            self._good_streak, self._bad_streak = self._good_streak + 1, 0
-            if self._good_streak % _GROWTH_INTERVAL == 0:
-                self.value *= 2
-            return
-        self._good_streak, self._bad_streak = 0, self._bad_streak + 1
-        self.skipped += 1
-        if self._bad_streak >= _MOST_SKIPS_IN_A_ROW:
-            raise ShardwiseError(
-                f"{self._bad_streak} steps in a row had gradients that are not finite, the last at a loss "
-                f"scale of {self.value:g}, so the scale is not the cause. Look for NaN in the data, "
-                "or use precision='bf16'."
-            )
-        self.value /= 2
-        warnings.warn(
-            f"A step was skipped, since its fp16 gradients overflowed. The loss scale is now {self.value:g}.",
-            ShardwiseWarning,
-            stacklevel=2,
-        )
 
 
 class OptimizerHooks:
@@ -95,7 +44,7 @@ class OptimizerHooks:
         """For other parts of the run. They hear of each optimizer that holds one of its parameters."""
         _install_hooks()
         if loss_scale:
-            _scale_plain_backward()
+            scale_plain_backward(_plain_loss_scale)
         model_checks.refuse_new_wrappers(is_distributed)
         _owners.update((id(param.parameter), self) for param in self._params())
         _rank.open_runs.add(self)
@@ -245,29 +194,10 @@ def _install_hooks() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-@functools.cache
-def _scale_plain_backward() -> None:
-    """Torch has no hook at the start of `loss.backward()`, and only there can the whole loss be scaled."""
-    stock = torch.autograd.backward
-
-    @functools.wraps(stock)
-    def backward_with_loss_scale(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-        runs = list(_rank.open_runs)
-        scales = [run.loss_scale.value for run in runs if run.loss_scale]
-        losses = leaves(tensors)
-        is_ours = autograd.in_backward() or any(run.is_running for run in runs)
-        if is_ours or not scales or not all(isinstance(each, Tensor) and each.grad_fn for each in losses):
-            return stock(tensors, grad_tensors, *args, **kwargs)
-        scale = min(scales)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(scaled_backward(scale))
-            for leaf in {leaf for loss in losses for leaf in autograd.leaves_behind(loss)}:
-                if not any(isinstance(hook, OurHook) for hook in autograd.gradient_hooks(leaf)):
-                    stack.enter_context(leaf.register_hook(lambda gradient: gradient / scale))
-            scaled = [loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale for loss in losses]
-            return stock(scaled, grad_tensors, *args, **kwargs)
-
-    torch.autograd.backward = backward_with_loss_scale
+def _plain_loss_scale() -> float | None:
+    runs = list(_rank.open_runs)
+    scales = [run.loss_scale.value for run in runs if run.loss_scale]
+    return min(scales) if scales and not any(run.is_running for run in runs) else None
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

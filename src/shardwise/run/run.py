@@ -30,7 +30,8 @@ from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
 from shardwise.run import callbacks
 from shardwise.run.checkpointing.saver import Saver
-from shardwise.run.optimizer_hooks import LossScale, OptimizerHooks
+from shardwise.run.loss_scale import LossScale
+from shardwise.run.optimizer_hooks import OptimizerHooks
 from shardwise.run.summary import Meter, Summary
 from shardwise.state.replica_sync import ReplicaSync
 

@@ -116,7 +116,7 @@ class DriftCheck:
     def _checksums(self, dp_group: Communicator, slice_: int | None) -> _Checksums:
         if not (params := self._replicated(dp_group)):
             return dict
-        sums = torch.stack([checksum(_slice(param.local, slice_)) for param in params])
+        sums = torch.stack([bit_sum(_slice(param.local, slice_)) for param in params])
         on_host = sums.to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream(sums.device).record_event() if sums.is_cuda else None
 
@@ -249,7 +249,7 @@ def _differing_other(everyones: Sequence[dict[str, list[float]]]) -> str | None:
     return None
 
 
-def checksum(tensor: Tensor) -> Tensor:
+def bit_sum(tensor: Tensor) -> Tensor:
     """The sum of its bits as integers, which does not depend on the order of adding."""
     bits = tensor.detach().reshape(-1).view(_SAME_WIDTH.get(tensor.element_size(), torch.int64))
     return torch.stack([piece.sum() for piece in bits.split(1 << 20 if bits.is_cpu else 1 << 26)]).sum()

@@ -103,6 +103,10 @@ class ShardedParam:
             return self.sharding.wrap(local)
         return ShardedTensor.of(local, self.sharding) if self.sharding else local
 
+    def gather(self) -> Tensor:
+        """All its values. They are a copy only if it is sharded, and then every rank must call this."""
+        return self.sharding.gather(self.local) if self.sharding else self.local
+
     def shard_of(self, whole: Tensor) -> Tensor:
         """This rank's shard of a tensor of the parameter's shape."""
         return self.sharding.shard_of(whole) if self.sharding else whole

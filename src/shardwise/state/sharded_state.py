@@ -303,7 +303,7 @@ class ShardedState:
     def private_copies(self) -> dict[ShardedParam, Tensor]:
         """Every sharded or offloaded parameter as a whole tensor that this rank may keep and change."""
         return {
-            param: param.sharding.gather(param.local) if param.sharding else param.local.clone()
+            param: param.gather() if param.sharding else param.local.clone()
             for param in self.params
             if param.sharding or self.offloads
         }

@@ -17,8 +17,7 @@ from torch.optim import Optimizer
 
 from shardwise._torch.autograd import accumulation_hooks, leaves_behind
 from shardwise.comm.communicator import compare
-from shardwise.eager.steps import evaluating, single_row_error
-from shardwise.engine.base import TrainingState, while_tracing
+from shardwise.engine.base import TrainingState, evaluating, single_row_error, while_tracing
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.gathered import unsharded_model
 from shardwise.engine.global_batch import GlobalBatch

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.errors import EXPORT, LOAD, SAVE, on_rank_0, raise_on_all_ranks
 from shardwise.checkpoint.export import export_shards
 from shardwise.checkpoint.folder import History, as_path
-from shardwise.checkpoint.planner import Planner
+from shardwise.checkpoint.planner import SavePlanner
+from shardwise.checkpoint.rank_tree import decide_on_rank_0
 from shardwise.checkpoint.save import AsyncSaver, Save
-from shardwise.checkpoint.tree import decide_on_rank_0
 from shardwise.engine.base import Engine
 from shardwise.engine.rng import Randomness, script_generators
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
@@ -51,7 +51,7 @@ class Saver:
             optimizers, self._model.params, self._state.gradients, lambda: randomness.calls["backward"]
         )
         optimizer_hooks.before_step_listeners.append(self._registry.note_step)
-        self._history, self._planner = History(), Planner()
+        self._history, self._planner = History(), SavePlanner()
         self._async_saver: AsyncSaver | None = None
 
     def save(
