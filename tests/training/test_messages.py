@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.comm.staging import to_tensor
 from shardwise.engine.global_batch import GlobalBatch
 from tests.crew import on
 from tests.launch.test_exposure import Touch
@@ -98,8 +97,8 @@ def test_a_pickle_from_a_peer_is_never_loaded(crew, tmp_path):
             def __getattr__(self, name):
                 return getattr(comm, name)
 
-            def all_gather(self, output, input, counts):
-                comm.all_gather(output, to_tensor(data.ljust(len(input))), counts=counts)
+            def _compare(self, note, label):
+                return comm._compare(note[:1] + data if b"a long name" in note else note, label)
 
         batch = {"x": torch.ones(1), "names": ["a long name " * 100]}
         with pytest.raises(

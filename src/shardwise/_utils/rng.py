@@ -91,8 +91,8 @@ def seed_all(generators: Iterable[Any], seed: int) -> None:
             generator.manual_seed(seed)
         elif isinstance(generator, np.random.Generator):
             set_state(generator, type(generator.bit_generator)(seed).state)
-        elif generator is np.random or isinstance(generator, np.random.RandomState):
-            generator.seed(seed >> 32)  # torch takes the low half, and has the same algorithm.
+        elif isinstance(generator, np.random.RandomState):
+            generator.seed(seed >> 32)
         else:
             generator.seed(seed)
 

@@ -18,6 +18,7 @@ import functools
 import itertools
 import os
 import queue
+import random
 import re
 import threading
 import time
@@ -27,6 +28,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -147,7 +149,9 @@ class GlobalSeeding(Seeding):
 
     def call(self, sample: object, function: Callable[..., Any], *args: Any) -> Any:
         seed = self._seed(sample)
-        rng.seed_all([self._generator, *rng.PYTHON_AND_NUMPY], seed)
+        self._generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed >> 32)  # torch takes the low half, and has the same algorithm.
         for generator, digest in self._own.items():
             rng.seed_all([generator], seed=rng.seed_from(f"{seed} {digest}"))
         if self.needed:

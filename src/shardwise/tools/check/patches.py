@@ -98,7 +98,7 @@ def _redirect(owner: object, name: str, place: int, folder: Path, *, writes: boo
 # --- Random numbers ---
 
 
-_SEED = 1_618_033_988 * (2**32 + 1)  # Torch takes its low half, and NumPy its high one.
+_SEED = 1_618_033_988
 
 _DROPOUTS = {
     nn.functional: (
