@@ -40,7 +40,11 @@ def local(tensor):
 def live_storages():
     gc.collect()
     tensors = (thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, nn.Parameter))
-    return [tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided]
+    return [
+        tensor.untyped_storage()
+        for tensor in tensors
+        if tensor.layout is torch.strided and not tensor.is_meta
+    ]
 
 
 def bytes_behind(tensors, storages):
