@@ -54,7 +54,8 @@ def bytes_behind(tensors, storages):
 
 
 def count(comm, strategy):
-    before = {storage.data_ptr() for storage in live_storages()}
+    earlier = live_storages()  # They are kept, or a new tensor could get the address of one that is freed.
+    before = {storage.data_ptr() for storage in earlier}
     model, from_autograd = stack(), weakref.WeakSet()
     optimizer = torch.optim.AdamW(model.parameters())
     with sw.distribute(model, optimizer, strategy) as run:
