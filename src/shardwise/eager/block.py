@@ -23,10 +23,11 @@ from shardwise._torch import autograd
 from shardwise._utils import rng
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.call_tracers import Guard, thread
-from shardwise.eager.module_call import Layouts, ModuleCall, Result, RowDim, memory_order
+from shardwise.eager.module_call import Layouts, ModuleCall, Result, RowDim
 from shardwise.eager.snapshot import Mutables, Snapshot
 from shardwise.engine.base import Hook
 from shardwise.engine.batch_group import PER_RANK_REMEDY, in_step
+from shardwise.engine.batch_tensor import memory_order
 from shardwise.errors import CollectiveMismatch, ShardwiseError, UsageError
 
 _log = logging.getLogger(__name__)
@@ -131,8 +132,8 @@ class Block:
         """Inside the call. A hook may store an activation at any time, with no call for a guard to see."""
         return autograd.has_hooks(self._hooked, Hook)
 
-    def counts_to_a_test(self) -> bool:
-        """Counts a call that has a kernel. Returns whether to test that again. See [Note: testing again]."""
+    def count_kernel_call(self) -> bool:
+        """Returns whether its kernels are due to be tested again. See [Note: testing again]."""
         calls = self._kernel_calls = self._kernel_calls + 1
         return calls % _MOST_UNTESTED_CALLS == 0 or calls in _EARLY_TESTS
 

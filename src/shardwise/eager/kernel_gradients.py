@@ -2,7 +2,7 @@
 
 The module runs forward and backward on a rank's rows, on other rows, and on both together. The gradients of
 the rows must then lie side by side, and those of the parameters must add up. A local block's are multiplied
-by the number of ranks, so a last run is given far larger ones, which show a clamp that has yet to bite. No
+by the number of ranks, so a last run is given far larger ones, which reach a clamp that small ones miss. No
 `.grad` is touched.
 """
 

@@ -155,7 +155,7 @@ class LocalBlocks:
                 # Without a guard, a graph would be compiled anew.
                 with self._runner.dropout_stream(call, way):
                     return call.join(call.on_rows(forwards.fast, Guard()), way.layouts), way
-            is_test = way.has_kernel and (self._tests_kernels or block.counts_to_a_test())
+            is_test = way.has_kernel and (self._tests_kernels or block.count_kernel_call())
             if not is_test and (passed := self._guarded(block, call, forwards.fast, way, stored)):
                 return call.join(passed, way.layouts), way
         output, found, obstacle, _ = self._verify(block, call, forwards, way, is_test=is_test)

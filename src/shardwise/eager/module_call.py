@@ -14,7 +14,7 @@ from shardwise._torch.tree import Contents, Path, Skeleton
 from shardwise._utils.overlap import overlapping_pairs
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.call_tracers import Guard, Observer, Tracer, thread, traced_by
-from shardwise.eager.snapshot import has_same_values, is_dense
+from shardwise.eager.snapshot import has_same_values, is_comparable
 from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_tensor import (
     BatchTensor,
@@ -25,6 +25,7 @@ from shardwise.engine.batch_tensor import (
     group_of,
     is_whole,
     local_of,
+    memory_order,
     shard_spec,
     to_local,
 )
@@ -49,11 +50,6 @@ class RowDim(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor, dim: int) -> "RowDim":
         return cls(dim, memory_order(tensor))
-
-
-def memory_order(tensor: Tensor) -> tuple[int, ...]:
-    strides = tensor.stride()
-    return tuple(sorted(range(tensor.ndim), key=lambda each: -strides[each]))
 
 
 Layouts = dict[Path, RowDim | None]
@@ -255,7 +251,7 @@ class ModuleCall:
         """Lets `undo` take back a kernel's write to an argument, which leaves no trace."""
         memories = (local_of(each) if shard_spec(each) else each for each in self.tensors)
         self._values = [
-            (each, each.detach().clone()) for each in memories if type(each) is Tensor and is_dense(each)
+            (each, each.detach().clone()) for each in memories if type(each) is Tensor and is_comparable(each)
         ]
 
     def as_given(self, forward: Forward) -> Any:
@@ -270,7 +266,7 @@ class ModuleCall:
         for tensor, whole, version in zip(self.tensors, given, versions, strict=True):
             if whole is not tensor and autograd.version(whole) != version:
                 tensor.copy_(from_replica(whole, self.group))
-            elif (spec := shard_spec(tensor)) and is_dense(whole):  # A kernel may write to it unseen.
+            elif (spec := shard_spec(tensor)) and is_comparable(whole):  # A kernel may write to it unseen.
                 _write_if_other(local_of(tensor), group_of(tensor).take(whole.detach(), spec))
         return self.keep(result, lambda _, tensor: from_replica(tensor, self.group))
 

@@ -179,7 +179,7 @@ def has_same_values(tensor: Tensor, other: Tensor) -> bool:
     return torch.equal(tensor, other) or torch.allclose(tensor, other, rtol=0, atol=0, equal_nan=True)
 
 
-def is_dense(tensor: Tensor) -> bool:
+def is_comparable(tensor: Tensor) -> bool:
     """Whether it has values that torch can copy and compare."""
     is_float8 = tensor.itemsize == 1 and tensor.is_floating_point()
     return tensor.layout is torch.strided and not (
@@ -188,4 +188,4 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def _is_small(tensor: Tensor) -> bool:
-    return is_dense(tensor) and tensor.nbytes <= _SMALL_BYTES
+    return is_comparable(tensor) and tensor.nbytes <= _SMALL_BYTES

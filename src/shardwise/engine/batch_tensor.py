@@ -275,6 +275,12 @@ def narrowest_group(tensors: Sequence[Tensor]) -> BatchGroup:
     return groups[0]
 
 
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """Its dimensions as they lie in memory, the outermost first."""
+    strides = tensor.stride()
+    return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
+
+
 def in_order_of(like: Tensor, tensor: Tensor) -> Tensor:
     """`tensor`, dense and with its dimensions in memory as those of `like` are. Copies only if it must.
 
@@ -284,7 +290,7 @@ def in_order_of(like: Tensor, tensor: Tensor) -> Tensor:
     if like.is_contiguous():
         order, dense = range(like.ndim), tensor.contiguous()
     else:
-        order = sorted(range(like.ndim), key=lambda dim: -like.stride()[dim])
+        order = memory_order(like)
         dense = tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
     if 1 not in dense.shape or dense.stride() == (strides := _dense_strides(dense.shape, tuple(order))):
         return dense
