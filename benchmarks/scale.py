@@ -27,7 +27,7 @@ MODELS = {
         hf.MixtralConfig(vocab_size=32000, use_cache=False, **SIZES)
     ),
 }
-TOKENS, FIRST_STEPS = 512, 5
+TOKENS, FIRST_STEPS = 512, 11
 rank = argparse.Namespace(stack=contextlib.ExitStack())
 
 
@@ -40,10 +40,11 @@ def start(name, strategy, ranks):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     budget = {"memory": "80GiB"} if "tp" in strategy else {}
     run = sw.distribute(model, optimizer, strategy, backend="gloo", precision="bf16", **budget)
-    tokens = torch.zeros(1, TOKENS, dtype=torch.int64)
+    tokens = torch.zeros(1, TOKENS, dtype=torch.int64).expand(1000 * ranks, -1)
+    batches = iter(run.batches(torch.utils.data.TensorDataset(tokens), ranks))
 
     def step():
-        run.backward(lambda model, ids: model(ids, labels=ids).loss, tokens)
+        run.backward(lambda model, ids: model(ids, labels=ids).loss, *next(batches))
         run.clip_grad_norm(1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -72,7 +73,7 @@ def main():
         for size, job in jobs.items()
     }
     turns = [[job.submit(count).result() for job in jobs.values()] for _ in range(arguments.rounds)]
-    names = ("operators", "collectives", "votes", "exchanges", "reads")
+    names = ("operators", "collectives", "votes", "background_votes", "exchanges", "reads")
     table = Table("ranks", *names, "peers", "largest, MiB", "shares", "host, ms", box=None)
     for size, steps in zip(jobs, zip(*turns, strict=True), strict=True):
         counts, seconds = steps[-1][0], statistics.median(seconds for _, seconds in steps)

@@ -9,6 +9,7 @@ with no addresses, for which the engine takes other paths than it does on a GPU.
 import contextlib
 import ctypes
 import dataclasses
+import threading
 import time
 from unittest import mock
 
@@ -28,6 +29,7 @@ from shardwise.comm.transports.nccl import NcclTransport
 aten = torch.ops.aten
 _SMALL = 1 << 16
 """Integers, such as tokens and masks, have values up to so many elements."""
+_STALL_SECONDS = 30
 
 
 @dataclasses.dataclass
@@ -35,11 +37,12 @@ class Counts:
     operators: int = 0
     collectives: int = 0
     votes: int = 0
-    """Comparisons between the hosts, each in log N messages of a few bytes."""
+    """Comparisons between the hosts that the step waits for, each in log N messages of a few bytes."""
+    background_votes: int = 0
     exchanges: int = 0
     """Those that bring a note from every rank."""
     reads: int = 0
-    """Of a value, for which a host would wait for its GPU."""
+    """Of a value that the step has computed, for which a host would wait for its GPU."""
     largest_buffer: int = 0
     peers: set = dataclasses.field(default_factory=set)
     """Each would take a descriptor, for each communicator."""
@@ -53,6 +56,11 @@ class Pretence:
 
     def __init__(self, ranks):
         self.ranks, self.counts = ranks, Counts()
+        self.step_is_over = threading.Event()
+        """The other ranks answer a vote in the background only then, so a step that needs one stalls."""
+        self.step_is_over.set()
+        self.computed = set()
+        """The addresses that the step has written to."""
         self._stack = contextlib.ExitStack()
 
     def __enter__(self):
@@ -76,10 +84,22 @@ class Pretence:
 
     def count(self, step):
         """Also returns the seconds that it took the host, without those of pretending."""
-        self.counts, started = Counts(), time.process_time()
+        self._finish_votes()
+        self.counts, self.computed, started = Counts(), set(), time.process_time()
+        self.step_is_over.clear()
         with _Reads(self):
             step()
+        self.step_is_over.set()
+        self._finish_votes()
         return self.counts, time.process_time() - started - self.counts.pretending_seconds
+
+    def is_computed(self, tensor):
+        return type(tensor) is not Tensor or tensor.untyped_storage().data_ptr() in self.computed
+
+    def _finish_votes(self):
+        for close in world._of_thread.world.closers:
+            if isinstance(comm := getattr(close, "__self__", None), communicator.Communicator):
+                comm._worker.finish()
 
     def _echo(self, store, rank, size, value, decide, pause):
         self._brought = value
@@ -105,7 +125,11 @@ class _Echo(MessageTransport):
         pass
 
     def _vote(self, digest, note):
-        self._pretence.counts.votes += 1
+        is_background = threading.current_thread() is not threading.main_thread()
+        if is_background and self._pretence.step_is_over.wait(_STALL_SECONDS):
+            self._pretence.counts.background_votes += 1
+        else:
+            self._pretence.counts.votes += 1
         return super()._vote(digest, note)
 
     def handshake(self, digest, length, note):
@@ -154,7 +178,7 @@ class _Reads(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func in (Tensor.tolist, Tensor.numpy) and args[0].dtype != torch.uint8:
-            self._pretence.counts.reads += 1
+            self._pretence.counts.reads += self._pretence.is_computed(args[0])
         return func(*args, **kwargs or {})
 
 
@@ -171,7 +195,10 @@ class _Valueless(TorchDispatchMode):
         started, counts = time.process_time(), self._pretence.counts
         output = self._run(op, args, kwargs or {})
         counts.operators += 1
-        counts.reads += _reads_values(op, args)
+        counts.reads += _reads_values(op, args) and self._pretence.is_computed(args[0])
+        if not op.is_view:
+            written = (each for each in tree_leaves(output) if type(each) is Tensor)
+            self._pretence.computed.update(each.untyped_storage().data_ptr() for each in written)
         if not (op.is_view or op._schema.is_mutable):
             sizes = (each.nbytes for each in tree_leaves(output) if type(each) is Tensor and each.is_cpu)
             counts.largest_buffer = max([counts.largest_buffer, *sizes])
@@ -193,7 +220,7 @@ class _Valueless(TorchDispatchMode):
         ):
             return op(*args, **kwargs)
         if torch.Tag.data_dependent_output in op.tags:
-            return 1.0 if op is aten._local_scalar_dense.default else True
+            return 0.0 if op is aten._local_scalar_dense.default else True
         if op._schema.is_mutable:
             return kwargs.get("out", args[0]) if op._schema.returns else None
         key = (

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.state import offload
 from shardwise.state.grads import Gradients
 from shardwise.state.sharded_tensor import local_part
 from tests.crew import on
@@ -75,14 +74,14 @@ def held_by_a_stand_in(comm, strategy, micro_batches):
     def brought(tensor, device, dtype, copy=False):
         return counted(tensor.to(dtype, copy=True))
 
-    def send(self, share, gradient):
-        self._copies[share] = counted(gradient).clone(), torch.cpu.Event()
+    def start_to_host(gradient):
+        return counted(gradient).clone().cpu
 
     model = deep(64)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardwise.run.distribute._choose_device", lambda *_: torch.device("cpu", 0))
         patch.setattr("shardwise.state.sharded_state.to_device", brought)
-        patch.setattr(offload.OffloadQueue, "send", send)
+        patch.setattr("shardwise.state.grads.start_to_host", start_to_host)
         patch.setattr(
             Gradients,
             "accumulate_grad",

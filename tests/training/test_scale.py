@@ -1,5 +1,6 @@
 """What a steady step does on one rank of a large job. Each job is pretended, in a process of its own."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -7,12 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import shardwise as sw
+from shardwise.comm.agreement import STEADY
 from tests.pretend import Pretence
 
 WIDTH, BLOCKS, WORDS = 4096, 6, 50_000
 GROUPS = BLOCKS + 2
+IDS = torch.zeros(1, 8, dtype=torch.int64)
 
 
 class Block(nn.Module):
@@ -34,40 +38,61 @@ class Experts(nn.Module):
         return sum(x @ each for each in self.up_proj)
 
 
-def steady_step(ranks, strategy, block=Block, plain_loop=False, **options):
-    """Its counts, and this rank's parameters as a multiple of an even share."""
+def from_dataset(run):
+    return iter(run.batches(TensorDataset(IDS.expand(100 * run.world_size, -1)), run.world_size))
+
+
+def from_loader(run):
+    return iter(run.batches(DataLoader(TensorDataset(IDS.expand(100 * run.world_size, -1)), run.world_size)))
+
+
+def from_split(run):
+    return map(run.split, itertools.repeat([IDS.expand(run.world_size, -1)]))
+
+
+def own_rows(run):
+    return itertools.repeat([IDS])
+
+
+def steady_steps(ranks, strategy, block=Block, plain_loop=False, source=from_dataset, count=1, **options):
+    """The counts of so many, and this rank's parameters as a multiple of an even share."""
     with Pretence(ranks) as pretence:
         model = nn.Sequential(
             nn.Embedding(WORDS, WIDTH), *(block() for _ in range(BLOCKS)), nn.Linear(WIDTH, WORDS)
         )
         share = sum(each.numel() for each in model.parameters()) / ranks
-        optimizer, ids = (
-            torch.optim.AdamW(model.parameters(), fused=True),
-            torch.zeros(1, 8, dtype=torch.int64),
-        )
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
-        def loss_fn(model, ids):
-            loss = nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+        def loss_fn(model, batch):
+            loss = nn.functional.cross_entropy(model(batch[0]).flatten(0, 1), batch[0].flatten())
             return loss if plain_loop else sw.Loss(loss, metrics={"again": loss})
 
         def step():
-            loss_fn(model, run.join(ids)).backward() if plain_loop else run.backward(loss_fn, ids)
+            loss_fn(model, next(batches)).backward() if plain_loop else run.backward(loss_fn, next(batches))
             run.clip_grad_norm(1.0)
             optimizer.step()
             optimizer.zero_grad()
 
-        with sw.distribute(model, optimizer, strategy, backend="gloo", precision="bf16", **options) as run:
-            for _ in range(3):
+        with sw.distribute(
+            model, optimizer, strategy, backend="gloo", **{"precision": "bf16"} | options
+        ) as run:
+            batches = source(run)
+            for _ in range(STEADY + 3):
                 step()
             held = sum(getattr(each, "to_local", each.detach)().numel() for each in model.parameters())
-            return pretence.count(step)[0], held / share
+            return [pretence.count(step)[0] for _ in range(count)], held / share
+
+
+def assert_no_waits(steps, votes=0):
+    for counts in steps:
+        assert (counts.votes, counts.exchanges, counts.reads) == (votes, 0, 0), counts
+        assert 0 < counts.background_votes <= 10, counts
 
 
 def nothing_grows_with_the_ranks():
-    few, *others = (steady_step(ranks, "zero3")[0] for ranks in (8, 512, 16_384))
+    few, *others = (steady_steps(ranks, "zero3")[0][0] for ranks in (8, 512, 16_384))
+    assert_no_waits([few, *others])
     for counts in (few, *others):
-        assert (counts.exchanges, counts.reads) == (0, 0)
-        assert counts.votes <= 7
         assert counts.collectives <= 3 * GROUPS + 3  # The loss's sum and count, and the norm.
         assert counts.operators <= 1.2 * few.operators, (counts, few)
     assert others[0].largest_buffer <= 1.05 * few.largest_buffer
@@ -75,23 +100,33 @@ def nothing_grows_with_the_ranks():
 
 
 def every_strategy_and_loop_is_steady():
-    for strategy, per_group, plain_loop in (("ddp", 1, False), ("zero2", 2, False), ("zero3", 3, True)):
-        counts, _ = steady_step(64, strategy, plain_loop=plain_loop)
-        assert (counts.exchanges, counts.reads) == (0, 0), strategy
-        assert counts.votes <= 9, strategy
-        assert counts.collectives <= per_group * GROUPS + 3, strategy
+    """Four steps include a check for drift."""
+    for strategy, per_group, options in (
+        ("ddp", 1, {"plain_loop": True, "source": from_split}),
+        ("zero2", 2, {"precision": "fp16"}),
+        ("zero3", 3, {"plain_loop": True, "source": from_loader}),
+    ):
+        steps, _ = steady_steps(64, strategy, count=4, **options)
+        assert_no_waits(steps)
+        assert steps[0].collectives <= per_group * GROUPS + 4, strategy
+
+
+def own_rows_are_counted_by_a_vote():
+    """The other vote is on the generators."""
+    assert_no_waits(steady_steps(64, "zero3", source=own_rows)[0], votes=2)
 
 
 def nothing_grows_under_a_plan():
-    few, many = (steady_step(ranks, f"fsdp={ranks // 4},tp=4", memory="80GiB")[0] for ranks in (8, 512))
-    for counts in (few, many):
-        assert (counts.votes, counts.exchanges, counts.reads) == (2, 0, 0)
-        assert counts.device_peers == {1, 2, 3}  # Those whose rows it needs.
-    assert many.operators <= 1.2 * few.operators
+    few, many = (
+        steady_steps(ranks, f"fsdp={ranks // 4},tp=4", memory="80GiB", count=4)[0] for ranks in (8, 512)
+    )
+    assert_no_waits(few + many)
+    assert few[0].device_peers == many[0].device_peers == {1, 2, 3}  # Those whose rows it needs.
+    assert many[0].operators <= 1.2 * few[0].operators
 
 
 def stacked_experts_are_shared_evenly():
-    counts, shares = steady_step(64, "zero3", Experts)
+    (counts,), shares = steady_steps(64, "zero3", Experts)
     assert shares <= 1.1
     assert counts.largest_buffer <= 1.05 * 4 * WORDS * WIDTH
 
@@ -132,5 +167,6 @@ def test_pretended_jobs():
 if __name__ == "__main__":
     nothing_grows_with_the_ranks()
     every_strategy_and_loop_is_steady()
+    own_rows_are_counted_by_a_vote()
     stacked_experts_are_shared_evenly()
     nothing_grows_under_a_plan()

@@ -23,7 +23,7 @@ from shardwise.comm.transports import open_transports
 from shardwise.comm.transports.base import Disagreement, Transport
 from shardwise.comm.watchdog import SequencedCall, Watchdog, active, mismatch_error
 from shardwise.comm.world import CommGroup, World
-from shardwise.errors import CollectiveMismatch, UsageError
+from shardwise.errors import CollectiveMismatch, ShardwiseError, UsageError
 
 T = TypeVar("T")
 
@@ -57,6 +57,7 @@ class Communicator:
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._p2p = _PointToPoint(group, self._host)
         self._children: list[Communicator] = []
+        self._has_failed_comparison = False
         group.world.closers.append(self._close)
         group.watchdog.watched.update(filter(None, (self._host, self._accelerator)))
 
@@ -278,6 +279,33 @@ class Communicator:
         call = calls.named(label)
         return self._run_in_order(call, lambda: self._host.compare_notes(call.digest, note))
 
+    def _start_compare(
+        self, note: bytes, label: str, check: Callable[[list[Any]], ShardwiseError | None]
+    ) -> Callable[[], list[Any]]:
+        call, everyones = calls.named(label), list[Any]()
+        sequenced = self._issue(call)
+
+        def task() -> None:
+            error: ShardwiseError | None
+            try:
+                notes = self._attempt(sequenced, lambda: self._host.compare_notes(call.digest, note))
+                everyones.extend(map(json.loads, notes))
+                error = check(everyones)
+            except CollectiveMismatch as mismatch:
+                error = mismatch
+            if error:  # The script has gone on, and may be waiting in any other call.
+                self._has_failed_comparison = True
+                self._group.watchdog.fail(error)
+                raise error
+
+        work = self._worker.submit(sequenced, task)
+
+        def wait() -> list[Any]:
+            work.wait()
+            return everyones
+
+        return wait
+
     def _collective(
         self, call: CallSpec, output: torch.Tensor, input: torch.Tensor, async_op: bool
     ) -> Handle | None:
@@ -355,11 +383,14 @@ class Communicator:
             if last := self._worker.last:
                 with self._group.watchdog.waiting(sequenced, ()):
                     last.future.exception()
-            active.sequenced = sequenced
-            try:
-                return task()
-            except BaseException as error:
-                self._handle(sequenced, error)
+            return self._attempt(sequenced, task)
+
+    def _attempt(self, sequenced: SequencedCall, task: Callable[[], T]) -> T:
+        active.sequenced = sequenced
+        try:
+            return task()
+        except BaseException as error:
+            self._handle(sequenced, error)
 
     def _handle(self, sequenced: SequencedCall, error: BaseException) -> NoReturn:
         if not isinstance(error, Disagreement):
@@ -413,6 +444,8 @@ class Communicator:
                 if self._accelerator:
                     self._accelerator.drain()
                 self._host.linger()
+            elif finish and self._has_failed_comparison:  # The script may have made no call since.
+                watchdog.check()
 
     def _release(self, finish: bool) -> None:
         self._group.watchdog.abandoned.add(self._group.name)
@@ -457,6 +490,19 @@ class IndependentCommunicator(Communicator):
 def compare(comm: Communicator, value: Any, label: str) -> list[Any]:
     """As `comm.exchange`, but gives one value if all are equal. That takes log N messages of a few bytes."""
     return [json.loads(note) for note in comm._compare(_note(value), label)]
+
+
+def start_compare(
+    comm: Communicator,
+    value: Any,
+    label: str,
+    check: Callable[[list[Any]], ShardwiseError | None] = lambda _: None,
+) -> Callable[[], list[Any]]:
+    """As `compare`, in the background. Returns what waits for the result. Other ranks may call `compare`.
+
+    `check` is given the result as it arrives. An error that it returns ends every call of the job.
+    """
+    return comm._start_compare(_note(value), label, check)
 
 
 def exchange_bytes(comm: Communicator, data: bytes, label: str) -> list[bytes]:

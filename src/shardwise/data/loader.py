@@ -26,7 +26,8 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler, default_collate
 
 from shardwise._utils import rng
 from shardwise._utils.wording import name_ranks
-from shardwise.comm.communicator import Communicator, compare
+from shardwise.comm.agreement import Agreement
+from shardwise.comm.communicator import Communicator
 from shardwise.data import reader
 from shardwise.data.batches import UNKNOWN_LENGTH, Batches, NoLength, check_unsharded
 from shardwise.data.collate import Collate, check_batch
@@ -250,7 +251,7 @@ class LoaderBatches(Batches):
         self._is_indexed = self._is_stock and reader.is_indexed(loader.dataset)
         self._tasks, self._reader = _Tasks(loader.batch_sampler, comm, self._reads_all), self._task_reader()
         self._inner = self._inner_loader()
-        self._position = {}
+        self._position, self._same_read = {}, Agreement(comm, "run.batches()")
         self._resumes = self._has_workers = self._had_workers = False
 
     def __len__(self) -> int:
@@ -276,10 +277,10 @@ class LoaderBatches(Batches):
         return getattr(self._loader, name)
 
     def _batches(self, reads: Iterator[_Read], position: Position, epoch: int, step: int) -> Iterator[Any]:
-        length = self._length() if self._is_indexed else None
+        length, loop = self._length() if self._is_indexed else None, object()
         while True:
             with self._fetching():
-                self._agree_on_generators()
+                self._agree_on_generators(loop)
                 if (read := next(reads, None)) and (not step or not self._is_indexed):
                     position = position | {"seen": [step, read.fingerprint]}
                 batch = self._assemble(read, step)
@@ -343,9 +344,9 @@ class LoaderBatches(Batches):
     def _stream_collate(self) -> Collate:
         return functools.partial(_collate_whole, self._loader.collate_fn)
 
-    def _agree_on_generators(self) -> Callable[[], None]:
+    def _agree_on_generators(self, loop: object = None) -> Callable[[], None]:
         """Before each batch is read."""
-        return self._assembler.agree_on_generators()
+        return self._assembler.agree_on_generators(loop)
 
     def _inner_loader(self) -> DataLoader[Any]:
         loader = self._loader
@@ -412,7 +413,7 @@ class LoaderBatches(Batches):
             read_first = (
                 None if self._loader.num_workers else functools.partial(self._reader.read_first, task)
             )
-            share = share._replace(read_all=read_all, read_first=read_first)
+            share = share._replace(read_all=read_all, read_first=read_first, total=len(task.indices))
             collate = functools.partial(self._reader.collate_samples, task)
         is_default = self._loader.collate_fn is default_collate
         return self._assembler.assemble(share, Collation(collate, is_default, self._reads_all))
@@ -422,20 +423,33 @@ class LoaderBatches(Batches):
         if self._comm.world_size == 1:
             return [note]
         own = [read and read.fingerprint, None if step or not self._is_indexed else self._length(), note]
-        fingerprints, lengths, notes = zip(*compare(self._comm, own, "run.batches()"), strict=True)
-        others = [
-            rank
-            for rank, fingerprint in enumerate(fingerprints)
-            if lengths[rank] != lengths[0] or not fingerprints_match(fingerprints[0], fingerprint)
-        ]
-        if others:
-            what = f"batch {step:,}" if len(set(lengths)) == 1 else "length"
-            raise UsageError(
-                f"The DataLoader's {what} is not the same on {name_ranks(others)} as on rank 0. "
-                "Give every rank the same loader, with any generator of its own seeded alike. If each "
-                "rank has its own part, pass sharded=True."
-            )
-        return notes
+        # A stream's floats may differ a little, and outside a worker any one sample may draw.
+        may_draw = not self._loader.num_workers and reader.may_draw(self._loader.dataset)
+        must_wait = not (step and read and self._is_indexed) or may_draw
+        error_for = functools.partial(_other_read_error, step)
+        everyones = self._same_read.compare(own, error_for, must_wait=must_wait)
+        if _unlike_first(everyones):
+            raise error_for(everyones)
+        return [theirs for *_, theirs in everyones]
+
+
+def _unlike_first(everyones: list[Any]) -> list[int]:
+    first, length, _ = everyones[0]
+    return [
+        rank
+        for rank, (fingerprint, theirs, _) in enumerate(everyones)
+        if theirs != length or not fingerprints_match(first, fingerprint)
+    ]
+
+
+def _other_read_error(step: int, everyones: list[Any]) -> UsageError:
+    what = f"batch {step:,}" if len({length for _, length, _ in everyones}) == 1 else "length"
+    others = _unlike_first(everyones) or [at for at, each in enumerate(everyones) if each != everyones[0]]
+    return UsageError(
+        f"The DataLoader's {what} is not the same on {name_ranks(others)} as on rank 0. Give every rank the "
+        "same loader, with any generator of its own seeded alike. If each rank has its own part, pass "
+        "sharded=True."
+    )
 
 
 class LocalLoaderBatches(LoaderBatches):
@@ -469,7 +483,7 @@ class LocalLoaderBatches(LoaderBatches):
             _collate_own, self._loader.collate_fn, self._comm.rank, self._comm.world_size
         )
 
-    def _agree_on_generators(self) -> Callable[[], None]:
+    def _agree_on_generators(self, loop: object = None) -> Callable[[], None]:
         return lambda: None
 
     def _begin_epoch(self, inner: DataLoader[Any]) -> tuple[Iterator[_Read], Position]:

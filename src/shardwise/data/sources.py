@@ -222,8 +222,11 @@ class IndexedSource(BatchSource):
         if isinstance(loaded.batch, Share) and not self.collator.is_sharded:
             read_all = functools.partial(self._read_all, epoch, step)
             read_first = functools.partial(self._read_first, epoch, step)
-            start = self._positions(step).start
-            loaded.batch = loaded.batch._replace(read_all=read_all, read_first=read_first, start=start)
+            positions = self._positions(step)
+            total = None if self.skips else len(positions)
+            loaded.batch = loaded.batch._replace(
+                read_all=read_all, read_first=read_first, start=positions.start, total=total
+            )
         return loaded
 
     def _read_all(self, epoch: int, step: int) -> Share:

@@ -56,7 +56,12 @@ def may_be_block(module: nn.Module) -> bool:
 class Host(Protocol):
     """What the engine does for the blocks."""
 
-    def compare(self, note: Any) -> list[Any]: ...
+    def compare(self, note: Any, action: str = "") -> list[Any]: ...
+
+    @property
+    def in_lockstep(self) -> bool: ...
+
+    def leave_lockstep(self, *, for_good: bool = False) -> None: ...
 
     def is_parameter(self, tensor: Tensor) -> bool: ...
 
@@ -89,6 +94,8 @@ class Verified:
     """By the number of rows for which they hold. Those that hold for any are under None."""
     has_kernel: bool = False
     """Whether it or a descendant calls one that only its results' values can show to treat rows alone."""
+    reads_rows: bool = False
+    """Whether its path may depend on the values of its rows, and so differ between the ranks."""
 
     @property
     def reads_length(self) -> bool:
@@ -106,6 +113,7 @@ class Verified:
         if (earlier.splits_plain_rows, earlier.has_dropout) == (self.splits_plain_rows, self.has_dropout):
             self.layouts |= earlier.layouts
             self.has_kernel |= earlier.has_kernel
+            self.reads_rows |= earlier.reads_rows
             self.deciding |= earlier.deciding
             self.sites |= earlier.sites
             self.storing_sites |= earlier.storing_sites
@@ -174,6 +182,8 @@ class Attempt(NamedTuple):
     """A digest of the call sites and branches. None if the run has failed."""
     shapes: int | None = None
     """A digest of the results' global shapes, on which the ranks must agree."""
+    error: str = ""
+    """What the run has raised."""
 
 
 class BlockRunner:
@@ -188,13 +198,18 @@ class BlockRunner:
     def attempt(
         self, call: ModuleCall, forward: Forward, verified: Verified, guard: Guard, snapshot: Snapshot
     ) -> Attempt:
+        errors: list[str] = []
         with self.dropout_stream(call, verified):
-            result = unless_it_fails(lambda: call.on_rows(forward, guard))
+            result = unless_it_fails(lambda: call.on_rows(forward, guard), errors.append)
         if result is None or guard.was_stopped or call.has_written_arguments:
-            return Attempt(result)
+            return Attempt(result, error="" if guard.was_stopped else "".join(errors))
         if (specs := call.specs_of(result, verified.layouts)) is None:
             return Attempt(result)
-        storing = sorted({site for _, site in guard.stored(result.tensors)})
+        if (stored := guard.stored(result.tensors)) and self.host.in_lockstep:
+            gc.collect()  # Only a cycle may be keeping it, which another rank has collected.
+            stored = guard.stored(result.tensors)
+        if storing := sorted({site for _, site in stored}):
+            self.host.leave_lockstep()
         shapes = [
             (spec, each.requires_grad, spec.shard_shape(each.shape, 0) if spec else each.shape)
             for each, spec in zip(result.new.values(), specs.values(), strict=True)
@@ -225,10 +240,10 @@ class BlockRunner:
         del new
         return call.join(result, block.stock_layouts[key])
 
-    def agree(self, block: Block, *notes: Any) -> list[tuple[Any, ...]]:
+    def agree(self, block: Block, *notes: Any, action: str = "") -> list[tuple[Any, ...]]:
         """For each of `notes`, every rank's, or one rank's if all are equal."""
         with in_step():
-            everyones = self.host.compare([block.name, *notes])
+            everyones = self.host.compare([block.name, *notes], action)
             for rank, theirs in enumerate(everyones):
                 if not isinstance(theirs, list) or (theirs[:1], len(theirs)) != (
                     [block.name],
@@ -253,14 +268,15 @@ def _digest(*values: Any) -> int:
     return zlib.crc32(repr(values).encode())
 
 
-def unless_it_fails(run: Callable[[], T]) -> T | None:
+def unless_it_fails(run: Callable[[], T], report: Callable[[str], object] = lambda _: None) -> T | None:
     """If the module itself is at fault, it raises again on global tensors."""
     try:
         return run()
     except ShardwiseError:
         raise
     except Exception as error:
-        _log.debug("a run on local rows has failed: %s", repr(error))  # Its frames hold tensors.
+        _log.debug("a run on local rows has failed: %s", text := repr(error))  # Its frames hold tensors.
+        report(text)
         return None
 
 

@@ -79,6 +79,7 @@ class Verification:
         self._shares_elements = False
         self._failure = "its results on local rows are not the same"
         self._needs_memory = self._reads_length = self._calls_kernel = self._has_kernel = False
+        self._reads_rows = False
 
     def run(self) -> Verdict:
         self._call.keep_values()
@@ -148,10 +149,10 @@ class Verification:
             observer.has_child_with_kernel,
             bool(result and call.shares_elements(result)),
         )
-        obstacles, own, children, sharing, *flags = self._runner.agree(
-            block, observer.obstacle, *found, *flags
+        obstacles, own, children, sharing, reads, *flags = self._runner.agree(
+            block, observer.obstacle, *found, observer.reads_rows or observer.needs_values, *flags
         )
-        self._shares_elements = any(sharing)
+        self._shares_elements, self._reads_rows = any(sharing), any(reads)
         observer.obstacle, self._calls_kernel, self._has_kernel = (
             max(obstacles),
             any(own),
@@ -310,7 +311,7 @@ class Verification:
     ) -> tuple[Any, Verified] | None:
         """Makes the run that counts, and notes its path."""
         call, guard = self._call, Guard()
-        result, path, shapes = self._runner.attempt(
+        result, path, shapes, _ = self._runner.attempt(
             call, self._forwards.fast, verified, guard, self._snapshot
         )
         is_fine = (
@@ -323,7 +324,11 @@ class Verification:
         if result is None or not all(everyones) or len(set(all_shapes)) > 1:
             self._undo(result)
             return None
-        verified.sites, verified.has_kernel = guard.sites, self._has_kernel
+        verified.sites, verified.has_kernel, verified.reads_rows = (
+            guard.sites,
+            self._has_kernel,
+            self._reads_rows,
+        )
         verified.storing_sites = {site for _, site in guard.stored(result.tensors)}
         output, length = call.join(result, verified.layouts), call.rows.length
         # A result with an entry for several rows is right only while no such group spans two ranks.

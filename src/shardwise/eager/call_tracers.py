@@ -341,6 +341,8 @@ class Observer(Tracer):
         """Whether a plain tensor whose rows may differ was taken to have an entry for each row."""
         self.calls_kernel = self.has_child_with_kernel = False
         """A kernel is code that no tracer sees inside, and for which there is no rule."""
+        self.reads_rows = False
+        """Whether Python may have learnt anything from the rows' values, as it can only by a collective."""
         self.deciding: set[int] = set()
         """The sites at which Python branches on a count over all the rows."""
         self.was_stopped = self.has_written = False
@@ -406,6 +408,7 @@ class Observer(Tracer):
         self.has_cut |= any(map(self._positions.may_differ, tensors))
 
     def crossed(self, crossing: Crossing, is_costly: bool) -> None:
+        self.reads_rows = True
         if crossing is Crossing.WRITE:
             self._note_write()
         elif self._name.strip("_") in _SCATTERS:  # They sum each rank's terms, but most of those are zero.

@@ -4,14 +4,14 @@ It trains any model, traceable or not.
 
 [Note: life cycle of a step] Under ZeRO-3 it has these stages:
 
-1. Begin (`_pass`). The ranks pass a barrier, and `Unsharder.open` intercepts reads of parameters.
+1. Begin (`_pass`). The ranks compare notes, and `Unsharder.open` intercepts reads of parameters.
 2. Forward. The first read of a parameter all-gathers its group, and prefetches the group that came next last
    time. A group is resharded when another is unsharded, unless one of its modules is running.
 3. Backward. `load_grads` takes the gradients out of `.grad`. A group is all-gathered again when autograd
    unpacks one of its saved parameters.
 4. Reduce (`_post_accumulate_grad`). Once a group has all its gradients, it is resharded and they are
    reduce-scattered. `_reduce_the_rest` covers the groups that still wait when backward ends.
-5. End. The ranks pass a barrier, all groups are resharded, and `store_grads` fills `.grad`.
+5. End. The ranks compare notes again, all groups are resharded, and `store_grads` fills `.grad`.
 
 ZeRO-1 and 2 all-gather only in stage 1, to pick up the other ranks' optimizer steps. DDP never all-gathers,
 and all-reduces in stage 4. Under `no_sync()` stage 4 reduces nothing. Ranks with shared memory keep one
@@ -135,8 +135,6 @@ class EagerEngine(Engine):
         requests = group_requests(state, compute_dtype)
         self._scheduler = CollectiveScheduler(state, requests, control, self._enter_nested)
         self._unsharder = Unsharder(state, requests, self._scheduler, _average_for_caller)
-        self._has_global_batch = False
-        """Whether the batch that the model was last given was global."""
 
         self._current = _PassState()
         self._opened_by_hook: contextlib.ExitStack | None = None
@@ -178,23 +176,16 @@ class EagerEngine(Engine):
         With `local_sgd`, each replica makes it by itself while a sync policy is in a local-SGD phase.
         """
         self.check_idle(label)
-        state, drift = self.state, self.state.drift
+        state = self.state
         if not alone:
-            report = drift.report(
-                state.dp_group, is_due=kind.takes_gradients and drift.is_due(state.dp_group)
-            )
-            note = [report, self._script_hooks.report()]
-            notes = self._scheduler.begin(label, note, local_sgd=local_sgd, defers=self.defers)
-            reports, hooks = zip(*notes, strict=True)
-            drift.check(state.dp_group, reports)
-            self._script_hooks.agree(hooks)
+            self._begin_together(label, kind, local_sgd=local_sgd)
         # A write through `.data` leaves no trace, so any forward may be the first since a step.
         state.begin_pass(post_step_all_gather=kind is not BACKWARD)
         self._current = _PassState(reduces_early=not self.defers)
         if kind is FORWARD_BACKWARD:
             self._current.stored_versions = state.gradients.stored_versions()
         with contextlib.ExitStack() as ending:
-            ending.callback(self._end_pass, kind)
+            ending.callback(self._end_pass, kind, kind.takes_gradients or torch.is_grad_enabled())
             ending.enter_context(self.entering(kind))
             ending.callback(self._unsharder.close)
             self._unsharder.open()
@@ -207,7 +198,7 @@ class EagerEngine(Engine):
                 raise
             if kind.takes_gradients:
                 self._load_grads()
-                if (outermost := self._current.outer or self)._has_global_batch:
+                if (outermost := self._current.outer or self)._scheduler.has_global_batch:
                     self._script_hooks.end_pass(outermost._current.grad_scale)
                 if not self.defers:
                     self._reduce_the_rest()
@@ -215,17 +206,27 @@ class EagerEngine(Engine):
                 self.local_grad_passes += any(self._scheduler.end(self._gave_local_grads))
                 self._gave_local_grads = False
 
+    def _begin_together(self, label: str, kind: TrainingState, *, local_sgd: bool) -> None:
+        scheduler, drift, dp_group = self._scheduler, self.state.drift, self.state.dp_group
+        if self._script_hooks.exist:
+            scheduler.leave_lockstep()
+        report = drift.report(dp_group, is_due=kind.takes_gradients and drift.is_due(dp_group))
+        own = [report, self._script_hooks.report()]
+        notes = scheduler.begin(label, own, local_sgd=local_sgd, defers=self.defers)
+        drift.check(self.state.dp_group, report and (lambda: [theirs for theirs, _ in notes()]))
+        self._script_hooks.agree([] if scheduler.is_steady else [theirs for _, theirs in notes()])
+
     def _load_grads(self) -> None:
         if not self._current.has_loaded_grads:
             self._current.has_loaded_grads = True
             self._script_hooks.note_earlier_gradients()
             self.state.gradients.load_grads()
 
-    def _end_pass(self, kind: TrainingState) -> None:
+    def _end_pass(self, kind: TrainingState, may_train: bool) -> None:
         if kind.takes_gradients:  # The pass may have raised before backward.
             self._load_grads()
         self._current = _PassState()
-        self._scheduler.forget_pass()
+        self._scheduler.forget_pass(may_train=may_train)
         self.state.end_pass()
         if kind.takes_gradients:
             self.has_deferred = self.defers
@@ -246,7 +247,7 @@ class EagerEngine(Engine):
             pass
 
     def barrier(self, label: str, note: Any = None) -> list[Any]:
-        return self._scheduler.per_rank(self._scheduler.begin(label, note))
+        return self._scheduler.per_rank(self._scheduler.begin(label, note)())
 
     # --- Passes that `Run` opens ---
 
@@ -257,13 +258,13 @@ class EagerEngine(Engine):
             yield
             return
         self.check_model()
-        self._has_global_batch = False
+        self._scheduler.has_global_batch = False
         with self._pass(label, kind, local_sgd=kind.takes_gradients), self._current.nested_passes:
             previous, self._rank.outer = self._rank.outer, self
             try:
                 yield
                 if not kind.takes_gradients:
-                    self._scheduler.barrier()  # Another rank may have yet to call a nested model.
+                    self.wait_for_all()  # Another rank may have yet to call a nested model.
             finally:
                 self._rank.outer = previous
 
@@ -278,15 +279,22 @@ class EagerEngine(Engine):
             return self._scheduler.per_rank(self._scheduler.barrier(note))
         return self.state.axes.everyone.exchange(note, "a module on a global batch")
 
-    def compare(self, note: Any) -> list[Any]:
-        """The same, or only one if they are equal."""
+    def compare(self, note: Any, action: str = "") -> list[Any]:
+        """The same, or only one if they are equal. See `CollectiveScheduler.barrier` for `action`."""
         if self.active:
-            return self._scheduler.barrier(note)
+            return self._scheduler.barrier(note, action)
         return compare(self.state.axes.everyone, note, "a module on a global batch")
 
     def wait_for_all(self) -> None:
         if self.active:
-            self._scheduler.barrier()
+            self._scheduler.barrier(None, "came to an operator on all the rows")
+
+    @property
+    def in_lockstep(self) -> bool:
+        return self._scheduler.in_lockstep
+
+    def leave_lockstep(self, *, for_good: bool = False) -> None:
+        self._scheduler.leave_lockstep(for_good=for_good)
 
     def meet(self, purpose: str) -> None:
         report_crossing(Crossing.SUM)
@@ -403,7 +411,7 @@ class EagerEngine(Engine):
     def _begin_forward(self) -> None:
         if not self.active:
             self.check_model()
-            self._has_global_batch = False
+            self._scheduler.has_global_batch = False
         with contextlib.ExitStack() as stack:
             if not self._join_outer():
                 label = (
@@ -428,7 +436,7 @@ class EagerEngine(Engine):
             self._close_hook_pass(error)
             return None
         self._close_hook_pass()
-        if not self._has_global_batch:
+        if not self._scheduler.has_global_batch:
             self.double_counts.note_plain_output(output)
         if self.compute_dtype:
             output = map_leaves(_to_full_precision, output, is_opaque)
@@ -465,7 +473,7 @@ class EagerEngine(Engine):
             self._pass(
                 "loss.backward()",
                 BACKWARD,
-                alone=self.defers and self._can_run_alone and not self._has_global_batch,
+                alone=self.defers and self._can_run_alone and not self._scheduler.has_global_batch,
             )
         )
         self._opened_by_hook = stack
@@ -483,7 +491,7 @@ class EagerEngine(Engine):
 
     def broadcast_buffers(self, root: int) -> None:
         """Gives all ranks the buffers of `root`, if they may have been set from each rank's own rows."""
-        if not self._has_global_batch or self.overrides.local_norms:
+        if not self._scheduler.has_global_batch or self.overrides.local_norms:
             self.state.broadcast_buffers(root)
 
     def _recover(self) -> None:
@@ -520,7 +528,7 @@ class EagerEngine(Engine):
     @property
     def _global_backward(self) -> GlobalBackward | None:
         outermost = self._current.outer or self
-        if not (outermost._has_global_batch and self.training_state.takes_gradients):
+        if not (outermost._scheduler.has_global_batch and self.training_state.takes_gradients):
             return None
         return GlobalBackward(outermost._current.grad_scale, outermost._current.is_last)
 
@@ -558,7 +566,7 @@ class EagerEngine(Engine):
         return 1 / (self.state.dp_group.world_size * self._rank.loss_scale)
 
     def _warn_of_uneven_rows(self) -> None:
-        if self.last_split.is_uneven and not (self._warned or self._has_global_batch):
+        if self.last_split.is_uneven and not (self._warned or self._scheduler.has_global_batch):
             self._warned = True
             warnings.warn(
                 "The ranks got different numbers of rows, but loss.backward() weights them equally. "
@@ -634,7 +642,7 @@ class EagerEngine(Engine):
         )
 
     def note_global_call(self) -> None:
-        self._has_global_batch = self.has_global_batches = True
+        self._scheduler.has_global_batch = self.has_global_batches = True
 
     def in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any:
         """Calls as though between the module's hooks."""

@@ -106,6 +106,11 @@ class ScriptHooks:
             self._after |= {param} if len(after) > 1 else set()
         return has_new
 
+    @property
+    def exist(self) -> bool:
+        """On this rank, or as of the last pass on any."""
+        return bool(self._before)
+
     def report(self) -> list[list[str]] | None:
         """What a pass sends to the other ranks, before it gives every rank's to `agree`."""
         after = [param.name for param, is_after in self._own.items() if is_after]

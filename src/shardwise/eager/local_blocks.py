@@ -6,7 +6,8 @@ Each module is verified, in `block_verification`, at its first call, and guarded
 saw. If the call sites and branches of all ranks together are not a combination that has been verified, all
 undo the run and verify the module again. A compiled block hides its calls, so there a new graph does that.
 A branch on `len(x)` would go by the local length, so a path that may branch on the number of rows is
-verified again for each new number.
+verified again for each new number. Ranks with equal shares take one path through a block that reads no value
+of its rows, and need not wait to hear that: see [Note: lockstep].
 
 [Note: testing again] No guard sees what a kernel makes of its values or of its own state. So a block that has
 one is also verified again at some later calls, on their rows, and so are the blocks inside it.
@@ -117,6 +118,7 @@ class LocalBlocks:
                 if isinstance(way, Verified):
                     outer.has_dropout |= way.has_dropout
                     outer.has_child_with_kernel |= way.has_kernel
+                    outer.reads_rows |= way.reads_rows
                     if way.reads_length:
                         outer.note_length_read()
                     outer.note_split(call.tensors if way.splits_plain_rows else ())
@@ -151,6 +153,8 @@ class LocalBlocks:
         is_test = False
         if way is not None:
             call.split_plain_rows(way.splits_plain_rows)
+            if way.reads_rows or not call.has_equal_shares:
+                self._runner.host.leave_lockstep(for_good=way.reads_rows and torch.is_grad_enabled())
             if autograd.in_backward():  # A checkpoint repeats a call that has passed.
                 # Without a guard, a graph would be compiled anew.
                 with self._runner.dropout_stream(call, way):
@@ -171,6 +175,7 @@ class LocalBlocks:
         self, block: Block, call: ModuleCall, forwards: Forwards, way: Verified | None, *, is_test: bool
     ) -> Verdict:
         """See [Note: testing again] for `is_test`."""
+        self._runner.host.leave_lockstep()
         before, self._tests_kernels = self._tests_kernels, self._tests_kernels or is_test
         try:
             with contextlib.nullcontext() if way else large_blocks_outside_the_heap():
@@ -197,10 +202,17 @@ class LocalBlocks:
             call.keep_values()
         snapshot = Snapshot(block.modules, verified.mutables, self._runner.device)
         graphs, guard = compiling.count_graphs(), Guard(verified.sites)
-        result, path, shapes = self._runner.attempt(call, forward, verified, guard, snapshot)
-        paths, all_shapes = self._runner.agree(
-            block, path if compiling.count_graphs() == graphs else None, shapes
+        result, path, shapes, error = self._runner.attempt(call, forward, verified, guard, snapshot)
+        path = path if compiling.count_graphs() == graphs else None
+        taken = (
+            f"raised {error} in"
+            if error
+            else f"took path {path:08x} through"
+            if path
+            else "took a new path through"
         )
+        action = f"{taken} {block.name}" if call.has_equal_shares and not verified.reads_rows else ""
+        paths, all_shapes = self._runner.agree(block, path, shapes, action=action)
         if frozenset(paths) in known and len(set(all_shapes)) == 1:
             return result
         call.undo(result)

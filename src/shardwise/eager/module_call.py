@@ -203,6 +203,10 @@ class ModuleCall:
     def has_own_rows(self) -> bool:
         return self.rows.sizes[self.group.part] > 0
 
+    @property
+    def has_equal_shares(self) -> bool:
+        return len(self.group.present(self.rows).distinct_sizes) == 1
+
     @functools.cached_property
     def plain_row_dims(self) -> list[int | None]:
         """For each whole argument, the dimension that is as long as the batch, as in a mask or a state."""

@@ -12,19 +12,30 @@ requests another first runs the expected ones, with zeros for gradients, until i
 end. Only then does it compare, and so meets the others at the stretch's barrier. There all learn that the
 order was left, and the stretch must repeat twice as often before it is replayed again.
 
+[Note: lockstep] On a global batch the ranks run the same code, and so make the same requests, unless a local
+block goes by the values of its rows. After some passes in which they have, a rank takes the others' requests
+to be its own, and the comparisons run in the background. Nothing then waits for another host. A rank that
+differs all the same cannot be served, since the others have gone on, so the job fails and names it. Both
+ways send the same messages, and so the ranks need not choose alike.
+
 [Note: prefetching] Each all-gather starts one more: that of the group which followed the last two groups the
 previous time, in a pass with the same label. The prediction depends only on the requests that have run, so
 every rank prefetches the same group. A wrong prefetch is waited for and dropped.
 """
 
+import functools
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise.comm.communicator import Communicator, compare
-from shardwise.errors import UsageError
+from shardwise._utils.wording import contrast
+from shardwise.comm.agreement import STEADY, assume_alike
+from shardwise.comm.communicator import Communicator, compare, start_compare
+from shardwise.engine.batch_group import PER_RANK_REMEDY
+from shardwise.errors import CollectiveMismatch, UsageError
 from shardwise.state.param import ParamGroup
 from shardwise.state.sharded_state import AllGatherWait, Requests, ShardedState
 
@@ -86,6 +97,12 @@ class CollectiveScheduler:
         self._state, self._everyone, self._enter_nested = state, control, enter_nested
         self._control = control
         self._label = ""
+        self.has_global_batch = False
+        """Whether the batch that the model was last given was global."""
+        # Ranks that share memory need each barrier, and a sync policy's replicas have steps of their own.
+        may_assume = control.overlaps and not (state.shares_memory or state.replica_sync)
+        self._alike_passes = 0 if may_assume else -math.inf
+        """How many in a row have been in lockstep, or could have been."""
         # What follows depends only on the requests that have run, so it is the same on every rank.
         self._outer = self
         """The scheduler that orders this model's requests: its own, unless it is a nested model."""
@@ -96,10 +113,24 @@ class CollectiveScheduler:
         self._histories: dict[tuple[Any, ...], _History] = {}
         self._stretch = _Stretch()
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether a pass begins without waiting. See [Note: lockstep]."""
+        return self._alike_passes >= STEADY
+
+    @property
+    def in_lockstep(self) -> bool:
+        return self._outer.is_steady and self._outer.has_global_batch
+
+    def leave_lockstep(self, *, for_good: bool = False) -> None:
+        """For ranks that are about to differ. If that leaves a graph, its backward may come at any time."""
+        for each in (self, self._outer):
+            each._alike_passes = -math.inf if for_good else min(each._alike_passes, 0)
+
     def begin(
         self, label: str, note: Any = None, *, local_sgd: bool = False, defers: bool | None = None
-    ) -> list[Any]:
-        """Starts a pass, and compares the notes. No rank returns until all have written to their parameters.
+    ) -> Callable[[], list[Any]]:
+        """Starts a pass. Returns what waits for the ranks' notes, which is done already unless it is steady.
 
         With `local_sgd`, the pass involves only `dp_group`. Without it, the replicas are first made equal.
         `defers` says whether the pass leaves its gradients unreduced, and is None for a mere barrier.
@@ -110,39 +141,51 @@ class CollectiveScheduler:
             self._state.dp_group if local_sgd and self._state.in_local_sgd_phase else self._everyone
         )
         self._label, self._recent = label, (-1, -1)
-        self._outer, self._models = self, [self]
-        notes, everyones = zip(*compare(self._control, [note, defers], label), strict=True)
-        self._begin_stretch((0, label, defers) if defers is not None and len(set(everyones)) == 1 else None)
-        return list(notes)
+        if defers is not None and self.is_steady:
+            wait = start_compare(self._control, [note, defers], label, _error_unless_all_defer_alike)
+        else:
+            wait = compare(self._control, [note, defers], label).copy
+            if _error_unless_all_defer_alike(wait()):
+                self.leave_lockstep(for_good=True)
+                defers = None
+        self._begin_stretch(None if defers is None else (0, label, defers))
+        return lambda: [theirs for theirs, _ in wait()]
 
     def end(self, note: Any = None) -> list[Any]:
-        """Ends a pass, and compares the notes. No rank returns until all have read the parameters."""
-        notes = self.barrier(note)
+        """Ends a pass, and compares the notes. With shared memory, all have then read the parameters."""
+        notes = self.barrier(note, f"ended {self._label}")
         self._next[self._label, *self._recent] = None
         self._state.drop_prefetch()
         return notes
 
-    def forget_pass(self) -> None:
+    def forget_pass(self, *, may_train: bool) -> None:
         """For after a pass, whether it has ended or raised."""
-        self._stretch = _Stretch()
+        if self.has_global_batch:
+            self._alike_passes += 1
+        else:
+            self.leave_lockstep(for_good=may_train)
+        self._outer, self._models, self._stretch = self, [self], _Stretch()
 
     def join_nested(self, model: int) -> None:
         """Brings another model into this pass on every rank, also on those that will never call it."""
-        self._request(_JOIN, model)
+        self._request(_JOIN, model, None, "called another distributed model")
 
     def all_gather(self, group: ParamGroup) -> AllGatherWait:
-        wait: AllGatherWait = self._request(_ALL_GATHER, group.index)
+        wait: AllGatherWait = self._request(_ALL_GATHER, group.index, None, f"read {_name_of(group)}")
         return wait
 
     def reduce(self, group: ParamGroup) -> None:
         unreduced = self._state.gradients.unreduced
         while held := sum(1 << place for place, param in enumerate(group.params) if param in unreduced):
             # Backward visits the last group first. Running that request first lets the slowest rank catch up.
-            self._request(_REDUCE, -group.index, f"{held:x}")
+            self._request(_REDUCE, -group.index, f"{held:x}", f"had gradients for {_name_of(group)}")
 
-    def barrier(self, note: Any = None) -> list[Any]:
-        """Once all ranks have come this far: every rank's `note`, or one if they are equal."""
-        notes: list[Any] = self._request(_BARRIER, 0, note)
+    def barrier(self, note: Any = None, action: str = "") -> list[Any]:
+        """Once all ranks have come this far: every rank's `note`, or one if they are equal.
+
+        With an `action`, which says for an error what the rank has done, they are equal in lockstep.
+        """
+        notes: list[Any] = self._request(_BARRIER, 0, note, action)
         return notes
 
     def per_rank(self, notes: list[Any]) -> list[Any]:
@@ -151,17 +194,17 @@ class CollectiveScheduler:
 
     def meet(self, purpose: str) -> None:
         """A barrier before a collective of the script's own, which every rank must come to."""
-        self._request(_MEET, 0, purpose)
+        self._request(_MEET, 0, purpose, f"came to {purpose}")
 
     def try_meet(self, subject: int) -> bool:
         """Whether every rank has come here with this subject. If not, those with the least go on alone."""
         return bool(self._request(_TRY_MEET, subject)[0])
 
-    def _request(self, kind: int, subject: int, note: Any = None) -> Any:
+    def _request(self, kind: int, subject: int, note: Any = None, action: str = "") -> Any:
         outer = self._outer
         mine = [kind, outer._models.index(self), subject]
         while True:
-            first, notes = outer._replayed(mine, note) or outer._least(mine, note)
+            first, notes = outer._replayed(mine, note) or outer._least(mine, note, action)
             result = outer._models[first[1]]._run_request(first[0], first[2], notes, requested=first == mine)
             if first == mine:
                 return result
@@ -176,12 +219,18 @@ class CollectiveScheduler:
         stretch.has_replayed_reductions |= request[0] == _REDUCE
         return request, [expected_note]
 
-    def _least(self, mine: _Request, note: Any) -> tuple[_Request, list[Any]]:
+    def _least(self, mine: _Request, note: Any, action: str) -> tuple[_Request, list[Any]]:
         """The same, from all the ranks' requests. See [Note: one order of collectives]."""
-        stretch = self._stretch
-        everyones = compare(self._control, [mine, note, stretch.is_followed], f"the rest of {self._label}")
+        stretch, label = self._stretch, f"the rest of {self._label}"
+        own = [mine, note, action, stretch.is_followed]
+        if action and self.in_lockstep:
+            everyones = assume_alike(self._control, own, label, functools.partial(_out_of_lockstep, label))
+        else:
+            everyones = compare(self._control, own, label)
+        if len(everyones) > 1 and any(theirs for _, _, theirs, _ in everyones):
+            self.leave_lockstep(for_good=True)
         first = min(request for request, *_ in everyones)
-        notes = [theirs for request, theirs, _ in everyones if request == first]
+        notes = [theirs for request, theirs, *_ in everyones if request == first]
         if first[0] in (_ALL_GATHER, _REDUCE):
             stretch.order.append((first, notes[0]))
             stretch.is_followed &= len(everyones) == 1
@@ -222,6 +271,8 @@ class CollectiveScheduler:
         if kind == _JOIN:
             self._models.append(nested := self._enter_nested(subject))
             nested._outer = self
+            if nested._state.shares_memory:
+                self.leave_lockstep(for_good=True)
             self._begin_stretch(self._stretch.key)
         elif kind == _ALL_GATHER:
             wait = self._run_all_gather(subject)
@@ -244,3 +295,28 @@ class CollectiveScheduler:
             used |= int(mask, 16)
         params = [param for place, param in enumerate(group.params) if used >> place & 1]
         self._state.gradients.reduce(params, contribute=requested)
+
+
+def _name_of(group: ParamGroup) -> str:
+    return f"the group of {group.params[0].name}"
+
+
+def _error_unless_all_defer_alike(everyones: list[Any]) -> CollectiveMismatch | None:
+    if len({defers for _, defers in everyones}) == 1:
+        return None
+    found = ((rank, "used no_sync()" if defers else "did not") for rank, (_, defers) in enumerate(everyones))
+    return CollectiveMismatch(f"In one pass {contrast(found)}. Use it alike on all ranks.")
+
+
+def _out_of_lockstep(label: str, everyones: list[Any]) -> CollectiveMismatch:
+    found = (
+        (
+            rank,
+            ("" if is_followed else "used other parameters than before and ") + (action or "waited for all"),
+        )
+        for rank, (*_, action, is_followed) in enumerate(everyones)
+    )
+    return CollectiveMismatch(
+        f"In {label}, {contrast(found)}. On a global batch every rank must run the same code, and have the "
+        f"same hooks. {PER_RANK_REMEDY}"
+    )

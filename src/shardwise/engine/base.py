@@ -193,6 +193,9 @@ class Engine(abc.ABC):
     def meet(self, purpose: str) -> None:
         """The same, and raises unless every rank has come for this `purpose`."""
 
+    def leave_lockstep(self, *, for_good: bool = False) -> None:
+        """For code in which the ranks may rightly use different parameters."""
+
     def check_idle(self, label: str) -> None:
         if self.active:
             raise UsageError(f"{label} was called while the model was running. Call it outside loss_fn.")

@@ -1,5 +1,6 @@
 """Makes global batches, from a whole batch or from the ranks' own rows, and takes them apart again."""
 
+import functools
 import hashlib
 import weakref
 from collections import deque
@@ -13,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch.tree import Contents, leaves_by_path, map_tensors, map_with_path
 from shardwise._utils.wording import user_line
+from shardwise.comm.agreement import Agreement
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import compare
 from shardwise.data.rows import BatchSplit, cut_rows, fields_of, has_rows, map_fields
@@ -28,10 +30,10 @@ from shardwise.engine.batch_tensor import (
     to_local,
 )
 from shardwise.engine.global_batch import GlobalBatch, checksum
-from shardwise.engine.rng import agree_on_generators
+from shardwise.engine.rng import SharedGenerators
 from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
-from shardwise.state.model_checks import check_alike
+from shardwise.state.model_checks import difference_error
 
 _EXTRA_ALIASES = 16
 _JOIN_REMEDY = (
@@ -46,6 +48,8 @@ class BatchSplitter:
     def __init__(self, engine: Engine, *, has_micro_batches: bool) -> None:
         self.group = BatchGroup(engine.state.axes.everyone, engine.wait_for_all)
         self._engine, self._device = engine, engine.state.device
+        self.generators = SharedGenerators(self.group.comm, self._device)
+        self._same_batch = Agreement(self.group.comm, "split()")
         self._is_plain = self.group.parts == 1 and not has_micro_batches
         self._samples = WeakIdKeyDictionary()
         self._has_whole_fields = False
@@ -90,7 +94,7 @@ class BatchSplitter:
 
     def split(self, batch: Any, caller: str = "run.split") -> Any:
         self.begin(caller)
-        agree_on_generators(self.group.comm, self._device, "split()")
+        self.generators.agree("split()", loop=caller)
         batch = self._split(batch, None, "Give every rank the whole batch, or its own rows to run.join.")
         self._note_whole_fields(batch)
         return batch
@@ -122,6 +126,8 @@ class BatchSplitter:
         if any(group_of(each) is not group_of(each).whole for each in global_tensors(value)):
             raise across_micro_batches(f"run.local at {user_line()}")
         self._engine.double_counts.has_own_rows = True
+        if self._engine.active:  # The script may call the model on them.
+            self._engine.leave_lockstep(for_good=True)
         return value if self._is_plain else local_rows(value, self.group)
 
     def begin(self, caller: str) -> None:
@@ -150,7 +156,7 @@ class BatchSplitter:
                 path: describe(each.dtype, each.shape) if id(each) in dims else _describe_whole(each)
                 for path, each in leaves_by_path(batch, "batch").items()
             }
-            check_alike(group.comm, facts, remedy, "split()")
+            self._same_batch.check(facts, functools.partial(difference_error, remedy))
 
         def split(_: str, field: Tensor) -> Tensor:
             if id(field) in on_host:

@@ -32,7 +32,7 @@ class OptimizerHooks:
     def __init__(self, engine: Engine, loss_scale: LossScale | None) -> None:
         self.loss_scale = loss_scale
         self._engine = engine
-        self._overflowed: bool | None = None
+        self._overflowed: Tensor | None = None
         """Whether the current gradients overflowed. None once a step has used the answer."""
         self._synced_rng: SyncedRng | None = None
         self._local_grad_passes_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -69,14 +69,15 @@ class OptimizerHooks:
     def check_overflow(self) -> None:
         """Looks for overflow, before clipping can hide it. The norm is global, so all ranks decide alike."""
         if self.loss_scale and not self._engine.has_deferred:
-            self._overflowed = not self._engine.state.gradients.are_finite()
+            self._overflowed = self._engine.state.gradients.have_overflowed()
 
     def finish_gradients(self) -> None:
         if self._engine.has_deferred:
             self._engine.flush()
             self.check_overflow()
 
-    def before_step(self, optimizer: Optimizer) -> None:
+    def before_step(self, optimizer: Optimizer) -> Tensor | None:
+        """May return a flag on the device, by which the optimizer is to skip the step."""
         if self._engine.active and autograd.in_backward():
             raise UsageError(
                 "optimizer.step() was called during the backward pass, by a hook, when the gradients were "
@@ -91,15 +92,22 @@ class OptimizerHooks:
         self._engine.state.drift.note_step(optimizer)
         self.finish_gradients()
         self.check_assigned(optimizer)
-        overflowed, self._overflowed = self._overflowed, None
-        if overflowed:
-            # An optimizer passes over a parameter that has no gradient.
-            for parameter in (*(param.parameter for param in self._params()), *parameters_of(optimizer)):
-                parameter.grad = None
-        if self.loss_scale and overflowed is not None:
-            self.loss_scale.update(overflowed=overflowed)
+        skip = self._skip_if_overflowed(optimizer)
         for listener in self.before_step_listeners:
             listener(optimizer)
+        return skip
+
+    def _skip_if_overflowed(self, optimizer: Optimizer) -> Tensor | None:
+        overflowed, self._overflowed = self._overflowed, None
+        if overflowed is None or self.loss_scale is None:
+            return None
+        ours, stepped = [param.parameter for param in self._params()], parameters_of(optimizer)
+        with_gradients = [{id(each) for each in some if each.grad is not None} for some in (ours, stepped)]
+        is_only_one = with_gradients[0] == with_gradients[1] and not self.replica_sync
+        skips = self.loss_scale.update(overflowed, may_lag=is_only_one and optim.is_elementwise(optimizer))
+        for parameter in (*ours, *stepped) if skips else ():
+            parameter.grad = None  # An optimizer passes over a parameter that has no gradient.
+        return overflowed if skips is None else None
 
     def check_assigned(self, optimizer: Optimizer) -> None:
         """Compares the ranks' gradients, but only once after each use of `autograd.grad`."""
@@ -219,16 +227,17 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if others := [parameter for parameter in parameters if not is_owned(parameter)]:
         for run in {*owners, *_rank.open_runs}:
             run.check_reduced(optimizer, others, beside_ours=run in owners)
+    skip = None
     for owner in owners:
         if owner.loss_scale and any(map(callable, (*args[1:], kwargs.get("closure")))):
             raise UsageError(
                 "precision='fp16' cannot skip a step that has a closure. Call run.backward first."
             )
-        owner.before_step(optimizer)
+        skip = skip if (own := owner.before_step(optimizer)) is None else own
         if owner.replica_sync and not _is_inner_step():
             owner.replica_sync.before_step(optimizer)
     if owners and optim.is_elementwise(optimizer):
-        args = (optim.local_optimizer(optimizer), *args[1:])
+        args = (optim.local_optimizer(optimizer, skip), *args[1:])
     elif owners and _may_draw(optimizer) and not _is_inner_step():
         args, kwargs = owners[0].sync_rng(args, kwargs)
     for callback in callbacks.registered:

@@ -3,7 +3,7 @@ parameters that they all train beside the model.
 
 Every few backward passes each rank adds a few digests to an exchange. Only if those differ do the ranks
 compare the values themselves. The parameters' checksums are taken one pass earlier, so that no rank waits for
-its GPU.
+its GPU. Where exchanges run in the background, the result is looked at one pass later.
 """
 
 import hashlib
@@ -24,6 +24,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from shardwise._utils.wording import contrast, name_ranks
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import UsageError
+from shardwise.state.offload import start_to_host
 from shardwise.state.optim import LOCAL_OPTIONS
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_tensor import is_sharded
@@ -54,15 +55,20 @@ OUTSIDE_REMEDY = (
 
 _Checksums = Callable[[], dict[ShardedParam, int]]
 """Reads those that have been taken."""
+_Reports = Callable[[], Sequence[Any]]
+"""Waits for every rank's."""
 
 
 class DriftCheck:
-    def __init__(self, params: list[ShardedParam], axes: Axes) -> None:
-        self.params, self._axes = params, axes
+    def __init__(self, params: list[ShardedParam], axes: Axes, *, lags: bool) -> None:
+        self.params, self._axes, self._lags = params, axes, lags
         self._passes = self._steps = 0
         self._settings: deque[dict[str, Any]] = deque(maxlen=64)
         """Those of each optimizer step since the last check."""
         self._sums: dict[ShardedParam, int] = {}
+        self._history: list[dict[str, Any]] = []
+        """With `_sums`, what the last digests were made of."""
+        self._unread: _Reports | None = None
         self._taken: _Checksums = dict
         self._others = _OtherOptimizers()
 
@@ -90,8 +96,11 @@ class DriftCheck:
             return [self._digests(self._taken), self._others.sums()]
         return [None, self._others.sums()] if self._others.is_due else None
 
-    def check(self, dp_group: Communicator, everyones: Sequence[Any]) -> None:
-        if None not in everyones and (difference := self._difference(dp_group, everyones)):
+    def check(self, dp_group: Communicator, reports: _Reports | None) -> None:
+        """For every pass. There are no `reports` to wait for if this rank has made none."""
+        if self._lags:
+            reports, self._unread = self._unread, reports
+        if reports and (difference := self._difference(dp_group, reports())):
             raise UsageError(difference)
 
     def find_difference(self, optimizers: Iterable[Optimizer], label: str) -> str | None:
@@ -99,6 +108,9 @@ class DriftCheck:
         comm = self._axes.everyone
         if comm.world_size == 1:
             return None
+        unread, self._unread = self._unread, None
+        if unread and (difference := self._difference(comm, unread())):
+            return difference
         self._settings.extend(map(_settings_of, optimizers))
         return self._difference(
             comm, comm.exchange([self._digests(self._checksums(comm, None)), self._others.sums()], label)
@@ -110,6 +122,8 @@ class DriftCheck:
         self._settings.clear()
 
     def _difference(self, dp_group: Communicator, everyones: Sequence[Any]) -> str | None:
+        if None in everyones:
+            return None
         digests, others = zip(*everyones, strict=True)
         return (None if None in digests else self._compare(dp_group, digests)) or _differing_other(others)
 
@@ -117,32 +131,24 @@ class DriftCheck:
         if not (params := self._replicated(dp_group)):
             return dict
         sums = torch.stack([bit_sum(_slice(param.local, slice_)) for param in params])
-        on_host = sums.to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream(sums.device).record_event() if sums.is_cuda else None
-
-        def read() -> dict[ShardedParam, int]:
-            if copied:
-                copied.synchronize()
-            return dict(zip(params, on_host.tolist(), strict=True))
-
-        return read
+        on_host = start_to_host(sums)
+        return lambda: dict(zip(params, on_host().tolist(), strict=True))
 
     def _digests(self, checksums: _Checksums) -> dict[str, str]:
         """Ranks that have a key in common must have the same digest under it."""
-        self._sums = checksums()
+        self._sums, self._history = checksums(), self._recent_steps()
+        self.forget_steps()
         parts = defaultdict(list)
         for param, total in self._sums.items():
             parts[_shard_name(param)].append(total)
-        return {"": _digest(self._history())} | {part: _digest(each) for part, each in parts.items()}
+        return {"": _digest(self._history)} | {part: _digest(each) for part, each in parts.items()}
 
     def _compare(self, dp_group: Communicator, everyones: Sequence[dict[str, str]]) -> str | None:
-        history = self._history()
-        self.forget_steps()
         digests = {item for theirs in everyones for item in theirs.items()}
         if len(digests) == len({key for key, _ in digests}):
             return None
         label = "a comparison of the ranks"
-        if difference := _differing_setting(dp_group.exchange(history, label)):
+        if difference := _differing_setting(dp_group.exchange(self._history, label)):
             return f"The ranks differ in {difference}. {_SETTINGS_REMEDY}"
         own = {param.name: [_shard_name(param), total] for param, total in self._sums.items()}
         sums = dp_group.exchange(own, label)
@@ -177,7 +183,7 @@ class DriftCheck:
         has_replicas = self._axes.replicas is not None and dp_group is self._axes.everyone
         return [p for p in self.params if has_replicas or p.sharding is None or p.sharding.has_replicas]
 
-    def _history(self) -> list[dict[str, Any]]:
+    def _recent_steps(self) -> list[dict[str, Any]]:
         steps = [
             {name: value.item() if isinstance(value, Tensor) else value for name, value in settings.items()}
             for settings in self._settings

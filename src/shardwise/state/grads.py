@@ -33,7 +33,7 @@ from shardwise.layout import ShardSpec
 from shardwise.state import buckets
 from shardwise.state.buckets import Split
 from shardwise.state.dtensor import PartialGrad
-from shardwise.state.offload import OffloadQueue
+from shardwise.state.offload import start_to_host
 from shardwise.state.param import ShardedParam
 from shardwise.state.sharded_tensor import ShardedTensor, is_sharded, local_part
 from shardwise.state.sharding import Axes
@@ -51,7 +51,8 @@ class Gradients:
         self._used: set[ShardedParam] = set()
         """Those that had a gradient before this pass, or have got a term on this rank."""
         self._in_flight: deque[Iterator[None]] = deque()
-        self._offload_queue = OffloadQueue()
+        self._offloading: dict[ShardedParam, Callable[[], Tensor]] = {}
+        """Sums on their way to the host."""
         self._params, self._outside = params, outside
         self.backward_passes = 0
         """How many backward passes have ended."""
@@ -212,10 +213,11 @@ class Gradients:
             sharding.comm.all_reduce(squares)
         return squares.sqrt()
 
-    def are_finite(self) -> bool:
-        """Every rank gets the same answer."""
-        others = [param.parameter.grad for param in self._outside]
-        return all(each.isfinite().all() for each in (self.norm(), *others) if each is not None)
+    def have_overflowed(self) -> Tensor:
+        """One or zero, as fused optimizers take it. Every rank gets the same."""
+        others = (param.parameter.grad for param in self._outside)
+        checks = [each.isfinite().all() for each in (self.norm(), *others) if each is not None]
+        return (~torch.stack([each.to(checks[0].device) for each in checks]).all()).float()
 
     def check_alike(self, dp_group: Communicator, parameters: Sequence[Tensor]) -> None:
         """Raises on every rank if a whole gradient differs between them by more than rounding."""
@@ -275,13 +277,13 @@ class Gradients:
             if param.grad_leaf is None:
                 _accumulate(self._reduced, param, total)
                 continue
-            if param in self._offload_queue:
+            if param in self._offloading:
                 self._collect_offloaded()
-            self._offload_queue.send(param, total)
+            self._offloading[param] = start_to_host(total)
 
     def _collect_offloaded(self) -> None:
-        for param, total in self._offload_queue.arrived():
-            _accumulate(self._reduced, param, total)
+        for param in list(self._offloading):
+            _accumulate(self._reduced, param, self._offloading.pop(param)())
 
     def _advance(self) -> None:
         reductions, self._in_flight = self._in_flight, deque()

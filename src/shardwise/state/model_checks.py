@@ -1,9 +1,7 @@
 """Refuses a model that cannot be sharded, that differs between the ranks, or that another wrapper has."""
 
 import functools
-import hashlib
 import itertools
-import json
 from collections.abc import Callable, Container, Iterable, Sequence
 
 import torch
@@ -53,18 +51,19 @@ def check_model(model: nn.Module) -> None:
             )
 
 
-def check_alike(comm: Communicator, facts: dict[str, str], remedy: str, label: str = "distribute()") -> None:
+def check_alike(comm: Communicator, facts: dict[str, str], remedy: str) -> None:
     """Raises on every rank, naming the first of `facts` on which the ranks differ."""
-    digest = hashlib.blake2b(json.dumps(facts).encode(), digest_size=16).hexdigest()
-    if len(compare(comm, digest, label)) == 1:
-        return
-    everyones = comm.exchange(facts, label)
+    if len(everyones := compare(comm, facts, "distribute()")) > 1:
+        raise difference_error(remedy, everyones)
+
+
+def difference_error(remedy: str, everyones: Sequence[dict[str, str]]) -> UsageError:
     for name in itertools.chain(*everyones):
         values = [theirs.get(name, "nothing") for theirs in everyones]
         if len(set(values)) > 1:
             found = ((rank, f"with {value}") for rank, value in enumerate(values))
-            raise UsageError(f"The ranks differ in {name}: {contrast(found)}. {remedy}")
-    raise UsageError(f"The ranks have the same parameters, but in different orders. {remedy}")
+            return UsageError(f"The ranks differ in {name}: {contrast(found)}. {remedy}")
+    return UsageError(f"The ranks have the same parameters, but in different orders. {remedy}")
 
 
 def describe_model(

@@ -4,7 +4,7 @@ Copies in either direction go through pinned buffers from torch's pool, so the h
 GPU. The state itself is not pinned: the pool rounds sizes up to powers of two.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -34,24 +34,15 @@ def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype, *, copy:
     return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
-class OffloadQueue:
-    """Gradients on their way to the host."""
+def start_to_host(tensor: Tensor) -> Callable[[], Tensor]:
+    """Returns what waits for the copy, and for no work that the GPU is given meanwhile."""
+    if not tensor.is_cuda:
+        return tensor.cpu
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
 
-    def __init__(self) -> None:
-        self._copies: dict[ShardedParam, tuple[Tensor, torch.cuda.Event]] = {}
+    def wait() -> Tensor:
+        copied.synchronize()
+        return pinned
 
-    def __contains__(self, param: ShardedParam) -> bool:
-        return param in self._copies
-
-    def send(self, param: ShardedParam, gradient: Tensor) -> None:
-        pinned = torch.empty(gradient.shape, dtype=gradient.dtype, pin_memory=True)
-        pinned.copy_(gradient, non_blocking=True)
-        self._copies[param] = pinned, torch.cuda.current_stream(gradient.device).record_event()
-
-    def arrived(self) -> Iterator[tuple[ShardedParam, Tensor]]:
-        """Waits for each in turn."""
-        while self._copies:
-            param = next(iter(self._copies))
-            pinned, copied = self._copies.pop(param)
-            copied.synchronize()
-            yield param, pinned
+    return wait

@@ -83,13 +83,15 @@ def is_elementwise(optimizer: Optimizer) -> bool:
     )
 
 
-def local_optimizer(optimizer: Optimizer) -> Optimizer:
+def local_optimizer(optimizer: Optimizer, skip: Tensor | None = None) -> Optimizer:
     """A copy of an elementwise optimizer that steps plain local tensors.
 
     It uses fused Adam where the script chose no implementation. `step` runs on the copy, so the script's
-    optimizer keeps its parameters and options, whatever happens.
+    optimizer keeps its parameters and options, whatever happens. It changes nothing if `skip` is one, which
+    fused Adam reads on the device.
     """
-    other, groups = object.__new__(type(optimizer)), _LocalParamGroups(optimizer)
+    other = object.__new__(type(optimizer))
+    groups = _LocalParamGroups(optimizer, weakref.proxy(other), skip)
     vars(other).update(vars(optimizer), param_groups=groups, state=groups.state)
     return other
 
@@ -100,8 +102,8 @@ class _LocalParamGroups:
     Each is made as the step reaches it, which is after any closure or hook has changed the gradients.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, copy: Any, skip: Tensor | None) -> None:
+        self._optimizer, self._copy, self._skip = optimizer, copy, skip
         self.state: defaultdict[Tensor, OptimizerState] = defaultdict(dict)
 
     def __iter__(self) -> Iterator[OptimizerGroup]:
@@ -123,14 +125,20 @@ class _LocalParamGroups:
             if can_fuse and (step := self.state[local].get("step")) is not None:
                 self.state[local]["step"] = step.to(local.device, torch.float32)
             (fused if can_fuse else others).append(local)
-        if fused:
-            yield group | {"params": fused, "fused": True}
-        if others:
-            yield group | {"params": others}
+        for part in (group | {"params": fused, "fused": True}, group | {"params": others}):
+            if part["params"] and not self._is_skipped(part):
+                yield part
         for parameter, local in pairs:
             self._keep_state(parameter, self.state.pop(local), is_local=local is not parameter)
             if local is not parameter and _is_strided_shard(parameter):
                 local_part(parameter).detach().copy_(local)
+
+    def _is_skipped(self, group: OptimizerGroup) -> bool:
+        if self._skip is None:
+            return False
+        is_left_to_kernel = type(self._optimizer) in _FUSED and group["fused"]
+        self._copy.found_inf = self._skip if is_left_to_kernel else None
+        return not is_left_to_kernel and bool(self._skip)
 
     def _local(self, parameter: Tensor) -> Tensor:
         """This rank's shard of a parameter, with its gradient and state.

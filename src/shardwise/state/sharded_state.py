@@ -85,7 +85,7 @@ class ShardedState:
         self.outside = list(outside)
         """The optimizers' parameters that are not the model's. Every rank keeps them whole."""
         self.gradients = Gradients(self.params, self.outside, axes)
-        self.drift = DriftCheck([*self.params, *outside], axes)
+        self.drift = DriftCheck([*self.params, *outside], axes, lags=axes.everyone.overlaps and not sync)
         self.storage_device = torch.device("cpu") if offload else device
         """Where the shards are stored. The model computes on `device`."""
         self.offloads = self.storage_device != device
@@ -168,6 +168,7 @@ class ShardedState:
             if total and (memory := shards.share(total)) is not None:
                 for param, start, size in zip(params, starts, sizes, strict=True):
                     shared[param] = memory[start : start + size].view(param.dtype).view(param.piece).data
+        self.shares_memory = bool(shared)
         self._stale = {p for p in self.params if p.spec and _is_retained(p) and p not in shared}
         return shared
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shardwise._torch.subclass import below_autograd
+from shardwise.comm.agreement import Agreement
 from shardwise.comm.communicator import Communicator, subgroup
 from shardwise.engine.base import Engine, Hook, TrainingState
 from shardwise.errors import UsageError
@@ -28,6 +29,7 @@ class GraphEngine(Engine):
         super().__init__(state)
         self.comm = state.axes.everyone
         self.plan: Plan | None = None
+        self.same_graph = Agreement(self.comm, "the step's graph")
         self._deferred = DeferredGradients(state.gradients, state.groups)
         for module in state.model.modules():
             if next(module.parameters(), None) is not None:

@@ -1,5 +1,6 @@
 """Computes one recorded step: delivers each micro-batch's inputs, runs the programs and joins the results."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,7 @@ from shardwise.layout import Placement, Replicate, Shard, ShardSpec
 from shardwise.layout.local import join
 from shardwise.plan import stage_mesh
 from shardwise.rules.call import evaluate
-from shardwise.state import model_checks
+from shardwise.state.model_checks import difference_error
 from shardwise.state.sharded_tensor import is_sharded, local_part
 
 _ALWAYS_READ_BYTES, _READ_EVERY = 1 << 18, 16
@@ -93,9 +94,10 @@ class Execution:
                 )
                 self._batches.append(MicroBatch(program))
         except PlanError:  # The plan may fit the other ranks' graphs, and they are waiting.
-            self._check_alike(digest, checksums)
+            self._check_alike(digest, checksums, must_wait=True)
             raise
-        self._check_alike(digest, checksums)
+        # Ranks that share memory must all have stepped their shards.
+        self._check_alike(digest, checksums, must_wait=engine.state.shares_memory)
 
     def forward(self, seed: int) -> dict[str, Tensor]:
         """Gives the recording's tensors their values. Returns all the outputs."""
@@ -139,7 +141,7 @@ class Execution:
                     "as zero_grad(set_to_none=False) does. Do that between steps."
                 )
 
-    def _check_alike(self, digest: str, checksums: Checksums) -> None:
+    def _check_alike(self, digest: str, checksums: Checksums, *, must_wait: bool) -> None:
         facts = {
             "the step's graph": digest,
             "the step's graph's numbers": str(list(self.call.symbols.values())),
@@ -152,7 +154,7 @@ class Execution:
         }
         for name, own in checksums.of(outside).items():
             facts[self._label(name)] = f"shape {list(outside[name].shape)}, checksum {own}"
-        model_checks.check_alike(self._comm, facts, _ALIKE, "the step's graph")
+        self._engine.same_graph.check(facts, functools.partial(difference_error, _ALIKE), must_wait=must_wait)
 
     def _deliver(self, seed: int) -> None:
         inputs = {name: _unsharded(tensor) for name, tensor in self._given.items()}

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
 from shardwise._torch.autograd import accumulation_hooks, leaves_behind
-from shardwise.comm.communicator import compare
+from shardwise.comm.communicator import compare, start_compare
 from shardwise.engine.base import TrainingState, evaluating, single_row_error, while_tracing
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.gathered import unsharded_model
@@ -86,10 +86,7 @@ class GraphSteps:
             count, is_first = self._request.micro_batches or 1, not self._randomness.calls["backward"]
             if is_first and count > 1 and global_batch.rows == 1 and self.splitter.samples_in(batch) != 1:
                 raise single_row_error(count)
-            if (drift := self._state.drift).is_due(self._comm):
-                drift.check(
-                    self._comm, compare(self._comm, drift.report(self._comm, is_due=True), "backward()")
-                )
+            self._check_drift()
             recording = self._record(loss_fn, global_batch, gradients=True)
             with recording.undoing_failure:
                 loss, execution = (
@@ -130,6 +127,11 @@ class GraphSteps:
     def load_state_dict(self, saved: dict[str, Any] | None) -> None:
         if self.plan is None or self._is_provisional:
             self._cached_plan = CachedPlan(**saved) if saved else None
+
+    def _check_drift(self) -> None:
+        drift, comm = self._state.drift, self._comm
+        report = drift.is_due(comm) and drift.report(comm, is_due=True)
+        drift.check(comm, start_compare(comm, report, "backward()") if report else None)
 
     def _evaluate(self, loss_fn: LossFn, global_batch: StepBatch) -> Sequence[Any]:
         if self.engine.is_gathered:
