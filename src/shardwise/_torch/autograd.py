@@ -174,6 +174,19 @@ def storage_identity(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def storage_identity_if_any(tensor: Tensor) -> int:
+    """Or zero, as for a sparse tensor or one of a transform."""
+    try:
+        return torch._C._storage_address(tensor)  # type: ignore[attr-defined,no-any-return]
+    except RuntimeError:
+        return 0
+
+
+def apply_outside_transforms(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, without the Python that looks for transforms, which takes a third of the time."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
 def address(tensor: Tensor) -> int:
     """Of its storage, or zero if it has no memory, as some of forward-mode autograd's tensors have not."""
     if tensor.layout is not torch.strided or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -284,6 +297,7 @@ Hooks = list[Callable[..., Any]]
 
 _ON_MODULES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _hook_tables_of = operator.attrgetter(*_ON_MODULES)
+_forward_hook_tables_of = operator.attrgetter(*_ON_MODULES[:2])
 
 
 def has_hooks(modules: Sequence[nn.Module], ours: type) -> bool:
@@ -319,16 +333,17 @@ def hook_tables(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
 
 @contextlib.contextmanager
 def without_hooks(modules: Iterable[nn.Module], kind: type) -> Iterator[None]:
-    """Hides the forward hooks that are instances of `kind`."""
-    tables = [(vars(module), name) for module in modules for name in _ON_MODULES[:2]]
-    hidden = [(own, name, own[name]) for own, name in tables if own[name]]
-    for own, name, hooks in hidden:
-        own[name] = OrderedDict((key, hook) for key, hook in hooks.items() if not isinstance(hook, kind))
+    """Hides the forward hooks that are instances of `kind`. They come back before any others."""
+    tables = filter(None, itertools.chain.from_iterable(map(_forward_hook_tables_of, modules)))
+    hidden = [(table, key, hook) for table in tables for key, hook in table.items() if type(hook) is kind]
+    for table, key, _ in hidden:
+        del table[key]
     try:
         yield
     finally:
-        for own, name, hooks in hidden:
-            own[name] = hooks
+        for table, key, hook in reversed(hidden):
+            table[key] = hook
+            table.move_to_end(key, last=False)
 
 
 # --- Modes ---

@@ -44,16 +44,15 @@ class Override:
 @contextlib.contextmanager
 def hidden(overrides: Iterable[Override]) -> Iterator[None]:
     """Meanwhile the modules have their classes' `forward`, unless something else has wrapped it too."""
-    outermost = [
-        each for each in overrides if vars(each._module).get(each._attribute) is each and not each._was_own
-    ]
-    for each in outermost:
-        del vars(each._module)[each._attribute]
+    found = ((vars(each._module), each._attribute, each) for each in overrides if not each._was_own)
+    outermost = [(own, attribute, each) for own, attribute, each in found if own.get(attribute) is each]
+    for own, attribute, _ in outermost:
+        del own[attribute]
     try:
         yield
     finally:
-        for each in outermost:
-            vars(each._module)[each._attribute] = each
+        for own, attribute, each in outermost:
+            own.setdefault(attribute, each)
 
 
 def _directly(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

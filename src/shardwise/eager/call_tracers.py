@@ -95,16 +95,16 @@ def _site(name: str, arguments: Iterable[Any] = (), most: int = 0) -> int:
     frame: Any = sys._getframe(2)
     while (code := frame.f_code).co_filename in _WRAPPERS or code.co_name == "__torch_function__":
         frame = frame.f_back
-    key = [id(code), frame.f_lasti, name]
-    for each in arguments if most else ():
-        key.append(_coarse(each, most) if type(each) in _COARSE else None)
+    key: tuple[Any, ...] = id(code), frame.f_lasti, name
+    if most and not _COARSE.isdisjoint(map(type, arguments)):
+        key += tuple([_coarse(each, most) if type(each) in _COARSE else None for each in arguments])
     try:
-        return _sites[tuple(key)][0]
+        return _sites[key][0]
     except KeyError:
         if len(_sites) > _MOST_SITES:
             _sites.clear()
         site = zlib.crc32(repr((code.co_qualname, code.co_firstlineno, key[1:])).encode())
-        return _sites.setdefault(tuple(key), (site, code))[0]
+        return _sites.setdefault(key, (site, code))[0]
 
 
 _sites: dict[tuple[Any, ...], tuple[int, CodeType]] = {}
@@ -128,7 +128,7 @@ def _kernel_options() -> list[bool]:
 
 def _coarse(value: Any, most: int) -> Any:
     if type(value) in (int, bool, RowCount):
-        return max(-most, min(int(value), most))
+        return most if (number := int(value)) > most else -most if number < -most else number
     if type(value) in (tuple, list) and len(value) < _SMALL:
         return tuple([_coarse(each, most) for each in value if type(each) in (int, RowCount)])
     return repr(value) if type(value) is float else None

@@ -617,6 +617,11 @@ class EagerEngine(Engine):
     # --- For the overrides of `forward` ---
 
     @property
+    def is_in_forward(self) -> bool:
+        """Whether a module's call would find its pass and its context open."""
+        return bool(self._outermost) or (self.active and not self._current.outer)
+
+    @property
     def open_engines(self) -> list["EagerEngine"]:
         """Those of all this rank's models, since a `loss_fn` may call any."""
         return [each for each in self._rank.engines.values() if not each.guard.closed]

@@ -1,7 +1,8 @@
 """Wraps modules' `forward` for the eager engine: local blocks, recomputation, norms and compiled blocks."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,9 +19,7 @@ from shardwise.eager.recompute import recomputed
 from shardwise.eager.snapshot import BufferSnapshot, Mutables
 from shardwise.eager.unshard import Unsharder
 from shardwise.engine.base import Hook, tracing
-from shardwise.engine.batch_group import (
-    BatchGroup,
-)
+from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_tensor import BatchTensor, global_tensors
 from shardwise.state.sharded_state import ShardedState
 from shardwise.state.sharded_tensor import ShardedTensor
@@ -34,6 +33,9 @@ class OverriddenEngine(Host, Protocol):
 
     @property
     def is_gathered(self) -> bool: ...
+
+    @property
+    def is_in_forward(self) -> bool: ...
 
     def wait_for_all(self) -> None: ...
 
@@ -51,6 +53,8 @@ class ForwardOverrides:
         self._overrides: list[Override] = []
         self._block_entries: dict[nn.Module, Override] = {}
         self._recomputing: dict[nn.Module, Override] = {}
+        groups = engine.state.groups if unsharder.makes_copies else ()
+        self._in_groups = {module for group in groups for module in group.modules}
         self.find_compiled(engine.state.model.modules())
 
     @property
@@ -78,7 +82,7 @@ class ForwardOverrides:
         model = self._engine.state.model
         self._blocks = LocalBlocks(
             self._engine,
-            self.without_hooks,
+            self,
             model,
             self._engine.state.device,
             seed,
@@ -152,6 +156,18 @@ class ForwardOverrides:
                 return compiled(*args, **kwargs)
 
         return bare
+
+    @contextlib.contextmanager
+    def bypassing(self, inner: Sequence[nn.Module]) -> Iterator[None]:
+        """For the modules inside a local block, whose hooks and entries would only pass each call on.
+
+        The hooks that tell when a group is in use stay.
+        """
+        needless = (
+            [each for each in inner if each not in self._in_groups] if self._engine.is_in_forward else ()
+        )
+        with without_hooks(needless, Hook), hidden(filter(None, map(self._block_entries.get, inner))):
+            yield
 
     def _call_norm(self, norm: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not takes_statistics(norm):

@@ -137,7 +137,7 @@ class ScriptHooks:
             param.leaf.grad = term.to_dense()
             self._after_hooks(param, param.leaf, grad_scale)
             param.leaf.grad = stored
-            self._state.gradients.accumulate_grad(param, term, grad_scale)
+            self._state.gradients.accumulate_grad(param, term.detach(), grad_scale)
         self._earlier = {}
 
     def has_any(self, param: ShardedParam) -> bool:

@@ -16,8 +16,8 @@ one is also verified again at some later calls, on their rows, and so are the bl
 import contextlib
 import logging
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -47,11 +47,19 @@ from shardwise.errors import ShardwiseWarning
 _log = logging.getLogger(__name__)
 
 
+class Overrides(Protocol):
+    """What the blocks need of the engine's hooks and overrides."""
+
+    def without_hooks(self, module: nn.Module, compiled: Forward) -> Forward: ...
+
+    def bypassing(self, inner: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]: ...
+
+
 class LocalBlocks:
     def __init__(
         self,
         host: Host,
-        without_hooks: Callable[[nn.Module, Forward], Forward],
+        overrides: Overrides,
         model: nn.Module,
         device: torch.device,
         seed: Callable[[], int],
@@ -61,7 +69,7 @@ class LocalBlocks:
         self._runner = BlockRunner(host, device, seed, has_global_dropout=has_global_dropout)
         self.local_norms: set[nn.Module] = set()
         """The BatchNorms that are to take the statistics of each rank's own rows."""
-        self._without_hooks = without_hooks
+        self._overrides = overrides
         self._names = {module: name or "the model" for name, module in model.named_modules()}
         self._blocks: dict[tuple[nn.Module, bool], Block] = {}
         self._compiler: Compiler | None = None
@@ -82,7 +90,7 @@ class LocalBlocks:
         self, module: nn.Module, eager: Forward, compiled: Forward | None, args: Any, kwargs: Any
     ) -> Any:
         """Calls a module. For one that is compiled, `eager` is its entry without the compiler."""
-        fast = eager if compiled is None or thread.is_dry else self._without_hooks(module, compiled)
+        fast = eager if compiled is None or thread.is_dry else self._overrides.without_hooks(module, compiled)
         with autograd.no_function_modes():
             call = None if type(watched.listener) is Guard else ModuleCall.of(args, kwargs)
         if call is None:
@@ -108,7 +116,7 @@ class LocalBlocks:
             if outer is None and not autograd.in_backward():
                 block.compiler = block.compiler or self._compiler
             if block.compiler:
-                compiled = self._without_hooks(block.module, block.compiler(forwards.eager))
+                compiled = self._overrides.without_hooks(block.module, block.compiler(forwards.eager))
                 forwards = forwards._replace(fast=compiled)
         with traced_by(None):
             output, way = self._run(block, call, forwards)
@@ -202,7 +210,12 @@ class LocalBlocks:
             call.keep_values()
         snapshot = Snapshot(block.modules, verified.mutables, self._runner.device)
         graphs, guard = compiling.count_graphs(), Guard(verified.sites)
-        result, path, shapes, error = self._runner.attempt(call, forward, verified, guard, snapshot)
+
+        def direct(*args: Any, **kwargs: Any) -> Any:
+            with self._overrides.bypassing(block.modules[1:]):
+                return forward(*args, **kwargs)
+
+        result, path, shapes, error = self._runner.attempt(call, direct, verified, guard, snapshot)
         path = path if compiling.count_graphs() == graphs else None
         taken = (
             f"raised {error} in"

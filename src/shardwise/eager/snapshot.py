@@ -5,6 +5,7 @@ attributes and its `forward` refer to. A change further away, such as a `print`,
 """
 
 import copy
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _CONTAINERS = (list, dict, set)
 _ENGINES = ("_parameters", "sparse")
 """A pass sets these, and that of a nested model may have begun since a snapshot."""
 _SMALL_BYTES = 1 << 20
+_values_of = operator.methodcaller("values")
 
 
 class Mutables(NamedTuple):
@@ -51,9 +53,8 @@ class Snapshot:
     activation checkpoint around the call has saved. It is quick enough for every call."""
 
     def __init__(self, modules: Sequence[nn.Module], mutables: Mutables, device: torch.device) -> None:
-        self._tables = [
-            (table, table.copy()) for each in modules for table in (vars(each), own_buffers(each))
-        ]
+        self._tables = [*map(vars, modules), *map(own_buffers, modules)]
+        self._copies = [table.copy() for table in self._tables]
         containers = (own.get(name) for own, name in mutables.containers)
         self._containers: list[tuple[Any, Any]] = [
             (each, copy.copy(each)) for each in containers if type(each) in _CONTAINERS
@@ -68,13 +69,16 @@ class Snapshot:
     def changes(self) -> list[Any]:
         """Which attributes have been set since, and which containers have grown or shrunk."""
         found: list[Any] = [at for at, pair in enumerate(self._containers) if len(pair[0]) != len(pair[1])]
-        for table, before in self._tables:
-            if len(table) != len(before) or not all(map(operator.is_, table.values(), before.values())):
+        changed = (
+            () if _are_same(self._tables, self._copies) else zip(self._tables, self._copies, strict=True)
+        )
+        for table, before in changed:
+            if not _are_same([table], [before]):
                 found += sorted(name for name, value in table.items() if _differs(before.get(name), value))
         return found
 
     def restore(self) -> None:
-        for table, before in self._tables:
+        for table, before in zip(self._tables, self._copies, strict=True):
             for name in table.keys() - before.keys():
                 del table[name]
             table.update({name: value for name, value in before.items() if name not in _ENGINES})
@@ -155,6 +159,12 @@ class FullSnapshot(BufferSnapshot):
             for value in values
             if type(value) is list or isinstance(value, _SCALARS)
         ]
+
+
+def _are_same(tables: list[dict[str, Any]], others: list[dict[str, Any]]) -> bool:
+    """Whether they hold the very same objects, in the same order."""
+    values = (itertools.chain.from_iterable(map(_values_of, each)) for each in (tables, others))
+    return list(map(len, tables)) == list(map(len, others)) and all(map(operator.is_, *values))
 
 
 def _differs(value: Any, other: Any) -> bool:

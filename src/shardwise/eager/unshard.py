@@ -105,7 +105,7 @@ class Unsharder:
         self._state, self._requests, self._scheduler = state, requests, scheduler
         self._groups: dict[ParamGroup, _UnshardedGroup] = {}
         self._is_open = False
-        self._by_address: dict[int, ShardedParam] = {}
+        self._by_storage: dict[int, tuple[ShardedParam, torch.dtype]] = {}
         # Not a WeakValueDictionary: its callbacks run all through backward, and would swallow a Ctrl-C.
         self._attached: dict[tuple[ShardedParam, bool], weakref.ref[Tensor]] = {}
         self._written: set[ShardedParam] = set()
@@ -190,7 +190,7 @@ class Unsharder:
         _log.debug("reshard group %d", group.index)
         tensors, versions = self._groups.pop(group)
         for unsharded in tensors.values():
-            self._by_address.pop(unsharded.data_ptr(), None)
+            self._by_storage.pop(autograd.storage_identity_if_any(unsharded), None)
         for param, unsharded in tensors.items():
             if autograd.version(unsharded) != versions[param]:
                 raise UsageError(
@@ -260,9 +260,9 @@ class Unsharder:
         @functools.wraps(pack_other)
         def pack(tensor: Tensor) -> object:
             with autograd.no_function_modes():
-                plain = type(tensor) is Tensor or isinstance(tensor, UnshardedParam)
-                param = self._by_address.get(autograd.address(tensor)) if plain else None
-                if param is None or tensor.dtype != self._unsharded(param).dtype:
+                param, dtype = self._by_storage.get(autograd.storage_identity_if_any(tensor), (None, None))
+                is_plain = type(tensor) is Tensor or isinstance(tensor, UnshardedParam)
+                if param is None or not is_plain or tensor.dtype != dtype:
                     return pack_other(tensor)
                 view = tensor.shape, tensor.stride(), tensor.storage_offset()
                 return _SavedParamRef(param, autograd.version(param.parameter), view)
@@ -306,13 +306,16 @@ class Unsharder:
             is_usual = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
             with nullcontext() if is_usual else torch.inference_mode(False):  # Which also turns gradients on.
                 tensor = attach_unsharded(self._source(param, as_rows), self._unsharded(param))
-                mark_unsharded(tensor, Origin(weakref.ref(self), param, 0, tensor.dtype != param.dtype))
+                offset, is_rounded = int(tensor.storage_offset()), tensor.dtype != param.dtype
+                mark_unsharded(tensor, Origin(weakref.ref(self), param, offset, is_rounded))
                 if tensor.requires_grad:
                     autograd.add_lasting_hook(tensor, self._on_gradient)
             self._attached[param, as_rows] = weakref.ref(tensor)
         if tensor.dtype != param.dtype and not torch.is_autocast_enabled(tensor.device.type):
             # The model has asked for full precision here.
-            return mark_unsharded(tensor.to(param.dtype), cast(UnshardedParam, tensor).origin)
+            return mark_unsharded(
+                tensor.to(param.dtype), cast(UnshardedParam, tensor).origin._replace(offset=0)
+            )
         return tensor
 
     def _source(self, param: ShardedParam, as_rows: bool) -> Tensor:
@@ -343,7 +346,7 @@ class Unsharder:
         self._groups[group] = _UnshardedGroup(tensors, {p: autograd.version(t) for p, t in tensors.items()})
         for param, tensor in tensors.items():
             if tensor is not param.unsharded and tensor.numel():
-                self._by_address[tensor.data_ptr()] = param
+                self._by_storage[autograd.storage_identity_if_any(tensor)] = param, tensor.dtype
 
 
 def _writing(

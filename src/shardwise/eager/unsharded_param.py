@@ -242,8 +242,8 @@ def _write(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> A
 
 
 def attach_unsharded(source: Tensor, unsharded: Tensor) -> Tensor:
-    """`unsharded`, with its gradient flowing to `source`."""
-    attached: Tensor = _Attach.apply(source, unsharded) if source.requires_grad else unsharded.detach()  # type: ignore[no-untyped-call]
+    """`unsharded`, with its gradient flowing to `source`. Any transform must have been set aside."""
+    attached: Tensor = _attach(source, unsharded) if source.requires_grad else unsharded.detach()
     return attached
 
 
@@ -254,7 +254,7 @@ def attach_in_place(source: Tensor, tensor: Tensor) -> None:
 
 
 def mark_unsharded(tensor: Any, origin: Origin) -> Tensor:
-    tensor.__class__, tensor.origin = UnshardedParam, origin._replace(offset=int(tensor.storage_offset()))
+    tensor.__class__, tensor.origin = UnshardedParam, origin
     return tensor  # type: ignore[no-any-return]
 
 
@@ -292,6 +292,9 @@ class _Attach(torch.autograd.Function):
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, None]:
         # A Linear's gradient is a view. Once cut loose from its base, it can be added to in place.
         return gradient if gradient is None or torch.is_grad_enabled() else gradient.detach(), None
+
+
+_attach = autograd.apply_outside_transforms(_Attach)
 
 
 class _AttachInPlace(torch.autograd.Function):

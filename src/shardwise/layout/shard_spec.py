@@ -76,7 +76,12 @@ class ShardSpec:
     def distinct_sizes(self) -> frozenset[int]:
         return frozenset(self.sizes)
 
-    @property
+    @functools.cached_property
+    def is_even(self) -> bool:
+        """Whether a contiguous tensor's shards are the rows of a matrix."""
+        return self.dim == 0 and len(self.distinct_sizes) == 1
+
+    @functools.cached_property
     def length(self) -> int:
         return self.groups * self.ranges[-1].stop
 

@@ -36,11 +36,6 @@ class Split(NamedTuple):
     spec: ShardSpec
 
     @property
-    def is_even(self) -> bool:
-        """Whether its shards are the rows of a matrix."""
-        return self.spec.dim == 0 and self.spec.sizes[0] == self.spec.sizes[-1]
-
-    @property
     def padded_shape(self) -> tuple[int, ...]:
         return self.spec.shard_shape(self.whole.shape, 0)
 
@@ -50,7 +45,7 @@ def all_gather(comm: Communicator, splits: Sequence[Split]) -> Finish:
     for own in _buckets(comm, splits, lambda split: split.whole, lambda tensor: tensor.device):
         if _needs_no_copy(comm, own):
             whole, shard, spec = own[0]
-            counts = None if own[0].is_even else spec.sizes
+            counts = None if spec.is_even else spec.sizes
             transfers.add(comm.all_gather(whole, shard, counts=counts, async_op=comm.overlaps))
             continue
         bucket = _Bucket(own, comm.world_size)
@@ -64,7 +59,7 @@ def reduce_scatter(comm: Communicator, splits: Sequence[Split]) -> Finish:
     for own in _buckets(comm, splits, lambda split: split.whole, _kind):
         if _needs_no_copy(comm, own):
             whole, shard, spec = own[0]
-            counts = None if own[0].is_even else spec.sizes
+            counts = None if spec.is_even else spec.sizes
             transfers.add(comm.reduce_scatter(shard, whole, counts=counts, async_op=comm.overlaps))
             continue
         bucket = _Bucket(own, comm.world_size)
@@ -147,7 +142,9 @@ def _by_size(
 
 def _needs_no_copy(comm: Communicator, splits: Sequence[Split]) -> bool:
     """Whether it is one tensor, whose shards lie one after another. NCCL needs them equal, too."""
-    return len(splits) == 1 and (splits[0].is_even if is_on_accelerator(comm) else splits[0].spec.dim == 0)
+    return len(splits) == 1 and (
+        splits[0].spec.is_even if is_on_accelerator(comm) else splits[0].spec.dim == 0
+    )
 
 
 # --- Packing ---
@@ -167,8 +164,8 @@ class _Bucket:
     def __init__(self, splits: Sequence[Split], ranks: int) -> None:
         is_mixed = len({split.whole.dtype for split in splits}) > 1
         self._dtype, self._ranks = torch.uint8 if is_mixed else splits[0].whole.dtype, ranks
-        self._even = [split for split in splits if split.is_even]
-        self._uneven = [split for split in splits if not split.is_even]
+        self._even = [split for split in splits if split.spec.is_even]
+        self._uneven = [split for split in splits if not split.spec.is_even]
         self._widths = [split.shard.nbytes // self._dtype.itemsize for split in self._even]
         # An uneven tensor is copied in its own type, and so must begin at a multiple of that one's size.
         align = 16 if is_mixed else 1
@@ -185,7 +182,7 @@ class _Bucket:
         """Fills this rank's row, and returns it."""
         row, even = self._rows[rank], sum(self._widths)
         if self._even:
-            torch.cat([self._as_own_type(each.shard.reshape(-1)) for each in self._even], out=row[:even])
+            torch.cat(self._in_own_type([each.shard.flatten() for each in self._even]), out=row[:even])
         if even < len(row):
             row[even:].zero_()
         for shard, place in self._uneven_shards(row):
@@ -219,11 +216,11 @@ class _Bucket:
 
         return row, unpack
 
-    def _as_own_type(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.dtype == self._dtype else tensor.view(self._dtype)
+    def _in_own_type(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [each.view(self._dtype) for each in tensors] if self._dtype is torch.uint8 else tensors
 
     def _even_wholes(self) -> list[Tensor]:
-        return [self._as_own_type(each.whole.view(self._ranks, -1)) for each in self._even]
+        return self._in_own_type([each.whole.view(self._ranks, -1) for each in self._even])
 
     def _uneven_parts(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of each tensor and of the bucket: one pair for its full shards, and one for a short one."""

@@ -120,7 +120,8 @@ class Gradients:
 
     def accumulate_grad(self, param: ShardedParam, gradient: Tensor, factor: float) -> None:
         """Adds `factor` times `gradient`, which may be overwritten, to this rank's term."""
-        gradient = gradient.detach().to_dense().to(param.leaf.device)
+        if gradient.layout is not torch.strided or param.grad_leaf is not None:
+            gradient = gradient.to_dense().to(param.leaf.device)
         if factor == 0:
             gradient.zero_()  # It may be NaN, as the gradient of a mean of nothing.
         elif (factor := factor / _late(param, self._late_factor)) != 1:
