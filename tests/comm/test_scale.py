@@ -22,10 +22,12 @@ from shardwise.comm.addresses import LOOPBACK
 from shardwise.comm.job import Job
 from shardwise.comm.status import Absent, StatusChannel
 from shardwise.comm.transports import gloo
+from shardwise.comm.transports.messages import DIRECT_RANKS
 from shardwise.comm.transports.nccl import NcclTransport
 from shardwise.comm.watchdog import Watchdog
 from shardwise.engine.gather import all_gather_objects
 from tests.comm.test_conformance import with_device_transport_on_gloo
+from tests.comm.test_large_groups import bruck_peers, move_and_reduce
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Gloo connects lazily only on Linux")
 
@@ -151,6 +153,22 @@ def test_objects_small_gathers_and_broadcasts_connect_no_further_peers(job):
         return comm._host._connections.ready - before
 
     assert job(task, 6, timeout=30) == [set()] * 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "size"), [("gloo", DIRECT_RANKS + 3), ("shm", 2 * DIRECT_RANKS + 3)])
+def test_a_large_group_connects_no_further_peers_for_any_collective_but_all_to_all(job, backend, size):
+    def task(comm):
+        comm.all_reduce(total := torch.tensor(comm.rank))
+        assert total == sum(range(size))
+        move_and_reduce(comm, [7000 * (rank % 3) for rank in range(size)], root=5)
+        networks = [comm._host] if backend == "gloo" else [comm._host._everyone, comm._host._leaders]
+        return [
+            each._connections.ready - bruck_peers(each.rank, each.size) for each in filter(None, networks)
+        ]
+
+    for further in job(task, size, backend):
+        assert further in ([set()], [set(), set()])
 
 
 def test_ranks_that_never_voted_together_connect_at_their_first_message(job):

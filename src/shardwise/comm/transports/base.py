@@ -27,7 +27,7 @@ class Transport(abc.ABC):
     """All methods block. Tensors are flat, contiguous and in host memory, and counts are in elements.
 
     A collective is `begin`, then one method of the form `(output, input, ...)`. Reductions combine the
-    ranks' parts in an order that depends on nothing but the group.
+    ranks' parts in an order that depends on nothing but the group and the counts.
     """
 
     overlaps = False
@@ -168,7 +168,7 @@ class SoloTransport(Transport):
     recv = send
 
 
-# --- Reductions. Every CPU backend uses this arithmetic, so all of them round alike. ---
+# --- Reductions. Every CPU backend uses this arithmetic. ---
 
 
 _OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
@@ -185,6 +185,11 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_floating_point or dtype.is_complex:
         return torch.promote_types(dtype, torch.float32)
     return dtype if dtype == torch.bool else torch.int64
+
+
+def summing(op: str) -> str:
+    """The operator for a partial result. An average is a sum until the very end."""
+    return "sum" if op == "avg" else op
 
 
 def divide(total: torch.Tensor, count: int) -> torch.Tensor:

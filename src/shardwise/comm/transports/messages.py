@@ -1,25 +1,40 @@
 """Collectives made of point-to-point messages, and how MPI and threads move those.
 
 Gloo's and MPI's own reductions lack averages, bf16, uneven pieces or large counts, and allocate on every
-call. Here each rank is sent its piece directly and reduces it in torch, a cache-sized chunk at a time.
-Notes, broadcasts and small all-gathers are relayed in log N rounds instead, between the same few peers.
+call. Here ranks reduce in torch, a cache-sized chunk at a time.
+
+Notes, broadcasts and small all-gathers are relayed in the log N rounds of Bruck's all-gather, in which a rank
+meets only those at a distance of a power of two. In a small group, other pieces go directly to their ranks.
+In a large one, every collective but an all-to-all keeps to those 2 log N peers.
 """
 
 import abc
+import dataclasses
 import hashlib
 import itertools
 import queue
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from shardwise.comm.calls import Counts
+from shardwise.comm.calls import CallSpec, Counts
 from shardwise.comm.launchers import load_mpi
 from shardwise.comm.staging import as_bytes
-from shardwise.comm.transports.base import NOTE_BYTES, Disagreement, Transport, fold, place, starts
+from shardwise.comm.transports.base import (
+    NOTE_BYTES,
+    Disagreement,
+    PreparedCall,
+    Transport,
+    accumulator,
+    divide,
+    fold,
+    place,
+    starts,
+    summing,
+)
 from shardwise.comm.world import CommGroup
 from shardwise.errors import UsageError
 
@@ -31,6 +46,46 @@ _VOTE = struct.Struct("<q16s??")
 _COLLECTIVE_TAG = 0  # A user's tag t travels as t + 1.
 _SMALL_BYTES = 1 << 15  # Up to here an all-reduce sends whole tensors, to save a round.
 _RELAYED_BYTES = 1 << 15  # Up to here for each rank, an all-gather is relayed. That takes one more copy.
+DIRECT_RANKS = 16
+"""The largest group that trades pieces directly, which takes one round in place of log N.
+
+That costs a rank at most 8 sockets beyond the 7 that it votes on, and 30 chunks of staging memory.
+"""
+
+
+def relayed_rooted(call: CallSpec, size: int) -> CallSpec | None:
+    """The relayed form of a large group's `gather` or `scatter`, both of which come as an all-to-all."""
+    name = call.text.partition("(")[0]
+    is_relayed = size > DIRECT_RANKS and name in ("gather", "scatter")
+    return dataclasses.replace(call, method=name) if is_relayed else None
+
+
+class _Chunk:
+    """Part `index` of `parts` of every rank's piece. It is staged in the order rank, rank + 1, and so on."""
+
+    def __init__(self, counts: Counts, rank: int, index: int, parts: int) -> None:
+        # Neighbours whose pieces are equally long are copied together.
+        self._runs: list[tuple[int, int, int, slice]] = []
+        lengths: list[int] = []
+        for start, side in ((sum(counts[:rank]), counts[rank:]), (0, counts[:rank])):
+            for count, run in itertools.groupby(side):
+                ranks, part = len(list(run)), slice(count * index // parts, count * (index + 1) // parts)
+                self._runs.append((start, ranks, count, part))
+                lengths += [part.stop - part.start] * ranks
+                start += ranks * count
+        self.own = self._runs[0][-1]
+        """Where it lies in this rank's piece."""
+        self.ends = starts(lengths)
+        """The part for rank + i is staged at `ends[i] : ends[i + 1]`."""
+
+    def pair_up(self, whole: Tensor, staged: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of the same elements in `whole` and in `staged`."""
+        at = 0
+        for start, ranks, count, part in self._runs:
+            if length := part.stop - part.start:
+                rows = whole[start : start + ranks * count].view(ranks, count)
+                yield rows[:, part], staged[at : at + ranks * length].view(ranks, length)
+                at += ranks * length
 
 
 class MessageTransport(Transport, Generic[Pending]):
@@ -103,20 +158,67 @@ class MessageTransport(Transport, Generic[Pending]):
 
         The piece of rank + i belongs at `data[ends[i] : ends[i + 1]]`, and this rank's is there already.
         """
-        for step, ((target,), (source,)) in enumerate(self._rounds):
-            distance = 1 << step
+        for below, above, near, far in self._hops(ends):
+            self.complete(self._start({below: data[near]}, {above: data[far]}))
+
+    def _hops(self, ends: list[int]) -> list[tuple[int, int, slice, slice]]:
+        """For each round: rank - distance, rank + distance, and the pieces shared with each of the two."""
+        hops = []
+        for distance in self._distances():
             rows = min(distance, self.size - distance)
-            arriving = data[ends[distance] : ends[distance + rows]]
-            self.complete(self._start({target: data[: ends[rows]]}, {source: arriving}))
+            below, above = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+            hops.append((below, above, slice(ends[rows]), slice(ends[distance], ends[distance + rows])))
+        return hops
+
+    def _branches(self, ends: list[int], root: int) -> tuple[dict[int, slice], dict[int, slice]]:
+        """This rank's parent, if any, and children in a binomial tree, with the pieces that each shares."""
+        offset, children = (self.rank - root) % self.size, {}
+        rest = self.size - offset
+        for distance in self._distances():
+            if offset & distance:
+                return {(self.rank - distance) % self.size: slice(ends[min(distance, rest)])}, children
+            if distance < rest:
+                subtree = slice(ends[distance], ends[min(2 * distance, rest)])
+                children[(self.rank + distance) % self.size] = subtree
+        return {}, children
+
+    def _distances(self) -> list[int]:
+        return [1 << step for step in range((self.size - 1).bit_length())]
+
+    def _chunks(self, counts: Counts, dtype: torch.dtype) -> Iterator[_Chunk]:
+        """Each takes from all the pieces, so that all ranks have work in every round."""
+        parts = -(-sum(counts) * dtype.itemsize // self.chunk_bytes)
+        return (_Chunk(counts, self.rank, index, parts) for index in range(parts))
+
+    def prepare(self, call: CallSpec) -> PreparedCall:
+        return super().prepare(relayed_rooted(call, self.size) or call)
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
-        if input.nbytes * len(self.peers) > _SMALL_BYTES:
+        if self.size > DIRECT_RANKS or input.nbytes * len(self.peers) > _SMALL_BYTES:
             return super().all_reduce(output, input, op)
         (inbox,) = self._inboxes(1, input.numel(), input.dtype)
         self.complete(self._start(dict.fromkeys(self.peers, input), inbox))
         return fold(output, [inbox.get(rank, input) for rank in range(self.size)], op)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> None:
+        reduce = self._reduce_relayed if self.size > DIRECT_RANKS else self._reduce_directly
+        reduce(output, input, counts, op)
+
+    def _reduce_relayed(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> None:
+        """The all-gather's rounds in reverse. Each adds what arrives to the partial results that stay."""
+        dtype = input.dtype if op in ("min", "max") else accumulator(input.dtype)
+        for chunk in self._chunks(counts, dtype):
+            totals, inbox = self._staging(2 * chunk.ends[-1], dtype).view(2, chunk.ends[-1])
+            for part, staged in chunk.pair_up(input, totals):
+                staged.copy_(part)
+            for below, above, near, far in reversed(self._hops(chunk.ends)):
+                kept, arriving = totals[near], inbox[near]
+                self.complete(self._start({above: totals[far]}, {below: arriving}))
+                fold(kept, [kept, arriving], summing(op))
+            total = totals[: chunk.ends[1]]
+            output[chunk.own] = divide(total, self.size) if op == "avg" else total
+
+    def _reduce_directly(self, output: Tensor, input: Tensor, counts: Counts, op: str) -> None:
         pieces = input.split_with_sizes(counts)
         step = max(1, min(self.chunk_bytes // input.element_size(), max(counts)))
         inboxes = self._inboxes(2, step, input.dtype)
@@ -136,19 +238,49 @@ class MessageTransport(Transport, Generic[Pending]):
             fold(output[at : at + step], [inbox.get(rank, mine) for rank in range(self.size)], op)
 
     def all_gather(self, output: Tensor, input: Tensor, counts: Counts) -> None:
-        is_broadcast = max(counts) == len(output)
-        if not is_broadcast and output.nbytes > _RELAYED_BYTES * self.size:
+        if max(counts) == len(output):  # A broadcast, whose one piece needs no staging.
+            place(output[: len(input)], input)
+            self._relay(output, starts(counts[self.rank :] + counts[: self.rank]))
+        elif self.size <= DIRECT_RANKS and output.nbytes > _RELAYED_BYTES * self.size:
             pieces = output.split_with_sizes(counts)
             pending = self._start(dict.fromkeys(self.peers, input), {at: pieces[at] for at in self.peers})
             place(pieces[self.rank], input)
             self.complete(pending)
-            return
-        rotated = output if is_broadcast else torch.empty_like(output)
-        place(rotated[: len(input)], input)
-        self._relay(rotated, starts(counts[self.rank :] + counts[: self.rank]))
-        if not is_broadcast:
-            start = sum(counts[: self.rank])
-            output[start:], output[:start] = rotated.split_with_sizes([len(output) - start, start])
+        else:
+            for chunk in self._chunks(counts, input.dtype):
+                data = self._staging(chunk.ends[-1], input.dtype)
+                data[: chunk.ends[1]] = input[chunk.own]
+                self._relay(data, chunk.ends)
+                for part, staged in chunk.pair_up(output, data):
+                    part.copy_(staged)
+
+    def gather(self, output: Tensor, input: Tensor, *_: object) -> None:
+        counts, root = self._counts_and_root(output, input)
+        for chunk in self._chunks(counts, input.dtype):
+            data = self._staging(chunk.ends[-1], input.dtype)
+            data[: chunk.ends[1]] = input[chunk.own]
+            parent, children = self._branches(chunk.ends, root)
+            self.complete(self._start({}, _select(data, children)))
+            self.complete(self._start(_select(data, parent), {}))
+            for part, staged in chunk.pair_up(output, data) if self.rank == root else ():
+                part.copy_(staged)
+
+    def scatter(self, output: Tensor, input: Tensor, *_: object) -> None:
+        counts, root = self._counts_and_root(input, output)
+        for chunk in self._chunks(counts, output.dtype):
+            data = self._staging(chunk.ends[-1], output.dtype)
+            for part, staged in chunk.pair_up(input, data) if self.rank == root else ():
+                staged.copy_(part)
+            parent, children = self._branches(chunk.ends, root)
+            self.complete(self._start({}, _select(data, parent)))
+            self.complete(self._start(_select(data, children), {}))
+            output[chunk.own] = data[: chunk.ends[1]]
+
+    def _counts_and_root(self, whole: Tensor, piece: Tensor) -> tuple[Counts, int]:
+        """An all-to-all's arguments tell a rank only of its own piece. The root alone has a `whole`."""
+        table = torch.empty(self.size, 2, dtype=torch.int64, device="cpu")
+        self.all_gather(table.view(-1), table.new_tensor([len(piece), len(whole)]), (2,) * self.size)
+        return tuple(table[:, 0].tolist()), int(table[:, 1].argmax())
 
     def all_to_all(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
         arriving, leaving = (
@@ -173,13 +305,21 @@ class MessageTransport(Transport, Generic[Pending]):
         return self.post(_raw(sends), _raw(recvs), tag)
 
     def _inboxes(self, count: int, numel: int, dtype: torch.dtype) -> list[dict[int, Tensor]]:
-        """`count` sets of staging buffers, one for each peer, from a pool that outlives the call."""
-        size = count * len(self.peers) * numel * dtype.itemsize
+        """`count` sets of staging buffers, one for each peer."""
+        boxes = self._staging(count * len(self.peers) * numel, dtype).view(count, len(self.peers), numel)
+        return [dict(zip(self.peers, row.unbind(), strict=True)) for row in boxes.unbind()]
+
+    def _staging(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """The start of a pool that outlives the call."""
+        size = numel * dtype.itemsize
         if len(self._pool) < size:
             with torch.inference_mode(False):
-                self._pool = torch.empty(size, dtype=torch.uint8)
-        boxes = self._pool[:size].view(dtype).view(count, len(self.peers), numel)
-        return [dict(zip(self.peers, row.unbind(), strict=True)) for row in boxes.unbind()]
+                self._pool = self._pool.new_empty(size)
+        return self._pool[:size].view(dtype)
+
+
+def _select(data: Tensor, spans: Mapping[int, slice]) -> dict[int, Tensor]:
+    return {peer: data[span] for peer, span in spans.items()}
 
 
 def _raw(tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:

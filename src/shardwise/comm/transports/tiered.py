@@ -9,8 +9,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardwise.comm.calls import Counts, as_all_to_all
-from shardwise.comm.transports.base import SoloTransport, Transport, accumulator, divide
+from shardwise.comm.calls import CallSpec, Counts, as_all_to_all
+from shardwise.comm.transports.base import (
+    PreparedCall,
+    SoloTransport,
+    Transport,
+    accumulator,
+    divide,
+    summing,
+)
+from shardwise.comm.transports.messages import relayed_rooted
 from shardwise.comm.transports.shm import ShmTransport
 from shardwise.comm.world import CommGroup
 
@@ -41,10 +49,13 @@ class TieredTransport(Transport):
     def compare_notes(self, digest: int, note: bytes) -> list[bytes]:
         return self._everyone.compare_notes(digest, note)
 
+    def prepare(self, call: CallSpec) -> PreparedCall:
+        return self._everyone.prepare(call) if relayed_rooted(call, self.size) else super().prepare(call)
+
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
         total = self._pool(input, op)
         if self._leaders:
-            self._leaders.all_reduce(total, total, _summing(op))
+            self._leaders.all_reduce(total, total, summing(op))
             output.copy_(divide(total, self.size) if op == "avg" else total)
         self._local.broadcast(output, output, 0)
 
@@ -55,7 +66,7 @@ class TieredTransport(Transport):
         total, local_counts = self._pool(input, op), self._local_counts(counts)
         ours = total.new_empty(sum(local_counts) if self._leaders else 0)
         if self._leaders:
-            self._leaders.reduce_scatter(ours, total, self._host_counts(counts), _summing(op))
+            self._leaders.reduce_scatter(ours, total, self._host_counts(counts), summing(op))
         if op == "avg":
             divide(ours, self.size)
         scatter = as_all_to_all("scatter", local_counts, 0, self._local.rank)
@@ -121,7 +132,7 @@ class TieredTransport(Transport):
         if op == "avg" and input.dtype != torch.bfloat16:
             input = input.to(accumulator(input.dtype))
         total = input.new_empty(input.numel() if self._leaders else 0)
-        self._local.reduce(total, input, 0, _summing(op))
+        self._local.reduce(total, input, 0, summing(op))
         return total
 
     def _route(self, peer: int) -> tuple[Transport, int]:
@@ -132,7 +143,3 @@ class TieredTransport(Transport):
 
     def _host_counts(self, counts: Counts) -> Counts:
         return tuple(sum(counts[rank] for rank in host) for host in self._hosts)
-
-
-def _summing(op: str) -> str:
-    return "sum" if op == "avg" else op
