@@ -172,7 +172,8 @@ class MessageTransport(Transport, Generic[Pending]):
 
     def _branches(self, ends: list[int], root: int) -> tuple[dict[int, slice], dict[int, slice]]:
         """This rank's parent, if any, and children in a binomial tree, with the pieces that each shares."""
-        offset, children = (self.rank - root) % self.size, {}
+        children: dict[int, slice] = {}
+        offset = (self.rank - root) % self.size
         rest = self.size - offset
         for distance in self._distances():
             if offset & distance:
@@ -246,6 +247,11 @@ class MessageTransport(Transport, Generic[Pending]):
             pending = self._start(dict.fromkeys(self.peers, input), {at: pieces[at] for at in self.peers})
             place(pieces[self.rank], input)
             self.complete(pending)
+        elif output.nbytes <= self.chunk_bytes:  # Dividing it would take longer than a small message does.
+            rotated, start = torch.empty_like(output), sum(counts[: self.rank])
+            place(rotated[: len(input)], input)
+            self._relay(rotated, starts(counts[self.rank :] + counts[: self.rank]))
+            output[start:], output[:start] = rotated.split_with_sizes([len(output) - start, start])
         else:
             for chunk in self._chunks(counts, input.dtype):
                 data = self._staging(chunk.ends[-1], input.dtype)
