@@ -124,7 +124,7 @@ def rooted(
         raise UsageError(f"{name}: rank {rank} is the root, so it must pass the whole tensor, not None.")
     counts, shown = _pieces(name, piece, whole, rows, rank, size)
     text = _text(name, shown, root=root, counts=rows)
-    return named(text, "all_to_all", *as_all_to_all(name, counts, root, rank), own_offset=None)
+    return named(text, name, counts, root, own_offset=None)
 
 
 def as_all_to_all(name: str, counts: Counts, root: int, rank: int) -> tuple[Counts, Counts, int]:

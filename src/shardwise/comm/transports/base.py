@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from shardwise.comm.calls import CallSpec, Counts, only
+from shardwise.comm.calls import CallSpec, Counts, as_all_to_all, only
 from shardwise.comm.staging import copy_if_overlapping, to_bytes, to_tensor
 from shardwise.comm.world import CommGroup
 from shardwise.layout import chunk
@@ -109,6 +109,12 @@ class Transport(abc.ABC):
     def broadcast(self, output: Tensor, input: Tensor, root: int) -> None:
         counts = only(root, input.numel(), self.size)
         self.all_gather(output, input[: counts[self.rank]], counts)
+
+    def gather(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
+        self.all_to_all(output, input, *as_all_to_all("gather", counts, root, self.rank))
+
+    def scatter(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
+        self.all_to_all(output, input, *as_all_to_all("scatter", counts, root, self.rank))
 
     def all_to_few(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
         """On the host, an empty piece takes no message anyway."""

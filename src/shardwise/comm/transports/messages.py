@@ -9,7 +9,6 @@ In a large one, every collective but an all-to-all keeps to those 2 log N peers.
 """
 
 import abc
-import dataclasses
 import hashlib
 import itertools
 import queue
@@ -20,13 +19,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from shardwise.comm.calls import CallSpec, Counts
+from shardwise.comm.calls import Counts
 from shardwise.comm.launchers import load_mpi
 from shardwise.comm.staging import as_bytes
 from shardwise.comm.transports.base import (
     NOTE_BYTES,
     Disagreement,
-    PreparedCall,
     Transport,
     accumulator,
     divide,
@@ -51,13 +49,6 @@ DIRECT_RANKS = 16
 
 That costs a rank at most 8 sockets beyond the 7 that it votes on, and 30 chunks of staging memory.
 """
-
-
-def relayed_rooted(call: CallSpec, size: int) -> CallSpec | None:
-    """The relayed form of a large group's `gather` or `scatter`, both of which come as an all-to-all."""
-    name = call.text.partition("(")[0]
-    is_relayed = size > DIRECT_RANKS and name in ("gather", "scatter")
-    return dataclasses.replace(call, method=name) if is_relayed else None
 
 
 class _Chunk:
@@ -191,9 +182,6 @@ class MessageTransport(Transport, Generic[Pending]):
         parts = -(-sum(counts) * dtype.itemsize // self.chunk_bytes)
         return (_Chunk(counts, self.rank, index, parts) for index in range(parts))
 
-    def prepare(self, call: CallSpec) -> PreparedCall:
-        return super().prepare(relayed_rooted(call, self.size) or call)
-
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
         if self.size > DIRECT_RANKS or input.nbytes * len(self.peers) > _SMALL_BYTES:
             return super().all_reduce(output, input, op)
@@ -260,8 +248,10 @@ class MessageTransport(Transport, Generic[Pending]):
                 for part, staged in chunk.pair_up(output, data):
                     part.copy_(staged)
 
-    def gather(self, output: Tensor, input: Tensor, *_: object) -> None:
-        counts, root = self._counts_and_root(output, input)
+    def gather(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
+        if self.size <= DIRECT_RANKS:
+            super().gather(output, input, counts, root)
+            return
         for chunk in self._chunks(counts, input.dtype):
             data = self._staging(chunk.ends[-1], input.dtype)
             data[: chunk.ends[1]] = input[chunk.own]
@@ -271,8 +261,10 @@ class MessageTransport(Transport, Generic[Pending]):
             for part, staged in chunk.pair_up(output, data) if self.rank == root else ():
                 part.copy_(staged)
 
-    def scatter(self, output: Tensor, input: Tensor, *_: object) -> None:
-        counts, root = self._counts_and_root(input, output)
+    def scatter(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
+        if self.size <= DIRECT_RANKS:
+            super().scatter(output, input, counts, root)
+            return
         for chunk in self._chunks(counts, output.dtype):
             data = self._staging(chunk.ends[-1], output.dtype)
             for part, staged in chunk.pair_up(input, data) if self.rank == root else ():
@@ -281,12 +273,6 @@ class MessageTransport(Transport, Generic[Pending]):
             self.complete(self._start({}, _select(data, parent)))
             self.complete(self._start(_select(data, children), {}))
             output[chunk.own] = data[: chunk.ends[1]]
-
-    def _counts_and_root(self, whole: Tensor, piece: Tensor) -> tuple[Counts, int]:
-        """An all-to-all's arguments tell a rank only of its own piece. The root alone has a `whole`."""
-        table = torch.empty(self.size, 2, dtype=torch.int64, device="cpu")
-        self.all_gather(table.view(-1), table.new_tensor([len(piece), len(whole)]), (2,) * self.size)
-        return tuple(table[:, 0].tolist()), int(table[:, 1].argmax())
 
     def all_to_all(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
         arriving, leaving = (

@@ -71,7 +71,7 @@ class NcclTransport:
 
     def launch(self, call: CallSpec, output: Tensor, input: Tensor) -> "_NcclWork":
         self._check(output, input)
-        text, arguments = _prepare(call, input.element_size())
+        text, method, arguments = _prepare(call, input.element_size(), self._group.rank)
         sequenced = self._group.issue(text)
         self.call_log.record(sequenced)
 
@@ -79,7 +79,7 @@ class NcclTransport:
             source = Staged(input, read=True, on_host=False)
             target = source if output is input else Staged(output, read=False, on_host=False)
             flat = copy_if_overlapping(target.flat, source.flat, call.own_offset)
-            work, then = getattr(self, f"_{call.method}")(target.flat, flat, *arguments)
+            work, then = getattr(self, f"_{method}")(target.flat, flat, *arguments)
 
             def finish() -> None:
                 if then:
@@ -256,16 +256,18 @@ class NcclTransport:
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare(call: CallSpec, itemsize: int) -> tuple[str, tuple[Any, ...]]:
-    """The call's text, and the arguments of the transport's method."""
-    arguments = call.arguments
-    if call.method in ("reduce_scatter", "all_gather"):
+def _prepare(call: CallSpec, itemsize: int, rank: int) -> tuple[str, str, tuple[Any, ...]]:
+    """The call's text, and the transport's method with its arguments."""
+    method, arguments = call.method, call.arguments
+    if method in ("gather", "scatter"):
+        method, arguments = "all_to_all", calls.as_all_to_all(method, arguments[0], arguments[1], rank)
+    if method in ("reduce_scatter", "all_gather"):
         arguments = (_Pieces(arguments[0]), *arguments[1:])
-    elif call.method == "all_to_all":
+    elif method == "all_to_all":
         arguments = tuple([count * itemsize for count in counts] for counts in arguments[:2])
-    elif call.method == "all_to_few":
+    elif method == "all_to_few":
         arguments = tuple(_spans(counts, itemsize) for counts in arguments[:2])
-    return f"{call.text} on the GPU", arguments  # It would never meet a call in host memory.
+    return f"{call.text} on the GPU", method, arguments  # It would never meet a call in host memory.
 
 
 def _spans(counts: Counts, itemsize: int) -> _Spans:

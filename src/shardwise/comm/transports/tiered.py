@@ -9,16 +9,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardwise.comm.calls import CallSpec, Counts, as_all_to_all
+from shardwise.comm.calls import Counts
 from shardwise.comm.transports.base import (
-    PreparedCall,
     SoloTransport,
     Transport,
     accumulator,
     divide,
     summing,
 )
-from shardwise.comm.transports.messages import relayed_rooted
+from shardwise.comm.transports.messages import DIRECT_RANKS
 from shardwise.comm.transports.shm import ShmTransport
 from shardwise.comm.world import CommGroup
 
@@ -49,9 +48,6 @@ class TieredTransport(Transport):
     def compare_notes(self, digest: int, note: bytes) -> list[bytes]:
         return self._everyone.compare_notes(digest, note)
 
-    def prepare(self, call: CallSpec) -> PreparedCall:
-        return self._everyone.prepare(call) if relayed_rooted(call, self.size) else super().prepare(call)
-
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
         total = self._pool(input, op)
         if self._leaders:
@@ -69,15 +65,13 @@ class TieredTransport(Transport):
             self._leaders.reduce_scatter(ours, total, self._host_counts(counts), summing(op))
         if op == "avg":
             divide(ours, self.size)
-        scatter = as_all_to_all("scatter", local_counts, 0, self._local.rank)
-        self._local.all_to_all(output, ours.to(output.dtype), *scatter)
+        self._local.scatter(output, ours.to(output.dtype), local_counts, 0)
 
     def all_gather(self, output: Tensor, input: Tensor, counts: Counts) -> None:
         by_host = output if self._order == sorted(self._order) else torch.empty_like(output)
         host_counts = self._host_counts(counts)
         ours = by_host.split_with_sizes(host_counts)[self._hosts.index(self._here)]
-        gather = as_all_to_all("gather", self._local_counts(counts), 0, self._local.rank)
-        self._local.all_to_all(ours if self._leaders else ours[:0], input, *gather)
+        self._local.gather(ours if self._leaders else ours[:0], input, self._local_counts(counts), 0)
         if self._leaders:
             self._leaders.all_gather(by_host, ours, host_counts)
         self._local.broadcast(by_host, by_host, 0)
@@ -85,6 +79,12 @@ class TieredTransport(Transport):
             pieces = output.split_with_sizes(counts)
             for rank, piece in zip(self._order, by_host.split([counts[r] for r in self._order]), strict=True):
                 pieces[rank].copy_(piece)
+
+    def gather(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
+        (self._everyone if self.size > DIRECT_RANKS else super()).gather(output, input, counts, root)
+
+    def scatter(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
+        (self._everyone if self.size > DIRECT_RANKS else super()).scatter(output, input, counts, root)
 
     def all_to_all(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
         # Every piece has one reader, so pooling would save nothing: each takes the shortest way.
