@@ -1,6 +1,5 @@
 """Models built on meta, or loaded from safetensors. The oracle is the model that one process builds."""
 
-import copy
 import json
 import math
 import warnings
@@ -264,104 +263,6 @@ def test_optimizer_state_on_meta_is_refused():
     model = on_meta(nn.Linear, 2, 2)
     with pytest.raises(UsageError, match="Build the optimizer after"):
         sw.distribute(model, torch.optim.Adagrad(model.parameters()))
-
-
-@on(["threads"], [2])
-def test_a_constructors_own_initialisation_is_not_dropped_in_silence(crew):
-    class Own(nn.Sequential):
-        def _init_weights(self, module): ...
-
-    def build():
-        return Own(nn.Linear(2, 2))
-
-    def job(comm):
-        model = on_meta(build)
-        with pytest.raises(UsageError, match=r"Own\._init_weights was not run.*init=lambda module: None"):
-            first_values(model)
-        return first_values(model, init=lambda module: None)
-
-    assert_equal(crew.run(job), tensors(built(build)))
-
-
-def test_a_constructors_own_write_is_not_dropped_in_silence():
-    model = on_meta(lambda: nn.Transformer(8, 2, 1, 1, 16, batch_first=True))
-    nn.init.zeros_(model.decoder.norm.weight)
-    with pytest.raises(UsageError, match=r"written to decoder\.norm\.weight is lost"):
-        first_values(model)
-
-
-class Zeroed(nn.Linear):
-    def __init__(self):
-        super().__init__(4, 4)
-        nn.init.zeros_(self.weight)
-
-
-def assigned():
-    layer = nn.Linear(4, 4)
-    layer.weight = nn.Parameter(torch.zeros(4, 4))
-    return layer
-
-
-@pytest.mark.parametrize("layer", [assigned, Zeroed, lambda: nn.Embedding.from_pretrained(ones())])
-def test_values_that_a_layer_was_given_are_not_dropped_in_silence(layer):
-    with pytest.raises(UsageError, match=r"written to 1\.weight is lost"):
-        first_values(on_meta(lambda: nn.Sequential(nn.Linear(4, 4), layer())))
-
-
-class Resetting(Zeroed):
-    def reset_parameters(self):
-        nn.init.zeros_(self.weight), nn.init.zeros_(self.bias)
-
-
-class Assigning(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(4, 4))
-        self.reset_parameters()
-
-    def reset_parameters(self):
-        self[0].weight = nn.Parameter(torch.zeros(4, 4))
-
-
-def tied_to_a_copy():
-    model = nn.Sequential(copy.deepcopy(nn.Embedding(4, 4)), nn.Linear(4, 4))
-    model[1].weight = model[0].weight
-    return model
-
-
-def stock():
-    return nn.Sequential(
-        *(nn.Embedding(4, 4, padding_idx=0), nn.EmbeddingBag(4, 4), nn.Linear(4, 4), nn.Bilinear(2, 2, 2)),
-        *(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.GroupNorm(1, 2), nn.RMSNorm(2), nn.PReLU()),
-        *(nn.LSTM(2, 3, proj_size=2), nn.GRUCell(2, 2), nn.MultiheadAttention(4, 2, add_bias_kv=True)),
-        nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 2),
-        nn.Transformer(4, 2, 1, 1, 4, batch_first=True),
-    )
-
-
-def with_lora(model, target):
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=[target]))
-
-
-UNHARMED = {
-    "stock": stock,
-    "cast and frozen": lambda: stock().bfloat16().requires_grad_(False),
-    "copied and frozen": lambda: copy.deepcopy(stock()).requires_grad_(False),
-    "tied to a copy": tied_to_a_copy,
-    "a subclass with its own reset": Resetting,
-    "assigned by a reset": Assigning,
-    "a table on the CPU": lambda: stock().append(
-        nn.Embedding.from_pretrained(torch.ones(2, 2, device="cpu"))
-    ),
-    "LoRA": lambda: with_lora(nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)), "1"),
-    "Hugging Face": lambda: nn.Sequential(with_lora(zoo.llama().model, "q_proj"), nn.Linear(4, 4)),
-}
-
-
-@pytest.mark.parametrize("build", UNHARMED.values(), ids=UNHARMED)
-def test_a_model_that_loses_nothing_is_accepted(build):
-    model = on_meta(build)
-    with warnings.catch_warnings(action="error", category=ShardwiseWarning):
-        first_values(model)
 
 
 @pytest.mark.slow

@@ -6,13 +6,14 @@ Every rank runs the same initialisation of the whole model, and keeps only a sha
 import contextlib
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.autograd import own_parameters, version
+from shardwise._torch.autograd import own_parameters
 from shardwise._torch.subclass import Placeholder, own_buffers
 from shardwise._torch.tree import leaves
 from shardwise._utils import rng
@@ -20,6 +21,8 @@ from shardwise.checkpoint.errors import first_few
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.staging import as_bytes
 from shardwise.errors import ShardwiseError, UsageError
+from shardwise.init.code_reader import reset_name
+from shardwise.init.lost_writes import lost_write
 from shardwise.init.pretrained import TensorSource, is_pretrained
 from shardwise.layout import chunk
 
@@ -36,6 +39,8 @@ class LiveTensors:
         self.comm, self._limit = comm, limit
         self._open: dict[DeferredTensor, None] = {}
         self._nbytes = 0
+        self.written: set[DeferredTensor] = set()
+        """Those that were written since this was last emptied."""
 
     def use(self, deferred: "DeferredTensor") -> None:
         self.remove(deferred)
@@ -87,6 +92,7 @@ class DeferredTensor:
 
     def note_write(self, replaces_all: bool) -> None:
         self.writes += 1
+        self._live.written.add(self)
         self.is_complete |= replaces_all
 
     def after_operator(self) -> None:
@@ -130,8 +136,6 @@ class DeferredTensor:
 
 Reset = Callable[[], object]
 
-_INIT_METHODS = ("_init_weights", "init_weights", "_initialize_weights", "initialize_weights")
-
 
 def _default_resets(
     model: nn.Module, is_blank: Callable[[nn.Module], bool]
@@ -161,31 +165,13 @@ def _default_resets(
     return visit(model, None, {})
 
 
-def _unknown_init_method(modules: Iterable[nn.Module]) -> str | None:
-    """A method that a constructor is likely to have called, with arguments that only it knows."""
-    for module in modules:
-        if not is_pretrained(module) and not _torch_reset(module):
-            for name in filter(functools.partial(hasattr, type(module)), _INIT_METHODS):
-                return f"{type(module).__name__}.{name}"
-    return None
-
-
-def _stock_modules(module: nn.Module) -> Iterator[nn.Module]:
-    """Those that torch's constructors reset once, in torch's way: its own, and subclasses that leave that
-    to it. Not those in the models and adapters of other libraries."""
-    if is_pretrained(module) or hasattr(type(module), "adapter_layer_names"):
-        return
-    makers = (type(module), _torch_reset(module))
-    if any(str(getattr(maker, "__module__", "")).startswith("torch.nn.") for maker in makers):
-        yield module
-    for child in module.children():
-        yield from _stock_modules(child)
-
-
 def _torch_reset(module: nn.Module) -> Reset | None:
-    """Looks at the class, since a wrapper may pass on its module's attributes."""
-    names = (name for name in ("reset_parameters", "_reset_parameters") if hasattr(type(module), name))
-    return next((getattr(module, name) for name in names), None)
+    return getattr(module, name) if (name := reset_name(module)) else None
+
+
+def _owner(reset: Reset, module: nn.Module) -> Any:
+    """The module whose method it is."""
+    return getattr(getattr(reset, "func", reset), "__self__", module)
 
 
 def _lora_resets(layer: Any, adapters: dict[str, Any]) -> Iterator[Reset]:
@@ -226,12 +212,13 @@ class DeferredInit:
             id(tensor): _placeholder(tensor, self._deferred[id(tensor)]) for _, tensor in named
         }
         self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
+        self._written_by = defaultdict[nn.Module, set[DeferredTensor]](set)
 
     def run(self, init: Callable[[nn.Module], object] | None, seed: int) -> None:
         """Raises unless every tensor then has its values. The model keeps the tensors that it had."""
         names = {name for name, _ in self._model.named_parameters()}
         with self._with_placeholders(), _seeded(seed, self._comm.device), torch.no_grad():
-            self._construct(is_all=init is None)
+            self._construct()
             if init:
                 self._lock(lambda tensor: id(tensor) in self._sources)
                 self._model.apply(functools.partial(self._call, init))
@@ -243,6 +230,8 @@ class DeferredInit:
             self._buffers = [(m, name, b) for m in self._paths for name, b in own_buffers(m).items()]
         self._live.clear()
         self._check()
+        if init is None and not self._sources:
+            self._check_nothing_is_lost()
 
     def buffers(self) -> Iterator[tuple[nn.Module, str, Tensor | None]]:
         """Each module's buffers with their values. Every rank must call it."""
@@ -265,61 +254,28 @@ class DeferredInit:
             if (deferred := self._deferred[id(p)]).is_written
         }
 
-    def _construct(self, is_all: bool) -> None:
+    def _construct(self) -> None:
         """Does for the tensors that lack values what building the model on a real device would have."""
         self._lock(lambda tensor: id(tensor) in self._sources or not tensor.is_meta)
         lacking = {m for m in self._paths if self._is_blank(m) or self._stray_attributes(m)}
         to_reset = {module for module in self._paths if not lacking.isdisjoint(module.modules())}
-        own_writes: dict[str, int] = {}
         for module, reset in _default_resets(self._model, self._is_blank):
             if module in to_reset:
+                self._live.written.clear()
                 self._call(functools.partial(self._reset_untied, reset), module)
-                for slot in self._slots[module]:
-                    own_writes[self._name(module, slot.attribute)] = self._deferred[id(slot.original)].writes
+                self._written_by[_owner(reset, module)] |= self._live.written
         self._copy_assigned(self._paths)
-        unknown = _unknown_init_method(module for module in self._paths if module in to_reset)
-        lost = f"{unknown} was not run" if unknown else self._lost_writes(own_writes)
-        if is_all and lost and not self._sources:
+
+    def _check_nothing_is_lost(self) -> None:
+        originals = {deferred: self._originals[key] for key, deferred in self._deferred.items()}
+        counts = {tensor: deferred.writes for deferred, tensor in originals.items()}
+        written_by = {module: {originals[d] for d in each} for module, each in self._written_by.items()}
+        if lost := lost_write(self._model, counts, written_by):
             raise UsageError(
                 f"{lost}: a model on meta gets only each module's reset_parameters(), so it would start from "
                 "other values than one process does. Pass init= to add what its constructor does after that, "
                 "or init=lambda module: None to accept torch's defaults."
             )
-
-    def _lost_writes(self, own_writes: Mapping[str, int]) -> str | None:
-        """A tensor on meta has no values, but still counts the writes that it was given.
-        `own_writes` has, by name, each tensor's count just after the reset of that module."""
-        modules = list(_stock_modules(self._model))
-        assigned = set(self._assigned(modules, own_writes))
-        deferred_tensors = {
-            self._deferred[id(s.original)]: s.original for module in modules for s in self._slots[module]
-        }
-        names = [
-            d.name
-            for d, t in deferred_tensors.items()
-            if t.is_meta and (0 < d.writes < version(t) or d in assigned)
-        ]
-        return f"What was written to {first_few(names)} is lost" if names else None
-
-    def _assigned(self, modules: list[nn.Module], own_writes: Mapping[str, int]) -> Iterator[DeferredTensor]:
-        """The parameters that were handed to torch's layers, whose constructors write to all that they make.
-
-        A layer that was deep-copied or moved to meta counts no writes either. So it takes a parameter that
-        does count some: in the same layer, or anywhere for the frozen table of `Embedding.from_pretrained`.
-        """
-        left_to_layer = [
-            (module, parameter, deferred)
-            for module in modules
-            for name, parameter in ((s.attribute, s.original) for s in self._slots[module])
-            if isinstance(parameter, nn.Parameter)
-            and (deferred := self._deferred[id(parameter)]).name == self._name(module, name)
-            and 0 < deferred.writes == own_writes.get(deferred.name)
-        ]
-        built = {module for module, parameter, _ in left_to_layer if version(parameter)}
-        for module, parameter, deferred in left_to_layer:
-            is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag) and not parameter.requires_grad
-            if not version(parameter) and (module in built or (is_table and built)):
-                yield deferred
 
     def _reset_untied(self, reset: Callable[[], object], module: nn.Module) -> None:
         """A tied parameter keeps what its first module gave it, so the others reset a spare one."""
