@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import math
 import warnings
+import weakref
 
 import peft
 import pytest
@@ -288,11 +290,24 @@ def test_the_scripts_write_after_building_is_not_dropped_in_silence():
         sw.distribute(model)
 
 
-def test_a_write_by_code_that_is_not_read_is_counted():
+@pytest.mark.parametrize("code", ["nn.init.zeros_(model.bias)", "model.bias = nn.Parameter(model.bias * 0)"])
+def test_a_write_by_code_that_is_not_read_is_counted(code):
     model = on_meta(nn.Linear, 2, 2)
-    eval("nn.init.zeros_(model.bias)")
-    with pytest.raises(UsageError, match="written to bias is lost:"):
+    exec(code)
+    with pytest.raises(UsageError, match="bias is lost:"):
         first_values(model)
+
+
+def test_reading_the_script_keeps_none_of_its_variables_alive():
+    def script():
+        state = torch.ones(1)
+        alive = weakref.ref(state)
+        first_values(on_meta(nn.Linear, 2, 2))
+        del state
+        gc.collect()
+        return alive()
+
+    assert script() is None
 
 
 def test_a_constructor_without_source_is_judged_by_its_names():

@@ -1,9 +1,11 @@
-"""Finds the syntax tree of code that is loaded."""
+"""Finds the syntax tree of code that is loaded, and the variables of code that is running."""
 
 import ast
 import functools
+import inspect
 import linecache
 import types
+from typing import Any
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -24,6 +26,15 @@ def body(definition: Definition) -> list[ast.AST]:
     if isinstance(definition, ast.Lambda):
         return [ast.copy_location(ast.Return(definition.body), definition.body)]
     return list(definition.body)
+
+
+def variables(frame: types.FrameType) -> dict[str, Any]:
+    """Before Python 3.13, `f_locals` is a copy that the frame keeps, so `del` would free nothing."""
+    found, code = dict(kept := frame.f_locals), frame.f_code
+    is_copy = type(kept) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and {"locals", "vars"}.isdisjoint(code.co_names):
+        kept.clear()
+    return found
 
 
 def _parse(file: str) -> tuple[ast.Module, dict[tuple[str, int], list[Definition]]]:

@@ -106,7 +106,9 @@ def read_script(model: nn.Module) -> list[Event]:
         frames.append(frame)
     for frame in reversed(frames):
         if is_scripts_own(sys.modules.get(frame.f_globals.get("__name__", ""), sys)):
-            scope = _Scope(frame.f_code.co_filename, ChainMap(dict(frame.f_locals), frame.f_globals), {})
+            scope = _Scope(
+                frame.f_code.co_filename, ChainMap(source_code.variables(frame), frame.f_globals), {}
+            )
             reader.read_until(frame.f_lineno, source_code.statements(frame.f_code), scope)
     return reader.events
 
@@ -200,7 +202,8 @@ class _Reader:
             self._read(each, scope)
         for name, values in taken.names.items():
             if values is not scope.names.get(name):
-                scope.names[name] = distinct([*scope.names.get(name, ()), *values])
+                before = scope.names.get(name, [scope.outer.get(name)])
+                scope.names[name] = distinct([*before, *values])
 
     def _assign(self, target: ast.expr, value: ast.expr, values: Values, scope: _Scope) -> None:
         match target:
@@ -386,7 +389,7 @@ class _Reader:
     ) -> Values | None:
         """The functions of Python and torch that pass on a model's parts."""
         modules = self._modules if has(receivers, UNKNOWN) else only(nn.Module, receivers)
-        first, second, *_ = [*args, [], []]
+        first, second = (args[at] if at < len(args) else [] for at in range(2))
         if name.removeprefix("named_") in _LISTINGS and modules:
             return [list(getattr(nn.Module, name)(each)) for each in modules]
         if only(Tensor, receivers) and (name in _CASTS or _is_view(name)):

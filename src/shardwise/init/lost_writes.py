@@ -5,12 +5,12 @@ on meta, and a copy or a new parameter counts from zero. So the code that built 
 """
 
 import functools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
-from shardwise._torch.autograd import own_parameters, version
-from shardwise._torch.subclass import own_buffers
+from shardwise._torch.autograd import version
 from shardwise._utils.references import is_scripts_own
 from shardwise.checkpoint.errors import first_few
 from shardwise.init.code_reader import MetaNamed, Reset, Write, read_method, read_script, reset_name
@@ -25,23 +25,40 @@ def lost_write(
     def names(tensors: set[Tensor]) -> str:
         return first_few([n for n, t in (*model.named_parameters(), *model.named_buffers()) if t in tensors])
 
-    if counted := {t for t in _stock_tensors(model) if t.is_meta and 0 < counts[t] < version(t)}:
-        return f"What was written to {names(counted)} is lost"
     for write in (*_Constructors(written_by).lost([model]), *_in_script(model)):
         return f"What was written to {names(set(write.targets))} is lost (see {write.where})"
+    if counted := set(_miscounted(model, counts, written_by)):
+        return f"What was written to {names(counted)} is lost"
     return None
 
 
-def _stock_tensors(module: nn.Module) -> Iterator[Tensor]:
-    """Those that torch's constructors reset once, in torch's way: in its own layers, and in subclasses that
-    leave that to it. Not those in the models and adapters of other libraries."""
+def _miscounted(
+    model: nn.Module, counts: Mapping[Tensor, int], written_by: Mapping[nn.Module, set[Tensor]]
+) -> Iterator[Tensor]:
+    """The tensors of torch's layers that count more writes than the default init made, and the parameters
+    of a layer in which only some count any: either the others were replaced, or a copy was written to."""
+    writers = Counter(tensor for each in written_by.values() for tensor in each)
+    for layer in _stock_layers(model):
+        own = [t for t in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)) if t.is_meta]
+        yield from (t for t in own if 0 < counts[t] < version(t))
+        left_to_layer = written_by.get(layer, set())
+        parameters = [
+            t for t in own if isinstance(t, nn.Parameter) and t in left_to_layer and writers[t] == 1
+        ]
+        if len({version(t) > 0 for t in parameters}) > 1:
+            yield from parameters
+
+
+def _stock_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Those that torch's constructors reset once, in torch's way: its own, and subclasses that leave that
+    to it. Not those in the models and adapters of other libraries."""
     if _is_managed(module):
         return
     makers = (type(module), getattr(type(module), reset_name(module) or "", None))
     if any(str(getattr(maker, "__module__", "")).startswith("torch.nn.") for maker in makers):
-        yield from (t for t in (own_parameters(module) | own_buffers(module)).values() if t is not None)
+        yield module
     for child in module.children():
-        yield from _stock_tensors(child)
+        yield from _stock_layers(child)
 
 
 def _is_managed(module: nn.Module) -> bool:

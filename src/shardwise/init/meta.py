@@ -263,6 +263,7 @@ class DeferredInit:
             if module in to_reset:
                 self._live.written.clear()
                 self._call(functools.partial(self._reset_untied, reset), module)
+                self._copy_assigned(module.modules())
                 self._written_by[_owner(reset, module)] |= self._live.written
         self._copy_assigned(self._paths)
 
