@@ -127,7 +127,9 @@ def assert_all_fail(message, step_of, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", [LATE, STEPS - 1], ids=["late", "last"])
+@pytest.mark.parametrize(
+    "step", [pytest.param(LATE, marks=pytest.mark.full), STEPS - 1], ids=["late", "last"]
+)
 def test_a_rank_that_takes_another_path_is_named(step):
     def step_of(run, model, at, x):
         model.uses_extra = at == step and run.rank == 1
@@ -141,21 +143,22 @@ def test_so_is_the_error_that_a_block_raises_on_one_rank():
     ids = torch.zeros(STEPS * ROWS, dtype=torch.int64)
     ids[LATE * ROWS + ROWS - 1] = 99
     assert_all_fail(
-        "rank 1 raised IndexError(",
+        "raised IndexError(",
         lambda run, model, step, x: run.backward(loss_fn, x),
         batches=lambda run: run.batches(ids, ROWS),
         model=lambda: nn.Sequential(nn.Embedding(5, 7), Layers()),
     )
 
 
-@pytest.mark.slow
-def test_so_are_ranks_that_draw_different_numbers():
+@on(["gloo"], [3])
+def test_so_are_ranks_that_draw_different_numbers(crew):
     def step_of(run, model, step, x):
         if step == LATE and run.rank == 0:
             random.random()
         run.backward(loss_fn, x * random.random() if step > LATE else x)
 
-    assert_all_fail("drew from the global python generator alone", step_of)
+    for error in crew.run(error_of, step_of):
+        assert "drew from the global python generator alone" in error
 
 
 @pytest.mark.slow

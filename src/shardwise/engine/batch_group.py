@@ -85,6 +85,8 @@ def in_step() -> Iterator[None]:
     try:
         yield
     except CollectiveMismatch as error:
+        if PER_RANK_REMEDY in str(error):
+            raise
         raise CollectiveMismatch(
             f"{error} On a global batch every rank must run the same code. {PER_RANK_REMEDY}"
         ) from None
