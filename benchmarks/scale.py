@@ -9,6 +9,7 @@ they take turns at a step. The host's time leaves out that of pretending, and so
 import argparse
 import concurrent.futures
 import contextlib
+import functools
 import multiprocessing
 import statistics
 
@@ -41,22 +42,22 @@ def start(name, strategy, ranks):
     budget = {"memory": "80GiB"} if "tp" in strategy else {}
     run = sw.distribute(model, optimizer, strategy, backend="gloo", precision="bf16", **budget)
     tokens = torch.zeros(1, TOKENS, dtype=torch.int64).expand(1000 * ranks, -1)
-    batches = iter(run.batches(torch.utils.data.TensorDataset(tokens), ranks))
+    rank.batches = iter(run.batches(torch.utils.data.TensorDataset(tokens), ranks))
 
-    def step():
-        run.backward(lambda model, ids: model(ids, labels=ids).loss, *next(batches))
+    def step(ids):
+        run.backward(lambda model, ids: model(ids, labels=ids).loss, ids)
         run.clip_grad_norm(1.0)
         optimizer.step()
         optimizer.zero_grad()
 
     rank.step = step
     for _ in range(FIRST_STEPS):
-        step()
+        step(*next(rank.batches))
     return sum(getattr(each, "to_local", each.detach)().numel() for each in model.parameters()) / share
 
 
 def count():
-    return rank.pretence.count(rank.step)
+    return rank.pretence.count(functools.partial(rank.step, *next(rank.batches)))
 
 
 def main():

@@ -29,7 +29,8 @@ from shardwise.comm.transports.nccl import NcclTransport
 aten = torch.ops.aten
 _SMALL = 1 << 16
 """Integers, such as tokens and masks, have values up to so many elements."""
-_STALL_SECONDS = 30
+_HIDING_OPERATORS = 100
+"""A wait for a vote in the background is in the way unless so many have been launched since it began."""
 
 
 @dataclasses.dataclass
@@ -56,9 +57,6 @@ class Pretence:
 
     def __init__(self, ranks):
         self.ranks, self.counts = ranks, Counts()
-        self.step_is_over = threading.Event()
-        """The other ranks answer a vote in the background only then, so a step that needs one stalls."""
-        self.step_is_over.set()
         self.computed = set()
         """The addresses that the step has written to."""
         self._stack = contextlib.ExitStack()
@@ -74,6 +72,7 @@ class Pretence:
         for patch in (
             mock.patch.object(world._of_thread, "world", own),
             mock.patch.object(communicator, "open_transports", self._open_transports),
+            mock.patch.object(communicator.Communicator, "_start_compare", self._counting_waits()),
             _Valueless(self),
         ):
             self._stack.enter_context(patch)
@@ -86,15 +85,27 @@ class Pretence:
         """Also returns the seconds that it took the host, without those of pretending."""
         self._finish_votes()
         self.counts, self.computed, started = Counts(), set(), time.process_time()
-        self.step_is_over.clear()
         with _Reads(self):
             step()
-        self.step_is_over.set()
         self._finish_votes()
         return self.counts, time.process_time() - started - self.counts.pretending_seconds
 
     def is_computed(self, tensor):
         return type(tensor) is not Tensor or tensor.untyped_storage().data_ptr() in self.computed
+
+    def _counting_waits(self):
+        stock = communicator.Communicator._start_compare
+
+        def start_compare(*arguments):
+            wait, counts, operators = stock(*arguments), self.counts, self.counts.operators
+
+            def counted():
+                counts.votes += counts is self.counts and counts.operators < operators + _HIDING_OPERATORS
+                return wait()
+
+            return counted
+
+        return start_compare
 
     def _finish_votes(self):
         for close in world._of_thread.world.closers:
@@ -126,10 +137,8 @@ class _Echo(MessageTransport):
 
     def _vote(self, digest, note):
         is_background = threading.current_thread() is not threading.main_thread()
-        if is_background and self._pretence.step_is_over.wait(_STALL_SECONDS):
-            self._pretence.counts.background_votes += 1
-        else:
-            self._pretence.counts.votes += 1
+        self._pretence.counts.background_votes += is_background
+        self._pretence.counts.votes += not is_background
         return super()._vote(digest, note)
 
     def handshake(self, digest, length, note):

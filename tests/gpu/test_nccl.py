@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.crew import on
 from tests.gpu.ranks import HAS_NCCL
 from tests.training.models import LLAMA, Block, Net, Task, regression, texts
 from tests.training.parity import STRATEGIES, Recipe, adamw, assert_parity
+from tests.training.test_lockstep import nothing, training
 from tests.training.test_parity import RECIPES
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore:The rows of a batch may interact")]
@@ -34,6 +36,13 @@ def test_data_parallel_strategies(crew, strategy, name):
 
 
 TWO_STEPS = Recipe(regression(lambda: Net(depth=4), count=12), epochs=1, clip=0.5)
+
+
+@on(["nccl"], [2])
+@pytest.mark.parametrize(("strategy", "plain_loop"), [("zero3", False), ("ddp", True), ("tp=2", False)])
+def test_ranks_in_lockstep(crew, strategy, plain_loop):
+    script = functools.partial(training, event=nothing, plain_loop=plain_loop)
+    assert_parity(crew, script, strategy, 1e-4)
 
 
 @on(["nccl"], [2, 4])

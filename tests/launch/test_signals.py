@@ -58,7 +58,7 @@ def test_sigterm_lets_ranks_save_and_shows_a_save_that_fails(shell: Shell) -> No
 
 def test_a_second_ctrl_c_does_not_wait(shell: Shell) -> None:
     script = shell.script("""
-        signal.signal(signal.SIGINT, lambda *_: print("not now"))
+        signal.signal(signal.SIGINT, lambda *_: os.write(1, b"not now\\n"))  # The print below may still be running.
         print("up")
         time.sleep(600)
     """)

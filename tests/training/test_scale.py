@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shardwise as sw
 from shardwise.comm.agreement import STEADY
-from tests.pretend import Pretence
+from tests.pretend import Counts, Pretence
 
 WIDTH, BLOCKS, WORDS = 4096, 6, 50_000
 GROUPS = BLOCKS + 2
@@ -36,6 +37,11 @@ class Experts(nn.Module):
 
     def forward(self, x):
         return sum(x @ each for each in self.up_proj)
+
+
+class Step(NamedTuple):
+    batch: Counts
+    step: Counts
 
 
 def from_dataset(run):
@@ -67,8 +73,11 @@ def steady_steps(ranks, strategy, block=Block, plain_loop=False, source=from_dat
             loss = nn.functional.cross_entropy(model(batch[0]).flatten(0, 1), batch[0].flatten())
             return loss if plain_loop else sw.Loss(loss, metrics={"again": loss})
 
+        def fetch():
+            fetched.append(next(batches))
+
         def step():
-            loss_fn(model, next(batches)).backward() if plain_loop else run.backward(loss_fn, next(batches))
+            loss_fn(model, fetched.pop()).backward() if plain_loop else run.backward(loss_fn, fetched.pop())
             run.clip_grad_norm(1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -76,22 +85,29 @@ def steady_steps(ranks, strategy, block=Block, plain_loop=False, source=from_dat
         with sw.distribute(
             model, optimizer, strategy, backend="gloo", **{"precision": "bf16"} | options
         ) as run:
-            batches = source(run)
+            batches, fetched = source(run), []
             for _ in range(STEADY + 3):
+                fetch()
                 step()
             held = sum(getattr(each, "to_local", each.detach)().numel() for each in model.parameters())
-            return [pretence.count(step)[0] for _ in range(count)], held / share
+            return [
+                Step(*(pretence.count(each)[0] for each in (fetch, step))) for _ in range(count)
+            ], held / share
 
 
 def assert_no_waits(steps, votes=0):
-    for counts in steps:
-        assert (counts.votes, counts.exchanges, counts.reads) == (votes, 0, 0), counts
-        assert 0 < counts.background_votes <= 10, counts
+    """A batch takes a vote on the generators, and one on its rows."""
+    for batch, step in steps:
+        assert (step.votes, step.exchanges, step.reads) == (votes, 0, 0), step
+        assert 0 < step.background_votes <= 10, step
+        assert (batch.exchanges, batch.reads) == (0, 0), batch
+        assert batch.votes <= 2 - votes, batch
 
 
 def nothing_grows_with_the_ranks():
-    few, *others = (steady_steps(ranks, "zero3")[0][0] for ranks in (8, 512, 16_384))
-    assert_no_waits([few, *others])
+    steps = [steady_steps(ranks, "zero3")[0][0] for ranks in (8, 512, 16_384)]
+    assert_no_waits(steps)
+    few, *others = (each.step for each in steps)
     for counts in (few, *others):
         assert counts.collectives <= 3 * GROUPS + 3  # The loss's sum and count, and the norm.
         assert counts.operators <= 1.2 * few.operators, (counts, few)
@@ -108,11 +124,10 @@ def every_strategy_and_loop_is_steady():
     ):
         steps, _ = steady_steps(64, strategy, count=4, **options)
         assert_no_waits(steps)
-        assert steps[0].collectives <= per_group * GROUPS + 4, strategy
+        assert steps[0].step.collectives <= per_group * GROUPS + 4, strategy
 
 
-def own_rows_are_counted_by_a_vote():
-    """The other vote is on the generators."""
+def own_rows_take_the_batchs_votes_in_the_step():
     assert_no_waits(steady_steps(64, "zero3", source=own_rows)[0], votes=2)
 
 
@@ -121,12 +136,12 @@ def nothing_grows_under_a_plan():
         steady_steps(ranks, f"fsdp={ranks // 4},tp=4", memory="80GiB", count=4)[0] for ranks in (8, 512)
     )
     assert_no_waits(few + many)
-    assert few[0].device_peers == many[0].device_peers == {1, 2, 3}  # Those whose rows it needs.
-    assert many[0].operators <= 1.2 * few[0].operators
+    assert few[0].step.device_peers == many[0].step.device_peers == {1, 2, 3}  # Those whose rows it needs.
+    assert many[0].step.operators <= 1.2 * few[0].step.operators
 
 
 def stacked_experts_are_shared_evenly():
-    (counts,), shares = steady_steps(64, "zero3", Experts)
+    ((_, counts),), shares = steady_steps(64, "zero3", Experts)
     assert shares <= 1.1
     assert counts.largest_buffer <= 1.05 * 4 * WORDS * WIDTH
 
@@ -167,6 +182,6 @@ def test_pretended_jobs():
 if __name__ == "__main__":
     nothing_grows_with_the_ranks()
     every_strategy_and_loop_is_steady()
-    own_rows_are_counted_by_a_vote()
+    own_rows_take_the_batchs_votes_in_the_step()
     stacked_experts_are_shared_evenly()
     nothing_grows_under_a_plan()

@@ -14,13 +14,9 @@ ErrorFor = Callable[[list[Any]], ShardwiseError]
 """Says how the ranks differ, given the value of each."""
 
 
-def assume_alike(comm: Communicator, value: Any, label: str, error_for: ErrorFor) -> list[Any]:
-    """As `compare`, but takes the other ranks' values to be this one's. If they are not, the job fails."""
-    start_compare(comm, value, label, lambda everyones: error_for(everyones) if len(everyones) > 1 else None)
-    return [value]
-
-
 class Agreement:
+    """For values that differ only in a faulty script. Once it is steady, a difference fails the job."""
+
     def __init__(self, comm: Communicator, label: str) -> None:
         self._comm, self._label = comm, label
         self._times_alike = 0.0
@@ -30,7 +26,10 @@ class Agreement:
         if must_wait or not self._comm.overlaps:
             return compare(self._comm, value, self._label)
         if self._times_alike >= STEADY:
-            return assume_alike(self._comm, value, self._label, error_for)
+            start_compare(
+                self._comm, value, self._label, lambda all_: error_for(all_) if len(all_) > 1 else None
+            )
+            return [value]
         everyones = compare(self._comm, value, self._label)
         self._times_alike = self._times_alike + 1 if len(everyones) == 1 else -math.inf
         return everyones

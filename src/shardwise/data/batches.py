@@ -209,7 +209,7 @@ class DatasetBatches(Batches):
         return max(length or 0 for length in lengths)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, loop = self._epoch, object()
+        epoch = self._epoch
         while self._epoch == epoch:
             with self._fetching():
                 number, position = self._step, self._position
@@ -217,7 +217,7 @@ class DatasetBatches(Batches):
                     # This comes first, or the threads would take it for a draw. Sharded data stays
                     # different on each rank, since it is read under generators that are seeded by the rank.
                     if self._assembler:
-                        self._assembler.agree_on_generators(loop)
+                        self._assembler.agree_on_generators()
                     step = self._advance()
                     batch = None if step is None else self._deliver(step, epoch, number)
                 except BaseException:

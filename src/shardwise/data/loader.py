@@ -277,10 +277,10 @@ class LoaderBatches(Batches):
         return getattr(self._loader, name)
 
     def _batches(self, reads: Iterator[_Read], position: Position, epoch: int, step: int) -> Iterator[Any]:
-        length, loop = self._length() if self._is_indexed else None, object()
+        length = self._length() if self._is_indexed else None
         while True:
             with self._fetching():
-                self._agree_on_generators(loop)
+                self._agree_on_generators()
                 if (read := next(reads, None)) and (not step or not self._is_indexed):
                     position = position | {"seen": [step, read.fingerprint]}
                 batch = self._assemble(read, step)
@@ -344,9 +344,9 @@ class LoaderBatches(Batches):
     def _stream_collate(self) -> Collate:
         return functools.partial(_collate_whole, self._loader.collate_fn)
 
-    def _agree_on_generators(self, loop: object = None) -> Callable[[], None]:
+    def _agree_on_generators(self) -> Callable[[], None]:
         """Before each batch is read."""
-        return self._assembler.agree_on_generators(loop)
+        return self._assembler.agree_on_generators()
 
     def _inner_loader(self) -> DataLoader[Any]:
         loader = self._loader
@@ -483,7 +483,7 @@ class LocalLoaderBatches(LoaderBatches):
             _collate_own, self._loader.collate_fn, self._comm.rank, self._comm.world_size
         )
 
-    def _agree_on_generators(self, loop: object = None) -> Callable[[], None]:
+    def _agree_on_generators(self) -> Callable[[], None]:
         return lambda: None
 
     def _begin_epoch(self, inner: DataLoader[Any]) -> tuple[Iterator[_Read], Position]:

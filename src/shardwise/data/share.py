@@ -66,8 +66,8 @@ def check_not_reading_samples() -> None:
 
 
 class Assembler(Protocol):
-    def agree_on_generators(self, loop: object = None) -> Callable[[], None]:
-        """`loop` is equal for the steps of one. Returns what gives a rank its own generators back."""
+    def agree_on_generators(self) -> Callable[[], None]:
+        """Returns a function that gives a rank its own generators back."""
 
     def assemble(self, share: Share, collation: Collation) -> Any:
         """The global batch, or None if no rank has a sample. Every rank must call it."""

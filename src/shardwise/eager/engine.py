@@ -102,6 +102,9 @@ class _PassState:
 
     reduces_early: bool = True
     """Whether a group is reduced as soon as it has all its gradients."""
+    is_alone: bool = False
+    """Whether it has begun without the other ranks."""
+    unread_hooks: Callable[[], Any] | None = None
     grad_scale: float = 1.0
     """What each gradient is multiplied by as it arrives."""
     awaited: dict[ParamGroup, set[ShardedParam]] = field(default_factory=dict)
@@ -177,11 +180,12 @@ class EagerEngine(Engine):
         """
         self.check_idle(label)
         state = self.state
-        if not alone:
-            self._begin_together(label, kind, local_sgd=local_sgd)
+        if self._script_hooks.exist:
+            self._scheduler.leave_lockstep()
+        unread_hooks = None if alone else self._begin_together(label, kind, local_sgd=local_sgd)
         # A write through `.data` leaves no trace, so any forward may be the first since a step.
         state.begin_pass(post_step_all_gather=kind is not BACKWARD)
-        self._current = _PassState(reduces_early=not self.defers)
+        self._current = _PassState(reduces_early=not self.defers, is_alone=alone, unread_hooks=unread_hooks)
         if kind is FORWARD_BACKWARD:
             self._current.stored_versions = state.gradients.stored_versions()
         with contextlib.ExitStack() as ending:
@@ -206,15 +210,17 @@ class EagerEngine(Engine):
                 self.local_grad_passes += any(self._scheduler.end(self._gave_local_grads))
                 self._gave_local_grads = False
 
-    def _begin_together(self, label: str, kind: TrainingState, *, local_sgd: bool) -> None:
+    def _begin_together(
+        self, label: str, kind: TrainingState, *, local_sgd: bool
+    ) -> Callable[[], Any] | None:
+        """A steady rank does not wait to hear of the others' hooks, and returns what does."""
         scheduler, drift, dp_group = self._scheduler, self.state.drift, self.state.dp_group
-        if self._script_hooks.exist:
-            scheduler.leave_lockstep()
         report = drift.report(dp_group, is_due=kind.takes_gradients and drift.is_due(dp_group))
         own = [report, self._script_hooks.report()]
         notes = scheduler.begin(label, own, local_sgd=local_sgd, defers=self.defers)
         drift.check(self.state.dp_group, report and (lambda: [theirs for theirs, _ in notes()]))
         self._script_hooks.agree([] if scheduler.is_steady else [theirs for _, theirs in notes()])
+        return (lambda: [theirs for _, theirs in notes()]) if scheduler.is_steady else None
 
     def _load_grads(self) -> None:
         if not self._current.has_loaded_grads:
@@ -247,6 +253,7 @@ class EagerEngine(Engine):
             pass
 
     def barrier(self, label: str, note: Any = None) -> list[Any]:
+        self._scheduler.leave_lockstep()  # One rank may now run a gathered model, and change its caches.
         return self._scheduler.per_rank(self._scheduler.begin(label, note)())
 
     # --- Passes that `Run` opens ---
@@ -331,6 +338,9 @@ class EagerEngine(Engine):
     def _taking_gradients(self, *, is_last: bool) -> Iterator[None]:
         """Earlier gradients are in `.grad` for each micro-batch's `loss_fn` to read, until one edits them."""
         current, gradients = self._current, self.state.gradients
+        if unread_hooks := current.unread_hooks:
+            current.unread_hooks = None
+            self._script_hooks.agree(unread_hooks())
         if self._script_hooks.find(self._gradient_hooks) and not is_last:
             raise UsageError(
                 "loss_fn puts a hook on a parameter, and with micro_batches= would do so for each. Register "
@@ -647,6 +657,8 @@ class EagerEngine(Engine):
         )
 
     def note_global_call(self) -> None:
+        if self._current.is_alone and not self._scheduler.has_global_batch:
+            self._scheduler.compare_steadiness()
         self._scheduler.has_global_batch = self.has_global_batches = True
 
     def in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any:

@@ -13,10 +13,13 @@ end. Only then does it compare, and so meets the others at the stretch's barrier
 order was left, and the stretch must repeat twice as often before it is replayed again.
 
 [Note: lockstep] On a global batch the ranks run the same code, and so make the same requests, unless a local
-block goes by the values of its rows. After some passes in which they have, a rank takes the others' requests
-to be its own, and the comparisons run in the background. Nothing then waits for another host. A rank that
-differs all the same cannot be served, since the others have gone on, so the job fails and names it. Both
-ways send the same messages, and so the ranks need not choose alike.
+block goes by the values of its rows. After some passes in which they have, a rank is *steady*. It takes the
+others' requests to be its own, and the comparisons run in the background. A rank that differs all the same
+cannot be served, since the others have gone on, so the job fails and names it.
+
+A rank that has done something alone between steps, such as sampling, is no longer steady. It says so as the
+next pass begins, and the others look at that before their first assumption, which is mostly a forward pass
+later. Both ways send the same messages, so until then the ranks need not choose alike.
 
 [Note: prefetching] Each all-gather starts one more: that of the group which followed the last two groups the
 previous time, in a pass with the same label. The prediction depends only on the requests that have run, so
@@ -32,7 +35,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwise._utils.wording import contrast
-from shardwise.comm.agreement import STEADY, assume_alike
+from shardwise.comm.agreement import STEADY
 from shardwise.comm.communicator import Communicator, compare, start_compare
 from shardwise.engine.batch_group import PER_RANK_REMEDY
 from shardwise.errors import CollectiveMismatch, UsageError
@@ -100,9 +103,11 @@ class CollectiveScheduler:
         self.has_global_batch = False
         """Whether the batch that the model was last given was global."""
         # Ranks that share memory need each barrier, and a sync policy's replicas have steps of their own.
-        may_assume = control.overlaps and not (state.shares_memory or state.replica_sync)
-        self._alike_passes = 0 if may_assume else -math.inf
+        self._may_assume = control.overlaps and not (state.shares_memory or state.replica_sync)
+        self._alike_passes = 0 if self._may_assume else -math.inf
         """How many in a row have been in lockstep, or could have been."""
+        self._unread: Callable[[], list[Any]] | None = None
+        """Waits for what the ranks have said as the pass began. The last item is whether each is steady."""
         # What follows depends only on the requests that have run, so it is the same on every rank.
         self._outer = self
         """The scheduler that orders this model's requests: its own, unless it is a nested model."""
@@ -120,7 +125,16 @@ class CollectiveScheduler:
 
     @property
     def in_lockstep(self) -> bool:
+        for each in (self, self._outer):
+            unread, each._unread = each._unread, None
+            if unread and not all(is_steady for *_, is_steady in unread()):
+                self.leave_lockstep()
         return self._outer.is_steady and self._outer.has_global_batch
+
+    def compare_steadiness(self) -> None:
+        """For a pass that each rank has begun alone, and that turns out to have a global batch."""
+        if self._may_assume:
+            self._unread = start_compare(self._everyone, [self.is_steady], "the model's forward")
 
     def leave_lockstep(self, *, for_good: bool = False) -> None:
         """For ranks that are about to differ. If that leaves a graph, its backward may come at any time."""
@@ -141,15 +155,16 @@ class CollectiveScheduler:
             self._state.dp_group if local_sgd and self._state.in_local_sgd_phase else self._everyone
         )
         self._label, self._recent = label, (-1, -1)
-        if defers is not None and self.is_steady:
-            wait = start_compare(self._control, [note, defers], label, _error_unless_all_defer_alike)
+        own = [note, defers, self.is_steady]
+        if self.is_steady:
+            wait = self._unread = start_compare(self._control, own, label, _error_unless_all_defer_alike)
         else:
-            wait = compare(self._control, [note, defers], label).copy
+            wait = compare(self._control, own, label).copy
             if _error_unless_all_defer_alike(wait()):
                 self.leave_lockstep(for_good=True)
                 defers = None
         self._begin_stretch(None if defers is None else (0, label, defers))
-        return lambda: [theirs for theirs, _ in wait()]
+        return lambda: [theirs for theirs, *_ in wait()]
 
     def end(self, note: Any = None) -> list[Any]:
         """Ends a pass, and compares the notes. With shared memory, all have then read the parameters."""
@@ -164,7 +179,7 @@ class CollectiveScheduler:
             self._alike_passes += 1
         else:
             self.leave_lockstep(for_good=may_train)
-        self._outer, self._models, self._stretch = self, [self], _Stretch()
+        self._outer, self._models, self._stretch, self._unread = self, [self], _Stretch(), None
 
     def join_nested(self, model: int) -> None:
         """Brings another model into this pass on every rank, also on those that will never call it."""
@@ -224,7 +239,8 @@ class CollectiveScheduler:
         stretch, label = self._stretch, f"the rest of {self._label}"
         own = [mine, note, action, stretch.is_followed]
         if action and self.in_lockstep:
-            everyones = assume_alike(self._control, own, label, functools.partial(_out_of_lockstep, label))
+            start_compare(self._control, own, label, functools.partial(_error_unless_in_lockstep, label))
+            everyones = [own]
         else:
             everyones = compare(self._control, own, label)
         if len(everyones) > 1 and any(theirs for _, _, theirs, _ in everyones):
@@ -302,13 +318,18 @@ def _name_of(group: ParamGroup) -> str:
 
 
 def _error_unless_all_defer_alike(everyones: list[Any]) -> CollectiveMismatch | None:
-    if len({defers for _, defers in everyones}) == 1:
+    if len({defers for _, defers, _ in everyones}) == 1:
         return None
-    found = ((rank, "used no_sync()" if defers else "did not") for rank, (_, defers) in enumerate(everyones))
+    found = (
+        (rank, "used no_sync()" if defers else "did not") for rank, (_, defers, _) in enumerate(everyones)
+    )
     return CollectiveMismatch(f"In one pass {contrast(found)}. Use it alike on all ranks.")
 
 
-def _out_of_lockstep(label: str, everyones: list[Any]) -> CollectiveMismatch:
+def _error_unless_in_lockstep(label: str, everyones: list[Any]) -> CollectiveMismatch | None:
+    """The actions alone may differ, as when every rank has run out of memory on its own GPU."""
+    if len({repr((request, note, is_followed)) for request, note, _, is_followed in everyones}) == 1:
+        return None
     found = (
         (
             rank,
@@ -317,6 +338,6 @@ def _out_of_lockstep(label: str, everyones: list[Any]) -> CollectiveMismatch:
         for rank, (*_, action, is_followed) in enumerate(everyones)
     )
     return CollectiveMismatch(
-        f"In {label}, {contrast(found)}. On a global batch every rank must run the same code, and have the "
-        f"same hooks. {PER_RANK_REMEDY}"
+        f"In {label}, {contrast(found)}. On a global batch every rank must run the same code. "
+        f"{PER_RANK_REMEDY}"
     )

@@ -36,7 +36,7 @@ from shardwise.engine.loss import (
     local_loss_of,
     measure_loss,
 )
-from shardwise.engine.rng import Randomness
+from shardwise.engine.rng import Randomness, agree_on_generators
 from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
 from shardwise.plan import Plan
@@ -218,7 +218,7 @@ class EagerSteps:
             yield batch if global_tensors(batch) else to_device(batch, self._state.device)
             return
         batch = self.splitter.join(batch, caller)
-        take_back = self.splitter.generators.agree(caller)
+        take_back = agree_on_generators(self._comm, self._state.device, caller)
         try:
             yield batch
         finally:

@@ -20,8 +20,6 @@ from torch import Tensor
 
 from shardwise._torch.tree import Path, leaves, leaves_by_path
 from shardwise._utils import rng
-from shardwise._utils.wording import contrast
-from shardwise.comm.agreement import Agreement
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import compare
 from shardwise.data.cached_samples import SampleWatch, is_kept
@@ -31,6 +29,7 @@ from shardwise.data.workers import user_code_lock
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.batch_tensor import from_local, global_tensors
 from shardwise.engine.gather import all_gather_objects
+from shardwise.engine.rng import agree_on_generators
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.layout import ShardSpec
 
@@ -41,13 +40,12 @@ class BatchAssembler:
     def __init__(self, splitter: BatchSplitter, device: torch.device) -> None:
         self._splitter, self._device, self._comm = splitter, device, splitter.group.comm
         self._has_warned = False
-        self._same_rows = Agreement(self._comm, _LABEL)
         self._harmless = weakref.WeakKeyDictionary[threading.Event, set[Path]]()
         """For each source, the places in a sample that its dataset has been seen to make anew."""
 
-    def agree_on_generators(self, loop: object = None) -> Callable[[], None]:
+    def agree_on_generators(self) -> Callable[[], None]:
         self._splitter.group.wait_for_all()
-        return self._splitter.generators.agree(_LABEL, loop)
+        return agree_on_generators(self._comm, self._device, _LABEL)
 
     def assemble(self, share: Share, collation: Collation) -> Any:
         self._splitter.begin(_CALLER)
@@ -90,9 +88,10 @@ class BatchAssembler:
     def _join_rows(self, share: Share) -> tuple[Any, int] | None:
         """None if the ranks' rows do not simply follow one another."""
         rows, count, ranks = share.rows, share.size or 0, self._comm.world_size
-        total = share.total if share.total and share.total >= ranks else None
-        own = [total or count, _describe_rows(rows, count) if count else None]
-        notes = self._same_rows.compare(own, _unlike_rows_error, must_wait=total is None)
+        total = share.total  # With it, uneven shares have equal notes too, which then need not be gathered.
+        notes = compare(
+            self._comm, [total or count, _describe_rows(rows, count)] if count else [0, None], _LABEL
+        )
         spec = (
             ShardSpec.balanced(total, ranks) if total else ShardSpec.of_counts([n for n, _ in notes], ranks)
         )
@@ -161,17 +160,6 @@ class BatchAssembler:
             return all_gather_objects(self._comm, value, "samples", _LABEL, self._device)
         except UsageError:
             return None
-
-
-def _unlike_rows_error(notes: list[Any]) -> UsageError:
-    found = (
-        (rank, f"read {', '.join(map(' of '.join, kinds or [['other fields']]))}")
-        for rank, (_, kinds) in enumerate(notes)
-    )
-    return UsageError(
-        f"The ranks' samples do not stack into one batch: {contrast(found)}. Give all samples one structure, "
-        "dtype and size, or pass a collate_fn."
-    )
 
 
 def _describe_rows(rows: Any, count: int) -> list[list[str]] | None:

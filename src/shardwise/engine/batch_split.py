@@ -30,7 +30,7 @@ from shardwise.engine.batch_tensor import (
     to_local,
 )
 from shardwise.engine.global_batch import GlobalBatch, checksum
-from shardwise.engine.rng import SharedGenerators
+from shardwise.engine.rng import agree_on_generators
 from shardwise.errors import UsageError
 from shardwise.layout import ShardSpec
 from shardwise.state.model_checks import difference_error
@@ -48,7 +48,6 @@ class BatchSplitter:
     def __init__(self, engine: Engine, *, has_micro_batches: bool) -> None:
         self.group = BatchGroup(engine.state.axes.everyone, engine.wait_for_all)
         self._engine, self._device = engine, engine.state.device
-        self.generators = SharedGenerators(self.group.comm, self._device)
         self._same_batch = Agreement(self.group.comm, "split()")
         self._is_plain = self.group.parts == 1 and not has_micro_batches
         self._samples = WeakIdKeyDictionary()
@@ -94,7 +93,7 @@ class BatchSplitter:
 
     def split(self, batch: Any, caller: str = "run.split") -> Any:
         self.begin(caller)
-        self.generators.agree("split()", loop=caller)
+        agree_on_generators(self.group.comm, self._device, "split()")
         batch = self._split(batch, None, "Give every rank the whole batch, or its own rows to run.join.")
         self._note_whole_fields(batch)
         return batch

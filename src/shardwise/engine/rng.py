@@ -1,7 +1,7 @@
 """Random streams for the model and the optimizer, separate from the script's own."""
 
 import contextlib
-import math
+import pickle
 import random
 import zlib
 from collections import Counter
@@ -13,11 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._utils import rng
-from shardwise.comm.agreement import STEADY
-from shardwise.comm.communicator import Communicator, compare, start_compare
+from shardwise.comm.communicator import Communicator, compare
 from shardwise.data.workers import user_code_lock
 from shardwise.engine.gather import all_gather_objects
-from shardwise.errors import UsageError
 
 # --- The model's streams ---
 
@@ -94,74 +92,33 @@ def script_generators(device: torch.device) -> dict[str, GlobalGenerator]:
     return {name: GlobalGenerator(generator) for name, generator in generators}
 
 
-# --- The script's generators ---
+# --- The optimizer's stream ---
 
 
-class SharedGenerators:
+def agree_on_generators(comm: Communicator, device: torch.device, label: str) -> Callable[[], None]:
     """Gives every rank the first one's global generators, so that the script draws the same on all.
 
-    In a loop that has not drawn for some steps, their states are compared in the background, and looked at in
-    the next step. A rank that has drawn alone, as for a log, is put right then.
+    Returns a function that gives a rank its own back, if those were others.
     """
+    if comm.world_size == 1:
+        return lambda: None
+    generators = script_generators(device)
+    with user_code_lock:  # A loader's threads borrow them.
+        states = {name: generator.state_dict() for name, generator in generators.items()}
+        raw = {name: each.numpy() if isinstance(each, Tensor) else each for name, each in states.items()}
 
-    def __init__(self, comm: Communicator, device: torch.device) -> None:
-        self._comm, self._device = comm, device
-        self._loop: object = None
-        self._agreed: dict[str, int] = {}
-        self._idle_steps = 0 if comm.overlaps else -math.inf
-        self._unread: Callable[[], list[dict[str, int]]] | None = None
-
-    def agree(self, label: str, loop: object = None) -> Callable[[], None]:
-        """`loop` is equal for the steps of one. Returns what gives a rank its own generators back."""
-        comm, generators = self._comm, script_generators(self._device)
-        if comm.world_size == 1:
-            return lambda: None
-        with user_code_lock:  # A loader's threads borrow them.
-            own = {name: rng.digest(each.generator) for name, each in generators.items()}
-        unread, self._unread = self._unread, None
-        earlier = unread() if unread else [self._agreed]
-        is_same_loop, self._loop = loop is not None and loop == self._loop, loop
-        if is_same_loop and self._idle_steps >= STEADY and earlier == [self._agreed]:
-            self._unread = start_compare(comm, own, label)
-            return lambda: None
-
-        digests = compare(comm, own, label)
-        _check_not_drawn_apart(earlier, digests)
-        if len(earlier) > 1 or (is_same_loop and len(digests) > 1):
-            self._idle_steps = -math.inf
-        is_idle = is_same_loop and digests == [self._agreed]
-        self._idle_steps = self._idle_steps + 1 if is_idle else min(self._idle_steps, 0)
-        self._agreed = digests[0]
-        return self._take_first_ranks(generators, digests, label) if len(digests) > 1 else lambda: None
-
-    def _take_first_ranks(
-        self, generators: dict[str, GlobalGenerator], digests: list[dict[str, int]], label: str
-    ) -> Callable[[], None]:
-        comm, names = self._comm, [name for name in generators if len({each[name] for each in digests}) > 1]
-
-        def load(given: dict[str, Any]) -> None:
-            with user_code_lock:
-                for name in names:
-                    if digests[comm.rank][name] != digests[0][name]:
-                        generators[name].load_state_dict(given[name])
-
+    def load(given: dict[str, Any]) -> None:
         with user_code_lock:
-            states = {name: generators[name].state_dict() for name in names}
-        load(all_gather_objects(comm, None if comm.rank else states, "generators", label, self._device)[0])
-        return lambda: load(states)
+            for name, state in given.items():
+                generators[name].load_state_dict(state)
 
-
-def _check_not_drawn_apart(earlier: list[dict[str, int]], now: list[dict[str, int]]) -> None:
-    for name in now[0] if len(earlier) == len(now) > 1 else ():
-        pairs = [(then[name], theirs[name]) for then, theirs in zip(earlier, now, strict=True)]
-        if len({then for then, _ in pairs}) > 1 and all(then != theirs for then, theirs in pairs):
-            raise UsageError(
-                f"Some ranks drew from the global {name} generator alone, and in the next step all drew from "
-                "it, and so got different numbers. Draw for one rank alone from a generator of its own."
-            )
-
-
-# --- The optimizer's stream ---
+    own = {name: zlib.crc32(pickle.dumps(each)) for name, each in raw.items()}
+    digests = compare(comm, own, label)
+    others = [name for name in states if own[name] != digests[0][name]]
+    if unequal := {name: states[name] for name in states if len({each[name] for each in digests}) > 1}:
+        first = all_gather_objects(comm, None if comm.rank else unequal, "generators", label, device)[0]
+        load({name: first[name] for name in others})
+    return lambda: load({name: states[name] for name in others})
 
 
 class SyncedRng:

@@ -52,16 +52,16 @@ class LossScale:
         self._good_streak, self._bad_streak = state["streaks"]
         self._unread = None if (unread := state.get("unread")) is None else lambda: unread
 
-    def update(self, overflowed: Tensor, *, may_lag: bool) -> bool | None:
-        """For a step. Returns whether to skip it, or None if that is left to the optimizer."""
+    def update(self, overflowed: Tensor, *, may_lag: bool) -> bool:
+        """For a step. Returns whether it has left `overflowed` unread."""
         used, unread, self._unread = self.value, self._unread, None
         if unread:
             self._count(bool(unread()), used)
         if may_lag and self._good_streak % _GROWTH_INTERVAL >= STEADY:
             self._unread = start_to_host(overflowed)
-            return None
-        self._count(skips := bool(overflowed), used)
-        return skips
+        else:
+            self._count(bool(overflowed), used)
+        return self._unread is not None
 
     def _count(self, overflowed: bool, used: float) -> None:
         if not overflowed:

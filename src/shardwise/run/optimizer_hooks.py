@@ -33,7 +33,8 @@ class OptimizerHooks:
         self.loss_scale = loss_scale
         self._engine = engine
         self._overflowed: Tensor | None = None
-        """Whether the current gradients overflowed. None once a step has used the answer."""
+        """Whether the current gradients overflowed. None once a step has acted on the answer."""
+        self._has_counted = self._lags = False
         self._synced_rng: SyncedRng | None = None
         self._local_grad_passes_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._inner_steps = weakref.WeakKeyDictionary[Optimizer, tuple[int, int]]()
@@ -70,13 +71,14 @@ class OptimizerHooks:
         """Looks for overflow, before clipping can hide it. The norm is global, so all ranks decide alike."""
         if self.loss_scale and not self._engine.has_deferred:
             self._overflowed = self._engine.state.gradients.have_overflowed()
+            self._has_counted = False
 
     def finish_gradients(self) -> None:
         if self._engine.has_deferred:
             self._engine.flush()
             self.check_overflow()
 
-    def before_step(self, optimizer: Optimizer) -> Tensor | None:
+    def before_step(self, optimizer: Optimizer, *, is_only_run: bool) -> Tensor | None:
         """May return a flag on the device, by which the optimizer is to skip the step."""
         if self._engine.active and autograd.in_backward():
             raise UsageError(
@@ -92,22 +94,26 @@ class OptimizerHooks:
         self._engine.state.drift.note_step(optimizer)
         self.finish_gradients()
         self.check_assigned(optimizer)
-        skip = self._skip_if_overflowed(optimizer)
+        may_lag = is_only_run and optim.is_elementwise(optimizer) and not self.replica_sync
+        skip = self._skip_if_overflowed(optimizer, may_lag=may_lag)
         for listener in self.before_step_listeners:
             listener(optimizer)
         return skip
 
-    def _skip_if_overflowed(self, optimizer: Optimizer) -> Tensor | None:
-        overflowed, self._overflowed = self._overflowed, None
-        if overflowed is None or self.loss_scale is None:
+    def _skip_if_overflowed(self, optimizer: Optimizer, *, may_lag: bool) -> Tensor | None:
+        """The scale counts the first step after a backward pass. Overflowed gradients reach no step."""
+        if (overflowed := self._overflowed) is None or self.loss_scale is None:
             return None
-        ours, stepped = [param.parameter for param in self._params()], parameters_of(optimizer)
-        with_gradients = [{id(each) for each in some if each.grad is not None} for some in (ours, stepped)]
-        is_only_one = with_gradients[0] == with_gradients[1] and not self.replica_sync
-        skips = self.loss_scale.update(overflowed, may_lag=is_only_one and optim.is_elementwise(optimizer))
-        for parameter in (*ours, *stepped) if skips else ():
+        if not self._has_counted:
+            self._has_counted = True
+            self._lags = self.loss_scale.update(overflowed, may_lag=may_lag)
+        if self._lags and may_lag:
+            return overflowed
+        self._overflowed = None
+        parameters = (*(param.parameter for param in self._params()), *parameters_of(optimizer))
+        for parameter in parameters if overflowed else ():
             parameter.grad = None  # An optimizer passes over a parameter that has no gradient.
-        return overflowed if skips is None else None
+        return None
 
     def check_assigned(self, optimizer: Optimizer) -> None:
         """Compares the ranks' gradients, but only once after each use of `autograd.grad`."""
@@ -233,7 +239,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
             raise UsageError(
                 "precision='fp16' cannot skip a step that has a closure. Call run.backward first."
             )
-        skip = skip if (own := owner.before_step(optimizer)) is None else own
+        skip = owner.before_step(optimizer, is_only_run=len(owners) == 1 and not others)
         if owner.replica_sync and not _is_inner_step():
             owner.replica_sync.before_step(optimizer)
     if owners and optim.is_elementwise(optimizer):
