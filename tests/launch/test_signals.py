@@ -57,8 +57,9 @@ def test_sigterm_lets_ranks_save_and_shows_a_save_that_fails(shell: Shell) -> No
 
 
 def test_a_second_ctrl_c_does_not_wait(shell: Shell) -> None:
+    """The handler may interrupt the script's `print`, and so cannot print itself."""
     script = shell.script("""
-        signal.signal(signal.SIGINT, lambda *_: os.write(1, b"not now\\n"))  # The print below may still be running.
+        signal.signal(signal.SIGINT, lambda *_: os.write(1, b"not now\\n"))
         print("up")
         time.sleep(600)
     """)

@@ -135,6 +135,22 @@ def test_so_does_a_sample_that_changes_one_ranks_cache(crew, strategy, plain_loo
     assert_parity(crew, functools.partial(with_a_sample, plain_loop=plain_loop), strategy)
 
 
+@on(["gloo"], [3])
+def test_the_ranks_return_to_lockstep_together(crew):
+    def task(comm):
+        model, steady = Layers(), []
+        with sw.distribute(model, strategy="ddp", timeout=20) as run:
+            for step, x in enumerate(run.batches(samples(2 * LATE * ROWS), ROWS)):
+                if step == LATE and run.rank == 0:
+                    torch.no_grad()(model)(torch.ones(1, 7))
+                run.backward(loss_fn, x)
+                steady.append(run._engine._scheduler.is_steady)
+        return steady
+
+    for steady in crew.run(task):
+        assert [steady[at] for at in (0, LATE - 1, LATE, -1)] == [False, True, False, True]
+
+
 def out_of_memory_once(world):
     model = Layers()
     run = world.distribute(model, optimizer := adamw(model.parameters()))

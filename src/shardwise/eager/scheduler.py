@@ -127,7 +127,7 @@ class CollectiveScheduler:
     def in_lockstep(self) -> bool:
         for each in (self, self._outer):
             unread, each._unread = each._unread, None
-            if unread and not all(is_steady for *_, is_steady in unread()):
+            if unread and len({is_steady for *_, is_steady in unread()}) > 1:
                 self.leave_lockstep()
         return self._outer.is_steady and self._outer.has_global_batch
 
@@ -157,12 +157,13 @@ class CollectiveScheduler:
         self._label, self._recent = label, (-1, -1)
         own = [note, defers, self.is_steady]
         if self.is_steady:
-            wait = self._unread = start_compare(self._control, own, label, _error_unless_all_defer_alike)
+            wait = start_compare(self._control, own, label, _error_unless_all_defer_alike)
         else:
             wait = compare(self._control, own, label).copy
             if _error_unless_all_defer_alike(wait()):
                 self.leave_lockstep(for_good=True)
                 defers = None
+        self._unread = wait
         self._begin_stretch(None if defers is None else (0, label, defers))
         return lambda: [theirs for theirs, *_ in wait()]
 
@@ -237,7 +238,7 @@ class CollectiveScheduler:
     def _least(self, mine: _Request, note: Any, action: str) -> tuple[_Request, list[Any]]:
         """The same, from all the ranks' requests. See [Note: one order of collectives]."""
         stretch, label = self._stretch, f"the rest of {self._label}"
-        own = [mine, note, action, stretch.is_followed]
+        own: list[Any] = [mine, note, action, stretch.is_followed]
         if action and self.in_lockstep:
             start_compare(self._control, own, label, functools.partial(_error_unless_in_lockstep, label))
             everyones = [own]

@@ -81,10 +81,12 @@ class TieredTransport(Transport):
                 pieces[rank].copy_(piece)
 
     def gather(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
-        (self._everyone if self.size > DIRECT_RANKS else super()).gather(output, input, counts, root)
+        gather = self._everyone.gather if self.size > DIRECT_RANKS else super().gather
+        gather(output, input, counts, root)
 
     def scatter(self, output: Tensor, input: Tensor, counts: Counts, root: int) -> None:
-        (self._everyone if self.size > DIRECT_RANKS else super()).scatter(output, input, counts, root)
+        scatter = self._everyone.scatter if self.size > DIRECT_RANKS else super().scatter
+        scatter(output, input, counts, root)
 
     def all_to_all(self, output: Tensor, input: Tensor, received: Counts, sent: Counts, longest: int) -> None:
         # Every piece has one reader, so pooling would save nothing: each takes the shortest way.
