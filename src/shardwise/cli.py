@@ -596,6 +596,7 @@ _EXPORT_EXAMPLES = """\b
 Examples:
   shardwise export ckpt model
   shardwise export ckpt/save-000012 model --max-shard-size 2G
+  shardwise export s3://bucket/ckpt s3://bucket/model
 """
 
 
@@ -614,6 +615,7 @@ def export(checkpoint: str, output: str, max_shard_size: int, overwrite: bool, d
 
     CHECKPOINT is the folder that run.save was given, or one save in it. OUTPUT is a folder. An earlier
     export there is replaced. If it holds another model, the export goes beside it, and the status is 1.
+    Either may be a URL.
     """
     import torch
 

@@ -292,7 +292,7 @@ def test_mistakes_in_the_call_are_explained(saves):
         "keep must be a positive integer": lambda run: run.save(saves, keep=0),
         "state must be a dict": lambda run: run.save(saves, [1]),
         "must name a folder": lambda run: run.save(""),
-        "is a URL": lambda run: run.save("s3://bucket/ckpt"),
+        "knows no store": lambda run: run.save("nowhere://bucket/ckpt"),
         "is itself a checkpoint": lambda run: run.save(saves / "save-000001"),
         "state/a/0 is a lock": lambda run: run.save(saves, {"a": [threading.Lock()]}),
         "inside run.gathered": inside_gathered,

@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 import webencodings
 
+from shardwise._utils.stores import StorePath
 from shardwise.errors import ShardwiseError, UsageError
 
 # --- Reading text ---
@@ -60,12 +61,14 @@ def read_user_file(
     raise error(f"Cannot read the {kind} {os.fspath(path)}: {problem}")
 
 
-def read_text(path: str | os.PathLike[str], limit: int) -> str:
+def read_text(path: str | os.PathLike[str] | StorePath, limit: int) -> str:
     """A whole file of at most `limit` bytes, in UTF-8 unless it has a byte-order mark."""
     return "".join(read_pieces(path, limit))
 
 
-def read_pieces(path: str | os.PathLike[str], limit: int | None, encoding: str = "utf-8") -> Iterator[str]:
+def read_pieces(
+    path: str | os.PathLike[str] | StorePath, limit: int | None, encoding: str = "utf-8"
+) -> Iterator[str]:
     """The text, with "\\n" for line endings. `encoding` is Python's name for that of a file with no mark."""
     codec = codecs.lookup(encoding)
     decoder: codecs.IncrementalDecoder | webencodings.IncrementalDecoder
@@ -106,10 +109,11 @@ def quoted(text: str) -> str:
     return shortened(repr(shortened(text)), _LONGEST_QUOTE + 5)
 
 
-def _chunks(path: str | os.PathLike[str], limit: int | None) -> Iterator[bytes]:
+def _chunks(path: str | os.PathLike[str] | StorePath, limit: int | None) -> Iterator[bytes]:
     """The last is empty. A pipe has no size, so the bytes are counted too."""
-    with open(path, "rb") as file:
-        size, count, data = os.fstat(file.fileno()).st_size, 0, None
+    with path.open("rb") if isinstance(path, StorePath) else open(path, "rb") as file:
+        status = path.stat() if isinstance(path, StorePath) else os.fstat(file.fileno())
+        size, count, data = status.st_size, 0, None
         while data != b"":
             count += len(data := file.read(_CHUNK))
             if limit is not None and max(size, count) > limit:

@@ -72,6 +72,7 @@ EXTRAS = {
     "hf": {"transformers": "5.27"},
     "images": {"pillow": "11", "simplejpeg": "1.8"},
     "mpi": {"mpi4py": "4"},
+    "s3": {"s3fs": "2026.9"},
     "tfrecord": {"google-crc32c": "1.6", "protobuf": "5"},
     "video": {"av": "14.1"},
 }

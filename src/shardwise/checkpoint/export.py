@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from shardwise._utils import stores
+from shardwise._utils.stores import AnyPath
 from shardwise.checkpoint import export_folder
 from shardwise.checkpoint.errors import COMM_ERRORS, EXPORT, raise_on_all_ranks
 from shardwise.checkpoint.export_folder import Contents
@@ -88,13 +90,13 @@ _File = Mapping[str, str]
 
 
 def export_checkpoint(
-    source: Path,
-    target: Path,
+    source: AnyPath,
+    target: AnyPath,
     largest_file: int = LARGEST_FILE,
     *,
     overwrite: bool = False,
     dtype: torch.dtype | None = None,
-) -> Path:
+) -> AnyPath:
     """Exports the newest checkpoint in `source`, one tensor in memory at a time. Returns which that was."""
     from shardwise.checkpoint.load import open_newest  # A slow import.
 
@@ -112,7 +114,7 @@ def export_checkpoint(
 
 def export_shards(
     comm: Communicator,
-    target: Path,
+    target: AnyPath,
     values: Mapping[str, Any],
     tensors: Mapping[str, LocalShards],
     *,
@@ -177,9 +179,9 @@ class _Export:
         self._pretrained = {name: (Path(path), str(key)) for name, (path, key) in listing.pretrained.items()}
         if unknown := self._pretrained.keys() - set(listing.keys.values()):
             raise LookupError(min(unknown))
-        self._sources = [*map(Path, listing.sources), *self._base]
+        self._sources = [*map(stores.parse, listing.sources), *self._base]
 
-    def write(self, target: Path, overwrite: bool, keep_alive: Callable[[], None]) -> None:
+    def write(self, target: AnyPath, overwrite: bool, keep_alive: Callable[[], None]) -> None:
         contents = functools.partial(self._contents, overwrite=overwrite)
         export_folder.place(target, contents, self._sources, overwrite, keep_alive)
         faults = []
@@ -201,7 +203,7 @@ class _Export:
                 stacklevel=1,
             )
 
-    def _contents(self, folder: Path, overwrite: bool) -> Contents:
+    def _contents(self, folder: AnyPath, overwrite: bool) -> Contents:
         listing, files, texts = self._listing, dict(self._others), {}
         base = [*self._base, *(path for path, _ in self._pretrained.values())]
         # An adapter that replaces its own base must bring a copy.
@@ -217,15 +219,13 @@ class _Export:
                 listing.adapter_config | (moved if has_model else {})
             )
 
-        def write_weights(staging: Path) -> None:
-            tensors = self._tensors([name for file in files.values() for name in file.values()])
+        def write_weights(staging: AnyPath) -> None:
             for path, file in files.items():
                 metas = {key: self._metas[name] for key, name in file.items()}
                 beside = {each.name: text for each, text in texts.items() if each.parent == path.parent}
                 converted = listing.conversions is not None and path in self._model
-                export_folder.write_weights(
-                    staging / path, metas, (next(tensors) for _ in file), beside, converted
-                )
+                tensors = functools.partial(self._tensors, list(file.values()))
+                export_folder.write_weights(staging / path, metas, tensors, beside, converted)
 
         # With a config.json, `from_pretrained` would build the model that it describes.
         unwanted = [Path(export_folder.CONFIG)] if listing.adapter or listing.obstacle else []

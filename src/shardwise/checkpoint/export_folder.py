@@ -10,6 +10,7 @@ written beside it. A file is an export's if it is no link, and is still what the
 """
 
 import contextlib
+import errno
 import hashlib
 import itertools
 import json
@@ -27,9 +28,19 @@ from typing import Any
 
 from torch import Tensor
 
+from shardwise._utils import stores
+from shardwise._utils.stores import AnyPath, StorePath
 from shardwise.checkpoint.errors import explain_os_errors, first_few
 from shardwise.checkpoint.folder import flush_folder
-from shardwise.checkpoint.safetensors import BLOCK, METADATA, SIGNATURE, read_header, write_tensors
+from shardwise.checkpoint.lease import Lease
+from shardwise.checkpoint.safetensors import (
+    BLOCK,
+    METADATA,
+    SIGNATURE,
+    encode_tensors,
+    read_header,
+    write_tensors,
+)
 from shardwise.checkpoint.tensors import TensorMeta
 from shardwise.errors import CheckpointError
 
@@ -64,9 +75,9 @@ _LARGEST_TEXT = 1 << 30
 
 
 def write_weights(
-    path: Path,
+    path: AnyPath,
     metas: Mapping[str, TensorMeta],
-    tensors: Iterable[Tensor],
+    tensors: Callable[[], Iterable[Tensor]],
     texts: Mapping[str, str],
     converted: bool,
 ) -> None:
@@ -75,7 +86,11 @@ def write_weights(
     metadata = {"checksum": _BLANK, _TEXTS: json.dumps(digests)}
     if converted:
         metadata[_KEYS] = "save_pretrained"
-    written = write_tensors(path, metas, tensors, metadata)
+    if isinstance(path, StorePath):  # An upload cannot go back to its header, so the tensors come twice.
+        checksums = encode_tensors(metas, tensors(), metadata, lambda *_: None).checksums
+        write_tensors(path, metas, tensors(), metadata | {"checksum": _digest_of_checksums(checksums)})
+        return
+    written = write_tensors(path, metas, tensors(), metadata)
     with path.open("r+b") as file:
         file.seek(_CHECKSUM_OFFSET)
         file.write(_digest_of_checksums(written.checksums).encode())
@@ -88,7 +103,7 @@ def has_own_keys(metadata: Mapping[str, Any]) -> bool:
     return metadata.get("writer") == METADATA["writer"] and _KEYS not in metadata
 
 
-def _is_intact_export(path: Path, keep_alive: Callable[[], None]) -> bool:
+def _is_intact_export(path: AnyPath, keep_alive: Callable[[], None]) -> bool:
     """Whether an export wrote these weights, and nothing has changed them. Reads the whole file."""
     if (metadata := _read_metadata(path)) is None:
         return False
@@ -105,7 +120,7 @@ def _is_intact_export(path: Path, keep_alive: Callable[[], None]) -> bool:
     return bool(_digest_of_checksums(checksums) == metadata["checksum"])
 
 
-def _written_with(weights: Iterable[Path]) -> set[Path]:
+def _written_with(weights: Iterable[AnyPath]) -> set[AnyPath]:
     """The JSON files that an export wrote together with these weights, and that are unchanged."""
     found = set()
     for path in weights:
@@ -130,13 +145,13 @@ def _json_digest(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()[:32]
 
 
-def _json_digest_of(path: Path) -> str | None:
+def _json_digest_of(path: AnyPath) -> str | None:
     return (
         _json_digest(path.read_bytes()) if path.is_file() and path.stat().st_size <= _LARGEST_TEXT else None
     )
 
 
-def _read_metadata(path: Path) -> dict[str, Any] | None:
+def _read_metadata(path: AnyPath) -> dict[str, Any] | None:
     if path.is_symlink() or not path.is_file():
         return None
     try:
@@ -165,11 +180,11 @@ class Contents:
 
     weights: Sequence[Path]
     texts: Mapping[Path, str]
-    write_weights: Callable[[Path], None]
+    write_weights: Callable[[AnyPath], None]
     """Writes them all under the folder that it is given."""
     unwanted: Sequence[Path] = ()
     """What would keep this export from loading, apart from other weights."""
-    needs: Sequence[Path] = ()
+    needs: Sequence[AnyPath] = ()
     """The files or folder of an adapter's base, if that is not among `weights`."""
 
 
@@ -178,14 +193,14 @@ class _Refusal(Exception):
 
 
 def place(
-    target: Path,
-    contents_for: Callable[[Path], Contents],
-    sources: Sequence[Path],
+    target: AnyPath,
+    contents_for: Callable[[AnyPath], Contents],
+    sources: Sequence[AnyPath],
     overwrite: bool,
     keep_alive: Callable[[], None],
 ) -> None:
     """Raises unless the export ends up in `target`. `sources` are the weights that the run started from."""
-    is_new = not os.path.lexists(target)
+    is_new = isinstance(target, Path) and not os.path.lexists(target)
     try:
         with explain_os_errors(f"export to {target}", _CHECK_DISK), _locked(target, keep_alive):
             _Replacement(target, contents_for(target), sources, overwrite, keep_alive).run()
@@ -195,7 +210,8 @@ def place(
         with explain_os_errors(f"{refused}. Nor could the export be written elsewhere", _CHECK_DISK):
             beside = _make_beside(target)
             try:
-                _Replacement(beside, contents_for(beside), (), False, keep_alive).run()
+                with _locked(beside, keep_alive):
+                    _Replacement(beside, contents_for(beside), (), False, keep_alive).run()
             finally:
                 _remove_if_empty(beside)
         raise CheckpointError(f"Cannot {refused}. The export is in {beside} instead. {remedy}") from None
@@ -207,9 +223,9 @@ def place(
 class _Replacement:
     def __init__(
         self,
-        folder: Path,
+        folder: AnyPath,
         contents: Contents,
-        sources: Sequence[Path],
+        sources: Sequence[AnyPath],
         overwrite: bool,
         keep_alive: Callable[[], None],
     ) -> None:
@@ -217,8 +233,8 @@ class _Replacement:
         self._overwrite, self._keep_alive = overwrite, keep_alive
         self._paths = [*contents.weights, *contents.texts]
         self._folders = sorted({folder, *(folder / path.parent for path in self._paths)})
-        self._intact: set[tuple[int, ...]] = set()
-        """The status of the weights that were found to be an export's, so that each is read once."""
+        self._intact: set[tuple[AnyPath, object]] = set()
+        """The versions of the weights that were found to be an export's, so that each is read once."""
 
     def run(self) -> None:
         try:
@@ -231,20 +247,17 @@ class _Replacement:
                 (staging / path.parent).mkdir(parents=True, exist_ok=True)
             self._contents.write_weights(staging)
             for path, text in self._contents.texts.items():
-                with (staging / path).open("xb") as file:
-                    file.write(text.encode())
-                    file.flush()
-                    os.fsync(file.fileno())
+                stores.write_new(staging / path, text.encode())
             displaced = self._displaced()  # Again, since other programs do not know of the lock.
         except BaseException:
-            shutil.rmtree(staging, ignore_errors=True)
+            _remove_staging(staging)
             raise
         action = f"export to {self._folder}. The files that are not yet in place are in {staging}"
         with explain_os_errors(action, _CHECK_DISK):
             self._commit(staging, displaced)
-        shutil.rmtree(staging, ignore_errors=True)
+        _remove_staging(staging)
 
-    def _commit(self, staging: Path, displaced: set[Path]) -> None:
+    def _commit(self, staging: AnyPath, displaced: set[AnyPath]) -> None:
         """The JSON files go first and come back last, so that no loader joins the files of two exports, and
         so that after a crash each file that is left is still known as an export's."""
         old_weights = {path for path in displaced if WEIGHTS.fullmatch(path.name)}
@@ -253,20 +266,22 @@ class _Replacement:
         for folder in self._folders:
             folder.mkdir(exist_ok=True)
         for path in self._contents.weights:
-            (staging / path).replace(self._folder / path)
+            stores.move(staging / path, self._folder / path)
+            if isinstance(staging, StorePath):  # There a move is a copy, and takes a while.
+                self._keep_alive()
         for path in old_weights - {self._folder / path for path in self._contents.weights}:
             path.unlink(missing_ok=True)
         for path in self._contents.texts:
             if not (self._folder / path).exists():
-                (staging / path).replace(self._folder / path)
+                stores.move(staging / path, self._folder / path)
         for folder in self._folders:
             flush_folder(folder)
 
-    def _displaced(self) -> set[Path]:
+    def _displaced(self) -> set[AnyPath]:
         """What must go. Raises a `_Refusal` if some of it may not."""
         not_folders = {folder for folder in self._folders[1:] if folder.is_symlink() or folder.is_file()}
         folders = [folder for folder in self._folders if folder.is_dir() and folder not in not_folders]
-        present = [path for folder in folders for path in sorted(folder.iterdir())]
+        present = [path for folder in folders for path in stores.entries_in(folder)]
         weights = [path for path in present if WEIGHTS.fullmatch(path.name)]
         exported = _written_with(weights)
         named = {self._folder / path for path in (*self._paths, *self._contents.unwanted)}
@@ -287,34 +302,35 @@ class _Replacement:
             return displaced
         intact = {path for path in weights if self._is_intact(path)}
         if foreign := displaced - exported - same - intact:
-            listed = first_few(sorted(str(path.relative_to(self._folder)) for path in foreign))
+            listed = first_few(sorted(str(stores.relative_to(path, self._folder)) for path in foreign))
             raise _Refusal(
                 f"it holds {listed}, which no export wrote, or which has changed since", _OVERWRITE
             )
         return displaced
 
-    def _has_our_text(self, path: Path) -> bool:
-        text = self._contents.texts.get(path.relative_to(self._folder))
+    def _has_our_text(self, path: AnyPath) -> bool:
+        text = self._contents.texts.get(stores.relative_to(path, self._folder))
         return text is not None and _json_digest_of(path) == _json_digest(text.encode())
 
-    def _is_intact(self, path: Path) -> bool:
-        status = path.lstat()
-        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    def _is_intact(self, path: AnyPath) -> bool:
+        if path.is_symlink():
+            return False
+        stamp = path, stores.version_of(path)
         if stamp not in self._intact and _is_intact_export(path, self._keep_alive):
             self._intact.add(stamp)
         return stamp in self._intact
 
 
-def _is_weights(path: Path) -> bool:
+def _is_weights(path: AnyPath) -> bool:
     return path.suffix == ".safetensors" or bool(WEIGHTS.fullmatch(path.name))
 
 
-def _among(wanted: Sequence[Path], paths: Sequence[Path]) -> bool:
+def _among(wanted: Sequence[AnyPath], paths: Sequence[AnyPath]) -> bool:
     """Whether a file or folder is in both, by whatever way it is reached."""
 
-    def identities(some: Sequence[Path]) -> set[tuple[int, int]]:
-        found = set()
-        for path in set(some):
+    def identities(some: Sequence[AnyPath]) -> set[object]:
+        found: set[object] = {str(path).partition("://")[2] for path in some if isinstance(path, StorePath)}
+        for path in {path for path in some if isinstance(path, Path)}:
             with contextlib.suppress(OSError, ValueError):
                 found.add(((status := path.stat()).st_dev, status.st_ino))
         return found
@@ -323,10 +339,11 @@ def _among(wanted: Sequence[Path], paths: Sequence[Path]) -> bool:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path, keep_alive: Callable[[], None]) -> Iterator[None]:
+def _locked(folder: AnyPath, keep_alive: Callable[[], None]) -> Iterator[None]:
     from filelock import FileLock, Timeout  # It imports asyncio.
 
-    lock, deadline = FileLock(folder / _LOCK), time.monotonic() + _LONGEST_WAIT
+    lock = Lease(folder / _LOCK) if isinstance(folder, StorePath) else FileLock(folder / _LOCK)
+    deadline = time.monotonic() + _LONGEST_WAIT
     while not lock.is_locked:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -337,39 +354,55 @@ def _locked(folder: Path, keep_alive: Callable[[], None]) -> Iterator[None]:
         except NotImplementedError:  # The file system has no locks.
             break
         except OSError as error:
-            reason = "it is a file" if os.path.isfile(folder) else f"it cannot be written ({error.strerror})"
+            is_file = os.path.isfile(folder) if isinstance(folder, Path) else error.errno == errno.ENOTDIR
+            reason = "it is a file" if is_file else f"it cannot be written ({error.strerror})"
             raise _Refusal(reason, _ELSEWHERE) from None
         keep_alive()
     try:
         for path in folder.iterdir():
             if lock.is_locked and _STAGING.fullmatch(path.name):  # Left by a crash, and taking room.
-                shutil.rmtree(path, ignore_errors=True)
+                _remove_staging(path)
         yield
     finally:
-        with contextlib.suppress(OSError):
-            (folder / _LOCK).unlink()
+        if isinstance(folder, Path):
+            with contextlib.suppress(OSError):
+                (folder / _LOCK).unlink()
         lock.release()
 
 
-def _make_beside(target: Path) -> Path:
+def _remove_staging(staging: AnyPath) -> None:
+    if isinstance(staging, Path):
+        shutil.rmtree(staging, ignore_errors=True)
+        return
+    stores.abort_uploads(staging)
+    with contextlib.suppress(OSError):
+        stores.unlink_all([*stores.files_in(staging), *stores.files_in(staging / BASE)])
+
+
+def _make_beside(target: AnyPath) -> AnyPath:
     """A new folder, beside `target` if one can be made there."""
     target = target.resolve() if target.name == ".." else target
 
-    def make_in(parent: Path, name: str) -> Path:
+    def make_in(parent: AnyPath, name: str) -> AnyPath:
         for number in itertools.count(1):
             path = parent / (f"{name}-new" if number == 1 else f"{name}-new-{number}")
             with contextlib.suppress(FileExistsError):
                 path.mkdir()
                 break
+        if isinstance(path, StorePath):  # Only a write shows that it can be written.
+            stores.write_new(path / _LOCK, b"")
+            (path / _LOCK).unlink()
         return path
 
+    if target.name:  # What is beside a bucket is somebody else's.
+        with contextlib.suppress(OSError):
+            return make_in(target.parent, target.name)
+    name = target.name[:40] or MODEL
     with contextlib.suppress(OSError):
-        return make_in(target.parent, target.name)
-    with contextlib.suppress(OSError):
-        return make_in(Path.cwd(), target.name[:40])
-    return Path(tempfile.mkdtemp(prefix=f"{target.name[:40]}-new-"))
+        return make_in(Path.cwd(), name)
+    return Path(tempfile.mkdtemp(prefix=f"{name}-new-"))
 
 
-def _remove_if_empty(folder: Path) -> None:
+def _remove_if_empty(folder: AnyPath) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()

@@ -2,7 +2,7 @@
 
 A run prunes, and resumes from, only the checkpoints of its own lineage.
 
-[Note: committing] Nothing is renamed or written twice, since a mounted bucket can do neither. A save first
+[Note: committing] Nothing is renamed or written twice, since a bucket can do neither. A save first
 creates a hidden marker beside its subfolder, and writes the manifest last. A subfolder that has a marker and
 no whole manifest is unfinished: loads ignore it, and it is removed once its job is gone. Without a marker,
 the same subfolder is a damaged checkpoint, which a load must report.
@@ -22,7 +22,7 @@ import re
 import secrets
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,8 @@ from typing import Any
 import msgspec
 import psutil
 
+from shardwise._utils import stores
+from shardwise._utils.stores import AnyPath, StoreError, StorePath
 from shardwise.checkpoint import manifest, safetensors
 from shardwise.checkpoint.shard_file import shard_name
 from shardwise.comm.addresses import host_identity
@@ -46,7 +48,7 @@ _FILE = re.compile(r"manifest\.json|rank-[0-9]{5,}\.safetensors")
 _STALE_SECONDS = 3600
 
 
-def as_path(path: object) -> Path:
+def as_path(path: object) -> AnyPath:
     """Absolute, since the script may change its directory while a save runs in the background."""
     if not isinstance(path, str | os.PathLike):
         raise UsageError(
@@ -54,12 +56,11 @@ def as_path(path: object) -> Path:
         )
     if not os.fspath(path):
         raise UsageError("The path must name a folder, and is empty.")
-    if re.match(r"[a-z][a-z0-9]+://", os.fsdecode(path)):
-        raise UsageError(f"{path} is a URL. Give a folder that all ranks can reach, or mount the bucket.")
-    return Path(os.fsdecode(path)).expanduser().absolute()
+    found = stores.locate(path)
+    return found.absolute() if isinstance(found, Path) else found
 
 
-def is_checkpoint(folder: Path) -> bool:
+def is_checkpoint(folder: AnyPath) -> bool:
     """Decides by the files' contents, since a name proves nothing."""
     for path in _files_in(folder):
         with path.open("rb") as file:
@@ -69,7 +70,7 @@ def is_checkpoint(folder: Path) -> bool:
     return False
 
 
-def _checkpoints_in(folder: Path) -> list[Path]:
+def _checkpoints_in(folder: AnyPath) -> list[AnyPath]:
     """The numbered ones, newest first, damaged or not."""
     try:
         folder.lstat()
@@ -88,11 +89,11 @@ def _checkpoints_in(folder: Path) -> list[Path]:
 class Draft:
     """A save that is not committed yet, known by its marker. See [Note: committing]."""
 
-    def __init__(self, marker: Path) -> None:
+    def __init__(self, marker: AnyPath) -> None:
         self.marker, self.path = marker, _marked_by(marker)
 
     @classmethod
-    def begin(cls, folder: Path) -> "Draft":
+    def begin(cls, folder: AnyPath) -> "Draft":
         """Takes the next number, and then removes what crashes have left, which takes room."""
         if is_checkpoint(folder):
             raise UsageError(
@@ -114,9 +115,7 @@ class Draft:
         for path, its_markers in _listing(folder)[1].items():
             with contextlib.suppress(OSError):  # Its job may commit it meanwhile.
                 if path != draft.path:
-                    _clear_if_crashed(
-                        path, its_markers, now=draft.marker.stat().st_mtime
-                    )  # The server's clock.
+                    _clear_if_crashed(path, its_markers, now=stores.modified(draft.marker))
         return draft
 
     def join(self) -> bool:
@@ -147,11 +146,10 @@ class Draft:
             _remove_unfinished(self.path, [self.marker])
 
     def _claim(self) -> bool:
-        """Hosts that mount a bucket can all create the same folder, but they see each other's markers."""
+        """In a bucket, all hosts can create the same folder, but they see each other's markers."""
         is_claimed = False
         try:
-            with self.marker.open("xb") as file:
-                os.fsync(file.fileno())
+            stores.write_new(self.marker, b"")
             flush_folder(self.path.parent)
             if set(_listing(self.path.parent)[1].get(self.path, ())) <= {self.marker}:
                 with contextlib.suppress(FileExistsError):
@@ -164,19 +162,22 @@ class Draft:
         return is_claimed
 
 
-def remove(checkpoint: Path) -> None:
+def remove(checkpoint: AnyPath) -> None:
     """Follows no link. Anything that somebody else has put in it stays, and so then does the folder."""
     if checkpoint.is_symlink():
         return
     with contextlib.suppress(FileNotFoundError):  # Two runs that resumed from it may both prune it.
         # The manifest goes last, so that what a crash leaves can still be told to be this run's.
-        for path in sorted(_files_in(checkpoint), key=lambda path: path.name == manifest.NAME):
-            path.unlink(missing_ok=True)
+        files = _files_in(checkpoint)
+        stores.unlink_all(path for path in files if path.name != manifest.NAME)
+        stores.unlink_all(path for path in files if path.name == manifest.NAME)
         if not any(checkpoint.iterdir()):
             checkpoint.rmdir()
 
 
-def flush_folder(folder: Path) -> None:
+def flush_folder(folder: AnyPath) -> None:
+    if isinstance(folder, StorePath):
+        return
     try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -189,15 +190,15 @@ def flush_folder(folder: Path) -> None:
             raise
 
 
-def _clear_if_crashed(path: Path, markers: list[Path], now: float) -> None:
+def _clear_if_crashed(path: AnyPath, markers: list[AnyPath], now: float) -> None:
     """If the processes that marked it have ended, or, as other hosts' are unseen, it has long been idle."""
     names = filter(None, (_MARKER.fullmatch(marker.name) for marker in markers))
-    if not all(
+    has_ended = all(
         name["host"] == host_identity() and not psutil.pid_exists(int(name["process"])) for name in names
-    ):
-        touched = max(each.lstat().st_mtime for each in (*markers, *_files_in(path)))
-        if now - touched <= _STALE_SECONDS:
-            return
+    )
+    idle_times = (now - stores.modified(each) for each in (*markers, *_files_in(path)))
+    if not has_ended and any(seconds <= _STALE_SECONDS for seconds in idle_times):
+        return
     if path in markers:
         remove(path)
     elif _is_committed(path):
@@ -207,8 +208,9 @@ def _clear_if_crashed(path: Path, markers: list[Path], now: float) -> None:
         _remove_unfinished(path, markers)
 
 
-def _remove_unfinished(path: Path, markers: list[Path]) -> None:
+def _remove_unfinished(path: AnyPath, markers: list[AnyPath]) -> None:
     """The markers outlast it, or it would pass for a damaged checkpoint."""
+    stores.abort_uploads(path)
     remove(path)
     if not path.exists():
         flush_folder(path.parent)
@@ -216,40 +218,36 @@ def _remove_unfinished(path: Path, markers: list[Path]) -> None:
             marker.unlink()
 
 
-def _is_committed(path: Path) -> bool:
+def _is_committed(path: AnyPath) -> bool:
     """Whether its manifest is whole. Raises if it is unreadable, since the answer decides what goes."""
     try:
-        with (path / manifest.NAME).open("rb") as file:
-            json.load(file)
+        json.loads((path / manifest.NAME).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return False
     return True
 
 
-def _listing(folder: Path) -> tuple[list[Path], dict[Path, list[Path]]]:
+def _listing(folder: AnyPath) -> tuple[list[AnyPath], dict[AnyPath, list[AnyPath]]]:
     """The numbered entries, newest first, and the markers by the subfolder that they mark."""
-    paths = list(folder.iterdir())
-    markers: dict[Path, list[Path]] = {}
+    paths = stores.entries_in(folder)
+    markers: dict[AnyPath, list[AnyPath]] = {}
     for path in paths:
         if _MARKER.fullmatch(path.name):
             markers.setdefault(_marked_by(path), []).append(path)
     return sorted((path for path in paths if _SAVED.fullmatch(path.name)), key=_number_of)[::-1], markers
 
 
-def _marked_by(marker: Path) -> Path:
+def _marked_by(marker: AnyPath) -> AnyPath:
     name = _MARKER.fullmatch(marker.name)
     return marker.with_name(f"save-{name['number']}") if name and name["number"] else marker
 
 
-def _number_of(checkpoint: Path) -> int:
+def _number_of(checkpoint: AnyPath) -> int:
     return int(checkpoint.name.removeprefix("save-"))
 
 
-def _files_in(checkpoint: Path) -> list[Path]:
-    if not checkpoint.is_dir():
-        return []
-    with os.scandir(checkpoint) as entries:
-        return sorted(Path(entry) for entry in entries if _FILE.fullmatch(entry.name) and entry.is_file())
+def _files_in(checkpoint: AnyPath) -> list[AnyPath]:
+    return [path for path in stores.files_in(checkpoint) if _FILE.fullmatch(path.name)]
 
 
 # --- Which checkpoints are a run's own ---
@@ -296,16 +294,16 @@ class History:
 
     def __init__(self) -> None:
         self._head = _begin_run()
-        self._written: dict[Path, Lineage] = {}
+        self._written: dict[AnyPath, Lineage] = {}
         self._named: set[SaveId] = set()
         """The checkpoints that were loaded by name. The script would ask for them again after a restart."""
         self._overtaken: set[SaveId] = set()
         """The later checkpoints that such a load went back from. They may be those of a job like this one."""
-        self._examined: set[Path] = set()
+        self._examined: set[AnyPath] = set()
         """The folders whose abandoned checkpoints are known."""
-        self._warned: set[Path] = set()
+        self._warned: set[AnyPath] = set()
 
-    def next_in(self, folder: Path) -> Lineage:
+    def next_in(self, folder: AnyPath) -> Lineage:
         """The lineage of a checkpoint that is about to be added to `folder`."""
         head = self._head
         if folder.resolve() not in self._examined:
@@ -316,7 +314,7 @@ class History:
         self._head = replace(head, ancestors={**head.ancestors, head.run: head.id[1] + 1})
         return self._head
 
-    def saved(self, checkpoint: Path, keep: int | None) -> None:
+    def saved(self, checkpoint: AnyPath, keep: int | None) -> None:
         """Prunes the folder of a checkpoint that was just committed, unless `keep` is None."""
         folder, head = checkpoint.parent, self._head
         self._written[checkpoint.resolve()] = head
@@ -345,8 +343,8 @@ class History:
                 stacklevel=1,
             )
 
-    def loaded(self, checkpoint: Path, *, by_name: bool) -> None:
-        found: dict[Path, Lineage | None] = {}
+    def loaded(self, checkpoint: AnyPath, *, by_name: bool) -> None:
+        found: dict[AnyPath, Lineage | None] = {}
         with contextlib.suppress(OSError):  # A checkpoint may be readable where its folder is not.
             found = _lineages_in(checkpoint.parent)
         start = found.get(checkpoint) or _read_lineage(checkpoint) or _begin_run()
@@ -358,7 +356,7 @@ class History:
             self._named.add(start.id)
             self._overtaken.update(later)
 
-    def candidates(self, folder: Path, fits: Callable[[Path], bool]) -> list[Path]:
+    def candidates(self, folder: AnyPath, fits: Callable[[AnyPath], bool]) -> list[AnyPath]:
         """What to load from `folder`, and then what to fall back to. Raises if the run meant is unclear."""
         if is_checkpoint(folder):
             return [folder]
@@ -368,7 +366,7 @@ class History:
         if own:  # Whatever is unreadable beside them is then another run's.
             found = {path: lineage for path, each in found.items() if (lineage := own.get(path, each))}
         newest = next(iter(own.values()), None) or _newest(folder, found, fits)
-        line: list[Path] = []
+        line: list[AnyPath] = []
         by_number = False
         for path, each in found.items():
             # Checkpoints that record no lineage can only be taken in the order of their numbers.
@@ -388,11 +386,11 @@ def _begin_run(start: Lineage | None = None) -> Lineage:
 
 
 def _newest(
-    folder: Path, found: Mapping[Path, Lineage | None], fits: Callable[[Path], bool]
+    folder: AnyPath, found: Mapping[AnyPath, Lineage | None], fits: Callable[[AnyPath], bool]
 ) -> Lineage | None:
     """The checkpoint that no other supersedes. Of several, the only one that fits the model."""
     known = {path: lineage for path, lineage in found.items() if lineage}
-    ends: dict[SaveId, Path] = {}
+    ends: dict[SaveId, AnyPath] = {}
     for path, lineage in known.items():
         if not any(other.supersedes(lineage) for other in known.values()):
             ends.setdefault(lineage.id, path)
@@ -408,13 +406,13 @@ def _newest(
     return known[paths[0]] if paths else None
 
 
-def _time_of(checkpoint: Path) -> str:
-    return f"{datetime.datetime.fromtimestamp(checkpoint.stat().st_mtime):%Y-%m-%d %X}"
+def _time_of(checkpoint: AnyPath) -> str:
+    return f"{datetime.datetime.fromtimestamp(stores.modified(_files_in(checkpoint)[0])):%Y-%m-%d %X}"
 
 
-def _lineages_in(folder: Path) -> dict[Path, Lineage | None]:
+def _lineages_in(folder: AnyPath) -> dict[AnyPath, Lineage | None]:
     """The numbered checkpoints, newest first. One whose lineage cannot be read has None."""
-    found: dict[Path, Lineage | None] = {}
+    found: dict[AnyPath, Lineage | None] = {}
     earlier: list[SaveId] = []
     for path in reversed(_checkpoints_in(folder)):
         if (lineage := _read_lineage(path)) and _is_unrecorded(lineage):
@@ -430,19 +428,28 @@ def _is_unrecorded(lineage: Lineage) -> bool:
     return lineage.run.startswith("sha256:")
 
 
-def _read_lineage(checkpoint: Path) -> Lineage | None:
+def _read_lineage(checkpoint: AnyPath) -> Lineage | None:
     """From the manifest, or if that is damaged, from the copy in rank 0's file."""
-    with contextlib.suppress(*_UNREADABLE):
-        status = (checkpoint / manifest.NAME).stat()
-        return _in_manifest(checkpoint, (status.st_ino, status.st_size, status.st_mtime_ns))
-    with contextlib.suppress(*_UNREADABLE):
+    with _unless_unreadable():
+        return _in_manifest(checkpoint, stores.version_of(checkpoint / manifest.NAME))
+    with _unless_unreadable():
         metadata = safetensors.read_header(checkpoint / shard_name(0)).metadata
         return _checked(json.loads(metadata["lineage"]))
     return None  # Loading it will say what is wrong.
 
 
+@contextlib.contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except StoreError:  # The next request may succeed, and load what is another run's.
+        raise
+    except _UNREADABLE:
+        pass
+
+
 @functools.lru_cache(maxsize=4096)
-def _in_manifest(checkpoint: Path, _version: object) -> Lineage:
+def _in_manifest(checkpoint: AnyPath, _version: object) -> Lineage:
     _, digest, contents = manifest.verified(checkpoint)
     if (recorded := contents["values"].get("lineage")) is None:
         return Lineage(f"sha256:{digest}", {f"sha256:{digest}": 1})

@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from shardwise._utils.schema import Natural
+from shardwise._utils.stores import AnyPath
 from shardwise.checkpoint.plan import Piece, Region
 from shardwise.checkpoint.shard_file import SavedOwnState, ShardFile, TensorEntry, pack_checksums
 from shardwise.checkpoint.tensors import TensorMeta
@@ -65,7 +65,7 @@ class Format1:
         """All of them, whether or not they overlap."""
         return self._tensors[name].pieces
 
-    def own_state(self, folder: Path, rank: int) -> SavedOwnState:
+    def own_state(self, folder: AnyPath, rank: int) -> SavedOwnState:
         return self._own[rank]
 
     def _value(self, path: str, entry: _Entry) -> dict[str, Any]:

@@ -10,7 +10,6 @@ import warnings
 import zlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +24,9 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.futures import Future
 
+from shardwise._utils import stores
 from shardwise._utils.files import shortened
+from shardwise._utils.stores import AnyPath, StorePath
 from shardwise.checkpoint.errors import LOAD, all_gather_results, explain_os_errors, on_rank_0
 from shardwise.checkpoint.folder import History
 from shardwise.checkpoint.format1 import Format1
@@ -43,7 +44,7 @@ _IN_CACHE = 1 << 19  # Bytes to check at a time, so that they are still in the p
 
 
 def open_newest(
-    folder: Path,
+    folder: AnyPath,
     comm: Communicator | None = None,
     history: History | None = None,
     is_compatible: Callable[["Checkpoint"], bool] = lambda _: True,
@@ -57,7 +58,7 @@ def open_newest(
     def on_all(task: Callable[[], Any]) -> list[Any]:
         return all_gather_results(comm, LOAD, task) if comm else [task()]
 
-    def fits(path: Path) -> bool:
+    def fits(path: AnyPath) -> bool:
         try:
             return is_compatible(Checkpoint(path, read_manifest(path)))
         except Damage:
@@ -72,11 +73,11 @@ def open_newest(
                     "could run code. If you trust it, load it into the model with torch, before "
                     "sw.distribute."
                 )
-        return [str(path.relative_to(folder)) for path in paths]
+        return [str(stores.relative_to(path, folder)) for path in paths]
 
-    manifests: dict[Path, Manifest | Format1] = {}
+    manifests: dict[AnyPath, Manifest | Format1] = {}
 
-    def examine(path: Path) -> str | None:
+    def examine(path: AnyPath) -> str | None:
         with explain_os_errors(f"read {path}", "Every rank needs access to it, at the same path."):
             path.stat()
             try:
@@ -106,23 +107,26 @@ def open_newest(
     return None
 
 
-def _verify(path: Path, shards: list[ShardFile], rank: int, size: int) -> None:
+def _verify(path: AnyPath, shards: list[ShardFile], rank: int, size: int) -> None:
     """Checks a run of the blocks: on an unchanged layout, much the same that this rank will then read."""
     starts = list(itertools.accumulate((len(shard.checksums) // 4 for shard in shards), initial=0))
-    buffer = memoryview(bytearray(_IN_CACHE))
+    buffer = memoryview(bytearray(BLOCK if isinstance(path, StorePath) else _IN_CACHE))
+    sized = None
     for place in chunk(starts[-1], size, rank):
         index = bisect.bisect_right(starts, place) - 1
         block = place - starts[index]
         shard, file_path = shards[index], path / shard_name(index)
-        if not file_path.is_file():
-            raise Damage(f"{file_path.name} is missing")
-        if (actual := file_path.stat().st_size) != shard.size:
-            raise Damage(f"{file_path.name} has {actual} bytes, where {shard.size} were written")
+        if index != sized:
+            if not file_path.is_file():
+                raise Damage(f"{file_path.name} is missing")
+            if (actual := file_path.stat().st_size) != shard.size:
+                raise Damage(f"{file_path.name} has {actual} bytes, where {shard.size} were written")
+            sized = index
         checksum = 0
         try:
             with file_path.open("rb") as file:
                 file.seek(block * BLOCK)
-                for _ in range(BLOCK // _IN_CACHE):
+                for _ in range(BLOCK // len(buffer)):
                     checksum = zlib.crc32(buffer[: file.readinto(buffer)], checksum)
         except OSError as error:
             if error.errno != errno.EIO:
@@ -136,7 +140,7 @@ def _verify(path: Path, shards: list[ShardFile], rank: int, size: int) -> None:
 class Checkpoint(StorageReader):
     """A checkpoint to read from. `torch.distributed.checkpoint.load` takes it too, as its reader."""
 
-    def __init__(self, path: Path, manifest: Manifest | Format1, own: SavedOwnState | None = None) -> None:
+    def __init__(self, path: AnyPath, manifest: Manifest | Format1, own: SavedOwnState | None = None) -> None:
         self.path, self.values, self.world_size = path, manifest.values, len(manifest.shards)
         self._manifest, self.own = manifest, own or SavedOwnState({}, {})
         own_metas = {name: entry.meta for name, entry in self.own.tensors.items()}

@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from shardwise._utils import stores
 from shardwise._utils.files import UnreadableText, read_text, shortened
+from shardwise._utils.stores import AnyPath
 from shardwise.checkpoint.format1 import Format1
 from shardwise.checkpoint.plan import Piece, Region, SavePlan
 from shardwise.checkpoint.safetensors import BLOCK
@@ -55,10 +55,10 @@ class Manifest:
             found.append(piece._replace(offset=shard.start + piece.offset))
         return found
 
-    def own_state(self, folder: Path, rank: int) -> SavedOwnState:
+    def own_state(self, folder: AnyPath, rank: int) -> SavedOwnState:
         return read_own_state(folder, rank, self.shards[rank])
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: AnyPath) -> None:
         contents = {"shards": msgspec.to_builtins(self.shards), **self.plan.as_json(), "values": self.values}
         head = {"format": FORMAT, "format_version": VERSION, "sha256": _digest(contents)}
         text = json.dumps(head | {"contents": contents}, separators=(",", ":")) + "\n"
@@ -66,13 +66,10 @@ class Manifest:
             raise CheckpointError(
                 f"The state's plain values take over {LARGEST >> 30} GiB. Keep long lists as tensors."
             )
-        with (folder / NAME).open("xb") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
+        stores.write_new(folder / NAME, text.encode())
 
 
-def read_manifest(folder: Path) -> Manifest | Format1:
+def read_manifest(folder: AnyPath) -> Manifest | Format1:
     version, digest, contents = verified(folder)
     found: Manifest | Format1
     try:
@@ -92,7 +89,7 @@ def read_manifest(folder: Path) -> Manifest | Format1:
     return found
 
 
-def verified(folder: Path) -> tuple[int, str, Any]:
+def verified(folder: AnyPath) -> tuple[int, str, Any]:
     """The format's version, the digest of a checkpoint's manifest, and the contents that match it."""
     document = _parse(folder / NAME)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -111,7 +108,7 @@ def verified(folder: Path) -> tuple[int, str, Any]:
     return document["format_version"], document["sha256"], document["contents"]
 
 
-def _parse(path: Path) -> Any:
+def _parse(path: AnyPath) -> Any:
     if not path.is_file():
         raise Damage(f"{NAME} is missing")
     try:

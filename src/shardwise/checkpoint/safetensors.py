@@ -10,17 +10,18 @@ import math
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from io import BufferedReader
-from pathlib import Path
+from io import BufferedReader, BufferedWriter
 from typing import Any, NamedTuple
 
 import msgspec
 import torch
 from torch import Tensor
 
+from shardwise._utils import stores
 from shardwise._utils.schema import Natural
+from shardwise._utils.stores import AnyPath, Download, StorePath
 from shardwise.checkpoint.errors import explain_os_errors
 from shardwise.checkpoint.tensors import Shape, TensorMeta, bytes_of, memory_of, window
 from shardwise.errors import CheckpointError
@@ -69,33 +70,45 @@ def widest_first(metas: Mapping[str, TensorMeta]) -> dict[str, TensorMeta]:
 
 
 def write_tensors(
-    path: Path,
+    path: AnyPath,
     metas: Mapping[str, TensorMeta],
     tensors: Iterable[Tensor],
     metadata: Mapping[str, str] | None = None,
 ) -> Written:
     """Creates `path` with `tensors`, which come in the order of `metas`. Returns once it is on disk."""
+    with stores.create(path, sum(meta.nbytes for meta in metas.values())) as file:
+
+        def write(piece: memoryview, end: int) -> None:
+            file.write(piece)
+            if isinstance(file, BufferedWriter) and not end % BLOCK:
+                _start_flushing(file.fileno(), end - BLOCK)
+
+        return encode_tensors(metas, tensors, metadata or {}, write)
+
+
+def encode_tensors(
+    metas: Mapping[str, TensorMeta],
+    tensors: Iterable[Tensor],
+    metadata: Mapping[str, str],
+    write: Callable[[memoryview, int], None],
+) -> Written:
+    """Gives `write` each piece of the file, and where it ends. None crosses the end of a block."""
     written = Written()
-    with path.open("xb") as file:
 
-        def append(data: memoryview) -> None:
-            while data:
-                if not written.size % BLOCK:
-                    written.checksums.append(0)
-                room = BLOCK - written.size % BLOCK
-                piece, data = data[:room], data[room:]
-                file.write(piece)
-                written.checksums[-1] = zlib.crc32(piece, written.checksums[-1])
-                written.size += len(piece)
-                if not written.size % BLOCK:
-                    _start_flushing(file.fileno(), written.size - BLOCK)
+    def append(data: memoryview) -> None:
+        while data:
+            if not written.size % BLOCK:
+                written.checksums.append(0)
+            room = BLOCK - written.size % BLOCK
+            piece, data = data[:room], data[room:]
+            written.size += len(piece)
+            write(piece, written.size)
+            written.checksums[-1] = zlib.crc32(piece, written.checksums[-1])
 
-        append(memoryview(_encode_header(metas, metadata or {})))
-        for _, tensor in zip(metas, tensors, strict=True):
-            written.offsets.append(written.size)
-            append(bytes_of(tensor))
-        file.flush()
-        os.fsync(file.fileno())
+    append(memoryview(_encode_header(metas, metadata)))
+    for _, tensor in zip(metas, tensors, strict=True):
+        written.offsets.append(written.size)
+        append(bytes_of(tensor))
     return written
 
 
@@ -124,6 +137,10 @@ AGAIN = "Download or export it again."
 
 _WORTH_A_SEEK = 64 << 10
 """A shorter gap between the bytes of a box is read and dropped, which is faster than another call."""
+_WORTH_A_REQUEST = 1 << 20
+"""The same in a store."""
+
+_File = BufferedReader | Download
 
 Index = tuple[slice, ...]
 """A box, as in `tensor[index]`. Its slices have no step, and it may leave out the last dimensions."""
@@ -144,13 +161,13 @@ def empty_box(
 class StoredTensor:
     """A tensor that lies in a file in row-major order."""
 
-    path: Path
+    path: AnyPath
     offset: int
     meta: TensorMeta
-    stamp: tuple[int, int] | None = None
-    """The file's size and time when its header was read, if it was."""
+    stamp: tuple[int, object] | None = None
+    """The file's size, and its time or version, when its header was read, if it was."""
     sample: bytes = b""
-    """Some of its bytes, which are enough to tell two trainings apart."""
+    """Some of its bytes, which are enough to tell two trainings apart. In a store, the file's version."""
 
     def read(
         self, index: Index | None = None, dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
@@ -169,6 +186,8 @@ class StoredTensor:
             self._read_rows(
                 file, self.offset, self.meta.shape or (1,), torch.atleast_1d(target), corner or [0]
             )
+            if self.stamp and self.stamp != _stamp(self.path, file):
+                raise self._changed()
 
     def blocks(self) -> Iterator[Tensor]:
         """Its values, flat, a few at a time."""
@@ -178,16 +197,17 @@ class StoredTensor:
             yield flat.read((slice(start, start + step),))
 
     def _read_rows(
-        self, file: BufferedReader, offset: int, shape: Shape, target: Tensor, corner: Sequence[int]
+        self, file: _File, offset: int, shape: Shape, target: Tensor, corner: Sequence[int]
     ) -> None:
         """`offset` and `shape` are those of the tensor, or of one of its rows."""
         row = TensorMeta(self.meta.dtype, shape[1:])
         offset += corner[0] * row.nbytes
         gap = row.nbytes - math.prod(target.shape[1:]) * row.dtype.itemsize
+        long_gap = _WORTH_A_REQUEST if isinstance(file, Download) else _WORTH_A_SEEK
         file.seek(offset)
         if target.is_cpu and target.is_contiguous() and (target.dtype, target.shape[1:]) == row:
             self._fill(target, file)
-        elif gap >= _WORTH_A_SEEK or row.nbytes > BLOCK:
+        elif gap >= long_gap or row.nbytes > BLOCK:
             for number in range(len(target)):
                 self._read_rows(file, offset + number * row.nbytes, row.shape, target[number], corner[1:])
         else:
@@ -196,9 +216,12 @@ class StoredTensor:
                 self._fill(buffer[: len(rows)], file)
                 rows.copy_(window(buffer, (0, *corner[1:]), rows.shape))
 
-    def _fill(self, tensor: Tensor, file: BufferedReader) -> None:
-        if file.readinto(memory_of(tensor)) < tensor.nbytes or self.stamp not in (None, _stamp(file)):
-            raise CheckpointError(f"{self.path} changed while it was being loaded. Start again.")
+    def _fill(self, tensor: Tensor, file: _File) -> None:
+        if file.readinto(memory_of(tensor)) < tensor.nbytes:
+            raise self._changed()
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} changed while it was being loaded. Start again.")
 
 
 # --- Reading and checking a header ---
@@ -213,10 +236,10 @@ class Header(NamedTuple):
     metadata: dict[str, Any]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: AnyPath) -> Header:
     """Raises a `CheckpointError` unless the file is as long as its header says."""
     with path.open("rb") as file:
-        stamp = _stamp(file)
+        stamp = _stamp(path, file)
         size = stamp[0]
         header, start = _decode_header(path, file, size)
         metadata = header.pop("__metadata__", None)
@@ -228,8 +251,11 @@ def read_header(path: Path) -> Header:
                     f"The header of {path} gives {key} bytes that cannot be its own. {AGAIN}"
                 )
             end = stop
-            file.seek(min(start + (begin + stop) // 2, size))
-            sample = file.read(min(_SAMPLE, (stop - begin + 1) // 2))
+            if isinstance(file, Download):  # Each sample would take a request.
+                sample = str(stamp).encode()
+            else:
+                file.seek(min(start + (begin + stop) // 2, size))
+                sample = file.read(min(_SAMPLE, (stop - begin + 1) // 2))
             tensors[key] = StoredTensor(path, start + begin, meta, stamp, sample)
     if start + end != size:
         fault = "is truncated" if size < start + end else "is too long"
@@ -237,14 +263,14 @@ def read_header(path: Path) -> Header:
     return Header(tensors, metadata if isinstance(metadata, dict) else {})
 
 
-def refuse_pickle(path: Path) -> CheckpointError:
+def refuse_pickle(path: AnyPath) -> CheckpointError:
     return CheckpointError(
         f"{path} is a pickle, which can run code and cannot be read by rows. Convert it with "
         "safetensors.torch.save_file(torch.load(path), 'model.safetensors'), or with save_pretrained."
     )
 
 
-def _decode_header(path: Path, file: BufferedReader, size: int) -> tuple[dict[str, Any], int]:
+def _decode_header(path: AnyPath, file: _File, size: int) -> tuple[dict[str, Any], int]:
     """With the offset at which the values begin."""
     opening = file.read(64)
     length = int.from_bytes(opening[:8], "little")
@@ -269,7 +295,7 @@ class _HeaderEntry(msgspec.Struct):
     data_offsets: tuple[Natural, Natural]
 
 
-def _span(path: Path, key: str, fields: Any) -> tuple[int, int, str, TensorMeta]:
+def _span(path: AnyPath, key: str, fields: Any) -> tuple[int, int, str, TensorMeta]:
     try:
         entry = msgspec.convert(fields, _HeaderEntry)
     except msgspec.ValidationError as error:
@@ -279,6 +305,9 @@ def _span(path: Path, key: str, fields: Any) -> tuple[int, int, str, TensorMeta]
     return *entry.data_offsets, key, TensorMeta(_DTYPES[entry.dtype], entry.shape)
 
 
-def _stamp(file: BufferedReader) -> tuple[int, int]:
+def _stamp(path: AnyPath, file: _File) -> tuple[int, object]:
+    if isinstance(path, StorePath):
+        size, _, version = path.stat()
+        return size, version
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns

@@ -10,16 +10,15 @@
 import contextlib
 import json
 import operator
-import os
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from shardwise._utils.stores import AnyPath
 from shardwise.checkpoint.errors import COMM_ERRORS, SAVE, explain_os_errors
 from shardwise.checkpoint.folder import Draft, History
 from shardwise.checkpoint.host_buffer import HostBuffer
@@ -36,7 +35,7 @@ from shardwise.comm.world import current_world
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
 _REMEDY = "Earlier checkpoints are intact. Check the path, its permissions and the free space."
-_NOT_SHARED = "All ranks must save to one folder, on a file system that they share."
+_NOT_SHARED = "All ranks must save to one folder, on a file system or in a bucket that they share."
 
 SPARE_SHARE, SPARE_BYTES = 1.25, 16 << 20
 """A background save with no plan yet may copy this multiple of a rank's even share, and these bytes more."""
@@ -48,7 +47,7 @@ class Save:
     def __init__(
         self,
         comm: Communicator,
-        folder: Path,
+        folder: AnyPath,
         tensors: Mapping[str, LocalShards],
         values: dict[str, Any],
         *,
@@ -128,7 +127,7 @@ class Save:
         shards = msgspec.convert(receipts, list[ShardFile])
         with self._explaining():
             # One listing spares a request for each file, but a network file system's may be out of date.
-            listed = set(os.listdir(self._draft.path))
+            listed = {path.name for path in self._draft.path.iterdir()}
             for rank in range(len(shards)):
                 if not (shard_name(rank) in listed or (self._draft.path / shard_name(rank)).exists()):
                     raise CheckpointError(f"Rank {rank}'s file is not in {self._folder}. {_NOT_SHARED}")
@@ -154,6 +153,11 @@ class Save:
                 with contextlib.suppress(OSError):
                     self._draft.discard()
             raise
+
+
+# At exit, Python shuts its thread pools down before it joins threads, and a store's client needs one to look
+# up a host. These hooks run in reverse, and that of the pools came with the import of `stores`.
+threading._register_atexit(termination.wait_for_saves)  # type: ignore[attr-defined]
 
 
 class AsyncSaver:

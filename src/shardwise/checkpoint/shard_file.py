@@ -7,7 +7,6 @@ manifest it would grow with the ranks, and every rank would parse all of it.
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwise._utils.schema import Natural
+from shardwise._utils.stores import AnyPath
 from shardwise.checkpoint.plan import Piece, Region
 from shardwise.checkpoint.safetensors import widest_first, write_tensors
 from shardwise.checkpoint.tensors import TensorMeta
@@ -68,7 +68,7 @@ def pack_checksums(checksums: list[int]) -> bytes:
 
 
 def write_shard(
-    path: Path, own: OwnState, pieces: Mapping[tuple[str, Region], Tensor], metadata: Mapping[str, str]
+    path: AnyPath, own: OwnState, pieces: Mapping[tuple[str, Region], Tensor], metadata: Mapping[str, str]
 ) -> ShardFile:
     """`pieces` come in the plan's order."""
     metas = widest_first({name: TensorMeta.of(tensor) for name, tensor in own.tensors.items()})
@@ -87,7 +87,7 @@ def write_shard(
     return ShardFile(written.size, start, len(text), pack_checksums(written.checksums))
 
 
-def read_own_state(folder: Path, rank: int, shard: ShardFile) -> SavedOwnState:
+def read_own_state(folder: AnyPath, rank: int, shard: ShardFile) -> SavedOwnState:
     """Raises `ValueError` if the record makes no sense."""
     if not shard.record:
         return SavedOwnState({}, {})

@@ -10,6 +10,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ from torch import Tensor, nn
 
 from shardwise._torch.autograd import persistent_buffers
 from shardwise._torch.compiling import plain_name
+from shardwise._utils import stores
 from shardwise._utils.files import UnreadableText, read_text, shortened
+from shardwise._utils.stores import AnyPath
 from shardwise.checkpoint import export_folder
 from shardwise.checkpoint.errors import explain_os_errors, first_few
 from shardwise.checkpoint.export_folder import STEMS, TENSORS_IN_VALUES, VALUES
@@ -125,11 +128,11 @@ class WeightFiles:
             raise CheckpointError(f"Cannot read {home / VALUES} ({error!r}). {AGAIN}") from None
 
 
-def _locate(weights: str | os.PathLike[str]) -> Path:
-    """A file or a folder on this host."""
+def _locate(weights: str | os.PathLike[str]) -> AnyPath:
+    """A file or a folder, on this host or in a store."""
     if not os.fspath(weights):
         raise CheckpointError("weights= is empty. Give a safetensors file, or a folder that holds some.")
-    path = Path(weights).expanduser()
+    path = stores.locate(weights)
     if not path.exists():
         is_file_name = path.suffix in (".safetensors", ".json", *_PICKLES)
         if not isinstance(weights, str) or is_file_name or not _HUB_NAME.fullmatch(weights):
@@ -140,9 +143,12 @@ def _locate(weights: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _choose(folder: Path) -> Path:
+def _choose(folder: AnyPath) -> AnyPath:
+    present = stores.entries_in(folder)
     for pattern in (*_USUAL, "*.safetensors.index.json", "*.safetensors"):
-        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        found = [
+            path for path in present if fnmatchcase(path.name, pattern) and not path.name.startswith(".")
+        ]
         if len(found) == 1:
             return found[0]
         if found:
@@ -150,7 +156,7 @@ def _choose(folder: Path) -> Path:
                 f"{folder} holds both {found[0].name} and {found[1].name}, and no {_INDEX}. "
                 "Give weights= one file, or restore the index."
             )
-    if pickles := sorted(path for path in folder.iterdir() if path.suffix in _PICKLES):
+    if pickles := [path for path in present if path.suffix in _PICKLES]:
         raise refuse_pickle(max(pickles, key=lambda path: path.stat().st_size))
     raise CheckpointError(
         f"{folder} holds no safetensors. weights= takes what run.export or save_pretrained wrote. "
@@ -162,7 +168,7 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def _parts(index: Path) -> dict[Path, list[str]]:
+def _parts(index: AnyPath) -> dict[AnyPath, list[str]]:
     """Each file, with the tensors that the index expects of it."""
     try:
         listed = msgspec.convert(json.loads(read_text(index, _LARGEST_INDEX)), _Index).weight_map
@@ -173,7 +179,7 @@ def _parts(index: Path) -> dict[Path, list[str]]:
             f"{index} is not an index of safetensors ({shortened(str(error))}): it must be JSON whose "
             "weight_map gives each tensor's file. Download or export it again."
         ) from None
-    parts: dict[Path, list[str]] = {}
+    parts: dict[AnyPath, list[str]] = {}
     for key, name in listed.items():
         place = PurePosixPath(name)
         # Links are followed, since Hugging Face's cache consists of them.
@@ -183,12 +189,17 @@ def _parts(index: Path) -> dict[Path, list[str]]:
                 "parts beside the index."
             )
         parts.setdefault(index.parent / place, []).append(key)
-    if absent := next((path for path in parts if not os.path.isfile(path)), None):
+    if absent := next((path for path in parts if not _is_file(path)), None):
         raise CheckpointError(
             f"There is no {shortened(str(absent), 1000)}, which {index.name} lists. "
             "Download or export it again."
         )
     return parts
+
+
+def _is_file(path: AnyPath) -> bool:
+    """Unlike `Path.is_file`, it takes a name that is too long."""
+    return os.path.isfile(path) if isinstance(path, Path) else path.is_file()
 
 
 def _download(name: str) -> Path:

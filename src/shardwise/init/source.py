@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise._torch.subclass import own_buffers
+from shardwise._utils.stores import real_name
 from shardwise._utils.wording import contrast
 from shardwise.checkpoint.errors import all_gather_results, raise_on_all_ranks
 from shardwise.checkpoint.safetensors import Index
@@ -84,7 +85,7 @@ class WeightSource:
         self._sources, warning = match(model, files, may_lack=init is not None)
         self._extras = files.read_extra_state(model)
         read = {files.path, *(stored.path for stored in files.tensors.values())}
-        self.paths += sorted({os.path.realpath(path) for path in read})
+        self.paths += sorted(set(map(real_name, read)))
         if warning and self._comm.rank == 0:
             warnings.warn(warning, ShardwiseWarning, stacklevel=6)
         return f"{request} and weights of fingerprint {files.fingerprint}"

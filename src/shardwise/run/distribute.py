@@ -149,6 +149,7 @@ def distribute(
         dropout: "global" for the masks that one device would draw. By default each rank draws its own,
             which is faster.
         weights: Safetensors to load straight into the shards: a file, or a folder as `export` writes it.
+            Either may be a URL.
         init: For a model built on `meta`: initialises one module, as for `Module.apply`.
             By default the model's own way.
         sync: How replicas agree over a slow link: a policy from `sw.sync`, or the preset "high_bandwidth"

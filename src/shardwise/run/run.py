@@ -287,7 +287,7 @@ class Run:
         background: bool = False,
         keep: int = 3,
     ) -> None:
-        """Adds a checkpoint to the folder `path`, and removes all but this run's newest `keep`.
+        """Adds a checkpoint to the folder or URL `path`, and removes all but this run's newest `keep`.
 
         `state` maps names to objects with a `state_dict`, or to plain values.
         """
@@ -311,7 +311,7 @@ class Run:
     def export(
         self, path: str | os.PathLike[str], overwrite: bool = False, *, dtype: torch.dtype | None = None
     ) -> None:
-        """Writes the model's weights into the folder `path`, as ordinary safetensors.
+        """Writes the model's weights into the folder or URL `path`, as ordinary safetensors.
 
         An earlier export there is replaced. If the folder holds another model, or the weights that this run
         started from, it writes beside the folder and then raises, unless `overwrite` is true. With a

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from shardwise._utils.stores import real_name
 from shardwise.checkpoint import export_folder
 from shardwise.checkpoint.export import Listing, record_conversions
 from shardwise.checkpoint.safetensors import StoredTensor
@@ -156,7 +157,7 @@ def _find_pretrained(
     needed = [name for name in listing.keys.values() if name not in unused]
     if not all(name in places for name in needed):
         return {}
-    return {name: (os.path.realpath(stored[places[name]].path), places[name]) for name in needed}
+    return {name: (real_name(stored[places[name]].path), places[name]) for name in needed}
 
 
 def _keys_to_save(model: Any, keys: Keys) -> Keys:

@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
+from shardwise._utils.stores import AnyPath
 from shardwise.errors import CheckpointError, ShardwiseWarning
 from shardwise.run.checkpointing.optimizers import NamedOptimizer, SavedOptimizer
 
 
 def pair_optimizers(
-    optimizers: Sequence[NamedOptimizer], all_saved: Sequence[SavedOptimizer], path: Path
+    optimizers: Sequence[NamedOptimizer], all_saved: Sequence[SavedOptimizer], path: AnyPath
 ) -> list[tuple[NamedOptimizer, SavedOptimizer]]:
     """Each gets what was saved under its key. The rest get those that fit them, in order."""
     by_key = {key: saved for saved in all_saved for key in saved.get("keys", ())}
@@ -38,7 +38,7 @@ def pair_optimizers(
 
 
 def _choose(
-    fitting: Sequence[SavedOptimizer], rivals: Sequence[NamedOptimizer], path: Path
+    fitting: Sequence[SavedOptimizer], rivals: Sequence[NamedOptimizer], path: AnyPath
 ) -> SavedOptimizer:
     """The one for the first of `rivals`. If they cannot take all, the replaced ones are left out."""
     in_use = [saved for saved in fitting if not saved.get("replaced")]
@@ -56,7 +56,7 @@ def _choose(
     return in_use[0] if len(fitting) > len(rivals) else fitting[0]
 
 
-def _mismatch_error(named: NamedOptimizer, saved: SavedOptimizer, path: Path) -> CheckpointError:
+def _mismatch_error(named: NamedOptimizer, saved: SavedOptimizer, path: AnyPath) -> CheckpointError:
     return CheckpointError(
         f"{path} is of another optimizer: {named.mismatch(saved)}. Build the optimizer as it was. "
         "To take only the weights, build the new one after run.load."
