@@ -12,7 +12,7 @@ import shardwise as sw
 
 PACKAGE = Path(sw.__file__).parent
 PRIVATE = re.compile(r"_(?!_)[a-zA-Z]\w*")
-OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
+OF_PYTHON = {"_asdict", "_fields", "_make", "_replace", "_register_atexit"}
 OF_HUGGING_FACE = {
     *("_distributed", "_init_weights"),
     *("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"),
@@ -60,7 +60,7 @@ def reached(nodes, ours):
 def test_no_private_name_of_torch_is_used_outside_its_package():
     paths = (path for path in PACKAGE.rglob("*.py") if "_torch" not in path.relative_to(PACKAGE).parts)
     files = {path.relative_to(PACKAGE): nodes_of(path.read_bytes()) for path in paths}
-    ours = {path.parent: OF_NAMED_TUPLES | OF_HUGGING_FACE for path in files}
+    ours = {path.parent: OF_PYTHON | OF_HUGGING_FACE for path in files}
     for path, nodes in files.items():  # A subclass may be in another module of the package.
         ours[path.parent].update(defined(nodes))
     found = [

@@ -35,7 +35,7 @@ from shardwise.comm.world import current_world
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
 _REMEDY = "Earlier checkpoints are intact. Check the path, its permissions and the free space."
-_NOT_SHARED = "All ranks must save to one folder, on a file system or in a bucket that they share."
+_NOT_SHARED = "All ranks must save to one folder, in a bucket or on a file system that they share."
 
 SPARE_SHARE, SPARE_BYTES = 1.25, 16 << 20
 """A background save with no plan yet may copy this multiple of a rank's even share, and these bytes more."""
