@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -67,3 +68,19 @@ def errors_on(count, fn):
         return str(caught.value)
 
     return on_ranks(count, catch)
+
+
+def resumed_on_other_ranks(dataset, show):
+    """`show` of each batch of an epoch that begins on 2 ranks and ends on 3, and of one on a single rank."""
+
+    def leg(comm, state, steps):
+        with sw.distribute(torch.nn.Linear(1, 1), strategy="ddp") as run:
+            source = run.batches(dataset, 4, shuffle=True)
+            if state:
+                source.load_state_dict(state)
+            return [show(run, batch) for batch in itertools.islice(source, steps)], saved(source)
+
+    first, state = on_ranks(2, lambda comm: leg(comm, None, 2))[0]
+    rest, _ = on_ranks(3, lambda comm: leg(comm, state, None))[0]
+    assert rest
+    return first + rest, on_ranks(1, lambda comm: leg(comm, None, None))[0][0]

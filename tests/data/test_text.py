@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import shardwise as sw
 from shardwise._utils import files
-from shardwise.data import text
+from shardwise.data import corpus, documents
 from tests.data.helpers import seeded
 
 TEXT = "Café “naïve”\n\n    # costs €3.\n"
@@ -58,7 +58,8 @@ def test_reading_in_pieces_changes_nothing(tmp_path_factory, content, encoding, 
     expected = read(folder, data, tidy=tidy)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "_CHUNK", size)
-        patch.setattr(text, "_PIECE", size)
+        patch.setattr(documents, "_PIECE", size)
+        patch.setattr(corpus, "_BATCH", size)
         assert read(folder, data, tidy=tidy) == expected
 
 
@@ -120,7 +121,7 @@ def test_hugging_face_tokenizers_keep_text_as_text(tmp_path, monkeypatch):
     whole = torch.cat(list(sw.data.TextBlocks(tmp_path, tokenizer, 1))).tolist()
     assert (whole.index(0), tokenizer.decode(whole[:-1])) == (len(whole) - 1, content)
 
-    monkeypatch.setattr(text, "_PIECE", 24)
+    monkeypatch.setattr(documents, "_PIECE", 24)
     (bare := tokenizer.backend_tokenizer).enable_truncation(4)
     assert torch.cat(list(sw.data.TextBlocks(tmp_path, bare, 1, separator=0))).tolist() == whole
     assert bare.truncation

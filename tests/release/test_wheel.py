@@ -112,7 +112,14 @@ for name in ("ImageFiles", "TFRecords", "VideoClips"):
         getattr(sw.data, name)
     except sw.UsageError as error:
         print(str(error).partition("pip install ")[2])
+open("a.jsonl", "w").close()
+try:
+    sw.data.PackedText("a.jsonl", str.encode, 8)
+except sw.UsageError as error:
+    print(str(error).partition("pip install ")[2])
 """
     lines = succeed(commands / "python", "-c", script, cwd=tmp_path).splitlines()
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert list(map(shlex.split, lines)) == [extras[extra] for extra in ("images", "tfrecord", "video")]
+    assert list(map(shlex.split, lines)) == [
+        extras[extra] for extra in ("images", "tfrecord", "video", "arrow")
+    ]

@@ -69,6 +69,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 TORCH = "torch>=2.13,<2.15"
 
 EXTRAS = {
+    "arrow": {"pyarrow": "21"},
     "hf": {"transformers": "5.27"},
     "images": {"pillow": "11", "simplejpeg": "1.8"},
     "mpi": {"mpi4py": "4"},

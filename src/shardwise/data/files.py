@@ -4,19 +4,22 @@ import contextlib
 import functools
 import glob
 import hashlib
+import itertools
 import os
 import pathlib
 import re
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from shardwise._utils.files import NotText, TooLarge, atomic_write, cache_folder, read_pieces
+from shardwise.comm.launchers import launched
 from shardwise.errors import DataError, UsageError
 
 # --- Finding files, in the same order everywhere ---
@@ -58,7 +61,7 @@ def find_files(paths: Paths, *, ignoring: tuple[str, ...] = ()) -> list[str]:
 def walk(path: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
     """The files at or under `path`. Links are followed, unless they lead back up."""
     if not os.path.isdir(path):
-        if not _is_clutter(os.path.basename(path)):
+        if not is_clutter(os.path.basename(path)):
             yield path
     elif (real := os.path.realpath(path)) not in above:
         for entry in entries_of(path):
@@ -79,19 +82,19 @@ def _matches(pattern: str) -> list[str]:
     return [
         match
         for match in glob.glob(pattern, recursive=True)
-        if not any(map(_is_clutter, set(match.split(os.sep)) - named))
+        if not any(map(is_clutter, set(match.split(os.sep)) - named))
     ]
 
 
 def entries_of(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            return sorted((e for e in entries if not _is_clutter(e.name)), key=lambda e: os.fsencode(e.name))
+            return sorted((e for e in entries if not is_clutter(e.name)), key=lambda e: os.fsencode(e.name))
     except OSError as error:
         raise DataError(f"Cannot list the folder {folder}: {error.strerror}. Check the path.") from None
 
 
-def _is_clutter(name: str) -> bool:
+def is_clutter(name: str) -> bool:
     """What file managers, archivers, editors and notebooks leave behind."""
     return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _CLUTTER
 
@@ -106,14 +109,18 @@ _NAME_THE_ENCODING = (
 )
 
 
-def read_text_pieces(
-    path: str, encoding: str | None, *, limit: int | None = None, remedy: str = _NAME_THE_ENCODING
-) -> Iterator[str]:
-    """The text in pieces, with "\\n" for line endings. A byte-order mark outranks `encoding`."""
+def check_encoding(encoding: str | None) -> None:
     try:
         "\n".encode(encoding or "utf-8")
     except (LookupError, TypeError):
         raise UsageError(f"There is no encoding {encoding!r}. Use a name such as utf-8 or cp1252.") from None
+
+
+def read_text_pieces(
+    path: str, encoding: str | None, *, limit: int | None = None, remedy: str = _NAME_THE_ENCODING
+) -> Iterator[str]:
+    """The text in pieces, with "\\n" for line endings. A byte-order mark outranks `encoding`."""
+    check_encoding(encoding)
     try:
         yield from read_pieces(path, limit, encoding or "utf-8")
     except OSError as error:
@@ -193,26 +200,58 @@ class _Handle:
 
 Numbers = npt.NDArray[np.int64]
 
+_SECONDS_TO_NOTICE = 10.0
 
-def cached(source: str, kind: str, write: Callable[[BinaryIO], object]) -> str:
-    """The path of what `write` makes of `source`. Of the ranks that share the cache, only one calls it."""
+
+class Stamp(NamedTuple):
+    """One version of a file."""
+
+    path: str
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    def check(self) -> None:
+        if stamp_of(self.path) != self:
+            raise DataError(
+                f"{self.path} has changed since the dataset was made, so its index is stale. Make it again."
+            )
+
+
+def stamp_of(path: str) -> Stamp:
     try:
-        status = os.stat(source)
+        status = os.stat(path)
     except OSError as error:
-        raise unreadable(source, error) from None
+        raise unreadable(path, error) from None
+    return Stamp(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def cached(source: str, kind: str, write: Callable[[BinaryIO], object], version: object = None) -> str:
+    """The path of what `write` makes of `source`. Of the ranks that share the cache, only one calls it.
+
+    The entry is replaced when `version` changes, which by default it does with `source`. The other ranks wait
+    here, and not in a collective, so no timeout runs. If the writer dies, one of them takes over.
+    """
     user = os.getuid() if hasattr(os, "getuid") else None  # Users who share a cache have their own entries.
-    family = cache_folder() / f"{_digest((user, os.path.realpath(source)))}-{kind}"
-    entry = pathlib.Path(f"{family}.{_digest((status.st_size, status.st_mtime_ns, status.st_ctime_ns))}")
+    family = cache_folder() / f"{digest((user, os.path.realpath(source)))}-{kind}"
+    entry = pathlib.Path(f"{family}.{digest(version or stamp_of(source)[1:])}")
     if entry.exists():
         return str(entry)
     try:
         family.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{family}-lock"):
-            if not entry.exists():
-                _replace_entry(pathlib.Path(f"{family}-{_digest(socket.gethostname())}"), entry, write)
+        for attempt in itertools.count():
+            with contextlib.suppress(Timeout), FileLock(f"{family}-lock", timeout=_SECONDS_TO_NOTICE):
+                if not entry.exists():
+                    _replace_entry(pathlib.Path(f"{family}-{digest(socket.gethostname())}"), entry, write)
+            if entry.exists():
+                break
+            if attempt == 0 and launched().rank == 0:
+                print(
+                    f"shardwise: Waiting for another process to read {source}.", file=sys.stderr, flush=True
+                )
     except OSError as error:
         raise DataError(
-            f"Cannot keep the {kind} of {source} in {family.parent}: {error.strerror}. "
+            f"Cannot keep the {kind.partition('-')[0]} of {source} in {family.parent}: {error.strerror}. "
             "Set SHARDWISE_CACHE to a folder that is writable and has room."
         ) from None
     return str(entry)
@@ -239,5 +278,5 @@ def _replace_entry(latest: pathlib.Path, entry: pathlib.Path, write: Callable[[B
         write(file)
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.blake2b(ascii(value).encode(), digest_size=12).hexdigest()

@@ -6,6 +6,7 @@ all images of one type share a scale. An image whose values contradict that scal
 
 import contextlib
 import functools
+import io
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -52,8 +53,7 @@ class ImageFiles(Reader):
         max_value: float | None = None,
     ) -> None:
         check_list_arguments(file_list, columns, extensions, 2)
-        if max_value is not None and not (isinstance(max_value, Real) and 0 < float(max_value) < np.inf):
-            raise UsageError(f"max_value must be a positive number, such as 4095, not {max_value!r}.")
+        check_max_value(max_value)
         self._max_value = max_value
         if transform is not None:
             check_callable("transform=", transform, "image")
@@ -83,19 +83,22 @@ class ImageFiles(Reader):
         return FastPath(lambda index: (self._crop(index, transform), self.labels[index]), finish)
 
     def _read(self, index: int) -> tuple[Any, int]:
-        if type(self.transform) is ImageTransform:
-            return self.transform.normalise([self._crop(index, self.transform)])[0], self.labels[index]
-        pixels = ImageDecoder(self.files[index], self._max_value).pixels()
-        image = torch.from_numpy(np.array(pixels.transpose(2, 0, 1), order="C"))
-        return self.transform(image) if self.transform else image, self.labels[index]
+        return ImageDecoder(self.files[index], self._max_value).transformed(self.transform), self.labels[
+            index
+        ]
 
     def _crop(self, index: int, transform: ImageTransform) -> Planes:
-        decoder = ImageDecoder(self.files[index], self._max_value)
-        return transform.crop(decoder.height, decoder.width, decoder.pixels)
+        return ImageDecoder(self.files[index], self._max_value).crop(transform)
+
+
+def check_max_value(max_value: object) -> None:
+    if max_value is not None and not (isinstance(max_value, Real) and 0 < float(max_value) < np.inf):
+        raise UsageError(f"max_value must be a positive number, such as 4095, not {max_value!r}.")
 
 
 # --- Decoding a file ---
 
+_JPEG_START = b"\xff\xd8\xff"
 _MOST_SCANS = 500  # Each is a pass over the whole image. Encoders write about ten.
 _LOST_PIXELS = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 # For each EXIF orientation: whether to swap the axes, and then the directions of rows and columns.
@@ -112,11 +115,17 @@ _UPRIGHT = {
 
 
 class ImageDecoder:
-    """One image file. Its size is known before a JPEG is decoded, so that less may be decoded."""
+    """One image file. Its size is known before a JPEG is decoded, so that less may be decoded.
 
-    def __init__(self, path: str, max_value: float | None = None) -> None:
-        self._path, self._max_value = path, max_value
-        self._jpeg = _read_if_jpeg(path)
+    If its `content` is given, `path` only names it in errors.
+    """
+
+    def __init__(self, path: str, max_value: float | None = None, content: bytes | None = None) -> None:
+        self._path, self._max_value, self._content = path, max_value, content
+        if content is None:
+            self._jpeg = _read_if_jpeg(path)
+        else:
+            self._jpeg = content if content.startswith(_JPEG_START) else None
         size = _plain_jpeg_size(self._jpeg) if self._jpeg else None
         if size and size[0] * size[1] <= _most_pixels():
             self._stored_size, self._orientation = size, _AS_STORED
@@ -131,6 +140,15 @@ class ImageDecoder:
             rows = self._stored_size[1]
         pixels = self._decoded if self._jpeg is None else self._decode_jpeg(self._jpeg, shrink, rows)
         return (pixels.swapaxes(0, 1) if swaps else pixels)[::down, ::across]
+
+    def crop(self, transform: ImageTransform) -> Planes:
+        return transform.crop(self.height, self.width, self.pixels)
+
+    def transformed(self, transform: Callable[[torch.Tensor], Any] | None) -> Any:
+        if type(transform) is ImageTransform:
+            return transform.normalise([self.crop(transform)])[0]
+        image = torch.from_numpy(np.array(self.pixels().transpose(2, 0, 1), order="C"))
+        return transform(image) if transform else image
 
     def _open_with_pillow(self) -> None:
         with self._opened() as image:
@@ -153,8 +171,9 @@ class ImageDecoder:
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Image.Image]:
+        source = self._path if self._content is None else io.BytesIO(self._content)
         try:
-            with Image.open(self._path, formats=_formats()) as image:
+            with Image.open(source, formats=_formats()) as image:
                 if image.width * image.height > (limit := _most_pixels()):
                     raise ValueError(
                         f"its {image.width:,}×{image.height:,} pixels exceed PIL.Image.MAX_IMAGE_PIXELS "
@@ -172,7 +191,7 @@ class ImageDecoder:
 def _read_if_jpeg(path: str) -> bytes | None:
     try:
         with open(path, "rb", buffering=0) as file:
-            if file.read(3) != b"\xff\xd8\xff":
+            if file.read(3) != _JPEG_START:
                 return None
             file.seek(0)
             return file.readall()

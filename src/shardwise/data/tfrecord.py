@@ -13,21 +13,24 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
 
 from shardwise._utils.files import cache_folder, quoted
 from shardwise.data import tfrecord_example as example
+from shardwise.data.compression import TOO_INFLATED, room_to_inflate
 from shardwise.data.files import (
     Handles,
     Numbers,
     Paths,
+    Stamp,
     cached,
     cached_numbers,
     find_files,
     read_lines,
+    stamp_of,
     unreadable,
 )
 from shardwise.data.reader import FastPath, Reader
@@ -75,7 +78,7 @@ class TFRecords(Reader):
             if self._wanted is None or name in self._wanted
         }
         self._is_raw = raw
-        self._stamps = list(map(_stamp, self.files))
+        self._stamps = list(map(stamp_of, self.files))
         self._copies, counts, self._offsets = _locate_all(self._stamps, indexes)
         self._starts = np.cumsum([0, *counts])
         self._handles = Handles()
@@ -166,30 +169,7 @@ def _verified_payloads(records: list[bytes], sizes: list[int]) -> list[bytes]:
     return payloads
 
 
-class _Stamp(NamedTuple):
-    """One version of a file."""
-
-    path: str
-    size: int
-    mtime_ns: int
-    ctime_ns: int
-
-    def check(self) -> None:
-        if _stamp(self.path) != self:
-            raise DataError(
-                f"{self.path} has changed since the dataset was made, so its index is stale. Make it again."
-            )
-
-
-def _stamp(path: str) -> _Stamp:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        raise unreadable(path, error) from None
-    return _Stamp(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def _locate_all(stamps: list[_Stamp], indexes: Sequence[str | None]) -> tuple[list[str], Numbers, Numbers]:
+def _locate_all(stamps: list[Stamp], indexes: Sequence[str | None]) -> tuple[list[str], Numbers, Numbers]:
     """Each file's inflated copy or "", how many records each has, and all their offsets.
 
     One process opens every file and index. The others, and later jobs, read its result from the cache.
@@ -201,7 +181,7 @@ def _locate_all(stamps: list[_Stamp], indexes: Sequence[str | None]) -> tuple[li
         return [names, np.array([len(each) - 1 for each in offsets]), np.concatenate(offsets)]
 
     # The cache itself watches the first file, and replaces the entry when that changes.
-    key = ascii([stamps[1:], [index and _stamp(index) for index in indexes]])
+    key = ascii([stamps[1:], [index and stamp_of(index) for index in indexes]])
     kind = f"offsets-of-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
     try:
         entry = cached(stamps[0].path, kind, lambda file: np.savez(file, *compute()))
@@ -222,7 +202,7 @@ def _load_table(entry: str) -> list[Any]:
     return [names, counts, offsets]
 
 
-def _locate(stamp: _Stamp, index: str | None) -> tuple[str, Numbers]:
+def _locate(stamp: Stamp, index: str | None) -> tuple[str, Numbers]:
     """The file's inflated copy or "", and the offsets of its records and of its end."""
     path = stamp.path
     copy = _plain_copy(stamp) if _compression_of(path) else ""
@@ -294,7 +274,6 @@ def _read_index(index: str, path: str, size: int) -> Numbers:
 
 # --- TensorFlow's two ways to compress a whole file, GZIP and ZLIB ---
 
-_MOST_INFLATION, _ANY_INFLATION_UP_TO = 200, 64 << 20
 _PIECE, _COMPRESSED_PIECE = 1 << 20, 1 << 16
 
 
@@ -313,7 +292,7 @@ def _compression_of(path: str) -> str | None:
     return "zlib" if is_zlib else None
 
 
-def _plain_copy(stamp: _Stamp) -> str:
+def _plain_copy(stamp: Stamp) -> str:
     """Records can be read in any order only from a plain copy. One process makes it, in the cache."""
 
     def write(file: BinaryIO) -> None:
@@ -326,7 +305,7 @@ def _plain_copy(stamp: _Stamp) -> str:
 def _inflated(path: str) -> Iterator[bytes]:
     """The content of a compressed file, in pieces."""
     compression = _compression_of(path)
-    room = max(_ANY_INFLATION_UP_TO, _MOST_INFLATION * os.path.getsize(path))
+    room = room_to_inflate(os.path.getsize(path))
     number = 0
     try:
         with open(path, "rb") as raw:
@@ -334,10 +313,7 @@ def _inflated(path: str) -> Iterator[bytes]:
             while header := file.read(_HEADER):
                 left = _length_in(header, path, number) + _FOOTER
                 if (room := room - _HEADER - left) < 0:
-                    raise DataError(
-                        f"{path}, record {number:,}: the file inflates to over {_MOST_INFLATION} times its "
-                        "size, so it may be a decompression bomb. If you trust it, decompress it first."
-                    )
+                    raise _bad_record(path, number, TOO_INFLATED)
                 yield header
                 while left:
                     if not (piece := file.read(min(left, _PIECE))):

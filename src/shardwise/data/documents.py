@@ -1,0 +1,74 @@
+"""The documents of a corpus: each text file is one, and so is each row of a JSONL or Parquet file."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+
+from shardwise.data.extras import needs_extra
+from shardwise.data.files import read_text_pieces
+
+_PARQUET = re.compile(r"\.(parquet|parq|pq)(\.\w+)?$", re.IGNORECASE)
+_JSONL = re.compile(r"\.(jsonl|jsonlines|ndjson|json)(\.(gz|gzip|bz2|xz|zst|zstd|lz4))?$", re.IGNORECASE)
+
+_PIECE = 1 << 20  # Characters. Tokenizers take a hundred times their input's size in memory.
+# Where to cut a long text, the best place first. Few tokens span the gap between two words.
+_BREAKS = [re.compile(pattern) for pattern in (r"(?<=\w)(?= \w)", r"(?<=\S\n)(?=\S)", r"(?<=\n)", r"")]
+
+
+def read_documents(
+    path: str, column: str | None, encoding: str | None, tidy: bool, on_read: Callable[[int], None]
+) -> Iterator[Iterator[str]]:
+    """Each document, in pieces that a tokenizer can take. `on_read` is told about how many bytes are read."""
+    name = os.path.basename(path)
+    documents: Iterable[Iterable[str]]
+    if column is not None and ((is_parquet := _PARQUET.search(name)) or _JSONL.search(name)):
+        with needs_extra("arrow", f"Reading {path}"):
+            from shardwise.data.tables import read_jsonl, read_parquet
+        texts = (
+            read_parquet(path, column, on_read) if is_parquet else read_jsonl(path, column, encoding, on_read)
+        )
+        documents = ([text] for text in texts if text)
+    else:
+        documents = [_counted(read_text_pieces(path, encoding), on_read)]
+    return (_pieces(_tidied(document) if tidy else document) for document in documents)
+
+
+def _counted(texts: Iterable[str], on_read: Callable[[int], None]) -> Iterator[str]:
+    count = 0
+    for text in texts:
+        yield text
+        on_read(count := count + len(text))
+
+
+def _pieces(texts: Iterable[str]) -> Iterator[str]:
+    rest = ""
+    for text in texts:
+        rest += text
+        while len(rest) > 2 * _PIECE:
+            cut = next(filter(None, (each.search(rest, _PIECE, 2 * _PIECE) for each in _BREAKS))).start()
+            yield rest[:cut]
+            rest = rest[cut:]
+    if rest:
+        yield rest
+
+
+def _tidied(texts: Iterable[str]) -> Iterator[str]:
+    rest, has_begun = "", False
+    for text in texts:
+        text = rest + text
+        # The last visible character waits too, for any accent that follows it.
+        cut = max(0, len(text.rstrip()) - 1)
+        while cut and (unicodedata.combining(text[cut]) or text[cut - 1].isspace()):
+            cut -= 1
+        rest = text[cut:]
+        if cut:
+            yield _tidy(text[:cut], has_begun)
+            has_begun = True
+    if rest.strip():
+        yield _tidy(rest.rstrip(), has_begun) + "\n"
+
+
+def _tidy(text: str, has_begun: bool) -> str:
+    text = unicodedata.normalize("NFC", "\n".join(line.rstrip() for line in text.split("\n")))
+    return text if has_begun else text.lstrip("\n")
