@@ -28,6 +28,7 @@ _MAKERS = {
     "scheduler": lambda names: torch.optim.lr_scheduler.LinearLR(names["optimizer"]),
     "loss_fn": lambda _: zoo.own_loss,
     "dataset": lambda _: [{"input_ids": row, "labels": row} for row in zoo.text(70)["input_ids"]],
+    "tokenizer": lambda _: lambda text: [byte % zoo.VOCABULARY for byte in text.encode()],
     "batch": lambda _: zoo.text(64, 8),
     "other_batch": lambda _: zoo.text(5, 6),
     "epochs": lambda _: 2,

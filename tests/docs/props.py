@@ -1,5 +1,6 @@
 """The files that a block of the manual takes for granted."""
 
+import gzip
 import shutil
 
 from PIL import Image
@@ -29,6 +30,11 @@ def _photos(folder):
         Image.new("RGB", (32, 24)).save(folder / "photos" / label / "0.jpg")
 
 
+def _corpus(folder):
+    (folder / "corpus").mkdir()
+    (folder / "corpus/0.jsonl.gz").write_bytes(gzip.compress(b'{"text": "A short document."}\n' * 100))
+
+
 def _checkpoint(folder):
     shutil.copytree(ROOT / "tests/checkpoint/format-1/save-000001", folder / "ckpt/save-000012")
 
@@ -36,6 +42,7 @@ def _checkpoint(folder):
 _MAKERS = {
     "train.py": lambda folder: (folder / "train.py").write_text(_SCRIPT),
     '"photos"': _photos,
+    '"corpus/': _corpus,
     "ckpt/save-000012": _checkpoint,
     'weights="model': lambda folder: build_model().save_pretrained(folder / "model"),
     'strategy="plan.json"': lambda folder: parse_strategy("zero3", 4).save(folder / "plan.json"),

@@ -50,7 +50,7 @@ def tokenize(
 
     names = encoder.fingerprint(), cache_key
     if names == (None, None):
-        title = "Tokenizing in every process, for want of a cache_key"
+        title = "Tokenizing in every process (pass cache_key= to do it once)"
     elif not all(stamp.size or os.path.isfile(stamp.path) for stamp in stamps) or not _can_cache():
         title = "Tokenizing in every process"  # A pipe's stamp says nothing of its content.
     else:

@@ -25,6 +25,7 @@ class PackedText(Reader):
     `input_ids`, `position_ids` and `labels` are int64 tensors of `block_size`. The positions restart at each
     document, from which transformers makes a mask that keeps attention within it. The labels are -100 at a
     document's first token and on padding. `use_cache` is false, since with a cache it makes no such mask.
+    Nor does it with an `attention_mask`, with FlashAttention on several rows, or for a recurrent model.
 
     Each text file is a document, and so is each row of a JSONL or Parquet file. One that is longer than
     `block_size` is cut into parts that overlap by a token, so that each token is still predicted once.
@@ -38,7 +39,7 @@ class PackedText(Reader):
         encoding: Of files with no byte-order mark. By default UTF-8.
         tidy: Also evens out what cannot be seen: blanks at the ends of lines and documents, and how accents
             are encoded.
-        cache_key: A name for a tokenizer of your own, whose tokens are otherwise not cached. Change it
+        cache_key: A name for a tokenizer written in Python, whose tokens are otherwise not cached. Change it
             whenever the tokenizer changes.
     """
 

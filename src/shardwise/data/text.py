@@ -26,7 +26,7 @@ class TextBlocks(Reader):
         encoding: Of files with no byte-order mark. By default UTF-8.
         tidy: Also evens out what cannot be seen: blanks at the ends of lines and documents, and how accents
             are encoded.
-        cache_key: A name for a tokenizer of your own, whose tokens are otherwise not cached. Change it
+        cache_key: A name for a tokenizer written in Python, whose tokens are otherwise not cached. Change it
             whenever the tokenizer changes.
     """
 

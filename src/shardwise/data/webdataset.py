@@ -78,7 +78,7 @@ class WebDataset(Reader):
             )
         if max_value is not None:
             _images().check_max_value(max_value)
-        self._fields = fields and [field.lower().split(";") for field in fields]
+        self._fields = None if fields is None else [field.lower().split(";") for field in fields]
         self.transform, self._max_value, self._is_raw = transform, max_value, raw
         paths = [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else paths
         self.files = find_files(
