@@ -4,10 +4,15 @@ import ast
 import functools
 import inspect
 import linecache
+import threading
 import types
 from typing import Any
 
+from shardwise._utils.host import no_collection
+
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+_parsing = threading.Lock()
 
 
 def statements(code: types.CodeType) -> list[ast.AST]:
@@ -43,10 +48,12 @@ def _parse(file: str) -> tuple[ast.Module, dict[tuple[str, int], list[Definition
 
 @functools.lru_cache(maxsize=64)
 def _parse_text(text: str) -> tuple[ast.Module, dict[tuple[str, int], list[Definition]]]:
-    try:
-        tree = ast.parse(text)
-    except SyntaxError:  # It was edited after it was loaded.
-        tree = ast.parse("")
+    # Python 3.11's parser fails if a collection lets another thread parse meanwhile (gh-106905).
+    with _parsing, no_collection():
+        try:
+            tree = ast.parse(text)
+        except SyntaxError:  # It was edited after it was loaded.
+            tree = ast.parse("")
     found: dict[tuple[str, int], list[Definition]] = {}
     for node in ast.walk(tree):
         if isinstance(node, Definition):
