@@ -183,7 +183,7 @@ def storage_identity_if_any(tensor: Tensor) -> int:
 
 
 def apply_outside_transforms(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Its `apply`, without the Python that looks for transforms, which takes a third of the time."""
+    """Its `apply`, without the Python that looks for transforms."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 

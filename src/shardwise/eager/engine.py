@@ -105,6 +105,7 @@ class _PassState:
     is_alone: bool = False
     """Whether it has begun without the other ranks."""
     unread_hooks: Callable[[], Any] | None = None
+    """Waits for each rank's list of the script's gradient hooks, if the pass began without them."""
     grad_scale: float = 1.0
     """What each gradient is multiplied by as it arrives."""
     awaited: dict[ParamGroup, set[ShardedParam]] = field(default_factory=dict)
@@ -219,8 +220,12 @@ class EagerEngine(Engine):
         own = [report, self._script_hooks.report()]
         notes = scheduler.begin(label, own, local_sgd=local_sgd, defers=self.defers)
         drift.check(self.state.dp_group, report and (lambda: [theirs for theirs, _ in notes()]))
-        self._script_hooks.agree([] if scheduler.is_steady else [theirs for _, theirs in notes()])
-        return (lambda: [theirs for _, theirs in notes()]) if scheduler.is_steady else None
+
+        def hooks() -> list[Any]:
+            return [theirs for _, theirs in notes()]
+
+        self._script_hooks.agree([] if scheduler.is_steady else hooks())
+        return hooks if scheduler.is_steady else None
 
     def _load_grads(self) -> None:
         if not self._current.has_loaded_grads:

@@ -217,14 +217,8 @@ class LocalBlocks:
 
         result, path, shapes, error = self._runner.attempt(call, direct, verified, guard, snapshot)
         path = path if compiling.count_graphs() == graphs else None
-        taken = (
-            f"raised {error} in"
-            if error
-            else f"took path {path:08x} through"
-            if path
-            else "took a new path through"
-        )
-        action = f"{taken} {block.name}" if call.has_equal_shares and not verified.reads_rows else ""
+        are_alike = call.has_equal_shares and not verified.reads_rows
+        action = _describe_run(block, path, error) if are_alike else ""
         paths, all_shapes = self._runner.agree(block, path, shapes, action=action)
         if frozenset(paths) in known and len(set(all_shapes)) == 1:
             return result
@@ -242,3 +236,9 @@ class LocalBlocks:
             for way in block.ways.values():
                 if isinstance(way, Verified):
                     way.paths = {length: set() for length in way.paths}
+
+
+def _describe_run(block: Block, path: int | None, error: str) -> str:
+    if error:
+        return f"raised {error} in {block.name}"
+    return f"took path {path:08x} through {block.name}" if path else f"took a new path through {block.name}"
