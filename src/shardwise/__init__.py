@@ -20,6 +20,8 @@ from shardwise.errors import (
 
 if TYPE_CHECKING:
     from shardwise import data, planner, rules, sync
+    from shardwise import hf as hf
+    from shardwise import lightning as lightning
     from shardwise.comm.communicator import Communicator
     from shardwise.comm.connect import connect
     from shardwise.engine.loss import Loss
@@ -68,7 +70,8 @@ _LAZY = {
     "Summary": "run.summary",
 }
 
-_SUBPACKAGES = ("data", "planner", "rules", "sync")
+# The frameworks are not in `__all__`, since `import *` would then need their extras.
+_SUBPACKAGES = ("data", "hf", "lightning", "planner", "rules", "sync")
 
 if not TYPE_CHECKING:
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from shardwise.data.extras import needs_extra
+from shardwise._utils.extras import needs_extra
 
 if TYPE_CHECKING:
     from shardwise.data.image_transform import ImageTransform

@@ -8,7 +8,7 @@ import os
 import zlib
 from typing import Any, BinaryIO
 
-from shardwise.data.extras import needs_extra
+from shardwise._utils.extras import needs_extra
 from shardwise.errors import DataError
 
 _CODECS = {

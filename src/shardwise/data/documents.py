@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 
-from shardwise.data.extras import needs_extra
+from shardwise._utils.extras import needs_extra
 from shardwise.data.files import read_text_pieces
 
 _PARQUET = re.compile(r"\.(parquet|parq|pq)(\.\w+)?$", re.IGNORECASE)

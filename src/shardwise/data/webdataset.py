@@ -18,9 +18,9 @@ import numpy as np
 import torch
 
 from shardwise._utils.arguments import check_callable
+from shardwise._utils.extras import needs_extra
 from shardwise._utils.files import shortened
 from shardwise.data.compression import codec_of, inflated
-from shardwise.data.extras import needs_extra
 from shardwise.data.files import (
     Handles,
     Paths,

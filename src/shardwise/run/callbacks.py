@@ -22,6 +22,10 @@ class Callback:
     def adjust_options(self, options: "Options") -> None:
         """Under a data-parallel strategy, may change `dropout` before it is applied."""
 
+    def devices_in_batch(self, ranks: int) -> int:
+        """By how much Trainer or Lightning is to multiply a batch size that is meant for one device."""
+        return ranks
+
     def after_distribute(
         self, run: "Run", model: nn.Module, optimizers: Sequence[Optimizer], options: "Options"
     ) -> None:

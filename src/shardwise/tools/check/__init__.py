@@ -31,13 +31,13 @@ def check_script(
     with tempfile.TemporaryDirectory(prefix="shardwise-check-") as folder:
         Path(folder, "began").touch()  # The time, as coarsely as files are stamped with it.
 
-        def run(role: Role, ranks: int, backend: str | None, purpose: str = "") -> RunLog:
-            where = "one rank" if ranks == 1 else f"{ranks} ranks"
+        def run(role: Role, count: int, backend: str | None, purpose: str = "") -> RunLog:
+            where = "one rank" if count == 1 else f"{count} ranks"
             click.echo(f"Running {script.name} on {where}{purpose}.", err=True)
             Path(folder, role).mkdir()
-            watched = Script(_WATCHER, (folder, role, str(steps), *script.encode()))
+            watched = Script(_WATCHER, (folder, role, str(steps), str(ranks), *script.encode()))
             try:
-                status = _launch(watched, ranks, strategy, backend)
+                status = _launch(watched, count, strategy, backend)
             finally:
                 guard.restore(Path(folder, role))
             if status:

@@ -249,8 +249,8 @@ class Watcher(Callback):
     _comm: Communicator
     """The check's own, since the script may close a run and go on with another."""
 
-    def __init__(self, trial: Trial) -> None:
-        self._trial, self._log = trial, trial.log
+    def __init__(self, trial: Trial, checked_ranks: int) -> None:
+        self._trial, self._log, self._checked_ranks = trial, trial.log, checked_ranks
         self._models = Models()
         self._passes = PassWatcher(trial, self._models, self._stop)
         self._runs: list[Run] = []
@@ -272,6 +272,10 @@ class Watcher(Callback):
     def adjust_options(self, options: Options) -> None:
         if options.batch == "global":
             options.dropout = "global"
+
+    def devices_in_batch(self, ranks: int) -> int:
+        """One rank must take the batch that all of them took."""
+        return self._checked_ranks
 
     def after_distribute(
         self, run: Run, model: nn.Module, optimizers: Sequence[Optimizer], options: Options
@@ -383,7 +387,7 @@ class Watcher(Callback):
         raise SystemExit(0)
 
 
-def main(folder: Path, role: str, steps: int, words: list[str]) -> None:
+def main(folder: Path, role: str, steps: int, checked_ranks: int, words: list[str]) -> None:
     if sys.path[0] == str(Path(__file__).resolve().parent):
         del sys.path[0]  # Or the files here would stand in for the script's own modules.
     os.dup2(2, 1)  # Standard output is the report's.
@@ -393,7 +397,7 @@ def main(folder: Path, role: str, steps: int, words: list[str]) -> None:
     patches.patch_dropout(trial.log)
     patches.redirect_files(trial.outputs)
     guard.protect(trial.folder, (folder / "began").stat().st_mtime_ns)
-    Watcher(trial).install()
+    Watcher(trial, checked_ranks).install()
 
     script = Script.decode(words)
     script.enter()
@@ -403,4 +407,4 @@ def main(folder: Path, role: str, steps: int, words: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), sys.argv[4:])
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), sys.argv[5:])

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from shardwise._utils.wording import install_line
 from shardwise.errors import UsageError
 
-_MODULES_OF_EXTRAS = ("PIL", "simplejpeg", "google", "google_crc32c", "av", "pyarrow")
+_MODULES_OF_EXTRAS = (
+    *("PIL", "simplejpeg", "google", "google_crc32c", "av", "pyarrow"),
+    *("accelerate", "transformers", "lightning", "tensorboard"),
+)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""Trainer and TRL on any number of ranks."""

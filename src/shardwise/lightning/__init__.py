@@ -1,0 +1,1 @@
+"""Lightning on any number of ranks."""
