@@ -12,6 +12,7 @@ torch.set_num_threads(1)  # The models are tiny, and the ranks need the cores.
 
 _CACHE = tempfile.TemporaryDirectory()  # No test may see a real calibration, or an earlier run's plans.
 os.environ["SHARDWISE_CACHE"] = _CACHE.name
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built.
 collector.speed_up_new_processes()
 
 

@@ -38,7 +38,9 @@ class Override:
             del own[self._attribute]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (_as_it_is, (self._inner,)) if self._was_own else (_class_forward, (self._module,))
+        if self._was_own:
+            return _as_it_is, (self._inner,)
+        return _class_method, (self._module, self._attribute)
 
 
 @contextlib.contextmanager
@@ -63,5 +65,5 @@ def _as_it_is(forward: Forward) -> Forward:
     return forward
 
 
-def _class_forward(module: nn.Module) -> Forward:
-    return types.MethodType(type(module).forward, module)
+def _class_method(module: nn.Module, attribute: str) -> Forward:
+    return types.MethodType(getattr(type(module), attribute), module)

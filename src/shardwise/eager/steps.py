@@ -159,7 +159,7 @@ class EagerSteps:
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> LossAccumulator:
         """Without `batch="local"`, a rank that has run out of batches goes on with no rows."""
         accumulator = LossAccumulator()
-        with evaluating(self._state.model), self._inference("evaluate()"):
+        with evaluating(self._state.model), self.inference("evaluate()", is_global=self.is_global):
             if self.is_global:
                 for batch in self._until_all_end(batches):
                     with self._as_global(batch, "run.evaluate") as batch:
@@ -179,14 +179,14 @@ class EagerSteps:
         if self.is_global or global_tensors(batch):
             with (
                 self._as_global(batch, "run.predict") as batch,
-                self._inference("predict()"),
+                self.inference("predict()", is_global=True),
                 self.engine.forward(),
             ):
                 if batch is None:
                     raise UsageError("No rank had a row to predict for. Pass a batch that is not empty.")
                 return map_with_path(_whole, fn(self._state.model, batch), "")
         rows, device = count_rows(batch), self._state.device
-        with self._inference("predict()"), self.engine.forward():
+        with self.inference("predict()", is_global=False), self.engine.forward():
             result = fn(self._state.model, to_device(batch, device)) if rows else None
         return join_results(self._comm, result, rows, device)
 
@@ -201,8 +201,8 @@ class EagerSteps:
         return loss
 
     @contextlib.contextmanager
-    def _inference(self, label: str) -> Iterator[None]:
-        stream = self._randomness.shared_stream if self.is_global else self._randomness.stream
+    def inference(self, label: str, *, is_global: bool) -> Iterator[None]:
+        stream = self._randomness.shared_stream if is_global else self._randomness.stream
         with self.engine.running(label, TrainingState.FORWARD), stream(label), torch.no_grad():
             yield
 

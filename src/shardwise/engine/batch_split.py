@@ -63,8 +63,10 @@ class BatchSplitter:
         """
         if global_tensors(batch):
             return True
-        if not self._has_whole_fields:
-            return False
+        return self._has_whole_fields and self.is_alike(batch)
+
+    def is_alike(self, batch: Any) -> bool:
+        """Whether all ranks hold the same plain batch."""
         self._engine.wait_for_all()
         digests = compare(self.group.comm, _digest(batch), "a batch of plain tensors")
         return batch is not None and len(digests) == 1

@@ -30,6 +30,7 @@ from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
 from shardwise.run import callbacks
 from shardwise.run.checkpointing.saver import Saver
+from shardwise.run.generation import generate
 from shardwise.run.loss_scale import LossScale
 from shardwise.run.optimizer_hooks import OptimizerHooks
 from shardwise.run.summary import Meter, Summary
@@ -113,6 +114,11 @@ class Run:
     def plan(self) -> Plan | None:
         """The plan in force. A graph strategy has none until the first `backward` or `evaluate`."""
         return self._steps.plan
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether the script is inside `gathered()`."""
+        return self._engine.is_gathered
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -230,6 +236,11 @@ class Run:
         check_function("run.predict", fn)
         with self._meter.aside("predict()"):
             return self._steps.predict(fn, batch)
+
+    def generate(self, *args: Any, **inputs: Any) -> Any:
+        """A Hugging Face model's `generate` for a global batch. Every rank gets all the rows."""
+        with self._meter.aside("generate()"):
+            return generate(self._steps, args, inputs)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """All of a global tensor, differentiably, or every rank's rows of a plain one."""

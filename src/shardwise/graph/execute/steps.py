@@ -110,7 +110,7 @@ class GraphSteps:
         global_batch = self._join(batch, "predict()")
         if self.plan is None or self.engine.is_gathered:
             _log.info("predict runs on the unsharded model")
-            with unsharded_model(self.engine, "predict()"), self._eagerly("predict()"):
+            with unsharded_model(self.engine, "predict()"), self.eagerly("predict()"):
                 return fn(self._model, global_batch.joined())
         with self.engine.running("predict()", TrainingState.FORWARD):
             recording = self._record(fn, global_batch, gradients=False)
@@ -135,7 +135,7 @@ class GraphSteps:
 
     def _evaluate(self, loss_fn: LossFn, global_batch: StepBatch) -> Sequence[Any]:
         if self.engine.is_gathered:
-            with self._eagerly("evaluate()"):
+            with self.eagerly("evaluate()"):
                 return measure_loss(loss_fn, self._model, global_batch.joined(), global_batch.samples)[1]
         recording = self._record(loss_fn, global_batch, gradients=False)
         with recording.undoing_failure:
@@ -169,7 +169,7 @@ class GraphSteps:
         return Loss(value.to(loss.value.dtype), loss.weight, metrics | dict(zip(names, values, strict=True)))
 
     @contextlib.contextmanager
-    def _eagerly(self, kind: str) -> Iterator[None]:
+    def eagerly(self, kind: str) -> Iterator[None]:
         """For a model that is unsharded. Every rank then computes the same."""
         dtype = self.compute_dtype
         lowered = torch.autocast(self._state.device.type, dtype) if dtype else contextlib.nullcontext()

@@ -1,0 +1,126 @@
+"""For TRL: its fused head on each rank's own tokens, and a step of SFT that can be captured."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import Trainer
+from trl.trainer import utils
+
+from shardwise.engine.base import tracing
+from shardwise.engine.batch_group import Crossing, report_crossing
+from shardwise.engine.batch_tensor import from_local, group_of, row_spec, to_local
+from shardwise.hf.one_process import replaced
+from shardwise.run.frameworks import check_hooks
+
+_TESTED = "1.21.0"
+
+
+def with_additions(trainer_class: type) -> tuple[type, ...]:
+    """The bases that stand for it. A subclass of `SFTTrainer` reaches `_CapturedSFT` by its `super()`."""
+    check_hooks(utils, ("_ChunkedLogProbFunction", "_use_triton"), "trl", _TESTED)
+    own = () if trainer_class is trl.SFTTrainer else (trainer_class,)
+    return _WithHead, *own, *([_CapturedSFT] if issubclass(trainer_class, trl.SFTTrainer) else [])
+
+
+# --- The head, which gives each token's log-probability without keeping the logits ---
+
+
+class _WithHead(Trainer):
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        fused, uses_triton = utils._ChunkedLogProbFunction, utils._use_triton
+        changes = {
+            "_ChunkedLogProbFunction": SimpleNamespace(apply=functools.partial(_head, fused.apply)),
+            # For its kernel TRL selects the tokens by a mask, which a graph cannot do.
+            "_use_triton": lambda device: uses_triton(device) and not tracing.active,
+        }
+        with replaced(vars(utils), {} if self.accelerator.is_active else changes), super()._working():
+            yield
+
+
+def _head(
+    fused: Callable[..., Any], hidden: Tensor, weight: Tensor, bias: Tensor | None, *others: Any
+) -> Any:
+    """`hidden` is [tokens, width]. Each tensor among the `others`, and each result, has a row for each token.
+
+    TRL's function treats each token alone, but is in no module of its own that could be shown to.
+    """
+    if tracing.active:
+        return _unfused_head(hidden, weight, bias, *others)
+    if (spec := row_spec(hidden)) is None:
+        return fused(hidden, weight, bias, *others)
+    report_crossing(Crossing.SUM)  # The module around it must stay on global tensors.
+    group = group_of(hidden)
+    own = [to_local(each, spec, group) if isinstance(each, Tensor) else each for each in (hidden, *others)]
+    results = fused(own[0], weight, bias, *own[1:])
+    return tuple(None if each is None else from_local(each, spec, group) for each in results)
+
+
+def _unfused_head(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    softcap: float | None,
+    scale: float,
+    outputs: tuple[str, ...],
+    support_ids: Tensor | None,
+    score_ids: Tensor | None,
+    vocabulary: int | None,
+) -> tuple[Tensor | None, ...]:
+    """In torch's own operators, which the planner can split by vocabulary."""
+    assert support_ids is None, "Only GRPO passes these, and it cannot be captured."
+    assert score_ids is None
+    logits = functional.linear(hidden, weight, bias).float()
+    logits = (logits if vocabulary is None else logits[:, :vocabulary]) * scale
+    logits = (softcap * torch.tanh(logits / softcap) if softcap else logits) / temperature
+    log_probs = logits.log_softmax(-1)
+    optional: dict[str, Callable[[], Tensor]] = {
+        "entropy": lambda: -(log_probs.exp() * log_probs).sum(-1),
+        "log_sum_sq_probs": lambda: (2 * log_probs).logsumexp(-1),
+        "mean_logits": lambda: logits.mean(-1),
+        "is_top1": lambda: logits.argmax(-1) == targets,
+    }
+    found = (compute() if name in outputs else None for name, compute in optional.items())
+    return -functional.nll_loss(log_probs, targets, reduction="none"), *found, None
+
+
+# --- SFT under a graph strategy ---
+
+
+class _CapturedSFT(trl.SFTTrainer):
+    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL reads its metrics' values beside the loss, which in a captured step have none yet.
+
+        So its code runs twice: for the loss, with stand-ins for the metrics, and after the step for the
+        metrics, with the model's outputs that the step has kept.
+        """
+        compute = super().compute_loss
+        if not tracing.active:
+            return compute(model, inputs, *args, **kwargs)
+        outputs, kept_inputs = [], dict(inputs)
+
+        def keeping(**given: Any) -> Any:
+            outputs.append(model(**given))
+            return outputs[-1]
+
+        self.accelerator.after_capture.append(
+            lambda: compute(lambda **_: outputs.pop(0), kept_inputs, *args, **kwargs)
+        )
+        metrics = {"_metrics": copy.deepcopy(self._metrics), "_total_train_tokens": 0}
+        stand_ins = {"gather_for_metrics": lambda _: _ONE}
+        with replaced(vars(self), metrics), replaced(vars(self.accelerator), stand_ins):
+            return compute(keeping, inputs, *args, **kwargs)
+
+
+_ONE = torch.ones(())
