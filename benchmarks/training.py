@@ -96,16 +96,23 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
 
-def plain(model):
-    return lambda batch: loss_fn(model, batch).backward(), adamw(model)
+def loop(backward, optimizer, batch, turns):
+    for _ in turns:
+        backward(batch)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
-def ddp(model):
+def plain(model, batch, turns):
+    loop(lambda batch: loss_fn(model, batch).backward(), adamw(model), batch, turns)
+
+
+def ddp(model, batch, turns):
     dist.init_process_group("gloo")
-    return plain(torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
+    plain(torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), batch, turns)
 
 
-def fsdp2(model, backend):
+def fsdp2(model, batch, turns, backend):
     from torch.distributed.fsdp import fully_shard
 
     dist.init_process_group(backend)
@@ -113,13 +120,34 @@ def fsdp2(model, backend):
     blocks = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh)
-    return plain(model)
+    plain(model, batch, turns)
 
 
-def ours(model, strategy, backend, options=None):
+def ours(model, batch, turns, strategy, backend, options=None):
     optimizer = adamw(model)
     run = sw.distribute(model, optimizer, strategy, backend=backend, **options or {})
-    return lambda batch: run.backward(loss_fn, batch), optimizer
+    loop(functools.partial(run.backward, loss_fn), optimizer, batch, turns)
+
+
+def trainer(model, batch, turns, strategy=None):
+    """With its defaults, such as clipping, and without a strategy on DDP. A step includes its batch."""
+    import transformers as hf
+
+    class TakingTurns(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = not next(turns, False)
+
+        on_train_begin = on_step_end
+
+    rows = [dict(zip(batch, each, strict=True)) for each in zip(*batch.values(), strict=True)]
+    options = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    with tempfile.TemporaryDirectory() as folder:
+        args = hf.TrainingArguments(folder, len(rows), ddp_find_unused_parameters=False, **options)
+        kind = sw.hf.distributed(hf.Trainer, strategy) if strategy else hf.Trainer
+        built = kind(model, args, train_dataset=rows * 1000, callbacks=[TakingTurns()])
+        built.accelerator.ddp_handler.gradient_as_bucket_view = True
+        built.remove_callback(hf.PrinterCallback)
+        built.train()
 
 
 CONTESTANTS = {
@@ -135,6 +163,8 @@ CONTESTANTS = {
     "ddp-shm": (2, ours, "ddp", "shm"),
     "ddp-gloo": (2, ours, "ddp", "gloo"),
     "tp-shm": (2, ours, "tp=2", "shm"),
+    "trainer-ddp": (2, trainer),
+    "trainer-zero3": (2, trainer, "zero3"),
 }
 # Together these take about 17 GB.
 DEFAULT = ["one-process", "no-communication", "torch-ddp", "torch-fsdp2", "zero3-shm"]
@@ -149,8 +179,12 @@ def compete(comm, name, model, rows, length, address):
     torch.manual_seed(0)
     model, batch = MODELS[model](hf, rows, length)
     batch = {key: value.chunk(comm.world_size)[comm.rank] for key, value in batch.items()}
-    _, prepare, *arguments = CONTESTANTS[name]
-    backward, optimizer = prepare(model.train(), *arguments)
+    _, train, *arguments = CONTESTANTS[name]
+    train(model.train(), batch, take_turns(comm, address), *arguments)
+
+
+def take_turns(comm, address):
+    """Yields when a step is to begin, and reports its time when it is resumed."""
     gathers, log = (
         logging.handlers.BufferingHandler(1 << 20),
         logging.getLogger("shardwise.engine.batch_group"),
@@ -162,9 +196,7 @@ def compete(comm, name, model, rows, length, address):
             gathers.flush()
             comm.barrier()
             started = time.perf_counter()
-            backward(batch)
-            optimizer.step()
-            optimizer.zero_grad()
+            yield True
             comm.barrier()
             referee.send((time.perf_counter() - started, sum(each.args[1] for each in gathers.buffer)))
 

@@ -26,6 +26,7 @@ class Job:
     per_device: int = 4
     arguments: dict = dataclasses.field(default_factory=dict)
     resume: str | None = None
+    trainer: transformers.Trainer | None = None
 
     def build(self, trainer_class, config_class, arguments, **keywords):
         common = {
@@ -45,7 +46,7 @@ class Job:
         args = config_class(**common | arguments | self.arguments)
         if self.options is not None:
             trainer_class = sw.hf.distributed(trainer_class, **self.options)
-        trainer = trainer_class(args=args, **keywords)
+        trainer = self.trainer = trainer_class(args=args, **keywords)
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer
 
