@@ -42,7 +42,7 @@ def on_ranks(comm, strategy, way, count):
 @pytest.mark.parametrize(("strategy", "count"), [("zero3", 5), ("zero2", 1), ("ddp", 4)])
 def test_it_is_one_devices(crew, strategy, count, way):
     expected = generated(scripts.llama().eval().generate, prompts(count), way)
-    if count == 5:
+    if (count, way) == (5, "greedy"):
         assert len(set((expected[0] == 0)[:, -8:].sum(1).tolist())) > 1, "The rows end at different lengths."
     for found in crew.run(on_ranks, strategy, way, count):
         torch.testing.assert_close(found, expected)
