@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import logging.handlers
 import random
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ class Job:
     """For `sw.hf.distributed`, or None for the stock class."""
     per_device: int = 4
     arguments: dict = dataclasses.field(default_factory=dict)
-    resume: str | None = None
+    resume: str | bool | None = None
     trainer: transformers.Trainer | None = None
 
     def build(self, trainer_class, config_class, arguments, **keywords):
@@ -51,7 +52,10 @@ class Job:
         return trainer
 
     def train(self, trainer, **extras):
-        trainer.train(resume_from_checkpoint=self.resume and str(self.folder / "output" / self.resume))
+        is_named = isinstance(self.resume, str)
+        trainer.train(
+            resume_from_checkpoint=str(self.folder / "output" / self.resume) if is_named else self.resume
+        )
         return self.outcome(trainer, **{name: make() for name, make in extras.items()})
 
     def outcome(self, trainer, **extras):
@@ -72,7 +76,9 @@ def on_ranks(comm, script, job):
     )
     log.addHandler(gathers), log.setLevel(logging.DEBUG)
     try:
-        return script(job), max((each.args[1] for each in gathers.buffer), default=0)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", sw.ShardwiseWarning)
+            return script(job), max((each.args[1] for each in gathers.buffer), default=0)
     finally:
         log.removeHandler(gathers), log.setLevel(logging.NOTSET)
 
@@ -272,7 +278,9 @@ def dpo_with_lora(job):
 
 
 def odd_tokens(completion_ids, **_):
-    return [sum(each % 2 for each in ids) / len(ids) for ids in completion_ids]
+    """It draws, on one rank alone."""
+    assert not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+    return [sum(each % 2 for each in ids) / len(ids) + torch.rand(()).item() / 10 for ids in completion_ids]
 
 
 def grpo(job, **keywords):

@@ -28,7 +28,8 @@ def three():
 def without_totals(outcome):
     """What the stock classes count from the start of the process, and not of the training."""
     logs = [
-        {k: v for k, v in each.items() if k not in ("num_tokens", "train_loss")} for each in outcome["logs"]
+        {k: v for k, v in each.items() if not k.endswith(("num_tokens", "train_loss"))}
+        for each in outcome["logs"]
     ]
     return outcome | {"logs": logs}
 
@@ -46,8 +47,10 @@ def test_resumed_on_three_ranks_it_equals_an_unbroken_run(crew, three, base, scr
     """Step 2 is in the middle of the first epoch, and step 4 at its end."""
     expected = script(Job(base / "one", None, 4, SAVING))
     crew.run(scripts.on_ranks, script, job := Job(base / "many", options, 2, SAVING))
-    for step in (4, 2):
-        again = dataclasses.replace(job, options=resumed, resume=f"checkpoint-{step}")
+    for resume in ("checkpoint-4", True):
+        again = dataclasses.replace(job, options=resumed, resume=resume)
+        for step in (4, 6, 8) if resume is True else ():
+            (job.folder / f"output/checkpoint-{step}/trainer_state.json").unlink()  # Its save was cut off.
         for outcome, _ in three.run(scripts.on_ranks, script, again):
             assert_same(without_totals(outcome), without_totals(expected))
 

@@ -39,7 +39,9 @@ def compare(crew, base, script, options, arguments=None, **tolerance):
     ],
 )
 def test_weights_and_logs_are_the_stock_trainers(crew, base, script):
-    print("GATHERED", script.__name__, compare(crew, base, script, {"strategy": "zero3"}))
+    gathered = compare(crew, base, script, {"strategy": "zero3"})
+    if script in (scripts.causal, scripts.sft, scripts.sft_with_lora):
+        assert gathered < 4 * 16 * 4, "No hidden state of a batch is gathered, even for one token."
 
 
 @on(["shm"], [2])

@@ -33,6 +33,7 @@ from shardwise.engine.rng import agree_on_generators
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.layout import ShardSpec
 
+NOTHING_TO_SPLIT = "This batch has no tensor that can be split between the ranks"
 _CALLER, _LABEL, _LIST = "run.batches", "run.batches()", "list"
 
 
@@ -56,9 +57,9 @@ class BatchAssembler:
         if self._comm.world_size > 1 and not (self._has_warned or global_tensors(batch)):
             self._has_warned = True
             warnings.warn(
-                "This batch has no tensor that can be split between the ranks, so every rank computes all of "
-                "it. The result is right, but slow. Give the tensors that you make from it to run.split, or "
-                "pass sw.distribute batch='local' for each rank's own samples.",
+                f"{NOTHING_TO_SPLIT}, so every rank computes all of it. The result is right, but slow. Give "
+                "the tensors that you make from it to run.split, or pass sw.distribute batch='local' for "
+                "each rank's own samples.",
                 ShardwiseWarning,
                 stacklevel=1,
             )

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -17,7 +19,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from shardwise._utils.wrap_forward import Forward, Override, hidden
 from shardwise.data.batches import Batches
 from shardwise.engine.base import Hook
+from shardwise.engine.batch_assembly import NOTHING_TO_SPLIT
 from shardwise.engine.batch_tensor import BatchTensor
+from shardwise.errors import ShardwiseWarning
 from shardwise.hf.one_process import OneProcess
 from shardwise.run.distribute import distribute
 from shardwise.run.frameworks import whole
@@ -249,7 +253,11 @@ class _GlobalLoader(DataLoader[Any]):
             return iter(self._loader)
         if self._batches is None:
             self._batches = self._accelerator.run.batches(self._loader)
-        return map(self._count_rows, self._batches) if self._counts_rows else iter(self._batches)
+        batches = iter(self._batches)
+        with warnings.catch_warnings():  # The model's inputs are split, whatever the batch is.
+            warnings.filterwarnings("ignore", NOTHING_TO_SPLIT, ShardwiseWarning)
+            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        return map(self._count_rows, batches) if self._counts_rows else batches
 
     def _count_rows(self, batch: Any) -> Any:
         """As Accelerate's own loader of streams does, so that a short last batch weighs less."""

@@ -7,6 +7,7 @@ subclass's `super()` reaches it.
 import contextlib
 import functools
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,6 +17,8 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from torch import Tensor, nn
 from transformers import Trainer
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from shardwise.comm.communicator import compare
 from shardwise.errors import UsageError
@@ -30,7 +33,7 @@ T = TypeVar("T")
 _TESTED = {"transformers": "5.27.1", "accelerate": "1.16.0"}
 _TRAINER_HOOKS = (
     *("_save", "_save_optimizer_and_scheduler", "_save_rng_state", "_maybe_log_save_evaluate"),
-    *("_load_from_checkpoint", "_load_optimizer_and_scheduler", "get_resumed_dataloader"),
+    *("_save_checkpoint", "_load_from_checkpoint", "_load_optimizer_and_scheduler", "get_resumed_dataloader"),
 )
 _FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 _STATE = "shardwise"
@@ -118,6 +121,22 @@ class _Behind(Trainer):
         return any(flags)
 
     # --- Saving and resuming ---
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """An earlier run's checkpoint of this step is replaced, and must not seem whole meanwhile."""
+        folder = Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        if self.args.should_save:
+            (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+            shutil.rmtree(folder / _STATE, ignore_errors=True)
+        super()._save_checkpoint(model, trial)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`True` passes over a checkpoint whose save was cut off."""
+        if resume_from_checkpoint is True:
+            found = map(Path, sort_checkpoints(self.args.output_dir))
+            complete = (str(each) for each in reversed(list(found)) if (each / TRAINER_STATE_NAME).exists())
+            resume_from_checkpoint = next(complete, True)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """A subclass's own `_save` may do anything with the weights, so it gets them whole."""

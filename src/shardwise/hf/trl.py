@@ -1,9 +1,10 @@
-"""For TRL: its fused head on each rank's own tokens, and a step of SFT that can be captured."""
+"""For TRL: its fused head on each rank's own tokens, its rewards, and a step of SFT that can be captured."""
 
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +18,8 @@ from trl.trainer import utils
 from shardwise.engine.base import tracing
 from shardwise.engine.batch_group import Crossing, report_crossing
 from shardwise.engine.batch_tensor import from_local, group_of, row_spec, to_local
+from shardwise.engine.rng import agree_on_generators
+from shardwise.errors import UsageError
 from shardwise.hf.one_process import replaced
 from shardwise.run.frameworks import check_hooks
 
@@ -26,8 +29,16 @@ _TESTED = "1.21.0"
 def with_additions(trainer_class: type) -> tuple[type, ...]:
     """The bases that stand for it. A subclass of `SFTTrainer` reaches `_CapturedSFT` by its `super()`."""
     check_hooks(utils, ("_ChunkedLogProbFunction", "_use_triton"), "trl", _TESTED)
-    own = () if trainer_class is trl.SFTTrainer else (trainer_class,)
-    return _WithHead, *own, *([_CapturedSFT] if issubclass(trainer_class, trl.SFTTrainer) else [])
+    if issubclass(trainer_class, trl.SFTTrainer):
+        return _WithHead, *([] if trainer_class is trl.SFTTrainer else [trainer_class]), _CapturedSFT
+    if "reward_funcs" in {name for each in trainer_class.__mro__ for name in _arguments_of(each)}:
+        check_hooks(trainer_class, ["_calculate_rewards"], "trl", _TESTED)
+        return _WithHead, _RewardingOnce, trainer_class
+    return _WithHead, trainer_class
+
+
+def _arguments_of(kind: type) -> Iterable[str]:
+    return inspect.signature(vars(kind)["__init__"]).parameters if "__init__" in vars(kind) else ()
 
 
 # --- The head, which gives each token's log-probability without keeping the logits ---
@@ -93,6 +104,37 @@ def _unfused_head(
     }
     found = (compute() if name in outputs else None for name, compute in optional.items())
     return -functional.nll_loss(log_probs, targets, reduction="none"), *found, None
+
+
+# --- Rewards ---
+
+
+class _RewardingOnce(Trainer):
+    """A reward function may draw, take a lock or cost money, so only rank 0 calls it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in ("tools", "rollout_func") if self._one_process.is_global else ():
+            if getattr(self, name, None):
+                raise UsageError(
+                    f"Every rank would run the trainer's {name} for all the prompts. "
+                    "Pass sw.hf.distributed batch='local', so that each has its own."
+                )
+
+    def _calculate_rewards(self, inputs: Any, prompts: list[Any], *args: Any, **kwargs: Any) -> Tensor:
+        calculate: Callable[..., Tensor] = super()._calculate_rewards
+        if not self._one_process.is_global:
+            return calculate(inputs, prompts, *args, **kwargs)
+        comm = self.accelerator.run.comm
+        functions = [
+            each if comm.rank == 0 or isinstance(each, nn.Module) else lambda **_: [0.0] * len(prompts)
+            for each in self.reward_funcs
+        ]
+        with replaced(vars(self), {"reward_funcs": functions}):
+            rewards = calculate(inputs, prompts, *args, **kwargs).clone()
+        comm.broadcast(rewards)
+        agree_on_generators(comm, comm.device, "the rewards")
+        return rewards
 
 
 # --- SFT under a graph strategy ---
