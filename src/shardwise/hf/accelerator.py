@@ -22,7 +22,6 @@ from shardwise.engine.base import Hook
 from shardwise.engine.batch_assembly import NOTHING_TO_SPLIT
 from shardwise.engine.batch_tensor import BatchTensor
 from shardwise.errors import ShardwiseWarning
-from shardwise.hf.one_process import OneProcess
 from shardwise.run.distribute import distribute
 from shardwise.run.frameworks import whole
 from shardwise.run.run import Run
@@ -40,7 +39,7 @@ def run_of(model: nn.Module) -> Run | None:
 
 class GlobalAccelerator(Accelerator):
     _trainer: Any
-    _one_process: OneProcess
+    is_global: bool
     _options: Mapping[str, Any]
     _distributed: list[nn.Module]
     _while_active: contextlib.ExitStack | None
@@ -50,11 +49,11 @@ class GlobalAccelerator(Accelerator):
     """Called once the tensors of the step that is being captured have their values."""
 
     @classmethod
-    def of(cls, trainer: Any, one_process: OneProcess, options: Mapping[str, Any]) -> Self:
+    def of(cls, trainer: Any, options: Mapping[str, Any], *, is_global: bool) -> Self:
         """Trainer takes no Accelerator, and keeps methods of the one that it builds."""
         accelerator: Self = trainer.accelerator
         accelerator.__class__ = cls
-        accelerator._trainer, accelerator._one_process, accelerator._options = trainer, one_process, options
+        accelerator._trainer, accelerator._options, accelerator.is_global = trainer, options, is_global
         accelerator._distributed, accelerator.after_capture = [], []
         accelerator._while_active = accelerator._losses = None
         return accelerator
@@ -85,7 +84,7 @@ class GlobalAccelerator(Accelerator):
     @property
     def process_index(self) -> int:
         """TRL picks this process's rows and seed by it. Who writes goes by `is_main_process`."""
-        return 0 if self.is_active and self._one_process.is_global else self.state.process_index
+        return 0 if self.is_active and self.is_global else self.state.process_index
 
     # --- Models ---
 
@@ -111,12 +110,12 @@ class GlobalAccelerator(Accelerator):
         if model is self._trainer.model:
             return distribute(model, plain_optimizer(self._trainer.optimizer), **options)
         shared = {name: options[name] for name in _FOR_EVERY_MODEL if name in options}
-        batch = "global" if self._one_process.is_global else "local"
+        batch = "global" if self.is_global else "local"
         return distribute(model, None, options.get("strategy"), batch=batch, **shared)
 
     def _split_inputs_of(self, model: nn.Module) -> None:
         """A trainer may make tensors itself, as GRPO does from its prompts."""
-        if self._while_active is None or not self._one_process.is_global:
+        if self._while_active is None or not self.is_global:
             return
         run = _runs[id(model)]
         hook = model.register_forward_pre_hook(Hook(_split_inputs, run), prepend=True, with_kwargs=True)
@@ -133,7 +132,7 @@ class GlobalAccelerator(Accelerator):
     # --- Batches ---
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._one_process.is_global or getattr(data_loader, "_is_accelerate_prepared", False):
+        if not self.is_global or getattr(data_loader, "_is_accelerate_prepared", False):
             return super().prepare_data_loader(data_loader, *args, **kwargs)
         config, is_stream = self.dataloader_config, isinstance(data_loader.dataset, IterableDataset)
         asked = config.dispatch_batches
@@ -146,7 +145,7 @@ class GlobalAccelerator(Accelerator):
 
     def with_global_batches(self, prepared: Any, *, counts_rows: bool = False) -> Any:
         """Accelerate's loader stays around ours, since it orders each epoch and marks its last batch."""
-        if self._one_process.is_global and hasattr(prepared, "base_dataloader"):
+        if self.is_global and hasattr(prepared, "base_dataloader"):
             prepared.base_dataloader = _GlobalLoader(prepared, self, counts_rows=counts_rows)
         return prepared
 
@@ -244,8 +243,8 @@ class _GlobalLoader(DataLoader[Any]):
         if isinstance(seeding, functools.partial) and "rank" in seeding.keywords:
             self._loader.worker_init_fn = functools.partial(seeding, rank=0)
         vars(self).update(vars(self._loader))
-        self._prepared, self._accelerator = weakref.proxy(prepared), accelerator
-        self._counts_rows = counts_rows
+        self._prepared: Any = weakref.proxy(prepared)
+        self._accelerator, self._counts_rows = accelerator, counts_rows
         self._batches: Batches | None = None
 
     def __iter__(self) -> Any:

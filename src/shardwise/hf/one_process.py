@@ -6,11 +6,12 @@ the arguments. Those are changed only while a trainer works, so the script still
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
+from accelerate.utils import DistributedType
 from transformers import TrainingArguments
 
 from shardwise._utils import schema
@@ -36,14 +37,15 @@ _REFUSED = {
 _SIZES_FILE, _MOST_BYTES = "batch_sizes.json", 1 << 16
 
 
-class _BatchSizes(schema.Record):
+class _BatchSizes(schema.Record, frozen=True):
     per_device: Annotated[int, schema.within(1, 1 << 40)]
     total: Annotated[int, schema.within(1, 1 << 40)]
 
 
 @contextlib.contextmanager
-def replaced(table: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
-    """Sets some of an object's or a module's `vars`, and then puts them back."""
+def replaced(owner: object, values: Mapping[str, Any]) -> Iterator[None]:
+    """Sets some attributes of an object or a module, and then puts them back."""
+    table = vars(owner)
     before = {name: table[name] for name in values if name in table}
     table.update(values)
     try:
@@ -82,17 +84,17 @@ class OneProcess:
         args, job = self._args, self._job()
         self._per_device = args.per_device_train_batch_size, args.per_device_eval_batch_size
         with contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(vars(args), self._arguments()))
+            stack.enter_context(replaced(args, self._arguments()))
             for state in (args.distributed_state, *states):
                 vars(state).update(self._identity)  # For good, or after training all ranks might write.
-                stack.enter_context(replaced(vars(state), job))
+                stack.enter_context(replaced(state, job))
             yield
 
     def as_written(self) -> contextlib.AbstractContextManager[None]:
         """Inside `shown`, the script's own batch sizes, for arguments that are about to be saved."""
         train, evaluation = self._per_device
         sizes = {"per_device_train_batch_size": train, "per_device_eval_batch_size": evaluation}
-        return replaced(vars(self._args), sizes | {"distributed_state": None})
+        return replaced(self._args, sizes | {"distributed_state": None})
 
     def save(self, folder: Path) -> None:
         sizes = {"per_device": self._per_device[0], "total": self._total_batch()}
@@ -123,8 +125,6 @@ class OneProcess:
             )
 
     def _job(self) -> dict[str, Any]:
-        from accelerate.utils import DistributedType
-
         if not self.is_global:
             return {}
         return {

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import os
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
@@ -68,20 +67,28 @@ def distributed(
     check_hooks(Trainer, _TRAINER_HOOKS, "transformers", _TESTED["transformers"])
     check_hooks(DataLoaderShard([]), ("base_dataloader", "remainder"), "accelerate", _TESTED["accelerate"])
     own: tuple[type, ...] = () if trainer_class is Trainer else (trainer_class,)
-    if "trl" in sys.modules and any(each.__module__.startswith("trl.") for each in trainer_class.__mro__):
+    attributes: dict[str, Any] = {
+        "_options": options | {"strategy": strategy},
+        "_global_batch_size": global_batch_size,
+    }
+    if any(each.__module__.startswith("trl.") for each in trainer_class.__mro__):
         from shardwise.hf import trl
 
-        own = trl.with_additions(trainer_class)
-    attributes = {"_options": options | {"strategy": strategy}, "_global_batch_size": global_batch_size}
+        own, attributes["_adapting"] = trl.bases_for(trainer_class), staticmethod(trl.with_our_head)
     return cast(type[T], type(trainer_class.__name__, (_InFront, *own, _Behind), attributes))
 
 
 class _Behind(Trainer):
     _options: ClassVar[Mapping[str, Any]]
     _global_batch_size: ClassVar[int | None]
+    _adapting = staticmethod(contextlib.nullcontext)
+    """What else the trainer's library needs while it works."""
     _one_process: OneProcess
     _while_building: contextlib.ExitStack
     accelerator: GlobalAccelerator
+    args: Any
+    model: Any
+    lr_scheduler: Any
 
     @property
     def run(self) -> Run:
@@ -92,7 +99,7 @@ class _Behind(Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         self._one_process = OneProcess(self.args, self._options, self._global_batch_size)
         super().create_accelerator_and_postprocess()
-        self.accelerator = GlobalAccelerator.of(self, self._one_process, self._options)
+        self.accelerator = GlobalAccelerator.of(self, self._options, is_global=self._one_process.is_global)
         self._while_building.enter_context(self._working())
 
     @contextlib.contextmanager
@@ -101,7 +108,7 @@ class _Behind(Trainer):
         if self.accelerator.is_active:
             yield
             return
-        with self._one_process.shown(self.accelerator.state), self.accelerator.active():
+        with self._one_process.shown(self.accelerator.state), self.accelerator.active(), self._adapting():
             yield
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -163,7 +170,7 @@ class _Behind(Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """The script builds the frozen weights again, as it does for PEFT's own checkpoints."""
         state = {"optimizer": plain_optimizer(self.optimizer), "scheduler": self.lr_scheduler.state_dict()}
-        self.accelerator.run.save(Path(output_dir, _STATE), state, keep=1)
+        self.accelerator.run.save(Path(output_dir, _STATE), state, frozen=False)
         if self.args.should_save:
             self._one_process.save(Path(output_dir))
 

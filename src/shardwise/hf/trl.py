@@ -4,9 +4,9 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import trl
@@ -20,21 +20,22 @@ from shardwise.engine.batch_group import Crossing, report_crossing
 from shardwise.engine.batch_tensor import from_local, group_of, row_spec, to_local
 from shardwise.engine.rng import agree_on_generators
 from shardwise.errors import UsageError
+from shardwise.hf.accelerator import GlobalAccelerator
 from shardwise.hf.one_process import replaced
 from shardwise.run.frameworks import check_hooks
 
 _TESTED = "1.21.0"
 
 
-def with_additions(trainer_class: type) -> tuple[type, ...]:
-    """The bases that stand for it. A subclass of `SFTTrainer` reaches `_CapturedSFT` by its `super()`."""
+def bases_for(trainer_class: type) -> tuple[type, ...]:
+    """A subclass of `SFTTrainer` reaches `_CapturedSFT` by its `super()`."""
     check_hooks(utils, ("_ChunkedLogProbFunction", "_use_triton"), "trl", _TESTED)
     if issubclass(trainer_class, trl.SFTTrainer):
-        return _WithHead, *([] if trainer_class is trl.SFTTrainer else [trainer_class]), _CapturedSFT
-    if "reward_funcs" in {name for each in trainer_class.__mro__ for name in _arguments_of(each)}:
+        return (_CapturedSFT,) if trainer_class is trl.SFTTrainer else (trainer_class, _CapturedSFT)
+    if any("reward_funcs" in _arguments_of(each) for each in trainer_class.__mro__):
         check_hooks(trainer_class, ["_calculate_rewards"], "trl", _TESTED)
-        return _WithHead, _RewardingOnce, trainer_class
-    return _WithHead, trainer_class
+        return _RewardingOnce, trainer_class
+    return (trainer_class,)
 
 
 def _arguments_of(kind: type) -> Iterable[str]:
@@ -44,17 +45,15 @@ def _arguments_of(kind: type) -> Iterable[str]:
 # --- The head, which gives each token's log-probability without keeping the logits ---
 
 
-class _WithHead(Trainer):
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        fused, uses_triton = utils._ChunkedLogProbFunction, utils._use_triton
-        changes = {
-            "_ChunkedLogProbFunction": SimpleNamespace(apply=functools.partial(_head, fused.apply)),
-            # For its kernel TRL selects the tokens by a mask, which a graph cannot do.
-            "_use_triton": lambda device: uses_triton(device) and not tracing.active,
-        }
-        with replaced(vars(utils), {} if self.accelerator.is_active else changes), super()._working():
-            yield
+def with_our_head() -> contextlib.AbstractContextManager[None]:
+    theirs = vars(utils)
+    fused, uses_triton = theirs["_ChunkedLogProbFunction"], theirs["_use_triton"]
+    changes = {
+        "_ChunkedLogProbFunction": SimpleNamespace(apply=functools.partial(_head, fused.apply)),
+        # For its kernel TRL selects the tokens by a mask, which a graph cannot do.
+        "_use_triton": lambda device: uses_triton(device) and not tracing.active,
+    }
+    return replaced(utils, changes)
 
 
 def _head(
@@ -112,9 +111,12 @@ def _unfused_head(
 class _RewardingOnce(Trainer):
     """A reward function may draw, take a lock or cost money, so only rank 0 calls it."""
 
+    accelerator: GlobalAccelerator
+    reward_funcs: list[Any]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for name in ("tools", "rollout_func") if self._one_process.is_global else ():
+        for name in ("tools", "rollout_func") if self.accelerator.is_global else ():
             if getattr(self, name, None):
                 raise UsageError(
                     f"Every rank would run the trainer's {name} for all the prompts. "
@@ -122,15 +124,15 @@ class _RewardingOnce(Trainer):
                 )
 
     def _calculate_rewards(self, inputs: Any, prompts: list[Any], *args: Any, **kwargs: Any) -> Tensor:
-        calculate: Callable[..., Tensor] = super()._calculate_rewards
-        if not self._one_process.is_global:
+        calculate: Callable[..., Tensor] = cast(Any, super())._calculate_rewards
+        if not self.accelerator.is_global:
             return calculate(inputs, prompts, *args, **kwargs)
         comm = self.accelerator.run.comm
         functions = [
             each if comm.rank == 0 or isinstance(each, nn.Module) else lambda **_: [0.0] * len(prompts)
             for each in self.reward_funcs
         ]
-        with replaced(vars(self), {"reward_funcs": functions}):
+        with replaced(self, {"reward_funcs": functions}):
             rewards = calculate(inputs, prompts, *args, **kwargs).clone()
         comm.broadcast(rewards)
         agree_on_generators(comm, comm.device, "the rewards")
@@ -161,7 +163,7 @@ class _CapturedSFT(trl.SFTTrainer):
         )
         metrics = {"_metrics": copy.deepcopy(self._metrics), "_total_train_tokens": 0}
         stand_ins = {"gather_for_metrics": lambda _: _ONE}
-        with replaced(vars(self), metrics), replaced(vars(self.accelerator), stand_ins):
+        with replaced(self, metrics), replaced(self.accelerator, stand_ins):
             return compute(keeping, inputs, *args, **kwargs)
 
 

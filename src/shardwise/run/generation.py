@@ -38,7 +38,7 @@ def generate(steps: "EagerSteps | GraphSteps", args: tuple[Any, ...], kwargs: di
     if isinstance(steps, EagerSteps):
         with (
             steps.inference("generate()", is_global=steps.is_global or bool(global_tensors(batch))),
-            engine.forward(),
+            steps.engine.forward(),
         ):
             return _whole(call(batch))
     with (
