@@ -250,6 +250,20 @@ def test_a_base_that_only_loading_has_changed_is_not_written(build, tmp_path):
     assert names_in(tmp_path / "model") == ADAPTER
 
 
+@pytest.mark.parametrize("build", [in_half, without_prefix, with_a_new_head])
+def test_a_checkpoint_without_its_base_is_exported_while_the_files_match(build, tmp_path):
+    with sw.distribute(build(tmp_path / "pretrained"), precision="bf16") as run:
+        run.save(tmp_path / "ckpt", frozen=False)
+        run.export(tmp_path / "live")
+
+    assert command(tmp_path / "ckpt", tmp_path / "offline").exit_code == 0
+    for name in names_in(tmp_path / "offline") | ADAPTER:
+        assert (tmp_path / "live" / name).read_bytes() == (tmp_path / "offline" / name).read_bytes()
+    llama().save_pretrained(tmp_path / "pretrained")
+    assert command(tmp_path / "ckpt", tmp_path / "wrong").exit_code != 0
+    assert not (tmp_path / "wrong").exists()
+
+
 def test_a_base_from_the_hub_is_found_in_its_cache(tmp_path, monkeypatch):
     repository, commit = tmp_path / "hub/models--owner--name", "0" * 40
     llama().save_pretrained(repository / "snapshots" / commit)

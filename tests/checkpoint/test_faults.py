@@ -135,10 +135,10 @@ def test_a_tensor_with_no_memory_of_its_own_is_refused(tmp_path, background):
 
 def test_a_newer_format_is_refused_and_not_passed_over(saves):
     edit(
-        saves / "save-000002/manifest.json", lambda d: d.replace(b'"format_version":2', b'"format_version":3')
+        saves / "save-000002/manifest.json", lambda d: d.replace(b'"format_version":3', b'"format_version":4')
     )
 
-    refusals(saves, "format version 3, and this Shardwise reads up to 2")
+    refusals(saves, "format version 4, and this Shardwise reads up to 3")
 
 
 def wider():

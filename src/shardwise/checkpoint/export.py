@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from shardwise._utils.stores import AnyPath
 from shardwise.checkpoint import export_folder
 from shardwise.checkpoint.errors import COMM_ERRORS, EXPORT, raise_on_all_ranks
 from shardwise.checkpoint.export_folder import Contents
+from shardwise.checkpoint.frozen import checksum_of, frozen_in
 from shardwise.checkpoint.planner import SavePlanner, local_boxes
 from shardwise.checkpoint.rank_tree import decide_on_rank_0
 from shardwise.checkpoint.safetensors import CODES, StoredTensor, read_header, widest_first
@@ -29,6 +30,9 @@ from shardwise.checkpoint.tensors import LocalShards, TensorMeta, has_same_bits,
 from shardwise.checkpoint.values import below
 from shardwise.comm.communicator import Communicator
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
+
+if TYPE_CHECKING:
+    from shardwise.checkpoint.load import Checkpoint
 
 # --- The listing ---
 
@@ -103,13 +107,51 @@ def export_checkpoint(
     if (checkpoint := open_newest(source)) is None:
         raise CheckpointError(f"There is no checkpoint in {source}. Give the path that run.save was given.")
     try:
-        export = _Export(checkpoint.values["model"], checkpoint.metas, checkpoint.read, largest_file, dtype)
-    except UsageError:
+        weights = _SavedWeights(checkpoint)
+        export = _Export(checkpoint.values["model"], weights.metas, weights.read, largest_file, dtype)
+    except (UsageError, CheckpointError):
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"The manifest of {checkpoint.path} is malformed ({error!r}).") from None
     export.write(target, overwrite, lambda: None)
     return checkpoint.path
+
+
+class _SavedWeights:
+    """A checkpoint's tensors. The frozen ones that it leaves out come from the pretrained files."""
+
+    def __init__(self, checkpoint: "Checkpoint") -> None:
+        """Raises unless all that the export needs are to be had."""
+        self._checkpoint, values = checkpoint, checkpoint.values["model"]
+        self._frozen = {f"model/{name}": each for name, each in frozen_in(values).items()}
+        self.metas = {**checkpoint.metas, **{name: each.meta for name, each in self._frozen.items()}}
+        listing = Listing.from_json(values["export"])
+        self._pretrained = listing.pretrained
+        for exported in (*listing.keys.values(), *listing.adapter.values()):
+            for name in sorted(_ancestors(listing.conversions or {}, exported) & self._frozen.keys()):
+                self.read(name)
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._frozen:
+            return self._checkpoint.read(name)
+        meta, checksum = self._frozen[name]
+        reason = "no pretrained file is known to hold it"
+        if name in self._pretrained:
+            path, key = Path(self._pretrained[name][0]), self._pretrained[name][1]
+            reason = f"{path} is gone, or has other values for it"
+            stored = read_header(path).tensors.get(key) if path.is_file() else None
+            if stored and stored.meta.shape == meta.shape:
+                values = stored.read()
+                for loaded_as in _types_on_loading(meta.dtype):
+                    if (
+                        checksum_of(LocalShards.whole(tensor := values.to(loaded_as).to(meta.dtype)))
+                        == checksum
+                    ):
+                        return tensor
+        raise CheckpointError(
+            f"{self._checkpoint.path} leaves out the frozen {name.removeprefix('model/')}, and {reason}. "
+            "Build the model, and call run.load and then run.export."
+        )
 
 
 def export_shards(
@@ -299,13 +341,18 @@ def _was_read_from(tensor: Tensor, stored: StoredTensor) -> bool:
     """Whether it has the stored values, or those that they round to when a model is loaded in 16 bits."""
     if tuple(tensor.shape) != stored.meta.shape:
         return False
-    types = [tensor.dtype, *([torch.bfloat16, torch.float16] if tensor.is_floating_point() else [])]
+    types = _types_on_loading(tensor.dtype)
     rest = tensor.reshape(-1)
     for block in stored.blocks():
         ours, rest = rest[: len(block)], rest[len(block) :]
         if not (types := [each for each in types if has_same_bits(block.to(each).to(ours.dtype), ours)]):
             return False
     return True
+
+
+def _types_on_loading(dtype: torch.dtype) -> list[torch.dtype]:
+    """Those that a weight of this type may have been loaded in."""
+    return [dtype, *([torch.bfloat16, torch.float16] if dtype.is_floating_point else [])]
 
 
 def _json(value: object) -> str:

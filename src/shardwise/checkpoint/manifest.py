@@ -19,7 +19,7 @@ from shardwise.checkpoint.tensors import TensorMeta
 from shardwise.errors import CheckpointError
 
 NAME = "manifest.json"
-FORMAT, VERSION = "shardwise-checkpoint", 2
+FORMAT, VERSION = "shardwise-checkpoint", 3
 LARGEST = 1 << 30
 
 
@@ -101,7 +101,7 @@ def verified(folder: AnyPath) -> tuple[int, str, Any]:
             "Upgrade Shardwise."
         )
     try:
-        if version not in (1, VERSION) or document["sha256"] != _digest(document["contents"]):
+        if version not in (1, 2, VERSION) or document["sha256"] != _digest(document["contents"]):
             raise Damage(f"{NAME} was altered: its checksum does not match")
     except (KeyError, RecursionError) as error:
         raise Damage(f"{NAME} is malformed ({error!r})") from None

@@ -297,13 +297,15 @@ class Run:
         *,
         background: bool = False,
         keep: int = 3,
+        frozen: bool = True,
     ) -> None:
         """Adds a checkpoint to the folder or URL `path`, and removes all but this run's newest `keep`.
 
-        `state` maps names to objects with a `state_dict`, or to plain values.
+        `state` maps names to objects with a `state_dict`, or to plain values. With `frozen=False`, it leaves
+        out the parameters that have been frozen and unchanged since `distribute`, and `load` checks them.
         """
         with self._meter.aside("save()"):
-            self._saver.save(path, state or {}, background=background, keep=keep)
+            self._saver.save(path, state or {}, background=background, keep=keep, frozen=frozen)
 
     def load(
         self,

@@ -228,6 +228,11 @@ class _Obstacle(Exception):
     """Why a PEFT model cannot be exported as an adapter."""
 
 
+def has_trained_copy(name: str) -> bool:
+    """Whether PEFT's `modules_to_save` has frozen a parameter. It is often a new head, drawn at random."""
+    return ".original_module." in name
+
+
 def _has_adapter(model: Any) -> bool:
     """`merge_and_unload()` takes out the adapter's layers, but leaves the `PeftModel` around the base."""
     if "peft" not in sys.modules or not (configs := getattr(model, "peft_config", None)):

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise._torch.autograd import persistent_buffers
 from shardwise._torch.compiling import plain_name
+from shardwise.checkpoint.frozen import Frozen, frozen_in
 from shardwise.checkpoint.tensors import LocalShards, TensorMeta
 from shardwise.checkpoint.values import below, decode, encode
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
@@ -42,10 +43,14 @@ class ModelState:
     def params(self) -> dict[str, ShardedParam]:
         return {param.plain_name: param for param in self._state.params}
 
-    def pack(self, packer: Packer, rank: int) -> dict[str, Any]:
+    def pack(self, packer: Packer, rank: int, left_out: Mapping[str, Frozen]) -> dict[str, Any]:
         """Buffers and extra state are rank 0's, which all ranks start from. So is the export's listing."""
         model, params, buffers = self._state.model, self.params(), self._buffers()
-        packer.tensors |= {_PREFIX + name: shards_like(param, param.local) for name, param in params.items()}
+        packer.tensors |= {
+            _PREFIX + name: shards_like(param, param.local)
+            for name, param in params.items()
+            if name not in left_out
+        }
         entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
         extras = {key: value for key, value in entries.items() if key.rpartition(".")[2] == EXTRA_STATE}
         encoded, tensors = packer.pack(extras, "extra")
@@ -73,6 +78,7 @@ class ModelState:
             trained = {_PREFIX + name for name in params if self._initial_flags.get(name, True)}
             values["export"] = self._lister.list(entries, keys, trained).as_json()
             values["computed"] = computed
+            values["frozen"] = {name: each.as_json() for name, each in left_out.items()}
         return values
 
     def pack_gradients(self, packer: Packer, names: Iterable[str]) -> None:
@@ -93,8 +99,8 @@ class ModelState:
                 f"{checkpoint.path} is of another model: {'; '.join(differences[:3])}{more}. "
                 "Build the model that was saved, or give this run a folder of its own."
             )
-        for name, meta in self._metas().items():
-            saved = checkpoint.metas[_PREFIX + name]
+        for name, shards in self._stored_targets(checkpoint).items():
+            saved, meta = checkpoint.metas[_PREFIX + name], shards.meta
             if saved.dtype != meta.dtype and saved.dtype.itemsize >= meta.dtype.itemsize:
                 message = f"{name} was saved as {saved}, and is rounded to the model's {meta}."
                 warnings.warn(message, ShardwiseWarning, stacklevel=1)
@@ -104,7 +110,7 @@ class ModelState:
         saved, params = checkpoint.values["model"], self.params()
         for key, owner in extra_state_modules(self._state.model).items():
             owner.set_extra_state(decode(saved["extra"][key], checkpoint.read))
-        for name, shards in self._targets().items():
+        for name, shards in self._stored_targets(checkpoint).items():
             checkpoint.read_into(_PREFIX + name, shards)
         for name, param in params.items():
             param.parameter.grad = None  # It belongs to the weights that are gone.
@@ -144,6 +150,7 @@ class ModelState:
         saved = {
             name.removeprefix(_PREFIX): f for name, f in checkpoint.metas.items() if name.startswith(_PREFIX)
         }
+        saved |= {name: each.meta for name, each in frozen_in(checkpoint.values["model"]).items()}
         ours = self._metas()
         differences = [
             f"{name} is {saved[name]} there, and {meta} here"
@@ -168,6 +175,9 @@ class ModelState:
     def _targets(self) -> dict[str, LocalShards]:
         parameters = {name: shards_like(param, param.local) for name, param in self.params().items()}
         return parameters | {name: LocalShards.whole(buffer) for name, buffer in self._buffers().items()}
+
+    def _stored_targets(self, checkpoint: Checkpoint) -> dict[str, LocalShards]:
+        return {name: each for name, each in self._targets().items() if _PREFIX + name in checkpoint.metas}
 
     def _buffers(self) -> dict[str, Tensor]:
         return {plain_name(name): buffer for name, buffer in persistent_buffers(self._state.model).items()}

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.errors import EXPORT, LOAD, SAVE, on_rank_0, raise_on_all_ranks
 from shardwise.checkpoint.export import export_shards
 from shardwise.checkpoint.folder import History, as_path
+from shardwise.checkpoint.frozen import Frozen
 from shardwise.checkpoint.planner import SavePlanner
 from shardwise.checkpoint.rank_tree import decide_on_rank_0
 from shardwise.checkpoint.save import AsyncSaver, Save
@@ -22,6 +23,7 @@ from shardwise.engine.base import Engine
 from shardwise.engine.rng import Randomness, script_generators
 from shardwise.errors import CheckpointError, ShardwiseWarning, UsageError
 from shardwise.run.checkpointing import optimizers
+from shardwise.run.checkpointing.frozen import FrozenParams
 from shardwise.run.checkpointing.model import ModelState, OutsideState
 from shardwise.run.checkpointing.optimizers import NamedOptimizer, OptimizerRegistry
 from shardwise.run.checkpointing.packing import ManifestSection, Packer, merge_keepers
@@ -46,7 +48,7 @@ class Saver:
         self._engine, self._state, self._comm = engine, engine.state, engine.state.axes.everyone
         self._optimizer_hooks, self._randomness, self._planned = optimizer_hooks, randomness, planned
         self._optimizers, self._loss_scale = optimizers, optimizer_hooks.loss_scale
-        self._model = ModelState(self._state)
+        self._model, self._frozen = ModelState(self._state), FrozenParams(self._state)
         self._registry = OptimizerRegistry(
             optimizers, self._model.params, self._state.gradients, lambda: randomness.calls["backward"]
         )
@@ -55,17 +57,25 @@ class Saver:
         self._async_saver: AsyncSaver | None = None
 
     def save(
-        self, path: str | os.PathLike[str], user_state: Mapping[str, Any], *, background: bool, keep: int
+        self,
+        path: str | os.PathLike[str],
+        user_state: Mapping[str, Any],
+        *,
+        background: bool,
+        keep: int,
+        frozen: bool,
     ) -> None:
         folder = as_path(path)
         _check_state(user_state)
         if type(keep) is not int or keep < 1:
             raise UsageError(f"keep must be a positive integer, not {keep!r}.")
+        if type(frozen) is not bool:
+            raise UsageError(f"frozen must be True or False, not {frozen!r:.80}.")
         self._begin(SAVE)
         self._optimizer_hooks.finish_gradients()
         drift = self._sync_and_compare(user_state, SAVE)
         packer = Packer()
-        values = self._pack(packer, user_state)
+        values = self._pack(packer, user_state, {} if frozen else self._frozen.unchanged(SAVE))
         save = Save(
             self._comm,
             folder,
@@ -128,7 +138,7 @@ class Saver:
         drift = self._sync_and_compare({}, EXPORT)
         packer, rank = Packer(), self._comm.rank
         with raise_on_all_ranks(self._comm, EXPORT):
-            values = self._model.pack(packer, rank)
+            values = self._model.pack(packer, rank, {})
         keepers = decide_on_rank_0(self._comm, EXPORT, lambda: packer.unknown_layouts(rank), merge_keepers)
         packer.gather_unknown_layouts(keepers, rank)
         export_shards(self._comm, folder, values, packer.tensors, overwrite=overwrite, dtype=dtype)
@@ -159,7 +169,9 @@ class Saver:
         stepped = (named.optimizer for named in self._registry.find(user_state))
         return self._state.drift.find_difference(dict.fromkeys((*self._optimizers, *stepped)), label)
 
-    def _pack(self, packer: Packer, user_state: Mapping[str, Any]) -> dict[str, Any]:
+    def _pack(
+        self, packer: Packer, user_state: Mapping[str, Any], left_out: Mapping[str, Frozen]
+    ) -> dict[str, Any]:
         """Fills `packer` with this rank's tensors, and returns the manifest's values, if this is rank 0."""
         rank, params = self._comm.rank, self._model.params()
         sections = {name: ManifestSection(name, params) for name in ("state", "run")}
@@ -167,7 +179,7 @@ class Saver:
 
         def pack() -> dict[str, Any]:
             found = self._registry.find(user_state)
-            values["model"] = self._model.pack(packer, rank)
+            values["model"] = self._model.pack(packer, rank, left_out)
             self._model.pack_gradients(packer, self._registry.awaiting_step())
             values["policy"] = self._model.pack_policy(packer)
             own = {
@@ -206,6 +218,7 @@ class Saver:
             pairs = pair_optimizers(found, checkpoint.values["optimizers"], checkpoint.path)
             entries.check(checkpoint, user_state, comm.world_size)
             outside.check(checkpoint)
+        self._frozen.check(checkpoint)
         with raise_on_all_ranks(comm, LOAD):
             plain = entries.restore(checkpoint, user_state, comm.rank, comm.world_size)
         try:
