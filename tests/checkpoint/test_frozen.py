@@ -113,6 +113,17 @@ def test_other_frozen_values_are_refused_before_anything_changes():
     on_threads(2, script)
 
 
+def test_an_optimizer_may_have_state_for_what_is_left_out(tmp_path):
+    model = Tuned()
+    optimizer = torch.optim.Adagrad(model.parameters(), initial_accumulator_value=2)
+    with sw.distribute(model, optimizer) as run:
+        run.save(tmp_path, frozen=False)
+        optimizer.state[model.scale]["sum"].zero_()
+        run.load(tmp_path)
+
+        assert optimizer.state[model.scale]["sum"] == 2
+
+
 def test_precision_does_not_change_a_checksum(tmp_path):
     with sw.distribute(Tuned().bfloat16()) as run:
         run.save(tmp_path, {"step": 1}, frozen=False)

@@ -132,7 +132,8 @@ class NamedOptimizer:
         # Torch converts all state to its parameter's type, which would round fp32 beside a bf16 weight.
         for name, values in loaded.items():
             parameter = self._parameters[name]
-            if name in self._params and checkpoint.metas[f"model/{name}"].dtype != parameter.dtype:
+            meta = checkpoint.metas.get(f"model/{name}")  # A frozen one may have been left out.
+            if meta and meta.dtype != parameter.dtype:
                 continue
             for key, value in values.items():
                 if (
