@@ -62,6 +62,10 @@ class Listing:
     pretrained: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each tensor that an adapter needs of its base, the file and key from which `from_pretrained` would
     take it. If they are all equal, the base need not be written."""
+    is_quantised: bool = False
+    """Whether the model has quantised weights. They are not in `keys`, so only an adapter can be written."""
+    unquantised: dict[str, str] = field(default_factory=dict)
+    """As `adapter`, for the rest of a quantised base. It goes with the adapter unless it is `pretrained`."""
     obstacle: str = ""
     """What keeps a PEFT model from being exported as an adapter."""
     faults: list[str] = field(default_factory=list)
@@ -193,6 +197,12 @@ class _Export:
     ) -> None:
         """`dtype` is for the model's floating-point parameters and buffers."""
         self._listing = listing = Listing.from_json(values["export"])
+        if listing.is_quantised and not listing.adapter:
+            raise UsageError(
+                "A model with quantised weights is exported only as a PEFT adapter, and "
+                f"{listing.obstacle or 'it has none'}. Call model.save_pretrained inside run.gathered(), or "
+                "take run.full_state_dict()."
+            )
         if dtype:
             metas = {name: _cast(name, meta, dtype) for name, meta in metas.items()}
             listing.configs = {name: _with_dtype(text, dtype) for name, text in listing.configs.items()}
@@ -202,7 +212,8 @@ class _Export:
         self._metas = {**metas, **dict(zip(converted, map(TensorMeta.of, results), strict=True))}
         self._subfolder = Path(export_folder.BASE if listing.adapter else "")
         """Where the model's own files go."""
-        self._model = self._split(largest)
+        self._model = {} if listing.is_quantised else self._split(largest)
+        self._with_unquantised = self._file(listing.adapter | listing.unquantised)
         self._model_texts = {self._subfolder / name: str(text) for name, text in listing.configs.items()}
         if len(self._model) > 1:
             self._model_texts[self._subfolder / f"{listing.stem}.safetensors.index.json"] = self._index()
@@ -229,12 +240,20 @@ class _Export:
         faults = []
         if lacking := ", ".join(self._lacking[:5]):
             faults.append(f"It lacks {lacking}: a state_dict() may hold only tensors and plain values")
-        if not self._base_is_pretrained:
+        if not (self._listing.is_quantised or self._base_is_pretrained):
             faults += map(str, self._listing.faults)
         if faults:
             raise CheckpointError(
                 f"The weights are in {target}, but the export is not complete. {'. '.join(faults)}. "
                 "Mend that and call run.export, after run.load if need be, or take run.full_state_dict()."
+            )
+        if self._listing.is_quantised and not self._base_is_pretrained:
+            warnings.warn(
+                "The adapter's base differs from its pretrained files, or those are not on this host. So the "
+                "adapter's file also holds the base's tensors that are not quantised. Load it onto a model "
+                "with the same configuration and quantised weights as this run's.",
+                ShardwiseWarning,
+                stacklevel=1,
             )
         if self._listing.obstacle:
             warnings.warn(
@@ -253,6 +272,8 @@ class _Export:
         has_model = bool(self._model) and (replaces_base or not self._base_is_pretrained)
         if has_model:
             files, texts = self._model | files, dict(self._model_texts)
+        if listing.is_quantised and not self._base_is_pretrained:
+            files[Path(export_folder.ADAPTER)] = self._with_unquantised
         if self._values:
             texts[Path(export_folder.VALUES)] = _json(self._values)
         if listing.adapter:

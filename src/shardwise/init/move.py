@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise._torch.quantised import is_quantised, unsharded_parameters
 from shardwise._torch.subclass import hold_place
 
 
@@ -26,7 +27,8 @@ class ModelMove:
     ) -> None:
         self._optimizers, self._device, self._precision = optimizers, device, precision
         self._left_behind: dict[int, Tensor] = {}
-        for parameter in model.parameters():
+        unsharded = set(map(id, unsharded_parameters(model).values()))
+        for parameter in (each for each in model.parameters() if id(each) not in unsharded):
             if parameter.is_meta:
                 hold_place(parameter, self._convert)
             elif is_sharded and (parameter.device, parameter.dtype) != (device, self._dtype_of(parameter)):
@@ -34,7 +36,8 @@ class ModelMove:
                 parameter.data = self._convert(parameter.new_zeros(())).expand(parameter.shape)
         model.to(device)
         for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = self._convert(tensor.data)
+            if not is_quantised(tensor):
+                tensor.data = self._convert(tensor.data)
         for stepped in {key for optimizer in optimizers for key in optimizer.state}:
             if id(stepped) not in self._left_behind:
                 self._bring_state(stepped)

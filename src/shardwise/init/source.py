@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardwise._torch.quantised import is_quantised
 from shardwise._torch.subclass import own_buffers
 from shardwise._utils.stores import real_name
 from shardwise._utils.wording import contrast
@@ -45,7 +46,7 @@ class WeightSource:
             raise UsageError(
                 f"The ranks differ in their first values: {differences}. Give all of them the same."
             )
-        if init or weights is not None or any(t.is_meta for t in (*model.parameters(), *model.buffers())):
+        if _needs_values(model, weights, init):
             self._prepare(model, init, seed)
         if weights is not None:
             with raise_on_all_ranks(comm, LABEL):
@@ -78,6 +79,11 @@ class WeightSource:
             )
         if not (init is None or callable(init)) or isinstance(init, nn.Module):
             raise UsageError(f"init must be a function of one module, as for Module.apply, not {init!r}.")
+        if any(map(is_quantised, model.parameters())) and _needs_values(model, weights, init):
+            raise UsageError(
+                "A model with quantised weights must have all its values already, so it cannot take weights= "
+                "or init=, or be on the meta device. Load it with from_pretrained(quantization_config=...)."
+            )
         request = "init=" if init else "no init="
         if weights is None:
             return f"{request} and no weights="
@@ -101,3 +107,8 @@ class WeightSource:
         for module, name, values in buffers:
             own_buffers(module)[name] = values
         self._deferred = work.finish_parameters()
+
+
+def _needs_values(model: nn.Module, weights: object, init: object) -> bool:
+    tensors = (*model.parameters(), *model.buffers())
+    return bool(init) or weights is not None or any(each.is_meta for each in tensors)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise._torch.quantised import is_quantised
 from shardwise._utils.units import parse_bytes
 from shardwise.eager.batch_norm import find_norms, takes_statistics
 from shardwise.errors import UsageError
@@ -168,6 +169,19 @@ def check_norms(model: nn.Module, options: Options, ranks: int) -> None:
                 f"The rows of a batch interact in {name}, a BatchNorm, and under local SGD each replica has "
                 "only its own. Use sw.sync.Compress, or pass batch_norm='local' to accept that."
             )
+
+
+def check_quantised(
+    model: nn.Module, plan: Plan | StrategySpec, options: Options, device: torch.device
+) -> None:
+    name = next((name for name, each in model.named_parameters() if is_quantised(each)), None)
+    if name and is_graph_strategy(plan):
+        raise UsageError(
+            f"{name} is quantised, and the strategy {plan} cannot split or capture such a weight. Use a "
+            "data-parallel strategy such as 'zero3', or a model that is not quantised."
+        )
+    if name and options.offload and device.type != "cpu":
+        raise UsageError(f"{name} is quantised, and such a weight stays on the GPU. Drop offload=.")
 
 
 def check_combination(plan: Plan | StrategySpec, options: Options, ranks: int, device: torch.device) -> None:

@@ -30,6 +30,7 @@ from shardwise.run import callbacks, config, optimizer_hooks
 from shardwise.run.config import Options
 from shardwise.run.run import Run
 from shardwise.state import model_checks
+from shardwise.state.quantised import QuantisedWeights
 from shardwise.state.sharded_state import ShardedState
 from shardwise.state.sharding import Axes, start_torch_distributed
 from shardwise.sync import Policy, policies
@@ -188,6 +189,8 @@ def distribute(
         outside = config.find_outside(model, optimizers, policy)
         facts = model_checks.describe_model(model, optimizers, outside)
         model_checks.check_alike(comm, facts, "Build the same model on every rank.")
+        config.check_quantised(model, plan, options, device)
+        QuantisedWeights(model).check_alike(comm)
         if isinstance(plan, Plan) and plan.is_solved:
             from shardwise.graph.execute import plan_cache  # The planner takes a while to import.
 

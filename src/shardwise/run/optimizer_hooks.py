@@ -23,7 +23,7 @@ from shardwise.run.callbacks import StepArguments
 from shardwise.run.loss_scale import LossScale, scale_plain_backward
 from shardwise.state import model_checks, optim
 from shardwise.state.drift import OUTSIDE_REMEDY
-from shardwise.state.param import ShardedParam, repoint_optimizer
+from shardwise.state.param import repoint_optimizer
 
 
 class OptimizerHooks:
@@ -47,7 +47,7 @@ class OptimizerHooks:
         if loss_scale:
             scale_plain_backward(_plain_loss_scale)
         model_checks.refuse_new_wrappers(is_distributed)
-        _owners.update((id(param.parameter), self) for param in self._params())
+        _owners.update((id(parameter), self) for parameter in self._parameters())
         _rank.open_runs.add(self)
 
     @property
@@ -110,7 +110,7 @@ class OptimizerHooks:
         if self._lags and may_lag:
             return overflowed
         self._overflowed = None
-        parameters = (*(param.parameter for param in self._params()), *parameters_of(optimizer))
+        parameters = (*self._parameters(), *parameters_of(optimizer))
         for parameter in parameters if overflowed else ():
             parameter.grad = None  # An optimizer passes over a parameter that has no gradient.
         return None
@@ -167,11 +167,15 @@ class OptimizerHooks:
 
     def close(self) -> None:
         _rank.open_runs.discard(self)
-        for param in self._params():
-            _owners.pop(id(param.parameter), None)
+        for parameter in self._parameters():
+            _owners.pop(id(parameter), None)
 
-    def _params(self) -> list[ShardedParam]:
-        return [*self._engine.state.params, *self._engine.state.outside]
+    def _parameters(self) -> list[Tensor]:
+        state = self._engine.state
+        return [
+            *(param.parameter for param in (*state.params, *state.outside)),
+            *state.quantised.parameters.values(),
+        ]
 
 
 class _Rank(threading.local):

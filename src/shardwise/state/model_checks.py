@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from shardwise._torch.distributed import is_data_parallel_replica, running_ddp, wrapper_name
+from shardwise._torch.quantised import is_quantised
 from shardwise._utils.wording import contrast
 from shardwise.comm.calls import describe
 from shardwise.comm.communicator import Communicator, compare
@@ -17,6 +18,7 @@ from shardwise.errors import UsageError
 from shardwise.state.dtensor import wrapper_refusal
 from shardwise.state.optim import tensor_state
 from shardwise.state.param import ShardedParam
+from shardwise.state.quantised import QuantisedWeights
 from shardwise.state.sharded_tensor import ShardedTensor
 
 # --- Before sharding ---
@@ -43,11 +45,15 @@ def check_model(model: nn.Module) -> None:
                 f"The buffer {name} is sparse, so it can be neither sent nor saved. Make it a plain "
                 "attribute that is the same on every rank, or make it dense."
             )
+    quantised = QuantisedWeights(model)
+    quantised.check_frozen()
+    quantised.check_biases()
     for name, parameter in model.named_parameters():
-        if type(parameter) is not nn.Parameter or parameter.layout is not torch.strided:
+        is_dense = type(parameter) is nn.Parameter and parameter.layout is torch.strided
+        if not (is_dense or is_quantised(parameter)):
             raise UsageError(
                 f"{name} is a {type(parameter).__name__} with layout {parameter.layout}, which cannot be "
-                "sharded. Use a dense nn.Parameter."
+                "sharded. Use a dense nn.Parameter, or a frozen quantised weight of torchao or bitsandbytes."
             )
 
 
@@ -90,7 +96,8 @@ def describe_model(
 
 
 def _describe(tensor: Tensor) -> str:
-    return describe(tensor.dtype, tensor.shape) + (" on meta" if tensor.is_meta else "")
+    kind = f"{type(tensor).__name__} " if is_quantised(tensor) else ""
+    return kind + describe(tensor.dtype, tensor.shape) + (" on meta" if tensor.is_meta else "")
 
 
 # --- torch's own data-parallel wrappers ---

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwise._torch.autograd import carry_hooks, own_parameters
 from shardwise._torch.compiling import plain_name
+from shardwise._torch.quantised import unsharded_parameters
 from shardwise._torch.tree import map_only
 from shardwise.layout import Box, ShardSpec
 from shardwise.state.dtensor import DTensorSharding
@@ -141,10 +142,12 @@ class ShardedParam:
 
 
 def find_params(model: nn.Module) -> list[ShardedParam]:
-    params = {id(parameter): ShardedParam(name, parameter) for name, parameter in model.named_parameters()}
+    """All but those of [Note: quantised weights]."""
+    unsharded = unsharded_parameters(model)
+    params = {id(p): ShardedParam(name, p) for name, p in model.named_parameters() if name not in unsharded}
     for module in model.modules():
         for attribute, parameter in own_parameters(module).items():
-            if parameter is not None:
+            if id(parameter) in params:
                 params[id(parameter)].owners.append((module, attribute))
     return list(params.values())
 
@@ -234,7 +237,7 @@ def find_param_groups(model: nn.Module, params: Sequence[ShardedParam]) -> list[
     enough = min(_ENOUGH_BYTES, total * _SMALL_PART)
 
     def size(module: nn.Module) -> int:
-        return sum(by_id[id(parameter)].nbytes for parameter in module.parameters())
+        return sum(by_id[id(each)].nbytes for each in module.parameters() if id(each) in by_id)
 
     def blocks(module: nn.Module, listed: bool) -> Iterator[tuple[nn.Module, bool]]:
         """Modules, each with whether its children's parameters go with it."""

@@ -47,6 +47,7 @@ from shardwise.state.param import (
     replace_param,
     repoint_optimizer,
 )
+from shardwise.state.quantised import QuantisedWeights
 from shardwise.state.replica_sync import ReplicaSync, join_groups
 from shardwise.state.sharded_tensor import ShardedTensor
 from shardwise.state.sharding import Axes, PlanCommunicators, Sharding
@@ -81,6 +82,8 @@ class ShardedState:
         """Gives the parameters rank 0's values, sharded at stage `zero` of ZeRO."""
         self.model, self.zero, self.axes, self.device = model, zero, axes, device
         self.params = find_params(model)
+        self.quantised = QuantisedWeights(model)
+        self.quantised.keep_layout()
         self.groups = find_param_groups(model, self.params)
         self.outside = list(outside)
         """The optimizers' parameters that are not the model's. Every rank keeps them whole."""
@@ -101,7 +104,8 @@ class ShardedState:
         self._shard(weight_source, move)
         if self.offloads:
             prepare_offload(model, self.params, device)
-        buckets.broadcast(axes.everyone, [buffer.data for buffer in model.buffers()], root=0)
+        buffers = [*model.buffers(), *self.quantised.biases().values()]
+        buckets.broadcast(axes.everyone, [buffer.data for buffer in buffers], root=0)
 
         self.replica_sync = (
             ReplicaSync(sync, model, self.groups, optimizers, axes, self.gradients) if sync else None

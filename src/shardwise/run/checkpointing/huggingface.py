@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch.quantised import is_quantised
 from shardwise._utils.stores import real_name
 from shardwise.checkpoint import export_folder
 from shardwise.checkpoint.export import Listing, record_conversions
@@ -53,7 +54,8 @@ class ExportLister:
                 reason = str(error) if isinstance(error, _Obstacle) else f"PEFT raised {error!r}"
                 named = {"base_model_name_or_path": getattr(model, "name_or_path", None)}
                 listing = Listing(keys, adapter_config=named, obstacle=reason)
-        return replace(listing, left_out=[key for key in entries if key not in keys], sources=self._sources)
+        left_out = [key for key in entries if key not in keys]
+        return replace(listing, left_out=left_out, sources=self._sources, is_quantised=_is_quantised(model))
 
     def _list_model(self, model: Any, keys: Keys, metas: Metas) -> Listing:
         listing = self._cached(_list_tensors, model, keys, metas)
@@ -97,7 +99,8 @@ class ExportLister:
         if config.task_type is None:
             library, kind = type(base).__module__, type(base).__name__
             settings["auto_mapping"] = {"base_model_class": kind, "parent_library": library}
-        if settings.get("init_lora_weights", True) not in _PLAIN_INITS:
+        # A quantised base is not written, so PEFT must change it again on loading.
+        if settings.get("init_lora_weights", True) not in _PLAIN_INITS and not _is_quantised(base):
             settings["init_lora_weights"] = True
 
         listing = self._list_model(base, base_keys, metas)
@@ -105,7 +108,16 @@ class ExportLister:
         needed = {name for key, name in base_keys.items() if _PEFT_PREFIX + key not in adapter}
         unused = set(base_keys.values()) - needed | set(adapter.values())
         pretrained = self._cached(_find_pretrained, base, base_keys, metas, listing, unused)
-        return replace(listing, adapter=adapter, adapter_config=settings, pretrained=pretrained)
+        listing = replace(listing, adapter=adapter, adapter_config=settings, pretrained=pretrained)
+        if not _is_quantised(base):
+            return listing
+        first_keys = {name: key for key, name in reversed(keys.items())}
+        unquantised = {prefix + first_keys[name]: name for name in base_keys.values() if name not in unused}
+        return replace(listing, unquantised=unquantised)
+
+
+def _is_quantised(model: nn.Module) -> bool:
+    return any(map(is_quantised, model.parameters()))
 
 
 def _meta_state_dict(keys: Keys, metas: Metas) -> dict[str, Tensor]:
@@ -207,6 +219,8 @@ def _settings(model: Any, config: Any) -> object:
     # A classifier finds its last token by the padding's id, but a decoder's logits do not depend on it.
     is_decoder = model.can_generate() and not config.is_encoder_decoder
     ignored = _INCIDENTAL | ({"pad_token_id", "bos_token_id", "eos_token_id"} if is_decoder else set())
+    if _is_quantised(model):
+        ignored |= {"quantization_config"}
     return json.loads(
         config.to_json_string(use_diff=False),
         object_hook=lambda table: {key: value for key, value in table.items() if key not in ignored},

@@ -52,6 +52,8 @@ class ModelState:
             if name not in left_out
         }
         entries = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+        quantised = self._state.quantised.state_dict_keys()
+        entries = {key: value for key, value in entries.items() if key not in quantised}
         extras = {key: value for key, value in entries.items() if key.rpartition(".")[2] == EXTRA_STATE}
         encoded, tensors = packer.pack(extras, "extra")
         if rank == 0:
@@ -152,7 +154,12 @@ class ModelState:
         }
         saved |= {name: each.meta for name, each in frozen_in(checkpoint.values["model"]).items()}
         ours = self._metas()
+        quantised = set(self._state.quantised.names())
         differences = [
+            f"{name} is quantised {'here, and not there' if name in quantised else 'there, and not here'}"
+            for name in sorted(quantised ^ checkpoint.values["model"].get("quantised", {}).keys())
+        ]
+        differences += [
             f"{name} is {saved[name]} there, and {meta} here"
             for name, meta in ours.items()
             if name in saved and not _converts(saved[name], meta)
@@ -180,7 +187,8 @@ class ModelState:
         return {name: each for name, each in self._targets().items() if _PREFIX + name in checkpoint.metas}
 
     def _buffers(self) -> dict[str, Tensor]:
-        return {plain_name(name): buffer for name, buffer in persistent_buffers(self._state.model).items()}
+        buffers = persistent_buffers(self._state.model) | self._state.quantised.biases()
+        return {plain_name(name): buffer for name, buffer in buffers.items()}
 
 
 def _pack_computed(

@@ -162,12 +162,14 @@ class Saver:
             self._async_saver.wait()
 
     def _sync_and_compare(self, user_state: Mapping[str, Any], label: str) -> str | None:
-        """Makes local-SGD replicas equal. Returns how the ranks differ where they should not."""
+        """Makes local-SGD replicas equal. Returns how the state differs where it should not."""
         self._state.synchronise()
         if self._state.in_local_sgd_phase:
             self._state.drift.forget_steps()
         stepped = (named.optimizer for named in self._registry.find(user_state))
-        return self._state.drift.find_difference(dict.fromkeys((*self._optimizers, *stepped)), label)
+        drift = self._state.drift.find_difference(dict.fromkeys((*self._optimizers, *stepped)), label)
+        lost_write = self._frozen.find_lost_write(label)
+        return drift or lost_write
 
     def _pack(
         self, packer: Packer, user_state: Mapping[str, Any], left_out: Mapping[str, Frozen]
@@ -180,6 +182,7 @@ class Saver:
         def pack() -> dict[str, Any]:
             found = self._registry.find(user_state)
             values["model"] = self._model.pack(packer, rank, left_out)
+            values["model"]["quantised"] = self._frozen.quantised
             self._model.pack_gradients(packer, self._registry.awaiting_step())
             values["policy"] = self._model.pack_policy(packer)
             own = {
