@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered, outside_the_graph, plain_name
+from shardwise._torch.quantised import is_quantised
 from shardwise.data.rows import BatchSplit
 from shardwise.engine.batch_tensor import gather_buffers
 from shardwise.engine.double_counting import DoubleCountCheck
@@ -35,12 +36,14 @@ class ModelGuard:
         self._state = state
         self._marks = {param: _Mark.of(param) for param in state.params}
         self.known = {id(param.parameter) for param in state.params}
+        self.known.update(map(id, state.quantised.parameters.values()))
         self.names = self._found = self._names()
         self._structure: list[object] = []
 
     def _names(self) -> dict[str, int]:
         named = self._state.model.named_parameters(remove_duplicate=False)
-        return {plain_name(name): id(each) for name, each in named}
+        # A quantised weight goes by its values, since PEFT's DoRA makes a new parameter of it at each call.
+        return {plain_name(name): id(each) for name, each in named if not is_quantised(each)}
 
     def check(self, modules: Sequence[nn.Module] = ()) -> dict[str, int]:
         """Returns the id of the parameter that each name now stands for. `modules` are the model's."""
@@ -49,6 +52,7 @@ class ModelGuard:
                 "This run is closed, and its model stays sharded. Take run.full_state_dict() before closing."
             )
         check_unwrapped([self._state.model])
+        self._state.quantised.check_frozen()
         if (
             structure := autograd.structure(modules or autograd.all_modules(self._state.model))
         ) != self._structure:

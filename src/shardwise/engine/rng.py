@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch.quantised import is_quantised
 from shardwise._utils import rng
 from shardwise.comm.communicator import Communicator, compare
 from shardwise.data.workers import user_code_lock
@@ -26,6 +27,7 @@ def default_seed(model: nn.Module) -> int:
     shapes = [(name, parameter.shape) for name, parameter in parameters.items()]
     # Models of one shape, all built before the first was distributed, differ only in their values.
     matrices = [each for each in parameters.values() if each.ndim > 1 and each.numel() and not each.is_meta]
+    matrices = [each for each in matrices if not is_quantised(each)]
     first_values = [matrix[(0,) * matrix.ndim].item() for matrix in matrices[:2] + matrices[-2:]]
     seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr((shapes, first_values)).encode())
     if any(parameter.is_meta for parameter in parameters.values()):
