@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch import autograd
+from shardwise._torch.quantised import has_quantised_weight, is_bitsandbytes_linear
 from shardwise._utils import rng
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.call_tracers import Guard, thread
@@ -127,6 +128,9 @@ class Block:
     def __init__(self, module: nn.Module, name: str, *, is_compiled: bool) -> None:
         self.name, self.module, self.modules = name, module, list(module.modules())
         self._hooked = self.modules if is_compiled else self.modules[1:]
+        # A weight of torchao's brings its own arithmetic, which may scale all the rows together.
+        own_type = object if has_quantised_weight(module) else type(module)
+        self._stock_type = nn.Linear if is_bitsandbytes_linear(module) else own_type
         self.ways: dict[Hashable, Verified | Fallback] = {}
         """By the signature of the call."""
         self.stock_layouts: dict[Hashable, Layouts] = {}
@@ -153,7 +157,7 @@ class Block:
 
     def is_row_wise(self, call: ModuleCall, forward: Forward) -> bool:
         """Whether it is a stock layer with weights of its own, which treats these rows alone."""
-        leading = _ROW_WISE.get(type(self.module))
+        leading = _ROW_WISE.get(self._stock_type)
         if leading is None or len(call.tensors) > 1 or not self._has_own_parameters:
             return False
         is_stock = inspect.ismethod(forward) and forward.__func__ is type(self.module).forward

@@ -23,6 +23,7 @@ import torch
 from torch import nn
 
 from shardwise._torch import autograd, compiling
+from shardwise._torch.quantised import picks_outliers
 from shardwise._utils.host import large_blocks_outside_the_heap
 from shardwise._utils.wrap_forward import Forward
 from shardwise.eager.batch_norm import takes_statistics
@@ -145,6 +146,8 @@ class LocalBlocks:
             return self._runner.row_wise(block, call, forwards.eager), Fallback.GLOBAL
         if call.rows.length == 1:  # One row shows nothing, and cannot be shared.
             return call.on_whole(forwards.fast, None), Fallback.GATHERED
+        if picks_outliers(block.module):
+            return call.on_whole(forwards.fast, block.name), Fallback.GATHERED
         if autograd.caches_operators():
             return call.as_given(forwards.eager), Fallback.GLOBAL
         if block.is_row_wise(call, forwards.fast):

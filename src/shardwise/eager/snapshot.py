@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch import autograd
+from shardwise._torch.quantised import is_bitsandbytes_linear
 from shardwise._torch.subclass import own_buffers
 from shardwise._utils import rng
 from shardwise._utils.references import reachable, referents
@@ -39,6 +40,7 @@ class Mutables(NamedTuple):
 
     @classmethod
     def of(cls, modules: Sequence[nn.Module]) -> "Mutables":
+        modules = [each for each in modules if not is_bitsandbytes_linear(each)]  # Their state is a cache.
         tables = [(vars(each), autograd.own_attributes(each)) for each in modules]
         containers = [
             (own, name) for own, table in tables for name in table if type(own[name]) in _CONTAINERS
