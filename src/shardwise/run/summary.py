@@ -134,7 +134,7 @@ def _duration(seconds: float) -> str:
 
 def parameter_bytes(state: ShardedState) -> int:
     """Of a copy in shared memory, each rank counts its own shard."""
-    total = 0
+    total = state.quantised.nbytes
     for param in state.params:
         unsharded, shards = param.unsharded, param.axes.shards
         total += (
