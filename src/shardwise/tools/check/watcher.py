@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.autograd import in_backward, persistent_buffers
+from shardwise._torch.quantised import is_quantised
 from shardwise._utils.rng import fork, torch_generators
 from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import connect
@@ -63,6 +64,7 @@ class Models:
             NamedTensor("weight", name + suffix, parameter)
             for model, suffix in self._models[first:]
             for name, parameter in model.named_parameters()
+            if not is_quantised(parameter)
         ]
 
     def buffers(self, first: int = 0) -> list[NamedTensor]:
