@@ -13,6 +13,9 @@ torch.set_num_threads(1)  # The models are tiny, and the ranks need the cores.
 _CACHE = tempfile.TemporaryDirectory()  # No test may see a real calibration, or an earlier run's plans.
 os.environ["SHARDWISE_CACHE"] = _CACHE.name
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built.
+# As it is imported, bitsandbytes would ask the Hub for a kernel, and torchao would report its CUDA libraries.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={_CACHE.name}/none"
+os.environ["TORCHAO_FORCE_SKIP_LOADING_SO_FILES"] = "1"
 collector.speed_up_new_processes()
 
 

@@ -53,7 +53,8 @@ def test_the_interface_is_as_recorded():
 def interface():
     returned = (line for name, kind in RETURNED.items() for line in described(f"sw.{name}", kind))
     backends = described("shardwise.comm.torch_backends.register", register)
-    lines = *described("sw", sw), *returned, *backends, *flags("shardwise", main)
+    frameworks = *described("sw.hf", sw.hf), *described("sw.lightning", sw.lightning)
+    lines = *described("sw", sw), *frameworks, *returned, *backends, *flags("shardwise", main)
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -16,7 +16,7 @@ OF_PYTHON = {"_asdict", "_fields", "_make", "_replace", "_register_atexit"}
 OF_HUGGING_FACE = {
     *("_distributed", "_init_weights"),
     *("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"),
-    *("_keys_to_ignore_on_save", "_weight_conversions"),
+    *("_keys_to_ignore_on_save", "_weight_conversions", "_is_accelerate_prepared", "_metrics"),
 }
 # We may have the same names, as `_parameters`. On anything but `self` they are taken for torch's.
 OF_TORCH = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(DTensor), *dir(torch.optim.Optimizer)}

@@ -70,8 +70,9 @@ TORCH = "torch>=2.13,<2.15"
 
 EXTRAS = {
     "arrow": {"pyarrow": "21"},
-    "hf": {"transformers": "5.27"},
+    "hf": {"accelerate": "1.16", "transformers": "5.27"},
     "images": {"pillow": "11", "simplejpeg": "1.8"},
+    "lightning": {"lightning": "2.6"},
     "mpi": {"mpi4py": "4"},
     "s3": {"s3fs": "2026.9"},
     "tfrecord": {"google-crc32c": "1.6", "protobuf": "5"},

@@ -165,8 +165,8 @@ def wrapper_refusal(wrapper: str) -> UsageError:
     return UsageError(
         f"torch's {wrapper} and sw.distribute cannot both have a model, since each takes its gradients. "
         f"Leave out {wrapper}: sw.distribute does its work. transformers' Trainer, Lightning's 'ddp' and "
-        "accelerator.prepare add such a wrapper themselves, so keep the model out of them, and train it "
-        "with run.backward."
+        "accelerator.prepare add such a wrapper themselves. Use sw.hf.distributed or sw.lightning.Strategy "
+        "in place of sw.distribute, or keep the model out of them."
     )
 
 
