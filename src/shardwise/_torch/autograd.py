@@ -15,7 +15,12 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -92,6 +97,19 @@ def _checkpoint_frame() -> Any:
 def in_checkpoint() -> bool:
     """Whether the first run of a function under an activation checkpoint is under way."""
     return _checkpoint_frame() is not None
+
+
+def in_recomputation() -> bool:
+    """Whether an activation checkpoint is running its function again, in backward.
+
+    Gradients are otherwise off there, unless the backward pass creates a graph, as for a gradient penalty.
+    """
+    if not in_backward():
+        return False
+    hooks = outer_saved_tensor_hooks()
+    if hooks and getattr(inspect.unwrap(hooks[0]), "__qualname__", "").startswith("_recomputation_hook."):
+        return True
+    return (torch.is_grad_enabled() or in_custom_function()) and not gives_gradients_back()
 
 
 def checkpoint_rewinder() -> Callable[[], None]:
@@ -352,6 +370,23 @@ dispatch_modes = _get_current_dispatch_mode_stack
 all_function_modes: Callable[[], list[TorchFunctionMode]] = _get_current_function_mode_stack
 no_function_modes: Any = torch._C.DisableTorchFunction
 no_function_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+
+
+def push_outermost_mode(mode: TorchDispatchMode) -> None:
+    """Puts it outside the modes in force, so that it may outlast them."""
+    _set_dispatch_modes([mode, *dispatch_modes()])
+
+
+def remove_mode(mode: TorchDispatchMode) -> None:
+    """Undoes that, whatever modes have been entered since."""
+    _set_dispatch_modes([each for each in dispatch_modes() if each is not mode])
+
+
+def _set_dispatch_modes(modes: Sequence[TorchDispatchMode]) -> None:
+    for _ in dispatch_modes():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
 
 
 def function_modes() -> list[TorchFunctionMode]:

@@ -167,14 +167,34 @@ def guessed(backend: str, device: torch.device, ranks: int, ranks_per_host: int)
     )
 
 
-def _guessed_gpus(model: str, memory: int, backend: str, per_host: int) -> Cluster:
+def known_peaks(backend: str, device: torch.device, ranks_per_host: int) -> Peaks | None:
+    """Those of one device: its preset's, or else as calibrated. A guess would not do for utilisation."""
+    if device.type == "cuda" and (peaks := _preset_peaks(torch.cuda.get_device_name(device))):
+        return peaks
+    if not calibrations(device):
+        return None
+    return local_cluster(backend, device, ranks_per_host, ranks_per_host).compute.flops
+
+
+def _preset_peaks(model: str) -> Peaks | None:
+    """A slice of a GPU has lower ones, and so have the cards of the H100."""
+    preset, words = _preset_of(model), model.lower().split()
+    is_slower = "mig" in words or (preset == "h100" and ("pcie" in words or "nvl" in words))
+    return PRESETS[preset].compute.flops if preset and not is_slower else None
+
+
+def _preset_of(model: str) -> str | None:
     model = model.lower().replace("h200", "h100")  # the same chip, with more memory
-    known = next((name for name in PRESETS if name in model.replace("-", " ").split()), None)
+    return next((name for name in PRESETS if name in model.replace("-", " ").split()), None)
+
+
+def _guessed_gpus(model: str, memory: int, backend: str, per_host: int) -> Cluster:
+    known = _preset_of(model)
     preset = PRESETS[known or "a100"]
     cluster = replace(
         preset, name=f"local (uncalibrated, as {preset.name})", memory=memory, devices_per_node=per_host
     )
-    if known and backend == "nccl" and "pcie" not in model:
+    if known and backend == "nccl" and "pcie" not in model.lower():
         return cluster
     return replace(cluster, link=_LINKS[backend], network=_ETHERNET)
 

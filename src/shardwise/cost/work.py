@@ -1,10 +1,12 @@
 """The work in one operator call: its flops, its memory traffic and the family of its kernel."""
 
+import functools
 import math
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from shardwise._torch.operators import Operator
 from shardwise.cost.cluster import Work
 from shardwise.rules.call import Call, Spec, mapped
 
@@ -12,6 +14,21 @@ from shardwise.rules.call import Call, Spec, mapped
 
 # The CPU's attention kernel skips masked keys only in whole blocks of this many.
 _CPU_KEY_BLOCK = 512
+
+
+_OTHER_PRODUCTS = ("matmul", "mv", "addmv", "dot", "vdot", "addbmm")
+
+
+@functools.cache
+def has_flops(op: Operator) -> bool:
+    """Whether `flops_of` has a formula for it."""
+    name = op.overloadpacket.__name__
+    return (
+        op.overloadpacket in flop_registry
+        or name in _OTHER_PRODUCTS
+        or "grouped_mm" in name
+        or is_attention(name)
+    )
 
 
 def flops_of(name: str, call: Call) -> int:

@@ -11,7 +11,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -186,6 +186,10 @@ def _without_dropout(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
 class _Thread(threading.local):
     is_dry = False
     """Whether the run is only to be compared with another, and so has no dropout and is not compiled."""
+
+    def __init__(self) -> None:
+        self.verifications = SimpleNamespace(count=0)
+        """How often this rank has verified a module. Other threads may read it through this object."""
 
 
 thread = _Thread()

@@ -187,6 +187,7 @@ class LocalBlocks:
     ) -> Verdict:
         """See [Note: testing again] for `is_test`."""
         self._runner.host.leave_lockstep()
+        thread.verifications.count += 1
         before, self._tests_kernels = self._tests_kernels, self._tests_kernels or is_test
         try:
             with contextlib.nullcontext() if way else large_blocks_outside_the_heap():

@@ -15,6 +15,7 @@ from shardwise.eager.micro_batches import MicroBatches
 from shardwise.eager.repeat_check import RepeatCheck
 from shardwise.engine.base import Engine, TrainingState, evaluating, single_row_error
 from shardwise.engine.batch_group import BatchGroup
+from shardwise.engine.batch_size import BatchSize, named_tensors
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.batch_tensor import (
     BatchTensor,
@@ -111,6 +112,8 @@ class EagerSteps:
         self.engine, self.plan, self.compute_dtype = engine, plan, engine.compute_dtype
         self.is_global = is_global
         self.splitter = BatchSplitter(engine, has_micro_batches=is_global and micro_batches > 1)
+        self.last_size = BatchSize()
+        """That of the last `backward`'s batch."""
         self._state, self._comm = engine.state, engine.state.axes.everyone
         self._micro_batches, self._randomness = micro_batches, randomness
         self._row_check: RowCheck | None = None
@@ -134,6 +137,23 @@ class EagerSteps:
             self._has_checked_rows |= self._row_check.is_on
             self._row_check.end()
 
+    def measure(self, batch: Any, samples: int | None = None, *, is_own: bool | None = None) -> BatchSize:
+        """By default plain tensors are this rank's own rows, unless all the script's batches are global."""
+        named = named_tensors(batch)
+        tensors = [each for _, each in named if isinstance(each, BatchTensor)]
+        rows = next(filter(None, map(shard_spec, tensors)), None)
+        if is_own is None:
+            is_own = not tensors and (
+                self.engine.double_counts.has_own_rows or not self.engine.has_global_batches
+            )
+        samples = samples or self.splitter.samples_of(tensors or [each for _, each in named])
+        size = BatchSize.of(
+            [(name, each.dtype, each.shape) for name, each in named],
+            samples or (rows.length if rows else len(named[0][1]) if named else 0),
+            rows.sizes[self._comm.rank] / rows.length if rows and rows.length else 1.0,
+        )
+        return size.on_each_of(self._comm.world_size) if is_own else size
+
     def backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> StepLoss:
         if self.is_global or global_tensors(batch):
             with self._as_global(batch, "run.backward") as batch:
@@ -141,7 +161,7 @@ class EagerSteps:
         if self._micro_batches > 1 and not self._randomness.calls["backward"]:
             rows = self._state.dp_group.exchange(count_rows(batch), "backward()")
             check_divisible(self.engine, self._micro_batches, max(rows), sum(rows))
-        forwards = self._local_forwards(loss_fn, batch)
+        forwards, self.last_size = self._local_forwards(loss_fn, batch), self.measure(batch, is_own=True)
         if self.engine.overrides.needs_rows_on_all_ranks and not all(
             self._state.dp_group.exchange(all(forwards), "backward()")
         ):
@@ -235,7 +255,10 @@ class EagerSteps:
 
     def _global_backward(self, loss_fn: LossFn, batch: Any, loss_scale: float) -> StepLoss:
         if batch is None:
+            self.last_size = BatchSize()
             return LossAccumulator()
+        samples = self._samples_in(batch)
+        self.last_size = self.measure(batch, samples, is_own=False)
         model, engine, results = self._state.model, self.engine, []
         with (
             engine.running("backward()", TrainingState.FORWARD_BACKWARD),
@@ -252,7 +275,7 @@ class EagerSteps:
                 with micro_batches.collecting_gradients(loss.value):
                     engine.backward(loss.value, 1.0, loss_scale, is_last=is_last, terms=group.parts)
             engines = engine.engines
-        return self._after_backward(GlobalLoss(_sum_of(results), self._samples_in(batch)), engines)
+        return self._after_backward(GlobalLoss(_sum_of(results), samples), engines)
 
     def _global_loss(self, loss_fn: LossFn, batch: Any) -> LocalLoss:
         """Only to weight one batch against another must it count what the loss is the mean of."""

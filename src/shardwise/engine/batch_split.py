@@ -4,6 +4,7 @@ import functools
 import hashlib
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
@@ -73,7 +74,9 @@ class BatchSplitter:
 
     def samples_in(self, batch: Any) -> int | None:
         """The samples in a batch from `run.batches`: of all ranks if it is global, else of this one."""
-        tensors = global_tensors(batch) or _tensors_in(batch)
+        return self.samples_of(global_tensors(batch) or _tensors_in(batch))
+
+    def samples_of(self, tensors: Iterable[Tensor]) -> int | None:
         counts = {self._samples.get(each) for each in tensors} - {None}
         return counts.pop() if len(counts) == 1 else None
 

@@ -30,6 +30,7 @@ from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.plan import Plan
 from shardwise.run import callbacks
 from shardwise.run.checkpointing.saver import Saver
+from shardwise.run.curves import Curves
 from shardwise.run.generation import generate
 from shardwise.run.loss_scale import LossScale
 from shardwise.run.optimizer_hooks import OptimizerHooks
@@ -82,7 +83,7 @@ class PatientStopper(Stopper):
 
 
 class Run:
-    """Made by `distribute`. Every rank must make the same calls, except to `print` and `close`."""
+    """Made by `distribute`. Every rank must make the same calls, except to `print`, `log` and `close`."""
 
     def __init__(
         self, steps: "EagerSteps | GraphSteps", optimizers: Sequence[Optimizer], randomness: Randomness
@@ -98,9 +99,10 @@ class Run:
         loss_scale = LossScale() if steps.compute_dtype == torch.float16 else None
         self._optimizer_hooks = OptimizerHooks(engine, loss_scale)
         planned = None if isinstance(steps, EagerSteps) else steps
+        self._meter = Meter(state, optimizers, steps.measure if isinstance(steps, EagerSteps) else None)
+        self._curves = Curves(steps, self._meter)
         self._saver = Saver(engine, optimizers, self._optimizer_hooks, randomness, planned)
         self._stopper = PatientStopper(state.replica_sync) if state.replica_sync else Stopper(self.comm)
-        self._meter = Meter(state, optimizers, plain_loops=isinstance(steps, EagerSteps))
         self._optimizer_hooks.after_step_listeners.append(self._meter.stepped)
         self._splitter = steps.splitter
         if isinstance(steps, EagerSteps):
@@ -204,7 +206,7 @@ class Run:
         check_function("run.backward", loss_fn)
         if self._engine.is_gathered:
             raise UsageError("run.backward cannot train inside run.gathered(). Call it outside.")
-        with self._meter.backward():
+        with self._meter.backward(loss_fn, lambda: self._steps.last_size):
             step_loss = self._steps.backward(loss_fn, batch, self.loss_scale)
         if self._state.in_local_sgd_phase and not step_loss.weight:  # The batch is with the other replicas.
             self._metrics, result = dict, torch.zeros((), device=self.device)
@@ -343,6 +345,27 @@ class Run:
         """Where the steps' time has gone, and each rank's traffic and memory. Every rank gets the same."""
         return self._meter.summary()
 
+    def log(
+        self,
+        values: Mapping[str, Any] | None = None,
+        step: int | None = None,
+        *,
+        to: Any = None,
+        peak_flops: float | str | None = None,
+    ) -> dict[str, float]:
+        """Writes `values` once, with throughput, memory and model FLOPs since the last call. Returns them all.
+
+        On global batches, rank 0 may call it alone. On their own rows all ranks must, and it averages.
+
+        Args:
+            values: Numbers, or tensors of one element, by name.
+            step: By default the optimizer steps taken, with those of a checkpoint that was loaded.
+            to: A folder for TensorBoard, a SummaryWriter, an object with `log(values, step=)`, a function of
+                `(values, step)`, or a list of them. Only rank 0's is used. Later calls remember it.
+            peak_flops: One device's, as in "312 TFLOP/s" or "a100". Later calls remember it.
+        """
+        return self._curves.log(values, step, to, peak_flops)
+
     def print(self, *values: object, **options: Any) -> None:
         """Prints once, not once for each rank."""
         if self.rank == 0:
@@ -360,7 +383,14 @@ class Run:
             closing.callback(self.comm.__exit__, error_type)
             if isinstance(self._steps, EagerSteps):
                 closing.callback(self._steps.end_row_check)
-            for part in (self._meter, self._optimizer_hooks, self._engine, self._stopper, self._saver):
+            for part in (
+                self._curves,
+                self._meter,
+                self._optimizer_hooks,
+                self._engine,
+                self._stopper,
+                self._saver,
+            ):
                 closing.callback(part.close)
             if self._state.replica_sync:
                 self._state.replica_sync.close(error_type is None)

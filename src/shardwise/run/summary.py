@@ -8,7 +8,7 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +25,8 @@ from shardwise._torch.tree import is_opaque, leaves
 from shardwise._utils.units import format_bytes
 from shardwise.comm.spans import Activity, Span
 from shardwise.engine.base import Hook
+from shardwise.engine.batch_size import BatchSize
+from shardwise.run.throughput import Throughput
 from shardwise.state.sharded_state import ShardedState
 from shardwise.state.sharded_tensor import held_by, local_part
 
@@ -309,11 +311,17 @@ class Meter:
     an optimizer's step, and whatever belongs to no step, such as a save.
     """
 
-    def __init__(self, state: ShardedState, optimizers: Sequence[Optimizer], *, plain_loops: bool) -> None:
+    def __init__(
+        self, state: ShardedState, optimizers: Sequence[Optimizer], measure: Callable[[Any], BatchSize] | None
+    ) -> None:
+        """`measure` is for the arguments of the model, if the script may call that in a plain loop."""
         self._state, self._comm = state, state.axes.everyone
         self._activity, self._times = self._comm.activity, StepTimes()
         is_cuda = state.device.type == "cuda"
-        self._watch = GpuStopwatch(state.device) if is_cuda else Stopwatch()
+        self._watch, for_throughput = (
+            GpuStopwatch(state.device) if is_cuda else Stopwatch() for _ in range(2)
+        )
+        self.throughput, self._measure = Throughput(for_throughput), measure
         self._stride = _GPU_STRIDE if is_cuda else 1
         self._stop = weakref.finalize(self, self._activity.discard, self._watch)
         self._optimizers = weakref.WeakSet(optimizers)
@@ -325,28 +333,46 @@ class Meter:
         self._sees_passes = self._step_has_pass = False
         self._in_pass = self._in_run_call = self._in_plain_backward = False
         self._hooks = []
-        if plain_loops:
+        if measure:
             self._hooks += [
-                state.model.register_forward_pre_hook(Hook(self._before_forward), prepend=True),
+                state.model.register_forward_pre_hook(
+                    Hook(self._before_forward), prepend=True, with_kwargs=True
+                ),
                 state.model.register_forward_hook(Hook(self._after_forward)),
             ]
 
+    @property
+    def steps_taken(self) -> int:
+        """By an optimizer. Without one, each backward pass is a step."""
+        return self._steps if self._leader or not self._optimizers else 0
+
     @contextlib.contextmanager
-    def backward(self) -> Iterator[None]:
+    def backward(self, loss_fn: object, size: Callable[[], BatchSize]) -> Iterator[None]:
+        """`size` gives that of the batch, once the pass has run."""
         self._begin_pass()
-        with self._run_call():
-            yield
-        self._end_pass()
+        self.throughput.begin_forward(_code_of(loss_fn))
+        try:
+            with self._run_call():
+                yield
+            self.throughput.note_batch(size())
+            self._end_pass()
+        finally:
+            self.throughput.stop_counting()
 
     @contextlib.contextmanager
     def aside(self, name: str) -> Iterator[None]:
         """A stretch that belongs to no step."""
         self._lap(self._times.add_work)
+        if not self._in_run_call:
+            self.throughput.stop_counting()
+            self.throughput.pause()
         try:
             with self._run_call(), Span(self._activity, Activity.OUTSIDE_STEP, name):
                 yield
         finally:
             self._lap(None)
+            if not self._in_run_call:
+                self.throughput.resume()
 
     def fetching(self) -> Span:
         return Span(self._activity, Activity.DATA, "the next batch")
@@ -358,6 +384,7 @@ class Meter:
         is_unseen = not self._sees_passes and leader in (None, optimizer)
         if self._in_pass or is_unseen:  # The script runs parts of the model, or hides their outputs.
             self._note_gradients()
+        self.throughput.stepped(is_unseen=is_unseen)
         self._in_pass = False
         self._lap(self._times.add_work)
         if self._step_has_pass or is_unseen:
@@ -374,6 +401,7 @@ class Meter:
 
     def close(self) -> None:
         self._stop()
+        self.throughput.stop_counting()
         self._weight = 0
         for hook in self._hooks:
             hook.remove()
@@ -409,6 +437,8 @@ class Meter:
             self._in_run_call = before
 
     def _begin_pass(self) -> None:
+        if not (self._step_has_pass and (self._in_pass or self._optimizers)):
+            self.throughput.begin_step()
         if not self._sees_passes:
             self._time(1)
         elif not self._in_pass:
@@ -418,6 +448,7 @@ class Meter:
 
     def _end_pass(self) -> None:
         self._in_pass = self._in_plain_backward = False
+        self.throughput.end_pass()
         self._note_gradients()
         self._lap(self._times.add_work)
         if self._leader is None:
@@ -451,9 +482,19 @@ class Meter:
         self._gradient_bytes = max(self._gradient_bytes, gradient_bytes(self._state))
 
     @uncompiled
-    def _before_forward(self, model: nn.Module, _: object) -> None:
-        if not (self._in_run_call or autograd.in_backward() or _is_evaluating(model)):
-            self._begin_pass()
+    def _before_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._in_run_call or autograd.in_backward():
+            return
+        if _is_evaluating(model):
+            if not self._in_pass:
+                self.throughput.pause()
+            return
+        self._begin_pass()
+        if self._measure and torch.is_grad_enabled():
+            self.throughput.note_batch(
+                self._measure(args[0] if len(args) == 1 and not kwargs else {"": args} | kwargs)
+            )
+            self.throughput.begin_forward(model.training)
 
     @uncompiled
     def _after_forward(self, model: nn.Module, _: object, output: Any) -> None:
@@ -461,6 +502,7 @@ class Meter:
             return
         if _is_evaluating(model) and not self._in_pass:
             self._lap(None)
+            self.throughput.resume()
         for leaf in leaves(output, is_opaque):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.register_hook(self._on_backward)
@@ -469,6 +511,13 @@ class Meter:
         if not (self._in_plain_backward or self._in_run_call) and self._stop.alive:
             self._in_plain_backward = True
             autograd.after_backward(self._end_pass)
+
+
+def _code_of(function: Any) -> Hashable:
+    """What stays the same when a script makes its `loss_fn` anew at each step."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__code__", type(function))
 
 
 def _is_evaluating(model: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from shardwise._torch.tree import leaves, leaves_by_path, map_tensors
 from shardwise.comm.communicator import Communicator
 from shardwise.data.rows import has_rows
 from shardwise.engine.batch_aliases import plain_alias
+from shardwise.engine.batch_size import BatchSize
 from shardwise.engine.batch_tensor import (
     BatchTensor,
     group_of,
@@ -70,6 +71,11 @@ class StepBatch:
     def elements(self) -> int:
         """Of the tensors that have rows, on all ranks together."""
         return sum(math.prod(self.shapes[path]) for path in self.dims)
+
+    @property
+    def size(self) -> BatchSize:
+        fields = [(path, self.tensors[path].dtype, shape) for path, shape in self.shapes.items() if shape]
+        return BatchSize.of(fields, self.samples)
 
     def own_tensors(self) -> dict[str, Tensor]:
         """The plain ones that hold only this rank's rows."""

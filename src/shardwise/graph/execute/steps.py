@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from shardwise._torch.autograd import accumulation_hooks, leaves_behind
 from shardwise.comm.communicator import compare, start_compare
 from shardwise.engine.base import TrainingState, evaluating, single_row_error, while_tracing
+from shardwise.engine.batch_size import BatchSize
 from shardwise.engine.batch_split import BatchSplitter
 from shardwise.engine.gathered import unsharded_model
 from shardwise.engine.global_batch import GlobalBatch
@@ -66,6 +67,9 @@ class GraphSteps:
         self._strategy, self._request, self._optimizers = strategy, request, list(optimizers)
         self._randomness = randomness
         self.is_global, self.splitter = True, BatchSplitter(engine, has_micro_batches=False)
+        self.last_size = BatchSize()
+        self.last_call: GraphCall | None = None
+        """The batch's size and the graph of the last `backward`."""
         self._recorder = StepRecorder(self._model, self._state.device)
         self._graph_cache = GraphCache(self._recorder.table, self._state.device)
         self._checksums = Checksums()
@@ -94,6 +98,7 @@ class GraphSteps:
                     self._execution(recording, global_batch, cuts=True),
                 )
                 execution.backward(self._randomness.key("backward"), loss_scale)
+            self.last_size, self.last_call = global_batch.size, execution.call
             return GlobalLoss(self._with_same_bits(loss), global_batch.samples)
 
     def evaluate(self, loss_fn: LossFn, batches: Iterable[Any]) -> LossAccumulator:

@@ -1,7 +1,7 @@
 """Changes what a script's calls do, so that its runs can be compared and leave the user's files alone.
 
-Each run saves checkpoints and exports into a folder of its own, and reads back from there what it saved
-itself. So every run finds the same files. Every run also has the same seed, and dropout can be turned off.
+Each run puts checkpoints, exports and curves into a folder of its own, and reads back from there what it
+saved itself. So every run finds the same files. Every run has the same seed, and dropout can be turned off.
 """
 
 import functools
@@ -51,6 +51,7 @@ def _change_argument(
 _WRITERS = [
     (Run, "save", 1),
     (Run, "export", 1),
+    (Run, "log", 3),
     (Plan, "save", 1),
     # These write from C++ or Rust, where `guard` cannot see it.
     (torch, "save", 1),
@@ -84,6 +85,8 @@ def redirect_pretrained(model: nn.Module, folder: Path) -> None:
 
 def _redirect(owner: object, name: str, place: int, folder: Path, *, writes: bool) -> None:
     def move(path: object) -> object:
+        if isinstance(path, list | tuple):
+            return list(map(move, path))
         if not isinstance(path, str | os.PathLike) or (real := Path(path).resolve()).is_relative_to(folder):
             return path
         moved = folder / hashlib.sha256(os.fsencode(real)).hexdigest()[:16] / real.name
