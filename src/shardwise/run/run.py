@@ -101,7 +101,7 @@ class Run:
         planned = None if isinstance(steps, EagerSteps) else steps
         self._meter = Meter(state, optimizers, steps.measure if isinstance(steps, EagerSteps) else None)
         self._curves = Curves(steps, self._meter)
-        self._saver = Saver(engine, optimizers, self._optimizer_hooks, randomness, planned)
+        self._saver = Saver(engine, optimizers, self._optimizer_hooks, randomness, planned, self._curves)
         self._stopper = PatientStopper(state.replica_sync) if state.replica_sync else Stopper(self.comm)
         self._optimizer_hooks.after_step_listeners.append(self._meter.stepped)
         self._splitter = steps.splitter
@@ -353,7 +353,7 @@ class Run:
         to: Any = None,
         peak_flops: float | str | None = None,
     ) -> dict[str, float]:
-        """Writes `values` once, with throughput, memory and model FLOPs since the last call. Returns them all.
+        """Writes `values` once, with the throughput since the last call, memory and MFU. Returns it all.
 
         On global batches, rank 0 may call it alone. On their own rows all ranks must, and it averages.
 

@@ -28,6 +28,7 @@ from shardwise.run.checkpointing.model import ModelState, OutsideState
 from shardwise.run.checkpointing.optimizers import NamedOptimizer, OptimizerRegistry
 from shardwise.run.checkpointing.packing import ManifestSection, Packer, merge_keepers
 from shardwise.run.checkpointing.pairing import pair_optimizers
+from shardwise.run.curves import Curves
 from shardwise.run.optimizer_hooks import OptimizerHooks
 from shardwise.state.sync_checkpoint import restore_policy_state
 
@@ -44,7 +45,9 @@ class Saver:
         optimizer_hooks: OptimizerHooks,
         randomness: Randomness,
         planned: "GraphSteps | None",
+        curves: Curves,
     ) -> None:
+        self._curves = curves
         self._engine, self._state, self._comm = engine, engine.state, engine.state.axes.everyone
         self._optimizer_hooks, self._randomness, self._planned = optimizer_hooks, randomness, planned
         self._optimizers, self._loss_scale = optimizers, optimizer_hooks.loss_scale
@@ -188,6 +191,7 @@ class Saver:
             own = {
                 "randomness": self._randomness,
                 "loss_scale": self._loss_scale,
+                "curves": self._curves,
                 "outside": OutsideState(self._state, self._optimizers).state_dict(),
                 **script_generators(self._state.device),
             }
@@ -247,6 +251,15 @@ class Saver:
         self._randomness.load_state_dict(entries.read(checkpoint, "randomness", 0))
         if self._loss_scale and (scale := entries.read(checkpoint, "loss_scale", 0)):
             self._loss_scale.load_state_dict(scale)
+        if "curves" in checkpoint.values["run"]:
+            self._curves.load_state_dict(entries.read(checkpoint, "curves", 0))
+        else:  # Version 0.1.0 did not count the steps, but most optimizers do.
+            steps = [
+                each.get("step", 0) for optimizer in self._optimizers for each in optimizer.state.values()
+            ]
+            self._curves.load_state_dict(
+                {"step": int(max(steps, default=0)) or self._randomness.calls["backward"]}
+            )
         if self._planned:
             self._planned.load_state_dict(checkpoint.values.get("plan"))
         # Generators that were equal stay so. Where they differed, a rank that is new keeps its own.
