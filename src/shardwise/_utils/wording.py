@@ -75,6 +75,7 @@ EXTRAS = {
     "lightning": {"lightning": "2.6"},
     "mpi": {"mpi4py": "4"},
     "s3": {"s3fs": "2026.9"},
+    "tensorboard": {"tensorboard": "2.18"},
     "tfrecord": {"google-crc32c": "1.6", "protobuf": "5"},
     "video": {"av": "14.1"},
 }
