@@ -335,7 +335,8 @@ def test_cuda_figures_are_the_gpus_own(crew):
 def test_run_imports_no_planner():
     code = "import sys; from shardwise import Run; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"shardwise.planner", "shardwise.rules", "shardwise.graph", "highspy"} & set(loaded.split())
+    unwanted = {"shardwise.planner", "shardwise.rules", "shardwise.graph", "highspy", "tensorboard"}
+    assert not unwanted & set(loaded.split())
 
 
 @pytest.mark.parametrize(

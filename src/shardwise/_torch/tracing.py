@@ -42,6 +42,11 @@ python_kernels: Any = enable_python_dispatcher
 writes to the running statistics, with `_native_batch_norm_legit`."""
 
 
+def has_no_values(value: object) -> bool:
+    """Whether it is a tensor on which an operator only works out shapes."""
+    return isinstance(value, fake_tensor.FakeTensor) or (isinstance(value, torch.Tensor) and value.is_meta)
+
+
 class UncompiledMode(TorchDispatchMode):
     """For use where nothing is compiled. Torch would turn its compiler off and on around each operator."""
 

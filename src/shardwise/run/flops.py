@@ -15,7 +15,7 @@ import torch
 
 from shardwise._torch import autograd
 from shardwise._torch.operators import Operator
-from shardwise._torch.tracing import TorchDispatchMode
+from shardwise._torch.tracing import TorchDispatchMode, has_no_values
 from shardwise.cost.work import has_flops, work_of
 from shardwise.eager import call_tracers
 from shardwise.eager.steps import EagerSteps
@@ -146,19 +146,17 @@ class _OperatorCounter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(op, Operator):
             return op(*args, **kwargs or {})
-        if types:
+        if any(hasattr(kind, "full_tensor") for kind in types):
             return NotImplemented  # It comes back here as operators on this rank's plain tensors.
         result = op(*args, **kwargs or {})
-        if has_flops(op) and not (self.is_done or autograd.in_recomputation() or _is_meta(args)):
+        if has_flops(op) and not (
+            self.is_done or autograd.in_recomputation() or any(map(has_no_values, args))
+        ):
             try:
                 _add(self._flops, Call.of(op, args, kwargs or {}, result), self._device)
             except Exception:  # A formula may need values, or sizes that a nested tensor lacks.
                 self._has_failed = True
         return result
-
-
-def _is_meta(args: Any) -> bool:
-    return any(isinstance(each, torch.Tensor) and each.is_meta for each in args)
 
 
 def _flops_of_graph(call: "GraphCall", device: torch.device) -> Counter[str]:
