@@ -136,15 +136,23 @@ def test_global_values_are_written_once(tmp_path, callers):
             batch = run.split(text())
             values = {"loss": step(batch), "count": (batch["input_ids"] > 0).sum(), "lr": np.float32(0.5)}
             if run.rank in callers:
-                written.append(run.log(values, to=None if written else tmp_path))
+                written.append(run.log(values, to=None if written else tmp_path / "curves"))
+        run.save(tmp_path / "ckpt")
         return written  # Nothing has closed the run.
 
-    written = on_threads(2, script)[0]
-    assert len(list(tmp_path.iterdir())) == 1
+    def resume(_):
+        with start()[0] as run:
+            run.load(tmp_path / "ckpt")
+            run.log({"a": 1}, to=lambda _, step: steps.append(step))
+
+    written, steps, folder = on_threads(2, script)[0], [], tmp_path / "curves"
+    on_threads(1, resume)
+    assert steps == [2]
+    assert len(list(folder.iterdir())) == 1
     assert written[1].keys() == {"loss", "count", "lr", SECONDS, SAMPLES, TOKENS, FLOPS, MEMORY}
-    assert points(tmp_path, "count") == [(1, 13), (2, 13)]
+    assert points(folder, "count") == [(1, 13), (2, 13)]
     for name, value in written[1].items():
-        assert points(tmp_path, name)[-1] == (2, pytest.approx(value))
+        assert points(folder, name)[-1] == (2, pytest.approx(value))
 
 
 @pytest.mark.parametrize("options", [{"batch": "local"}, {}], ids=["local", "own loader"])

@@ -491,9 +491,9 @@ class Meter:
             return
         self._begin_pass()
         if self._measure and torch.is_grad_enabled():
-            self.throughput.note_batch(
-                self._measure(args[0] if len(args) == 1 and not kwargs else {"": args} | kwargs)
-            )
+            batch = args[0] if len(args) == 1 and not kwargs else {"": args} | kwargs
+            with autograd.no_function_modes():  # Another model's block may be tracing its calls.
+                self.throughput.note_batch(self._measure(batch))
             self.throughput.begin_forward(model.training)
 
     @uncompiled

@@ -62,6 +62,7 @@ class Throughput:
         size, self._size = self._size, None
         if size is None:
             return
+        self._has_trained = True
         self._samples += size.samples
         self._tokens += size.tokens
         self.has_own_rows |= size.is_own
