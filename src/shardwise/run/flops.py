@@ -170,6 +170,7 @@ def _flops_of_graph(call: "GraphCall", device: torch.device) -> Counter[str]:
 
 def _add(flops: Counter[str], call: Call, device: torch.device) -> None:
     work = work_of(call)
-    settings: Any = torch.backends.cudnn.conv if "convolution" in call.name else torch.backends.cuda.matmul
+    backends: Any = torch.backends
+    settings = backends.cudnn.conv if "convolution" in call.name else backends.cuda.matmul
     is_tf32 = work.dtype == "fp32" and device.type == "cuda" and settings.fp32_precision == "tf32"
     flops["tf32" if is_tf32 else work.dtype] += work.flops

@@ -517,7 +517,8 @@ def _code_of(function: Any) -> Hashable:
     """What stays the same when a script makes its `loss_fn` anew at each step."""
     while isinstance(function, functools.partial):
         function = function.func
-    return getattr(function, "__code__", type(function))
+    code: Hashable = getattr(function, "__code__", function.__class__)
+    return code
 
 
 def _is_evaluating(model: nn.Module) -> bool:

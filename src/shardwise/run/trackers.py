@@ -96,7 +96,7 @@ class EventFile:
         self._events = event_pb2
         try:
             self._writer = EventFileWriter(folder)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise UsageError(f"run.log cannot write in {folder}: {error}. Pass another folder.") from None
 
     def restart(self, step: int) -> None:
