@@ -24,7 +24,7 @@ def assert_unbroken(shell, steps):
     return result
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.timeout(900)
 def test_ranks_are_killed_at_random_moments(shell):
     kills = int(os.environ.get("SHARDWISE_TEST_KILLS", len(PHASES)))

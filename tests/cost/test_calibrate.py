@@ -102,7 +102,7 @@ def test_unequal_hosts_are_refused():
         sw.spawn(lambda comm: measure_cluster(comm, "aab"), 3, "threads", timeout=60)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_command_saves_what_a_job_then_finds():
     result = shardwise("calibrate", "-n", 2, "--backend", "gloo")
     assert result.returncode == 0, result.stderr

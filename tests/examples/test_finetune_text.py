@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_python_and_torchrun_save_the_same_trained_model(example, folder, tmp_path):
     files = [tmp_path / "clean.txt", tmp_path / "from windows.txt"]
     files[0].write_text(TEXT * 12, encoding="utf-8")

@@ -38,7 +38,9 @@ def without_totals(outcome):
 @pytest.mark.parametrize(
     ("script", "options", "resumed"),
     [
-        (scripts.causal, {"global_batch_size": 4}, {"global_batch_size": 4}),
+        pytest.param(
+            scripts.causal, {"global_batch_size": 4}, {"global_batch_size": 4}, marks=pytest.mark.full
+        ),
         (scripts.sft_with_lora, {}, {}),
         pytest.param(scripts.sft, {"strategy": "tp=2"}, {"strategy": "ddp"}, marks=pytest.mark.full),
     ],

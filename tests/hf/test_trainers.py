@@ -45,8 +45,8 @@ def test_weights_and_logs_are_the_stock_trainers(crew, base, script):
 
 
 @on(["shm"], [2])
-@pytest.mark.parametrize("script", [scripts.causal, scripts.sft])
-@pytest.mark.parametrize("strategy", ["tp=2", "auto"])
+@pytest.mark.parametrize("script", [pytest.param(scripts.causal, marks=pytest.mark.full), scripts.sft])
+@pytest.mark.parametrize("strategy", ["tp=2", pytest.param("auto", marks=pytest.mark.full)])
 def test_graph_strategies(crew, base, script, strategy):
     compare(crew, base, script, {"strategy": strategy})
 

@@ -66,6 +66,7 @@ def test_a_rendezvous_on_loopback_keeps_the_job_there(shell: Shell, hosts: list[
     assert [(each.status, each.out) for each in (job.finish() for job in jobs)] == [(0, "127.0.0.1\n")] * 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "flags", ["--rdzv-backend c10d --rdzv-endpoint node1:29400", "--master-addr node1 --node-rank {}"]
 )

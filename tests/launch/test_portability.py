@@ -67,7 +67,7 @@ def elsewhere(shell: Shell) -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_ranks_train_on_gloo_and_resume_after_a_restart(shell: Shell, elsewhere: dict[str, str]) -> None:
     for number in range(4):
         path = shell.folder / "images" / str(number % 2) / f"{number}.jpg"

@@ -78,6 +78,7 @@ def test_the_grace_period_has_an_end(shell: Shell) -> None:
     assert outcome.err == "Killing the ranks, which are still running 0.5 s after the signal.\n"
 
 
+@pytest.mark.full
 def test_all_hosts_get_their_grace_when_the_one_with_the_rendezvous_goes(
     shell: Shell, hosts: list[Host]
 ) -> None:
@@ -106,6 +107,7 @@ def test_all_hosts_get_their_grace_when_the_one_with_the_rendezvous_goes(
     assert "The job cannot start again, since the rendezvous" in outcome.err
 
 
+@pytest.mark.full
 def test_a_host_that_joins_after_a_restart_shares_the_count(shell: Shell, hosts: list[Host]) -> None:
     script = shell.script("""
         count, size = os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["WORLD_SIZE"]

@@ -113,6 +113,7 @@ def test_a_signal_waits_for_the_save(shell: Shell, backend: str, number: int) ->
     assert LOST not in outcome.err
 
 
+@pytest.mark.full
 def test_a_save_that_outlasts_the_grace_is_reported(shell: Shell) -> None:
     script = shell.script(saving('raise ValueError("bad batch")', seconds=600))
 

@@ -95,7 +95,7 @@ def assert_flat(crew, strategy, last):
         assert max(grown["objects"], grown["blocks"]) < (last - 100) / 2, grown
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @on(["shm"], [2])
 @pytest.mark.parametrize("strategy", ["zero3", "pp=2"])
 def test_nothing_piles_up(crew, strategy):

@@ -40,7 +40,7 @@ def fine_tune(name, strategy=None, rank=0):
 alone = functools.cache(fine_tune)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.timeout(600)
 @on(["shm"], [2])
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2", "auto"])

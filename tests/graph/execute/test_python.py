@@ -312,10 +312,9 @@ def train_with(world, ways, **options):
     [
         pytest.param(("shm", 2), "tp=2", {}, id="shm-tp"),
         pytest.param(("gloo", 2), "pp=2", {"micro_batches": 4}, id="gloo-pp"),
-        pytest.param(("shm", 2), "auto", {}, id="shm-auto"),
         *(
             pytest.param((backend, 2), strategy, {}, id=f"{backend}-{strategy}", marks=pytest.mark.full)
-            for backend, strategy in [("gloo", "tp=2"), ("gloo", "auto"), ("shm", "pp=2")]
+            for backend, strategy in [("gloo", "tp=2"), ("gloo", "auto"), ("shm", "pp=2"), ("shm", "auto")]
         ),
     ],
     indirect=["crew"],

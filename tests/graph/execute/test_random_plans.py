@@ -137,7 +137,9 @@ def mesh_of(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(21))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed >= len(MESHES))) for seed in range(21)]
+)
 def test_a_random_plan_gives_the_single_device_result(seed):
     assert_right(Crew("threads", mesh_of(seed).size), seed)
 

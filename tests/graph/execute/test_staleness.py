@@ -41,7 +41,7 @@ def share(comm, batch):
     return tuple(each.tensor_split(2)[comm.rank] for each in batch)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("strategy", ["tp=2", "pp=2"])
 def test_fifty_lengths_take_three_captures_and_one_plan(strategy):
     def script(comm):
