@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import shardwise as sw
+from shardwise._torch.quantised import plain_tensors
 from tests.checkpoint.legs import assert_same, on_threads
 from tests.checkpoint.test_export import command
 from tests.crew import on
@@ -293,13 +294,18 @@ def test_gradients_pass_a_4_bit_layer_after_one_rank_has_evaluated_it():
     torch.testing.assert_close(on_threads(2, script), [model[0].weight.grad] * 2)
 
 
-@pytest.mark.parametrize("kind", ["4 bits"])
-def test_the_full_state_dict_is_the_models_own(kind):
-    def script(_):
-        with sw.distribute(small(kind)) as run:
-            return run.full_state_dict()
+@both_libraries
+def test_the_full_state_dict_is_a_copy_of_the_models_own(kind):
+    def plain(state_dict):
+        return {key: plain_tensors(value) for key, value in state_dict.items()}
 
-    assert_same(on_threads(2, script), [small(kind).state_dict()] * 2)
+    def script(_):
+        with sw.distribute(model := small(kind)) as run:
+            state_dict = run.full_state_dict()
+            plain_tensors(model[1].weight)[0].zero_()
+            return plain(state_dict)
+
+    assert_same(on_threads(2, script), [plain(small(kind).state_dict())] * 2)
 
 
 @pytest.mark.parametrize(("kind", "least"), [("4 bits", 64 * 32), ("torchao", 64 * 64)])

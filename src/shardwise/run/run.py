@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise._torch.autograd import storage_identity_if_any
 from shardwise.comm.communicator import Communicator, compare
 from shardwise.comm.termination import Listener
 from shardwise.data.batches import Batches, DatasetBatches
@@ -277,17 +278,15 @@ class Run:
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the model's `state_dict()`, as plain whole tensors."""
-        is_private = any(param.sharding for param in self._state.params) and not self._engine.is_gathered
+        copied = [] if self._engine.is_gathered else [param for param in self._state.params if param.sharding]
         with self._meter.aside("full_state_dict()"), unsharded_model(self._engine, "full_state_dict()"):
             state_dict = self._model.state_dict()
             # Gathered parameters are copies already. All else is the model's own memory.
-            fresh = (
-                {p.untyped_storage().data_ptr() for p in self._model.parameters()} if is_private else set()
-            )
+            fresh = {storage_identity_if_any(getattr(*param.owners[0])) for param in copied}
             live = {
                 k: v
                 for k, v in state_dict.items()
-                if not (isinstance(v, Tensor) and v.untyped_storage().data_ptr() in fresh)
+                if not (isinstance(v, Tensor) and storage_identity_if_any(v) in fresh)
             }
             state_dict.update(copy.deepcopy(live))
         return state_dict
