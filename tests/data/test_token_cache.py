@@ -1,15 +1,18 @@
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import shardwise as sw
 from shardwise.data import files, progress
+from tests.comm.test_launchers import free_port
 from tests.data.helpers import on_ranks
 
 
@@ -33,6 +36,7 @@ def tokens(*arguments, **options):
 
 @pytest.mark.slow
 def test_one_rank_tokenizes_for_longer_than_the_timeout(corpus, monkeypatch):
+    """The second rank waits for its cache, and the third, which has another, waits in a collective."""
     monkeypatch.setattr(files, "_SECONDS_TO_NOTICE", 0.1)
     calls = []
 
@@ -42,11 +46,51 @@ def test_one_rank_tokenizes_for_longer_than_the_timeout(corpus, monkeypatch):
         return text.encode()
 
     def rank(comm):
-        dataset = sw.data.PackedText(corpus, slow, 4, cache_key="slow")
+        dataset = sw.data.PackedText(corpus, slow if comm.rank < 2 else str.encode, 4, cache_key="slow")
         return comm.exchange(dataset[0]["input_ids"].tolist())
 
     assert sw.spawn(rank, 3, "threads", timeout=1) == [[list(b"abba")] * 3] * 3
     assert calls == ["ab", "ba"]
+
+
+HOST = """
+import os, pathlib, sys, time
+import shardwise as sw
+from shardwise.comm.connect import connect
+from shardwise.data import PackedText
+
+corpus, slow_rank, rank = pathlib.Path(sys.argv[1]), sys.argv[2], os.environ["RANK"]
+(corpus / f".ready-{rank}").touch()
+while len(list(corpus.glob(".ready-*"))) < 2:
+    time.sleep(0.05)
+
+def tokenizer(text):
+    time.sleep(4 * (rank == slow_rank))
+    return text.encode()
+
+PackedText(corpus, tokenizer, 4, cache_key="before joining")
+with connect("gloo", timeout=4) as comm:
+    PackedText(corpus, tokenizer, 4, cache_key="after joining")
+    print(comm.exchange(rank), flush=True)
+    time.sleep(16 * (rank == slow_rank))
+    comm.barrier()
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("slow_rank", "01")
+def test_hosts_with_their_own_caches_wait_for_each_other_only_while_they_tokenize(corpus, cache, slow_rank):
+    job = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+
+    def host(rank):
+        own = job | {"RANK": rank, "SHARDWISE_CACHE": str(cache / rank)}
+        line = [sys.executable, "-c", HOST, corpus, slow_rank]
+        return subprocess.run(line, env=own, capture_output=True, text=True, timeout=200)
+
+    with ThreadPoolExecutor(2) as pool:
+        for ended in pool.map(host, "01"):
+            assert ended.stdout == "['0', '1']\n", ended.stderr
+            assert re.search("RankTimeout: .* in barrier", ended.stderr)
 
 
 def test_changed_files_and_arguments_are_tokenized_again(corpus, cache):

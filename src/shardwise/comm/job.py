@@ -138,6 +138,11 @@ def _address_for(host: str) -> str:
 _JOB_NAMES = {"srun": ("SLURM_JOB_ID", "SLURM_STEP_ID"), "mpirun": ("PMIX_NAMESPACE",)}
 _PROBE_SECONDS = 1.0
 _NOTE_BYTES = 512  # Holds any host name and port.
+_EARLY_SECONDS = 10.0
+
+PREPARING = "shardwise/preparing"
+"""A counter that rises while a rank that has yet to join prepares its data."""
+_served_early: dict[int, dist.TCPStore] = {}
 
 
 @dataclass(frozen=True)
@@ -196,11 +201,36 @@ class Job:
         except dist.DistNetworkError:
             raise lost from None
 
+    def seconds_prepared(self) -> int:
+        return _without_prefix(self.store).add(PREPARING, 0)
+
     def _store_address(self) -> tuple[str, int] | None:
-        store = self.store
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
+        store = _without_prefix(self.store)
         return (store.host, store.port) if isinstance(store, dist.TCPStore) else None
+
+
+def early_store() -> dist.Store | None:
+    """The job's store, for a rank that has not joined. None if no rank can be waiting there.
+
+    Ranks that meet through MPI wait for each other as it starts, with no timeout.
+    """
+    if dist.is_initialized() and dist.get_backend() != "mpi":
+        return _without_prefix(default_store())
+    host, port = (launch := launched()).meeting_point
+    if launch.size == 1 or not (host and port):
+        return None
+    if launch.rank == 0 and not _agent_hosts_store():
+        _served_early[port] = server = _serve(launch, host, port, _EARLY_SECONDS)
+        _claim_rank(launch, server)
+        return server
+    host = LOOPBACK if launch.on_one_host and not _agent_hosts_store() else host
+    return None if _is_refused((host, port)) else join_store(host, port, _EARLY_SECONDS)
+
+
+def _without_prefix(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def _is_refused(place: tuple[str, int]) -> bool:
@@ -251,6 +281,9 @@ def _open_store(launch: Launch, seconds: float) -> dist.TCPStore:
 
 
 def _serve(launch: Launch, host: str, port: int, seconds: float) -> dist.TCPStore:
+    if server := _served_early.get(port):
+        server.set_timeout(datetime.timedelta(seconds=seconds))
+        return server
     try:
         return serve_store(LOOPBACK if launch.on_one_host else host, port, seconds)
     except OSError as error:

@@ -10,6 +10,7 @@ arbiter, the lowest rank that answers, which lets one rank at a time do so.
 
 import contextlib
 import graphlib
+import math
 import sys
 import threading
 import time
@@ -67,6 +68,30 @@ class _Active(threading.local):
 
 active = _Active()
 """The call that the current thread is working on."""
+
+
+class _Preparation:
+    """This process's work on its data, for which the other ranks wait however long it takes."""
+
+    def __init__(self) -> None:
+        self._running: set[object] = set()
+        self._ended = -math.inf
+
+    @property
+    def seconds_ago(self) -> float:
+        return 0.0 if self._running else time.monotonic() - self._ended
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._running.add(token := object())
+        try:
+            yield
+        finally:
+            self._ended = time.monotonic()
+            self._running.remove(token)
+
+
+preparation = _Preparation()
 
 
 # --- Diagnosis: from the ranks' statuses to an error that names the ones at fault ---
@@ -301,6 +326,7 @@ class Watchdog:
             "line": user_line(frame) if frame else "its end",
             "blocked": blocked,
             "members": members,
+            "prepared": preparation.seconds_ago,
             "waits": [(wait.sequenced.series, wait.sequenced.number) for wait in waits],
         }
 
@@ -349,7 +375,9 @@ class Watchdog:
         if is_late and self._may_survey("timeout", _SECONDS_TO_ANNOUNCE):
             survey = self.channel.survey((rank for rank in sequenced.ranks if rank != self.rank), {})
             gone = {rank for rank, status in survey.items() if has_left(status, sequenced)}
-            if wait in self.waits:
+            if not gone and (ago := self._since_preparation(sequenced, survey)) < sequenced.timeout:
+                sequenced.needed_since = time.monotonic() - ago
+            elif wait in self.waits:
                 late = timeout_error(self.rank, sequenced, survey, self._silent_behind(sequenced, survey))
                 self.fail(rank_lost_error(self.rank, sequenced, gone) if gone else late)
         if is_late:
@@ -379,6 +407,13 @@ class Watchdog:
             and self._may_survey("deadlock")
         ):
             self._look_for_deadlock()
+
+    def _since_preparation(self, sequenced: SequencedCall, survey: Survey) -> float:
+        """Seconds since a rank that may be holding this call up was last preparing its data."""
+        if any(call["series"] != sequenced.series for call in blocked_calls(survey).values()):
+            survey = {**survey, **self.channel.survey(set(self._others) - survey.keys(), {})}
+        statuses = (each for each in survey.values() if isinstance(each, dict))
+        return min((float(each["prepared"]) for each in statuses), default=math.inf)
 
     def _silent_behind(self, sequenced: SequencedCall, survey: Survey) -> list[int]:
         """Follows the waits of late ranks. Any rank in a chain of them may be the first to time out."""

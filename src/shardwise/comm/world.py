@@ -75,9 +75,14 @@ class World:
 
     def _meet(self, topic: str, value: object, decide: Callable[[list[Any]], Sequence[object]]) -> Any:
         store, started = dist.PrefixStore(topic, self.store), time.monotonic()
+        prepared = 0
 
         def pause() -> None:
+            nonlocal started, prepared
             if (waited := time.monotonic() - started) < self._timeout:
+                return
+            if prepared < (prepared := self.job.seconds_prepared()):
+                started = time.monotonic()
                 return
             if absent := name_absent(store, self.size):
                 raise RankTimeout(

@@ -11,6 +11,7 @@ import numpy as np
 
 from shardwise._utils.arguments import integer
 from shardwise._utils.files import cache_folder
+from shardwise.comm.preparing import preparing
 from shardwise.data.documents import read_documents
 from shardwise.data.files import Stamp, digest, stamp_of
 from shardwise.data.mapped import Array, Arrays, cached_arrays
@@ -57,7 +58,8 @@ def tokenize(
         kind = f"tokens-{digest((_FORMAT, files, names, column, before, after, encoding, bool(tidy)))}"
         return cached_arrays(files[0], kind, stamps, ("<u4", "<i8"), lambda: compute("Tokenizing"))
     tokens, offsets = compute(title)
-    compact = [part.astype(np.min_scalar_type(part.max(initial=0))) for part in tokens]
+    with preparing():
+        compact = [part.astype(np.min_scalar_type(part.max(initial=0))) for part in tokens]
     return Arrays([np.concatenate(compact), *offsets])
 
 

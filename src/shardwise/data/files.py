@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 
 from shardwise._utils.files import NotText, TooLarge, atomic_write, cache_folder, read_pieces
 from shardwise.comm.launchers import launched
+from shardwise.comm.preparing import preparing
 from shardwise.errors import DataError, UsageError
 
 # --- Finding files, in the same order everywhere ---
@@ -36,6 +37,11 @@ _CLUTTER = {
 def absolute(path: Path) -> str:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"A path must be a string or a Path, not {path!r}.")
+    if url := re.match(r"(\w\w+)://", os.fsdecode(path)):
+        raise UsageError(
+            f"Data is read from files, and not from {url[1]}:// URLs. Copy it here or mount its bucket, or "
+            "give run.batches a stream from datasets.load_dataset(..., streaming=True)."
+        )
     return os.path.abspath(os.path.expanduser(path))
 
 
@@ -230,7 +236,7 @@ def cached(source: str, kind: str, write: Callable[[BinaryIO], object], version:
     """The path of what `write` makes of `source`. Of the ranks that share the cache, only one calls it.
 
     The entry is replaced when `version` changes, which by default it does with `source`. The other ranks wait
-    here, and not in a collective, so no timeout runs. If the writer dies, one of them takes over.
+    here, and if the writer dies, one of them takes over. No rank's timeout runs meanwhile.
     """
     user = os.getuid() if hasattr(os, "getuid") else None  # Users who share a cache have their own entries.
     family = cache_folder() / f"{digest((user, os.path.realpath(source)))}-{kind}"
@@ -239,16 +245,8 @@ def cached(source: str, kind: str, write: Callable[[BinaryIO], object], version:
         return str(entry)
     try:
         family.parent.mkdir(parents=True, exist_ok=True)
-        for attempt in itertools.count():
-            with contextlib.suppress(Timeout), FileLock(f"{family}-lock", timeout=_SECONDS_TO_NOTICE):
-                if not entry.exists():
-                    _replace_entry(pathlib.Path(f"{family}-{digest(socket.gethostname())}"), entry, write)
-            if entry.exists():
-                break
-            if attempt == 0 and launched().rank == 0:
-                print(
-                    f"shardwise: Waiting for another process to read {source}.", file=sys.stderr, flush=True
-                )
+        with preparing():
+            _make_entry(source, family, entry, write)
     except OSError as error:
         raise DataError(
             f"Cannot keep the {kind.partition('-')[0]} of {source} in {family.parent}: {error.strerror}. "
@@ -263,6 +261,19 @@ def cached_numbers(source: str, kind: str, compute: Callable[[], Numbers]) -> Nu
         return np.asarray(np.load(entry, allow_pickle=False), np.int64)
     except (OSError, ValueError, EOFError):
         raise DataError(f"The {kind} of {source} is damaged. Delete {entry}, and it is made again.") from None
+
+
+def _make_entry(
+    source: str, family: pathlib.Path, entry: pathlib.Path, write: Callable[[BinaryIO], object]
+) -> None:
+    for attempt in itertools.count():
+        with contextlib.suppress(Timeout), FileLock(f"{family}-lock", timeout=_SECONDS_TO_NOTICE):
+            if not entry.exists():
+                _replace_entry(pathlib.Path(f"{family}-{digest(socket.gethostname())}"), entry, write)
+        if entry.exists():
+            return
+        if attempt == 0 and launched().rank == 0:
+            print(f"shardwise: Waiting for another process to read {source}.", file=sys.stderr, flush=True)
 
 
 def _replace_entry(latest: pathlib.Path, entry: pathlib.Path, write: Callable[[BinaryIO], object]) -> None:
