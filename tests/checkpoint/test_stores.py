@@ -1,5 +1,6 @@
 """Checkpoints, exports and `weights=` on a server that speaks S3."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -43,6 +44,8 @@ def server():
 def s3(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(stores, "PART", BLOCK)
+    sleep = asyncio.sleep  # The clients pause for up to seconds before they retry.
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds, *result: sleep(min(seconds, 0.01), *result))
     server.reset()
     return server
 
@@ -218,12 +221,15 @@ def test_a_script_that_just_ends_keeps_its_background_save(s3):
         import sys, fsspec.config, torch, shardwise as sw
         options = {"connector_args": {"use_dns_cache": False}}
         fsspec.config.conf["s3"] = {"endpoint_url": sys.argv[2], "config_kwargs": options}
-        sw.distribute(torch.nn.Linear(2, 3)).save(sys.argv[1], {"of": "last"}, background=True)
+        run = sw.distribute(torch.nn.Linear(2, 3))
+        run.save(sys.argv[1])
+        run.save(sys.argv[1], keep=1, background=True)
     """
     line = [sys.executable, "-c", script, f"{s3.url}/ckpt", f"http://localhost:{s3.http.port}"]
     subprocess.run(line, check=True, timeout=120)
 
-    assert open_newest(folders.as_path(f"{s3.url}/ckpt")).path.name == "save-000001"
+    assert open_newest(folders.as_path(f"{s3.url}/ckpt")).path.name == "save-000002"
+    assert names_in(s3, "ckpt") == ["save-000002"]
 
 
 @pytest.mark.full
@@ -362,6 +368,9 @@ def test_mistakes_in_a_url_are_explained_without_its_secrets(s3):
         f"{s3.url}/ckpt?token=ter2": "or a query",
         f"simplecache::{s3.url}": "Chained",
         Path(f"{s3.url}/ckpt"): "what pathlib makes of a URL",
+        os.path.abspath(f"{s3.url}/ckpt"): "as do abspath",
+        f" {s3.url}/ckpt": "stray blank",
+        f"S3://{s3.bucket}/ckpt?token=ter2": "The s3:// URL has a login",
         "s3:///ckpt": "names no bucket",
         "s3://absent/ckpt": "bucket does not exist",
     }

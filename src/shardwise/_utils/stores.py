@@ -25,7 +25,8 @@ PART = 32 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000.
 _RANGE = 16 << 20
 _AT_ONCE = 16
-_URL = re.compile(r"(?P<root>(?P<protocol>[a-z][a-z0-9]+)://[^/]*)(?P<rest>.*)", re.DOTALL)
+_URL = re.compile(r"(?P<root>[a-z][a-z0-9]+://[^/]*)(?P<rest>.*)", re.DOTALL | re.IGNORECASE)
+_URL_IN_A_PATH = re.compile(r"\b(s3a?|gs|gcs|az|abfss?|adl|oss|hf|hdfs|https?):[/\\]", re.IGNORECASE)
 _SECRETS = re.compile(r"(?<=://)[^/\s]*:\S*@|\?\S+")
 
 
@@ -195,21 +196,25 @@ def parse(text: str) -> AnyPath:
     """Imports nothing and asks no store, so `text` may come from a file."""
     if not (url := _URL.fullmatch(text)):
         return Path(text)
-    if url["protocol"] == "file":
-        return Path(text.removeprefix("file://"))
-    return StorePath(url["root"], PurePosixPath(posixpath.normpath(f"/{url['rest']}").lstrip("/")))
+    protocol, _, bucket = url["root"].partition("://")
+    if protocol.lower() == "file":
+        return Path(bucket + url["rest"])
+    return StorePath(
+        f"{protocol.lower()}://{bucket}", PurePosixPath(posixpath.normpath(f"/{url['rest']}").lstrip("/"))
+    )
 
 
 def locate(path: str | os.PathLike[str]) -> AnyPath:
     """What a user's path or URL stands for. No error repeats a URL that may hold a secret."""
     text = os.fsdecode(path)
-    if short := re.match(r"(s3a?|gs|gcs|az|abfss?):/(?!/)", text):
-        raise UsageError(
-            f"The path begins with {short[0]}, which is what pathlib makes of a URL. Give the URL as a "
-            f"string that begins with {short[0]}/."
-        )
     if re.match(r"\w+::.*://", text) or (_URL.match(text) and "::" in text):
         raise UsageError("Chained URLs, which contain '::', are not supported. Give the store's own URL.")
+    if not (_URL.match(text) or text.startswith("./")) and (inside := _URL_IN_A_PATH.search(text)):
+        raise UsageError(
+            f"The path has {inside[1]}:/ in it, which is what pathlib makes of a URL, as do abspath and a "
+            f"stray blank or quote. Give the URL as a string that begins with {inside[1]}://, "
+            "or a folder of that name as one that begins with ./ instead."
+        )
     if isinstance(found := parse(text), Path):
         return found.expanduser()
     protocol, _, bucket = found.root.partition("://")
