@@ -252,6 +252,8 @@ class Engine(abc.ABC):
 
 class _Tracing(threading.local):
     active = False
+    values_of: Callable[[Tensor], Tensor | None] | None = None
+    """What a tensor of the step would be if the batch were this rank's rows, repeated. None if unknown."""
 
 
 tracing = _Tracing()
@@ -259,25 +261,28 @@ tracing = _Tracing()
 
 
 @contextlib.contextmanager
-def while_tracing() -> Iterator[None]:
-    before, tracing.active = tracing.active, True
+def while_tracing(values_of: Callable[[Tensor], Tensor | None] | None = None) -> Iterator[None]:
+    before, tracing.active, tracing.values_of = (tracing.active, tracing.values_of), True, values_of
     try:
         yield
     finally:
-        tracing.active = before
+        tracing.active, tracing.values_of = before
 
 
 class Hook:
     """A module hook that does nothing in a copy of the model, such as one kept for an EMA."""
 
-    def __init__(self, method: Callable[..., Any] | None = None, *first: Any) -> None:
-        self._method, self._first = method, first
+    def __init__(
+        self, method: Callable[..., Any] | None = None, *first: Any, in_traces: bool = False
+    ) -> None:
+        self._method, self._first, self._in_traces = method, first, in_traces
 
     @never_entered
     def __call__(self, *arguments: Any) -> Any:
         if self._method and torch.compiler.is_dynamo_compiling():
             return outside_the_graph(self, *arguments)
-        return self._method(*self._first, *arguments) if self._method and not tracing.active else None
+        is_due = self._in_traces or not tracing.active
+        return self._method(*self._first, *arguments) if self._method and is_due else None
 
     def __reduce__(self) -> tuple[type["Hook"], tuple[()]]:
         return Hook, ()

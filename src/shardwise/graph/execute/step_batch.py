@@ -17,6 +17,8 @@ from shardwise.engine.batch_size import BatchSize
 from shardwise.engine.batch_tensor import (
     BatchTensor,
     group_of,
+    is_whole,
+    local_of,
     shard_spec,
     to_local,
 )
@@ -133,6 +135,16 @@ class StepBatch:
         if path not in self._specs:
             return self._whole(path)
         return self._fetch(path, ((range(self.rows),),) * self._comm.world_size)[0]
+
+    def own_repeated(self, path: str) -> Tensor | None:
+        """One of its tensors, with this rank's rows in place of the others'. None if it has no rows here."""
+        tensor, spec = self.tensors[path], self._specs.get(path)
+        if spec is None:
+            return self._whole(path) if is_whole(tensor) else None
+        own = (local_of(tensor) if isinstance(tensor, BatchTensor) else tensor.detach()).to(self._device)
+        if not (count := own.shape[spec.dim]):
+            return None
+        return own.index_select(spec.dim, torch.arange(self.rows, device=self._device) % count)
 
     def write(self, path: str, whole: Tensor) -> None:
         """Gives the script's tensor the values that the step has left in it."""

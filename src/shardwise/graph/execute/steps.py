@@ -204,7 +204,7 @@ class GraphSteps:
             function = torch.autocast(self._state.device.type, self.compute_dtype)(function)
         meta_batch = batch.meta_batch()
         self._graph_cache.expect(batch.shapes)
-        with while_tracing():
+        with while_tracing(lambda tensor: self._recorder.preview(tensor, batch.own_repeated)):
             return self._recorder.record(function, meta_batch, gradients=gradients)
 
     def _execution(self, recording: Recording, batch: StepBatch, *, cuts: bool) -> Execution:

@@ -10,7 +10,7 @@ import torch
 
 from shardwise._torch.tracing import NO_FAKE_KERNEL, READS_VALUE, SHAPE_FROM_VALUES
 from shardwise._utils.wording import first_line
-from shardwise.errors import CaptureError
+from shardwise.errors import CaptureError, DataError
 
 _MACHINERY = (Path(torch.__file__).parent, Path(__file__).parents[2])
 _LIBRARIES = tuple(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))
@@ -41,7 +41,7 @@ def explaining(*, scripts_too: bool = True) -> Iterator[None]:
     """Without `scripts_too`, an error that does not come from torch is left for the script to catch."""
     try:
         yield
-    except Warning:  # one that the user's filters made an error
+    except (Warning, DataError):  # A warning is raised if the user's filters made it an error.
         raise
     except Exception as error:
         if not (scripts_too or _within(traceback.extract_tb(error.__traceback__)[-1], _MACHINERY)):

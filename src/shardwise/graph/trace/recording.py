@@ -115,6 +115,13 @@ class StepRecorder:
         self._wirings: dict[Any, Any] = {}
         """Equal ones are shared between tapes."""
         self._backward_passes: OrderedDict[Any, tuple[Any, ...]] = OrderedDict()
+        self._run: _Run | None = None
+
+    def preview(self, tensor: Tensor, field: Callable[[str], Tensor | None]) -> Tensor | None:
+        """While recording: a tensor's values, if they follow from the batch, whose tensors `field` gives."""
+        if type(tensor) is not StandIn:
+            return tensor if type(tensor) is Tensor else None
+        return self._run.known(tensor, field) if self._run else None
 
     def record(self, function: Callable[..., Any], batch: Any, *, gradients: bool) -> Recording:
         """`batch` may be on `meta`."""
@@ -130,7 +137,8 @@ class StepRecorder:
             stack.enter_context(torch.set_grad_enabled(gradients))
             stack.enter_context(rng.counting_sites())
             stack.enter_context(composites_for(self._device))
-            run = _Run(self.table, self._model, self._device)
+            run = self._run = _Run(self.table, self._model, self._device)
+            stack.callback(setattr, self, "_run", None)
             stack.enter_context(run.origins.following(modules))
             torch.clear_autocast_cache()  # Its casts are of another run.
             stack.callback(torch.clear_autocast_cache)
@@ -417,18 +425,27 @@ class _Run(UncompiledMode):
     # --- Values that are known already ---
 
     def _read(self, scalar: Tensor) -> Any:
-        """It must need no parameter, batch or seed, and nothing that the step has written to."""
+        if (values := self.known(scalar, lambda _: None)) is None:
+            raise Untraceable(*READS_A_VALUE)
+        return values.item()
+
+    def known(self, tensor: Tensor, field: Callable[[str], Tensor | None]) -> Tensor | None:
+        """It must need no parameter or seed, nothing that the step has written to, and only such tensors of
+        the batch as `field` gives."""
         writes = (
             each for each in zip(self.calls, self.links, strict=True) if each[0].handling is Handling.WRITE
         )
         written = {self._root(value) for call, link in writes for value in _written_values(call, link[0])}
-        needed = [self.value_of(scalar)]
+        needed, fields = [self.value_of(tensor)], {}
         for value in needed:
-            is_unknown = value < 0 and type(self._inputs[-1 - value][2]) not in (Tensor, nn.Parameter)
-            if is_unknown or self._root(value) in written:
-                raise Untraceable(*READS_A_VALUE)
+            if (path := self.path_in_batch(value)) and (given := field(path)) is not None:
+                fields[value] = given
+            elif value < 0 and type(self._inputs[-1 - value][2]) not in (Tensor, nn.Parameter):
+                return None
+            if self._root(value) in written:
+                return None
             needed += set(self.links[self._maker(value)][0]).difference(needed) if value >= 0 else ()
-        return self._computed(needed[0], {}).item()
+        return self._computed(needed[0], fields)
 
     def _computed(self, value: int, known: dict[int, Tensor]) -> Tensor:
         if value < 0:
