@@ -121,6 +121,18 @@ def test_parquet_and_other_files_make_one_corpus(tmp_path):
     assert documents(tmp_path) == [*TEXTS * 4, "plain"]
 
 
+def test_a_folder_reads_as_it_was_downloaded_or_split(tmp_path):
+    for name in ("README.md", "LICENSE", "dataset_infos.json", "_metadata"):
+        (tmp_path / name).write_text(name)
+    for name in ("a.jsonl.01", "a.jsonl.txt", "a.jsonl_ab"):
+        (tmp_path / name).write_bytes(CLEAN.encode())
+    assert documents(tmp_path) == TEXTS * 3
+    assert documents([tmp_path / "README.md", tmp_path]) == ["README.md", *TEXTS * 3]
+    assert len(documents(tmp_path, column=None)) == 7
+    with pytest.raises(sw.UsageError, match="not from s3:// URLs"):
+        documents("s3://bucket/a.jsonl")
+
+
 def test_unreadable_parquet_is_explained(tmp_path):
     for data, message in [
         (parquet({"body": TEXTS}), r"a\.parquet has no 'text', only \['body'\]"),

@@ -1,5 +1,6 @@
 """How `torch.compile` attaches to a module, and how to keep it out of a function."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Callable
@@ -57,6 +58,12 @@ def count_graphs() -> int:
     """How many this process has compiled."""
     utils = sys.modules.get("torch._dynamo.utils")
     return utils.counters["stats"]["unique_graphs"] if utils else 0
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """A context in which compiled functions run as they were written."""
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
 
 
 def is_refusal(error: BaseException) -> bool:

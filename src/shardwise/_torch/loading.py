@@ -14,6 +14,11 @@ def collate_with(samples: list[Any], stack: Callable[..., torch.Tensor]) -> Any:
     return collate(samples, collate_fn_map={**default_collate_fn_map, torch.Tensor: stack})
 
 
+def collate_as(kind: type, make: Callable[[], Any]) -> None:
+    """From now on `default_collate` gives `make()` for samples of this type."""
+    default_collate_fn_map[kind] = lambda samples, **_: make()
+
+
 def compute_serially() -> None:
     """Keeps the calling thread's operators on one core. `torch.set_num_threads` would reach other threads."""
     torch.get_num_threads()  # A thread's first call sets its count, and would undo the next line.

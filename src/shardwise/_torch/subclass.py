@@ -213,3 +213,7 @@ def hold_place(parameter: nn.Parameter, convert: Callable[[Tensor], Tensor]) -> 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def set_own_buffers(module: nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_buffers"] = table

@@ -50,6 +50,12 @@ class _OwnRandomness(TorchDispatchMode):
                 self._generator.set_state(torch.default_generator.get_state())
 
 
+def own_randomness() -> contextlib.AbstractContextManager[Any]:
+    """For a rank that has set its dispatch modes aside, and may be a thread."""
+    generator = getattr(_own, "default_generator", None)
+    return contextlib.nullcontext() if generator is None else _OwnRandomness(generator)
+
+
 @contextlib.contextmanager
 def isolated(random_state: torch.Tensor) -> Iterator[None]:
     tables = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag")

@@ -492,6 +492,11 @@ def compare(comm: Communicator, value: Any, label: str) -> list[Any]:
     return [json.loads(note) for note in comm._compare(_note(value), label)]
 
 
+def fail_everywhere(comm: Communicator, error: ShardwiseError) -> None:
+    """For a fault that one rank finds alone. Every rank raises it, from its present or next call."""
+    comm._group.watchdog.fail(error)
+
+
 def start_compare(
     comm: Communicator,
     value: Any,

@@ -6,14 +6,25 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 
 from shardwise._utils.extras import needs_extra
-from shardwise.data.files import read_text_pieces
+from shardwise.data.files import Paths, absolute, find_files, read_text_pieces
 
 _PARQUET = re.compile(r"\.(parquet|parq|pq)(\.\w+)?$", re.IGNORECASE)
-_JSONL = re.compile(r"\.(jsonl|jsonlines|ndjson|json)(\.(gz|gzip|bz2|xz|zst|zstd|lz4))?$", re.IGNORECASE)
+# `split`, a download and an editor may each add to the name, as in a.jsonl.01 or a.jsonl.txt.
+_JSONL = re.compile(r"\.(jsonl|ndjson|json(\.(gz|gzip|bz2|xz|zst|zstd|lz4))?$)", re.IGNORECASE)
+_ABOUT_TABLES = re.compile(r"(readme|licen[cs]e)(\.(md|txt))?|dataset_infos?\.json|_[^.]*", re.IGNORECASE)
 
 _PIECE = 1 << 20  # Characters. Tokenizers take a hundred times their input's size in memory.
 # Where to cut a long text, the best place first. Few tokens span the gap between two words.
 _BREAKS = [re.compile(pattern) for pattern in (r"(?<=\w)(?= \w)", r"(?<=\S\n)(?=\S)", r"(?<=\n)", r"")]
+
+
+def find_corpus(paths: Paths, column: str | None) -> list[str]:
+    """What the Hub and Spark put beside JSONL and Parquet files is left out, unless it is named."""
+    paths = [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else list(paths)
+    named, files = set(map(absolute, paths)), find_files(paths)
+    kept = [path for path in files if path in named or not _ABOUT_TABLES.fullmatch(os.path.basename(path))]
+    has_tables = any(_PARQUET.search(name) or _JSONL.search(name) for name in map(os.path.basename, kept))
+    return kept if column is not None and has_tables else files
 
 
 def read_documents(

@@ -2,19 +2,23 @@
 
 import array
 import bisect
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
+from shardwise._torch.loading import collate_as
 from shardwise._utils.arguments import integer
+from shardwise.data import packed_rows
 from shardwise.data.corpus import tokenize
-from shardwise.data.files import Numbers, Paths, find_files
+from shardwise.data.documents import find_corpus
+from shardwise.data.files import Numbers, Paths
+from shardwise.data.mapped import Array
 from shardwise.data.reader import Reader
 from shardwise.data.tokenizer import first_token
 from shardwise.errors import DataError
 
-_FORMAT = 1  # Raise it when the same documents would give other rows.
+_FORMAT = 2  # Raise it when the same documents would give other rows.
 _OPEN_ROWS = 256
 _IGNORED = -100
 
@@ -25,7 +29,7 @@ class PackedText(Reader):
     `input_ids`, `position_ids` and `labels` are int64 tensors of `block_size`. The positions restart at each
     document, from which transformers makes a mask that keeps attention within it. The labels are -100 at a
     document's first token and on padding. `use_cache` is false, since with a cache it makes no such mask.
-    Nor does it with an `attention_mask`, with FlashAttention on several rows, or for a recurrent model.
+    A distributed model that would attend across the documents all the same is refused.
 
     Each text file is a document, and so is each row of a JSONL or Parquet file. One that is longer than
     `block_size` is cut into parts that overlap by a token, so that each token is still predicted once.
@@ -57,7 +61,7 @@ class PackedText(Reader):
         cache_key: str | None = None,
     ) -> None:
         self.block_size = integer("block_size", block_size, 2)
-        self.files = find_files(paths)
+        self.files = find_corpus(paths, column)
         self._corpus = tokenize(
             self.files,
             tokenizer,
@@ -68,22 +72,27 @@ class PackedText(Reader):
             tidy=tidy,
             cache_key=cache_key,
         )
-        _, offsets = self._corpus.arrays
+        tokens, offsets = self._corpus.arrays
         self._rows = self._corpus.derive(
             f"rows-{_FORMAT}-{self.block_size}",
-            ("<i8", "<i4", "<i8"),
-            lambda: _pack(offsets, self.block_size),
+            ("<i8", "<i4", "<i8", "<i8", "<i4", "<i4"),
+            lambda: _with_index(tokens, *_pack(offsets, self.block_size), size=self.block_size),
         )
         if not len(self):
             raise DataError(
                 "No document has two tokens or more, so there is nothing to predict. Add more text."
             )
+        packed_rows.register(self.block_size, self._rows.arrays[3:])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        packed_rows.register(self.block_size, self._rows.arrays[3:])
 
     def __len__(self) -> int:
         return len(self._rows.arrays[2]) - 1
 
     def _read(self, index: int) -> dict[str, Any]:
-        (tokens, _), (starts, lengths, rows) = self._corpus.arrays, self._rows.arrays
+        (tokens, _), (starts, lengths, rows) = self._corpus.arrays, self._rows.arrays[:3]
         ids, positions = np.zeros(self.block_size, np.int64), np.arange(self.block_size, dtype=np.int64)
         labels = np.full(self.block_size, _IGNORED, np.int64)
         parts, at = slice(*rows[index : index + 2]), 0
@@ -97,9 +106,27 @@ class PackedText(Reader):
             "input_ids": torch.from_numpy(ids),
             "position_ids": torch.from_numpy(positions),
             "labels": torch.from_numpy(labels),
-            # False would be collated into a tensor, which has no truth value. An empty dict stays false.
-            "use_cache": {},
+            "use_cache": _Off(),
         }
+
+
+class _Off(str):
+    """A sample's `use_cache`. False would be collated into a tensor, which has no truth value.
+
+    The default collator of transformers leaves a string out, and its Trainer turns the cache off itself.
+    """
+
+
+class _BatchOff(dict[str, Any]):
+    """A batch's. It is false, has no rows to split, and lets a script move all the batch's values."""
+
+    def to(self, *_: object, **__: object) -> Self:
+        return self
+
+    cuda = cpu = to
+
+
+collate_as(_Off, _BatchOff)
 
 
 def _pack(offsets: Numbers, size: int) -> list[Numbers]:
@@ -111,6 +138,18 @@ def _pack(offsets: Numbers, size: int) -> list[Numbers]:
     rows = _best_fit(lengths, size)
     order = np.argsort(rows, kind="stable")
     return [starts[order], lengths[order], np.append(0, np.cumsum(np.bincount(rows)))]
+
+
+def _with_index(tokens: Array, starts: Numbers, lengths: Numbers, rows: Numbers, *, size: int) -> list[Array]:
+    """The same, and what `packed_rows` is to know of the rows that have several parts."""
+    several = np.flatnonzero(np.diff(rows) > 1)
+    keys, padding = np.empty(len(several), np.int64), np.zeros(size, np.uint32)
+    for at, row in enumerate(several):
+        parts = (tokens[starts[part] :][: lengths[part]] for part in range(rows[row], rows[row + 1]))
+        keys[at] = packed_rows.key_of(np.concatenate([*parts, padding]), size)
+    several, totals = several[np.argsort(keys)], np.append(0, np.cumsum(lengths))
+    first, last = rows[several], rows[several + 1]
+    return [starts, lengths, rows, np.sort(keys), lengths[first], totals[last] - totals[first]]
 
 
 def _best_fit(lengths: Numbers, size: int) -> Numbers:

@@ -7,7 +7,8 @@ import torch
 
 from shardwise._utils.arguments import integer
 from shardwise.data.corpus import tokenize
-from shardwise.data.files import Paths, find_files
+from shardwise.data.documents import find_corpus
+from shardwise.data.files import Paths
 from shardwise.data.reader import Reader
 from shardwise.errors import DataError
 
@@ -43,7 +44,7 @@ class TextBlocks(Reader):
         cache_key: str | None = None,
     ) -> None:
         self.block_size = integer("block_size", block_size)
-        self.files = find_files(paths)
+        self.files = find_corpus(paths, column)
         self._corpus = tokenize(
             self.files,
             tokenizer,
