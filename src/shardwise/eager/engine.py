@@ -61,6 +61,7 @@ from shardwise.engine.batch_group import (
     report_crossing,
 )
 from shardwise.engine.batch_tensor import BatchTensor, mean_of_terms
+from shardwise.engine.document_check import DocumentCheck
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.state.dtensor import shard_loaded
 from shardwise.state.model_checks import check_caller
@@ -160,6 +161,7 @@ class EagerEngine(Engine):
         self._number = next(self._rank.numbers)
         self._rank.engines[self._number] = self
 
+        self.documents = DocumentCheck(state)  # The hooks below come before its own.
         self._module_hooks = list(self._hook_modules())
         self._gradient_hooks = {
             param: hook_gradients(param, self._pre_accumulate_grad, self._post_accumulate_grad)
@@ -704,6 +706,7 @@ class EagerEngine(Engine):
         for handle in [] if self.state.zero else self._module_hooks:
             handle.remove()
         self.overrides.remove()
+        self.documents.close()
         self.state.move_buffers_to_host()
 
 

@@ -21,6 +21,7 @@ from shardwise.eager.unshard import Unsharder
 from shardwise.engine.base import Hook, tracing
 from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_tensor import BatchTensor, global_tensors
+from shardwise.engine.document_check import DocumentCheck
 from shardwise.state.sharded_state import ShardedState
 from shardwise.state.sharded_tensor import ShardedTensor
 
@@ -30,6 +31,7 @@ class OverriddenEngine(Host, Protocol):
 
     state: ShardedState
     has_global_batches: bool
+    documents: DocumentCheck
 
     @property
     def is_gathered(self) -> bool: ...
@@ -143,6 +145,7 @@ class ForwardOverrides:
         """Does our hooks' work beforehand, so that the compiler sees an ordinary block, in one graph."""
         if torch.compiler.is_dynamo_compiling():  # It is inside a larger one.
             return call(*args, **kwargs)
+        kwargs = self._engine.documents.checked(module, args, kwargs)
         if self._blocks is None:
             return self._engine.in_a_pass(module, lambda: self.without_hooks(module, call)(*args, **kwargs))
         run = functools.partial(self._blocks.call, module, without_compiler(call), call, args, kwargs)

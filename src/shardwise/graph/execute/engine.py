@@ -15,6 +15,7 @@ from shardwise._torch.subclass import below_autograd
 from shardwise.comm.agreement import Agreement
 from shardwise.comm.communicator import Communicator, subgroup
 from shardwise.engine.base import Engine, Hook, TrainingState
+from shardwise.engine.document_check import DocumentCheck
 from shardwise.errors import UsageError
 from shardwise.graph.execute.executor import Communicators, Executor, MicroBatch
 from shardwise.graph.pipeline_schedules import Action, Pass, Schedule, receives, simulate
@@ -31,6 +32,7 @@ class GraphEngine(Engine):
         self.plan: Plan | None = None
         self.same_graph = Agreement(self.comm, "the step's graph")
         self._deferred = DeferredGradients(state.gradients, state.groups)
+        DocumentCheck(state)  # Its hooks keep it.
         for module in state.model.modules():
             if next(module.parameters(), None) is not None:
                 module.register_forward_pre_hook(Hook(self._refuse_plain_call), prepend=True)
