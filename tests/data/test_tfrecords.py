@@ -316,7 +316,7 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_ranks_inflate_a_file_once_to_count_it_and_again_only_to_read_it(tmp_path, cache):
     (folder := tmp_path / "data").mkdir()
     for number in range(20):

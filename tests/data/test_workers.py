@@ -223,7 +223,7 @@ def test_threads_end_with_their_batches_and_leave_torch_its_cores():
     assert not any(thread.is_alive() for thread in started)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_stream_that_waits_for_data_does_not_keep_the_process_from_ending():
     script = """
 import threading
