@@ -287,7 +287,7 @@ def test_rows_that_were_not_packed_are_left_alone(tmp_path, tests_made):
     packed(tmp_path)
     (ids,) = DataLoader(sw.data.TextBlocks(tmp_path / "a.jsonl", str.encode, 16, separator=1), 64)
     with sw.distribute(model := Attention(), strategy="ddp"):
-        model(ids[2:], ids[2:])
+        model(ids[3:], ids[3:])
     assert not tests_made
 
 

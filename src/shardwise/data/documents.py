@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 
 from shardwise._utils.extras import needs_extra
-from shardwise.data.files import Paths, absolute, find_files, read_text_pieces
+from shardwise.data.files import Paths, find_files, listed, read_text_pieces
 
 _PARQUET = re.compile(r"\.(parquet|parq|pq)(\.\w+)?$", re.IGNORECASE)
 # `split`, a download and an editor may each add to the name, as in a.jsonl.01 or a.jsonl.txt.
@@ -20,11 +20,13 @@ _BREAKS = [re.compile(pattern) for pattern in (r"(?<=\w)(?= \w)", r"(?<=\S\n)(?=
 
 def find_corpus(paths: Paths, column: str | None) -> list[str]:
     """What the Hub and Spark put beside JSONL and Parquet files is left out, unless it is named."""
-    paths = [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else list(paths)
-    named, files = set(map(absolute, paths)), find_files(paths)
-    kept = [path for path in files if path in named or not _ABOUT_TABLES.fullmatch(os.path.basename(path))]
-    has_tables = any(_PARQUET.search(name) or _JSONL.search(name) for name in map(os.path.basename, kept))
-    return kept if column is not None and has_tables else files
+    files = []
+    for path in listed(paths):
+        found = find_files(path)
+        kept = [each for each in found if not _ABOUT_TABLES.fullmatch(os.path.basename(each))]
+        has_tables = any(_PARQUET.search(name) or _JSONL.search(name) for name in map(os.path.basename, kept))
+        files += kept if column is not None and has_tables else found
+    return files
 
 
 def read_documents(

@@ -45,12 +45,18 @@ def absolute(path: Path) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def find_files(paths: Paths, *, ignoring: tuple[str, ...] = ()) -> list[str]:
-    """A folder or a pattern stands for its files, sorted by bytes, less those that end as in `ignoring`."""
+def listed(paths: Paths) -> list[str]:
     if isinstance(paths, str) or not isinstance(paths, Iterable):
         paths = [paths]
+    if not (found := list(map(absolute, paths))):
+        raise UsageError("The list of paths is empty. Name at least one file.")
+    return found
+
+
+def find_files(paths: Paths, *, ignoring: tuple[str, ...] = ()) -> list[str]:
+    """A folder or a pattern stands for its files, sorted by bytes, less those that end as in `ignoring`."""
     found = []
-    for path in map(absolute, paths):
+    for path in listed(paths):
         if os.path.isfile(path):
             found.append(path)
             continue
@@ -59,8 +65,6 @@ def find_files(paths: Paths, *, ignoring: tuple[str, ...] = ()) -> list[str]:
         if not files:
             raise DataError(f"There is no file at {path}. Check the path or pattern.")
         found += sorted(files, key=os.fsencode)
-    if not found:
-        raise UsageError("The list of paths is empty. Name at least one file.")
     return found
 
 

@@ -25,11 +25,11 @@ from shardwise.data.files import (
     Handles,
     Paths,
     Stamp,
-    absolute,
     cached,
     digest,
     find_files,
     is_clutter,
+    listed,
     stamp_of,
     unreadable,
 )
@@ -80,9 +80,8 @@ class WebDataset(Reader):
             _images().check_max_value(max_value)
         self._fields = None if fields is None else [field.lower().split(";") for field in fields]
         self.transform, self._max_value, self._is_raw = transform, max_value, raw
-        paths = [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else paths
         self.files = find_files(
-            [each for path in paths for each in _expanded(absolute(path))], ignoring=_BESIDE_SHARDS
+            [each for path in listed(paths) for each in _expanded(path)], ignoring=_BESIDE_SHARDS
         )
         self._stamps = stamps = list(map(stamp_of, self.files))
         kind = f"index-{digest((_FORMAT, self.files))}"
