@@ -130,7 +130,7 @@ class DocumentCheck:
             return
         error = DataError(
             f"{call} attends across the documents that PackedText has packed into a row. "
-            f"{_remedy(module, arguments[1])} To let documents see each other, use TextBlocks."
+            f"{_remedy(arguments[1])} To let documents see each other, use TextBlocks."
         )
         if self._comm.world_size > 1:  # Another rank's rows may have one document each.
             fail_everywhere(self._comm, error)
@@ -167,17 +167,16 @@ def _takes_use_cache(forward: Callable[..., Any]) -> bool:
     return any(each.name == "use_cache" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def _remedy(module: nn.Module, kwargs: dict[str, Any]) -> str:
+def _remedy(kwargs: dict[str, Any]) -> str:
     if getattr(kwargs.get("attention_mask"), "ndim", 0) == 2:
         return "Pass it position_ids and no attention_mask, which the padding does not need."
     if kwargs.get("use_cache") or kwargs.get("past_key_values") is not None:
         return "Pass it use_cache=False, and no past_key_values."
-    if "flash" in str(getattr(getattr(module, "config", None), "_attn_implementation", "")):
-        return "Pass it position_ids, and use attn_implementation='sdpa' or batches of one row."
     return (
         "It must mask by the batch's position_ids, as most models of transformers do if they get those, "
-        "use_cache=False and no attention_mask. One that ignores them, or has recurrent or convolutional "
-        "layers, needs each document in a padded row of its own."
+        "use_cache=False and no attention_mask. FlashAttention does so only for a single row, so use "
+        "attn_implementation='sdpa'. A model that ignores them, or has recurrent or convolutional layers, "
+        "needs each document in a padded row of its own."
     )
 
 
