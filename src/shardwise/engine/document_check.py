@@ -142,7 +142,7 @@ def _may_be_packed(value: Any) -> bool:
     return bool(is_ids and not value.is_nested and packed_rows.block_sizes(value.shape))
 
 
-def _kind_of(argument: tuple[str, Any]) -> Hashable:
+def _kind_of(argument: tuple[str, Any]) -> tuple[str, object]:
     path, value = argument
     if isinstance(value, Tensor):
         return path, value.ndim
@@ -226,7 +226,8 @@ def _find_embedded(kwargs: dict[str, Any]) -> _Found | None:
         return None
     own = _own_values(positions) if positions.shape == embeds.shape[:2] else None
     for row, ids in enumerate(() if own is None else own.cpu()):
-        start, boundary, end, *_ = [*(ids == 0).nonzero().flatten().tolist(), *[len(ids)] * 3]
+        starts: list[int] = (ids == 0).nonzero().flatten().tolist()
+        start, boundary, end = (starts + [len(ids)] * 3)[:3]
         if start == 0 and 1 < boundary < end and ids[boundary - 1] == boundary - 1:
             return _Found(positions, row, packed_rows.PackedRow(boundary, end), ids, None)
     return None
@@ -352,7 +353,7 @@ def _output_by_token(
     modules: list[nn.Module], call: Callable[[], Any], shape: torch.Size, row: int
 ) -> Tensor:
     """One row of the last output that has entries for each token. The model itself may give only a loss."""
-    last = []
+    last: list[Tensor] = []
 
     def note(_: nn.Module, __: object, output: Any) -> None:
         for each in leaves(output, is_opaque):
