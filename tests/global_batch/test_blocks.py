@@ -894,3 +894,24 @@ def test_ranks_that_call_different_modules_are_told():
                 run.backward(lambda model, x: F.mse_loss(model.experts[comm.rank](x), x), x)
 
     on_threads(script)
+
+
+def test_a_module_whose_hash_changes_is_verified_once(caplog):
+    """That of a torchmetrics metric follows its state."""
+
+    class Rehashed(nn.Sequential):
+        version = 0
+
+        def __hash__(self):
+            return hash((id(self), self.version))
+
+    def script(_):
+        model = Rehashed(nn.Linear(WIDTH, WIDTH), nn.Tanh())
+        with sw.distribute(model) as run:
+            for version in range(1, 4):
+                model.version = version
+                model(run.split(torch.ones(4, WIDTH)))
+
+    with caplog.at_level(logging.DEBUG, "shardwise.eager.local_blocks"):
+        on_threads(script)
+    assert caplog.messages == ["the model runs on local rows"] * 2

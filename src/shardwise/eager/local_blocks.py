@@ -71,8 +71,9 @@ class LocalBlocks:
         self.local_norms: set[nn.Module] = set()
         """The BatchNorms that are to take the statistics of each rank's own rows."""
         self._overrides = overrides
-        self._names = {module: name or "the model" for name, module in model.named_modules()}
-        self._blocks: dict[tuple[nn.Module, bool], Block] = {}
+        self._names = {id(module): name or "the model" for name, module in model.named_modules()}
+        self._blocks: dict[tuple[int, bool], Block] = {}
+        """By `id`, since the hash of a module of torchmetrics changes with its state."""
         self._compiler: Compiler | None = None
         self._tests_kernels = False
         """Whether the block around this call is being verified again for its kernels."""
@@ -96,8 +97,8 @@ class LocalBlocks:
             call = None if type(watched.listener) is Guard else ModuleCall.of(args, kwargs)
         if call is None:
             return fast(*args, **kwargs)
-        if (block := self._blocks.get(key := (module, compiled is not None))) is None:
-            name = self._names.get(module, type(module).__name__)
+        if (block := self._blocks.get(key := (id(module), compiled is not None))) is None:
+            name = self._names.get(id(module), type(module).__name__)
             block = self._blocks[key] = Block(module, name, is_compiled=compiled is not None)
         compiler = (
             compiling.compiler_of(compiled) if compiled else self._compiler or compiling.compiler_around()
