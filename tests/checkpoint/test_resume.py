@@ -369,6 +369,15 @@ def test_live_gradients_are_left_alone_and_warned_of_only_if_unused(tmp_path):
         assert model.stem.weight.grad is None
 
 
+def test_the_gradients_of_a_closure_count_as_used(tmp_path):
+    course = Course()
+    with trained() as (run, model, optimizer), warnings.catch_warnings(action="error"):
+        optimizer.step(lambda: run.backward(course.loss, next(iter(run.batches(course.samples(), 4)))))
+        run.save(tmp_path)
+        run.load(tmp_path)
+        assert model.stem.weight.grad is None
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:run.save came between")
 @pytest.mark.parametrize(("first", "second"), [("zero3", "ddp"), ("ddp", "tp=2"), ("tp=2", "zero2")])

@@ -56,6 +56,7 @@ class Saver:
             optimizers, self._model.params, self._state.gradients, lambda: randomness.calls["backward"]
         )
         optimizer_hooks.before_step_listeners.append(self._registry.note_step)
+        optimizer_hooks.after_step_listeners.append(self._registry.note_step)  # For a closure's gradients.
         self._history, self._planner = History(), SavePlanner()
         self._async_saver: AsyncSaver | None = None
 
