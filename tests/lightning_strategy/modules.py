@@ -146,11 +146,12 @@ def build(kind=Language, **options):
 
 def trainer_for(strategy, **options):
     """With None, the stock one."""
-    warnings.filterwarnings("error", category=sw.ShardwiseWarning)
     warnings.filterwarnings("ignore", module="lightning")
+    warnings.filterwarnings("error", category=sw.ShardwiseWarning)
     if isinstance(strategy, str):
         strategy = sw.lightning.Strategy(strategy)
     defaults = {"logger": Curves(), "log_every_n_steps": 1, "max_epochs": 2, "accelerator": "cpu"}
+    defaults |= {"enable_model_summary": False, "inference_mode": strategy is not None}
     defaults |= {"enable_progress_bar": False, "enable_checkpointing": "callbacks" in options and None}
     return lightning.Trainer(strategy=strategy or "auto", **defaults | options)
 

@@ -1,5 +1,6 @@
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shardwise as sw
+from shardwise.state.dtensor import DTensorSharding
 from tests.crew import Crew, on
 from tests.lightning_strategy.modules import (
     Adversarial,
@@ -42,7 +44,7 @@ def size_of(folder):
 def train(strategy, devices, folder, resume=None, kind=Scheduled, every=None, loader=training, **options):
     """Three epochs of four batches. It keeps a checkpoint of each epoch, or of `every` few steps."""
     saver = ModelCheckpoint(folder, "{step}", save_top_k=-1 if folder else 0, every_n_train_steps=every)
-    trainer = trainer_for(strategy, callbacks=saver, max_epochs=3, **options)
+    trainer = trainer_for(strategy, callbacks=saver, max_epochs=9 if "max_steps" in options else 3, **options)
     model = build(kind)
     torch.manual_seed(bool(resume))
     validation = None if kind is Adversarial else held_out(2 * devices)
@@ -141,15 +143,12 @@ def test_a_checkpoint_has_each_ranks_shards_and_only_what_was_asked(crew, tmp_pa
     def script():
         trainer = trainer_for("zero3", max_steps=1)
         trainer.fit(model := build(Wide), training(3))
-        sent = trainer.strategy.run.comm.bytes_sent
-        trainer.save_checkpoint(tmp_path / "all.ckpt")
-        trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
-        return sum(
-            each.numel() * 4 for each in model.parameters()
-        ), trainer.strategy.run.comm.bytes_sent - sent
+        with mock.patch.object(DTensorSharding, "gather", side_effect=AssertionError):
+            trainer.save_checkpoint(tmp_path / "all.ckpt")
+            trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+        return sum(each.numel() * 4 for each in model.parameters())
 
-    weights, sent = on_ranks(crew, script)[0]
-    assert sent < weights / 10
+    weights = on_ranks(crew, script)[0]
     assert size_of(tmp_path / "all.ckpt") == pytest.approx(3 * weights, rel=0.1)
     assert size_of(tmp_path / "weights.ckpt") == pytest.approx(weights, rel=0.1)
     assert max(each.stat().st_size for each in (tmp_path / "all.ckpt").rglob("*")) < 1.7 * weights

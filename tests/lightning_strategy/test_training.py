@@ -8,7 +8,7 @@ import torch
 import torchmetrics
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import shardwise as sw
 from tests.crew import on
@@ -69,10 +69,10 @@ def test_precision(crew, precision, tolerance):
 @two
 def test_a_loss_scale_skips_the_same_steps(crew):
     def script(strategy, devices):
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40, backoff_factor=2.0**-32)
         plugin = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
         weights = fit(strategy, devices, plugins=plugin, gradient_clip_val=0.5)["weights"]
-        assert scaler.get_scale() < 2.0**19
+        assert scaler.get_scale() == 2.0**8
         return weights
 
     assert_as_one_process(crew, script, tolerance=0.01)
@@ -89,7 +89,7 @@ def test_every_call_one_after_another_and_with_a_new_trainer(crew, strategy):
     def script(strategy, devices):
         model, writer = build(), Indices("epoch")
         model.example_input_array = torch.zeros(1, 6, dtype=torch.long)
-        trainer = trainer_for(strategy, max_epochs=1)
+        trainer = trainer_for(strategy, max_epochs=1, enable_model_summary=True)
         results = [trainer.validate(model, held_out(2 * devices), verbose=False)]
         trainer.fit(model, training(3 * devices))
         results += [trainer.test(model, held_out(2 * devices), verbose=False)]
@@ -156,10 +156,14 @@ def test_other_loaders(crew, kind):
 
 @two
 def test_finished_batches_are_global(crew):
+    class Finished:
+        def __iter__(self):
+            return (default_collate(rows(5, seed)) for seed in range(3))
+
     def script(strategy):
         trainer = trainer_for(strategy, max_epochs=1)
         with pytest.warns(sw.ShardwiseWarning, match="finished") if strategy else torch.enable_grad():
-            trainer.fit(build(), list(held_out(4)))
+            trainer.fit(build(), Finished())
         return outcome_of(trainer)
 
     assert_equal(on_ranks(crew, script, "zero3"), [script(None)] * 2)
@@ -200,7 +204,7 @@ def test_children_run_on_local_rows(crew):
             logger.setLevel(logging.NOTSET)
         return messages
 
-    assert on_ranks(crew, script) == [["body runs on local rows"]] * 2
+    assert on_ranks(crew, script) == [["embedding runs on local rows", "body runs on local rows"]] * 2
 
 
 @two

@@ -61,7 +61,7 @@ def save(
     optimizers: Sequence[Optimizer],
     others: Iterable[Optimizer],
 ) -> None:
-    """`names` are those of `names_in_run`. The state of the `others`, which the run knows too, is left out."""
+    """`names` are those of `names_in_run`. The `others` are optimizers whose state is left out."""
     checkpoint = checkpoint | {OURS: checkpoint[OURS] | {"names": dict(names), "left_out": {}}}
     if "state_dict" in checkpoint:
         checkpoint["state_dict"] = {k: None if k in names else v for k, v in checkpoint["state_dict"].items()}
@@ -155,8 +155,10 @@ def _emptied(optimizers: Iterable[Optimizer], attribute: str, empty: Any) -> Ite
 
 def is_folder(path: object) -> bool:
     """Whether it is ours to read, and not a file or a download."""
-    is_path = isinstance(path, str | os.PathLike) and not str(path).startswith(("http://", "https://"))
-    return is_path and folder.as_path(path).is_dir()
+    try:
+        return not str(path).startswith(("http://", "https://")) and folder.as_path(path).is_dir()
+    except UsageError:  # Lightning also takes open files, and URLs that we do not.
+        return False
 
 
 def read(path: object, comm: Communicator | None, like: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,7 +190,7 @@ def _read_like(found: load.Checkpoint, name: str, like: object) -> Tensor:
 def restore_run(
     run: Run, path: str, model: nn.Module, optimizers: Sequence[Optimizer], others: Iterable[Optimizer]
 ) -> None:
-    """The optimizers, generators and unused gradients. The weights stay as Lightning's hooks have left them."""
+    """The optimizers, generators and unused gradients. The weights stay as Lightning has loaded them."""
     tensors = [*model.parameters(), *model.buffers()]
     with torch.no_grad():
         kept = [local_part(each).to("cpu", copy=True) for each in tensors]

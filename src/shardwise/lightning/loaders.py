@@ -1,4 +1,4 @@
-"""Turns a loader of one device's batches into one of global batches, which resumes as Lightning's loop does."""
+"""Turns one device's loader into one of global batches, which resumes as Lightning's loop does."""
 
 import copy
 import functools
@@ -182,7 +182,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 class GlobalLoader:
-    """What Lightning iterates. Its other attributes are those of the DataLoader with the global batch size."""
+    """What Lightning iterates. Its other attributes are the DataLoader's, with the global batch size."""
 
     def __init__(
         self, source: Any, batches: Batches, trainer: Trainer | None, position: dict[str, Any] | None

@@ -194,7 +194,8 @@ class Strategy(SingleDeviceStrategy):
         if trainer.state.fn == "fit" and not is_data_parallel(run):
             captured.check_trainable(trainer)
             # The summary would call the model outside a step.
-            enter(replaced(self._module, "example_input_array", None))
+            example, self._module.example_input_array = self._module.example_input_array, None
+            self._during_call.callback(setattr, self._module, "example_input_array", example)
         elif trainer.state.fn == "fit" and (self._arguments.get("micro_batches") or 1) > 1:
             raise UsageError(
                 "Under a data-parallel strategy, micro_batches= would repeat training_step. Use a smaller "
@@ -235,7 +236,7 @@ class Strategy(SingleDeviceStrategy):
         if converts or _described(history.arguments) != _described(self._arguments):
             raise UsageError(
                 f"This model stays distributed as its first Trainer had it, with {history.arguments} and "
-                f"precision={history.precision!r}. Give the same again, or load a checkpoint into a new model."
+                f"precision={history.precision!r}. Give the same again, or use a new model."
             )
         for module in model.modules():
             if isinstance(module, LightningModule):  # With `offload`, it is not where the weights are kept.
