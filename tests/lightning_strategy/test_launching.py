@@ -26,7 +26,7 @@ class Preparing(Language):
             file.write(os.environ["RANK"])
 
 model = build(Preparing)
-trainer = lightning.Trainer(strategy=sw.lightning.Strategy("zero3"), max_epochs=2, accelerator="cpu", devices=2)
+trainer = lightning.Trainer(strategy=sw.lightning.Strategy("zero3"), max_epochs=2, devices=2)
 trainer.fit(model, training(3), held_out(2))
 lightning.Trainer(strategy=sw.lightning.Strategy("zero3"), logger=False, devices=2).test(model, held_out(2))
 """
@@ -39,7 +39,7 @@ def write_script(folder):
 @pytest.mark.full
 def test_lightning_starts_the_ranks(tmp_path):
     write_script(tmp_path)
-    result = execute(sys.executable, "train.py", cwd=tmp_path)
+    result = execute(sys.executable, "train.py", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr
     assert "sync_dist" not in result.stderr
     assert result.stdout.count("Test metric") == 1
@@ -52,7 +52,9 @@ def test_lightning_starts_the_ranks(tmp_path):
 @pytest.mark.full
 def test_check_passes_a_script(tmp_path):
     write_script(tmp_path)
-    result = execute(*SHARDWISE, "check", "-n", 2, "--steps", 5, "train.py", cwd=tmp_path)
+    result = execute(
+        *SHARDWISE, "check", "-n", 2, "--steps", 5, "train.py", cwd=tmp_path, CUDA_VISIBLE_DEVICES=""
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 

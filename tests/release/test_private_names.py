@@ -18,6 +18,12 @@ OF_HUGGING_FACE = {
     *("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"),
     *("_keys_to_ignore_on_save", "_weight_conversions", "_is_accelerate_prepared", "_metrics"),
 }
+# `lightning.hooks.require` checks each of these before it is used.
+OF_LIGHTNING = {
+    *("_IndexBatchSamplerWrapper", "_SubprocessScriptLauncher", "_batch_sampler", "_checkpoint_io"),
+    *("_combined_loader", "_data_source", "_device", "_load_state", "_should_check_val_fx"),
+    *("_signal_connector", "_val_check_time_interval"),
+}
 # We may have the same names, as `_parameters`. On anything but `self` they are taken for torch's.
 OF_TORCH = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(DTensor), *dir(torch.optim.Optimizer)}
 
@@ -61,6 +67,7 @@ def test_no_private_name_of_torch_is_used_outside_its_package():
     paths = (path for path in PACKAGE.rglob("*.py") if "_torch" not in path.relative_to(PACKAGE).parts)
     files = {path.relative_to(PACKAGE): nodes_of(path.read_bytes()) for path in paths}
     ours = {path.parent: OF_PYTHON | OF_HUGGING_FACE for path in files}
+    ours[Path("lightning")] |= OF_LIGHTNING
     for path, nodes in files.items():  # A subclass may be in another module of the package.
         ours[path.parent].update(defined(nodes))
     found = [

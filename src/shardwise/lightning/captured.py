@@ -48,7 +48,7 @@ def train(run: Run, model: LightningModule, step: Step, batch: Any) -> Any:
             gradient.mul_(factor)
         add_gradients(gradients)
 
-    loss.register_hook(add)  # type: ignore[no-untyped-call]
+    loss.register_hook(add)
     return {**outputs[-1], "loss": loss} if isinstance(outputs[-1], Mapping) else loss
 
 

@@ -64,7 +64,7 @@ class Stopping:
         def call(*args: Any) -> bool:
             self.agree()
             is_due = is_validation_due(*args)
-            if self._trainer._val_check_time_interval is None:
+            if self._trainer._val_check_time_interval is None:  # type: ignore[attr-defined]
                 return is_due
             return any(compare(self._comm, is_due, "val_check_interval"))
 

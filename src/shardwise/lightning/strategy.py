@@ -15,10 +15,10 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from lightning.pytorch.utilities.rank_zero import rank_zero_only
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -79,7 +79,8 @@ class Strategy(SingleDeviceStrategy):
         require(SingleDeviceStrategy, "_configure_launcher")
         super().__init__()
         require(self, "_launcher", "_root_device", "_checkpoint_io")
-        self._arguments, self._global_batch_size = options | {"strategy": strategy}, global_batch_size
+        self._arguments: dict[str, Any] = options | {"strategy": strategy}
+        self._global_batch_size = global_batch_size
         # The Trainer sets these three.
         self.cluster_environment: ClusterEnvironment | None = None
         self.parallel_devices: list[torch.device] = []
@@ -147,7 +148,7 @@ class Strategy(SingleDeviceStrategy):
         self._run = self._loaders = self._resumed_from = None
 
     def _set_rank(self, rank: int, local_rank: int) -> None:
-        self.global_rank = rank_zero_only.rank = rank
+        self.global_rank = rank_zero_only.rank = rank  # type: ignore[attr-defined]
         self.local_rank = local_rank
 
     @property
@@ -210,7 +211,8 @@ class Strategy(SingleDeviceStrategy):
             enter(replaced(loop, "inference_mode", False))  # The run keeps buffers for later training.
         if run.world_size > 1:
             warnings.filterwarnings("ignore", r"It is recommended to use `self\.log\(.*sync_dist=True")
-            trainer.profiler.setup(str(trainer.state.fn), self.local_rank, trainer.log_dir)
+            profiler = trainer.profiler  # type: ignore[attr-defined]
+            profiler.setup(trainer.state.fn, self.local_rank, trainer.log_dir)  # A file for each rank.
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
             _histories[run].optimizers.update(self.optimizers)
@@ -229,7 +231,8 @@ class Strategy(SingleDeviceStrategy):
             self.precision_plugin.convert_module(model)
             if self._comm.device.type != self.root_device.type:  # A CPU backend serves a model on a GPU.
                 model.to(self.root_device)
-            run = _runs[id(model)] = distribute(model, **self._arguments | {"backend": self._backend})
+            arguments: dict[str, Any] = {**self._arguments, "backend": self._backend}
+            run = _runs[id(model)] = distribute(model, **arguments)
             _histories[run] = _History(self._arguments, precision)
         history = _histories[run]
         converts = precision in ("16-true", "bf16-true", "64-true") and precision != history.precision
