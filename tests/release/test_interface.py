@@ -55,7 +55,14 @@ def interface():
     backends = described("shardwise.comm.torch_backends.register", register)
     frameworks = *described("sw.hf", sw.hf), *described("sw.lightning", sw.lightning)
     lines = *described("sw", sw), *frameworks, *returned, *backends, *flags("shardwise", main)
+    lines = *described("sw", sw), *of_lightning(), *returned, *backends, *flags("shardwise", main)
     return "".join(f"{line}\n" for line in lines)
+
+
+def of_lightning():
+    """The strategy's other members are Lightning's hooks."""
+    for each in sw.lightning.__all__:
+        yield f"sw.lightning.{each}{signature(getattr(sw.lightning, each))}"
 
 
 def described(name, value):
