@@ -53,9 +53,8 @@ def test_the_interface_is_as_recorded():
 def interface():
     returned = (line for name, kind in RETURNED.items() for line in described(f"sw.{name}", kind))
     backends = described("shardwise.comm.torch_backends.register", register)
-    frameworks = *described("sw.hf", sw.hf), *described("sw.lightning", sw.lightning)
+    frameworks = *described("sw.hf", sw.hf), *of_lightning()
     lines = *described("sw", sw), *frameworks, *returned, *backends, *flags("shardwise", main)
-    lines = *described("sw", sw), *of_lightning(), *returned, *backends, *flags("shardwise", main)
     return "".join(f"{line}\n" for line in lines)
 
 
