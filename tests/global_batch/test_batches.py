@@ -574,6 +574,49 @@ def test_loaders_that_differ_are_an_error_on_all_ranks(make, what):
         assert f"{what} is not the same on rank 1" in error
 
 
+class Listed(torch.utils.data.Dataset):
+    def __init__(self, entries, scratch=""):
+        self.entries, self.scratch = entries, scratch
+
+    def __len__(self):
+        return len(self.entries)
+
+    def __getitem__(self, index):
+        return int(self.entries[index])
+
+
+def table_of_datasets(order):
+    import datasets
+
+    return datasets.Dataset.from_dict({"x": range(40)}).select(order)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda order: Subset(range(40), order),
+        lambda order: Listed([str(each) for each in order]),
+        lambda order: Listed(np.array(order)),
+        lambda order: torch.utils.data.TensorDataset(torch.tensor(order).float()),
+        pytest.param(table_of_datasets, marks=pytest.mark.slow),
+    ],
+    ids=["subset", "list", "array", "tensors", "datasets"],
+)
+def test_a_loader_s_dataset_that_each_rank_has_split_at_random_is_refused(make):
+    loaders = [DataLoader(make(random.Random(rank).sample(range(40), 30)), 4) for rank in range(2)]
+    for error in errors_on(2, lambda comm: next(iter(new_run().batches(loaders[comm.rank])))):
+        assert "is not the same on rank 1" in error
+        assert "needs a seed" in error
+
+
+def test_a_loader_s_dataset_may_hold_what_differs_by_rank():
+    def script(comm):
+        with new_run() as run:
+            return [each.tolist() for each in run.batches(DataLoader(Listed(range(4), f"/{comm.rank}"), 2))]
+
+    assert on_ranks(2, script) == [[[0, 1], [2, 3]]] * 2
+
+
 @pytest.mark.parametrize(
     "option",
     [{"batch_size": 3}, {"shuffle": True}, {"drop_last": True}, {"collate_fn": list}, {"workers": 2}],

@@ -1,18 +1,25 @@
 """Checks that the ranks' data agrees, and finds how many steps they have."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from shardwise._utils.wording import contrast, name_ranks
 from shardwise.comm.communicator import Communicator, compare
+from shardwise.data import reader
 from shardwise.data.share import Share
 from shardwise.data.sources import (
     Fingerprint,
     LoadedStep,
+    fingerprint_of,
     fingerprints_match,
 )
+from shardwise.data.workers import GlobalSeeding
 from shardwise.errors import DataError, UsageError
 
 _REMEDY = (
@@ -21,6 +28,7 @@ _REMEDY = (
 )
 _ON_THREADS = "These ranks are threads: build the stream on each, or they may take samples from one another."
 _REREADINGS = 24
+_MOST_ENTRIES, _MOST_ATTRIBUTES, _MOST_NESTED = 8, 32, 6
 
 
 class Lookahead(NamedTuple):
@@ -57,9 +65,55 @@ def compare_ranks(
             # A dataset with a generator of its own gives another sample each time, which proves nothing.
             is_steady = all(fingerprints_match(probe(), fingerprints[number]) for _ in range(_REREADINGS))
             if all(comm.exchange(is_steady, label)):
-                raise UsageError(f"Sample {index:,} is not the same on {others} as on rank 0. {_REMEDY}")
+                raise UsageError(
+                    f"Sample {index:,} is not the same on {others} as on rank 0. {_REMEDY} "
+                    "A random split or shuffle of the dataset needs a seed."
+                )
             break
     return list(all_steps)
+
+
+def compare_datasets(comm: Communicator, dataset: Any) -> None:
+    """For a DataLoader's, whose samples are read only if what it holds differs between the ranks.
+
+    Reading one may open a file that the workers would then share, or move a generator.
+    """
+    size = len(dataset) if isinstance(dataset, Sized) else 0
+    held = [size, fingerprint_of(list(_entries_of(dataset, _MOST_NESTED)))]
+    everyones = compare(comm, held, "run.batches()")
+    if len(everyones) == 1 or any(theirs != size for theirs, _ in everyones):  # The loader names a length.
+        return
+
+    def probe(index: int) -> Fingerprint | None:
+        with (
+            contextlib.suppress(Exception),
+            GlobalSeeding("probe", reader.own_generators(dataset)) as seeding,
+        ):
+            return fingerprint_of(seeding.call(index, dataset.__getitem__, index))
+        return None
+
+    compare_ranks(comm, {}, None, {index: functools.partial(probe, index) for index in _some_of(range(size))})
+
+
+def _entries_of(value: Any, depth: int) -> Iterator[Any]:
+    """Some of those in a dataset's lists and arrays, such as its files or a `Subset`'s indices."""
+    if isinstance(value, str | int):
+        yield value
+    elif isinstance(value, np.ndarray) or (type(value) is torch.Tensor and value.layout is torch.strided):
+        yield _some_of(value) if value.ndim else None
+    elif hasattr(type(value), "iloc"):  # A table of pandas.
+        yield repr(_some_of(value.iloc, len(value)).to_numpy().tolist())
+    elif depth and isinstance(value, list | tuple | range):
+        for each in _some_of(value):
+            yield from _entries_of(each, depth - 1)
+    elif depth and hasattr(type(value), "__getitem__"):
+        table = value if type(value) is dict else getattr(value, "__dict__", {})
+        for each in itertools.islice(table.values(), _MOST_ATTRIBUTES):
+            yield from _entries_of(each, depth - 1)
+
+
+def _some_of(entries: Any, count: int | None = None) -> Any:
+    return entries[:: (len(entries) if count is None else count) // _MOST_ENTRIES + 1]
 
 
 def lookahead_of(steps: list[LoadedStep | Exception], limit: int) -> Lookahead:

@@ -29,6 +29,7 @@ from shardwise._utils.wording import name_ranks
 from shardwise.comm.agreement import Agreement
 from shardwise.comm.communicator import Communicator
 from shardwise.data import reader
+from shardwise.data.agreement import compare_datasets
 from shardwise.data.batches import UNKNOWN_LENGTH, Batches, NoLength, check_unsharded
 from shardwise.data.collate import Collate, check_batch
 from shardwise.data.order_check import OrderCheck
@@ -252,7 +253,7 @@ class LoaderBatches(Batches):
         self._tasks, self._reader = _Tasks(loader.batch_sampler, comm, self._reads_all), self._task_reader()
         self._inner = self._inner_loader()
         self._position, self._same_read = {}, Agreement(comm, "run.batches()")
-        self._resumes = self._has_workers = self._had_workers = False
+        self._resumes = self._has_workers = self._had_workers = self._has_compared = False
 
     def __len__(self) -> int:
         try:
@@ -362,6 +363,9 @@ class LoaderBatches(Batches):
         )
 
     def _begin_epoch(self, inner: DataLoader[Any]) -> tuple[Iterator[_Read], Position]:
+        if self._is_indexed and self._comm.world_size > 1 and not self._has_compared:
+            self._has_compared = True
+            compare_datasets(self._comm, self._loader.dataset)
         return self._begin(inner)
 
     def _begin(self, inner: DataLoader[Any], skipped: int = 0) -> tuple[Iterator[_Read], Position]:
@@ -489,7 +493,7 @@ class LocalLoaderBatches(LoaderBatches):
     def _begin_epoch(self, inner: DataLoader[Any]) -> tuple[Iterator[_Read], Position]:
         take_back = self._assembler.agree_on_generators()
         try:
-            return self._begin(inner)
+            return super()._begin_epoch(inner)
         finally:
             take_back()
 
