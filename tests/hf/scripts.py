@@ -273,6 +273,12 @@ def dpo(job, **keywords):
     return job.train(trainer)
 
 
+def dpo_precomputed(job):
+    """With the model as its own reference, rounding would decide which reply wins at first."""
+    job = dataclasses.replace(job, arguments={"precompute_ref_log_probs": True})
+    return dpo(job, ref_model=llama(seed=1))
+
+
 def dpo_with_lora(job):
     return dpo(job, peft_config=lora())
 

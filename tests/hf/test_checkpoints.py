@@ -114,3 +114,16 @@ def test_a_subclass_that_saves_in_its_own_way_gets_whole_weights(crew, base):
         scripts.on_ranks, saving_its_own_way, Job(base / "many", {}, 2, {"max_steps": 1})
     )
     torch.testing.assert_close(torch.load(base / "many/output/own.pt"), outcome["weights"], rtol=0, atol=0)
+
+
+def merged(job):
+    scripts.sft_with_lora(job)
+    job.trainer.model.merge_and_unload().save_pretrained(job.folder / "merged")
+    return transformers.AutoModelForCausalLM.from_pretrained(job.folder / "merged").state_dict()
+
+
+@on(["shm"], [2])
+def test_a_merged_adapter_is_saved(crew, base):
+    expected = merged(Job(base / "one", arguments={"max_steps": 2}))
+    for weights, _ in crew.run(scripts.on_ranks, merged, Job(base / "many", {}, 2, {"max_steps": 2})):
+        torch.testing.assert_close(weights, expected, **TOLERANCE)

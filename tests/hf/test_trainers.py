@@ -35,7 +35,7 @@ def compare(crew, base, script, options, arguments=None, **tolerance):
     [
         *(scripts.causal, scripts.causal_with_lora, scripts.subclass, scripts.classifier_on_streams),
         *(scripts.seq2seq, scripts.sft, scripts.sft_with_lora, scripts.dpo, scripts.dpo_with_lora),
-        *(scripts.grpo, scripts.grpo_with_lora),
+        *(scripts.dpo_precomputed, scripts.grpo, scripts.grpo_with_lora),
     ],
 )
 def test_weights_and_logs_are_the_stock_trainers(crew, base, script):

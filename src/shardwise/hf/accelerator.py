@@ -22,19 +22,17 @@ from shardwise.engine.base import Hook
 from shardwise.engine.batch_assembly import NOTHING_TO_SPLIT
 from shardwise.engine.batch_tensor import BatchTensor
 from shardwise.errors import ShardwiseWarning
+from shardwise.run.checkpointing.huggingface import has_adapter
 from shardwise.run.distribute import distribute
-from shardwise.run.frameworks import whole
+from shardwise.run.frameworks import runs, whole
 from shardwise.run.run import Run
 
 _FOR_EVERY_MODEL = ("backend", "offload", "precision", "timeout")
 """Of `distribute`'s options. The others are for the model that is trained."""
 
-_runs = weakref.WeakValueDictionary[int, Run]()
-"""By the id of the model, which keeps its run alive. A later trainer goes on with it."""
-
 
 def run_of(model: nn.Module) -> Run | None:
-    return _runs.get(id(model))
+    return runs.get(id(model))
 
 
 class GlobalAccelerator(Accelerator):
@@ -64,7 +62,7 @@ class GlobalAccelerator(Accelerator):
         model = self._trainer.model
         if run_of(model) is None:
             self.prepare_model(model)
-        return _runs[id(model)]
+        return runs[id(model)]
 
     @property
     def is_active(self) -> bool:
@@ -94,9 +92,10 @@ class GlobalAccelerator(Accelerator):
         """Accelerate adds its autocast and compiles, as on one device, but neither moves nor wraps."""
         prepared: nn.Module = super().prepare_model(model, device_placement=False, evaluation_mode=True)
         if run_of(model) is None:
-            run = _runs[id(model)] = self._distribute(model)
-            if hasattr(model, "save_pretrained"):
-                Override(model, functools.partial(_save_pretrained, run), "save_pretrained")
+            run = runs[id(model)] = self._distribute(model)
+            for module in model.modules():  # `merge_and_unload()` returns one of them.
+                if hasattr(type(module), "save_pretrained"):
+                    Override(module, functools.partial(_save_pretrained, run, model), "save_pretrained")
         if model not in self._distributed:
             self._distributed.append(model)
             self._split_inputs_of(model)
@@ -117,7 +116,7 @@ class GlobalAccelerator(Accelerator):
         """A trainer may make tensors itself, as GRPO does from its prompts."""
         if self._while_active is None or not self.is_global:
             return
-        run = _runs[id(model)]
+        run = runs[id(model)]
         hook = model.register_forward_pre_hook(Hook(_split_inputs, run), prepend=True, with_kwargs=True)
         self._while_active.callback(hook.remove)
         if hasattr(model, "generate"):
@@ -217,16 +216,20 @@ def _split_inputs(run: Run, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
     }
 
 
-def is_exported_as_saved(model: nn.Module) -> bool:
-    """Whether `run.export` writes the files that its `save_pretrained` does."""
-    return isinstance(model, transformers.PreTrainedModel) or is_peft_model(model)
+def _is_exported(module: nn.Module, model: Any) -> bool:
+    """Whether `run.export` of `model` writes the files that the `save_pretrained` of this part of it does."""
+    if is_peft_model(model):
+        return module is (model if has_adapter(model) else model.get_base_model())
+    return module is model and isinstance(model, transformers.PreTrainedModel)
 
 
-def _save_pretrained(run: Run, model: nn.Module, save: Forward, /, *args: Any, **kwargs: Any) -> None:
+def _save_pretrained(
+    run: Run, model: nn.Module, module: nn.Module, save: Forward, /, *args: Any, **kwargs: Any
+) -> None:
     """A script for one device calls this on every rank, and may load the files next."""
     if run.is_gathered:
         save(*args, **kwargs)
-    elif is_exported_as_saved(model) and len(args) == 1 and not kwargs:
+    elif _is_exported(module, model) and len(args) == 1 and not kwargs:
         run.export(args[0], overwrite=True)
     else:
         with run.gathered():

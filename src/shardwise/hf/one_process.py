@@ -20,7 +20,7 @@ from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.connect import connect
 from shardwise.comm.world import current_world
 from shardwise.errors import CheckpointError, UsageError
-from shardwise.run.frameworks import devices_in_batch
+from shardwise.run.frameworks import devices_in_batch, replaced
 from shardwise.sync import policies
 
 _REFUSED = {
@@ -40,20 +40,6 @@ _SIZES_FILE, _MOST_BYTES = "batch_sizes.json", 1 << 16
 class _BatchSizes(schema.Record, frozen=True):
     per_device: Annotated[int, schema.within(1, 1 << 40)]
     total: Annotated[int, schema.within(1, 1 << 40)]
-
-
-@contextlib.contextmanager
-def replaced(owner: object, values: Mapping[str, Any]) -> Iterator[None]:
-    """Sets some attributes of an object or a module, and then puts them back."""
-    table = vars(owner)
-    before = {name: table[name] for name in values if name in table}
-    table.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            table.pop(name, None)
-        table.update(before)
 
 
 class OneProcess:
@@ -136,11 +122,7 @@ class OneProcess:
 
     def _arguments(self) -> dict[str, Any]:
         args = self._args
-        values = self._batch_sizes() | {
-            "_setup_devices": self.comm.device,
-            "_n_gpu": min(args.n_gpu, 1),
-            "place_model_on_device": False,  # It is sharded as it moves.
-        }
+        values = self._batch_sizes() | {"_setup_devices": self.comm.device, "_n_gpu": min(args.n_gpu, 1)}
         if hasattr(args, "model_init_kwargs"):  # TRL would spread one process's second model over all GPUs.
             values["model_init_kwargs"] = {"device_map": None} | (args.model_init_kwargs or {})
         return values

@@ -14,9 +14,10 @@ from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import torch
 from accelerate.data_loader import DataLoaderShard
+from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from transformers import Trainer
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from shardwise.comm.communicator import compare
@@ -33,6 +34,7 @@ _TESTED = {"transformers": "5.27.1", "accelerate": "1.16.0"}
 _TRAINER_HOOKS = (
     *("_save", "_save_optimizer_and_scheduler", "_save_rng_state", "_maybe_log_save_evaluate"),
     *("_save_checkpoint", "_load_from_checkpoint", "_load_optimizer_and_scheduler", "get_resumed_dataloader"),
+    "_move_model_to_device",
 )
 _FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 _STATE = "shardwise"
@@ -111,6 +113,9 @@ class _Behind(Trainer):
         with self._one_process.shown(self.accelerator.state), self.accelerator.active(), self._adapting():
             yield
 
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """`distribute` shards the model as it moves it, so it need not fit on one device."""
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return self.accelerator.with_global_batches(super().get_resumed_dataloader(dataloader, num_batches))
 
@@ -133,7 +138,8 @@ class _Behind(Trainer):
         """An earlier run's checkpoint of this step is replaced, and must not seem whole meanwhile."""
         folder = Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         if self.args.should_save:
-            (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+            for name in (TRAINER_STATE_NAME, OPTIMIZER_NAME):
+                (folder / name).unlink(missing_ok=True)
             shutil.rmtree(folder / _STATE, ignore_errors=True)
         super()._save_checkpoint(model, trial)
 
@@ -168,9 +174,9 @@ class _Behind(Trainer):
                 torch.save(self.args, folder / "training_args.bin")
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """The script builds the frozen weights again, as it does for PEFT's own checkpoints."""
+        """The script builds an adapter's base again, as it does for the stock Trainer."""
         state = {"optimizer": plain_optimizer(self.optimizer), "scheduler": self.lr_scheduler.state_dict()}
-        self.accelerator.run.save(Path(output_dir, _STATE), state, frozen=False)
+        self.accelerator.run.save(Path(output_dir, _STATE), state, frozen=not is_peft_model(self.model))
         if self.args.should_save:
             self._one_process.save(Path(output_dir))
 
@@ -179,20 +185,25 @@ class _Behind(Trainer):
             super()._save_rng_state(output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not Path(resume_from_checkpoint, _STATE).is_dir():  # The stock Trainer wrote it.
+        if not _has_our_state(resume_from_checkpoint):
             return super()._load_from_checkpoint(resume_from_checkpoint, model)
         self._one_process.resume(Path(resume_from_checkpoint))
         self._train_batch_size = self.args.train_batch_size
         return None
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, _STATE).is_dir():
+        if checkpoint is None or not _has_our_state(checkpoint):
             return super()._load_optimizer_and_scheduler(checkpoint)
         optimizer = plain_optimizer(self.optimizer)
         saved = self.accelerator.run.load(Path(checkpoint, _STATE), {"optimizer": optimizer})
         assert saved is not None
         self.lr_scheduler.load_state_dict(saved["scheduler"])
         return None
+
+
+def _has_our_state(checkpoint: str) -> bool:
+    """The stock Trainer may have written over one of ours, and left the subfolder."""
+    return Path(checkpoint, _STATE).is_dir() and not Path(checkpoint, OPTIMIZER_NAME).exists()
 
 
 def _while_working(name: str) -> Callable[..., Any]:

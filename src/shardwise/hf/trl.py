@@ -20,9 +20,8 @@ from shardwise.engine.batch_group import Crossing, report_crossing
 from shardwise.engine.batch_tensor import from_local, group_of, row_spec, to_local
 from shardwise.engine.rng import agree_on_generators
 from shardwise.errors import UsageError
-from shardwise.hf.accelerator import GlobalAccelerator
-from shardwise.hf.one_process import replaced
-from shardwise.run.frameworks import check_hooks
+from shardwise.hf.accelerator import GlobalAccelerator, run_of
+from shardwise.run.frameworks import check_hooks, replaced
 
 _TESTED = "1.21.0"
 
@@ -35,6 +34,8 @@ def bases_for(trainer_class: type) -> tuple[type, ...]:
     if any("reward_funcs" in _arguments_of(each) for each in trainer_class.__mro__):
         check_hooks(trainer_class, ["_calculate_rewards"], "trl", _TESTED)
         return _RewardingOnce, trainer_class
+    if hasattr(trainer_class, "_precompute_ref_logps"):
+        return _CachingOnEachRank, trainer_class
     return (trainer_class,)
 
 
@@ -105,7 +106,20 @@ def _unfused_head(
     return -functional.nll_loss(log_probs, targets, reduction="none"), *found, None
 
 
-# --- Rewards ---
+# --- Reference models and rewards ---
+
+
+class _CachingOnEachRank(Trainer):
+    accelerator: GlobalAccelerator
+    model: Any
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL's first process writes them beside the dataset, where another may not see. All have them."""
+        if run_of(self.model) is None:  # TRL may call it before anything has distributed or moved it.
+            self.model.to(self.args.device)
+        as_first = {"process_index": 0} if self.accelerator.is_global else {}
+        with replaced(self.args.distributed_state, as_first):
+            return cast(Any, super())._precompute_ref_logps(*args, **kwargs)
 
 
 class _RewardingOnce(Trainer):

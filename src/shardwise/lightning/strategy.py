@@ -36,7 +36,7 @@ from shardwise.lightning.loaders import Loaders
 from shardwise.lightning.stopping import Stopping
 from shardwise.plan import Plan, presets
 from shardwise.run.distribute import distribute
-from shardwise.run.frameworks import check_keywords, whole
+from shardwise.run.frameworks import check_keywords, runs, whole
 from shardwise.run.run import Run
 from shardwise.run.single_pass import as_forward, is_data_parallel
 from shardwise.sync import policies
@@ -53,8 +53,6 @@ class _History:
     """Their state in the last `fit` with each `global_batch_size`, whose scale later evaluations keep."""
 
 
-_runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
-"""By the id of the model, which its run keeps alive."""
 _histories: weakref.WeakKeyDictionary[Run, _History] = weakref.WeakKeyDictionary()
 
 
@@ -227,14 +225,13 @@ class Strategy(SingleDeviceStrategy):
                 "The Trainer has not set the model up yet. Call fit, validate, test or predict first."
             )
         model, precision = self._module, self.precision_plugin.precision
-        if (run := _runs.get(id(model))) is None:
+        if (run := runs.get(id(model))) is None:
             self.precision_plugin.convert_module(model)
             if self._comm.device.type != self.root_device.type:  # A CPU backend serves a model on a GPU.
                 model.to(self.root_device)
             arguments: dict[str, Any] = {**self._arguments, "backend": self._backend}
-            run = _runs[id(model)] = distribute(model, **arguments)
-            _histories[run] = _History(self._arguments, precision)
-        history = _histories[run]
+            run = runs[id(model)] = distribute(model, **arguments)
+        history = _histories.setdefault(run, _History(self._arguments, precision))
         converts = precision in ("16-true", "bf16-true", "64-true") and precision != history.precision
         if converts or _described(history.arguments) != _described(self._arguments):
             raise UsageError(

@@ -5,9 +5,11 @@ counts and metrics as it does on one device, and gathers, pads and rescales noth
 may write files and logs gets a different answer on each rank.
 """
 
+import contextlib
 import importlib.metadata
 import inspect
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardwise._torch.tree import map_with_path
@@ -15,6 +17,10 @@ from shardwise.engine.batch_tensor import BatchTensor
 from shardwise.errors import UsageError
 from shardwise.run import callbacks
 from shardwise.run.distribute import distribute
+from shardwise.run.run import Run
+
+runs = weakref.WeakValueDictionary[int, Run]()
+"""By the id of the model, which keeps its run alive. A later trainer goes on with it."""
 
 
 def check_keywords(caller: str, options: Mapping[str, Any], global_batch_size: object) -> None:
@@ -41,6 +47,22 @@ def devices_in_batch(ranks: int) -> int:
     for callback in callbacks.registered:
         ranks = callback.devices_in_batch(ranks)
     return ranks
+
+
+@contextlib.contextmanager
+def replaced(owner: object, values: Mapping[str, Any]) -> Iterator[None]:
+    """Sets some attributes of an object, a class or a module, and then puts them back."""
+    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    for name, value in values.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name in values:
+            if name in before:
+                setattr(owner, name, before[name])
+            elif name in vars(owner):
+                delattr(owner, name)
 
 
 def whole(value: Any) -> Any:

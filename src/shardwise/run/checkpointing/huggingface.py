@@ -44,7 +44,7 @@ class ExportLister:
         """`keys` names the tensors of the `state_dict()`'s `entries`. Those in `trained` may have changed."""
         model: Any = dict(self._model.named_children()).get("_orig_mod", self._model)
         metas = {name: TensorMeta.of(entries[key]) for key, name in keys.items()}
-        if not _has_adapter(model):
+        if not has_adapter(model):
             base, prefix = _unwrapped(model)
             listing = self._list_model(base, _base_keys(keys, prefix) if prefix else keys, metas)
         else:
@@ -247,7 +247,7 @@ def has_trained_copy(name: str) -> bool:
     return ".original_module." in name
 
 
-def _has_adapter(model: Any) -> bool:
+def has_adapter(model: Any) -> bool:
     """`merge_and_unload()` takes out the adapter's layers, but leaves the `PeftModel` around the base."""
     if "peft" not in sys.modules or not (configs := getattr(model, "peft_config", None)):
         return False
