@@ -642,3 +642,34 @@ def test_two_loaders_side_by_side_shuffle_as_in_one_process_and_keep_their_attri
             return zipped(run.batches)
 
     assert sw.spawn(script, 2, "threads", timeout=60) == [zipped(lambda loader: loader)] * 2
+
+
+@pytest.mark.parametrize("collate_fn", [None, torch.stack])
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_under_a_graph_strategy_each_rank_reads_only_its_own_samples(collate_fn, as_loader):
+    class Counted(torch.utils.data.Dataset):
+        def __init__(self):
+            self.read = []
+
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            self.read.append(index)
+            return torch.full((4,), float(index))
+
+    def script(comm):
+        dataset, model = Counted(), torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 4))
+        with sw.distribute(model, strategy="tp=2") as run:
+            options = {"batch_size": 8, "collate_fn": collate_fn}
+            batches = (
+                run.batches(DataLoader(dataset, **options)) if as_loader else run.batches(dataset, **options)
+            )
+            for _ in range(2):  # The first epoch also compares a few samples.
+                dataset.read.clear()
+                for batch in batches:
+                    run.backward(lambda model, x: model(x).mean(), batch)
+        return sorted(dataset.read)
+
+    for rank, read in enumerate(on_ranks(2, script)):
+        assert read == [index for index in range(64) if index % 8 // 4 == rank]

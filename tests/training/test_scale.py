@@ -131,6 +131,15 @@ def own_rows_take_the_batchs_votes_in_the_step():
     assert_no_waits(steady_steps(64, "zero3", source=own_rows)[0], votes=2)
 
 
+def local_batches_read_nothing_from_the_device():
+    for micro_batches in (1, 2):
+        options = {"batch": "local", "micro_batches": micro_batches}
+        ((_, step),), _ = steady_steps(
+            64, "zero3", source=lambda _: itertools.repeat([IDS.expand(2, -1)]), **options
+        )
+        assert (step.exchanges, step.reads) == (0, 0), step
+
+
 def nothing_grows_under_a_plan():
     few, many = (
         steady_steps(ranks, f"fsdp={ranks // 4},tp=4", memory="80GiB", count=4)[0] for ranks in (8, 512)
@@ -183,5 +192,6 @@ if __name__ == "__main__":
     nothing_grows_with_the_ranks()
     every_strategy_and_loop_is_steady()
     own_rows_take_the_batchs_votes_in_the_step()
+    local_batches_read_nothing_from_the_device()
     stacked_experts_are_shared_evenly()
     nothing_grows_under_a_plan()

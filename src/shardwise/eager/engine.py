@@ -62,6 +62,7 @@ from shardwise.engine.batch_group import (
 )
 from shardwise.engine.batch_tensor import BatchTensor, mean_of_terms
 from shardwise.engine.document_check import DocumentCheck
+from shardwise.engine.loss import Number
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.state.dtensor import shard_loaded
 from shardwise.state.model_checks import check_caller
@@ -318,13 +319,14 @@ class EagerEngine(Engine):
             running._scheduler.meet(purpose)
 
     def backward(
-        self, loss: Tensor | None, fraction: float, loss_scale: float, *, is_last: bool, terms: int = 1
+        self, loss: Tensor | None, fraction: Number, loss_scale: float, *, is_last: bool, terms: int = 1
     ) -> None:
         """Adds `fraction` of the gradient of one micro-batch's loss. A rank without rows has no loss.
 
         For a global batch the gradient is the mean of so many `terms`, and one device's for any other tensor.
         """
-        is_exact = fraction == loss_scale == 1 and terms == self.state.dp_group.world_size
+        known = None if isinstance(fraction, Tensor) else fraction
+        is_exact = known == loss_scale == 1 and terms == self.state.dp_group.world_size
         unreduced = None if is_exact and self._micro_batches == 1 else self.unreduced
         current = self._current
         current.is_last = is_last
@@ -333,8 +335,8 @@ class EagerEngine(Engine):
             for engine in self.engines:
                 stack.enter_context(engine._taking_gradients(is_last=is_last))
             if loss is not None:
-                current.grad_scale = 1 / (loss_scale * terms) if fraction else 0.0
-                if loss.requires_grad or fraction:
+                current.grad_scale = 1 / (loss_scale * terms) if known != 0 else 0.0
+                if loss.requires_grad or known != 0:
                     current.is_in_backward = True
                     _backward(loss, fraction * loss_scale, unreduced)
                     current.is_in_backward = False
@@ -731,7 +733,7 @@ def scaled_backward(loss_scale: float) -> Iterator[None]:
         _thread.rank.loss_scale = before
 
 
-def _backward(loss: Tensor, factor: float, unreduced: UnreducedLeaves | None) -> None:
+def _backward(loss: Tensor, factor: Number, unreduced: UnreducedLeaves | None) -> None:
     if not loss.requires_grad:
         raise UsageError(
             "The loss depends on no trainable parameter. Unfreeze one, call run.backward outside "

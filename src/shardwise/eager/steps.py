@@ -26,16 +26,19 @@ from shardwise.engine.batch_tensor import (
 )
 from shardwise.engine.gather import join_results
 from shardwise.engine.loss import (
+    DeviceLossAccumulator,
     GlobalLoss,
     LocalLoss,
     Loss,
     LossAccumulator,
     LossFn,
     MeanCounter,
+    Number,
     StepLoss,
     as_loss,
     local_loss_of,
     measure_loss,
+    unless_zero,
 )
 from shardwise.engine.rng import Randomness, agree_on_generators
 from shardwise.errors import UsageError
@@ -77,27 +80,37 @@ def accumulate(
     last are divided by an estimate of the total weight, and corrected once it is known: see
     [Note: late scaling].
     """
-    accumulator, total = LossAccumulator(), 0.0
+    accumulator = DeviceLossAccumulator(engine.state.dp_group, engine.state.device)
+    total: Number = 0.0
     if len(micro_batches) > 1:
         engine.state.gradients.stash_grads()
     for index, micro_batch in enumerate(micro_batches, 1):
         stored = engine.state.gradients.stored_versions()
         loss, local_loss = micro_batch() if micro_batch else (None, None)
-        everyones = engine.exchange([local_loss, engine.state.gradients.stored_versions() != stored])
-        if len({has_edited for _, has_edited in everyones}) > 1:
+        has_edited = engine.state.gradients.stored_versions() != stored
+        everyones = engine.exchange([local_loss and local_loss.without_tensors(), has_edited])
+        if len({theirs for _, theirs in everyones}) > 1:
             raise UsageError(
                 "loss_fn clears or changes gradients on only some ranks, as happens when one has no rows and "
                 "skips it. Call zero_grad() before run.backward."
             )
-        for rank, (theirs, _) in enumerate(everyones):
-            accumulator.add(rank, [theirs] if theirs else [])
-        is_last = index == len(micro_batches)
-        for each in engine.engines if is_last else ():
-            each.state.gradients.unstash_grads(total / accumulator.weight if total else 1.0)
-        total = accumulator.weight if is_last else total or accumulator.weight * len(micro_batches)
-        fraction = local_loss.weight / (total or 1) if local_loss else 0.0
+        accumulator.add_micro_batch(local_loss, [theirs for theirs, _ in everyones])
+        is_last, weight = index == len(micro_batches), accumulator.total_weight
+        if is_last:
+            correction = unless_zero(total / unless_zero(weight, 1.0), 1.0) if index > 1 else 1.0
+            for each in engine.engines:
+                each.state.gradients.unstash_grads(correction)
+        total = weight if is_last else unless_zero(total, weight * len(micro_batches))
+        fraction = _fraction(local_loss, total, parts=len(everyones) * len(micro_batches))
         engine.backward(loss, fraction, loss_scale, is_last=is_last)
     return accumulator
+
+
+def _fraction(local_loss: LocalLoss | None, total: Number, *, parts: int) -> Number:
+    """The host knows it if it is nothing, or everything."""
+    if local_loss is None or not (isinstance(local_loss.weight, Tensor) or local_loss.weight):
+        return 0.0
+    return 1.0 if parts == 1 else local_loss.weight / unless_zero(total, 1.0)
 
 
 # --- Steps ---
@@ -190,7 +203,9 @@ class EagerSteps:
                 if global_tensors(batch):
                     accumulator.add(0, [self._global_loss(loss_fn, batch)])
                 else:
-                    local_losses += [each()[1] for each in self._local_forwards(loss_fn, batch) if each]
+                    local_losses += [
+                        each()[1].read() for each in self._local_forwards(loss_fn, batch) if each
+                    ]
             for rank, theirs in enumerate(self.engine.exchange(local_losses)):
                 accumulator.add(rank, theirs)
         return accumulator
@@ -287,7 +302,7 @@ class EagerSteps:
             results.append(_terms_of(loss, group))
         counts = {name: counter.count_of(value) for name, value in (loss.metrics or {}).items()}
         targets, weighting_check = counter.weighting_of(loss.value, samples)
-        return local_loss_of(_sum_of(results), samples, targets, weighting_check, counts)
+        return local_loss_of(_sum_of(results), samples, targets, weighting_check, counts).read()
 
     def _samples_in(self, batch: Any) -> int:
         if (samples := self.splitter.samples_in(batch)) is not None:

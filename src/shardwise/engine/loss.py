@@ -13,8 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.compiling import never_entered, outside_the_graph
 from shardwise._utils.arguments import check_callable
+from shardwise.comm.communicator import Communicator
 from shardwise.engine.batch_tensor import is_whole
 from shardwise.errors import UsageError
+
+Number = float | Tensor
+"""A tensor is one that has not been read, since the host would wait for its GPU."""
 
 # --- Counting targets ---
 
@@ -42,7 +46,7 @@ _SUMS = {"add", "radd", "iadd", "sub", "rsub", "isub"}
 
 class Mean(NamedTuple):
     value: Tensor | float  # Holding it keeps its id from being reused.
-    targets: float
+    targets: Number
     factors: tuple[float, ...]
     """What it has been multiplied or divided by.
 
@@ -55,18 +59,18 @@ class TargetCounter(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.counts: list[float] = []
+        self.counts: list[Number] = []
         """The counted targets of every cross-entropy or NLL that was computed."""
         self.summed = False
         """Whether one was summed, to be divided by nobody knows what."""
         self._unreduced = False
         self._means: dict[int, Mean] = {}
 
-    def weighting_of(self, loss: Tensor, rows: float) -> tuple[float | None, list[float] | None]:
+    def weighting_of(self, loss: Tensor, rows: float) -> tuple[Number | None, list[float] | None]:
         """The targets of the one mean of which `loss` is a multiple, if it is, and a `weighting_check`."""
         if mean := self._means.get(id(loss)):
             return mean.targets, list(mean.factors)
-        return None, None if self.summed else [count / rows for count in self.counts]
+        return None, None if self.summed else [float(count) / rows for count in self.counts]
 
     @never_entered
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,7 +84,9 @@ class TargetCounter(TorchFunctionMode):
             is_mean = self._count(call.arguments)
             loss = func(*call.args, **call.kwargs)
             if is_mean:
-                self._means[id(loss)] = Mean(loss, self.counts[-1], ())
+                if isinstance(count := self.counts[-1], Tensor):
+                    loss = torch.where(count > 0, loss, 0)  # An ignored target's gradient is zero anyway.
+                self._means[id(loss)] = Mean(loss, count, ())
             return loss
         result = func(*args, **kwargs or {})
         if isinstance(result, Tensor):
@@ -93,15 +99,20 @@ class TargetCounter(TorchFunctionMode):
         """Notes a loss's arguments, and returns whether it is a mean."""
         if not (isinstance(given["target"], Tensor) and isinstance(given["weight"], Tensor | None)):
             return False  # Torch will refuse it, in its own words.
-        count = _counted_targets(given["target"], given["weight"], given["ignore_index"])
+        count = self._targets_in(given)
         self.counts.append(count)
         self.summed |= given["reduction"] == "sum"
         self._unreduced |= given["reduction"] == "none"
         is_legacy = given.get("size_average") is not None or given.get("reduce") is not None
         is_mean = given["reduction"] == "mean" and not is_legacy
-        if is_mean and not count:
+        if is_mean and _is_zero(count):
             given["reduction"] = "sum"  # Zero, where the mean of nothing would be NaN.
         return is_mean
+
+    def _targets_in(self, given: dict[str, Any]) -> Number:
+        """It is read where a mean of nothing has NaN gradients: with class weights, or in chunks."""
+        count = _counted_targets(given["target"], given["weight"], given["ignore_index"])
+        return count if given["weight"] is None and given.get("options") is None else float(count)
 
     def _follow(self, name: str, operands: list[Any], result: Tensor) -> None:
         means = [self._means[id(operand)] for operand in operands if id(operand) in self._means]
@@ -130,7 +141,10 @@ class MeanCounter(TargetCounter):
         self._sums: dict[int, tuple[Tensor, float]] = {}
 
     def count_of(self, value: Tensor | float) -> float | None:
-        return mean.targets if (mean := self._means.get(id(value))) else None
+        return float(mean.targets) if (mean := self._means.get(id(value))) else None
+
+    def _targets_in(self, given: dict[str, Any]) -> float:
+        return float(super()._targets_in(given))
 
     @never_entered
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -175,15 +189,24 @@ class MeanCounter(TargetCounter):
         return divisor if name in _IDENTITIES or (name in _PRODUCTS and not others) else None
 
 
-def _counted_targets(target: Tensor, class_weights: Tensor | None, ignored: int | None) -> float:
+def _counted_targets(target: Tensor, class_weights: Tensor | None, ignored: int | None) -> Number:
     """What torch divides by."""
     if target.is_floating_point():  # Probabilities, with the classes along one dimension.
         return target.numel() // max(1, target.shape[min(1, target.ndim - 1)])
     counted = target != (-100 if ignored is None else ignored)
     if class_weights is None:
-        return int(counted.sum())
+        return counted.sum(dtype=torch.float64)
     classes = target[counted].long().clamp(0, class_weights.numel() - 1)  # Torch refuses any other.
-    return float(class_weights.detach().flatten()[classes].sum(dtype=torch.float64))
+    return class_weights.detach().flatten()[classes].sum(dtype=torch.float64)
+
+
+def _is_zero(number: Number) -> bool:
+    """As far as the host knows."""
+    return not isinstance(number, Tensor) and not number
+
+
+def unless_zero(number: Number, otherwise: Number) -> Number:
+    return torch.where(number > 0, number, otherwise) if isinstance(number, Tensor) else number or otherwise
 
 
 # --- Weighting and accumulating ---
@@ -206,17 +229,33 @@ _GIVEN, _TARGETS, _ROWS = "a given weight", "counted targets", "rows"
 
 
 class LocalLoss(NamedTuple):
-    """The loss of one micro-batch on one rank, in a form that is sent as JSON."""
+    """The loss of one micro-batch on one rank. Without its tensors it can be sent as JSON."""
 
-    value: float
-    weight: float
+    value: Number
+    weight: Number
     basis: str
     weighting_check: list[float] | None
     """Numbers that must be equal in all micro-batches for the weight to be exact, or None if none show it."""
-    metrics: dict[str, float]
+    metrics: dict[str, Number]
     is_double: bool
     metric_weights: dict[str, float]
     """Of the metrics for which it is known what they are the means of."""
+
+    @property
+    def numbers(self) -> list[Number]:
+        return [self.value, self.weight, *self.metrics.values()]
+
+    def with_numbers(self, numbers: Sequence[Any]) -> "LocalLoss":
+        value, weight, *metrics = numbers
+        return self._replace(
+            value=value, weight=weight, metrics=dict(zip(self.metrics, metrics, strict=False))
+        )
+
+    def read(self) -> "LocalLoss":
+        return self.with_numbers([float(each) for each in self.numbers])
+
+    def without_tensors(self) -> "LocalLoss":
+        return self.with_numbers([None if isinstance(each, Tensor) else each for each in self.numbers])
 
 
 def check_function(caller: str, fn: object) -> None:
@@ -236,7 +275,7 @@ def measure_loss(loss_fn: LossFn, model: nn.Module, batch: Any, rows: float) -> 
 def local_loss_of(
     result: Tensor | Loss,
     rows: float,
-    targets: float | None,
+    targets: Number | None,
     weighting_check: list[float] | None,
     metric_counts: Mapping[str, float | None] | None = None,
 ) -> LocalLoss:
@@ -244,12 +283,14 @@ def local_loss_of(
     else by its rows."""
     loss = as_loss(result)
     weight, basis = (rows, _ROWS) if targets is None else (targets, _TARGETS)
-    if loss.weight is not None:
+    if loss.weight is not None:  # It is read, since the gradient of the script's mean of nothing is NaN.
         weight, basis, weighting_check = _given_weight(loss.weight), _GIVEN, []
-    metrics = {str(name): _number(f"Metric {name!r}", value) for name, value in (loss.metrics or {}).items()}
+    metrics = {str(name): _unread(f"Metric {name!r}", value) for name, value in (loss.metrics or {}).items()}
     counts = {str(name): count for name, count in (metric_counts or {}).items() if count is not None}
     is_double = loss.value.dtype == torch.float64
-    return LocalLoss(loss.value.item(), weight, basis, weighting_check, metrics, is_double, counts)
+    return LocalLoss(
+        _unread("The loss", loss.value), weight, basis, weighting_check, metrics, is_double, counts
+    )
 
 
 def as_loss(result: Tensor | Loss) -> Loss:
@@ -318,9 +359,12 @@ class LossAccumulator:
     """Every rank adds the same local losses in the same order, and so gets the same bits."""
 
     def __init__(self) -> None:
-        self.weight = 0.0
         self.first_rank = 0
         self._local_losses: list[LocalLoss] = []
+
+    @property
+    def weight(self) -> float:
+        return sum((float(each.weight) for each in self._read()), 0.0)
 
     def add(self, rank: int, local_losses: Iterable[Sequence[Any]]) -> None:
         for local_loss in (LocalLoss(*fields) for fields in local_losses):
@@ -331,30 +375,77 @@ class LossAccumulator:
                 )
             self.first_rank = min(self.first_rank, rank) if self._local_losses else rank
             self._local_losses.append(local_loss)
-            self.weight += local_loss.weight
 
     def loss(self, device: torch.device) -> Tensor:
         if not self._local_losses:
             raise UsageError("No rank had a row to compute the loss of. Pass a batch that is not empty.")
         dtype = torch.float64 if self._local_losses[0].is_double else torch.float32
-        return torch.tensor(
-            _mean((r.value, r.weight) for r in self._local_losses), dtype=dtype, device=device
-        )
+        return torch.as_tensor(self._mean_loss(), dtype=dtype, device=device)
 
     def metrics(self) -> dict[str, float]:
-        names = dict.fromkeys(name for local_loss in self._local_losses for name in local_loss.metrics)
+        local_losses = self._read()
+        names = dict.fromkeys(name for local_loss in local_losses for name in local_loss.metrics)
         return {
             name: _mean(
                 (each.metrics[name], each.metric_weights.get(name, each.weight))
-                for each in self._local_losses
+                for each in local_losses
                 if name in each.metrics
             )
             for name in names
         }
 
     def is_inexact(self) -> bool:
-        checks = [local_loss.weighting_check for local_loss in self._local_losses if local_loss.weight]
+        checks = [each.weighting_check for each in self._local_losses if not _is_zero(each.weight)]
+        if len(checks) < 2 or all(check is not None and check == checks[0] for check in checks):
+            return False
+        checks = [each.weighting_check for each in self._read() if each.weight]
         return len(checks) > 1 and any(check is None or check != checks[0] for check in checks)
+
+    def _mean_loss(self) -> Number:
+        return _mean((each.value, each.weight) for each in self._read())
+
+    def _read(self) -> Sequence[Any]:
+        """The local losses, with all their numbers on the host."""
+        return self._local_losses
+
+
+class DeviceLossAccumulator(LossAccumulator):
+    """For a training step on each rank's own rows. The tensors travel between devices, and stay unread."""
+
+    def __init__(self, comm: Communicator, device: torch.device) -> None:
+        super().__init__()
+        self._comm, self._device = comm, device
+        self._tables: list[Tensor] = []
+        """For each micro-batch, [ranks, numbers]. A rank without rows has zeros."""
+        self._rows: list[tuple[int, int]] = []
+        """The table and the row of each local loss."""
+        self.total_weight: Number = 0.0
+
+    def add_micro_batch(self, own: LocalLoss | None, everyones: Sequence[Sequence[Any] | None]) -> None:
+        """`everyones` has each rank's local loss `without_tensors`."""
+        found = {rank: LocalLoss(*theirs) for rank, theirs in enumerate(everyones) if theirs}
+        if not found:
+            return
+        for rank, theirs in found.items():
+            self.add(rank, [theirs])
+            self._rows.append((len(self._tables), rank))
+        width = max(len(each.numbers) for each in found.values())
+        row = torch.zeros(width, dtype=torch.float64, device=self._device)
+        for place, number in enumerate(own.numbers if own else ()):
+            row[place].fill_(number.to(self._device) if isinstance(number, Tensor) else number)
+        self._tables.append(table := row.new_empty(len(everyones), width))
+        self._comm.all_gather(table.view(-1), row)
+        weights = [each.weight for each in found.values()]
+        self.total_weight = self.total_weight + (table[:, 1].sum() if None in weights else sum(weights))
+
+    def _mean_loss(self) -> Tensor:
+        values, weights = torch.cat([each[:, :2] for each in self._tables]).unbind(1)
+        return (torch.where(weights > 0, values, 0) * (weights / weights.sum())).sum()
+
+    def _read(self) -> list[LocalLoss]:
+        tables = [each.tolist() for each in self._tables]
+        pairs = zip(self._local_losses, self._rows, strict=True)
+        return [each.with_numbers(tables[table][rank]) for each, (table, rank) in pairs]
 
 
 def _mean(terms: Iterable[tuple[float, float]]) -> float:
@@ -367,6 +458,13 @@ def _given_weight(value: Any) -> float:
     if not 0 <= (weight := _number("The weight of sw.Loss", value)) < math.inf:
         raise UsageError(f"The weight of sw.Loss is {weight}. Give a finite count, zero or more.")
     return weight
+
+
+def _unread(what: str, value: Any) -> Number:
+    """A copy, since the script may go on to change the tensor."""
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        return value.detach().to(torch.float64, copy=True).reshape(())
+    return _number(what, value)
 
 
 def _number(what: str, value: Any) -> float:

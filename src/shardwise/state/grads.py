@@ -183,14 +183,14 @@ class Gradients:
         """Keeps the gradients so far separate from later ones. See [Note: late scaling]."""
         self._stash, self.unreduced, self._reduced = (self.unreduced, self._reduced), {}, {}
 
-    def unstash_grads(self, factor: float) -> None:
+    def unstash_grads(self, factor: float | Tensor) -> None:
         """Scales the gradients that came since `stash_grads`, and adds the earlier ones back."""
         self.drain()
         stash, self._stash = self._stash or ({}, {}), None
         for later, earlier in zip((self.unreduced, self._reduced), stash, strict=True):
-            if factor != 1:
+            if isinstance(factor, Tensor) or factor != 1:
                 for gradient in later.values():
-                    gradient.mul_(factor)
+                    gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
             while earlier:
                 _accumulate(later, *earlier.popitem())
 

@@ -141,7 +141,9 @@ class GraphSteps:
     def _evaluate(self, loss_fn: LossFn, global_batch: StepBatch) -> Sequence[Any]:
         if self.engine.is_gathered:
             with self.eagerly("evaluate()"):
-                return measure_loss(loss_fn, self._model, global_batch.joined(), global_batch.samples)[1]
+                return measure_loss(loss_fn, self._model, global_batch.joined(), global_batch.samples)[
+                    1
+                ].read()
         recording = self._record(loss_fn, global_batch, gradients=False)
         with recording.undoing_failure:
             loss, execution = as_loss(recording.result), self._execution(recording, global_batch, cuts=True)
@@ -155,7 +157,7 @@ class GraphSteps:
             targets = outputs[TARGETS].item()
         elif execution.ir.weighting is Weighting.MIXED:
             targets, check = None, [outputs[TARGETS].item() / samples]
-        own = local_loss_of(loss, samples, targets, check, counts)
+        own = local_loss_of(loss, samples, targets, check, counts).read()
         last: Sequence[Any] = compare(self._comm, own, "the end of evaluate()")[-1]  # The same bits on all.
         return last
 
