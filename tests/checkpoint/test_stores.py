@@ -266,6 +266,14 @@ def test_each_rank_reads_only_its_rows_of_weights(s3):
     ]
 
 
+def test_a_server_that_ignores_ranges_is_explained(s3):
+    content = save(filled(1).state_dict())
+    s3.files.pipe_file(f"{s3.bucket}/model.safetensors", content)
+    s3.fault = lambda request, _: request.range and ("200 OK", [], content)
+    with pytest.raises(sw.CheckpointError, match="cannot send a part of a file"):
+        sw.distribute(filled(0), weights=f"{s3.url}/model.safetensors")
+
+
 @pytest.mark.full
 def test_a_file_is_streamed_both_ways(s3):
     values, path = torch.rand(BLOCK // 2), folders.as_path(f"{s3.url}/x.safetensors")

@@ -172,7 +172,8 @@ class Download(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view, count = memoryview(buffer).cast("B"), 0
         while wanted := min(_RANGE, len(view) - count):
-            data = self._fetch(wanted)
+            if len(data := self._fetch(wanted)) > wanted:
+                raise StoreError(None, "The server cannot send a part of a file", str(self._path))
             view[count : count + len(data)] = data
             count, self._position = count + len(data), self._position + len(data)
             if len(data) < wanted:
