@@ -99,6 +99,7 @@ def test_an_epoch_of_shards_resumes_on_other_ranks(tmp_path):
         (tmp_path / f"train-{number:02}_stats.json").write_text("{}")
     dataset = sw.data.WebDataset(tmp_path / "train-{08..10}.tar")
     assert dataset.files == sw.data.WebDataset(tmp_path).files
+    assert dataset.files[::-1] == sw.data.WebDataset(tmp_path / "train-{10..08}.tar").files
     resumed, whole = resumed_on_other_ranks(
         dataset, lambda run, batch: list(zip(run.gather(batch["cls"]).tolist(), batch["txt"], strict=True))
     )

@@ -165,8 +165,9 @@ def _expanded(pattern: str) -> list[str]:
     if os.path.exists(pattern) or not (found := re.search(r"\{(\d{1,9})\.\.(\d{1,9})\}", pattern)):
         return [pattern]
     head, tails = pattern[: found.start()], _expanded(pattern[found.end() :])
-    numbers = range(int(found[1]), int(found[2]) + 1)
-    return [f"{head}{number:0{len(found[1])}}{tail}" for number in numbers for tail in tails]
+    first, last, width = int(found[1]), int(found[2]), min(map(len, found.groups()))
+    numbers = range(first, last + 1) or range(first, last - 1, -1)
+    return [f"{head}{number:0{width}}{tail}" for number in numbers for tail in tails]
 
 
 # --- Decoding. No file can run code, so a pickle stays bytes. ---
