@@ -141,3 +141,39 @@ def test_unreadable_parquet_is_explained(tmp_path):
     ]:
         with pytest.raises(sw.DataError, match=message):
             read(tmp_path, data, "a.parquet")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jl", CLEAN, "begins as JSONL with a field 'text'.* column=None"),
+        ("a.json.1", "\ufeff\r\n" + CLEAN, "begins as JSONL"),
+        ("a.csv", 'id;"text"\r\n1;a\r\n', "has a column 'text'.* column=None"),
+        ("a.txt.gz", gzip.compress(b"text"), "is compressed with gzip"),
+        ("000000_0", parquet({"text": TEXTS}), "is Parquet"),
+    ],
+    ids=["jl", "numbered", "csv", "gz", "hive"],
+)
+def test_what_is_no_plain_text_is_not_read_as_that(tmp_path, name, data, message):
+    with pytest.raises(sw.DataError, match=f"{name} {message}"):
+        read(tmp_path, data, name)
+
+
+def test_text_may_begin_like_a_table(tmp_path):
+    for text in ("text, and more", '{"a": {"text": 1}}', "{text}", "PAR1 is a receptor"):
+        assert read(tmp_path, text, "a.txt") == [text]
+    assert read(tmp_path, CLEAN, "a.jl", column=None) == [CLEAN]
+
+
+def test_zstds_long_window_is_not_taken_for_damage(tmp_path):
+    def frame(bits):
+        data = CLEAN.encode()
+        return b"\x28\xb5\x2f\xfd\0%c%s%s" % (
+            bits - 10 << 3,
+            (len(data) << 3 | 1).to_bytes(3, "little"),
+            data,
+        )
+
+    assert read(tmp_path, frame(27), "a.jsonl.zst") == TEXTS
+    with pytest.raises(sw.DataError, match="zstd -d --long=31"):
+        read(tmp_path, frame(31), "a.jsonl.zst")

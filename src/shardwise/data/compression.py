@@ -64,6 +64,11 @@ class _Inflater(io.RawIOBase):
         try:
             size: int = self._stream.readinto(buffer)
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            if "requires too much memory" in str(error):
+                raise DataError(
+                    f"{self._path} was compressed with zstd --long, and Arrow reads no window over 128 MiB. "
+                    "Decompress it with zstd -d --long=31, or compress it again without --long."
+                ) from None
             raise DataError(
                 f"{self._path}: its {self._codec} data is damaged or cut off ({error}). Copy the file again."
             ) from None

@@ -1,16 +1,21 @@
 """The documents of a corpus: each text file is one, and so is each row of a JSONL or Parquet file."""
 
+import contextlib
+import json
 import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 
 from shardwise._utils.extras import needs_extra
+from shardwise.data.compression import codec_of
 from shardwise.data.files import Paths, find_files, listed, read_text_pieces
+from shardwise.errors import DataError
 
 _PARQUET = re.compile(r"\.(parquet|parq|pq)(\.\w+)?$", re.IGNORECASE)
 # `split`, a download and an editor may each add to the name, as in a.jsonl.01 or a.jsonl.txt.
 _JSONL = re.compile(r"\.(jsonl|ndjson|json(\.(gz|gzip|bz2|xz|zst|zstd|lz4))?$)", re.IGNORECASE)
+_CSV = re.compile(r"\.[ct]sv$", re.IGNORECASE)
 _ABOUT_TABLES = re.compile(r"(readme|licen[cs]e)(\.(md|txt))?|dataset_infos?\.json|_[^.]*", re.IGNORECASE)
 
 _PIECE = 1 << 20  # Characters. Tokenizers take a hundred times their input's size in memory.
@@ -43,15 +48,48 @@ def read_documents(
         )
         documents = ([text] for text in texts if text)
     else:
-        documents = [_counted(read_text_pieces(path, encoding), on_read)]
+        documents = [_plain_text(path, column, encoding, on_read)]
     return (_pieces(_tidied(document) if tidy else document) for document in documents)
 
 
-def _counted(texts: Iterable[str], on_read: Callable[[int], None]) -> Iterator[str]:
+def _plain_text(
+    path: str, column: str | None, encoding: str | None, on_read: Callable[[int], None]
+) -> Iterator[str]:
+    if os.path.isfile(path):  # A look into a pipe would take its bytes.
+        _check_not_binary(path)
     count = 0
-    for text in texts:
+    for text in read_text_pieces(path, encoding):
+        if column is not None and not count:
+            _check_not_table(path, text.lstrip().partition("\n")[0], column)
         yield text
         on_read(count := count + len(text))
+
+
+def _check_not_binary(path: str) -> None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:  # Reading it will say what is wrong.
+        if codec := codec_of(file):
+            raise DataError(
+                f"{path} is compressed with {codec}, which plain text may not be. Decompress it. If it is "
+                "JSONL, put .jsonl in its name, and name its field in column=."
+            )
+        if file.read(5) == b"PAR1\x15":
+            raise DataError(f"{path} is Parquet. End its name in .parquet, and name its column in column=.")
+
+
+def _check_not_table(path: str, first_line: str, column: str) -> None:
+    """As plain text, a table would be one document, with its punctuation and all its other fields."""
+    otherwise = "or pass column=None to read the whole file as plain text"
+    if _CSV.search(path) and column in (name.strip(' "') for name in re.split(r"[,;\t]", first_line)):
+        raise DataError(
+            f"{path} has a column {column!r}, but only JSONL and Parquet are read by rows. Convert it, as "
+            f'with datasets.load_dataset("csv", data_files=path, split="train").to_parquet(...), {otherwise}.'
+        )
+    with contextlib.suppress(json.JSONDecodeError, RecursionError):
+        if first_line.startswith("{") and column in json.loads(first_line, parse_int=str):
+            raise DataError(
+                f"{path} begins as JSONL with a field {column!r}, but is not named so. Put .jsonl in its "
+                f"name, {otherwise}."
+            )
 
 
 def _pieces(texts: Iterable[str]) -> Iterator[str]:
