@@ -19,7 +19,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from shardwise.data.batches import Batches, DatasetBatches, check_unsharded
-from shardwise.errors import ShardwiseWarning, UsageError
+from shardwise.errors import ShardwiseError, ShardwiseWarning, UsageError
 from shardwise.lightning.hooks import require
 from shardwise.run.frameworks import devices_in_batch
 from shardwise.run.run import Run
@@ -201,7 +201,10 @@ class GlobalLoader:
         return getattr(self._batches, name)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._resumed() if self._position else self._new_epoch()
+        try:
+            return self._resumed() if self._position else self._new_epoch()
+        except ShardwiseError as error:  # Lightning would hide it behind one of its own, as it tears down.
+            return _raising(error)
 
     def state_dict(self) -> dict[str, Any]:
         is_over = bool(self._trainer and self._trainer.is_last_batch)
@@ -245,3 +248,8 @@ class GlobalLoader:
             if (batch := next(batches, None)) is None:
                 return
             yield batch
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error

@@ -1,32 +1,19 @@
 """Keeps torchmetrics from summing over the ranks, since every rank's metric has seen all the rows."""
 
-import contextlib
-from typing import Any
-
 import torch
 from torch import nn
 from torchmetrics import Metric
 
-from shardwise.lightning.hooks import replaced
+from shardwise.lightning.hooks import require
 
 
-def adopt(model: nn.Module, device: torch.device) -> None:
-    """For good, since a script may compute them after the Trainer has returned."""
+def move(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         if isinstance(module, Metric):
-            module.to(device).distributed_available_fn = _is_distributed
+            module.to(device)
 
 
-def adopting_all() -> contextlib.AbstractContextManager[None]:
-    """For those outside the model, as in a callback, and those that a hook makes."""
-    sync = Metric.sync
-
-    def adopt_and_sync(metric: Metric, *args: Any, **kwargs: Any) -> None:
-        metric.distributed_available_fn = _is_distributed
-        sync(metric, *args, **kwargs)
-
-    return replaced(Metric, "sync", adopt_and_sync)
-
-
-def _is_distributed() -> bool:
-    return False
+def stop_syncing() -> None:
+    """For the whole process and for good, since a script may score what the Trainer has returned."""
+    require(Metric, "sync")
+    Metric.sync = lambda *_, **__: None  # type: ignore[method-assign]

@@ -22,14 +22,15 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise._torch.quantised import is_quantised
 from shardwise.checkpoint.errors import LOAD, SAVE, on_rank_0
 from shardwise.comm import DEFAULT_TIMEOUT
 from shardwise.comm.communicator import Communicator, compare
 from shardwise.comm.launchers import launched
 from shardwise.engine.gather import all_gather_objects
 from shardwise.engine.rng import agree_on_generators
-from shardwise.errors import UsageError
-from shardwise.lightning import captured, checkpoints, metrics, ranks
+from shardwise.errors import CollectiveMismatch, UsageError
+from shardwise.lightning import captured, checkpoints, metrics, ranks, writers
 from shardwise.lightning.checkpoints import OURS
 from shardwise.lightning.hooks import replaced, require
 from shardwise.lightning.loaders import Loaders
@@ -37,6 +38,7 @@ from shardwise.lightning.stopping import Stopping
 from shardwise.plan import Plan, presets
 from shardwise.run.distribute import distribute
 from shardwise.run.frameworks import check_keywords, runs, whole
+from shardwise.run.optimizer_hooks import is_distributed
 from shardwise.run.run import Run
 from shardwise.run.single_pass import as_forward, is_data_parallel
 from shardwise.sync import policies
@@ -142,7 +144,6 @@ class Strategy(SingleDeviceStrategy):
         if comm.device.type == "cuda":
             self._root_device = comm.device
         super().setup_environment()
-        agree_on_generators(comm, self.root_device, "the Trainer's start")  # `setup` may split the data.
         self._run = self._loaders = self._resumed_from = None
 
     def _set_rank(self, rank: int, local_rank: int) -> None:
@@ -156,6 +157,9 @@ class Strategy(SingleDeviceStrategy):
     def barrier(self, name: str | None = None) -> None:
         if self._comm and name == "pre_setup" and self._comm.world_size > 1:
             ranks.wait_without_limit(self._comm)
+            # `prepare_data` may have drawn on some ranks, and `setup` may split the data.
+            agree_on_generators(self._comm, self.root_device, "the Trainer's start")
+            writers.share_folders(self._module.trainer)
         elif self._stopping:
             self._stopping.agree()
         elif self._comm:
@@ -203,11 +207,12 @@ class Strategy(SingleDeviceStrategy):
         assert self._comm is not None
         self._stopping = Stopping(trainer, self._comm)
         enter(self._stopping.installed())
-        metrics.adopt(self._module, run.device)
-        enter(metrics.adopting_all())
+        metrics.move(self._module, run.device)
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             enter(replaced(loop, "inference_mode", False))  # The run keeps buffers for later training.
         if run.world_size > 1:
+            metrics.stop_syncing()
+            enter(writers.writing_once(trainer, run))
             warnings.filterwarnings("ignore", r"It is recommended to use `self\.log\(.*sync_dist=True")
             profiler = trainer.profiler  # type: ignore[attr-defined]
             profiler.setup(trainer.state.fn, self.local_rank, trainer.log_dir)  # A file for each rank.
@@ -238,6 +243,7 @@ class Strategy(SingleDeviceStrategy):
                 f"This model stays distributed as its first Trainer had it, with {history.arguments} and "
                 f"precision={history.precision!r}. Give the same again, or use a new model."
             )
+        _check_no_new_parameters(model)
         for module in model.modules():
             if isinstance(module, LightningModule):  # With `offload`, it is not where the weights are kept.
                 require(module, "_device")
@@ -261,10 +267,20 @@ class Strategy(SingleDeviceStrategy):
     def on_validation_end(self) -> None:
         self.barrier()
 
+    def on_exception(self, exception: BaseException) -> None:
+        if isinstance(exception, CollectiveMismatch):
+            exception.add_note(
+                "Under sw.lightning.Strategy, code that only rank 0 runs cannot read a batch, an output or a "
+                "sharded parameter, or call the model. With run = trainer.strategy.run, first take "
+                "run.gather(tensor), or enter run.gathered(), on every rank."
+            )
+
     def teardown(self) -> None:
         """The model stays sharded, and on its device."""
         self._during_call.close()
         self._stopping, self._unused_gradients = None, {}
+        if self._run and not self._module.trainer.interrupted:
+            writers.flush(self._module.trainer)
         self.precision_plugin.teardown()
         assert self.accelerator is not None
         self.accelerator.teardown()
@@ -357,6 +373,17 @@ def _described(arguments: Mapping[str, Any]) -> dict[str, str]:
     return {
         name: str(value) for name, value in arguments.items() if value is not None and name not in ignored
     }
+
+
+def _check_no_new_parameters(model: LightningModule) -> None:
+    parameters = {name: each for name, each in model.named_parameters() if not is_quantised(each)}
+    new = [name for name, each in parameters.items() if not is_distributed([each])]
+    if new and is_distributed(parameters.values()):  # A run that is closed says so itself.
+        raise UsageError(
+            f"{new[0]} is new since an earlier call of a Trainer sharded this model. Lightning calls setup and "
+            "configure_model each time, so let them build a layer only if it is missing. For other layers, "
+            "build a new model, as load_from_checkpoint does."
+        )
 
 
 def _check_arguments(strategy: Any, options: Mapping[str, Any], global_batch_size: object) -> None:
