@@ -97,7 +97,9 @@ def test_every_call_one_after_another_and_with_a_new_trainer(crew, strategy):
         predictions = trainer.predict(model, held_out(2 * devices))
         assert {type(each["logits"]) for each in predictions} == {torch.Tensor}
         trainer.fit(model, training(3 * devices))
-        return [results, predictions, writer.seen, outcome_of(trainer)]
+        assert hasattr(writer, "seen") == trainer.is_global_zero
+        seen = trainer.strategy.broadcast(getattr(writer, "seen", None))
+        return [results, predictions, seen, outcome_of(trainer)]
 
     assert_as_one_process(crew, script, strategy)
 

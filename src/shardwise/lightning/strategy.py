@@ -380,9 +380,9 @@ def _check_no_new_parameters(model: LightningModule) -> None:
     new = [name for name, each in parameters.items() if not is_distributed([each])]
     if new and is_distributed(parameters.values()):  # A run that is closed says so itself.
         raise UsageError(
-            f"{new[0]} is new since an earlier call of a Trainer sharded this model. Lightning calls setup and "
-            "configure_model each time, so let them build a layer only if it is missing. For other layers, "
-            "build a new model, as load_from_checkpoint does."
+            f"{new[0]} is new since an earlier call of a Trainer sharded this model. Lightning calls setup "
+            "and configure_model each time, so let them build a layer only if it is missing. For other "
+            "layers, build a new model, as load_from_checkpoint does."
         )
 
 

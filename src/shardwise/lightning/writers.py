@@ -8,9 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from torch import Tensor
 
-from shardwise._torch.tree import map_with_path
 from shardwise.lightning.hooks import replaced, require
 from shardwise.run.frameworks import whole
 from shardwise.run.run import Run
@@ -19,16 +17,18 @@ from shardwise.state.sharded_tensor import is_sharded
 
 def share_folders(trainer: Trainer) -> None:
     """Each rank would number its `log_dir` after those that exist, of which rank 0 has just made one."""
-    for logger in _in_folders(trainer):
+    loggers = _in_folders(trainer)
+    versions = trainer.strategy.broadcast([each.version for each in loggers if trainer.is_global_zero])
+    for logger, version in zip(loggers, versions, strict=False):  # A script may give only rank 0 a logger.
         require(logger, "_version")
-        logger._version = trainer.strategy.broadcast(logger.version if trainer.is_global_zero else None)
+        logger._version = version
 
 
 def flush(trainer: Trainer) -> None:
     """So that any rank may read the logs once the Trainer has returned."""
     for logger in _in_folders(trainer):
         logger.save()
-        trainer.strategy.barrier()
+    trainer.strategy.barrier()
 
 
 def _in_folders(trainer: Trainer) -> list[CSVLogger | TensorBoardLogger]:
@@ -82,11 +82,10 @@ class _Experiment:
             return found
 
         def add(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_with_path(_plain, (args, kwargs), "")
-            return found(*args, **kwargs)
+            return found(*map(_plain, args), **{key: _plain(each) for key, each in kwargs.items()})
 
         return add
 
 
-def _plain(_: str, value: Any) -> Any:
-    return value.detach().full_tensor() if isinstance(value, Tensor) and is_sharded(value) else value  # type: ignore[attr-defined]
+def _plain(value: Any) -> Any:
+    return value.detach().full_tensor() if is_sharded(value) else value
