@@ -283,6 +283,22 @@ def dpo_with_lora(job):
     return dpo(job, peft_config=lora())
 
 
+def kto(job):
+    import trl
+
+    replies, labels = [f" {s}" for s in sentences(16, 5)], [at % 3 == 0 for at in range(16)]
+    trainer = job.build(
+        trl.KTOTrainer,
+        trl.KTOConfig,
+        {"max_steps": 3},
+        model=pretrained(job),
+        ref_model=llama(seed=1),
+        processing_class=tokenizer(),
+        train_dataset=table(prompt=sentences(16, 0), completion=replies, label=labels),
+    )
+    return job.train(trainer)
+
+
 def odd_tokens(completion_ids, **_):
     """It draws, on one rank alone."""
     assert not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0

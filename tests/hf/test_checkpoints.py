@@ -1,6 +1,7 @@
 """Saving, resuming and loading the best model."""
 
 import dataclasses
+import pickle
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 
+import shardwise as sw
 from tests.crew import Crew, on
 from tests.hf import scripts
 from tests.hf.scripts import Job
@@ -98,8 +100,10 @@ def test_the_files_are_the_stock_trainers(crew, base, script):
 
 class OwnSave(transformers.Trainer):
     def _save(self, output_dir=None, state_dict=None):
-        if self.args.should_save:
-            torch.save(self.model.state_dict(), f"{self.args.output_dir}/own.pt")
+        self.accelerator.wait_for_everyone()
+        with open(f"{self.args.output_dir}/own.pt", "xb") as file:  # Only one rank may write it.
+            torch.save(self.model.state_dict(), file)
+        torch.save(self.args, f"{self.args.output_dir}/arguments.pt")
 
 
 def saving_its_own_way(job):
@@ -114,6 +118,82 @@ def test_a_subclass_that_saves_in_its_own_way_gets_whole_weights(crew, base):
         scripts.on_ranks, saving_its_own_way, Job(base / "many", {}, 2, {"max_steps": 1})
     )
     torch.testing.assert_close(torch.load(base / "many/output/own.pt"), outcome["weights"], rtol=0, atol=0)
+    assert torch.load(base / "many/output/arguments.pt", weights_only=False).per_device_train_batch_size == 2
+
+
+def with_new_tokens(job):
+    """A resumed script draws other rows for them, as it would without a seed."""
+    import peft
+
+    model = scripts.pretrained(job)
+    torch.manual_seed(1 if job.resume else 0)
+    model.resize_token_embeddings(len(scripts.WORDS) + 3, mean_resizing=False)
+    outcome = scripts.causal(job, peft.get_peft_model(model, scripts.lora()))
+    saved = safetensors.torch.load_file(job.folder / "output/checkpoint-4/adapter_model.safetensors")
+    return without_totals(outcome) | {"saved": saved}
+
+
+@on(["shm"], [2])
+def test_an_adapters_resized_embeddings_are_saved_and_resumed(crew, base):
+    expected = with_new_tokens(Job(base / "one", None, 4, arguments := SAVING | {"max_steps": 4}))
+    for resume in (None, "checkpoint-2"):
+        for outcome, _ in crew.run(
+            scripts.on_ranks, with_new_tokens, Job(base / "many", {}, 2, arguments, resume)
+        ):
+            assert_same(outcome, expected)
+
+
+class ScoresByRank(transformers.Trainer):
+    """Rank 0 finds the first checkpoint best, and the others the last. It loads that as a subclass may."""
+
+    def evaluation_loop(self, *args, **kwargs):
+        output = super().evaluation_loop(*args, **kwargs)
+        output.metrics["eval_score"] = self.state.global_step * (-1 if self.args.should_save else 1)
+        return output
+
+    def _load_best_model(self):
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+    def log(self, *args, **kwargs):
+        pickle.dumps(self.args)
+        super().log(*args, **kwargs)
+
+
+def scored_by_rank(job):
+    return scripts.causal(job, trainer_class=ScoresByRank)
+
+
+@on(["shm"], [2])
+def test_all_ranks_load_the_checkpoint_that_rank_0_finds_best(crew, base):
+    best = SAVING | {"max_steps": 4, "load_best_model_at_end": True, "metric_for_best_model": "score"}
+    expected = scored_by_rank(Job(base / "one", None, 4, best))
+    for outcome, _ in crew.run(scripts.on_ranks, scored_by_rank, Job(base / "many", {}, 2, best)):
+        assert_same(outcome, expected)
+
+
+def saving_on_rank_0(job):
+    scripts.causal(job)
+    trainer = job.trainer
+    call = trainer.save_model if trainer.is_world_process_zero() else trainer._one_process.comm.barrier
+    with pytest.raises(sw.CollectiveMismatch) as caught:
+        call()
+    return getattr(caught.value, "__notes__", [])
+
+
+@on(["shm"], [2])
+def test_a_save_on_one_rank_is_named(crew, base):
+    (notes, _), _ = crew.run(scripts.on_ranks, saving_on_rank_0, Job(base / "many", {}, 2, {"max_steps": 1}))
+    assert "on every rank" in notes[-1]
+
+
+@on(["shm"], [2])
+def test_kto_refuses_to_resume_with_data_paired_for_another_batch(crew, three, base):
+    def resumed(job):
+        with pytest.raises(sw.UsageError, match="global_batch_size=4"):
+            scripts.kto(dataclasses.replace(job, resume="checkpoint-2"))
+
+    crew.run(scripts.on_ranks, scripts.kto, job := Job(base / "many", {}, 2, SAVING))
+    three.run(scripts.on_ranks, resumed, job)
 
 
 def merged(job):

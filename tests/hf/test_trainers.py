@@ -35,7 +35,7 @@ def compare(crew, base, script, options, arguments=None, **tolerance):
     [
         *(scripts.causal, scripts.causal_with_lora, scripts.subclass, scripts.classifier_on_streams),
         *(scripts.seq2seq, scripts.sft, scripts.sft_with_lora, scripts.dpo, scripts.dpo_with_lora),
-        *(scripts.dpo_precomputed, scripts.grpo, scripts.grpo_with_lora),
+        *(scripts.dpo_precomputed, scripts.grpo, scripts.grpo_with_lora, scripts.kto),
     ],
 )
 def test_weights_and_logs_are_the_stock_trainers(crew, base, script):
@@ -123,6 +123,19 @@ def in_two_phases(job):
 @on(["shm"], [2])
 def test_a_second_trainer_goes_on_with_the_model(crew, base):
     compare(crew, base, in_two_phases, {}, {"max_steps": 2})
+
+
+def adding_an_adapter(job):
+    import peft
+
+    scripts.causal(job, model := scripts.llama())
+    with pytest.raises(sw.UsageError, match="An earlier trainer has sharded this model"):
+        scripts.causal(job, peft.get_peft_model(model, scripts.lora()))
+
+
+@on(["shm"], [2])
+def test_a_second_trainer_refuses_a_model_that_has_been_changed(crew, base):
+    crew.run(scripts.on_ranks, adding_an_adapter, Job(base / "many", {}, 2, {"max_steps": 1}))
 
 
 def test_mistakes_are_named_at_once(tmp_path, monkeypatch):

@@ -3,15 +3,15 @@
 import contextlib
 import functools
 import itertools
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
-import transformers
 from accelerate import Accelerator
-from accelerate.utils import find_batch_size, is_peft_model
+from accelerate.utils import find_batch_size
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
@@ -21,18 +21,37 @@ from shardwise.data.batches import Batches
 from shardwise.engine.base import Hook
 from shardwise.engine.batch_assembly import NOTHING_TO_SPLIT
 from shardwise.engine.batch_tensor import BatchTensor
-from shardwise.errors import ShardwiseWarning
-from shardwise.run.checkpointing.huggingface import has_adapter
+from shardwise.errors import ShardwiseWarning, UsageError
+from shardwise.hf.saving import save_pretrained
 from shardwise.run.distribute import distribute
 from shardwise.run.frameworks import runs, whole
+from shardwise.run.optimizer_hooks import is_distributed
 from shardwise.run.run import Run
 
 _FOR_EVERY_MODEL = ("backend", "offload", "precision", "timeout")
 """Of `distribute`'s options. The others are for the model that is trained."""
+_parameter_counts = weakref.WeakKeyDictionary[nn.Module, int]()
 
 
 def run_of(model: nn.Module) -> Run | None:
     return runs.get(id(model))
+
+
+def _check_unchanged(model: nn.Module) -> None:
+    """A later trainer goes on with a model's run, which serves only the parameters that it began with."""
+    if run_of(model) is None:
+        is_changed = is_distributed(model.parameters())
+    else:
+        is_changed = _count_parameters(model) > _parameter_counts.get(model, math.inf)
+    if is_changed:
+        raise UsageError(
+            "An earlier trainer has sharded this model, and it has been changed since, as when an adapter "
+            "is added or merged. Call its save_pretrained before this trainer, and load it from those files."
+        )
+
+
+def _count_parameters(model: nn.Module) -> int:
+    return sum(1 for _ in model.parameters())
 
 
 class GlobalAccelerator(Accelerator):
@@ -91,11 +110,13 @@ class GlobalAccelerator(Accelerator):
     ) -> nn.Module:
         """Accelerate adds its autocast and compiles, as on one device, but neither moves nor wraps."""
         prepared: nn.Module = super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        _check_unchanged(model)
         if run_of(model) is None:
             run = runs[id(model)] = self._distribute(model)
+            _parameter_counts[model] = _count_parameters(model)
             for module in model.modules():  # `merge_and_unload()` returns one of them.
                 if hasattr(type(module), "save_pretrained"):
-                    Override(module, functools.partial(_save_pretrained, run, model), "save_pretrained")
+                    Override(module, functools.partial(save_pretrained, run, model), "save_pretrained")
         if model not in self._distributed:
             self._distributed.append(model)
             self._split_inputs_of(model)
@@ -214,27 +235,6 @@ def _split_inputs(run: Run, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
     return tuple(split.get(*each) for each in enumerate(args)), {
         k: split.get(k, v) for k, v in kwargs.items()
     }
-
-
-def _is_exported(module: nn.Module, model: Any) -> bool:
-    """Whether `run.export` of `model` writes the files that the `save_pretrained` of this part of it does."""
-    if is_peft_model(model):
-        return module is (model if has_adapter(model) else model.get_base_model())
-    return module is model and isinstance(model, transformers.PreTrainedModel)
-
-
-def _save_pretrained(
-    run: Run, model: nn.Module, module: nn.Module, save: Forward, /, *args: Any, **kwargs: Any
-) -> None:
-    """A script for one device calls this on every rank, and may load the files next."""
-    if run.is_gathered:
-        save(*args, **kwargs)
-    elif _is_exported(module, model) and len(args) == 1 and not kwargs:
-        run.export(args[0], overwrite=True)
-    else:
-        with run.gathered():
-            if run.rank == 0:
-                save(*args, **kwargs)
 
 
 class _GlobalLoader(DataLoader[Any]):

@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from accelerate.utils import DistributedType
 from transformers import TrainingArguments
@@ -17,6 +17,7 @@ from transformers import TrainingArguments
 from shardwise._utils import schema
 from shardwise._utils.files import read_user_file
 from shardwise.comm import DEFAULT_TIMEOUT
+from shardwise.comm.communicator import Communicator
 from shardwise.comm.connect import connect
 from shardwise.comm.world import current_world
 from shardwise.errors import CheckpointError, UsageError
@@ -42,6 +43,23 @@ class _BatchSizes(schema.Record, frozen=True):
     total: Annotated[int, schema.within(1, 1 << 40)]
 
 
+class _Barrier:
+    """It is part of the arguments, which a callback may copy or pickle."""
+
+    def __init__(self, comm: Communicator | None = None) -> None:
+        self.comm = comm
+
+    def __call__(self) -> None:
+        if self.comm:
+            self.comm.barrier()
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
 class OneProcess:
     """With local batches the libraries see the job as it is, and share out the rows themselves."""
 
@@ -52,11 +70,12 @@ class OneProcess:
             if getattr(args, name, None):
                 raise UsageError(f"{name} does not work with sw.hf.distributed. Drop it, and {remedy}.")
         self.comm = connect(options.get("backend"), timeout=options.get("timeout", DEFAULT_TIMEOUT))
+        self._barrier = _Barrier(self.comm)
         sync = options.get("sync")
         has_local_sgd = sync is not None and policies.resolve(sync).has_local_sgd_phase
         self.is_global = options.get("batch") != "local" and not has_local_sgd
         self._args, self._fixed_total = args, global_batch_size
-        self._total = global_batch_size
+        self._total, self._is_total_used = global_batch_size, False
         self._per_device = args.per_device_train_batch_size, args.per_device_eval_batch_size
         """As the script wrote them."""
         self._check_job()
@@ -76,11 +95,24 @@ class OneProcess:
                 stack.enter_context(replaced(state, job))
             yield
 
-    def as_written(self) -> contextlib.AbstractContextManager[None]:
-        """Inside `shown`, the script's own batch sizes, for arguments that are about to be saved."""
+    def for_preparing_data(self) -> contextlib.AbstractContextManager[None]:
+        """Before `shown`, its batch sizes. A resumed run cannot change them afterwards."""
+        self._is_total_used = True
+        return replaced(self._args, self._batch_sizes())
+
+    def is_for(self, args: TrainingArguments) -> bool:
+        return args is self._args
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Inside `shown`, for the rank that saves. It waits for none, and has the script's batch sizes."""
         train, evaluation = self._per_device
         sizes = {"per_device_train_batch_size": train, "per_device_eval_batch_size": evaluation}
-        return replaced(self._args, sizes | {"distributed_state": None})
+        with (
+            replaced(self._args, sizes | {"distributed_state": None}),
+            replaced(self._barrier, {"comm": None}),
+        ):
+            yield
 
     def save(self, folder: Path) -> None:
         sizes = {"per_device": self._per_device[0], "total": self._total_batch()}
@@ -97,6 +129,12 @@ class OneProcess:
         with schema.naming(str(path), CheckpointError):
             saved = schema.convert(schema.parse_json(text, remedy), _BatchSizes, remedy)
         if self._fixed_total is None and saved.per_device == self._per_device[0]:
+            if self._is_total_used and saved.total != self._total_batch():
+                raise UsageError(
+                    f"{folder} was trained with batches of {saved.total} rows, but the trainer has prepared "
+                    f"its data for {self._total_batch()}. "
+                    f"Pass sw.hf.distributed global_batch_size={saved.total}."
+                )
             self._total = saved.total
             vars(self._args).update(self._batch_sizes())
 
@@ -117,7 +155,7 @@ class OneProcess:
             "distributed_type": DistributedType.NO,
             "num_processes": 1,
             "device": self.comm.device,
-            "wait_for_everyone": lambda: self.comm.barrier(),  # A copy of the arguments shares a function.
+            "wait_for_everyone": self._barrier,
         }
 
     def _arguments(self) -> dict[str, Any]:

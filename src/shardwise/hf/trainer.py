@@ -21,11 +21,13 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from shardwise.comm.communicator import compare
-from shardwise.errors import UsageError
+from shardwise.engine.gather import all_gather_objects
+from shardwise.errors import CollectiveMismatch, RankLost, RankTimeout, UsageError
 from shardwise.hf.accelerator import GlobalAccelerator, plain_optimizer, run_of
 from shardwise.hf.one_process import OneProcess
+from shardwise.hf.saving import is_adapted
 from shardwise.plan import Plan
-from shardwise.run.frameworks import check_hooks, check_keywords, whole
+from shardwise.run.frameworks import check_hooks, check_keywords, replaced, whole
 from shardwise.run.run import Run
 
 T = TypeVar("T")
@@ -87,6 +89,8 @@ class _Behind(Trainer):
     """What else the trainer's library needs while it works."""
     _one_process: OneProcess
     _while_building: contextlib.ExitStack
+    _weights_left_to_run: object = None
+    """The checkpoint that is being resumed, until `run.load` has read it into the shards."""
     accelerator: GlobalAccelerator
     args: Any
     model: Any
@@ -99,10 +103,15 @@ class _Behind(Trainer):
             return self.accelerator.run
 
     def create_accelerator_and_postprocess(self) -> None:
-        self._one_process = OneProcess(self.args, self._options, self._global_batch_size)
+        self._one_process_for(self.args)
         super().create_accelerator_and_postprocess()
         self.accelerator = GlobalAccelerator.of(self, self._options, is_global=self._one_process.is_global)
         self._while_building.enter_context(self._working())
+
+    def _one_process_for(self, args: Any) -> OneProcess:
+        if not (hasattr(self, "_one_process") and self._one_process.is_for(args)):
+            self._one_process = OneProcess(args, self._options, self._global_batch_size)
+        return self._one_process
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -149,28 +158,53 @@ class _Behind(Trainer):
             found = map(Path, sort_checkpoints(self.args.output_dir))
             complete = (str(each) for each in reversed(list(found)) if (each / TRAINER_STATE_NAME).exists())
             resume_from_checkpoint = next(complete, True)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        if isinstance(resume_from_checkpoint, str | os.PathLike) and _has_our_state(resume_from_checkpoint):
+            self._one_process.resume(Path(resume_from_checkpoint))
+            self._train_batch_size = self.args.train_batch_size
+            if not is_peft_model(self.model):  # Its files may hold frozen embeddings, which ours leave out.
+                self._weights_left_to_run = resume_from_checkpoint
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._weights_left_to_run = None
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """A subclass's own `_save` may do anything with the weights, so it gets them whole."""
-        run = run_of(self.model)
-        with run.gathered() if run and type(self)._save is not _Behind._save else contextlib.nullcontext():
+        try:
+            compare(self._one_process.comm, None, "trainer.save_model()")
+        except (CollectiveMismatch, RankLost, RankTimeout) as error:
+            error.add_note("Call trainer.save_model() on every rank, with no test of the rank around it.")
+            raise
+        is_own = type(self)._save is not _Behind._save
+        with replaced(self, {"_save": functools.partial(self._save_whole, self._save)} if is_own else {}):
             super().save_model(*args, **kwargs)
         self._one_process.comm.barrier()
+
+    def _save_whole(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A subclass's own `_save` may do anything with the weights, and one process calls it once."""
+        run = run_of(self.model)
+        with run.gathered() if run else contextlib.nullcontext():
+            if self.args.should_save:
+                with self._one_process.writing():
+                    save(*args, **kwargs)
+            elif not self._one_process.is_global:
+                save(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         run, folder = run_of(self.model), Path(output_dir or self.args.output_dir)
         if run is None or run.is_gathered:
             if self.args.should_save:
-                with self._one_process.as_written():
+                with self._one_process.writing():
                     super()._save(output_dir, state_dict)
             return
-        run.export(folder, overwrite=True)
+        if is_adapted(self.model):
+            self.model.save_pretrained(str(folder))
+        else:
+            run.export(folder, overwrite=True)
         if self.args.should_save:
             folder.mkdir(parents=True, exist_ok=True)
             if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
                 processor.save_pretrained(folder)
-            with self._one_process.as_written():
+            with self._one_process.writing():
                 torch.save(self.args, folder / "training_args.bin")
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -185,11 +219,8 @@ class _Behind(Trainer):
             super()._save_rng_state(output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not _has_our_state(resume_from_checkpoint):
-            return super()._load_from_checkpoint(resume_from_checkpoint, model)
-        self._one_process.resume(Path(resume_from_checkpoint))
-        self._train_batch_size = self.args.train_batch_size
-        return None
+        if resume_from_checkpoint != self._weights_left_to_run:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not _has_our_state(checkpoint):
@@ -197,11 +228,12 @@ class _Behind(Trainer):
         optimizer = plain_optimizer(self.optimizer)
         saved = self.accelerator.run.load(Path(checkpoint, _STATE), {"optimizer": optimizer})
         assert saved is not None
+        self._weights_left_to_run = None
         self.lr_scheduler.load_state_dict(saved["scheduler"])
         return None
 
 
-def _has_our_state(checkpoint: str) -> bool:
+def _has_our_state(checkpoint: str | os.PathLike[str]) -> bool:
     """The stock Trainer may have written over one of ours, and left the subfolder."""
     return Path(checkpoint, _STATE).is_dir() and not Path(checkpoint, OPTIMIZER_NAME).exists()
 
@@ -223,7 +255,6 @@ class _InFront(Trainer):
             super().__init__(*args, **kwargs)
 
     evaluate = _while_working("evaluate")
-    evaluation_loop = _while_working("evaluation_loop")
     predict = _while_working("predict")
     save_model = _while_working("save_model")
     get_train_dataloader = _while_working("get_train_dataloader")
@@ -234,6 +265,20 @@ class _InFront(Trainer):
         with self._working():
             output = super().train(*args, **kwargs)
             self._one_process.comm.barrier()  # The script may read the checkpoints next.
+        return output
+
+    def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """All take rank 0's metrics. Otherwise each might load its shard from another best checkpoint."""
+        with self._working():
+            output = super().evaluation_loop(*args, **kwargs)
+            if output.metrics is not None and (comm := self._one_process.comm).world_size > 1:
+                numbers = {
+                    name: each for name, each in output.metrics.items() if isinstance(each, int | float)
+                }
+                first = all_gather_objects(
+                    comm, None if comm.rank else numbers, "metrics", "evaluate()", comm.device
+                )[0]
+                output.metrics.update(first)
         return output
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:

@@ -34,6 +34,9 @@ def bases_for(trainer_class: type) -> tuple[type, ...]:
     if any("reward_funcs" in _arguments_of(each) for each in trainer_class.__mro__):
         check_hooks(trainer_class, ["_calculate_rewards"], "trl", _TESTED)
         return _RewardingOnce, trainer_class
+    if any(each.__name__ == "KTOTrainer" for each in trainer_class.__mro__):
+        check_hooks(trainer_class, ["_prepare_dataset"], "trl", _TESTED)
+        return _PairingGlobalBatches, _CachingOnEachRank, trainer_class
     if hasattr(trainer_class, "_precompute_ref_logps"):
         return _CachingOnEachRank, trainer_class
     return (trainer_class,)
@@ -120,6 +123,14 @@ class _CachingOnEachRank(Trainer):
         as_first = {"process_index": 0} if self.accelerator.is_global else {}
         with replaced(self.args.distributed_state, as_first):
             return cast(Any, super())._precompute_ref_logps(*args, **kwargs)
+
+
+class _PairingGlobalBatches(Trainer):
+    def _prepare_dataset(self: Any, dataset: Any, processing_class: Any, args: Any, *others: Any) -> Any:
+        """KTO pairs each prompt with another completion of its batch, even before `Trainer.__init__`."""
+        is_shown = hasattr(self, "accelerator") and self.accelerator.is_active
+        with contextlib.nullcontext() if is_shown else self._one_process_for(args).for_preparing_data():
+            return cast(Any, super())._prepare_dataset(dataset, processing_class, args, *others)
 
 
 class _RewardingOnce(Trainer):
