@@ -53,7 +53,7 @@ def _adapter_entries(run: Run, model: Any) -> dict[str, Any] | None:
 
     if run.sync or any(each.is_prompt_learning for each in model.peft_config.values()):
         return None
-    entries = {key: each for key, each in model.state_dict().items() if isinstance(each, Tensor)}
+    entries: dict[str, Any] = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
     stand_ins = {key: torch.empty(each.shape, device="meta") for key, each in entries.items()}
     places = {id(each): place for place, each in enumerate(stand_ins.values())}
     try:
