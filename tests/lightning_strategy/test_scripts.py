@@ -3,6 +3,7 @@
 import csv
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 import torchmetrics
@@ -95,6 +96,35 @@ def test_every_rank_may_log_a_batch_and_read_the_logs(crew, tmp_path, log_graph)
         return [sums, len(lines)]
 
     assert_as_one_process(crew, script)
+
+
+@two
+@pytest.mark.parametrize("strategy", ["tp=2", pytest.param("pp=2", marks=full)])
+def test_a_captured_validation_step_need_return_nothing(crew, strategy):
+    class Collecting(Language):
+        on_validation_batch_end = lightning.LightningModule.on_validation_batch_end
+
+        def loss(self, batch):
+            logits = self(batch["ids"])
+            return logits.square().mean(), logits
+
+        def on_validation_epoch_start(self):
+            self.outputs = []
+
+        def validation_step(self, batch):
+            loss, logits = self.loss(batch)
+            self.log("held_out", loss)
+            self.outputs.append(logits)
+
+        def on_validation_epoch_end(self):
+            self.log("spread", torch.cat(self.outputs).std())
+
+    def script(strategy, devices):
+        trainer = trainer_for(strategy, max_epochs=1)
+        trainer.fit(build(Collecting), training(3 * devices, 6), held_out(2 * devices, 8))
+        return outcome_of(trainer)
+
+    assert_as_one_process(crew, script, strategy)
 
 
 @two

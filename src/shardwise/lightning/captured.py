@@ -53,8 +53,9 @@ def train(run: Run, model: LightningModule, step: Step, batch: Any) -> Any:
 
 
 def evaluate(run: Run, model: LightningModule, step: Step, batch: Any) -> Any:
+    """A graph needs a tensor for its first result, and most steps only log."""
     with _logging_afterwards(model):
-        return run.predict(lambda _, batch: step(batch), batch)
+        return run.predict(lambda _, batch: (torch.zeros(()), step(batch)), batch)[1]
 
 
 def take_gradients(model: LightningModule) -> dict[Tensor, Tensor]:
