@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import shardwise as sw
+from shardwise.data.tokenizer import last_token
 from shardwise.engine import document_check
 from tests.crew import on
 from tests.data.helpers import errors_on, resumed_on_other_ranks, seeded
@@ -87,6 +88,37 @@ def test_documents_begin_as_the_tokenizer_begins_them(tmp_path):
         tokenizer = transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], bos_token="<s>")
         tokenizer.add_bos_token = adds
         assert sw.data.PackedText(path, tokenizer, 4)[0]["input_ids"].tolist() == expected
+
+
+@pytest.mark.parametrize("batch", [1, 100])
+def test_text_from_a_chat_template_keeps_its_special_tokens(tmp_path, monkeypatch, batch):
+    tokenizers = pytest.importorskip("tokenizers")
+    monkeypatch.setattr("shardwise.data.corpus._BATCH", batch)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "S": 1, "E": 2}, []))
+    tokenizer.add_special_tokens(["SS", "EE"])
+    path = corpus(tmp_path, ["SSaEE", "aEEa"])
+
+    def row(**options):
+        return sw.data.PackedText(path, tokenizer, 13, bos=3, separator=4, **options)[0]["input_ids"].tolist()
+
+    with pytest.warns(sw.ShardwiseWarning, match="has 'SS'"):
+        assert row() == row(special_tokens=False) == [3, 1, 1, 0, 2, 2, 4, 3, 0, 2, 2, 0, 4]
+    assert row(special_tokens=True) == [3, 0, 4, 3, 0, 4, 0, 4, *[0] * 5]
+    with pytest.raises(sw.UsageError, match="special_tokens=True needs"):
+        sw.data.PackedText(path, str.encode, 4, special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("library", "members", "last"),
+    [
+        ("tiktoken", {"special_tokens_set": {"<|endoftext|>"}, "eot_token": 7}, 7),
+        ("tiktoken", {"special_tokens_set": set()}, None),
+        ("sentencepiece", {"eos_id": lambda _: 2}, 2),
+        ("sentencepiece", {"eos_id": lambda _: -1}, None),
+    ],
+)
+def test_each_library_has_its_own_name_for_the_separator(library, members, last):
+    assert last_token(type("Tokenizer", (), {"__module__": library, **members})()) == last
 
 
 def test_an_epoch_resumes_on_other_ranks(tmp_path):

@@ -118,10 +118,12 @@ def test_hugging_face_tokenizers_keep_text_as_text(tmp_path, monkeypatch):
     tokenizer = transformers.GPT2Tokenizer(vocab=vocabulary, merges=[("Ġ", "a"), ("Ġa", "t")])
     content = "look at <|endoftext|> and at that " * 9
     (tmp_path / "a").write_text(content)
-    whole = torch.cat(list(sw.data.TextBlocks(tmp_path, tokenizer, 1))).tolist()
+    with pytest.warns(sw.ShardwiseWarning, match=r"has '<\|endoftext\|>'.*special_tokens=True"):
+        whole = torch.cat(list(sw.data.TextBlocks(tmp_path, tokenizer, 1))).tolist()
     assert (whole.index(0), tokenizer.decode(whole[:-1])) == (len(whole) - 1, content)
 
     monkeypatch.setattr(documents, "_PIECE", 24)
     (bare := tokenizer.backend_tokenizer).enable_truncation(4)
-    assert torch.cat(list(sw.data.TextBlocks(tmp_path, bare, 1, separator=0))).tolist() == whole
+    blocks = sw.data.TextBlocks(tmp_path, bare, 1, separator=0, special_tokens=False)
+    assert torch.cat(list(blocks)).tolist() == whole
     assert bare.truncation

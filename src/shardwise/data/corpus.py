@@ -4,6 +4,7 @@ import array
 import contextlib
 import os
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ def tokenize(
     column: str | None,
     bos: int | None,
     separator: int | None,
+    special_tokens: bool | None,
     encoding: str | None,
     tidy: bool,
     cache_key: str | None,
@@ -38,10 +40,12 @@ def tokenize(
     for name, value in {"column": column, "cache_key": cache_key}.items():
         if not isinstance(value, str | None):
             raise UsageError(f"{name} must be a string or None, not {value!r}.")
+    if not isinstance(special_tokens, bool | None):
+        raise UsageError(f"special_tokens must be True, False or None, not {special_tokens!r}.")
     separator = getattr(tokenizer, "eos_token_id", None) if separator is None else separator
     before = [] if bos is None else [integer("bos", bos, 0)]
     after = [] if separator is None else [integer("separator", separator, 0)]
-    encoder, stamps = Tokenizer(tokenizer), list(map(stamp_of, files))
+    encoder, stamps = Tokenizer(tokenizer, special_tokens), list(map(stamp_of, files))
 
     def compute(title: str) -> list[Iterable[Array]]:
         offsets = array.array("q", [0])
@@ -55,7 +59,8 @@ def tokenize(
     elif not all(stamp.size or os.path.isfile(stamp.path) for stamp in stamps) or not _can_cache():
         title = "Tokenizing in every process"  # A pipe's stamp says nothing of its content.
     else:
-        kind = f"tokens-{digest((_FORMAT, files, names, column, before, after, encoding, bool(tidy)))}"
+        options = column, before, after, bool(special_tokens), encoding, bool(tidy)
+        kind = f"tokens-{digest((_FORMAT, files, names, options))}"
         return cached_arrays(files[0], kind, stamps, ("<u4", "<i8"), lambda: compute("Tokenizing"))
     tokens, offsets = compute(title)
     with preparing():
@@ -102,11 +107,22 @@ def _tokens(
 ) -> Iterator[Array]:
     """The tokens in parts. Each document's end is added to `offsets`."""
     opening, ending, count = np.array(before, np.uint32), np.array(after, np.uint32), 0
+    text = nothing = np.empty(0, np.uint32)
+
+    def unless_in(edge: Array, mark: Array) -> Array:
+        """Text from a chat template may begin and end with these tokens already."""
+        return nothing if tokenizer.reads_special_tokens and np.array_equal(edge, mark) else mark
+
     for batch in _batches(documents):
-        encoded = iter(tokenizer.encode([piece for piece in batch if isinstance(piece, str)]))
-        parts = [np.empty(0, np.uint32)]
+        encoded = deque(tokenizer.encode([piece for piece in batch if isinstance(piece, str)]))
+        parts = [nothing]
         for piece in batch:
-            parts.append(opening if piece is _BEGIN else ending if piece is _END else next(encoded))
+            if piece is _BEGIN:
+                parts.append(unless_in(encoded[0][:1], opening))
+            elif piece is _END:
+                parts.append(unless_in(text[-1:], ending))
+            else:
+                parts.append(text := encoded.popleft())
             count += len(parts[-1])
             if piece is _END:
                 offsets.append(count)

@@ -15,7 +15,7 @@ from shardwise.data.documents import find_corpus
 from shardwise.data.files import Numbers, Paths
 from shardwise.data.mapped import Array
 from shardwise.data.reader import Reader
-from shardwise.data.tokenizer import first_token
+from shardwise.data.tokenizer import first_token, last_token
 from shardwise.errors import DataError
 
 _FORMAT = 2  # Raise it when the same documents would give other rows.
@@ -39,7 +39,10 @@ class PackedText(Reader):
         tokenizer: One from Hugging Face, tiktoken or SentencePiece, or any function from text to token ids.
         column: The field of JSONL and Parquet files that has the text. With None, all files are plain text.
         bos: The token that begins each document. By default the tokenizer's `bos_token_id`, if it adds that.
-        separator: The token that ends each document. By default the tokenizer's `eos_token_id`, if any.
+        separator: The token that ends each document. By default the tokenizer's `eos_token_id`, `eot_token`
+            or `eos_id()`, if any.
+        special_tokens: Whether a special token's name in the text stands for that token, as it does in text
+            from a chat template. By default it is plain text, and a warning tells of the first.
         encoding: Of files with no byte-order mark. By default UTF-8.
         tidy: Also evens out what cannot be seen: blanks at the ends of lines and documents, and how accents
             are encoded.
@@ -56,6 +59,7 @@ class PackedText(Reader):
         column: str | None = "text",
         bos: int | None = None,
         separator: int | None = None,
+        special_tokens: bool | None = None,
         encoding: str | None = None,
         tidy: bool = False,
         cache_key: str | None = None,
@@ -67,7 +71,8 @@ class PackedText(Reader):
             tokenizer,
             column=column,
             bos=first_token(tokenizer) if bos is None else bos,
-            separator=separator,
+            separator=last_token(tokenizer) if separator is None else separator,
+            special_tokens=special_tokens,
             encoding=encoding,
             tidy=tidy,
             cache_key=cache_key,

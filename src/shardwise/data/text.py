@@ -24,6 +24,8 @@ class TextBlocks(Reader):
         tokenizer: One from Hugging Face, tiktoken or SentencePiece, or any function from text to token ids.
         column: The field of JSONL and Parquet files that has the text. With None, all files are plain text.
         separator: The token that ends each document. By default the tokenizer's `eos_token_id`, if any.
+        special_tokens: Whether a special token's name in the text stands for that token, as it does in text
+            from a chat template. By default it is plain text, and a warning tells of the first.
         encoding: Of files with no byte-order mark. By default UTF-8.
         tidy: Also evens out what cannot be seen: blanks at the ends of lines and documents, and how accents
             are encoded.
@@ -39,6 +41,7 @@ class TextBlocks(Reader):
         *,
         column: str | None = "text",
         separator: int | None = None,
+        special_tokens: bool | None = None,
         encoding: str | None = None,
         tidy: bool = False,
         cache_key: str | None = None,
@@ -51,6 +54,7 @@ class TextBlocks(Reader):
             column=column,
             bos=None,
             separator=separator,
+            special_tokens=special_tokens,
             encoding=encoding,
             tidy=tidy,
             cache_key=cache_key,
