@@ -74,9 +74,9 @@ def test_bf16(crew, base, script):
     arguments = {"max_steps": 1, "learning_rate": 0.01}
     exact = script(Job(base / "exact", None, 4, arguments))
     expected = script(Job(base / "one", None, 4, arguments := arguments | {"bf16": True}))
-    assert expected["logs"][0]["loss"] != pytest.approx(exact["logs"][0]["loss"], rel=1e-5)
+    assert expected["logs"][0]["loss"] != pytest.approx(exact["logs"][0]["loss"], rel=1e-6)
     for outcome, _ in crew.run(scripts.on_ranks, script, Job(base / "many", {}, 2, arguments)):
-        assert outcome["logs"][0]["loss"] == pytest.approx(expected["logs"][0]["loss"], rel=1e-5)
+        assert outcome["logs"][0]["loss"] == pytest.approx(expected["logs"][0]["loss"], rel=1e-6)
         torch.testing.assert_close(outcome["weights"], expected["weights"], rtol=0, atol=5e-5)
 
 

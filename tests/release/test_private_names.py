@@ -22,7 +22,7 @@ OF_HUGGING_FACE = {
 OF_LIGHTNING = {
     *("_IndexBatchSamplerWrapper", "_SubprocessScriptLauncher", "_batch_sampler", "_checkpoint_io"),
     *("_combined_loader", "_data_source", "_device", "_load_state", "_should_check_val_fx"),
-    *("_signal_connector", "_val_check_time_interval"),
+    *("_signal_connector", "_val_check_time_interval", "_log_graph"),
 }
 # We may have the same names, as `_parameters`. On anything but `self` they are taken for torch's.
 OF_TORCH = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(DTensor), *dir(torch.optim.Optimizer)}

@@ -96,7 +96,7 @@ def test_the_demo_trains_with_no_extra(commands, tmp_path):
 @pytest.mark.parametrize(
     ("line", "status", "words"),
     [
-        ("plan gpt2 --mesh 2 --cluster h100", 2, 'pip install "transformers>='),
+        ("plan gpt2 --mesh 2 --cluster h100", 2, '" "transformers>='),
         ("run -n 2 --backend mpi -m this", 1, 'pip install "mpi4py>='),
     ],
 )

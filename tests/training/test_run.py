@@ -414,6 +414,8 @@ def test_run(crew, strategy, function):
 def test_backward_runs_no_weak_references_callback_to_swallow_a_ctrl_c(crew):
     def task(comm):
         called = set()
+        with sw.distribute(Net()) as run:  # A process looks each rule up once, on torch's fake tensors.
+            run.backward(squared_error, default_collate(rows(2)))
         with sw.distribute(Net()) as run:
             gc.collect()
             sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_qualname))

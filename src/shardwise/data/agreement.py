@@ -23,8 +23,8 @@ from shardwise.data.workers import GlobalSeeding
 from shardwise.errors import DataError, UsageError
 
 _REMEDY = (
-    "Give every rank the same dataset, in the same order, and run.batches will split it. "
-    "If each rank has its own part, pass sharded=True."
+    "Give every rank the same dataset, in the same order, and Shardwise will split it. "
+    "If each rank has its own part, pass run.batches sharded=True."
 )
 _ON_THREADS = "These ranks are threads: build the stream on each, or they may take samples from one another."
 _REREADINGS = 24

@@ -395,7 +395,7 @@ class LossAccumulator:
         }
 
     def is_inexact(self) -> bool:
-        checks = [each.weighting_check for each in self._local_losses if not _is_zero(each.weight)]
+        checks = [each.weighting_check for each in self._local_losses if each.weight != 0]
         if len(checks) < 2 or all(check is not None and check == checks[0] for check in checks):
             return False
         checks = [each.weighting_check for each in self._read() if each.weight]

@@ -21,7 +21,7 @@ def share_folders(trainer: Trainer) -> None:
     versions = trainer.strategy.broadcast([each.version for each in loggers if trainer.is_global_zero])
     for logger, version in zip(loggers, versions, strict=False):  # A script may give only rank 0 a logger.
         require(logger, "_version")
-        logger._version = version
+        vars(logger)["_version"] = version
 
 
 def flush(trainer: Trainer) -> None:
@@ -65,6 +65,8 @@ def _write_predictions(write: Callable[..., None], trainer: Trainer, model: obje
 
 class _Experiment:
     """Stands for rank 0's SummaryWriter, and for the dummy of the other ranks, which would read nothing."""
+
+    _writer: object
 
     def __init__(self, writer: object) -> None:
         vars(self)["_writer"] = writer
