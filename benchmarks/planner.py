@@ -1,6 +1,6 @@
 """`shardwise plan` as a whole process: its time, its peak memory, and how near each plan is to its bound.
 
-Every case has sequences of 8,192 tokens, in bf16, on H100s of 80 GiB.
+Every case is in bf16, on H100s of 80 GiB, and unless it says otherwise has sequences of 8,192 tokens.
 
 python benchmarks/planner.py [--rounds N] [--limit SECONDS] [PATTERN...]
 """
@@ -36,6 +36,8 @@ CONFIGS = {
     "Qwen2-7B": config("qwen2", 152064, 3584, 18944, 28, 28, 4),
     "Gemma-2-9B": config("gemma2", 256000, 3584, 14336, 42, 16, 8, head_dim=256, sliding_window=4096),
     "Llama-3-70B": config("llama", 128256, 8192, 28672, 80, 64, 8),
+    "Mixtral-8x7B": config("mixtral", 32000, 4096, 14336, 32, 32, 8),
+    "DeepSeek-V3": config("deepseek_v3", 129280, 7168, 18432, 61, 128, 128),
 }
 
 # Each with its target, if it has one.
@@ -49,6 +51,9 @@ CASES = {
     "Llama-3-8B --mesh 8x4x8 --batch 64 --full": "",
     "Llama-3-70B --mesh 16x8x8 --batch 256": "90 s",
     "Llama-3-8B --devices 256 --batch 64": "180 s",
+    "Mixtral-8x7B --devices 64 --batch 256 --seq 4096": "60 s",
+    "DeepSeek-V3 --devices 2048 --batch 4096 --seq 4096": "60 s",
+    "Llama-3-8B --devices 64 --batch 4 --seq 1048576": "60 s",
 }
 
 
@@ -57,7 +62,7 @@ def measure(case, folder, limit):
     name, *flags = case.split()
     model, output = folder / "config.json", folder / "plan.json"
     model.write_text(json.dumps(CONFIGS[name]))
-    flags += ["--cluster", "h100", "--seq", "8192", "--memory", "80GiB", "--json", output]
+    flags = ["--cluster", "h100", "--seq", "8192", "--memory", "80GiB", "--json", output, *flags]
     started = time.perf_counter()
     with (folder / "log").open("w") as log:
         command = [sys.executable, "-m", "shardwise", "plan", model, *flags]

@@ -66,6 +66,13 @@ def mixtral(hf, rows, length):
     return hf.MixtralForCausalLM(config), tokens(8000, rows, length)
 
 
+def large_experts(hf, rows, length):
+    """Two layers of width 512, each with 8 experts of inner width 4,096: 100 million parameters."""
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 2, "num_attention_heads": 8}
+    config = hf.MixtralConfig(vocab_size=1000, output_router_logits=True, **sizes)
+    return hf.MixtralForCausalLM(config), tokens(1000, rows, length)
+
+
 def thin_llama(hf, rows, length):
     """32 layers of width 128, in 291 tensors. With few tokens, a step is nearly all the host's time."""
     sizes = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 32, "num_attention_heads": 4}
@@ -85,7 +92,9 @@ def clip(hf, rows, length):
     }
 
 
-MODELS = {build.__name__: build for build in (distilgpt2, vit, resnet18, mixtral, thin_llama, clip)}
+MODELS = {
+    build.__name__: build for build in (distilgpt2, vit, resnet18, mixtral, large_experts, thin_llama, clip)
+}
 
 
 def loss_fn(model, batch):
@@ -163,6 +172,8 @@ CONTESTANTS = {
     "ddp-shm": (2, ours, "ddp", "shm"),
     "ddp-gloo": (2, ours, "ddp", "gloo"),
     "tp-shm": (2, ours, "tp=2", "shm"),
+    "ep-gloo": (2, ours, "ep=2", "gloo"),
+    "cp-gloo": (2, ours, "cp=2", "gloo"),
     "trainer-ddp": (2, trainer),
     "trainer-zero3": (2, trainer, "zero3"),
 }

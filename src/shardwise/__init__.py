@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from shardwise.comm.communicator import Communicator
     from shardwise.comm.connect import connect
     from shardwise.engine.loss import Loss
+    from shardwise.graph.trace.experts import Experts
     from shardwise.launch.spawn import spawn
     from shardwise.plan import Plan
     from shardwise.run.distribute import distribute
@@ -38,6 +39,7 @@ __all__ = [
     "CollectiveMismatch",
     "Communicator",
     "DataError",
+    "Experts",
     "Loss",
     "Plan",
     "PlanError",
@@ -65,6 +67,7 @@ _LAZY = {
     "spawn": "launch.spawn",
     "Plan": "plan",
     "distribute": "run.distribute",
+    "Experts": "graph.trace.experts",
     "Loss": "engine.loss",
     "Run": "run.run",
     "Summary": "run.summary",

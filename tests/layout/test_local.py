@@ -23,6 +23,13 @@ def test_which_positions_each_rank_holds():
     assert held(9, (Shard(0), Shard(0)), mesh_of(2, 2)) == [[0, 1, 2], [3, 4], [5, 6], [7, 8]]
 
 
+def test_a_later_axis_splits_each_row_that_an_earlier_one_has_left():
+    """Three rows of three, flattened."""
+    layout, mesh = (Shard(0, block=3), Shard(0, groups=3)), mesh_of(2, 2)
+    assert held(9, layout, mesh) == [[0, 1, 3, 4], [2, 5], [6, 7], [8]]
+    assert held(12, (Shard(0), Shard(0, groups=4)), mesh) == [[0, 1, 3, 4], [2, 5], [6, 7, 9, 10], [8, 11]]
+
+
 def test_the_last_axis_is_reduced_first():
     pieces = list(torch.tensor([1, 5, 7, 2]))
     assert assemble(pieces, (Partial("sum"), Partial("max")), mesh_of(2, 2)) == 5 + 7

@@ -69,7 +69,7 @@ def simulate(capture: Capture, arguments, mesh: Mesh, pins: dict[str, Layout], s
 
 def _cheapest(site: Site, held: list[Layout], mesh: Mesh, symbols) -> list[Strategy]:
     rule = site.rule.at(symbols)
-    options = [strategy.at(symbols) for strategy in site.strategies]
+    options = [strategy.at(symbols) for strategy in site.strategies if not strategy.exchanges]
     axes = [options[0]] * len(mesh.shape)
     for axis in range(len(axes)):
 

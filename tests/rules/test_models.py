@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from torch.testing import assert_close
 
-from shardwise.graph import capture, provenance
+from shardwise.graph import capture
 from shardwise.layout import Mesh, Partial, Replicate, Shard
 from shardwise.rules.decomposition import decompose
 from shardwise.rules.propagation import sites
@@ -17,7 +17,6 @@ from tests import zoo
 from tests.rules.simulate import simulate
 
 R = Replicate()
-EXPERTS = {"transformers.grouped_mm_fallback", "transformers.grouped_mm_fallback_backward"}
 
 
 @functools.cache
@@ -47,9 +46,9 @@ def test_every_operator_has_a_rule(name, dropout):
     unruled = {
         str(site.node.target) for site in sites(original.graph) if site.node.target not in registered()
     }
-    assert {op.removesuffix(".default") for op in unruled} == (EXPERTS if name == "mixtral" else set())
+    assert unruled == set()
     _, coverage = decompose(original)
-    assert set(coverage.replicated) == (EXPERTS if name == "mixtral" else set())
+    assert not coverage.replicated
 
 
 @pytest.mark.slow
@@ -71,12 +70,10 @@ def test_the_decomposed_graph_equals_eager(name):
 def test_data_parallelism_gathers_nothing(name, dropout, ranks):
     case, original = captured(name, dropout)
     prepared, outcome = run_and_compare(case, original, Mesh.of(dp=ranks), {"batch*": (Shard(0),)})
-    # Mixtral sorts the whole batch's tokens by expert.
-    assert [pair for pair in outcome.gathers if ".experts" not in provenance(pair[1]).module] == []
-    if name != "mixtral":
-        assert {outcome.layouts[node] for node in prepared.gradients.values()} <= {(Partial(),), (R,)}
-        # The count of targets, and batch norm's statistics.
-        assert all(node.meta["val"].squeeze().ndim <= 1 for node in outcome.reductions)
+    assert outcome.gathers == []
+    assert {outcome.layouts[node] for node in prepared.gradients.values()} <= {(Partial(),), (R,)}
+    # The count of targets, and batch norm's statistics.
+    assert all(node.meta["val"].squeeze().ndim <= 1 for node in outcome.reductions)
 
 
 def smollm():

@@ -112,7 +112,7 @@ def test_every_pair_of_strategies_that_does_not_conflict_is_right_on_a_grid(name
     [
         ("neg", "P(sum) -> P(sum)", "P(max) -> P(min)", "do not commute"),
         ("maximum", "P(min), R -> P(min)", "R, P(max) -> P(max)", "do not commute"),
-        ("view", "S0 -> S0[1,*,6]", "S1 -> S0[4,*,1]", "two factors of one dimension"),
+        ("view", "S1 -> S0[4,*,1]", "S0 -> S0[1,*,6]", "two factors of one dimension"),
         ("addmm", "R, S1, S0 -> P(sum)", "R, S1[1,*,2], S0[1,*,2] -> P(sum)", "do not divide"),
     ],
 )

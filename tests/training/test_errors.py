@@ -45,7 +45,7 @@ def test_strategies(text, ranks, mesh):
         ("dp=0", "positive size"),
         ("dp=*,fsdp=*", r"two '\*'"),
         ("dp=3,dp=1", "twice"),
-        ("ep=3", "Unknown axis 'ep'"),
+        ("sp=3", "Unknown axis 'sp'"),
     ],
 )
 def test_bad_strategies(text, message):

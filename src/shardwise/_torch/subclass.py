@@ -1,6 +1,7 @@
 """Tensor subclasses that wrap another tensor, or take no memory."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -86,6 +87,26 @@ def allow_foreach(cls: Any) -> None:
 def below_autograd() -> Any:
     """A context in which operators skip autograd altogether, and a view does not keep its base alive."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """The reverse, with gradients on: for a kernel that differentiates code of its own."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    keys = torch._C.DispatchKey
+    for key in (
+        keys.AutogradFunctionality,
+        keys.AutogradOther,
+        keys.AutogradNestedTensor,
+        keys.ADInplaceOrView,
+    ):
+        excluded = excluded.remove(key)
+    with (
+        torch.inference_mode(False),
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 # --- Tensors that take no memory ---

@@ -55,6 +55,17 @@ class UncompiledMode(TorchDispatchMode):
         return False
 
 
+class Intercepting(TorchDispatchMode):
+    """Inside this context, `handler(op, args, kwargs)` runs in place of every operator."""
+
+    def __init__(self, handler: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handler = handler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(op, args, kwargs or {})
+
+
 class Fakes:
     """One capture's fake tensors, and what tracing assumed about their sizes."""
 
@@ -215,6 +226,33 @@ def attention_operators() -> tuple[Operator, Operator, Operator]:
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """Where a module keeps its own parameters, its buffers and its other attributes."""
     return module._parameters, module._buffers, vars(module)
+
+
+def with_other_tensors(
+    module: torch.nn.Module, tensors: Mapping[str, Tensor], prefix: str = ""
+) -> torch.nn.Module:
+    """A shallow copy in which `tensors` take the place of all that it and its children have, by their paths.
+
+    It has no parametrisations, and none of our own hooks.
+    """
+    copy: torch.nn.Module = object.__new__(torch.nn.utils.parametrize.type_before_parametrizations(module))
+    paths = ((path.removeprefix(prefix), each) for path, each in tensors.items() if path.startswith(prefix))
+    own = {name: each for name, each in paths if "." not in name}
+    vars(copy).update(
+        {name: each for name, each in vars(module).items() if name not in own and name != "forward"}
+    )
+    copy._parameters, copy._buffers = dict.fromkeys([*module._parameters, *module._buffers]) | own, {}  # type: ignore[assignment]
+    copy._modules = {
+        name: None if child is None else with_other_tensors(child, tensors, f"{prefix}{name}.")
+        for name, child in module._modules.items()
+        if name != "parametrizations"
+    }
+    for table in ("_forward_pre_hooks", "_forward_hooks"):
+        hooks = getattr(module, table).items()
+        vars(copy)[table] = {
+            key: each for key, each in hooks if not type(each).__module__.startswith("shardwise.")
+        }
+    return copy
 
 
 # --- Decompositions, and tracing a small function on a captured graph's fake values ---

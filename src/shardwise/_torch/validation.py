@@ -12,7 +12,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._op_schema import OpSchema
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise._torch.operators import Operator
 from shardwise._torch.tree import leaves
@@ -21,22 +20,10 @@ from shardwise._utils import rng
 # --- Torch's test inputs (OpInfo), and the ATen calls that running them makes ---
 
 T = TypeVar("T")
-Handler: TypeAlias = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 Example: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 _DTYPES = (torch.float64, torch.float32, torch.int64, torch.bool, torch.complex128)
 _SLOW = ("grid_sampler_3d",)  # a quarter of the time of all the entries together, and it has no rule
-
-
-class Intercepting(TorchDispatchMode):
-    """Inside this context, `handler(op, args, kwargs)` runs in place of every operator."""
-
-    def __init__(self, handler: Handler) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._handler = handler
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handler(op, args, kwargs or {})
 
 
 @contextlib.contextmanager

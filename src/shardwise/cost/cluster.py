@@ -72,6 +72,7 @@ class Work:
     kernel: str = "plain"  # a field of `Kernels`
     wasted: int = 0  # flops that the kernel spends on what it then masks
     launches: int = 1  # more for an operator that is written with other operators
+    kept: int = 0  # bytes that its last result holds for backward, whatever its shape
 
 
 class Peaks(Record, frozen=True):

@@ -17,6 +17,7 @@ _CPU_KEY_BLOCK = 512
 
 
 _OTHER_PRODUCTS = ("matmul", "mv", "addmv", "dot", "vdot", "addbmm")
+_EXPERTS = ("experts", "experts_backward")
 
 
 @functools.cache
@@ -27,6 +28,7 @@ def has_flops(op: Operator) -> bool:
         op.overloadpacket in flop_registry
         or name in _OTHER_PRODUCTS
         or "grouped_mm" in name
+        or name in _EXPERTS
         or is_attention(name)
     )
 
@@ -45,6 +47,9 @@ def flops_of(name: str, call: Call) -> int:
             return _grouped_mm_flops(*call.operands[:2])
         case "grouped_mm_fallback_backward":
             return 2 * _grouped_mm_flops(*call.operands[:2])
+        case "experts" | "experts_backward":  # Each pair of a token and an expert meets one of each stack.
+            each = sum(math.prod(stack.shape[1:]) for stack in _matrices(call))
+            return (2 if name == "experts" else 4) * _numel(call["chosen"]) * each
         case "convolution_backward":  # torch's formula leaves the groups out of the weight's gradient
             image = call["input"] if call["transposed"] else call["grad_output"]
             return 2 * _numel(image) * int(math.prod(call["weight"].shape[1:]) * sum(call["output_mask"][:2]))
@@ -71,6 +76,10 @@ def _grouped_mm_flops(left: Spec, right: Spec) -> int:
     """A 2-D operand is cut into the groups, so each of its elements meets only one of them."""
     rows = left.shape[-2:] if right.ndim == 2 else left.shape
     return 2 * int(math.prod(rows) * right.shape[-1])
+
+
+def _matrices(experts: Call) -> list[Spec]:
+    return [each for each in experts["tensors"] if each.ndim == 3]
 
 
 def _attention_flops(call: Call, block: int) -> int:
@@ -139,6 +148,8 @@ _FAMILY_OF |= {"tanh_backward": "plain", "sigmoid_backward": "plain"}  # these o
 
 # `shardwise.graph.trace.rng` hashes in torch operators, over one int64 for each element.
 _HASH_BYTES, _HASH_LAUNCHES = 250, 50
+# A gated expert also keeps its activation, which is no operand of a product.
+_EXPERTS_KEPT, _EXPERTS_PASSES, _EXPERTS_LAUNCHES = 1.25, {"experts": 4, "experts_backward": 6}, 30
 
 
 def work_of(call: Call) -> Work:
@@ -151,10 +162,25 @@ def work_of(call: Call) -> Work:
         passes = (*[0.0] * len(call.operands), _HASH_BYTES / call.results[0].dtype.itemsize)
         return Work(0, False, passes, kernel="random", launches=_HASH_LAUNCHES)
     flops = flops_of(name, call)
+    if namespace == "shardwise" and name in _EXPERTS:
+        return _experts_work(name, call, flops)
     dtype = next((_DTYPES[each.dtype] for each in tensors if each.dtype in _DTYPES), "fp32")
     return Work(
         flops, False, _passes(name, call), dtype, _kernel(name, call, flops), wasted_flops(name, call)
     )
+
+
+def _experts_work(name: str, call: Call, flops: int) -> Work:
+    """Each product's operand and result are kept. Sorting, gating and adding pass over them a few times."""
+    stacks, tokens = _matrices(call), call["tokens"]
+    dtype = stacks[0].dtype if stacks else tokens.dtype
+    between = _numel(call["chosen"]) * sum(sum(each.shape[1:]) for each in stacks) * dtype.itemsize
+    passes = [1.0] * len(call.tensors)
+    passes[call.operand_names.index("tokens")] += (
+        _EXPERTS_PASSES[name] * between / (_numel(tokens) * tokens.dtype.itemsize or 1)
+    )
+    kept = round(_EXPERTS_KEPT * between) if call.named.get("keeps") else 0
+    return Work(flops, False, tuple(passes), _DTYPES[dtype], "matmul", launches=_EXPERTS_LAUNCHES, kept=kept)
 
 
 def _passes(name: str, call: Call) -> tuple[float, ...]:

@@ -1,4 +1,4 @@
-"""The graph strategies: `tp`, `pp`, `auto` and saved plans.
+"""The graph strategies: `tp`, `pp`, `ep`, `cp`, `auto` and saved plans.
 
 `trace` captures a step, and `ir` turns it into plain data, for which the planner chooses layouts.
 `pipeline_stages` cuts it into stages, and `lower` writes each rank's program. `execute` runs those, in the

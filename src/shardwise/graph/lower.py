@@ -18,6 +18,7 @@ from shardwise.graph.ir.batch_dim import Fewer
 from shardwise.graph.pipeline_schedules import Schedule
 from shardwise.graph.pipeline_stages import RECEIVE, SEND, Staging, Timeline, TimelineStep, stages_of
 from shardwise.layout import Layout, Mesh, Move, Partial, Shard, Step, fits, local_shape
+from shardwise.layout.execute import Group
 from shardwise.plan import Plan, stage_mesh
 from shardwise.rules.call import Spec, is_symbolic
 from shardwise.rules.local import RowShare, Share, share_call, tensors_in
@@ -254,7 +255,16 @@ class _Placed:
 class _Sizing:
     """Makes the tasks of one rank for one micro-batch, with numbers for all symbols."""
 
-    def __init__(self, symbols: Symbols, rows: Rows | None, route: Route, mesh: Mesh, place: int) -> None:
+    def __init__(
+        self,
+        symbols: Symbols,
+        rows: Rows | None,
+        route: Route,
+        mesh: Mesh,
+        place: int,
+        groups: Sequence[Group],
+    ) -> None:
+        self._groups = groups
         self._symbols, self._rows, self._route, self._mesh, self._place = symbols, rows, route, mesh, place
         self._fewer = rows and Fewer(rows.total, len(rows.own))
         self._strategies: dict[_Placed, tuple[Strategy, ...]] = {}
@@ -271,11 +281,11 @@ class _Sizing:
             signature.rule.at(self._symbols) if self._symbols else signature.rule,
             self._by_rows(signature),
         )
+        where = rule, strategies, self._mesh, self._place
         if self._rows and by_rows and by_rows.split:
-            own, total = self._rows
-            call = share_call(RowShare(rule, strategies, self._mesh, self._place, by_rows.split, total, own))
+            call = share_call(RowShare(*where, by_rows.split, self._rows.total, self._rows.own, self._groups))
         else:
-            call = share_call(Share(rule, strategies, self._mesh, self._place))
+            call = share_call(Share(*where, self._groups))
 
         def function(*pieces: Tensor) -> Sequence[Tensor]:
             output = call(*pieces)
@@ -347,11 +357,13 @@ class Lowering:
         plan: Plan,
         route: Route,
         rank: int,
+        groups: Sequence[Group] = (),
         *,
         early: bool,
     ) -> None:
-        """`choices` has the index of each operator's strategy on each axis. With `early`, collectives start
-        as soon as they can."""
+        """`choices` has the index of each operator's strategy on each axis. `groups` joins the ranks along
+        each. With `early`, collectives start as soon as they can."""
+        self._groups = groups
         self._plan, self._route, self._early, self._mesh = plan, route, early, stage_mesh(plan.mesh)
         self._pipeline_rank, self._place = divmod(rank, self._mesh.size)
         shared = functools.cache(_Placed)
@@ -385,7 +397,7 @@ class Lowering:
 
     def program(self, sizes: Symbols, numbers: Symbols, rows: Rows | None) -> Program:
         """`rows` is None unless the IR is a micro-batch's."""
-        sizing = _Sizing({**sizes, **numbers}, rows, self._route, self._mesh, self._place)
+        sizing = _Sizing({**sizes, **numbers}, rows, self._route, self._mesh, self._place, self._groups)
         key, values = (tuple(sizes.values()), rows), repr(numbers)
         if (found := self._programs.get(key)) is None:
             # Micro-batches of one size differ only where they lie.

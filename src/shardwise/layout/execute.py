@@ -20,6 +20,7 @@ from shardwise.layout.placement import (
     Shard,
     describe,
     local_shape,
+    localised,
     shard_size,
 )
 from shardwise.layout.search import Move, Step
@@ -63,6 +64,7 @@ class Group(Protocol):
         counts: Sequence[int] | None = ...,
         output_counts: Sequence[int] | None = ...,
         at_most: int | None = ...,
+        async_op: bool = ...,
     ) -> Any: ...
 
 
@@ -101,7 +103,8 @@ def begin(
         )
     input_storage = None if owned else piece.untyped_storage()
     for step in steps:
-        group, old, new = groups[step.axis], step.before[step.axis], step.after[step.axis]
+        group = groups[step.axis]
+        old, new = (localised(shape, each, mesh, rank)[step.axis] for each in (step.before, step.after))
         undone = (*step.before[: step.axis], Replicate(), *step.before[step.axis + 1 :])
         whole = local_shape(shape, undone, mesh, rank)  # what the ranks of this group hold between them
         match step.move, old, new:

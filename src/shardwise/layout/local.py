@@ -5,6 +5,7 @@ earlier ones left, so putting the tensor together runs from the last axis to the
 settles both nested shards and mixed partials: under `(P(sum), P(max))` the tensor is a sum of maxima.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,7 +13,17 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import UsageError
-from shardwise.layout.placement import Layout, Mesh, Partial, Placement, Replicate, Shard, check_layout, chunk
+from shardwise.layout.placement import (
+    Layout,
+    Mesh,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    check_layout,
+    chunk,
+    localised,
+)
 
 
 def local_indices(size: int, dim: int, layout: Layout, mesh: Mesh, rank: int) -> Tensor:
@@ -26,6 +37,7 @@ def local_indices(size: int, dim: int, layout: Layout, mesh: Mesh, rank: int) ->
 def take(tensor: Tensor, layout: Layout, mesh: Mesh, rank: int) -> Tensor:
     """The piece of the whole `tensor` that `rank` holds. It may share memory with `tensor`."""
     check_layout(tensor.shape, layout, mesh)
+    layout = localised(tensor.shape, layout, mesh, rank)
     for placement, parts, index in zip(layout, mesh.shape, mesh.coordinates(rank), strict=True):
         tensor = split(tensor, placement, parts, index)
     return tensor
@@ -38,8 +50,17 @@ def assemble(pieces: Sequence[Tensor], layout: Layout, mesh: Mesh) -> Tensor:
             f"Mesh {mesh} needs {mesh.size} pieces and {len(mesh.shape)} placements, "
             f"not {len(pieces)} and {len(layout)}."
         )
-    for placement, parts in zip(reversed(layout), reversed(mesh.shape), strict=True):
-        pieces = [join(pieces[first : first + parts], placement) for first in range(0, len(pieces), parts)]
+    shape = list(pieces[0].shape)
+    for dim in {each.dim for each in layout if isinstance(each, Shard)}:
+        splitting = [isinstance(each, Shard) and each.dim == dim for each in layout]
+        copies = mesh.size // math.prod(itertools.compress(mesh.shape, splitting))
+        shape[dim] = sum(piece.shape[dim] for piece in pieces) // copies
+    for axis, parts in reversed(list(enumerate(mesh.shape))):
+        stride = mesh.size // len(pieces)
+        pieces = [
+            join(pieces[first : first + parts], localised(shape, layout, mesh, first * stride)[axis])
+            for first in range(0, len(pieces), parts)
+        ]
     return pieces[0]
 
 

@@ -6,8 +6,8 @@ This is plain arithmetic, so that planning needs no torch.
 import itertools
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias, cast
 
 from shardwise.errors import UsageError
@@ -78,6 +78,9 @@ class Shard:
 
     The dimension is read as `(groups, items, block)`, and it is the items that are sharded. So
     `block=64` splits 9 heads of 64 as 5 and 4, and `groups=3` splits each of a fused Q, K and V.
+
+    If an earlier axis has cut the dimension only between those groups, this one splits each group that is
+    left. So one axis can split the rows of a flattened (batch, sequence), and a later one each row.
     """
 
     dim: int
@@ -124,11 +127,37 @@ Shape: TypeAlias = tuple[int, ...]
 def local_shape(shape: Sequence[int], layout: Layout, mesh: Mesh, rank: int) -> Shape:
     """The shape of the piece that `rank` holds. Rank 0's is the largest in every dimension."""
     check_layout(shape, layout, mesh)
-    sizes = list(shape)
+    sizes, layout = list(shape), localised(shape, layout, mesh, rank)
     for placement, parts, index in zip(layout, mesh.shape, mesh.coordinates(rank), strict=True):
         if isinstance(placement, Shard):
             sizes[placement.dim] = shard_size(sizes[placement.dim], placement, parts, index)
     return tuple(sizes)
+
+
+def localised(shape: Sequence[int], layout: Layout, mesh: Mesh, rank: int) -> Layout:
+    """`layout`, with each shard's groups counted in the piece that the earlier axes leave `rank`."""
+    if not any(isinstance(each, Shard) and each.groups > 1 for each in layout[1:]):
+        return layout
+    sizes = list(shape)
+    for axis, (parts, index) in enumerate(zip(mesh.shape, mesh.coordinates(rank), strict=True)):
+        if isinstance(shard := layout[axis], Shard):
+            length, sizes[shard.dim] = sizes[shard.dim], shard_size(sizes[shard.dim], shard, parts, index)
+            layout = _with_groups_left(layout, axis, parts, length, sizes[shard.dim])
+    return layout
+
+
+def _with_groups_left(layout: Layout, axis: int, parts: int, length: int, piece: int) -> Layout:
+    """`layout`, once its shard on `axis` has cut `length` down to `piece`."""
+    outer = cast(Shard, layout[axis])
+
+    def inside(inner: Placement) -> Placement:
+        if not (isinstance(inner, Shard) and inner.dim == outer.dim and piece) or length % inner.groups:
+            return inner
+        group, cuts = length // inner.groups, (length, shard_size(length, outer, parts, 0))
+        is_between = all(cut // outer.groups % group == 0 for cut in cuts)
+        return replace(inner, groups=piece // group) if is_between else inner
+
+    return (*layout[: axis + 1], *map(inside, layout[axis + 1 :]))
 
 
 class Box(NamedTuple):
@@ -141,7 +170,7 @@ class Box(NamedTuple):
 
 def local_boxes(shape: Sequence[int], layout: Layout, mesh: Mesh, rank: int) -> list[Box]:
     """The rectangles that make up `rank`'s piece. A plain split gives one, and an empty piece none."""
-    spans = [[range(size)] for size in shape]
+    spans, layout = [[range(size)] for size in shape], localised(shape, layout, mesh, rank)
     for shard, parts, index in zip(layout, mesh.shape, mesh.coordinates(rank), strict=True):
         if isinstance(shard, Shard):
             group = sum(map(len, spans[shard.dim])) // shard.groups
@@ -192,19 +221,14 @@ def canonical(shape: Sequence[int], layout: Layout, mesh: Mesh) -> Layout:
     An axis of one rank is replicated, and a `block` that does not move any cut is dropped.
     """
     check_layout(shape, layout, mesh)
-    lengths = [{size} for size in shape]
-    plain: list[Placement] = []
-    for placement, parts in zip(layout, mesh.shape, strict=True):
-        if parts == 1:
-            placement = Replicate()
-        elif isinstance(placement, Shard):
-            dim, unblocked = placement.dim, Shard(placement.dim, placement.groups)
-            if all(
-                shard_size(n, placement, parts, 0) == shard_size(n, unblocked, parts, 0) for n in lengths[dim]
-            ):
-                placement = unblocked
-            lengths[dim] = _piece_lengths(lengths[dim], placement, parts)
-        plain.append(placement)
+    plain = [Replicate() if parts == 1 else each for each, parts in zip(layout, mesh.shape, strict=True)]
+    for axis, cases in _lengths_to_split(shape, layout, mesh):
+        parts = mesh.shape[axis]
+        if isinstance(shard := plain[axis], Shard) and all(
+            shard_size(length, own, parts, 0) == shard_size(length, Shard(own.dim, own.groups), parts, 0)
+            for length, own in cases
+        ):
+            plain[axis] = Shard(shard.dim, shard.groups)
     return tuple(plain)
 
 
@@ -216,23 +240,36 @@ def describe(layout: Layout) -> str:
 def _misfit(shape: Sequence[int], layout: Layout, mesh: Mesh) -> str | None:
     if len(layout) != len(mesh.shape):
         return "give one placement for each mesh axis"
-    lengths = [{size} for size in shape]  # of each dimension's pieces, over all ranks
-    for shard, parts in zip(layout, mesh.shape, strict=True):
-        if not isinstance(shard, Shard):
-            continue
-        if not 0 <= shard.dim < len(shape):
+    for shard in layout:
+        if isinstance(shard, Shard) and not 0 <= shard.dim < len(shape):
             return f"{shard} must name one of its {len(shape)} dimensions, counted from 0"
-        if shard.groups < 1 or shard.block < 1:
+        if isinstance(shard, Shard) and (shard.groups < 1 or shard.block < 1):
             return f"{shard} needs positive groups and block"
-        unit = shard.groups * shard.block
-        for length in lengths[shard.dim]:
-            if length % unit:
-                return f"{shard} needs a multiple of {unit}, but is given a length of {length}"
-        lengths[shard.dim] = _piece_lengths(lengths[shard.dim], shard, parts)
+    for axis, cases in _lengths_to_split(shape, layout, mesh):
+        for length, own in cases:
+            if length % (unit := own.groups * own.block):
+                return f"{layout[axis]} needs a multiple of {unit}, but is given a length of {length}"
     return None
 
 
-def _piece_lengths(lengths: set[int], shard: Shard, parts: int) -> set[int]:
-    """Each length yields whole chunks, and perhaps one cut short. Empty pieces fit anything."""
-    chunks = {length: shard_size(length, shard, parts, 0) for length in lengths if length}
-    return {piece for length, whole in chunks.items() for piece in (whole, length % whole)}
+def _lengths_to_split(
+    shape: Sequence[int], layout: Layout, mesh: Mesh
+) -> Iterator[tuple[int, list[tuple[int, Shard]]]]:
+    """Each axis that shards, with the lengths that it is given on any rank, and its `localised` shard there.
+
+    Each length yields whole chunks, and perhaps one cut short. Empty pieces fit anything.
+    """
+    given: dict[int, list[tuple[int, Layout]]] = {}
+    last = {each.dim: axis for axis, each in enumerate(layout) if isinstance(each, Shard)}
+    for axis, (shard, parts) in enumerate(zip(layout, mesh.shape, strict=True)):
+        if not isinstance(shard, Shard):
+            continue
+        cases = given.get(shard.dim, [(shape[shard.dim], layout)])
+        yield axis, [(length, cast(Shard, own[axis])) for length, own in cases]
+        given[shard.dim] = [
+            (piece, _with_groups_left(own, axis, parts, length, piece))
+            for length, own in cases
+            if length and axis < last[shard.dim]
+            for whole in [shard_size(length, cast(Shard, own[axis]), parts, 0)]
+            for piece in {whole, length % whole} - {0}
+        ]

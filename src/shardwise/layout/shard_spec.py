@@ -47,14 +47,18 @@ class ShardSpec:
 
     @classmethod
     def for_parameter(cls, shape: Sequence[int], parts: int) -> "ShardSpec":
-        """Splits the first dimension that divides nearly evenly, or failing that, the one that does best.
+        dim = cls.dim_for_parameter(shape, parts)
+        return cls.chunked(shape[dim], parts, dim)
+
+    @staticmethod
+    def dim_for_parameter(shape: Sequence[int], parts: int) -> int:
+        """The first dimension that divides nearly evenly, or failing that, the one that does best.
 
         That is nearly always dimension 0, whose shards are contiguous and so travel without a copy. It is a
         later one for, say, 8 stacked experts on 64 ranks.
         """
         largest = [len(chunk(length, parts, 0)) * parts / length if length else 1 for length in shape]
-        dim = min(range(len(shape)), key=lambda dim: max(largest[dim], _EVEN_ENOUGH))
-        return cls.chunked(shape[dim], parts, dim)
+        return min(range(len(shape)), key=lambda dim: max(largest[dim], _EVEN_ENOUGH))
 
     @staticmethod
     def of_counts(counts: Sequence[int], parts: int) -> "ShardSpec":

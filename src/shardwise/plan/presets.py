@@ -15,7 +15,9 @@ DEFAULT = "zero3"
 # Each ZeRO stage shards one more kind of state (Rajbhandari et al., 2020).
 _STAGES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3, "fsdp": 3}
 _AXIS = re.compile(r"(\w+)\s*=\s*([1-9][0-9]{0,8}|\*)")
-_AXES = ("pp", "dp", "fsdp", "tp")  # From the slowest links to the fastest, as tensor parallelism needs.
+_AXES = ("pp", "dp", "fsdp", "ep", "cp", "tp")
+"""From the slowest links to the fastest. The axes that split rows must also come before `cp`."""
+_MOST_AXES = 4  # besides a pipeline's
 _CHOICES = f"Use one of {', '.join(_STAGES)}, auto, axes such as 'fsdp=*,tp=2', or a plan's file."
 
 
@@ -55,8 +57,11 @@ def parse_strategy(text: str | os.PathLike[str] | Plan, world_size: int) -> Plan
             f"Strategy {text!r} needs {needs} ranks, but the job has {world_size}. Launch with -n {fixed}, "
             f"or choose axes that multiply to {world_size}; '*' takes the remaining ranks."
         )
-    if sizes.get("tp", 1) * sizes.get("pp", 1) > 1:
-        return StrategySpec(Mesh.of(**{axis: sizes[axis] for axis in _AXES if sizes.get(axis, 1) > 1}))
+    used = {axis: sizes[axis] for axis in _AXES if sizes.get(axis, 1) > 1}
+    if len(used.keys() - {"pp"}) > _MOST_AXES:
+        raise UsageError(f"Strategy {text!r} has over {_MOST_AXES} axes besides pp. Join dp into fsdp.")
+    if used.keys() - {"dp", "fsdp"}:
+        return StrategySpec(Mesh.of(**used))
     return _plan(3, world_size, shards=sizes.get("fsdp", 1))
 
 
@@ -82,7 +87,9 @@ def _parse_axes(text: str) -> dict[str, int | None]:
             )
         axis, size = match.groups()
         if axis not in _AXES:
-            raise UsageError(f"Unknown axis {axis!r} in strategy {text!r}. The axes are dp, fsdp, tp and pp.")
+            raise UsageError(
+                f"Unknown axis {axis!r} in strategy {text!r}. The axes are dp, fsdp, tp, pp, ep and cp."
+            )
         if axis in axes:
             raise UsageError(f"Strategy {text!r} names {axis} twice. Give each axis once.")
         axes[axis] = None if size == "*" else int(size)

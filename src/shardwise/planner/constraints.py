@@ -1,4 +1,4 @@
-"""What each variable may do: the user's pins, and the meaning of the axes `dp`, `fsdp` and `tp`."""
+"""What each variable may do: the user's pins, and the meaning of the named axes."""
 
 import enum
 import fnmatch
@@ -7,13 +7,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shardwise.errors import UsageError
-from shardwise.graph.ir import SUMMED, Op, Role, StepIR
+from shardwise.errors import PlanError, UsageError
+from shardwise.graph.ir import ATTENTION, EXPERTS, SUMMED, Op, Role, StepIR
 from shardwise.graph.ir.batch_dim import RowSplit
 from shardwise.layout import Mesh, Partial, Placement, Replicate, Shard
 from shardwise.layout.placement import parse_placement
 from shardwise.planner.folding import Folding, Variable, weights_behind
 from shardwise.planner.space import Allowed
+from shardwise.rules.strategy import Strategy, nests
 
 # --- Tensor parallelism ---
 
@@ -46,7 +47,8 @@ class TensorAxis:
 
     def allowed(self, variable: Variable, by_rows: int | None) -> Allowed:
         """`by_rows` is the strategy that data parallelism would take."""
-        options = {i: each.placements for i, each in enumerate(variable.signature.strategies) if i != by_rows}
+        strategies = enumerate(variable.signature.strategies)
+        options = {i: each.placements for i, each in strategies if i != by_rows and not each.exchanges}
         test = self._of_parameter(variable.names[0]) if variable.param else self._of_op(variable.ops[0])
         wanted = [index for index, placements in options.items() if test and test(placements)]
         return Allowed(tuple(wanted or options), (0,))
@@ -100,6 +102,87 @@ def _splitting(place: int, dim: int) -> PlacementPredicate:
     return lambda placements: isinstance(own := placements[place], Shard) and own.dim == dim
 
 
+# --- Expert parallelism ---
+
+
+class ExpertAxis:
+    """Splits the rows as ZeRO-3 does, except that experts stay on their own ranks, and tokens go to them."""
+
+    def __init__(self, ir: StepIR) -> None:
+        behind, calls = weights_behind(ir), [op for op in ir.ops if op.signature.name.startswith(EXPERTS)]
+        if not calls:
+            raise PlanError(
+                "ep= splits experts, and the step calls none that it knows. Stack your own in a subclass of "
+                "sw.Experts, or use fsdp= for that axis."
+            )
+        self._stacks = {
+            behind[value]
+            for op in calls
+            for strategy in op.signature.strategies
+            for value, placement in zip(op.operands, strategy.inputs, strict=True)
+            if strategy.exchanges and value in behind and placement == Shard(0)
+        }
+
+    def allowed(self, variable: Variable, by_rows: int | None) -> Allowed:
+        strategies = dict(enumerate(variable.signature.strategies))
+        if variable.param:
+            if variable.names[0] not in self._stacks:
+                return Allowed((SUMMED,), (3,))
+            return Allowed(tuple(i for i, each in strategies.items() if each.outputs == (Shard(0),)))
+        if by_rows is not None:
+            tokens = strategies[by_rows].placements[0]
+            alike = {i: each for i, each in strategies.items() if each.exchanges and each.inputs[0] == tokens}
+            strategies = {by_rows: strategies[by_rows]} | alike
+        is_experts = variable.signature.name.startswith(EXPERTS)
+        wanted = [i for i, each in strategies.items() if each.exchanges == is_experts]
+        return Allowed(tuple(wanted or strategies))
+
+
+# --- Context parallelism ---
+
+
+class ContextAxis:
+    """Splits each row, and no weight. The state is sharded as by ZeRO-3.
+
+    Every product must be split, and with its weight whole that leaves only the sequence. Moving the least
+    data then keeps the other operators split too. Attention has all of the sequence for some heads, after an
+    all-to-all (Jacobs et al., 2023), or else passes the keys round a ring.
+    """
+
+    def __init__(self, ir: StepIR, ranks: int) -> None:
+        """`ranks` is how many are to share the heads, with those of tensor parallelism."""
+        self._ir, self._behind, self._ranks = ir, weights_behind(ir), ranks
+
+    def allowed(self, variable: Variable, by_rows: int | None) -> Allowed:
+        if variable.param:
+            return Allowed((SUMMED,), (3,))
+        op, signature = self._ir.ops[variable.ops[0]], variable.signature
+        rows = signature.strategies[by_rows or 0].placements
+        weights = [at for at, value in enumerate(op.operands) if value in self._behind]
+        options = {
+            i: each
+            for i, each in enumerate(signature.strategies)
+            if all(map(nests, signature.tensors, rows, each.placements))
+            and not has_shard(each.inputs[at] for at in weights)
+            and (by_rows is None or i != by_rows)
+        }
+        wanted = [i for i, each in options.items() if signature.is_heavy and has_shard(each.placements)]
+        if signature.name.startswith(ATTENTION):
+            wanted = self._of_attention(op, options) or wanted
+        return Allowed(tuple(wanted or options))
+
+    def _of_attention(self, op: Op, options: Mapping[int, Strategy]) -> list[int]:
+        """Split by heads, each rank would need all of a mask that has a row for each query."""
+        assert op.signature.rule is not None
+        call = op.signature.rule.call
+        mask = call.named.get("attn_mask") or call.named.get("attn_bias")
+        has_rows = mask is not None and mask.shape[-2:-1] not in ((), (1,))
+        heads = [i for i, each in options.items() if each.split and each.split.factor == "h"]
+        ring = [i for i, each in options.items() if each.exchanges]
+        do_heads_suffice = call["key"].shape[1] % self._ranks == 0 and not has_rows
+        return (heads or ring) if do_heads_suffice else (ring or heads)
+
+
 # --- Pins and presets ---
 
 Pin = tuple[Placement | None, ...]
@@ -112,7 +195,7 @@ class Parallelism(enum.Enum):
     """What a preset does with an axis. The first four split the rows, at each stage of ZeRO."""
 
     DDP, ZERO1, ZERO2, ZERO3 = range(4)
-    TENSOR = "tensor"
+    TENSOR, EXPERT, CONTEXT = "tensor", "expert", "context"
 
 
 @dataclass(frozen=True)
@@ -122,14 +205,13 @@ class Constraints:
     inputs: Pin | None = None
 
     def limits(self, folding: Folding, rows: RowSplit, mesh: Mesh) -> list[tuple[Allowed, ...]]:
-        tensor = TensorAxis(folding.ir) if Parallelism.TENSOR in self.uses else None
-        limits = []
+        solved, limits = self._solved_axes(folding.ir, mesh), []
         for variable in folding.variables:
             allowed = [Allowed(tuple(range(len(variable.signature.strategies))))] * len(mesh.shape)
             by_rows = rows.strategies.get(variable.ops[0]) if variable.ops else None
             for axis, use in enumerate(self.uses):
-                if tensor and use is Parallelism.TENSOR:
-                    allowed[axis] = tensor.allowed(variable, by_rows)
+                if use in solved:
+                    allowed[axis] = solved[use].allowed(variable, by_rows)
                 else:
                     allowed[axis] = _by_rows(variable, by_rows, use, bool(rows.strategies))
             pin = self.parameters.get(variable.names[0]) if variable.names else None
@@ -144,6 +226,19 @@ class Constraints:
                     allowed[axis] = Allowed((0,))
             limits.append(tuple(allowed))
         return limits
+
+    def _solved_axes(
+        self, ir: StepIR, mesh: Mesh
+    ) -> dict[Parallelism, TensorAxis | ExpertAxis | ContextAxis]:
+        sizes = dict(zip(self.uses, mesh.shape, strict=False))
+        makers: dict[Parallelism, Callable[[], TensorAxis | ExpertAxis | ContextAxis]] = {
+            Parallelism.TENSOR: lambda: TensorAxis(ir),
+            Parallelism.EXPERT: lambda: ExpertAxis(ir),
+            Parallelism.CONTEXT: lambda: ContextAxis(
+                ir, sizes[Parallelism.CONTEXT] * sizes.get(Parallelism.TENSOR, 1)
+            ),
+        }
+        return {use: make() for use, make in makers.items() if use in sizes}
 
 
 def parse_pin(text: str | Sequence[str], mesh: Mesh, what: str) -> Pin:

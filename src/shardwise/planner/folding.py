@@ -22,7 +22,7 @@ from shardwise.rules.strategy import Strategy
 # `ShardedState` moves a weight more cheaply than a redistribution can, since it buckets and prefetches. And
 # gradients are summed in full precision, after their cast.
 _UNBUCKETED, _NEVER = 1.25, 1e3
-_FEWEST_REPEATS = 4
+_FEWEST_REPEATS, _MANY_BLOCKS = 4, 16  # Among many, a few alike blocks gain little by differing.
 _FEWEST_WEIGHTS = 2  # Single matrices in a row do best to alternate columns and rows.
 
 # The figures of memory that a parameter's option has. Any other option has the bytes of each result.
@@ -197,10 +197,11 @@ def _alike(ir: StepIR, marks: Mapping[str, Hashable]) -> dict[int, tuple[int, in
         if len({op.name for i in indices if _is_matrix(op := ir.ops[i])}) >= _FEWEST_WEIGHTS
     }
     repeats = Counter(kind_of.values())
+    fewest = 2 if len(kind_of) >= _MANY_BLOCKS else _FEWEST_REPEATS
     return {
         index: (kind, place, ir.ops[index].signature)
         for block, kind in kind_of.items()
-        if repeats[kind] >= _FEWEST_REPEATS
+        if repeats[kind] >= fewest
         for place, index in enumerate(members[block])
     }
 

@@ -16,7 +16,7 @@ from shardwise.cost.cluster import Work
 from shardwise.cost.fabric import Fabric, fabric_of
 from shardwise.cost.work import work_of
 from shardwise.graph.ir import SUMMED, OpSignature, Role
-from shardwise.layout import Layout, Mesh, Move, Placement, Shard, Step, redistribution
+from shardwise.layout import Layout, Mesh, Move, Placement, Shard, ShardSpec, Step, redistribution
 from shardwise.layout.placement import Shape
 from shardwise.layout.routes import Layouts, Routes
 from shardwise.layout.search import elements_sent
@@ -43,6 +43,16 @@ class ParamCollective(NamedTuple):
     seconds: float
 
 
+class Exchanged(NamedTuple):
+    """What one call of an operator sends from inside its kernel."""
+
+    move: Move
+    axes: tuple[int, ...]
+    calls: int
+    bytes: float
+    seconds: float  # that its computation does not hide
+
+
 class StateSeconds(NamedTuple):
     """What one parameter's state takes in one step."""
 
@@ -60,6 +70,7 @@ class Option(NamedTuple):
     sharded: tuple[int, ...] = ()
     state: StateSeconds = StateSeconds()
     traffic: tuple[ParamCollective, ...] = ()
+    exchange: Exchanged | None = None
 
     @property
     def summed(self) -> Axes:
@@ -79,10 +90,12 @@ class ZeroCosts:
     passes: int
     optimizer_states: int
 
-    def options(self, plain: Option, param: ParamInfo, piece: float, rows: float) -> Iterator[Option]:
-        """`plain` with each way to shard the state of a parameter whose piece has so many elements and rows.
+    def options(
+        self, plain: Option, param: ParamInfo, piece: float, shape: Sequence[int]
+    ) -> Iterator[Option]:
+        """`plain` with each way to shard the state of a parameter whose piece has this size and shape.
 
-        Any of the axes along which its gradient is summed can shard those rows.
+        Any of the axes along which its gradient is summed can shard it.
         """
         summed = plain.summed
         yield self._option(plain, param, 0, (), piece, piece)
@@ -90,7 +103,7 @@ class ZeroCosts:
         stages = (3, 2, 1) if self.cluster.shared_memory else (2, 1, 3)
         for count in range(len(summed) if param.spec.shape else 0, 0, -1):
             for sharded in itertools.combinations(summed, count):
-                own = piece and piece / rows * math.ceil(rows / self.fabric(*sharded).size)
+                own = piece * _largest_shard(tuple(shape), self.fabric(*sharded).size)
                 yield from (self._option(plain, param, zero, sharded, piece, own) for zero in stages)
 
     def _option(
@@ -137,6 +150,13 @@ class ZeroCosts:
         share = min(1.0, max(before, after) * width / _BUCKET_BYTES[self.cluster.device])
         sent = elements_sent(move, fabric.size, before, after, False) * width
         return ParamCollective(move, axes, calls, sent, fabric.seconds(move, sent, calls=share))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _largest_shard(shape: Shape, parts: int) -> float:
+    """As a part of the piece."""
+    dim = ShardSpec.dim_for_parameter(shape, parts)
+    return math.ceil(shape[dim] / parts) / (shape[dim] or 1)
 
 
 def _seconds(traffic: list[ParamCollective]) -> float:
@@ -262,23 +282,43 @@ class Catalogue:
         option = Option(choice, tuple(numbers), 0.0, tuple(sizes[signature.arity :]))
         if param:
             table = self.layouts(param.spec.shape)
-            rows = table.lengths.item(numbers[1], 0) if param.spec.shape else 0
-            return list(self._zero_costs.options(option, param, table.elements.item(numbers[1]), rows))
-        return [option._replace(seconds=self._seconds(signature, option, sizes))]
-
-    def _seconds(self, signature: OpSignature, option: Option, sizes: Sequence[float]) -> float:
+            piece = table.elements.item(numbers[1])
+            shape = [int(each) for each in table.lengths[numbers[1]]]
+            return list(self._zero_costs.options(option, param, piece, shape))
         if signature.role is Role.BATCH:
             # Each rank starts with its own rows, and needs those of its peers on every other axis.
             axes = [a for a, i in enumerate(option.choice) if signature.strategies[i].outputs != (Shard(0),)]
             fabric = self.grid.fabric(*axes)
-            return fabric.seconds(Move.ALL_GATHER, sizes[0] * (1 - 1 / fabric.size), calls=0)
-        if signature.rule is None:
-            return 0.0
-        share = signature.portion
+            seconds = fabric.seconds(Move.ALL_GATHER, sizes[0] * (1 - 1 / fabric.size), calls=0)
+            return [option._replace(seconds=seconds)]
+        return [self._priced(signature, option, sizes) if signature.rule else option]
+
+    def _priced(self, signature: OpSignature, option: Option, sizes: Sequence[float]) -> Option:
+        share, work = signature.portion, _work(signature)
         for place, dim in {holder for index in option.choice if (holder := _holder(signature, index))}:
             piece = self._codes(signature)[place][0].lengths.item(option.layouts[place], dim)
             share *= piece / (signature.tensors[place].shape[dim] or 1)
-        return self.cluster.compute.seconds(_work(signature), share, [int(size) for size in sizes])
+        seconds = self.cluster.compute.seconds(work, share, [int(size) for size in sizes])
+        figures = (*option.figures[:-1], work.kept * share) if work.kept else option.figures
+        for axis, index in enumerate(option.choice):
+            if signature.strategies[index].exchanges:
+                exchange = self._exchanged(signature, axis, sizes, seconds)
+                return option._replace(seconds=seconds + exchange.seconds, figures=figures, exchange=exchange)
+        return option._replace(seconds=seconds, figures=figures)
+
+    def _exchanged(
+        self, signature: OpSignature, axis: int, sizes: Sequence[float], computing: float
+    ) -> Exchanged:
+        """On a GPU, a ring's messages travel during all but one of its blocks."""
+        assert signature.rule is not None
+        assert signature.rule.exchange is not None
+        traffic, fabric = signature.rule.exchange.traffic(signature.rule.call, sizes), self.grid.fabric(axis)
+        steps, others = (fabric.size - 1) * bool(traffic.ring), 1 - 1 / fabric.size
+        hidden = computing * others if self.cluster.device == "cuda" else 0.0
+        seconds = fabric.seconds(Move.ALL_TO_ALL, traffic.all_to_all * others, calls=traffic.calls)
+        seconds += max(0.0, steps * fabric.send_seconds(traffic.ring) - hidden)
+        sent = traffic.all_to_all * others + steps * traffic.ring
+        return Exchanged(Move.ALL_TO_ALL, (axis,), traffic.calls + steps, sent, seconds)
 
 
 @functools.lru_cache(maxsize=8)

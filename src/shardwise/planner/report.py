@@ -30,13 +30,18 @@ if TYPE_CHECKING:
 class Collective(NamedTuple):
     """All the collectives of one kind in one step, summed over the stages of a pipeline."""
 
-    carries: str  # "activations", "parameters" or "gradients"
+    carries: str  # "activations", "parameters", "gradients", "tokens" or "keys"
     move: Move
     axes: tuple[str, ...]
     fabric: str
     calls: int
     bytes: float  # that the busiest rank sends
     seconds: float
+
+
+def _exchange_of(operator: str) -> tuple[str, str]:
+    """What the field calls it, and what it carries."""
+    return ("expert parallel", "tokens") if "experts" in operator else ("ring attention", "keys")
 
 
 def _collectives_of(candidate: "Candidate") -> list[Collective]:
@@ -59,6 +64,12 @@ def _collectives_of(candidate: "Candidate") -> list[Collective]:
         for move, axes, count, size, seconds in option.traffic:
             carries = "parameters" if move is Move.ALL_GATHER else "gradients"
             totals[carries, move, axes] += len(variable.names) * count * np.array([1, size, seconds])
+
+    calls = simulator.runs(candidate.recomputed)[0] * simulator.pipeline.micro_batches
+    for variable, option, count in zip(variables, solution.options, calls, strict=True):
+        if exchange := option.exchange:
+            key = _exchange_of(variable.signature.name)[1], exchange.move, exchange.axes
+            totals[key] += count * np.array([exchange.calls, exchange.bytes, exchange.seconds])
 
     found = []
     for (carries, move, axes), total in totals.items():
@@ -115,6 +126,23 @@ class Report:
     def presets(self) -> Mapping[str, Prediction]:
         """DDP, ZeRO-3 and tensor parallelism on the same mesh. One that does not fit is at its smallest."""
         return self._outcome.presets
+
+    @property
+    def unsplit(self) -> str:
+        """Names a large operator that ranks repeat, if those take much of the step."""
+        from shardwise.planner.unsplit import too_slow  # It needs torch.
+
+        return too_slow(self._outcome.candidate.solution)
+
+    @property
+    def exchanges(self) -> dict[str, str]:
+        """The axes along which tokens go to their experts, and keys go round a ring, where they do."""
+        solution, found = self._outcome.candidate.solution, dict[str, dict[str, None]]()
+        for variable, option in zip(solution.catalogue.folding.variables, solution.options, strict=True):
+            for name, index in zip(solution.catalogue.grid.mesh.names, option.choice, strict=True):
+                if variable.signature.strategies[index].exchanges:
+                    found.setdefault(_exchange_of(variable.signature.name)[0], {})[name] = None
+        return {kind: f"along {', '.join(axes)}" for kind, axes in found.items()}
 
     @functools.cached_property
     def collectives(self) -> list[Collective]:
@@ -215,7 +243,8 @@ def _choices_table(report: Report) -> Table:
     if plan.cuts:
         rows.append(("pipeline", f"{len(plan.cuts) + 1} stages, {plan.schedule}"))
         rows.append(("stages begin at", _names(plan.cuts)))
-    return Table("Plan", (), rows)
+    rows += report.exchanges.items()
+    return Table("Plan", (), rows, notes=[report.unsplit] if report.unsplit else [])
 
 
 def _layouts_table(report: Report) -> Table:

@@ -100,8 +100,9 @@ def _check_count(name: str, count: object, least: int) -> None:
 
 
 class NothingFits(PlanError):
-    def __init__(self, budget: int, mesh: Mesh, smallest: Prediction) -> None:
-        self.budget, self.mesh, self.smallest = budget, mesh, smallest
+    def __init__(self, budget: int, mesh: Mesh, smallest: Prediction, cause: str = "") -> None:
+        """`cause` names an operator that is to blame, if one is."""
+        self.budget, self.mesh, self.smallest, self.cause = budget, mesh, smallest, cause
         kinds = sorted(smallest.bytes.items(), key=lambda kind: -kind[1])
         # Rounded up, so that asking for just this much succeeds.
         unit = 1024 ** int(math.log(max(smallest.peak_bytes, 1), 1024))
@@ -110,11 +111,11 @@ class NothingFits(PlanError):
             f"No plan fits in {format_bytes(budget)} a device. The smallest budget that would do is "
             f"{format_bytes(math.ceil(smallest.peak_bytes / step) * step)} ({smallest.peak_bytes} bytes), on "
             f"mesh {mesh}: {', '.join(f'{kind} {format_bytes(size)}' for kind, size in kinds if size)}. "
-            "Raise the memory, or use more devices, a smaller batch or shorter sequences."
+            + (cause or "Raise the memory, or use more devices, a smaller batch or shorter sequences.")
         )
 
-    def __reduce__(self) -> tuple[type["NothingFits"], tuple[int, Mesh, Prediction]]:
-        return NothingFits, (self.budget, self.mesh, self.smallest)
+    def __reduce__(self) -> tuple[type["NothingFits"], tuple[int, Mesh, Prediction, str]]:
+        return NothingFits, (self.budget, self.mesh, self.smallest, self.cause)
 
 
 # --- Meshes ---

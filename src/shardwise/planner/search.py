@@ -28,6 +28,7 @@ from shardwise.planner.request import NothingFits, Request, check_mesh, meshes_o
 from shardwise.planner.simulation import Pipeline, Simulator
 from shardwise.planner.space import ROUGH, LayoutSearch, SeedCache
 from shardwise.planner.transfer import plan_of
+from shardwise.planner.unsplit import too_large
 from shardwise.planner.workload import Workload
 
 
@@ -167,8 +168,9 @@ class MeshSearch:
         """The best plan found. Raises NothingFits if there is none."""
         runs = [run for run in self.runs.values() if run.best]
         if not runs:
-            misfits = (run.smallest.predicted for run in self.runs.values() if run.smallest)
-            raise NothingFits(self._problem.budget, self.mesh, min(misfits, key=lambda each: each.peak_bytes))
+            misfits = (run.smallest for run in self.runs.values() if run.smallest)
+            smallest, budget = min(misfits, key=lambda each: each.predicted.peak_bytes), self._problem.budget
+            raise NothingFits(budget, self.mesh, smallest.predicted, too_large(smallest.solution, budget))
         for run in runs:
             if self._work(run) < min(ceiling, *(each.seconds for each in runs)):
                 self._try_schedules(run)

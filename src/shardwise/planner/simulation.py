@@ -113,7 +113,9 @@ class Liveness:
         """By pass: the time to compute, to compute again, and to redistribute."""
         kinds = 3 * self._pass[self._computes] + self._again[self._computes]
         transfers = np.append(solution.transfers, 0)[self._edges]
-        totals = np.bincount(kinds, solution.seconds[self._variables], 9)
+        sending = solution.sending[self._variables]
+        totals = np.bincount(kinds, solution.seconds[self._variables] - sending, 9)
+        totals += np.bincount(3 * self._pass[self._computes] + 2, sending, 9)
         moving = np.bincount(3 * self._pass[self._reading_steps] + 2, transfers, 9)
         return np.asarray(totals + moving, float).reshape(3, 3)
 

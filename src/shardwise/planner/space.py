@@ -43,6 +43,7 @@ class Solution:
     def __init__(self, catalogue: Catalogue, options: Sequence[Option]) -> None:
         self.catalogue, self.options = catalogue, options
         self.seconds = np.array([option.seconds for option in options])
+        self.sending = np.array([option.exchange.seconds if option.exchange else 0.0 for option in options])
         crossings = [
             catalogue.crossing(
                 edge, options[edge.maker].layouts[edge.made], options[edge.reader].layouts[edge.read]

@@ -11,35 +11,42 @@ from torch import Tensor
 
 from shardwise._torch.tree import leaves
 from shardwise.errors import UsageError
-from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard, local_shape
+from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, Shard, local_boxes, local_shape
+from shardwise.layout.execute import Group
 from shardwise.layout.local import extremes, local_indices
 from shardwise.rules.call import Spec, is_symbolic, mapped
 from shardwise.rules.rule import Dim, Factor, Rule
-from shardwise.rules.strategy import Split, Strategy, conflict, layouts
+from shardwise.rules.strategy import Split, Strategy, conflict, layouts, rule_under
 
 
 class Share:
     """One rank's part of a call. A kernel takes it as its first argument."""
 
-    def __init__(self, rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int) -> None:
+    def __init__(
+        self, rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int, groups: Sequence[Group] = ()
+    ) -> None:
+        """`groups` joins the ranks along each axis. Only an exchange needs them."""
+        rule = rule_under(rule, axes)
         self.op, self.call = rule.call.op, rule.call
         self._rule, self._axes, self._mesh, self._rank = rule, axes, mesh, rank
-        self.result_layouts = layouts(axes)[1]
+        self._exchanging = next((axis for axis, each in enumerate(axes) if each.exchanges), None)
+        if self._exchanging is not None and not groups:
+            raise UsageError(f"Under {axes[self._exchanging]}, {rule.call} needs the ranks' communicators.")
+        self.group = None if self._exchanging is None else groups[self._exchanging]
+        """The ranks with which this one exchanges, if it does."""
+        self.operand_layouts, self.result_layouts = layouts(axes)
         self.result_shapes = [
             local_shape(spec.shape, layout, mesh, rank)
             for spec, layout in zip(rule.call.results, self.result_layouts, strict=True)
         ]
-        splits = [strategy.split for strategy in axes]
+        by_axis = [_factors_split(strategy.split) for strategy in axes]
         # The layout of each split factor, were it a vector.
         self.splits: dict[str, Layout] = {
-            name: tuple(
-                Shard(0, s.groups, s.block) if s and s.factor == name else Replicate() for s in splits
-            )
-            for name in (split.factor for split in splits if split)
+            name: tuple(own.get(name, Replicate()) for own in by_axis) for each in by_axis for name in each
         }
         self._indices: dict[tuple[str, torch.device], Tensor] = {}
 
-    def _length(self, factor: str) -> int:
+    def length(self, factor: str) -> int:
         """How many items a factor has in all."""
         return self._rule.factors[factor].size
 
@@ -67,6 +74,16 @@ class Share:
             self._indices[factor, device] = held.to(device)
         return self._indices[factor, device]
 
+    def spans(self, factor: str) -> list[range]:
+        """The items that each rank of `group` holds, or else this one, of a factor that has no groups."""
+        whole, mesh = self._rule.factors[factor].size, self._mesh
+        layout = self.splits.get(factor, (Replicate(),) * len(mesh.shape))
+        peers = [self._rank] if self._exchanging is None else mesh.peers(self._rank, self._exchanging)
+        boxes = (local_boxes([whole], layout, mesh, peer) for peer in peers)
+        return [
+            range(own[0].start[0], own[0].start[0] + own[0].size[0]) if own else range(0) for own in boxes
+        ]
+
     def locate(self, factor: str, items: Tensor) -> tuple[Tensor, Tensor]:
         """Where `items` of a split factor lie in this rank's piece, and which lie on other ranks.
 
@@ -74,21 +91,39 @@ class Share:
         """
         held = self.indices(factor, items.device)
         positions = torch.searchsorted(held, items.contiguous()).clamp_(max=len(held) - 1)
-        valid = (items >= 0) & (items < self._length(factor))
+        valid = (items >= 0) & (items < self.length(factor))
         return torch.where(valid, positions, items), valid & (held[positions] != items)
+
+
+def _factors_split(split: Split | None) -> dict[str, Placement]:
+    if split is None:
+        return {}
+    own: dict[str, Placement] = {split.factor: Shard(0, split.groups, split.block)}
+    return own | {split.partner: Shard(0)} if split.partner else own
 
 
 class RowShare(Share):
     """A rank's part of one micro-batch of a call. `axes` are for the micro-batch's sizes."""
 
     def __init__(
-        self, rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int, split: Split, rows: int, own: range
+        self,
+        rule: Rule,
+        axes: Sequence[Strategy],
+        mesh: Mesh,
+        rank: int,
+        split: Split,
+        rows: int,
+        own: range,
+        groups: Sequence[Group] = (),
     ) -> None:
         """`split` reads one of the rule's factors as so many `rows`, of which the micro-batch has `own`."""
+        rule = rule_under(rule, axes)
         self._factor, self._portion, self._is_first = split.factor, len(own) / rows, not own.start
         self._whole = rule.factors[split.factor].size
         self._items = (split.groups, rows, split.block), slice(own.start, own.stop)
-        super().__init__(_with_size(rule, split.factor, self._whole // rows * len(own)), axes, mesh, rank)
+        super().__init__(
+            _with_size(rule, split.factor, self._whole // rows * len(own)), axes, mesh, rank, groups
+        )
         self.splits.setdefault(split.factor, (Replicate(),) * len(axes))
 
     def fraction(self, factors: Iterable[str]) -> float:
@@ -105,8 +140,8 @@ class RowShare(Share):
         shape, own = self._items
         return torch.arange(self._whole, device=device).view(shape)[:, own].flatten()[held]
 
-    def _length(self, factor: str) -> int:
-        return self._whole if factor == self._factor else super()._length(factor)
+    def length(self, factor: str) -> int:
+        return self._whole if factor == self._factor else super().length(factor)
 
 
 def _with_size(rule: Rule, name: str, size: int) -> Rule:
@@ -135,7 +170,9 @@ def _with_size(rule: Rule, name: str, size: int) -> Rule:
     )
 
 
-def local_call(rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int) -> Callable[..., Any]:
+def local_call(
+    rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int, groups: Sequence[Group] = ()
+) -> Callable[..., Any]:
     """A function from `rank`'s pieces of the operands to what the operator returns, in pieces.
 
     `axes` holds one of the rule's strategies for each mesh axis. Build it once and call it every step.
@@ -145,13 +182,13 @@ def local_call(rule: Rule, axes: Sequence[Strategy], mesh: Mesh, rank: int) -> C
     if reason := conflict(rule, axes, mesh):
         chosen = " and ".join(f"({strategy})" for strategy in axes)
         raise UsageError(f"{rule.call} cannot run as {chosen} on mesh {mesh}: {reason}. Choose others.")
-    return share_call(Share(rule, axes, mesh, rank))
+    return share_call(Share(rule, axes, mesh, rank, groups))
 
 
 def share_call(share: Share) -> Callable[..., Any]:
     """As `local_call`, for a share whose strategies are known to fit."""
     rule, axes = share._rule, share._axes
-    if _is_idle(rule, axes, share):
+    if share.group is None and _is_idle(rule, axes, share):
         return functools.partial(_identities, share)
 
     sizes = {

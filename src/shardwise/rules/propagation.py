@@ -12,7 +12,7 @@ from shardwise.layout import Partial, Placement, Shard
 from shardwise.rules.call import Call, Spec
 from shardwise.rules.registry import replicated, rule_for
 from shardwise.rules.rule import Rule
-from shardwise.rules.strategy import Split, Strategy, split_for, splitting, strategies
+from shardwise.rules.strategy import Split, Strategy, exchanging, split_for, splitting, strategies
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ def sites(graph: fx.Graph) -> list[Site]:
     offered: dict[fx.Node | None, set[Placement]] = collections.defaultdict(set)
     derived: dict[tuple[int, frozenset[Split]], list[Strategy]] = {}
     for i, site in enumerate(found):
-        if (alike := (id(site.rule), frozenset(splits[site.node]))) not in derived:
-            derived[alike] = strategies(site.rule, splits[site.node])
+        if (alike := (id(site.rule), frozenset(own := splits[site.node]))) not in derived:
+            derived[alike] = [*strategies(site.rule, own), *exchanging(site.rule, own)]
         kept = []
         for strategy in derived[alike]:
             partials = [

@@ -11,7 +11,7 @@ import string
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from shardwise._torch.operators import parameters
 from shardwise._torch.tree import leaves
@@ -76,6 +76,7 @@ class Rule:
     resized: tuple[tuple[str, Dim | None], ...] = ()  # arguments that hold a size; None: the result's shape
     dense: bool = False  # whether the operator needs contiguous operands, which a piece may not be
     kernel: Kernel | None = None
+    exchange: "Exchange | None" = None
 
     @cached_property
     def factors(self) -> Mapping[str, Factor]:
@@ -95,6 +96,7 @@ class Rule:
             operands=tuple(tuple(map(concrete, dims)) for dims in self.operands),
             results=tuple(dims and tuple(map(concrete, dims)) for dims in self.results),
             resized=tuple((name, dim and concrete(dim)) for name, dim in self.resized),
+            exchange=self.exchange and replace(self.exchange, rule=self.exchange.rule.at(symbols)),
         )
 
     def __str__(self) -> str:
@@ -118,6 +120,33 @@ class Rule:
         return clauses + [
             f"{name}={'shape' if dim is None else _format_dim(dim)}" for name, dim in self.resized
         ]
+
+
+class Traffic(NamedTuple):
+    """What one rank sends in an exchange."""
+
+    all_to_all: float
+    """Bytes, as though it sent its own part to itself too."""
+    calls: int
+    """Of all-to-all."""
+    ring: float = 0.0
+    """Bytes in each step of a ring, which travel while the rank computes."""
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A way to split two factors along one mesh axis, whose ranks then communicate inside the kernel.
+
+    Each item of `factor` needs items of `partner` that other ranks hold: a token its experts, or a query all
+    the keys. Every other strategy of a rule is local.
+    """
+
+    rule: Rule
+    """For the same call, with both factors and that kernel. Its other factors are the plain rule's."""
+    factor: str
+    partner: str
+    traffic: Callable[[Call, Sequence[float]], Traffic]
+    """From the bytes that a rank holds of each of the call's tensors."""
 
 
 def _format_term(dims: Dims | None) -> str:

@@ -26,6 +26,8 @@ class Split:
     factor: str
     groups: Size = 1
     block: Size = 1
+    partner: str | None = None
+    """The other factor of an `Exchange`, which the same axis splits item by item."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Strategy:
     @property
     def placements(self) -> tuple[Placement, ...]:
         return self.inputs + self.outputs
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether the ranks communicate inside the call."""
+        return bool(self.split and self.split.partner)
 
     def at(self, symbols: Mapping[str, int]) -> "Strategy":
         """This strategy with numbers for its symbolic sizes."""
@@ -56,7 +63,7 @@ class Strategy:
 
 
 def strategies(rule: Rule, splits: Iterable[Split] = ()) -> list[Strategy]:
-    """Every strategy for one mesh axis, the replicated one first.
+    """Every local strategy for one mesh axis, the replicated one first.
 
     Each factor is split item by item. It may also be split in blocks or groups of any size that
     divides it, which is useful only where a neighbour does so: `splits` asks for those.
@@ -69,6 +76,24 @@ def strategies(rule: Rule, splits: Iterable[Split] = ()) -> list[Strategy]:
         found.append(replace(found[0], inputs=_placing(len(rule.operands), [operand], Partial(op))))
     dtypes = [spec.dtype for spec in rule.call.tensors]
     return [s for s in dict.fromkeys(found) if all(map(admits, dtypes, s.placements))]
+
+
+def exchanging(rule: Rule, splits: Iterable[Split] = ()) -> list[Strategy]:
+    """The strategies of the rule's `Exchange`, if it has one."""
+    if (
+        not (exchange := rule.exchange)
+        or not {exchange.factor, exchange.partner} <= exchange.rule.factors.keys()
+    ):
+        return []
+    own = dict.fromkeys(
+        [Split(exchange.factor), *(each for each in splits if each.factor == exchange.factor)]
+    )
+    return [splitting(exchange.rule, replace(each, partner=exchange.partner)) for each in own]
+
+
+def rule_under(rule: Rule, axes: Iterable[Strategy]) -> Rule:
+    """The rule whose factors and kernel these strategies mean."""
+    return rule.exchange.rule if rule.exchange and any(each.exchanges for each in axes) else rule
 
 
 def split_for(dims: Dims | None, shard: Shard) -> Split | None:
@@ -105,16 +130,25 @@ def conflict(rule: Rule, axes: Sequence[Strategy], mesh: Mesh) -> str | None:
 
 
 def clash(specs: Sequence[Spec], one: Strategy, other: Strategy) -> str | None:
-    """Why two mesh axes of any size cannot use these two strategies. None if they can."""
-    factors = [strategy.split and strategy.split.factor for strategy in (one, other)]
+    """Why a mesh axis and a later one, of any sizes, cannot use these two strategies. None if they can."""
+    if one.exchanges and other.exchanges:
+        return "the ranks can exchange along only one axis"
+    ours, theirs = ({each.split.factor, each.split.partner} if each.split else set() for each in (one, other))
+    share_a_factor = bool(ours & theirs - {None}) or ours == theirs
     for spec, a, b in zip(specs, one.placements, other.placements, strict=True):
         # A sum of maxima is not a maximum of sums, and the operator knows nothing of the axes' order.
         if isinstance(a, Partial) and isinstance(b, Partial) and a != b and {a.op, b.op} != {"sum", "avg"}:
             return f"{spec} would be partial by reductions that do not commute"
-        # A later axis shards what the earlier ones left, in which other factors have shrunk.
-        if isinstance(a, Shard) and isinstance(b, Shard) and a.dim == b.dim and factors[0] != factors[1]:
-            return f"two factors of one dimension of {spec} would be split"
+        if not (share_a_factor or nests(spec, a, b)):
+            return f"two factors of one dimension of {spec} would be split, the inner one first"
     return None
+
+
+def nests(spec: Spec, outer: Placement, inner: Placement) -> bool:
+    """Whether `inner` splits each item of `outer` alike, as splitting the sequence does each row."""
+    if not (isinstance(outer, Shard) and isinstance(inner, Shard) and outer.dim == inner.dim):
+        return True
+    return quotient(outer.block * inner.groups, spec.shape[outer.dim]) is not None
 
 
 def admits(dtype: torch.dtype, placement: Placement) -> bool:
@@ -138,7 +172,7 @@ def _shard(dims: Dims | None, split: Split) -> Shard | None:
             if factor.name == split.factor:
                 groups = product([split.groups, *(f.size for f in dim[:i])])
                 return Shard(index, groups, product([split.block, *(f.size for f in dim[i + 1 :])]))
-    return None
+    return _shard(dims, Split(split.partner)) if split.partner else None
 
 
 def _propagating_partials(rule: Rule, propagation: PartialPropagation) -> Iterator[Strategy]:

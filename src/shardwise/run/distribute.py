@@ -127,9 +127,9 @@ def distribute(
     Args:
         optimizer: One, a list, or none. It keeps working, as does one built afterwards. Its parameters
             outside the model, such as a learned temperature, are trained and saved too.
-        strategy: "ddp", "zero1", "zero2", "zero3" (or "fsdp"), axes such as "fsdp=*,tp=2,pp=2", "auto",
-            or a `Plan` or its file. By default the launcher's `--strategy`, else "zero3", or "ddp" if
-            there is a `sync`.
+        strategy: "ddp", "zero1", "zero2", "zero3" (or "fsdp"), axes such as "fsdp=*,tp=2,pp=2" or
+            "ep=8,cp=2", "auto", or a `Plan` or its file. By default the launcher's `--strategy`, else
+            "zero3", or "ddp" if there is a `sync`.
         backend: As for `connect`.
         micro_batches: Into how many parts `Run.backward` splits a batch, for memory or a pipeline.
             By default one, or under a graph strategy as many as are best and provably exact.

@@ -316,6 +316,7 @@ _INCIDENTAL = (
     "mse_loss_backward",
     "native_batch_norm_backward",
     "scatter_reduce",
+    "shardwise.experts",
 )
 # Splits that the rule leaves out on purpose.
 _UNSPLIT = (_ATTENTION, "_native_batch_norm_legit_functional", "aminmax")

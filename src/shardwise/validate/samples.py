@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shardwise._torch.operators import Operator, mutates, named_arguments, parameters
+from shardwise._torch.operators import Operator, mutates, named_arguments, overloads, parameters
+from shardwise._torch.tracing import Intercepting
 from shardwise._torch.tree import leaves
-from shardwise._torch.validation import Intercepting, OpInfoEntry, cpu_kernels, opinfo_entries
+from shardwise._torch.validation import OpInfoEntry, cpu_kernels, opinfo_entries
 from shardwise._utils.rng import cpu_generator, fork
 from shardwise._utils.wording import first_line
 from shardwise.errors import UsageError
+from shardwise.graph.trace.experts import Experts, as_operators, experts, experts_backward, name_experts
 from shardwise.rules.call import Call, mapped, name_of
 from shardwise.rules.local import tensors_in
 from shardwise.rules.registry import registered
@@ -99,7 +101,17 @@ def examples() -> Iterator[Example]:
     Each is a function and its arguments. Lengths of 2 and 4 leave the last of three ranks empty, and odd
     lengths leave two ranks uneven.
     """
-    for group in (_pointwise, _reductions, _shapes, _products, _norms, _indexing, _losses, _attention):
+    for group in (
+        _pointwise,
+        _reductions,
+        _shapes,
+        _products,
+        _norms,
+        _indexing,
+        _losses,
+        _attention,
+        _experts,
+    ):
         yield from group()
 
 
@@ -210,6 +222,52 @@ def _products() -> Iterator[Example]:
     for groups, window in itertools.product((1, 2, 4), (1, 3)):
         yield F.conv2d, x(2, 8, 5, 4), x(12, 8 // groups, window, window), x(12), 1, window // 2, 1, groups
         yield F.conv_transpose1d, x(2, 8, 5), x(8, 3, window), x(3 * groups), 1, 0, 0, groups
+
+
+def _grouped_products() -> Iterator[Example]:
+    offsets = torch.tensor([4, 4, 12], dtype=torch.int32)
+    for left, right in (
+        ((12, 8), (3, 8, 4)),
+        ((3, 5, 8), (8, 12)),
+        ((5, 12), (12, 4)),
+        ((3, 5, 8), (3, 8, 4)),
+    ):
+        operands = (x(*shape, dtype=torch.float32).detach() for shape in (left, right))
+        yield aten._grouped_mm.default, *operands, None if len(left + right) == 6 else offsets
+
+
+class _GatedExperts(Experts):
+    """With transformers' attributes, by which its inner width is split too."""
+
+    has_gate, is_concatenated, is_transposed = True, True, False
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.num_experts = count
+        self.gate_up_proj, self.down_proj = (torch.nn.Parameter(x(count, *each)) for each in ((6, 2), (2, 3)))
+        self.down_proj_bias = torch.nn.Parameter(x(count, 2))
+
+    def forward(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        gate, up = (self.gate_up_proj[chosen] @ tokens[:, None, :, None]).chunk(2, -2)
+        outputs = (self.down_proj[chosen] @ (gate.tanh() * up)).squeeze(-1) + self.down_proj_bias[chosen]
+        return (outputs * weights.unsqueeze(-1)).sum(1)
+
+
+@functools.cache
+def _experts_modules() -> dict[str, torch.nn.Module]:
+    with fork([cpu_generator()], 0):
+        return {f"sample of {count}": _GatedExperts(count) for count in (2, 5)}
+
+
+def _experts() -> Iterator[Example]:
+    yield from _grouped_products()
+    for module, count in itertools.product(_experts_modules().values(), (4, 7)):
+        yield _call_experts, module, x(count, 2), ids(module.num_experts, count, 2), x(count, 2)
+
+
+def _call_experts(module: torch.nn.Module, *arguments: Tensor) -> Any:
+    with as_operators(_experts_modules()):
+        return module(*arguments)
 
 
 def _norms() -> Iterator[Example]:
@@ -385,6 +443,9 @@ def samples_for(op: Operator) -> list[Sample]:
         samples += itertools.islice(theirs, FROM_OPINFO)
         if torch.Tag.pointwise in op.tags:
             samples += _runnable(op, _broadcasts(samples))
+    elif op in (*overloads(experts), *overloads(experts_backward)):
+        name_experts(_experts_modules())
+        samples += _runnable(op, _distinct(op, from_examples().get(op, [])))
     elif entry and isinstance(entry.rule, str):
         samples += _runnable(op, _from_notation(op, entry.rule))
     return sorted({str(s.call): s for s in samples}.values(), key=lambda sample: sample.size)

@@ -97,6 +97,8 @@ def _chance(like: Tensor, probability: float, generator: Generator) -> Tensor:
 # --- Trials ---
 
 _UNINITIALISED = ("empty.memory_format", "empty_like", "new_empty")
+# Split by their inner width, they multiply each term of a sum by the router's weight.
+_SCALING_TERMS = "shardwise.experts"
 # Torch's vectorised and scalar loops disagree about NaN in these, so even on one device an element's
 # result depends on where it lies in memory.
 ERRATIC_ON_NAN = (
@@ -137,7 +139,10 @@ class Trial:
     def __init__(self, sample: Sample, pattern: str, generator: Generator, *, strides: bool = False) -> None:
         self.call = sample.call
         indices = holds_indices(self.call)
-        self.operands = [make_values(pattern, each, indices, generator) for each in sample.operands]
+        self.operands = [  # Offsets must rise, or a grouped product leaves rows unwritten.
+            each if name == "offs" else make_values(pattern, each, indices, generator)
+            for name, each in zip(self.call.operand_names, sample.operands, strict=True)
+        ]
         self.expected = tensors_in(self.call.run(*self.operands))
         self._sample = sample
         self._generator = generator
@@ -193,6 +198,7 @@ class Trial:
         if self.call.name in _UNINITIALISED:
             return None
         summed = any(isinstance(p, Partial) and p.op in ("sum", "avg") for each in inputs for p in each)
+        summed |= self.call.name.startswith(_SCALING_TERMS) and Partial("sum") in layout
         for got in _assemblies(pieces, layout, mesh):
             if not (torch.equal(got, whole) or self._close(got, result, pieces, summed)):
                 return Failure(f"result {result} differs", whole, got)

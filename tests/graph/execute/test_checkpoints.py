@@ -14,6 +14,7 @@ from tests.checkpoint.legs import Course, assert_same, joined, leg
 from tests.checkpoint.test_export import command
 from tests.checkpoint.test_resume import noisy, relay
 from tests.crew import on
+from tests.graph.execute import families
 from tests.training.models import regression
 
 
@@ -31,6 +32,13 @@ def test_any_strategy_resumes_any_other(tmp_path):
         (1, "auto"),
     ]
     relay(Course(), legs, tmp_path / "ckpt")
+
+
+@pytest.mark.full
+def test_experts_and_split_sequences_resume_any_other(tmp_path):
+    legs = [(2, "ep=2"), (3, "zero3"), (2, "cp=2"), (3, "ep=3"), (2, "tp=2")]
+    task = families.task("mixtral", lambda: families.padded(12), num_hidden_layers=1)
+    relay(Course(task), legs, tmp_path / "ckpt")
 
 
 @pytest.mark.slow

@@ -197,13 +197,29 @@ def test_a_global_batch_gets_its_gradient(strategy):
     sw.spawn(script, 4, "threads")
 
 
-def test_routed_experts_run_as_one_micro_batch():
+@pytest.mark.filterwarnings("error::shardwise.ShardwiseWarning")
+def test_routed_experts_are_cut_into_micro_batches():
     def script(_):
         torch.manual_seed(0)
         case = zoo.mixtral()
         expected = case.loss_fn(case.model, batch := case.batch(size=4))
         with sw.distribute(case.model, strategy="pp=2", micro_batches=2) as run:
             torch.testing.assert_close(run.backward(case.loss_fn, run.split(batch)), expected)
+
+    on_two_ranks(script)
+
+
+def test_rows_that_are_sorted_run_as_one_micro_batch():
+    def loss_fn(model, x):
+        order = x[:, 0].argsort()
+        return model(x[order]).square().mean()
+
+    def script(_):
+        torch.manual_seed(0)
+        model, batch = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(4, 4)
+        expected = loss_fn(model, batch)
+        with sw.distribute(model, strategy="pp=2", micro_batches=2) as run:
+            torch.testing.assert_close(run.backward(loss_fn, run.split(batch)), expected)
 
     with pytest.warns(sw.ShardwiseWarning, match="cannot be cut by rows"):
         on_two_ranks(script)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -10,11 +12,11 @@ from tests.planner.cases import Block, Layers, mean_square
 
 
 def described(flow):
-    """All about each operator, whatever numbers its values have."""
+    """All about each operator, whatever numbers its values and constants have."""
     return [
         (
             *(op.signature.name, op.signature.tensors, set(op.signature.strategies)),
-            *(op.module, op.block, op.backward, op.anchor, op.name),
+            *(op.module, op.block, op.backward, op.anchor, re.sub(r"^constant\[\d+\]", "", op.name)),
             [flow.makers[value] for value in op.operands],
         )
         for op in flow.ops
@@ -24,6 +26,8 @@ def described(flow):
 def deep(name):
     if name == "alternating":
         return Layers(Block(8, 16 << i % 2) for i in range(15)), mean_square, torch.randn(4, 8)
+    if name == "unlike at first":
+        return Layers(Block(8, 32 if i < 3 else 16) for i in range(11)), mean_square, torch.randn(4, 8)
     model = zoo.ZOO[name]().model
     model.config.num_hidden_layers = 7
     return type(model)(model.config), zoo.own_loss, zoo.text()
@@ -32,7 +36,7 @@ def deep(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["alternating", "gpt2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("llama", "bert"))],
+    ["alternating", "unlike at first", "gpt2", "llama", "bert", "t5", "mixtral"],
 )
 def test_a_lengthened_flow_is_that_of_the_whole_model(name):
     model, loss_fn, batch = deep(name)
@@ -61,8 +65,7 @@ def test_layers_that_differ_or_share_weights_stay():
     frozen = Layers(Block(8, 8) for _ in range(8))
     frozen.layers[6].requires_grad_(False)
     dropping = Layers(nn.Dropout(i / 10) for i in range(8))
-    t5 = deep("t5")[0]  # Only its first layer has a table of positions.
-    for model in (frozen, dropping, t5, Layers([Block(8, 8)] * 8)):
+    for model in (frozen, dropping, Layers([Block(8, 8)] * 8)):
         with truncated(model) as stacks:
             assert not stacks
 

@@ -84,6 +84,8 @@ def test_a_step_that_catches_the_refusal_is_still_refused(fault, cause, symbolic
 def test_a_fault_in_a_library_names_its_line_and_the_users():
     case = ZOO["mixtral"]()
     case.model.set_experts_implementation("eager")
+    experts = case.model.model.layers[0].mlp.experts
+    experts.forward = experts.forward  # One that the script has replaced is traced.
     with pytest.raises(CaptureError, match=r"(?s)zoo\.py.*model\(\*\*batch\).*modeling_mixtral\.py"):
         capture(case.loss_fn, case.model, case.batch())
 

@@ -59,7 +59,7 @@ class GraphEngine(Engine):
         pairs = {
             (kind, first): pair(first) for kind in (Pass.FORWARD, Pass.BACKWARD) for first in range(count)
         }
-        self._comms = Communicators(
+        self.comms = Communicators(
             mesh,
             # Separate from the state's communicators, whose collectives run in the background.
             [
@@ -111,10 +111,10 @@ class GraphEngine(Engine):
         lists, expected = _actions(
             plan.schedule, plan.pipeline_ranks, len(plan.cuts) + 1, len(micro_batches), bool(loss_scale)
         )
-        executor = Executor(state, self._comms, len(micro_batches), loss_scale or 1.0, defers=self.defers)
+        executor = Executor(state, self.comms, len(micro_batches), loss_scale or 1.0, defers=self.defers)
         state.begin_pass(post_step_all_gather=True)
         with torch.no_grad(), torch.autocast(state.device.type, enabled=False), below_autograd():
-            for action in lists[self.comm.rank // self._comms.mesh.size]:
+            for action in lists[self.comm.rank // self.comms.mesh.size]:
                 for later in expected[action] if self.comm.overlaps else ():
                     executor.expect(later, micro_batches[later.micro_batch])
                 executor.perform(action, micro_batches[action.micro_batch])

@@ -7,7 +7,7 @@ import logging
 import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import torch
 
 from shardwise._torch.operators import Operator
 from shardwise._utils.sizes import Symbols
+from shardwise.comm.communicator import Communicator
 from shardwise.cost import Cluster
 from shardwise.errors import ShardwiseWarning, UsageError
 from shardwise.graph.ir import StepIR
@@ -26,9 +27,11 @@ from shardwise.graph.trace.diagnosis import explaining
 from shardwise.graph.trace.result import Kind
 from shardwise.graph.trace.tape import CallTable, Tape
 from shardwise.graph.trace.template import Template, sizes_of, structure_of, template_of
+from shardwise.layout.execute import Group
 from shardwise.plan import Plan
 from shardwise.planner.options import Grid
 from shardwise.planner.transfer import apply_plan
+from shardwise.planner.unsplit import too_slow
 from shardwise.rules.decomposition import decompose
 from shardwise.rules.registry import has_rule
 
@@ -61,19 +64,27 @@ class CachedGraph:
         return self._cuts[key]
 
     def program(
-        self, ir: StepIR, call: "GraphCall", rows: Rows | None, plan: Plan, rank: int, early: bool
+        self,
+        ir: StepIR,
+        call: "GraphCall",
+        rows: Rows | None,
+        plan: Plan,
+        comm: Communicator,
+        groups: Sequence[Group],
     ) -> tuple[Program, str]:
         """For one of its IRs. The digest is equal on ranks with the same operators and layouts."""
         if ir not in self._lowerings:
             assert plan.cluster is not None
             sized = ir.at(call.symbols)
             solution = apply_plan(plan, with_rows(sized, Fewer(rows.total, len(rows.own))) if rows else sized)
+            if comm.rank == 0 and (note := too_slow(solution)):
+                warnings.warn(f"{note} The result is right, but slow.", ShardwiseWarning, stacklevel=1)
             choices = [solution.options[at].choice for at in solution.catalogue.folding.of_op.tolist()]
             route = functools.lru_cache(maxsize=4096)(
                 Grid.of(Cluster.from_json(plan.cluster), plan.mesh).steps
             )
             self._lowerings[ir] = (
-                Lowering(ir, choices, plan, route, rank, early=early),
+                Lowering(ir, choices, plan, route, comm.rank, groups, early=comm.overlaps),
                 digest_of(ir, choices),
             )
         lowering, digest = self._lowerings[ir]

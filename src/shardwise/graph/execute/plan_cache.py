@@ -77,7 +77,13 @@ def problem_of(ir: StepIR, *settings: object) -> str:
 
 # --- Finding a plan ---
 
-_USES = {"dp": Parallelism.DDP, "fsdp": Parallelism.ZERO3, "tp": Parallelism.TENSOR}
+_USES = {
+    "dp": Parallelism.DDP,
+    "fsdp": Parallelism.ZERO3,
+    "ep": Parallelism.EXPERT,
+    "cp": Parallelism.CONTEXT,
+    "tp": Parallelism.TENSOR,
+}
 _KEPT_PLANS = 256
 
 

@@ -75,6 +75,8 @@ WHOLE, SUMMED = 0, 1
 STORED = (Role.PARAMETER, Role.GRADIENT)
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "matmul", "convolution")
+GROUPED_PRODUCTS = ("_grouped_mm", "transformers.grouped_mm_fallback")
+ATTENTION, EXPERTS = "_scaled_dot_product", "shardwise.experts"
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +96,8 @@ class OpSignature:
 
     @property
     def is_heavy(self) -> bool:
-        """Whether it is a matrix product or attention, forward or backward."""
-        return self.name.startswith((*PRODUCTS, "_scaled_dot_product"))
+        """Whether it is a matrix product, attention or experts, forward or backward."""
+        return self.name.startswith((*PRODUCTS, *GROUPED_PRODUCTS, ATTENTION, EXPERTS))
 
     def at(self, symbols: Mapping[str, int]) -> "OpSignature":
         return replace(

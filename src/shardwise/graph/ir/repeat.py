@@ -1,8 +1,9 @@
 """Builds the IR of a deep model from that of a shallow one, since tracing a layer is slow and copying it
 is quick.
 
-The shallow model keeps five groups of layers. The first and last may be unlike the rest. The middle one is
-copied, and its two neighbours show how a copy joins on.
+The shallow model keeps five groups of layers. The first and last may be unlike the rest, and the first
+includes any layers before the repeats begin, such as the dense ones of a mixture of experts. The middle one
+is copied, and its two neighbours show how a copy joins on.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from shardwise._torch.autograd import own_modules
 from shardwise.graph.ir import Op, StepIR
 
 _GROUPS, _MIDDLE = 5, 2
+_MOST_UNLIKE = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Stack:
     path: str
     period: int
     removed: int  # groups
+    start: int = 0  # the layer from which they repeat
 
     def layer(self, path: str) -> int | None:
         """The place in this list of the layer that holds `path`."""
@@ -33,7 +36,7 @@ class Stack:
         return int(index) if path.startswith(f"{self.path}.") else None
 
     def group(self, path: str) -> int | None:
-        return None if (layer := self.layer(path)) is None else layer // self.period
+        return None if (layer := self.layer(path)) is None else max(layer - self.start, 0) // self.period
 
     def moved(self, path: str, groups: int) -> str:
         if (layer := self.layer(path)) is None:
@@ -50,15 +53,17 @@ def truncated(model: nn.Module) -> Iterator[list[Stack]]:
             nested = any(stack.layer(path) is not None for stack in stacks)
             if nested or not path or not isinstance(layers, nn.ModuleList):
                 continue
-            if period := _period(model, layers):
-                stacks.append(Stack(path, period, len(layers) // period - _GROUPS))
+            if repeats := _repeats(model, layers):
+                start, period = repeats
+                stacks.append(Stack(path, period, (len(layers) - start) // period - _GROUPS, start))
                 table = own_modules(layers)
                 surplus = list(table)[len(layers) - stacks[-1].removed * period :]
                 restore.callback(table.update, {key: table.pop(key) for key in surplus})
         yield stacks
 
 
-def _period(model: nn.Module, layers: nn.ModuleList) -> int | None:
+def _repeats(model: nn.Module, layers: nn.ModuleList) -> tuple[int, int] | None:
+    """The first layer that repeats, and the period."""
     # Hugging Face models choose each layer's mask by this list.
     kinds = getattr(getattr(model, "config", None), "layer_types", None) or ()
     fingerprints = [
@@ -67,8 +72,12 @@ def _period(model: nn.Module, layers: nn.ModuleList) -> int | None:
     parameters = [id(parameter) for layer in layers for parameter in layer.parameters()]
     if len(set(parameters)) < len(parameters):
         return None
-    periods = range(1, len(layers) // (_GROUPS + 1) + 1)
-    return next((period for period in periods if fingerprints[period:] == fingerprints[:-period]), None)
+    for start in range(min(_MOST_UNLIKE, len(layers)) + 1):
+        rest = fingerprints[start:]
+        for period in range(1, len(rest) // (_GROUPS + 1) + 1):
+            if rest[period:] == rest[:-period]:
+                return start, period
+    return None
 
 
 def _fingerprint(layer: nn.Module, index: int) -> list[object]:

@@ -25,6 +25,7 @@ from shardwise._torch.tracing import Fakes, Tracer, tensor_tables
 from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise.errors import ShardwiseWarning
 from shardwise.graph.trace.diagnosis import Untraceable, explaining
+from shardwise.graph.trace.experts import as_operators
 from shardwise.graph.trace.functionalize import drop_unread, pure_graph
 from shardwise.graph.trace.recorder import NoBypass, Origins, Recorder, TracedInput, differentiate, loss_in
 from shardwise.graph.trace.result import (
@@ -186,7 +187,12 @@ def capture(
     target = target_of(model, device)
     step = _TracedStep(loss_fn, model, batch, gradients, Fakes(symbolic), target)
     with explaining(), tracing.TRACE_LOCK, torch.inference_mode(False), torch.set_grad_enabled(gradients):
-        with counting_sites(), _refusing_global_draws(), composites_for(target):
+        with (
+            counting_sites(),
+            _refusing_global_draws(),
+            composites_for(target),
+            as_operators(dict(model.named_modules())),
+        ):
             traced = tracing.trace(step.run, step.fakes)
         return step.finish(*pure_graph(traced, step.inputs, step.fakes))
 

@@ -34,6 +34,7 @@ from shardwise._torch.tree import leaves_by_path, map_tensors, map_with_path
 from shardwise._utils.wording import user_line
 from shardwise.graph.trace import rng
 from shardwise.graph.trace.diagnosis import READS_A_VALUE, Untraceable, explaining
+from shardwise.graph.trace.experts import as_operators
 from shardwise.graph.trace.recorder import NoBypass, Origins, check_differentiable, computed_before, loss_in
 from shardwise.graph.trace.result import Kind, Phase
 from shardwise.graph.trace.tape import (
@@ -137,6 +138,7 @@ class StepRecorder:
             stack.enter_context(torch.set_grad_enabled(gradients))
             stack.enter_context(rng.counting_sites())
             stack.enter_context(composites_for(self._device))
+            stack.enter_context(as_operators(modules))
             run = self._run = _Run(self.table, self._model, self._device)
             stack.callback(setattr, self, "_run", None)
             stack.enter_context(run.origins.following(modules))

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from shardwise._torch.tree import leaves_by_path, map_with_path
 from shardwise._utils.overlap import check_overlaps
 from shardwise.errors import UsageError
+from shardwise.graph.trace.experts import name_experts
 from shardwise.graph.trace.target import is_absent
 
 # --- Guards on the batch ---
@@ -234,6 +235,7 @@ class Capture:
         if reason := self.outdated_by(model):
             raise UsageError(f"The model has changed since it was captured: {reason}. Capture it again.")
         given = leaves_by_path(batch, "batch")
+        name_experts(dict(model.named_modules()))
 
         def fetch(each: Input) -> Any:
             if each.kind is Kind.SEED:

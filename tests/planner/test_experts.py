@@ -1,0 +1,62 @@
+"""Plans for mixtures of experts and long rows, and what is said of an operator that stays whole."""
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise as sw
+from shardwise.cost.work import work_of
+from shardwise.graph import capture
+from shardwise.layout import Shard
+from tests.graph.execute.test_context import decoder, next_word
+from tests.graph.execute.test_experts import Block, mean_square
+from tests.rules.simulate import calls_in
+
+
+def test_only_the_experts_that_a_token_uses_are_priced():
+    with torch.device("meta"):
+        step = capture(mean_square, Block(count=64, width=8, inner=32), torch.empty(100, 8))
+    flops = {call.name: work_of(call).flops for call in calls_in(step.graph)}
+    assert flops["shardwise.experts"] == 2 * 100 * 2 * (2 * 8 * 32)
+    assert flops["shardwise.experts_backward"] == 2 * flops["shardwise.experts"]
+
+
+def test_tokens_are_sent_to_large_experts():
+    with torch.device("meta"):
+        model, batch = Block(count=16, width=1024, inner=4096), torch.empty(65536, 1024)
+    report = sw.planner.solve(model, mean_square, batch, mesh="8", cluster="h100", precision="bf16")
+    assert report.exchanges == {"expert parallel": "along x"}
+    assert report.plan.parameters["experts.up"].compute == (Shard(0),)
+    assert "tokens" in {each.carries for each in report.collectives}
+
+
+def test_one_long_row_with_few_heads_goes_round_a_ring():
+    with torch.device("meta"):
+        model, batch = decoder(heads=1, width=128), torch.empty(1, 1 << 18, dtype=torch.int64)
+    report = sw.planner.solve(model, next_word, batch, mesh="8", cluster="h100", precision="bf16")
+    assert report.exchanges == {"ring attention": "along x"}
+    assert report.unsplit == ""
+
+
+@torch.library.custom_op("planner_tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+opaque.register_fake(torch.empty_like)
+opaque.register_autograd(lambda _, grad: grad)
+
+
+def test_an_operator_that_stays_whole_is_named():
+    def solve(**options):
+        with torch.device("meta"):
+            model, batch = nn.Linear(8, 1024), torch.empty(1 << 18, 8)
+        loss_fn = lambda model, x: opaque(model(x)).square().mean()  # noqa: E731
+        return sw.planner.solve(model, loss_fn, batch, mesh="8", cluster="h100", **options)
+
+    words = (
+        "planner_tests.opaque of the loss runs whole on each of 8 ranks, with a tensor of 1 GiB. It has no"
+    )
+    assert solve().unsplit.startswith(words)
+    with pytest.raises(sw.PlanError, match=words):
+        solve(memory="1GiB")
