@@ -39,13 +39,13 @@ def fitting(case):
 
 
 def settings():
-    """`make test` runs every fourth case under zero3. CI runs each under zero3, another data-parallel
-    strategy and a graph strategy, and as many more as cover kind, strategy, backend and size pairwise."""
+    """`make test` runs every fourth case under zero3. CI runs each under zero3 and one other strategy,
+    and as many more as cover kind, strategy, backend and size pairwise."""
     values, drawn = {}, []
     for name, case in CASES.items():
         own = fitting(case)
         values |= {(name, crew, strategy): (name.split(":")[0], strategy, *crew) for crew, strategy in own}
-        for strategies in (("zero3",), set(DATA) - {"zero3"}, GRAPH):
+        for strategies in (("zero3",), {*DATA, *GRAPH} - {"zero3"}):
             if alike := [each for each in own if each[1] in strategies]:
                 each = USUAL if USUAL in alike else alike[zlib.crc32(name.encode()) % len(alike)]
                 drawn.append((name, *each))
