@@ -85,16 +85,20 @@ def _counted_targets(target: Tensor, weight: Tensor | None = None, *, ignored: i
     ).sum()
 
 
-def _needed(ir: StepIR, values: Iterable[int], known: Collection[int] = ()) -> list[Op]:
-    """The operators that lead to `values`, in order. A cross-entropy's count does not need its scores."""
+def _sources(op: Op, value: int) -> Sequence[int]:
+    """The operands that one result depends on. A cross-entropy's count does not need its scores."""
+    is_count = op.signature.name.startswith("nll_loss") and not op.backward and value != op.results[0]
+    return op.operands[is_count:]
+
+
+def _needed(ir: StepIR, values: Iterable[int], known: Collection[int]) -> list[Op]:
+    """The operators that lead to `values`, in order."""
     pending, seen, found = [each for each in values if each not in known], set[int](), set[int]()
     for value in pending:
         if value not in seen:
             seen.add(value)
             found.add(index := ir.makers[value][0])
-            op = ir.ops[index]
-            is_count = op.signature.name.startswith("nll_loss") and not op.backward and value != op.results[0]
-            pending += [each for each in op.operands[is_count:] if each not in known]
+            pending += [each for each in _sources(ir.ops[index], value) if each not in known]
     return [ir.ops[index] for index in sorted(found)]
 
 
@@ -180,13 +184,24 @@ class _Cutter:
 
     def _is_computed_before(self, total: int) -> bool:
         """Whether the batch alone decides it, and the rows or the gradients need it."""
+        if total in self._from_parameters:
+            return False
         ir, pending = self._ir, [total]
         for value in pending:
             for index, _ in ir.readers[value]:
                 if index in self._by_rows or ir.ops[index].backward:
-                    return not any(op.role in (Role.PARAMETER, Role.SCALE) for op in _needed(ir, [total]))
+                    return True
                 pending += [each for each in ir.ops[index].results if each not in pending]
         return False
+
+    @functools.cached_property
+    def _from_parameters(self) -> set[int]:
+        """The values that depend on a parameter, or on the scale of the loss."""
+        found = set[int]()
+        for op in self._ir.ops:
+            is_source = op.role in (Role.PARAMETER, Role.SCALE)
+            found.update(each for each in op.results if is_source or not found.isdisjoint(_sources(op, each)))
+        return found
 
     def _other_op(self, op: Op) -> Obstacle | None:
         partial = [at for at, each in enumerate(op.operands) if each in self._placed]
