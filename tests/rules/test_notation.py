@@ -43,7 +43,7 @@ def test_a_rule_prints_in_the_notation_that_reads_it_back(op, args, text):
     rule = rule_for(call)
     assert str(rule) == text
     sizes = {name: factor.size for name, factor in rule.factors.items()}
-    assert parse(call, text, **sizes) == replace(rule, kernel=None)
+    assert parse(call, text, **sizes) == replace(rule, kernel=None, exchange=None)
 
 
 @pytest.mark.parametrize(

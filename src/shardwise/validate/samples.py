@@ -254,7 +254,7 @@ class _GatedExperts(Experts):
 
 
 @functools.cache
-def _experts_modules() -> dict[str, torch.nn.Module]:
+def _experts_modules() -> dict[str, _GatedExperts]:
     with fork([cpu_generator()], 0):
         return {f"sample of {count}": _GatedExperts(count) for count in (2, 5)}
 

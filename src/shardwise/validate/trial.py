@@ -12,7 +12,7 @@ from torch import Generator, Tensor
 from shardwise._utils.wording import first_line
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, local_shape
 from shardwise.layout.local import assemble, extremes, split
-from shardwise.layout.placement import fits
+from shardwise.layout.placement import fits, localised
 from shardwise.rules.call import Call, Spec
 from shardwise.rules.local import tensors_in
 
@@ -50,8 +50,12 @@ def make_values(pattern: str, like: Tensor, indices: bool, generator: Generator)
 def _split_values(whole: Tensor, layout: Layout, mesh: Mesh, generator: Generator) -> list[Tensor]:
     """Each rank's piece. Partial pieces differ from each other and from the whole."""
     pieces = [whole]
-    for placement, parts in zip(layout, mesh.shape, strict=True):
-        pieces = [part for piece in pieces for part in _parts(piece, placement, parts, generator)]
+    for axis, parts in enumerate(mesh.shape):
+        firsts = range(0, mesh.size, mesh.size // len(pieces))
+        placements = [localised(whole.shape, layout, mesh, rank)[axis] for rank in firsts]
+        pieces = [
+            part for each in zip(pieces, placements, strict=True) for part in _parts(*each, parts, generator)
+        ]
     return pieces
 
 

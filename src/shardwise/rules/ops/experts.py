@@ -234,7 +234,8 @@ def _forward(share: Share, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _backward(share: Share, grad: Tensor, kept: Tensor, *arguments: Any) -> list[Tensor]:
-    call, graph = ExpertsCall(*arguments[:-1]), vars(kept).pop("graph", None)
+    call = ExpertsCall(*arguments[:-1])
+    graph: _Graph | None = vars(kept).pop("graph", None)
     if graph is None or graph.layouts != _layouts_of(share):
         graph = _Graph(share, call)
     return graph.gradients(grad, call, arguments[-1])
