@@ -102,6 +102,35 @@ def test_any_mix_of_axes_in_micro_batches(crew, strategy):
     )
 
 
+class Masked(nn.Module):
+    """It adds a number to the scores of padding, and another to later keys' or else passes `is_causal`."""
+
+    def __init__(self, padding, later):
+        super().__init__()
+        self.padding, self.later = padding, later
+        self.qkv, self.out = nn.Embedding(families.WORDS, 24), nn.Linear(8, families.WORDS)
+
+    def forward(self, input_ids, attention_mask, labels):
+        length = input_ids.shape[1]
+        is_padding = (attention_mask == 0) | (input_ids % 4 == 0)
+        mask = torch.zeros(input_ids.shape).masked_fill(is_padding, self.padding)[:, None, None]
+        if self.later:
+            mask = mask + torch.full((length, length), self.later).triu(1)
+        inputs = self.qkv(input_ids)[:, None].chunk(3, -1)
+        logits = self.out(F.scaled_dot_product_attention(*inputs, mask, is_causal=not self.later))
+        return F.cross_entropy(logits[:, 0, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+@full
+@on(["gloo"], [2])
+@pytest.mark.parametrize(
+    ("padding", "later"), [(-1e9, -1e9), (torch.finfo().min, -torch.inf), (-1e9, None), (-torch.inf, None)]
+)
+def test_queries_that_see_only_padding_in_a_block_or_in_all(crew, padding, later):
+    task = Task(lambda: Masked(padding, later), families.padded, lambda model, batch: model(**batch))
+    assert_parity(crew, uneven(task), "cp=2")
+
+
 def activation_peak(backward):
     """That of a step whose gradients are there already."""
     backward()

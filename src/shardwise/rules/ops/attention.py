@@ -105,8 +105,8 @@ def _attend(share: Share, *args: Any, **kwargs: Any) -> Any:
 Parts = Sequence[Sequence[range]]
 """The positions that each rank holds, in order."""
 
-_ABSORBING = -1e30
-"""Below this a log-sum-exp is that of a mask's least number, beside which the scores were rounded away."""
+_ABSORBING = 64
+"""Beside a mask's number whose last digit is worth this much, such as -1e9, the scores are rounded away."""
 
 
 class _Ring:
@@ -230,8 +230,29 @@ def _columns_of(mask: Tensor, keys: range) -> Tensor:
     block = mask[..., keys.start : keys.stop]
     if mask.is_cpu:
         return block
-    distinct = block[tuple(slice(None) if stride else slice(1) for stride in block.stride()[:-1])]
-    return torch.nn.functional.pad(distinct, (0, -len(keys) % 16))[..., : len(keys)].expand(block.shape)
+    padded = torch.nn.functional.pad(_distinct_rows(block), (0, -len(keys) % 16))
+    return padded[..., : len(keys)].expand(block.shape)
+
+
+def _distinct_rows(mask: Tensor) -> Tensor:
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride()[:-1])]
+
+
+def _under_mask(logsumexp: Tensor, changes: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """A block's true log-sum-exps, and the factors that rounding has dropped from their sums.
+
+    For a query that sees no key, a kernel gives zero. For one whose scores the mask absorbs, it averages the
+    least masked keys, and gives the mask's number however many those are.
+    """
+    mask = _distinct_rows(changes[_MASKS[0]])
+    mask = mask.expand(*mask.shape[:-1], changes["max_k"])
+    if changes["is_causal"]:
+        later = mask.new_ones(changes["max_q"], changes["max_k"], dtype=torch.bool).triu_(1)
+        mask = mask.masked_fill(later, -math.inf)
+    greatest = mask.amax(-1, keepdim=True)
+    ties = (mask == greatest).sum(-1, keepdim=True, dtype=logsumexp.dtype)
+    is_absorbed = logsumexp < -_ABSORBING / torch.finfo(logsumexp.dtype).eps
+    return logsumexp.masked_fill(greatest == -math.inf, -math.inf), torch.where(is_absorbed, ties, 1)
 
 
 def _wide(tensor: Tensor) -> torch.dtype:
@@ -251,14 +272,14 @@ def _ring_forward(share: Share, *args: Any, **kwargs: Any) -> Any:
             key, value = held[columns].split(widths, -1)
             block, logsumexp, *others = ring.call(changes, query=query[rows], key=key, value=value)
             logsumexp = logsumexp.flatten(2)[..., : changes["max_q"], None]
-            if ring.mask is not None:  # For a query that sees no key, a kernel gives zero.
-                is_blind = changes[_MASKS[0]].amax(-1, keepdim=True) == -math.inf
-                logsumexp = logsumexp.masked_fill(is_blind, -math.inf)
+            factor = None
+            if ring.mask is not None:
+                logsumexp, factor = _under_mask(logsumexp, changes)
             logsumexp = logsumexp.movedim(2, 0)
             now = torch.maximum(greatest[rows], logsumexp)
             base = now.masked_fill(now == -math.inf, 0)
             earlier = (greatest[rows] - base).exp()
-            weight = (logsumexp - base).exp() * torch.where(logsumexp < _ABSORBING, changes["max_k"], 1)
+            weight = (logsumexp - base).exp() * (1 if factor is None else factor.movedim(2, 0))
             output[rows].mul_(earlier).addcmul_(block.movedim(2, 0).masked_fill_(weight == 0, 0), weight)
             total[rows].mul_(earlier).add_(weight)
             greatest[rows] = now
