@@ -201,6 +201,22 @@ class Unstacked(Stacked):
         self.num_experts = 99
 
 
+class Normalising(Stacked):
+    def forward(self, tokens, chosen, weights):
+        return super().forward(tokens, chosen, weights / weights.sum(-1, keepdim=True))
+
+
+class Sharing(Stacked):
+    def forward(self, tokens, chosen, weights):
+        return super().forward(tokens, chosen, weights) + self.norm(tokens)
+
+
+class Listing(Stacked):
+    def __init__(self, count, width, inner):
+        super().__init__(count, width, inner)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(count))
+
+
 @pytest.mark.parametrize(
     ("experts", "words"),
     [
@@ -208,6 +224,9 @@ class Unstacked(Stacked):
         (Counting, "changes an"),
         (Noting, "changes an"),
         (Unstacked, "has no stack"),
+        pytest.param(Normalising, "normalises the weights", marks=full),
+        pytest.param(Sharing, "normalises the weights, or adds", marks=full),
+        pytest.param(Listing, "has a list, norms", marks=full),
     ],
 )
 def test_a_broken_promise_is_refused(experts, words):

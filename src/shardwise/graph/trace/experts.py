@@ -81,6 +81,9 @@ class ExpertsCall(NamedTuple):
             output = copy.forward(self.tokens, self.chosen, self.weights)
         if not isinstance(output, Tensor) or output.shape != self.tokens.shape:
             raise _broken_promise(module, "does not return one tensor of the tokens' shape")
+        if isinstance(module, Experts) and len(output) and module not in _weighing:
+            with autocast, torch.no_grad():
+                _check_weighing(module, copy, self)
         return output.to(self.tokens.dtype).contiguous()
 
 
@@ -186,6 +189,8 @@ def _call_operator(number: int, module: nn.Module, forward: Forward, /, *args: A
         if isinstance(module, Experts):
             raise _broken_promise(module, "has no stack of num_experts, or other arguments than those three")
         return forward(*args, **kwargs)
+    if isinstance(module, Experts):
+        _refuse_lists(module, dict(zip(tensors, terms, strict=True)))
     tokens, chosen, weights = given
     device = tokens.device.type
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
@@ -278,6 +283,34 @@ def _refusing_effects(module: nn.Module, copy: nn.Module, tensors: Sequence[Tens
     seen.add(module.training)
     if state() != before:
         raise _broken_promise(module, "changes an attribute or a tensor of its own")
+
+
+_weighing = weakref.WeakSet[nn.Module]()
+"""The modules whose outputs have been seen to be in proportion to the weights."""
+
+
+def _check_weighing(module: nn.Module, copy: nn.Module, call: ExpertsCall) -> None:
+    """A token that travels is weighted once it is back, so halving its weights must halve its output."""
+    tokens, chosen, weights = (each[:8] for each in (call.tokens, call.chosen, call.weights))
+    whole, half = (copy.forward(tokens, chosen, weights * scale).float() for scale in (1, 0.5))
+    if (2 * half - whole).norm() > 0.01 * whole.norm() + 1e-5:  # Halving rounds float16's least numbers.
+        raise _broken_promise(module, "normalises the weights, or adds something that they do not scale")
+    _weighing.add(module)
+
+
+def _refuse_lists(module: Experts, terms: Mapping[str, str]) -> None:
+    """A rank numbers its experts from 0, and would take the first rank's entries of such a list."""
+    for path, child in module.named_modules():
+        if (
+            isinstance(child, nn.ModuleList | nn.ParameterList)
+            and len(child) == module.num_experts
+            and "parametrizations" not in path.split(".")
+            and not any(term[:1] == "e" for name, term in terms.items() if name.startswith(f"{path}."))
+        ):
+            raise UsageError(
+                f"{type(module).__name__} has a list, {path}, with an entry per expert, and only stacks "
+                "can be split. Stack the entries' tensors along a first dimension, or use strategy='zero3'."
+            )
 
 
 def _broken_promise(module: nn.Module, fault: str) -> UsageError:
