@@ -319,7 +319,7 @@ _INCIDENTAL = (
     "shardwise.experts",
 )
 # Splits that the rule leaves out on purpose.
-_UNSPLIT = (_ATTENTION, "_native_batch_norm_legit_functional", "aminmax")
+_UNSPLIT = (_ATTENTION, "shardwise.experts", "_native_batch_norm_legit_functional", "aminmax")
 
 
 def kind_of(sample: Sample, strategy: Strategy, claims: Claims) -> Omission | None:

@@ -217,6 +217,12 @@ class Listing(Stacked):
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(count))
 
 
+class Scaling(Stacked):
+    def __init__(self, count, width, inner):
+        super().__init__(count, width, inner)
+        self.scales = [1 / (1 + expert) for expert in range(count)]
+
+
 @pytest.mark.parametrize(
     ("experts", "words"),
     [
@@ -227,6 +233,7 @@ class Listing(Stacked):
         pytest.param(Normalising, "normalises the weights", marks=full),
         pytest.param(Sharing, "normalises the weights, or adds", marks=full),
         pytest.param(Listing, "has a list, norms", marks=full),
+        pytest.param(Scaling, "has a list, scales", marks=full),
     ],
 )
 def test_a_broken_promise_is_refused(experts, words):

@@ -300,16 +300,17 @@ def _check_weighing(module: nn.Module, copy: nn.Module, call: ExpertsCall) -> No
 
 def _refuse_lists(module: Experts, terms: Mapping[str, str]) -> None:
     """A rank numbers its experts from 0, and would take the first rank's entries of such a list."""
-    for path, child in module.named_modules():
+    plain = {name: each for name, each in vars(module).items() if isinstance(each, list | tuple)}
+    for path, child in [*module.named_modules(), *plain.items()]:
         if (
-            isinstance(child, nn.ModuleList | nn.ParameterList)
+            isinstance(child, nn.ModuleList | nn.ParameterList | list | tuple)
             and len(child) == module.num_experts
             and "parametrizations" not in path.split(".")
             and not any(term[:1] == "e" for name, term in terms.items() if name.startswith(f"{path}."))
         ):
             raise UsageError(
                 f"{type(module).__name__} has a list, {path}, with an entry per expert, and only stacks "
-                "can be split. Stack the entries' tensors along a first dimension, or use strategy='zero3'."
+                "can be split. Stack the entries in a parameter or a buffer, or use strategy='zero3'."
             )
 
 
