@@ -217,6 +217,11 @@ def host(name, model, rows, length, address):
     sw.spawn(lambda comm: compete(comm, *arguments), CONTESTANTS[name][0], "shm")
 
 
+def loopback_bytes():
+    """Gloo's traffic, counted by the kernel for all contestants alike."""
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+
 class Job:
     def __init__(self, contestant, model, rows, length, folder):
         name, _, checkout = contestant.partition("@")
@@ -236,11 +241,13 @@ class Job:
             os._exit(1)  # The main thread may be waiting for ranks that will never call.
 
     def step(self, meanwhile=None):
+        before = loopback_bytes()
         for rank in self._ranks:
             rank.send(True)
         while meanwhile and not self._ranks[0].poll():
             meanwhile()
         seconds, self.gathered = max(rank.recv() for rank in self._ranks)
+        self.sent = loopback_bytes() - before
         return seconds
 
     def peak_memory(self):
@@ -293,12 +300,16 @@ def main():
                 "slowest",
                 "first",
                 "rows gathered, KiB",
+                "loopback, MiB",
                 box=None,
             )
             for name, seconds in times.items():
                 figures = (*(pick(seconds) for pick in (statistics.median, min, max)), jobs[name].first)
                 table.add_row(
-                    name, *(f"{each:.3f}" for each in figures), f"{jobs[name].gathered / 1024:,.0f}"
+                    name,
+                    *(f"{each:.3f}" for each in figures),
+                    f"{jobs[name].gathered / 1024:,.0f}",
+                    f"{jobs[name].sent / 2**20:,.1f}",
                 )
     Console().print(table)
 
