@@ -61,12 +61,12 @@ class Net(nn.Module):
         return self.head(self.body(self.stem(x))) * self.temperature + self.shift
 
 
-def llama():
+def llama(layers=2):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 16, "intermediate_size": 22, "num_attention_heads": 4, "num_key_value_heads": 2}
     return LlamaForCausalLM(
-        LlamaConfig(vocab_size=53, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+        LlamaConfig(vocab_size=53, num_hidden_layers=layers, tie_word_embeddings=True, **sizes)
     )
 
 

@@ -118,6 +118,28 @@ def test_like_blocks_keep_their_own_hooks(crew):
 
 
 @on(["shm"], [2])
+@pytest.mark.parametrize("options", [{}, {"batch": "local"}, {"recompute": True}], ids=str)
+def test_blocks_that_fill_a_cache_share_their_graph(crew, options):
+    def loss_fn(model, ids):
+        output = model(ids, labels=ids, use_cache=True)
+        return output.loss + sum(
+            at * each.keys.square().mean() for at, each in enumerate(output.cache.layers)
+        )
+
+    def script(world):
+        model, ids = llama(layers=3), torch.arange(3, 23).view(4, 5)
+        optimizer = sgd(model.parameters())
+        run = world.distribute(model, optimizer, compile=True, **options)
+        is_global = world.strategy and "batch" not in options
+        for _ in range(3):
+            world.train_on(run.split(ids) if is_global else ids, loss_fn, model, optimizer, False)
+
+    traces, graphs = zip(*crew.run(traced, script, "zero3"), strict=True)
+    assert_traces(traces, train(script))
+    assert graphs == (1, 1)
+
+
+@on(["shm"], [2])
 def test_blocks_of_another_class_do_not_make_sizes_dynamic(crew):
     class Other(Block):
         pass

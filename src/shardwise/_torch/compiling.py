@@ -29,8 +29,8 @@ def compiled_entry(module: nn.Module) -> str | None:
 
 
 def compile_in_place(module: nn.Module) -> None:
-    """As `module.compile()`, which leaves torch's own layers out. A block that reads its number, as one that
-    fills a cache does, is traced once for each number."""
+    """As `module.compile()`, which leaves torch's own layers out. A block that reads its own number is traced
+    once for each number."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
@@ -58,6 +58,18 @@ def guarding_hooks() -> Iterator[None]:
         yield
     finally:
         config.skip_nnmodule_hook_guards = before
+
+
+@contextlib.contextmanager
+def symbolic_attributes(name: str) -> Iterator[None]:
+    """A context in which integer attributes of this name are inputs of a graph, and not constants."""
+    config = torch.compiler.config
+    before = config.dynamic_sources
+    config.dynamic_sources = rf"{before},.*\.{name}$"
+    try:
+        yield
+    finally:
+        config.dynamic_sources = before
 
 
 def uncompile(module: nn.Module) -> None:

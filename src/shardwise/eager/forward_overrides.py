@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -24,6 +23,7 @@ from shardwise._utils.wrap_forward import Forward, Override, hidden
 from shardwise.eager.batch_norm import on_joined_rows, takes_statistics
 from shardwise.eager.block import Host, may_be_block
 from shardwise.eager.deferred_logits import Deferring
+from shardwise.eager.kv_cache import find_cache, is_decoding, sharing_graphs
 from shardwise.eager.local_blocks import LocalBlocks
 from shardwise.eager.recompute import recomputed
 from shardwise.eager.snapshot import BufferSnapshot, Mutables
@@ -52,13 +52,6 @@ class OverriddenEngine(Host, Protocol):
     def wait_for_all(self) -> None: ...
 
     def in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any: ...
-
-
-def _is_decoding(args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether a call has a cache of transformers', and no gradients. Each layer would be compiled by itself,
-    for the prompt and again as the cache grows."""
-    caches = None if torch.is_grad_enabled() else sys.modules.get("transformers.cache_utils")
-    return caches is not None and any(isinstance(each, caches.Cache) for each in (*args, *kwargs.values()))
 
 
 class ForwardOverrides:
@@ -175,7 +168,7 @@ class ForwardOverrides:
         """Does our hooks' work beforehand, so that the compiler sees an ordinary block, in one graph."""
         if torch.compiler.is_dynamo_compiling():  # It is inside a larger one.
             return call(*args, **kwargs)
-        if _is_decoding(args, kwargs) and module in self._compiled:
+        if module in self._compiled and is_decoding(find_cache(args, kwargs)):
             return without_compiler(call)(*args, **kwargs)
         kwargs = self._engine.documents.checked(module, args, kwargs)
         if self._blocks is None:
@@ -192,6 +185,7 @@ class ForwardOverrides:
                 without_hooks(inner, Hook),
                 hidden(entries),
                 guarding_hooks(),
+                sharing_graphs(find_cache(args, kwargs) if module in self._compiled else None, inner),
                 autograd.without_function_mode(Deferring),
             ):
                 return compiled(*args, **kwargs)
