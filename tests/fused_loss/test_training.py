@@ -177,6 +177,7 @@ def test_deferred_logits_leave_torch_as_plain_ones_do(crew, context):
         "address": lambda logits: logits.data_ptr() - logits[0].data_ptr(),
         "keyword": lambda logits: torch.sum(input=logits).item(),
         "unsqueezed": lambda logits: logits.unsqueeze_(0).sum(0).tolist(),
+        "parameter": lambda logits: (2 * torch.nn.Parameter(logits)).tolist(),
         "loss": lambda logits: round(flat(logits.float(), ids).item(), 4),
     }
 
@@ -189,6 +190,23 @@ def test_deferred_logits_leave_torch_as_plain_ones_do(crew, context):
             assert {name: way(model(ids)) for name, way in ways.items()} == expected
 
     crew.run(read)
+
+
+@on(["threads"], [1])
+def test_a_parameter_that_starts_from_logits_trains(crew):
+    def script(world):
+        model = Words()
+        world.distribute(model, fuse_loss=True)
+        with torch.no_grad():
+            soft = torch.nn.Parameter(model(torch.arange(16).view(2, 8)))
+        optimizer = torch.optim.Adam([soft], lr=0.1)
+        for _ in range(2):
+            flat(soft, torch.arange(16).view(2, 8)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        world.note("tensors", {"soft": soft})
+
+    assert check(crew, script, "ddp") == (0, 1)
 
 
 @on(["shm"], [2])

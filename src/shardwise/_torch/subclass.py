@@ -1,6 +1,7 @@
 """Tensor subclasses that wrap another tensor, or take no memory."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -44,6 +45,14 @@ def with_memory_of(cls: type[T], tensor: Tensor, base: Tensor) -> T:
 def forbid_data_pointer(tensor: Tensor) -> None:
     """A kernel in C++ then raises, where it would read a wrapper's null pointer."""
     torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def is_making_parameter() -> bool:
+    """Whether `nn.Parameter(tensor)` is running, which insists that `detach` keep a subclass's type."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code is not nn.Parameter.__new__.__code__:
+        frame = frame.f_back
+    return frame is not None
 
 
 def before_taken_as_data(check: Callable[[Tensor], None]) -> object:

@@ -29,6 +29,7 @@ from shardwise._torch.quantised import is_quantised
 from shardwise._torch.subclass import (
     forbid_data_pointer,
     is_composite,
+    is_making_parameter,
     new_wrapper,
     share_storage,
     wrapper_like,
@@ -483,6 +484,8 @@ class _PlainLogits(DeferredLogits):
         result = func(*args, **kwargs)
         if func == _SET_DATA and isinstance(args[0], _PlainLogits):
             args[0]._real = args[1].detach()
+        if func is Tensor.detach and is_making_parameter():
+            return cls.__tensor_unflatten__({"_real": result}, None, (), ())
         return result
 
     @classmethod
