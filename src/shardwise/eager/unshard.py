@@ -172,7 +172,9 @@ class Unsharder:
                 table = dict(lazy_table.items())
                 for name, tensor in table.items():
                     if isinstance(tensor, UnshardedParam):
-                        table[name] = plain.setdefault(id(self._param_tables[owner][name]), as_plain(tensor))
+                        if (key := id(self._param_tables[owner][name])) not in plain:
+                            plain[key] = as_plain(tensor)
+                        table[name] = plain[key]
                 autograd.set_own_parameters(owner, table)
             self._set_sparse_embeddings(False)
             yield

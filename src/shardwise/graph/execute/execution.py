@@ -90,7 +90,13 @@ class Execution:
             for own in self._ranges:
                 ir, rows = (self._cut.part, Rows(own, batch.rows)) if self._cut else (self.ir, None)
                 program, digest = call.graph.program(
-                    ir, call, rows, self._plan, self._comm, engine.comms.groups
+                    ir,
+                    call,
+                    rows,
+                    self._plan,
+                    self._comm,
+                    engine.comms.groups,
+                    compiles=bool(engine.compiler),
                 )
                 self._batches.append(MicroBatch(program))
         except PlanError:  # The plan may fit the other ranks' graphs, and they are waiting.

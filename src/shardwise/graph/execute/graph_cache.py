@@ -45,8 +45,8 @@ _MANY_CAPTURES = 10
 class CachedGraph:
     """One capture, and all that is derived from it."""
 
-    def __init__(self, template: Template, *, compiles: bool) -> None:
-        self.template, self.step, self._compiles = template, template.capture, compiles
+    def __init__(self, template: Template) -> None:
+        self.template, self.step = template, template.capture
         for name in self.step.updates.keys() & self.step.inputs_of(Kind.PARAMETER).keys():
             raise UsageError(
                 f"{name} was changed in place while the model ran, which a plan's parameter cannot keep. "
@@ -72,6 +72,8 @@ class CachedGraph:
         plan: Plan,
         comm: Communicator,
         groups: Sequence[Group],
+        *,
+        compiles: bool,
     ) -> tuple[Program, str]:
         """For one of its IRs. The digest is equal on ranks with the same operators and layouts."""
         if ir not in self._lowerings:
@@ -85,9 +87,7 @@ class CachedGraph:
                 Grid.of(Cluster.from_json(plan.cluster), plan.mesh).steps
             )
             self._lowerings[ir] = (
-                Lowering(
-                    ir, choices, plan, route, comm.rank, groups, early=comm.overlaps, compiles=self._compiles
-                ),
+                Lowering(ir, choices, plan, route, comm.rank, groups, early=comm.overlaps, compiles=compiles),
                 digest_of(ir, choices),
             )
         lowering, digest = self._lowerings[ir]
@@ -120,8 +120,8 @@ class _Family:
 
 
 class GraphCache:
-    def __init__(self, table: CallTable, device: torch.device, *, compiles: bool = False) -> None:
-        self._table, self._device, self._compiles = table, device, compiles
+    def __init__(self, table: CallTable, device: torch.device) -> None:
+        self._table, self._device = table, device
         self._families: OrderedDict[Any, _Family] = OrderedDict()
         self._served: OrderedDict[Any, tuple[object, GraphCall]] = OrderedDict()
         """Tapes that were seen lately."""
@@ -183,9 +183,7 @@ class GraphCache:
         call = None
         if family.may_resize and len(alike) < len(family.tapes):
             with contextlib.suppress(Exception):  # Torch cannot trace every operator with symbolic sizes.
-                graph = CachedGraph(
-                    template_of(family.tapes, self._device, _may_vary), compiles=self._compiles
-                )
+                graph = CachedGraph(template_of(family.tapes, self._device, _may_vary))
                 graph.ir(split_classes)  # Nor does every formula for a size suit the rules.
                 call = _call_of(graph, tape)
             # Two tapes may suggest a formula by chance, as when both have twice as many tokens as rows.
@@ -194,7 +192,7 @@ class GraphCache:
         if call is None:
             with explaining():
                 template = template_of(alike, self._device, _may_vary)
-            call = _call_of(CachedGraph(template, compiles=self._compiles), tape)
+            call = _call_of(CachedGraph(template), tape)
         assert call is not None
         family.graphs = [call.graph, *family.graphs[: _MOST_GRAPHS - 1]]
         return call

@@ -73,9 +73,7 @@ class GraphSteps:
         self.last_call: GraphCall | None = None
         """The batch's size and the graph of the last `backward`."""
         self._recorder = StepRecorder(self._model, self._state.device, heads)
-        self._graph_cache = GraphCache(
-            self._recorder.table, self._state.device, compiles=engine.compiler is not None
-        )
+        self._graph_cache = GraphCache(self._recorder.table, self._state.device)
         self._checksums = Checksums()
         self._cached_plan: CachedPlan | None = None
         """The plan for training, or until there is one, that of the checkpoint that was loaded."""
