@@ -16,6 +16,11 @@ from shardwise._torch.tree import leaves
 Operator: TypeAlias = OpOverload
 
 
+def name_set(text: str) -> frozenset[str]:
+    """For a table of operators or methods, whose names are parted by spaces."""
+    return frozenset(text.split())
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str

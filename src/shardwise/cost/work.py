@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from shardwise._torch.operators import Operator
+from shardwise._torch.operators import Operator, name_set
 from shardwise.cost.cluster import Work
 from shardwise.fused_loss.kernel import chunk_rows
 from shardwise.rules.call import Call, Spec, mapped
@@ -118,17 +118,13 @@ def _torch_flops(call: Call) -> int:
 # --- Memory traffic and kernel families ---
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 _DTYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 # These alias their operand, though their schemas hide it from autograd.
-_HIDDEN_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
-_LOOKUPS = _names(
+_HIDDEN_VIEWS = name_set("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+_LOOKUPS = name_set(
     "embedding index _unsafe_index index_select gather take nll_loss_forward nll_loss2d_forward"
 )
-_SHAPE_FROM_SELF = _names(
+_SHAPE_FROM_SELF = name_set(
     """
     fill copy nll_loss_backward nll_loss2d_backward max_pool2d_with_indices_backward
     max_pool3d_with_indices_backward avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward
@@ -136,17 +132,19 @@ _SHAPE_FROM_SELF = _names(
 )
 # A backward operator is in the family of its forward one.
 _FAMILIES = {
-    "transcendental": _names(
+    "transcendental": name_set(
         "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos atan atan2 erf erfc erfinv"
     ),
-    "fused": _names(
+    "fused": name_set(
         """
         gelu silu sigmoid elu mish softplus glu log_sigmoid_forward logsumexp _softmax _safe_softmax
         _log_softmax native_layer_norm native_group_norm _fused_rms_norm native_batch_norm native_dropout
         _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
         """
     ),
-    "reduction": _names("sum nansum mean prod amax amin max min var std var_mean linalg_vector_norm cumsum"),
+    "reduction": name_set(
+        "sum nansum mean prod amax amin max min var std var_mean linalg_vector_norm cumsum"
+    ),
 }
 _FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names}
 _FAMILY_OF |= {"tanh_backward": "plain", "sigmoid_backward": "plain"}  # these only multiply
@@ -197,7 +195,7 @@ def _logit_bytes(call: Call) -> tuple[int, int]:
 
 
 def _head_loss_work(call: Call, flops: int) -> Work:
-    """It is priced as though no row were ignored. `head_loss_chunks` has what depends on a rank's share."""
+    """It is priced as though no row were ignored. `chunking_of` has what depends on a rank's share."""
     dtype, (wide, narrow) = call["weight"].dtype, _logit_bytes(call)
     # The products write and read the logits. Between them come two casts, and the softmax in place.
     of_logit = dtype.itemsize + narrow + wide * (6 + bool(narrow) + 12 * (call["cap"] is not None))
@@ -206,9 +204,11 @@ def _head_loss_work(call: Call, flops: int) -> Work:
     return Work(flops, False, (1.0,) * len(call.tensors), _DTYPES[dtype], "matmul", between=between)
 
 
-def head_loss_chunks(call: Call, nbytes: Sequence[float], device: str) -> tuple[float, float]:
-    """For a rank that has `nbytes` of each operand: the bytes that it passes over to sum its chunks' terms of
-    the weight's gradient, and the memory that it takes besides its results."""
+def chunking_of(call: Call, nbytes: Sequence[float], device: str) -> tuple[float, float] | None:
+    """For a kernel that works in chunks, on a rank that has `nbytes` of each operand: the bytes that it
+    passes over to sum the chunks' terms, and the memory that it takes besides its results."""
+    if call.op.overloadpacket.__name__ != "head_loss":
+        return None
     held = dict(zip(call.operand_names, nbytes, strict=False))
     rows, weights = (held[name] / call[name].dtype.itemsize for name in ("target", "weight"))
     classes, (wide, narrow) = weights / int(call["weight"].shape[1]), _logit_bytes(call)

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered
-from shardwise._torch.operators import is_custom
+from shardwise._torch.operators import is_custom, name_set
 from shardwise._torch.tree import leaves
 from shardwise.eager.row_positions import RowCount, RowPositions
 from shardwise.engine.batch_group import Crossing, watched
@@ -39,32 +39,28 @@ class Stopped(Exception):
 # --- Call sites ---
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_METADATA = _names("""
+_METADATA = name_set("""
     dim ndim dtype device stride is_contiguous is_floating_point is_complex requires_grad is_nested is_cuda
     is_cpu is_meta is_sparse layout _version
 """)
-_READS_SIZES = _names("shape size numel nelement __len__")
-_TAKES_SIZES = _names("""
+_READS_SIZES = name_set("shape size numel nelement __len__")
+_TAKES_SIZES = name_set("""
     view reshape expand repeat unflatten narrow split pad arange zeros ones empty full eye new_zeros new_ones
     new_empty new_full broadcast_to as_strided interpolate __getitem__ __setitem__
 """)
-_MIXES_ROWS = _names("""
+_MIXES_ROWS = name_set("""
     cumsum cumprod cummax cummin logcumsumexp flip roll topk kthvalue median quantile softmax log_softmax
     max min amax amin aminmax argmax argmin mode _pack_padded_sequence _pad_packed_sequence tolist numpy
 """)
-_SCATTERS = _names("index_add scatter_add scatter_reduce index_put setitem getitem index_select gather")
-_READS_VALUES = _names("item tolist numpy __int__ __index__")
-_SEES_GRADIENTS = _names("register_hook retain_grad")
-_USES_GRADIENTS = _names("requires_grad_ requires_grad= grad backward")
-_ARITHMETIC = _names("add sub mul div truediv true_divide floordiv pow tensor")
+_SCATTERS = name_set("index_add scatter_add scatter_reduce index_put setitem getitem index_select gather")
+_READS_VALUES = name_set("item tolist numpy __int__ __index__")
+_SEES_GRADIENTS = name_set("register_hook retain_grad")
+_USES_GRADIENTS = name_set("requires_grad_ requires_grad= grad backward")
+_ARITHMETIC = name_set("add sub mul div truediv true_divide floordiv pow tensor")
 _WRAPPERS = frozenset(
     each.__code__.co_filename
     for each in (
-        _names,
+        name_set,
         torch.overrides.handle_torch_function,
         torch.einsum,
         torch.nn.functional.relu,

@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered
+from shardwise._torch.operators import name_set
 from shardwise._torch.tree import leaves
 from shardwise.fused_loss.kernel import NO_GRADIENTS, HeadLoss
 
@@ -37,6 +38,11 @@ RowLoss = Callable[[Tensor, Tensor], Tensor]
 # --- Which products are heads ---
 
 _FEWEST_CLASSES, _FEWEST_LOGITS = 2048, 1 << 20
+
+
+def is_worth_fusing(rows: int, classes: int, width: int, dtype: torch.dtype) -> bool:
+    """Fusing keeps the weight's gradient in place of the logits, so it needs more rows than that has."""
+    return rows * classes >= _FEWEST_LOGITS and rows * 4 >= width * dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -68,10 +74,9 @@ class HeadSizes:
         )
 
     def suit(self, rows: int, weight: Tensor, dtype: torch.dtype) -> bool:
-        """Fusing keeps the weight's gradient in place of the logits, so it needs more rows than that has."""
         classes, width = weight.shape
-        is_large = rows * classes >= _FEWEST_LOGITS and rows * 4 >= width * dtype.itemsize
-        return classes in self.classes and classes != width and rows > 0 and (self.any_rows or is_large)
+        is_wanted = self.any_rows or is_worth_fusing(rows, classes, width, dtype)
+        return classes in self.classes and classes != width and rows > 0 and is_wanted
 
 
 class Product(NamedTuple):
@@ -244,16 +249,12 @@ class Head:
         raise NotImplementedError
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_READS_NOTHING = _names("""
+_READS_NOTHING = name_set("""
     shape size dim ndim ndimension numel nelement len dtype device layout stride storage_offset is_contiguous
     is_floating_point is_complex requires_grad is_leaf is_nested is_cuda is_cpu is_meta is_sparse element_size
     itemsize nbytes hash version get_device is_inference
 """)
-_SEES_GRADIENTS = _names("register_hook retain_grad grad_fn")
+_SEES_GRADIENTS = name_set("register_hook retain_grad grad_fn")
 
 
 def _name(func: Function) -> str:
@@ -387,14 +388,14 @@ def _normalised(recipe: Recipe, step: _Step) -> Recipe | None:
 
 
 _STEPS: dict[str, Callable[[Recipe, _Step], Recipe | None]] = {
-    **dict.fromkeys(_names("float half bfloat16 to type type_as contiguous clone"), _cast),
-    **dict.fromkeys(_names("view view_as reshape reshape_as flatten unflatten"), _reshaped),
-    **dict.fromkeys(_names("narrow select squeeze unsqueeze"), _rearranged),
-    **dict.fromkeys(_names("transpose swapaxes swapdims permute movedim moveaxis mT"), _rearranged),
+    **dict.fromkeys(name_set("float half bfloat16 to type type_as contiguous clone"), _cast),
+    **dict.fromkeys(name_set("view view_as reshape reshape_as flatten unflatten"), _reshaped),
+    **dict.fromkeys(name_set("narrow select squeeze unsqueeze"), _rearranged),
+    **dict.fromkeys(name_set("transpose swapaxes swapdims permute movedim moveaxis mT"), _rearranged),
     "getitem": _indexed,
-    **dict.fromkeys(_names("mul rmul"), lambda recipe, step: _scaled(recipe, step.number)),
+    **dict.fromkeys(name_set("mul rmul"), lambda recipe, step: _scaled(recipe, step.number)),
     **dict.fromkeys(
-        _names("div truediv"), lambda recipe, step: _scaled(recipe, step.number and 1 / step.number)
+        name_set("div truediv"), lambda recipe, step: _scaled(recipe, step.number and 1 / step.number)
     ),
     "tanh": _capped,
     "add": _with_bias,

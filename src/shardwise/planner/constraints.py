@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardwise.errors import PlanError, UsageError
-from shardwise.graph.ir import ATTENTION, EXPERTS, HEAD_LOSS, SUMMED, Op, Role, StepIR
+from shardwise.graph.ir import ATTENTION, EXPERTS, SUMMED, Op, Role, StepIR
 from shardwise.graph.ir.batch_dim import RowSplit
 from shardwise.layout import Mesh, Partial, Placement, Replicate, Shard
 from shardwise.layout.placement import parse_placement
@@ -47,9 +47,11 @@ class TensorAxis:
 
     def allowed(self, variable: Variable, by_rows: int | None) -> Allowed:
         """`by_rows` is the strategy that data parallelism would take."""
-        strategies, is_head = enumerate(variable.signature.strategies), variable.signature.name == HEAD_LOSS
+        signature = variable.signature
         options = {
-            i: each.placements for i, each in strategies if i != by_rows and (is_head or not each.exchanges)
+            i: each.placements
+            for i, each in enumerate(signature.strategies)
+            if i != by_rows and (not each.exchanges or signature.exchange.kind.axis == "tp")
         }
         test = self._of_parameter(variable.names[0]) if variable.param else self._of_op(variable.ops[0])
         wanted = [index for index, placements in options.items() if test and test(placements)]

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from shardwise.cost import Cluster
 from shardwise.cost.cluster import Processor, Work
 from shardwise.cost.fabric import Fabric, fabric_of
-from shardwise.cost.work import head_loss_chunks, work_of
-from shardwise.graph.ir import HEAD_LOSS, SUMMED, OpSignature, Role
+from shardwise.cost.work import chunking_of, work_of
+from shardwise.graph.ir import SUMMED, OpSignature, Role
 from shardwise.layout import Layout, Mesh, Move, Placement, Shard, ShardSpec, Step, redistribution
 from shardwise.layout.placement import Shape
 from shardwise.layout.routes import Layouts, Routes
@@ -333,8 +333,12 @@ class Catalogue:
                 piece *= size if holder != (place, dim) and isinstance(own, Shard) and own.dim == dim else 1
             share *= min(1.0, piece / (signature.tensors[place].shape[dim] or 1))
         figures = (*option.figures[:-1], work.kept * share) if work.kept else option.figures
-        if signature.rule and signature.name == HEAD_LOSS and share:
-            passed, held = head_loss_chunks(signature.rule.call, sizes, self.cluster.device)
+        if (
+            signature.rule
+            and share
+            and (chunks := chunking_of(signature.rule.call, sizes, self.cluster.device))
+        ):
+            passed, held = chunks
             work = replace(work, between=work.between + round(passed / share))
             figures = (figures[0] + held, *figures[1:])  # The first result is soon freed.
         seconds = self.cluster.compute.seconds(work, share, [int(size) for size in sizes])
@@ -350,14 +354,12 @@ def exchanged(
 ) -> Exchanged:
     """A ring's messages travel during `computing`, but for one of its blocks."""
     assert signature.rule is not None
-    assert signature.rule.exchange is not None
-    traffic, fabric = signature.rule.exchange.traffic(signature.rule.call, sizes), grid.fabric(axis)
+    traffic, fabric = signature.exchange.traffic(signature.rule.call, sizes), grid.fabric(axis)
     steps, others = (fabric.size - 1) * bool(traffic.ring), 1 - 1 / fabric.size
     seconds = fabric.seconds(Move.ALL_TO_ALL, traffic.all_to_all * others, calls=traffic.calls)
     seconds += max(0.0, steps * fabric.send_seconds(traffic.ring) - computing * others)
     sent = traffic.all_to_all * others + steps * traffic.ring
-    move = Move.ALL_GATHER if signature.name == HEAD_LOSS else Move.ALL_TO_ALL
-    return Exchanged(move, (axis,), traffic.calls + steps, sent, seconds)
+    return Exchanged(signature.exchange.kind.move, (axis,), traffic.calls + steps, sent, seconds)
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -72,13 +72,6 @@ def _work_of(ir: "StepIR", rows: int, cluster: Cluster) -> tuple[str, int, float
     return ("tokens", max(ids), ideal) if has_tokens else ("samples", rows, ideal)
 
 
-def _exchange_of(operator: str) -> tuple[str, str]:
-    """What the field calls it, and what it carries."""
-    if "head_loss" in operator:
-        return "loss parallel", "normalisers"
-    return ("expert parallel", "tokens") if "experts" in operator else ("ring attention", "keys")
-
-
 def _collectives_of(candidate: "Candidate") -> list[Collective]:
     solution, simulator = candidate.solution, candidate.simulator
     variables, grid = simulator.folding.variables, solution.catalogue.grid
@@ -101,7 +94,7 @@ def _collectives_of(candidate: "Candidate") -> list[Collective]:
     calls = simulator.runs(candidate.levels)[0] * simulator.pipeline.micro_batches
     for variable, option, count in zip(variables, solution.options, calls, strict=True):
         if exchange := option.exchange:
-            key = _exchange_of(variable.signature.name)[1], exchange.move, exchange.axes
+            key = variable.signature.exchange.kind.carries, exchange.move, exchange.axes
             totals[key] += count * np.array([exchange.calls, exchange.bytes, exchange.seconds])
 
     found = []
@@ -214,12 +207,12 @@ class Report:
 
     @property
     def exchanges(self) -> dict[str, str]:
-        """The axes along which tokens go to their experts, and keys go round a ring, where they do."""
+        """The axes of each kind of exchange that the plan has."""
         solution, found = self._outcome.candidate.solution, dict[str, dict[str, None]]()
         for variable, option in zip(solution.catalogue.folding.variables, solution.options, strict=True):
             for name, index in zip(solution.catalogue.grid.mesh.names, option.choice, strict=True):
                 if variable.signature.strategies[index].exchanges:
-                    found.setdefault(_exchange_of(variable.signature.name)[0], {})[name] = None
+                    found.setdefault(variable.signature.exchange.kind.name, {})[name] = None
         return {kind: f"along {', '.join(axes)}" for kind, axes in found.items()}
 
     @functools.cached_property

@@ -5,11 +5,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-import torch
-
 from shardwise.cost import Cluster
 from shardwise.errors import PlanError, UsageError
-from shardwise.fused_loss.heads import HeadSizes
+from shardwise.fused_loss.heads import is_worth_fusing
 from shardwise.graph.ir import HEAD_LOSS
 from shardwise.layout import Mesh
 from shardwise.plan import Plan, Prediction, stage_mesh
@@ -100,8 +98,8 @@ def _is_too_small(workload: Workload, parts: int) -> bool:
     signatures = (op.signature for op in workload.at(1)[0].ops)
     for call in (each.rule.call for each in signatures if each.rule and each.name == HEAD_LOSS):
         rows = math.prod(call["target"].shape) * -(-workload.rows // parts) // workload.rows
-        weight = torch.empty(call["weight"].shape, dtype=call["weight"].dtype, device="meta")
-        if not HeadSizes(frozenset({len(weight)}), any_rows=False).suit(rows, weight, weight.dtype):
+        classes, width = map(int, call["weight"].shape)
+        if not is_worth_fusing(rows, classes, width, call["weight"].dtype):
             return True
     return False
 

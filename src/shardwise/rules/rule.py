@@ -17,6 +17,7 @@ from shardwise._torch.operators import parameters
 from shardwise._torch.tree import leaves
 from shardwise.errors import UsageError
 from shardwise.layout.placement import PartialOp
+from shardwise.layout.search import Move
 from shardwise.rules.call import Call, Size, Spec, evaluate, product, quotient
 
 # --- Rules ---
@@ -133,6 +134,15 @@ class Traffic(NamedTuple):
     """Bytes in each step of a ring, which travel while the rank computes."""
 
 
+class ExchangeKind(NamedTuple):
+    name: str
+    """What the field calls it."""
+    carries: str
+    move: Move
+    axis: Literal["ep", "cp", "tp"]
+    """The named mesh axis that it belongs to."""
+
+
 @dataclass(frozen=True)
 class Exchange:
     """A way to split two factors along one mesh axis, whose ranks then communicate inside the kernel.
@@ -148,6 +158,7 @@ class Exchange:
     partner: str
     traffic: Callable[[Call, Sequence[float]], Traffic]
     """From the bytes that a rank holds of each of the call's tensors."""
+    kind: ExchangeKind
 
 
 def _format_term(dims: Dims | None) -> str:

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from shardwise.rules.call import Spec
-from shardwise.rules.rule import Rule
+from shardwise.rules.rule import Exchange, Rule
 from shardwise.rules.strategy import Strategy
 
 _ITEM = re.compile(r"(?:^|\.)\d+(?=\.|$)")
@@ -98,6 +98,13 @@ class OpSignature:
     def is_heavy(self) -> bool:
         """Whether it is a matrix product, attention, experts or a fused head, forward or backward."""
         return self.name.startswith((*PRODUCTS, *GROUPED_PRODUCTS, ATTENTION, EXPERTS, HEAD_LOSS))
+
+    @property
+    def exchange(self) -> Exchange:
+        """For one with a strategy that exchanges."""
+        assert self.rule is not None
+        assert self.rule.exchange is not None
+        return self.rule.exchange
 
     def at(self, symbols: Mapping[str, int]) -> "OpSignature":
         return replace(

@@ -21,10 +21,11 @@ from torch import Tensor
 
 from shardwise._torch.operators import named_arguments, parameters
 from shardwise.layout import ShardSpec
+from shardwise.layout.search import Move
 from shardwise.rules.call import Call, Spec, mapped
 from shardwise.rules.local import Share
 from shardwise.rules.registry import family, replicated
-from shardwise.rules.rule import Exchange, Kernel, Rule, Traffic, line, parse
+from shardwise.rules.rule import Exchange, ExchangeKind, Kernel, Rule, Traffic, line, parse
 
 # --- The rule ---
 
@@ -50,7 +51,8 @@ def _attention(call: Call) -> Rule:
     if not _suits_a_ring(call):
         return rule
     ring = _rule(call, "q", "k", _ring_backward if "out" in call.named else _ring_forward)
-    return replace(rule, exchange=Exchange(ring, "q", "k", _traffic))
+    kind = ExchangeKind("ring attention", "keys", Move.ALL_TO_ALL, "cp")
+    return replace(rule, exchange=Exchange(ring, "q", "k", _traffic, kind))
 
 
 def _rule(call: Call, rows: str, keys: str, kernel: Kernel) -> Rule:

@@ -17,10 +17,11 @@ from shardwise._torch.subclass import with_autograd
 from shardwise.graph.trace.experts import ExpertsCall, experts, experts_backward
 from shardwise.layout import Layout
 from shardwise.layout.execute import Group
+from shardwise.layout.search import Move
 from shardwise.rules.call import Call
 from shardwise.rules.local import Share
 from shardwise.rules.registry import family, register
-from shardwise.rules.rule import Exchange, Rule, Traffic, parse
+from shardwise.rules.rule import Exchange, ExchangeKind, Rule, Traffic, parse
 
 # --- Rules ---
 
@@ -35,7 +36,8 @@ def _rule(call: Call) -> Rule:
         rule = parse(call, f"{_TOKENS}, (), {operands} -> {results}; linear grad", _backward)
     else:
         rule = parse(call, f"{operands} -> {_TOKENS}, *", _forward)
-    return replace(rule, exchange=Exchange(rule, "t", "e", _traffic))
+    kind = ExchangeKind("expert parallel", "tokens", Move.ALL_TO_ALL, "ep")
+    return replace(rule, exchange=Exchange(rule, "t", "e", _traffic, kind))
 
 
 def _traffic(call: Call, held: Sequence[float]) -> Traffic:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from shardwise.fused_loss.kernel import HeadLoss, chunk_rows, in_chunks
 from shardwise.graph.trace.fused_loss import head_loss
+from shardwise.layout.search import Move
 from shardwise.rules.call import Call
 from shardwise.rules.local import Share
 from shardwise.rules.registry import register
-from shardwise.rules.rule import Exchange, Rule, Traffic, parse
+from shardwise.rules.rule import Exchange, ExchangeKind, Rule, Traffic, parse
 
 
 def _notation(call: Call, classes: str) -> str:
@@ -23,7 +24,8 @@ def _notation(call: Call, classes: str) -> str:
 
 def _rule(call: Call) -> Rule:
     by_classes = parse(call, _notation(call, "v"), _by_classes)
-    return replace(parse(call, _notation(call, "_")), exchange=Exchange(by_classes, "v", "v", _traffic))
+    kind = ExchangeKind("loss parallel", "normalisers", Move.ALL_GATHER, "tp")
+    return replace(parse(call, _notation(call, "_")), exchange=Exchange(by_classes, "v", "v", _traffic, kind))
 
 
 def _traffic(call: Call, held: Sequence[float]) -> Traffic:
