@@ -79,6 +79,31 @@ def test_ranks_end_when_their_caller_is_killed():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_the_compiler_finds_the_globals_of_the_calling_script():
+    script = """
+import torch, shardwise as sw
+
+factor = 2
+
+def scaled(x):
+    return factor * x
+
+def job(comm):
+    global factor
+    layer = torch.nn.Identity()
+    layer.forward = scaled
+    compiled = torch.compile(torch.nn.Sequential(layer), backend="eager", fullgraph=True)
+    first = compiled(torch.ones(())).item()
+    factor = 3
+    return first, compiled(torch.ones(())).item()
+
+print(sw.spawn(job, 1, "shm"), factor)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "[(2.0, 3.0)] 2\n", done.stderr
+
+
 def test_two_groups_of_threads_train_at_once():
     recipes = {2: Recipe(NET), 3: Recipe(NET, batch_size=4)}
     expected = {ranks: train(recipe)["weights"] for ranks, recipe in recipes.items()}

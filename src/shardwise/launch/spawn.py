@@ -16,7 +16,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -137,7 +137,7 @@ def _in_threads(fn: Callable[[Communicator], T], ranks: int, timeout: float) -> 
 
 def _in_processes(fn: Callable[[Communicator], T], size: int, backend: str | None, timeout: float) -> list[T]:
     try:
-        task = dumps((fn, timeout))
+        task = dumps((fn, timeout), _TaskPickler)
     except (pickle.PicklingError, TypeError) as error:
         raise UsageError(
             f"spawn cannot send {fn!r} to another process: {error}. Make such objects inside the function, "
@@ -234,7 +234,7 @@ def _run_task(folder: Path) -> None:
     rank = launched().rank
     try:
         with _naming_rank(rank):
-            fn, timeout = pickle.loads(task)
+            fn, timeout = _TaskUnpickler(task).load()
             with connect(timeout=timeout) as comm:
                 result = fn(comm)
             # Not left to the exit handler: the caller must hear of a last save or message that fails.
@@ -276,9 +276,32 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def dumps(value: object) -> bytes:
+class _TaskPickler(_Pickler):
+    """Marks the globals of the caller's `__main__`. cloudpickle would give its functions a dictionary of that
+    name that belongs to no module, and `torch.compile` looks their globals up in the module."""
+
+    def persistent_id(self, value: Any) -> Any:
+        script_globals = self.globals_ref.get(id(vars(sys.modules["__main__"])))
+        return tuple(value.items()) if script_globals and value is script_globals else None
+
+
+class _TaskUnpickler(pickle.Unpickler):
+    """Makes those the globals of a new `__main__`."""
+
+    def __init__(self, task: bytes) -> None:
+        super().__init__(io.BytesIO(task))
+        self._main = ModuleType("__main__")
+        self._main.__spec__ = __spec__  # Without one, multiprocessing's children would run the caller's file.
+
+    def persistent_load(self, attributes: Any) -> dict[str, Any]:
+        sys.modules["__main__"] = self._main
+        vars(self._main).update(attributes)
+        return vars(self._main)
+
+
+def dumps(value: object, pickler: type[_Pickler] = _Pickler) -> bytes:
     stream = io.BytesIO()
-    _Pickler(stream).dump(value)
+    pickler(stream).dump(value)
     return stream.getvalue()
 
 
