@@ -192,21 +192,22 @@ def test_deferred_logits_leave_torch_as_plain_ones_do(crew, context):
     crew.run(read)
 
 
-@on(["threads"], [1])
-def test_a_parameter_that_starts_from_logits_trains(crew):
+@on(["threads"], [1, 2])
+@pytest.mark.parametrize("part", [lambda logits: logits, lambda logits: logits[:, -1]], ids=["all", "last"])
+def test_a_parameter_may_start_from_logits(crew, part):
     def script(world):
-        model = Words()
-        world.distribute(model, fuse_loss=True)
+        model, ids = Words(), torch.arange(16).view(2, 8)
+        run = world.distribute(model, fuse_loss=True)
         with torch.no_grad():
-            soft = torch.nn.Parameter(model(torch.arange(16).view(2, 8)))
-        optimizer = torch.optim.Adam([soft], lr=0.1)
+            soft = torch.nn.Parameter(part(model(run.split(ids) if world.strategy else ids)))
+        optimizer = torch.optim.SGD([soft], lr=0.1)
         for _ in range(2):
-            flat(soft, torch.arange(16).view(2, 8)).backward()
+            soft.square().sum().backward()
             optimizer.step()
             optimizer.zero_grad()
         world.note("tensors", {"soft": soft})
 
-    assert check(crew, script, "ddp") == (0, 1)
+    assert check(crew, script, "ddp") == (0, crew.size)
 
 
 @on(["shm"], [2])

@@ -369,6 +369,11 @@ class DeferredLogits(Tensor):
         raise NotImplementedError
 
     @classmethod
+    def _holding(cls, value: Tensor) -> Tensor:
+        """A tensor of this class with these values, and no head."""
+        raise NotImplementedError
+
+    @classmethod
     def _call(cls, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
@@ -395,8 +400,11 @@ class DeferredLogits(Tensor):
         with autograd.no_function_subclasses():
             # A dispatch mode calls autograd's `detach` anew. A container that we do not open hides a head.
             if func is aten.detach.default or not heads:
-                return func(*args, **kwargs)
-            return call_with_logits(func, args, kwargs, heads, cls._call)
+                result = func(*args, **kwargs)
+            else:
+                result = call_with_logits(func, args, kwargs, heads, cls._call)
+            is_wanted_alike = func is Tensor.detach and type(result) is not cls and is_making_parameter()
+            return cls._holding(result) if is_wanted_alike else result
 
     @classmethod
     @never_entered
@@ -423,6 +431,11 @@ class _GlobalLogits(DeferredLogits, BatchTensor):
 
     def _receive(self, value: Tensor) -> None:
         vars(self).update(vars(value))
+
+    @classmethod
+    def _holding(cls, value: Tensor) -> Tensor:
+        value.__class__ = cls
+        return value
 
     @classmethod
     def _operate(cls, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -466,6 +479,10 @@ class _PlainLogits(DeferredLogits):
         return tensor
 
     @classmethod
+    def _holding(cls, value: Tensor) -> Tensor:
+        return cls.__tensor_unflatten__({"_real": value}, None, (), ())
+
+    @classmethod
     def _traced(cls, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
@@ -484,8 +501,6 @@ class _PlainLogits(DeferredLogits):
         result = func(*args, **kwargs)
         if func == _SET_DATA and isinstance(args[0], _PlainLogits):
             args[0]._real = args[1].detach()
-        if func is Tensor.detach and is_making_parameter():
-            return cls.__tensor_unflatten__({"_real": result}, None, (), ())
         return result
 
     @classmethod
@@ -496,7 +511,5 @@ class _PlainLogits(DeferredLogits):
             args[0]._receive(args[0]._real)
         elif op.is_view and not heads_in(args[0]) and type(real_args[0]).__name__ != "FunctionalTensor":
             # The compiler makes an input that is a view again from its base. In a graph, a view is plain.
-            return map_only(
-                Tensor, lambda view: cls.__tensor_unflatten__({"_real": view}, None, (), ()), result
-            )
+            return map_only(Tensor, cls._holding, result)
         return result
