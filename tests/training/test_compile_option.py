@@ -72,6 +72,13 @@ def test_a_transformer(crew, strategy, options):
     assert_parity(crew, Recipe(LLAMA, drop_last=True, options=BOTH | options), strategy)
 
 
+@on(["threads"], [3])
+def test_ranks_that_are_threads_run_uncompiled(crew):
+    before = count_graphs()
+    assert_parity(crew, Recipe(regression(Net, count=12), epochs=1, options={"compile": True}), "tp=3")
+    assert count_graphs() == before
+
+
 @on(["shm"], [2])
 def test_a_closed_run_leaves_no_block_compiled(crew):
     def entries(comm):
@@ -95,11 +102,11 @@ def test_torchs_own_layers_are_compiled(crew):
     assert crew.run(lambda _: count_graphs())[0] == before + 1
 
 
-def traced(comm, script, strategy):
+def traced(comm, script, strategy, backend="eager"):
     """The trace and the number of graphs, where only the graphs' guards matter."""
     torch.compiler.reset()
     before = count_graphs()
-    with torch.compiler.set_stance(force_backend="eager"):
+    with torch.compiler.set_stance(force_backend=backend):
         return train(script, strategy, comm.rank), count_graphs() - before
 
 
@@ -137,6 +144,44 @@ def test_blocks_that_fill_a_cache_share_their_graph(crew, options):
     traces, graphs = zip(*crew.run(traced, script, "zero3"), strict=True)
     assert_traces(traces, train(script))
     assert graphs == (1, 1)
+
+
+class Shifted(Block):
+    def forward(self, x, shift):
+        return super().forward(x) + shift
+
+
+class Queries(nn.Module):
+    """Its blocks are given a parameter, and what `begin` makes of that and the rows."""
+
+    def __init__(self, begin):
+        super().__init__()
+        self.queries, self.begin = nn.Parameter(torch.randn(3, 5)), begin
+        self.blocks = nn.ModuleList(Shifted(5) for _ in range(2))
+
+    def forward(self, x):
+        hidden = self.begin(self.queries, x)
+        for block in self.blocks:
+            hidden = block(hidden, shift=self.queries)
+        return (x[:, None] * hidden).sum(-1) / 8
+
+
+BEGINNINGS = {
+    "no rows": lambda queries, x: queries,
+    "alike rows": lambda queries, x: queries.expand(x.shape[0], 3, 5),
+    "rows": lambda queries, x: queries + x[:, None],
+}
+
+
+@on(["shm"], [2])
+@pytest.mark.parametrize("begin", BEGINNINGS.values(), ids=BEGINNINGS)
+@pytest.mark.parametrize("plain_loop", [False, True])
+def test_blocks_that_are_given_learned_queries(crew, begin, plain_loop):
+    task = regression(lambda: Queries(begin), count=12)
+    recipe = Recipe(task, epochs=1, plain_loop=plain_loop, options={"compile": True})
+    traces, graphs = zip(*crew.run(traced, recipe, "zero3", "aot_eager"), strict=True)
+    assert_traces(traces, train(recipe))
+    assert min(graphs) > 0
 
 
 @on(["shm"], [2])
@@ -184,7 +229,7 @@ def test_a_block_is_recomputed_by_the_graph_that_ran_it(crew):
 
 @pytest.mark.full
 @on(["shm"], [2])
-def test_generation_compiles_nothing(crew):
+def test_generation_compiles_only_for_the_prompt(crew):
     def script(world):
         model, ids = llama().eval(), torch.arange(3, 23).view(4, 5)
         run, options = world.distribute(model, compile=True), {"max_new_tokens": 3, "pad_token_id": 0}
@@ -193,7 +238,7 @@ def test_generation_compiles_nothing(crew):
 
     traces, graphs = zip(*crew.run(traced, script, "zero3"), strict=True)
     assert_traces(traces, train(script))
-    assert graphs == (0, 0)
+    assert graphs == (1, 1)
 
 
 @on(["shm"], [2])

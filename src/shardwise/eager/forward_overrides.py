@@ -19,15 +19,17 @@ from shardwise._torch.compiling import (
     uncompiled_module,
     without_compiler,
 )
+from shardwise._torch.tree import is_opaque, leaves, map_leaves
 from shardwise._utils.wrap_forward import Forward, Override, hidden
 from shardwise.eager.batch_norm import on_joined_rows, takes_statistics
 from shardwise.eager.block import Host, may_be_block
 from shardwise.eager.deferred_logits import Deferring
-from shardwise.eager.kv_cache import find_cache, is_decoding, sharing_graphs
+from shardwise.eager.kv_cache import find_cache, may_be_decoding, sharing_graphs
 from shardwise.eager.local_blocks import LocalBlocks
 from shardwise.eager.recompute import recomputed
 from shardwise.eager.snapshot import BufferSnapshot, Mutables
 from shardwise.eager.unshard import Unsharder
+from shardwise.eager.unsharded_param import UnshardedParam, as_plain
 from shardwise.engine.base import Hook, tracing
 from shardwise.engine.batch_group import BatchGroup
 from shardwise.engine.batch_tensor import BatchTensor, global_tensors
@@ -52,6 +54,10 @@ class OverriddenEngine(Host, Protocol):
     def wait_for_all(self) -> None: ...
 
     def in_a_pass(self, module: nn.Module, call: Callable[[], Any]) -> Any: ...
+
+
+def _plain_if_parameter(value: Any) -> Any:
+    return as_plain(value) if isinstance(value, UnshardedParam) else value
 
 
 class ForwardOverrides:
@@ -168,7 +174,7 @@ class ForwardOverrides:
         """Does our hooks' work beforehand, so that the compiler sees an ordinary block, in one graph."""
         if torch.compiler.is_dynamo_compiling():  # It is inside a larger one.
             return call(*args, **kwargs)
-        if module in self._compiled and is_decoding(find_cache(args, kwargs)):
+        if module in self._compiled and may_be_decoding(find_cache(args, kwargs), module):
             return without_compiler(call)(*args, **kwargs)
         kwargs = self._engine.documents.checked(module, args, kwargs)
         if self._blocks is None:
@@ -178,6 +184,8 @@ class ForwardOverrides:
 
     def without_hooks(self, module: nn.Module, compiled: Forward) -> Forward:
         def bare(*args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(each, UnshardedParam) for each in leaves((args, kwargs), is_opaque)):
+                args, kwargs = map_leaves(_plain_if_parameter, (args, kwargs), is_opaque)
             inner = list(module.modules())
             entries = filter(None, map(self._block_entries.get, inner))
             with (
@@ -185,7 +193,7 @@ class ForwardOverrides:
                 without_hooks(inner, Hook),
                 hidden(entries),
                 guarding_hooks(),
-                sharing_graphs(find_cache(args, kwargs) if module in self._compiled else None, inner),
+                sharing_graphs(find_cache(args, kwargs) if self._compiled else None, module),
                 autograd.without_function_mode(Deferring),
             ):
                 return compiled(*args, **kwargs)

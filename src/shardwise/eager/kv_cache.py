@@ -8,7 +8,7 @@ is then that the two are equal. Any other use of the number is guarded by its va
 import contextlib
 import sys
 from collections import UserList
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,9 +23,20 @@ def find_cache(args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
     return next(found, None)
 
 
-def is_decoding(cache: Any) -> bool:
-    """A block would then be compiled for the prompt, and again as the cache grows."""
-    return cache is not None and not torch.is_grad_enabled()
+def _own_layer(cache: Any, block: nn.Module) -> int | None:
+    """None for an encoder-decoder's cache, or one that makes its layers as they are used."""
+    if type(layers := getattr(cache, "layers", None)) is not list:
+        return None
+    numbers = (vars(each).get("layer_idx") for each in block.modules())
+    return next((each for each in numbers if each in range(len(layers))), None)
+
+
+def may_be_decoding(cache: Any, block: nn.Module) -> bool:
+    """The block would then be compiled again as the cache grows. An evaluation's cache is empty."""
+    if cache is None or torch.is_grad_enabled():
+        return False
+    number = _own_layer(cache, block)
+    return number is None or bool(getattr(cache.layers[number], "is_initialized", True))
 
 
 class _Layers(UserList[Any]):
@@ -39,15 +50,13 @@ class _Layers(UserList[Any]):
 
 
 @contextlib.contextmanager
-def sharing_graphs(cache: Any, modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Around a call of the compiled block that has these modules."""
-    layers: Any = getattr(cache, "layers", None)
-    numbers = (vars(each).get("layer_idx") for each in modules) if type(layers) is list else ()
-    if (number := next((each for each in numbers if each in range(len(layers))), None)) is None:
+def sharing_graphs(cache: Any, block: nn.Module) -> Iterator[None]:
+    """Around a call of a compiled block."""
+    if (number := _own_layer(cache, block)) is None:
         yield
         return
-    view = cache.layers = _Layers()
-    view.data, view.layer_idx, view.own = layers, number, layers[number]
+    layers, view = cache.layers, _Layers()
+    view.data, view.layer_idx, view.own, cache.layers = layers, number, layers[number], view
     try:
         with symbolic_attributes("layer_idx"):
             yield

@@ -118,6 +118,10 @@ class BatchTensor(Tensor):
             return self._local * self._group.parts
         return _whole_copy(self, "a parameter's gradient")
 
+    def __coerce_same_metadata_as_tangent__(self, _: Any, kind: type | None = None) -> Tensor | None:
+        """The gradient of a compiled graph's plain result, as when a block makes a prompt for all rows."""
+        return _whole_copy(self, "a compiled block's gradient") if kind is Tensor else None
+
     @property
     def data(self) -> Tensor:
         return self.detach()

@@ -1,5 +1,6 @@
 """`distribute`: checks its arguments, shards the model, and builds its engine and `Run`."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -214,7 +215,9 @@ def distribute(
         settings = {name: str(value) for name, value in ({"strategy": plan} | vars(options)).items()}
         model_checks.check_alike(comm, settings, "Pass sw.distribute the same arguments on every rank.")
         config.check_combination(plan, options, comm.world_size, device)
-        if compile:
+        if comm.backend == "threads":  # Torch compiles nothing under the mode that gives each its generator.
+            options = dataclasses.replace(options, compile=False)
+        if options.compile:
             check_compiler(comm, device)
             watch_compilations(comm.rank)
         config.check_norms(model, options, comm.world_size)
