@@ -148,3 +148,19 @@ def test_a_small_call_takes_no_messages_but_those_of_its_vote(size):
         return post.call_count
 
     assert sw.spawn(task, size, "threads", timeout=60) == [3 * (size - 1).bit_length()] * size
+
+
+@pytest.mark.parametrize(("op", "expected"), [("sum", torch.sum), ("avg", torch.mean), ("max", torch.amax)])
+def test_the_vote_of_a_pair_carries_half_of_a_longer_all_reduce(op, expected):
+    parts = torch.randn(2, 300_001, generator=torch.Generator().manual_seed(0))
+
+    def task(comm):
+        with mock.patch.object(comm._host, "post", wraps=comm._host.post) as post:
+            comm.all_reduce(whole := parts[comm.rank].clone(), op=op)
+        same(whole, expected(parts, 0))
+        with pytest.raises(sw.CollectiveMismatch):
+            comm.all_reduce((whole := parts[comm.rank].clone())[comm.rank :], op=op)
+        assert torch.equal(whole, parts[comm.rank])
+        return post.call_count
+
+    assert sw.spawn(task, 2, "threads", timeout=60) == [2, 2]

@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.calls import CallSpec, Counts
-from shardwise.comm.staging import as_bytes
+from shardwise.comm.staging import as_bytes, copy_if_overlapping
 from shardwise.comm.transports import segments
 from shardwise.comm.transports.base import (
     NOTE_BYTES,
@@ -54,7 +54,8 @@ _NO_NOTE = bytes(16)
 _COLLECTIVE_TAG = 0  # A user's tag t travels as t + 1.
 _SMALL_BYTES = 1 << 15  # Up to here a reduction sends whole tensors, to save a round.
 _RELAYED_BYTES = 1 << 15  # Up to here for each rank, an all-gather is relayed. That takes one more copy.
-_CARRIED_BYTES = 2 << 20  # Beyond this, a pair's all-reduce is quicker in halves, after a vote of its own.
+_CARRIED_BYTES = 2 << 20  # Beyond this, a vote of its own is a small part of a call.
+_PAIR_WHOLE_BYTES = 1 << 20  # Beyond this, a pair's all-reduce is quicker in halves.
 _PAIR_PIECE_BYTES = 1 << 19  # Up to here, copying a piece behind the vote of a pair is quicker than a round.
 _CACHED_BYTES = 4 << 20  # On one host, an all-reduce finishes so much of its tensor at a time.
 DIRECT_RANKS = 16
@@ -136,6 +137,10 @@ class MessageTransport(Transport, Generic[Pending]):
     def prepare(self, call: CallSpec) -> PreparedCall:
         if call.whole and (counts := self._carried_counts(call, call.whole[0], call.whole[1].numel())):
             return self._carrying_vote(call, call.whole[0], counts)
+        if call.whole and call.method == "all_reduce" and self.size == 2:
+            dtype, halves = call.whole[0], even_counts(call.whole[1].numel(), 2)
+            if _row_bytes(max(halves), dtype) <= self._room:
+                return self._vote_with_half(call, dtype, halves)
         return super().prepare(call)
 
     def begin(self, digest: int) -> None:
@@ -217,6 +222,25 @@ class MessageTransport(Transport, Generic[Pending]):
 
         return step
 
+    def _vote_with_half(self, call: CallSpec, dtype: torch.dtype, halves: Counts) -> PreparedCall:
+        """A pair's all-reduce, whose vote carries the half that the other rank reduces."""
+        rank, peer, size = self.rank, 1 - self.rank, halves[1 - self.rank] * dtype.itemsize
+        rounds, outbox = [self._round(peer, peer, _VOTE.size + size, self._room)], self._table[_VOTE.size :]
+        inbox = outbox[self._room :][: halves[rank] * dtype.itemsize].view(dtype)
+
+        def step(output: Tensor, input: Tensor) -> None:
+            results = output.split_with_sizes(halves)
+            pieces = (
+                results if output is input else copy_if_overlapping(output, input, 0).split_with_sizes(halves)
+            )
+            segments.copy(outbox.data_ptr(), pieces[peer].data_ptr(), size)
+            self.group.sent += _VOTE.size + size
+            self._tally(rounds, call.digest, _NO_NOTE)
+            fold(results[rank], (inbox, pieces[1]) if rank else (pieces[0], inbox), call.arguments[-1])
+            self.complete(self._start({peer: results[rank]}, {peer: results[peer]}))
+
+        return step
+
     def handshake(self, digest: int, length: int, note: bytes) -> list[tuple[int, bytes]]:
         """It follows a vote, which has compared the digests."""
         _HANDSHAKE.pack_into(self._handshakes, 0, length, note)
@@ -277,7 +301,7 @@ class MessageTransport(Transport, Generic[Pending]):
 
     def _sends_whole(self, size: int) -> bool:
         """Whether each rank reduces all of a tensor of `size` bytes. Between two, that sends no more."""
-        most = self._room if self.size == 2 else 0
+        most = min(self._room, _PAIR_WHOLE_BYTES) if self.size == 2 else 0
         return self.size <= DIRECT_RANKS and size * len(self.peers) <= max(most, _SMALL_BYTES)
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str) -> None:
