@@ -32,6 +32,7 @@ SETTINGS = {
     "pp": ("pp=2", "shm"),
 }
 WIDTH, ROWS, LENGTHS = 16, 4, range(4, 12)
+WARM_UP = 12  # Steps, after which the ranks are in lockstep.
 
 
 def build(tensors):
@@ -103,11 +104,11 @@ def overheads(comm, strategy, tensors, rounds):
     with contextlib.ExitStack() as stack:
         steps = [stepper(stack, count, how) for count in (tensors, 10 * tensors) for how in (None, strategy)]
         times = [[] for _ in steps]
-        for _ in range(2 + rounds):
+        for _ in range(WARM_UP + rounds):
             for step, seconds in zip(steps, times, strict=True):
                 comm.barrier()
                 seconds.append(step())
-    plain_few, few, plain_many, many = (statistics.median(seconds[2:]) for seconds in times)
+    plain_few, few, plain_many, many = (statistics.median(seconds[WARM_UP:]) for seconds in times)
     return few - plain_few, many - plain_many
 
 
