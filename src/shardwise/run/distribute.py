@@ -1,6 +1,5 @@
 """`distribute`: checks its arguments, shards the model, and builds its engine and `Run`."""
 
-import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -216,7 +215,7 @@ def distribute(
         model_checks.check_alike(comm, settings, "Pass sw.distribute the same arguments on every rank.")
         config.check_combination(plan, options, comm.world_size, device)
         if comm.backend == "threads":  # Torch compiles nothing under the mode that gives each its generator.
-            options = dataclasses.replace(options, compile=False)
+            options.compile = False
         if options.compile:
             check_compiler(comm, device)
             watch_compilations(comm.rank)
