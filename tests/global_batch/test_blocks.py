@@ -244,6 +244,7 @@ NOT_LOCAL = {
     "a flip behind a gate at zero": lambda self, x: x + self.gate * x.flip(0),
     "the length": lambda self, x: x * 6 / len(x),
     "the length behind a gate at zero": lambda self, x: x + self.gate * (x / len(x)),
+    "that, beside a constant equal to the length": lambda self, x: x / 6 + self.gate * (x / len(x)),
     "a branch on the length": lambda self, x: x.sin() if len(x) > 5 else x,
     "a branch on a length that comes later": lambda self, x: x.sin() if len(x) > 6 else x,
     "a later branch on the length": lambda self, x: x.sin() if self.is_late and len(x) > 5 else x,

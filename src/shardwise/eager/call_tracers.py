@@ -57,16 +57,11 @@ _READS_VALUES = name_set("item tolist numpy __int__ __index__")
 _SEES_GRADIENTS = name_set("register_hook retain_grad")
 _USES_GRADIENTS = name_set("requires_grad_ requires_grad= grad backward")
 _ARITHMETIC = name_set("add sub mul div truediv true_divide floordiv pow tensor")
-_WRAPPERS = frozenset(
+_WRAPPERS = {__file__} | {
     each.__code__.co_filename
-    for each in (
-        name_set,
-        torch.overrides.handle_torch_function,
-        torch.einsum,
-        torch.nn.functional.relu,
-        Tensor.split,
-    )
-)
+    for each in (torch.overrides.handle_torch_function, torch.einsum, torch.nn.functional.relu, Tensor.split)
+}
+"""The files between a module's own code and `_site`."""
 _SMALL = 8
 
 
