@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from shardwise._torch import autograd
 from shardwise._torch.compiling import never_entered, outside_the_graph
-from shardwise._torch.operators import Operator, mutates
+from shardwise._torch.operators import Operator, mutates, name_set
 from shardwise._torch.quantised import is_quantised
 from shardwise._torch.subclass import (
     forbid_data_pointer,
@@ -444,7 +444,7 @@ class _GlobalLogits(DeferredLogits, BatchTensor):
 
 _LEAVING_TORCH = {
     getattr(Tensor, name)
-    for name in "numpy tolist __array__ __dlpack__ __repr__ __format__ __deepcopy__ __reduce_ex__".split()  # noqa: SIM905
+    for name in name_set("numpy tolist __array__ __dlpack__ __repr__ __format__ __deepcopy__ __reduce_ex__")
 }
 """Torch refuses these for a subclass."""
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]

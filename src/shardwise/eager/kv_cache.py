@@ -2,7 +2,7 @@
 
 A block looks up `cache.layers[self.layer_idx]`, and the compiler guards an index into a list by its value.
 So for the call `layer_idx` is symbolic, and the list first compares the index with the block's own. The guard
-is then that the two are equal. Any other use of the number is guarded by its value as before.
+is then that the two are equal. Any other use of the number is guarded by its value.
 """
 
 import contextlib

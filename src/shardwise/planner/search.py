@@ -221,7 +221,7 @@ class MeshSearch:
 
 _NOT_WORTH_WAITING = 0.1  # for a job. A bound counts no collective, so a mesh would gain far less.
 _CONTENDS = 1.1  # A mesh that is sure to be this much slower than another gets no more than a first plan.
-_WORTH_AN_AXIS = 1.03
+_AXIS_PENALTY = 1.03
 _EFFORT = 45_000
 """For all the meshes of a ranking. It is counted, not timed, so that every machine finds the same plan."""
 _PATIENCE = 4  # times that effort, while no plan fits
@@ -292,7 +292,7 @@ class Planner:
             estimates: dict[Mesh, Estimate] = {}
             if sum(efforts.values()) > _EFFORT:
                 estimates = {mesh: self._estimator.best(mesh) for mesh in meshes}
-                meshes = sorted(meshes, key=lambda mesh: _promise(mesh, estimates[mesh]))
+                meshes = sorted(meshes, key=lambda mesh: _solving_order(mesh, estimates[mesh]))
         found: list[tuple[Mesh, Plan | PlanError]] = []
         skipped: list[Mesh] = []
         spent = 0
@@ -369,10 +369,10 @@ class Planner:
         return plan
 
 
-def _promise(mesh: Mesh, estimate: Estimate) -> tuple[float, float]:
+def _solving_order(mesh: Mesh, estimate: Estimate) -> tuple[float, float]:
     """A mesh with one more axis takes longer to solve, and is searched less widely. So it goes first only
     if its estimate is clearly better."""
-    return estimate.excess, estimate.seconds * _WORTH_AN_AXIS ** len(mesh.shape)
+    return estimate.excess, estimate.seconds * _AXIS_PENALTY ** len(mesh.shape)
 
 
 def best_of(ranking: Sequence[tuple[Mesh, Plan | PlanError]]) -> Plan:

@@ -16,8 +16,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from shardwise._torch.operators import parameters
 from shardwise._torch.tree import leaves
 from shardwise.errors import UsageError
+from shardwise.layout import Move
 from shardwise.layout.placement import PartialOp
-from shardwise.layout.search import Move
 from shardwise.rules.call import Call, Size, Spec, evaluate, product, quotient
 
 # --- Rules ---

@@ -230,9 +230,7 @@ class MessageTransport(Transport, Generic[Pending]):
 
         def step(output: Tensor, input: Tensor) -> None:
             results = output.split_with_sizes(halves)
-            pieces = (
-                results if output is input else copy_if_overlapping(output, input, 0).split_with_sizes(halves)
-            )
+            pieces = copy_if_overlapping(output, input, 0).split_with_sizes(halves)
             segments.copy(outbox.data_ptr(), pieces[peer].data_ptr(), size)
             self.group.sent += _VOTE.size + size
             self._tally(rounds, call.digest, _NO_NOTE)

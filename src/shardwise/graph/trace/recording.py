@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from shardwise._torch import autograd, tracing
-from shardwise._torch.operators import Operator, functional_variant, written_tensors
+from shardwise._torch.operators import Operator, functional_variant, name_set, written_tensors
 from shardwise._torch.subclass import forbid_data_pointer, new_wrapper, set_geometry
 from shardwise._torch.tracing import UncompiledMode, tensor_tables
 from shardwise._torch.tree import leaves_by_path, map_tensors, map_with_path
@@ -199,12 +199,12 @@ _REACH_BACKWARD = (
 )
 
 
-_COMMON = frozenset(
+_COMMON = name_set(
     """
     __get__ size dim numel is_contiguous __getitem__ view reshape transpose permute contiguous expand
     unsqueeze split cat to float type_as add sub mul div neg pow __pow__ __rsub__ mean rsqrt tanh relu gelu
     silu softmax layer_norm rms_norm linear addmm matmul __matmul__ embedding
-    """.split()  # noqa: SIM905
+    """
 )
 """Functions that are recorded the same without `python_kernels`, which would take half as long again."""
 

@@ -20,8 +20,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.operators import named_arguments, parameters
-from shardwise.layout import ShardSpec
-from shardwise.layout.search import Move
+from shardwise.layout import Move, ShardSpec
 from shardwise.rules.call import Call, Spec, mapped
 from shardwise.rules.local import Share
 from shardwise.rules.registry import family, replicated

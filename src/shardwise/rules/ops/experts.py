@@ -15,9 +15,8 @@ from torch import Tensor
 
 from shardwise._torch.subclass import with_autograd
 from shardwise.graph.trace.experts import ExpertsCall, experts, experts_backward
-from shardwise.layout import Layout
+from shardwise.layout import Layout, Move
 from shardwise.layout.execute import Group
-from shardwise.layout.search import Move
 from shardwise.rules.call import Call
 from shardwise.rules.local import Share
 from shardwise.rules.registry import family, register

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.fused_loss.kernel import HeadLoss, chunk_rows, in_chunks
 from shardwise.graph.trace.fused_loss import head_loss
-from shardwise.layout.search import Move
+from shardwise.layout import Move
 from shardwise.rules.call import Call
 from shardwise.rules.local import Share
 from shardwise.rules.registry import register
